@@ -26,9 +26,9 @@ foreach(target memwhy memwhy-portable memwhy-new)
   # Fortified headers would redefine the functions that the tracer stands in for.
   target_compile_options(${target} PRIVATE -O2 -Wall -Wextra -U_FORTIFY_SOURCE -fno-plt
     -fno-strict-aliasing -fasynchronous-unwind-tables $<$<BOOL:${MEMWHY_WERROR}>:-Werror>)
-  # Lazy binding would run the loader inside malloc. Fewer segments load faster.
+  # Lazy binding would run the loader inside malloc. Fewer segments and symbols load faster.
   target_link_options(${target} PRIVATE -Wl,-z,now -Wl,-z,noseparate-code -Wl,-z,norelro
-    -Wl,--as-needed)
+    -Wl,--as-needed -Wl,-Bsymbolic-functions -nostartfiles)
   # Before glibc 2.34 these two are needed. Since then they are empty, and only slow each start.
   if(NOT target STREQUAL "memwhy" OR NOT has_merged_libc)
     target_link_libraries(${target} PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0)

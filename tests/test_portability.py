@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
 from support import MIB, PROGRAMS, ROOT, conda_environment, needs, site_in
 
@@ -22,6 +23,14 @@ def test_the_tracer_needs_only_glibc_2_28(name):
         versions = [version.name for _, each in wanted for version in each]
     assert all(re.match(r"lib(c|dl|m|pthread)\.so|ld-linux", each) for each in needed)
     assert max([*map(int, each.removeprefix("GLIBC_").split("."))] for each in versions) <= [2, 28]
+
+
+@pytest.mark.parametrize("name", ["libmemwhy.so", "libmemwhy-portable.so"])
+def test_the_tracers_variables_fit_in_one_page(name):
+    with (INSTALLED / name).open("rb") as file:
+        segments = ELFFile(file).iter_segments("PT_LOAD")
+        (data,) = (each for each in segments if each["p_flags"] & P_FLAGS.PF_W)
+    assert data["p_vaddr"] % 4096 + data["p_memsz"] <= 4096
 
 
 @pytest.fixture

@@ -103,6 +103,16 @@ def test_the_true_peak_of_a_job_that_ends_at_once(record, flags):
     assert 200 * MIB < run.report["peak_bytes"] < 225 * MIB
 
 
+def test_the_peak_of_a_brief_child_that_another_thread_ends(record, script):
+    job = script("""
+        import os, threading
+        b"x" * (25 << 20)
+        threading.Thread(target=os._exit, args=[0]).start()
+    """)
+    (host,) = record("sh", "-c", '"$@"; :', "sh", *job).recording.hosts
+    assert max(each.peak_rss_bytes for each in (*host.brief, *host.processes)) > 28 * MIB
+
+
 def test_brief_processes_are_totalled_unless_they_die_badly(record):
     run = record("bash", "-c", "for i in {1..200}; do /bin/true; done; sh -c 'kill -9 $$'; :")
     assert {brief.name: brief.count for brief in run.recording.hosts[0].brief}["true"] == 200

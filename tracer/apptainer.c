@@ -2,20 +2,16 @@
  * job by a raw system call, which hooks_exec.c cannot see. But it evaluates each APPTAINERENV_
  * value as a shell word inside the container, so the tracer can be named only if it is there. */
 #include "next.h"
+#include "preload.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 
-enum { MAX_TRACER_PATH = 512, MAX_COMMAND_BYTES = 16 << 10 };
+enum { MAX_SHELL_BYTES = 128, MAX_COMMAND_BYTES = 16 << 10 };
 
-static const char PRELOAD[] = "LD_PRELOAD=";
 static const char NEEDS_NO_QUOTES[] =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._+-";
-
-static bool starts_with(const char *text, const char *start) {
-    return !strncmp(text, start, strlen(start));
-}
 
 static bool has_unsafe_flag(void) {
     char words[MAX_COMMAND_BYTES];
@@ -27,8 +23,8 @@ static bool has_unsafe_flag(void) {
     if (size <= 0 || size == sizeof words || words[size - 1])
         return true;
     for (const char *word = words; word < words + size; word += strlen(word) + 1)
-        if (starts_with(word, "--no-eval") || starts_with(word, "--compat") ||
-            starts_with(word, "--env-file") || strstr(word, PRELOAD) || !strcmp(word, "build"))
+        if (after(word, "--no-eval") || after(word, "--compat") || after(word, "--env-file") ||
+            strstr(word, PRELOAD) || !strcmp(word, "build"))
             return true;
     return false;
 }
@@ -36,7 +32,7 @@ static bool has_unsafe_flag(void) {
 /* Whether the value would be taken literally, or would clash with one of the user's. */
 static bool is_unsafe(void) {
     for (char **entry = environ; *entry; entry++)
-        if ((starts_with(*entry, "APPTAINER") || starts_with(*entry, "SINGULARITY")) &&
+        if ((after(*entry, "APPTAINER") || after(*entry, "SINGULARITY")) &&
             (strstr(*entry, "_NO_EVAL=") || strstr(*entry, "_COMPAT=") ||
              strstr(*entry, "_ENV_FILE=") || strstr(*entry, PRELOAD)))
             return true;
@@ -46,14 +42,14 @@ static bool is_unsafe(void) {
 /* Go reads the kernel's own array, and finds the auxiliary vector after its end. So an entry can
  * be replaced, but none can be added or removed. */
 static NOINLINE void rewrite(char **entry) {
-    static char text[2 * MAX_TRACER_PATH + 128];
     char *list = *entry + strlen(PRELOAD);
-    size_t length = strcspn(list, ": ");
-    if (!memmem(list, length, "libmemwhy", strlen("libmemwhy")))
+    size_t length = tracer_length(list);
+    if (!length)
         return;
-    if (list[length] || length > MAX_TRACER_PATH || list[strspn(list, NEEDS_NO_QUOTES)] ||
-        is_unsafe()) {
-        const char *others = list + length + !!list[length];
+    bool can_pass = !list[length] && !list[strspn(list, NEEDS_NO_QUOTES)] && !is_unsafe();
+    char *text = can_pass ? malloc(2 * length + MAX_SHELL_BYTES) : NULL;
+    if (!text) {
+        const char *others = other_preloads(list, length);
         memmove(list, others, strlen(others) + 1);
         return;
     }
@@ -67,6 +63,6 @@ __attribute__((constructor)) static void guard_container(void) {
     if (!name || !environ || (strcmp(name, "apptainer") && strcmp(name, "singularity")))
         return;
     for (char **entry = environ; *entry; entry++)
-        if (starts_with(*entry, PRELOAD))
+        if (after(*entry, PRELOAD))
             rewrite(entry);
 }

@@ -64,7 +64,7 @@ def row(python: str) -> str:
 
 def main() -> None:
     print("/* Struct offsets in each CPython version. Made by generate_python_layouts.py. */")
-    print("struct python_layout {\n    const char *version;")
+    print("struct python_layout {\n    char version[8];")
     print(*(f"    int {line};" for line in FIELDS), sep="\n")
     print("};\n\nstatic const struct python_layout PYTHON_LAYOUTS[] = {")
     print(*map(row, sys.argv[1:]), "};", sep="\n")

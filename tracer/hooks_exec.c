@@ -2,6 +2,7 @@
  * The loader would complain of that on the job's stderr, so the next program is not told of it.
  * This runs after vfork, so it allocates nothing and changes nothing. */
 #include "next.h"
+#include "preload.h"
 
 #include <limits.h>
 #include <stdarg.h>
@@ -9,27 +10,16 @@
 
 enum { MAX_VARIABLES = 2048, MAX_TRACER_PATH = 1024 };
 
-static const char PRELOAD[] = "LD_PRELOAD=";
-
-/* What follows the prefix, or NULL. libc's string functions are avoided: see bare.h. */
-static const char *after(const char *text, const char *prefix) {
-    while (*prefix && *text == *prefix)
-        text++, prefix++;
-    return *prefix ? NULL : text;
-}
-
 /* The rest of this LD_PRELOAD, if it starts with a tracer that cannot be read. */
 static const char *after_hidden_tracer(const char *list) {
-    size_t length = 0;
-    bool is_tracer = false;
-    for (; list[length] && list[length] != ':' && list[length] != ' '; length++)
-        is_tracer |= after(list + length, "libmemwhy") != NULL;
-    if (length >= MAX_TRACER_PATH || !is_tracer)
+    size_t length = tracer_length(list);
+    if (!length || length >= MAX_TRACER_PATH)
         return NULL;
     char path[length + 1];
-    *(char *)mempcpy(path, list, length) = 0;
+    for (size_t i = 0; i <= length; i++)
+        path[i] = i < length ? list[i] : 0;
     bool is_hidden = bare_call(SYS_faccessat, AT_FDCWD, (long)path, R_OK) != 0;
-    return is_hidden ? list + length + !!list[length] : NULL;
+    return is_hidden ? other_preloads(list, length) : NULL;
 }
 
 typedef int starter(const char *, char *const[], char *const[]);

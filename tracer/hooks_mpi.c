@@ -13,8 +13,6 @@ enum { MAX_WINDOW_EVENTS = 32, MPI_MAX_LIBRARY_VERSION = 8192, MPI_ERR_OTHER = 1
 
 enum { NAP_NS = 10 * 1000 * 1000, MAX_NAPS = 100 };
 
-LAST_IN_MEMORY char mpi_version[MPI_MAX_LIBRARY_VERSION];
-
 typedef int allocate_function(intptr_t size, intptr_t unit, uintptr_t info, uintptr_t ranks,
                               void **base, void *window);
 
@@ -49,15 +47,16 @@ static void wait_for_recorder(void) {
         syscall(SYS_nanosleep, &(struct timespec){.tv_nsec = NAP_NS}, NULL);
 }
 
-static void note_window(intptr_t size, uintptr_t ranks, void *base, uintptr_t caller) {
+static NOINLINE void note_window(intptr_t size, uintptr_t ranks, void *base, uintptr_t caller) {
     static unsigned events[2];
     int (*count_ranks)(uintptr_t, int *) = find("PMPI_Comm_size", NULL, caller);
     int (*get_version)(char *, int *) = find("PMPI_Get_library_version", NULL, caller);
     int count = 0, length;
     if (!count_ranks || count_ranks(ranks, &count) || count < 2)
         return; /* one rank may rightly keep its window to itself */
-    if (!*mpi_version && get_version)
-        get_version(mpi_version, &length);
+    char version[MPI_MAX_LIBRARY_VERSION] = "";
+    if (get_version)
+        get_version(version, &length);
     if (!tracer_enter(true))
         return;
     bool is_private = false;
@@ -72,7 +71,7 @@ static void note_window(intptr_t size, uintptr_t ranks, void *base, uintptr_t ca
         wait_for_recorder();
     if (site)
         event_send(is_private ? EVENT_PRIVATE_WINDOW : EVENT_WINDOW, own_pid(), size, hash,
-                   mpi_version);
+                   version);
 }
 
 static int allocate(allocate_function *real, uintptr_t caller, intptr_t size, intptr_t unit,

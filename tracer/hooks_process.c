@@ -7,9 +7,12 @@
 
 static long inherited_peak_kib;
 
+/* A thread's peak is its process's. Asking for the process's times as well would bring in the
+ * scheduler, and with it cost a short command more than all else that the tracer does. */
 static long peak_kib(void) {
-    struct rusage usage;
-    return getrusage(RUSAGE_SELF, &usage) ? 0 : usage.ru_maxrss;
+    struct rusage usage = {0};
+    bare_call(SYS_getrusage, RUSAGE_THREAD, (long)&usage, 0);
+    return usage.ru_maxrss;
 }
 
 static void report_exit(int code) {

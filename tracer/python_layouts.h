@@ -1,6 +1,6 @@
 /* Struct offsets in each CPython version. Made by generate_python_layouts.py. */
 struct python_layout {
-    const char *version;
+    char version[8];
     int thread_frame, cframe_frame, frame_back, frame_code, frame_instruction, frame_owner;
     int frame_is_entry, instruction_bytes, code_file, code_name, code_first_line, code_bytecode;
     int ascii_data, compact_data;

@@ -11,8 +11,6 @@ enum {
     RELAX_AT_SAMPLES = POOL_SLOTS / 8,
 };
 
-LAST_IN_MEMORY _Alignas(PAGE_BYTES) uint64_t filter[FILTER_BITS / 64];
-
 static bool is_span(uint16_t index) {
     return index >= POOL_SLOTS;
 }
@@ -77,7 +75,8 @@ static void block_link(uint16_t index) {
     size_t bit = filter_bit(sample->address);
     STORE(sample->next, *bucket);
     PUBLISH(*bucket, index);
-    STORE(filter[bit / 64], filter[bit / 64] | 1ULL << bit % 64);
+    uint64_t *word = &table->state.filter[bit / 64];
+    STORE(*word, *word | 1ULL << bit % 64);
 }
 
 static void block_remove(uintptr_t address) {
@@ -98,8 +97,9 @@ static void block_remove(uintptr_t address) {
         }
     }
     PUBLISH(*version, *version + 1);
+    uint64_t *word = &table->state.filter[bit / 64];
     if (!bit_is_shared)
-        STORE(filter[bit / 64], filter[bit / 64] & ~(1ULL << bit % 64));
+        STORE(*word, *word & ~(1ULL << bit % 64));
 }
 
 /* Most hits in the filter are false. They are told without the lock, which many threads would

@@ -61,23 +61,18 @@ void table_init(void) {
 
 /* In a forked child: the samples are the parent's, and the child starts a table of its own. */
 void table_leave_parent(void) {
-    if (table) {
-        /* Dropping the filter's pages is far cheaper than copying each to clear it. Where pages
-         * are larger, the filter is still a whole number of them, or is refused as unaligned. */
-        if (bare_call(SYS_madvise, (long)filter, sizeof filter, MADV_DONTNEED))
-            memset(filter, 0, sizeof filter);
-        /* If a signal handler forked in mid-sample, that sample must finish somewhere. */
-        if (self.busy)
-            syscall(SYS_mmap, table, sizeof *table, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
-        else
-            bare_call(SYS_munmap, (long)table, sizeof *table, 0);
-    }
+    struct table *parents = table;
+    /* If a signal handler forked in mid-sample, that sample must finish somewhere. */
     if (self.busy) {
+        if (parents)
+            syscall(SYS_mmap, parents, sizeof *table, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
         traced_pid = 0;
         return;
     }
-    table = NULL;
+    STORE(table, NULL);
+    if (parents)
+        bare_call(SYS_munmap, (long)parents, sizeof *table, 0);
     creation_tried = false;
     traced_pid = own_pid();
 }

@@ -22,6 +22,7 @@ enum {
     BUCKETS = 8192,
     RULE_SLOTS = 4096,
     MEMO_SLOTS = 2048,
+    FILTER_BITS = 1 << 19,
 };
 
 enum site_kind {
@@ -139,7 +140,8 @@ struct state {
     uint16_t pool_free[2];
     uint32_t lock, stuck;
     _Alignas(64) uint32_t chain_version;
-    _Alignas(64) uint16_t sample_buckets[BUCKETS];
+    _Alignas(64) uint64_t filter[FILTER_BITS / 64]; /* addresses that may be sampled blocks */
+    uint16_t sample_buckets[BUCKETS];
     uint16_t site_buckets[BUCKETS];
     uint16_t frame_buckets[BUCKETS];
     uint32_t string_memo[MEMO_SLOTS];

@@ -2,7 +2,10 @@
  *
  * This code runs inside malloc, in any thread of any program. So it never allocates, never
  * takes a lock of libc's or the loader's, keeps no descriptor, uses little stack, makes raw
- * system calls (no cancellation points) and leaves errno as it found it. */
+ * system calls (no cancellation points) and leaves errno as it found it.
+ *
+ * All its variables fit in one page, as each further one would cost a short command 1% more.
+ * Anything large belongs in the table. */
 #ifndef MEMWHY_TRACER_H
 #define MEMWHY_TRACER_H
 
@@ -13,8 +16,6 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define NOINLINE __attribute__((noinline))
-/* Large arrays go last, so that all that a short process touches fits in one page. */
-#define LAST_IN_MEMORY __attribute__((common, used))
 #define unlikely(x) __builtin_expect(!!(x), 0)
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
 #define STORE(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELAXED)
@@ -85,17 +86,15 @@ bool readable(uintptr_t address);
 char *append_number(char *end, uint64_t number);
 
 /* samples.c: the live set. */
-enum { FILTER_BITS = 1 << 19 };
-extern uint64_t filter[FILTER_BITS / 64];
-
 /* Neighbouring blocks get neighbouring bits, which keeps the filter's hot part in cache. */
 static inline size_t filter_bit(uintptr_t address) {
     return ((address >> 4) ^ (address >> 23)) & (FILTER_BITS - 1);
 }
 
 static inline bool maybe_sampled(const void *block) {
+    const struct table *own = LOAD(table);
     size_t bit = filter_bit((uintptr_t)block);
-    return LOAD(filter[bit / 64]) >> (bit % 64) & 1;
+    return !unlikely(!own) && LOAD(own->state.filter[bit / 64]) >> (bit % 64) & 1;
 }
 
 /* `size` is what the block takes, and `chance` how likely it was to be sampled. */
