@@ -1,14 +1,27 @@
 """`watch` and `ps`, on processes that already run."""
 
 import json
+import mmap
 import os
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
-from support import MEMWHY, MIB, is_running, memwhy, unshared, wait_for, wait_for_recording
+from support import (
+    MEMWHY,
+    MIB,
+    is_running,
+    memwhy,
+    report_of,
+    unshared,
+    wait_for,
+    wait_for_recording,
+)
+
+from memwhy.record import one_look
 
 SERVER = """
 import mmap, sys, zlib
@@ -83,6 +96,52 @@ def test_what_one_more_server_costs(fleet, tmp_path, mode, cost_mib, kinds):
         assert report["peak_bytes"] < 120 * MIB
 
 
+NUMPY_SERVER = "import numpy; print(flush=True); input()"
+# Each keeps `ps` from working on two cores in its own way.
+OBSTACLES = {
+    "none": "",
+    "too much to read ahead": "from memwhy.probes import read_ahead; read_ahead.MOST_BYTES = 0",
+    "SIGCHLD ignored": "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
+    "no thread": "threading.stack_size(1 << 50)",
+    "copy killed": "os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), 9))",
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES.values(), ids=OBSTACLES)
+def test_ps_sees_all_and_leaves_nothing(spawn, tmp_path, obstacle):
+    servers = [spawn(sys.executable, "-c", NUMPY_SERVER) for _ in range(3)]
+    assert all(server.stdout.readline() for server in servers)
+    code = f"import os, signal, threading, memwhy.cli\n{obstacle}\nmemwhy.cli.main()"
+    pids = [server.pid for server in servers]
+    done = subprocess.run(
+        [sys.executable, "-c", code, "ps", "--json", *map(str, pids)],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        check=True,
+    )
+    processes = json.loads(done.stdout)["processes"]
+    assert {each["pid"] for each in processes if each["pss_bytes"] > 10 * MIB} == {*pids}
+    assert not done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_ps_does_not_share_the_pages_that_it_measures(spawn, tmp_path):
+    """What the report needs is loaded meanwhile, and may be what the process has loaded too."""
+    (tmp_path / "library").write_bytes(b"m" * 40 * MIB)
+    server = spawn(sys.executable, "-c", SERVER, "map", tmp_path / "library")
+    server.stdout.readline()
+    kept = []
+
+    def load():
+        with (tmp_path / "library").open("rb") as file:
+            kept.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        zlib.crc32(kept[0])
+
+    report = report_of(one_look.record([server.pid], None, str(tmp_path), load))
+    assert kept
+    assert report["processes"][0]["memory"]["file"] > 40 * MIB
+
+
 def test_ps_for_people(fleet):
     text = memwhy("ps", *(server.pid for server in fleet("copy"))).stdout
     assert all(words in text for words in ("one more", "available", "private block of 80 MiB"))
@@ -93,6 +152,15 @@ def test_ps_alone_shows_ones_own_processes():
     line = f"sleep 60 & {MEMWHY} ps --json; true"
     output = subprocess.check_output([*unshared("-pf", "--mount-proc"), "sh", "-c", line])
     assert [process["label"] for process in json.loads(output)["processes"]] == ["sh -c", "sleep"]
+
+
+@pytest.mark.parametrize("command", ["ps", "watch --for 0.3s -o recording"])
+def test_a_child_that_the_shell_leaves_to_memwhy(command, tmp_path):
+    line = f"exec 3<&0; cat <&3 >/dev/null 2>&1 & exec {MEMWHY} {command} $!"
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", line], cwd=tmp_path, **pipes) as shell:
+        assert b" 1 process" in shell.stdout.read()
+    assert shell.returncode == 0
 
 
 def assert_refused(result, *words):

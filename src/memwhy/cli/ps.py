@@ -23,12 +23,9 @@ def execute(arguments: argparse.Namespace) -> int:
     gc.disable()
     from tempfile import TemporaryDirectory
 
-    from memwhy.record import attached
-    from memwhy.record.selection import Selection
-    from memwhy.store import layout
+    from memwhy.record import one_look
 
-    selection = Selection(arguments.pids, arguments.name, None, with_children=False)
-    with TemporaryDirectory(prefix="memwhy-ps-") as recording:
-        attached.look_once(selection, layout.create_recorder_folder(recording, None))
+    with TemporaryDirectory(prefix="memwhy-ps-") as folder:
+        recording = one_look.record(arguments.pids, arguments.name, folder, report.load_code)
         report.show([recording], arguments.json)
     return 0

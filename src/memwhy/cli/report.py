@@ -41,6 +41,13 @@ def _follow(sources: list[str], shows: bool) -> None:
         pass  # the report so far follows
 
 
+def load_code() -> None:
+    """What `show` needs, for a caller that has time to spare."""
+    output.prepare_numpy()
+    for name in ("compare.side", "render.terminal", "sources"):
+        __import__(f"memwhy.{name}")
+
+
 def show(sources: list[str], as_json: bool, page: str | None = None) -> None:
     gc.disable()  # it would walk every row many times over, and the process is about to end
     output.prepare_numpy()

@@ -9,9 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from memwhy.compare.side import Role, Side, median
+from memwhy.compare.side import Role, Side
 from memwhy.diagnose.composition import libraries_of
 from memwhy.model.comparison import GroupChange
+from memwhy.model.series import median
 from memwhy.units import MIB
 
 CHANGED_SHARE = 0.1

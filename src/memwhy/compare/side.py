@@ -1,7 +1,7 @@
 """One side of a comparison, and what one instance of each of its roles costs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -12,14 +12,11 @@ from memwhy.diagnose.composition import SETTLED_SHARE, memory_by_kind, settled_s
 from memwhy.diagnose.job import Job
 from memwhy.diagnose.peak import held_at, held_at_own_peak
 from memwhy.model.recording import Process, Recording
+from memwhy.model.series import median
 from memwhy.model.sites import Site
 
 # With fewer readings than this a process has no level to speak of, only a peak.
 LEAST_READINGS, LEAST_LIFE_S = 8, 1.5
-
-
-def median(values: Iterable[float]) -> float:
-    return float(np.median([*values] or 0))
 
 
 class Role:

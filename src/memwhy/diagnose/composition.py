@@ -47,18 +47,15 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
     """Each shared page is divided among those that map it, so processes can be added up."""
     if not len(process.memory) or "rss-only" in process.gaps:
         return {}
-    detail = process.detail
+    memory, detail = process.memory.at(time_s), process.detail.at(time_s)
     kinds = {"heap": "anonymous", "file": "file", "shared": "shared", "swapped": "swapped"}
-    parts = {kind: process.memory.series(name).at(time_s) for kind, name in kinds.items()}
-    if len(detail):
-        total, anonymous, shared, stacks = (
-            detail.series(name).at(time_s)
-            for name in ("pss", "anonymous_pss", "shared_pss", "stacks")
-        )
-        stacks = min(stacks, anonymous)
+    parts = {kind: memory[name] for kind, name in kinds.items()}
+    if len(process.detail):
+        total, anonymous, shared = detail["pss"], detail["anonymous_pss"], detail["shared_pss"]
+        stacks = min(detail["stacks"], anonymous)
         parts |= {"heap": anonymous - stacks, "stack": stacks, "shared": shared}
         parts["file"] = max(0.0, total - anonymous - shared)
-    driver, pinned = (detail.series(name).at(time_s) for name in ("gpu_driver", "gpu_pinned"))
+    driver, pinned = detail["gpu_driver"], detail["gpu_pinned"]
     if driver or pinned:
         parts |= {"cuda-driver": driver, "file": max(0.0, parts["file"] - driver)}
         parts |= {"cuda-pinned": pinned, "shared": max(0.0, parts["shared"] - pinned)}
@@ -66,7 +63,7 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
         java = _java_parts(process, time_s, parts["heap"])
         # ZGC keeps its heap in shared memory.
         if any((site.name or "").startswith("/memfd:java_heap") for site in process.regions.sites):
-            other_bytes = min(parts["shared"], detail.series("shared_resident").at(time_s))
+            other_bytes = min(parts["shared"], detail["shared_resident"])
             parts["heap"] += parts["shared"] - other_bytes
             java["java-heap"], parts["shared"] = parts["shared"] - other_bytes, other_bytes
         parts |= java | {"heap": max(0.0, parts["heap"] - sum(java.values()))}
@@ -77,25 +74,23 @@ def libraries_of(process: Process) -> tuple[Library, ...]:
     regions = process.regions
     if not len(regions):
         return ()
-    row = regions.low[regions.series([]).index_at(settled_s(process))]
-    sizes = {
-        (site.kind, site.name): int(size) for site, size in zip(regions.sites, row, strict=True)
-    }
-    paths = {name for kind, name in sizes if name and name[0] == "/" and kind != "shared-region"}
-    return combined(
-        Library(path, sizes.get(("file-region", path), 0), sizes.get(("anonymous-region", path), 0))
-        for path in paths
+    row = regions.low[regions.index_at(settled_s(process))].tolist()
+    return _by_path(
+        (site.name, int(size), 0) if site.kind == "file-region" else (site.name, 0, int(size))
+        for site, size in zip(regions.sites, row, strict=True)
+        if site.name and site.name[0] == "/" and site.kind != "shared-region"
     )
 
 
 def combined(libraries: Iterable[Library]) -> tuple[Library, ...]:
+    return _by_path((each.path, each.shared_bytes, each.private_bytes) for each in libraries)
+
+
+def _by_path(parts: Iterable[tuple[str, int, int]]) -> tuple[Library, ...]:
     """A file's own pages are in memory once, and each process's changes to them once each."""
-    by_path = defaultdict(list)
-    for library in libraries:
-        by_path[library.path].append(library)
-    totals = [
-        Library(path, max(x.shared_bytes for x in found), sum(x.private_bytes for x in found))
-        for path, found in sorted(by_path.items())
-    ]
-    totals = [each for each in totals if each.shared_bytes or each.private_bytes]
-    return tuple(sorted(totals, key=lambda each: -each.shared_bytes - each.private_bytes))
+    totals: dict[str, tuple[int, int]] = {}
+    for path, shared_bytes, private_bytes in parts:
+        before = totals.get(path, (0, 0))
+        totals[path] = max(before[0], shared_bytes), before[1] + private_bytes
+    ranked = sorted(totals.items(), key=lambda item: (-sum(item[1]), item[0]))
+    return tuple(Library(path, *sizes) for path, sizes in ranked if any(sizes))

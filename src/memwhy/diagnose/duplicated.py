@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from memwhy.diagnose.composition import settled_s
 from memwhy.diagnose.job import Job
 from memwhy.diagnose.peak import held_at
@@ -11,6 +9,7 @@ from memwhy.diagnose.sites import report_sites
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
+from memwhy.model.series import median
 from memwhy.model.sites import Site
 from memwhy.units import MIB, format_size
 
@@ -22,10 +21,9 @@ SAME_SIZE_SHARE = 0.03
 
 
 def _largest_bytes(process: Process, time_s: float) -> float:
-    block, heap, own = (
-        process.detail.series(c).at(time_s) for c in ("largest", "main_heap", "private")
-    )
-    return max(block, heap if LEAST_HEAP_BYTES <= heap <= own else 0)
+    detail = process.detail.at(time_s)
+    heap = detail["main_heap"]
+    return max(detail["largest"], heap if LEAST_HEAP_BYTES <= heap <= detail["private"] else 0)
 
 
 def _data_sites(process: Process, time_s: float) -> dict[Site, float]:
@@ -35,13 +33,13 @@ def _data_sites(process: Process, time_s: float) -> dict[Site, float]:
 def find(job: Job) -> Iterator[Finding]:
     for group in job.groups.values():
         times_s = {p: settled_s(p) for p in group if len(p.detail) and not len(p.jvm)}
-        usual_s = float(np.median([*times_s.values()] or 0))
+        usual_s = median(times_s.values())
         sizes = {
             process: _largest_bytes(process, time_s)
             for process, time_s in times_s.items()
             if len(times_s) > 1 and process.start_s <= usual_s <= process.end_s + 1
         }
-        each_bytes = float(np.median([*sizes.values()] or 0))
+        each_bytes = median(sizes.values())
         alike = [p for p, size in sizes.items() if abs(size - each_bytes) <= SAME_SIZE_SHARE * size]
         if each_bytes < LEAST_BYTES or len(alike) < max(2, len(sizes) / 2):
             continue

@@ -10,6 +10,7 @@ from memwhy.diagnose.job import Job
 from memwhy.model.gpu import Gpu
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, GpuOutsider, ReportedGpu
+from memwhy.model.series import median
 from memwhy.units import MIB, format_time
 
 # Less than a CUDA context takes.
@@ -77,7 +78,7 @@ def marginal_gpu_bytes(job: Job, processes: Sequence[Process]) -> dict[Gpu, floa
             if p.id in gpu.held
         ]
         if any(sizes):
-            costs[gpu] = float(np.median(sizes))
+            costs[gpu] = median(sizes)
     return costs
 
 

@@ -11,7 +11,7 @@ from memwhy.diagnose.composition import combined, libraries_of, memory_by_kind, 
 from memwhy.diagnose.job import Job
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import Group, ReportedHost, ReportedProcess
-from memwhy.model.series import Series
+from memwhy.model.series import Series, median
 
 WHOLE_JOB_SOURCES = ("host", "cgroup", "scheduler", "ray", "user")
 
@@ -77,7 +77,7 @@ def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Gro
     for name, processes in roles.items():
         measured = [process for process in processes if len(process.private)]
         costs = [own_cost_bytes(process, settled_s(process)) for process in measured]
-        cost_bytes = float(np.median(costs)) if costs else None
+        cost_bytes = median(costs) if costs else None
         together = [reported[process.id] for process in _most_at_once(processes)]
         memory: Counter[str] = Counter()
         for each in together:

@@ -79,11 +79,11 @@ class Process:
     # Bytes and blocks that outlived Python's shutdown; None if it did not shut down in full.
     survivors: Mapping[Site, tuple[int, int]] | None = None
 
-    @property
+    @cached_property
     def rss(self) -> Series:
         return self.memory.series("anonymous", "file", "shared")
 
-    @property
+    @cached_property
     def private(self) -> Series:
         """Anonymous memory, wherever it is: swapping a page out does not free it."""
         return self.memory.series("anonymous", "swapped")

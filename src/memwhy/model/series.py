@@ -1,6 +1,9 @@
 """Measurements over time. Each point is a span with the least and greatest value seen in it;
 a single reading is a span of no length."""
 
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -14,6 +17,15 @@ Array = NDArray[np.float64]
 
 def _nothing() -> Array:
     return np.zeros(0)
+
+
+def _index_at(start_s: Array, time_s: float) -> int:
+    return max(0, int(start_s.searchsorted(time_s, "right")) - 1) if len(start_s) > 1 else 0
+
+
+def median(values: Iterable[float]) -> float:
+    """0 if there are none."""
+    return float(statistics.median([*values] or [0]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +51,13 @@ class Series:
         return Series(self.start_s[kept], self.end_s[kept], self.low[kept], self.high[kept])
 
     def index_at(self, time_s: float) -> int:
-        return max(0, int(self.start_s.searchsorted(time_s, "right")) - 1)
+        return _index_at(self.start_s, time_s)
 
     def at(self, time_s: float) -> float:
         return float(self.low[self.index_at(time_s)]) if len(self) else 0.0
+
+
+_NO_SERIES = Series()
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +78,16 @@ class Readings:
         try:
             first, *others = map(self.names.index, names)
         except ValueError:
-            return Series()
-        low, high = self.low[:, first].copy(), self.high[:, first].copy()
+            return _NO_SERIES
+        low, high = self.low[:, first], self.high[:, first]
         for column in others:
-            low += self.low[:, column]
-            high += self.high[:, column]
+            low, high = low + self.low[:, column], high + self.high[:, column]
         return Series(self.start_s, self.end_s, low, high)
+
+    def at(self, time_s: float) -> Mapping[str, float]:
+        """Every column's value, and 0 for one that was not recorded."""
+        row = self.low[_index_at(self.start_s, time_s)].tolist() if len(self) else []
+        return defaultdict(float, zip(self.names, row, strict=False))
 
 
 def _no_rows() -> NDArray[np.float32]:
@@ -88,6 +107,9 @@ class Shares:
 
     def __len__(self) -> int:
         return len(self.start_s)
+
+    def index_at(self, time_s: float) -> int:
+        return _index_at(self.start_s, time_s)
 
     def columns(self, *kinds: str) -> list[int]:
         return [column for column, site in enumerate(self.sites) if site.kind in kinds]

@@ -1,5 +1,6 @@
 """Processes, from /proc. This is the one place where a vanished or denied process becomes None."""
 
+import functools
 import os
 import re
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from typing import NamedTuple
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 PF_FORKNOEXEC, PF_KTHREAD = 0x40, 0x200000
 STATUS_BYTES = 16384
+READ_BYTES = 65536
 
 _MEMORY = re.compile(
     rb"\nVmPeak:\s*(\d+) kB\nVmSize:\s*(\d+).*?\nVmHWM:\s*(\d+).*?\nRssAnon:\s*(\d+) kB"
@@ -58,8 +60,11 @@ def text(data: bytes) -> str:
 
 def read(path: str) -> bytes | None:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        fd = os.open(path, os.O_RDONLY)  # a file object would take twice the system calls
+        try:
+            return b"".join(iter(lambda: os.read(fd, READ_BYTES), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return None
 
@@ -134,6 +139,12 @@ def read_meminfo() -> dict[str, int]:
     return {name.decode(): int(kib) << 10 for name, kib in pairs}
 
 
+@functools.lru_cache(maxsize=4)  # siblings mostly have the same
+def _variables(data: bytes) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in text(data).split("\0"))
+    return {name: value for name, equals, value in pairs if equals}
+
+
 class Handle:
     """One process. Its open `status` file is quick to poll, and cannot pass to a reused pid."""
 
@@ -186,10 +197,7 @@ class Handle:
 
     def environment(self) -> dict[str, str] | None:
         data = read(f"{self.folder}/environ")
-        if data is None:
-            return None
-        pairs = (entry.partition("=") for entry in text(data).split("\0"))
-        return {name: value for name, equals, value in pairs if equals}
+        return None if data is None else dict(_variables(data))
 
     def lacks(self, path: str) -> bool:
         """Whether a path is missing among the process's own mounts, as in a container."""

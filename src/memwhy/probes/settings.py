@@ -34,7 +34,7 @@ _LAUNCHER = (
 
 
 def memory_settings(environment: dict[str, str]) -> dict[str, str]:
-    settings = {name: value for name, value in environment.items() if _MEMORY.fullmatch(name)}
+    settings = {name: environment[name] for name in filter(_MEMORY.fullmatch, environment)}
     for name in _OPTION_LISTS:
         settings[name] = " ".join(
             filter(_MEMORY_OPTION.fullmatch, environment.get(name, "").split())

@@ -19,10 +19,10 @@ STACKS = "[stacks]"
 ANONYMOUS = "[anonymous mappings]"
 
 _MAPPING = re.compile(
-    rb"([0-9a-f]+)-([0-9a-f]+) (....) ([0-9a-f]+) (\S+ \d+) *(.*)\n"
-    rb"(?:.*\n){1,3}?Rss: +(\d+) kB\nPss: +(\d+) kB\n(?:.*\n){2,3}?"
-    rb"Private_Clean: +(\d+) kB\nPrivate_Dirty: +(\d+) kB\n.*\nAnonymous: +(\d+) kB\n"
-    rb"(?:[^V].*\n)*VmFlags:(.*)\n"
+    rb"([0-9a-f]+)-([^ ]+) (....) ([^ ]+) ([^ ]+ \d+) *(.*)\n"
+    rb"[^R]*Rss: +([^ ]+) kB\nPss: +([^ ]+) kB\n(?:.*\n){2,3}?"
+    rb"Private_Clean: +([^ ]+) kB\nPrivate_Dirty: +([^ ]+) kB\n.*\nAnonymous: +([^ ]+) kB\n"
+    rb"[^V]*(?:V[^V]*)*?VmFlags:(.*)\n"
 )
 _EXECUTABLE, _SHARED = b"xs"
 _SHARED_MEMORY = (b"/dev/shm/", b"/memfd:", b"/SYSV", b"/dev/zero", b"[anon_shmem", b"/run/shm/")

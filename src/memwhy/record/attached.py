@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Mapping
 
 from memwhy.record.recorder import Recorder, Settings, prepare_process
 from memwhy.record.selection import Selection
@@ -41,5 +42,5 @@ def watch(selection: Selection, folder: str, for_s: float | None, limit_bytes: i
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def look_once(selection: Selection, folder: str) -> None:
-    _recorder(selection, folder, "ps", None).look_once()
+def look_once(selection: Selection, folder: str, smaps: Mapping[int, bytes] | None = None) -> None:
+    _recorder(selection, folder, "ps", None).look_once(smaps)

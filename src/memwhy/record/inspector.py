@@ -278,13 +278,13 @@ class Inspector:
             age_s / 2, rest_s * QUIET_REST_FACTOR
         )
 
-    def read_smaps(self, member: Member) -> bool:
+    def read_smaps(self, member: Member, read_ahead: bytes | None = None) -> bool:
         """Returns whether they were read afresh."""
         now_s = self._now_ms() / 1000
         is_fresh = self._has_changed(member, now_s)
         if is_fresh:
             before_s = time.process_time()
-            data = proc.read(f"{member.handle.folder}/smaps") or b""
+            data = read_ahead or proc.read(f"{member.handle.folder}/smaps") or b""
             member.smaps_cost_s = time.process_time() - before_s
             found = smaps.parse(data, os.fsencode(self._tables or "") or None)
             if not found.count:

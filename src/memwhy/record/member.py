@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from memwhy.probes import jvm, origins, proc, settings, table
@@ -164,8 +165,10 @@ class Member:
             path: str | None = os.path.join(self.handle.link("cwd") or "/", typed)
         else:
             path = shutil.which(typed, path=self.environment.get("PATH"))
-        is_same = path and os.path.realpath(path) == self.info.executable
-        return os.path.normpath(path) if path and is_same else self.info.executable
+        with suppress(OSError):
+            if path and os.path.samefile(path, self.info.executable):
+                return os.path.normpath(path)
+        return self.info.executable
 
 
 def remove_table(path: str) -> None:

@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import time
+from collections.abc import Mapping
 
 import msgspec
 
@@ -199,14 +200,18 @@ class Recorder:
         self._read_host()
         self._writer.flush(self._now_ms())
 
-    def look_once(self) -> None:
-        """Every reading, once, whatever it costs."""
+    def look_once(self, smaps: Mapping[int, bytes] | None = None) -> None:
+        """Every reading, once, whatever it costs. `smaps` are those just read, by pid."""
+        for pid, member in self._tree.members.items():
+            if smaps and smaps.get(pid):
+                self._inspector.read_smaps(member, smaps[pid])
         self.follower.look(None)
         for member in self._tree.members.values():
             self._roster.keep(member)
-            self._inspector.read_smaps(member)
+            if not member.smaps:
+                self._inspector.read_smaps(member)
+                self._roster.update(member)
             self._inspector.read_jvm(member)
-            self._roster.update(member)
         self._end_smaps_round()
         self._read_job()
         self._read_host()

@@ -1,12 +1,12 @@
-"""Chooses among processes that already run: by pid, by command line, by cgroup or by owner."""
+"""Keeps the set of chosen processes that already run, or of those in a cgroup."""
 
 import os
-import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from memwhy.errors import MemwhyError
 from memwhy.probes import cgroup, proc
+from memwhy.record.choice import Choice, can_be_chosen, hidden_hint
 from memwhy.record.member import Member
 from memwhy.record.tree import Tree
 
@@ -14,59 +14,6 @@ from memwhy.record.tree import Tree
 SETTLED_MS = 2000
 LOOK_AGAIN_S = 5
 CGROUP_MOUNTS = ("/sys/fs/cgroup", "/sys/fs/cgroup/memory", "/sys/fs/cgroup/unified")
-# The pattern is in our own command line, and in that of a shell or sudo that started us.
-_OURSELVES = re.compile(r"(^|[ /])memwhy(\.\w+)* (watch|ps)\b|from memwhy\.")
-_AS_OWNER = "Run as that user, or with sudo."
-
-
-def _hidden_hint() -> str:
-    is_hidden = re.search(rb" /proc proc \S*hidepid=[^0o]", proc.read("/proc/mounts") or b"")
-    return f" /proc hides other users' processes here. {_AS_OWNER}" if is_hidden else ""
-
-
-def _exists(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except PermissionError:
-        return True
-    except (OSError, OverflowError):
-        return False
-    return True
-
-
-def _checked(pid: int) -> tuple[int, int]:
-    """The process's pid, given that of any of its threads, and its start time."""
-    cannot = f"cannot read the memory of pid {pid}"
-    leader = proc.leader_of(pid)
-    stat = proc.read_stat(leader) if leader else None
-    if not leader or stat is None:
-        if _exists(pid):
-            raise MemwhyError(f"{cannot}: /proc hides other users' processes here. {_AS_OWNER}")
-        raise MemwhyError(f"{cannot}: there is no such process. It may have ended; look with `ps`.")
-    if stat.has_ended:
-        raise MemwhyError(
-            f"{cannot}: it is a zombie, which has ended and holds none. Look at its parent, "
-            f"pid {stat.parent_pid}."
-        )
-    if stat.is_kernel_thread:
-        raise MemwhyError(f"{cannot}: it is a kernel thread, and has none. Give a program's pid.")
-    try:
-        os.close(os.open(f"/proc/{pid}/smaps", os.O_RDONLY))
-    except PermissionError:
-        raise MemwhyError(f"{cannot}: it belongs to another user. {_AS_OWNER}") from None
-    except OSError:
-        pass  # it has just ended
-    return leader, stat.start_ticks
-
-
-def _compiled(name: str) -> re.Pattern[str]:
-    try:
-        return re.compile(name)
-    except re.error as error:
-        raise MemwhyError(
-            f"--name {name!r} is not a regular expression: {error}. Put a backslash before "
-            "characters such as ( [ + and *."
-        ) from None
 
 
 def _cgroup_folder(path: str) -> str:
@@ -79,7 +26,7 @@ def _cgroup_folder(path: str) -> str:
 
 
 class Selection(Tree):
-    """With nothing to choose by, it takes the user's own processes."""
+    """`among` is the result of a `Choice` that has been made already."""
 
     def __init__(
         self,
@@ -87,11 +34,12 @@ class Selection(Tree):
         name: str | None,
         cgroup_path: str | None,
         with_children: bool,
+        among: Mapping[int, int] | None = None,
     ) -> None:
         self.started = time.monotonic()
         super().__init__(self.started)
-        self._pids = dict(map(_checked, pids))
-        self._pattern = None if name is None else _compiled(name)
+        self._choice = Choice(pids, name)
+        self._among = among
         self._folder = None if cgroup_path is None else _cgroup_folder(cgroup_path)
         self._in_cgroup: set[int] = set()
         self._with_children = with_children
@@ -103,14 +51,14 @@ class Selection(Tree):
 
     @property
     def takes_newcomers(self) -> bool:
-        return bool(self._pattern or self._folder)
+        return bool(self._choice.pattern or self._folder)
 
     def _why_empty(self) -> str:
-        if self._pattern:
-            hint = _hidden_hint() or " Try the pattern with `pgrep -af`."
-            return f"no process matches --name {self._pattern.pattern!r}.{hint}"
+        if self._choice.pattern:
+            hint = hidden_hint() or " Try the pattern with `pgrep -af`."
+            return f"no process matches --name {self._choice.pattern.pattern!r}.{hint}"
         if self._folder:
-            hint = _hidden_hint() or " Start the job first."
+            hint = hidden_hint() or " Start the job first."
             return f"the cgroup {self._folder} holds no process.{hint}"
         return "there is no process to look at. Give a pid that is running, or --name."
 
@@ -123,16 +71,14 @@ class Selection(Tree):
         return found.pop() if len(found) == 1 else None
 
     def _matches(self, pid: int, stat: proc.Stat) -> bool:
-        if self._pattern:
-            data = proc.read(f"/proc/{pid}/cmdline") or b""
-            line = os.fsdecode(data.rstrip(b"\0").replace(b"\0", b" ")) or stat.name
-            return bool(self._pattern.search(line)) and not _OURSELVES.search(line)
-        if self._pids or self._folder:
-            return self._pids.get(pid) == stat.start_ticks or pid in self._in_cgroup
-        return proc.owner_of(pid) == os.geteuid()
+        if self._among is not None:
+            return self._among.get(pid) == stat.start_ticks
+        return pid in self._in_cgroup if self._folder else self._choice.takes(pid, stat)
 
     def _is_ours(self, pid: int, stat: proc.Stat) -> bool:
-        if os.getpid() in (pid, stat.parent_pid) or stat.is_kernel_thread:
+        # An older child was left to us by a shell's exec.
+        is_helper = stat.parent_pid == os.getpid() and not self._is_older(stat)
+        if is_helper or not can_be_chosen(pid, stat):
             return False
         return (self._with_children and stat.parent_pid in self.members) or self._matches(pid, stat)
 

@@ -14,12 +14,15 @@ R = TypeVar("R", Row, ShareRow)
 
 # A process keeps this many sites apart. The least of any more are added up, kind by kind.
 MAX_SITES = 400
+_NO_READINGS, _NO_SHARES = Readings(), Shares()
 
 
 def join(rows: Sequence[R]) -> list[R]:
     """In order of time, with no span that a reading or a longer span covers too."""
     readings = {row.start_ms: row for row in rows if row.start_ms == row.end_ms}
     times = sorted(readings)
+    if all(row.start_ms == row.end_ms for row in rows):
+        return [readings[time] for time in times]
     spans: dict[int, R] = {}
     for row in rows:
         is_covered = bisect.bisect_left(times, row.start_ms) < bisect.bisect_right(
@@ -31,14 +34,16 @@ def join(rows: Sequence[R]) -> list[R]:
 
 
 def _times(rows: Sequence[R], offset_s: float) -> tuple[Array, Array]:
-    times = np.array([(row.start_ms, row.end_ms) for row in rows], float) / 1000 + offset_s
-    return times[:, 0], times[:, 1]
+    return (
+        np.array([row.start_ms / 1000 + offset_s for row in rows]),
+        np.array([row.end_ms / 1000 + offset_s for row in rows]),
+    )
 
 
 def to_readings(rows: Sequence[Row], names: Sequence[str], offset_s: float) -> Readings:
     rows = [row for row in join(rows) if len(row.low) == len(row.high or row.low) == len(names)]
     if not rows:
-        return Readings()
+        return _NO_READINGS
     low = np.array([row.low for row in rows], float)
     high = np.array([row.high or row.low for row in rows], float)
     return Readings(tuple(names), *_times(rows, offset_s), low, high)
@@ -52,14 +57,17 @@ def _is_whole(row: ShareRow) -> bool:
 def to_shares(rows: Sequence[ShareRow], site_of: Callable[[int], Site], offset_s: float) -> Shares:
     rows = list(filter(_is_whole, join(rows)))
     if not rows:
-        return Shares()
-    ids, which = np.unique(
-        np.frombuffer(b"".join(row.sites for row in rows), "<u4"), return_inverse=True
-    )
+        return _NO_SHARES
+    listed = np.frombuffer(b"".join(row.sites for row in rows), "<u4")
     arrays = [row.low for row in rows] + [row.high or row.low for row in rows]
     arrays += [row.reserved or row.low for row in rows]
-    sizes = np.frombuffer(b"".join(arrays), "<f4").reshape(3, len(which))
+    sizes = np.frombuffer(b"".join(arrays), "<f4").reshape(3, len(listed))
     low, high, reserved = np.where(np.isfinite(sizes), sizes, 0).clip(0, 2.0**50)
+    if len(rows) == 1 and len(listed) <= MAX_SITES:  # as in one look, where speed shows
+        only = tuple(map(site_of, listed.tolist()))
+        if len(set(only)) == len(only):
+            return Shares(only, *_times(rows, offset_s), low[None], high[None], reserved[None])
+    ids, which = np.unique(listed, return_inverse=True)
     sites = [site_of(int(id_)) for id_ in ids]
     others: dict[str, Site] = {}
     for index in np.argsort(-np.bincount(which, high, len(ids)))[MAX_SITES:]:

@@ -1,0 +1,33 @@
+"""Reads many processes' smaps on several cores. The kernel takes long to walk their pages."""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from memwhy.probes import proc
+
+MOST_THREADS = 8
+MOST_BYTES = 64 << 20
+
+
+def read_smaps(pids: Sequence[int]) -> dict[int, bytes]:
+    """As many as fit in MOST_BYTES. Those that cannot be read are empty."""
+    texts: dict[int, bytes] = {}
+    waiting, held_bytes = iter(pids), 0
+
+    def work() -> None:
+        nonlocal held_bytes
+        while held_bytes < MOST_BYTES and (pid := next(waiting, None)):
+            texts[pid] = proc.read(f"/proc/{pid}/smaps") or b""
+            held_bytes += len(texts[pid])
+
+    helpers = []
+    with suppress(RuntimeError):  # a limit on threads or on address space
+        for _ in range(min(len(pids), len(os.sched_getaffinity(0)), MOST_THREADS) - 1):
+            (helper := threading.Thread(target=work, daemon=True)).start()
+            helpers.append(helper)
+    work()
+    for helper in helpers:
+        helper.join()
+    return texts
