@@ -141,9 +141,9 @@ def against_smem(imports: str) -> float:
         subprocess.run(command, capture_output=True, check=True)
         return time.monotonic() - start
 
-    value = ratio(
-        lambda: seconds(MEMWHY, "ps", "--name", name), lambda: seconds("smem", "-P", name), 9
-    )
+    # smem is Python too, and one build of Python can be half as fast again as another.
+    smem = [sys.executable, str(shutil.which("smem")), "-P", name]
+    value = ratio(lambda: seconds(MEMWHY, "ps", "--name", name), lambda: seconds(*smem), 21)
     for server in fleet:
         server.communicate()
     return value
