@@ -39,10 +39,32 @@ def ratio(ours: Callable[[], float], plain: Callable[[], float], rounds: int) ->
     return statistics.median(a / b for a, b in pairs)
 
 
+def mapping_ratios() -> tuple[float, float]:
+    """memwhy's, and a second plain job's. Whole runs differ by 15% on a virtual machine, so the
+    jobs take short turns on one core. Turns are added up, as a stall falls in only a few.
+    The plain jobs hold nothing: held memory slows the loop only when its smaps is read."""
+    stress = ["taskset", "-c", str(max(os.sched_getaffinity(0))), "./stress", "maps"]
+    plain, ours = [*stress, "0", "2000"], [*RUN, *stress, "4", "2000"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    jobs = [subprocess.Popen(command, bufsize=0, **pipes) for command in (plain, plain, ours)]
+
+    def turn(job: subprocess.Popen[bytes]) -> float:
+        job.stdin.write(b"\n")
+        return float(job.stdout.readline().split()[0])
+
+    for each in jobs:
+        turn(each)  # it has its memory once it answers
+    turns = [[turn(each) for each in jobs] for _ in range(125)]
+    for each in jobs:
+        each.communicate()
+    plain_s, control_s, ours_s = map(sum, zip(*turns, strict=True))
+    return ours_s / plain_s, control_s / plain_s
+
+
 def maps() -> None:
-    job = ["./stress", "maps", "4", "250000"]
-    value = ratio(lambda: numbers(*RUN, *job)[0], lambda: numbers(*job)[0], 7)
-    show("Wall time of mapping and unmapping while holding 4 GiB", value, "x plain", 1.05)
+    ours, control = map(statistics.median, zip(*(mapping_ratios() for _ in range(7)), strict=True))
+    show("Wall time of mapping and unmapping while holding 4 GiB", ours, "x plain", 1.05)
+    show("  a second plain job", control, "x plain")
 
 
 def short_processes() -> None:

@@ -1,6 +1,6 @@
 /* Jobs for budgets.py.
  *
- *   stress maps GIB ROUNDS                hold GIB, and map, touch and unmap ROUNDS times
+ *   stress maps GIB ROUNDS                hold GIB; per line of input, map and unmap ROUNDS times
  *   stress heap THREADS BLOCKS STACKS     keep BLOCKS alive from STACKS distinct stacks
  *   stress busy                           hold 30 MiB, and allocate a little until input ends
  *   stress clock                          print the time
@@ -53,18 +53,23 @@ static void *churn(void *unused) {
 static void report(double seconds) {
     char line[256];
     long kib = 0;
-    for (FILE *status = fopen("/proc/self/status", "r"); fgets(line, sizeof line, status);)
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status))
         sscanf(line, "RssShmem: %ld", &kib);
+    fclose(status);
     printf("%f %ld\n", seconds, kib);
+    fflush(stdout);
 }
 
 int main(int argc, char **argv) {
     if (argc == 4 && !strcmp(argv[1], "maps")) {
         touch(malloc((size_t)atoi(argv[2]) << 30), (size_t)atoi(argv[2]) << 30);
-        double start = now(CLOCK_MONOTONIC);
-        for (int i = 0; i < atoi(argv[3]); i++)
-            munmap(touch(mmap(0, MIB / 4, 3, PRIVATE, -1, 0), 16 << 10), MIB / 4);
-        report(now(CLOCK_MONOTONIC) - start);
+        while (getchar() == '\n') {
+            double start = now(CLOCK_MONOTONIC);
+            for (int i = 0; i < atoi(argv[3]); i++)
+                munmap(touch(mmap(0, MIB / 4, 3, PRIVATE, -1, 0), 16 << 10), MIB / 4);
+            report(now(CLOCK_MONOTONIC) - start);
+        }
     } else if (argc == 5 && !strcmp(argv[1], "heap")) {
         int count = atoi(argv[2]);
         pthread_t threads[count];
