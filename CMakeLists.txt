@@ -15,13 +15,14 @@ check_function_exists(dlsym has_merged_libc)
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 
-file(GLOB sources CONFIGURE_DEPENDS tracer/*.c)
-list(FILTER sources EXCLUDE REGEX "hooks_new\\.c$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS tracer/*.c)
+list(FILTER sources EXCLUDE REGEX "hooks/new\\.c$")
 add_library(memwhy MODULE ${sources})
 add_library(memwhy-portable MODULE ${sources})
-add_library(memwhy-new MODULE ${sources} tracer/hooks_new.c)
+add_library(memwhy-new MODULE ${sources} tracer/hooks/new.c)
 
 foreach(target memwhy memwhy-portable memwhy-new)
+  target_include_directories(${target} PRIVATE tracer)
   target_compile_definitions(${target} PRIVATE _GNU_SOURCE)
   # Fortified headers would redefine the functions that the tracer stands in for.
   target_compile_options(${target} PRIVATE -O2 -Wall -Wextra -U_FORTIFY_SOURCE -fno-plt

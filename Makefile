@@ -1,6 +1,7 @@
 # Each target sets up what it needs. It takes Python 3.11 or newer and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
+C_SOURCES := $(shell find tracer -name '*.[ch]')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test check format accuracy overhead peers guest budgets lock
@@ -17,7 +18,7 @@ systems: .venv/installed
 	$(BIN)/pytest -m systems $(FLAGS)
 
 gpu: .venv/installed
-	$(BIN)/python tests/gpu/check.py
+	$(BIN)/python tests/systems/gpu/check.py
 
 # auditwheel refuses the tag unless the tracer's symbol versions allow it.
 wheel: .venv/ready
@@ -30,7 +31,7 @@ fuzz: .venv/installed
 	$(BIN)/pip install --quiet atheris
 	for reader in recording table jvm pasted; do \
 		mkdir -p build/fuzz/$$reader; \
-		$(BIN)/python tests/fuzz.py $$reader build/fuzz/$$reader tests/pasted -max_len=4096 \
+		$(BIN)/python tests/systems/fuzz.py $$reader build/fuzz/$$reader tests/data/pasted -max_len=4096 \
 			-rss_limit_mb=2048 -timeout=20 -max_total_time=$(or $(SECONDS),120) \
 			-artifact_prefix=build/fuzz/$$reader- || exit; \
 	done
@@ -40,14 +41,14 @@ check: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror tracer/*.[ch]
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/cmake -S . -B build/strict -DMEMWHY_WERROR=ON -DCMAKE_BUILD_TYPE=Release
 	$(BIN)/cmake --build build/strict
 
 format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i tracer/*.[ch]
+	$(BIN)/clang-format -i $(C_SOURCES)
 
 accuracy: .venv/installed
 	$(BIN)/python benchmarks/accuracy.py $(or $(CASES),benchmarks/cases/*)
@@ -59,7 +60,7 @@ peers: .venv/installed
 	$(BIN)/python benchmarks/overhead/measure.py --peers --rounds 3 --alone --limit inf
 
 guest: .venv/installed
-	tests/guest/oom_kill.sh $(BIN)/memwhy
+	tests/systems/guest/oom_kill.sh $(BIN)/memwhy
 
 overhead: .venv/installed
 	$(BIN)/python benchmarks/overhead/measure.py $(FLAGS)
@@ -79,7 +80,7 @@ lock: .venv/ready
 	$(BIN)/pip install --quiet -r requirements.lock
 	touch $@
 
-.venv/installed: .venv/ready pyproject.toml CMakeLists.txt $(wildcard tracer/*.[ch])
+.venv/installed: .venv/ready pyproject.toml CMakeLists.txt $(C_SOURCES)
 	$(BIN)/pip install --quiet --no-deps --editable .
 	$(BIN)/python -m compileall -q src
 	touch $@

@@ -95,9 +95,12 @@ def start_delay() -> None:
     show("Delay before the job starts", ratio(delay, python, 15), "x python", 10)
 
 
-def own_processes(waiter: int) -> list[int]:
-    listing = subprocess.check_output(["ps", "-ww", "-o", "pid=,args=", "--ppid", str(waiter)])
-    return [waiter, *(int(line.split()[0]) for line in listing.splitlines() if b"recorder" in line)]
+def own_processes(supervisor: int) -> list[int]:
+    listing = subprocess.check_output(["ps", "-ww", "-o", "pid=,args=", "--ppid", str(supervisor)])
+    return [
+        supervisor,
+        *(int(line.split()[0]) for line in listing.splitlines() if b"recorder" in line),
+    ]
 
 
 def cpu_seconds(pids: list[int]) -> float:
@@ -119,7 +122,7 @@ def recorder() -> None:
             time.sleep(STEADY_S)
             percent = 100 * (cpu_seconds(pids) - before_s) / STEADY_S
             pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
-        show(f"Recorder and waiter, {count} processes", percent, "% core", cpu_budget)
+        show(f"Recorder and supervisor, {count} processes", percent, "% core", cpu_budget)
         show("  their RSS", pages * os.sysconf("SC_PAGE_SIZE") / MIB, "MiB", memory_budget)
 
 

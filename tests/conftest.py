@@ -64,7 +64,7 @@ def start(tmp_path):
 
     def start(*command, flags=(), env=None, offline=False, within=(), **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        waiter = subprocess.Popen(
+        supervisor = subprocess.Popen(
             [OFFLINE] * offline
             + [*within, MEMWHY, "run", "-o", "recording", *flags, "--", *map(str, command)],
             cwd=tmp_path,
@@ -74,22 +74,22 @@ def start(tmp_path):
             errors="backslashreplace",
             **(pipes | options),
         )
-        started.append(waiter)
-        return waiter
+        started.append(supervisor)
+        return supervisor
 
     yield start
-    for waiter in started:
-        if waiter.poll() is None:
-            os.killpg(waiter.pid, signal.SIGKILL)
-            waiter.wait()
+    for supervisor in started:
+        if supervisor.poll() is None:
+            os.killpg(supervisor.pid, signal.SIGKILL)
+            supervisor.wait()
 
 
 @pytest.fixture
 def finish(tmp_path):
-    def finish(waiter, text=None):
-        stdout, stderr = waiter.communicate(text, timeout=180)
+    def finish(supervisor, text=None):
+        stdout, stderr = supervisor.communicate(text, timeout=180)
         assert "Traceback" not in (stderr or "") or "memwhy/" not in stderr
-        return Run(tmp_path / "recording", waiter.returncode, stdout, stderr)
+        return Run(tmp_path / "recording", supervisor.returncode, stdout, stderr)
 
     return finish
 
@@ -104,7 +104,7 @@ def hold(start, finish, tmp_path):
     """Run a job that waits for its input to end, until the recording shows what it holds."""
 
     def hold(*command, least_bytes, readings=2, **options):
-        waiter = start(*command, **options)
+        supervisor = start(*command, **options)
         wait_for_recording(
             tmp_path / "recording",
             lambda found: any(
@@ -113,7 +113,7 @@ def hold(start, finish, tmp_path):
                 for p in found.processes.values()
             ),
         )
-        run = finish(waiter)
+        run = finish(supervisor)
         assert run.status == 0
         return run
 
@@ -133,7 +133,7 @@ def script(tmp_path):
 
 @pytest.fixture
 def build(tmp_path):
-    """Compile one of tests/programs."""
+    """Compile one of tests/data/programs."""
 
     def build(name, *flags, output=None):
         source = PROGRAMS / name

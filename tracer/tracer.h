@@ -10,7 +10,7 @@
 #define MEMWHY_TRACER_H
 
 #include "bare.h"
-#include "table.h"
+#include "table/table.h"
 
 #include <sys/types.h>
 
@@ -124,7 +124,7 @@ struct cursor {
 void unwind_begin(struct cursor *cursor);
 bool unwind_step(struct cursor *cursor);
 
-/* python_stack.c and python_objects.c. */
+/* python/stack.c and python/objects.c. */
 void python_consider(const struct module *module);
 void python_note_unload(void);
 bool python_holds(uintptr_t pc);
@@ -167,14 +167,14 @@ void event_send(enum event_kind kind, pid_t pid, int64_t value, uint64_t extra, 
 void refusal_note(size_t size);
 void refusals_watch_small(void);
 
-/* hooks_malloc.c: takes note of a request that ended this thread's countdown. */
+/* hooks/malloc.c: takes note of a request that ended this thread's countdown. */
 void *block_sampled(void *block, size_t size);
 
 static inline void *block_counted(void *block, size_t size) {
     return unlikely(countdown_ends(&self.countdown, size)) ? block_sampled(block, size) : block;
 }
 
-/* hooks_threads.c */
+/* hooks/threads.c */
 void threads_leave_parent(void);
 bool python_threads_remain(void);
 

@@ -17,9 +17,6 @@ if TYPE_CHECKING:
 __all__ = ["MemwhyError", "compare", "mark", "open"]
 __version__ = "0.1.0"
 
-# Python binds a subpackage's name here when it first loads it. That must not undo the function.
-__import__("memwhy.compare")
-
 
 def open(path: str | PathLike[str], *more: str | PathLike[str]) -> Report:
     """Diagnose a recording, or a file of pasted text, as `memwhy report` does.

@@ -3,8 +3,8 @@
 import os
 from typing import Self
 
-from memwhy.compare.side import Side
-from memwhy.compare.verdict import compare
+from memwhy.comparison.side import Side
+from memwhy.comparison.verdict import compare
 from memwhy.model import comparison, report
 from memwhy.render.blocks import plain_text
 from memwhy.render.comparison import comparison_sections

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 
-from memwhy.compare.groups import Pair, pairs_of
-from memwhy.compare.problems import is_like, pace
-from memwhy.compare.side import Side
-from memwhy.compare.verdict import compare, counted_pairs
+from memwhy.comparison.groups import Pair, pairs_of
+from memwhy.comparison.problems import is_like, pace
+from memwhy.comparison.side import Side
+from memwhy.comparison.verdict import compare, counted_pairs
 from memwhy.model.report import Finding
 from memwhy.units import format_change, format_rate, format_size
 

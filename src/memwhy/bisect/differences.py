@@ -15,7 +15,7 @@ from memwhy.bisect.copies import Copy, files_of
 from memwhy.bisect.environments import Environment
 from memwhy.bisect.indexes import final
 from memwhy.model.comparison import Change
-from memwhy.probes.packages import normalise
+from memwhy.probes.code.packages import normalise
 
 PYTHON = "python"
 

@@ -10,8 +10,8 @@ from memwhy.bisect.copies import Copy
 from memwhy.bisect.differences import PYTHON, Differences
 from memwhy.bisect.search import Request, Search, trials_for
 from memwhy.bisect.workshop import Stage, open_workshop
-from memwhy.compare.side import Side
-from memwhy.compare.verdict import compare
+from memwhy.comparison.side import Side
+from memwhy.comparison.verdict import compare
 from memwhy.errors import MemwhyError
 from memwhy.model.comparison import Bisection, Change, Culprit, Outcome
 

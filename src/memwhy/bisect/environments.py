@@ -12,7 +12,7 @@ from pathlib import Path
 
 from memwhy.bisect.tools import Failed, output_of
 from memwhy.errors import MemwhyError
-from memwhy.probes.packages import normalise
+from memwhy.probes.code.packages import normalise
 
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 _QUESTION = "import json, sys; print(json.dumps([sys.executable, sys.version_info[:3], sys.path]))"

@@ -11,8 +11,8 @@ from memwhy.bisect import criterion
 from memwhy.bisect.criterion import BAD_ABOVE, GOOD_BELOW, Criterion, Level
 from memwhy.bisect.tools import Failed
 from memwhy.bisect.workshop import Attempt, Stage, Workshop
-from memwhy.compare.side import Side
-from memwhy.compare.verdict import compare
+from memwhy.comparison.side import Side
+from memwhy.comparison.verdict import compare
 from memwhy.errors import MemwhyError
 from memwhy.model.comparison import Bisection, Culprit, Direction, Outcome, Trial
 from memwhy.store.reader import read_recording

@@ -58,7 +58,8 @@ class Workshop:
         shutil.rmtree(recording, ignore_errors=True)
         # As `memwhy run`, but with no report, and with none of the job's modules in its way.
         code = (
-            f"import sys; sys.path[:] = {sys.path!r}; from memwhy.record.waiter import run; "
+            f"import sys; sys.path[:] = {sys.path!r}; "
+            "from memwhy.record.launch.supervisor import run; "
             f"sys.exit(run(sys.argv[2:], output=sys.argv[1], for_s={for_s}, reports=False))"
         )
         command = [sys.executable, "-I", "-c", code, str(recording), *stage.command]

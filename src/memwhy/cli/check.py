@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     output.prepare_numpy()
-    from memwhy.compare.gate import check
-    from memwhy.compare.side import Side
+    from memwhy.comparison.gate import check
+    from memwhy.comparison.side import Side
     from memwhy.render.blocks import busy, print_sections
     from memwhy.render.comparison import gate_sections
     from memwhy.sources import load

@@ -20,8 +20,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.before == arguments.after == "-":
         arguments.parser.error("only one side can come from stdin")
     output.prepare_numpy()
-    from memwhy.compare.side import Side
-    from memwhy.compare.verdict import compare
+    from memwhy.comparison.side import Side
+    from memwhy.comparison.verdict import compare
     from memwhy.render.blocks import busy, print_sections
     from memwhy.render.comparison import comparison_sections
     from memwhy.sources import load

@@ -27,7 +27,7 @@ def execute(arguments: argparse.Namespace) -> int:
     output.prepare_numpy()
     from importlib import import_module
 
-    from memwhy.compare.side import Side
+    from memwhy.comparison.side import Side
     from memwhy.render.blocks import busy
     from memwhy.sources import load
 

@@ -23,7 +23,7 @@ def execute(arguments: argparse.Namespace) -> int:
     gc.disable()
     from tempfile import TemporaryDirectory
 
-    from memwhy.record import one_look
+    from memwhy.record.service import one_look
 
     with TemporaryDirectory(prefix="memwhy-ps-") as folder:
         recording = one_look.record(arguments.pids, arguments.name, folder, report.load_code)

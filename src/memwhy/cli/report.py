@@ -51,7 +51,7 @@ def load_code() -> None:
 def show(sources: list[str], as_json: bool, page: str | None = None) -> None:
     gc.disable()  # it would walk every row many times over, and the process is about to end
     output.prepare_numpy()
-    from memwhy.compare.side import Side
+    from memwhy.comparison.side import Side
     from memwhy.render.blocks import busy
     from memwhy.render.terminal import print_report
     from memwhy.sources import load

@@ -23,12 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     require_linux()
-    from memwhy.record import waiter
+    from memwhy.record.launch import supervisor
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         arguments.parser.error("no command to run. Put it after `--`")
-    return waiter.run(
+    return supervisor.run(
         command,
         output=arguments.output,
         for_s=arguments.for_s,

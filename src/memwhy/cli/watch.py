@@ -24,8 +24,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if bool(arguments.pids) + (arguments.name is not None) + (arguments.cgroup is not None) != 1:
         arguments.parser.error("say what to watch: pids, --name or --cgroup, and only one of them")
     require_linux()
-    from memwhy.record import attached
-    from memwhy.record.selection import Selection
+    from memwhy.record.processes.selection import Selection
+    from memwhy.record.service import attached
     from memwhy.store import layout
     from memwhy.units import count_of
 

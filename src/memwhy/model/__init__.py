@@ -1,1 +1,2 @@
-"""Frozen, typed data: what was recorded, and what was found."""
+"""Frozen, typed data: what was recorded, and what was found.
+It does no I/O, and imports only `units` and `errors`."""

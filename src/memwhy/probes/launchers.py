@@ -1,6 +1,6 @@
 """Which job a launcher started this process for, and as which of its parts.
 
-The waiter imports this before the job starts, so it stays with the cheapest modules.
+The supervisor imports this before the job starts, so it stays with the cheapest modules.
 """
 
 import os

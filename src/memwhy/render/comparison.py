@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
-from memwhy.compare.gate import FAILED, PASSED, Gate
+from memwhy.comparison.gate import FAILED, PASSED, Gate
 from memwhy.model.comparison import Bisection, Change, Comparison, GroupChange, SiteChange
 from memwhy.render.blocks import Section, headline, paragraph, table
 from memwhy.render.sites import site_lines, site_row

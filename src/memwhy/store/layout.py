@@ -1,6 +1,6 @@
 """The folders of a recording: RECORDING/RUN/RECORDER/FILE.
 
-The waiter imports this before the job starts, so it stays with the cheapest modules.
+The supervisor imports this before the job starts, so it stays with the cheapest modules.
 """
 
 import os

@@ -3,7 +3,7 @@
 import csv
 import io
 
-from memwhy.compare.side import Side
+from memwhy.comparison.side import Side
 from memwhy.render.exports.series import NUMBERS, TEXTS, rows_of, time_column
 from memwhy.render.text import printable
 

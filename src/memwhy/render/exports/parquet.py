@@ -6,7 +6,7 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memwhy.compare.side import Side
+from memwhy.comparison.side import Side
 from memwhy.render.exports.series import NUMBERS, TEXTS, rows_of, time_column
 
 ROWS_PER_GROUP = 1 << 17

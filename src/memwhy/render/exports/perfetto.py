@@ -5,7 +5,7 @@ from typing import Any
 
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as protos
 
-from memwhy.compare.side import Side
+from memwhy.comparison.side import Side
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.render.terminal import CRASHES

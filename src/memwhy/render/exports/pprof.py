@@ -5,8 +5,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
 
-from memwhy.compare.side import Side
-from memwhy.diagnose.history import sites_at_peak, sites_of_growth
+from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.history import sites_at_peak, sites_of_growth
 from memwhy.errors import MemwhyError
 from memwhy.model.report import StackFrame
 from memwhy.model.sites import Frame

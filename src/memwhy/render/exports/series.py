@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memwhy.compare.side import Side
-from memwhy.diagnose.history import values_at
+from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.history import values_at
 from memwhy.model.recording import Process
 from memwhy.model.series import Array, Series
 

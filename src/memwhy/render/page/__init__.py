@@ -15,7 +15,7 @@ import msgspec
 from markupsafe import Markup
 
 from memwhy import __version__, units
-from memwhy.compare.side import Side
+from memwhy.comparison.side import Side
 from memwhy.model.comparison import Comparison
 from memwhy.model.naming import name_limit, name_processes
 from memwhy.model.recording import Recording

@@ -3,9 +3,9 @@
 import posixpath
 from collections import defaultdict
 
-from memwhy.compare.groups import library_name, pairs_of
-from memwhy.compare.side import Side
-from memwhy.diagnose.history import sites_at_peak, sites_of_growth
+from memwhy.comparison.groups import library_name, pairs_of
+from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.history import sites_at_peak, sites_of_growth
 from memwhy.model.report import StackFrame
 from memwhy.model.sites import Frame, Site
 from memwhy.render.text import call_name, printable

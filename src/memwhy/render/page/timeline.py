@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from memwhy.compare.side import Side
-from memwhy.diagnose.history import highest_in_each, kinds_over_time
+from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.history import highest_in_each, kinds_over_time
 from memwhy.model.naming import name_limit
 from memwhy.model.recording import Process
 from memwhy.model.series import Array

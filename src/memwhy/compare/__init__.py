@@ -1,1 +1,0 @@
-"""Differences between two runs. Nothing here reads the machine or prints."""

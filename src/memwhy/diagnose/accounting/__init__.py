@@ -1,0 +1,2 @@
+"""Where memory is and how that changes: the ledger, limits, attribution and the peak.
+It may import `series`."""

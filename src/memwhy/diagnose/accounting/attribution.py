@@ -1,0 +1,127 @@
+"""Which sites grew over a stretch of time."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from memwhy.diagnose.series.trend import Trend
+from memwhy.model.series import Array, Series, Shares
+from memwhy.model.sites import Site
+
+# Time is cut at these points. A line gains throughout if both outer parts bring this share of
+# its growth, where a steady one would bring twice as much.
+CUTS = (0, 0.4, 0.6, 1)
+OUTER_SHARE = 0.2
+# A site's floor is its least value over this share of the time, or longer under a sawtooth.
+FLOOR_SHARE = 1 / 8
+# Readings miss the very bottom of a sawtooth, so its floor seems to move by a part of its height.
+SAWTOOTH_FACTOR = 2
+
+
+def line_of(site: Site) -> Hashable:
+    """Stacks that a person would call the same place. Theirs is the total that stays true when
+    the recorder folds small stacks together."""
+    place = site.place
+    if place is None:
+        return None
+    if place.line:
+        return place.file, place.line
+    return place.library, place.function or place.address
+
+
+def by_line(sizes: Mapping[Site, float]) -> dict[Hashable, float]:
+    totals: dict[Hashable, float] = defaultdict(float)
+    for site, size in sizes.items():
+        totals[line_of(site)] += size
+    return totals
+
+
+def lines_of(shares: Shares, columns: Iterable[int]) -> dict[Hashable, list[int]]:
+    lines = defaultdict(list)
+    for column in columns:
+        lines[line_of(shares.sites[column])].append(column)
+    return lines
+
+
+@dataclass(frozen=True)
+class Stretch:
+    start_s: float
+    end_s: float
+    floor_s: float = 0
+
+    @classmethod
+    def of(cls, trend: Trend) -> "Stretch":
+        length_s = trend.end_s - trend.start_s
+        floor_s = min(max(trend.spacing_s, length_s * FLOOR_SHARE), length_s / 3)
+        return cls(trend.start_s, trend.end_s, floor_s)
+
+    def gains(self, times_s: Array, values: Array) -> Array:
+        """How the floor of each column rose early on, in the middle, and late."""
+        if not len(times_s):
+            return np.zeros((len(CUTS) - 1, *values.shape[1:]))
+        last = max(0, int(np.searchsorted(times_s, self.end_s, "right")) - 1)
+        latest_s = min(self.end_s, float(times_s[last])) - self.floor_s
+        starts_s = np.interp(CUTS, (0, 1), (min(self.start_s, latest_s), latest_s))
+        firsts = np.minimum(np.searchsorted(times_s, starts_s), last)
+        stops = np.maximum(np.searchsorted(times_s, starts_s + self.floor_s, "right"), firsts + 1)
+        floors = [values[first:stop].min(axis=0) for first, stop in zip(firsts, stops, strict=True)]
+        # The floors lie a little closer together than the ends of the stretch do.
+        seen_s = float(np.ptp(times_s[firsts]))
+        scale = min(2.0, (self.end_s - self.start_s) / seen_s) if seen_s and self.floor_s else 1
+        return np.diff(np.array(floors, float), axis=0) * scale
+
+    def gain(self, series: Series) -> float:
+        return float(self.gains(series.start_s, series.low).sum())
+
+    def steady_gain(self, series: Series) -> float:
+        """The gain, if there was some both early and late. Otherwise 0."""
+        early, middle, late = self.gains(series.start_s, series.low)
+        return float(early + middle + late) if min(early, late) > 0 else 0
+
+
+@dataclass(frozen=True)
+class Gains:
+    """What the lines of one process gained."""
+
+    sites: Mapping[Site, float]  # of the lines that gained throughout
+    passing: Mapping[Site, float]  # of those that gained for part of the time
+    drained: float  # what the lines that fell throughout lost
+    firm: Mapping[Site, float]  # those of `sites` whose gain is not lost in their own swings
+
+    @property
+    def total(self) -> float:
+        return sum(self.sites.values())
+
+    @property
+    def all_sites(self) -> dict[Site, float]:
+        return {**self.passing, **self.sites}
+
+
+def site_gains(shares: Shares, columns: Iterable[int], stretch: Stretch) -> Gains:
+    lines = list(lines_of(shares, columns).values())
+    if not lines:
+        return Gains({}, {}, 0, {})
+    totals = np.stack([shares.low[:, line].sum(axis=1, dtype=float) for line in lines], axis=1)
+    gains = stretch.gains(shares.start_s, totals)
+    own = stretch.gains(shares.start_s, shares.low.astype(float)).sum(axis=0).clip(min=0)
+    steady: dict[Site, float] = {}
+    passing: dict[Site, float] = {}
+    firm: dict[Site, float] = {}
+    drained = 0.0
+    during = totals[(shares.start_s >= stretch.start_s) & (shares.start_s <= stretch.end_s)]
+    falls = (np.maximum.accumulate(during) - during).max(axis=0, initial=0)
+    for line, (early, middle, late), fall in zip(lines, gains.T, falls, strict=True):
+        gain = float(early + middle + late)
+        is_throughout = min(early / gain, late / gain) >= OUTER_SHARE if gain else False
+        if gain < 0 and is_throughout:
+            drained -= gain
+        elif gain > 0:
+            weights = own[line] if own[line].any() else shares.low[-1, line] + 1
+            portions = zip(line, weights / weights.sum() * gain, strict=True)
+            found = {shares.sites[column]: float(size) for column, size in portions if size > 0}
+            (steady if is_throughout else passing).update(found)
+            if is_throughout and fall < SAWTOOTH_FACTOR * gain:
+                firm.update(found)
+    return Gains(steady, passing, drained, firm)

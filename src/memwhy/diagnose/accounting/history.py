@@ -1,0 +1,94 @@
+"""A job's memory over time and by stack, in more detail than a report holds."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from memwhy.diagnose.accounting.growth import is_java_heap
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.peak import held_at, holders
+from memwhy.model.recording import Process
+from memwhy.model.report import Report
+from memwhy.model.series import Array, Series
+from memwhy.model.sites import Site
+
+# Where no trend was found, growth is counted from this share of a process's life on.
+WARM_UP_SHARE = 0.25
+
+
+def values_at(series: Series, times_s: Array) -> Array:
+    """The latest reading at each time, or else the first."""
+    if not len(series):
+        return np.zeros(len(times_s))
+    return series.high[np.maximum(0, np.searchsorted(series.start_s, times_s, "right") - 1)]
+
+
+def highest_in_each(series: Series, edges_s: Array) -> Array:
+    """For each interval between two edges, so that no spike falls between them."""
+    highest = np.zeros(max(0, len(edges_s) - 1))
+    if len(series) and len(highest):
+        is_on = (edges_s[1:] >= series.start_s[0]) & (edges_s[:-1] <= series.end_s[-1] + 1)
+        highest = is_on * values_at(series, edges_s[1:])
+        places = np.searchsorted(edges_s, series.start_s, "right") - 1
+        is_inside = (places >= 0) & (places < len(highest))
+        np.maximum.at(highest, places[is_inside], series.high[is_inside])
+    return highest
+
+
+def kinds_over_time(process: Process, edges_s: Array) -> dict[str, Array]:
+    """Each shared page is divided among those that map it, so processes can be added up."""
+    names = {"heap": "anonymous", "file": "file", "shared": "shared", "swapped": "swapped"}
+    kinds = {kind: highest_in_each(process.memory.series(n), edges_s) for kind, n in names.items()}
+    if "rss-only" in process.gaps:
+        return {"rss": kinds["heap"]}
+    detail, times_s = process.detail, edges_s[1:]
+    if len(detail):
+        # Shares are read less often than sizes, so they scale the sizes.
+        pss, anonymous, shared = (
+            detail.series(name).high for name in ("pss", "anonymous_pss", "shared_pss")
+        )
+        for kind, share in {"shared": shared, "file": pss - anonymous - shared}.items():
+            whole = values_at(process.memory.series(names[kind]), detail.end_s)
+            ratio = np.clip(share / np.maximum(whole, 1), 0, 1) if len(share) else 1
+            kinds[kind] *= values_at(Series.of_points(detail.start_s, np.array(ratio)), times_s)
+        others = np.maximum(0, detail.series("private", "inherited").high - anonymous)
+        kinds["heap"] -= np.minimum(
+            kinds["heap"], values_at(Series.of_points(detail.start_s, others), times_s)
+        )
+    parts = {"stack": detail.series("stacks")}
+    if len(process.jvm):
+        parts["java-heap"] = detail.series("low")
+    for kind, series in parts.items():
+        kinds[kind] = np.minimum(kinds["heap"], values_at(series, times_s))
+        if kind == "java-heap":
+            kinds[kind] = kinds[kind].clip(0, values_at(process.jvm.series("committed"), times_s))
+        kinds["heap"] -= kinds[kind]
+    return kinds
+
+
+def sites_at_peak(job: Job) -> dict[Site, float]:
+    sizes: dict[Site, float] = defaultdict(float)
+    for host in job.hosts.values():
+        for _, held in holders(host, job.peaks[host.name]):
+            for site, size in held.items():
+                sizes[site] += size
+    return sizes
+
+
+def sites_of_growth(job: Job, report: Report) -> dict[Site, float]:
+    """What the findings are about: the problems if there are any, and else the notes."""
+    problems = [each for each in report.findings if each.severity == "problem"]
+    ids = {id_ for each in problems or report.findings if each.sites for id_ in each.processes}
+    growths = [each for each in job.growths() if each.process.id in ids and each.sites]
+    gains = [growth.sites for growth in growths]
+    for process in (job.recording.processes[id_] for id_ in ids - {g.process.id for g in growths}):
+        early = held_at(
+            process, process.start_s + WARM_UP_SHARE * (process.end_s - process.start_s)
+        )
+        late = held_at(process, process.rss.end_s[process.rss.high.argmax()]) if early else {}
+        gains.append({site: size - early.get(site, 0) for site, size in late.items()})
+    sizes: dict[Site, float] = defaultdict(float)
+    for site, size in (pair for gain in gains for pair in gain.items()):
+        if size > 0 and not is_java_heap(site):
+            sizes[site] += size
+    return sizes

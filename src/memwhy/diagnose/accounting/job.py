@@ -1,0 +1,91 @@
+"""What every kind of finding needs to know about the job as a whole."""
+
+from collections import defaultdict
+from functools import cached_property
+
+from memwhy.diagnose.accounting.growth import Cause, Growth, private_growths
+from memwhy.diagnose.accounting.limits import Ceiling, ceilings_of
+from memwhy.diagnose.accounting.peak import HostPeak, peak_of
+from memwhy.diagnose.series.trend import LEAST_POINTS, Trend
+from memwhy.model.recording import Host, Process, Recording
+from memwhy.model.series import Series
+from memwhy.units import count_of, format_time
+
+# Less than this cannot tell a leak from a program that is loading.
+ENOUGH_S = 10
+ENOUGH_STEPS = 10
+# A command that works for exactly ten seconds may be recorded for a little less.
+_SLACK = 0.98
+
+
+class Job:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.hosts = {host.name: host for host in recording.hosts}
+        self.processes = list(recording.processes.values())
+        self.gpus = [gpu for host in recording.hosts for gpu in host.gpus]
+        self.peaks: dict[str, HostPeak] = {
+            host.name: peak_of(host, recording.mode == "run") for host in recording.hosts
+        }
+        self.ceilings: list[Ceiling] = [
+            ceiling
+            for host in recording.hosts
+            for ceiling in ceilings_of(host, self.peaks[host.name].size_bytes)
+        ]
+
+    def length(self, span: float) -> str:
+        return count_of(round(span), "step") if self.recording.in_steps else format_time(span)
+
+    def host_of(self, process: Process) -> Host:
+        return self.hosts[process.host]
+
+    @cached_property
+    def steps(self) -> Series | None:
+        """The count of marks over time, if there are enough to go by."""
+        counts = max(
+            (host.job.series("steps") for host in self.hosts.values()), key=lambda s: s.peak
+        )
+        return counts if counts.peak >= 2 else None
+
+    def steps_during(self, trend: Trend) -> float:
+        return self.steps.at(trend.end_s) - self.steps.at(trend.start_s) if self.steps else 0
+
+    @cached_property
+    def has_enough_steps(self) -> bool:
+        steps = self.steps
+        return bool(
+            steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= LEAST_POINTS + 2
+        )
+
+    @cached_property
+    def points(self) -> int:
+        own = (each for gpu in self.gpus for each in (gpu.used, *gpu.held.values()))
+        return max(map(len, [*(host.job.series("total") for host in self.hosts.values()), *own]))
+
+    @property
+    def is_one_look(self) -> bool:
+        return self.recording.mode == "ps" or (self.recording.mode == "pasted" and self.points < 2)
+
+    @property
+    def is_long_enough(self) -> bool:
+        if self.recording.in_steps:
+            return self.points >= ENOUGH_STEPS
+        if self.recording.mode == "pasted" and self.points < LEAST_POINTS + 2:
+            return False
+        return self.recording.duration_s >= ENOUGH_S * _SLACK or self.has_enough_steps
+
+    @cached_property
+    def groups(self) -> dict[tuple[str, str], list[Process]]:
+        """By host and role."""
+        groups = defaultdict(list)
+        for process in self.processes:
+            groups[process.host, process.group].append(process)
+        return groups
+
+    @cached_property
+    def _growths(self) -> list[Growth]:
+        steps = self.steps if self.has_enough_steps else None
+        return [growth for each in self.processes for growth in private_growths(each, steps)]
+
+    def growths(self, *causes: Cause) -> list[Growth]:
+        return [growth for growth in self._growths if not causes or growth.cause in causes]

@@ -1,0 +1,55 @@
+"""Growth that ends with its process, because that is replaced or is one step of the job."""
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.model.recording import Process
+
+# A process that ends well before the job does has given its memory back.
+EARLY_END_SHARE = 0.1
+MAJOR_LIFE_SHARE = 0.5
+# A worker is within what recycling allows until it is this much larger than any before it.
+RECYCLED_SIZE_FACTOR = 1.3
+# A worker's successor may start this share of a life before it ends.
+HANDOVER_SHARE = 0.25
+_ORDERLY_SIGNALS = (None, 1, 2, 15)
+
+
+def died(process: Process) -> bool:
+    return process.signal not in _ORDERLY_SIGNALS or process.refusal is not None
+
+
+def _life_s(process: Process) -> float:
+    return process.end_s - process.start_s
+
+
+def _ended_early(job: Job, process: Process) -> bool:
+    job_s = job.host_of(process).end_s
+    is_early = process.has_ended and job_s - process.end_s > EARLY_END_SHARE * job_s
+    return is_early and not died(process)
+
+
+def is_recycled(job: Job, process: Process) -> bool:
+    """Whether it was replaced, or is no larger than those like it became before they were."""
+    peers = [peer for peer in job.groups[process.host, process.group] if peer is not process]
+    slack_s = HANDOVER_SHARE * _life_s(process)
+    if _ended_early(job, process) and any(
+        peer.start_s >= process.end_s - slack_s for peer in peers
+    ):
+        return True
+    return any(
+        peer.has_ended
+        and not died(peer)
+        and peer.end_s <= process.start_s + slack_s
+        and _life_s(peer) >= MAJOR_LIFE_SHARE * _life_s(process)
+        and process.peak_rss_bytes <= peer.peak_rss_bytes * RECYCLED_SIZE_FACTOR
+        for peer in peers
+    )
+
+
+def has_finished(job: Job, process: Process) -> bool:
+    """Whether it was one step of a longer job, and ended in good order."""
+    is_minor = _life_s(process) < MAJOR_LIFE_SHARE * job.host_of(process).end_s
+    return is_minor and _ended_early(job, process)
+
+
+def is_bounded_by_its_life(job: Job, process: Process) -> bool:
+    return has_finished(job, process) or is_recycled(job, process)

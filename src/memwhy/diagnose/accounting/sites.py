@@ -1,0 +1,113 @@
+"""Presents sites in the report: like stacks merged, the largest first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from memwhy.diagnose.accounting.attribution import line_of
+from memwhy.diagnose.accounting.growth import sample_interval_bytes
+from memwhy.model.recording import Process
+from memwhy.model.report import Caller, ReportedSite, StackFrame
+from memwhy.model.sites import Site
+
+MOST_SITES = 10
+LEAST_SHARE = 0.02
+
+
+@dataclass
+class _Merged:
+    sizes: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
+    processes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    variance: float = 0
+
+    @property
+    def size(self) -> float:
+        return sum(self.sizes.values())
+
+    @property
+    def main(self) -> Site:
+        """A whole stack tells more than a fold does."""
+        return max(self.sizes, key=lambda site: (not site.is_folded, self.sizes[site]))
+
+
+def _by_package(site: Site) -> Hashable:
+    return line_of(site), site.owner.package if site.owner else None
+
+
+def _by_function(site: Site) -> Hashable:
+    if site.is_import:
+        return line_of(site)
+    frame = site.cuda_call or next((frame for frame in site.stack if not frame.is_plumbing), None)
+    return _by_package(site), site.name, frame and (frame.function or frame.library)
+
+
+def _merge(
+    held: Iterable[tuple[Process, Mapping[Site, float]]], key: Callable[[Site], Hashable]
+) -> list[_Merged]:
+    merged: dict[Hashable, _Merged] = defaultdict(_Merged)
+    keys: dict[Site, Hashable] = {}
+    for process, sizes in held:
+        interval_bytes = sample_interval_bytes(process)
+        for site, size in sizes.items():
+            entry = merged[keys[site] if site in keys else keys.setdefault(site, key(site))]
+            entry.sizes[site] += size
+            entry.processes[process.id] += size
+            if interval_bytes:
+                block = site.block_bytes or 1
+                entry.variance += size * block / math.expm1(min(block / interval_bytes, 50))
+    return sorted(merged.values(), key=lambda entry: entry.size, reverse=True)
+
+
+def _reported(entry: _Merged, count: int | None) -> ReportedSite:
+    site, caller, owner = entry.main, entry.main.caller, entry.main.owner
+    if site.is_import and entry.sizes[site] < entry.size / 2:
+        # It stands for all that the import loaded, so name the package that was imported.
+        owner = next((frame for frame in reversed(site.stack) if frame.package), None)
+    return ReportedSite(
+        bytes=round(entry.size),
+        error_bytes=None if count is not None else round(2 * math.sqrt(entry.variance)),
+        block_bytes=site.block_bytes,
+        count=count,
+        caller=Caller(
+            caller.file or caller.library or "", caller.line, caller.function, caller.source
+        )
+        if caller
+        else None,
+        package=owner.package if owner else None,
+        version=owner.version if owner else None,
+        object_type=None if site.is_import else site.name,
+        processes=tuple(
+            id_
+            for id_, size in entry.processes.items()
+            if size >= LEAST_SHARE * max(entry.processes.values())
+        ),
+        stack=tuple(
+            StackFrame(
+                each.function, each.file, each.line, each.library, each.address, each.is_plumbing
+            )
+            for each in site.stack
+        ),
+    )
+
+
+def report_sites(
+    held: Iterable[tuple[Process, Mapping[Site, float]]], bytes_per_count: float | None = None
+) -> tuple[ReportedSite, ...]:
+    """The sizes are bytes, or counts of threads or the like if `bytes_per_count` is given."""
+    held = [(process, {s: size for s, size in sizes.items() if s.stack}) for process, sizes in held]
+    lines, merged = _merge(held, line_of), _merge(held, _by_function)
+    # Growth that is spread over many stacks of one line must still come first.
+    for key in (_by_package, line_of):
+        if merged and line_of(merged[0].main) != line_of(lines[0].main):
+            merged = _merge(held, key)
+    least = LEAST_SHARE * sum(entry.size for entry in merged)
+    chosen = [
+        entry for rank, entry in enumerate(merged[:MOST_SITES]) if entry.size >= least or not rank
+    ]
+    if bytes_per_count is None:
+        return tuple(_reported(entry, None) for entry in chosen)
+    counts = [round(entry.size) for entry in chosen]
+    for entry in chosen:
+        entry.sizes = {site: count * bytes_per_count for site, count in entry.sizes.items()}
+    return tuple(map(_reported, chosen, counts))

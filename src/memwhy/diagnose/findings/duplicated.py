@@ -1,0 +1,61 @@
+"""`duplicated`: instances that each hold a private block of the same size, such as a model."""
+
+from collections.abc import Iterator
+
+from memwhy.diagnose.accounting.composition import settled_s
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.peak import held_at
+from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.model.naming import name_processes
+from memwhy.model.recording import Process
+from memwhy.model.report import Finding
+from memwhy.model.series import median
+from memwhy.model.sites import Site
+from memwhy.units import MIB, format_size
+
+LEAST_BYTES = 32 * MIB
+# Every instance of a program has a like heap of odds and ends. It takes more to suggest data.
+LEAST_HEAP_BYTES = 256 * MIB
+# Copies of one thing differ in size only by what an allocator puts beside them.
+SAME_SIZE_SHARE = 0.03
+
+
+def _largest_bytes(process: Process, time_s: float) -> float:
+    detail = process.detail.at(time_s)
+    heap = detail["main_heap"]
+    return max(detail["largest"], heap if LEAST_HEAP_BYTES <= heap <= detail["private"] else 0)
+
+
+def _data_sites(process: Process, time_s: float) -> dict[Site, float]:
+    return {site: size for site, size in held_at(process, time_s).items() if not site.is_import}
+
+
+def find(job: Job) -> Iterator[Finding]:
+    for group in job.groups.values():
+        times_s = {p: settled_s(p) for p in group if len(p.detail) and not len(p.jvm)}
+        usual_s = median(times_s.values())
+        sizes = {
+            process: _largest_bytes(process, time_s)
+            for process, time_s in times_s.items()
+            if len(times_s) > 1 and process.start_s <= usual_s <= process.end_s + 1
+        }
+        each_bytes = median(sizes.values())
+        alike = [p for p, size in sizes.items() if abs(size - each_bytes) <= SAME_SIZE_SHARE * size]
+        if each_bytes < LEAST_BYTES or len(alike) < max(2, len(sizes) / 2):
+            continue
+        saved_bytes = each_bytes * (len(alike) - 1)
+        yield Finding(
+            severity="note",
+            kind="duplicated",
+            memory="heap",
+            processes=tuple(process.id for process in alike),
+            growth_bytes=round(saved_bytes),
+            summary=f"{name_processes(alike)} each hold a private block of "
+            f"{format_size(each_bytes)}.",
+            advice="Their contents were not read: if they are the same read-only data, such as a "
+            "model, map one file in all of them or load it before forking, and save "
+            f"{format_size(saved_bytes)}.",
+            sites=report_sites(
+                (process, _data_sites(process, times_s[process])) for process in alike
+            ),
+        )

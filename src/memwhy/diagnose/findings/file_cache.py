@@ -1,0 +1,46 @@
+"""`file-cache`: RSS grows by the pages of mapped files, which the kernel can take back."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.growth.common import size_phrase
+from memwhy.model.naming import name_processes
+from memwhy.model.recording import Process
+from memwhy.model.report import Finding
+from memwhy.units import MIB
+
+# Less than this would not make anyone suspect a leak.
+LEAST_BYTES = 16 * MIB
+
+
+def _data_files(process: Process) -> dict[str, float]:
+    regions = process.regions
+    return {
+        name: regions.series([column]).peak
+        for column in regions.columns("file-region")
+        if (name := regions.sites[column].name or "") not in process.libraries
+    }
+
+
+def find(job: Job) -> Iterator[Finding]:
+    found = defaultdict(list)
+    for process in job.processes:
+        files, pages = _data_files(process), process.memory.series("file")
+        # Libraries fill at start-up. Past that, what is not theirs is data.
+        late_bytes = pages.peak - pages.at(process.start_s + (process.end_s - process.start_s) / 4)
+        size_bytes = max(sum(files.values()), late_bytes if files else 0)
+        if size_bytes >= LEAST_BYTES:
+            found[process.group].append((process, size_bytes, max(files, key=files.__getitem__)))
+    for entries in found.values():
+        processes, sizes, names = zip(*entries, strict=True)
+        yield Finding(
+            severity="note",
+            kind="file-cache",
+            memory="file",
+            processes=tuple(process.id for process in processes),
+            growth_bytes=round(max(sizes)),
+            summary=f"Of the RSS of {name_processes(processes)}, {size_phrase(sizes)} is pages of "
+            f"mapped files such as {names[0]}.",
+            advice="No cure is needed: the kernel takes these pages back when memory is short.",
+        )

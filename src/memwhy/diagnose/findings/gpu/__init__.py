@@ -1,0 +1,2 @@
+"""Findings about GPU memory.
+They may import `findings.growth`, `accounting` and `series`."""

@@ -1,0 +1,109 @@
+"""`leak` of `gpu` memory, by the rules for the host's, and the note for a cache that fills."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from memwhy.diagnose.accounting.growth import Growth
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
+from memwhy.diagnose.findings.gpu.visibility import is_hidden
+from memwhy.diagnose.findings.growth.common import describe, gain_phrase, judge, size_phrase
+from memwhy.diagnose.findings.next_steps import longer_run
+from memwhy.diagnose.series.trend import Shape, find_trend, working_life
+from memwhy.model.gpu import Gpu
+from memwhy.model.naming import name_processes
+from memwhy.model.report import Finding
+from memwhy.model.series import Series
+from memwhy.units import MIB, format_rate
+
+# Drivers hand out memory in pieces of 2 MiB, and frameworks ask for 20 MiB at a time.
+LEAST_BYTES = 16 * MIB
+LEAST_NOTED_BYTES = 64 * MIB
+# Above this share at the start, someone else may be using the device too.
+IDLE_SHARE = 0.05
+
+
+def _advice(growth: Growth) -> str:
+    if "PyTorch" in frameworks_of(growth.process):
+        return (
+            "Look for tensors that are kept from step to step, such as a loss that is stored "
+            "without `.item()`; `torch.cuda.memory._record_memory_history()` gives their lines."
+        )
+    return (
+        "Look for arrays, models or handles that are kept from step to step; the driver does not "
+        "say which line allocated them, and a job that is still loading looks the same."
+    )
+
+
+def _in_use(series: Series) -> Series:
+    """From the first memory that it got to the last."""
+    times_s = series.start_s[series.high > 0]
+    return series.between(times_s[0], times_s[-1]) if len(times_s) else Series()
+
+
+def _of_device(job: Job, gpu: Gpu) -> Finding | None:
+    """All that there is to go by where the figures for each process are hidden."""
+    trend = find_trend(gpu.used, LEAST_BYTES)
+    users = [job.recording.processes[id_] for id_ in gpu.opened]
+    suspects = users or [process for process in job.hosts[gpu.host].processes if process.is_root]
+    if not (trend and trend.shape is Shape.GROWING and suspects):
+        return None
+    growths = [Growth(suspects[0], trend, {}, gpu=gpu)]
+    while_open = f", while {name_processes(users)} had it open" if users else ""
+    finding = describe(
+        job,
+        growths,
+        kind="leak",
+        memory="gpu",
+        summary=f"{gpu.label} as a whole fills by {format_rate(trend.rate)}{while_open}.",
+        advice="Which process holds it is hidden here, and it may be one outside the job: check "
+        "with `nvidia-smi` on the host, then look for arrays that are kept from step to step.",
+    )
+    was_idle = gpu.used.low[0] < IDLE_SHARE * (gpu.total_bytes or 0) and not gpu.outsiders
+    finding = replace(finding, processes=tuple(process.id for process in suspects))
+    return judge(job, growths, finding, is_sure=bool(users and was_idle))
+
+
+def _levelled_off(job: Job, rises: list[tuple[str, float, float]], ending: str) -> Finding:
+    ids, firsts, tops = zip(*rises, strict=True)
+    names = name_processes([job.recording.processes[id_] for id_ in ids])
+    has_stopped = ending == "and then stopped"
+    return Finding(
+        severity="note",
+        kind="levelled-off",
+        memory="gpu",
+        processes=tuple(dict.fromkeys(ids)),
+        growth_bytes=round(sum(tops) - sum(firsts)),
+        ceiling_bytes=round(sum(tops)) if has_stopped else None,
+        summary=f"{names} grew from {size_phrase(firsts).removesuffix(' each')} to "
+        f"{size_phrase(tops)} of GPU memory {ending}.",
+        advice="That is how a caching allocator warms up"
+        + (": it is no leak." if has_stopped else f": {longer_run(job)} to see it stop."),
+    )
+
+
+def find(job: Job) -> Iterator[Finding]:
+    leaks, rises = defaultdict(list), defaultdict(list)
+    for gpu in job.gpus:
+        if is_hidden(gpu) and not gpu.held and (finding := _of_device(job, gpu)):
+            yield finding
+        for id_, held in gpu.held.items():
+            process, series = job.recording.processes[id_], _in_use(held)
+            trend, life = find_trend(series, LEAST_BYTES), working_life(series)
+            is_growing = trend and trend.shape is Shape.GROWING
+            if trend and is_growing and not is_bounded_by_its_life(job, process):
+                leaks[process.group].append(Growth(process, trend, {}, gpu=gpu))
+            elif len(life) and not is_growing and life.peak - life.low[0] >= LEAST_NOTED_BYTES:
+                ending = "at a pace that is slowing" if trend else "and then stopped"
+                rises[process.group, ending].append((id_, float(life.low[0]), life.peak))
+    for growths in leaks.values():
+        devices = list(dict.fromkeys(growth.gpu for growth in growths if growth.gpu))
+        where = devices[0].label if len(devices) == 1 else f"{len(devices)} GPUs"
+        summary = f"{gain_phrase(growths, f'memory on {where}')}."
+        finding = describe(
+            job, growths, kind="leak", memory="gpu", summary=summary, advice=_advice(growths[0])
+        )
+        yield judge(job, growths, finding)
+    yield from (_levelled_off(job, found, ending) for (_, ending), found in rises.items())

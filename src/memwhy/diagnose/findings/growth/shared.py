@@ -1,0 +1,120 @@
+"""`leak` of `shared`: ever more shared memory is made, mapped or not."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from memwhy.diagnose.accounting.attribution import Stretch, site_gains
+from memwhy.diagnose.accounting.growth import LEAST_GROWTH_BYTES, MAIN_SHARE, Cause, Growth
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.findings.growth.common import by_cause, describe, gain_phrase, judge
+from memwhy.diagnose.findings.growth.leak import growing_region
+from memwhy.diagnose.series.trend import LEAST_STEPS, Shape, Trend, find_trend
+from memwhy.model.recording import Host, Process
+from memwhy.model.report import Finding
+from memwhy.units import format_rate
+
+
+def mapped_growth(process: Process) -> Growth | None:
+    """The growth of its shared pages: in new mappings, or, as a reserve, in the same ones."""
+    series = process.memory.series("shared")
+    if any((site.name or "").startswith("/memfd:java_heap") for site in process.regions.sites):
+        series = process.detail.series("shared_resident")  # which leaves ZGC's heap out
+    trend = find_trend(series, LEAST_GROWTH_BYTES)
+    if trend is None:
+        return None
+    stretch = Stretch.of(trend)
+    sites = site_gains(process.sites, process.sites.columns("shared"), stretch).all_sites
+    sizes = process.detail.series("shared_size")
+    if stretch.steady_gain(sizes) >= MAIN_SHARE * trend.growth:
+        return Growth(
+            process, trend, sites, Cause.SITES, max(0.0, trend.growth - sum(sites.values()))
+        )
+    untouched = sizes.at(trend.end_s) - process.detail.series("shared_resident").at(trend.end_s)
+    if not len(sizes) or untouched < 0:
+        return None
+    return Growth(
+        process, trend, sites, Cause.RESERVE, None, process.rss.at(trend.end_s) + untouched
+    )
+
+
+def _files(job: Job, host: Host, trend: Trend) -> Finding | None:
+    """Files and System V segments that the job made, and that nobody removes."""
+    stretch = Stretch.of(trend)
+    made = stretch.gain(host.job.series("segment_count"))
+    makers = [
+        (process, sites)
+        for process in host.processes
+        if (sites := site_gains(process.makers, process.makers.columns("segment"), stretch).sites)
+    ]
+    users = {id_ for segment in host.segments for id_ in segment.processes}
+    processes = [p for p, _ in makers] or [p for p in host.processes if p.id in users or p.is_root]
+    if (
+        not processes
+        or stretch.steady_gain(host.job.series("segment_size")) < MAIN_SHARE * trend.growth
+    ):
+        return None  # a segment of fixed size is being filled
+    newest = host.segments[-1].name if host.segments else "in /dev/shm"
+    what = f"{made:,.0f} more segments, such as {newest}" if made >= LEAST_STEPS else newest
+    growths = [Growth(processes[0], trend, {})]
+    finding = describe(
+        job,
+        growths,
+        kind="leak",
+        memory="shared",
+        summary=f"Shared memory that the job made grows by {format_rate(trend.rate)}: {what}.",
+        advice="Closing or unmapping a segment does not free it: have its last user unlink it "
+        "(`shm_unlink`, `SharedMemory.unlink` or `IPC_RMID`) and close its descriptor.",
+    )
+    reported = report_sites(makers, trend.growth / max(1.0, made))
+    ids = tuple(process.id for process in processes)
+    return judge(job, growths, replace(finding, processes=ids, sites=reported))
+
+
+def _mappings(job: Job, growths: list[Growth], host_growth_bytes: float) -> Finding:
+    region = growing_region(growths[0], "shared-region")
+    name = "anonymous shared mappings" if region == "/dev/zero (deleted)" else region
+    # Several processes that map the same new segments do not each add them to the job.
+    total = sum(growth.trend.growth for growth in growths)
+    share = min(1.0, max(host_growth_bytes, *(growth.trend.growth for growth in growths)) / total)
+    summary = f"{gain_phrase(growths, 'shared memory')}{f', in {name}' if name else ''}."
+    counted = [
+        replace(
+            g,
+            trend=replace(
+                g.trend, rate=g.trend.rate * share, rate_error=g.trend.rate_error * share
+            ),
+        )
+        for g in growths
+    ]
+    advice = (
+        "New shared mappings are made and none is unmapped: find what should call munmap, or "
+        "free the pinned buffers that a GPU library keeps in them."
+    )
+    if any(site.cuda_call for site in growths[0].sites):
+        advice = (
+            "This is pinned host memory, which cannot be swapped out: free it with cudaFreeHost, "
+            "or drop the tensors that `pin_memory()` made, or reuse one buffer."
+        )
+    finding = describe(job, counted, kind="leak", memory="shared", summary=summary, advice=advice)
+    return judge(job, counted, finding)
+
+
+def find(job: Job) -> Iterator[Finding]:
+    mapped = []
+    for host in job.hosts.values():
+        trend = find_trend(host.job.series("segments"), LEAST_GROWTH_BYTES)
+        if trend and trend.shape is Shape.GROWING and (finding := _files(job, host, trend)):
+            yield finding
+            continue
+        mapped += [
+            growth
+            for growth in map(mapped_growth, host.processes)
+            if growth and growth.cause is Cause.SITES and growth.trend.shape is Shape.GROWING
+            if not is_bounded_by_its_life(job, growth.process)
+        ]
+    for growths in by_cause(mapped):
+        hosts = {job.host_of(growth.process) for growth in growths}
+        stretch = Stretch.of(growths[0].trend)
+        yield _mappings(job, growths, sum(stretch.gain(host.job.series("total")) for host in hosts))

@@ -1,0 +1,153 @@
+"""What could not be seen, and what to do about it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.next_steps import way_to_stacks
+from memwhy.diagnose.report.elsewhere import unseen_parts
+from memwhy.model.naming import name_processes
+from memwhy.model.recording import Process
+from memwhy.model.report import BlindSpot
+
+_UNTRACED = "Measured, but with no stacks"
+# These only wait for their container, and are never traced.
+_CONTAINER_PARENTS = ("Apptainer runtime parent", "Singularity runtime parent")
+_NO_TABLE = (
+    f"{_UNTRACED}, as the tracer could not make its table ({{code}})",
+    "Check the free space in /dev/shm and /tmp, `ulimit -f`, `-n` and `-v`, and whether the "
+    "process changes user or root folder.",
+)
+_OF_PROCESSES = {
+    "untraced:static": (
+        f"{_UNTRACED}, as a statically linked program cannot load the tracer",
+        "Link it dynamically to get lines; for Go, use its own heap profile.",
+    ),
+    "untraced:environment": (
+        f"{_UNTRACED}, as LD_PRELOAD was removed, or the tracer's file is hidden from them",
+        "Have the parent pass on LD_PRELOAD and MEMWHY_TABLES, or run memwhy in the container.",
+    ),
+    "untraced:refused": (
+        f"{_UNTRACED}, as the loader did not take the tracer",
+        "Check whether the program is setuid, is 32-bit, or runs where memwhy's files are hidden.",
+    ),
+    "untraced:hidden": (
+        f"{_UNTRACED}, as their container hides the folder for the tracer's tables",
+        "Share the host's /dev/shm and /tmp with the container, or run memwhy inside it.",
+    ),
+    "untraced:musl": (
+        f"{_UNTRACED}, as the tracer needs glibc and this program uses musl",
+        "Build it against glibc to get lines.",
+    ),
+    "untraced:nested": (
+        f"{_UNTRACED}, as another memwhy traces them",
+        "Read the inner memwhy's report.",
+    ),
+    "untraced:unseen": (
+        "Ended before it could be examined, and did not report to the tracer",
+        "It is probably statically linked; a longer run would show.",
+    ),
+    "denied": (
+        "Only totals could be read, as the kernel guards the process's details",
+        "It is setuid, or is another user's: run memwhy as that user, or with sudo.",
+    ),
+    "python-unsupported": (
+        "Native stacks only, as this Python is free-threaded, a debug build or of another version",
+        "Use a regular build of CPython 3.7 to 3.14 to get Python lines.",
+    ),
+    "samples-lost": (
+        "Some samples or their frames were lost, so sites may be missing or incomplete",
+        "The tracer's table was full or could not grow: check the free space in /dev/shm and /tmp.",
+    ),
+    "sparse": (
+        "Sampled more sparsely than usual, as the tracer's table filled up",
+        "Totals stay unbiased, but small sites have larger errors: see `error_bytes`.",
+    ),
+}
+_OF_HOSTS = {
+    "unfinished": (
+        "The recording has no end: the job is still running, or its recorder was killed",
+        "This report covers what was written; run it again later if the job is still going.",
+    ),
+    "damaged": (
+        "Part of the recording is damaged or cut off, and was skipped",
+        "If it was copied, copy the whole folder again.",
+    ),
+    "empty-recorder": (
+        "One of the run's recorders wrote nothing",
+        "Check the disk's free space and quota on each host.",
+    ),
+    "readings-failed": (
+        "Some readings failed, and are missing",
+        "Check `ulimit -n` and `ulimit -v`; if they are generous, this is a bug in memwhy.",
+    ),
+    "gpu-failed": (
+        "Some GPU readings are missing, as the driver failed, hung or lost a GPU",
+        "Check that `nvidia-smi` works, and look for Xid errors in `dmesg`.",
+    ),
+    "write-failed": (
+        "Some writes to the recording failed",
+        "Check the disk's free space and quota, and `ulimit -f`.",
+    ),
+    "no-workspace": (
+        "No stacks were recorded, as neither /dev/shm nor /tmp could be written to",
+        "Set TMPDIR to a writable folder on a local disk.",
+    ),
+    "few-descriptors": (
+        "Some processes were missed, as the recorder ran out of file descriptors",
+        "Raise `ulimit -n`.",
+    ),
+    "symbols-failed": (
+        "Some native functions and packages could not be named",
+        "The helper that names them failed or was killed, perhaps for want of memory.",
+    ),
+}
+
+
+def _gaps(job: Job, process: Process) -> list[str]:
+    if " ".join(process.command).startswith(_CONTAINER_PARENTS):
+        return []
+    is_unexplained = not process.traced and not any(
+        gap.startswith("untraced:") for gap in process.gaps
+    )
+    was_missed = is_unexplained and job.recording.trace and process.is_root and not process.signal
+    has_workspace = "no-workspace" not in job.host_of(process).gaps
+    return [
+        *process.gaps,
+        *["untraced:unseen"] * (was_missed and has_workspace and process.has_ended),
+    ]
+
+
+def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
+    yield from unseen_parts(job)
+    hosts = defaultdict(list)
+    for host in job.hosts.values():
+        for gap in host.gaps:
+            hosts[gap].append(host.name)
+    for gap, names in hosts.items():
+        if gap in _OF_HOSTS:
+            where = f" (on {', '.join(names[:4])}{', ...' * (len(names) > 4)})" * (
+                len(job.hosts) > 1
+            )
+            yield BlindSpot(f"{_OF_HOSTS[gap][0]}{where}.", _OF_HOSTS[gap][1])
+    if job.recording.mode == "watch" and job.processes:
+        largest = max(job.processes, key=lambda process: process.peak_rss_bytes)
+        yield BlindSpot(
+            "No stacks were recorded, as the job was already running, and neither were files "
+            "that it left in /dev/shm.",
+            f"To get lines and libraries, {way_to_stacks(job, largest)}.",
+        )
+    elif job.recording.mode == "run" and not job.recording.trace:
+        yield BlindSpot(
+            "No stacks were recorded, because of --no-trace.",
+            "Record without --no-trace to get lines and libraries.",
+        )
+    processes = defaultdict(list)
+    for process in job.processes:
+        for gap in _gaps(job, process):
+            processes[gap].append(process)
+    for gap, affected in processes.items():
+        texts = _OF_PROCESSES.get(gap, _NO_TABLE if gap.startswith("untraced:") else None)
+        if texts:
+            summary = texts[0].format(code=gap.partition(":")[2])
+            yield BlindSpot(f"{summary}: {name_processes(affected)}.", texts[1])

@@ -1,0 +1,79 @@
+"""The report's list of GPUs, and what could not be seen of them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from memwhy.diagnose.accounting.composition import settled_s
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.gpu.visibility import is_hidden
+from memwhy.model.gpu import Gpu
+from memwhy.model.recording import Process
+from memwhy.model.report import BlindSpot, GpuOutsider, ReportedGpu
+from memwhy.model.series import median
+from memwhy.units import format_time
+
+SHOWN_OPENINGS = 4
+
+
+def reported_gpu(gpu: Gpu) -> ReportedGpu:
+    unknown = dict.fromkeys(gpu.opened if is_hidden(gpu) else ())
+    return ReportedGpu(
+        host=gpu.host,
+        uuid=gpu.uuid,
+        name=gpu.name,
+        label=gpu.label,
+        total_bytes=gpu.total_bytes,
+        peak_bytes=int(gpu.used.peak) if len(gpu.used) else None,
+        processes=unknown | {id_: int(held.peak) for id_, held in gpu.held.items()},
+        opened=dict(gpu.opened),
+        outsiders=tuple(GpuOutsider(o.pid, o.name, o.size_bytes) for o in gpu.outsiders),
+    )
+
+
+def _openings(job: Job, gpu: Gpu) -> str:
+    first = sorted(gpu.opened.items(), key=lambda item: item[1])
+    names = [
+        f"{job.recording.processes[id_].label} at {format_time(time_s)}"
+        for id_, time_s in first[:SHOWN_OPENINGS]
+    ]
+    more = f" and {len(first) - len(names)} more" * (len(first) > len(names))
+    return f"; it was opened by {', '.join(names)}{more}" if names else ""
+
+
+def blind_spots(job: Job) -> Iterator[BlindSpot]:
+    by_openings = defaultdict(list)
+    for gpu in filter(is_hidden, job.gpus):
+        by_openings[gpu.host, frozenset(gpu.opened)].append(gpu)
+    for gpus in by_openings.values():
+        yield BlindSpot(
+            f"Only the total is known for {', '.join(gpu.label for gpu in gpus)}, as the driver "
+            "withholds each process's figure or gives pids from another namespace"
+            f"{_openings(job, gpus[0])}.",
+            "In a container, `docker run --pid=host` or `hostPID: true` shows each process. "
+            "Under WSL the figures do not exist.",
+        )
+
+
+def marginal_gpu_bytes(job: Job, processes: Sequence[Process]) -> dict[Gpu, float]:
+    """What one more of these would take, on each GPU that they use."""
+    costs = {}
+    for gpu in job.gpus:
+        sizes = [
+            gpu.held[p.id].at(settled_s(p)) or gpu.held[p.id].peak
+            for p in processes
+            if p.id in gpu.held
+        ]
+        if any(sizes):
+            costs[gpu] = median(sizes)
+    return costs
+
+
+def more_that_fit(processes: Sequence[Process], costs: dict[Gpu, float]) -> int | None:
+    """Each takes room on one of the GPUs, or on all of them if that is what these do."""
+    fits = []
+    for gpu, cost_bytes in costs.items():
+        users = [process for process in processes if process.id in gpu.held]
+        if len(gpu.free) and cost_bytes:
+            fits.append(int(min(gpu.free.at(settled_s(user)) for user in users) // cost_bytes))
+    use_all = all(process.id in gpu.held for gpu in costs for process in processes)
+    return (min(fits) if use_all else sum(fits)) if fits else None

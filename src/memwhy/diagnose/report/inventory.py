@@ -1,0 +1,98 @@
+"""The report's lists of processes, groups and hosts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from memwhy.diagnose.accounting.composition import combined, libraries_of, memory_by_kind, settled_s
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.growth.children import own_cost_bytes
+from memwhy.diagnose.report import gpu_inventory
+from memwhy.model.recording import Host, Process
+from memwhy.model.report import Group, ReportedHost, ReportedProcess
+from memwhy.model.series import Series, median
+
+WHOLE_JOB_SOURCES = ("host", "cgroup", "scheduler", "ray", "user")
+
+
+def _value(series: Series, time_s: float) -> int | None:
+    return round(series.at(time_s)) if len(series) else None
+
+
+def process_of(process: Process) -> ReportedProcess:
+    has_code = process.status is not None and process.signal is None
+    return ReportedProcess(
+        id=process.id,
+        host=process.host,
+        pid=process.pid,
+        label=process.label,
+        group=process.group,
+        command=process.command,
+        peak_rss_bytes=process.peak_rss_bytes or None,
+        traced=process.traced,
+        exit_code=(process.status or 0) >> 8 if has_code else None,
+        signal=process.signal,
+        left_running=process.is_left_running,
+        rss_bytes=_value(process.rss, settled_s(process)),
+        pss_bytes=_value(process.detail.series("pss"), settled_s(process)),
+        memory=memory_by_kind(process, settled_s(process)),
+        libraries=libraries_of(process),
+    )
+
+
+def host_of(job: Job, host: Host) -> ReportedHost:
+    peak = job.peaks[host.name]
+    total_bytes = next((limit.value for limit in host.limits if limit.source == "host"), None)
+    columns = ("available", "free", "cached", "shared")
+    figures = (_value(host.usage.series(column), peak.time_s) for column in columns)
+    return ReportedHost(host.name, peak.size_bytes, total_bytes, *figures)
+
+
+def _most_at_once(processes: list[Process]) -> list[Process]:
+    changes = sorted(
+        [(p.start_s, 1) for p in processes] + [(p.end_s + 1e-6, -1) for p in processes]
+    )
+    time_s = changes[int(np.argmax(np.cumsum([change for _, change in changes])))][0]
+    return [process for process in processes if process.start_s <= time_s <= process.end_s + 1e-6]
+
+
+def _more_that_fit(job: Job, processes: list[Process], cost_bytes: float) -> int | None:
+    times_s = {process.host: settled_s(process) for process in processes}
+    rooms: dict[str, list[float]] = defaultdict(list)
+    for ceiling in job.ceilings:
+        if (
+            len(ceiling.use)
+            and ceiling.limit.source in WHOLE_JOB_SOURCES
+            and ceiling.limit.host in times_s
+        ):
+            rooms[ceiling.limit.host].append(ceiling.room_at(times_s[ceiling.limit.host]))
+    return sum(int(min(room) // cost_bytes) for room in rooms.values()) if rooms else None
+
+
+def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Group]:
+    roles = defaultdict(list)
+    for process in job.processes:
+        roles[process.group].append(process)
+    for name, processes in roles.items():
+        measured = [process for process in processes if len(process.private)]
+        costs = [own_cost_bytes(process, settled_s(process)) for process in measured]
+        cost_bytes = median(costs) if costs else None
+        together = [reported[process.id] for process in _most_at_once(processes)]
+        memory: Counter[str] = Counter()
+        for each in together:
+            memory.update(each.memory)
+        known = [each.pss_bytes for each in together if each.pss_bytes is not None]
+        gpu_costs = gpu_inventory.marginal_gpu_bytes(job, measured)
+        fits = [_more_that_fit(job, measured, cost_bytes) if cost_bytes else None]
+        fits.append(gpu_inventory.more_that_fit(measured, gpu_costs))
+        yield Group(
+            name=name,
+            size=len(together),
+            marginal_bytes=None if cost_bytes is None else round(cost_bytes),
+            marginal_gpu_bytes=round(max(gpu_costs.values())) if gpu_costs else None,
+            more_that_fit=min((fit for fit in fits if fit is not None), default=None),
+            pss_bytes=sum(known) if len(known) == len(together) else None,
+            memory=dict(memory),
+            libraries=combined(library for each in together for library in each.libraries),
+        )

@@ -1,0 +1,2 @@
+"""Arithmetic on curves. It knows nothing of memory.
+It may import `model.series`, and no other room."""

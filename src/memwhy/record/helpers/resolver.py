@@ -1,0 +1,180 @@
+"""Writes the symbols file: native names, the owners of files, and installed packages.
+
+This can take seconds and hundreds of MiB, and it parses files that may be malformed. So it runs
+in batches, in a short-lived process that gives way to the job.
+"""
+
+import os
+import sys
+from collections import defaultdict
+
+import msgspec
+
+from memwhy.probes import proc
+from memwhy.probes.code import origins
+from memwhy.record.launch import spawn
+from memwhy.store import layout, records
+
+# Batches are spaced so that, once the run is under way, they take this share of a core at most.
+CPU_SHARE = 0.002
+LEAST_PAUSE_S = 1.0
+# With less memory free than this, a batch waits for the job to end.
+LEAST_FREE_BYTES = 96 << 20
+# DWARF is read only where that is quick, and its index fits the memory that is free many times.
+MAX_DWARF_BYTES = 64 << 20
+MEMORY_PER_DWARF_BYTE = 40
+
+
+class Interpreter(msgspec.Struct, frozen=True):
+    path: str
+    version: str | None
+    extra_folders: tuple[str, ...]
+
+
+class Batch(msgspec.Struct):
+    folder: str = ""
+    free_bytes: int = 0
+    is_retry: bool = False
+    frames: list[tuple[records.Frame, int]] = []
+    python_files: list[str] = []
+    interpreters: list[Interpreter] = []
+
+
+class Resolver:
+    """The recorder's side: collects questions, and starts one batch at a time."""
+
+    def __init__(self, folder: str) -> None:
+        self.has_failed = False
+        self._folder = folder
+        self._batch = Batch()
+        self._running = Batch()
+        self._asked: set[object] = set()
+        self._pid: int | None = None
+        self._due_s = 0.0
+
+    def _is_new(self, question: object) -> bool:
+        is_new = question not in self._asked
+        self._asked.add(question)
+        return is_new
+
+    def ask_about_frame(self, frame: records.Frame, pid: int) -> None:
+        if frame.address is not None:
+            self._batch.frames.append((frame, pid))
+        elif frame.origin in (origins.PACKAGE, origins.USER) and self._is_new(frame.file):
+            self._batch.python_files.append(frame.file)
+
+    def ask_about_interpreter(self, interpreter: Interpreter) -> None:
+        if self._is_new(interpreter):
+            self._batch.interpreters.append(interpreter)
+
+    def _retry(self) -> None:
+        """Once, and without DWARF, which is the likeliest cause of a crash or a kill."""
+        failed = self._running
+        self.has_failed |= failed.is_retry
+        if not failed.is_retry:
+            self._batch.is_retry = True
+            self._batch.frames += failed.frames
+            self._batch.python_files += failed.python_files
+            self._batch.interpreters += failed.interpreters
+
+    def _reap(self, now_s: float, options: int) -> None:
+        if self._pid is None:
+            return
+        pid, status, usage = os.wait4(self._pid, options)
+        if pid:
+            self._pid = None
+            if status:
+                self._retry()
+            # Early on, a kill must not find the names unwritten; later they rarely change.
+            pause_s = min((usage.ru_utime + usage.ru_stime) / CPU_SHARE, now_s)
+            self._due_s = now_s + max(LEAST_PAUSE_S, pause_s)
+
+    def _start(self, free_bytes: int) -> None:
+        batch, self._batch = self._batch, Batch()
+        if batch == self._batch:
+            return
+        batch.folder, batch.free_bytes = self._folder, 0 if batch.is_retry else free_bytes
+        self._running = batch
+        try:
+            reading, writing = os.pipe()
+            self._pid = spawn.start_helper(__name__, descriptors={0: reading})
+            os.close(reading)
+            with open(writing, "wb") as pipe:
+                pipe.write(msgspec.msgpack.encode(batch))
+        except OSError:
+            self.has_failed = True
+
+    def advance(self, now_s: float, free_bytes: int) -> None:
+        self._reap(now_s, os.WNOHANG)
+        is_due = now_s >= max(self._due_s, LEAST_PAUSE_S)
+        if self._pid is None and is_due and free_bytes >= LEAST_FREE_BYTES:
+            self._start(free_bytes)
+
+    def finish(self, free_bytes: int) -> None:
+        self._reap(0, 0)
+        self._start(free_bytes)
+        self._reap(0, 0)
+
+
+def _owner(path: str, origin: str) -> records.Owner:
+    from memwhy.probes.code import packages
+
+    is_neutral = origin in (origins.INTERPRETER, origins.RUNTIME, origins.STANDARD)
+    package = None if is_neutral else packages.owner_of(path)
+    if package is None:
+        return records.Owner(file=path, origin=origin)
+    return records.Owner(
+        file=path, origin=origins.PACKAGE, package=package.name, version=package.version
+    )
+
+
+def _symbols(frames: list[tuple[records.Frame, int]], free_bytes: int) -> list[records.Record]:
+    from memwhy.probes.code import sources, symbols
+
+    first, pid = frames[0]
+    # The interpreter's frames are folded away, and its DWARF is the costliest of all.
+    is_shown = first.origin not in (origins.INTERPRETER, origins.RUNTIME)
+    dwarf_bytes = min(MAX_DWARF_BYTES, free_bytes // MEMORY_PER_DWARF_BYTE) if is_shown else 0
+    paths = [first.file, f"/proc/{pid}/root{first.file}"]
+    if first.build_id:
+        paths.append(f"/proc/{pid}/exe")  # it may have been deleted, or rebuilt
+    addresses = [frame.address or 0 for frame, _ in frames]
+    calls = symbols.resolve(paths, first.build_id, addresses, dwarf_bytes)
+    found: list[records.Record] = [
+        records.Symbol(frame=frame.id, calls=calls[frame.address])
+        for frame, _ in frames
+        if frame.address in calls
+    ]
+    places = {(file, line) for each in calls.values() for _, file, line in each if file and line}
+    for file, line in places if first.origin == origins.USER else ():
+        if text := sources.source_line(file, line):
+            found.append(records.SourceLine(file=file, line=line, text=text))
+    return found
+
+
+def _environment(interpreter: Interpreter) -> records.Environment:
+    from memwhy.probes.code import packages
+
+    pip, conda = packages.installed_for(
+        interpreter.path, interpreter.version, list(interpreter.extra_folders)
+    )
+    return records.Environment(
+        interpreter=interpreter.path, version=interpreter.version, pip=pip, conda=conda
+    )
+
+
+def main() -> None:
+    from memwhy.store.blocks import BlockWriter
+
+    batch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Batch)
+    os.nice(5)
+    proc.volunteer_for_oom_kill()
+    binaries = defaultdict(list)
+    for frame, pid in batch.frames:
+        binaries[frame.file, frame.build_id].append((frame, pid))
+    output = BlockWriter(os.path.join(batch.folder, layout.SYMBOLS))
+    owners = [_owner(path, origins.of_python_file(path)) for path in batch.python_files]
+    output.write(owners + [_owner(path, origins.of_binary(path)) for path, _ in binaries])
+    output.write([_environment(interpreter) for interpreter in batch.interpreters])
+    for frames in binaries.values():
+        output.write(_symbols(frames, batch.free_bytes))

@@ -1,0 +1,81 @@
+"""The environment that the job starts with: its own, and what the tracer needs."""
+
+import os
+import re
+
+import memwhy
+from memwhy.errors import CANNOT_RECORD, MemwhyError
+from memwhy.record.launch.workspace import private_folder
+
+# These bring C++ operators that bypass malloc. See tracer/hooks/new.c.
+_OWN_NEW = rb"jemalloc|tcmalloc|mimalloc|tbbmalloc_proxy"
+_TRACER = rb"[^ :]*libmemwhy(-new|-portable)?\.so"
+_CONTAINERS = re.compile(r"\b(apptainer|singularity|bwrap|chroot|enroot|podman|ch-run)\b")
+
+
+def original_environment() -> dict[bytes, bytes]:
+    """Python's start-up may have added LC_CTYPE to `os.environ`; the kernel's copy is as given."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+    except OSError as error:
+        raise MemwhyError(
+            f"cannot read /proc: {error.strerror}. Recording needs Linux, with /proc mounted.",
+            CANNOT_RECORD,
+        ) from None
+    return {name: value for name, equals, value in reversed(pairs) if name and equals}
+
+
+def _find_tracer(name: str) -> str:
+    for folder in memwhy.__path__:
+        path = os.path.abspath(os.path.join(folder, name))
+        if os.path.isfile(path):
+            return _loadable(path)
+    raise MemwhyError(
+        f"this installation lacks {name}. Install memwhy again, or pass --no-trace.", CANNOT_RECORD
+    )
+
+
+def _loadable(path: str) -> str:
+    """LD_PRELOAD has no quoting. The link must outlast the run, as the job's daemons may."""
+    if not re.search(r"[ :$]", path):
+        return path
+    from zlib import crc32
+
+    link = f"{private_folder('/tmp', 'links')}/{crc32(os.fsencode(path)):08x}-"
+    link += os.path.basename(path)
+    try:
+        os.symlink(path, link)
+    except FileExistsError:
+        pass
+    return link
+
+
+def _tracer_name(command: list[str], preloads: bytes) -> str:
+    if re.search(_OWN_NEW, preloads):
+        return "libmemwhy-new.so"
+    try:
+        version = re.findall(r"\d+", os.confstr("CS_GNU_LIBC_VERSION") or "")
+    except (OSError, ValueError):
+        version = ["9"]  # musl
+    may_be_old = _CONTAINERS.search(" ".join(command)) or any(
+        os.path.exists(f"{folder}/{name}")
+        for folder in os.get_exec_path()
+        for name in ("apptainer", "singularity")
+    )
+    is_old = [*map(int, version)] < [2, 34]
+    return "libmemwhy-portable.so" if is_old or may_be_old else "libmemwhy.so"
+
+
+def job_environment(command: list[str], marks: str, tables: str | None) -> dict[bytes, bytes]:
+    environment = dict(reversed(original_environment().items()))
+    environment[b"MEMWHY_MARKS"] = os.fsencode(marks)
+    if tables is None:
+        return environment
+    # Under another memwhy, only one tracer can be in the job, and it reports to the inner one.
+    others = re.sub(_TRACER, b"", environment.get(b"LD_PRELOAD", b"")).strip(b": ")
+    tracer = _find_tracer(_tracer_name(command, others))
+    # First, or an allocator among the others would hide every malloc.
+    environment[b"LD_PRELOAD"] = b":".join(filter(None, [os.fsencode(tracer), others]))
+    environment[b"MEMWHY_TABLES"] = os.fsencode(tables)
+    return environment

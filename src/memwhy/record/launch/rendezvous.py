@@ -1,0 +1,100 @@
+"""How the supervisors of one job on one host come to share a recorder.
+
+They meet in a workspace whose name follows from the run. The first to take its lock listens on a
+socket there, and hands that to the recorder. Whatever goes wrong, a supervisor records alone.
+"""
+
+import os
+import time
+
+from memwhy.errors import MemwhyError
+from memwhy.record.launch import workspace
+from memwhy.store import layout
+
+SOCKET, FOLDER = "supervisors", "folder"
+LOCK_WAIT_S, LOCK_POLL_S = 10, 0.005
+BACKLOG = 4096
+
+
+class Seat:
+    """What one supervisor has of its recorder. Only the supervisor that `leads` starts it."""
+
+    def __init__(self, folder: str, place: tuple[str, int] | None, leads: bool = True) -> None:
+        self.folder = folder
+        self.workspace = place[0] if place else None
+        self.events = place[1] if place else None
+        self.leads = leads
+        self.started, self.started_wall = time.monotonic(), time.time()
+        self.line: int | None = None  # to a shared recorder
+        self.listener: int | None = None
+
+
+def lock(path: str) -> int | None:
+    """Returns a descriptor whose closing releases it, or None if the folder has been removed."""
+    import fcntl
+
+    fd, deadline = os.open(path, os.O_RDONLY | os.O_DIRECTORY), time.monotonic() + LOCK_WAIT_S
+    while True:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(fd), os.stat(path)):
+                return fd
+        except BlockingIOError:
+            if time.monotonic() < deadline:
+                time.sleep(LOCK_POLL_S)
+                continue
+            os.close(fd)
+            raise
+        except FileNotFoundError:
+            pass
+        os.close(fd)
+        return None
+
+
+def _take_seat(path: str, run: str) -> Seat:
+    import socket
+
+    place, address = (path, workspace.open_events(path)), f"{path}/{SOCKET}"
+    with socket.socket(socket.AF_UNIX) as line, socket.socket(socket.AF_UNIX) as listener:
+        line.setblocking(False)
+        if line.connect_ex(address) == 0:
+            seat = Seat(os.readlink(f"{path}/{FOLDER}"), place, leads=False)
+        else:
+            for name in {SOCKET, FOLDER}.intersection(os.listdir(path)):  # of a killed recorder
+                os.unlink(f"{path}/{name}")
+            listener.bind(address)
+            listener.listen(BACKLOG)
+            line.connect(address)
+            seat = Seat(layout.create_recorder_in(run), place)
+            os.symlink(seat.folder, f"{path}/{FOLDER}")
+            seat.listener = listener.detach()
+        seat.line = line.detach()
+    return seat
+
+
+def _meet(run: str, settings: object) -> Seat:
+    from hashlib import sha256
+
+    # A recorder reads one host's /proc, and knows processes by the pids of one namespace.
+    key = (os.path.realpath(run), os.uname().nodename, os.readlink("/proc/self/ns/pid"), settings)
+    name = sha256(ascii(key).encode()).hexdigest()[:16]
+    while True:
+        path = workspace.private_folder(workspace.parents()[0], name)
+        try:
+            held = lock(path)
+        except FileNotFoundError:
+            continue  # the recorder has just closed
+        if held is not None:
+            try:
+                return _take_seat(path, run)
+            finally:
+                os.close(held)
+
+
+def find_seat(run: str, is_shared: bool, trace: bool, limit_bytes: int | None) -> Seat:
+    if is_shared:
+        try:
+            return _meet(run, (trace, limit_bytes))
+        except (OSError, MemwhyError):
+            pass
+    return Seat(layout.create_recorder_in(run), workspace.create() if trace else None)

@@ -1,0 +1,104 @@
+"""The private, local folder that holds the tracers' tables while the job runs."""
+
+import errno
+import os
+import stat
+import time
+
+from memwhy.errors import CANNOT_RECORD, MemwhyError
+
+EVENTS = "events"
+# A container's /dev/shm is often 64 MiB, and the job may need all of it.
+ROOMY_SHM_BYTES = 1 << 30
+# Long enough for a starting supervisor to have opened its FIFO.
+STALE_AFTER_S = 2
+MAX_PATH_BYTES = 300  # the tracer's buffer
+
+
+def _prefix() -> str:
+    return f"memwhy-{os.geteuid()}-"
+
+
+def parents() -> list[str]:
+    temporary = os.environ.get("TMPDIR", "")
+    on_disk = ["/tmp", "/var/tmp"]
+    if os.path.isabs(temporary) and len(os.fsencode(temporary)) < MAX_PATH_BYTES:
+        on_disk.append(temporary)  # last: on a cluster it may be a network file system
+    try:
+        shm = os.statvfs("/dev/shm")
+    except OSError:
+        return on_disk
+    is_roomy = shm.f_bavail * shm.f_frsize >= ROOMY_SHM_BYTES
+    return ["/dev/shm", *on_disk] if is_roomy else [*on_disk, "/dev/shm"]
+
+
+def _is_ours(path: str) -> bool:
+    status = os.lstat(path)
+    is_private = stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o077
+    return is_private and status.st_uid == os.geteuid()
+
+
+def private_folder(parent: str, name: str) -> str:
+    path = os.path.join(parent, _prefix() + name)
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        if _is_ours(path):
+            return path
+        cause = "another user can write to it"
+    except OSError as error:
+        cause = str(error.strerror)
+    raise MemwhyError(f"cannot use {path}: {cause}. Remove it, or pass --no-trace.", CANNOT_RECORD)
+
+
+def open_events(path: str) -> int:
+    try:
+        os.mkfifo(f"{path}/{EVENTS}", 0o600)
+    except FileExistsError:
+        pass
+    return os.open(f"{path}/{EVENTS}", os.O_RDWR | os.O_NONBLOCK)
+
+
+def create() -> tuple[str, int] | None:
+    """Return the folder and the reading end of its FIFO, or None if no place is writable."""
+    for parent in parents():
+        path = os.path.join(parent, _prefix() + os.urandom(6).hex())
+        try:
+            os.mkdir(path, 0o700)
+            return path, open_events(path)
+        except OSError:
+            remove(path)
+    return None
+
+
+def remove(path: str) -> None:
+    for _ in range(3):  # a process that was left running may be adding its table
+        try:
+            for name in os.listdir(path):
+                os.unlink(os.path.join(path, name))
+            os.rmdir(path)
+        except OSError:
+            continue
+        return
+
+
+def _is_abandoned(path: str) -> bool:
+    """Its supervisor and recorder hold the FIFO open for as long as either lives."""
+    fifo = f"{path}/{EVENTS}"
+    try:
+        if _is_ours(path) and time.time() - os.lstat(fifo).st_ctime > STALE_AFTER_S:
+            os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return error.errno == errno.ENXIO
+    return False
+
+
+def remove_abandoned() -> None:
+    """Clear away the tables of earlier runs whose supervisor and recorder were both killed."""
+    for parent in parents():
+        try:
+            names = [name for name in os.listdir(parent) if name.startswith(_prefix())]
+        except OSError:
+            continue
+        for name in names:
+            if _is_abandoned(path := os.path.join(parent, name)):
+                remove(path)

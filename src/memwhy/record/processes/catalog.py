@@ -1,0 +1,133 @@
+"""Gives frames and stacks their ids, once for all the processes of a host."""
+
+import itertools
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from memwhy.probes.code import origins, sources
+from memwhy.probes.tracer import table
+from memwhy.store import records
+
+# Stacks that have no Python frame are folded by this many of their innermost frames.
+FOLDED_NATIVE_FRAMES = 4
+# Past this depth a native frame has more likely called the Python code than been called by it.
+NEAR_NATIVE_FRAMES = 8
+PRUNE_AT_SITES = 5000
+
+
+@dataclass(eq=False)
+class Site:
+    id: int
+    kind: str
+    native: tuple[int, ...]
+    python: tuple[int, ...]
+    is_folded: bool
+    name: str | None = None
+    block_bytes: int | None = None
+    # Where its bytes are counted when it is not among the largest: a coarser view of it.
+    fold: "Site | None" = None
+
+
+class Catalog:
+    def __init__(self, on_frame: Callable[[records.Frame, int], None]) -> None:
+        """`on_frame` gets each frame, and a pid that has it, when a record first needs it."""
+        self._on_frame = on_frame
+        self._frame_ids: dict[table.Frame, int] = {}
+        self._frames: list[tuple[table.Frame, str, int]] = [(table.Frame("?"), origins.SYSTEM, 0)]
+        self._written_frames = {0}
+        self._origins: dict[str, str] = {}
+        self._ids = itertools.count(1)
+        self._sites: WeakValueDictionary[object, Site] = WeakValueDictionary()
+        self._reported: dict[int, Site] = {}
+        self._prune_at = PRUNE_AT_SITES
+
+    def frame_id(self, frame: table.Frame | None, pid: int, folder: str) -> int:
+        if frame is None:
+            return 0
+        # Python before 3.9 names a script as it was typed.
+        if frame.address is None and not frame.file.startswith(("/", "<")):
+            path = os.path.normpath(os.path.join(folder, frame.file))
+            frame = frame._replace(file=path) if os.path.isfile(path) else frame
+        if frame not in self._frame_ids:
+            if frame.file not in self._origins:
+                classify = origins.of_python_file if frame.address is None else origins.of_binary
+                self._origins[frame.file] = classify(frame.file)
+            self._frame_ids[frame] = len(self._frames)
+            self._frames.append((frame, self._origins[frame.file], pid))
+        return self._frame_ids[frame]
+
+    def _first(self, frames: tuple[int, ...], wanted: Collection[str]) -> tuple[int, ...]:
+        return next(((frame,) for frame in frames if self._frames[frame][1] in wanted), ())
+
+    def _fold_of(self, site: Site) -> Site | None:
+        """Each fold keeps the user's line, so the total for a line is the same however folded."""
+        if not site.python:
+            native = site.native[: 0 if site.is_folded else FOLDED_NATIVE_FRAMES]
+            return self.site(site.kind, native, (), True) if site.native else None
+        caller = (
+            self._first(site.python, [origins.USER])
+            or self._first(site.python, [origins.PACKAGE])
+            or self._first(site.python, [origins.GENERATED])
+            or site.python[:1]
+        )
+        if site.is_folded:
+            python = caller if site.native or site.python != caller else ()
+            return self.site(site.kind, (), python, True)
+        libraries = (origins.PACKAGE, origins.USER, origins.SYSTEM, origins.STANDARD)
+        inner = self._first(site.python, [origins.PACKAGE, origins.USER])
+        python = tuple(dict.fromkeys(inner + caller))
+        return self.site(
+            site.kind, self._first(site.native[:NEAR_NATIVE_FRAMES], libraries), python, True
+        )
+
+    def site(
+        self, kind: str, native: tuple[int, ...], python: tuple[int, ...], is_folded: bool = False
+    ) -> Site:
+        key = (kind, native, python, is_folded)
+        site = self._sites.get(key)
+        if site is None:
+            site = self._sites[key] = Site(next(self._ids), kind, native, python, is_folded)
+            site.fold = self._fold_of(site)
+        return site
+
+    def region(self, kind: str, name: str) -> int:
+        site = self._sites.get((kind, name))
+        if site is None:
+            site = self._sites[kind, name] = Site(next(self._ids), kind, (), (), False, name)
+        return self.report(site)
+
+    def report(self, site: Site) -> int:
+        """Keep the site until the writer has had the chance to ask for its definition."""
+        self._reported[site.id] = site
+        return site.id
+
+    def prune(self, in_use: Callable[[], set[int]]) -> None:
+        if len(self._reported) > self._prune_at:
+            self._reported = {id_: self._reported[id_] for id_ in in_use() & self._reported.keys()}
+            self._prune_at = len(self._reported) + PRUNE_AT_SITES
+
+    def _write_frame(self, frame_id: int) -> None:
+        self._written_frames.add(frame_id)
+        frame, origin, pid = self._frames[frame_id]
+        is_shown = frame.line and origin in (origins.USER, origins.PACKAGE)
+        source = sources.source_line(frame.file, frame.line or 0) if is_shown else None
+        record = records.Frame(id=frame_id, origin=origin, source=source, **frame._asdict())
+        self._on_frame(record, pid)
+
+    def define(self, site_id: int) -> records.Site | None:
+        site = self._reported.get(site_id)
+        if site is None:
+            return None
+        for frame_id in {*site.native, *site.python} - self._written_frames:
+            self._write_frame(frame_id)
+        return records.Site(
+            id=site.id,
+            kind=site.kind,
+            native=list(site.native),
+            python=list(site.python),
+            is_folded=site.is_folded,
+            name=site.name,
+            block_bytes=site.block_bytes,
+        )

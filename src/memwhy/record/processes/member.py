@@ -1,0 +1,180 @@
+"""One process of the job, and what is known of it so far."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from memwhy.probes import jvm, proc, settings
+from memwhy.probes.code import origins
+from memwhy.probes.secrets import mask_command
+from memwhy.probes.smaps import Smaps
+from memwhy.probes.tracer import table
+from memwhy.record.processes.image import Image
+from memwhy.store import records
+
+MAX_COMMAND_CHARS = 4096
+MAX_TITLES = 12  # a server may put each request in its title
+
+
+@dataclass(eq=False)
+class Member:
+    handle: proc.Handle
+    stat: proc.Stat
+    info: records.Process
+    parent: "Member | None"
+    # Until it has lived long enough to be kept, its writes wait here.
+    backlog: list[Callable[[], None]] | None = field(default_factory=list)
+    written_info: records.Process | None = None
+    memory: proc.Memory | None = None
+    raw_memory: proc.Memory | None = None  # with the tracer's own
+    smaps: Smaps | None = None
+    image: Image | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    own_pid: int = 0
+    status_name: bytes = b""
+    peak_rss_bytes: int = 0
+    peak_seen_bytes: int = 0  # by a reading, or by the last record of a peak
+    exit_status: int | None = None
+    exit_s: float | None = None
+    refusal: records.Refusal | None = None
+    was_found_running: bool = False
+    has_window: bool = False
+    opened_gpus: set[int] = field(default_factory=set)
+    has_had_children: bool = False
+    has_new_kin: bool = False  # a fork since its last smaps has changed its share of their pages
+    address_limit_bytes: int | None = None
+    asked_at_free_bytes: int = 0
+    jvm_counters: jvm.Counters | None = None
+    interpreter: str | None = None
+    smaps_cost_s: float = 0
+    swept: tuple[float, int, int] = (-1e9, 0, 0)  # time, faults and RSS at the last smaps
+    _raw_command: list[str] = field(default_factory=list)
+
+    @property
+    def key(self) -> int:
+        return self.info.key
+
+    @property
+    def is_kept(self) -> bool:
+        return self.backlog is None
+
+    def write(self, action: Callable[[], None]) -> None:
+        if self.backlog is None:
+            action()
+        else:
+            self.backlog.append(action)
+
+    def add_gap(self, gap: str) -> None:
+        if gap not in self.info.gaps:
+            self.info.gaps = [*self.info.gaps, gap]
+
+    def drop_image(self) -> None:
+        if self.image:
+            self.image.table.close()
+            remove_table(self.image.table.path)
+        self.image = None
+
+    def _read_command(self, is_new_program: bool) -> None:
+        command = self.handle.command()
+        if not command or command == self._raw_command:
+            return
+        self._raw_command = command
+        room, words = MAX_COMMAND_CHARS, []
+        for word in command:
+            words.append(word[:room])
+            if (room := room - len(word) - 1) <= 0:
+                break
+        words = mask_command(words)
+        title = " ".join(words).strip()
+        if is_new_program or not self.info.command:
+            self.info.command, self.info.titles = words, []
+        elif title not in self.info.titles and len(self.info.titles) < MAX_TITLES:
+            self.info.titles = [*self.info.titles, title]
+
+    def _read_program(self) -> None:
+        info = self.info
+        info.executable = proc.text(os.fsencode(self.handle.link("exe") or ""))
+        # A forked child's copy may have been overwritten by its parent's process title.
+        if info.is_fork and self.parent:
+            environment = self.parent.environment
+        else:
+            environment = self.handle.environment() or {}
+        if environment or not self.environment:
+            self.environment = environment
+            info.launcher = settings.launcher_settings(environment)
+            info.settings = settings.memory_settings(environment)
+
+    def identify(self, is_first: bool = False) -> bool:
+        """Read who the process is. Returns whether it has run another program since."""
+        stat = proc.read_stat(self.handle.pid)
+        if stat is None or stat.start_ticks != self.stat.start_ticks or stat.state in "ZX":
+            return False
+        has_execed = stat.image != self.stat.image or stat.is_fork != self.stat.is_fork
+        has_execed &= bool(self.handle.command())  # an ending process loses both
+        if has_execed and self.stat.is_fork:
+            self.peak_rss_bytes = self.peak_seen_bytes = 0  # that was its parent's memory
+        self.stat = stat
+        self.info.name = stat.name
+        self.info.is_fork = stat.is_fork
+        if has_execed:
+            self.smaps, self.jvm_counters = None, None
+            self.info.python, self.info.interpreter, self.info.gaps = None, None, []
+            self._raw_command = []
+        if is_first or has_execed or not self.environment:
+            self._read_program()
+        self._read_command(has_execed)
+        if is_first or has_execed:
+            is_copy = stat.is_fork and self.parent
+            self.interpreter = (
+                self.parent.interpreter if self.parent and is_copy else self._find_interpreter()
+            )
+        return has_execed
+
+    def read_memory(self, tables_are_shared: bool) -> proc.Memory | None:
+        """The process's memory without the tracer's own."""
+        raw = memory = self.handle.memory()
+        if raw is None or memory is None:
+            return None
+        if self.image:
+            kind = "shared" if tables_are_shared else "file"
+            header = self.image.header
+            if (
+                not header
+                or not self.raw_memory
+                or getattr(raw, kind) != getattr(self.raw_memory, kind)
+            ):
+                header = self.image.read_header()
+            if header:
+                promoted = header.promoted_objects * table.PROMOTED_OBJECT_BYTES
+                memory = raw._replace(
+                    anonymous=max(0, raw.anonymous - promoted),
+                    peak_rss=max(0, raw.peak_rss - promoted - header.own_bytes),
+                    **{kind: max(0, getattr(raw, kind) - header.own_bytes)},
+                )
+        self.raw_memory, self.memory = raw, memory
+        self.peak_seen_bytes = max(self.peak_seen_bytes, memory.rss)
+        self.peak_rss_bytes = max(self.peak_rss_bytes, memory.peak_rss, memory.rss)
+        return memory
+
+    def _find_interpreter(self) -> str | None:
+        """The path that started this Python. Unlike the executable, it leads to its venv."""
+        if origins.of_binary(self.info.executable) != origins.INTERPRETER:
+            return None
+        typed = self.info.command[0] if self.info.command else ""
+        if "/" in typed:
+            path: str | None = os.path.join(self.handle.link("cwd") or "/", typed)
+        else:
+            path = shutil.which(typed, path=self.environment.get("PATH"))
+        with suppress(OSError):
+            if path and os.path.samefile(path, self.info.executable):
+                return os.path.normpath(path)
+        return self.info.executable
+
+
+def remove_table(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        pass

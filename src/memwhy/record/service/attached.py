@@ -1,0 +1,46 @@
+"""Records processes that already run. It only reads /proc, so the job cannot notice."""
+
+import signal
+import time
+from collections.abc import Mapping
+
+from memwhy.record.processes.selection import Selection
+from memwhy.record.service.recorder import Recorder, Settings, prepare_process
+
+# Without --for, a service gets this long to come back before the watch ends.
+RESTART_WAIT_S = 5
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+
+
+def _recorder(selection: Selection, folder: str, mode: str, limit_bytes: int | None) -> Recorder:
+    prepare_process()
+    first = next(iter(selection.members.values()))
+    given = Settings(
+        folder=folder,
+        mode=mode,
+        command=first.info.command,
+        limit_bytes=limit_bytes,
+        started=selection.started,
+        started_wall=time.time() - time.monotonic() + selection.started,
+    )
+    return Recorder(given, selection, selection.limited_by())
+
+
+def watch(selection: Selection, folder: str, for_s: float | None, limit_bytes: int | None) -> None:
+    """Ends when the time is up, the processes have gone, or a signal says so."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
+    recorder = _recorder(selection, folder, "watch", limit_bytes)
+    end = selection.started + for_s if for_s else float("inf")
+    patience_s = (for_s or RESTART_WAIT_S) if selection.takes_newcomers else 0
+    last_seen = time.monotonic()
+    while (now := time.monotonic()) < end and (selection.members or now - last_seen < patience_s):
+        last_seen = now if selection.members else last_seen
+        if signal.sigtimedwait(_ENDING, min(recorder.step(), end - now)):
+            break
+    recorder.last_look()
+    recorder.finish()
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def look_once(selection: Selection, folder: str, smaps: Mapping[int, bytes] | None = None) -> None:
+    _recorder(selection, folder, "ps", None).look_once(smaps)

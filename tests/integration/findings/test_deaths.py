@@ -1,0 +1,139 @@
+"""Deaths for want of memory, at limits that leave the machine alone."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import MEMWHY, MIB, PROGRAMS, PYTHON, functions, memwhy, unshared
+from support.synthetic import T, process, recording, site
+
+from memwhy.diagnose import diagnose
+from memwhy.model.recording import Limit
+
+
+def death(report, source):
+    finding = report["findings"][0]
+    assert (report["verdict"], finding["kind"]) == ("problem", "out-of-memory")
+    assert next(x["source"] for x in report["limits"] if x["id"] == finding["limit"]) == source
+    return finding
+
+
+def test_a_refused_allocation_under_ulimit_v(record, script):
+    python, name = script("""
+        import time
+        kept = []
+        while True:
+            kept.append(b"x" * (8 << 20))
+            time.sleep(0.03)
+    """)
+    run = record("sh", "-c", f"ulimit -v 400000; {python} {name}; exit 3")
+    finding = death(run.report, "address-space")
+    assert run.status == 3
+    assert f"{PYTHON} job.py was refused 8 MiB" in finding["summary"]
+    assert finding["sites"][0]["caller"]["line"] == 4
+
+
+def test_a_small_block_that_is_refused(record, build):
+    run = record("sh", "-c", f"ulimit -c 0; ulimit -v 200000; exec {build('exhaust.c')} blocks")
+    assert "take_block" in functions(death(run.report, "address-space")["sites"][0])
+
+
+def test_too_many_mappings(record, build):
+    if int(Path("/proc/sys/vm/max_map_count").read_text()) > 300_000:
+        pytest.skip("vm.max_map_count is too high to reach quickly")
+    run = record("sh", "-c", f"ulimit -c 0; exec {build('exhaust.c')} mappings")
+    assert "max_map_count" in death(run.report, "mappings")["advice"]
+
+
+def test_sigbus_in_a_full_dev_shm(tmp_path, script):
+    python, name = script("""
+        import mmap, os, time
+        time.sleep(1)
+        with open("/dev/shm/batch", "w+b") as file:
+            os.unlink(file.name)
+            file.truncate(64 << 20)
+            mmap.mmap(file.fileno(), 0).write(b"x" * (64 << 20))
+    """)
+    line = f"ulimit -c 0; mount -t tmpfs -o size=16m none /dev/shm && {MEMWHY} run -o out -- "
+    done = subprocess.run(
+        [*unshared("-m"), "sh", "-c", f"{line} {python} {name}"], cwd=tmp_path, check=False
+    )
+    finding = death(json.loads(memwhy("report", "--json", tmp_path / "out").stdout), "shm")
+    assert done.returncode in (-7, 135)
+    assert (finding["memory"], finding["sites"][0]["caller"]["line"]) == ("shared", 6)
+
+
+def test_javas_out_of_memory_error(record):
+    if not shutil.which("java"):
+        pytest.skip("java is not installed")
+    run = record("java", "-Xmx48m", PROGRAMS / "Hoard.java")
+    assert "OutOfMemoryError" in run.stderr
+    assert "heap dump" in death(run.report, "java-heap")["advice"]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "os.kill(os.getpid(), 9)",
+        "sys.exit(1)",
+        "file = open('x', 'w+b'); file.truncate(9999); "
+        "m = mmap.mmap(file.fileno(), 0); file.truncate(0); m[0]",
+    ],
+)
+def test_other_deaths_are_not_out_of_memory(record, ending):
+    code = f"import mmap, os, sys, time; data = b'x' * 90_000_000; time.sleep(1); {ending}"
+    run = record("sh", "-c", f'ulimit -c 0; ulimit -v 4000000; exec {sys.executable} -c "{code}"')
+    assert run.status != 0
+    assert run.problems == []
+
+
+def test_a_refusal_that_the_job_survives(record, script):
+    run = record(*script("try:\n    bytes(1 << 46)\nexcept MemoryError:\n    pass"))
+    assert (run.status, run.problems) == (0, [])
+
+
+def killed_beside_a_leak(victim="victim", **options):
+    leaking = process(20 + 10 * T, {site(7): 10 * T}, label="culprit")
+    dead = process(800, label=victim, has_ended=True, status=9)
+    return diagnose(recording(leaking, dead, process(9, label="raylet"), **options)).findings
+
+
+def test_the_victim_is_not_the_culprit():
+    usage = {"cgroup_used": 820 + 10 * T, "cgroup_held": 820 + 10 * T, "cgroup_oom_kills": T >= 60}
+    (finding,) = killed_beside_a_leak(limits=[Limit("cgroup", 1420 * MIB)], usage=usage)
+    assert (finding.kind, finding.limit) == ("out-of-memory", "cgroup:node")
+    assert (finding.victims, finding.processes) == (("victim",), ("victim", "culprit"))
+    assert finding.sites[0].caller.line == 7
+
+
+def test_the_hosts_killer():
+    assert killed_beside_a_leak(usage={"oom_kills": T >= 60})[0].limit == "host:node"
+
+
+def test_rays_monitor():
+    usage = {"available": 2**20 * 0.05 + 600 - 10 * T}
+    assert killed_beside_a_leak("ray::Actor", usage=usage)[0].limit == "ray:node"
+
+
+def test_a_kill_with_no_evidence():
+    assert [finding.kind for finding in killed_beside_a_leak("ray::Actor")] == ["leak"]
+
+
+def test_a_count_far_above_the_jobs_use_is_explained():
+    usage = {"cgroup_used": 3000, "cgroup_held": 500}
+    report = diagnose(recording(process(480), limits=[Limit("cgroup", 4000 * MIB)], usage=usage))
+    assert "page cache" in report.limits[1].explanation
+    assert 1.2 * 480 * MIB <= report.request_bytes <= 1.4 * 480 * MIB
+
+
+def test_slurm_may_sum_rss():
+    ranks = [
+        process(50, shared=1000, label=f"r{n}", settings={"SLURM_MEM_PER_NODE": "8000"})
+        for n in range(4)
+    ]
+    limit = diagnose(recording(*ranks, job={"total": 1200})).limits[1]
+    assert (limit.source, limit.value, limit.peak) == ("scheduler", 8000 * MIB, 4200 * MIB)
+    assert "sums RSS" in limit.explanation

@@ -1,0 +1,161 @@
+"""Helpers for the tests that use real processes."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from memwhy.errors import MemwhyError
+from memwhy.store.reader import read_recording
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "tests" / "data" / "programs"
+CASES = ROOT / "benchmarks" / "cases"
+OFFLINE = ROOT / "benchmarks" / "offline"
+MEMWHY = str(Path(sys.executable).with_name("memwhy"))
+PYTHON = Path(sys.executable).name
+MIB = 1 << 20
+
+
+def wait_for(condition, limit_s=60):
+    deadline = time.monotonic() + limit_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def wait_for_recording(folder, condition):
+    """Read a recording as it grows, until it shows something."""
+
+    def look():
+        try:
+            return condition(read_recording([str(folder)]))
+        except MemwhyError:
+            return None
+
+    return wait_for(look)
+
+
+def memwhy(*arguments, **options):
+    command = [MEMWHY, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def report_of(*sources):
+    return json.loads(subprocess.check_output([MEMWHY, "report", "--json", *sources]))
+
+
+def leaking(report):
+    """The host and label of each process in the report's one problem."""
+    (leak,) = (each for each in report["findings"] if each["severity"] == "problem")
+    places = {p["id"]: (p["host"], p["label"]) for p in report["processes"]}
+    return sorted(places[id_] for id_ in leak["processes"])
+
+
+def children_of(pid):
+    listing = subprocess.run(
+        ["ps", "-ww", "-o", "pid=,args=", "--ppid", str(pid)],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    pairs = (line.split(maxsplit=1) for line in listing.stdout.splitlines())
+    return {int(child): command for child, command in pairs}
+
+
+def recorder_of(supervisor):
+    return wait_for(
+        lambda: next(
+            (p for p, args in children_of(supervisor.pid).items() if "recorder" in args), None
+        )
+    )
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    found = [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+    for python in filter(None, found):
+        if subprocess.run([python, "-c", ""], capture_output=True, check=False).returncode == 0:
+            return str(python)
+    pytest.skip(f"Python {version} is not installed")
+
+
+def find_library(name):
+    found = [*Path("/usr/lib").glob(f"*/{name}"), *Path("/usr/lib64").glob(name)]
+    return str(found[0]) if found else pytest.skip(f"{name} is not installed")
+
+
+def functions(site):
+    return [frame["function"] or "" for frame in site["stack"]]
+
+
+def site_in(sites, function):
+    return next(site for site in sites if any(function in name for name in functions(site)))
+
+
+def unshared(*flags):
+    """The start of a command that runs in namespaces of its own."""
+    command = ["unshare", *(["-r"] * bool(os.geteuid())), *flags]
+    if subprocess.run([*command, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("this machine does not allow new namespaces")
+    return command
+
+
+def case_environment(name):
+    """The environment of one run of the accuracy benchmark, which is built once."""
+    accuracy = runpy.run_path(str(ROOT / "benchmarks" / "accuracy.py"))
+    return accuracy["build_environment"](accuracy["load_runs"](f"{CASES}/{name}")[0])
+
+
+def after(line, *namespaces):
+    """The start of a command that runs after a shell line, in new namespaces if any are named."""
+    return [*(unshared(*namespaces) if namespaces else []), "sh", "-ec", f'{line}; exec "$@"', "sh"]
+
+
+def needs(*programs, root=False):
+    if root and os.geteuid():
+        pytest.skip("it takes root")
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+
+
+def _cached(*words):
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "memwhy-tests"
+    return cache / re.sub(r"\W+", "-", " ".join(words))
+
+
+def conda_environment(*packages):
+    """An environment from conda-forge that is built once."""
+    needs("micromamba")
+    prefix = _cached("conda", *packages)
+    if not (prefix / "ready").exists():
+        create = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix]
+        subprocess.run([*create, *packages], check=True)
+        (prefix / "ready").touch()
+    return prefix
+
+
+def environment_with(*packages):
+    """A virtual environment that is built once. Returns its folder of programs."""
+    prefix = _cached(*packages)
+    if not (prefix / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", prefix], check=True)
+        subprocess.run([prefix / "bin" / "pip", "install", "--quiet", *packages], check=True)
+        (prefix / "ready").touch()
+    return prefix / "bin"

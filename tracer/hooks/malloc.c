@@ -1,0 +1,91 @@
+/* The malloc family. A call that is not sampled costs a subtraction, a branch and a jump.
+ * libstdc++'s and libc++'s operator new, and Rust's default allocator, come through here. */
+#include "hooks/next.h"
+
+#include <errno.h>
+
+/* What glibc spends on a request: a header of one word, rounded up to 16 bytes. */
+static size_t footprint(size_t size) {
+    return size < 24 ? 32 : (size + 23) & ~(size_t)15;
+}
+
+void *block_sampled(void *block, size_t size) {
+    bool is_object = self.object_bytes;
+    double chance = is_object ? self.object_chance : sampler_restart(&self.countdown, size);
+    if (!block && size) {
+        refusal_note(size);
+    } else if (block && chance && tracer_enter(true)) {
+        samples_add(is_object ? SITE_OBJECT : SITE_BLOCK, block,
+                    is_object ? self.object_bytes : footprint(size), chance);
+        free_heap_measure();
+        tracer_leave();
+    }
+    return block;
+}
+
+static NOINLINE void *sampled_malloc(size_t size) {
+    return block_sampled(next.malloc(size), size);
+}
+
+static NOINLINE void *sampled_calloc(size_t count, size_t size) {
+    return block_sampled(next.calloc(count, size), count * size);
+}
+
+static NOINLINE void *sampled_realloc(void *block, size_t size) {
+    if (maybe_sampled(block))
+        samples_remove_block(block);
+    return block_counted(next.realloc(block, size), size);
+}
+
+static NOINLINE void sampled_free(void *block) {
+    samples_remove_block(block);
+    next.free(block);
+}
+
+EXPORT void *malloc(size_t size) {
+    if (unlikely(countdown_ends(&self.countdown, size)))
+        return sampled_malloc(size);
+    return next.malloc(size);
+}
+
+EXPORT void *calloc(size_t count, size_t size) {
+    if (unlikely(countdown_ends(&self.countdown, count * size)))
+        return sampled_calloc(count, size);
+    return next.calloc(count, size);
+}
+
+/* Counts as a free and a new block, so a buffer is charged to whoever grew it last. */
+EXPORT void *realloc(void *block, size_t size) {
+    uint64_t left_bytes;
+    if (unlikely(maybe_sampled(block) || __builtin_sub_overflow(self.countdown.left_bytes,
+                                                                size + CHARGE_BYTES, &left_bytes)))
+        return sampled_realloc(block, size);
+    self.countdown.left_bytes = left_bytes;
+    return next.realloc(block, size);
+}
+
+EXPORT void free(void *block) {
+    if (unlikely(maybe_sampled(block)))
+        sampled_free(block);
+    else
+        next.free(block);
+}
+
+EXPORT void *memalign(size_t alignment, size_t size) {
+    return block_counted(NEXT(memalign)(alignment, size), size);
+}
+
+EXPORT void *aligned_alloc(size_t alignment, size_t size) {
+    return block_counted(NEXT(aligned_alloc)(alignment, size), size);
+}
+
+EXPORT void *valloc(size_t size) {
+    return block_counted(NEXT(valloc)(size), size);
+}
+
+EXPORT int posix_memalign(void **block, size_t alignment, size_t size) {
+    int error = NEXT(posix_memalign)(block, alignment, size);
+    if (error != EINVAL)
+        block_counted(error ? NULL : *block, size);
+    return error;
+}

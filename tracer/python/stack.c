@@ -1,0 +1,219 @@
+/* Reads the calling thread's Python frames, without the GIL and without linking Python.
+ * Only this thread can change its own frames, and it is busy here. */
+#include "python/layouts.h"
+#include "tracer.h"
+
+#include <string.h>
+
+/* These are the same in every supported version. */
+enum { OBJECT_TYPE = 8, TEXT_LENGTH = 16, TEXT_STATE = 32, FIRST_SHIM_OWNER = 3 };
+
+#define FIELD(type, object, offset) (*(const type *)((object) + (uintptr_t)(offset)))
+
+enum { FILE_NAME_TAIL_BYTES = 32 };
+
+static struct {
+    uintptr_t start, end;
+    const struct python_layout *layout;
+    uintptr_t code_type, text_type;
+    uintptr_t (*thread_state)(void);
+    int (*address_to_line)(uintptr_t code, int offset);
+    int (*is_finalizing)(void);
+    bool found;
+} python;
+
+static const struct python_layout *layout_for(const struct module *module, const char *version) {
+    /* Free-threaded and debug builds lay their objects out differently. */
+    if (module_symbol(module, "_Py_DecRefShared") || module_symbol(module, "_Py_NegativeRefcount"))
+        return NULL;
+    for (size_t i = 0; i < sizeof PYTHON_LAYOUTS / sizeof *PYTHON_LAYOUTS; i++) {
+        size_t length = strlen(PYTHON_LAYOUTS[i].version);
+        if (strncmp(version, PYTHON_LAYOUTS[i].version, length))
+            continue;
+        /* Layouts still change between alphas and betas. */
+        char after = version[length + strspn(version + length, "0123456789")];
+        return after == 'a' || after == 'b' ? NULL : &PYTHON_LAYOUTS[i];
+    }
+    return NULL;
+}
+
+/* Called for each library when it is first met, so libpython may arrive at any time. */
+void python_consider(const struct module *module) {
+    if (python.found && module->start != python.start)
+        return;
+    const char *(*get_version)(void) = module_symbol(module, "Py_GetVersion");
+    if (!get_version)
+        return;
+    python.found = true;
+    python.start = module->start;
+    python.end = module->end;
+    python.code_type = (uintptr_t)module_symbol(module, "PyCode_Type");
+    python.text_type = (uintptr_t)module_symbol(module, "PyUnicode_Type");
+    python.thread_state = module_symbol(module, "PyGILState_GetThisThreadState");
+    python.address_to_line = module_symbol(module, "PyCode_Addr2Line");
+    python.is_finalizing = module_symbol(module, "Py_IsFinalizing");
+    if (!python.is_finalizing)
+        python.is_finalizing = module_symbol(module, "_Py_IsFinalizing");
+    bool complete = python.code_type && python.text_type && python.thread_state &&
+                    python.address_to_line && python.is_finalizing;
+    const char *version = get_version();
+    table->header.python_version = table_string(version, strcspn(version, " "), 0);
+    const struct python_layout *layout = complete ? layout_for(module, version) : NULL;
+    if (layout)
+        python_objects_init(module);
+    table->header.python_state = layout ? PYTHON_STACKS : PYTHON_UNSUPPORTED;
+    PUBLISH(python.layout, layout);
+}
+
+bool python_holds(uintptr_t pc) {
+    return pc >= python.start && pc < python.end;
+}
+
+static bool is_loaded(void) {
+    return __atomic_load_n(&python.layout, __ATOMIC_ACQUIRE);
+}
+
+bool python_is_shut_down(void) {
+    return is_loaded() && python.is_finalizing();
+}
+
+/* An embedding program may close libpython. */
+void python_note_unload(void) {
+    if (python.found && !readable(python.start)) {
+        PUBLISH(python.layout, NULL);
+        python.found = false;
+        python.end = 0;
+    }
+}
+
+static uintptr_t code_of(uintptr_t frame) {
+    return FIELD(uintptr_t, frame, python.layout->frame_code) & ~(uintptr_t)3; /* 3.14 tags it */
+}
+
+/* From 3.12 on, each entry into the interpreter from C pushes a frame that runs no code. */
+static bool is_shim(uintptr_t frame) {
+    int owner = python.layout->frame_owner;
+    return owner >= 0 && FIELD(uint8_t, frame, owner) >= FIRST_SHIM_OWNER;
+}
+
+static uintptr_t skip_shims(uintptr_t frame) {
+    while (frame && is_shim(frame))
+        frame = FIELD(uintptr_t, frame, python.layout->frame_back);
+    return frame;
+}
+
+static uintptr_t caller_of(uintptr_t frame) {
+    return skip_shims(FIELD(uintptr_t, frame, python.layout->frame_back));
+}
+
+static uintptr_t innermost_frame(void) {
+    /* Shutdown frees the states of threads that still run. */
+    if (!is_loaded() || python.is_finalizing())
+        return 0;
+    uintptr_t frame = python.thread_state();
+    if (frame)
+        frame = FIELD(uintptr_t, frame, python.layout->thread_frame);
+    if (frame && python.layout->cframe_frame >= 0)
+        frame = FIELD(uintptr_t, frame, python.layout->cframe_frame);
+    frame = skip_shims(frame);
+    /* A frame stays linked while it is cleared, and may have let go of its code already. */
+    return frame && !readable(code_of(frame)) ? caller_of(frame) : frame;
+}
+
+static int instruction_offset(uintptr_t frame) {
+    const struct python_layout *layout = python.layout;
+    if (layout->code_bytecode < 0)
+        return FIELD(int, frame, layout->frame_instruction) * layout->instruction_bytes;
+    uintptr_t bytecode = code_of(frame) + (uintptr_t)layout->code_bytecode;
+    return (int)(FIELD(uintptr_t, frame, layout->frame_instruction) - bytecode);
+}
+
+/* Whether C called this frame, so that the native stack has an interpreter frame for it. */
+static bool is_entry(uintptr_t frame) {
+    const struct python_layout *layout = python.layout;
+    if (layout->frame_is_entry >= 0)
+        return FIELD(bool, frame, layout->frame_is_entry);
+    uintptr_t back = FIELD(uintptr_t, frame, layout->frame_back);
+    return layout->frame_owner < 0 || !back || is_shim(back);
+}
+
+static bool runs_code(uintptr_t frame) {
+    uintptr_t code = code_of(frame);
+    return code && FIELD(uintptr_t, code, OBJECT_TYPE) == python.code_type &&
+           FIELD(uint32_t, code, 0) && FIELD(int, code, python.layout->code_first_line) > 0;
+}
+
+static const char *text_of(uintptr_t text, size_t *bytes, unsigned *char_bytes) {
+    if (FIELD(uintptr_t, text, OBJECT_TYPE) != python.text_type)
+        return NULL;
+    uint32_t state = FIELD(uint32_t, text, TEXT_STATE);
+    bool is_compact = state >> 5 & 1, is_ascii = state >> 6 & 1;
+    *char_bytes = state >> 2 & 7;
+    *bytes = FIELD(size_t, text, TEXT_LENGTH) * *char_bytes;
+    int data = is_ascii ? python.layout->ascii_data : python.layout->compact_data;
+    return is_compact ? &FIELD(char, text, data) : NULL;
+}
+
+/* A module's own code is freed once it has run, and the next one may get all its addresses. */
+static uint64_t file_hash(uintptr_t code) {
+    size_t bytes;
+    unsigned char_bytes;
+    uintptr_t file = FIELD(uintptr_t, code, python.layout->code_file);
+    const char *name = file ? text_of(file, &bytes, &char_bytes) : NULL;
+    uint64_t hash = 0;
+    for (size_t i = 0; name && i < bytes && i < FILE_NAME_TAIL_BYTES; i++)
+        hash = hash * 31 + (unsigned char)name[bytes - 1 - i];
+    return hash;
+}
+
+/* A function's address may be used again, but hardly with the same names and first line. */
+static uint64_t frame_key(uintptr_t frame) {
+    const struct python_layout *layout = python.layout;
+    uintptr_t code = code_of(frame);
+    uint64_t place = (uint64_t)FIELD(int, code, layout->code_first_line) << 33 ^
+                     (uint64_t)(uint32_t)instruction_offset(frame) << 1 ^ is_entry(frame);
+    uint64_t names = FIELD(uintptr_t, code, layout->code_file) * 31 +
+                     (FIELD(uintptr_t, code, layout->code_name) << 17);
+    if (FIELD(int, code, layout->code_first_line) == 1)
+        names ^= file_hash(code);
+    return hash_mix(hash_mix(code, names), place);
+}
+
+uint64_t python_stack_hash(uint64_t hash) {
+    unsigned depth = 0;
+    for (uintptr_t frame = innermost_frame(); frame && depth++ < MAX_PYTHON_DEPTH;
+         frame = caller_of(frame))
+        if (runs_code(frame))
+            hash = hash_mix(hash, frame_key(frame));
+    return hash;
+}
+
+static uint32_t store_text(uintptr_t text) {
+    size_t bytes;
+    unsigned char_bytes;
+    const char *data = readable(text) ? text_of(text, &bytes, &char_bytes) : NULL;
+    return data ? table_string(data, bytes, char_bytes) : 0;
+}
+
+static uint16_t store_frame(uintptr_t frame) {
+    uint64_t key = frame_key(frame), *memo = &table->state.frame_memo[key % MEMO_SLOTS];
+    if (*memo >> 16 == key >> 16)
+        return (uint16_t)*memo;
+    uintptr_t code = code_of(frame);
+    int line = python.address_to_line(code, instruction_offset(frame));
+    uint16_t index = frame_intern(is_entry(frame) ? FRAME_PYTHON_ENTRY : FRAME_PYTHON,
+                                  store_text(FIELD(uintptr_t, code, python.layout->code_file)),
+                                  store_text(FIELD(uintptr_t, code, python.layout->code_name)),
+                                  line > 0 ? (uint64_t)line : 0);
+    *memo = key >> 16 << 16 | index;
+    return index;
+}
+
+unsigned python_stack_store(uint16_t *frames) {
+    unsigned depth = 0, stored = 0;
+    for (uintptr_t frame = innermost_frame(); frame && depth++ < MAX_PYTHON_DEPTH;
+         frame = caller_of(frame))
+        if (runs_code(frame))
+            frames[stored++] = store_frame(frame);
+    return stored;
+}
