@@ -2,17 +2,18 @@
 
 import numpy as np
 
+from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.recording import Host, Limit, Process, Recording
-from memwhy.model.series import Readings, Shares
+from memwhy.model.series import Shares
 from memwhy.model.sites import Frame, Site
 
 MIB = 1 << 20
 T = np.linspace(0, 60, 301)
-COUNTS = ("threads", "processes", "segment_count", "steps", "mappings", "collections", "oom_kills")
+COUNTS = ("threads", "processes", "count", "steps", "mappings", "collections", "kills", "cpu_ms")
 MEMORY = {"anonymous": 0, "file": 0, "shared": 0, "swapped": 0, "virtual": 0, "threads": 1}
 
 
-def readings(times, **columns):
+def readings(kind, times, **columns):
     values = np.stack(
         [
             np.broadcast_to(column, times.shape) * (1.0 if name.endswith(COUNTS) else MIB)
@@ -20,7 +21,7 @@ def readings(times, **columns):
         ],
         axis=1,
     )
-    return Readings(tuple(columns), times, times, values, values)
+    return kind(tuple(columns), times, times, values, values)
 
 
 def shares(times, sites, reserved=None, unit=MIB):
@@ -45,14 +46,14 @@ def site(line, kind="block", package=None, function="work", library=None):
 def process(anonymous, sites=None, *, label="job", group=None, times=T, reserved=None, **fields):
     columns = MEMORY | {"anonymous": anonymous}
     columns |= {name: fields.pop(name) for name in MEMORY if name in fields}
-    for gauge in ("detail", "heap", "jvm"):
+    for gauge, kind in {"detail": Detail, "heap": Heap, "jvm": Jvm}.items():
         if gauge in fields:
-            fields[gauge] = readings(times, **fields[gauge])
-    memory = readings(times, **columns)
+            fields[gauge] = readings(kind, times, **fields[gauge])
+    memory = readings(Memory, times, **columns)
     usual = {
         "host": "node",
         "traced": sites is not None,
-        "peak_rss_bytes": int(memory.series("anonymous", "file", "shared").peak),
+        "peak_rss_bytes": int((memory.anonymous + memory.file + memory.shared).peak),
     }
     return Process(
         id=label,
@@ -82,8 +83,10 @@ def host(*processes, name="node", limits=(), job=None, usage=None, **fields):
         name,
         end_s=float(times[-1]),
         processes=processes,
-        job=readings(times, **columns),
-        usage=readings(times, **({"available": 2**20 - size, "oom_kills": 0} | (usage or {}))),
+        job=readings(JobTotals, times, **columns),
+        usage=readings(
+            HostUsage, times, **({"available": 2**20 - size, "oom_kills": 0} | (usage or {}))
+        ),
         limits=(Limit("host", 2**20 * MIB), *limits),
         **fields,
     )

@@ -1,35 +1,46 @@
 """The host's own totals, which decide only where no processes are listed."""
 
+from collections.abc import Callable
+
 from memwhy.comparison.groups import changes_of
 from memwhy.model.comparison import HostChange
+from memwhy.model.gauges import HostUsage
 from memwhy.model.recording import Recording
+from memwhy.model.series import Series
 
-_KINDS = {"heap": "anonymous", "shared": "shared", "kernel": "kernel", "file": "cached"}
+_Column = Callable[[HostUsage], Series]
+_UNRECLAIMABLE: dict[str, _Column] = {
+    "heap": lambda usage: usage.anonymous,
+    "shared": lambda usage: usage.shared,
+    "kernel": lambda usage: usage.kernel,
+}
+_KINDS: dict[str, _Column] = _UNRECLAIMABLE | {"file": lambda usage: usage.cached}
 
 
-def _last(recording: Recording, name: str) -> int | None:
-    columns = [host.usage.series(name) for host in recording.hosts]
+def _last(recording: Recording, column: _Column) -> int | None:
+    columns = [column(host.usage) for host in recording.hosts]
     return int(sum(each.low[-1] for each in columns)) if all(map(len, columns)) else None
 
 
 def _used_bytes(recording: Recording) -> int | None:
     """What the kernel cannot give to new work."""
     limits = [limit for host in recording.hosts for limit in host.limits if limit.source == "host"]
-    available = _last(recording, "available")
+    available = _last(recording, lambda usage: usage.available)
     if limits and available is not None:
         return sum(limit.value for limit in limits) - available
-    parts = [_last(recording, name) for name in ("used", "anonymous", "shared", "kernel")]
+    parts = [_last(recording, column) for column in _UNRECLAIMABLE.values()]
+    parts.append(_last(recording, lambda usage: usage.used))
     return sum(filter(None, parts)) or None
 
 
 def host_change(before: Recording, after: Recording) -> HostChange:
-    available = [_last(each, "available") for each in (before, after)]
+    available = [_last(each, lambda usage: usage.available) for each in (before, after)]
     return HostChange(_used_bytes(before), _used_bytes(after), available[0], available[1])
 
 
 def host_kinds(before: Recording, after: Recording) -> dict[str, int]:
     sides = [
-        {kind: size for kind, name in _KINDS.items() if (size := _last(each, name)) is not None}
+        {kind: size for kind, column in _KINDS.items() if (size := _last(each, column)) is not None}
         for each in (before, after)
     ]
     old, new = ({kind: side[kind] for kind in sides[0] if kind in sides[1]} for side in sides)

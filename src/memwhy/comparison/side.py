@@ -57,16 +57,16 @@ class Role:
         maps the same libraries. So shared pages are divided alike on both sides."""
         time_s, memory = self.time_s(process, age_s), process.memory
         kinds = dict[str, float](memory_by_kind(process, time_s))
-        kinds["file"] = memory.series("file").at(time_s) / sharers
+        kinds["file"] = memory.file.at(time_s) / sharers
         shared = kinds.get("shared", 0) * (self.size if len(process.detail) else 1)
         kinds["shared"] = shared / sharers
         if process.is_fork and len(process.detail):
-            pss_bytes = process.detail.series("anonymous_pss").at(time_s)
+            pss_bytes = process.detail.anonymous_pss.at(time_s)
             inherited = max(0.0, pss_bytes - own_cost_bytes(process, time_s))
             kinds["heap"] += inherited * ((self.size + 1) / (sharers + 1) - 1)
         elif len(process.detail):  # read less often than the sizes, and so out of date
-            anonymous = memory.series("anonymous").at(time_s)
-            kinds["heap"] += anonymous - process.detail.series("anonymous_pss").at(time_s)
+            anonymous = memory.anonymous.at(time_s)
+            kinds["heap"] += anonymous - process.detail.anonymous_pss.at(time_s)
         return kinds
 
     def levels(self, sharers: int, age_s: float | None, by_rss: bool) -> list[float]:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.gpu import Gpu
-from memwhy.model.series import Readings, Series, Shares
+from memwhy.model.series import Series, Shares
 from memwhy.model.sites import Site
 
 UNKNOWN_VERSION = "unknown"
@@ -68,10 +69,10 @@ class Process:
     settings: Mapping[str, str] = field(default_factory=dict)
     launcher: Mapping[str, str] = field(default_factory=dict)
     libraries: tuple[str, ...] = ()
-    memory: Readings = field(default_factory=Readings)
-    detail: Readings = field(default_factory=Readings)
-    heap: Readings = field(default_factory=Readings)
-    jvm: Readings = field(default_factory=Readings)
+    memory: Memory = field(default_factory=Memory)
+    detail: Detail = field(default_factory=Detail)
+    heap: Heap = field(default_factory=Heap)
+    jvm: Jvm = field(default_factory=Jvm)
     sites: Shares = field(default_factory=Shares)
     makers: Shares = field(default_factory=Shares)
     regions: Shares = field(default_factory=Shares)
@@ -81,12 +82,12 @@ class Process:
 
     @cached_property
     def rss(self) -> Series:
-        return self.memory.series("anonymous", "file", "shared")
+        return self.memory.anonymous + self.memory.file + self.memory.shared
 
     @cached_property
     def private(self) -> Series:
         """Anonymous memory, wherever it is: swapping a page out does not free it."""
-        return self.memory.series("anonymous", "swapped")
+        return self.memory.anonymous + self.memory.swapped
 
     @property
     def signal(self) -> int | None:
@@ -132,8 +133,8 @@ class Host:
     boot_id: str = ""
     end_s: float = 0
     processes: tuple[Process, ...] = ()
-    job: Readings = field(default_factory=Readings)
-    usage: Readings = field(default_factory=Readings)
+    job: JobTotals = field(default_factory=JobTotals)
+    usage: HostUsage = field(default_factory=HostUsage)
     limits: tuple[Limit, ...] = ()
     segments: tuple[Segment, ...] = ()
     environments: tuple[Environment, ...] = ()

@@ -2,8 +2,7 @@
 a single reading is a span of no length."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -42,6 +41,12 @@ class Series:
     def __len__(self) -> int:
         return len(self.start_s)
 
+    def __add__(self, other: "Series") -> "Series":
+        """Of two columns that were read together. It is unknown if either is."""
+        if not (len(self) and len(other)):
+            return _NO_SERIES
+        return Series(self.start_s, self.end_s, self.low + other.low, self.high + other.high)
+
     @property
     def peak(self) -> float:
         return float(self.high.max(initial=0))
@@ -62,7 +67,7 @@ _NO_SERIES = Series()
 
 @dataclass(frozen=True, eq=False)
 class Readings:
-    """Several quantities that were read together, a column each."""
+    """Several quantities that were read together, a column each. `gauges` has their kinds."""
 
     names: tuple[str, ...] = ()
     start_s: Array = field(default_factory=_nothing)
@@ -73,21 +78,22 @@ class Readings:
     def __len__(self) -> int:
         return len(self.start_s)
 
-    def series(self, *names: str) -> Series:
-        """The sum of these columns. It is empty if any was not recorded."""
-        try:
-            first, *others = map(self.names.index, names)
-        except ValueError:
-            return _NO_SERIES
-        low, high = self.low[:, first], self.high[:, first]
-        for column in others:
-            low, high = low + self.low[:, column], high + self.high[:, column]
-        return Series(self.start_s, self.end_s, low, high)
 
-    def at(self, time_s: float) -> Mapping[str, float]:
-        """Every column's value, and 0 for one that was not recorded."""
-        row = self.low[_index_at(self.start_s, time_s)].tolist() if len(self) else []
-        return defaultdict(float, zip(self.names, row, strict=False))
+class Column:
+    """A field of a kind of `Readings`. It is stored under the field's name, unless told another."""
+
+    def __init__(self, stored_as: str = "") -> None:
+        self._name = stored_as
+
+    def __set_name__(self, owner: type[Readings], name: str) -> None:
+        self._name = self._name or name
+
+    def __get__(self, readings: Readings, owner: type[Readings]) -> Series:
+        if self._name not in readings.names:
+            return _NO_SERIES
+        index = readings.names.index(self._name)
+        low, high = readings.low[:, index], readings.high[:, index]
+        return Series(readings.start_s, readings.end_s, low, high)
 
 
 def _no_rows() -> NDArray[np.float32]:

@@ -3,9 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
+from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, Memory
 from memwhy.model.gpu import Gpu
 from memwhy.model.recording import Environment, Host, Limit, Process, Recording
 from memwhy.model.roles import Launch, name_roles
@@ -13,6 +15,7 @@ from memwhy.model.series import Readings, Series, Shares
 from memwhy.model.sites import Site
 from memwhy.pasted.evidence import Evidence, Instance, Track
 
+G = TypeVar("G", bound=Readings)
 HOST = "pasted"
 _MEMORY = ("anonymous", "file", "shared", "swapped")
 _DETAIL = ("pss", "anonymous_pss", "shared_pss", "stacks")
@@ -34,7 +37,7 @@ class _Axis:
         known = [place for place in longest.places if place is not None] or [0]
         self._first, self._length = min(known), max(known) - min(known)
 
-    def readings(self, track: Track, names: Iterable[str]) -> Readings:
+    def readings(self, kind: type[G], track: Track, names: Iterable[str]) -> G:
         if self._is_counted or None in track.places:
             places = np.arange(len(track.places), dtype=float)
         else:
@@ -43,11 +46,11 @@ class _Axis:
             places = places.clip(0, self._length) if len(places) == 1 else places
         names = tuple(names)
         if not names or not len(places):
-            return Readings()
+            return kind()
         times, last = np.unique(places[::-1], return_index=True)
         values = np.array([[s.get(name, 0) for name in names] for s in track.samples], float)
         values = values[::-1][last].clip(0, 2.0**60)
-        return Readings(names, times, times, values, values)
+        return kind(names, times, times, values, values)
 
 
 def _distinct(evidence: Evidence) -> list[Instance]:
@@ -90,7 +93,7 @@ def _processes(instances: list[Instance], axis: _Axis) -> Iterator[Process]:
         is_split = all("anonymous" in sample for sample in instance.samples)
         for sample in instance.samples:
             sample.setdefault("anonymous", sample.get("rss", 0))
-        memory = axis.readings(instance, _MEMORY)
+        memory = axis.readings(Memory, instance, _MEMORY)
         has_pss = all("pss" in sample for sample in instance.samples)
         end_s = float(memory.end_s.max(initial=0))
         yield Process(
@@ -102,20 +105,20 @@ def _processes(instances: list[Instance], axis: _Axis) -> Iterator[Process]:
             start_s=float(memory.start_s.min(initial=end_s)),
             end_s=end_s,
             command=tuple(instance.command.split()) * (instance.command != "process"),
-            peak_rss_bytes=int(memory.series("anonymous", "file", "shared").peak),
+            peak_rss_bytes=int((memory.anonymous + memory.file + memory.shared).peak),
             gaps=() if is_split else ("rss-only",),
             is_root=key == 1,
             in_steps=axis.in_steps,
             memory=memory,
-            detail=axis.readings(instance, _DETAIL * has_pss),
+            detail=axis.readings(Detail, instance, _DETAIL * has_pss),
             regions=_regions(instance, end_s),
         )
 
 
-def _job(processes: tuple[Process, ...]) -> Readings:
-    sizes = [p.detail.series("pss") or p.rss for p in processes if len(p.memory)]
+def _job(processes: tuple[Process, ...]) -> JobTotals:
+    sizes = [p.detail.pss or p.rss for p in processes if len(p.memory)]
     if not sizes:
-        return Readings()
+        return JobTotals()
     times = max(sizes, key=len).start_s
     slack = float(np.median(np.diff(times))) / 2 if len(times) > 1 else np.inf
     values = np.zeros((len(times), 2))
@@ -123,18 +126,18 @@ def _job(processes: tuple[Process, ...]) -> Readings:
         is_there = (times >= size.start_s[0] - slack) & (times <= size.end_s[-1] + slack)
         values[is_there, 0] += np.interp(times[is_there], size.start_s, size.high)
         values[is_there, 1] += 1
-    return Readings(("total", "processes"), times, times, values, values)
+    return JobTotals(("total", "processes"), times, times, values, values)
 
 
 def _gpus(evidence: Evidence, processes: tuple[Process, ...], axis: _Axis) -> Iterator[Gpu]:
     ids = {process.pid: process.id for process in processes}
     for label, device in evidence.gpus.items():
         own = {
-            ids[pid]: axis.readings(track, ["used"]).series("used")
+            ids[pid]: axis.readings(GpuUsage, track, ["used"]).used
             for (gpu, pid), track in evidence.on_gpus.items()
             if gpu == label
         }
-        used, total = axis.readings(device, ["used"]).series("used"), device.total_bytes
+        used, total = axis.readings(GpuUsage, device, ["used"]).used, device.total_bytes
         yield Gpu(
             *(HOST, label, device.name, label, int(total) if total else None),
             used=used,
@@ -166,9 +169,9 @@ def to_recording(evidence: Evidence, name: str) -> Recording:
     processes = tuple(_processes(instances, axis))
     samples = hosts[-1].samples if hosts else [{}]
     columns = [name for name in samples[0] if all(name in sample for sample in samples)]
-    usage = axis.readings(hosts[-1], columns) if hosts else Readings()
+    usage = axis.readings(HostUsage, hosts[-1], columns) if hosts else HostUsage()
     gpus = tuple(_gpus(evidence, processes, axis))
-    total_bytes = int(usage.series("total").peak)
+    total_bytes = int(usage.total.peak)
     ends = [p.end_s for p in processes] + [*usage.end_s, *(t for g in gpus for t in g.used.end_s)]
     packages = Environment("", None, evidence.pip, evidence.conda)
     host = Host(

@@ -52,7 +52,7 @@ def _complaints(recording: Recording, calls: int, max_peak_bytes: int | None) ->
         sections.append([title, *site_lines(finding.sites, SHOWN_SITES)])
     host = recording.hosts[0]
     start_s = host.marks[0][0] if host.marks else 0
-    own_bytes = (report.peak_bytes or 0) - host.job.series("total").at(start_s)
+    own_bytes = (report.peak_bytes or 0) - host.job.total.at(start_s)
     if max_peak_bytes and own_bytes > max_peak_bytes:
         text = (
             f"PEAK  The test took {format_size(own_bytes)} at its peak, which is over its limit "

@@ -70,12 +70,12 @@ class _Layout:
             yield from held[:SHOWN_PROCESSES] or ([(gpu.label, gpu.used)] if gpu else [])
             return
         if finding.memory in ("processes", "shared") or finding.kind == "copy-on-write":
-            yield "whole job", host.job.series("total")
+            yield "whole job", host.job.total
             return
         for process in sorted(processes, key=lambda each: -each.peak_rss_bytes)[:SHOWN_PROCESSES]:
             where = f" on {process.host}" * (len(self._recording.hosts) > 1)
             is_java = finding.memory == "java-heap"
-            yield process.label + where, process.jvm.series("old_used") if is_java else process.rss
+            yield process.label + where, process.jvm.old_used if is_java else process.rss
 
     def _charts(self, finding: Finding) -> Iterator[RenderableType]:
         charts = [(label, series) for label, series in self._series(finding) if len(series) > 3]

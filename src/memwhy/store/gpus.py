@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
+from memwhy.model.gauges import GpuUsage
 from memwhy.model.gpu import Gpu, Outsider
-from memwhy.model.series import Readings, Series
+from memwhy.model.series import Series
 from memwhy.store import records
 from memwhy.store.records import JOB
 
@@ -34,24 +35,22 @@ class GpuRecords:
         self,
         host: str,
         ids: Mapping[int, str],
-        readings: Callable[[int, str], Readings],
+        readings: Callable[[int, str], GpuUsage],
         seconds: Callable[[int], float],
     ) -> Iterator[Gpu]:
         for known in self._devices.values():
-            own = {
-                id_: readings(key, known.process_gauge).series("used") for key, id_ in ids.items()
-            }
+            own = {id_: readings(key, known.process_gauge).used for key, id_ in ids.items()}
             opened = {id_: float(series.start_s[0]) for id_, series in own.items() if len(series)}
             for key, time_ms in self._openings[known.id].items():
                 if key in ids:
                     opened[ids[key]] = min(seconds(time_ms), opened.get(ids[key], float("inf")))
             device = readings(JOB, known.gauge)
-            unknown = device.series("unknown")
+            unknown = device.unknown
             yield Gpu(
                 *(host, known.uuid, known.name, known.label, known.total_bytes or None),
-                used=_known(device.series("used")),
-                free=_known(device.series("free")),
-                outside=device.series("outside"),
+                used=_known(device.used),
+                free=_known(device.free),
+                outside=device.outside,
                 held={
                     id_: _known(s)
                     for id_, s in own.items()

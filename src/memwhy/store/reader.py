@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from memwhy.errors import MemwhyError
+from memwhy.model.gauges import JobTotals
 from memwhy.model.gpu import Gpu
 from memwhy.model.recording import Host, Recording
-from memwhy.model.series import Readings
 from memwhy.model.sites import Site
 from memwhy.store import records
 from memwhy.store.recorder_files import RecorderFiles
@@ -19,12 +19,12 @@ from memwhy.store.runs import find_run, read_start
 LEAST_SKEW_S = 2
 
 
-def _added(parts: list[Readings]) -> Readings:
+def _added(parts: list[JobTotals]) -> JobTotals:
     """Each part counts from its first span to its last."""
     parts = [part for part in parts if len(part)]
     parts = [part for part in parts if part.names == parts[0].names]
     if len(parts) < 2:
-        return parts[0] if parts else Readings()
+        return parts[0] if parts else JobTotals()
     longest = max(parts, key=len)
     outside = [
         p.start_s[(p.start_s < longest.start_s[0]) | (p.start_s > longest.end_s[-1])] for p in parts
@@ -36,7 +36,7 @@ def _added(parts: list[Readings]) -> Readings:
         spans = np.searchsorted(part.start_s, times[is_on], "right") - 1
         low[is_on] += part.low[spans]
         high[is_on] += part.high[spans]
-    return Readings(longest.names, times, times, low, high)
+    return JobTotals(longest.names, times, times, low, high)
 
 
 def _merged_gpus(parts: list[Gpu]) -> Iterator[Gpu]:

@@ -1,16 +1,19 @@
 """Reads one recorder's folder into the model of a host."""
 
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 
 from memwhy.model import recording as model
+from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.roles import Launch, name_roles
-from memwhy.model.series import Readings, Shares
+from memwhy.model.series import Shares
 from memwhy.model.sites import Site
 from memwhy.store import layout, records, rows
 from memwhy.store.blocks import BlockReader
 from memwhy.store.gpus import GpuRecords
 from memwhy.store.records import JOB
+from memwhy.store.rows import G
 from memwhy.store.runs import files_of
 from memwhy.store.stacks import Stacks
 
@@ -101,9 +104,9 @@ class RecorderFiles:
     def _seconds(self, time_ms: int) -> float:
         return time_ms / 1000 + self._offset_s
 
-    def _readings(self, subject: int, gauge: str) -> Readings:
+    def _readings(self, kind: type[G], subject: int, gauge: str) -> G:
         found = self._rows.pop((subject, gauge), [])
-        return rows.to_readings(found, self._columns.get(gauge, []), self._offset_s)
+        return rows.to_readings(kind, found, self._columns.get(gauge, []), self._offset_s)
 
     def _shares(self, subject: int, gauge: str) -> Shares:
         found = self._share_rows.pop((subject, gauge), [])
@@ -144,11 +147,11 @@ class RecorderFiles:
         self, info: records.Process, host: str, ids: dict[int, str], role: tuple[str, str]
     ) -> model.Process:
         key, end, end_s = info.key, self._ends.get(info.key), self._seconds(self._end_ms(info))
-        memory = self._readings(key, "memory")
+        memory = self._readings(Memory, key, "memory")
         peaks = tuple(map(self._peak, self._peaks[key]))
         known_peaks = [peak.rss_bytes for peak in peaks] + [end.peak_rss_bytes if end else 0]
         # Readings from before exec show the parent's memory, so a record's figure comes first.
-        seen_bytes = 0 if end else int(memory.series("anonymous", "file", "shared").peak)
+        seen_bytes = 0 if end else int((memory.anonymous + memory.file + memory.shared).peak)
         return model.Process(
             id=ids[key],
             host=host,
@@ -176,9 +179,9 @@ class RecorderFiles:
             launcher=info.launcher,
             libraries=self._libraries.get(info.libraries, ()),
             memory=memory,
-            detail=self._readings(key, "detail"),
-            heap=self._readings(key, "heap"),
-            jvm=self._readings(key, "jvm"),
+            detail=self._readings(Detail, key, "detail"),
+            heap=self._readings(Heap, key, "heap"),
+            jvm=self._readings(Jvm, key, "jvm"),
             sites=self._shares(key, "sites"),
             makers=self._shares(key, "makers"),
             regions=self._shares(key, "regions"),
@@ -226,7 +229,7 @@ class RecorderFiles:
             ]
         )
         processes = tuple(self._process(info, name, ids, roles[info.key]) for info in infos)
-        job, finish = self._readings(JOB, "job"), self.finish
+        job, finish = self._readings(JobTotals, JOB, "job"), self.finish
         last_s = max([offset_s, *job.end_s[-1:], *(process.end_s for process in processes)])
         stopped_ms = finish.stopped_ms if finish else None
         return model.Host(
@@ -235,7 +238,7 @@ class RecorderFiles:
             end_s=self._seconds(finish.time_ms) if finish else float(last_s),
             processes=processes,
             job=job,
-            usage=self._readings(JOB, "host"),
+            usage=self._readings(HostUsage, JOB, "host"),
             limits=tuple(
                 model.Limit(limit.source, limit.value, limit.unit, ids.get(limit.key or JOB))
                 for limit in self._limits.values()
@@ -254,7 +257,9 @@ class RecorderFiles:
                 model.Environment(each.interpreter, each.version, each.pip, each.conda)
                 for each in self._environments.values()
             ),
-            gpus=tuple(self._gpus.gpus(name, ids, self._readings, self._seconds)),
+            gpus=tuple(
+                self._gpus.gpus(name, ids, partial(self._readings, GpuUsage), self._seconds)
+            ),
             brief=self._totalled_brief(),
             marks=tuple((self._seconds(mark.time_ms), mark.name) for mark in self._marks),
             system=start.system,

@@ -11,10 +11,11 @@ from memwhy.model.sites import Site
 from memwhy.store.records import Row, ShareRow
 
 R = TypeVar("R", Row, ShareRow)
+G = TypeVar("G", bound=Readings)
 
 # A process keeps this many sites apart. The least of any more are added up, kind by kind.
 MAX_SITES = 400
-_NO_READINGS, _NO_SHARES = Readings(), Shares()
+_NO_SHARES = Shares()
 
 
 def join(rows: Sequence[R]) -> list[R]:
@@ -40,13 +41,13 @@ def _times(rows: Sequence[R], offset_s: float) -> tuple[Array, Array]:
     )
 
 
-def to_readings(rows: Sequence[Row], names: Sequence[str], offset_s: float) -> Readings:
+def to_readings(kind: type[G], rows: Sequence[Row], names: Sequence[str], offset_s: float) -> G:
     rows = [row for row in join(rows) if len(row.low) == len(row.high or row.low) == len(names)]
     if not rows:
-        return _NO_READINGS
+        return kind()
     low = np.array([row.low for row in rows], float)
     high = np.array([row.high or row.low for row in rows], float)
-    return Readings(tuple(names), *_times(rows, offset_s), low, high)
+    return kind(tuple(names), *_times(rows, offset_s), low, high)
 
 
 def _is_whole(row: ShareRow) -> bool:

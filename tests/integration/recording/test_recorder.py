@@ -60,15 +60,13 @@ def test_each_kind_of_memory(start, finish, script, tmp_path):
     )
     wait_for_recording(
         tmp_path / "recording",
-        lambda found: any(
-            p.detail.series("pss").peak > 110 * MIB for p in found.processes.values()
-        ),
+        lambda found: any(p.detail.pss.peak > 110 * MIB for p in found.processes.values()),
     )
     memory = finish(supervisor).root.memory
-    assert 60 * MIB < memory.series("anonymous").peak < 70 * MIB
-    assert 50 * MIB <= memory.series("file", "shared").peak < 65 * MIB
-    assert memory.series("shared").peak >= 19.9 * MIB
-    assert memory.series("threads").peak == 2
+    assert 60 * MIB < memory.anonymous.peak < 70 * MIB
+    assert 50 * MIB <= (memory.file + memory.shared).peak < 65 * MIB
+    assert memory.shared.peak >= 19.9 * MIB
+    assert memory.threads.peak == 2
 
 
 def test_shared_pages_count_once_in_the_peak(start, finish, script, tmp_path):

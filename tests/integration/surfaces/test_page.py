@@ -143,7 +143,7 @@ def test_hostile_text_is_text(show):
     frame = Frame(HOSTILE, HOSTILE, 1, None, None, "user", HOSTILE, HOSTILE, HOSTILE)
     job = process(20 + T, {Site("block", (frame,)): T}, label=HOSTILE, host=HOSTILE, status=9)
     used = readings(T, used=100, free=900)
-    gpu = Gpu(*[HOSTILE] * 4, 1000 * MIB, used.series("used"), used.series("free"))
+    gpu = Gpu(*[HOSTILE] * 4, 1000 * MIB, used.used, used.free)
     there = host(
         job,
         name=HOSTILE,

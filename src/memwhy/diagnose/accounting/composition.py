@@ -10,6 +10,7 @@ from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.series.trend import working_life
 from memwhy.model.recording import Process
 from memwhy.model.report import Library
+from memwhy.model.series import Series
 from memwhy.model.sites import Site
 
 SETTLED_SHARE = 0.25
@@ -33,29 +34,42 @@ def _java_part(site: Site) -> str | None:
 
 
 def _java_parts(process: Process, time_s: float, anonymous_bytes: float) -> dict[str, float]:
-    committed = process.jvm.series("committed").at(time_s)
+    committed = process.jvm.committed.at(time_s)
     parts: dict[str, float] = defaultdict(float)
-    parts["java-heap"] = min(committed, process.detail.series("low").at(time_s) or anonymous_bytes)
-    parts["java-metaspace"] = process.jvm.series("metaspace").at(time_s)
+    parts["java-heap"] = min(committed, process.detail.low_anonymous.at(time_s) or anonymous_bytes)
+    parts["java-metaspace"] = process.jvm.metaspace.at(time_s)
     for site, size in held_at(process, time_s).items():
         if site.kind != "shared" and (part := _java_part(site)):
             parts[part] += size
     return parts
 
 
+def resident_kinds(process: Process) -> dict[str, Series]:
+    memory = process.memory
+    return {
+        "heap": memory.anonymous,
+        "file": memory.file,
+        "shared": memory.shared,
+        "swapped": memory.swapped,
+    }
+
+
 def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
     """Each shared page is divided among those that map it, so processes can be added up."""
     if not len(process.memory) or "rss-only" in process.gaps:
         return {}
-    memory, detail = process.memory.at(time_s), process.detail.at(time_s)
-    kinds = {"heap": "anonymous", "file": "file", "shared": "shared", "swapped": "swapped"}
-    parts = {kind: memory[name] for kind, name in kinds.items()}
+    detail = process.detail
+    parts = {kind: series.at(time_s) for kind, series in resident_kinds(process).items()}
     if len(process.detail):
-        total, anonymous, shared = detail["pss"], detail["anonymous_pss"], detail["shared_pss"]
-        stacks = min(detail["stacks"], anonymous)
+        total, anonymous, shared = (
+            detail.pss.at(time_s),
+            detail.anonymous_pss.at(time_s),
+            detail.shared_pss.at(time_s),
+        )
+        stacks = min(detail.stacks.at(time_s), anonymous)
         parts |= {"heap": anonymous - stacks, "stack": stacks, "shared": shared}
         parts["file"] = max(0.0, total - anonymous - shared)
-    driver, pinned = detail["gpu_driver"], detail["gpu_pinned"]
+    driver, pinned = detail.gpu_driver.at(time_s), detail.gpu_pinned.at(time_s)
     if driver or pinned:
         parts |= {"cuda-driver": driver, "file": max(0.0, parts["file"] - driver)}
         parts |= {"cuda-pinned": pinned, "shared": max(0.0, parts["shared"] - pinned)}
@@ -63,7 +77,7 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
         java = _java_parts(process, time_s, parts["heap"])
         # ZGC keeps its heap in shared memory.
         if any((site.name or "").startswith("/memfd:java_heap") for site in process.regions.sites):
-            other_bytes = min(parts["shared"], detail["shared_resident"])
+            other_bytes = min(parts["shared"], detail.shared_resident.at(time_s))
             parts["heap"] += parts["shared"] - other_bytes
             java["java-heap"], parts["shared"] = parts["shared"] - other_bytes, other_bytes
         parts |= java | {"heap": max(0.0, parts["heap"] - sum(java.values()))}

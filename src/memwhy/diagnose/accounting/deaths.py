@@ -42,7 +42,7 @@ def _is_full(job: Job, limit: ReportedLimit | None, time_s: float, more_bytes: f
 
 def _killer(job: Job, process: Process) -> str | None:
     end_s, usage = process.end_s, job.host_of(process).usage
-    in_cgroup, on_host = (_rise(usage.series(c), end_s) for c in ("cgroup_oom_kills", "oom_kills"))
+    in_cgroup, on_host = (_rise(c, end_s) for c in (usage.cgroup_oom_kills, usage.oom_kills))
     # How a watched process ended is not known, but its own cgroup's count is evidence enough.
     if process.signal != SIGKILL and not (process.status is None and in_cgroup):
         return None
@@ -72,16 +72,16 @@ def _refuser(job: Job, process: Process) -> str | None:
 
 def _filled_dev_shm(job: Job, process: Process) -> bool:
     """Its own segments may have gone with it, so what it had mapped counts as well."""
-    seen_bytes = _around(process.memory.series("shared"), process.end_s).peak
+    seen_bytes = _around(process.memory.shared, process.end_s).peak
     unseen_bytes = max(0.0, process.last_shared_bytes - seen_bytes)
     return _is_full(job, _limit(job, process, "shm"), process.end_s, unseen_bytes)
 
 
 def _filled_java_heap(process: Process) -> bool:
     heap, end_s = process.jvm, process.end_s
-    live_bytes = _around(heap.series("old_used"), end_s).peak
-    is_full = live_bytes >= JAVA_FULL_SHARE * heap.series("maximum").peak
-    return is_full and _rise(heap.series("full_collections"), end_s) >= JAVA_LAST_COLLECTIONS
+    live_bytes = _around(heap.old_used, end_s).peak
+    is_full = live_bytes >= JAVA_FULL_SHARE * heap.maximum.peak
+    return is_full and _rise(heap.full_collections, end_s) >= JAVA_LAST_COLLECTIONS
 
 
 def fatal_limit(job: Job, process: Process) -> ReportedLimit | None:

@@ -92,7 +92,7 @@ def reserve_columns(process: Process) -> list[int]:
 
 
 def sample_interval_bytes(process: Process) -> float:
-    intervals = process.heap.series("interval").high
+    intervals = process.heap.interval.high
     return float(np.median(intervals)) if len(intervals) else 0
 
 
@@ -120,12 +120,12 @@ class _Analysis:
     def _free_heap(self, trend: Trend, unexplained: float) -> Cause | None:
         process, stretch = self.process, Stretch.of(trend)
         enough = MAIN_SHARE * max(unexplained, trend.growth)
-        heap_gain = stretch.gain(process.detail.series("main_heap", "thread_heaps"))
-        free_bytes = process.heap.series("free").between(trend.start_s, trend.end_s).peak
+        heap_gain = stretch.gain(process.detail.main_heap + process.detail.thread_heaps)
+        free_bytes = process.heap.free.between(trend.start_s, trend.end_s).peak
         if min(unexplained, heap_gain, free_bytes) >= enough:
             return Cause.FREE_HEAP
         arena_gain, object_gain = (
-            stretch.gain(process.heap.series(c)) for c in ("pymalloc", "objects")
+            stretch.gain(each) for each in (process.heap.pymalloc, process.heap.objects)
         )
         return Cause.FREE_PYMALLOC if min(unexplained, arena_gain - object_gain) >= enough else None
 
@@ -135,11 +135,11 @@ class _Analysis:
             return gain >= MAIN_SHARE * trend.growth
         if not len(self.process.jvm):
             return False
-        heap = self.process.detail.series("low")
+        heap = self.process.detail.low_anonymous
         if heap.peak:
             return Stretch.of(trend).gain(heap) >= MAIN_SHARE * trend.growth
         # All that can be said now is that the JVM's heap has room for this growth.
-        return trend.level < self.process.jvm.series("committed").peak
+        return trend.level < self.process.jvm.committed.peak
 
     def _beyond_chance(self, sites: Mapping[Site, float], trend: Trend) -> dict[Site, float]:
         """The samples of a full cache come and go, so its total wanders by chance."""
@@ -177,8 +177,8 @@ class _Analysis:
             return Growth(process, trend, reserve.all_sites, Cause.RESERVE, None, ceiling)
         if self._is_java(trend):
             return Growth(process, trend, {}, Cause.JAVA_HEAP)
-        stack_gain = stretch.gain(process.detail.series("stacks"))
-        has_more_threads = stretch.gain(process.memory.series("threads")) >= LEAST_STEPS
+        stack_gain = stretch.gain(process.detail.stacks)
+        has_more_threads = stretch.gain(process.memory.threads) >= LEAST_STEPS
         if stack_gain >= (STACK_SHARE if has_more_threads else MAIN_SHARE) * trend.growth:
             return Growth(process, trend, {}, Cause.STACKS)
         if unexplained < MAIN_SHARE * trend.growth:

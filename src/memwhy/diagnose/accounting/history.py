@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from memwhy.diagnose.accounting.composition import resident_kinds
 from memwhy.diagnose.accounting.growth import is_java_heap
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.peak import held_at, holders
@@ -37,31 +38,31 @@ def highest_in_each(series: Series, edges_s: Array) -> Array:
 
 def kinds_over_time(process: Process, edges_s: Array) -> dict[str, Array]:
     """Each shared page is divided among those that map it, so processes can be added up."""
-    names = {"heap": "anonymous", "file": "file", "shared": "shared", "swapped": "swapped"}
-    kinds = {kind: highest_in_each(process.memory.series(n), edges_s) for kind, n in names.items()}
+    columns = resident_kinds(process)
+    kinds = {kind: highest_in_each(series, edges_s) for kind, series in columns.items()}
     if "rss-only" in process.gaps:
         return {"rss": kinds["heap"]}
     detail, times_s = process.detail, edges_s[1:]
     if len(detail):
         # Shares are read less often than sizes, so they scale the sizes.
         pss, anonymous, shared = (
-            detail.series(name).high for name in ("pss", "anonymous_pss", "shared_pss")
+            each.high for each in (detail.pss, detail.anonymous_pss, detail.shared_pss)
         )
         for kind, share in {"shared": shared, "file": pss - anonymous - shared}.items():
-            whole = values_at(process.memory.series(names[kind]), detail.end_s)
+            whole = values_at(columns[kind], detail.end_s)
             ratio = np.clip(share / np.maximum(whole, 1), 0, 1) if len(share) else 1
             kinds[kind] *= values_at(Series.of_points(detail.start_s, np.array(ratio)), times_s)
-        others = np.maximum(0, detail.series("private", "inherited").high - anonymous)
+        others = np.maximum(0, (detail.private + detail.inherited).high - anonymous)
         kinds["heap"] -= np.minimum(
             kinds["heap"], values_at(Series.of_points(detail.start_s, others), times_s)
         )
-    parts = {"stack": detail.series("stacks")}
+    parts = {"stack": detail.stacks}
     if len(process.jvm):
-        parts["java-heap"] = detail.series("low")
+        parts["java-heap"] = detail.low_anonymous
     for kind, series in parts.items():
         kinds[kind] = np.minimum(kinds["heap"], values_at(series, times_s))
         if kind == "java-heap":
-            kinds[kind] = kinds[kind].clip(0, values_at(process.jvm.series("committed"), times_s))
+            kinds[kind] = kinds[kind].clip(0, values_at(process.jvm.committed, times_s))
         kinds["heap"] -= kinds[kind]
     return kinds
 

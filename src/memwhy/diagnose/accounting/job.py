@@ -42,9 +42,7 @@ class Job:
     @cached_property
     def steps(self) -> Series | None:
         """The count of marks over time, if there are enough to go by."""
-        counts = max(
-            (host.job.series("steps") for host in self.hosts.values()), key=lambda s: s.peak
-        )
+        counts = max((host.job.steps for host in self.hosts.values()), key=lambda s: s.peak)
         return counts if counts.peak >= 2 else None
 
     def steps_during(self, trend: Trend) -> float:
@@ -60,7 +58,7 @@ class Job:
     @cached_property
     def points(self) -> int:
         own = (each for gpu in self.gpus for each in (gpu.used, *gpu.held.values()))
-        return max(map(len, [*(host.job.series("total") for host in self.hosts.values()), *own]))
+        return max(map(len, [*(host.job.total for host in self.hosts.values()), *own]))
 
     @property
     def is_one_look(self) -> bool:

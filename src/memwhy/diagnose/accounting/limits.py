@@ -33,7 +33,7 @@ def _taken(left: Series, total_bytes: int) -> Series:
 
 
 def summed_rss(host: Host) -> Series:
-    times_s = host.job.series("total").start_s
+    times_s = host.job.total.start_s
     total = np.zeros(len(times_s))
     for rss in (process.rss for process in host.processes):
         if len(rss):
@@ -63,7 +63,7 @@ def _inferred_limits(host: Host) -> Iterator[Limit]:
                 "ray", int(threshold * min(given["host"], given.get("cgroup", given["host"])))
             )
     for process in host.processes:
-        if maximum := process.jvm.series("maximum").peak:
+        if maximum := process.jvm.maximum.peak:
             yield Limit("java-heap", int(maximum), process=process.id)
 
 
@@ -72,25 +72,25 @@ def _use(host: Host, limit: Limit, process: Process | None) -> tuple[Series, Ser
     given = {each.source: each.value for each in host.limits}
     match limit.source:
         case "cgroup":
-            return host.usage.series("cgroup_used"), host.usage.series("cgroup_held")
+            return host.usage.cgroup_used, host.usage.cgroup_held
         case "ray" if given.get("cgroup", given["host"]) < given["host"]:
-            use = host.usage.series("cgroup_held")
+            use = host.usage.cgroup_held
         case "host" | "ray":
-            use = _taken(host.usage.series("available"), given["host"])
+            use = _taken(host.usage.available, given["host"])
         case "scheduler":
             # Where no cgroup enforces it, Slurm polls the processes and adds up their RSS.
-            use = host.usage.series("cgroup_held") if "cgroup" in given else summed_rss(host)
+            use = host.usage.cgroup_held if "cgroup" in given else summed_rss(host)
         case "shm":
-            use = host.usage.series("dev_shm")
+            use = host.usage.dev_shm
         case "mappings":
-            counts = (each.detail.series("mappings") for each in host.processes)
+            counts = (each.detail.mappings for each in host.processes)
             use = max(counts, key=lambda series: series.peak, default=Series())
         case "address-space" if process:
-            use = process.memory.series("virtual")
+            use = process.memory.virtual
         case "java-heap" if process:
-            return process.jvm.series("used"), process.jvm.series("old_used")
+            return process.jvm.used, process.jvm.old_used
         case _:
-            use = host.job.series("total")
+            use = host.job.total
     return use, use
 
 

@@ -34,7 +34,7 @@ def unseen_peaks(process: Process) -> Iterator[Peak]:
 
 def peak_of(host: Host, is_ours: bool) -> HostPeak:
     """Unless the job `is_ours`, a process's own peak may be from long before the recording."""
-    total = host.job.series("total")
+    total = host.job.total
     top = int(np.argmax(total.high)) if len(total) else 0
     best = HostPeak(int(total.peak), float(total.end_s[top]) if len(total) else 0)
     for process in host.processes if is_ours else ():
@@ -87,7 +87,7 @@ def _with_its_part_of_shared(
     site_bytes = sum(size for site, size in sizes.items() if site.kind == "shared")
     if not site_bytes or not len(process.detail):
         return sizes
-    pss, shared = process.detail.series("shared_pss"), process.memory.series("shared")
+    pss, shared = process.detail.shared_pss, process.memory.shared
     first = pss.index_at(time_s)
     mapped_bytes, row = max(
         (shared.at(pss.end_s[row]), row) for row in range(first, min(first + 2, len(pss)))

@@ -21,9 +21,12 @@ SAME_SIZE_SHARE = 0.03
 
 
 def _largest_bytes(process: Process, time_s: float) -> float:
-    detail = process.detail.at(time_s)
-    heap = detail["main_heap"]
-    return max(detail["largest"], heap if LEAST_HEAP_BYTES <= heap <= detail["private"] else 0)
+    detail = process.detail
+    heap = detail.main_heap.at(time_s)
+    return max(
+        detail.largest.at(time_s),
+        heap if LEAST_HEAP_BYTES <= heap <= detail.private.at(time_s) else 0,
+    )
 
 
 def _data_sites(process: Process, time_s: float) -> dict[Site, float]:

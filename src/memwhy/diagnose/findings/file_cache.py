@@ -26,7 +26,7 @@ def _data_files(process: Process) -> dict[str, float]:
 def find(job: Job) -> Iterator[Finding]:
     found = defaultdict(list)
     for process in job.processes:
-        files, pages = _data_files(process), process.memory.series("file")
+        files, pages = _data_files(process), process.memory.file
         # Libraries fill at start-up. Past that, what is not theirs is data.
         late_bytes = pages.peak - pages.at(process.start_s + (process.end_s - process.start_s) / 4)
         size_bytes = max(sum(files.values()), late_bytes if files else 0)

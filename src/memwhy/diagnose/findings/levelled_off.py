@@ -135,9 +135,7 @@ def find(job: Job, explained: Collection[str]) -> Iterator[Finding]:
     groups: dict[tuple[str, Hashable], list[_Rise]] = defaultdict(list)
     for process in job.processes:
         if process.id not in explained and (rise := _rise(job, process, hints.get(process, ""))):
-            is_java = (
-                len(process.jvm) and rise.top_bytes < 1.5 * process.jvm.series("committed").peak
-            )
+            is_java = len(process.jvm) and rise.top_bytes < 1.5 * process.jvm.committed.peak
             ending = "java" if is_java else rise.ending
             leading = _leading_lines(rise) or [process.group]
             keys = [(ending, line) for line in leading]

@@ -39,7 +39,7 @@ _USUAL_ADVICE = (
 def _size_at(process: Process, time_s: float, source: str) -> float:
     if process.end_s <= time_s + NEAR_S and source != "shm":
         return process.peak_rss_bytes
-    series = process.memory.series("shared") if source == "shm" else process.rss
+    series = process.memory.shared if source == "shm" else process.rss
     return series.between(time_s - NEAR_S, time_s).peak or series.at(time_s)
 
 
@@ -53,7 +53,7 @@ def _sites_before(process: Process, time_s: float) -> Mapping[Site, float]:
 
 def _growth_bytes(process: Process, time_s: float, source: str) -> float:
     """Since the middle of its life, so that what it loaded at the start does not count."""
-    series = process.memory.series("shared") if source == "shm" else process.rss
+    series = process.memory.shared if source == "shm" else process.rss
     return max(0.0, _size_at(process, time_s, source) - series.at((process.start_s + time_s) / 2))
 
 

@@ -64,7 +64,7 @@ def _never_freed(process: Process) -> tuple[Growth, int] | None:
     blocks = sum(survivors[site][1] for site in sizes)
     if blocks < LEAST_BLOCKS or is_diffuse(sizes):
         return None
-    sizes = scaled_to(sizes, process.peak_rss_bytes - process.memory.series("file").peak)
+    sizes = scaled_to(sizes, process.peak_rss_bytes - process.memory.file.peak)
     size_bytes = sum(sizes.values())
     if size_bytes < max(LEAST_BYTES, LEAST_SHARE * process.peak_rss_bytes):
         return None

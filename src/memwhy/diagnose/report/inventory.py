@@ -35,7 +35,7 @@ def process_of(process: Process) -> ReportedProcess:
         signal=process.signal,
         left_running=process.is_left_running,
         rss_bytes=_value(process.rss, settled_s(process)),
-        pss_bytes=_value(process.detail.series("pss"), settled_s(process)),
+        pss_bytes=_value(process.detail.pss, settled_s(process)),
         memory=memory_by_kind(process, settled_s(process)),
         libraries=libraries_of(process),
     )
@@ -44,8 +44,8 @@ def process_of(process: Process) -> ReportedProcess:
 def host_of(job: Job, host: Host) -> ReportedHost:
     peak = job.peaks[host.name]
     total_bytes = next((limit.value for limit in host.limits if limit.source == "host"), None)
-    columns = ("available", "free", "cached", "shared")
-    figures = (_value(host.usage.series(column), peak.time_s) for column in columns)
+    columns = host.usage.available, host.usage.free, host.usage.cached, host.usage.shared
+    figures = (_value(column, peak.time_s) for column in columns)
     return ReportedHost(host.name, peak.size_bytes, total_bytes, *figures)
 
 

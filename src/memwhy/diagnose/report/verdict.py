@@ -124,7 +124,7 @@ def _verdict(job: Job, findings: list[Finding], peak_bytes: int | None) -> tuple
 def _peak_bytes(job: Job) -> int | None:
     """Hosts need not peak together, and their clocks may differ by a little."""
     peaks = [peak.size_bytes for peak in job.peaks.values() if peak.size_bytes]
-    totals = [total for host in job.hosts.values() if len(total := host.job.series("total"))]
+    totals = [total for host in job.hosts.values() if len(total := host.job.total)]
     if len(peaks) < 2 or not totals:
         return max(peaks, default=None)
     times_s = np.unique(

@@ -11,7 +11,6 @@ from memwhy.model.series import Series
 from memwhy.render.terminal import CRASHES
 
 _EVENT = protos.TrackEvent
-_KINDS = ("anonymous", "file", "shared", "swapped")
 
 
 class _Trace:
@@ -46,10 +45,13 @@ class _Trace:
             self.event(track, process.end_s, _EVENT.TYPE_INSTANT, name=death)
         self.event(track, process.end_s, _EVENT.TYPE_SLICE_END)
         self.counter("rss", track, process.rss)
-        for kind in _KINDS if "rss-only" not in process.gaps else ():
-            self.counter(kind, track, process.memory.series(kind))
-        self.counter("pss", track, process.detail.series("pss"))
-        self.counter("java heap in use", track, process.jvm.series("used"))
+        if "rss-only" not in process.gaps:
+            self.counter("anonymous", track, process.memory.anonymous)
+            self.counter("file", track, process.memory.file)
+            self.counter("shared", track, process.memory.shared)
+            self.counter("swapped", track, process.memory.swapped)
+        self.counter("pss", track, process.detail.pss)
+        self.counter("java heap in use", track, process.jvm.used)
         return track
 
 
@@ -57,7 +59,7 @@ def export(side: Side) -> bytes:
     trace = _Trace()
     for host in side.recording.hosts:
         track = trace.track(host.name)
-        trace.counter("whole job", track, host.job.series("total"))
+        trace.counter("whole job", track, host.job.total)
         for time_s, name in host.marks:
             trace.event(track, time_s, _EVENT.TYPE_INSTANT, name=name)
         tracks = {process.id: trace.process(process, track) for process in host.processes}

@@ -14,7 +14,6 @@ NUMBERS = (
     *("pid", "rss_bytes", "highest_rss_bytes", "anonymous_bytes", "file_bytes", "shared_bytes"),
     *("swapped_bytes", "virtual_bytes", "threads", "pss_bytes", "gpu_bytes"),
 )
-_KINDS = ("anonymous", "file", "shared", "swapped", "virtual", "threads")
 
 
 def time_column(side: Side) -> str:
@@ -29,11 +28,13 @@ def _columns(side: Side, process: Process) -> list[Array]:
         known = [values_at(p, times_s) * (times_s >= p.start_s[0]) for p in parts if len(p)]
         return np.sum(known, axis=0) if known else nothing
 
+    memory = process.memory
+    kinds = memory.anonymous, memory.file, memory.shared, memory.swapped
     has_kinds = "rss-only" not in process.gaps
-    pss = process.detail.series("pss")
+    pss = process.detail.pss
     return [
         *(process.rss.low, process.rss.high),
-        *(process.memory.series(name).low if has_kinds else nothing for name in _KINDS),
+        *(each.low if has_kinds else nothing for each in (*kinds, memory.virtual, memory.threads)),
         np.where(latest(pss), latest(pss), np.nan),
         latest(*(gpu.held[process.id] for gpu in side.job.gpus if process.id in gpu.held)),
     ]

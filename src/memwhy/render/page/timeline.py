@@ -60,7 +60,7 @@ def timeline_of(side: Side, parts: int = 1) -> dict[str, Any] | None:
         "inSteps": recording.in_steps,
         "processes": [_process(p, edges_s, suspects) for p in measured if p in shown],
         "segments": {
-            printable(host.name): _packed(highest_in_each(host.job.series("segments"), edges_s))
+            printable(host.name): _packed(highest_in_each(host.job.segments, edges_s))
             for host in recording.hosts
         },
         "gpus": [

@@ -26,12 +26,12 @@ def own_cost_bytes(process: Process, time_s: float) -> float:
     anonymous = process.private.at(time_s)
     if not process.is_fork:
         return anonymous
-    inherited = process.detail.series("inherited")
+    inherited = process.detail.inherited
     return max(0.0, anonymous - inherited.at(time_s)) if len(inherited) else 0
 
 
 def _pile(job: Job, host: Host) -> Finding | None:
-    trend = find_trend(host.job.series("processes"), LEAST_PROCESSES, WINDOWS[:2])
+    trend = find_trend(host.job.processes, LEAST_PROCESSES, WINDOWS[:2])
     if trend is None or trend.shape is not Shape.GROWING:
         return None
     piled = [p for p in host.processes if trend.onset_s <= p.start_s < trend.end_s <= p.end_s + 0.1]
@@ -51,7 +51,7 @@ def _pile(job: Job, host: Host) -> Finding | None:
     parents = [parent for parent in parents if parent not in piled]
     growths = [Growth(next(iter(parents + piled)), in_bytes, {})]
     name = Counter(process.group for process in piled).most_common(1)[0][0]
-    counts: Series = host.job.series("processes")
+    counts: Series = host.job.processes
     finding = describe(
         job,
         growths,

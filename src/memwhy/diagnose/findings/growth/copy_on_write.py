@@ -36,7 +36,7 @@ NATIVE_ADVICE = (
 
 def _copied(process: Process) -> Series:
     """Pages count as copied if they left the shared ones and as many joined the private ones."""
-    private, inherited = (process.detail.series(name) for name in ("private", "inherited"))
+    private, inherited = process.detail.private, process.detail.inherited
     copied = np.minimum(private.low - private.low[0], inherited.low[0] - inherited.low)
     # These readings are costly, so a large job has few. Copies are never undone between them.
     if LEAST_READINGS <= len(copied) < EVEN_POINTS:
@@ -50,7 +50,7 @@ def _family(job: Job, workers: list[Process]) -> Finding | None:
     copied_bytes = sum(float(series.low[-1]) for series in copies.values())
     if copied_bytes < LEAST_COPIED_BYTES * len(workers) ** 0.5:
         return None
-    total = job.host_of(workers[0]).job.series("total")
+    total = job.host_of(workers[0]).job.total
     growths = [
         Growth(worker, trend, {}, ceiling_bytes=worker.private.at(trend.end_s))
         for worker, series in copies.items()
@@ -96,6 +96,6 @@ def _family(job: Job, workers: list[Process]) -> Finding | None:
 def find(job: Job) -> Iterator[Finding]:
     families = defaultdict(list)
     for process in job.processes:
-        if process.is_fork and len(process.detail.series("private", "inherited")) > 1:
+        if process.is_fork and len(process.detail.private + process.detail.inherited) > 1:
             families[process.host, process.group].append(process)
     yield from filter(None, (_family(job, workers) for workers in families.values()))

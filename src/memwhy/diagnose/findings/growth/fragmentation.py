@@ -39,23 +39,21 @@ def _place(growth: Growth) -> str:
     if growth.cause is Cause.FREE_PYMALLOC:
         return "Python's arenas"
     detail, stretch = growth.process.detail, Stretch.of(growth.trend)
-    is_main = stretch.gain(detail.series("main_heap")) >= stretch.gain(
-        detail.series("thread_heaps")
-    )
+    is_main = stretch.gain(detail.main_heap) >= stretch.gain(detail.thread_heaps)
     return "the main heap" if is_main else "per-thread arenas"
 
 
 def _free_bytes(growth: Growth) -> float:
     heap, end_s = growth.process.heap, growth.trend.end_s
     if growth.cause is Cause.FREE_PYMALLOC:
-        return heap.series("pymalloc").at(end_s) - heap.series("objects").at(end_s)
-    return heap.series("free").between(growth.trend.start_s, end_s).peak
+        return heap.pymalloc.at(end_s) - heap.objects.at(end_s)
+    return heap.free.between(growth.trend.start_s, end_s).peak
 
 
 def _is_stuck(growth: Growth) -> bool:
     """A heap also ratchets up, by fits and starts, with each temporary that is the largest yet."""
     trend = growth.trend
-    live = growth.process.heap.series("blocks").between(trend.start_s, trend.end_s)
+    live = growth.process.heap.blocks.between(trend.start_s, trend.end_s)
     swing_bytes = float(live.high.max() - live.low.min()) if len(live) else 0
     is_reused = swing_bytes > MAIN_SHARE * trend.growth
     return trend.rate_error < trend.rate * (EVEN_SHARE if is_reused else 1)

@@ -41,7 +41,7 @@ def _without_garbage(old: Series) -> Series | None:
 
 def _growth(process: Process) -> Growth | None:
     """The first collection of the old generation leaves a dip, which can pass for a pause."""
-    old = process.jvm.series("old_used")
+    old = process.jvm.old_used
     live = _without_garbage(old)
     trend = find_trend(live, LEAST_BYTES, WINDOWS[:1]) if live else None
     if not (trend and trend.shape is Shape.GROWING):

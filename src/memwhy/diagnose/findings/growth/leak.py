@@ -62,8 +62,7 @@ def _unexplained(job: Job, growths: Sequence[Growth]) -> Finding:
     is_malloc = region in _MALLOC_REGIONS
     where = f", in {_MALLOC_REGIONS.get(region, region.strip('[]'))}" if region else ""
     has_sites = (
-        len(growth.process.heap.series("blocks").between(growth.trend.start_s, growth.trend.end_s))
-        > 1
+        len(growth.process.heap.blocks.between(growth.trend.start_s, growth.trend.end_s)) > 1
     )
     if growth.process.traced and (has_sites or not len(growth.process.heap)):
         summary = f"{gain_phrase(growths, 'private memory')} that no traced call explains{where}."
@@ -80,7 +79,7 @@ def _unexplained(job: Job, growths: Sequence[Growth]) -> Finding:
             f"still loading: {way_to_stacks(job, growth.process)} to get the line."
         )
     finding = describe(job, growths, kind="leak", memory="heap", summary=summary, advice=advice)
-    arenas = Stretch.of(growth.trend).gain(growth.process.heap.series("pymalloc"))
+    arenas = Stretch.of(growth.trend).gain(growth.process.heap.pymalloc)
     is_allocators = is_malloc or arenas > 0 or "foreign-malloc" in growth.process.gaps
     is_settling = growth.trend.total_growth < SETTLING_SHARE * growth.trend.level
     if growth.process.traced and is_allocators and is_settling:

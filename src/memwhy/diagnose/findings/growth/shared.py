@@ -18,20 +18,20 @@ from memwhy.units import format_rate
 
 def mapped_growth(process: Process) -> Growth | None:
     """The growth of its shared pages: in new mappings, or, as a reserve, in the same ones."""
-    series = process.memory.series("shared")
+    series = process.memory.shared
     if any((site.name or "").startswith("/memfd:java_heap") for site in process.regions.sites):
-        series = process.detail.series("shared_resident")  # which leaves ZGC's heap out
+        series = process.detail.shared_resident  # which leaves ZGC's heap out
     trend = find_trend(series, LEAST_GROWTH_BYTES)
     if trend is None:
         return None
     stretch = Stretch.of(trend)
     sites = site_gains(process.sites, process.sites.columns("shared"), stretch).all_sites
-    sizes = process.detail.series("shared_size")
+    sizes = process.detail.shared_size
     if stretch.steady_gain(sizes) >= MAIN_SHARE * trend.growth:
         return Growth(
             process, trend, sites, Cause.SITES, max(0.0, trend.growth - sum(sites.values()))
         )
-    untouched = sizes.at(trend.end_s) - process.detail.series("shared_resident").at(trend.end_s)
+    untouched = sizes.at(trend.end_s) - process.detail.shared_resident.at(trend.end_s)
     if not len(sizes) or untouched < 0:
         return None
     return Growth(
@@ -42,7 +42,7 @@ def mapped_growth(process: Process) -> Growth | None:
 def _files(job: Job, host: Host, trend: Trend) -> Finding | None:
     """Files and System V segments that the job made, and that nobody removes."""
     stretch = Stretch.of(trend)
-    made = stretch.gain(host.job.series("segment_count"))
+    made = stretch.gain(host.job.segment_count)
     makers = [
         (process, sites)
         for process in host.processes
@@ -50,10 +50,7 @@ def _files(job: Job, host: Host, trend: Trend) -> Finding | None:
     ]
     users = {id_ for segment in host.segments for id_ in segment.processes}
     processes = [p for p, _ in makers] or [p for p in host.processes if p.id in users or p.is_root]
-    if (
-        not processes
-        or stretch.steady_gain(host.job.series("segment_size")) < MAIN_SHARE * trend.growth
-    ):
+    if not processes or stretch.steady_gain(host.job.segment_size) < MAIN_SHARE * trend.growth:
         return None  # a segment of fixed size is being filled
     newest = host.segments[-1].name if host.segments else "in /dev/shm"
     what = f"{made:,.0f} more segments, such as {newest}" if made >= LEAST_STEPS else newest
@@ -104,7 +101,7 @@ def _mappings(job: Job, growths: list[Growth], host_growth_bytes: float) -> Find
 def find(job: Job) -> Iterator[Finding]:
     mapped = []
     for host in job.hosts.values():
-        trend = find_trend(host.job.series("segments"), LEAST_GROWTH_BYTES)
+        trend = find_trend(host.job.segments, LEAST_GROWTH_BYTES)
         if trend and trend.shape is Shape.GROWING and (finding := _files(job, host, trend)):
             yield finding
             continue
@@ -117,4 +114,4 @@ def find(job: Job) -> Iterator[Finding]:
     for growths in by_cause(mapped):
         hosts = {job.host_of(growth.process) for growth in growths}
         stretch = Stretch.of(growths[0].trend)
-        yield _mappings(job, growths, sum(stretch.gain(host.job.series("total")) for host in hosts))
+        yield _mappings(job, growths, sum(stretch.gain(host.job.total) for host in hosts))

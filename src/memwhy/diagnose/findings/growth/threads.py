@@ -26,7 +26,7 @@ def find(job: Job) -> Iterator[Finding]:
         if growth.trend.shape is Shape.GROWING and not is_bounded_by_its_life(job, growth.process)
     ]
     for growths in by_cause(going_on):
-        counts = [(g.process.memory.series("threads"), g.trend) for g in growths]
+        counts = [(g.process.memory.threads, g.trend) for g in growths]
         first = sum(series.at(trend.start_s) for series, trend in counts)
         last = sum(series.at(trend.end_s) for series, trend in counts)
         gain = gain_phrase(growths, "stack")

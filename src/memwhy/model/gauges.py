@@ -1,0 +1,97 @@
+"""The quantities that are read together, each as a typed column. docs/format.md defines them.
+
+Sizes are bytes. A column that a recording lacks is an empty series: unknown, not zero.
+"""
+
+from memwhy.model.series import Column, Readings
+
+
+class Memory(Readings):
+    """One process, from the quick look at its `status`."""
+
+    anonymous = Column()
+    file = Column()
+    shared = Column()
+    swapped = Column()
+    virtual = Column()
+    threads = Column()
+    cpu_ms = Column()  # used so far, by all its threads
+
+
+class Detail(Readings):
+    """One process, from its `smaps`, which are read less often."""
+
+    pss = Column()
+    private = Column()
+    inherited = Column()
+    main_heap = Column()
+    thread_heaps = Column()
+    stacks = Column()
+    shared_size = Column()
+    shared_resident = Column()
+    mappings = Column()
+    anonymous_pss = Column()
+    shared_pss = Column()
+    largest = Column()
+    low_anonymous = Column("low")
+    gpu_driver = Column()
+    gpu_pinned = Column()
+    lazy_free = Column()  # given back with MADV_FREE, and not yet taken by the kernel
+
+
+class Heap(Readings):
+    """One process, from its tracer's samples."""
+
+    blocks = Column()
+    objects = Column()
+    pymalloc = Column()
+    mappings = Column()
+    interval = Column()
+    free = Column()
+
+
+class Jvm(Readings):
+    used = Column()
+    old_used = Column()
+    committed = Column()
+    maximum = Column()
+    metaspace = Column()
+    collections = Column()
+    full_collections = Column()
+
+
+class JobTotals(Readings):
+    """The job on one host, with each shared page counted once."""
+
+    total = Column()
+    processes = Column()
+    segments = Column()
+    segment_count = Column()
+    segment_size = Column()
+    steps = Column()
+
+
+class HostUsage(Readings):
+    available = Column()
+    free = Column()
+    shared = Column()
+    cached = Column()
+    dev_shm = Column()
+    oom_kills = Column()
+    cgroup_used = Column()
+    cgroup_held = Column()
+    cgroup_oom_kills = Column()
+    # Only pasted text has these.
+    total = Column()
+    used = Column()
+    anonymous = Column()
+    kernel = Column()
+
+
+class GpuUsage(Readings):
+    """A device. What one process has on it is only `used`."""
+
+    used = Column()
+    free = Column()
+    outside = Column()
+    unknown = Column()
