@@ -144,6 +144,7 @@ class Host:
     system: Mapping[str, str] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()
     stopped_s: float | None = None  # when --for ended the job
+    is_live: bool = False  # it has no end because its recorder is still at work
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,10 @@
-"""The report. Its fields are the JSON's, and are kept for good: docs/json.md describes them."""
+"""The report. Its fields are the JSON's: docs/json.md describes them."""
 
 from dataclasses import dataclass
 from typing import Literal
+
+from memwhy.model.ending import Ending
+from memwhy.model.holders import Holder
 
 FORMAT = 1
 
@@ -56,6 +59,7 @@ class Finding:
     memory: str
     processes: tuple[str, ...]
     victims: tuple[str, ...] = ()
+    began_seconds: float | None = None
     growth_bytes: int | None = None
     bytes_per_second: float | None = None
     rate_interval: tuple[float, float] | None = None
@@ -67,6 +71,16 @@ class Finding:
     summary: str
     advice: str
     sites: tuple[ReportedSite, ...] = ()
+    holders: tuple[Holder, ...] = ()
+
+
+@dataclass(frozen=True)
+class PeakPart:
+    """One column of the ledger at the peak. A `runtime` or a `pool` has a name."""
+
+    kind: str
+    bytes: int
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -192,8 +206,12 @@ class Report:
     summary: str
     command: tuple[str, ...]
     duration_seconds: float | None
+    ending: Ending
     peak_bytes: int | None
+    peak_seconds: float | None = None
+    peak_parts: tuple[PeakPart, ...] = ()
     request_bytes: int | None
+    request_per_rank_bytes: int | None = None
     findings: tuple[Finding, ...]
     blind_spots: tuple[BlindSpot, ...]
     peak_sites: tuple[ReportedSite, ...]

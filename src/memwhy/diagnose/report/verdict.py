@@ -31,6 +31,7 @@ from memwhy.diagnose.findings.growth import (
 from memwhy.diagnose.report import gpu_inventory, inventory, pasted
 from memwhy.diagnose.report.blind_spots import blind_spots_of
 from memwhy.diagnose.report.elsewhere import unseen_parts
+from memwhy.diagnose.report.ending import ending_of
 from memwhy.diagnose.series.trend import LEAST_POINTS
 from memwhy.model import report as model
 from memwhy.model.recording import Recording
@@ -166,6 +167,7 @@ def diagnose_job(job: Job) -> Report:
         summary=summary,
         command=recording.command,
         duration_seconds=None if recording.in_steps else recording.duration_s,
+        ending=ending_of(recording, findings),
         peak_bytes=peak_bytes,
         request_bytes=_request_bytes(job) if verdict == "healthy" else None,
         findings=tuple(findings),

@@ -145,6 +145,7 @@ def describe(
         kind=kind,
         memory=memory,
         processes=tuple(dict.fromkeys(growth.process.id for growth in growths)),
+        began_seconds=None if job.recording.in_steps else min(g.trend.onset_s for g in growths),
         growth_bytes=round(sum(growth.trend.growth for growth in growths)),
         bytes_per_second=rate,
         rate_interval=(max(0.0, rate - error), rate + error),
