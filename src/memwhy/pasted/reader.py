@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import charset_normalizer
 
 from memwhy.errors import MemwhyError
+from memwhy.model.pasted import NO_HINTS, Hints
 from memwhy.model.recording import Recording
 from memwhy.pasted.assemble import to_recording
 from memwhy.pasted.clock import Clock
@@ -66,7 +67,7 @@ def _read(name: str, data: bytes, evidence: Evidence) -> None:
         raise MemwhyError(f"{name} {cause}. Give a recording's folder, or the output of {KNOWN}.")
 
 
-def read_pasted(texts: Mapping[str, bytes]) -> Recording:
+def read_pasted(texts: Mapping[str, bytes], hints: Hints = NO_HINTS) -> Recording:
     """`texts` are named for messages. Together they describe one job."""
     evidence = Evidence()
     for name, data in texts.items():
