@@ -145,6 +145,13 @@ class Host:
     gaps: tuple[str, ...] = ()
     stopped_s: float | None = None  # when --for ended the job
     is_live: bool = False  # it has no end because its recorder is still at work
+    # Stretches with no readings, from and to: the disk was full, or the recorder stalled.
+    unread_s: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether the readings go on to the job's end, or up to now if it still runs."""
+        return "readings-stop" not in self.gaps and (self.is_live or "unfinished" not in self.gaps)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,11 +3,13 @@
 import functools
 import os
 import re
+import time
 from collections.abc import Collection
 from typing import NamedTuple
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 PF_FORKNOEXEC, PF_KTHREAD = 0x40, 0x200000
+CPUCLOCK_SCHED = 2
 STATUS_BYTES = 16384
 READ_BYTES = 65536
 
@@ -30,6 +32,7 @@ class Stat(NamedTuple):
     start_ticks: int
     image: int  # differs after exec
     exit_status: int
+    cpu_ticks: int = 0
 
     @property
     def has_ended(self) -> bool:
@@ -92,6 +95,7 @@ def read_stat(pid: int | str) -> Stat | None:
         start_ticks=int(fields[19]),
         image=hash((fields[23], fields[24], fields[25])),
         exit_status=int(fields[49]),
+        cpu_ticks=int(fields[11]) + int(fields[12]),
     )
 
 
@@ -153,6 +157,7 @@ class Handle:
         self.folder = f"/proc/{pid}"
         self._fd = os.open(f"{self.folder}/status", os.O_RDONLY)
         self._status = b""
+        self._cpu_ms = 0
 
     def close(self) -> None:
         os.close(self._fd)
@@ -179,6 +184,16 @@ class Handle:
             int(kib or 0) << 10 for kib in match.groups()
         )
         return Memory(anonymous + huge, file, shared, swapped, virtual, threads >> 10, peak, top)
+
+    def cpu_ms(self) -> int:
+        """Used so far by all its threads, those that have ended too, but not by its children."""
+        try:
+            # What clock_getcpuclockid(3) gives. It is finer than `stat`, and far cheaper.
+            self._cpu_ms = time.clock_gettime_ns(~self.pid << 3 | CPUCLOCK_SCHED) // 1_000_000
+        except OSError:
+            if stat := read_stat(self.pid):
+                self._cpu_ms = max(self._cpu_ms, stat.cpu_ticks * 1000 // TICKS_PER_S)
+        return self._cpu_ms
 
     @property
     def name(self) -> bytes:

@@ -22,6 +22,7 @@ _MAPPING = re.compile(
     rb"([0-9a-f]+)-([^ ]+) (....) ([^ ]+) ([^ ]+ \d+) *(.*)\n"
     rb"[^R]*Rss: +([^ ]+) kB\nPss: +([^ ]+) kB\n(?:.*\n){2,3}?"
     rb"Private_Clean: +([^ ]+) kB\nPrivate_Dirty: +([^ ]+) kB\n.*\nAnonymous: +([^ ]+) kB\n"
+    rb"(?:KSM:.*\n)?(?:LazyFree: +([^ ]+) kB\n)?"
     rb"[^V]*(?:V[^V]*)*?VmFlags:(.*)\n"
 )
 _EXECUTABLE, _SHARED = b"xs"
@@ -53,6 +54,7 @@ class Smaps:
     anonymous_shared: int = 0  # with the processes that it forked, or was forked from
     largest_anonymous: int = 0
     low_anonymous: int = 0
+    lazy_free: int = 0  # given back with MADV_FREE, and not yet taken by the kernel
     count: int = 0
     anonymous_regions: Counter[str] = field(default_factory=Counter)
     files: dict[bytes, MappedFile] = field(default_factory=dict)
@@ -98,6 +100,7 @@ def parse(data: bytes, tables_folder: bytes | None = None) -> Smaps:
             anonymous_pss = max(anonymous_pss, private)
             smaps.anonymous_pss += anonymous_pss
             smaps.anonymous_private += private
+            smaps.lazy_free += int(sizes[5] or 0) << 10
             if path != b"[heap]":
                 smaps.largest_anonymous = max(smaps.largest_anonymous, private)
             smaps.low_anonymous += anonymous * (end <= COMPRESSED_HEAP_END and not path)

@@ -59,6 +59,7 @@ def _merged(parts: list[Host]) -> Host:
     longest = max(parts, key=lambda part: part.end_s)
     if len(parts) == 1:
         return longest
+    unfinished = [part for part in parts if "unfinished" in part.gaps]
     return replace(
         longest,
         processes=tuple({p.id: p for part in parts for p in part.processes}.values()),
@@ -72,6 +73,8 @@ def _merged(parts: list[Host]) -> Host:
         marks=max((part.marks for part in parts), key=len),
         brief=tuple(brief for part in parts for brief in part.brief),
         gaps=tuple(sorted({gap for part in parts for gap in part.gaps})),
+        is_live=bool(unfinished) and all(part.is_live for part in unfinished),
+        unread_s=tuple(sorted(stretch for part in parts for stretch in part.unread_s)),
     )
 
 

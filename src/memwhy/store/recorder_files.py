@@ -9,7 +9,7 @@ from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Jv
 from memwhy.model.roles import Launch, name_roles
 from memwhy.model.series import Shares
 from memwhy.model.sites import Site
-from memwhy.store import layout, records, rows
+from memwhy.store import coverage, layout, records, rows
 from memwhy.store.blocks import BlockReader
 from memwhy.store.gpus import GpuRecords
 from memwhy.store.records import JOB
@@ -39,6 +39,7 @@ class RecorderFiles:
         self._rows: dict[tuple[int, str], list[records.Row]] = defaultdict(list)
         self._share_rows: dict[tuple[int, str], list[records.ShareRow]] = defaultdict(list)
         self._offset_s = 0.0
+        self._presence = coverage.Presence(folder)
         lasting, tails = files_of(folder)
         is_cut = not (folder / layout.LOG).is_file()
         for path in lasting + tails:
@@ -232,10 +233,17 @@ class RecorderFiles:
         job, finish = self._readings(JobTotals, JOB, "job"), self.finish
         last_s = max([offset_s, *job.end_s[-1:], *(process.end_s for process in processes)])
         stopped_ms = finish.stopped_ms if finish else None
+        end_s = self._seconds(finish.time_ms) if finish else float(last_s)
+        unread_s = coverage.unread(job.start_s.tolist(), job.end_s.tolist(), end_s)
+        if not len(job) and end_s - offset_s > coverage.LONGEST_PAUSE_S and "job" in self._columns:
+            unread_s = ((offset_s, end_s),)
+        gaps = self._gaps.union(finish.gaps if finish else ())
+        gaps |= {"readings-stop" if to_s >= end_s else "readings-missing" for _, to_s in unread_s}
+        last_ms = int((last_s - offset_s) * 1000)
         return model.Host(
             name=name,
             boot_id=start.boot_id,
-            end_s=self._seconds(finish.time_ms) if finish else float(last_s),
+            end_s=end_s,
             processes=processes,
             job=job,
             usage=self._readings(HostUsage, JOB, "host"),
@@ -263,6 +271,8 @@ class RecorderFiles:
             brief=self._totalled_brief(),
             marks=tuple((self._seconds(mark.time_ms), mark.name) for mark in self._marks),
             system=start.system,
-            gaps=tuple(sorted(self._gaps.union(finish.gaps if finish else ()))),
+            gaps=tuple(sorted(gaps)),
+            is_live=not finish and self._presence.is_at_work(start, last_ms),
+            unread_s=unread_s,
             stopped_s=None if stopped_ms is None else self._seconds(stopped_ms),
         )

@@ -27,6 +27,7 @@ class Start(Record, tag="start"):
     trace: bool = True
     memwhy: str = ""
     system: dict[str, str] = {}
+    monotonic_s: float | None = None  # time zero, by this boot's CLOCK_MONOTONIC
 
 
 class Process(Record, tag="process"):

@@ -66,8 +66,20 @@ _OF_PROCESSES = {
 }
 _OF_HOSTS = {
     "unfinished": (
-        "The recording has no end: the job is still running, or its recorder was killed",
-        "This report covers what was written; run it again later if the job is still going.",
+        "The recording has no end, as its recorder was killed or could no longer write",
+        "This report covers only what was written. Check the disk's free space, and record again.",
+    ),
+    "live": (
+        "The recording has no end yet, as the job is still running",
+        "This report covers the run up to now; run it again later for more.",
+    ),
+    "readings-stop": (
+        "The readings stop before the job's end, as the disk was full or the recorder stalled",
+        "Check the disk's free space and quota, and record again.",
+    ),
+    "readings-missing": (
+        "Part of the run has no readings, as the disk was full or the recorder stalled",
+        "Check the disk's free space, and whether the job's whole cgroup was frozen.",
     ),
     "damaged": (
         "Part of the recording is damaged or cut off, and was skipped",
@@ -123,7 +135,7 @@ def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
     hosts = defaultdict(list)
     for host in job.hosts.values():
         for gap in host.gaps:
-            hosts[gap].append(host.name)
+            hosts["live" if gap == "unfinished" and host.is_live else gap].append(host.name)
     for gap, names in hosts.items():
         if gap in _OF_HOSTS:
             where = f" (on {', '.join(names[:4])}{', ...' * (len(names) > 4)})" * (

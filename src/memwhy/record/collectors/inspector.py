@@ -56,6 +56,7 @@ class Detail(NamedTuple):
     low: int  # anonymous pages at the low addresses where a JVM puts its heap
     gpu_driver: int  # in mappings of the driver's device files
     gpu_pinned: int  # in anonymous shared mappings, which is how CUDA pins memory
+    lazy_free: int
 
 
 GAUGES = {"heap": Heap._fields, "detail": Detail._fields, "jvm": jvm.Heap._fields}
@@ -85,6 +86,7 @@ def _detail(found: smaps.Smaps) -> Detail:
         low=found.low_anonymous,
         gpu_driver=sum(f.pss_bytes for f in files if f.name.startswith("/dev/nvidia")),
         gpu_pinned=sum(f.pss_bytes for f in files if f.name.startswith("/dev/zero")),
+        lazy_free=found.lazy_free,
     )
 
 

@@ -18,7 +18,7 @@ from memwhy.record.service.retention import BRIEF_MS, Retention
 from memwhy.store import records
 from memwhy.store.writer import Writer
 
-MEMORY_COLUMNS = proc.Memory._fields[:6]
+MEMORY_COLUMNS = (*proc.Memory._fields[:6], "cpu_ms")
 # How long a process that has gone is held, for its parent to say how it ended.
 STATUS_WAIT_S = 1.0
 REMEMBERED_ENDS = 4096
@@ -125,7 +125,7 @@ class Follower:
         name, member.status_name = member.status_name, member.handle.name
         if name and (name != member.status_name or now_ms - member.info.start_ms < BRIEF_MS):
             self.identify(member)
-        values = list(memory[: len(MEMORY_COLUMNS)])
+        values = [*memory[:6], member.handle.cpu_ms()]
         member.write(partial(self._writer.reading, member.key, "memory", now_ms, values))
         self._retention.consider(member, now_ms)
         return True

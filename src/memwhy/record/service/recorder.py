@@ -24,7 +24,7 @@ from memwhy.record.processes.member import Member
 from memwhy.record.processes.tree import Tree
 from memwhy.record.service.follower import MEMORY_COLUMNS, Follower
 from memwhy.record.service.retention import Retention
-from memwhy.store import layout, records
+from memwhy.store import coverage, layout, records
 from memwhy.store.records import JOB
 from memwhy.store.writer import Writer
 
@@ -76,7 +76,8 @@ def _printable(text: str) -> str:
 def _start_record(given: Settings) -> records.Start:
     return records.Start(
         host=_printable(os.uname().nodename),
-        boot_id=proc.text(proc.read("/proc/sys/kernel/random/boot_id") or b"").strip(),
+        boot_id=coverage.boot_id(),
+        monotonic_s=given.started,
         wall_s=given.started_wall,
         command=mask_command([_printable(word) for word in given.command]),
         folder=_printable(proc.read_link("/proc/self/cwd") or ""),
@@ -91,6 +92,7 @@ def _start_record(given: Settings) -> records.Start:
 class Recorder:
     def __init__(self, given: Settings, tree: Tree, limited_by: Cgroup | None) -> None:
         self._given = given
+        coverage.hold(given.folder)
         self._resolver = Resolver(given.folder)
         self._catalog = Catalog(self._write_frame)
         self._writer = writer = Writer(given.folder, _start_record(given), self._catalog.define)
