@@ -3,7 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import functions, memwhy, wait_for_recording
+from support import ROOT, functions, memwhy, wait_for_recording
 from support.synthetic import T, process, recording, site
 
 from memwhy.comparison.side import Side
@@ -102,5 +102,5 @@ def test_compare_and_check_on_real_runs(build, start, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "status"), [("leak", 1), ("levelled-off", 0), ("nowhere", 2)])
-def test_check_follows_the_verdict(request, name, status):
-    assert memwhy("check", request.path.parent / "recordings" / name).returncode == status
+def test_check_follows_the_verdict(name, status):
+    assert memwhy("check", ROOT / "tests" / "recordings" / name).returncode == status
