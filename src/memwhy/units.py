@@ -1,5 +1,6 @@
 """Sizes and times, as people type them and as they like to read them."""
 
+import itertools
 import re
 
 KIB = 1 << 10
@@ -10,6 +11,9 @@ DAY_S = 24 * HOUR_S
 
 _NUMBER = r"(\d+\.?\d*|\.\d+)\s*"
 _TIME_UNITS_S = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": HOUR_S, "d": DAY_S}
+_RATE_UNITS = ((1, "/s"), (60, " a minute"), (HOUR_S, " an hour"), (DAY_S, " a day"))
+# Less than this for each unit of time sounds harmless, whatever it adds up to.
+_LEAST_TELLING_BYTES = 100 * KIB
 
 
 def parse_size(text: str) -> int:
@@ -48,10 +52,23 @@ def format_change(change_bytes: float) -> str:
     return "+" * (change_bytes > 0) + format_size(change_bytes)
 
 
-def format_rate(bytes_per_second: float) -> str:
-    if bytes_per_second < KIB:
-        return f"{format_size(bytes_per_second * HOUR_S)}/h"
-    return f"{format_size(bytes_per_second)}/s"
+def _rate_unit(bytes_per_second: float, run_s: float) -> tuple[int, str]:
+    for (unit_s, words), (next_s, _) in itertools.pairwise(_RATE_UNITS):
+        if run_s < 2 * next_s and not 0 < abs(bytes_per_second) * unit_s < _LEAST_TELLING_BYTES:
+            return unit_s, words
+    return _RATE_UNITS[-1]
+
+
+def format_rate(bytes_per_second: float, run_s: float = 0, of: str = "") -> str:
+    """In a unit that fits the run and the pace: "4.8 MiB/s of heap", "86 MiB of heap a day"."""
+    unit_s, words = _rate_unit(bytes_per_second, run_s)
+    size, what = format_size(bytes_per_second * unit_s), f" of {of}" * bool(of)
+    return f"{size}{words}{what}" if unit_s == 1 else f"{size}{what}{words}"
+
+
+def format_rate_range(low: float, high: float, run_s: float = 0) -> str:
+    unit_s, words = _rate_unit((low + high) / 2, run_s)
+    return f"{format_size(low * unit_s)} to {format_size(high * unit_s)}{words}"
 
 
 def format_time(seconds: float) -> str:

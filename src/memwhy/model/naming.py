@@ -1,8 +1,9 @@
-"""Short names for sets of processes, and for limits."""
+"""How messages name sets of processes, limits and commands."""
 
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from memwhy.model.recording import Process
 from memwhy.model.report import ReportedLimit
@@ -59,3 +60,24 @@ def name_processes(processes: Sequence[Process]) -> str:
     if not 0 < len(names) <= MOST_NAMES:
         return f"{len(set(processes)):,} processes"
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _shell_word(word: str) -> str:
+    if word.isprintable() and "`" not in word:
+        return shlex.quote(word)
+    named = {"\n": r"\n", "\t": r"\t", "'": r"\'", "\\": r"\\"}
+    escaped = (
+        named.get(char, char)
+        if char in named or (char.isprintable() and char != "`")
+        else "".join(f"\\{byte:03o}" for byte in char.encode(errors="surrogateescape"))
+        for char in word
+    )
+    return f"$'{''.join(escaped)}'"
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """A command as one printable line that a shell turns back into these words.
+
+    It holds no backtick, so a message can set it in a pair of them.
+    """
+    return " ".join(map(_shell_word, words))

@@ -4,7 +4,7 @@ import functools
 import os
 import stat
 
-from memwhy.probes.secrets import mask_text
+from memwhy.masking.secrets import mask_text
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LINE_CHARS = 200

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 
-from memwhy.probes.secrets import mask_text
+from memwhy.masking.secrets import mask_text
 
 READ_BYTES = 1 << 18
 MAX_NAME_CHARS = 200
