@@ -9,6 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.utils import canonicalize_name
+
 from memwhy.probes.code import origins
 
 
@@ -23,17 +25,13 @@ class _Installed(NamedTuple):
     top_level: frozenset[str]
 
 
-def normalise(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 @functools.cache
 def _pip_packages(site: str) -> list[_Installed]:
     installed = []
     for distribution in metadata.distributions(path=[site]):
         try:
             fields = distribution.metadata
-            package = Package(normalise(fields["Name"]), fields["Version"] or "")
+            package = Package(canonicalize_name(fields["Name"]), fields["Version"] or "")
             files = "\n" + (distribution.read_text("RECORD") or "")
             top_level = frozenset((distribution.read_text("top_level.txt") or "").split())
         except (OSError, ValueError, TypeError, KeyError):
@@ -77,7 +75,9 @@ def _pip_owner(path: str, site: str) -> Package | None:
     listed = (each for each in installed if f"\n{relative}," in each.files)
     # Debian's and conda's packages may have no RECORD.
     named = (
-        each for each in installed if top in each.top_level or normalise(top) == each.package.name
+        each
+        for each in installed
+        if top in each.top_level or canonicalize_name(top) == each.package.name
     )
     owner = next(listed, None) or next(named, None)
     return owner.package if owner else None

@@ -1,0 +1,75 @@
+"""What is known of each runtime: its looks, heaps, limits, deaths and cures. A new one is a file
+here and a line in `RUNTIMES`. It is pure, and may import the model."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from memwhy.model.recording import Host, Process
+from memwhy.model.sites import Site
+from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Unseen
+from memwhy.runtimes.jvm import Jvm
+from memwhy.runtimes.mpi import Mpi
+from memwhy.runtimes.ray import Ray
+
+__all__ = ["Bound", "Heap", "KnownSegment", "Unseen"]
+
+T = TypeVar("T")
+
+RUNTIMES: tuple[Runtime, ...] = (
+    Jvm(),
+    Mpi(),
+    Ray(),
+)
+
+
+def _first(answers: Iterable[T | None]) -> T | None:
+    return next(filter(None, answers), None)
+
+
+def heaps_of(process: Process) -> list[Heap]:
+    return [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
+
+
+def heap_of(site: Site) -> str | None:
+    """The heap that already counts this traced site's memory."""
+    return _first(runtime.heap_of(site) for runtime in RUNTIMES)
+
+
+def is_start_up(site: Site) -> bool:
+    return any(runtime.is_start_up(site) for runtime in RUNTIMES)
+
+
+def kinds_of(held: Mapping[Site, float]) -> Mapping[str, float]:
+    """The parts of these sites' bytes that have a name of their own in a process's `memory`."""
+    kinds = Counter[str]()
+    for site, size_bytes in held.items():
+        if kind := _first(runtime.kind_of(site) for runtime in RUNTIMES):
+            kinds[kind] += round(size_bytes)
+    return kinds
+
+
+def advice_for(process: Process, sites: Sequence[Site]) -> str | None:
+    """The cause and cure of a leak at these sites, largest first, if a runtime knows them."""
+    return _first(runtime.advice(process, sites) for runtime in RUNTIMES)
+
+
+def warning_for(process: Process) -> str | None:
+    return _first(runtime.warning(process) for runtime in RUNTIMES)
+
+
+def segment(name: str) -> KnownSegment | None:
+    return _first(runtime.segment(name) for runtime in RUNTIMES)
+
+
+def bounds_of(host: Host) -> list[Bound]:
+    return [bound for runtime in RUNTIMES for bound in runtime.bounds(host)]
+
+
+def fatal_bound(process: Process, bounds: Iterable[Bound]) -> Bound | None:
+    over = {each.limit.source: each for each in bounds if each.limit.process in (None, process.id)}
+    return _first(runtime.fatal_bound(process, over) for runtime in RUNTIMES)
+
+
+def unseen_work(command: Sequence[str]) -> Unseen | None:
+    return _first(runtime.unseen(command) for runtime in RUNTIMES)

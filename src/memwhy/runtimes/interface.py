@@ -1,0 +1,119 @@
+"""What a runtime can say about itself. Each answer has a default that says nothing."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from memwhy.model.holders import Holder
+from memwhy.model.recording import Host, Limit, Process
+from memwhy.model.roles import Launch
+from memwhy.model.series import Series
+from memwhy.model.sites import Site
+
+# Evidence of a death must come this close to it: the host is read once a second.
+NEAR_S = 2.5
+# A limit counts as reached at this share of it: the last reading comes a little before the end.
+FULL_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """What could not be seen, and how to see it. Each is a sentence."""
+
+    summary: str
+    advice: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Heap:
+    """Memory that a runtime hands out and collects by itself. It is a column of the ledger.
+
+    Its size says nothing of a leak, as garbage waits for the collector. Only `live` does. With
+    no `live`, `hidden` says why if it could be filling, and is None if it needs no judging.
+    """
+
+    name: str  # such as "java-heap"
+    words: str  # such as "Java heap"
+    resident: Series
+    pages: Literal["anonymous", "shared"] = "anonymous"
+    live: Series | None = None  # its floor is what collections leave
+    hidden: Unseen | None = None
+    limit: str | None = None  # the source of its own limit
+    cure: str = ""
+    is_malloced: bool = False  # a finding's `memory` is then "heap", as for any native blocks
+    sites: Mapping[Site, float] = field(default_factory=dict)  # shares of its growth, if known
+    holders: tuple[Holder, ...] = ()
+
+    @property
+    def memory(self) -> str:
+        return "heap" if self.is_malloced else self.name
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Bound:
+    """A limit that a runtime sets."""
+
+    limit: Limit
+    title: str  # what runs out, such as "the Java heap"
+    setting: str  # what sets it, such as "-Xmx"
+    counted: Series
+    held: Series  # what of that cannot make way
+    heap: str | None = None  # the only heap that counts against it; None if all memory does
+    death: str = ""  # what befalls a process there, such as "ran out of Java heap"
+    cure: str = ""
+
+
+@dataclass(frozen=True)
+class KnownSegment:
+    """Shared memory of a fixed size that a runtime fills."""
+
+    words: str
+    cure: str
+    full_share: float = 1.0  # from here on the runtime makes room in other ways
+
+
+class Runtime:
+    def role(self, launch: Launch, parent: Launch | None) -> str | None:
+        """The name of the process's group, where the runtime knows better than its command."""
+        return None
+
+    def part(self, launch: Launch, children: Sequence[Launch]) -> str | None:
+        """What the process does for the job, to be shown beside its name."""
+        return None
+
+    def heaps(self, process: Process) -> Iterable[Heap]:
+        return ()
+
+    def heap_of(self, site: Site) -> str | None:
+        """The name of the heap whose memory this traced site is."""
+        return None
+
+    def is_start_up(self, site: Site) -> bool:
+        """Whether the site loads or compiles code, or fills a history of a fixed length."""
+        return False
+
+    def kind_of(self, site: Site) -> str | None:
+        """A name for this site's part of the process's `memory`, apart from the heaps."""
+        return None
+
+    def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
+        """The cause and cure of a leak at these sites, largest first."""
+        return None
+
+    def warning(self, process: Process) -> str | None:
+        """A sentence to add to any problem with this process's native memory."""
+        return None
+
+    def segment(self, name: str) -> KnownSegment | None:
+        return None
+
+    def bounds(self, host: Host) -> Iterable[Bound]:
+        return ()
+
+    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+        """Which of the bounds over it, by source, ended a process. A status is no evidence."""
+        return None
+
+    def unseen(self, command: Sequence[str]) -> Unseen | None:
+        """Work that the job's command leaves to processes that are not recorded."""
+        return None
