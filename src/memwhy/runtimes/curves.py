@@ -27,7 +27,7 @@ def taken(left: Series, total_bytes: int) -> Series:
 
 def values_at(series: Series, times_s: Array) -> Array:
     """The last value read by each of these times."""
-    return series.low[(series.start_s.searchsorted(times_s, "right") - 1).clip(0)]
+    return np.take(series.low, series.start_s.searchsorted(times_s, "right") - 1, mode="clip")
 
 
 def at_most(series: Series, most: Series) -> Series:

@@ -25,6 +25,9 @@ class _Installed(NamedTuple):
     top_level: frozenset[str]
 
 
+normalise = canonicalize_name
+
+
 @functools.cache
 def _pip_packages(site: str) -> list[_Installed]:
     installed = []

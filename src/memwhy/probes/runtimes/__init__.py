@@ -10,6 +10,11 @@ from memwhy.probes.smaps import Smaps
 GAUGES: Mapping[str, tuple[str, ...]] = {"jvm": jvm.Heap._fields}
 
 
+def is_own_heap(name: str) -> bool:
+    """Whether a file in shared memory is really one process's heap, as ZGC's is."""
+    return name.startswith("/memfd:java_heap")
+
+
 class Probes:
     """Those of one program in one process. A process that calls exec needs new ones."""
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import msgspec
 
-from memwhy.probes import proc
+from memwhy.probes import jfr_options, proc
 from memwhy.probes.code import origins
 from memwhy.record.launch import spawn
 from memwhy.store import layout, records
@@ -38,6 +38,7 @@ class Batch(msgspec.Struct):
     frames: list[tuple[records.Frame, int]] = []
     python_files: list[str] = []
     interpreters: list[Interpreter] = []
+    old_objects: list[tuple[int, str]] = []  # a process's key, and the file that its JVM left
 
 
 class Resolver:
@@ -67,6 +68,11 @@ class Resolver:
         if self._is_new(interpreter):
             self._batch.interpreters.append(interpreter)
 
+    def ask_about_ended(self, key: int, own_pid: int) -> None:
+        """`own_pid` is the process's id in its own namespace."""
+        paths = jfr_options.files_of(os.path.dirname(self._folder), own_pid)
+        self._batch.old_objects += [(key, path) for path in paths]
+
     def _retry(self) -> None:
         """Once, and without DWARF, which is the likeliest cause of a crash or a kill."""
         failed = self._running
@@ -76,6 +82,7 @@ class Resolver:
             self._batch.frames += failed.frames
             self._batch.python_files += failed.python_files
             self._batch.interpreters += failed.interpreters
+            self._batch.old_objects += failed.old_objects
 
     def _reap(self, now_s: float, options: int) -> None:
         if self._pid is None:
