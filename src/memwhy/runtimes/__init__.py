@@ -58,6 +58,14 @@ def warning_for(process: Process) -> str | None:
     return _first(runtime.warning(process) for runtime in RUNTIMES)
 
 
+def crash_hint(process: Process) -> str | None:
+    return _first(runtime.crash_hint(process) for runtime in RUNTIMES)
+
+
+def packages_of(process: Process) -> dict[str, str]:
+    return dict(pair for runtime in RUNTIMES for pair in runtime.packages(process).items())
+
+
 def segment(name: str) -> KnownSegment | None:
     return _first(runtime.segment(name) for runtime in RUNTIMES)
 

@@ -104,6 +104,14 @@ class Runtime:
         """A sentence to add to any problem with this process's native memory."""
         return None
 
+    def crash_hint(self, process: Process) -> str | None:
+        """A sentence on a possible cause of the signal that ended the process."""
+        return None
+
+    def packages(self, process: Process) -> Mapping[str, str]:
+        """The versions of the runtime's own kind of package, by name."""
+        return {}
+
     def segment(self, name: str) -> KnownSegment | None:
         return None
 

@@ -25,7 +25,8 @@ class _Installed(NamedTuple):
     top_level: frozenset[str]
 
 
-normalise = canonicalize_name
+def normalise(name: str) -> str:
+    return canonicalize_name(name)
 
 
 @functools.cache
