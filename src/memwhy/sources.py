@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from memwhy.errors import MemwhyError
+from memwhy.model.pasted import NO_HINTS, Hints
 from memwhy.model.recording import Recording
 from memwhy.store import layout
 from memwhy.store.reader import read_recording
@@ -36,7 +37,7 @@ def is_text(source: str) -> bool:
     return source == STDIN or (os.path.exists(source) and not os.path.isdir(source))
 
 
-def load(sources: Sequence[str]) -> Recording:
+def load(sources: Sequence[str], hints: Hints = NO_HINTS) -> Recording:
     texts = list(filter(is_text, sources))
     if not texts:
         return read_recording(sources)
@@ -46,7 +47,7 @@ def load(sources: Sequence[str]) -> Recording:
     from memwhy.pasted import MAX_BYTES, read_pasted
 
     names = {source: "the input" if source == STDIN else repr(source) for source in sources}
-    return read_pasted({name: _text(source, MAX_BYTES) for source, name in names.items()})
+    return read_pasted({name: _text(source, MAX_BYTES) for source, name in names.items()}, hints)
 
 
 def _first_look(sources: Sequence[str]) -> Recording:

@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.gpu import Gpu
-from memwhy.model.series import Series, Shares
+from memwhy.model.notes import Note
+from memwhy.model.pasted import Pasted
+from memwhy.model.series import Readings, Series, Shares
 from memwhy.model.sites import Site
 
 UNKNOWN_VERSION = "unknown"
+
+G = TypeVar("G", bound=Readings)
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,12 @@ class Process:
     peaks: tuple[Peak, ...] = ()
     # Bytes and blocks that outlived Python's shutdown; None if it did not shut down in full.
     survivors: Mapping[Site, tuple[int, int]] | None = None
+    gauges: Mapping[str, Readings] = field(default_factory=dict)  # those with no field above
+    notes: tuple[Note[object], ...] = ()
+
+    def gauge(self, name: str, kind: type[G]) -> G:
+        """Empty if it was not recorded."""
+        return kind(**vars(self.gauges[name])) if name in self.gauges else kind()
 
     @cached_property
     def rss(self) -> Series:
@@ -127,6 +138,15 @@ class Brief:
     peak_rss_bytes: int
 
 
+@dataclass(frozen=True)
+class Failure:
+    """An exception that a step of the recorder survived."""
+
+    step: str
+    error: str
+    count: int
+
+
 @dataclass(frozen=True, eq=False)
 class Host:
     name: str
@@ -147,6 +167,8 @@ class Host:
     is_live: bool = False  # it has no end because its recorder is still at work
     # Stretches with no readings, from and to: the disk was full, or the recorder stalled.
     unread_s: tuple[tuple[float, float], ...] = ()
+    notes: tuple[Note[object], ...] = ()
+    failures: tuple[Failure, ...] = ()
 
     @property
     def is_covered(self) -> bool:
@@ -165,6 +187,7 @@ class Recording:
     in_steps: bool = False  # its "times" are step numbers, as in a pasted series
     trace: bool = True
     other_runs: tuple[str, ...] = ()
+    pasted: Pasted = field(default_factory=Pasted)
 
     @cached_property
     def processes(self) -> Mapping[str, Process]:

@@ -73,6 +73,8 @@ def _merged(parts: list[Host]) -> Host:
         marks=max((part.marks for part in parts), key=len),
         brief=tuple(brief for part in parts for brief in part.brief),
         gaps=tuple(sorted({gap for part in parts for gap in part.gaps})),
+        notes=tuple(note for part in parts for note in part.notes),
+        failures=tuple(failure for part in parts for failure in part.failures),
         is_live=bool(unfinished) and all(part.is_live for part in unfinished),
         unread_s=tuple(sorted(stretch for part in parts for stretch in part.unread_s)),
     )

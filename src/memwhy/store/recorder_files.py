@@ -6,8 +6,9 @@ from pathlib import Path
 
 from memwhy.model import recording as model
 from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Jvm, Memory
+from memwhy.model.notes import Note
 from memwhy.model.roles import Launch, name_roles
-from memwhy.model.series import Shares
+from memwhy.model.series import Readings, Shares
 from memwhy.model.sites import Site
 from memwhy.store import coverage, layout, records, rows
 from memwhy.store.blocks import BlockReader
@@ -35,6 +36,8 @@ class RecorderFiles:
         self._environments: dict[str, records.Environment] = {}
         self._brief: list[records.Brief] = []
         self._marks: list[records.Mark] = []
+        self._notes: dict[int, list[records.Note]] = defaultdict(list)
+        self._failures: dict[tuple[str, str], int] = {}
         self._columns: dict[str, list[str]] = {}
         self._rows: dict[tuple[int, str], list[records.Row]] = defaultdict(list)
         self._share_rows: dict[tuple[int, str], list[records.ShareRow]] = defaultdict(list)
@@ -97,6 +100,11 @@ class RecorderFiles:
                 self._brief.append(record)
             case records.Mark():
                 self._marks.append(record)
+            case records.Note():
+                self._notes[record.key].append(record)
+            case records.Failure():
+                self._failures[record.step, record.error] = record.count
+                self._gaps.add("readings-failed")
             case records.Gpu() | records.GpuOpened() | records.GpuOutsider():
                 self._gpus.add(record)
             case _:
@@ -112,6 +120,18 @@ class RecorderFiles:
     def _shares(self, subject: int, gauge: str) -> Shares:
         found = self._share_rows.pop((subject, gauge), [])
         return rows.to_shares(found, self._stacks.site, self._offset_s)
+
+    def _other_gauges(self, key: int) -> dict[str, Readings]:
+        """Those that are left once the gauges with a field of their own have been taken."""
+        names = (name for name in self._columns if not name.startswith(records.ON_GPU))
+        return {n: self._readings(Readings, key, n) for n in names if (key, n) in self._rows}
+
+    def _notes_of(self, key: int) -> tuple[Note[object], ...]:
+        site = self._stacks.site
+        return tuple(
+            Note(note.topic, self._seconds(note.time_ms), note.body, tuple(map(site, note.sites)))
+            for note in self._notes.get(key, ())
+        )
 
     def _peak(self, peak: records.Peak) -> model.Peak:
         sites: Counter[Site] = Counter()
@@ -188,6 +208,8 @@ class RecorderFiles:
             regions=self._shares(key, "regions"),
             peaks=peaks,
             survivors=self._survivors(end),
+            gauges=self._other_gauges(key),
+            notes=self._notes_of(key),
         )
 
     def _infos(self, start: records.Start) -> list[records.Process]:
@@ -274,5 +296,7 @@ class RecorderFiles:
             gaps=tuple(sorted(gaps)),
             is_live=not finish and self._presence.is_at_work(start, last_ms),
             unread_s=unread_s,
+            notes=self._notes_of(JOB),
+            failures=tuple(model.Failure(*kind, count) for kind, count in self._failures.items()),
             stopped_s=None if stopped_ms is None else self._seconds(stopped_ms),
         )

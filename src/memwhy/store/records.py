@@ -5,9 +5,12 @@ what they do not know. Times are milliseconds since the recorder's `Start`, on a
 steps. Process keys, frame ids and site ids are private to one recorder's folder.
 """
 
+from typing import Any
+
 from msgspec import Struct
 
 JOB = 0  # the subject of readings that concern the whole job on this host
+ON_GPU = "on-gpu-"
 
 
 class Record(Struct, tag_field="type", omit_defaults=True, kw_only=True):
@@ -225,7 +228,7 @@ class Gpu(Record, tag="gpu"):
 
     @property
     def process_gauge(self) -> str:
-        return f"on-gpu-{self.id}"
+        return f"{ON_GPU}{self.id}"
 
 
 class GpuOpened(Record, tag="gpu-opened"):
@@ -247,6 +250,25 @@ class GpuOutsider(Record, tag="gpu-outsider"):
 class Mark(Record, tag="mark"):
     time_ms: int
     name: str
+
+
+class Note(Record, tag="note"):
+    """A fact about a process, or about JOB. The topic says what shape its body has: a struct that
+    is declared beside its collector, and kept for good like those here."""
+
+    topic: str
+    key: int
+    time_ms: int
+    body: Any
+    sites: list[int] = []  # the body refers to them by their place in this list
+
+
+class Failure(Record, tag="failure"):
+    """An exception that the recorder survived. The last record of a step and an error counts."""
+
+    step: str
+    error: str
+    count: int
 
 
 class Finish(Record, tag="finish"):
@@ -281,5 +303,7 @@ AnyRecord = (
     | GpuOpened
     | GpuOutsider
     | Mark
+    | Note
+    | Failure
     | Finish
 )

@@ -1,6 +1,6 @@
 """What could not be seen, and what to do about it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
@@ -90,8 +90,9 @@ _OF_HOSTS = {
         "Check the disk's free space and quota on each host.",
     ),
     "readings-failed": (
-        "Some readings failed, and are missing",
-        "Check `ulimit -n` and `ulimit -v`; if they are generous, this is a bug in memwhy.",
+        "{failures} failed and went unrecorded",
+        "Check `ulimit -n` and `ulimit -v`. If they are generous, this is a bug in memwhy: "
+        "record with MEMWHY_DEBUG=1, and report it with the recording's .log file.",
     ),
     "gpu-failed": (
         "Some GPU readings are missing, as the driver failed, hung or lost a GPU",
@@ -130,6 +131,16 @@ def _gaps(job: Job, process: Process) -> list[str]:
     ]
 
 
+def _failures(job: Job) -> str:
+    counts: Counter[str] = Counter()
+    for failure in (failure for host in job.hosts.values() for failure in host.failures):
+        counts[f"{failure.error} in {failure.step}"] += failure.count
+    if not counts:
+        return "Some readings"
+    commonest = ", ".join(kind for kind, _ in counts.most_common(3))
+    return f"{counts.total():,} of the recorder's readings ({commonest})"
+
+
 def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
     yield from unseen_parts(job)
     hosts = defaultdict(list)
@@ -141,7 +152,8 @@ def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
             where = f" (on {', '.join(names[:4])}{', ...' * (len(names) > 4)})" * (
                 len(job.hosts) > 1
             )
-            yield BlindSpot(f"{_OF_HOSTS[gap][0]}{where}.", _OF_HOSTS[gap][1])
+            summary = _OF_HOSTS[gap][0].format(failures=_failures(job))
+            yield BlindSpot(f"{summary}{where}.", _OF_HOSTS[gap][1])
     if job.recording.mode == "watch" and job.processes:
         largest = max(job.processes, key=lambda process: process.peak_rss_bytes)
         yield BlindSpot(

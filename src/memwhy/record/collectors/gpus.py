@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from memwhy.probes import proc
 from memwhy.probes.gpus import drm, gpu
 from memwhy.record.collectors.budget import Rounds
+from memwhy.record.collectors.collector import Collector, Context
 from memwhy.record.helpers.nvml_helper import NvmlHelper
 from memwhy.record.processes.member import Member
-from memwhy.record.processes.tree import Tree
 from memwhy.store import records
 from memwhy.store.records import JOB
-from memwhy.store.writer import Writer
 
 DESCRIPTORS_SHARE, DESCRIPTORS_S = 0.001, 0.5
 ONE_LOOK_WAIT_S = 5
@@ -27,19 +26,14 @@ WITHHELD = -1
 Finder = Callable[[int], Member | None]
 
 
-class Gpus:
-    def __init__(
-        self,
-        writer: Writer,
-        tree: Tree,
-        keep: Callable[[Member], None],
-        to_ms: Callable[[float], int],
-    ) -> None:
-        self._writer = writer
-        self._tree = tree
-        self._members = tree.members
-        self._keep = keep
-        self._to_ms = to_ms
+class Gpus(Collector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._writer = context.writer
+        self._tree = context.tree
+        self._members = context.tree.members
+        self._keep = context.keep
+        self._to_ms = context.to_ms
         self._nvml = NvmlHelper() if gpu.has_nvml() else None
         self._has_nodes = gpu.has_nvidia_nodes()
         self._has_own_pids = proc.read_link("/proc/self/ns/pid") != FIRST_PID_NAMESPACE
@@ -168,7 +162,6 @@ class Gpus:
                 self._write(device, self._to_ms(reading.time_s), self._member_for_nvml)
 
     def advance(self, now_s: float) -> float:
-        """Returns the CPU time that has a budget of its own."""
         self._hear()
         members = self._members.values()
         return (
@@ -184,10 +177,9 @@ class Gpus:
             self._visit(member)
         self._end_round()
 
-    def close(self) -> bool:
-        """Returns whether any readings are missing."""
+    def close(self) -> list[str]:
         if not self._nvml:
-            return False
+            return []
         has_failed = self._nvml.has_failed or self._nvml.is_overdue
         self._nvml.close()
-        return has_failed
+        return ["gpu-failed"] * has_failed

@@ -2,21 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable
 from functools import partial
 
 from memwhy.probes import proc
 from memwhy.probes.tracer import events, table
 from memwhy.probes.tracer.events import Event, Kind
+from memwhy.record.collectors.collector import Collectors, Context
 from memwhy.record.collectors.footprint import Footprint
 from memwhy.record.collectors.inspector import Inspector
-from memwhy.record.processes.catalog import Catalog
 from memwhy.record.processes.image import Image
 from memwhy.record.processes.member import Member, remove_table
-from memwhy.record.processes.tree import Tree
 from memwhy.record.service.retention import BRIEF_MS, Retention
 from memwhy.store import records
-from memwhy.store.writer import Writer
 
 MEMORY_COLUMNS = (*proc.Memory._fields[:6], "cpu_ms")
 # How long a process that has gone is held, for its parent to say how it ended.
@@ -29,24 +26,24 @@ JOIN_WAIT_S = 15
 class Follower:
     def __init__(
         self,
-        tree: Tree,
-        writer: Writer,
-        catalog: Catalog,
+        context: Context,
         inspector: Inspector,
         retention: Retention,
+        collectors: Collectors,
         tables: str | None,
-        to_ms: Callable[[float], int],
     ) -> None:
-        self.tree = tree
+        self.tree = context.tree
         self.footprint = Footprint()
         self.news: list[Event] = []  # from the supervisor, for the next look
-        self._writer = writer
-        self._catalog = catalog
+        self._writer = context.writer
+        self._catalog = context.catalog
+        self._failures = context.failures
         self._inspector = inspector
         self._retention = retention
+        self._collectors = collectors
         self._tables = tables
         self._tables_are_shared = bool(tables and proc.is_on_tmpfs(tables))
-        self._to_ms = to_ms
+        self._to_ms = context.to_ms
         self._gone: dict[int, Member] = {}
         self._ended_pids: dict[int, None] = {}
         self._unseen_refusals: dict[int, Event] = {}
@@ -106,6 +103,8 @@ class Follower:
 
     def identify(self, member: Member) -> None:
         if member.identify():
+            self._failures.log("process %d now runs %s", member.handle.pid, member.info.name)
+            self._collectors.each(lambda collector: collector.note_exec(member))
             self.footprint.forget(member)
             maps = proc.read(f"{member.handle.folder}/maps") if member.image else None
             if member.image and maps and os.fsencode(member.image.table.path) not in maps:
@@ -144,7 +143,9 @@ class Follower:
         if self._inner_pids.get(member.own_pid) is member:
             del self._inner_pids[member.own_pid]
         self._remember_end(member.own_pid)
-        self._retention.end(member, self._to_ms(member.exit_s or time.monotonic()))
+        self._failures.log("process %d ended, status %s", member.handle.pid, member.exit_status)
+        with self._failures.counted("ends"):
+            self._retention.end(member, self._to_ms(member.exit_s or time.monotonic()))
 
     def _remember_end(self, pid: int) -> None:
         self._ended_pids[pid] = None
@@ -229,12 +230,18 @@ class Follower:
             if member.own_pid != member.handle.pid:
                 self._inner_pids[member.own_pid] = member
             self.footprint.welcome(member)
-        self._find_tables()
+            self._failures.log("found process %d, %s", member.handle.pid, member.info.name)
+        with self._failures.counted("tables"):
+            self._find_tables()
         for member in list(self.tree.members.values()):
-            if not self._read(member):
-                self._leave(member)
+            try:
+                if not self._read(member):
+                    self._leave(member)
+            except Exception as error:
+                self._failures.count("status", error)
         for event in news:
-            self._note_event(event)
+            with self._failures.counted("events"):
+                self._note_event(event)
 
     @property
     def has_news_of_ends(self) -> bool:

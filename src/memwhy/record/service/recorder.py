@@ -15,9 +15,11 @@ from memwhy.probes.cgroup import Cgroup
 from memwhy.probes.secrets import mask_command
 from memwhy.record.collectors import inspector
 from memwhy.record.collectors.budget import Budget, Rounds
-from memwhy.record.collectors.gpus import Gpus
+from memwhy.record.collectors.collector import Collectors, Context
+from memwhy.record.collectors.failures import Failures
 from memwhy.record.collectors.host import Host, Usage
 from memwhy.record.collectors.marks import Marks
+from memwhy.record.collectors.registry import COLLECTORS
 from memwhy.record.helpers.resolver import Resolver
 from memwhy.record.processes.catalog import Catalog
 from memwhy.record.processes.member import Member
@@ -64,6 +66,8 @@ class Settings(msgspec.Struct, kw_only=True):
     mode: str = "run"
     job_id: str | None = None
     trace: bool = False
+    holders: bool = True
+    max_size_bytes: int | None = None
     workspace: str | None = None
     tables: str | None = None
     events_fd: int | None = None
@@ -99,32 +103,44 @@ class Recorder:
         self._inspector = inspector.Inspector(
             writer, self._catalog, self._resolver, given.tables, self._now_ms
         )
-        self._retention = Retention(writer, self._inspector, self._welcome)
+        self.failures = Failures(given.folder, writer.fact)
+        self._collectors = Collectors(self.failures)
+        self._retention = Retention(writer, self._inspector, self._collectors, self._welcome)
         self._tree = tree
+        self._host = Host(limited_by)
+        context = Context(
+            writer=writer,
+            tree=tree,
+            catalog=self._catalog,
+            failures=self.failures,
+            folder=given.folder,
+            mode=given.mode,
+            holders=given.holders,
+            now_ms=self._now_ms,
+            to_ms=self._to_ms,
+            keep=self._retention.keep,
+            free_bytes=lambda: self._host.free_bytes,
+        )
         self.follower = Follower(
-            self._tree,
-            writer,
-            self._catalog,
-            self._inspector,
-            self._retention,
-            given.tables,
-            self._to_ms,
+            context, self._inspector, self._retention, self._collectors, given.tables
         )
         self._footprint = self.follower.footprint
-        self._host = Host(limited_by)
-        self._gpus = Gpus(writer, tree, self._retention.keep, self._to_ms)
         self._marks = Marks(os.path.join(given.folder, layout.MARKS))
         self._looks = Budget(LOOK_SHARE)
         self._site_rounds = Rounds(SITES_SHARE, self._visit_sites, self._footprint.measure_segments)
         self._smaps_rounds = Rounds(SMAPS_SHARE, self._visit_smaps, self._end_smaps_round)
         self._due_s = {"flush": 0.0, "host": 0.0, "brief": 1.0}
-        self._has_failed_a_step = self._has_warned = False
+        self._has_warned = False
         self._total_bytes = self._last_end_ms = 0
         self._finish = records.Finish(time_ms=0)
         for gauge, columns in GAUGES.items():
             writer.declare(gauge, columns)
         for limit in self._host.limits(given.limit_bytes):
             writer.fact(limit)
+        self._collectors.start(COLLECTORS, context)
+        self.failures.log(
+            "memwhy %s records into %s, under %s", __version__, given.folder, limited_by
+        )
 
     def _to_ms(self, monotonic_s: float) -> int:
         return int((monotonic_s - self._given.started) * 1000)
@@ -142,14 +158,21 @@ class Recorder:
 
     def _visit_sites(self, member: Member) -> None:
         if member.exit_s is None:
-            self._inspector.read_sites(member)
+            with self.failures.counted("sites"):
+                self._inspector.read_sites(member)
+            self._collectors.each(lambda collector: collector.visit(member))
+
+    def _read_smaps(self, member: Member, read_ahead: bytes | None = None) -> None:
+        if self._inspector.read_smaps(member, read_ahead):
+            self._collectors.each(lambda collector: collector.note_smaps(member))
+            self._retention.update(member)
 
     def _visit_smaps(self, member: Member) -> None:
         if member.exit_s is None and self._now_ms() - member.info.start_ms >= LEAST_SMAPS_AGE_MS:
-            self.follower.identify(member)
-            self._footprint.note_descriptors(member)
-            if self._inspector.read_smaps(member):
-                self._retention.update(member)
+            with self.failures.counted("smaps"):
+                self.follower.identify(member)
+                self._footprint.note_descriptors(member)
+                self._read_smaps(member)
 
     def _end_smaps_round(self) -> None:
         members = self._tree.members.values()
@@ -206,27 +229,26 @@ class Recorder:
         """Every reading, once, whatever it costs. `smaps` are those just read, by pid."""
         for pid, member in self._tree.members.items():
             if smaps and smaps.get(pid):
-                self._inspector.read_smaps(member, smaps[pid])
+                self._read_smaps(member, smaps[pid])
         self.follower.look(None)
         for member in self._tree.members.values():
             self._retention.keep(member)
             if not member.smaps:
-                self._inspector.read_smaps(member)
-                self._retention.update(member)
-            self._inspector.read_jvm(member)
+                self._read_smaps(member)
+            self._visit_sites(member)
         self._end_smaps_round()
         self._read_job()
         self._read_host()
-        self._gpus.look_once()
-        gaps = ["gpu-failed"] * self._gpus.close()
+        self._collectors.each(lambda collector: collector.look_once())
+        gaps = self._collectors.close()
         self._writer.close(records.Finish(time_ms=self._now_ms(), gaps=gaps))
 
     def step(self) -> float:
         """Do what is due, and return how long to sleep. One bad reading must not end the rest."""
         try:
             return self._step()
-        except Exception:
-            self._has_failed_a_step = True
+        except Exception as error:
+            self.failures.count("schedule", error)
             self._writer.flush(self._now_ms())
             return STEADY_LOOK_S
 
@@ -243,7 +265,7 @@ class Recorder:
         apart_s = self._site_rounds.advance(now_s, look_s * LOOKS_PER_SITES, members, count)
         smaps_s = min(FIRST_SMAPS_S + now_s / SMAPS_PER_AGE, STEADY_SMAPS_S)
         apart_s += self._smaps_rounds.advance(now_s, smaps_s, members, count)
-        apart_s += self._gpus.advance(now_s)
+        apart_s += self._collectors.advance(now_s)
         self._read_job()
         if self._is_due("host", now_s, HOST_S):
             self._read_host()
@@ -273,23 +295,25 @@ class Recorder:
         is_known = self._now_ms() - self._last_end_ms < END_LAG_MS and self._last_end_ms
         finish.time_ms = self._last_end_ms if is_known else self._now_ms()
         for member in self._tree.members.values():
-            self._retention.keep(member)
-            self._inspector.note_peak(member)
-            self._retention.update(member)
+            with self.failures.counted("ends"):
+                self._retention.keep(member)
+                self._inspector.note_peak(member)
+                self._retention.update(member)
             if self._given.mode == "run":
                 finish.left_running.append(member.key)
         self._retention.write_brief()
+        finish.gaps += self._collectors.close()
+        self.failures.write_totals()
         for gap, is_open in (
             ("no-workspace", self._given.trace and not self._given.tables),
             ("few-descriptors", self._tree.has_lacked_descriptors),
-            ("readings-failed", self._has_failed_a_step),
-            ("gpu-failed", self._gpus.close()),
             ("write-failed", self._writer.error),
             ("symbols-failed", self._resolver.has_failed),
         ):
             if is_open:
                 finish.gaps.append(gap)
         self._writer.close(finish)
+        self.failures.log("finished: %s; first failed write: %s", finish, self._writer.error)
         self._resolver.finish(self._host.free_bytes)
         return self._writer.error is None
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from memwhy.record.collectors.collector import Collectors
 from memwhy.record.collectors.inspector import Inspector
 from memwhy.record.processes.member import Member
 from memwhy.store import records
@@ -47,9 +48,16 @@ def _is_rank(member: Member) -> bool:
 
 
 class Retention:
-    def __init__(self, writer: Writer, inspector: Inspector, on_keep: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        inspector: Inspector,
+        collectors: Collectors,
+        on_keep: Callable[[], None],
+    ) -> None:
         self._writer = writer
         self._inspector = inspector
+        self._collectors = collectors
         self._on_keep = on_keep
         self._brief_counts: Counter[str] = Counter()
         self._brief_peaks: Counter[str] = Counter()
@@ -113,6 +121,7 @@ class Retention:
     def end(self, member: Member, end_ms: int) -> None:
         if member.info.is_root or (not member.is_kept and self._deserves_exception(member)):
             self.keep(member)
+        self._collectors.each(lambda collector: collector.note_end(member))
         if member.is_kept:
             self._largest_bytes = max(self._largest_bytes, member.peak_rss_bytes)
             self.update(member)

@@ -1,0 +1,28 @@
+"""Facts whose shape belongs to the collector that wrote them, and not to the store."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+
+from memwhy.model.sites import Site
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Note(Generic[T]):
+    topic: str
+    time_s: float
+    body: T
+    sites: tuple[Site, ...] = ()
+
+
+def notes_on(notes: Iterable[Note[object]], topic: str, kind: type[T]) -> Iterator[Note[T]]:
+    """Oldest first. One that does not fit `kind` is from a later release, and is skipped."""
+    for note in notes:
+        if note.topic == topic:
+            with suppress(msgspec.ValidationError):
+                yield Note(topic, note.time_s, msgspec.convert(note.body, kind), note.sites)

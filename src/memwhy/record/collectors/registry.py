@@ -1,0 +1,6 @@
+"""The collectors that every recorder runs, in this order. A new one is one line here."""
+
+from memwhy.record.collectors.collector import Collector
+from memwhy.record.collectors.gpus import Gpus
+
+COLLECTORS: tuple[type[Collector], ...] = (Gpus,)
