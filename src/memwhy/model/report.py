@@ -108,6 +108,8 @@ class ReportedLimit:
     value: int
     peak: int | None
     explanation: str | None
+    title: str | None = None  # what runs out, for a runtime's own limit
+    setting: str | None = None  # and what sets it
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from memwhy.diagnose.findings import (
     file_cache,
     levelled_off,
     out_of_memory,
+    pasted_death,
     short_run,
     spike,
     unshared_window,
@@ -158,7 +159,7 @@ def diagnose(recording: Recording) -> Report:
 
 def diagnose_job(job: Job) -> Report:
     recording = job.recording
-    findings, peak_bytes = _findings(job), _peak_bytes(job)
+    findings, peak_bytes = [*pasted_death.find(job), *_findings(job)], _peak_bytes(job)
     verdict, summary = _verdict(job, findings, peak_bytes)
     hosts = recording.hosts
     processes = {process.id: inventory.process_of(process) for process in job.processes}
