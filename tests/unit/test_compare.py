@@ -1,9 +1,8 @@
 import json
-from functools import partial
 
 import numpy as np
 import pytest
-from support import ROOT, functions, memwhy, wait_for_recording
+from support import ROOT, functions, memwhy
 from support.synthetic import T, process, recording, site
 
 from memwhy.comparison.side import Side
@@ -63,23 +62,10 @@ def test_sites_match_though_lines_and_addresses_move():
     assert (change.caller.line, change.bytes) == (26, 60 * MIB)
 
 
-def has_held(least_bytes, recording):
-    """For the last second and a half."""
-    since_s = recording.duration_s - 1.5
-    return since_s > 0 and any(
-        p.rss.at(since_s) > least_bytes for p in recording.processes.values()
-    )
-
-
 def test_compare_and_check_on_real_runs(build, start, tmp_path):
     flags = {"old": [], "again": [], "new": ["-DUNUSED_HANDLE"]}
     for name in flags:
-        server = build("server.cc", *flags[name])
-        supervisor = start(server, flags=["-o", name])
-        least_bytes = 40 * MIB + 200e6 * bool(flags[name])
-        wait_for_recording(tmp_path / name, partial(has_held, least_bytes))
-        supervisor.terminate()
-        supervisor.communicate()
+        start(build("server.cc", *flags[name]), flags=["-o", name, "--for", "4s"]).communicate()
 
     def run(*arguments):
         return memwhy(*arguments, cwd=tmp_path)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from memwhy.comparison import standing
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
 from memwhy.model.comparison import Comparison
@@ -32,10 +33,16 @@ def _regression(comparison: Comparison) -> Reason:
     return Reason("regression", comparison.summary, comparison.sites)
 
 
+def _undecided(word: str, text: str, way_out: str) -> Gate:
+    return Gate(UNDECIDED, (Reason(word, text), Reason("next", way_out)))
+
+
 def check(side: Side, max_peak_bytes: int | None, baseline: Side | None) -> Gate:
+    """What was seen can fail a run however it ended. Only a whole run can pass."""
     report = side.report
     failures = [_problem(each) for each in report.findings if each.severity == "problem"]
     passes = [Reason(report.verdict, report.summary)]
+    comparison = compare(baseline, side) if baseline else None
     if max_peak_bytes and report.peak_bytes:
         is_over = report.peak_bytes > max_peak_bytes
         text = (
@@ -43,16 +50,23 @@ def check(side: Side, max_peak_bytes: int | None, baseline: Side | None) -> Gate
             f"the limit of {format_size(max_peak_bytes)}."
         )
         (failures if is_over else passes).append(Reason("peak", text, report.peak_sites * is_over))
-    if baseline:
-        comparison = compare(baseline, side)
-        if comparison.verdict == "regression":
-            failures.append(_regression(comparison))
-        passes.append(Reason(comparison.verdict, comparison.summary))
+    if comparison and comparison.verdict == "regression":
+        failures.append(_regression(comparison))
     if failures:
         return Gate(FAILED, tuple(failures))
+    if why := standing.doubt(side):
+        return _undecided("run", f"{why} Its figures may be too low.", standing.way_out(side))
+    if comparison and comparison.verdict == "inconclusive":
+        way_out = "Compare two whole runs of the same job."
+        return _undecided("baseline", comparison.summary, way_out)
     if max_peak_bytes and not report.peak_bytes:
-        return Gate(UNDECIDED, (Reason("peak", "There is no peak to hold to --max-peak."),))
+        way_out = "Give a recording, or text with the job's sizes."
+        return _undecided("peak", "There is no peak to hold to --max-peak.", way_out)
     if report.verdict == "inconclusive" and not (max_peak_bytes or baseline):
-        way_out = Reason("next", "Record for longer, or give --max-peak or --baseline.")
-        return Gate(UNDECIDED, (*passes, way_out))
+        way_out = "Record for longer, or give --max-peak or --baseline."
+        return _undecided(report.verdict, report.summary, way_out)
+    if comparison:
+        passes.append(Reason(comparison.verdict, comparison.summary))
+    if report.ending.how == "running":
+        passes.append(Reason("so far", "The job was still running at the last reading."))
     return Gate(PASSED, tuple(passes))

@@ -9,6 +9,7 @@ from memwhy.comparison.hosts import host_change, host_kinds
 from memwhy.comparison.problems import problems_only_in
 from memwhy.comparison.side import Side
 from memwhy.comparison.sites import site_changes
+from memwhy.comparison.standing import doubt_beside
 from memwhy.model.comparison import Comparison, ComparisonVerdict, HostChange
 from memwhy.units import format_change, format_size
 
@@ -75,6 +76,21 @@ def _by_host(host: HostChange, memory: dict[str, int]) -> Answer:
     return "regression" if after > before else "improvement", summary
 
 
+def _unfounded(before: Side, after: Side, verdict: str, has_gone: bool) -> str | None:
+    """Why the verdict does not follow. What a failed run took, it took: that much is sure."""
+    sides = {"first": (before, after), "second": (after, before)}
+    if verdict == "regression":
+        del sides["second"]
+    elif verdict == "improvement" and after.report.ending.how == "out-of-memory":
+        return "The second run ran out of memory, so what it needs is not known."
+    elif verdict == "improvement" and has_gone:
+        del sides["first"]
+    for which, pair in reversed(sides.items()):
+        if why := doubt_beside(*pair):
+            return f"The {which} run's figures do not count. {why}"
+    return None
+
+
 def compare(before: Side, after: Side) -> Comparison:
     pairs, host = pairs_of(before, after), host_change(before.recording, after.recording)
     if before.roles and after.roles:
@@ -94,9 +110,13 @@ def compare(before: Side, after: Side) -> Comparison:
     elif gone and verdict != "regression":
         verdict, summary = "improvement", f"This problem has gone: {gone[0].summary}"
     sites = site_changes(pairs, verdict == "improvement")
+    if why := _unfounded(before, after, verdict, bool(gone)):
+        verdict, summary, sites, new, gone = "inconclusive", why, (), (), ()
+    elif verdict == "regression" and (why := doubt_beside(after, before)):
+        summary += f" {why}"
     changes = other_changes(before.recording, after.recording, sites)
     has_packages = all(side.recording.hosts[0].environments for side in (before, after))
-    if verdict == "inconclusive" and has_packages and not pairs:
+    if verdict == "inconclusive" and has_packages and not (pairs or why):
         differ = f"{len(changes):,} of them differ" if changes else "they are the same"
         summary = f"With no figures of memory, only the packages were compared: {differ}."
     return Comparison(

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-How = Literal["success", "stopped", "failed", "out-of-memory", "running", "unknown"]
+How = Literal["success", "stopped", "interrupted", "failed", "out-of-memory", "running", "unknown"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
-    """`stopped` is by --for. `summary` is None when there is nothing to tell, as for a success."""
+    """`stopped` is by --for, and `interrupted` by anyone else's request, such as Ctrl-C. The code
+    or the signal is that of the process that `summary` names, which is None if all went well."""
 
     how: How
     exit_code: int | None = None

@@ -1,0 +1,44 @@
+"""`compare` and `check` on real runs that did not do their work."""
+
+import json
+import os
+import signal
+
+from support import memwhy, recorder_of, wait_for_recording
+
+
+def test_a_job_that_dies_of_an_import_error_is_no_improvement(record, script, tmp_path):
+    record(*script("held = b'x' * (80 << 20)"), flags=["-o", "whole"])
+    record(*script("import nowhere\nheld = b'x' * (80 << 20)"), flags=["-o", "broken"])
+    (tmp_path / "freeze.txt").write_text("numpy==1.26.4\nscipy==1.11.4\npandas==2.1.4\n")
+    done = memwhy("compare", "--json", "whole", "broken", cwd=tmp_path)
+    comparison = json.loads(done.stdout)
+    assert comparison["verdict"] == "inconclusive"
+    assert "exited with status 1" in comparison["summary"]
+    for arguments, status in [
+        ("broken --baseline whole", 2),
+        ("broken --max-peak 1G", 2),
+        ("broken --max-peak 1M", 1),
+        ("whole --baseline freeze.txt", 2),
+        ("whole --max-peak 1G", 0),
+    ]:
+        assert memwhy("check", *arguments.split(), cwd=tmp_path).returncode == status, arguments
+
+
+def test_a_crash_while_for_stops_the_job(record, script):
+    job = """
+        import ctypes, signal
+        signal.signal(signal.SIGTERM, lambda *_: ctypes.string_at(0))
+        signal.pause()
+    """
+    run = record(*script(job), flags=["--for", "3s"])
+    assert (run.report["ending"]["how"], run.report["ending"]["signal"]) == ("failed", 11)
+    assert memwhy("check", run.folder, "--max-peak", "1G").returncode == 2
+
+
+def test_a_recorder_that_was_killed_early(start, finish, script, tmp_path):
+    supervisor = start(*script("input()\nheld = b'x' * (80 << 20)"))
+    wait_for_recording(tmp_path / "recording", lambda found: found.processes)
+    os.kill(recorder_of(supervisor), signal.SIGKILL)
+    done = memwhy("check", finish(supervisor, "\n").folder, "--max-peak", "50M")
+    assert (done.returncode, "before the job did" in " ".join(done.stdout.split())) == (2, True)
