@@ -9,13 +9,13 @@ from importlib import metadata
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from memwhy.bisect import conda
 from memwhy.bisect.copies import Copy, files_of
 from memwhy.bisect.environments import Environment
 from memwhy.bisect.indexes import final
 from memwhy.model.comparison import Change
-from memwhy.probes.code.packages import normalise
 
 PYTHON = "python"
 
@@ -32,14 +32,14 @@ class Piece:
 def _needs(package: metadata.Distribution, environment: Environment) -> dict[str, SpecifierSet]:
     numbers = list(map(str, environment.version))
     facts = {"python_version": ".".join(numbers[:2]), "python_full_version": ".".join(numbers)}
-    needs = {}
+    needs: dict[str, SpecifierSet] = {}
     for text in package.requires or ():
         try:
             need = Requirement(text)
         except InvalidRequirement:
             continue
         if not need.marker or need.marker.evaluate(facts | {"extra": ""}):
-            needs[normalise(need.name)] = need.specifier
+            needs[canonicalize_name(need.name)] = need.specifier
     return needs
 
 

@@ -10,9 +10,10 @@ from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from memwhy.bisect.tools import Failed, output_of
 from memwhy.errors import MemwhyError
-from memwhy.probes.code.packages import normalise
 
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 _QUESTION = "import json, sys; print(json.dumps([sys.executable, sys.version_info[:3], sys.path]))"
@@ -79,7 +80,7 @@ class Environment:
             if folder.name not in condas
         ]
         return {
-            normalise(each.name): each
+            canonicalize_name(each.name): each
             for each in found
             if (each.read_text("METADATA") or each.read_text("PKG-INFO")) and each.name
         }

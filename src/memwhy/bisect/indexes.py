@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from memwhy.bisect.environments import Environment
 from memwhy.errors import MemwhyError
-from memwhy.probes.secrets import mask_text
+from memwhy.masking.secrets import mask_text
 
 PYPI = "https://pypi.org/simple"
 

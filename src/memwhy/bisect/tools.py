@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from memwhy.masking.secrets import mask_text
 from memwhy.probes import proc
-from memwhy.probes.secrets import mask_text
 
 TAIL_BYTES, TAIL_LINES, TAIL_CHARS = 1 << 14, 3, 400
 OWNER = "MEMWHY_BISECT"

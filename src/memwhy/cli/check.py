@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from memwhy.cli import output
+from memwhy.cli import hints, output
 from memwhy.cli.arguments import size
 
 EXAMPLE = "example:\n  memwhy check recording --max-peak 2G --baseline last-release"
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a recording, or pasted text (- for stdin)")
     add("--max-peak", metavar="SIZE", type=size, help="fail if the job's peak is above this")
     add("--baseline", metavar="SOURCE", help="fail on a regression from this")
+    hints.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -25,8 +26,9 @@ def execute(arguments: argparse.Namespace) -> int:
     from memwhy.sources import load
 
     with busy("Checking"):
-        side = Side(load([arguments.source]))
-        baseline = None if arguments.baseline is None else Side(load([arguments.baseline]))
+        given = hints.given(arguments)
+        side = Side(load([arguments.source], given))
+        baseline = None if arguments.baseline is None else Side(load([arguments.baseline], given))
         gate = check(side, arguments.max_peak, baseline)
     try:
         print_sections(gate_sections(gate), sys.stdout)

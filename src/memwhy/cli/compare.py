@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from memwhy.cli import output
+from memwhy.cli import hints, output
 
 EXAMPLE = "example:\n  memwhy compare recording-1.7 recording-1.9"
 
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("after", metavar="AFTER", help="the same, after the change")
     output.add_formats(parser)
+    hints.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -27,7 +28,8 @@ def execute(arguments: argparse.Namespace) -> int:
     from memwhy.sources import load
 
     with busy("Comparing"):
-        before, after = Side(load([arguments.before])), Side(load([arguments.after]))
+        sources = arguments.before, arguments.after
+        before, after = (Side(load([source], hints.given(arguments))) for source in sources)
         comparison = compare(before, after)
         if arguments.html is not None:
             from memwhy.render.page import comparison_page

@@ -2,12 +2,14 @@
 
 import posixpath
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from packaging.utils import canonicalize_name
+
 from memwhy.comparison.groups import library_name
 from memwhy.model.comparison import Change, SiteChange
+from memwhy.model.naming import shell_line
 from memwhy.model.recording import UNKNOWN_VERSION, Recording
 from memwhy.model.sites import CUDA_LIBRARY
 
@@ -28,15 +30,11 @@ def _library_kind(path: str) -> str | None:
     return "library" if ".so" in path and not _PYTHONS_OWN.search(path) else None
 
 
-def _normalised(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 def _each_fact(recording: Recording) -> Iterator[tuple[str, str, str]]:
     for host in recording.hosts:
         for environment in host.environments:
             both = {**environment.conda, **environment.pip}
-            named = {_normalised(name): v for name, v in both.items()}
+            named = {canonicalize_name(name): v for name, v in both.items()}
             yield from (("package", name, version) for name, version in named.items())
         yield from (("system", name, value) for name, value in host.system.items())
         for path in {path for process in host.processes for path in process.libraries}:
@@ -48,7 +46,7 @@ def _each_fact(recording: Recording) -> Iterator[tuple[str, str, str]]:
             settings = process.settings.items()
             yield from (("setting", k, v) for k, v in settings if k not in _PASSING_SETTINGS)
     if recording.command:
-        yield "command", "command", shlex.join(recording.command)
+        yield "command", "command", shell_line(recording.command)
 
 
 def _facts(recording: Recording) -> Facts:
@@ -82,8 +80,8 @@ def other_changes(
     kinds = _known_kinds(before, old) & _known_kinds(after, new)
     hosts = (*before.hosts, *after.hosts)
     # Names are matched as pip matches them. conda's own keep their spelling.
-    spellings = {
-        ("package", _normalised(name)): name
+    spellings: Facts = {
+        ("package", canonicalize_name(name)): name
         for each in (environment for host in hosts for environment in host.environments)
         for name in each.conda
     }
