@@ -8,16 +8,20 @@ EXAMPLE = "example:\n  memwhy run -o recording -- mpiexec -n 4 python job.py"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = (
-        "memwhy run [-o DIR] [--for TIME] [--limit SIZE] [--job-id ID]\n"
-        "                  [--no-trace] -- COMMAND"
-    )
+    parser.usage = "memwhy run [OPTION...] -- COMMAND"
     add = parser.add_argument
     add("-o", "--output", metavar="DIR", help="where to record (default: memwhy-NAME-TIMESTAMP)")
     add("--for", dest="for_s", metavar="TIME", type=duration, help="end the job after this long")
     add("--limit", metavar="SIZE", type=size, help="a memory limit that memwhy cannot see")
     add("--job-id", metavar="ID", help="recorders with the same id and DIR share one run")
     add("--no-trace", action="store_true", help="load nothing into the job, and get no stacks")
+    add("--no-holders", action="store_true", help="never read the job's memory, and get no holders")
+    add("--max-size", metavar="SIZE", type=size, help="the most that the run may take on disk")
+    add(
+        "--jfr",
+        action="store_true",
+        help="have JVMs name a Java leak's line and field; each pauses as it exits",
+    )
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job and its arguments")
 
 
@@ -35,4 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
         limit_bytes=arguments.limit,
         job_id=arguments.job_id,
         trace=not arguments.no_trace,
+        holders=not arguments.no_holders,
+        jfr=arguments.jfr,
+        max_size_bytes=arguments.max_size,
     )

@@ -16,6 +16,7 @@ TAIL_PREFIX = "tail-"
 MARKS = "marks"
 # Empty files by which the wrappers of one job agree on their run, and on who reports it.
 PARTS, DONE, REPORTED, EXPLAINED = "parts", "done", "reported", "explained"
+GITIGNORE = ".gitignore"
 OWNER_ONLY = 0o700
 # A launcher may use an id again. A run that ended this long ago is another job's.
 LATE_START_S = 600
@@ -54,7 +55,18 @@ def claim(folder: str, name: str) -> bool:
 
 def recorder_folders(run: str) -> list[str]:
     paths = [os.path.join(run, name) for name in os.listdir(run) if name != PARTS]
-    return list(filter(os.path.isdir, paths))
+    return [path for path in paths if os.path.exists(os.path.join(path, LOG))]
+
+
+def make_folder(path: str) -> bool:
+    """Returns whether it is new. Only then is it ours, and told to keep itself out of git."""
+    try:
+        os.makedirs(path, OWNER_ONLY)
+    except FileExistsError:
+        return False
+    with open(os.path.join(path, GITIGNORE), "w") as file:
+        file.write("# Made by memwhy. A recording may hold paths and lines of code.\n*\n")
+    return True
 
 
 def _ended_over(run: str, age_s: float) -> bool:
@@ -70,7 +82,7 @@ def _join_run(recording: str, job_id: str, part: str, late_start_s: float) -> st
     number = 1
     while True:
         run = os.path.join(recording, f"job-{_job_name(job_id)}" + f"+{number}" * (number > 1))
-        os.makedirs(run, OWNER_ONLY, exist_ok=True)
+        make_folder(run)
         os.makedirs(parts := os.path.join(run, PARTS), OWNER_ONLY, exist_ok=True)
         if not _ended_over(run, late_start_s) and claim(parts, _job_name(part)):
             return run
@@ -80,10 +92,13 @@ def _join_run(recording: str, job_id: str, part: str, late_start_s: float) -> st
 def _create_run(recording: str, job_id: str | None) -> str:
     if job_id is not None:
         run = os.path.join(recording, f"job-{_job_name(job_id)}")
-        os.makedirs(run, OWNER_ONLY, exist_ok=True)
+        make_folder(run)
         return run
     numbers = [re.fullmatch(r"run-([0-9]+)", name) for name in os.listdir(recording)]
-    return _create_next(recording, "run-", max((int(n[1]) for n in numbers if n), default=0) + 1)
+    number = max((int(n[1]) for n in numbers if n), default=0) + 1
+    while not make_folder(run := os.path.join(recording, f"run-{number}")):
+        number += 1
+    return run
 
 
 def _create_next(parent: str, prefix: str, number: int) -> str:
@@ -99,7 +114,7 @@ def _create_next(parent: str, prefix: str, number: int) -> str:
 
 
 def _refusal(recording: str, error: OSError) -> MemwhyError:
-    cause = "It is a file" if isinstance(error, FileExistsError) else error.strerror
+    cause = "It is a file" if os.path.isfile(recording) else error.strerror
     return MemwhyError(
         f"cannot record into {recording!r}: {cause}. Give -o a folder that you can write to.",
         CANNOT_RECORD,
@@ -111,7 +126,7 @@ def create_run(
 ) -> str:
     """Make or find the folder of this job's run, and return its absolute path."""
     try:
-        os.makedirs(recording, OWNER_ONLY, exist_ok=True)
+        make_folder(recording)
         if job_id is None or part is None:
             return _create_run(os.path.abspath(recording), job_id)
         late_start_s = 0 if ends_together else LATE_START_S
@@ -140,8 +155,12 @@ def remove_unused(folder: str, with_recording: bool) -> None:
     try:
         for name in (LOG, MARKS):
             os.unlink(os.path.join(folder, name))
-        for _ in range(3 if with_recording else 2):
-            os.rmdir(folder)
+        os.rmdir(folder)
+        for _ in range(2 if with_recording else 1):
             folder = os.path.dirname(folder)
+            if os.listdir(folder) != [GITIGNORE]:
+                return
+            os.unlink(os.path.join(folder, GITIGNORE))
+            os.rmdir(folder)
     except OSError:
         pass

@@ -189,6 +189,38 @@ def test_for_does_not_hide_an_earlier_failure(record):
     assert record("sh", "-c", "exit 9", flags=["--for", "1h"]).status == 9
 
 
+@pytest.mark.parametrize(
+    ("handler", "status"),
+    [("kill -SEGV $$", -signal.SIGSEGV), ("kill -KILL $$", -9), ("exit 7", 7), ("exit 143", 0)],
+)
+def test_for_excuses_only_the_signal_that_it_sent(record, handler, status):
+    job = f"ulimit -c 0; trap '{handler}' TERM; sleep 300 & wait"
+    run = record("sh", "-c", job, flags=["--for", "1s"])
+    assert run.status == status
+    assert (run.report["ending"]["how"] == "stopped") == (status == 0)
+
+
+def test_for_does_not_excuse_a_server_that_crashes_behind_a_shell(record):
+    server = "trap 'kill -SEGV $$' TERM; sleep 300 & while :; do wait; done"
+    run = record("sh", "-c", 'ulimit -c 0; sh -c "$0"; :', server, flags=["--for", "1s"])
+    assert (run.status, run.report["ending"]["how"]) == (-signal.SIGSEGV, "failed")
+
+
+@pytest.mark.parametrize("own_files", [[], ["recording/notes.txt"]])
+def test_a_recording_stays_out_of_git_and_the_users_files_do_not(record, tmp_path, own_files):
+    def git(*words):
+        return subprocess.check_output(["git", "-C", tmp_path, *words], text=True)
+
+    git("init", "-q")
+    for name in own_files:
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("mine")
+    record("true")
+    git("add", "-A")
+    assert git("ls-files").split() == own_files
+    assert (tmp_path / "recording/.gitignore").exists() == (not own_files)
+
+
 def test_the_job_outlives_its_recorder(start, finish, tmp_path):
     supervisor = start("sh", "-c", "read line; echo $line; exit 5")
     wait_for_recording(tmp_path / "recording", lambda recording: recording.processes)

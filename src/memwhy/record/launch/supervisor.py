@@ -16,13 +16,13 @@ from memwhy.record.launch.environment import job_environment
 from memwhy.record.launch.link import OTHERS, WRITTEN, Link, say
 from memwhy.record.launch.rendezvous import find_seat
 from memwhy.record.launch.signal_filter import SignalFilter
+from memwhy.statuses import CRASHES, KILL_AFTER_S, is_excused, signal_of
 from memwhy.store import layout
 
 PR_SET_CHILD_SUBREAPER = 36
 SI_KERNEL = 0x80
-# After --for's SIGTERM: when the job's other processes get one too, and when all are killed.
+# After --for's SIGTERM: when the job's other processes get one too.
 TERMINATE_ALL_AFTER_S = 10
-KILL_AFTER_S = 30
 LEFTOVERS_WAIT_S = 2
 STRAY_CHECK_S = 2
 # A recorder on a stalled file system must not hold back the job's status for ever.
@@ -46,7 +46,8 @@ class _Supervisor:
     def __init__(self, job: int, link: Link) -> None:
         self.job = job
         self.status: int | None = None
-        self.was_stopped = False
+        self.was_stopped = self.was_killed = False
+        self.crash: int | None = None  # the status of an orphan that crashed after the stop
         self._link = link
         self._stop_with_job = self._is_job_stopped = False
         self._signal_filter = SignalFilter()
@@ -74,6 +75,8 @@ class _Supervisor:
             word = "reaped"
             if pid == self.job and self.status is None:
                 self.status, word = status, "ended"
+            elif self.was_stopped and signal_of(status) in CRASHES:
+                self.crash = status
             # A child's peak starts from that of the process that forked it.
             is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             peak_bytes = is_own * usage.ru_maxrss << 10
@@ -156,6 +159,7 @@ class _Supervisor:
         self._signal_all(signal.SIGTERM)
         if not self._wait_until(stopped + KILL_AFTER_S):
             say(f"the job ignored SIGTERM for {KILL_AFTER_S} s, so --for is killing it.")
+            self.was_killed = True
             self._signal_all(signal.SIGKILL)
             self._wait_until(None)
 
@@ -177,9 +181,17 @@ class _Supervisor:
             self._link.listen()
             self._reap()
 
-    def finish(self, run: str, parts: int | None, lasted_s: float, reports: bool) -> None:
+    def outcome(self, command: list[str]) -> int:
+        status = self.status or 0
+        if self.was_stopped and is_excused(status, command, self.was_killed):
+            return self.crash or 0
+        return status
+
+    def finish(
+        self, run: str, parts: int | None, lasted_s: float, reports: bool, status: int
+    ) -> None:
         """`parts` is None for a job with one wrapper, and 0 if their number is not known."""
-        link, has_failed = self._link, bool(self.status) and not self.was_stopped
+        link, has_failed = self._link, bool(status)
         link.tell("finish")
         self._signal_filter.dismiss()
         # A signal that arrived as the job ended was meant for the job.
@@ -225,6 +237,9 @@ def run(
     limit_bytes: int | None = None,
     job_id: str | None = None,
     trace: bool = True,
+    holders: bool = True,
+    jfr: bool = False,
+    max_size_bytes: int | None = None,
     reports: bool = True,
 ) -> int:
     blocked = set(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)))
@@ -241,6 +256,11 @@ def run(
     tables = seat.workspace if trace else None
     try:
         environment = job_environment(command, os.path.join(seat.folder, layout.MARKS), tables)
+        if jfr:
+            from memwhy.probes.jfr_options import with_jfr
+
+            texts = with_jfr({os.fsdecode(k): os.fsdecode(v) for k, v in environment.items()}, run)
+            environment = {os.fsencode(k): os.fsencode(v) for k, v in texts.items()}
         _adopt_orphans()
         started = time.monotonic()
         job = spawn.start_job(command, environment, blocked)
@@ -257,6 +277,8 @@ def run(
         "workspace": seat.workspace,
         "tables": tables,
         "trace": trace,
+        "holders": holders,
+        "max_size_bytes": max_size_bytes,
         "command": _shortened(command),
         "job_id": job_id,
         "limit_bytes": limit_bytes,
@@ -272,14 +294,15 @@ def run(
     except Exception as error:
         say(f"cannot start the recorder: {error}. The job runs on without it.")
     supervisor.wait_for_job(None if for_s is None else started + for_s)
+    status = supervisor.outcome(command)
     try:
-        supervisor.finish(shown_run, parts, time.monotonic() - started, reports)
+        supervisor.finish(shown_run, parts, time.monotonic() - started, reports, status)
     except Exception as error:
         say(f"cannot make the report: {error}. Try `memwhy report {recording}`.")
     link.dismiss_fallback_reporter()
     if seat.workspace and seat.line is None and link.answer is not None:
         workspace.remove(seat.workspace)
-    return 0 if supervisor.was_stopped else _exit_like(supervisor.status or 0)
+    return _exit_like(status)
 
 
 def _shortened(command: list[str]) -> list[str]:
