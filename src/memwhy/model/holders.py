@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from memwhy.model.series import Column, Readings
+
 State = Literal["kept", "lost", "cycle", "unsure"]
 
 
@@ -26,28 +28,8 @@ class Holder:
     processes: tuple[str, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Held:
-    """One holder in one process, as it was recorded. docs/format.md describes the fields."""
+class Malloc(Readings):
+    """Resident bytes in the heaps of glibc's malloc, from a sample of their chunk headers."""
 
-    state: State
-    bytes_per_second: float
-    path: tuple[str, ...] = ()
-    types: tuple[str, ...] = ()
-    container_type: str | None = None
-    entries: int | None = None
-    entries_per_second: float | None = None
-    capacity: int | None = None
-    object_type: str | None = None
-    block_bytes: int | None = None
-    package: str | None = None
-    traits: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Walk:
-    """What two walks of a process agreed on, about the blocks that it gained in this span."""
-
-    start_s: float
-    end_s: float
-    holders: tuple[Held, ...]
+    free = Column()
+    live = Column()
