@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from memwhy import mark
+from memwhy.masking.secrets import mask_command
 from memwhy.model.roles import Launch, name_roles
 from memwhy.probes import cgroup, smaps
 from memwhy.probes.code import packages
 from memwhy.probes.code.symbols import demangle
-from memwhy.probes.secrets import mask_command
 from memwhy.record.collectors.marks import Marks
 
 

@@ -34,6 +34,7 @@ class Refusal:
     size_bytes: int
     mappings: int
     address_limit_bytes: int | None
+    site: Site | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Process:
     survivors: Mapping[Site, tuple[int, int]] | None = None
     gauges: Mapping[str, Readings] = field(default_factory=dict)  # those with no field above
     notes: tuple[Note[object], ...] = ()
+    facts: Mapping[str, str] = field(default_factory=dict)  # from its runtime
+    executable: str = ""
 
     def gauge(self, name: str, kind: type[G]) -> G:
         """Empty if it was not recorded."""
@@ -176,6 +179,19 @@ class Host:
         return "readings-stop" not in self.gaps and (self.is_live or "unfinished" not in self.gaps)
 
 
+@dataclass(frozen=True)
+class Period:
+    """Where a part lies in its whole run, in seconds from that run's start."""
+
+    since_s: float
+    until_s: float
+    run_s: float
+
+    @property
+    def has_end(self) -> bool:
+        return self.until_s >= self.run_s
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     hosts: tuple[Host, ...]
@@ -188,6 +204,7 @@ class Recording:
     trace: bool = True
     other_runs: tuple[str, ...] = ()
     pasted: Pasted = field(default_factory=Pasted)
+    period: Period | None = None  # if this is only part of the run
 
     @cached_property
     def processes(self) -> Mapping[str, Process]:

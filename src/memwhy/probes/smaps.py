@@ -57,6 +57,8 @@ class Smaps:
     lazy_free: int = 0  # given back with MADV_FREE, and not yet taken by the kernel
     count: int = 0
     anonymous_regions: Counter[str] = field(default_factory=Counter)
+    # Start, end, anonymous bytes and whether it is executable, of each mapping of no file.
+    anonymous_spans: list[tuple[int, int, int, bool]] = field(default_factory=list)
     files: dict[bytes, MappedFile] = field(default_factory=dict)
     libraries: set[str] = field(default_factory=set)
     tables: set[str] = field(default_factory=set)
@@ -101,6 +103,8 @@ def parse(data: bytes, tables_folder: bytes | None = None) -> Smaps:
             smaps.anonymous_pss += anonymous_pss
             smaps.anonymous_private += private
             smaps.lazy_free += int(sizes[5] or 0) << 10
+            if not is_file:
+                smaps.anonymous_spans.append((start, end, anonymous, access[2] == _EXECUTABLE))
             if path != b"[heap]":
                 smaps.largest_anonymous = max(smaps.largest_anonymous, private)
             smaps.low_anonymous += anonymous * (end <= COMPRESSED_HEAP_END and not path)

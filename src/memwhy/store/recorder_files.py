@@ -1,6 +1,7 @@
 """Reads one recorder's folder into the model of a host."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +38,7 @@ class RecorderFiles:
         self._brief: list[records.Brief] = []
         self._marks: list[records.Mark] = []
         self._notes: dict[int, list[records.Note]] = defaultdict(list)
+        self._facts: dict[int, dict[str, str]] = defaultdict(dict)
         self._failures: dict[tuple[str, str], int] = {}
         self._columns: dict[str, list[str]] = {}
         self._rows: dict[tuple[int, str], list[records.Row]] = defaultdict(list)
@@ -100,6 +102,8 @@ class RecorderFiles:
                 self._brief.append(record)
             case records.Mark():
                 self._marks.append(record)
+            case records.Fact():
+                self._facts[record.key][record.name] = record.text
             case records.Note():
                 self._notes[record.key].append(record)
             case records.Failure():
@@ -144,7 +148,10 @@ class RecorderFiles:
         if found is None:
             return None
         time_s = self._seconds(found.time_ms)
-        return model.Refusal(time_s, found.size_bytes, found.mappings, found.address_limit_bytes)
+        site = None if found.site is None else self._stacks.site(found.site)
+        return model.Refusal(
+            time_s, found.size_bytes, found.mappings, found.address_limit_bytes, site
+        )
 
     def _window(self, found: records.Window) -> model.Window:
         site = None if found.site is None else self._stacks.site(found.site)
@@ -173,7 +180,7 @@ class RecorderFiles:
         known_peaks = [peak.rss_bytes for peak in peaks] + [end.peak_rss_bytes if end else 0]
         # Readings from before exec show the parent's memory, so a record's figure comes first.
         seen_bytes = 0 if end else int((memory.anonymous + memory.file + memory.shared).peak)
-        return model.Process(
+        process = model.Process(
             id=ids[key],
             host=host,
             pid=info.pid,
@@ -202,7 +209,6 @@ class RecorderFiles:
             memory=memory,
             detail=self._readings(Detail, key, "detail"),
             heap=self._readings(Heap, key, "heap"),
-            jvm=self._readings(Jvm, key, "jvm"),
             sites=self._shares(key, "sites"),
             makers=self._shares(key, "makers"),
             regions=self._shares(key, "regions"),
@@ -210,7 +216,10 @@ class RecorderFiles:
             survivors=self._survivors(end),
             gauges=self._other_gauges(key),
             notes=self._notes_of(key),
+            facts=self._facts[key],
+            executable=info.executable,
         )
+        return replace(process, jvm=process.gauge("jvm", Jvm))
 
     def _infos(self, start: records.Start) -> list[records.Process]:
         """If damage took a process's description, its readings are still worth having."""

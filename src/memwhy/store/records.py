@@ -88,6 +88,7 @@ class Refusal(Record, tag="refusal"):
     size_bytes: int
     mappings: int
     address_limit_bytes: int | None = None
+    site: int | None = None
 
 
 class Window(Record, tag="window"):
@@ -252,6 +253,14 @@ class Mark(Record, tag="mark"):
     name: str
 
 
+class Fact(Record, tag="fact"):
+    """What a process's runtime says of itself. The last one of a name counts."""
+
+    key: int
+    name: str
+    text: str
+
+
 class Note(Record, tag="note"):
     """A fact about a process, or about JOB. The topic says what shape its body has: a struct that
     is declared beside its collector, and kept for good like those here."""
@@ -303,6 +312,7 @@ AnyRecord = (
     | GpuOpened
     | GpuOutsider
     | Mark
+    | Fact
     | Note
     | Failure
     | Finish

@@ -9,6 +9,7 @@ from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot
+from memwhy.units import format_time
 
 _UNTRACED = "Measured, but with no stacks"
 # These only wait for their container, and are never traced.
@@ -52,8 +53,19 @@ _OF_PROCESSES = {
         "It is setuid, or is another user's: run memwhy as that user, or with sudo.",
     ),
     "python-unsupported": (
-        "Native stacks only, as this Python is free-threaded, a debug build or of another version",
-        "Use a regular build of CPython 3.7 to 3.14 to get Python lines.",
+        "Native stacks only, as this Python is free-threaded, a debug build or laid out in a way "
+        "that memwhy does not know",
+        "Use a regular build of CPython 3.7 or later to get Python lines.",
+    ),
+    "sandboxed": (
+        "No stacks were recorded once a seccomp filter was in force, as the tracer then makes no "
+        "system call of its own",
+        "To get lines, run it once with its sandbox switched off.",
+    ),
+    "stacks-lost": (
+        "Some memory has no stack, as the program has more distinct stacks than the tracer's "
+        "table holds",
+        "It is counted as traced with no line. Record a smaller part of the job to get its lines.",
     ),
     "samples-lost": (
         "Some samples or their frames were lost, so sites may be missing or incomplete",
@@ -143,6 +155,17 @@ def _failures(job: Job) -> str:
 
 def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
     yield from unseen_parts(job)
+    if period := job.recording.period:
+        yield BlindSpot(
+            f"Only {format_time(period.until_s - period.since_s)} of the run's "
+            f"{format_time(period.run_s)} were judged, from "
+            + (
+                f"{format_time(period.since_s)} after its start."
+                if period.since_s
+                else "its start."
+            ),
+            "Leave out `--since` and `--until` to judge all of it.",
+        )
     hosts = defaultdict(list)
     for host in job.hosts.values():
         for gap in host.gaps:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import ClassVar
 
 from memwhy.record.collectors.failures import Failures
+from memwhy.record.helpers.resolver import Resolver
 from memwhy.record.processes.catalog import Catalog
 from memwhy.record.processes.member import Member
 from memwhy.record.processes.tree import Tree
@@ -18,6 +19,7 @@ class Context:
     writer: Writer
     tree: Tree
     catalog: Catalog
+    resolver: Resolver
     failures: Failures
     folder: str
     mode: str  # run, watch or ps

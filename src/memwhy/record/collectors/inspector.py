@@ -5,11 +5,10 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from memwhy.probes import jvm, proc, smaps
+from memwhy.probes import proc, runtimes, smaps
 from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.tracer import table
 from memwhy.probes.tracer.events import Event, Kind
@@ -21,10 +20,6 @@ from memwhy.store import records
 from memwhy.store.writer import Shares, Writer
 
 LISTED_REGIONS = 12
-# glibc is asked about its free heap when this much of it is unexplained, and again at each rise.
-SUSPECT_HEAP_BYTES = 6 << 20
-SUSPECT_HEAP_SHARE = 0.1
-ASK_AGAIN_FACTOR = 1.15
 # A peak is worth a record of its own when it stands this far above every reading.
 HIDDEN_PEAK_FACTOR = 1.1
 HIDDEN_PEAK_BYTES = 4 << 20
@@ -35,7 +30,6 @@ NOTABLE_BYTES, NOTABLE_SHARE = 256 << 10, 0.01
 SPARSE_INTERVAL_BYTES = 512 << 10  # the tracer goes beyond this only when its table is full
 _MUSL = re.compile(r"/ld-musl-[^/]*$|musl/(lib/)?libc\.so$")
 CUDA_DRIVER = re.compile(r"/libcuda\.so")
-JAVA_HEAP_FILE = "/memfd:java_heap"
 
 
 class Detail(NamedTuple):
@@ -59,14 +53,14 @@ class Detail(NamedTuple):
     lazy_free: int
 
 
-GAUGES = {"heap": Heap._fields, "detail": Detail._fields, "jvm": jvm.Heap._fields}
+GAUGES = {"heap": Heap._fields, "detail": Detail._fields}
 
 
 def _detail(found: smaps.Smaps) -> Detail:
     shared = [
         file
         for file in found.files.values()
-        if file.is_shared_memory and not file.name.startswith(JAVA_HEAP_FILE)
+        if file.is_shared_memory and not runtimes.is_own_heap(file.name)
     ]
     has_cuda = any(map(CUDA_DRIVER.search, found.libraries))
     files = found.files.values() if has_cuda else ()
@@ -153,24 +147,6 @@ class Inspector:
         member.write(partial(self._writer.fact, peak, sites))
         member.peak_seen_bytes = member.peak_rss_bytes
 
-    def _ask_about_free_heap(self, member: Member, heap: Heap) -> None:
-        if not (member.smaps and member.memory and member.image):
-            return
-        regions = member.smaps.anonymous_regions
-        resident = regions[smaps.MAIN_HEAP] + regions[smaps.THREAD_HEAPS]
-        elsewhere = regions.total() - resident
-        # Large blocks have mappings of their own, which the heap's size does not include.
-        mapped_blocks = max(0, elsewhere - regions[smaps.STACKS] - heap.pymalloc - heap.mappings)
-        unexplained = resident - max(0, heap.blocks - mapped_blocks)
-        least = max(SUSPECT_HEAP_BYTES, SUSPECT_HEAP_SHARE * member.memory.anonymous)
-        if unexplained > max(least, member.asked_at_free_bytes * ASK_AGAIN_FACTOR):
-            member.asked_at_free_bytes = unexplained
-            member.image.table.set_flag("free_heap_wanted")
-
-    def read_jvm(self, member: Member) -> None:
-        if member.jvm_counters and (java := member.jvm_counters.read()):
-            self._reading(member, "jvm", java)
-
     def note_window(self, member: Member, event: Event) -> None:
         member.has_window = True
         site = member.image.site_id(event.extra) if member.image else None
@@ -185,14 +161,12 @@ class Inspector:
         member.write(partial(self._writer.fact, window, [site] if site else []))
 
     def read_sites(self, member: Member) -> None:
-        self.read_jvm(member)
         snapshot = member.image.snapshot() if member.image else None
         if snapshot:
             self._reading(member, "heap", snapshot.heap)
             self._shares(member, "sites", snapshot.sites)
             if snapshot.makers:
                 self._shares(member, "makers", snapshot.makers)
-            self._ask_about_free_heap(member, snapshot.heap)
         seen = member.peak_seen_bytes
         if member.peak_rss_bytes > max(seen * HIDDEN_PEAK_FACTOR, seen + HIDDEN_PEAK_BYTES):
             self.note_peak(member)
@@ -243,10 +217,6 @@ class Inspector:
                 self._library_sets[paths] = id_ = len(self._library_sets) + 1
                 self._writer.fact(records.Libraries(id=id_, paths=sorted(paths)))
             info.libraries = self._library_sets[paths]
-        counters = [file.name for file in found.files.values() if jvm.FILE.fullmatch(file.name)]
-        if counters and not member.jvm_counters:
-            with suppress(OSError):
-                member.jvm_counters = jvm.Counters(f"{member.handle.folder}/root{counters[0]}")
 
     def note_program(self, member: Member) -> None:
         """What a later comparison needs. Only processes that are kept are worth the cost."""

@@ -2,5 +2,6 @@
 
 from memwhy.record.collectors.collector import Collector
 from memwhy.record.collectors.gpus import Gpus
+from memwhy.record.collectors.runtimes import Runtimes
 
-COLLECTORS: tuple[type[Collector], ...] = (Gpus,)
+COLLECTORS: tuple[type[Collector], ...] = (Runtimes, Gpus)

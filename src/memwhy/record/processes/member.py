@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from memwhy.probes import jvm, proc, settings
+from memwhy.masking.secrets import mask_command
+from memwhy.probes import proc, settings
 from memwhy.probes.code import origins
-from memwhy.probes.secrets import mask_command
 from memwhy.probes.smaps import Smaps
 from memwhy.probes.tracer import table
 from memwhy.record.processes.image import Image
@@ -45,8 +45,6 @@ class Member:
     has_had_children: bool = False
     has_new_kin: bool = False  # a fork since its last smaps has changed its share of their pages
     address_limit_bytes: int | None = None
-    asked_at_free_bytes: int = 0
-    jvm_counters: jvm.Counters | None = None
     interpreter: str | None = None
     smaps_cost_s: float = 0
     swept: tuple[float, int, int] = (-1e9, 0, 0)  # time, faults and RSS at the last smaps
@@ -119,7 +117,7 @@ class Member:
         self.info.name = stat.name
         self.info.is_fork = stat.is_fork
         if has_execed:
-            self.smaps, self.jvm_counters = None, None
+            self.smaps = None
             self.info.python, self.info.interpreter, self.info.gaps = None, None, []
             self._raw_command = []
         if is_first or has_execed or not self.environment:

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import msgspec
 
 from memwhy import __version__
+from memwhy.masking.secrets import mask_command
 from memwhy.probes import proc, settings
 from memwhy.probes.cgroup import Cgroup
-from memwhy.probes.secrets import mask_command
 from memwhy.record.collectors import inspector
 from memwhy.record.collectors.budget import Budget, Rounds
 from memwhy.record.collectors.collector import Collectors, Context
@@ -112,6 +112,7 @@ class Recorder:
             writer=writer,
             tree=tree,
             catalog=self._catalog,
+            resolver=self._resolver,
             failures=self.failures,
             folder=given.folder,
             mode=given.mode,

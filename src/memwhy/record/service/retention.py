@@ -126,9 +126,8 @@ class Retention:
             self._largest_bytes = max(self._largest_bytes, member.peak_rss_bytes)
             self.update(member)
             self._inspector.note_peak(member)
-            self._inspector.read_jvm(member)
             if member.refusal and _was_refused(member):
-                self._writer.fact(member.refusal)
+                self._writer.fact(member.refusal, filter(None, [member.refusal.site]))
             survivors = member.image.survivors() if member.image else None
             ended = records.Ended(
                 key=member.key,
@@ -145,7 +144,7 @@ class Retention:
         member.drop_image()
         member.handle.close()
         member.backlog = None if member.is_kept else []
-        member.smaps = member.jvm_counters = None
+        member.smaps = None
 
     def end_unseen(
         self, info: records.Process, ended: records.Ended, refusal: records.Refusal | None
