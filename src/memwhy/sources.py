@@ -55,7 +55,7 @@ def _first_look(sources: Sequence[str]) -> Recording:
     deadline = time.monotonic() + FIRST_RECORD_WAIT_S
     while True:
         try:
-            return read_recording(sources)
+            return read_recording(sources, detail_bytes=0)
         except MemwhyError:
             if time.monotonic() > deadline:
                 raise
@@ -77,4 +77,4 @@ def follow(sources: Sequence[str]) -> Iterator[Recording]:
         elif started - news > ABANDONED_AFTER_S:
             return
         time.sleep(max(LOOK_S, (time.monotonic() - started) / LOOKING_SHARE))
-        recording = read_recording(runs)
+        recording = read_recording(runs, detail_bytes=0)

@@ -5,6 +5,7 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 import msgspec
 
@@ -21,6 +22,7 @@ _FIRST_LINE = re.compile(SIGNATURE + rb"([0-9]{1,9})\n")
 # A real block is under a few MiB, even with thousands of processes on one host.
 MAX_BLOCK_BYTES = 64 << 20
 RECORDS_PER_BLOCK = 256  # what one damaged block can cost
+SEARCH_BYTES = 4096
 
 _encode = msgspec.msgpack.Encoder().encode
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
@@ -41,50 +43,70 @@ def pack(records: Sequence[Record]) -> bytes:
 class BlockWriter:
     """Appends blocks. It is the file's only writer, and needs neither locks nor mmap."""
 
-    def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._is_new = os.fstat(self._fd).st_size == 0
+    def __init__(self, path: str, is_draft: bool = False) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC * is_draft
+        self._fd = os.open(path, flags, 0o600)
+        self.size_bytes = os.fstat(self._fd).st_size
+
+    def _append(self, data: bytes) -> None:
+        while data:
+            written = os.write(self._fd, data)
+            data = data[written:]
+            self.size_bytes += written
 
     def write(self, records: Sequence[Record]) -> None:
-        data = b"%s%d\n" % (SIGNATURE, FORMAT) if self._is_new else b""
+        data = b"" if self.size_bytes else b"%s%d\n" % (SIGNATURE, FORMAT)
         for start in range(0, len(records), RECORDS_PER_BLOCK):
             data += pack(records[start : start + RECORDS_PER_BLOCK])
-        while data:
-            data = data[os.write(self._fd, data) :]
-            self._is_new = False
+        self._append(data)
+
+    def mark_damage(self) -> None:
+        """So that a copy of a damaged file does not pass for whole."""
+        self._append(b"damaged" + pack([]))
+
+    def sync(self) -> None:
+        os.fsync(self._fd)
 
     def close(self) -> None:
         os.close(self._fd)
 
 
 class BlockReader:
-    """Yields every record that is whole, and notes whether anything else was in the file."""
+    """Yields every record that is whole, and notes whether anything else was in the file.
 
-    def __init__(self, path: str, limit_bytes: int = -1) -> None:
-        with open(path, "rb") as file:
-            self._data = file.read(limit_bytes)
-        first_line = _FIRST_LINE.match(self._data)
-        if first_line and int(first_line[1]) > FORMAT:
-            raise MemwhyError(
-                f"{path!r} is in recording format {int(first_line[1])}, and this memwhy reads up "
-                f"to format {FORMAT}. Upgrade memwhy to open it."
-            )
-        self._position = first_line.end() if first_line else 0
+    It holds one block at a time, and reads on into what is appended meanwhile.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
         self.is_damaged = False
         self.is_cut = False
 
-    def _payloads(self) -> Iterator[memoryview]:
-        data, view = self._data, memoryview(self._data)
-        search = self._position
-        while 0 <= (start := data.find(SYNC, search)) <= len(data) - _HEAD.size:
-            _, length, length_check, checksum = _HEAD.unpack_from(data, start)
-            payload = view[start + _HEAD.size : start + _HEAD.size + length]
-            search = start + 1
-            if length_check == _length_check(length) and zlib.crc32(payload) == checksum:
-                self.is_damaged |= start > self._position
-                search = self._position = start + _HEAD.size + length
-                yield payload
-        self.is_cut = self._position < len(data)
+    def _skip_first_line(self, file: BinaryIO) -> int:
+        first_line = _FIRST_LINE.match(file.read(SEARCH_BYTES))
+        if first_line and int(first_line[1]) > FORMAT:
+            raise MemwhyError(
+                f"{self._path!r} is in recording format {int(first_line[1])}, and this memwhy "
+                f"reads up to format {FORMAT}. Upgrade memwhy to open it."
+            )
+        return first_line.end() if first_line else 0
+
+    def _payloads(self) -> Iterator[bytes]:
+        with open(self._path, "rb") as file:
+            start = whole = self._skip_first_line(file)
+            while file.seek(start) >= 0 and len(head := file.read(_HEAD.size)) == _HEAD.size:
+                sync, length, length_check, checksum = _HEAD.unpack(head)
+                if sync == SYNC and length_check == _length_check(length):
+                    payload = file.read(length) if length <= MAX_BLOCK_BYTES else b""
+                    if len(payload) == length and zlib.crc32(payload) == checksum:
+                        self.is_damaged |= start > whole
+                        start = whole = file.tell()
+                        yield payload
+                        continue
+                file.seek(start + 1)
+                found = file.read(SEARCH_BYTES).find(SYNC)
+                start += 1 + (found if found >= 0 else SEARCH_BYTES - len(SYNC))
+            self.is_cut = whole < file.seek(0, os.SEEK_END)
 
     def __iter__(self) -> Iterator[AnyRecord]:
         for payload in self._payloads():

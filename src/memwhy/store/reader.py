@@ -17,6 +17,8 @@ from memwhy.store.runs import find_run, read_start
 
 # Launchers start their hosts up to this far apart.
 LEAST_SKEW_S = 2
+# An hour of some 32 busy processes. It takes about eight times this in memory.
+DETAIL_BYTES = 48 << 20
 
 
 def _added(parts: list[JobTotals]) -> JobTotals:
@@ -94,7 +96,7 @@ def _has_wrong_clock(host: Host, start_s: float, earlier: list[Host]) -> bool:
     return start_s > end_s or abs(host.end_s - start_s - end_s) < start_s / 2
 
 
-def _read(sources: Sequence[str]) -> Recording:
+def _read(sources: Sequence[str], detail_bytes: int) -> Recording:
     runs = [find_run(source) for source in sources]
     folders = dict.fromkeys(folder.resolve() for run in runs for folder in run.recorders)
     starts = {folder: start for folder in folders if (start := read_start(folder))}
@@ -113,7 +115,7 @@ def _read(sources: Sequence[str]) -> Recording:
     def read_host(name: str, zero_wall_s: float) -> Host:
         parts = []
         for folder in folders_of[name]:
-            files = RecorderFiles(folder, sites)
+            files = RecorderFiles(folder, sites, detail_bytes // len(starts))
             parts.append(files.host(starts[folder], name, starts[folder].wall_s - zero_wall_s))
             statuses.append(files.finish.status if files.finish else None)
         host = _merged(parts)
@@ -138,9 +140,11 @@ def _read(sources: Sequence[str]) -> Recording:
     )
 
 
-def read_recording(sources: Sequence[str]) -> Recording:
+def read_recording(sources: Sequence[str], detail_bytes: int = DETAIL_BYTES) -> Recording:
+    """The logs cover the whole run. `detail_bytes` of tails add every reading of its latest part:
+    with 0, of the last minute or two, which is quickest."""
     try:
-        return _read(sources)
+        return _read(sources, detail_bytes)
     except OSError as error:
         raise MemwhyError(
             f"cannot read {str(error.filename)!r}: {error.strerror}. Run as the recording's owner."

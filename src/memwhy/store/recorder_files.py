@@ -1,6 +1,7 @@
 """Reads one recorder's folder into the model of a host."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,12 @@ from memwhy.store.blocks import BlockReader
 from memwhy.store.gpus import GpuRecords
 from memwhy.store.records import JOB
 from memwhy.store.rows import G
-from memwhy.store.runs import files_of
+from memwhy.store.runs import files_of, newest
 from memwhy.store.stacks import Stacks
 
 
 class RecorderFiles:
-    def __init__(self, folder: Path, sites: dict[object, Site]) -> None:
+    def __init__(self, folder: Path, sites: dict[object, Site], detail_bytes: int) -> None:
         self.finish: records.Finish | None = None
         self._gaps: set[str] = set()
         self._stacks = Stacks(sites)
@@ -47,15 +48,12 @@ class RecorderFiles:
         self._presence = coverage.Presence(folder)
         lasting, tails = files_of(folder)
         is_cut = not (folder / layout.LOG).is_file()
-        for path in lasting + tails:
-            try:
-                blocks = BlockReader(str(path))
-            except FileNotFoundError:
-                continue  # the recorder has just rotated this tail away
-            has_finish = False
-            for record in blocks:
-                has_finish |= isinstance(record, records.Finish)
-                self._add(record)
+        for path in lasting + newest(tails, detail_bytes):
+            blocks, has_finish = BlockReader(str(path)), False
+            with suppress(FileNotFoundError):  # the recorder has just removed this tail
+                for record in blocks:
+                    has_finish |= isinstance(record, records.Finish)
+                    self._add(record)
             is_cut |= blocks.is_cut or (path.name == layout.LOG and not has_finish)
             if blocks.is_damaged:
                 self._gaps.add("damaged")

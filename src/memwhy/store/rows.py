@@ -1,6 +1,5 @@
 """Joins the log's coarse spans and the tails' readings into one series for each subject."""
 
-import bisect
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -19,19 +18,26 @@ _NO_SHARES = Shares()
 
 
 def join(rows: Sequence[R]) -> list[R]:
-    """In order of time, with no span that a reading or a longer span covers too."""
-    readings = {row.start_ms: row for row in rows if row.start_ms == row.end_ms}
-    times = sorted(readings)
-    if all(row.start_ms == row.end_ms for row in rows):
-        return [readings[time] for time in times]
-    spans: dict[int, R] = {}
-    for row in rows:
-        is_covered = bisect.bisect_left(times, row.start_ms) < bisect.bisect_right(
-            times, row.end_ms
-        )
-        if not is_covered and row.end_ms >= spans.get(row.start_ms, row).end_ms >= row.start_ms:
-            spans[row.start_ms] = row
-    return [row for _, row in sorted((spans | readings).items())]
+    """In order of time, with each moment in one row, which is the finest that loses nothing."""
+    found = {row.start_ms: row for row in rows if row.start_ms == row.end_ms}
+    read_ms = set(found)
+    # A span's ends are times of readings. If the tails have both, they have all between.
+    spans = [
+        row
+        for row in rows
+        if row.start_ms < row.end_ms and not (row.start_ms in read_ms and row.end_ms in read_ms)
+    ]
+    if not spans:
+        return [found[time_ms] for time_ms in sorted(found)]
+    # The last one wins. A tail starts with the part of a span that came before it, and that is
+    # better than the whole span, which would hide the tail's readings.
+    spans.sort(key=lambda row: (row.end_ms not in read_ms, row.end_ms))
+    found.update((row.start_ms, row) for row in spans)
+    joined: list[R] = []
+    for start_ms in sorted(found):
+        if not joined or start_ms > joined[-1].end_ms:
+            joined.append(found[start_ms])
+    return joined
 
 
 def _times(rows: Sequence[R], offset_s: float) -> tuple[Array, Array]:

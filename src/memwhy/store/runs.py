@@ -1,6 +1,7 @@
 """Finds the run to read in what the user pointed at."""
 
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from memwhy.errors import MemwhyError
 from memwhy.store import layout, records
 from memwhy.store.blocks import BlockReader
 
-START_BYTES = 1 << 16
 WAY_OUT = "Give the folder that `memwhy run -o DIR` wrote."
 
 
@@ -33,7 +33,7 @@ def _is_recorder(folder: Path) -> bool:
     lasting, tails = files_of(folder)
     has_marks = (folder / layout.MARKS).is_file()
     for path in lasting + tails:
-        with path.open("rb") as file:
+        with suppress(FileNotFoundError), path.open("rb") as file:
             if has_marks or file.read(len(layout.SIGNATURE)) == layout.SIGNATURE:
                 return True
     return False
@@ -52,8 +52,23 @@ def _recorders_in(run: Path) -> list[Path]:
 
 def read_start(recorder: Path) -> records.Start | None:
     lasting, tails = files_of(recorder)
-    firsts = (next(iter(BlockReader(str(path), START_BYTES)), None) for path in lasting + tails)
-    return next((first for first in firsts if isinstance(first, records.Start)), None)
+    for path in lasting + tails:
+        with suppress(FileNotFoundError):  # the recorder has just removed this tail
+            if isinstance(first := next(iter(BlockReader(str(path))), None), records.Start):
+                return first
+    return None
+
+
+def newest(tails: list[Path], most_bytes: int) -> list[Path]:
+    """The last two, and as many more as fit."""
+    count = size_bytes = 0
+    with suppress(FileNotFoundError):
+        for path in reversed(tails):
+            size_bytes += path.stat().st_size
+            if count >= 2 and size_bytes > most_bytes:
+                break
+            count += 1
+    return tails[len(tails) - count :]
 
 
 def _started(recorders: list[Path]) -> float:

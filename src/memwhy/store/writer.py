@@ -1,4 +1,4 @@
-"""Writes one recorder's files: the lasting log, which grows coarser, and the detailed tail."""
+"""Writes one recorder's files: the lasting log of spans, and the tails, which have each reading."""
 
 import os
 from array import array
@@ -7,141 +7,82 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from memwhy.store import layout, records
-from memwhy.store.blocks import BlockWriter
+from memwhy.store.blocks import RECORDS_PER_BLOCK, BlockWriter
 from memwhy.store.records import JOB, Record, Row, ShareRow
+from memwhy.store.room import Room
+from memwhy.store.spans import Shares, ShareSpan, Span, longest_ms, share_row
+
+__all__ = ["Shares", "Writer"]
 
 TAIL_MS = 60_000
-LEAST_SPAN_MS = 1000
-# A span is this fraction of its subject's age, so the log grows with the logarithm of time:
-# about 400 spans in a day, and 510 in ten.
-SPANS_PER_AGE = 48
-# A process that starts late in a long run is still kept more coarsely than the first ones were.
-SPANS_PER_RUN = 1024
-SITES_PER_SPAN = 64
 # What is kept in memory for another try while the disk refuses it.
-MAX_UNWRITTEN_RECORDS = 20_000
-
-Share = tuple[float, float]  # resident and reserved
-Shares = dict[int, Share]
-
-
-@dataclass(slots=True)
-class _Span:
-    start_ms: int
-    end_ms: int
-    low: list[int]
-    high: list[int]
-
-    def add(self, values: list[int]) -> None:
-        self.low = list(map(min, self.low, values))
-        self.high = list(map(max, self.high, values))
-
-    def row(self, subject: int) -> Row:
-        high = None if self.high == self.low else self.high
-        return Row(subject, self.start_ms, self.end_ms, self.low, high)
-
-
-@dataclass(slots=True)
-class _ShareSpan:
-    start_ms: int
-    end_ms: int
-    low: Shares
-    high: Shares
-    _last: Shares | None = None
-
-    def add(self, shares: Shares) -> None:
-        if shares is self._last:
-            return
-        self._last = shares
-        self.low = {
-            site: min(low, shares[site]) for site, low in self.low.items() if site in shares
-        }
-        self.high = self.high | {
-            site: share for site, share in shares.items() if share > self.high.get(site, (0, 0))
-        }
-        if len(self.high) > 4 * SITES_PER_SPAN:
-            self.high = {site: self.high[site] for site in self._largest()}
-
-    def _largest(self) -> list[int]:
-        """Sites that held memory throughout come first: they are what a leak is made of."""
-        passing = sorted(self.high.keys() - self.low.keys(), key=self.high.__getitem__)
-        return sorted([*self.low, *passing[-max(SITES_PER_SPAN - len(self.low), 8) :]])
-
-    def row(self, subject: int) -> ShareRow:
-        sites = self._largest()
-        low = [self.low.get(site, (0, 0)) for site in sites]
-        high = [self.high[site][0] for site in sites]
-        return _share_row(subject, self.start_ms, self.end_ms, sites, low, high)
-
-
-def _share_row(
-    subject: int,
-    start_ms: int,
-    end_ms: int,
-    sites: Iterable[int],
-    low: Iterable[Share],
-    high: Sequence[float] | None = None,
-) -> ShareRow:
-    resident, reserved = (array("f", column).tobytes() for column in _columns(low))
-    highest = resident if high is None else array("f", high).tobytes()
-    return ShareRow(
-        subject,
-        start_ms,
-        end_ms,
-        array("I", sites).tobytes(),
-        resident,
-        None if highest == resident else highest,
-        None if reserved == resident else reserved,
-    )
-
-
-def _columns(shares: Iterable[Share]) -> list[Sequence[float]]:
-    return list(zip(*shares, strict=True)) or [(), ()]
+MAX_UNWRITTEN_READINGS, MAX_UNWRITTEN_FACTS = 2000, 100_000
 
 
 @dataclass
 class _File:
     """One file, the records that wait for the next flush, and what it has defined already."""
 
-    path: str
+    name: str
     facts: list[Record]
     rows: defaultdict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
     share_rows: defaultdict[str, list[ShareRow]] = field(default_factory=lambda: defaultdict(list))
+    unwritten: list[Record] = field(default_factory=list)
     sites: set[int] = field(default_factory=set)
     blocks: BlockWriter | None = None
+    size_bytes: int = 0
 
-    def flush(self) -> None:
-        readings: list[Record] = [records.Readings(gauge=g, rows=r) for g, r in self.rows.items()]
-        readings += [records.Shares(gauge=g, rows=r) for g, r in self.share_rows.items()]
+    def flush(self, folder: str) -> None:
+        self.unwritten += [records.Readings(gauge=g, rows=r) for g, r in self.rows.items()]
+        self.unwritten += [records.Shares(gauge=g, rows=r) for g, r in self.share_rows.items()]
         self.rows.clear()
         self.share_rows.clear()
-        self.blocks = self.blocks or BlockWriter(self.path)
         try:
-            self.blocks.write(self.facts)
-            self.facts = []
-            self.blocks.write(readings)
+            self.blocks = self.blocks or BlockWriter(os.path.join(folder, self.name))
+            for waiting in (self.facts, self.unwritten):
+                # In pieces, so that a long wait for the disk does not make each try cost more.
+                while waiting:
+                    self.blocks.write(waiting[:RECORDS_PER_BLOCK])
+                    del waiting[:RECORDS_PER_BLOCK]
         except OSError:
-            self.facts = (self.facts + readings)[:MAX_UNWRITTEN_RECORDS]
+            del self.facts[MAX_UNWRITTEN_FACTS:], self.unwritten[:-MAX_UNWRITTEN_READINGS]
             raise
+        self.size_bytes = self.blocks.size_bytes
+
+    def close(self) -> None:
+        """The next flush opens it again."""
+        if self.blocks:
+            self.blocks.close()
+        self.blocks = None
 
 
 class Writer:
     def __init__(
-        self, folder: str, start: records.Start, define_site: Callable[[int], records.Site | None]
+        self,
+        folder: str,
+        start: records.Start,
+        define_site: Callable[[int], records.Site | None],
+        max_size_bytes: int | None = None,
     ) -> None:
         self.error: OSError | None = None
-        self._folder = folder
         self._define_site = define_site
         self._preamble: list[Record] = [start]
-        self._log = _File(os.path.join(folder, layout.LOG), [start])
+        self._log = _File(layout.LOG, [start])
+        self.room = Room(folder, max_size_bytes, self._log.close)
         self._tail_number = 0
-        self._tail_start_ms = 0
-        self._tail = _File(self._tail_path(0), [start])
-        self._spans: dict[int, dict[str, _Span | _ShareSpan]] = defaultdict(dict)
+        self._tail_start_ms = self._tail_start_bytes = 0
+        self._tail = _File(f"{layout.TAIL_PREFIX}0", [start])
+        self._spans: dict[int, dict[str, Span | ShareSpan]] = defaultdict(dict)
         self._first_ms: dict[int, int] = {JOB: 0}
 
-    def _tail_path(self, number: int) -> str:
-        return os.path.join(self._folder, f"{layout.TAIL_PREFIX}{number}")
+    def move_to(self, folder: str) -> None:
+        """Copies of the files are now in `folder`, and are the ones to append to."""
+        self.room.abandon_compaction()
+        self.room.folder = folder
+        self._log.close()
+        self._tail.close()
+        if isinstance(self.error, FileNotFoundError):
+            self.error = None
 
     def declare(self, gauge: str, names: Sequence[str]) -> None:
         columns = records.Columns(gauge=gauge, names=list(names))
@@ -164,18 +105,17 @@ class Writer:
 
     def _write_span(self, file: _File, subject: int, gauge: str) -> None:
         span = self._spans[subject][gauge]
-        if isinstance(span, _Span):
+        if isinstance(span, Span):
             file.rows[gauge].append(span.row(subject))
         else:
             row = span.row(subject)
             self._define(file, array("I", row.sites))
             file.share_rows[gauge].append(row)
 
-    def _open_span(self, subject: int, gauge: str, now_ms: int) -> _Span | _ShareSpan | None:
+    def _open_span(self, subject: int, gauge: str, now_ms: int) -> Span | ShareSpan | None:
         span = self._spans[subject].get(gauge)
         age_ms = now_ms - self._first_ms.setdefault(subject, now_ms)
-        length_ms = max(LEAST_SPAN_MS, age_ms // SPANS_PER_AGE, now_ms // SPANS_PER_RUN)
-        if span and now_ms - span.start_ms < length_ms:
+        if span and now_ms - span.start_ms < longest_ms(age_ms, now_ms, 0, self.room.squeeze):
             span.end_ms = now_ms
             return span
         if span:
@@ -185,24 +125,24 @@ class Writer:
     def reading(self, subject: int, gauge: str, now_ms: int, values: list[int]) -> None:
         self._tail.rows[gauge].append(Row(subject, now_ms, now_ms, values))
         span = self._open_span(subject, gauge, now_ms)
-        if isinstance(span, _Span):
-            span.add(values)
+        if isinstance(span, Span):
+            span.add(values, values)
         else:
-            self._spans[subject][gauge] = _Span(now_ms, now_ms, values, values)
+            self._spans[subject][gauge] = Span(now_ms, now_ms, values, values)
 
     def shares(self, subject: int, gauge: str, now_ms: int, shares: Shares) -> None:
         self._define(self._tail, shares)
-        row = _share_row(subject, now_ms, now_ms, shares, shares.values())
+        row = share_row(subject, now_ms, now_ms, shares, shares.values())
         self._tail.share_rows[gauge].append(row)
         span = self._open_span(subject, gauge, now_ms)
-        if isinstance(span, _ShareSpan):
-            span.add(shares)
+        if isinstance(span, ShareSpan):
+            span.add(shares, shares)
         else:
-            self._spans[subject][gauge] = _ShareSpan(now_ms, now_ms, shares, shares)
+            self._spans[subject][gauge] = ShareSpan(now_ms, now_ms, shares, shares)
 
     def sites_in_open_spans(self) -> set[int]:
         spans = [span for gauges in self._spans.values() for span in gauges.values()]
-        return {site for span in spans if isinstance(span, _ShareSpan) for site in span.high}
+        return {site for span in spans if isinstance(span, ShareSpan) for site in span.high}
 
     def end_subject(self, subject: int) -> None:
         for gauge in self._spans[subject]:
@@ -212,7 +152,7 @@ class Writer:
 
     def _flush(self, file: _File) -> bool:
         try:
-            file.flush()
+            file.flush(self.room.folder)
         except OSError as error:
             self.error = self.error or error
             return False
@@ -220,31 +160,35 @@ class Writer:
 
     def _rotate_tail(self, now_ms: int) -> None:
         """The new tail starts with the spans that the log still lacks, so a kill leaves no gap."""
-        if self._tail.blocks:
-            self._tail.blocks.close()
+        self._tail.close()
+        self.room.add_tail(self._tail.name, now_ms, self._tail.size_bytes)
         self._tail_number += 1
-        self._tail_start_ms = now_ms
-        self._tail = _File(self._tail_path(self._tail_number), list(self._preamble))
+        self._tail = _File(f"{layout.TAIL_PREFIX}{self._tail_number}", list(self._preamble))
         for subject, gauges in self._spans.items():
             for gauge in gauges:
                 self._write_span(self._tail, subject, gauge)
-        if self._flush(self._tail) and self._tail_number >= 2:
-            try:
-                os.unlink(self._tail_path(self._tail_number - 2))
-            except OSError:
-                pass
+        self._flush(self._tail)
+        self._tail_start_ms, self._tail_start_bytes = now_ms, self._tail.size_bytes
 
     def flush(self, now_ms: int) -> None:
         self._flush(self._log)
-        if self._flush(self._tail) and now_ms - self._tail_start_ms >= TAIL_MS:
+        is_full = self._tail.size_bytes > max(self.room.tail_bytes, 2 * self._tail_start_bytes)
+        if self._flush(self._tail) and (is_full or now_ms - self._tail_start_ms >= TAIL_MS):
             self._rotate_tail(now_ms)
 
+    def make_room(self, now_ms: int) -> None:
+        """Follows a flush. Removes old tails, and takes the log's compaction a step further."""
+        is_whole = not (self._log.facts or self._log.unwritten or self._tail.facts)
+        self.room.advance(now_ms, self._log.size_bytes, is_whole)
+
     def close(self, finish: records.Finish) -> None:
+        self.room.abandon_compaction()
         for subject in list(self._spans):
             self.end_subject(subject)
+        finish.gaps += ["over-size"] * self.room.is_exceeded
         for file in (self._tail, self._log):
             self._flush(file)
+            finish.gaps += ["write-failed"] * bool(self.error and "write-failed" not in finish.gaps)
             file.facts.append(finish)
             self._flush(file)
-            if file.blocks:
-                file.blocks.close()
+            file.close()

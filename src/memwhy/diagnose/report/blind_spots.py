@@ -114,6 +114,10 @@ _OF_HOSTS = {
         "Some writes to the recording failed",
         "Check the disk's free space and quota, and `ulimit -f`.",
     ),
+    "over-size": (
+        "The recording outgrew `--max-size`, as facts about processes and stacks are never dropped",
+        "Its readings were made as coarse as they can be. Give a larger `--max-size`.",
+    ),
     "no-workspace": (
         "No stacks were recorded, as neither /dev/shm nor /tmp could be written to",
         "Set TMPDIR to a writable folder on a local disk.",

@@ -14,16 +14,17 @@ from memwhy.store import records
 from memwhy.store.writer import Writer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Context:
     writer: Writer
     tree: Tree
     catalog: Catalog
     resolver: Resolver
     failures: Failures
-    folder: str
+    folder: str  # it changes if the job removes it
     mode: str  # run, watch or ps
     holders: bool  # whether the job's memory may be read
+    open_memory: Callable[[int], int] | None  # has the job's parent open a pid's `mem`, for Yama
     now_ms: Callable[[], int]
     to_ms: Callable[[float], int]  # from time.monotonic()
     keep: Callable[[Member], None]  # gives a process records of its own, however brief it is

@@ -7,9 +7,8 @@ import time
 
 import msgspec
 
-from memwhy.probes import proc
 from memwhy.probes.gpus.gpu import Reading
-from memwhy.record.launch import spawn
+from memwhy.record.launch import sacrifice, spawn
 
 PR_SET_PDEATHSIG = 1
 # Readings grow rarer as the run ages, and take at most this share of a core.
@@ -81,7 +80,7 @@ def main() -> None:
 
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    proc.volunteer_for_oom_kill()
+    sacrifice.volunteer()
     count, started = nvml.start(), time.monotonic()
     with open(1, "wb") as pipe:
         while True:

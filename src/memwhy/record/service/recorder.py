@@ -5,7 +5,7 @@ import os
 import random
 import resource
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -94,12 +94,20 @@ def _start_record(given: Settings) -> records.Start:
 
 
 class Recorder:
-    def __init__(self, given: Settings, tree: Tree, limited_by: Cgroup | None) -> None:
+    def __init__(
+        self,
+        given: Settings,
+        tree: Tree,
+        limited_by: Cgroup | None,
+        open_memory: Callable[[int], int] | None = None,
+    ) -> None:
         self._given = given
-        coverage.hold(given.folder)
+        self._held = coverage.hold(given.folder)
         self._resolver = Resolver(given.folder)
         self._catalog = Catalog(self._write_frame)
-        self._writer = writer = Writer(given.folder, _start_record(given), self._catalog.define)
+        self._writer = writer = Writer(
+            given.folder, _start_record(given), self._catalog.define, given.max_size_bytes
+        )
         self._inspector = inspector.Inspector(
             writer, self._catalog, self._resolver, given.tables, self._now_ms
         )
@@ -108,7 +116,7 @@ class Recorder:
         self._retention = Retention(writer, self._inspector, self._collectors, self._welcome)
         self._tree = tree
         self._host = Host(limited_by)
-        context = Context(
+        self._context = context = Context(
             writer=writer,
             tree=tree,
             catalog=self._catalog,
@@ -117,6 +125,7 @@ class Recorder:
             folder=given.folder,
             mode=given.mode,
             holders=given.holders,
+            open_memory=open_memory,
             now_ms=self._now_ms,
             to_ms=self._to_ms,
             keep=self._retention.keep,
@@ -138,6 +147,7 @@ class Recorder:
             writer.declare(gauge, columns)
         for limit in self._host.limits(given.limit_bytes):
             writer.fact(limit)
+        writer.flush(0)
         self._collectors.start(COLLECTORS, context)
         self.failures.log(
             "memwhy %s records into %s, under %s", __version__, given.folder, limited_by
@@ -202,6 +212,22 @@ class Recorder:
 
     def _read_host(self) -> None:
         self._writer.reading(JOB, "host", self._now_ms(), list(self._host.usage()))
+
+    def _make_room(self) -> float:
+        """Returns the CPU time that it took, which is no reason to look less often."""
+        before_s = time.process_time()
+        with self.failures.counted("compaction"):
+            self._writer.make_room(self._now_ms())
+        return time.process_time() - before_s
+
+    def move_to(self, folder: str) -> None:
+        """Copies of all the files are now in `folder`. From now on, append there."""
+        held, self._held = self._held, coverage.hold(folder)
+        if held is not None:
+            os.close(held)
+        self._given.folder = self._context.folder = self._resolver._folder = folder
+        self._marks._path = os.path.join(folder, layout.MARKS)
+        self._writer.move_to(folder)
 
     def note_stopped(self, monotonic_s: float) -> None:
         self._finish.stopped_ms = self._to_ms(monotonic_s)
@@ -276,6 +302,7 @@ class Recorder:
             self._retention.write_brief()
         if self._is_due("flush", now_s, FLUSH_S):
             self._writer.flush(self._now_ms())
+            apart_s += self._make_room()
         self._looks.spend(time.process_time() - before_s - apart_s)
         # Regular looks could beat against the job's own rhythm, and show a slow false drift.
         sleep_s = min(max(look_s, self._looks.wait_s(now_s, count)), RAREST_LOOK_S)
@@ -288,7 +315,7 @@ class Recorder:
             self.follower.look(self._given.events_fd)
         self.follower.settle(is_last=True)
 
-    def finish(self) -> bool:
+    def finish(self, when_closed: Callable[[], None] = lambda: None) -> bool:
         """Follows `last_look`. Returns whether everything was written."""
         self._read_host()
         finish = self._finish
@@ -308,12 +335,12 @@ class Recorder:
         for gap, is_open in (
             ("no-workspace", self._given.trace and not self._given.tables),
             ("few-descriptors", self._tree.has_lacked_descriptors),
-            ("write-failed", self._writer.error),
             ("symbols-failed", self._resolver.has_failed),
         ):
             if is_open:
                 finish.gaps.append(gap)
         self._writer.close(finish)
+        when_closed()
         self.failures.log("finished: %s; first failed write: %s", finish, self._writer.error)
         self._resolver.finish(self._host.free_bytes)
         return self._writer.error is None

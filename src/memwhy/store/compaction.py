@@ -1,0 +1,109 @@
+"""Rewrites a log with its old spans merged. Every other record is copied as it is."""
+
+import os
+from collections import defaultdict
+from collections.abc import Generator
+from contextlib import closing, suppress
+from typing import Any
+
+from memwhy.store import records, spans
+from memwhy.store.blocks import RECORDS_PER_BLOCK, BlockReader, BlockWriter
+from memwhy.store.records import JOB, Record, Row, ShareRow
+
+DRAFT_SUFFIX = ".new"
+ROWS_PER_BLOCK = 512
+# What the recorder holds in memory meanwhile. More only means that fewer rows are merged.
+MOST_WAITING_GAUGES, MOST_WAITING_ROWS = 20_000, 16
+
+
+class _Merger:
+    def __init__(self, now_ms: int, squeeze: int) -> None:
+        self._now_ms, self._squeeze = now_ms, squeeze
+        self._first_ms: dict[int, int] = {JOB: 0}
+        # Neighbours in time, all of them a Row or all a ShareRow, that will become one.
+        self._waiting: dict[tuple[str, int], list[Any]] = {}
+        self._done: dict[tuple[str, type], list[Any]] = defaultdict(list)
+        self.done_rows = 0
+
+    def _fits(self, first: Row | ShareRow, last: Row | ShareRow) -> bool:
+        ago_ms = max(0, self._now_ms - last.end_ms)
+        age_ms = first.start_ms - self._first_ms[first.subject]
+        longest_ms = spans.longest_ms(age_ms, self._now_ms, ago_ms, self._squeeze)
+        if isinstance(first, ShareRow) and longest_ms > spans.FRESH_SPAN_MS:
+            longest_ms = min(longest_ms * spans.SITES_FACTOR, max(longest_ms, ago_ms // 3))
+        return first.start_ms <= last.start_ms and last.end_ms - first.start_ms <= longest_ms
+
+    @staticmethod
+    def _one(rows: list[Any]) -> Any:
+        if len(rows) == 1:
+            return rows[0]
+        return spans.merged(rows) if isinstance(rows[0], Row) else spans.merged_shares(rows)
+
+    def _close(self, key: tuple[str, int]) -> None:
+        row = self._one(self._waiting.pop(key))
+        self._done[key[0], type(row)].append(row)
+        self.done_rows += 1
+
+    def add(self, gauge: str, row: Row | ShareRow) -> None:
+        key = (gauge, row.subject)
+        self._first_ms.setdefault(row.subject, row.start_ms)
+        if key in self._waiting and not self._fits(self._waiting[key][0], row):
+            self._close(key)
+        rows = self._waiting.setdefault(key, [])
+        rows.append(row)
+        if len(rows) > MOST_WAITING_ROWS:
+            rows[:] = [self._one(rows)]
+        if len(self._waiting) > MOST_WAITING_GAUGES:
+            self._close(next(iter(self._waiting)))
+
+    def close_some(self) -> bool:
+        """Returns whether there were any left."""
+        for key in list(self._waiting)[:ROWS_PER_BLOCK]:
+            self._close(key)
+        return bool(self.done_rows)
+
+    def take(self) -> list[Record]:
+        done, self._done, self.done_rows = self._done, defaultdict(list), 0
+        return [
+            (records.Readings if kind is Row else records.Shares)(gauge=gauge, rows=rows)
+            for (gauge, kind), rows in done.items()
+        ]
+
+
+def compact(path: str, now_ms: int, squeeze: int) -> Generator[None, None, None]:
+    """Pauses after each small piece of work, and the log may be appended to in the pauses. When it
+    ends, the new log has taken the old one's place. If it is closed sooner, nothing has changed."""
+    draft_path = path + DRAFT_SUFFIX
+    try:
+        with closing(BlockWriter(draft_path, is_draft=True)) as draft:
+            merger, old = _Merger(now_ms, squeeze), BlockReader(path)
+            # No pause follows this one's last read, so it has all that the log has.
+            yield from _copy(old, merger, draft)
+            while merger.close_some():
+                draft.write(merger.take())
+            if old.is_damaged:
+                draft.mark_damage()
+            draft.sync()
+        os.replace(draft_path, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft_path)
+
+
+def _copy(old: BlockReader, merger: _Merger, draft: BlockWriter) -> Generator[None, None, None]:
+    facts: list[Record] = []
+    for record in old:
+        if isinstance(record, records.Readings | records.Shares):
+            for row in record.rows:
+                merger.add(record.gauge, row)
+            yield
+        else:
+            facts.append(record)
+        # The `start` record has the first block to itself, so that it is quick to find.
+        is_full = len(facts) >= RECORDS_PER_BLOCK or merger.done_rows >= ROWS_PER_BLOCK
+        if is_full or isinstance(record, records.Start):
+            draft.write(facts)
+            draft.write(merger.take())
+            facts = []
+            yield
+    draft.write(facts)
