@@ -1,5 +1,6 @@
 """A file of a recording: a line with the format's version, then checksummed blocks of records."""
 
+import math
 import os
 import re
 import struct
@@ -74,11 +75,13 @@ class BlockWriter:
 class BlockReader:
     """Yields every record that is whole, and notes whether anything else was in the file.
 
-    It holds one block at a time, and reads on into what is appended meanwhile.
+    It holds one block at a time. It stops where the file ended when it began, as a block that is
+    half written would look like damage. Only the file's own writer can safely have it `read_on`.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, read_on: bool = False) -> None:
         self._path = path
+        self._read_on = read_on
         self.is_damaged = False
         self.is_cut = False
 
@@ -94,7 +97,8 @@ class BlockReader:
     def _payloads(self) -> Iterator[bytes]:
         with open(self._path, "rb") as file:
             start = whole = self._skip_first_line(file)
-            while file.seek(start) >= 0 and len(head := file.read(_HEAD.size)) == _HEAD.size:
+            end = math.inf if self._read_on else os.fstat(file.fileno()).st_size
+            while file.seek(start) < end and len(head := file.read(_HEAD.size)) == _HEAD.size:
                 sync, length, length_check, checksum = _HEAD.unpack(head)
                 if sync == SYNC and length_check == _length_check(length):
                     payload = file.read(length) if length <= MAX_BLOCK_BYTES else b""
@@ -106,7 +110,7 @@ class BlockReader:
                 file.seek(start + 1)
                 found = file.read(SEARCH_BYTES).find(SYNC)
                 start += 1 + (found if found >= 0 else SEARCH_BYTES - len(SYNC))
-            self.is_cut = whole < file.seek(0, os.SEEK_END)
+            self.is_cut = whole < min(end, file.seek(0, os.SEEK_END))
 
     def __iter__(self) -> Iterator[AnyRecord]:
         for payload in self._payloads():

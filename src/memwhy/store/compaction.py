@@ -76,7 +76,7 @@ def compact(path: str, now_ms: int, squeeze: int) -> Generator[None, None, None]
     draft_path = path + DRAFT_SUFFIX
     try:
         with closing(BlockWriter(draft_path, is_draft=True)) as draft:
-            merger, old = _Merger(now_ms, squeeze), BlockReader(path)
+            merger, old = _Merger(now_ms, squeeze), BlockReader(path, read_on=True)
             # No pause follows this one's last read, so it has all that the log has.
             yield from _copy(old, merger, draft)
             while merger.close_some():

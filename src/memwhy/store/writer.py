@@ -10,9 +10,9 @@ from memwhy.store import layout, records
 from memwhy.store.blocks import RECORDS_PER_BLOCK, BlockWriter
 from memwhy.store.records import JOB, Record, Row, ShareRow
 from memwhy.store.room import Room
-from memwhy.store.spans import Shares, ShareSpan, Span, longest_ms, share_row
+from memwhy.store.spans import Share, Shares, ShareSpan, Span, longest_ms, share_row
 
-__all__ = ["Shares", "Writer"]
+__all__ = ["Share", "Shares", "Writer"]
 
 TAIL_MS = 60_000
 # What is kept in memory for another try while the disk refuses it.
