@@ -11,10 +11,17 @@ def mark(name: str) -> None:
     path = os.environ.get("MEMWHY_MARKS")
     if not path:
         return
+    from memwhy.masking.secrets import mask_text
+
     # The pid lets steps be counted once when every rank marks them.
-    line = f"{' '.join(str(name).split())}\tpid={os.getpid()}\n"
-    try:
-        with open(path, "a", encoding="utf-8", errors="replace") as marks:
-            marks.write(line)
-    except OSError:
-        pass
+    line = f"{mask_text(' '.join(str(name).split()))}\tpid={os.getpid()}\n"
+    # The job may have removed the recording's folder, or be another user by now.
+    tables = os.environ.get("MEMWHY_TABLES")
+    places = [(path, os.O_CREAT), *[(f"{tables}/marks", 0)] * bool(tables)]
+    for place, flag in places:
+        try:
+            with open(os.open(place, os.O_WRONLY | os.O_APPEND | flag, 0o600), "wb") as marks:
+                marks.write(line.encode(errors="replace"))
+        except OSError:
+            continue
+        return

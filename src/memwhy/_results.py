@@ -6,10 +6,11 @@ from typing import Self
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
 from memwhy.model import comparison, report
-from memwhy.render.blocks import plain_text
 from memwhy.render.comparison import comparison_sections
-from memwhy.render.page import notebook_card
-from memwhy.render.terminal import report_sections
+from memwhy.render.description import describe
+from memwhy.render.mask import Mask
+from memwhy.render.page.template import notebook_card
+from memwhy.render.terminal import plain_text
 from memwhy.sources import load
 
 
@@ -28,10 +29,11 @@ class Report(report.Report):
         return f"<memwhy report: {self.verdict}, {self.summary!r}>"
 
     def __str__(self) -> str:
-        return plain_text(report_sections(self, self._side.recording, "utf-8"))
+        return plain_text(describe(self, self._side.recording).sections())
 
     def _repr_html_(self) -> str:
-        return notebook_card(self)
+        recording = self._side.recording
+        return notebook_card(Mask(recording).parts(describe(self, recording).sections(False)))
 
 
 Source = str | os.PathLike[str] | Report
@@ -39,17 +41,22 @@ Source = str | os.PathLike[str] | Report
 
 class Comparison(comparison.Comparison):
     __doc__ = comparison.Comparison.__doc__
+    _mask: Mask
+    _command: tuple[str, ...]
 
     @classmethod
     def _between(cls, before: Source, after: Source) -> Self:
         old, new = (x if isinstance(x, Report) else Report._read(x) for x in (before, after))
-        return cls(**vars(compare(old._side, new._side)))
+        result = cls(**vars(compare(old._side, new._side)))
+        object.__setattr__(result, "_mask", Mask(old._side.recording, new._side.recording))
+        object.__setattr__(result, "_command", new.command)
+        return result
 
     def __repr__(self) -> str:
         return f"<memwhy comparison: {self.verdict}, {self.summary!r}>"
 
     def __str__(self) -> str:
-        return plain_text(comparison_sections(self))
+        return plain_text(comparison_sections(self, self._command))
 
     def _repr_html_(self) -> str:
-        return notebook_card(self)
+        return notebook_card(self._mask.parts(list(comparison_sections(self, self._command))))

@@ -68,7 +68,8 @@ def format_rate(bytes_per_second: float, run_s: float = 0, of: str = "") -> str:
 
 def format_rate_range(low: float, high: float, run_s: float = 0) -> str:
     unit_s, words = _rate_unit((low + high) / 2, run_s)
-    return f"{format_size(low * unit_s)} to {format_size(high * unit_s)}{words}"
+    least, most = format_size(low * unit_s), format_size(high * unit_s)
+    return f"{least}{words * (unit_s == 1)} to {most}{words}"
 
 
 def format_time(seconds: float) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from memwhy.cli import output
+from memwhy.cli import hints, output, period
 from memwhy.errors import MemwhyError
 
 EXAMPLE = "example:\n  memwhy export recording --format pprof -o sites.pb.gz"
@@ -21,14 +21,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="csv and parquet hold the series, pprof the sites, and perfetto the timeline",
     )
     add("-o", "--output", metavar="FILE", required=True, help="where to write (- for stdout)")
+    output.add_no_mask(parser)
+    period.add_arguments(parser)
+    hints.add_arguments(parser)
+
+
+def _install_command(package: str) -> str:
+    """An environment that uv or pipx made has no pip, but memwhy brings uv along."""
+    import shlex
+
+    python = sys.executable
+    return shlex.join([python, "-m", "uv", "pip", "install", "--python", python, package])
 
 
 def execute(arguments: argparse.Namespace) -> int:
     output.prepare_numpy()
     from importlib import import_module
 
-    from memwhy.comparison.side import Side
-    from memwhy.render.blocks import busy
+    from memwhy.diagnose import diagnose_job
+    from memwhy.diagnose.accounting.job import Job
+    from memwhy.render.mask import mask_for
+    from memwhy.render.terminal import busy
     from memwhy.sources import load
 
     name = arguments.format
@@ -36,11 +49,11 @@ def execute(arguments: argparse.Namespace) -> int:
         writer = import_module(f"memwhy.render.exports.{name}")
     except ImportError:
         raise MemwhyError(
-            f"{name} needs {PACKAGES[name]}, from the extra memwhy[export]. Install it with "
-            f"`{sys.executable} -m pip install {PACKAGES[name]}`, or `pip install '.[export]'` in "
-            "memwhy's folder."
+            f"{name} needs the package {PACKAGES[name]}. Install it with "
+            f"`{_install_command(PACKAGES[name])}`."
         ) from None
     with busy("Exporting"):
-        data = writer.export(Side(load([arguments.source])))
-    output.write_file(arguments.output, data, [arguments.source])
+        job = Job(period.apply(load([arguments.source], hints.given(arguments)), arguments))
+        data = writer.export(job, diagnose_job(job), mask_for(arguments.no_mask, job.recording))
+    output.write_file(arguments.output, data, [arguments.source], writer.is_own)
     return 0

@@ -1,4 +1,6 @@
-"""What the commands that print a result share."""
+"""What the commands that print or write a result share."""
+
+from __future__ import annotations
 
 import argparse
 import os
@@ -6,12 +8,26 @@ import sys
 
 from memwhy.errors import MemwhyError
 
+TYPE_CHECKING = False  # importing typing would delay the job
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 STDOUT = "-"
+PAGE_START_BYTES = 1024
 
 
 def add_formats(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--html", metavar="FILE", help="also write a page that works offline")
+    add_no_mask(parser)
+
+
+def add_no_mask(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-mask",
+        action="store_true",
+        help="write the values of flags, marks and the strings in source lines into the file",
+    )
 
 
 def prepare_numpy() -> None:
@@ -29,18 +45,78 @@ def print_json(result: object) -> None:
     sys.stdout.buffer.write(render_json(result))
 
 
-def write_file(path: str, data: bytes, sources: list[str]) -> None:
-    from memwhy.store.layout import SIGNATURE
+def _start_of(path: str, size_bytes: int) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(size_bytes)
 
+
+def _is_page(path: str) -> bool:
+    start = _start_of(path, PAGE_START_BYTES)
+    return start.startswith(b"<!doctype html>") and b"<title>memwhy: " in start
+
+
+def _is_same(status: os.stat_result, other: str | int) -> bool:
     try:
-        if os.path.isfile(path):
-            with open(path, "rb") as old:
-                is_recording = old.read(len(SIGNATURE)) == SIGNATURE
-            if is_recording or any(os.path.samefile(path, x) for x in sources if os.path.exists(x)):
-                what = "part of a recording" if is_recording else "what was read"
-                raise MemwhyError(f"{path!r} is {what}. Write to another file.")
-        with open(1 if path == STDOUT else path, "wb", closefd=path != STDOUT) as file:
+        return os.path.samestat(status, os.stat(other))
+    except OSError:
+        return False
+
+
+def _is_in_a_run(path: str) -> bool:
+    """A run has empty files of its own, up to one folder down."""
+    import glob
+
+    from memwhy.store.layout import LOG, PARTS, SIGNATURE
+
+    folder = os.path.dirname(path).removesuffix(f"/{PARTS}")
+    logs = [log for x in (LOG, f"*/{LOG}") for log in glob.glob(f"{glob.escape(folder)}/{x}")]
+    return any(os.path.isfile(x) and _start_of(x, len(SIGNATURE)) == SIGNATURE for x in logs)
+
+
+def _objection(path: str, sources: list[str], is_own: Callable[[str], bool]) -> str | None:
+    status = os.stat(path)
+    if any(_is_same(status, 0 if source == "-" else source) for source in sources):
+        return "is what was read"
+    if status.st_size and is_own(path):
+        return None if os.access(path, os.W_OK) else "is read-only"
+    if _is_in_a_run(path):
+        return "is part of a recording"
+    # An empty file, as mktemp makes, has nothing to lose.
+    return "exists, and is not an earlier output of this kind" if status.st_size else None
+
+
+def _replace(path: str, data: bytes) -> None:
+    """All at once, so that a write that fails leaves the earlier file whole."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name[:32]}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            if os.path.exists(path):
+                os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
             file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)
+
+
+def write_file(
+    path: str, data: bytes, sources: list[str], is_own: Callable[[str], bool] = _is_page
+) -> None:
+    """It replaces only a file of which `is_own` says that it is an earlier output."""
+    try:
+        is_there = path != STDOUT and os.path.exists(path)
+        if path == STDOUT or (is_there and _is_same(os.stat(path), 1) and path.startswith("/dev/")):
+            sys.stdout.buffer.write(data)
+        elif is_there and not os.path.isfile(path):  # a pipe or a device
+            with open(path, "wb") as file:
+                file.write(data)
+        elif is_there and (objection := _objection(os.path.realpath(path), sources, is_own)):
+            raise MemwhyError(f"{path!r} {objection}. Write to another file.")
+        else:
+            _replace(os.path.realpath(path), data)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -4,7 +4,7 @@ import argparse
 import gc
 import sys
 
-from memwhy.cli import output
+from memwhy.cli import hints, output, period
 
 EXAMPLE = "example:\n  memwhy report recording --html report.html\n  ps aux | memwhy report -"
 
@@ -18,12 +18,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     output.add_formats(parser)
     parser.add_argument("--live", action="store_true", help="follow a recording until it ends")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="show every finding, and the allocators' calls"
+    )
+    period.add_arguments(parser)
+    hints.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.live:
         _follow(arguments.sources, shows=not arguments.json)
-    show(arguments.sources, arguments.json, arguments.html)
+    gc.disable()  # it would walk every row many times over, and the process is about to end
+    output.prepare_numpy()
+    from memwhy.diagnose import diagnose_job
+    from memwhy.diagnose.accounting.job import Job
+    from memwhy.render.description import describe
+    from memwhy.render.terminal import busy, print_sections
+    from memwhy.sources import load
+
+    with busy("Reading"):
+        job = Job(period.apply(load(arguments.sources, hints.given(arguments)), arguments))
+        report = diagnose_job(job)
+        if arguments.html is not None:
+            from memwhy.render.page.report import report_page
+
+            page = report_page(job, report, arguments.verbose, arguments.no_mask)
+            output.write_file(arguments.html, page, arguments.sources)
+    if arguments.json:
+        output.print_json(report)
+    elif arguments.html != output.STDOUT:
+        print_sections(describe(report, job.recording, arguments.verbose).sections(), sys.stdout)
     return 0
 
 
@@ -44,25 +68,11 @@ def _follow(sources: list[str], shows: bool) -> None:
 def load_code() -> None:
     """What `show` needs, for a caller that has time to spare."""
     output.prepare_numpy()
-    for name in ("compare.side", "render.terminal", "sources"):
+    for name in ("diagnose", "render.description", "render.terminal", "sources"):
         __import__(f"memwhy.{name}")
 
 
-def show(sources: list[str], as_json: bool, page: str | None = None) -> None:
-    gc.disable()  # it would walk every row many times over, and the process is about to end
-    output.prepare_numpy()
-    from memwhy.comparison.side import Side
-    from memwhy.render.blocks import busy
-    from memwhy.render.terminal import print_report
-    from memwhy.sources import load
-
-    with busy("Reading"):
-        side = Side(load(sources))
-        if page is not None:
-            from memwhy.render.page import report_page
-
-            output.write_file(page, report_page(side), sources)
-    if as_json:
-        output.print_json(side.report)
-    elif page != output.STDOUT:
-        print_report(side.report, side.recording, sys.stdout)
+def show(sources: list[str], as_json: bool) -> None:
+    """As `memwhy report` does with no other option."""
+    add_arguments(parser := argparse.ArgumentParser())
+    execute(parser.parse_args([*["--json"] * as_json, "--", *sources]))

@@ -39,6 +39,10 @@ def mask_text(text: str) -> str:
     return _KNOWN_SHAPES.sub(MASK, text)
 
 
+def has_secret(text: str) -> bool:
+    return any(pattern.search(text) for pattern in (*_IN_TEXT, _KNOWN_SHAPES))
+
+
 def mask_command(words: list[str]) -> list[str]:
     masked = []
     previous = ""

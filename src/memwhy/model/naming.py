@@ -11,22 +11,40 @@ from memwhy.units import format_size
 
 MOST_RANGES = 4
 MOST_NAMES = 3
+# For each source: the limit's name after "the", and what happens when it is met.
 _LIMITS = {
-    "host": "host's {} of memory",
-    "cgroup": "cgroup's {} limit",
-    "scheduler": "scheduler's {} limit",
-    "ray": "{} threshold of Ray's monitor",
-    "shm": "{} size of /dev/shm",
-    "address-space": "{} limit of `ulimit -v`",
-    "mappings": "limit of {} mappings",
-    "java-heap": "{} limit of -Xmx",
-    "gpu": "GPU's {} limit",
+    "host": ("host's {} of memory", "the host ({}) runs out of memory"),
+    "cgroup": ("container's {} limit", "the container ({}) runs out of memory"),
+    "cgroup-high": ("{} limit of `memory.high`", "the container is throttled (`memory.high`, {})"),
+    "scheduler": ("scheduler's {} limit", "the job reaches the scheduler's limit ({})"),
+    "available": ("{} that was available", "the {} that was available is used up"),
+    "shm": ("{} size of /dev/shm", "/dev/shm ({}) is full"),
+    "address-space": ("{} limit of `ulimit -v`", "it reaches the limit of `ulimit -v` ({})"),
+    "mappings": ("limit of {} mappings", "it runs out of memory mappings (`vm.max_map_count`, {})"),
+    "gpu": ("GPU's {} of memory", "the GPU ({}) runs out of memory"),
 }
 
 
-def name_limit(limit: ReportedLimit) -> str:
+def _limit_words(limit: ReportedLimit) -> list[str]:
     value = format_size(limit.value) if limit.unit == "bytes" else f"{limit.value:,}"
-    return _LIMITS.get(limit.source, "{} limit").format(value)
+    if limit.title:
+        setting = f"`{limit.setting}`" if limit.setting else ""
+        return [
+            f"{value} limit of {limit.title}" + f" ({setting})" * bool(setting),
+            f"{limit.title} reaches its limit of {value}" + f" ({setting})" * bool(setting),
+        ]
+    plain = "{} limit", "the job reaches its limit ({})"
+    return [words.format(value) for words in _LIMITS.get(limit.source, plain)]
+
+
+def name_limit(limit: ReportedLimit) -> str:
+    """To follow "the", as in "the container's 2 GiB limit"."""
+    return _limit_words(limit)[0]
+
+
+def meeting_of(limit: ReportedLimit) -> str:
+    """What happens at the limit, such as "the container (2 GiB) runs out of memory"."""
+    return _limit_words(limit)[1]
 
 
 def _ranges(numbers: list[int]) -> list[str]:
@@ -51,8 +69,14 @@ def _name_group(processes: list[Process]) -> str:
     return f"{ranks[0][1]}s {', '.join(ranges)}"
 
 
-def name_processes(processes: Sequence[Process]) -> str:
+def name_with_pid(process: Process) -> str:
+    return process.label + f" (pid {process.pid})" * (process.pid > 0)
+
+
+def name_processes(processes: Sequence[Process], with_pid: bool = False) -> str:
     """Such as "rank 3", "ranks 0-7" or "4 processes of python train.py worker"."""
+    if with_pid and len(set(processes)) == 1:
+        return name_with_pid(processes[0])
     groups = defaultdict(list)
     for process in dict.fromkeys(processes):
         groups[process.group].append(process)

@@ -1,13 +1,11 @@
-"""The results of `compare`, `check` and `bisect`, for the terminal."""
+"""The results of `compare`, `check` and `bisect`, described as parts."""
 
 from collections.abc import Iterator, Sequence
 
-from rich.console import RenderableType
-
 from memwhy.comparison.gate import FAILED, PASSED, Gate
 from memwhy.model.comparison import Bisection, Change, Comparison, GroupChange, SiteChange
-from memwhy.render.blocks import Section, headline, paragraph, table
-from memwhy.render.sites import site_lines, site_row
+from memwhy.render.description.sites import site_parts
+from memwhy.render.parts import Command, Headline, Paragraph, Part, Section, Table
 from memwhy.units import MIB, count_of, format_change, format_rate, format_size
 
 SHOWN_GROUPS, SHOWN_SITES, SHOWN_CHANGES, SHOWN_PARTS = 8, 4, 40, 4
@@ -29,38 +27,34 @@ def _group_row(group: GroupChange) -> list[str]:
     ]
 
 
-def _parts(title: str, changes: dict[str, int]) -> Iterator[RenderableType]:
+def _parts(title: str, changes: dict[str, int]) -> Iterator[Part]:
     least_bytes = max([MIB / 2, *(abs(size) / 100 for size in changes.values())])
     parts = [
         f"{name} {format_change(size)}"
         for name, size in changes.items()
         if abs(size) >= least_bytes
     ]
-    yield from [paragraph(f"{title}: {', '.join(parts[:SHOWN_PARTS])}")] * bool(parts)
+    yield from [Paragraph(f"{title}: {', '.join(parts[:SHOWN_PARTS])}")] * bool(parts)
 
 
-def _figures(comparison: Comparison) -> Iterator[RenderableType]:
+def _figures(comparison: Comparison) -> Iterator[Part]:
     groups = comparison.groups[:SHOWN_GROUPS]
     if groups:
-        yield from (table(["group", "before", "after", "each"], list(map(_group_row, groups))), "")
+        yield from (Table(["group", "before", "after", "each"], list(map(_group_row, groups))), "")
     yield from _parts("By kind", comparison.memory)
     for group in groups[:1]:
         yield from _parts("By mapped file", group.libraries)
         rates = group.before_bytes_per_second, group.after_bytes_per_second
         if any(rates):
             before, after = (format_rate(rate) if rate else "none" for rate in rates)
-            yield paragraph(f"Growth of each {group.name}: from {before} to {after}")
+            yield Paragraph(f"Growth of each {group.name}: from {before} to {after}")
     old, new = comparison.host.before_available_bytes, comparison.host.after_available_bytes
     if old and new and abs(new - old) > old / 10:
-        yield paragraph(f"Available on the host: from {format_size(old)} to {format_size(new)}")
+        yield Paragraph(f"Available on the host: from {format_size(old)} to {format_size(new)}")
 
 
 def _sites(sites: Sequence[SiteChange]) -> Section:
-    def row(site: SiteChange) -> str:
-        kind = f"{site.object_type} objects" if site.object_type else ""
-        return site_row(site, f"{format_change(site.bytes):>8}", kind)
-
-    return list(site_lines(sites, SHOWN_SITES, row))
+    return site_parts(sites, SHOWN_SITES, format_change)
 
 
 def _changes(title: str, changes: Sequence[Change]) -> Section:
@@ -74,12 +68,13 @@ def _changes(title: str, changes: Sequence[Change]) -> Section:
     ]
     if len(changes) > len(lines):
         lines.append(f"and {len(changes) - len(lines):,} more; --json has them all")
-    return [paragraph(title, 0, "bold"), *map(paragraph, lines)] if lines else []
+    return [Paragraph(title, 0, "bold"), *map(Paragraph, lines)] if lines else []
 
 
-def comparison_sections(comparison: Comparison) -> Iterator[Section]:
+def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> Iterator[Section]:
+    """`job` is the command that was run after the change."""
     verdict = comparison.verdict
-    yield [headline(verdict.upper(), _COLOURS.get(verdict, "yellow"), comparison.summary)]
+    yield [Headline(verdict.upper(), _COLOURS.get(verdict, "yellow"), comparison.summary)]
     yield list(_figures(comparison))
     yield _sites(comparison.sites if verdict != "same" else ())
     yield _changes("What else changed", comparison.changes)
@@ -91,11 +86,10 @@ def comparison_sections(comparison: Comparison) -> Iterator[Section]:
         and suspect.before
         and suspect.after
     ):
-        bounds = f"--good {suspect.before} --bad {suspect.after}"
+        bounds = "--good", suspect.before, "--bad", suspect.after
         yield [
-            paragraph(
-                f"To find the release: memwhy bisect package {suspect.name} {bounds} -- COMMAND", 0
-            )
+            Paragraph("To find the release:", 0),
+            Command(("memwhy", "bisect", "package", suspect.name, *bounds), job or ("COMMAND",)),
         ]
 
 
@@ -105,19 +99,19 @@ def gate_sections(gate: Gate) -> Iterator[Section]:
     )
     for reason in gate.reasons:
         yield [
-            headline(word, colour, f"{reason.word}: {reason.text}"),
-            *site_lines(reason.sites, 2),
+            Headline(word, colour, f"{reason.word}: {reason.text}"),
+            *site_parts(reason.sites, 2),
         ]
 
 
 def bisection_sections(bisection: Bisection) -> Iterator[Section]:
     word = "RANGE" if bisection.is_range else "CULPRIT" if bisection.culprits else "NO CULPRIT"
-    yield [headline(word, "red" if bisection.culprits else "yellow", bisection.summary)]
+    yield [Headline(word, "red" if bisection.culprits else "yellow", bisection.summary)]
     yield [
-        paragraph(f"{each.name} {each.value or 'removed'}  {each.detail or ''}")
+        Paragraph(f"{each.name} {each.value or 'removed'}  {each.detail or ''}")
         for each in bisection.culprits[:SHOWN_CHANGES]
     ]
     yield _sites(bisection.sites)
     yield _changes("Differences that could not be swapped, and were not tested", bisection.untested)
     bad = f" Bad meant {bisection.criterion}." if bisection.criterion else ""
-    yield [paragraph(f"{count_of(len(bisection.trials), 'trial')}.{bad}", 0, "dim")]
+    yield [Paragraph(f"{count_of(len(bisection.trials), 'trial')}.{bad}", 0, "dim")]

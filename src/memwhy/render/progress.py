@@ -8,7 +8,7 @@ from typing import Self
 from rich.text import Text
 
 from memwhy.model.comparison import Trial
-from memwhy.render.blocks import console_for
+from memwhy.render.terminal import console_for
 from memwhy.render.text import printable
 from memwhy.units import count_of
 

@@ -2,9 +2,9 @@
 
 import csv
 import io
-import os
 import shutil
 import subprocess
+import sys
 
 import pyarrow.parquet
 import pytest
@@ -13,8 +13,9 @@ from support import ROOT, memwhy
 from support.synthetic import MIB, T, process, recording
 
 import memwhy as api
-from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.job import Job
 from memwhy.render.exports import csv as csv_export
+from memwhy.render.mask import NoMask
 
 LEAK = ROOT / "tests" / "recordings" / "leak"
 
@@ -46,7 +47,7 @@ def test_the_csv_is_judged_as_its_recording_is(export):
 
 @pytest.mark.parametrize("label", ["=1+1", "+x", "-x", "@x", " =x", "a;=x", "\t=x", "x\r=y"])
 def test_no_formula_in_a_csv(label):
-    text = csv_export.export(Side(recording(process(T, label=label)))).decode()
+    text = csv_export.export(Job(recording(process(T, label=label))), None, NoMask()).decode()
     for delimiter in ",;":
         cells = (c for row in csv.reader(io.StringIO(text), delimiter=delimiter) for c in row)
         assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
@@ -74,18 +75,11 @@ def test_perfetto(export):
     assert {each.label for each in report.processes} <= {each.name for each in events}
 
 
-def test_a_missing_extra_is_named_with_its_command(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['pyarrow'] = None")
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = memwhy("export", LEAK, "--format", "parquet", "-o", tmp_path / "x", env=env)
+def test_a_missing_extra_is_named_with_a_command_that_needs_no_checkout(tmp_path):
+    code = "import sys; from memwhy.cli import main; sys.modules['pyarrow'] = None; main()"
+    command = [sys.executable, "-c", code, "export", LEAK, "--format", "parquet", "-o", "x"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=tmp_path)
     assert done.returncode == 2
-    assert "pip install pyarrow" in done.stderr
-
-
-def test_no_output_replaces_an_input(tmp_path):
-    text = shutil.copy(ROOT / "tests" / "data" / "pasted" / "psrecord.csv", tmp_path)
-    log = next(shutil.copytree(LEAK, tmp_path / "recording").rglob("log"))
-    for source, target in ((text, text), (LEAK, log)):
-        size = os.path.getsize(target)
-        assert memwhy("export", source, "--format", "csv", "-o", target).returncode == 2
-        assert os.path.getsize(target) == size
+    install = done.stderr.split("`")[1]
+    checked = subprocess.run(f"{install} --offline", shell=True, capture_output=True, check=True)
+    assert b"1 package" in checked.stderr

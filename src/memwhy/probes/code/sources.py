@@ -1,27 +1,30 @@
 """Source lines, copied while the job runs so that the report can show them anywhere."""
 
-import functools
+import linecache
 import os
-import stat
+from itertools import islice
 
 from memwhy.masking.secrets import mask_text
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LINE_CHARS = 200
+MOST_CACHED_FILES = 8
 
 
-@functools.lru_cache(maxsize=8)
-def _lines(path: str) -> list[bytes]:
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
-            return []
-        with open(path, "rb") as file:
-            return file.read().splitlines()
-    except OSError:
-        return []
+def shown_line(line: str) -> str | None:
+    return mask_text(line.strip()[: 8 * MAX_LINE_CHARS])[:MAX_LINE_CHARS] or None
 
 
 def source_line(path: str, number: int) -> str | None:
-    line = b"".join(_lines(path)[number - 1 : number]).decode("utf-8-sig", "replace").strip()
-    return mask_text(line[: 8 * MAX_LINE_CHARS])[:MAX_LINE_CHARS] or None
+    if len(linecache.cache) > MOST_CACHED_FILES:
+        linecache.clearcache()
+    try:
+        if not os.path.isfile(path) or os.path.getsize(path) > MAX_FILE_BYTES:
+            return None
+        if line := linecache.getline(path, number):
+            return shown_line(line)
+        # A compiler, unlike Python, takes a file in any encoding without being told which.
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return shown_line("".join(islice(file, max(0, number - 1), number)))
+    except OSError:
+        return None

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 
-from memwhy.masking.secrets import mask_text
+from memwhy.masking.secrets import has_secret, mask_text
 
 READ_BYTES = 1 << 18
 MAX_NAME_CHARS = 200
@@ -58,4 +59,18 @@ class Marks:
         self._offset = start + len(whole)
         lines = (line.strip() for line in whole.decode("utf-8-sig", "replace").split("\n"))
         names = [name for line in lines if line and (name := self._count(line))]
-        return [mask_text(name[:MAX_NAME_CHARS]) for name in names[:most_names]]
+        self._blot_out(start, whole)
+        return [
+            mask_text(name[: 8 * MAX_NAME_CHARS])[:MAX_NAME_CHARS] for name in names[:most_names]
+        ]
+
+    def _blot_out(self, start: int, lines: bytes) -> None:
+        """The file is part of the recording, and a job that writes to it itself masks nothing.
+        What has been read is needed no more, and others append beyond it."""
+        if not has_secret(lines.decode("latin-1")):
+            return
+        with suppress(OSError), open(self._path, "r+b") as file:
+            file.seek(start)
+            if file.read(len(lines)) == lines:
+                file.seek(start)
+                file.write(re.sub(rb"[^\n]", b" ", lines))

@@ -6,16 +6,25 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.job import Job
+from memwhy.model.report import Report
 from memwhy.render.exports.series import NUMBERS, TEXTS, rows_of, time_column
+from memwhy.render.mask import NoMask
 
 ROWS_PER_GROUP = 1 << 17
 
 
-def export(side: Side) -> bytes:
-    types = {time_column(side): pa.float64()} | dict.fromkeys(TEXTS, pa.string())
+def is_own(path: str) -> bool:
+    try:
+        return {*TEXTS, *NUMBERS[:3]} <= set(pq.read_schema(path).names)
+    except pa.ArrowException:
+        return False
+
+
+def export(job: Job, report: Report, mask: NoMask) -> bytes:
+    types = {time_column(job): pa.float64()} | dict.fromkeys(TEXTS, pa.string())
     schema = pa.schema(types | dict.fromkeys(NUMBERS, pa.int64()))
-    rows = rows_of(side)
+    rows = rows_of(job, mask)
     with pq.ParquetWriter(file := io.BytesIO(), schema, compression="zstd") as writer:
         while group := list(islice(rows, ROWS_PER_GROUP)):
             writer.write_table(pa.table(list(map(list, zip(*group, strict=True))), schema=schema))

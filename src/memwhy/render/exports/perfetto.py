@@ -5,10 +5,13 @@ from typing import Any
 
 from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as protos
 
-from memwhy.comparison.side import Side
+from memwhy import runtimes
+from memwhy.diagnose.accounting.job import Job
 from memwhy.model.recording import Process
+from memwhy.model.report import Report
 from memwhy.model.series import Series
-from memwhy.render.terminal import CRASHES
+from memwhy.render.description.report import CRASHES
+from memwhy.render.mask import NoMask
 
 _EVENT = protos.TrackEvent
 
@@ -31,16 +34,16 @@ class _Trace:
             track_event={"track_uuid": track, "type": kind, **fields},
         )
 
-    def counter(self, name: str, parent: int, series: Series) -> None:
-        if series.peak:
+    def counter(self, name: str, parent: int, series: Series, is_needed: bool = False) -> None:
+        if series.peak or is_needed:
             unit = {"unit": protos.CounterDescriptor.UNIT_SIZE_BYTES}
             track = self.track(name, parent, counter=unit)
             for time_s, size in zip(series.start_s.tolist(), series.high.tolist(), strict=True):
                 self.event(track, time_s, _EVENT.TYPE_COUNTER, counter_value=int(size))
 
-    def process(self, process: Process, host: int) -> int:
-        track = self.track(f"{process.label} (pid {process.pid})", host)
-        self.event(track, process.start_s, _EVENT.TYPE_SLICE_BEGIN, name=process.label)
+    def process(self, process: Process, label: str, host: int) -> int:
+        track = self.track(f"{label} (pid {process.pid})", host)
+        self.event(track, process.start_s, _EVENT.TYPE_SLICE_BEGIN, name=label)
         if death := CRASHES.get(process.signal or 0):
             self.event(track, process.end_s, _EVENT.TYPE_INSTANT, name=death)
         self.event(track, process.end_s, _EVENT.TYPE_SLICE_END)
@@ -51,18 +54,27 @@ class _Trace:
             self.counter("shared", track, process.memory.shared)
             self.counter("swapped", track, process.memory.swapped)
         self.counter("pss", track, process.detail.pss)
-        self.counter("java heap in use", track, process.jvm.used)
+        for heap in runtimes.heaps_of(process):
+            self.counter(heap.words, track, heap.resident)
+            self.counter(f"{heap.words} in use", track, heap.live or Series())
         return track
 
 
-def export(side: Side) -> bytes:
+def is_own(path: str) -> bool:
+    """Its first packets are a host's track, and that of the whole job on it."""
+    with open(path, "rb") as file:
+        start = file.read(1024)
+    return start.startswith(b"\n") and b"\x12\x09whole job" in start
+
+
+def export(job: Job, report: Report, mask: NoMask) -> bytes:
     trace = _Trace()
-    for host in side.recording.hosts:
+    for host in job.recording.hosts:
         track = trace.track(host.name)
-        trace.counter("whole job", track, host.job.total)
+        trace.counter("whole job", track, host.job.total, is_needed=True)
         for time_s, name in host.marks:
-            trace.event(track, time_s, _EVENT.TYPE_INSTANT, name=name)
-        tracks = {process.id: trace.process(process, track) for process in host.processes}
+            trace.event(track, time_s, _EVENT.TYPE_INSTANT, name=mask.mark(name))
+        tracks = {p.id: trace.process(p, mask.text(p.label), track) for p in host.processes}
         for gpu in host.gpus:
             trace.counter(gpu.label, track, gpu.used)
             for id_, series in gpu.held.items():

@@ -1,17 +1,21 @@
 """The sites as a pprof profile, with the sample types `growth` and `peak`."""
 
 import gzip
+import zlib
 from typing import Any
 
-from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf import descriptor_pb2, message, message_factory
 
-from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.history import sites_at_peak, sites_of_growth
+from memwhy.diagnose.accounting.job import Job
 from memwhy.errors import MemwhyError
-from memwhy.model.report import StackFrame
+from memwhy.model.report import Report, StackFrame
 from memwhy.model.sites import Frame
-from memwhy.render.text import call_name, printable
+from memwhy.render.description.calls import call_name
+from memwhy.render.mask import NoMask
+from memwhy.render.text import printable
 
+MOST_BYTES = 256 << 20  # far more than any profile of ours
 # The part of pprof's profile.proto that is used: each field's number, and its type if not int64.
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "Profile": {
@@ -35,8 +39,8 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 def _new_profile() -> Any:
     field = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="profile.proto", syntax="proto3")
-    for message, fields in _MESSAGES.items():
-        add = file.message_type.add(name=message).field.add
+    for kind_name, fields in _MESSAGES.items():
+        add = file.message_type.add(name=kind_name).field.add
         for name, (number, written) in fields.items():
             label = field.LABEL_REPEATED if "*" in written else field.LABEL_OPTIONAL
             kind = written.lstrip("*")
@@ -46,8 +50,18 @@ def _new_profile() -> Any:
     return message_factory.GetMessages([file])["Profile"]()
 
 
-def export(side: Side) -> bytes:
-    columns = {"growth": sites_of_growth(side.job, side.report), "peak": sites_at_peak(side.job)}
+def is_own(path: str) -> bool:
+    profile = _new_profile()
+    try:
+        with gzip.open(path) as file:
+            profile.ParseFromString(file.read(MOST_BYTES))
+    except (gzip.BadGzipFile, EOFError, zlib.error, message.DecodeError):
+        return False
+    return list(profile.string_table[:4]) == ["", "growth", "bytes", "peak"]
+
+
+def export(job: Job, report: Report, mask: NoMask) -> bytes:
+    columns = {"growth": sites_of_growth(job, report), "peak": sites_at_peak(job)}
     sites = [site for site in columns["growth"] | columns["peak"] if site.stack]
     if not sites:
         raise MemwhyError("there are no stacks to export. Record the job with `memwhy run`.")
@@ -75,7 +89,7 @@ def export(side: Side) -> bytes:
         sizes = [round(column.get(site, 0)) for column in columns.values()]
         profile.sample.add(location_id=map(location, site.stack), value=sizes)
     profile.default_sample_type = string("growth" if columns["growth"] else "peak")
-    profile.duration_nanos = int(side.recording.duration_s * 1e9)
-    profile.time_nanos = int(side.recording.started_wall_s * 1e9)
+    profile.duration_nanos = int(job.recording.duration_s * 1e9)
+    profile.time_nanos = int(job.recording.started_wall_s * 1e9)
     profile.string_table.extend(strings)
     return gzip.compress(profile.SerializeToString(), mtime=0)

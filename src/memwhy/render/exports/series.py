@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.history import values_at
+from memwhy.diagnose.accounting.job import Job
 from memwhy.model.recording import Process
 from memwhy.model.series import Array, Series
+from memwhy.render.mask import NoMask
 
 TEXTS = ("host", "process", "label", "group")
 NUMBERS = (
@@ -16,11 +17,11 @@ NUMBERS = (
 )
 
 
-def time_column(side: Side) -> str:
-    return "step" if side.recording.in_steps else "seconds"
+def time_column(job: Job) -> str:
+    return "step" if job.recording.in_steps else "seconds"
 
 
-def _columns(side: Side, process: Process) -> list[Array]:
+def _columns(job: Job, process: Process) -> list[Array]:
     """A column that was not measured is empty."""
     times_s, nothing = process.memory.start_s, np.zeros(0)
 
@@ -36,14 +37,20 @@ def _columns(side: Side, process: Process) -> list[Array]:
         *(process.rss.low, process.rss.high),
         *(each.low if has_kinds else nothing for each in (*kinds, memory.virtual, memory.threads)),
         np.where(latest(pss), latest(pss), np.nan),
-        latest(*(gpu.held[process.id] for gpu in side.job.gpus if process.id in gpu.held)),
+        latest(*(gpu.held[process.id] for gpu in job.gpus if process.id in gpu.held)),
     ]
 
 
-def rows_of(side: Side) -> Iterator[tuple[float | str | None, ...]]:
-    for process in side.job.processes:
-        who = process.host, process.id, process.label, process.group, process.pid
-        columns = [column.tolist() for column in _columns(side, process)]
+def rows_of(job: Job, mask: NoMask) -> Iterator[tuple[float | str | None, ...]]:
+    for process in job.processes:
+        who = (
+            process.host,
+            process.id,
+            mask.text(process.label),
+            mask.text(process.group),
+            process.pid,
+        )
+        columns = [column.tolist() for column in _columns(job, process)]
         for index, time_s in enumerate(process.memory.start_s.tolist()):
             values = (each[index] if each else np.nan for each in columns)
             yield round(time_s, 3), *who, *(int(each) if each >= 0 else None for each in values)

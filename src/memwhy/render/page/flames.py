@@ -1,16 +1,17 @@
 """The stacks of the page's flame graphs. Each is its frames, outermost first, and its sizes."""
 
 import posixpath
-from collections import defaultdict
+import re
+from collections.abc import Callable
 
-from memwhy.comparison.groups import library_name, pairs_of
-from memwhy.comparison.side import Side
-from memwhy.diagnose.accounting.history import sites_at_peak, sites_of_growth
 from memwhy.model.report import StackFrame
 from memwhy.model.sites import Frame, Site
-from memwhy.render.text import call_name, printable
+from memwhy.render.description.calls import call_name
+from memwhy.render.mask import NoMask
+from memwhy.render.text import printable
 
 MOST_STACKS, MOST_DEPTH = 500, 160
+_SMALLER = Frame("smaller stacks", file="")
 
 Flame = list[tuple[list[int], list[int]]]
 
@@ -22,55 +23,52 @@ def _origin(frame: Frame) -> str:
 
 
 class Stacks:
-    def __init__(self) -> None:
+    def __init__(self, mask: NoMask, across_versions: Callable[[str], str] | None = None) -> None:
+        """Between versions, folders, lines and addresses move. `across_versions` then gives the
+        part of a library's path that stays."""
         self.frames: list[dict[str, str]] = []
+        self._mask = mask
+        self._across_versions = across_versions
         self._numbers: dict[object, int] = {}
 
-    def _number(self, frame: Frame, has_lines: bool) -> int:
-        """Between versions, lines and addresses move, so there a frame is known by its function."""
+    def _key(self, frame: Frame, name: str) -> object:
         file = frame.file or frame.library or ""
-        line = f":{frame.line}" if frame.line and has_lines else ""
+        if not self._across_versions:
+            return name, file, frame.line if frame.origin == "user" or frame.is_python else None
+        if frame.is_python and frame.origin != "user":
+            return name, re.sub(r".*/(python[\d.]+|[\w]+-packages)/", "", file)
+        return name, frame.package, self._across_versions(file)
+
+    def _number(self, frame: Frame) -> int:
+        has_lines = not self._across_versions
         offset = frame.address if has_lines else None
         name = call_name(StackFrame(frame.function, None, None, frame.library, offset, False))
-        is_own = frame.origin == "user"
-        key = (name, library_name(file), line * (is_own or frame.is_python))
+        key = self._key(frame, name)
         if key not in self._numbers:
             self._numbers[key] = len(self.frames)
+            file = frame.file or frame.library or ""
+            line = f":{frame.line}" if frame.line and has_lines else ""
             texts = {
-                "name": name + f" {posixpath.basename(file)}{line}" * frame.is_python,
+                "name": name
+                + f" {posixpath.basename(file)}{line}" * bool(frame.is_python and file),
                 "place": f"{file}{line}",
-                "source": frame.source if has_lines else None,
+                "source": self._mask.source(frame.source, frame.file) if has_lines else None,
                 "package": frame.package and f"{frame.package} {frame.version or ''}",
-                "origin": _origin(frame),
+                "origin": "rest" if frame is _SMALLER else _origin(frame),
             }
             self.frames.append({k: printable(text) for k, text in texts.items() if text})
         return self._numbers[key]
 
-    def _flame(self, *columns: dict[Site, float]) -> Flame:
-        sites = {site for column in columns for site in column if site.stack}
+    def flame(self, *columns: dict[Site, float]) -> Flame:
+        sites = dict.fromkeys(site for column in columns for site in column if site.stack)
         largest = sorted(sites, key=lambda site: -max(each.get(site, 0) for each in columns))
+        stacks = [(site.stack[:MOST_DEPTH][::-1], [site]) for site in largest[:MOST_STACKS]]
+        if rest := largest[MOST_STACKS:]:  # or else the others' shares would be too large
+            stacks.append(((_SMALLER,), rest))
         return [
             (
-                [self._number(f, len(columns) == 1) for f in site.stack[:MOST_DEPTH][::-1]],
-                [round(column.get(site, 0)) for column in columns],
+                list(map(self._number, frames)),
+                [round(sum(column.get(site, 0) for site in own)) for column in columns],
             )
-            for site in largest[:MOST_STACKS]
+            for frames, own in stacks
         ]
-
-    def of_growth(self, side: Side) -> Flame:
-        return self._flame(sites_of_growth(side.job, side.report))
-
-    def of_peak(self, side: Side) -> Flame:
-        return self._flame(sites_at_peak(side.job))
-
-    def of_change(self, before: Side, after: Side) -> Flame:
-        """Bytes per instance, before and after."""
-        columns: list[dict[Site, float]] = [defaultdict(float), defaultdict(float)]
-        for pair in pairs_of(before, after):
-            for column, role in zip(columns, (pair.before, pair.after), strict=True):
-                for process in role.processes if role else ():
-                    assert role
-                    held = role.held(process, pair.change.measure == "peak", pair.age_s)
-                    for site, size in held.items():
-                        column[site] += size / len(role.processes)
-        return self._flame(*columns) if all(columns) else []

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.history import highest_in_each, kinds_over_time
+from memwhy.diagnose.accounting.job import Job
 from memwhy.model.naming import name_limit
 from memwhy.model.recording import Process
+from memwhy.model.report import Report
 from memwhy.model.series import Array
-from memwhy.render.terminal import CRASHES
+from memwhy.render.description.report import CRASHES
+from memwhy.render.mask import NoMask
 from memwhy.render.text import printable
 
 # The grid is as fine as it can be with this many points over all processes, in a page of 2 MB.
@@ -23,14 +25,14 @@ def _packed(values: Array) -> list[int]:
     return [int(each) for each in np.diff(np.round(values / UNIT_BYTES), prepend=0)]
 
 
-def _process(process: Process, edges_s: Array, suspects: set[str]) -> dict[str, Any]:
+def _process(process: Process, edges_s: Array, suspects: set[str], mask: NoMask) -> dict[str, Any]:
     first = max(0, int(np.searchsorted(edges_s, process.start_s, "right")) - 1)
     edges_s = edges_s[first : int(np.searchsorted(edges_s, process.end_s, "right")) + 1]
     kinds = kinds_over_time(process, edges_s)
     return {
         "id": process.id,
-        "label": printable(process.label),
-        "group": printable(process.group),
+        "label": printable(mask.text(process.label)),
+        "group": printable(mask.text(process.group)),
         "host": printable(process.host),
         "start": round(process.start_s, 3),
         "end": round(process.end_s, 3),
@@ -41,9 +43,9 @@ def _process(process: Process, edges_s: Array, suspects: set[str]) -> dict[str, 
     }
 
 
-def timeline_of(side: Side, parts: int = 1) -> dict[str, Any] | None:
+def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[str, Any] | None:
     """`parts` is how many timelines share the page."""
-    job, recording, report = side.job, side.recording, side.report
+    recording = job.recording
     if job.points < 3 or not recording.duration_s > 0:
         return None
     suspects = {id_ for f in report.findings if f.severity == "problem" for id_ in f.processes}
@@ -58,7 +60,7 @@ def timeline_of(side: Side, parts: int = 1) -> dict[str, Any] | None:
         "step": edges_s[1],
         "count": len(edges_s) - 1,
         "inSteps": recording.in_steps,
-        "processes": [_process(p, edges_s, suspects) for p in measured if p in shown],
+        "processes": [_process(p, edges_s, suspects, mask) for p in measured if p in shown],
         "segments": {
             printable(host.name): _packed(highest_in_each(host.job.segments, edges_s))
             for host in recording.hosts
@@ -80,7 +82,7 @@ def timeline_of(side: Side, parts: int = 1) -> dict[str, Any] | None:
             if limit.source in ("host", "cgroup", "scheduler", "ray", "user")
         ],
         "marks": [
-            (round(time_s, 3), printable(name))
+            (round(time_s, 3), printable(mask.mark(name)))
             for time_s, name in marks[:: len(marks) // MOST_MARKS + 1]
         ],
     }

@@ -1,0 +1,61 @@
+"""Short names for the calls on a stack."""
+
+import posixpath
+import re
+
+from memwhy.model.report import ReportedSite, StackFrame
+from memwhy.model.sites import CUDA_LIBRARY
+
+SHOWN_CALLS = 2
+MAX_CALL_CHARS = 44
+_DISPATCH = re.compile(
+    r"(?i)vectorcall|_call|^_?Py(Eval|Number)_|^binary_i?op|^ffi_|_Malloc$|TpCall|start|main"
+)
+
+
+def _without_templates(name: str) -> str:
+    while (shorter := re.sub(r"(?<=\w)<[^<>]*>", "", name)) != name:
+        name = shorter
+    return name
+
+
+def call_name(frame: StackFrame) -> str:
+    """Short enough for a line: no arguments, no templates, and none of Cython's prefixes."""
+    if not frame.function:
+        library = posixpath.basename(frame.library or "?").partition(".")[0]
+        return f"{library}+{frame.offset:#x}" if frame.offset is not None else library
+    if not frame.library:
+        return frame.function
+    name = _without_templates(frame.function).replace("(anonymous namespace)::", "")
+    name = re.sub(r"^__pyx_\w*_\d+(?=[A-Za-z_])|(?<=\w)(?<!operator)\(.*", "", name)
+    return name if len(name) <= MAX_CALL_CHARS else f"...{name[3 - MAX_CALL_CHARS :]}"
+
+
+def calls_below_caller(site: ReportedSite) -> list[StackFrame]:
+    """The frames between the user's line and the allocator, outermost first."""
+    below = []
+    for frame in site.stack:
+        caller = site.caller
+        if caller and (frame.file or frame.library, frame.line, frame.function) == (
+            caller.file,
+            caller.line,
+            caller.function,
+        ):
+            break
+        below.append(frame)
+    named = [frame for frame in below if not frame.folded]
+    # For a plain Python object, the interpreter's outermost function says what was made.
+    specific = [frame for frame in below if frame.function and not _DISPATCH.search(frame.function)]
+    return named[::-1] or specific[-1:]
+
+
+def call_path(site: ReportedSite) -> str:
+    """The innermost calls, down to the allocator's own symbol."""
+    frames = calls_below_caller(site)
+    if cuda := next((f for f in frames if CUDA_LIBRARY.search(f.library or "")), None):
+        return f"{call_name(cuda)} in {posixpath.basename(cuda.library or '')}"
+    named = [frame for frame in frames if frame.function]
+    names = list(dict.fromkeys(map(call_name, named)))[-SHOWN_CALLS:]
+    if frames and not frames[-1].function:
+        names = [*names[-1:], call_name(frames[-1])]
+    return " > ".join(names)

@@ -1,0 +1,16 @@
+"""Moments of a recording, as people would look them up in their own logs."""
+
+from datetime import datetime
+
+from memwhy.model.recording import Recording
+from memwhy.units import DAY_S, format_time
+
+
+def time_of_day(recording: Recording, time_s: float) -> str:
+    """In the reader's time zone, or counted from the start where the clock is not known."""
+    if recording.in_steps:
+        return f"step {time_s:,.0f}"
+    if not recording.started_wall_s:
+        return f"{format_time(time_s)} into the recording"
+    moment = datetime.fromtimestamp(recording.started_wall_s + time_s)
+    return f"{moment:%H:%M:%S}" if recording.duration_s < DAY_S / 2 else f"{moment:%H:%M on %d %b}"

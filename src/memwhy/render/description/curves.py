@@ -1,0 +1,60 @@
+"""The curve of whatever a finding is about."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from memwhy import runtimes
+from memwhy.model.naming import name_with_pid
+from memwhy.model.recording import Process, Recording
+from memwhy.model.report import Finding
+from memwhy.model.series import Series
+from memwhy.render.parts import Curve
+from memwhy.units import format_size
+
+SHOWN_PROCESSES, CURVE_POINTS, LEAST_READINGS = 4, 8, 4
+# A flat series must look flat, however its noise falls.
+LEAST_HEIGHT_SHARE = 0.05
+
+
+def curve_of(name: str, series: Series, points: int = CURVE_POINTS) -> Curve:
+    times_s = np.linspace(series.start_s[0], series.start_s[-1], points)
+    values = np.array([series.at(time_s) for time_s in times_s])
+    height = max(float(np.ptp(values)), LEAST_HEIGHT_SHARE * float(values.max()), 1)
+    heights = ((values - values.min()) / height).tolist()
+    return Curve(name, format_size(series.low[0]), heights, format_size(series.low[-1]))
+
+
+def _own_series(process: Process, memory: str) -> Series:
+    live = (heap.live for heap in runtimes.heaps_of(process) if heap.name == memory)
+    return next(filter(None, live), process.rss)
+
+
+def _series(finding: Finding, recording: Recording) -> Iterator[tuple[str, Series]]:
+    processes = [recording.processes[id_] for id_ in finding.processes]
+    if not processes or finding.kind == "unshared-window":
+        return
+    host = next(host for host in recording.hosts if host.name == processes[0].host)
+    if finding.memory in ("processes", "shared") or finding.kind == "copy-on-write":
+        yield "whole job", host.job.total
+        return
+    series = {process: _own_series(process, finding.memory) for process in processes}
+    if finding.memory == "gpu":
+        gpu = next((each for each in host.gpus if each.limit_id == finding.limit), None)
+        series = {each: gpu.held[each.id] for each in processes if gpu and each.id in gpu.held}
+        yield from [(gpu.label, gpu.used)] if gpu and not series else []
+    shown = sorted(series, key=lambda process: -series[process].peak)[:SHOWN_PROCESSES]
+    if len(shown) == len(series):  # or else the largest come first
+        shown.sort(key=lambda process: process.label)
+    for process in shown:
+        name = name_with_pid(process)
+        where = f" on {process.host}" * (len(recording.hosts) > 1)
+        yield (process.label if name in finding.summary else name) + where, series[process]
+
+
+def curves_of(finding: Finding, recording: Recording) -> Iterator[Curve]:
+    for name, series in _series(finding, recording):
+        if len(series) >= LEAST_READINGS:
+            # The fall as it shuts down says nothing.
+            end_s = max(series.start_s[series.low.argmax()], series.start_s[len(series) * 3 // 4])
+            yield curve_of(name, series.between(series.start_s[0], end_s))

@@ -1,0 +1,135 @@
+"""The job at its largest: when, made of what, how near a limit, and what to ask a scheduler for."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from memwhy.model.naming import name_limit, name_processes, name_with_pid
+from memwhy.model.recording import Process, Recording
+from memwhy.model.report import PeakPart, Report, ReportedLimit, ReportedSite
+from memwhy.render.description import sites
+from memwhy.render.description.clock import time_of_day
+from memwhy.render.parts import Paragraph, Part, Places
+from memwhy.units import GIB, MIB, format_size
+
+SHOWN_SITES, SHOWN_RANK_SIZES = 4, 5
+LEAST_SHARE = 0.02  # of the peak, for a site or a part to be worth a word
+# Ranks differ much if the largest is this far above the smallest, and are alike within the other.
+UNEVEN_FACTOR, LEAST_UNEVEN_BYTES, ALIKE_FACTOR = 1.5, 16 * MIB, 1.15
+_PARTS = {
+    "traced": "traced to lines",
+    "free-heap": "freed but not given back",
+    "stacks": "of threads' stacks",
+    "file": "of libraries and mapped files",
+    "shared": "of shared memory",
+    "reclaimable": "that the kernel may take back",
+    "unexplained": "not traced",
+}
+
+
+def shown_sites(report: Report) -> list[ReportedSite]:
+    least_bytes = LEAST_SHARE * (report.peak_bytes or 0)
+    return [site for site in report.peak_sites[:SHOWN_SITES] if site.bytes >= least_bytes]
+
+
+def _nearest_limit(report: Report) -> ReportedLimit | None:
+    """A runtime's heap is let fill with garbage, so its peak says nothing of the room left."""
+    limits = [
+        limit
+        for limit in report.limits
+        if limit.peak and limit.unit == "bytes" and limit.source not in ("gpu", "shm")
+        if not (limit.title and limit.process)
+    ]
+    return min(limits, key=lambda limit: limit.value - (limit.peak or 0), default=None)
+
+
+def _when_and_how_near(report: Report, recording: Recording) -> str:
+    text = format_size(report.peak_bytes or 0)
+    if report.peak_seconds is not None:
+        text += f" at {time_of_day(recording, report.peak_seconds)}"
+    if limit := _nearest_limit(report):
+        room_bytes = limit.value - (limit.peak or 0)
+        if room_bytes < 0:
+            text += f", {format_size(-room_bytes)} over the {name_limit(limit)}"
+        else:
+            text += f", with {format_size(room_bytes)} left of the {name_limit(limit)}"
+    return text
+
+
+def _part_words(part: PeakPart) -> str:
+    if part.name:
+        return f"in the pool of {part.name}" if part.kind == "pool" else f"of {part.name}"
+    return _PARTS.get(part.kind, part.kind)
+
+
+def peak_parts(
+    report: Report, recording: Recording, verbose: bool, has_sites: bool
+) -> Iterator[Part]:
+    if not report.peak_bytes:
+        return
+    yield Paragraph(_when_and_how_near(report, recording), label="Peak")
+    if has_sites and (found := list(report.peak_sites) if verbose else shown_sites(report)):
+        yield Places("Made by", sites.places_of(found, what=lambda x: sites.what_of(x, verbose)))
+    parts = [
+        f"{format_size(part.bytes)} {_part_words(part)}"
+        for part in sorted(report.peak_parts, key=lambda part: -part.bytes)
+        if part.bytes >= LEAST_SHARE * report.peak_bytes or (verbose and part.bytes)
+    ]
+    if parts:
+        yield Paragraph(", ".join(parts), label="Made of")
+
+
+def _by_size(ranks: list[Process]) -> list[list[Process]]:
+    alike: list[list[Process]] = []
+    for rank in sorted(ranks, key=lambda each: each.peak_rss_bytes):
+        if not alike or rank.peak_rss_bytes > ALIKE_FACTOR * alike[-1][0].peak_rss_bytes:
+            alike.append([])
+        alike[-1].append(rank)
+    return alike
+
+
+def uneven_ranks(report: Report, recording: Recording) -> Iterator[Part]:
+    ranks = [
+        process
+        for process in recording.processes.values()
+        if process.peak_rss_bytes and re.fullmatch(r"(spawned )?rank \d+", process.label)
+    ]
+    if len(alike := _by_size(ranks)) < 2:
+        return
+    least, largest = alike[0][0], alike[-1][-1]
+    excess_bytes = largest.peak_rss_bytes - least.peak_rss_bytes
+    if excess_bytes < max(LEAST_UNEVEN_BYTES, (UNEVEN_FACTOR - 1) * least.peak_rss_bytes):
+        return
+    sizes = [f"{format_size(each[-1].peak_rss_bytes)} in {name_processes(each)}" for each in alike]
+    if len(sizes) > SHOWN_RANK_SIZES:
+        sizes[2:-2] = ["..."]
+    text = f"peak at {'; '.join(sizes)}. The largest is {name_with_pid(largest)}"
+    # A line that the smallest rank runs as heavily cannot be what sets them apart.
+    own = [
+        x for x in report.peak_sites if largest.id in x.processes and least.id not in x.processes
+    ]
+    site = next((x for x in own or report.peak_sites if largest.id in x.processes), None)
+    if site and site.caller and site.bytes >= excess_bytes / 4:
+        text += f", with most from {sites.place_name(site.caller)}"
+    yield Paragraph(f"{text}.", label="Ranks")
+
+
+def _whole_units(size_bytes: int) -> str:
+    """As Slurm and Kubernetes take them, and never rounded down."""
+    return f"{size_bytes // GIB}G" if not size_bytes % GIB else f"{math.ceil(size_bytes / MIB)}M"
+
+
+def request(report: Report, recording: Recording) -> Iterator[Part]:
+    whole, each = report.request_bytes, report.request_per_rank_bytes
+    if not whole:
+        return
+    where = " on each host" * (len(report.hosts) > 1)
+    text = f"{format_size(whole)}{where}: `--mem={_whole_units(whole)}` in Slurm"
+    if not (each or any("SLURM_JOB_ID" in p.launcher for p in recording.processes.values())):
+        text += f", `memory: {_whole_units(whole)}i` as a pod's limit"
+    if each:
+        text += (
+            f". Or {format_size(each)} for each rank: `--mem-per-cpu={_whole_units(each)}`, "
+            "divided by `--cpus-per-task` if you set that"
+        )
+    yield Paragraph(f"{text}.", label="Ask for")

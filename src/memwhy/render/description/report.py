@@ -1,0 +1,138 @@
+"""The whole report."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from memwhy.model.naming import name_processes, name_with_pid
+from memwhy.model.recording import Recording
+from memwhy.model.report import Finding, Report
+from memwhy.render.description import fleet, peak, snapshot
+from memwhy.render.description.findings import FindingDescriber
+from memwhy.render.parts import Headline, Paragraph, Part, Section
+from memwhy.units import count_of
+
+SHOWN_PROBLEMS, SHOWN_NOTES, SHOWN_FLEETS, SHOWN_LEFTOVERS, SHOWN_MIXED = 4, 3, 3, 6, 2
+MOST_FINDINGS = 40  # even with --verbose
+FLEET_SIZE = 3
+LEAST_NOTE_SHARE = 0.05  # of the job's peak
+CRASHES = {6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV"}  # as Linux numbers them
+_FOLLOW = "To go on recording a daemon, use `memwhy run --follow`."
+_PLAIN_KINDS = {"heap", "file", "shared", "stack", "swapped"}
+
+
+@dataclass(frozen=True)
+class Description:
+    answers: list[Section]  # the problems, or else the verdict
+    notes: list[Section] = field(default_factory=list)
+    blind_spots: list[Section] = field(default_factory=list)
+    context: Section = field(default_factory=list)
+    lesser: list[Section] = field(default_factory=list)  # findings that would crowd a screen
+    closing: Section = field(default_factory=list)  # where the recording is
+
+    def sections(self, has_closing: bool = True) -> list[Section]:
+        """In the order of the text."""
+        more = f"`memwhy report --verbose` shows {count_of(len(self.lesser), 'more finding')}."
+        closing = [Paragraph(more, 0, "dim")] * bool(self.lesser) + self.closing * has_closing
+        return [*self.answers, *self.notes, *self.blind_spots, self.context, closing]
+
+
+def _is_worth_a_note(finding: Finding, report: Report, recording: Recording) -> bool:
+    return (
+        recording.mode == "pasted"  # it is usually there because someone saw one process grow
+        or finding.kind in ("leak", "gpu-hoarding")
+        or (finding.growth_bytes or 0) >= LEAST_NOTE_SHARE * (report.peak_bytes or 0)
+    )
+
+
+def _ending(report: Report) -> str:
+    told = report.ending.summary or ""
+    return told * (told not in report.summary)
+
+
+def _verdict(report: Report, recording: Recording, verbose: bool) -> Section:
+    colour = "green" if report.verdict == "healthy" and not report.ending.summary else "yellow"
+    text = f"{report.summary} {_ending(report)}".strip()
+    section: Section = [Headline(report.verdict.upper(), colour, text), ""]
+    if recording.mode != "pasted":
+        section += peak.peak_parts(report, recording, verbose, has_sites=True)
+    return [*section, *peak.uneven_ranks(report, recording), *peak.request(report, recording)]
+
+
+def _last_moment(report: Report, recording: Recording, verbose: bool) -> Section:
+    """What was in memory when the job died at a limit."""
+    death = next((each for each in report.findings if each.kind == "out-of-memory"), None)
+    if not death or death.memory == "gpu" or recording.mode == "pasted":
+        return []
+    callers = {site.caller for site in death.sites}
+    has_more = any(site.caller not in callers for site in peak.shown_sites(report))
+    return list(peak.peak_parts(report, recording, verbose, has_sites=has_more))
+
+
+def _ends(report: Report, recording: Recording) -> Iterator[Part]:
+    processes = recording.processes.values()
+    if left := [process for process in processes if process.is_left_running]:
+        names = ", ".join(map(name_with_pid, left[:SHOWN_LEFTOVERS]))
+        more = f" and {len(left) - SHOWN_LEFTOVERS:,} more" * (len(left) > SHOWN_LEFTOVERS)
+        yield Paragraph(f"Left running: {names}{more}. {_FOLLOW}", 0)
+    told = {id_ for finding in report.findings for id_ in finding.victims}
+    told |= {p.id for p in processes if p.is_root and p.signal == report.ending.signal}
+    for number, name in CRASHES.items():
+        if killed := [p for p in processes if p.signal == number and p.id not in told]:
+            yield Paragraph(f"Ended by {name}: {name_processes(killed, with_pid=True)}.", 0)
+
+
+def _context(report: Report, recording: Recording) -> Iterator[Part]:
+    fleets = [group for group in report.groups if group.size >= FLEET_SIZE and group.pss_bytes]
+    if fleets and report.verdict == "healthy":
+        yield from (fleet.group_table(fleet.by_cost(fleets)[:SHOWN_FLEETS]), "")
+    yield from fleet.gpu_parts(report, only_ours=True)
+    for process in [p for p in report.processes if p.memory.keys() - _PLAIN_KINDS][:SHOWN_MIXED]:
+        yield Paragraph(f"{process.label} holds {fleet.kinds_phrase(process.memory)}.", 0)
+    explanations = {limit.source: limit.explanation for limit in report.limits if limit.explanation}
+    yield from (Paragraph(text, 0) for text in explanations.values())
+    yield from _ends(report, recording)
+
+
+def _closing(recording: Recording) -> Paragraph:
+    others = recording.other_runs
+    count = count_of(len(others), "earlier run")
+    also = f". The folder also holds {count}: {', '.join(others[-3:])}." * bool(others)
+    return Paragraph(f"Recorded in {recording.path}{also}", 0, "dim")
+
+
+def describe(report: Report, recording: Recording, verbose: bool = False) -> Description:
+    findings = report.findings[:MOST_FINDINGS]
+    problems = [each for each in findings if each.severity == "problem"]
+    notes = [each for each in findings if each.severity == "note"]
+    if not verbose:
+        problems = problems[:SHOWN_PROBLEMS]
+        notes = [each for each in notes if _is_worth_a_note(each, report, recording)][:SHOWN_NOTES]
+    describer, seen = FindingDescriber(report, recording, verbose), frozenset[object]()
+    if recording.mode == "ps":
+        answers = [*fleet.sections(report), *map(describer.problem, problems)]
+    elif problems:
+        answers = [describer.problem(problems[0], _ending(report))]
+        answers[0] += ["", *_last_moment(report, recording, verbose)]
+        answers[0] += peak.request(report, recording)
+        answers += map(describer.problem, problems[1:])
+    else:
+        answers = [_verdict(report, recording, verbose)]
+        seen = frozenset(site.caller for site in peak.shown_sites(report))
+    if recording.mode == "pasted" and (not problems or recording.pasted.deaths):
+        answers += snapshot.sections(report, recording.pasted.measure, least=1 + bool(problems))
+    is_recorded = recording.mode not in ("ps", "pasted")
+    return Description(
+        answers=answers,
+        notes=[describer.note(each, seen) for each in notes],
+        blind_spots=[
+            [Headline("BLIND SPOT", "magenta", spot.summary), Paragraph(spot.advice)]
+            for spot in report.blind_spots
+        ],
+        context=list(_context(report, recording)) if is_recorded else [],
+        lesser=[
+            describer.problem(each) if each.severity == "problem" else describer.note(each)
+            for each in findings
+            if not any(each is shown for shown in problems + notes)
+        ],
+        closing=[_closing(recording)] if is_recorded else [],
+    )

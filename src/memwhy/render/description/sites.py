@@ -1,0 +1,125 @@
+"""Sites, under the lines of the user's code that they belong to, and in plain words."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from memwhy.model.report import Caller, ReportedSite
+from memwhy.model.sites import CUDA_LIBRARY
+from memwhy.render.description.calls import call_name, call_path, calls_below_caller
+from memwhy.render.parts import Place, Places, Section
+from memwhy.units import format_size
+
+LEAST_SHOWN_SHARE = 0.05
+# A sampling error is shown from this share of a site's size.
+NOTABLE_ERROR_SHARE = 0.15
+# What these allocators' blocks are called by those who use them.
+_THINGS = {
+    r"PyDataMem_|npy_alloc_cache": "numpy arrays",
+    r"c10::alloc_cpu|c10::DefaultCPUAllocator": "PyTorch tensors",
+    r"arrow::.*(MemoryPool|PoolBuffer|Allocator)": "Arrow buffers",
+    r"^bytes_(new|repeat|concat)|^_?PyBytes_": "bytes objects",
+    r"^bytearray_|^PyByteArray_": "bytearray objects",
+    r"^unicode_(repeat|concat|join)|^_?PyUnicode_": "strings",
+    r"^list_(resize|append|extend|repeat)|^_?PyList_": "room in lists",
+    r"^dictresize|^new_keys_object": "room in dicts",
+}
+
+
+def _things(site: ReportedSite) -> str | None:
+    if site.object_type:
+        return f"{site.object_type} objects"
+    functions = [frame.function or "" for frame in site.stack]
+    found = (
+        words for each in functions for mark, words in _THINGS.items() if re.search(mark, each)
+    )
+    return next(found, None)
+
+
+def _short_name(library: str) -> str:
+    return posixpath.basename(library).partition(".")[0]
+
+
+def _origin(site: ReportedSite) -> str:
+    """The library, and the call by which the user's own native code entered it."""
+    frames = calls_below_caller(site)
+    if not site.caller or any(CUDA_LIBRARY.search(frame.library or "") for frame in frames):
+        call = call_path(site)
+    elif frames and not frames[0].folded and frames[0].function:
+        is_python = site.caller.file.endswith((".py", ">", "]")) and frames[0].library
+        call = "" if is_python else call_name(frames[0])
+    else:
+        call = ""
+    libraries = (_short_name(f.library) for f in frames[::-1] if f.library and not f.folded)
+    library = f"{site.package} {site.version}" if site.package else next(libraries, "")
+    return " in ".join(filter(None, [call, library * (library not in call)]))
+
+
+def what_of(site: ReportedSite, verbose: bool = False) -> str:
+    """Such as "numpy arrays of 78 KiB each"."""
+    if any(
+        (frame.file or "").startswith("<frozen importlib") for frame in calls_below_caller(site)
+    ):
+        return f"importing {site.package or 'modules'}"
+    things, origin = _things(site), _origin(site)
+    is_telling = site.block_bytes and site.block_bytes < abs(site.bytes) / 2
+    if site.count is not None:
+        what = f"through {origin}" * bool(origin)
+    else:
+        size = f" of {format_size(site.block_bytes or 0)} each" * bool(is_telling)
+        is_named = things and (not site.package or site.package.lower() in things.lower())
+        source = f" from {origin}" * bool(origin and not (is_named and site.caller))
+        what = (things or ("blocks" if is_telling else "memory")) + size + source
+    if verbose:
+        package = f"{site.package} {site.version}: " * bool(site.package)
+        what += f" ({package}{call_path(site)})" * bool(call_path(site))
+    if site.error_bytes and site.error_bytes > NOTABLE_ERROR_SHARE * abs(site.bytes) > 0:
+        what += f" (sampled, +/-{min(1, site.error_bytes / abs(site.bytes)):.0%})"
+    return what.strip()
+
+
+def place_name(caller: Caller) -> str:
+    place = posixpath.basename(caller.file) + (f":{caller.line}" if caller.line else "")
+    return f"{place} in {caller.function or '?'}"
+
+
+def leading(sites: Sequence[ReportedSite], most: int) -> list[ReportedSite]:
+    least_bytes = LEAST_SHOWN_SHARE * sum(abs(site.bytes) for site in sites)
+    return [*sites[:1], *(site for site in sites[1:most] if abs(site.bytes) >= least_bytes)]
+
+
+def places_of(
+    sites: Sequence[ReportedSite],
+    amount: Callable[[float], str] = format_size,
+    what: Callable[[ReportedSite], str] = what_of,
+) -> list[Place]:
+    """Sites of one line that read alike are one row."""
+    lines: dict[Caller | None, dict[str, list[ReportedSite]]] = defaultdict(dict)
+    for site in sites:
+        lines[site.caller].setdefault(what(site), []).append(site)
+
+    def amount_of(alike: list[ReportedSite]) -> str:
+        if alike[0].count is None:
+            return amount(sum(site.bytes for site in alike))
+        return f"{sum(site.count or 0 for site in alike):,} times"
+
+    return [
+        Place(
+            place_name(caller) if caller else "outside your own code",
+            caller.file if caller else "",
+            caller.source if caller else None,
+            [(amount_of(alike), words) for words, alike in rows.items()],
+        )
+        for caller, rows in lines.items()
+    ]
+
+
+def site_parts(
+    sites: Sequence[ReportedSite],
+    most: int,
+    amount: Callable[[float], str] = format_size,
+    verbose: bool = False,
+) -> Section:
+    places = places_of(leading(sites, most), amount, lambda site: what_of(site, verbose))
+    return [Places("", places)] if places else []
