@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(memwhy_tracer LANGUAGES C)
 
+if(EXISTS ${CMAKE_SOURCE_DIR}/launcher)
+  add_subdirectory(launcher)
+endif()
+
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(STATUS "Recording needs Linux: building memwhy without its tracer")
   return()
@@ -36,3 +40,5 @@ foreach(target memwhy memwhy-portable memwhy-new)
   endif()
   install(TARGETS ${target} LIBRARY DESTINATION memwhy)
 endforeach()
+
+include(src/memwhy/holders/scan/scan.cmake OPTIONAL)

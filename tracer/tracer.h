@@ -1,15 +1,17 @@
 /* What the tracer's files share.
  *
- * This code runs inside malloc, in any thread of any program. So it never allocates, never
- * takes a lock of libc's or the loader's, keeps no descriptor, uses little stack, makes raw
- * system calls (no cancellation points) and leaves errno as it found it.
+ * This code runs inside malloc, in any thread of any program. So wherever a hook on an allocating
+ * call can reach, it does not allocate, takes no lock of libc's or the loader's, does no work that
+ * grows with the heap, and uses little stack. Start-up and the hooks on MPI's calls may use the
+ * loader. Everywhere, it keeps no descriptor, leaves errno as the job's own call did, and makes
+ * system calls only as kernel.h says.
  *
  * All its variables fit in one page, as each further one would cost a short command 1% more.
  * Anything large belongs in the table. */
 #ifndef MEMWHY_TRACER_H
 #define MEMWHY_TRACER_H
 
-#include "bare.h"
+#include "kernel.h"
 #include "table/table.h"
 
 #include <sys/types.h>
@@ -25,6 +27,11 @@
 #pragma GCC visibility push(hidden)
 
 enum { PAGE_BYTES = 4096 }; /* the smallest page of any supported kernel */
+enum { MAX_FOLDER_BYTES = 320, MAX_PATH_BYTES = MAX_FOLDER_BYTES + 64 };
+
+/* The tracer's own code lies between these. */
+extern const char __ehdr_start[] __attribute__((visibility("hidden")));
+extern const char __etext[] __attribute__((visibility("hidden")));
 
 static inline uint64_t hash_mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ word) * 0x9E3779B97F4A7C15ULL;
@@ -44,14 +51,16 @@ static inline bool countdown_ends(struct countdown *countdown, size_t size) {
                                   &countdown->left_bytes);
 }
 
+void sampler_configure(void);
 void sampler_init(void);
 uint64_t sampler_random(void);
 uint64_t sampler_first_interval(void);
 double sampler_chance(uint64_t size, uint64_t interval_bytes);
 /* Restarts an ended countdown. Returns the chance that this request had, or 0 to pass it by. */
 double sampler_restart(struct countdown *countdown, size_t size);
-void sampler_tune(void);
-uint64_t monotonic_ns(void);
+/* False while the process is too small and brief to be worth a table. */
+bool sampler_is_wanted(size_t size, double chance);
+void sampler_tune(uint64_t now_ns);
 
 struct thread {
     struct countdown countdown;
@@ -59,31 +68,55 @@ struct thread {
     uintptr_t stack_low, stack_high; /* known to be readable */
     double object_chance;            /* set while a Python object is on its way to malloc */
     uint32_t object_bytes;
-    uint8_t lock_depth;
-    bool busy;
-    bool in_signal_handler; /* as of the last stack walk */
+    uint8_t lock_depth, call_depth;
+    bool busy, entered_with_calls;
     int saved_errno;
 };
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
 
-/* table.c: the file, and the lock that guards it. */
-extern struct table *table;
-extern char table_folder[];
-extern pid_t traced_pid;
+/* hooks/process.c: start-up, and what the kernel says of the process. */
+struct usage {
+    uint64_t peak_bytes; /* this survives exec */
+    uint64_t faults;     /* of the calling thread */
+};
 
-void table_init(void);
+extern bool has_started, is_constructed;
+extern struct usage usage_at_start;
+
+/* Other libraries' constructors may need the tracer before its own has run. */
+void tracer_start(void);
+struct usage own_usage(void);
+uint64_t own_limit(int resource);
+
+/* table.c: the way in, and the lock. */
+extern struct table *table;
+extern char table_folder[MAX_FOLDER_BYTES];
+extern pid_t traced_pid; /* 0 if this process is not traced */
+
 void table_leave_parent(void);
-/* Brackets all work on the table. False in a nested call, a vfork child or with no table. */
+/* Brackets all work on the table. False in a nested call, in a vfork child, with no table, or
+ * under a seccomp filter. */
 bool tracer_enter(bool create_table);
+/* The same, but true under a filter too: a sample must never outlive its memory. */
+bool tracer_enter_to_release(void);
 void tracer_leave(void);
 bool table_lock(void);
 void table_unlock(void);
-/* Backs an array's first `bytes` with pages. False if it is full or the disk is. */
-bool table_reserve(enum array array, size_t bytes);
 uint32_t table_string(const void *text, size_t bytes, unsigned char_bytes);
 bool readable(uintptr_t address);
 char *append_number(char *end, uint64_t number);
+/* Also steps over the character that ends the number. */
+uint64_t parse_number(char **text, unsigned base);
+
+/* file.c: the table's file. But for its creation, the table must be locked. */
+extern bool table_has_holes; /* another's mapping may lie inside its range */
+
+struct table *table_create(bool *may_retry);
+/* Backs an array's first `bytes` with pages. False if it is full or the disk is. */
+bool table_reserve(enum array array, size_t bytes);
+void table_unmap_holes(void);
+void table_map_holes(void);
 
 /* samples.c: the live set. */
 /* Neighbouring blocks get neighbouring bits, which keeps the filter's hot part in cache. */
@@ -102,17 +135,32 @@ void samples_add(enum site_kind kind, const void *address, size_t size, double c
 void samples_remove_block(const void *block);
 /* Returns the kind of a sampled mapping that was in the range, or SITE_BLOCK if none was. */
 enum site_kind samples_remove_range(const void *address, size_t size);
+/* The range stays mapped, but its pages are given back. */
+void samples_note_drop(const void *address, size_t size);
+
+/* peak.c: resident bytes at the peak. The table must be locked. */
+/* Comes before anything is released. */
+void peak_look(size_t released_bytes);
+uint64_t peak_bytes_of(const struct site *site);
+/* Comes before a site's total changes. */
+void peak_save(struct site *site);
+void peak_note_release(const struct sample *span, uintptr_t start, uintptr_t end);
+void peak_note_drop(const struct sample *span, size_t bytes);
+void peak_note_exit(void);
 
 /* sites.c: distinct stacks, and their totals. */
 /* The site of the calling stack. Unless it returns 0, the table is left locked. */
 uint16_t site_lock_current(enum site_kind kind);
 void site_adjust(uint16_t index, int64_t bytes, int64_t blocks, bool span);
 uint16_t site_count_current(enum site_kind kind);
+/* Keeps the calling stack, and what every site holds now. */
+void sites_note_refusal(void);
 uint16_t frame_intern(enum frame_kind kind, uint32_t file, uint32_t name, uint64_t place);
 
 /* modules.c: loaded ELF files. The table must be locked. */
 const struct module *module_find(uintptr_t pc);
 void *module_symbol(const struct module *module, const char *name);
+void *module_symbol_entry(const struct module *module, const char *name);
 void modules_note_unload(void);
 bool mapping_is_private(uintptr_t address);
 
@@ -135,10 +183,22 @@ void python_objects_init(const struct module *module);
 bool python_is_arena(uintptr_t caller);
 void python_name_type(struct site *site);
 
-/* free_heap.c: what glibc holds but the job does not use. */
-void free_heap_init(void);
+/* glibc/libc.c. The first needs the table locked. */
+void libc_examine(void);
+/* Whether this code is a malloc that replaces libc's. */
 bool malloc_holds(uintptr_t pc);
-void free_heap_measure(void);
+uint64_t monotonic_ns(void);
+
+/* guards/: what keeps the job from noticing the tracer. */
+extern bool locks_new_mappings;
+
+bool seccomp_has_filter(void);
+bool seccomp_was_inherited(void);
+bool seccomp_is_in_program(void);
+void seccomp_note_filter(void);
+void seccomp_leave_parent(void);
+/* Turns the kernel's result into libc's, with errno. */
+long as_libc_result(long result);
 
 /* events.c: rare facts, sent to the recorder through a FIFO. */
 enum event_kind {
@@ -149,6 +209,7 @@ enum event_kind {
     EVENT_REFUSED,
     EVENT_WINDOW,
     EVENT_PRIVATE_WINDOW,
+    EVENT_SANDBOXED,
 };
 
 struct event {
@@ -161,6 +222,7 @@ struct event {
     uint32_t unused;
 };
 
+/* A `pid` of 0 means this process. */
 void event_send(enum event_kind kind, pid_t pid, int64_t value, uint64_t extra, const char *text);
 
 /* refusals.c */

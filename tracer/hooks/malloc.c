@@ -14,10 +14,9 @@ void *block_sampled(void *block, size_t size) {
     double chance = is_object ? self.object_chance : sampler_restart(&self.countdown, size);
     if (!block && size) {
         refusal_note(size);
-    } else if (block && chance && tracer_enter(true)) {
+    } else if (block && chance && sampler_is_wanted(size, chance) && tracer_enter(true)) {
         samples_add(is_object ? SITE_OBJECT : SITE_BLOCK, block,
                     is_object ? self.object_bytes : footprint(size), chance);
-        free_heap_measure();
         tracer_leave();
     }
     return block;

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <sys/syscall.h>
 
 enum { OLD_ARENA_BYTES = 256 << 10, ARENA_BYTES = 1 << 20 };
 
@@ -40,7 +39,7 @@ static void note_mapping(void *address, size_t size, int protection, int flags, 
                         flags == (MAP_PRIVATE | MAP_ANONYMOUS) && caller != LOAD(no_arena_caller);
     double chance =
         countdown_ends(&self.countdown, size) ? sampler_restart(&self.countdown, size) : 0;
-    if ((!chance && !may_be_arena) || !tracer_enter(true))
+    if (!(may_be_arena || (chance && sampler_is_wanted(size, chance))) || !tracer_enter(true))
         return;
     if (may_be_arena && is_python_arena(caller))
         samples_add(SITE_PYMALLOC, address, size, 1);
@@ -52,7 +51,10 @@ static void note_mapping(void *address, size_t size, int protection, int flags, 
 EXPORT void *mmap(void *hint, size_t size, int protection, int flags, int fd, off_t offset) {
     /* An allocator may map memory while dlsym is still looking for the real function. */
     if (unlikely(next.resolving))
-        return (void *)syscall(SYS_mmap, hint, size, protection, flags, fd, offset);
+        return (void *)as_libc_result(BARE(mmap, hint, size, protection, flags, fd, offset));
+    /* What it replaces must be measured while it is there. */
+    if (flags & MAP_FIXED && (uintptr_t)hint % PAGE_BYTES == 0)
+        samples_remove_range(hint, whole_pages(size));
     void *address = NEXT(mmap)(hint, size, protection, flags, fd, offset);
     if (address == MAP_FAILED) {
         /* Programs try for huge pages and for given addresses, and expect a refusal. */
@@ -61,8 +63,6 @@ EXPORT void *mmap(void *hint, size_t size, int protection, int flags, int fd, of
         return address;
     }
     size = whole_pages(size);
-    if (flags & MAP_FIXED)
-        samples_remove_range(address, size);
     if (flags & MAP_ANONYMOUS || ((flags & MAP_TYPE) != MAP_PRIVATE && protection & PROT_WRITE))
         note_mapping(address, size, protection, flags, CALLER);
     return address;
@@ -73,10 +73,19 @@ LARGE_FILE_ALIAS(mmap);
 /* The samples go first: once the range is free, another thread may map it again. */
 EXPORT int munmap(void *address, size_t size) {
     if (unlikely(next.resolving))
-        return (int)syscall(SYS_munmap, address, size);
+        return (int)as_libc_result(BARE(munmap, address, size));
     if ((uintptr_t)address % PAGE_BYTES == 0)
         samples_remove_range(address, whole_pages(size));
     return NEXT(munmap)(address, size);
+}
+
+/* This is how the allocators that libraries bundle give memory back. */
+EXPORT int madvise(void *address, size_t size, int advice) {
+    if (unlikely(next.resolving))
+        return (int)as_libc_result(BARE(madvise, address, size, advice));
+    if (advice == MADV_DONTNEED || advice == MADV_FREE)
+        samples_note_drop(address, size);
+    return NEXT(madvise)(address, size, advice);
 }
 
 EXPORT void *mremap(void *old, size_t old_size, size_t size, int flags, ...) {
@@ -103,9 +112,10 @@ EXPORT void *mremap(void *old, size_t old_size, size_t size, int flags, ...) {
 /* dlopen depends on who calls it, so it is left alone. dlclose does not. */
 EXPORT int dlclose(void *handle) {
     int result = NEXT(dlclose)(handle);
-    int saved_errno = errno;
-    python_note_unload();
-    errno = saved_errno;
+    if (traced_pid && calls_begin()) {
+        python_note_unload();
+        calls_end();
+    }
     if (tracer_enter(false)) {
         if (table_lock()) {
             modules_note_unload();

@@ -5,9 +5,7 @@
 #include "hooks/next.h"
 
 #include <errno.h>
-#include <link.h>
 #include <string.h>
-#include <sys/syscall.h>
 
 enum { MAX_WINDOW_EVENTS = 32, MPI_MAX_LIBRARY_VERSION = 8192, MPI_ERR_OTHER = 15 };
 
@@ -43,8 +41,11 @@ static void *find(const char *name, void *ours, uintptr_t caller) {
 /* Such a job is broken already, and often over before the recorder has seen who its ranks are. */
 static void wait_for_recorder(void) {
     static int naps;
+    if (!calls_begin())
+        return;
     while (naps++ < MAX_NAPS && !LOAD(table->header.is_known))
-        syscall(SYS_nanosleep, &(struct timespec){.tv_nsec = NAP_NS}, NULL);
+        CALL(nanosleep, &(struct timespec){.tv_nsec = NAP_NS});
+    calls_end();
 }
 
 static NOINLINE void note_window(intptr_t size, uintptr_t ranks, void *base, uintptr_t caller) {
@@ -70,8 +71,7 @@ static NOINLINE void note_window(intptr_t size, uintptr_t ranks, void *base, uin
     if (is_private)
         wait_for_recorder();
     if (site)
-        event_send(is_private ? EVENT_PRIVATE_WINDOW : EVENT_WINDOW, own_pid(), size, hash,
-                   version);
+        event_send(is_private ? EVENT_PRIVATE_WINDOW : EVENT_WINDOW, 0, size, hash, version);
 }
 
 static int allocate(allocate_function *real, uintptr_t caller, intptr_t size, intptr_t unit,

@@ -37,8 +37,3 @@ void next_resolve(void) {
 #undef FIND
     next = found;
 }
-
-/* AddressSanitizer refuses to start unless it is the first library, or is told this. */
-EXPORT const char *__asan_default_options(void) {
-    return "verify_asan_link_order=0";
-}

@@ -6,12 +6,14 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -45,7 +47,8 @@ FIRST_VERSION(__pthread_unwind_next, "2.3.3");
     X(malloc) X(calloc) X(realloc) X(free) X(memalign) X(aligned_alloc) X(posix_memalign) \
     X(valloc) X(mmap) X(munmap) X(mremap) X(dlclose) X(_exit) X(vfork) X(posix_spawn) \
     X(posix_spawnp) X(waitpid) X(wait4) X(waitid) X(open) X(openat) X(fopen) X(ftruncate) \
-    X(posix_fallocate) X(pthread_create) X(memfd_create) X(execve) X(execvpe)
+    X(posix_fallocate) X(pthread_create) X(memfd_create) X(execve) X(execvpe) \
+    X(madvise) X(mlockall) X(prctl) X(syscall) X(dl_iterate_phdr)
 /* clang-format on */
 
 struct next_functions {

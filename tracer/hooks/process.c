@@ -2,43 +2,69 @@
 #include "hooks/next.h"
 
 #include <errno.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
+#include <string.h>
 
-static long inherited_peak_kib;
+bool has_started, is_constructed;
+struct usage usage_at_start;
 
 /* A thread's peak is its process's. Asking for the process's times as well would bring in the
  * scheduler, and with it cost a short command more than all else that the tracer does. */
-static long peak_kib(void) {
+struct usage own_usage(void) {
     struct rusage usage = {0};
-    bare_call(SYS_getrusage, RUSAGE_THREAD, (long)&usage, 0);
-    return usage.ru_maxrss;
+    CALL(getrusage, RUSAGE_THREAD, &usage);
+    return (struct usage){(uint64_t)usage.ru_maxrss << 10, (uint64_t)usage.ru_minflt};
+}
+
+uint64_t own_limit(int resource) {
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    CALL(prlimit64, 0, resource, NULL, &limit);
+    return limit.rlim_cur;
 }
 
 static void report_exit(int code) {
-    if (!traced_pid)
+    if (!traced_pid || !calls_begin())
         return;
-    pid_t pid = own_pid();
-    if (pid != traced_pid) /* a vfork child whose exec failed */
+    if (own_pid() == traced_pid) { /* not a vfork child whose exec failed */
+        char name[17] = "";
+        CALL(prctl, PR_GET_NAME, name);
+        /* Up to the figure that it started with, the peak is another program's. */
+        uint64_t peak_bytes = own_usage().peak_bytes;
+        event_send(EVENT_EXIT, traced_pid, (code & 0xff) << 8,
+                   peak_bytes > usage_at_start.peak_bytes ? peak_bytes : 0, name);
+    }
+    calls_end();
+}
+
+/* A runtime may count what ends it, and then exit before the recorder can look. */
+static void keep_last_words(struct header *header) {
+    uintptr_t address = LOAD(header->watched_address);
+    if (!readable(address) || !readable(address + sizeof header->last_words - 1))
         return;
-    char name[17] = "";
-    syscall(SYS_prctl, PR_GET_NAME, name, 0, 0, 0);
-    /* The kernel's peak survives exec, so up to the inherited figure it is another program's. */
-    long peak = peak_kib();
-    event_send(EVENT_EXIT, pid, (code & 0xff) << 8,
-               peak > inherited_peak_kib ? (uint64_t)peak << 10 : 0, name);
+    memcpy(header->last_words, (void *)address, sizeof header->last_words);
+    PUBLISH(header->has_last_words, 1);
+}
+
+static void note_exit(bool is_orderly) {
+    if (!tracer_enter(false))
+        return;
+    table->header.python_shut_down =
+        is_orderly && python_is_shut_down() && !python_threads_remain();
+    keep_last_words(&table->header);
+    if (table_lock()) {
+        peak_note_exit();
+        table_unlock();
+    }
+    tracer_leave();
 }
 
 static void at_exit(int code, void *unused) {
     (void)unused;
-    if (tracer_enter(false)) {
-        table->header.python_shut_down = python_is_shut_down() && !python_threads_remain();
-        tracer_leave();
-    }
+    note_exit(true);
     report_exit(code);
 }
 
 EXPORT void _exit(int code) {
+    note_exit(false);
     report_exit(code);
     NEXT(_exit)(code);
     __builtin_unreachable();
@@ -53,22 +79,51 @@ __attribute__((used)) void note_spawn(void) {
     }
 }
 
+static void before_fork(void) {
+    if (table)
+        STORE(table->header.has_forked, 1);
+    note_spawn();
+}
+
 static void in_forked_child(void) {
+    seccomp_leave_parent();
     table_leave_parent();
     threads_leave_parent();
     sampler_init();
-    inherited_peak_kib = 0;
+    usage_at_start = (struct usage){0};
 }
 
-__attribute__((constructor)) static void tracer_init(void) {
+void tracer_start(void) {
+    /* libc has no environment while a sanitizer or an allocator starts ahead of it. */
+    if (!environ || __atomic_exchange_n(&has_started, true, __ATOMIC_RELAXED))
+        return;
+    const char *folder = secure_getenv("MEMWHY_TABLES");
+    if (!on_exit || !folder || strlen(folder) >= sizeof table_folder)
+        return;
+    strcpy(table_folder, folder);
+    if (seccomp_was_inherited())
+        seccomp_note_filter();
+    if (!calls_begin())
+        return;
+    sampler_configure();
+    usage_at_start = own_usage();
+    traced_pid = own_pid();
+    calls_end();
+    if (seccomp_is_in_program()) {
+        event_send(EVENT_SANDBOXED, 0, 0, 0, "");
+        seccomp_note_filter();
+    }
+}
+
+__attribute__((constructor)) static void construct(void) {
     int saved_errno = errno;
     next_resolve();
-    if (!traced_pid)
+    is_constructed = true;
+    if (!has_started)
         sampler_init();
-    table_init();
+    tracer_start();
     if (traced_pid) {
-        inherited_peak_kib = peak_kib();
-        __register_atfork(note_spawn, NULL, in_forked_child, NULL);
+        __register_atfork(before_fork, NULL, in_forked_child, NULL);
         on_exit(at_exit, NULL);
     }
     errno = saved_errno;

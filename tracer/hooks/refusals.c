@@ -1,43 +1,50 @@
 /* Allocations that failed, with what the recorder needs to tell which limit refused them. */
 #include "hooks/next.h"
 
-#include <errno.h>
-#include <string.h>
-#include <sys/syscall.h>
-
-enum { REFUSAL_PAUSE_NS = 200 * 1000 * 1000 };
+enum {
+    /* A crash's own handlers are refused too. The first of such a burst is the one that matters. */
+    BURST_GAP_NS = 200 * 1000 * 1000,
+    MAX_BURST_NS = 10 * BURST_GAP_NS,
+    REST_FACTOR = 20,
+};
 
 static uint64_t count_mappings(void) {
     char buffer[512];
     uint64_t count = 0;
-    int fd = (int)syscall(SYS_openat, AT_FDCWD, "/proc/self/maps", O_RDONLY | O_CLOEXEC);
-    for (long got; fd >= 0 && (got = syscall(SYS_read, fd, buffer, sizeof buffer)) > 0;)
+    int fd = open_file("/proc/self/maps", O_RDONLY);
+    for (long got; fd >= 0 && (got = CALL(read, fd, buffer, sizeof buffer)) > 0;)
         while (got--)
             count += buffer[got] == '\n';
     if (fd >= 0)
-        syscall(SYS_close, fd);
+        CALL(close, fd);
     return count;
 }
 
 static uint64_t address_limit(void) {
-    struct rlimit space, data;
-    if (getrlimit(RLIMIT_AS, &space) || getrlimit(RLIMIT_DATA, &data))
-        return 0;
-    rlim_t least = space.rlim_cur < data.rlim_cur ? space.rlim_cur : data.rlim_cur;
+    uint64_t space = own_limit(RLIMIT_AS), data = own_limit(RLIMIT_DATA);
+    uint64_t least = space < data ? space : data;
     return least == RLIM_INFINITY ? 0 : least;
 }
 
 void refusal_note(size_t size) {
-    static uint64_t due_ns;
-    int saved_errno = errno;
-    uint64_t start = traced_pid ? monotonic_ns() : 0;
-    if (start > LOAD(due_ns)) {
+    static uint64_t latest_ns, reported_ns, rested_ns;
+    if (!traced_pid || !calls_begin())
+        return;
+    uint64_t now = monotonic_ns();
+    bool is_first = now - __atomic_exchange_n(&latest_ns, now, __ATOMIC_RELAXED) > BURST_GAP_NS;
+    if ((is_first || now - LOAD(reported_ns) > MAX_BURST_NS) && now > LOAD(rested_ns)) {
+        STORE(reported_ns, now);
         char limit[24];
         append_number(limit, address_limit());
-        event_send(EVENT_REFUSED, own_pid(), (int64_t)(size & INT64_MAX), count_mappings(), limit);
-        STORE(due_ns, start + REFUSAL_PAUSE_NS + 20 * (monotonic_ns() - start));
+        uint64_t mappings = count_mappings();
+        if (tracer_enter(true)) {
+            sites_note_refusal();
+            tracer_leave();
+        }
+        event_send(EVENT_REFUSED, 0, (int64_t)(size & INT64_MAX), mappings, limit);
+        STORE(rested_ns, now + REST_FACTOR * (monotonic_ns() - now));
     }
-    errno = saved_errno;
+    calls_end();
 }
 
 static void *(*unchecked_malloc)(size_t);

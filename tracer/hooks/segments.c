@@ -2,19 +2,16 @@
  * and only this tells them from the files of other jobs. */
 #include "hooks/next.h"
 
-#include <errno.h>
 #include <stdarg.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 static bool is_in_dev_shm(int fd, off_t *size) {
     static dev_t device;
     struct stat file;
     if (!LOAD(device))
-        STORE(device,
-              syscall(SYS_newfstatat, AT_FDCWD, "/dev/shm", &file, 0) ? ~(dev_t)0 : file.st_dev);
-    if (syscall(SYS_fstat, fd, &file))
+        STORE(device, CALL(newfstatat, AT_FDCWD, "/dev/shm", &file, 0) ? ~(dev_t)0 : file.st_dev);
+    if (CALL(fstat, fd, &file))
         return false;
     *size = file.st_size;
     return S_ISREG(file.st_mode) && file.st_dev == LOAD(device);
@@ -23,7 +20,7 @@ static bool is_in_dev_shm(int fd, off_t *size) {
 static NOINLINE void send_segment(int fd) {
     char link[40], path[320];
     append_number(stpcpy(link, "/proc/self/fd/"), (uint64_t)fd);
-    long length = syscall(SYS_readlinkat, AT_FDCWD, link, path, sizeof path - 1);
+    long length = CALL(readlinkat, AT_FDCWD, link, path, sizeof path - 1);
     if (length <= 0)
         return;
     path[length] = 0;
@@ -35,16 +32,17 @@ static NOINLINE void send_segment(int fd) {
         site = index ? table->sites[index].hash : 0;
         tracer_leave();
     }
-    event_send(EVENT_SEGMENT, own_pid(), 0, site, path);
+    event_send(EVENT_SEGMENT, 0, 0, site, path);
 }
 
 /* An empty file that the job has opened to create, or is about to give a size, is its own. */
 static int note_file(int fd) {
-    int saved_errno = errno;
     off_t size;
-    if (fd >= 0 && traced_pid && is_in_dev_shm(fd, &size) && !size)
+    if (fd < 0 || !traced_pid || !calls_begin())
+        return fd;
+    if (is_in_dev_shm(fd, &size) && !size)
         send_segment(fd);
-    errno = saved_errno;
+    calls_end();
     return fd;
 }
 

@@ -30,9 +30,9 @@ void threads_leave_parent(void) {
 
 static void thread_ended(void *argument) {
     const struct start *start = argument;
-    if (start->pid != traced_pid || !tracer_enter(false))
+    if (start->pid != traced_pid || !tracer_enter_to_release())
         return;
-    if (start->is_python && !python_is_shut_down())
+    if (start->is_python && self.entered_with_calls && !python_is_shut_down())
         __atomic_fetch_sub(&python_threads, 1, __ATOMIC_RELAXED);
     if (start->site && table_lock()) {
         table->sites[start->site].blocks--;

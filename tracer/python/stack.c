@@ -205,7 +205,8 @@ static uint16_t store_frame(uintptr_t frame) {
                                   store_text(FIELD(uintptr_t, code, python.layout->code_file)),
                                   store_text(FIELD(uintptr_t, code, python.layout->code_name)),
                                   line > 0 ? (uint64_t)line : 0);
-    *memo = key >> 16 << 16 | index;
+    if (!table->state.lacked_room)
+        *memo = key >> 16 << 16 | index;
     return index;
 }
 

@@ -2,10 +2,8 @@
  * interval can follow the job without biasing the totals. */
 #include "tracer.h"
 
+#include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 enum {
     /* A job that allocates gigabytes a second is sampled this sparsely, and no more so. */
@@ -16,27 +14,35 @@ enum {
     TARGET_SAMPLES_PER_S = 250,
     /* Finer sampling stops where it would keep more than this many small samples alive. */
     TARGET_LIVE_SAMPLES = 1024,
-    /* A job that has gone quiet stays sparsely sampled until the clock is read. */
-    CLOCK_EVERY_SAMPLES = 2,
     TUNE_AFTER_SAMPLES = 64,
     TUNE_AFTER_NS = 200 * 1000 * 1000,
-    /* Most short commands allocate less than this in all, and so never make a table. */
-    UNSAMPLED_START_BYTES = 1 << 20,
+    /* Making a table costs about as much as running a small command, and most of those never come
+     * to hold this much. So up to this much of a process goes unsampled. */
+    UNSAMPLED_BYTES = 2 << 20,
+    /* One that holds less, but allocates this much in all, is at work and may leak slowly. */
+    UNSAMPLED_TRAFFIC_BYTES = 32 << 20,
+    /* The loader's own requests come first, when neither libc nor a sanitizer is ready. */
+    LOADER_BYTES = 256 << 10,
+    LEAST_INTERVAL_BYTES = 256,
 };
 
 static const double LN2 = 0.6931471805599453;
 
 __thread struct thread self;
 
-uint64_t monotonic_ns(void) {
-    struct timespec now;
-    syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now); /* another preload may fake libc's */
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+static uint64_t fixed_interval_bytes, unsampled_bytes;
+
+void sampler_configure(void) {
+    char *text = getenv("MEMWHY_SAMPLE_BYTES");
+    uint64_t bytes = text ? parse_number(&text, 10) : 0;
+    fixed_interval_bytes = bytes >= LEAST_INTERVAL_BYTES && bytes <= UINT32_MAX ? bytes : 0;
 }
 
 uint64_t sampler_random(void) {
+    static uint64_t threads;
     if (!self.random)
-        self.random = hash_mix(monotonic_ns(), (uintptr_t)&self);
+        self.random = hash_mix(hash_mix((uint64_t)traced_pid, (uintptr_t)&self),
+                               __atomic_add_fetch(&threads, 1, __ATOMIC_RELAXED));
     self.random += 0x9E3779B97F4A7C15ULL;
     return hash_mix(hash_mix(self.random >> 29, self.random), 0);
 }
@@ -68,33 +74,45 @@ double sampler_chance(uint64_t size, uint64_t interval_bytes) {
 }
 
 uint64_t sampler_first_interval(void) {
-    return COARSE_INTERVAL_BYTES;
+    return fixed_interval_bytes ? fixed_interval_bytes : COARSE_INTERVAL_BYTES;
 }
 
 static void draw(struct countdown *countdown) {
-    uint64_t interval = table ? LOAD(table->header.interval_bytes) : COARSE_INTERVAL_BYTES;
+    uint64_t interval = table ? LOAD(table->header.interval_bytes) : sampler_first_interval();
     double uniform = (double)((sampler_random() >> 11) + 1) * 0x1p-53;
     countdown->left_bytes = (uint64_t)(-natural_log(uniform) * (double)interval);
     countdown->interval_bytes = interval;
 }
 
 void sampler_init(void) {
-    self.random = 0;
-    self.countdown = (struct countdown){.left_bytes = UNSAMPLED_START_BYTES};
+    self.random = unsampled_bytes = 0;
+    self.countdown = (struct countdown){.left_bytes = is_constructed ? 0 : LOADER_BYTES};
+}
+
+bool sampler_is_wanted(size_t size, double chance) {
+    if (table || fixed_interval_bytes || size >= UNSAMPLED_BYTES)
+        return true;
+    uint64_t weight = (uint64_t)((double)size / chance);
+    if (__atomic_add_fetch(&unsampled_bytes, weight, __ATOMIC_RELAXED) > UNSAMPLED_TRAFFIC_BYTES)
+        return true;
+    if (!traced_pid || !calls_begin())
+        return false;
+    uint64_t faults = own_usage().faults - usage_at_start.faults;
+    calls_end();
+    return faults >= UNSAMPLED_BYTES / PAGE_BYTES;
 }
 
 double sampler_restart(struct countdown *countdown, size_t size) {
-    /* The first calls may come from the loader, before libc or a sanitizer is ready. A library
-     * whose constructor allocates a lot is still seen. */
+    /* A library whose constructor allocates a lot is still seen. */
     static bool has_begun;
-    if (!has_begun && !traced_pid) {
+    if (!has_begun && !has_started) {
         has_begun = true;
         sampler_init();
         if (!countdown_ends(countdown, size))
             return 0;
     }
-    if (!table_folder[0])
-        table_init();
+    if (!has_started)
+        tracer_start();
     if (!countdown->interval_bytes) {
         draw(countdown);
         if (!countdown_ends(countdown, size))
@@ -110,12 +128,10 @@ static uint64_t larger(uint64_t a, uint64_t b) {
 }
 
 /* Called for each sample, with the table locked. */
-void sampler_tune(void) {
+void sampler_tune(uint64_t now) {
     struct state *state = &table->state;
     uint64_t interval = table->header.interval_bytes, samples = ++state->tuned_samples;
-    if (samples > 1 && samples % CLOCK_EVERY_SAMPLES)
-        return;
-    uint64_t now = monotonic_ns(), elapsed = now - state->tuned_ns;
+    uint64_t elapsed = now - state->tuned_ns;
     if (samples < TUNE_AFTER_SAMPLES && elapsed < TUNE_AFTER_NS)
         return;
     double rate = (double)samples * 1e9 / (double)(elapsed + 1);
@@ -123,9 +139,12 @@ void sampler_tune(void) {
     interval = larger(interval, state->small_bytes / TARGET_LIVE_SAMPLES);
     if (interval > COARSE_INTERVAL_BYTES)
         interval = COARSE_INTERVAL_BYTES;
-    interval = larger(larger(interval, FINE_INTERVAL_BYTES), state->least_interval_bytes);
-    STORE(table->header.interval_bytes, interval);
+    interval = fixed_interval_bytes ? fixed_interval_bytes : larger(interval, FINE_INTERVAL_BYTES);
+    STORE(table->header.interval_bytes, larger(interval, state->least_interval_bytes));
     state->tuned_ns = now;
     state->tuned_samples = 0;
-    refusals_watch_small(); /* a program may set its own limit at any time */
+    if (now - state->limits_read_ns > TUNE_AFTER_NS) { /* a program may set one at any time */
+        state->limits_read_ns = now;
+        refusals_watch_small();
+    }
 }

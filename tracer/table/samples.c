@@ -7,6 +7,8 @@ enum {
     /* A smaller block is taken to be resident: malloc's own headers touch much of it. */
     SPAN_BYTES = 64 << 10,
     THIN_AT_SAMPLES = POOL_SLOTS * 7 / 8,
+    /* Releasing this much of what was never sampled, such as a file, may end a peak too. */
+    LARGE_RANGE_BYTES = 1 << 20,
     /* Sampling that was thinned out may become finer again once this few samples are left. */
     RELAX_AT_SAMPLES = POOL_SLOTS / 8,
 };
@@ -49,6 +51,7 @@ static uint16_t slot_take(bool span, struct sample sample) {
             return 0;
         }
         index = (uint16_t)(span * POOL_SLOTS + state->pool_count[span]++);
+        table->header.small_count = state->pool_count[0];
         table->header.span_count = state->pool_count[1];
     }
     state->pool_live[span]++;
@@ -79,9 +82,19 @@ static void block_link(uint16_t index) {
     STORE(*word, *word | 1ULL << bit % 64);
 }
 
-static void block_remove(uintptr_t address) {
+/* `is_release` is false where the memory has gone already, or only its sample goes. */
+static void block_remove(uintptr_t address, bool is_release) {
     size_t bit = filter_bit(address);
     bool bit_is_shared = false;
+    for (uint16_t index = *bucket_of(address); is_release && index;) {
+        const struct sample *sample = &table->samples[index];
+        if (sample->address == address) {
+            peak_look(sample->size);
+            if (is_span(index))
+                peak_note_release(sample, address, address + sample->size);
+        }
+        index = sample->next;
+    }
     uint32_t *version = &table->state.chain_version;
     STORE(*version, *version + 1);
     __atomic_thread_fence(__ATOMIC_RELEASE);
@@ -117,10 +130,10 @@ static bool surely_absent(uintptr_t address) {
 }
 
 void samples_remove_block(const void *block) {
-    if (!block || !table || surely_absent((uintptr_t)block) || !tracer_enter(false))
+    if (!block || !table || surely_absent((uintptr_t)block) || !tracer_enter_to_release())
         return;
     if (table_lock()) {
-        block_remove((uintptr_t)block);
+        block_remove((uintptr_t)block, true);
         table_unlock();
     }
     tracer_leave();
@@ -161,7 +174,15 @@ static void mapping_keep_part(struct sample whole, uintptr_t start, uintptr_t en
     mapping_insert(whole);
 }
 
-static enum site_kind mappings_remove(uintptr_t start, uintptr_t end) {
+static const struct sample *mapping_within(uintptr_t start, uintptr_t end) {
+    uint32_t position = mapping_position(end);
+    if (position == table->state.mapping_count)
+        return NULL;
+    const struct sample *sample = &table->samples[table->mappings[position]];
+    return sample->address + sample->size > start ? sample : NULL;
+}
+
+static enum site_kind mappings_remove(uintptr_t start, uintptr_t end, bool is_release) {
     enum site_kind kind = SITE_BLOCK;
     uint32_t *count = &table->state.mapping_count, position;
     while ((position = mapping_position(end)) < *count) {
@@ -170,25 +191,52 @@ static enum site_kind mappings_remove(uintptr_t start, uintptr_t end) {
         if (sample.address + sample.size <= start)
             break;
         kind = kind_of(&sample);
+        uintptr_t last = sample.address + sample.size;
+        if (is_release)
+            peak_note_release(&sample, start > sample.address ? start : sample.address,
+                              end < last ? end : last);
         slot_release(*place);
         memmove(place, place + 1, (--*count - position) * sizeof *place);
-        mapping_keep_part(sample, end, sample.address + sample.size);
+        mapping_keep_part(sample, end, last);
         mapping_keep_part(sample, sample.address, start);
     }
     return kind;
 }
 
-enum site_kind samples_remove_range(const void *address, size_t size) {
-    enum site_kind kind = SITE_BLOCK;
-    uintptr_t start = (uintptr_t)address, end = start + size;
-    if (!table || !LOAD(table->state.mapping_count) || end <= start || !tracer_enter(false))
-        return kind;
-    if (table_lock()) {
-        kind = mappings_remove(start, end);
-        table_unlock();
+/* Returns with the table locked, unless nothing in the range matters. */
+static bool begin_release(uintptr_t start, size_t size) {
+    bool is_large = size >= LARGE_RANGE_BYTES;
+    if (!table || !(is_large || LOAD(table->state.mapping_count)) || start + size <= start ||
+        !tracer_enter_to_release())
+        return false;
+    if (!table_lock()) {
+        tracer_leave();
+        return false;
     }
+    if (is_large || mapping_within(start, start + size))
+        peak_look(size);
+    return true;
+}
+
+enum site_kind samples_remove_range(const void *address, size_t size) {
+    uintptr_t start = (uintptr_t)address;
+    if (!begin_release(start, size))
+        return SITE_BLOCK;
+    enum site_kind kind = mappings_remove(start, start + size, true);
+    table_unlock();
     tracer_leave();
     return kind;
+}
+
+void samples_note_drop(const void *address, size_t size) {
+    uintptr_t start = (uintptr_t)address;
+    if (size < SPAN_BYTES || !begin_release(start, size))
+        return;
+    const struct sample *mapping = mapping_within(start, start + size);
+    if (mapping)
+        peak_note_drop(mapping, size);
+    table_unlock();
+    tracer_leave();
 }
 
 /* A full pool: sample half as often, and keep each sample only with the chance that it would
@@ -213,9 +261,9 @@ static void thin_out(void) {
                 sample->blocks = (uint32_t)(1 / chance + 0.5);
                 account(index, +1);
             } else if (is_block(kind_of(sample))) {
-                block_remove(sample->address);
+                block_remove(sample->address, false);
             } else {
-                mappings_remove(sample->address, sample->address + sample->size);
+                mappings_remove(sample->address, sample->address + sample->size, false);
             }
         }
     }
@@ -229,6 +277,7 @@ void samples_add(enum site_kind kind, const void *address, size_t size, double c
         .address = (uintptr_t)address,
         .size = size,
         .weight = (uint64_t)((double)size / chance),
+        .born_ns = monotonic_ns(),
         .blocks = (uint32_t)(1 / chance + 0.5),
         .site = site,
     };
@@ -236,17 +285,17 @@ void samples_add(enum site_kind kind, const void *address, size_t size, double c
     /* An older sample at this address was released by a route that the tracer cannot see. */
     if (is_block(kind)) {
         if (maybe_sampled(address))
-            block_remove(sample.address);
+            block_remove(sample.address, false);
         python_name_type(&table->sites[site]);
         uint16_t index = slot_take(size >= SPAN_BYTES, sample);
         if (index)
             block_link(index);
         table->sites[site].last_sample = index;
     } else {
-        mappings_remove(sample.address, sample.address + size);
+        mappings_remove(sample.address, sample.address + size, false);
         mapping_insert(sample);
     }
-    sampler_tune();
+    sampler_tune(sample.born_ns);
     if (table->state.pool_live[0] > THIN_AT_SAMPLES || table->state.pool_live[1] > THIN_AT_SAMPLES)
         thin_out();
     table_unlock();

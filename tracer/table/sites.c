@@ -11,9 +11,6 @@ enum {
     PEAK_SHARE_DIVISOR = 64,
 };
 
-extern const char __ehdr_start[] __attribute__((visibility("hidden")));
-extern const char __etext[] __attribute__((visibility("hidden")));
-
 static bool is_ours(uintptr_t pc) {
     return pc >= (uintptr_t)__ehdr_start && pc < (uintptr_t)__etext;
 }
@@ -30,7 +27,7 @@ uint16_t frame_intern(enum frame_kind kind, uint32_t file, uint32_t name, uint64
     if (!file)
         return 0;
     if (!table_reserve(FRAMES, (state->frame_count + 1) * sizeof(struct frame))) {
-        table->header.lost_samples++;
+        state->lacked_room = true;
         return 0;
     }
     table->frames[state->frame_count] = (struct frame){place, file, name, kind, *bucket, 0};
@@ -46,7 +43,8 @@ static uint16_t native_frame(uintptr_t pc) {
     const struct module *module = module_find(--pc);
     uint16_t frame =
         module ? frame_intern(FRAME_NATIVE, module->path, module->build_id, pc - module->bias) : 0;
-    *memo = key >> 16 << 16 | frame;
+    if (!table->state.lacked_room)
+        *memo = key >> 16 << 16 | frame;
     return frame;
 }
 
@@ -68,16 +66,13 @@ static uint64_t walk_native(struct cursor cursor, uint16_t *frames, uint8_t *sto
     return hash;
 }
 
-static uint64_t bytes_at_peak(const struct site *site) {
-    return site->epoch == table->header.peak_epoch ? site->bytes_at_peak : site->live_bytes;
-}
-
 static uint16_t recycle(unsigned steps) {
     struct state *state = &table->state;
     while (steps--) {
         state->clock_hand = state->clock_hand % (uint32_t)(table->header.site_count - 1) + 1;
         struct site *site = &table->sites[state->clock_hand];
-        if (site->blocks || bytes_at_peak(site) > state->peak_bytes / PEAK_SHARE_DIVISOR)
+        if (site->blocks || site->bytes_at_refusal ||
+            peak_bytes_of(site) > table->header.peak_bytes / PEAK_SHARE_DIVISOR)
             continue;
         if (site->recently_used) {
             site->recently_used = 0;
@@ -92,11 +87,15 @@ static uint16_t recycle(unsigned steps) {
     return 0;
 }
 
-static uint16_t slot_take(void) {
+/* `spare` slots are left for others. */
+static uint16_t slot_take(unsigned spare) {
     uint64_t count = table->header.site_count;
-    uint16_t index = count >= RECYCLE_FROM_SITES ? recycle(RECYCLE_STEPS) : 0;
-    if (index || !table_reserve(SITES, (count + 1) * sizeof(struct site)) ||
-        !table_reserve(STACKS, (count + 1) * sizeof(struct stack)))
+    uint16_t index = table->state.unfinished_site;
+    table->state.unfinished_site = 0;
+    if (!index && count >= RECYCLE_FROM_SITES)
+        index = recycle(RECYCLE_STEPS);
+    if (index || !table_reserve(SITES, (count + 1 + spare) * sizeof(struct site)) ||
+        !table_reserve(STACKS, (count + 1 + spare) * sizeof(struct stack)))
         return index;
     table->header.site_count++;
     return (uint16_t)count;
@@ -109,8 +108,9 @@ static uint16_t find(uint64_t hash) {
     return index;
 }
 
+/* With no cursor, the site has no stack. */
 static uint16_t create(uint64_t hash, enum site_kind kind, const struct cursor *cursor) {
-    uint16_t index = slot_take();
+    uint16_t index = slot_take(cursor ? SITE_KINDS : 0);
     if (!index)
         return 0;
     struct site *site = &table->sites[index];
@@ -119,32 +119,51 @@ static uint16_t create(uint64_t hash, enum site_kind kind, const struct cursor *
     /* The recorder trusts a stack only if the hash is the same before and after reading it. */
     *site = (struct site){.kind = kind, .next = *bucket};
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    walk_native(*cursor, frames, &site->native_depth);
-    site->python_depth = (uint8_t)python_stack_store(frames + site->native_depth);
+    table->state.lacked_room = false;
+    if (cursor) {
+        walk_native(*cursor, frames, &site->native_depth);
+        site->python_depth = (uint8_t)python_stack_store(frames + site->native_depth);
+    }
+    /* A stack with a frame missing would blame that frame's caller. */
+    if (table->state.lacked_room) {
+        site->blocks = 1; /* it is in no chain, so it must not be recycled */
+        table->state.unfinished_site = index;
+        return 0;
+    }
     PUBLISH(site->hash, hash);
     return *bucket = index;
+}
+
+static uint64_t site_hash(uint64_t stack_hash, uint64_t unloads, enum site_kind kind) {
+    return hash_mix(stack_hash, unloads << 8 | kind) | 1ULL << 63;
+}
+
+/* There is no room for the stack. The bytes are still counted, or they would pass for another kind.
+ */
+static NOINLINE uint16_t site_without_stack(enum site_kind kind) {
+    uint64_t hash = site_hash(0, 0, kind);
+    uint16_t index = find(hash);
+    if (!index)
+        index = create(hash, kind, NULL);
+    table->header.lost_stacks++;
+    table->header.lost_samples += !index;
+    return index;
 }
 
 uint16_t site_lock_current(enum site_kind kind) {
     struct cursor cursor;
     unwind_begin(&cursor);
     uint64_t hash = python_stack_hash(walk_native(cursor, NULL, NULL));
-    hash = hash_mix(hash, (uint64_t)LOAD(table->state.unloads) << 8 | kind) | 1ULL << 63;
+    hash = site_hash(hash, LOAD(table->state.unloads), kind);
     if (!table_lock())
         return 0;
     uint16_t index = find(hash);
-    if (!index)
-        index = create(hash, kind, &cursor);
-    if (index) {
-        table->sites[index].recently_used = 1;
-        return index;
+    if (!index && !(index = create(hash, kind, &cursor)) && !(index = site_without_stack(kind))) {
+        table_unlock();
+        return 0;
     }
-    /* Every site is in use. Sparser sampling keeps the share of lost samples down. */
-    table->header.lost_samples++;
-    if (table->state.least_interval_bytes < sampler_first_interval())
-        table->state.least_interval_bytes = sampler_first_interval();
-    table_unlock();
-    return 0;
+    table->sites[index].recently_used = 1;
+    return index;
 }
 
 uint16_t site_count_current(enum site_kind kind) {
@@ -156,20 +175,25 @@ uint16_t site_count_current(enum site_kind kind) {
     return index;
 }
 
-/* Each new peak starts an epoch. A site saves its total when it first changes within one, so
- * the whole picture at the peak is kept at a constant cost. */
+void sites_note_refusal(void) {
+    uint16_t index = site_lock_current(SITE_REFUSAL);
+    if (!index)
+        return;
+    for (struct site *site = table->sites; site < table->sites + table->header.site_count; site++)
+        site->bytes_at_refusal = site->live_bytes;
+    if (table->header.refused_site)
+        table->sites[table->header.refused_site].blocks = 0;
+    table->sites[index].blocks = 1;
+    table->header.refused_site = index;
+    table_unlock();
+}
+
 void site_adjust(uint16_t index, int64_t bytes, int64_t blocks, bool span) {
     struct site *site = &table->sites[index];
-    site->bytes_at_peak = bytes_at_peak(site);
-    site->epoch = (uint32_t)table->header.peak_epoch;
+    peak_save(site);
     site->live_bytes += (uint64_t)bytes;
     site->span_bytes += span ? (uint64_t)bytes : 0;
     site->blocks += (uint64_t)blocks;
-    if (site->kind == SITE_RESERVATION || site->kind == SITE_PYMALLOC || site->kind == SITE_POOL)
-        return;
-    table->state.live_bytes += (uint64_t)bytes;
-    if (table->state.live_bytes > table->state.peak_bytes) {
-        table->state.peak_bytes = table->state.live_bytes;
-        table->header.peak_epoch = (uint32_t)(table->header.peak_epoch + 1);
-    }
+    if (site->kind == SITE_BLOCK || site->kind == SITE_OBJECT)
+        table->state.live_bytes += (uint64_t)bytes;
 }

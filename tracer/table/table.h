@@ -1,7 +1,7 @@
 /* The table of live samples: one shared file for each process image.
  *
- * The recorder reads the header and the arrays of sites, stacks, frames, strings and spans
- * (src/memwhy/probes/table.py). Both ship in one wheel, so this layout may change freely. */
+ * The recorder reads the header and the arrays of sites, stacks, frames, strings and samples
+ * (src/memwhy/probes/tracer/table.py). Both ship in one wheel, so this layout may change freely. */
 #ifndef MEMWHY_TABLE_H
 #define MEMWHY_TABLE_H
 
@@ -37,6 +37,8 @@ enum site_kind {
     SITE_SPAWN,       /* counts processes started */
     SITE_SEGMENT,     /* counts shared-memory files created */
     SITE_WINDOW,      /* counts MPI shared windows */
+    SITE_REFUSAL,     /* counts requests that failed */
+    SITE_KINDS,
 };
 
 enum python_state { PYTHON_NONE, PYTHON_UNSUPPORTED, PYTHON_STACKS };
@@ -47,27 +49,36 @@ struct header {
     uint64_t own_bytes;      /* resident size of this table */
     uint64_t interval_bytes; /* mean distance between samples */
     uint64_t lost_samples;
+    uint64_t lost_stacks; /* the samples are counted, at a site with no stack */
     uint64_t promoted_objects;
-    uint64_t peak_epoch;
     uint64_t site_count;
-    uint64_t span_count;
+    uint64_t small_count, span_count;
     uint64_t python_state;
     uint64_t python_version;   /* a string */
     uint64_t python_shut_down; /* the interpreter freed all that it could before exit */
     uint64_t foreign_malloc;
-    uint64_t free_heap_bytes;
-    uint64_t free_heap_readings;
-    /* The recorder writes these two. */
-    uint64_t is_known; /* it has found this process */
-    uint64_t free_heap_wanted;
+    uint64_t has_forked;
+    uint64_t refused_site;     /* of the last refusal that was reported */
+    uint64_t high_water_bytes; /* the kernel's mark, as last read */
+    uint64_t peak_bytes;       /* the same when this epoch began */
+    uint64_t peak_epoch;
+    uint64_t peak_ns;
+    uint64_t has_last_words;
+    /* The recorder writes these three. */
+    uint64_t watched_address; /* what lies there at exit is copied to `last_words` */
+    uint64_t is_known;        /* it has found this process */
+    uint64_t is_filtered;     /* the job has a seccomp filter of its own */
+    uint8_t last_words[16];
 };
 
 struct site {
     uint64_t hash;
-    uint64_t live_bytes;    /* estimate for all samples */
+    uint64_t live_bytes;    /* estimate for all samples, touched or not */
     uint64_t span_bytes;    /* the part of it that is listed among the spans */
     uint64_t blocks;        /* estimated number of blocks, or the count for a counting kind */
     uint64_t bytes_at_peak; /* valid if `epoch` is the header's; else it is `live_bytes` */
+    uint64_t dropped_bytes; /* given back since that peak, from mappings that remain */
+    uint64_t bytes_at_refusal;
     uint32_t epoch;
     uint32_t type_name;
     uint32_t type_seen;
@@ -98,6 +109,7 @@ struct frame {
 struct string {
     uint16_t bytes;
     uint16_t char_bytes; /* 0: bytes from the file system; 1, 2 or 4: Latin-1, UCS-2, UCS-4 */
+    uint32_t next;
     char text[];
 };
 
@@ -105,6 +117,8 @@ struct sample {
     uint64_t address; /* 0 while the slot is free */
     uint64_t size;
     uint64_t weight; /* bytes that this sample stands for */
+    uint64_t born_ns;
+    uint64_t resident_at_exit; /* in bytes, of a span; 0 if it was not measured */
     uint32_t blocks;
     uint16_t site;
     uint16_t next;
@@ -131,20 +145,21 @@ enum array { SITES, STACKS, FRAMES, STRINGS, SMALL, SPANS, MODULES, MAPPINGS, AR
 /* What only the tracer reads. It lives in the file so that its cost is known exactly. */
 struct state {
     char path[512];
-    char scratch[8192];
-    uint64_t backed_bytes[ARRAYS];
-    uint64_t live_bytes, peak_bytes, small_bytes;
-    uint64_t tuned_ns, tuned_samples, least_interval_bytes, free_heap_due_ns;
+    _Alignas(8) char scratch[8192];
+    uint64_t backed_bytes[ARRAYS], room_bytes[ARRAYS];
+    uint64_t live_bytes, live_bytes_at_peak, small_bytes, faults_at_reading;
+    uint64_t tuned_ns, tuned_samples, least_interval_bytes, limits_read_ns;
     uint32_t frame_count, string_bytes, module_count, mapping_count, clock_hand, unloads;
     uint32_t pool_count[2], pool_live[2];
-    uint16_t pool_free[2];
+    uint16_t pool_free[2], unfinished_site;
+    bool lacked_room; /* for a frame or a string of the stack that is being stored */
     uint32_t lock, stuck;
     _Alignas(64) uint32_t chain_version;
     _Alignas(64) uint64_t filter[FILTER_BITS / 64]; /* addresses that may be sampled blocks */
     uint16_t sample_buckets[BUCKETS];
     uint16_t site_buckets[BUCKETS];
     uint16_t frame_buckets[BUCKETS];
-    uint32_t string_memo[MEMO_SLOTS];
+    uint32_t string_buckets[MEMO_SLOTS];
     uint64_t frame_memo[MEMO_SLOTS];
     struct cached_rule rules[RULE_SLOTS];
 };
@@ -154,14 +169,14 @@ struct state {
 struct table {
     struct header header;
     struct state state;
-    char padding[(1 << 18) - 128 - sizeof(struct state)];
+    char padding[(1 << 18) - 256 - sizeof(struct state)];
     struct site sites[MAX_SITES];
     struct stack stacks[MAX_SITES];
     struct frame frames[MAX_FRAMES + 1];
     char strings[MAX_STRING_BYTES];
     struct sample samples[2 * POOL_SLOTS];
-    struct module modules[MAX_MODULES];
     uint16_t mappings[POOL_SLOTS]; /* spans that are mappings, highest address first */
+    struct module modules[MAX_MODULES];
 };
 
 #endif

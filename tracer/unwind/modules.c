@@ -5,10 +5,7 @@
 #include "tracer.h"
 
 #include <elf.h>
-#include <fcntl.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 enum { FINGERPRINT_BYTES = 1024, MAX_BUILD_ID_BYTES = 32 };
 
@@ -18,19 +15,6 @@ struct mapping {
     bool is_readable, is_private;
     const char *path;
 };
-
-static uint64_t parse_number(char **text, unsigned base) {
-    uint64_t number = 0;
-    for (char c; (c = **text); ++*text) {
-        unsigned digit = c >= 'a' ? (unsigned)(c - 'a' + 10) : (unsigned)(c - '0');
-        if (digit >= base || c == ':')
-            break;
-        number = number * base + digit;
-    }
-    if (**text)
-        ++*text;
-    return number;
-}
 
 /* start-end rwxp offset major:minor inode path */
 static struct mapping parse_mapping(char *line) {
@@ -52,9 +36,9 @@ static struct mapping parse_mapping(char *line) {
 
 /* The mapping that holds `pc`, and the last one before it that starts a file. */
 static bool scan_maps(uintptr_t pc, struct mapping *found, struct mapping *file_start) {
-    int fd = (int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/maps", O_RDONLY | O_CLOEXEC);
+    int fd = open_file("/proc/thread-self/maps", O_RDONLY);
     if (fd < 0)
-        fd = (int)syscall(SYS_openat, AT_FDCWD, "/proc/self/maps", O_RDONLY | O_CLOEXEC);
+        fd = open_file("/proc/self/maps", O_RDONLY);
     if (fd < 0)
         return false;
     char *buffer = table->state.scratch;
@@ -62,7 +46,7 @@ static bool scan_maps(uintptr_t pc, struct mapping *found, struct mapping *file_
     size_t held = 0;
     long got;
     while (mapping.end <= pc &&
-           (got = syscall(SYS_read, fd, buffer + held, sizeof table->state.scratch - held)) > 0) {
+           (got = CALL(read, fd, buffer + held, sizeof table->state.scratch - held)) > 0) {
         char *line = buffer, *end = buffer + held + got, *newline;
         while (mapping.end <= pc && (newline = memchr(line, '\n', (size_t)(end - line)))) {
             *newline = 0;
@@ -75,7 +59,7 @@ static bool scan_maps(uintptr_t pc, struct mapping *found, struct mapping *file_
         if (mapping.end <= pc)
             memmove(buffer, line, held);
     }
-    syscall(SYS_close, fd);
+    CALL(close, fd);
     *found = mapping;
     *file_start = first;
     return pc >= mapping.start && pc < mapping.end;
@@ -188,7 +172,7 @@ void modules_note_unload(void) {
 }
 
 /* dlsym may allocate, and cannot see into a library that was opened with RTLD_LOCAL. */
-void *module_symbol(const struct module *module, const char *name) {
+void *module_symbol_entry(const struct module *module, const char *name) {
     const uint32_t *gnu_hash = NULL;
     const Elf64_Sym *symbols = NULL;
     const char *names = NULL;
@@ -211,9 +195,14 @@ void *module_symbol(const struct module *module, const char *name) {
     const uint32_t *buckets = gnu_hash + 4 + 2 * gnu_hash[2], *chains = buckets + bucket_count;
     for (uint32_t i = buckets[hash % bucket_count]; i && i >= first_symbol; i++) {
         if (symbols[i].st_shndx != SHN_UNDEF && !strcmp(names + symbols[i].st_name, name))
-            return (void *)(module->bias + symbols[i].st_value);
+            return (void *)&symbols[i];
         if (chains[i - first_symbol] & 1)
             break;
     }
     return NULL;
+}
+
+void *module_symbol(const struct module *module, const char *name) {
+    const Elf64_Sym *symbol = module_symbol_entry(module, name);
+    return symbol ? (void *)(module->bias + symbol->st_value) : NULL;
 }

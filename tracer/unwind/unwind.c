@@ -20,7 +20,6 @@ NOINLINE void unwind_begin(struct cursor *cursor) {
     const uintptr_t *frame = __builtin_frame_address(0);
     *cursor =
         (struct cursor){strip_signature(frame[1]), (uintptr_t)__builtin_dwarf_cfa(), frame[0]};
-    self.in_signal_handler = false;
     uintptr_t page = cursor->sp & PAGE_MASK;
     if (page < self.stack_low && self.stack_low - page <= NEARBY_BYTES)
         while (self.stack_low > page && readable(self.stack_low - PAGE_BYTES))
@@ -76,10 +75,8 @@ static union rule rule_for(uintptr_t pc) {
 
 bool unwind_step(struct cursor *cursor) {
     union rule rule = rule_for(cursor->pc);
-    if (unlikely(rule.base < CFA_SP)) {
-        self.in_signal_handler = rule.base == CFA_SIGNAL;
+    if (unlikely(rule.base < CFA_SP))
         return false;
-    }
     uintptr_t cfa = (rule.base == CFA_SP ? cursor->sp : cursor->fp) + (uintptr_t)rule.cfa_offset;
     if (unlikely(rule.base == CFA_SAVED) &&
         !(read_word(cfa, &cfa) && read_word(cursor->fp, &cursor->fp)))

@@ -9,14 +9,18 @@ PARTS = 16
 PROBE_PAGES = 64
 
 # Each page has eight bytes, and the last holds these flags.
-_PRESENT, _SWAPPED, _FILE_OR_SHARED = 0x80, 0x40, 0x20
+_PRESENT, _SWAPPED, _FILE_OR_SHARED, _EXCLUSIVE = 0x80, 0x40, 0x20, 0x01
 _ANY = bytes(bool(flags & (_PRESENT | _SWAPPED)) for flags in range(256))
 _ANONYMOUS = bytes(_ANY[flags] and not flags & _FILE_OR_SHARED for flags in range(256))
+_OWN = bytes(_ANONYMOUS[flags] and bool(flags & (_EXCLUSIVE | _SWAPPED)) for flags in range(256))
 
 
 class Pagemap:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, has_forked: bool) -> None:
+        """A page that was only ever read is the kernel's one page of zeros, and costs nothing. It
+        is present but not exclusive, as otherwise only pages that a fork has shared are."""
         self._fd = os.open(f"{folder}/pagemap", os.O_RDONLY)
+        self._private = _ANONYMOUS if has_forked else _OWN
 
     def close(self) -> None:
         os.close(self._fd)
@@ -48,5 +52,5 @@ class Pagemap:
     def resident_bytes(self, address: int, size_bytes: int, is_shared: bool) -> int:
         first = address // PAGE_BYTES
         pages = (address + size_bytes - 1) // PAGE_BYTES - first + 1
-        present = self._estimate(first, pages, _ANY if is_shared else _ANONYMOUS)
+        present = self._estimate(first, pages, _ANY if is_shared else self._private)
         return min(size_bytes, present * PAGE_BYTES)

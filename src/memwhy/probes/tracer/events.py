@@ -19,6 +19,7 @@ class Kind(IntEnum):
     REFUSED = 4
     WINDOW = 5
     PRIVATE_WINDOW = 6
+    SANDBOXED = 7
 
 
 class Event(NamedTuple):

@@ -6,7 +6,9 @@ mapped, and every count and offset in it is bounded before use.
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
 import struct
 from array import array
 from contextlib import suppress
@@ -25,20 +27,25 @@ KINDS = (
     "spawn",
     "segment",
     "window",
+    "refusal",
 )
 PYTHON_UNSUPPORTED = 1
 PROMOTED_OBJECT_BYTES = 528  # what malloc spends on a sampled small Python object
 
 _MAX_SITES, _MAX_FRAMES, _MAX_STRING_BYTES, _POOL_SLOTS = 16384, 65536, 2 << 20, 32768
-_SITE = struct.Struct("<5QII8x3BxI")
+_SITE = struct.Struct("<7QII8x3BxI")
 _FRAME = struct.Struct("<QIIH6x")
-_SPAN = struct.Struct("<3Q4xH2x")
+_SAMPLE = struct.Struct("<5Q4xH2x")
+_STRING = struct.Struct("<HH4x")
+_WORD = struct.Struct("<Q")
+_LAST_WORDS_BYTES = 16
 _STACK_BYTES = 512
 _SITES = 1 << 18
 _STACKS = _SITES + _MAX_SITES * _SITE.size
 _FRAMES = _STACKS + _MAX_SITES * _STACK_BYTES
 _STRINGS = _FRAMES + _MAX_FRAMES * _FRAME.size
-_SPANS = _STRINGS + _MAX_STRING_BYTES + _POOL_SLOTS * _SPAN.size
+_SMALL = _STRINGS + _MAX_STRING_BYTES
+_SPANS = _SMALL + _POOL_SLOTS * _SAMPLE.size
 _NATIVE, _PYTHON, _PYTHON_ENTRY = 1, 2, 3
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _MAX_BYTES = 1 << 48  # more than any address space holds
@@ -49,18 +56,25 @@ class Header(NamedTuple):
     own_bytes: int
     interval_bytes: int
     lost_samples: int
+    lost_stacks: int
     promoted_objects: int
-    peak_epoch: int
     site_count: int
+    small_count: int
     span_count: int
     python_state: int
     python_version: int
     python_shut_down: int
     foreign_malloc: int
-    free_heap_bytes: int
-    free_heap_readings: int
+    has_forked: int
+    refused_site: int  # a slot
+    high_water_bytes: int  # the kernel's mark, when the tracer last read it
+    peak_bytes: int  # the same, at the moment for which sites keep their totals
+    peak_epoch: int
+    peak_ns: int
+    has_last_words: int
+    watched_address: int
     is_known: int
-    free_heap_wanted: int
+    is_filtered: int
 
 
 _HEADER = struct.Struct(f"<{len(Header._fields)}Q")
@@ -73,19 +87,31 @@ class Site(NamedTuple):
     live_bytes: int
     span_bytes: int
     blocks: int
-    peak_bytes: int  # at the moment when the process's traced total was largest
+    peak_bytes: int  # see tracer/table/peak.c
+    dropped_bytes: int  # given back since that peak, from mappings that remain
+    refusal_bytes: int  # what `live_bytes` was at the last refusal
     type_name: int
     block_bytes: int
 
 
-# A large block's or mapping's address, size, weight and site slot. A process has thousands, and a
-# class for them would double the cost of reading its table.
-Span = tuple[int, int, int, int]
+# A large block's or mapping's address, size, weight, time of birth in ns, resident bytes at exit
+# or 0, and site slot. A process has thousands, and a class for them would double the cost of
+# reading its table.
+Span = tuple[int, int, int, int, int, int]
 
 
 def is_sound(span: Span) -> bool:
-    address, size_bytes, weight_bytes, _ = span
+    address, size_bytes, weight_bytes = span[:3]
     return bool(address and size_bytes) and address + size_bytes < _MAX_BYTES > weight_bytes
+
+
+class LiveSample(NamedTuple):
+    address: int
+    size_bytes: int
+    weight_bytes: int  # what it stands for
+    kind: str
+    born_s: float  # on the clock of time.monotonic()
+    site_hash: int
 
 
 class Frame(NamedTuple):
@@ -107,6 +133,9 @@ class Table:
     def __init__(self, path: str) -> None:
         self.path = path
         self._fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        if not stat.S_ISREG(os.fstat(self._fd).st_mode):  # the job's other users may make files
+            os.close(self._fd)
+            raise OSError(errno.EINVAL, "not a regular file", path)
         self._strings: dict[int, str] = {}
 
     def close(self) -> None:
@@ -120,43 +149,61 @@ class Table:
 
     def header(self) -> Header | None:
         header = Header._make(_HEADER.unpack(self._read(0, _HEADER.size)))
-        return header if header.magic == MAGIC and max(header[1:]) < _MAX_BYTES else None
+        is_sound = max(header._replace(magic=0, peak_ns=0, watched_address=0)) < _MAX_BYTES
+        return header if header.magic == MAGIC and is_sound else None
+
+    def _write(self, name: str, value: int) -> None:
+        with suppress(OSError):
+            os.pwrite(self._fd, _WORD.pack(value), _WORD.size * Header._fields.index(name))
 
     def set_flag(self, name: str) -> None:
-        with suppress(OSError):
-            os.pwrite(self._fd, b"\1", 8 * Header._fields.index(name))
+        self._write(name, 1)
+
+    def watch(self, address: int) -> None:
+        """Have the tracer keep the 16 bytes that lie there when the process exits."""
+        self._write("watched_address", address)
+
+    def last_words(self) -> bytes | None:
+        header = self.header()
+        is_kept = header and header.has_last_words
+        return self._read(_HEADER.size, _LAST_WORDS_BYTES) if is_kept else None
 
     def raw_sites(self, header: Header) -> bytes:
         return self._read(_SITES, min(header.site_count, _MAX_SITES) * _SITE.size)
 
     @staticmethod
     def sites(raw: bytes, header: Header, with_idle: bool = False) -> list[Site]:
-        epoch_now = header.peak_epoch
-        return [
-            Site(
-                slot,
-                hash_,
-                KINDS[kind],
-                live,
-                span,
-                blocks,
-                peak if epoch == epoch_now else live,
-                name,
-                size & 0x7FFFFFFF,
-            )
-            for slot, (hash_, live, span, blocks, peak, epoch, name, kind, _, _, size) in enumerate(
-                _SITE.iter_unpack(raw)
-            )
-            if (blocks or with_idle)
-            and hash_
-            and kind < len(KINDS)
-            and live | span | blocks | peak < _MAX_BYTES
-        ]
+        found = []
+        for slot, fields in enumerate(_SITE.iter_unpack(raw)):
+            if not (fields[3] or with_idle):
+                continue
+            hash_, live, span, blocks, peak, dropped, refusal, epoch, name, kind, _, _, size = fields
+            if epoch != header.peak_epoch:
+                peak, dropped = live, 0
+            sizes = live, span, blocks, peak, dropped, refusal
+            if hash_ and kind < len(KINDS) and max(sizes) < _MAX_BYTES:
+                found.append(Site(slot, hash_, KINDS[kind], *sizes, name, size & 0x7FFFFFFF))
+        return found
+
+    def _samples(self, offset: int, count: int) -> set[Span]:
+        return set(_SAMPLE.iter_unpack(self._read(offset, min(count, _POOL_SLOTS) * _SAMPLE.size)))
 
     def spans(self, header: Header) -> set[Span]:
         """Free slots are among them, and so may be rubbish: see `is_sound`."""
-        raw = self._read(_SPANS, min(header.span_count, _POOL_SLOTS) * _SPAN.size)
-        return set(_SPAN.iter_unpack(raw))
+        return self._samples(_SPANS, header.span_count)
+
+    def live_samples(self) -> list[LiveSample]:
+        """Every sample, small or large, in the order of their addresses."""
+        header = self.header()
+        if header is None:
+            return []
+        samples = self._samples(_SMALL, header.small_count) | self.spans(header)
+        sites = {site.slot: site for site in self.sites(self.raw_sites(header), header)}
+        return [
+            LiveSample(address, size, weight, site.kind, born_ns / 1e9, site.hash)
+            for address, size, weight, born_ns, _, slot in sorted(filter(is_sound, samples))
+            if (site := sites.get(slot))
+        ]
 
     def stack(self, site: Site) -> tuple[array[int], array[int]] | None:
         """Its native and its Python frame numbers, unless the slot has passed to another stack."""
@@ -168,8 +215,8 @@ class Table:
     def _raw_string(self, offset: int) -> tuple[bytes, int]:
         if not 0 < offset < _MAX_STRING_BYTES:
             return b"", 0
-        size, char_bytes = struct.unpack("<HH", self._read(_STRINGS + offset, 4))
-        return self._read(_STRINGS + offset + 4, min(size, 4096)), char_bytes
+        size, char_bytes = _STRING.unpack(self._read(_STRINGS + offset, _STRING.size))
+        return self._read(_STRINGS + offset + _STRING.size, min(size, 4096)), char_bytes
 
     def string(self, offset: int) -> str:
         if offset not in self._strings:

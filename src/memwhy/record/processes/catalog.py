@@ -61,8 +61,13 @@ class Catalog:
     def _first(self, frames: tuple[int, ...], wanted: Collection[str]) -> tuple[int, ...]:
         return next(((frame,) for frame in frames if self._frames[frame][1] in wanted), ())
 
+    def _file_of(self, frame_id: int) -> tuple[int, ...]:
+        """A frame that stands for all the lines of this one's file, unless it is such a frame."""
+        frame, _, pid = self._frames[frame_id]
+        return (self.frame_id(table.Frame(frame.file), pid, "/"),) if frame.function else ()
+
     def _fold_of(self, site: Site) -> Site | None:
-        """Each fold keeps the user's line, so the total for a line is the same however folded."""
+        """Folds keep the user's line for as long as they can, and then its file."""
         if not site.python:
             native = site.native[: 0 if site.is_folded else FOLDED_NATIVE_FRAMES]
             return self.site(site.kind, native, (), True) if site.native else None
@@ -72,9 +77,11 @@ class Catalog:
             or self._first(site.python, [origins.GENERATED])
             or site.python[:1]
         )
+        if site.kind == "reservation":  # only the code that made it tells whose pool it is
+            return self.site(site.kind, site.native[:1], (), True) if site.native else None
         if site.is_folded:
-            python = caller if site.native or site.python != caller else ()
-            return self.site(site.kind, (), python, True)
+            is_one_line = not site.native and site.python == caller
+            return self.site(site.kind, (), self._file_of(caller[0]) if is_one_line else caller, True)
         libraries = (origins.PACKAGE, origins.USER, origins.SYSTEM, origins.STANDARD)
         inner = self._first(site.python, [origins.PACKAGE, origins.USER])
         python = tuple(dict.fromkeys(inner + caller))

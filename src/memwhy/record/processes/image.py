@@ -2,29 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
-from memwhy.probes.pagemap import Pagemap
 from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
 from memwhy.record.processes.catalog import Catalog, Site
+from memwhy.record.processes.residency import Residency, Unsure
 from memwhy.store.writer import Share, Shares
 
-# How many sites of each coarseness a reading lists: whole stacks, then two levels of folds.
-LISTED_SITES = (32, 16, 12)
+# How many sites of each coarseness a reading lists: whole stacks, then three levels of folds.
+LISTED_SITES = (32, 16, 12, 4)
 MAKERS = ("thread", "spawn", "segment", "window")
+# The others are either counts, or lie beneath sites of these kinds.
+HELD_KINDS = ("block", "object", "mapping", "reservation", "shared")
+# Growth by this factor since the tracer last kept its totals makes the present the peak. Less may
+# be a heap that was freed and stays large: see tracer/table/peak.c.
+PRESENT_PEAK_FACTOR = 1.05
+PEAK_TRIES = 3
 
 
 class Heap(NamedTuple):
-    """Bytes that the samples stand for, by allocator. `free` is glibc's last answer, or -1."""
+    """Bytes that the samples stand for, by allocator."""
 
     blocks: int
     objects: int
     pymalloc: int
     mappings: int
     interval: int
-    free: int
+
+
+class Peak(NamedTuple):
+    time_s: float | None  # on the clock of time.monotonic(); None if it is now, or was the end
+    sites: dict[int, int]
 
 
 class Snapshot(NamedTuple):
@@ -45,8 +54,7 @@ class Image:
         self._on_renamed = on_renamed
         self._frames: dict[int, int] = {}
         self._stacks: dict[int, Site] = {}
-        self._full_blocks: set[table.Span] = set()
-        self._resident_shares: dict[int, float] = {}
+        self._residency = Residency(handle)
         self._settled: tuple[bytes, Snapshot] | None = None
 
     def read_header(self) -> table.Header | None:
@@ -73,31 +81,6 @@ class Image:
             self._on_renamed(site.id)
         return site
 
-    def _untouched_shares(
-        self, header: table.Header, entries: list[table.Site]
-    ) -> dict[int, float]:
-        """For each slot, the share of its large blocks and mappings that is not in memory."""
-        kinds = {each.slot: each.kind for each in entries if each.span_bytes}
-        untouched: dict[int, float] = defaultdict(float)
-        spans = self.table.spans(header)
-        self._full_blocks &= spans
-        with closing(Pagemap(self._handle.folder)) as pagemap:
-            for span in filter(table.is_sound, spans - self._full_blocks):
-                address, size_bytes, weight_bytes, slot = span
-                kind = kinds.get(slot, "pymalloc")
-                if kind == "pymalloc":  # it fills one arena before it opens the next
-                    continue
-                resident = pagemap.resident_bytes(address, size_bytes, kind == "shared")
-                if resident < size_bytes and weight_bytes:
-                    untouched[slot] += weight_bytes * (1 - resident / size_bytes)
-                # A block stays in memory until it is freed. A mapping's pages may be given back.
-                elif kind == "block":
-                    self._full_blocks.add(span)
-        weights: dict[int, int] = defaultdict(int)
-        for _, _, weight_bytes, slot in filter(table.is_sound, spans if untouched else ()):
-            weights[slot] += weight_bytes
-        return {slot: missing / weights[slot] for slot, missing in untouched.items()}
-
     def _largest(self, totals: dict[Site, Share]) -> Shares:
         """The largest stacks one by one, and the rest folded into ever coarser sites."""
         shares: Shares = {}
@@ -117,27 +100,23 @@ class Image:
         if header is None:
             return None
         raw = self.table.raw_sites(header)
-        free = header.free_heap_bytes if header.free_heap_readings else -1
-        if self._settled and self._settled[0] == raw and self._settled[1].heap.free == free:
+        if self._settled and self._settled[0] == raw:
             return self._settled[1]
         entries = self.table.sites(raw, header)
         try:
-            untouched = self._untouched_shares(header, entries)
+            untouched = self._residency.measure(header, entries, self.table.spans(header))
         except OSError:
             return None  # reserved bytes must not pass for resident ones
         totals: dict[Site, Share] = {}
         makers: dict[Site, Share] = {}
         by_kind: dict[str, float] = defaultdict(float)
-        self._resident_shares = {}
         for entry in entries:
-            if (site := self._site(entry)) is None:
+            if entry.kind == "refusal" or (site := self._site(entry)) is None:
                 continue
             if entry.kind in MAKERS:
                 makers[site] = _sum(makers.get(site), (entry.blocks, entry.blocks))
                 continue
             resident = max(0, entry.live_bytes - entry.span_bytes * untouched.get(entry.slot, 0))
-            if resident < entry.live_bytes:
-                self._resident_shares[entry.hash] = resident / entry.live_bytes
             by_kind[entry.kind] += resident
             if entry.kind != "pymalloc":
                 totals[site] = _sum(totals.get(site), (resident, entry.live_bytes))
@@ -149,7 +128,6 @@ class Image:
             pymalloc=int(by_kind["pymalloc"]),
             mappings=int(by_kind["mapping"] + by_kind["reservation"] + by_kind["pool"]),
             interval=header.interval_bytes,
-            free=free,
         )
         snapshot = Snapshot(self._largest(totals), self._largest(makers), heap)
         self._settled = None if untouched or heap.mappings else (raw, snapshot)
@@ -169,25 +147,97 @@ class Image:
         entries = self._entries(with_idle=False)
         return sum(entry.live_bytes for entry in entries if entry.kind == "shared")
 
-    def at_peak(self) -> dict[int, int]:
-        """What was allocated when the traced total was at its largest, between readings too."""
+    def _listed(self, sizes: dict[table.Site, float]) -> dict[int, int]:
         totals: dict[Site, Share] = {}
-        for entry in self._entries(with_idle=True):
-            is_counted = entry.peak_bytes and entry.kind in ("block", "object", "mapping", "shared")
-            if is_counted and (site := self._site(entry)):
-                resident = entry.peak_bytes * self._resident_shares.get(entry.hash, 1)
-                totals[site] = _sum(totals.get(site), (resident, 0))
+        for entry, size in sizes.items():
+            if size >= 1 and (site := self._site(entry)):
+                totals[site] = _sum(totals.get(site), (size, 0))
         return {site: int(share[0]) for site, share in self._largest(totals).items()}
+
+    def _still(self) -> tuple[table.Header, list[table.Site], set[table.Span]] | None:
+        """Sites and spans that agree on the peak, although the job may be changing them."""
+        found = None
+        for _ in range(PEAK_TRIES):
+            if (header := self.read_header()) is None:
+                break
+            spans, raw = self.table.spans(header), self.table.raw_sites(header)
+            entries = [e for e in self.table.sites(raw, header, True) if e.kind in HELD_KINDS]
+            found = header, entries, spans
+            gone = spans - self.table.spans(header)
+            is_same_peak = (self.read_header() or header).peak_epoch == header.peak_epoch
+            if is_same_peak and not any(span[3] <= header.peak_ns for span in gone):
+                break
+        return found
+
+    def _resident(
+        self, sizes: dict[table.Site, float], unsure: list[Unsure], room_bytes: float
+    ) -> dict[int, int]:
+        """What was not measured gets the memory that nothing else explains, and no more."""
+        by_slot = {entry.slot: entry for entry in sizes}
+        for each in unsure:
+            if entry := by_slot.get(each.slot):
+                sizes[entry] = max(0, sizes[entry] - each.missing_bytes)
+        room_bytes -= sum(sizes.values())
+        for each in unsure:
+            if room_bytes > 0 and (entry := by_slot.get(each.slot)):
+                sizes[entry] += min(room_bytes, each.most_bytes)
+                room_bytes -= each.most_bytes
+        return self._listed(sizes)
+
+    def peak(self, rss_bytes: int, file_bytes: int) -> Peak | None:
+        """Resident bytes by site when the process was as large as this, between readings too."""
+        if (found := self._still()) is None:
+            return None
+        header, entries, spans = found
+        own_bytes = header.own_bytes + header.promoted_objects * table.PROMOTED_OBJECT_BYTES
+        is_now = rss_bytes + own_bytes > max(
+            header.peak_bytes * PRESENT_PEAK_FACTOR, header.high_water_bytes
+        )
+        if is_now:
+            sizes = {entry: float(entry.live_bytes) for entry in entries}
+            return Peak(None, self._resident(sizes, self._residency.now(spans), rss_bytes - file_bytes))
+        sizes = {entry: float(entry.peak_bytes) for entry in entries}
+        unsure = self._residency.at_peak(header, spans)
+        unsure += [Unsure(e.slot, 0, e.dropped_bytes) for e in entries if e.dropped_bytes]
+        return Peak(header.peak_ns / 1e9, self._resident(sizes, unsure, rss_bytes - file_bytes))
+
+    def at_peak(self) -> dict[int, int]:
+        memory = self._handle.memory()
+        peak = self.peak(memory.peak_rss, memory.file) if memory else self.peak(0, 0)
+        return peak.sites if peak else {}
+
+    def refused_site(self) -> int | None:
+        slot = header.refused_site if (header := self.read_header()) else 0
+        sites = (self._site(each) for each in self._entries(with_idle=False) if each.slot == slot)
+        site = next(sites, None)
+        return self._catalog.report(site) if site else None
+
+    def held_at_end(self, was_refused: bool, most_bytes: int) -> dict[int, int]:
+        """Resident bytes by site at its last refusal, or else when it ended."""
+        if (found := self._still()) is None:
+            return {}
+        _, entries, spans = found
+        if not was_refused:
+            sizes = {entry: float(entry.live_bytes) for entry in entries}
+            return self._resident(sizes, self._residency.now(spans), most_bytes)
+        # What the failure has freed since can no longer be measured, but it mostly was the peak.
+        sizes = {entry: float(min(entry.refusal_bytes, entry.peak_bytes)) for entry in entries}
+        unsure = self._residency.now(spans)
+        unsure += [Unsure(e.slot, 0, e.refusal_bytes - sizes[e]) for e in entries]
+        return self._resident(sizes, unsure, most_bytes)
 
     def survivors(self) -> dict[int, tuple[int, int]] | None:
         """Bytes and blocks by site that Python's shutdown did not free, if it ran in full."""
         entries = self._entries(with_idle=False)
         if not (self.header and self.header.python_shut_down):
             return None
+        missing: dict[int, float] = defaultdict(float)
+        for each in self._residency.now(self.table.spans(self.header)):
+            missing[each.slot] += each.missing_bytes * each.was_measured
         totals: dict[Site, Share] = {}
         for entry in entries:
             if entry.kind in ("block", "object") and (site := self._site(entry)):
-                resident = entry.live_bytes * self._resident_shares.get(entry.hash, 1)
+                resident = max(0, entry.live_bytes - missing[entry.slot])
                 totals[site] = _sum(totals.get(site), (resident, entry.blocks))
         return {site: (int(a), int(b)) for site, (a, b) in self._largest(totals).items()}
 

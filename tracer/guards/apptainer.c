@@ -1,8 +1,8 @@
 /* Apptainer passes LD_PRELOAD into a container that may not show the tracer's file, and starts the
- * job by a raw system call, which hooks/exec.c cannot see. But it evaluates each APPTAINERENV_
+ * job by a raw system call, which guards/exec.c cannot see. But it evaluates each APPTAINERENV_
  * value as a shell word inside the container, so the tracer can be named only if it is there. */
+#include "guards/preload.h"
 #include "hooks/next.h"
-#include "hooks/preload.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,9 @@
 /* A process that has changed its root folder or its user may no longer see the tracer's file.
  * The loader would complain of that on the job's stderr, so the next program is not told of it.
+ * Nor is it under a seccomp filter, where even to look could be fatal.
  * This runs after vfork, so it allocates nothing and changes nothing. */
+#include "guards/preload.h"
 #include "hooks/next.h"
-#include "hooks/preload.h"
 
 #include <limits.h>
 #include <stdarg.h>
@@ -18,7 +19,7 @@ static const char *after_hidden_tracer(const char *list) {
     char path[length + 1];
     for (size_t i = 0; i <= length; i++)
         path[i] = i < length ? list[i] : 0;
-    bool is_hidden = bare_call(SYS_faccessat, AT_FDCWD, (long)path, R_OK) != 0;
+    bool is_hidden = seccomp_has_filter() || BARE(faccessat, AT_FDCWD, path, R_OK);
     return is_hidden ? other_preloads(list, length) : NULL;
 }
 

@@ -1,4 +1,5 @@
-/* Finds the tracer in the value of LD_PRELOAD. libc's string functions are avoided: see bare.h. */
+/* Finds the tracer in the value of LD_PRELOAD. libc's string functions are avoided: see kernel.h.
+ */
 #ifndef MEMWHY_PRELOAD_H
 #define MEMWHY_PRELOAD_H
 
