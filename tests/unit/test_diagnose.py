@@ -1,10 +1,9 @@
 """Series and sites in, findings out."""
 
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.synthetic import MIB, T, host, process, readings, recording, shares, site
+from support.synthetic import MIB, T, host, process, recording, shares, site
 
 from memwhy.diagnose import diagnose
 from memwhy.model.recording import Limit, Peak, Recording
@@ -100,9 +99,8 @@ def test_a_shared_mapping_does_not_explain_private_growth():
 @pytest.mark.parametrize(("pss", "held"), [(30, 90), (90, 270)])
 def test_the_peaks_sites_count_a_shared_page_once(pss, held):
     def rank(n):
-        job = process(10, {site(9, "shared"): 90}, label=f"rank {n}", shared=90)
-        columns = dict.fromkeys(Detail._fields, 0) | {"shared_pss": pss}
-        return replace(job, detail=readings(T, **columns))
+        detail = dict.fromkeys(Detail._fields, 0) | {"shared_pss": pss}
+        return process(10, {site(9, "shared"): 90}, label=f"rank {n}", shared=90, detail=detail)
 
     assert diagnose(recording(*map(rank, range(3)))).peak_sites[0].bytes == pytest.approx(
         held * MIB
@@ -121,9 +119,11 @@ def test_swapping_out_does_not_hide_a_leak():
     assert summary(process(500, swapped=5 * T)) == [("problem", "leak", "heap")]
 
 
-def test_growth_that_passes_from_line_to_line_is_stages():
+def test_growth_that_passes_from_line_to_line_is_one_leak():
     stages = {site(n): 4 * (T - 6 * n).clip(0, 6) for n in range(10)}
-    assert diagnose(recording(process(20 + 4 * T, stages))).verdict == "healthy"
+    (leak,) = findings(process(20 + 4 * T, stages))
+    assert (leak.severity, leak.kind) == ("problem", "leak")
+    assert leak.bytes_per_second == pytest.approx(4 * MIB)
 
 
 def test_a_leak_into_heap_that_was_freed_earlier():
@@ -275,11 +275,10 @@ def test_a_compiler_grows_from_many_stacks_and_then_ends():
     assert summary(process(20 + 3 * T, sites, status=15)) == [("problem", "leak", "heap")]
 
 
-def test_the_creep_of_rays_daemons_is_a_note():
-    creep = {"anonymous": 400 + 0.3 * T, "sites": {LINE: 0.3 * T}}
-    assert summary(process(**creep)) == [("problem", "leak", "heap")]
-    daemon = process(**creep, command=("/env/ray/core/src/ray/gcs/gcs_server",))
-    assert summary(daemon) == [("note", "leak", "heap")]
+@pytest.mark.parametrize(("rate", "severity"), [(0.07, "note"), (0.3, "problem")])
+def test_evidence_carries_a_hundred_times_its_own_length(rate, severity):
+    creep = process(100 + rate * T, {LINE: rate * T})
+    assert summary(creep, process(900, label="other")) == [(severity, "leak", "heap")]
 
 
 def test_a_step_of_a_build_that_grows_and_finishes():
@@ -325,7 +324,7 @@ def test_bytes_per_step():
 def test_steps_that_slow_down_do_not_hide_a_leak():
     steps = np.floor(40 * T**0.4)
     job = process(20 + steps, {LINE: steps})
-    assert diagnose(recording(job)).verdict == "healthy"
+    assert diagnose(recording(job)).verdict == "inconclusive"
     assert diagnose(recording(job, job={"steps": steps})).verdict == "problem"
 
 

@@ -105,7 +105,7 @@ def kinds(*processes):
 @given(st.sampled_from([*BOUNDED, *LEAKS]), SEEDS, st.sampled_from([2, 64, 4096]))
 def test_stretching_time_changes_no_kind(shape, seed, factor):
     t, values = generate(shape, seed)
-    assert kinds(process(values, times=t * 16)) == kinds(process(values, times=t * 16 * factor))
+    assert kinds(process(values, times=t * 256)) == kinds(process(values, times=t * 256 * factor))
 
 
 @given(st.sampled_from([*BOUNDED, *LEAKS]), SEEDS, st.integers(1, 20_000))

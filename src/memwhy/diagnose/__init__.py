@@ -1,6 +1,6 @@
 """Pure functions from a recording to a report, which passes once through its rooms:
 series, accounting, findings, report. They may import `model` and `runtimes`."""
 
-from memwhy.diagnose.report.verdict import diagnose, diagnose_job
+from memwhy.diagnose.report.assemble import diagnose, diagnose_job
 
 __all__ = ["diagnose", "diagnose_job"]

@@ -1,22 +1,21 @@
 """What a process's memory is made of, once it has settled."""
 
-import functools
-from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
+from memwhy import runtimes
+from memwhy.diagnose.accounting.ledger import Kind, Part, ledger_of, once_a_process
 from memwhy.diagnose.accounting.peak import held_at
-from memwhy.diagnose.series.trend import working_life
+from memwhy.diagnose.series.phases import working_life
 from memwhy.model.recording import Process
 from memwhy.model.report import Library
 from memwhy.model.series import Series
-from memwhy.model.sites import Site
 
 SETTLED_SHARE = 0.25
 
 
-@functools.lru_cache(maxsize=4096)
+@once_a_process
 def settled_s(process: Process) -> float:
     """A time at which it had started up and had not begun to shut down."""
     life = working_life(process.private)
@@ -26,22 +25,13 @@ def settled_s(process: Process) -> float:
     return float(late.start_s[np.argsort(late.low)[len(late) // 2]])
 
 
-def _java_part(site: Site) -> str | None:
-    names = [frame.function or "" for frame in site.stack]
-    if any(name.startswith("Unsafe_AllocateMemory") for name in names):
-        return "java-direct"
-    return "java-jni" if any(name.startswith("Java_") for name in names) else None
-
-
-def _java_parts(process: Process, time_s: float, anonymous_bytes: float) -> dict[str, float]:
-    committed = process.jvm.committed.at(time_s)
-    parts: dict[str, float] = defaultdict(float)
-    parts["java-heap"] = min(committed, process.detail.low_anonymous.at(time_s) or anonymous_bytes)
-    parts["java-metaspace"] = process.jvm.metaspace.at(time_s)
-    for site, size in held_at(process, time_s).items():
-        if site.kind != "shared" and (part := _java_part(site)):
-            parts[part] += size
-    return parts
+def own_cost_bytes(process: Process, time_s: float) -> float:
+    """What would be freed if it ended: not its libraries, nor what it shares with its parent."""
+    anonymous = process.private.at(time_s)
+    if not process.is_fork:
+        return anonymous
+    inherited = process.detail.inherited
+    return max(0.0, anonymous - inherited.at(time_s)) if len(inherited) else 0
 
 
 def resident_kinds(process: Process) -> dict[str, Series]:
@@ -73,14 +63,17 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
     if driver or pinned:
         parts |= {"cuda-driver": driver, "file": max(0.0, parts["file"] - driver)}
         parts |= {"cuda-pinned": pinned, "shared": max(0.0, parts["shared"] - pinned)}
-    if len(process.jvm):
-        java = _java_parts(process, time_s, parts["heap"])
-        # ZGC keeps its heap in shared memory.
-        if any((site.name or "").startswith("/memfd:java_heap") for site in process.regions.sites):
-            other_bytes = min(parts["shared"], detail.shared_resident.at(time_s))
-            parts["heap"] += parts["shared"] - other_bytes
-            java["java-heap"], parts["shared"] = parts["shared"] - other_bytes, other_bytes
-        parts |= java | {"heap": max(0.0, parts["heap"] - sum(java.values()))}
+    ledger = ledger_of(process)
+    if ledger.heaps:
+        table = ledger.at(np.array([time_s]))
+        own: list[tuple[str, str, float]] = [
+            (h.name, h.pages, table.get(Part(Kind.RUNTIME, h.name), [0])[0]) for h in ledger.heaps
+        ]
+        own += [(k, "", size) for k, size in runtimes.kinds_of(held_at(process, time_s)).items()]
+        for name, pages, size in own:
+            whole = "shared" if pages == "shared" else "heap"
+            parts[name] = min(float(size), parts[whole])
+            parts[whole] -= parts[name]
     return {kind: round(size) for kind, size in parts.items()}
 
 

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from memwhy import runtimes
 from memwhy.diagnose.accounting.composition import resident_kinds
-from memwhy.diagnose.accounting.growth import is_java_heap
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import Kind, ledger_of
 from memwhy.diagnose.accounting.peak import held_at, holders
 from memwhy.model.recording import Process
 from memwhy.model.report import Report
@@ -15,6 +16,7 @@ from memwhy.model.sites import Site
 
 # Where no trend was found, growth is counted from this share of a process's life on.
 WARM_UP_SHARE = 0.25
+_KINDS = {Kind.STACKS: "stack", Kind.FILE: "file", Kind.SHARED: "shared"}
 
 
 def values_at(series: Series, times_s: Array) -> Array:
@@ -42,28 +44,15 @@ def kinds_over_time(process: Process, edges_s: Array) -> dict[str, Array]:
     kinds = {kind: highest_in_each(series, edges_s) for kind, series in columns.items()}
     if "rss-only" in process.gaps:
         return {"rss": kinds["heap"]}
-    detail, times_s = process.detail, edges_s[1:]
-    if len(detail):
-        # Shares are read less often than sizes, so they scale the sizes.
-        pss, anonymous, shared = (
-            each.high for each in (detail.pss, detail.anonymous_pss, detail.shared_pss)
+    ledger, times_s = ledger_of(process), edges_s[1:]
+    sizes = kinds.pop("heap"), kinds.pop("file"), kinds.pop("shared")
+    own = (size * share for size, share in zip(sizes, ledger.own_shares(times_s), strict=True))
+    anonymous, file, shared = own
+    for part, column in ledger.divide(times_s, anonymous, file, shared).items():
+        name = (
+            part.name if part.kind is Kind.RUNTIME and part.name else _KINDS.get(part.kind, "heap")
         )
-        for kind, share in {"shared": shared, "file": pss - anonymous - shared}.items():
-            whole = values_at(columns[kind], detail.end_s)
-            ratio = np.clip(share / np.maximum(whole, 1), 0, 1) if len(share) else 1
-            kinds[kind] *= values_at(Series.of_points(detail.start_s, np.array(ratio)), times_s)
-        others = np.maximum(0, (detail.private + detail.inherited).high - anonymous)
-        kinds["heap"] -= np.minimum(
-            kinds["heap"], values_at(Series.of_points(detail.start_s, others), times_s)
-        )
-    parts = {"stack": detail.stacks}
-    if len(process.jvm):
-        parts["java-heap"] = detail.low_anonymous
-    for kind, series in parts.items():
-        kinds[kind] = np.minimum(kinds["heap"], values_at(series, times_s))
-        if kind == "java-heap":
-            kinds[kind] = kinds[kind].clip(0, values_at(process.jvm.committed, times_s))
-        kinds["heap"] -= kinds[kind]
+        kinds[name] = kinds.get(name, 0) + column
     return kinds
 
 
@@ -90,6 +79,6 @@ def sites_of_growth(job: Job, report: Report) -> dict[Site, float]:
         gains.append({site: size - early.get(site, 0) for site, size in late.items()})
     sizes: dict[Site, float] = defaultdict(float)
     for site, size in (pair for gain in gains for pair in gain.items()):
-        if size > 0 and not is_java_heap(site):
+        if size > 0 and not runtimes.heap_of(site):
             sizes[site] += size
     return sizes

@@ -1,12 +1,16 @@
 """What every kind of finding needs to know about the job as a whole."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 
 from memwhy.diagnose.accounting.growth import Cause, Growth, private_growths
+from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.limits import Ceiling, ceilings_of
 from memwhy.diagnose.accounting.peak import HostPeak, peak_of
-from memwhy.diagnose.series.trend import LEAST_POINTS, Trend
+from memwhy.diagnose.accounting.work import Work
+from memwhy.diagnose.series.phases import LEAST_POINTS
+from memwhy.diagnose.series.trend import Trend
 from memwhy.model.recording import Host, Process, Recording
 from memwhy.model.series import Series
 from memwhy.units import count_of, format_time
@@ -16,6 +20,8 @@ ENOUGH_S = 10
 ENOUGH_STEPS = 10
 # A command that works for exactly ten seconds may be recorded for a little less.
 _SLACK = 0.98
+# These count something other than the pages that a process has in memory.
+_OTHER_COUNTS = ("shm", "mappings", "address-space", "gpu")
 
 
 class Job:
@@ -39,6 +45,26 @@ class Job:
     def host_of(self, process: Process) -> Host:
         return self.hosts[process.host]
 
+    def has_succeeded(self, process: Process) -> bool:
+        """Whether it came to the end of its work by itself."""
+        is_root_done = process.status is None and process.has_ended and self.recording.status == 0
+        return (process.status == 0 or is_root_done) and self.host_of(process).stopped_s is None
+
+    def tightest(
+        self, host: str, time_s: float, processes: Sequence[Process] = ()
+    ) -> Ceiling | None:
+        """Of the limits on resident memory there, the one with the least room then. Those that
+        these processes have for themselves count too."""
+        ids = {None, *(process.id for process in processes)}
+        apart = {*_OTHER_COUNTS, *(h.limit for each in processes for h in ledger_of(each).heaps)}
+        over = (
+            ceiling
+            for ceiling in self.ceilings
+            if ceiling.limit.host == host and ceiling.limit.process in ids
+            if ceiling.limit.source not in apart and len(ceiling.use)
+        )
+        return min(over, key=lambda ceiling: ceiling.room_at(time_s), default=None)
+
     @cached_property
     def steps(self) -> Series | None:
         """The count of marks over time, if there are enough to go by."""
@@ -46,7 +72,7 @@ class Job:
         return counts if counts.peak >= 2 else None
 
     def steps_during(self, trend: Trend) -> float:
-        return self.steps.at(trend.end_s) - self.steps.at(trend.start_s) if self.steps else 0
+        return self.steps.at(trend.end_s + 0.02) - self.steps.at(trend.start_s) if self.steps else 0
 
     @cached_property
     def has_enough_steps(self) -> bool:
@@ -55,10 +81,17 @@ class Job:
             steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= LEAST_POINTS + 2
         )
 
+    def work_of(self, process: Process) -> Work:
+        steps = self.steps if self.has_enough_steps else None
+        return Work(steps or Series(), process.memory.cpu_ms)
+
     @cached_property
     def points(self) -> int:
         own = (each for gpu in self.gpus for each in (gpu.used, *gpu.held.values()))
-        return max(map(len, [*(host.job.total for host in self.hosts.values()), *own]))
+        totals = [host.job.total for host in self.hosts.values()]
+        only_heaps = (p for p in self.processes if not len(p.memory))
+        heaps = (heap.live for p in only_heaps for heap in ledger_of(p).heaps if heap.live)
+        return max(map(len, [*totals, *own, *heaps]))
 
     @property
     def is_one_look(self) -> bool:
@@ -82,8 +115,8 @@ class Job:
 
     @cached_property
     def _growths(self) -> list[Growth]:
-        steps = self.steps if self.has_enough_steps else None
-        return [growth for each in self.processes for growth in private_growths(each, steps)]
+        measured = (process for process in self.processes if len(process.memory) > 1)
+        return [growth for p in measured for growth in private_growths(p, self.work_of(p))]
 
     def growths(self, *causes: Cause) -> list[Growth]:
         return [growth for growth in self._growths if not causes or growth.cause in causes]

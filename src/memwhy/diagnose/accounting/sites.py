@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from memwhy.diagnose.accounting.attribution import line_of
-from memwhy.diagnose.accounting.growth import sample_interval_bytes
+from memwhy.diagnose.accounting.lines import MAIN_SHARE, sample_interval_bytes
 from memwhy.model.recording import Process
 from memwhy.model.report import Caller, ReportedSite, StackFrame
 from memwhy.model.sites import Site
@@ -33,6 +33,11 @@ class _Merged:
 
 def _by_package(site: Site) -> Hashable:
     return line_of(site), site.owner.package if site.owner else None
+
+
+def _by_file(site: Site) -> Hashable:
+    place = site.place
+    return place and (place.file or place.library)
 
 
 def _by_function(site: Site) -> Hashable:
@@ -91,6 +96,14 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
     )
 
 
+def _of_file(entry: _Merged) -> ReportedSite:
+    """Where no line stands out, a file's lines are shown as one site, which names none of them."""
+    site = _reported(entry, None)
+    if not site.caller or len(set(map(line_of, entry.sizes))) == 1:
+        return site
+    return replace(site, caller=Caller(site.caller.file, None, None, None))
+
+
 def report_sites(
     held: Iterable[tuple[Process, Mapping[Site, float]]], bytes_per_count: float | None = None
 ) -> tuple[ReportedSite, ...]:
@@ -101,7 +114,12 @@ def report_sites(
     for key in (_by_package, line_of):
         if merged and line_of(merged[0].main) != line_of(lines[0].main):
             merged = _merge(held, key)
-    least = LEAST_SHARE * sum(entry.size for entry in merged)
+    total = sum(entry.size for entry in merged)
+    is_spread = sum(entry.size for entry in lines[:MOST_SITES]) < MAIN_SHARE * total
+    if is_spread and bytes_per_count is None:
+        files = _merge(held, _by_file)[:MOST_SITES]
+        return tuple(_of_file(entry) for entry in files if entry.size >= LEAST_SHARE * total)
+    least = LEAST_SHARE * total
     chosen = [
         entry for rank, entry in enumerate(merged[:MOST_SITES]) if entry.size >= least or not rank
     ]

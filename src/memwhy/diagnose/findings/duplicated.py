@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.composition import settled_s
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.model.naming import name_processes
@@ -35,7 +36,7 @@ def _data_sites(process: Process, time_s: float) -> dict[Site, float]:
 
 def find(job: Job) -> Iterator[Finding]:
     for group in job.groups.values():
-        times_s = {p: settled_s(p) for p in group if len(p.detail) and not len(p.jvm)}
+        times_s = {p: settled_s(p) for p in group if len(p.detail) and not ledger_of(p).heaps}
         usual_s = median(times_s.values())
         sizes = {
             process: _largest_bytes(process, time_s)

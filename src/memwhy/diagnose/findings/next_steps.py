@@ -1,9 +1,11 @@
 """What to do when the evidence falls short."""
 
-import shlex
-
 from memwhy.diagnose.accounting.job import Job
+from memwhy.model.naming import shell_line
 from memwhy.model.recording import Process
+
+# The kind of a finding whose cause is open. While one is a note, the job is not healthy.
+UNSETTLED = "grew"
 
 
 def longer_run(job: Job) -> str:
@@ -18,4 +20,4 @@ def way_to_stacks(job: Job, process: Process) -> str:
     chain = {process.id: process}
     while (parent := job.recording.processes.get(process.parent or "")) and parent.id not in chain:
         process = chain[parent.id] = parent
-    return f"start it with `memwhy run -- {shlex.join(process.command) or 'COMMAND'}`"
+    return f"start it with `memwhy run -- {shell_line(process.command) or 'COMMAND'}`"

@@ -16,7 +16,7 @@ from memwhy.diagnose.accounting.peak import held_at_own_peak, scaled_to
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import by_cause, describe, size_phrase
 from memwhy.diagnose.findings.growth.leak import is_diffuse
-from memwhy.diagnose.findings.next_steps import longer_run
+from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
 from memwhy.diagnose.series.trend import Shape, Trend, find_trend
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
@@ -75,7 +75,7 @@ def _never_freed(process: Process) -> tuple[Growth, int] | None:
 def find_leaks(job: Job, explained: Collection[str]) -> Iterator[Finding]:
     others = [p for p in job.processes if p.id not in explained and not has_finished(job, p)]
     found = {pair[0].process: pair for pair in map(_never_freed, others) if pair}
-    for growths in by_cause(growth for growth, _ in found.values()):
+    for growths in by_cause(job, (growth for growth, _ in found.values())):
         sizes = [sum(growth.sites.values()) for growth in growths]
         blocks = sum(found[growth.process][1] for growth in growths)
         finding = describe(
@@ -86,9 +86,8 @@ def find_leaks(job: Job, explained: Collection[str]) -> Iterator[Finding]:
             summary=f"{name_processes([growth.process for growth in growths])} gained "
             f"{size_phrase(sizes)} of heap, in about {float(f'{blocks:.2g}'):,.0f} blocks that "
             "not even Python's shutdown freed.",
-            advice="Nothing in Python refers to these blocks, so native code has lost "
-            "them, and it need not be the code that allocated them: try other releases of the "
-            "libraries that this line uses.",
+            advice="A library's native code keeps these blocks or has lost them. Let go of what "
+            "this line returns, or try other releases of the libraries that it uses.",
         )
         finding = replace(finding, severity="problem", growth_bytes=round(sum(sizes)))
         if reached := limits.nearest(job.ceilings, growths, "heap"):
@@ -110,7 +109,7 @@ def find_growth(job: Job, explained: Collection[str]) -> Iterator[Finding]:
         processes, _, totals = zip(*entries, strict=True)
         yield Finding(
             severity="note",
-            kind="grew",
+            kind=UNSETTLED,
             memory="heap",
             processes=tuple(process.id for process in processes),
             growth_bytes=round(sum(totals)),

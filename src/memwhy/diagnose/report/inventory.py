@@ -5,15 +5,18 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from memwhy.diagnose.accounting.composition import combined, libraries_of, memory_by_kind, settled_s
+from memwhy.diagnose.accounting.composition import (
+    combined,
+    libraries_of,
+    memory_by_kind,
+    own_cost_bytes,
+    settled_s,
+)
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.findings.growth.children import own_cost_bytes
 from memwhy.diagnose.report import gpu_inventory
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import Group, ReportedHost, ReportedProcess
 from memwhy.model.series import Series, median
-
-WHOLE_JOB_SOURCES = ("host", "cgroup", "scheduler", "ray", "user")
 
 
 def _value(series: Series, time_s: float) -> int | None:
@@ -57,17 +60,27 @@ def _most_at_once(processes: list[Process]) -> list[Process]:
     return [process for process in processes if process.start_s <= time_s <= process.end_s + 1e-6]
 
 
-def _more_that_fit(job: Job, processes: list[Process], cost_bytes: float) -> int | None:
-    times_s = {process.host: settled_s(process) for process in processes}
-    rooms: dict[str, list[float]] = defaultdict(list)
-    for ceiling in job.ceilings:
-        if (
-            len(ceiling.use)
-            and ceiling.limit.source in WHOLE_JOB_SOURCES
-            and ceiling.limit.host in times_s
-        ):
-            rooms[ceiling.limit.host].append(ceiling.room_at(times_s[ceiling.limit.host]))
-    return sum(int(min(room) // cost_bytes) for room in rooms.values()) if rooms else None
+def _peak_cost_bytes(process: Process) -> float:
+    """What it takes for itself at its largest. A peak that no reading saw counts as its own."""
+    rss, private = process.rss, process.private
+    top_s = float(private.start_s[private.high.argmax()])
+    unseen_bytes = max(0.0, process.peak_rss_bytes - rss.peak)
+    at_top = own_cost_bytes(process, top_s) + private.peak - private.at(top_s)
+    return max(own_cost_bytes(process, settled_s(process)), at_top + unseen_bytes)
+
+
+def _more_that_fit(job: Job, processes: list[Process]) -> int | None:
+    """With all of them, old and new, at their peaks at once."""
+    peaks = {process: _peak_cost_bytes(process) for process in processes}
+    cost_bytes, fits = max(peaks.values()), []
+    together = _most_at_once(processes)
+    for host in dict.fromkeys(process.host for process in together):
+        here = [process for process in together if process.host == host]
+        time_s = settled_s(here[-1])
+        if cost_bytes and (ceiling := job.tightest(host, time_s)):
+            rise_bytes = sum(peaks[each] - own_cost_bytes(each, time_s) for each in here)
+            fits.append(int(max(0, ceiling.room_at(time_s) - rise_bytes) // cost_bytes))
+    return sum(fits) if fits else None
 
 
 def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Group]:
@@ -84,7 +97,7 @@ def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Gro
             memory.update(each.memory)
         known = [each.pss_bytes for each in together if each.pss_bytes is not None]
         gpu_costs = gpu_inventory.marginal_gpu_bytes(job, measured)
-        fits = [_more_that_fit(job, measured, cost_bytes) if cost_bytes else None]
+        fits = [_more_that_fit(job, measured) if cost_bytes else None]
         fits.append(gpu_inventory.more_that_fit(measured, gpu_costs))
         yield Group(
             name=name,

@@ -6,17 +6,23 @@ from dataclasses import replace
 
 from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
 from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
 from memwhy.diagnose.findings.gpu.visibility import is_hidden
-from memwhy.diagnose.findings.growth.common import describe, gain_phrase, judge, size_phrase
-from memwhy.diagnose.findings.next_steps import longer_run
-from memwhy.diagnose.series.trend import Shape, find_trend, working_life
+from memwhy.diagnose.findings.growth.common import (
+    by_cause,
+    describe,
+    gain_phrase,
+    pace_phrase,
+    size_phrase,
+)
+from memwhy.diagnose.findings.growth.judgement import judge
+from memwhy.diagnose.series.phases import working_life
+from memwhy.diagnose.series.trend import Shape, find_trend
 from memwhy.model.gpu import Gpu
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
 from memwhy.model.series import Series
-from memwhy.units import MIB, format_rate
+from memwhy.units import MIB
 
 # Drivers hand out memory in pieces of 2 MiB, and frameworks ask for 20 MiB at a time.
 LEAST_BYTES = 16 * MIB
@@ -43,13 +49,13 @@ def _in_use(series: Series) -> Series:
     return series.between(times_s[0], times_s[-1]) if len(times_s) else Series()
 
 
-def _of_device(job: Job, gpu: Gpu) -> Finding | None:
+def _of_device(job: Job, gpu: Gpu) -> Iterator[Finding]:
     """All that there is to go by where the figures for each process are hidden."""
     trend = find_trend(gpu.used, LEAST_BYTES)
     users = [job.recording.processes[id_] for id_ in gpu.opened]
     suspects = users or [process for process in job.hosts[gpu.host].processes if process.is_root]
     if not (trend and trend.shape is Shape.GROWING and suspects):
-        return None
+        return
     growths = [Growth(suspects[0], trend, {}, gpu=gpu)]
     while_open = f", while {name_processes(users)} had it open" if users else ""
     finding = describe(
@@ -57,53 +63,52 @@ def _of_device(job: Job, gpu: Gpu) -> Finding | None:
         growths,
         kind="leak",
         memory="gpu",
-        summary=f"{gpu.label} as a whole fills by {format_rate(trend.rate)}{while_open}.",
+        summary=f"{gpu.label} as a whole gains {pace_phrase(job, trend.rate, 'memory')}"
+        f"{while_open}.",
         advice="Which process holds it is hidden here, and it may be one outside the job: check "
         "with `nvidia-smi` on the host, then look for arrays that are kept from step to step.",
     )
     was_idle = gpu.used.low[0] < IDLE_SHARE * (gpu.total_bytes or 0) and not gpu.outsiders
     finding = replace(finding, processes=tuple(process.id for process in suspects))
-    return judge(job, growths, finding, is_sure=bool(users and was_idle))
+    doubt = "and who holds that is hidden", finding.advice
+    if users or not gpu.shows_opening:
+        yield from judge(job, growths, finding, None if users and was_idle else doubt)
 
 
-def _levelled_off(job: Job, rises: list[tuple[str, float, float]], ending: str) -> Finding:
+def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
     ids, firsts, tops = zip(*rises, strict=True)
     names = name_processes([job.recording.processes[id_] for id_ in ids])
-    has_stopped = ending == "and then stopped"
     return Finding(
         severity="note",
         kind="levelled-off",
         memory="gpu",
         processes=tuple(dict.fromkeys(ids)),
         growth_bytes=round(sum(tops) - sum(firsts)),
-        ceiling_bytes=round(sum(tops)) if has_stopped else None,
+        ceiling_bytes=round(sum(tops)),
         summary=f"{names} grew from {size_phrase(firsts).removesuffix(' each')} to "
-        f"{size_phrase(tops)} of GPU memory {ending}.",
-        advice="That is how a caching allocator warms up"
-        + (": it is no leak." if has_stopped else f": {longer_run(job)} to see it stop."),
+        f"{size_phrase(tops)} of GPU memory and then stopped.",
+        advice="That is how a caching allocator warms up: it is no leak.",
     )
 
 
 def find(job: Job) -> Iterator[Finding]:
-    leaks, rises = defaultdict(list), defaultdict(list)
+    growing, rises = [], defaultdict(list)
     for gpu in job.gpus:
-        if is_hidden(gpu) and not gpu.held and (finding := _of_device(job, gpu)):
-            yield finding
+        if is_hidden(gpu) and not gpu.held:
+            yield from _of_device(job, gpu)
         for id_, held in gpu.held.items():
             process, series = job.recording.processes[id_], _in_use(held)
-            trend, life = find_trend(series, LEAST_BYTES), working_life(series)
-            is_growing = trend and trend.shape is Shape.GROWING
-            if trend and is_growing and not is_bounded_by_its_life(job, process):
-                leaks[process.group].append(Growth(process, trend, {}, gpu=gpu))
-            elif len(life) and not is_growing and life.peak - life.low[0] >= LEAST_NOTED_BYTES:
-                ending = "at a pace that is slowing" if trend else "and then stopped"
-                rises[process.group, ending].append((id_, float(life.low[0]), life.peak))
-    for growths in leaks.values():
+            trend, life = job.work_of(process).trend(series, LEAST_BYTES), working_life(series)
+            if trend and trend.still_to_come is None:
+                growing.append(Growth(process, trend, {}, gpu=gpu))
+            elif len(life) and life.peak - life.low[0] >= LEAST_NOTED_BYTES:
+                rises[process.group].append((id_, float(life.low[0]), life.peak))
+    for growths in by_cause(job, growing):
         devices = list(dict.fromkeys(growth.gpu for growth in growths if growth.gpu))
         where = devices[0].label if len(devices) == 1 else f"{len(devices)} GPUs"
-        summary = f"{gain_phrase(growths, f'memory on {where}')}."
+        summary = f"{gain_phrase(job, growths, 'memory')} on {where}."
         finding = describe(
             job, growths, kind="leak", memory="gpu", summary=summary, advice=_advice(growths[0])
         )
-        yield judge(job, growths, finding)
-    yield from (_levelled_off(job, found, ending) for (_, ending), found in rises.items())
+        yield from judge(job, growths, finding)
+    yield from (_levelled_off(job, found) for found in rises.values())

@@ -1,0 +1,109 @@
+"""The whole job's ledger at one moment: its worst, or its latest."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import (
+    FILE,
+    SHARED,
+    UNEXPLAINED,
+    Part,
+    ledger_of,
+    part_of,
+    settle,
+)
+from memwhy.diagnose.accounting.peak import HostPeak, holders
+from memwhy.model.recording import Host, Process
+from memwhy.model.report import PeakPart
+from memwhy.model.sites import Site
+
+# The job's reading follows those of its processes by up to this much.
+LOOK_S = 0.02
+
+
+def job_peak(job: Job) -> tuple[int | None, float]:
+    """Its size and its time. Hosts need not peak together, and their clocks may differ a little."""
+    best = max(job.peaks.values(), key=lambda peak: peak.size_bytes or 0)
+    totals = [total for host in job.hosts.values() if len(total := host.job.total)]
+    if len(totals) < 2:
+        return best.size_bytes, best.time_s
+    own_s = [peak.time_s for peak in job.peaks.values()]
+    times_s = np.unique(np.concatenate([max(totals, key=len).start_s, own_s]))
+    together = np.sum(
+        [np.interp(times_s, each.start_s, each.high, 0, 0) for each in totals], axis=0
+    )
+    if together.max() <= (best.size_bytes or 0):
+        return best.size_bytes, best.time_s
+    return int(together.max()), float(times_s[together.argmax()])
+
+
+def _claims(
+    process: Process, time_s: float, sites: Mapping[Site, float] | None, made_peak: bool = False
+) -> Counter[Part]:
+    memory = process.memory
+    anonymous, file, shared = (
+        float(series.high[series.index_at(time_s + LOOK_S)]) if len(series) else 0
+        for series in (memory.anonymous, memory.file, memory.shared)
+    )
+    if not (sites or len(process.detail) or len(process.sites)):
+        return Counter({UNEXPLAINED: int(anonymous), FILE: int(file), SHARED: int(shared)})
+    ledger, times_s, known = ledger_of(process), np.array([time_s]), Counter[Part]()
+    if sites is not None:
+        known.update(dict.fromkeys(ledger.site_columns, 0))
+        for site, size in sites.items():
+            if part := part_of(site):
+                known[part] += round(size)
+        # Its sites may be from a peak that came and went between two readings.
+        most_bytes = process.peak_rss_bytes - file - shared
+        anonymous = max(anonymous, most_bytes if made_peak else min(most_bytes, known.total()))
+    own_anonymous, _, own_shared = ledger.own_shares(times_s)
+    sizes = own_anonymous * anonymous, np.array([file]), own_shared * shared
+    return Counter({p: int(s[0]) for p, s in ledger.divide(times_s, *sizes, known).items()})
+
+
+def _is_there(process: Process, time_s: float) -> bool:
+    return process.start_s <= time_s + LOOK_S and time_s <= process.end_s + 5 * LOOK_S
+
+
+def _at_peak(host: Host, peak: HostPeak) -> Counter[Part]:
+    claims = Counter[Part]()
+    for process, sites in holders(host, peak):
+        if sites or process is peak.process or _is_there(process, peak.time_s):
+            claims.update(_claims(process, peak.time_s, sites, process is peak.process))
+    claims[SHARED] = max(claims[SHARED], round(host.job.segments.at(peak.time_s)))
+    return claims
+
+
+def _parts(claims: Counter[Part], total_bytes: int) -> tuple[PeakPart, ...]:
+    """Each process claims all of its file pages, which others may map too, so they come last."""
+    file_bytes, unexplained_bytes = claims.pop(FILE, 0), claims.pop(UNEXPLAINED, 0)
+    parts = {part: int(size) for part, (size,) in settle(np.array([total_bytes]), claims).items()}
+    parts[FILE] = min(file_bytes, max(0, parts[UNEXPLAINED] - unexplained_bytes))
+    parts[UNEXPLAINED] -= parts[FILE]
+    ranked = sorted(parts.items(), key=lambda item: -item[1])
+    return tuple(PeakPart(part.kind.value, size, part.name) for part, size in ranked if size)
+
+
+def parts_at_peak(job: Job, peak_bytes: int) -> tuple[PeakPart, ...]:
+    """They add up to `peak_bytes`."""
+    claims = Counter[Part]()
+    for host in job.hosts.values():
+        claims.update(_at_peak(host, job.peaks[host.name]))
+    return _parts(claims, peak_bytes)
+
+
+def parts_now(job: Job) -> tuple[PeakPart, ...]:
+    """They add up to the job's last reading."""
+    claims, total_bytes = Counter[Part](), 0
+    for host in (host for host in job.hosts.values() if len(host.job.total)):
+        time_s, own = float(host.job.end_s[-1]), Counter[Part]()
+        for process in host.processes:
+            if _is_there(process, time_s):
+                own.update(_claims(process, time_s, None))
+        own[SHARED] = max(own[SHARED], round(host.job.segments.at(time_s)))
+        claims.update(own)
+        total_bytes += int(host.job.total.high[-1])
+    return _parts(claims, total_bytes)

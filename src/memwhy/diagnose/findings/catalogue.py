@@ -1,0 +1,103 @@
+"""Every kind of finding, in the order in which they are looked for."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from memwhy import runtimes
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings import (
+    duplicated,
+    file_cache,
+    levelled_off,
+    out_of_memory,
+    pasted_death,
+    short_run,
+    spike,
+    unshared_window,
+)
+from memwhy.diagnose.findings.gpu import gpu_growth, gpu_hoarding
+from memwhy.diagnose.findings.growth import (
+    children,
+    copy_on_write,
+    filling_reserve,
+    fragmentation,
+    leak,
+    restarts,
+    runtime_heaps,
+    shared,
+    start_up,
+    threads,
+)
+from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.model.report import Finding
+
+Finder = Callable[[Job], Iterable[Finding]]
+
+# These need a run that is long enough for a trend.
+OF_GROWTH: tuple[Finder, ...] = (
+    leak.find,
+    runtime_heaps.find,
+    threads.find,
+    children.find,
+    shared.find,
+    fragmentation.find,
+    copy_on_write.find,
+    filling_reserve.find,
+    start_up.find,
+    restarts.find,
+    gpu_growth.find,
+)
+OF_ANY_RUN: tuple[Finder, ...] = (
+    unshared_window.find,
+    gpu_hoarding.find,
+)
+
+
+def _explained(findings: Iterable[Finding]) -> set[str]:
+    return {id_ for finding in findings if finding.memory != "gpu" for id_ in finding.processes}
+
+
+def _of_run(job: Job) -> list[Finding]:
+    found = [finding for find in OF_GROWTH * job.is_long_enough for finding in find(job)]
+    problems = [finding for finding in found if finding.severity == "problem"]
+    lost = list(short_run.find_leaks(job, _explained(problems)))
+    settled = _explained(lost)
+    found = [
+        finding
+        for finding in found
+        if finding.severity == "problem" or not settled.issuperset(finding.processes)
+    ]
+    found = out_of_memory.lead_with(list(out_of_memory.find(job)), found + lost)
+    explained = _explained(found)
+    if job.is_long_enough:
+        found += [*levelled_off.find(job, explained), *file_cache.find(job)]
+        notes = (*spike.find(job), *duplicated.find(job))
+        found += [note for note in notes if explained.isdisjoint(note.processes)]
+    else:
+        found += short_run.find_growth(job, explained)
+    return found + [finding for find in OF_ANY_RUN for finding in find(job)]
+
+
+def _with_warning(job: Job, finding: Finding) -> Finding:
+    is_native = finding.memory in ("heap", "shared", "stack")
+    processes = (job.recording.processes[id_] for id_ in finding.processes)
+    warning = next(filter(None, map(runtimes.warning_for, processes)), None)
+    if warning and is_native and finding.severity == "problem":
+        return replace(finding, advice=f"{finding.advice} {warning}")
+    return finding
+
+
+def _importance(finding: Finding) -> tuple[bool, bool, float]:
+    is_problem = finding.severity == "problem"
+    size = (finding.bytes_per_second if is_problem else None) or finding.growth_bytes
+    return is_problem, finding.kind in ("out-of-memory", "gpu-hoarding", UNSETTLED), size or 0
+
+
+def findings_of(job: Job) -> list[Finding]:
+    """The most important first."""
+    if job.is_one_look:
+        is_live = job.recording.mode == "ps"
+        found = [*gpu_hoarding.find(job), *duplicated.find(job)] if is_live else []
+    else:
+        found = [_with_warning(job, finding) for finding in _of_run(job)]
+    return [*pasted_death.find(job), *sorted(found, key=_importance, reverse=True)]

@@ -1,0 +1,60 @@
+"""Puts the report together."""
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.job_ledger import job_peak, parts_at_peak
+from memwhy.diagnose.accounting.peak import holders
+from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.findings.catalogue import findings_of
+from memwhy.diagnose.report import gpu_inventory, inventory, pasted, verdict
+from memwhy.diagnose.report.blind_spots import blind_spots_of
+from memwhy.diagnose.report.ending import ending_of
+from memwhy.diagnose.report.request import requests
+from memwhy.model.recording import Recording
+from memwhy.model.report import Report, ReportedSegment
+
+
+def diagnose(recording: Recording) -> Report:
+    return diagnose_job(Job(recording))
+
+
+def diagnose_job(job: Job) -> Report:
+    recording, hosts = job.recording, job.recording.hosts
+    findings, (peak_bytes, peak_s) = findings_of(job), job_peak(job)
+    ending = ending_of(recording, findings)
+    word, summary = verdict.verdict_of(job, findings, ending, peak_bytes)
+    request_bytes, request_per_rank_bytes = requests(job, findings, ending, word)
+    processes = {process.id: inventory.process_of(process) for process in job.processes}
+    return Report(
+        verdict=word,
+        summary=summary,
+        command=recording.command,
+        duration_seconds=None if recording.in_steps else recording.duration_s,
+        ending=ending,
+        peak_bytes=peak_bytes,
+        peak_seconds=peak_s if peak_bytes and not recording.in_steps else None,
+        peak_parts=parts_at_peak(job, peak_bytes or 0),
+        request_bytes=request_bytes,
+        request_per_rank_bytes=request_per_rank_bytes,
+        findings=tuple(findings),
+        blind_spots=(
+            *blind_spots_of(job),
+            *verdict.blind_spots(job),
+            *gpu_inventory.blind_spots(job),
+            *pasted.blind_spots(job),
+        ),
+        gpus=tuple(map(gpu_inventory.reported_gpu, job.gpus)),
+        peak_sites=report_sites(
+            held for host in hosts for held in holders(host, job.peaks[host.name])
+        ),
+        hosts=tuple(inventory.host_of(job, host) for host in hosts),
+        limits=tuple(ceiling.limit for ceiling in job.ceilings),
+        processes=tuple(processes.values()),
+        groups=tuple(inventory.groups_of(job, processes)),
+        segments=tuple(
+            ReportedSegment(
+                host.name, each.name, each.size_bytes, each.resident_bytes, each.processes
+            )
+            for host in hosts
+            for each in sorted(host.segments, key=lambda segment: -segment.resident_bytes)
+        ),
+    )

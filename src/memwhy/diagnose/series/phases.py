@@ -1,0 +1,41 @@
+"""Stretches of a curve that say nothing of its growth: a shutdown, or a time with no work."""
+
+import numpy as np
+
+from memwhy.diagnose.series.floor import MINOR_SHARE, lasting
+from memwhy.model.series import Series
+
+LEAST_POINTS = 6
+# Giving everything back at the end may take this share of a life.
+TEARDOWN_SHARE = 0.2
+
+
+def working_life(series: Series) -> Series:
+    """The series without the fall at its very end."""
+    if len(series) < LEAST_POINTS:
+        return series
+    times, values = series.start_s, series.low
+    life_s = times[-1] - times[0]
+    # Readings can be so far apart that the top comes before the last stretch.
+    first = max(0, int(np.searchsorted(times, times[-1] - TEARDOWN_SHARE * life_s)) - 1)
+    drops = values[first:] - values[-1]
+    if drops.max() <= 0:
+        return series
+    top = first + int(np.flatnonzero(drops >= drops.max())[-1])
+    tail = values[top:]
+    bottom = top + int(np.argmax(tail <= tail.min() + MINOR_SHARE * drops.max()))
+    has_gone_on = times[-1] - times[bottom] > MINOR_SHARE * life_s
+    has_recovered = (tail - np.minimum.accumulate(tail)).max() > MINOR_SHARE * drops.max()
+    return series if has_gone_on or has_recovered else series.between(times[0], times[top])
+
+
+def last_rise_s(series: Series, least: float) -> float:
+    """When the floor came within `least` of where it ends."""
+    floor = lasting(series.low)
+    return float(series.start_s[np.argmax(floor >= floor[-1] - least)])
+
+
+def usual_pace(count: Series, first_s: float, last_s: float) -> float:
+    """How fast a running count rose for most of that time. A burst or two do not show in it."""
+    cuts_s = np.linspace(first_s, last_s, LEAST_POINTS)
+    return float(np.median(np.diff(np.interp(cuts_s, count.start_s, count.low)) / np.diff(cuts_s)))
