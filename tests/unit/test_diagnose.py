@@ -1,6 +1,5 @@
 """Series and sites in, findings out."""
 
-
 import numpy as np
 import pytest
 from support.synthetic import MIB, T, host, process, recording, shares, site

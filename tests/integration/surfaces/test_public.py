@@ -95,8 +95,8 @@ def test_the_api_has_the_jsons_fields_and_shows_itself():
     assert render_json(comparison).decode() == memwhy("compare", "--json", spike, leak).stdout
     jsonschema.validate(json.loads(render_json(comparison)), schema("compare"))
     assert report.findings[0].sites[0].caller.source in str(report)
-    assert "<b>PROBLEM</b>" in report._repr_html_()
-    assert "<b>REGRESSION</b>" in comparison._repr_html_()
+    assert "LEAK</span>" in report._repr_html_()
+    assert "REGRESSION</span>" in comparison._repr_html_()
     assert api.__all__ == ["MemwhyError", "compare", "mark", "open"]
     with pytest.raises(api.MemwhyError, match="does not exist"):
         api.open("nowhere")

@@ -8,6 +8,7 @@ import numpy as np
 
 from memwhy.diagnose.accounting.attribution import Stretch, line_of, site_gains
 from memwhy.diagnose.accounting.ledger import (
+    FREE_HEAP,
     TRACED,
     Kind,
     ledger_of,
@@ -23,8 +24,8 @@ from memwhy.diagnose.accounting.work import Work
 from memwhy.diagnose.series.floor import LEAST_STEPS
 from memwhy.diagnose.series.trend import Shape, Trend
 from memwhy.model.gpu import Gpu
-from memwhy.model.holders import Malloc
 from memwhy.model.recording import Process
+from memwhy.model.series import Series
 from memwhy.model.sites import Site
 
 __all__ = ["LEAST_GROWTH_BYTES", "MAIN_SHARE", "Cause", "Growth", "sample_interval_bytes"]
@@ -100,7 +101,10 @@ def _slack_cause(process: Process, trend: Trend, rest_bytes: float) -> Cause | N
         return None
     if stretch.gain(process.heap.pymalloc) - stretch.gain(process.heap.objects) >= enough:
         return Cause.FREE_PYMALLOC
-    if len(process.gauge("malloc", Malloc).free.between(trend.start_s, trend.end_s)) > 1:
+    if (
+        len(ledger_of(process).claims.get(FREE_HEAP, Series()).between(trend.start_s, trend.end_s))
+        > 1
+    ):
         return None  # its free heap was measured, and is not the cause
     is_in_malloc = stretch.gain(process.detail.main_heap + process.detail.thread_heaps) >= enough
     return Cause.FREE_HEAP if is_in_malloc or "foreign-malloc" in process.gaps else None

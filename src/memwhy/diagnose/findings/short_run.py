@@ -87,7 +87,7 @@ def find_leaks(job: Job, explained: Collection[str]) -> Iterator[Finding]:
             f"{size_phrase(sizes)} of heap, in about {float(f'{blocks:.2g}'):,.0f} blocks that "
             "not even Python's shutdown freed.",
             advice="A library's native code keeps these blocks or has lost them. Let go of what "
-            "this line returns, or try other releases of the libraries that it uses.",
+            "this line returns, and close what it opens.",
         )
         finding = replace(finding, severity="problem", growth_bytes=round(sum(sizes)))
         if reached := limits.nearest(job.ceilings, growths, "heap"):

@@ -240,10 +240,10 @@ def find_trend(series: Series, least: float, windows: tuple[float, ...] = WINDOW
     life = _thinned(working_life(series))
     if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
-    paced = _paced(life, least, windows)
+    paced, unsettled = _paced(life, least, windows), _unsettled(life, least)
     if paced and paced.shape is Shape.GROWING:
-        return paced
-    unsettled = _unsettled(life, least)
+        is_dwarfed = unsettled and paced.total_growth < MINOR_SHARE * unsettled.total_growth
+        return unsettled if is_dwarfed else paced
     # A slow cycle or a few steps may take the whole curve to show that they repeat.
     whole = _paced(life, least, (1,)) if unsettled and not paced else None
     if whole and whole.shape is Shape.GROWING:

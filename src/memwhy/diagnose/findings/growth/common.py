@@ -45,7 +45,7 @@ def pace_phrase(job: Job, rate: float, what: str) -> str:
 
 def gain_phrase(job: Job, growths: Sequence[Growth], what: str) -> str:
     """Such as "rank 0 gains 2 MiB/s of heap", or "ranks 0-1 each gain ..."."""
-    names = name_processes([growth.process for growth in growths])
+    names = name_processes([growth.process for growth in growths], with_pid=True)
     rates = [growth.trend.rate for growth in growths]
     if len({growth.process for growth in growths}) == 1:
         share = sum(growth.share for growth in growths)
