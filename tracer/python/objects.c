@@ -2,7 +2,7 @@
  *
  * Only allocation is wrapped. A sampled request is made one byte too large for pymalloc, which
  * passes it to malloc; so the hook on free sees it go, and PyObject_Free costs nothing extra. */
-#include "tracer.h"
+#include "python/layout.h"
 
 #include <string.h>
 
@@ -11,11 +11,6 @@ enum { DOMAIN_RAW, DOMAIN_MEM, DOMAIN_OBJECT };
 enum {
     PYMALLOC_LIMIT_BYTES = 512,
     ARENA_FUNCTION_BYTES = 128,
-    /* The same in every supported version. */
-    OBJECT_TYPE = 8,
-    TYPE_NAME = 24,
-    TYPE_BASIC_SIZE = 32,
-    TYPE_FLAGS = 168,
     FLAG_IS_METATYPE = 31,
     FLAG_HAS_GC = 14,
     MAX_PREFIX_BYTES = 32, /* the collector's links and a managed dict stand before an object */

@@ -1,41 +1,30 @@
 /* Reads the calling thread's Python frames, without the GIL and without linking Python.
  * Only this thread can change its own frames, and it is busy here. */
-#include "python/layouts.h"
-#include "tracer.h"
+#include "python/layout.h"
 
 #include <string.h>
 
-/* These are the same in every supported version. */
-enum { OBJECT_TYPE = 8, TEXT_LENGTH = 16, TEXT_STATE = 32, FIRST_SHIM_OWNER = 3 };
-
 #define FIELD(type, object, offset) (*(const type *)((object) + (uintptr_t)(offset)))
 
-enum { FILE_NAME_TAIL_BYTES = 32 };
+enum {
+    FIRST_SHIM_OWNER = 3,
+    FILE_NAME_TAIL_BYTES = 32,
+    /* A layout is relied on once this many stacks have fitted it, and dropped once this many have
+     * not. Even a right one misses now and then, at a frame that is being cleared. */
+    TRIAL_STACKS = 8,
+};
 
 static struct {
     uintptr_t start, end;
-    const struct python_layout *layout;
+    const struct python_layout *layout; /* NULL, or the next field */
+    struct python_layout offsets;
+    unsigned fitted, misfitted;
     uintptr_t code_type, text_type;
     uintptr_t (*thread_state)(void);
     int (*address_to_line)(uintptr_t code, int offset);
     int (*is_finalizing)(void);
     bool found;
 } python;
-
-static const struct python_layout *layout_for(const struct module *module, const char *version) {
-    /* Free-threaded and debug builds lay their objects out differently. */
-    if (module_symbol(module, "_Py_DecRefShared") || module_symbol(module, "_Py_NegativeRefcount"))
-        return NULL;
-    for (size_t i = 0; i < sizeof PYTHON_LAYOUTS / sizeof *PYTHON_LAYOUTS; i++) {
-        size_t length = strlen(PYTHON_LAYOUTS[i].version);
-        if (strncmp(version, PYTHON_LAYOUTS[i].version, length))
-            continue;
-        /* Layouts still change between alphas and betas. */
-        char after = version[length + strspn(version + length, "0123456789")];
-        return after == 'a' || after == 'b' ? NULL : &PYTHON_LAYOUTS[i];
-    }
-    return NULL;
-}
 
 /* Called for each library when it is first met, so libpython may arrive at any time. */
 void python_consider(const struct module *module) {
@@ -58,10 +47,12 @@ void python_consider(const struct module *module) {
                     python.address_to_line && python.is_finalizing;
     const char *version = get_version();
     table->header.python_version = table_string(version, strcspn(version, " "), 0);
-    const struct python_layout *layout = complete ? layout_for(module, version) : NULL;
+    bool is_known = complete && python_find_layout(module, version, &python.offsets);
+    const struct python_layout *layout = is_known ? &python.offsets : NULL;
     if (layout)
         python_objects_init(module);
-    table->header.python_state = layout ? PYTHON_STACKS : PYTHON_UNSUPPORTED;
+    is_known &= python.misfitted < TRIAL_STACKS; /* in the parent of this fork */
+    table->header.python_state = is_known ? PYTHON_STACKS : PYTHON_UNSUPPORTED;
     PUBLISH(python.layout, layout);
 }
 
@@ -106,20 +97,6 @@ static uintptr_t caller_of(uintptr_t frame) {
     return skip_shims(FIELD(uintptr_t, frame, python.layout->frame_back));
 }
 
-static uintptr_t innermost_frame(void) {
-    /* Shutdown frees the states of threads that still run. */
-    if (!is_loaded() || python.is_finalizing())
-        return 0;
-    uintptr_t frame = python.thread_state();
-    if (frame)
-        frame = FIELD(uintptr_t, frame, python.layout->thread_frame);
-    if (frame && python.layout->cframe_frame >= 0)
-        frame = FIELD(uintptr_t, frame, python.layout->cframe_frame);
-    frame = skip_shims(frame);
-    /* A frame stays linked while it is cleared, and may have let go of its code already. */
-    return frame && !readable(code_of(frame)) ? caller_of(frame) : frame;
-}
-
 static int instruction_offset(uintptr_t frame) {
     const struct python_layout *layout = python.layout;
     if (layout->code_bytecode < 0)
@@ -149,9 +126,71 @@ static const char *text_of(uintptr_t text, size_t *bytes, unsigned *char_bytes) 
     uint32_t state = FIELD(uint32_t, text, TEXT_STATE);
     bool is_compact = state >> 5 & 1, is_ascii = state >> 6 & 1;
     *char_bytes = state >> 2 & 7;
-    *bytes = FIELD(size_t, text, TEXT_LENGTH) * *char_bytes;
+    *bytes = FIELD(size_t, text, OBJECT_LENGTH) * *char_bytes;
     int data = is_ascii ? python.layout->ascii_data : python.layout->compact_data;
     return is_compact ? &FIELD(char, text, data) : NULL;
+}
+
+static bool is_readable(uintptr_t object, int bytes) {
+    return object % 8 == 0 && readable(object) && readable(object + (uintptr_t)bytes);
+}
+
+static bool is_text(uintptr_t text) {
+    size_t bytes;
+    unsigned char_bytes;
+    if (!is_readable(text, python.layout->ascii_data))
+        return false;
+    const char *data = text_of(text, &bytes, &char_bytes);
+    /* A file's name may be of a subclass of str, or not compact. */
+    return !data ? is_readable(FIELD(uintptr_t, text, OBJECT_TYPE), TYPE_FLAGS)
+                 : char_bytes && readable((uintptr_t)data + bytes) && !data[bytes];
+}
+
+static bool is_sound(uintptr_t frame) {
+    const struct python_layout *layout = python.layout;
+    uintptr_t code = code_of(frame);
+    return is_readable(code, layout->code_bytecode) &&
+           FIELD(uintptr_t, code, OBJECT_TYPE) == python.code_type &&
+           instruction_offset(frame) >= -2 &&
+           instruction_offset(frame) <= 2 * FIELD(long, code, OBJECT_LENGTH) &&
+           is_text(FIELD(uintptr_t, code, layout->code_file)) &&
+           is_text(FIELD(uintptr_t, code, layout->code_name));
+}
+
+/* Walks a stack as the others below will, but without trusting any pointer. */
+static NOINLINE bool passes_trial(uintptr_t frame) {
+    const struct python_layout *layout = python.layout;
+    unsigned depth = 0, steps = 0;
+    for (; frame && steps++ < 4 * MAX_PYTHON_DEPTH;
+         frame = FIELD(uintptr_t, frame, layout->frame_back)) {
+        if (!is_readable(frame, layout->frame_owner) || !(is_shim(frame) || is_sound(frame)))
+            break;
+        depth += !is_shim(frame);
+    }
+    if (!frame || depth > MAX_PYTHON_DEPTH) {
+        __atomic_fetch_add(&python.fitted, depth > 0, __ATOMIC_RELAXED);
+        return true;
+    }
+    if (__atomic_add_fetch(&python.misfitted, 1, __ATOMIC_RELAXED) >= TRIAL_STACKS)
+        STORE(table->header.python_state, PYTHON_UNSUPPORTED);
+    return false;
+}
+
+static uintptr_t innermost_frame(void) {
+    /* Shutdown frees the states of threads that still run. */
+    if (!is_loaded() || python.is_finalizing())
+        return 0;
+    uintptr_t frame = python.thread_state();
+    if (frame)
+        frame = FIELD(uintptr_t, frame, python.layout->thread_frame);
+    if (frame && python.layout->cframe_frame >= 0)
+        frame = FIELD(uintptr_t, frame, python.layout->cframe_frame);
+    bool is_on_trial = !python.layout->version[0] && LOAD(python.fitted) < TRIAL_STACKS;
+    if (is_on_trial && (LOAD(python.misfitted) >= TRIAL_STACKS || !passes_trial(frame)))
+        return 0;
+    frame = skip_shims(frame);
+    /* A frame stays linked while it is cleared, and may have let go of its code already. */
+    return frame && !readable(code_of(frame)) ? caller_of(frame) : frame;
 }
 
 /* A module's own code is freed once it has run, and the next one may get all its addresses. */

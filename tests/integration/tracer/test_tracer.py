@@ -6,7 +6,7 @@ from importlib.metadata import version
 import pytest
 from support import MIB, PYTHON, find_library, find_python, functions, site_in
 
-PYTHONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+PYTHONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 
 
 def test_every_allocating_call_and_only_what_is_resident(hold, build):

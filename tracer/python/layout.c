@@ -1,0 +1,128 @@
+/* Finds a Python's layout: in a list up to 3.12, and since then in its own _Py_DebugOffsets.
+ *
+ * That table has no index, and each release inserts entries. But its sections keep their order and
+ * their first entries, so each is found by its shape. python/stack.c then checks the result against
+ * live frames, before it relies on it. */
+#include "python/layout.h"
+
+#include <string.h>
+
+enum { MAX_TABLE_WORDS = 512, MAX_STRUCT_BYTES = 4096, FREE_THREADED = 2, FIRST_SECTION = 3 };
+
+/* From each version's headers. None of these will change again. */
+static const struct python_layout OLDER_LAYOUTS[] = {
+    {"3.7.", 24, -1, 24, 32, 104, -1, -1, 1, 96, 104, 36, -1, 48, 72},
+    {"3.8.", 24, -1, 24, 32, 104, -1, -1, 1, 104, 112, 40, -1, 48, 72},
+    {"3.9.", 24, -1, 24, 32, 104, -1, -1, 1, 104, 112, 40, -1, 48, 72},
+    {"3.10.", 24, -1, 24, 32, 96, -1, -1, 2, 104, 112, 40, -1, 48, 72},
+    {"3.11.", 56, 8, 48, 32, 56, -1, 68, 1, 112, 120, 72, 184, 48, 72},
+    {"3.12.", 56, 0, 8, 0, 56, 70, -1, 1, 112, 120, 68, 192, 40, 56},
+};
+
+/* The start of each section, under the names in CPython's pycore_debug_offsets.h. */
+union section {
+    struct {
+        uint64_t size, prev, next, interp, current_frame;
+    } thread;
+    struct {
+        uint64_t size, previous, executable, instr_ptr, localsplus, owner;
+    } frame;
+    struct {
+        uint64_t size, filename, name, qualname, linetable, firstlineno, argcount, localsplusnames,
+            localspluskinds, co_code_adaptive;
+    } code;
+    struct {
+        uint64_t size, tp_name, tp_repr, tp_flags;
+    } type;
+    struct {
+        uint64_t size, state, length, asciiobject_size;
+    } text;
+};
+
+static bool is_field(uint64_t offset, uint64_t end, unsigned alignment) {
+    return offset < end && offset % alignment == 0;
+}
+
+static bool is_thread(const union section *at) {
+    return at->thread.prev == 0 && at->thread.next == 8 && at->thread.interp == 16 &&
+           at->thread.current_frame > 16 && is_field(at->thread.current_frame, at->thread.size, 8);
+}
+
+/* A frame and a code object each end in an array, of which their size includes one word. */
+static bool is_frame(const union section *at) {
+    uint64_t end = at->frame.localsplus;
+    return end + 8 == at->frame.size && is_field(at->frame.previous, end, 8) &&
+           is_field(at->frame.executable, end, 8) && is_field(at->frame.instr_ptr, end, 8) &&
+           at->frame.previous != at->frame.executable && is_field(at->frame.owner, end, 1);
+}
+
+static bool is_code(const union section *at) {
+    uint64_t end = at->code.co_code_adaptive;
+    return end + 8 == at->code.size && is_field(at->code.filename, end, 8) &&
+           is_field(at->code.name, end, 8) && at->code.qualname == at->code.name + 8 &&
+           is_field(at->code.firstlineno, end, 4);
+}
+
+static bool is_type(const union section *at) {
+    return at->type.tp_name == TYPE_NAME && at->type.tp_flags == TYPE_FLAGS;
+}
+
+static bool is_text(const union section *at) {
+    return at->text.state == TEXT_STATE && at->text.length == OBJECT_LENGTH &&
+           at->text.asciiobject_size > TEXT_STATE && at->text.asciiobject_size < at->text.size;
+}
+
+static const union section *next_section(const uint64_t **word, const uint64_t *end,
+                                         bool (*fits)(const union section *)) {
+    while (*word < end) {
+        const uint64_t *start = (*word)++;
+        if (*start && *start <= MAX_STRUCT_BYTES && fits((const void *)start))
+            return (const void *)start;
+    }
+    return NULL;
+}
+
+static bool read_debug_offsets(const uint64_t *words, struct python_layout *layout) {
+    if (!words || memcmp(words, "xdebugpy", 8) || words[FREE_THREADED])
+        return false;
+    const uint64_t *word = words + FIRST_SECTION, *end = words + MAX_TABLE_WORDS;
+    const union section *thread = next_section(&word, end, is_thread);
+    const union section *frame = next_section(&word, end, is_frame);
+    const union section *code = next_section(&word, end, is_code);
+    next_section(&word, end, is_type);
+    const union section *text = next_section(&word, end, is_text);
+    if (!text) /* nor is it found if any before it was not */
+        return false;
+    struct python_layout found = {
+        .thread_frame = (int)thread->thread.current_frame,
+        .cframe_frame = -1,
+        .frame_back = (int)frame->frame.previous,
+        .frame_code = (int)frame->frame.executable,
+        .frame_instruction = (int)frame->frame.instr_ptr,
+        .frame_owner = (int)frame->frame.owner,
+        .frame_is_entry = -1,
+        .code_file = (int)code->code.filename,
+        .code_name = (int)code->code.name,
+        .code_first_line = (int)code->code.firstlineno,
+        .code_bytecode = (int)code->code.co_code_adaptive,
+        .ascii_data = (int)text->text.asciiobject_size,
+        .compact_data = (int)text->text.size - 8, /* a whole str ends in a pointer to its data */
+    };
+    /* Other threads may be reading the same values there, so it is never cleared first. */
+    memcpy(layout, &found, sizeof found);
+    return true;
+}
+
+bool python_find_layout(const struct module *module, const char *version,
+                        struct python_layout *layout) {
+    /* Free-threaded and debug builds lay their objects out differently. */
+    if (module_symbol(module, "_Py_DecRefShared") || module_symbol(module, "_Py_NegativeRefcount"))
+        return false;
+    for (size_t i = 0; i < sizeof OLDER_LAYOUTS / sizeof *OLDER_LAYOUTS; i++) {
+        if (!strncmp(version, OLDER_LAYOUTS[i].version, strlen(OLDER_LAYOUTS[i].version))) {
+            *layout = OLDER_LAYOUTS[i];
+            return true;
+        }
+    }
+    return read_debug_offsets(module_symbol(module, "_PyRuntime"), layout);
+}
