@@ -1,15 +1,24 @@
 """The job at its largest, and what held it then."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounting.pools import with_pools
+from memwhy.model.notes import notes_on
 from memwhy.model.recording import Host, Peak, Process
 from memwhy.model.sites import Site
 
 # The kernel updates its high-water mark and its running count at slightly different moments.
 PEAK_TOLERANCE = 1.02
+# Peaks that end within this time of each other are taken to have overlapped, as those of ranks do
+# that wait for each other. It is about what filling and freeing a large buffer takes.
+TOGETHER_S = 0.1
+# A process this near its own peak is best described by the record of that peak.
+NEAR_OWN_PEAK = 1.1
 HELD_KINDS = ("block", "object", "mapping", "reservation", "shared")
 
 
@@ -17,9 +26,9 @@ HELD_KINDS = ("block", "object", "mapping", "reservation", "shared")
 class HostPeak:
     size_bytes: int | None
     time_s: float
-    # Set if one process made the peak between two readings.
+    # Set if the peak came between two readings: the process that rose most, and all that rose.
     process: Process | None = None
-    unseen: Peak | None = None
+    together: tuple[Process, ...] = ()
 
 
 def unseen_peaks(process: Process) -> Iterator[Peak]:
@@ -32,29 +41,66 @@ def unseen_peaks(process: Process) -> Iterator[Peak]:
         before_bytes = max(before_bytes, peak.rss_bytes)
 
 
+@dataclass(frozen=True)
+class _Rise:
+    """How far a process's peak stood above its reading of that moment."""
+
+    process: Process
+    time_s: float
+    size_bytes: float
+
+
+def _rises(host: Host) -> list[_Rise]:
+    found = []
+    for process in host.processes:
+        for peak in unseen_peaks(process):
+            time_s = min(peak.time_s, process.end_s)
+            read_bytes = process.rss.at(time_s) if len(process.rss.between(0, time_s)) else 0
+            found.append(_Rise(process, time_s, peak.rss_bytes - read_bytes))
+    return sorted(found, key=lambda rise: rise.time_s)
+
+
+def _between_readings(host: Host) -> Iterator[HostPeak]:
+    total, rises = host.job.total, _rises(host)
+    times_s = np.array([rise.time_s for rise in rises])
+    for index, first in enumerate(rises):
+        near = rises[index : times_s.searchsorted(first.time_s + TOGETHER_S, "right")]
+        # One that began later cannot have overlapped it.
+        together = {r.process: r for r in near if r is first or r.process.start_s < first.time_s}
+        # The job's reading follows its processes' within each look.
+        rss = first.process.rss
+        read_s = float(rss.start_s[rss.index_at(first.time_s)]) if len(rss) else first.time_s
+        after = total.between(min(read_s, first.time_s) - 0.001, read_s + 1)
+        size_bytes = max(after.low[0] if len(after) else total.at(read_s), rss.at(read_s))
+        for rise in together.values():
+            # A later reading of it is no part of that total.
+            later_bytes = rise.process.rss.at(rise.time_s) - rise.process.rss.at(first.time_s)
+            size_bytes += rise.size_bytes + later_bytes
+        main = max(together.values(), key=lambda rise: rise.size_bytes)
+        yield HostPeak(int(size_bytes), main.time_s, main.process, tuple(together))
+
+
 def peak_of(host: Host, is_ours: bool) -> HostPeak:
     """Unless the job `is_ours`, a process's own peak may be from long before the recording."""
     total = host.job.total
     top = int(np.argmax(total.high)) if len(total) else 0
-    best = HostPeak(int(total.peak), float(total.end_s[top]) if len(total) else 0)
-    for process in host.processes if is_ours else ():
-        rss = process.rss
-        for peak in unseen_peaks(process):
-            time_s = float(rss.start_s[rss.index_at(peak.time_s)]) if len(rss) else peak.time_s
-            # The job's reading follows its processes' within each look.
-            after = total.between(time_s - 0.001, time_s + 1)
-            others = max(0.0, (after.low[0] if len(after) else total.at(time_s)) - rss.at(time_s))
-            if others + peak.rss_bytes > (best.size_bytes or 0):
-                best = HostPeak(int(others + peak.rss_bytes), time_s, process, peak)
-    alone = [p.peak_rss_bytes for p in host.processes if not len(p.jvm)]  # ZGC maps pages thrice
+    seen = HostPeak(int(total.peak), float(total.end_s[top]) if len(total) else 0)
+    unseen = _between_readings(host) if is_ours else ()
+    best = max([seen, *unseen], key=lambda peak: peak.size_bytes or 0)
+    # A runtime may map its heap several times over, as ZGC does.
+    alone = [
+        process.peak_rss_bytes
+        for process in host.processes
+        if not any(heap.pages == "shared" for heap in ledger_of(process).heaps)
+    ]
     if not is_ours:
         return best if best.size_bytes else HostPeak(None, 0)
     largest = max([best.size_bytes or 0, *alone, *(brief.peak_rss_bytes for brief in host.brief)])
-    return HostPeak(largest or None, best.time_s, best.process, best.unseen)
+    return replace(best, size_bytes=largest or None)
 
 
 def scaled_to(sizes: Mapping[Site, float], most_bytes: float) -> dict[Site, float]:
-    """Samples can add up to more than is there: by chance, or as blocks that were never touched."""
+    """Samples can add up to more than is there: by chance, or as the most of several readings."""
     factor = min(1.0, most_bytes / (sum(sizes.values()) or 1))
     return {site: size * factor for site, size in sizes.items() if size > 0}
 
@@ -71,13 +117,34 @@ def held_at(process: Process, time_s: float) -> dict[Site, float]:
     return scaled_to(sizes, process.peak_rss_bytes)
 
 
-def held_at_own_peak(process: Process) -> dict[Site, float]:
-    """The tracer's view, which misses nothing between readings, or else the nearest reading."""
+def _own_peak(process: Process) -> Peak | None:
+    """The tracer's record of it, which misses nothing between readings."""
+    last = process.peaks[-1] if process.peaks else None
+    is_it = last and last.sites and last.rss_bytes * PEAK_TOLERANCE >= process.peak_rss_bytes
+    return last if is_it else None
+
+
+def own_peak_s(process: Process) -> float:
     rss = process.rss
-    nearest = held_at(process, float(rss.end_s[np.argmax(rss.high)])) if len(rss) else {}
-    unseen = [*unseen_peaks(process)] or ([] if nearest else process.peaks)
-    traced = scaled_to(unseen[-1].sites, unseen[-1].rss_bytes) if unseen else {}
-    return max(nearest, traced, key=lambda sizes: sum(sizes.values()))
+    if peak := _own_peak(process):
+        return min(peak.time_s, process.end_s)
+    return float(rss.end_s[np.argmax(rss.high)]) if len(rss) else process.end_s
+
+
+def held_at_own_peak(process: Process) -> dict[Site, float]:
+    if peak := _own_peak(process):
+        return scaled_to(peak.sites, peak.rss_bytes)
+    return held_at(process, own_peak_s(process))
+
+
+def held_at_end(process: Process) -> dict[Site, float]:
+    """At the refusal that it failed after, or as it was killed. Else at its last reading."""
+    for note in notes_on(reversed(process.notes), "last-moment", list[int]):
+        sizes: dict[Site, float] = defaultdict(float)
+        for site, size in zip(note.sites, note.body, strict=False):
+            sizes[site] += size
+        return with_pools(scaled_to(sizes, process.peak_rss_bytes))
+    return with_pools(held_at(process, process.end_s))
 
 
 def _with_its_part_of_shared(
@@ -98,11 +165,22 @@ def _with_its_part_of_shared(
     return {site: size * (part if site.kind == "shared" else 1) for site, size in sizes.items()}
 
 
+def _held_then(process: Process, peak: HostPeak) -> dict[Site, float]:
+    if process in peak.together:
+        near = (each for each in process.peaks if abs(each.time_s - peak.time_s) <= TOGETHER_S)
+        if found := max(near, key=lambda each: each.rss_bytes, default=None):
+            return scaled_to(found.sites, found.rss_bytes)
+        return held_at_own_peak(process)
+    rss = process.rss
+    read_bytes = rss.high[rss.index_at(peak.time_s)] if len(rss) else 0
+    is_there = process.start_s <= peak.time_s <= process.end_s + TOGETHER_S
+    if is_there and read_bytes * NEAR_OWN_PEAK >= process.peak_rss_bytes:
+        return held_at_own_peak(process)
+    return held_at(process, peak.time_s)
+
+
 def holders(host: Host, peak: HostPeak) -> Iterator[tuple[Process, Mapping[Site, float]]]:
+    """Resident bytes by site, for each process, when the host's part of the job was largest."""
     for process in host.processes:
-        is_at_own_peak = process.rss.at(peak.time_s) * 1.1 >= process.peak_rss_bytes
-        if process is peak.process or (is_at_own_peak and process.end_s + 0.1 >= peak.time_s):
-            sizes = held_at_own_peak(process)
-        else:
-            sizes = held_at(process, peak.time_s)
+        sizes = with_pools(_held_then(process, peak))
         yield process, _with_its_part_of_shared(process, sizes, peak.time_s)

@@ -177,7 +177,9 @@ class Table:
         for slot, fields in enumerate(_SITE.iter_unpack(raw)):
             if not (fields[3] or with_idle):
                 continue
-            hash_, live, span, blocks, peak, dropped, refusal, epoch, name, kind, _, _, size = fields
+            hash_, live, span, blocks, peak, dropped, refusal, epoch, name, kind, _, _, size = (
+                fields
+            )
             if epoch != header.peak_epoch:
                 peak, dropped = live, 0
             sizes = live, span, blocks, peak, dropped, refusal

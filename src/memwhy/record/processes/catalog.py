@@ -15,6 +15,7 @@ FOLDED_NATIVE_FRAMES = 4
 # Past this depth a native frame has more likely called the Python code than been called by it.
 NEAR_NATIVE_FRAMES = 8
 PRUNE_AT_SITES = 5000
+IMPORT_MACHINERY = "<frozen importlib"
 
 
 @dataclass(eq=False)
@@ -61,30 +62,41 @@ class Catalog:
     def _first(self, frames: tuple[int, ...], wanted: Collection[str]) -> tuple[int, ...]:
         return next(((frame,) for frame in frames if self._frames[frame][1] in wanted), ())
 
-    def _file_of(self, frame_id: int) -> tuple[int, ...]:
-        """A frame that stands for all the lines of this one's file, unless it is such a frame."""
-        frame, _, pid = self._frames[frame_id]
-        return (self.frame_id(table.Frame(frame.file), pid, "/"),) if frame.function else ()
+    def _caller(self, python: tuple[int, ...]) -> tuple[int, ...]:
+        """The line that a person would name, after a frame of the import that it was making."""
+        line = (
+            self._first(python, [origins.USER])
+            or self._first(python, [origins.PACKAGE])
+            or self._first(python, [origins.GENERATED])
+            or python[:1]
+        )
+        below = python[: python.index(line[0])] if line else ()
+        imports = [id_ for id_ in below if self._frames[id_][0].file.startswith(IMPORT_MACHINERY)]
+        return (*imports[-1:], *line)
+
+    def _file_of(self, caller: tuple[int, ...]) -> tuple[int, ...]:
+        """With a frame that stands for all the lines of its file, unless it has such a frame."""
+        frame, _, pid = self._frames[caller[-1]]
+        if not frame.function:
+            return ()
+        return (*caller[:-1], self.frame_id(table.Frame(frame.file), pid, "/"))
 
     def _fold_of(self, site: Site) -> Site | None:
         """Folds keep the user's line for as long as they can, and then its file."""
+        if site.kind == "reservation" and site.native:  # only its maker tells whose pool it is
+            python = () if site.is_folded else self._caller(site.python)
+            is_last = site.is_folded and not site.python
+            return None if is_last else self.site(site.kind, site.native[:1], python, True)
         if not site.python:
             native = site.native[: 0 if site.is_folded else FOLDED_NATIVE_FRAMES]
             return self.site(site.kind, native, (), True) if site.native else None
-        caller = (
-            self._first(site.python, [origins.USER])
-            or self._first(site.python, [origins.PACKAGE])
-            or self._first(site.python, [origins.GENERATED])
-            or site.python[:1]
-        )
-        if site.kind == "reservation":  # only the code that made it tells whose pool it is
-            return self.site(site.kind, site.native[:1], (), True) if site.native else None
+        caller = self._caller(site.python)
         if site.is_folded:
             is_one_line = not site.native and site.python == caller
-            return self.site(site.kind, (), self._file_of(caller[0]) if is_one_line else caller, True)
+            return self.site(site.kind, (), self._file_of(caller) if is_one_line else caller, True)
         libraries = (origins.PACKAGE, origins.USER, origins.SYSTEM, origins.STANDARD)
         inner = self._first(site.python, [origins.PACKAGE, origins.USER])
-        python = tuple(dict.fromkeys(inner + caller))
+        python = tuple(dict.fromkeys((() if inner == caller[-1:] else inner) + caller))
         return self.site(
             site.kind, self._first(site.native[:NEAR_NATIVE_FRAMES], libraries), python, True
         )

@@ -195,7 +195,9 @@ class Image:
         )
         if is_now:
             sizes = {entry: float(entry.live_bytes) for entry in entries}
-            return Peak(None, self._resident(sizes, self._residency.now(spans), rss_bytes - file_bytes))
+            return Peak(
+                None, self._resident(sizes, self._residency.now(spans), rss_bytes - file_bytes)
+            )
         sizes = {entry: float(entry.peak_bytes) for entry in entries}
         unsure = self._residency.at_peak(header, spans)
         unsure += [Unsure(e.slot, 0, e.dropped_bytes) for e in entries if e.dropped_bytes]

@@ -1,0 +1,75 @@
+"""Allocators that a library brings with it. Such a pool is mapped by whichever call needs it
+first, and then serves every later one, so its memory is never charged to that first call."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+from memwhy import runtimes
+from memwhy.model.report import BlindSpot, PeakPart
+from memwhy.model.sites import Site
+from memwhy.units import format_size
+
+# A pool hides enough to be worth a word from this share of the peak.
+NOTABLE_SHARE = 0.2
+# By their functions' names, for a program that has one linked in.
+_ALLOCATORS = {
+    "jemalloc": re.compile(r"(_rjem_)?je_|_rjem_|(os_)?pages_(map|commit)|extent_alloc_"),
+    "mimalloc": re.compile(r"_?mi_|unix_mmap"),
+    "tcmalloc": re.compile(r"tcmalloc::|TCMalloc_|\w*MmapSysAllocator"),
+}
+_CURES = {
+    # Arrow's docs, under "Environment Variables". Its `system` pool is malloc.
+    "arrow": "Run it with `ARROW_DEFAULT_MEMORY_POOL=system` to see which lines hold that memory.",
+    # Polars' `default_alloc` feature is chosen when it is built. Its jemalloc reads this variable.
+    "polars": "Polars has no setting that shows who holds it. "
+    "`_RJEM_MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0` keeps it from holding free memory.",
+    "openblas": "OpenBLAS keeps a buffer for each thread: `OPENBLAS_NUM_THREADS` sets how many.",
+}
+_CURE = "To see who holds it, use a build that takes its memory from the system's malloc."
+
+
+def _library_name(path: str) -> str:
+    return re.sub(r"([-.][0-9a-f]{8})?\.so.*", "", path.rpartition("/")[2])
+
+
+def pool_name(site: Site) -> str | None:
+    """Whose pool this is, if it is one: its package, or else its library or its allocator."""
+    first = site.stack[0] if site.stack else None
+    if site.kind not in ("mapping", "reservation") or not first or not first.library:
+        return None
+    if runtimes.heap_of(site):
+        return None
+    library = _library_name(first.library)
+    if "openblas" in library:
+        return "OpenBLAS"
+    if first.origin in ("package", "system") and ".so" in first.library:
+        return re.sub(r"^polars-.*", "polars", first.package or library)
+    names = [frame.function or "" for frame in site.stack if frame.address == first.address]
+    known = (name for name, own in _ALLOCATORS.items() if any(map(own.match, names)))
+    return next((f"{name} in {library}" for name in known), None)
+
+
+@cache
+def _pool(name: str) -> Site:
+    return Site("pool", name=name)
+
+
+def with_pools(sizes: Mapping[Site, float]) -> dict[Site, float]:
+    """Each pool becomes one named site with no stack."""
+    merged: dict[Site, float] = defaultdict(float)
+    for site, size in sizes.items():
+        merged[_pool(name) if (name := pool_name(site)) else site] += size
+    return dict(merged)
+
+
+def blind_spots(parts: tuple[PeakPart, ...]) -> Iterator[BlindSpot]:
+    peak_bytes = sum(part.bytes for part in parts)
+    for part in parts:
+        if part.kind == "pool" and part.name and part.bytes >= NOTABLE_SHARE * peak_bytes:
+            yield BlindSpot(
+                f"{format_size(part.bytes)} of the peak has no line, as {part.name} takes it from "
+                "a pool of its own.",
+                next((cure for key, cure in _CURES.items() if key in part.name.lower()), _CURE),
+            )
