@@ -20,6 +20,11 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # Unbuffered, print writes its newline apart, and the lines of a job's processes get mixed up.
 os.environ.pop("PYTHONUNBUFFERED", None)
+# Started in the background or by nohup, the tests would hand these on to every job as ignored.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
+    signal.signal(number, signal.SIG_DFL)
 
 
 @dataclass

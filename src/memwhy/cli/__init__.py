@@ -5,6 +5,7 @@ argparse is used, and commands import their work late, because every import here
 
 import argparse
 import gc
+import io
 import os
 import sys
 
@@ -41,12 +42,27 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _demote_pythonpath() -> None:
-    """PYTHONPATH is meant for the job, and may hold another interpreter's numpy."""
-    jobs = {
-        os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry
-    }
-    sys.path.sort(key=jobs.__contains__)
+def _follow_launcher() -> None:
+    """Take over from launcher/memwhy.c, which has kept the job's settings from this Python."""
+    if "memwhy_launcher" not in sys._xoptions:
+        return
+    if "MEMWHY_LDP" in os.environ:
+        os.environ["LD_PRELOAD"] = os.environ.pop("MEMWHY_LDP")
+    try:
+        with open("/proc/self/comm", "w") as name:
+            name.write("memwhy")  # or `killall python3` would reach it
+    except OSError:
+        pass
+
+
+def _follow_terminals_encoding() -> None:
+    """Of Python's variables, this one alone describes the terminal and not the job."""
+    encoding = os.environ.get("PYTHONIOENCODING", "").partition(":")[0]
+    try:
+        if encoding and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    except LookupError:
+        pass
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
@@ -64,7 +80,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
-    _demote_pythonpath()
+    _follow_launcher()
+    _follow_terminals_encoding()
     try:
         arguments = _parse(sys.argv[1:])
         status = arguments.execute(arguments)
@@ -77,5 +94,7 @@ def main() -> None:
         status = INTERRUPTED
     except BrokenPipeError:
         os._exit(0)
+    if sys.flags.inspect:  # PYTHONINSPECT is the job's, and would give a prompt for an exit
+        os._exit(status)
     gc.freeze()  # a last collection would only delay the exit
     sys.exit(status)

@@ -5,6 +5,7 @@ import argparse
 from memwhy.cli.arguments import duration, require_linux, size
 
 EXAMPLE = "example:\n  memwhy run -o recording -- mpiexec -n 4 python job.py"
+LEAST_MAX_SIZE_BYTES = 64 << 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="DIR", help="where to record (default: memwhy-NAME-TIMESTAMP)")
     add("--for", dest="for_s", metavar="TIME", type=duration, help="end the job after this long")
     add("--limit", metavar="SIZE", type=size, help="a memory limit that memwhy cannot see")
+    add("--follow", action="store_true", help="go on while any descendant lives, as for a daemon")
     add("--job-id", metavar="ID", help="recorders with the same id and DIR share one run")
     add("--no-trace", action="store_true", help="load nothing into the job, and get no stacks")
     add("--no-holders", action="store_true", help="never read the job's memory, and get no holders")
@@ -32,6 +34,8 @@ def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         arguments.parser.error("no command to run. Put it after `--`")
+    if arguments.max_size is not None and arguments.max_size < LEAST_MAX_SIZE_BYTES:
+        arguments.parser.error("--max-size must be 64K or more, to hold what is never dropped")
     return supervisor.run(
         command,
         output=arguments.output,
@@ -40,6 +44,7 @@ def execute(arguments: argparse.Namespace) -> int:
         job_id=arguments.job_id,
         trace=not arguments.no_trace,
         holders=not arguments.no_holders,
+        follows=arguments.follow,
         jfr=arguments.jfr,
         max_size_bytes=arguments.max_size,
     )

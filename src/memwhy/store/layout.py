@@ -135,6 +135,19 @@ def create_run(
         raise _refusal(recording, error) from None
 
 
+def cut_short_before(run: str) -> str | None:
+    """The run before this one, if a recorder of it never said that it was done."""
+    recording, name = os.path.split(run)
+    if not (number := re.fullmatch(r"run-([0-9]+)", name)):
+        return None
+    before = os.path.join(recording, f"run-{int(number[1]) - 1}")
+    try:
+        is_whole = all(os.path.exists(f"{each}/{DONE}") for each in recorder_folders(before))
+    except OSError:
+        return None
+    return None if is_whole else before
+
+
 def create_recorder_in(run: str) -> str:
     """Make a folder that no other writer has."""
     try:

@@ -42,7 +42,7 @@ def test_a_second_job_gets_a_run_of_its_own(record):
     for _ in range(2):
         run = record("sleep", "1", within=["mpiexec", "-n", "2"])
         assert (reports_in(run), sorted(run.labels)) == (1, ["rank 0", "rank 1"])
-    assert len(list(run.folder.iterdir())) == 2
+    assert len(list(run.folder.glob("*/"))) == 2
 
 
 def test_the_report_is_printed_when_a_death_makes_the_launcher_kill_the_rest(record, script):
@@ -106,7 +106,7 @@ def test_another_job_step_or_attempt_overwrites_nothing(record, other):
         run = record("true", env=slurm(rank))
     before = {path: path.read_bytes() for path in run.folder.glob("*/*/log")}
     record("true", env=slurm(0, **other))
-    assert len(list(run.folder.iterdir())) == 2
+    assert len(list(run.folder.glob("*/"))) == 2
     assert before == {path: path.read_bytes() for path in before}
 
 
@@ -122,6 +122,7 @@ def test_clocks_that_disagree_do_not_stretch_the_job(start, finish, tmp_path):
     needs("faketime")
     # Only the wrapper's own wall clock is an hour ahead.
     ahead = ["env", "DONT_FAKE_MONOTONIC=1", "NO_FAKE_STAT=1", "faketime", "-f", "+1h"]
+    ahead += ["sh", "-c", 'shift; exec "$0" -m memwhy "$@"', sys.executable]  # which keeps preloads
     supervisors = [
         start("cat", env=slurm(0), within=after("hostname a", "--uts")),
         start("cat", env=slurm(1), within=[*after("hostname b", "--uts"), *ahead]),

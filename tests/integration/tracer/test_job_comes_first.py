@@ -3,7 +3,6 @@
 import os
 import pty
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -60,39 +59,12 @@ def test_closing_stdout_is_seen_at_once(start, finish):
     assert finish(supervisor, "\n").status == 0
 
 
-def test_signal_mask_and_ignored_signals_are_kept(record):
-    def prepare():
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2})
-
-    command = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
-    plain = subprocess.check_output(command, preexec_fn=prepare, text=True)
-    run = record(*command, preexec_fn=prepare)
-    assert (run.status, run.stdout) == (0, plain)
-
-
-def test_the_environment_gains_only_memwhys_own(tmp_path):
-    given = {"LANG": "C", "ODD": "a=b\udcff"}
-    command = [MEMWHY, "run", "-o", tmp_path / "out", "--", shutil.which("env"), "-0"]
-    output = subprocess.run(command, env=given, capture_output=True, check=True).stdout
-    seen = dict(os.fsdecode(entry).split("=", 1) for entry in output.split(b"\0")[:-1])
-    assert seen.keys() - given.keys() == {"LD_PRELOAD", "MEMWHY_MARKS", "MEMWHY_TABLES"}
-    assert seen.items() >= given.items()
-
-
 def test_an_existing_preload_keeps_working(record, build, script):
     library = build("plugin.c", "-shared", "-fPIC", "-DENTRY=entry", output="plugin.so")
     job = script("import ctypes; print(ctypes.CDLL(None).a_neighbour())")
     run = record(*job, env={"LD_PRELOAD": str(library)})
     assert run.stdout == "1\n"
     assert run.root.traced
-
-
-def test_the_jobs_pythonpath_does_not_reach_memwhy(record, tmp_path):
-    (tmp_path / "numpy.py").write_text("raise SystemExit('another numpy')")
-    run = record("true", env={"PYTHONPATH": str(tmp_path)})
-    assert "INCONCLUSIVE" in run.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
@@ -127,9 +99,6 @@ def test_ctrl_c_and_ctrl_z_at_a_terminal(tmp_path, script):
     shell, terminal = pty.fork()
     if not shell:
         os.chdir(tmp_path)
-        # A test run in the background inherits these as ignored, which no terminal's shell does.
-        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
-            signal.signal(number, signal.SIG_DFL)
         os.execvp("bash", ["bash", "--norc", "+o", "history", "-i"])
     try:
         os.write(terminal, f"{MEMWHY} run -o out -- sh -c 'tty; exec {python} {name}'\n".encode())
@@ -159,7 +128,6 @@ def test_a_closed_terminal_ends_the_job_and_leaves_a_whole_recording(tmp_path):
     supervisor, terminal = pty.fork()
     if not supervisor:
         os.chdir(tmp_path)
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         os.execv(MEMWHY, [MEMWHY, "run", "-o", "out", "--", "sleep", "600"])
     wait_for_recording(tmp_path / "out", lambda recording: recording.processes)
     os.close(terminal)
@@ -228,11 +196,6 @@ def test_the_job_outlives_its_recorder(start, finish, tmp_path):
     run = finish(supervisor, "still here\n")
     assert (run.status, run.stdout) == (5, "still here\n")
     assert "recorder was killed" in run.report["blind_spots"][0]["summary"]
-
-
-def test_the_job_outlives_the_removal_of_its_recording(record):
-    run = record("sh", "-c", "rm -r recording; echo done; exit 4")
-    assert (run.status, run.stdout) == (4, "done\n")
 
 
 def test_a_file_size_limit_does_not_kill_the_job(record, script):

@@ -1,7 +1,10 @@
-"""The environment that the job starts with: its own, and what the tracer needs."""
+"""What the job starts with: all that it would have inherited, and what the tracer needs."""
 
 import os
 import re
+import resource
+import signal
+import sys
 
 import memwhy
 from memwhy.errors import CANNOT_RECORD, MemwhyError
@@ -11,6 +14,25 @@ from memwhy.record.launch.workspace import private_folder
 _OWN_NEW = rb"jemalloc|tcmalloc|mimalloc|tbbmalloc_proxy"
 _TRACER = rb"[^ :]*libmemwhy(-new|-portable)?\.so"
 _CONTAINERS = re.compile(r"\b(apptainer|singularity|bwrap|chroot|enroot|podman|ch-run)\b")
+# launcher/memwhy.c keeps LD_PRELOAD from memwhy's own Python under this name.
+HIDDEN_PRELOAD = b"MEMWHY_LDP"
+# systemd addresses its sockets and its watchdog to the pid that it started.
+_OWN_PID_VARIABLES = (b"LISTEN_PID", b"WATCHDOG_PID", b"SYSTEMD_EXEC_PID")
+
+
+def give_back_inheritance(environment: dict[bytes, bytes]) -> None:
+    """In the job's process, before exec: undo what the launcher and Python have changed."""
+    # Without the launcher's notes, the signals' default action is by far the likelier.
+    notes = [*map(int, sys._xoptions.get("memwhy_launcher", "0,0").split(","))]
+    for number, was_ignored in zip((signal.SIGPIPE, signal.SIGXFSZ), notes, strict=False):
+        signal.signal(number, signal.SIG_IGN if was_ignored else signal.SIG_DFL)
+    for name in _OWN_PID_VARIABLES:
+        if environment.get(name) == b"%d" % os.getppid():
+            environment[name] = b"%d" % os.getpid()
+            if name == b"LISTEN_PID":
+                environment.pop(b"LISTEN_PIDFDID", None)  # the same again, and optional
+    for kind, soft in zip((resource.RLIMIT_AS, resource.RLIMIT_DATA), notes[2:], strict=False):
+        resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
 
 
 def original_environment() -> dict[bytes, bytes]:
@@ -23,7 +45,11 @@ def original_environment() -> dict[bytes, bytes]:
             f"cannot read /proc: {error.strerror}. Recording needs Linux, with /proc mounted.",
             CANNOT_RECORD,
         ) from None
-    return {name: value for name, equals, value in reversed(pairs) if name and equals}
+    environment: dict[bytes, bytes] = {}
+    for name, equals, value in pairs:
+        if name and equals:
+            environment.setdefault(b"LD_PRELOAD" if name == HIDDEN_PRELOAD else name, value)
+    return environment
 
 
 def _find_tracer(name: str) -> str:
@@ -68,7 +94,7 @@ def _tracer_name(command: list[str], preloads: bytes) -> str:
 
 
 def job_environment(command: list[str], marks: str, tables: str | None) -> dict[bytes, bytes]:
-    environment = dict(reversed(original_environment().items()))
+    environment = original_environment()
     environment[b"MEMWHY_MARKS"] = os.fsencode(marks)
     if tables is None:
         return environment

@@ -2,14 +2,18 @@
 
 import os
 import select
+from collections.abc import Callable
 
 from memwhy.record.launch import spawn
 from memwhy.record.launch.rendezvous import Seat
 
+RECORDER = "memwhy.record.service.job_recorder"
 READ_BYTES = 4096
 EVENTS_FD, LISTENER_FD = 3, 4
-# What the recorder says. OTHERS means that it goes on for other supervisors.
-WARNING, OTHERS, WRITTEN = "warning", "others", "written"
+# The recorder's last word. OTHERS means that it goes on for other supervisors.
+OTHERS, WRITTEN = "others", "written"
+# What it may say before. After CLOSED it has only the names of native code left to write.
+WARNING, MOVED, OPEN_MEMORY, CLOSED = "warning", "moved", "open-memory", "closed"
 
 
 def say(message: str) -> None:
@@ -23,9 +27,11 @@ def say(message: str) -> None:
 
 class Link:
     def __init__(self, seat: Seat) -> None:
-        self.recorder: int | None = None  # its pid, while it is this supervisor's child
-        self.answer: str | None = None  # empty if it ended without one
-        self.fallback_reporter: int | None = None
+        self.helpers: set[int] = set()  # the supervisor's children that are not the job's
+        self.answer: str | None = None  # empty if the recorder ended without one
+        self.is_closed = False
+        self.final_run: str | None = None  # where the run is, while it is not where it began
+        self.when_moved: Callable[[str], None] = lambda folder: None
         self._seat = seat
         self._line = seat.line
         self._heard = b""
@@ -45,20 +51,21 @@ class Link:
         if seat.leads:
             given = {number: fd for number, fd in descriptors.items() if fd is not None}
             try:
-                self.recorder = spawn.start_helper(
-                    "memwhy.record.service.job_recorder", descriptors=given
-                )
+                self.add_helper(spawn.start_helper(RECORDER, descriptors=given))
             finally:
                 for number in given.keys() - {EVENTS_FD}:
                     os.close(given[number])
+
+    def add_helper(self, pid: int) -> None:
+        self.helpers.add(pid)
+        self.tell(f"helper {pid}")
 
     def start_fallback_reporter(self, command: list[str]) -> None:
         """When one rank dies, a launcher kills the rest outright. This shell then reports."""
         reading, self._fallback_reporter_leash = os.pipe()
         shell = ["/bin/sh", "-c", 'read word || exec "$@"', "memwhy-reporter", *command]
-        self.fallback_reporter = spawn.start_apart(shell, {0: reading, 1: 2, 2: 2})
+        self.add_helper(spawn.start_apart(shell, {0: reading, 1: 2, 2: 2}))
         os.close(reading)
-        self.tell(f"helper {self.fallback_reporter}")
 
     def dismiss_fallback_reporter(self) -> None:
         try:
@@ -74,6 +81,24 @@ class Link:
         except OSError:
             pass  # the recorder has died or stalled; the job goes on
 
+    def _open_memory(self, pid: int) -> None:
+        """Under Yama only an ancestor may open a process's memory, and the recorder is none."""
+        import socket
+
+        descriptors = []
+        try:
+            if spawn.is_descendant(pid):
+                descriptors.append(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+        except OSError:
+            pass
+        try:
+            with socket.socket(fileno=os.dup(self._line or 0)) as line:
+                socket.send_fds(line, [f"{OPEN_MEMORY} {pid}\n".encode()], descriptors)
+        except OSError:
+            pass
+        for fd in descriptors:
+            os.close(fd)
+
     def listen(self) -> None:
         try:
             data = b"" if self._line is None else os.read(self._line, READ_BYTES)
@@ -82,9 +107,17 @@ class Link:
         except OSError:
             data = b""
         *lines, self._heard = (self._heard + data).split(b"\n")
-        for word, _, rest in (line.decode().partition(" ") for line in lines):
+        for word, _, rest in (os.fsdecode(line).partition(" ") for line in lines):
             if word == WARNING:
                 say(rest)
+            elif word == MOVED:
+                folder = os.fsdecode(bytes.fromhex(rest))
+                self.final_run = None if folder == self._seat.folder else os.path.dirname(folder)
+                self.when_moved(folder)
+            elif word == OPEN_MEMORY:
+                self._open_memory(int(rest))
+            elif word == CLOSED:
+                self.is_closed = True
             else:
                 self.answer = word
         if not data and self.answer is None:

@@ -4,11 +4,16 @@ import errno
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 from memwhy.errors import CANNOT_RECORD, NOT_EXECUTABLE, NOT_FOUND, MemwhyError
+from memwhy.record.launch.environment import give_back_inheritance
 
-# Python ignores these at start-up, and so loses what it inherited. The default is far likelier.
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+# Other site packages' hooks still run, as an editable install needs its own.
+_HELPER = (
+    "import site, sys; sys.modules['sitecustomize'] = None; site.main(); sys.path[:] = {path!r}; "
+    "from {module} import main; main()"
+)
 
 
 def _is_script(path: str) -> bool:
@@ -22,7 +27,10 @@ def _exec(command: list[str], environment: dict[bytes, bytes]) -> int:
     name = command[0]
     paths = [name] if "/" in name else [os.path.join(folder, name) for folder in search if name]
     cause = errno.ENOENT
+    # bash names each command that it starts in `_`.
+    is_named = os.path.basename(environment.get(b"_", b"")) == b"memwhy"
     for path in paths:
+        environment |= {b"_": os.fsencode(path)} if is_named else {}
         try:
             os.execve(path, command, environment)
         except OSError as error:
@@ -51,7 +59,12 @@ def _refusal(name: str, cause: int) -> MemwhyError:
     return MemwhyError(f"cannot run {name!r}: {os.strerror(cause)}. {hint}.", NOT_EXECUTABLE)
 
 
-def start_job(command: list[str], environment: dict[bytes, bytes], blocked: set[int]) -> int:
+def start_job(
+    command: list[str],
+    environment: dict[bytes, bytes],
+    blocked: set[int],
+    before_exec: Callable[[], None] | None,
+) -> int:
     """The job keeps this process's descriptors and group, and gets its first signal mask."""
     ignored_children = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
     try:
@@ -63,8 +76,9 @@ def start_job(command: list[str], environment: dict[bytes, bytes], blocked: set[
         ) from None
     if pid == 0:
         try:
-            for number in _IGNORED_BY_PYTHON:
-                signal.signal(number, signal.SIG_DFL)
+            if before_exec:
+                before_exec()
+            give_back_inheritance(environment)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
             if ignored_children:
@@ -82,6 +96,23 @@ def start_job(command: list[str], environment: dict[bytes, bytes], blocked: set[
     return pid
 
 
+def reserve_closed_streams() -> None:
+    """Or a file of ours would take the place of a closed stderr. The job finds them closed."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
+def is_descendant(pid: int) -> bool:
+    from memwhy.probes.proc import read_stat
+
+    while pid != os.getpid():
+        if not pid or not (stat := read_stat(pid)):
+            return False
+        pid = stat.parent_pid
+    return True
+
+
 def release_inherited_descriptors() -> None:
     """If the job closes a pipe, its other end must see that. Only stderr is still needed."""
     null = os.open(os.devnull, os.O_RDWR)
@@ -97,8 +128,7 @@ def release_inherited_descriptors() -> None:
 
 
 def helper_command(module: str, *arguments: str) -> list[str]:
-    code = f"import sys; sys.path[:] = {sys.path!r}; from {module} import main; main()"
-    return [sys.executable, "-I", "-c", code, *arguments]
+    return [sys.executable, "-IS", "-c", _HELPER.format(path=sys.path, module=module), *arguments]
 
 
 def start_helper(module: str, *arguments: str, descriptors: dict[int, int]) -> int:
@@ -120,7 +150,8 @@ def start_apart(command: list[str], descriptors: dict[int, int]) -> int:
         os.setsid()
         sources = dict.fromkeys(range(3), os.open(os.devnull, os.O_RDWR)) | descriptors
         # Copies above the targets, so that no dup2 overwrites the source of a later one.
-        copies = {to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 5) for to, fd in sources.items()}
+        above = max(sources) + 1
+        copies = {to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, above) for to, fd in sources.items()}
         for target, copy in copies.items():
             os.dup2(copy, target)
         os.execve(command[0], command, environment)

@@ -6,6 +6,8 @@ import stat
 import time
 
 from memwhy.errors import CANNOT_RECORD, MemwhyError
+from memwhy.probes.tracer import seccomp
+from memwhy.store import layout
 
 EVENTS = "events"
 # A container's /dev/shm is often 64 MiB, and the job may need all of it.
@@ -34,7 +36,9 @@ def parents() -> list[str]:
 
 def _is_ours(path: str) -> bool:
     status = os.lstat(path)
-    is_private = stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o077
+    # Once a user of the job has been let in, the group's bits show that user's rights.
+    forbidden = 0o047 if status.st_mode & stat.S_ISVTX else 0o077
+    is_private = stat.S_ISDIR(status.st_mode) and not status.st_mode & forbidden
     return is_private and status.st_uid == os.geteuid()
 
 
@@ -55,7 +59,19 @@ def open_events(path: str) -> int:
         os.mkfifo(f"{path}/{EVENTS}", 0o600)
     except FileExistsError:
         pass
+    layout.claim(path, layout.MARKS)
+    seccomp.note_own_filters(path)
     return os.open(f"{path}/{EVENTS}", os.O_RDWR | os.O_NONBLOCK)
+
+
+def pass_on_marks(path: str, folder: str) -> None:
+    """`memwhy.mark` writes here when the job can no longer reach the recording's own file."""
+    spare = os.path.join(path, layout.MARKS)
+    if os.path.exists(spare) and os.path.getsize(spare):
+        with open(spare, "r+b") as source, open(os.path.join(folder, layout.MARKS), "ab") as marks:
+            lines = source.read()
+            source.truncate(0)
+            marks.write(lines)
 
 
 def create() -> tuple[str, int] | None:

@@ -1,0 +1,37 @@
+"""The record that opens every file. It is on disk before the job starts, so that whenever the
+job and its recorder are killed, there is a recording that opens."""
+
+import os
+
+from memwhy import __version__
+from memwhy.masking.secrets import mask_command
+from memwhy.probes import proc, settings
+from memwhy.store import coverage, layout, records
+from memwhy.store.blocks import BlockWriter
+
+
+def start_record(
+    command: list[str], mode: str, job_id: str | None, trace: bool, started: float, wall_s: float
+) -> records.Start:
+    def printable(text: str) -> str:
+        return proc.text(os.fsencode(text))
+
+    return records.Start(
+        host=printable(os.uname().nodename),
+        boot_id=coverage.boot_id(),
+        monotonic_s=started,
+        wall_s=wall_s,
+        command=mask_command([printable(word) for word in command]),
+        folder=printable(proc.read_link("/proc/self/cwd") or ""),
+        job_id=job_id and printable(job_id),
+        mode=mode,
+        trace=trace,
+        memwhy=__version__,
+        system=settings.system_settings(),
+    )
+
+
+def write(folder: str, start: records.Start) -> None:
+    log = BlockWriter(os.path.join(folder, layout.LOG))
+    log.write([start])
+    log.close()

@@ -1,0 +1,198 @@
+"""The running job, as its parent sees it: signals go down to it, and how it ended comes up."""
+
+import math
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable
+
+from memwhy.record.launch.link import Link, say
+from memwhy.record.launch.signal_filter import SignalFilter
+from memwhy.statuses import CRASHES, KILL_AFTER_S, is_excused, signal_of
+
+SI_KERNEL = 0x80
+# After --for's SIGTERM: when the job's other processes get one too.
+TERMINATE_ALL_AFTER_S = 10
+LEFTOVERS_WAIT_S = 2
+STRAY_CHECK_S = 2
+
+# The terminal stops a background job with these two, and the supervisor has to stop with it.
+HANDLED = set(map(int, signal.valid_signals())) - {signal.SIGTTIN, signal.SIGTTOU}
+
+
+def _send(pids: list[int], *numbers: int) -> None:
+    for pid in pids:
+        try:
+            for number in numbers:
+                os.kill(pid, number)
+        except OSError:
+            pass
+
+
+class Job:
+    def __init__(self, pid: int, link: Link, follows: bool) -> None:
+        self.pid = pid
+        self.was_terminated = False  # from outside, as by a service manager
+        self.chores: list[Callable[[], None]] = []  # done whenever anything has happened
+        self._link = link
+        self._follows = follows
+        self._status: int | None = None
+        self._orphans_death: int | None = None
+        self._was_stopped = self._was_killed = False
+        self._stop_signal = self._waker = 0
+        self._daemons: set[int] = set()
+        self._filter = SignalFilter()
+
+    def name_signal_filter(self) -> None:
+        if self._filter.pid and self._filter.pid not in self._link.helpers:
+            self._link.add_helper(self._filter.pid)
+
+    def _name_waker(self, pid: int) -> None:
+        self._waker = pid
+        self._link.add_helper(pid)
+
+    def _note_orphan(self, status: int) -> None:
+        """Behind a shell or with --follow, the server that matters is not the command itself."""
+        is_followed = self._follows and self._status is not None
+        is_killed = is_followed and signal_of(status) == signal.SIGKILL and not self._was_killed
+        if is_killed or ((is_followed or self._was_stopped) and signal_of(status) in CRASHES):
+            self._orphans_death = status
+
+    def reap(self) -> dict[int, int]:
+        ended: dict[int, int] = {}
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG | os.WUNTRACED)
+            except ChildProcessError:
+                pid = 0
+            if not pid:
+                return ended
+            if os.WIFSTOPPED(status):
+                if pid == self.pid:
+                    self._stop_signal = os.WSTOPSIG(status)
+                continue
+            ended[pid] = status
+            self._daemons.discard(pid)
+            word = "reaped"
+            if pid == self.pid and self._status is None:
+                self._status, word = status, "ended"
+            elif pid not in self._link.helpers:
+                self._note_orphan(status)
+            self._link.helpers.discard(pid)
+            # A child's peak starts from that of the process that forked it.
+            is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak_bytes = is_own * usage.ru_maxrss << 10
+            self._link.tell(f"{word} {pid} {status} {time.monotonic()} {peak_bytes}")
+
+    def _heads(self) -> list[int]:
+        """Whom a signal for the job goes to: the command, or else the daemons that it left."""
+        if self._status is None:
+            return [self.pid]
+        from memwhy.probes import proc
+
+        # Those that have ended count until they are reaped: each may have just forked another.
+        stats = {pid: stat for pid in proc.list_pids() if (stat := proc.read_stat(pid))}
+        own = os.getpid()
+        return [
+            pid
+            for pid, stat in stats.items()
+            if stat.parent_pid == own
+            and pid not in self._link.helpers
+            and stat.start_ticks > stats[own].start_ticks
+        ]
+
+    def _is_over(self) -> bool:
+        if self._status is not None and self._follows and not self._daemons:
+            self._daemons = set(self._heads())
+        return self._status is not None and not self._daemons
+
+    def _pass_on(self, info: signal.struct_siginfo) -> None:
+        number = info.si_signo
+        if info.si_pid == os.getpid():
+            return  # SIGPIPE, from a write to a dead recorder
+        if number == signal.SIGCONT and info.si_pid == self._waker > 0:
+            return
+        if self._filter.pid:
+            is_shared = self._filter.saw(number)
+        else:
+            is_shared = info.si_code == SI_KERNEL and number != signal.SIGHUP
+        self.was_terminated |= number == signal.SIGTERM
+        # A daemon has left its terminal. To nginx, a resized window would mean "stop the workers".
+        is_key = number in (signal.SIGINT, signal.SIGQUIT)
+        if self._status is not None and info.si_code == SI_KERNEL and not is_key:
+            return
+        for pid in self._heads():
+            try:
+                has_it = is_shared and os.getpgid(pid) == os.getpgrp()
+                # `kill $PPID` in the job is meant for its parent, and must not come back to it.
+                if info.si_pid != pid and not has_it:
+                    os.kill(pid, number)
+            except OSError:
+                pass
+
+    def _signal_all(self, *numbers: int) -> list[int]:
+        from memwhy.probes.proc import descendants
+
+        pids = descendants(self.pid, ignoring=self._link.helpers)
+        _send(pids, *numbers)
+        return pids
+
+    def _wait_until(self, deadline: float) -> bool:
+        while not self._is_over():
+            if (left_s := deadline - time.monotonic()) <= 0:
+                return False
+            info = signal.sigtimedwait(HANDLED, min(left_s, STRAY_CHECK_S))
+            if info is None:
+                self._filter.forget_strays()
+            elif info.si_signo != signal.SIGCHLD:
+                self._pass_on(info)
+            self.name_signal_filter()
+            self._link.listen()
+            for chore in self.chores:
+                chore()
+            self.reap()
+            number, self._stop_signal = self._stop_signal, 0
+            if number and self._status is None:
+                from memwhy.record.launch import pause
+
+                pause.stop_with(self.pid, number, deadline, self._name_waker)
+        return True
+
+    def _stop(self) -> None:
+        """What --for does. SIGCONT lets a stopped process act on the SIGTERM."""
+        self._was_stopped, stopped = True, time.monotonic()
+        self._link.tell(f"stopped {stopped}")
+        from memwhy.record.launch.pause import is_stopped
+
+        _send(heads := self._heads(), signal.SIGTERM)
+        _send(list(filter(is_stopped, heads)), signal.SIGCONT)
+        if self._wait_until(stopped + TERMINATE_ALL_AFTER_S):
+            # A shell dies of SIGTERM without passing it on to the server that it started.
+            leftovers = self._signal_all(signal.SIGTERM)
+            deadline = time.monotonic() + LEFTOVERS_WAIT_S
+            while leftovers and signal.sigtimedwait(
+                {signal.SIGCHLD}, max(0, deadline - time.monotonic())
+            ):
+                leftovers = self._signal_all()
+                self.reap()
+            return
+        self._signal_all(signal.SIGTERM)
+        if not self._wait_until(stopped + KILL_AFTER_S):
+            say(f"the job ignored SIGTERM for {KILL_AFTER_S} s, so --for is killing it.")
+            self._was_killed = True
+            while self._signal_all(signal.SIGKILL) and not self._wait_until(time.monotonic() + 1):
+                pass
+            self._wait_until(math.inf)
+
+    def wait(self, command: list[str], deadline: float) -> int:
+        """Returns the status that `memwhy run` is to end with, as wait() would give it."""
+        if not self._wait_until(deadline):
+            self._stop()
+        self._filter.dismiss()
+        status = self._status or 0
+        if self._was_stopped and is_excused(status, command, self._was_killed):
+            status = 0
+        if self._follows:
+            self._link.tell(f"followed {self._orphans_death or 0} {time.monotonic()}")
+        return status or self._orphans_death or 0
