@@ -2,6 +2,7 @@
 
 import argparse
 
+from memwhy.cli import alerting
 from memwhy.cli.arguments import duration, require_linux, size
 
 EXAMPLE = "example:\n  memwhy run -o recording -- mpiexec -n 4 python job.py"
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--for", dest="for_s", metavar="TIME", type=duration, help="end the job after this long")
     add("--limit", metavar="SIZE", type=size, help="a memory limit that memwhy cannot see")
     add("--follow", action="store_true", help="go on while any descendant lives, as for a daemon")
+    alerting.add_arguments(parser)
     add("--job-id", metavar="ID", help="recorders with the same id and DIR share one run")
     add("--no-trace", action="store_true", help="load nothing into the job, and get no stacks")
     add("--no-holders", action="store_true", help="never read the job's memory, and get no holders")
@@ -45,6 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
         trace=not arguments.no_trace,
         holders=not arguments.no_holders,
         follows=arguments.follow,
+        companion=alerting.alerts_for(arguments),
         jfr=arguments.jfr,
         max_size_bytes=arguments.max_size,
     )

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from memwhy.errors import CANNOT_RECORD, NOT_EXECUTABLE, NOT_FOUND, MemwhyError
 from memwhy.record.launch.environment import give_back_inheritance
 
-# Other site packages' hooks still run, as an editable install needs its own.
+# Other site packages' hooks still run, as an editable install needs its own. Each thread
+# of numpy's would reserve address space.
 _HELPER = (
     "import site, sys; sys.modules['sitecustomize'] = None; site.main(); sys.path[:] = {path!r}; "
-    "from {module} import main; main()"
+    "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'; from {module} import main; main()"
 )
 
 

@@ -169,7 +169,8 @@ def run(
             arguments = shown_run, str(parts), report_election.KILLED, "0"
             link.start_fallback_reporter(spawn.helper_command(report_election.__name__, *arguments))
         if companion:
-            link.add_helper(companion.start(seat.folder, pid))
+            # A daemon's pid is not known, but signals to this one reach it.
+            link.add_helper(companion.start(seat.folder, os.getpid() if follows else pid))
             link.when_moved = companion.move_to
         if reports and (before := layout.cut_short_before(shown_run)):
             teller = spawn.start_helper("memwhy.alerts.last_run", before, descriptors={1: 2})

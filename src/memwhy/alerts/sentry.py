@@ -1,0 +1,149 @@
+"""The process that judges the recording as it grows, by the rules of the final report.
+
+Its stdin is a line to the process that started it, and its stdout is that one's stderr.
+"""
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+
+from memwhy.alerts.events import Event, Events
+from memwhy.alerts.hook import Hook
+from memwhy.alerts.metrics import Metrics
+from memwhy.alerts.standing import Standing, standing_of
+from memwhy.alerts.starter import LISTENER_FD
+from memwhy.record.launch.environment import original_environment
+from memwhy.record.launch.supervisor import adopt_orphans
+from memwhy.render.json import render_json
+from memwhy.render.text import printable
+from memwhy.store.reader import DETAIL_BYTES, read_recording
+
+# Verdicts grow rarer as the run ages, between these intervals.
+FIRST_PAUSE_S, STEADY_PAUSE_S, VERDICTS_PER_AGE = 1, 10, 30
+# Their share of a core: while the run is young or a limit approaches, and at all other times.
+URGENT_SHARE, STEADY_SHARE = 0.1, 0.01
+VERDICTS_BEFORE_LIMIT = 6
+TEND_S = 0.1
+# When the job has ended: how long `run` waits for a hook that the last verdict set off, and how
+# long any hook may then go on alone.
+LAST_HOOK_WAIT_S, ORPHANED_HOOK_S = 2, 30
+READ_BYTES = 1 << 16
+
+
+def _say(text: str) -> None:
+    """Never waits for a reader."""
+    line = f"memwhy: {printable(text)}".encode(errors="replace")[: select.PIPE_BUF - 1]
+    with suppress(OSError):
+        if select.select([], [1], [], 0)[1]:
+            os.write(1, line + b"\n")
+
+
+def pause_s(age_s: float, cost_s: float, seconds_to_limit: float | None) -> float:
+    wanted_s = min(age_s / VERDICTS_PER_AGE, max(STEADY_PAUSE_S, cost_s / STEADY_SHARE))
+    if seconds_to_limit is not None:
+        wanted_s = min(wanted_s, seconds_to_limit / VERDICTS_BEFORE_LIMIT)
+    return max(wanted_s, FIRST_PAUSE_S, cost_s / URGENT_SHARE)
+
+
+class _Sentry:
+    def __init__(self, folder: str, job_pid: str, hook: str, file: str, serves: str) -> None:
+        self._folder = folder
+        self._has_hook = bool(hook)
+        environment = {os.fsdecode(k): os.fsdecode(v) for k, v in original_environment().items()}
+        self._hook = Hook(hook, environment | {"MEMWHY_PID": job_pid}, _say)
+        listener = socket.socket(fileno=LISTENER_FD) if serves else None
+        if listener:
+            listener.set_inheritable(False)
+        self._metrics = Metrics(file, listener)
+        self._events = Events()
+        self._complaints: set[str] = set()
+        self._is_alone = False  # the process that started it has finished, or was killed
+
+    def _complain(self, trouble: str, error: Exception) -> None:
+        if trouble not in self._complaints:
+            self._complaints.add(trouble)
+            _say(f"{trouble}: {getattr(error, 'strerror', None) or error}. The job runs on.")
+
+    def _publish(self, standing: Standing | None) -> None:
+        try:
+            self._metrics.publish(standing)
+        except OSError as error:
+            self._complain("cannot write the metrics", error)
+
+    def _announce(self, event: Event, standing: Standing) -> None:
+        variables = {"MEMWHY_EVENT": event.name, "MEMWHY_RECORDING": os.path.dirname(self._folder)}
+        if event.finding is not None:
+            variables["MEMWHY_FINDING"] = str(event.finding)
+            if not self._is_alone:  # or the report is being printed
+                _say(f"PROBLEM: {standing.report.findings[event.finding].summary}")
+        if self._has_hook:
+            self._hook.call(render_json(standing.report), variables)
+
+    def _judge(self) -> tuple[Standing | None, bool]:
+        """Also returns whether there was news."""
+        try:
+            recording = read_recording([self._folder], DETAIL_BYTES * self._is_alone)
+            standing = standing_of(recording)
+        except Exception as error:
+            # A folder that the job has just removed is about to be named anew.
+            if os.path.isdir(self._folder):
+                self._complain("cannot give a verdict yet", error)
+            return None, False
+        self._publish(standing)
+        events = self._events.of(standing, time.monotonic())
+        for event in events:
+            self._announce(event, standing)
+        return standing, bool(events)
+
+    def _wait(self, limit_s: float, for_hooks: bool = False) -> None:
+        """Returns early when the job has ended."""
+        deadline = time.monotonic() + limit_s
+        while (left_s := deadline - time.monotonic()) > 0 and (self._hook.is_busy or not for_hooks):
+            left_s = min(left_s, TEND_S) if self._hook.is_busy else left_s
+            if select.select([] if self._is_alone else [0], [], [], left_s)[0]:
+                if not (news := os.read(0, READ_BYTES)):
+                    self._is_alone = True
+                    return
+                self._folder = os.fsdecode(news.split(b"\0")[-2])
+            self._hook.tend()
+
+    def run(self) -> None:
+        started = time.monotonic()
+        self._publish(None)
+        self._wait(FIRST_PAUSE_S)
+        while True:
+            before_s = time.process_time()
+            standing, has_news = self._judge()
+            if self._is_alone and not (standing and standing.is_live):
+                break
+            if self._is_alone:  # other ranks go on under the same recorder
+                _let_go(0)
+            ahead_s = standing.seconds_to_limit if standing else None
+            gc.collect()
+            cost_s = time.process_time() - before_s
+            self._wait(pause_s(time.monotonic() - started, cost_s, ahead_s))
+        self._wait(LAST_HOOK_WAIT_S * has_news, for_hooks=True)
+        self._hook.tend()
+        self._metrics.close()
+        _let_go(0, 1)
+        self._hook.hurry(ORPHANED_HOOK_S)
+        self._wait(ORPHANED_HOOK_S + 1, for_hooks=True)
+
+
+def _let_go(*descriptors: int) -> None:
+    for fd in descriptors:
+        os.dup2(2, fd)  # which is /dev/null
+
+
+def main() -> None:
+    # A scheduler signals every process of the job, and the last verdict is still to be given.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    adopt_orphans()  # or a hook's would be taken for the job's
+    gc.freeze()
+    _Sentry(*sys.argv[1:]).run()
+    os._exit(0)

@@ -1,0 +1,94 @@
+"""Starts the process that gives verdicts while the job runs. This side loads almost nothing."""
+
+import os
+import select
+import socket
+
+from memwhy.errors import BAD_USE, MemwhyError
+from memwhy.record.launch import spawn
+
+LISTENER_FD = 3
+LAST_VERDICT_WAIT_S = 5
+
+
+def _address_of(target: str) -> tuple[str, int] | None:
+    host, colon, port = target.rpartition(":")
+    if "/" in target or not port.isdecimal():
+        return None
+    if not colon or not 0 < int(port) < 1 << 16:
+        raise MemwhyError(
+            f"--metrics {target} is no address. Give HOST:PORT, such as 127.0.0.1:9464, or a file.",
+            BAD_USE,
+        )
+    return host.strip("[]"), int(port)
+
+
+def _check_file(path: str) -> None:
+    """An earlier run's metrics may be replaced, and nothing else."""
+    try:
+        if not os.access(os.path.dirname(path), os.W_OK | os.X_OK):
+            cause = "its folder is missing, or cannot be written to"
+        elif not os.path.exists(path):
+            return
+        elif not os.path.isfile(path):
+            cause = "it is not a plain file"
+        else:
+            with open(path, "rb") as file:
+                if b"# HELP memwhy_".startswith(file.read(len(b"# HELP memwhy_"))):
+                    return
+            cause = "it holds something else"
+    except OSError as error:
+        cause = str(error.strerror)
+    raise MemwhyError(f"cannot write metrics to {path!r}: {cause}. Give another path.")
+
+
+class Alerts:
+    def __init__(self, hook: str | None, metrics: str | None) -> None:
+        self._hook = hook or ""
+        self._address = _address_of(metrics) if metrics else None
+        self._file = os.path.abspath(metrics) if metrics and not self._address else ""
+        self._listener: socket.socket | None = None
+        self._line: socket.socket | None = None
+        if self._file:
+            _check_file(self._file)
+
+    def prepare(self) -> None:
+        """Before the job starts, while a refusal costs nothing."""
+        if not self._address:
+            return
+        family = socket.AF_INET6 if ":" in self._address[0] else socket.AF_INET
+        try:
+            self._listener = socket.create_server(self._address, family=family)
+        except OSError as error:
+            host, port = self._address
+            cause = str(error.strerror).partition(" (")[0]
+            raise MemwhyError(
+                f"cannot serve metrics at {host}:{port}: {cause}. Give another address, or a file."
+            ) from None
+
+    def start(self, folder: str, job_pid: int) -> int:
+        """`folder` is one recorder's. Returns the helper's pid."""
+        self._line, theirs = socket.socketpair()
+        descriptors = {0: theirs.fileno(), 1: 2}
+        if self._listener:
+            descriptors[LISTENER_FD] = self._listener.fileno()
+        words = folder, str(job_pid), self._hook, self._file, "serves" * bool(self._listener)
+        try:
+            return spawn.start_helper("memwhy.alerts.sentry", *words, descriptors=descriptors)
+        finally:
+            theirs.close()
+            if self._listener:
+                self._listener.close()
+
+    def move_to(self, folder: str) -> None:
+        try:
+            if self._line:
+                self._line.send(os.fsencode(folder) + b"\0", socket.MSG_DONTWAIT)
+        except OSError:
+            pass
+
+    def finish(self, limit_s: float = LAST_VERDICT_WAIT_S) -> None:
+        """Asks for the last verdict, and waits that long for it at most."""
+        if self._line:
+            self._line.shutdown(socket.SHUT_WR)
+            select.select([self._line], [], [], limit_s)
