@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from memwhy.model.recording import Host, Process
+from memwhy.model.roles import name_roles
 from memwhy.model.sites import Site
 from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Unseen
 from memwhy.runtimes.jvm import Jvm
 from memwhy.runtimes.mpi import Mpi
 from memwhy.runtimes.ray import Ray
 
-__all__ = ["Bound", "Heap", "KnownSegment", "Unseen"]
+__all__ = ["Bound", "Heap", "KnownSegment", "Unseen", "name_roles"]
 
 T = TypeVar("T")
 
