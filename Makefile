@@ -4,7 +4,7 @@ BIN := .venv/bin
 C_SOURCES := $(shell find $(wildcard launcher) tracer src -name '*.[ch]')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test check format accuracy overhead peers guest budgets lock
+.PHONY: demo test check format accuracy curves overhead peers guest budgets lock
 .PHONY: systems gpu wheel fuzz schemas
 
 demo: .venv/installed
@@ -49,6 +49,9 @@ format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(C_SOURCES)
+
+curves: .venv/installed
+	$(BIN)/python benchmarks/curves.py
 
 accuracy: .venv/installed
 	$(BIN)/python benchmarks/accuracy.py $(or $(CASES),benchmarks/cases/*)

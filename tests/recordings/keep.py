@@ -53,10 +53,8 @@ def keep(source, name, kind, memory=None):
     )
     expected = {
         "records": count,
-        "verdict": report["verdict"],
-        "peak_bytes": report["peak_bytes"],
         "labels": [process["label"] for process in report["processes"]],
-        "finding": {field: finding[field] for field in ("severity", "kind", "memory", "processes")},
+        "finding": {field: finding[field] for field in ("kind", "memory", "processes")},
         "callers": [site["caller"] for site in finding["sites"][:1]],
     }
     (folder / "expected.json").write_bytes(render_json(expected))

@@ -45,7 +45,7 @@ def site(line, kind="block", package=None, function="work", library=None):
 
 def process(anonymous, sites=None, *, label="job", group=None, times=T, reserved=None, **fields):
     columns = MEMORY | {"anonymous": anonymous}
-    columns |= {name: fields.pop(name) for name in MEMORY if name in fields}
+    columns |= {name: fields.pop(name) for name in (*MEMORY, "cpu_ms") if name in fields}
     for gauge, kind in {"detail": Detail, "heap": Heap, "jvm": Jvm}.items():
         if gauge in fields:
             fields[gauge] = readings(kind, times, **fields[gauge])

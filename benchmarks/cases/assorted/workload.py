@@ -189,5 +189,60 @@ def files_from_children():
         os.unlink(f"{prefix}{number}")
 
 
+def heap_and_threads():
+    def wait():
+        depth(0)
+
+    def depth(level):
+        return list(map(depth, [level + 1])) if level < 150 else threading.Event().wait()
+
+    kept = []
+    for _ in ticks(20):
+        threading.Thread(target=wait, daemon=True).start()
+        kept.append(b"k" * 100_000)
+
+
+def last_fifth():
+    kept = [b"m" * 100 * MIB]
+    for tick in ticks(20):
+        kept.append(b"l" * 200_000)
+        if tick < 0.8 * 20 * SECONDS:
+            kept.pop()
+
+
+def bursts_of_work():
+    kept = []
+    for _ in range(4):
+        kept += [b"b" * 200_000 for _ in ticks(40, SECONDS / 15)]
+        time.sleep(SECONDS / 15)
+    time.sleep(SECONDS * 7 / 15)
+
+
+def load_then_wait():
+    model = [b"m" * 2 * MIB for _ in ticks(40, SECONDS / 10)]
+    time.sleep(SECONDS * 0.9)
+    return model
+
+
+def killed():
+    time.sleep(SECONDS)
+    os.kill(os.getpid(), 9)
+
+
+def uneven_steps():
+    kept = []
+    for step in range(20):
+        kept.append(b"u" * 4_000_000)
+        with open(os.environ["MEMWHY_MARKS"], "a") as marks:
+            print("step", step, file=marks)
+        time.sleep(SECONDS / 100 * (1 + step**2 / 30) * chance.uniform(0.5, 1.5))
+
+
+def write_results():
+    for _ in ticks(20, SECONDS * 0.95):
+        bytes(100_000)
+    return [b"r" * 10 * MIB for _ in ticks(20, SECONDS * 0.05)]
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

@@ -200,7 +200,5 @@ def test_marks_give_bytes_per_step_and_make_a_short_run_enough(paced):
 
 
 def test_marks_from_a_shell(record):
-    run = record(
-        "sh", "-c", 'for i in 1 1 2 2 3 3; do echo "epoch $i" >>"$MEMWHY_MARKS"; done; sleep 1'
-    )
+    run = record("sh", "-c", 'for i in 1 1 2 2 3 3; do echo "epoch $i" >>"$MEMWHY_MARKS"; done')
     assert [name for _, name in run.recording.hosts[0].marks] == ["epoch 1", "epoch 2", "epoch 3"]

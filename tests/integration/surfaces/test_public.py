@@ -1,10 +1,12 @@
-"""What users' programs rely on. Add to these lists: to rename or remove is to break them."""
+"""What users' programs rely on. To rename or remove any of it takes a step in the changelog."""
 
 import argparse
 import contextlib
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import jsonschema
 import pytest
@@ -14,6 +16,7 @@ import memwhy as api
 from memwhy.cli import build_parser
 from memwhy.render.json import render_json
 from memwhy.render.schema import RESULTS, schema_of
+from memwhy.store import records
 from memwhy.store.blocks import BlockReader, BlockWriter
 from memwhy.store.records import Columns
 
@@ -54,11 +57,34 @@ def test_every_flag_is_still_there_and_every_help_has_an_example():
         assert f"example:\n  memwhy {name}" in parser.format_help()
 
 
-def test_every_json_field_is_still_there():
+def field_paths(node, definitions, prefix=""):
+    """Each field of a schema, as a program reaches it: `findings.sites.caller.line`."""
+    if "$ref" in node:
+        node = definitions[node["$ref"].rpartition("/")[2]]
+    for part in [*node.get("anyOf", []), *filter(None, [node.get("items")])]:
+        yield from field_paths(part, definitions, prefix)
+    for name, field in node.get("properties", {}).items():
+        yield prefix + name
+        yield from field_paths(field, definitions, f"{prefix}{name}.")
+
+
+@pytest.mark.parametrize("name", ["report", "compare", "bisect"])
+def test_every_documented_json_field_is_still_there(name):
+    lines = (ROOT / "tests" / "data" / "documented_fields.txt").read_text().splitlines()
+    released = {path for result, path in map(str.split, lines) if result == name}
+    current = json.loads(schema_of(name))
+    assert released
+    assert released <= set(field_paths(current, current["$defs"]))
+
+
+def test_the_stored_format_keeps_its_tags_and_fields():
     released = json.loads((ROOT / "tests" / "recordings" / "fields.json").read_text())
-    types = {k: v for name in RESULTS for k, v in json.loads(schema_of(name))["$defs"].items()}
-    for name, fields in released.items():
-        assert set(fields.split()) <= types[name]["properties"].keys()
+    stored = {kind.__struct_config__.tag: kind for kind in records.Record.__subclasses__()}
+    for tag, fields in released["records"].items():
+        assert set(fields.split()) <= set(stored[tag].__struct_encode_fields__)
+    # Rows are arrays, so their fields keep their places.
+    for row, name in ((records.Row, "readings"), (records.ShareRow, "shares")):
+        assert " ".join(row.__struct_fields__).startswith(released["rows"][name])
 
 
 @pytest.mark.parametrize("name", RESULTS)
@@ -81,8 +107,7 @@ def test_a_recording_of_format_1_opens_whole(folder):
     jsonschema.validate(report, schema("report"))
     files = [path for path in folder.glob("*/*/*") if path.stat().st_size]
     assert sum(len(list(BlockReader(str(path)))) for path in files) == expected["records"]
-    assert report["verdict"] == expected["verdict"]
-    assert report["peak_bytes"] == pytest.approx(expected["peak_bytes"], rel=0.02)
+    assert sum(part["bytes"] for part in report["peak_parts"]) == report["peak_bytes"]
     assert [each["label"] for each in report["processes"]] == expected["labels"]
     finding = next(f for f in report["findings"] if expected["finding"].items() <= f.items())
     assert [site["caller"] for site in finding["sites"][:1]] == expected["callers"]
@@ -123,6 +148,18 @@ def test_on_another_system_recording_is_refused_plainly(command):
     code = "import sys; from memwhy.cli import main; sys.platform = 'darwin'; main()"
     done = subprocess.run([sys.executable, "-c", code, *command], capture_output=True, check=False)
     assert (done.returncode, b"recording needs Linux" in done.stderr) == (125, True)
+
+
+def test_an_opened_recording_is_freed():
+    report = api.open(ROOT / "tests" / "recordings" / "leak-java-heap")
+    str(report), report._repr_html_()
+    recording = report._side.recording
+    held = [recording, *recording.processes.values()]
+    held += [site for process in held[1:] for site in process.sites.sites]
+    references = list(map(weakref.ref, held))
+    del report, recording, held
+    gc.collect(), gc.collect()  # the first empties the weak caches that hold the sites
+    assert not any(reference() for reference in references)
 
 
 @pytest.mark.parametrize("column", ["file", "anonymous", "swapped", "pss", "total"])

@@ -212,7 +212,8 @@ def private_growths(process: Process, work: Work) -> list[Growth]:
         g.cause is Cause.RECLAIMABLE and g.trend.rate > MAIN_SHARE * trend.rate for g in growths
     ):
         return growths
-    if any(g.cause is Cause.STACKS and trend.rate < MAIN_SHARE * g.trend.rate for g in growths):
+    has_threads = any(growth.cause is Cause.STACKS for growth in growths)
+    if has_threads and _of_new_threads(process, sites) > MAIN_SHARE * trend.growth:
         return growths
     # What the process's size showed less clearly is the same growth, and is not told twice.
     others = [g for g in growths if g.cause not in (Cause.SITES, Cause.UNEXPLAINED)]

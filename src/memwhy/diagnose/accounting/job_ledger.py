@@ -9,6 +9,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import (
     FILE,
     SHARED,
+    TRACED,
     UNEXPLAINED,
     Part,
     ledger_of,
@@ -52,7 +53,7 @@ def _claims(
         return Counter({UNEXPLAINED: int(anonymous), FILE: int(file), SHARED: int(shared)})
     ledger, times_s, known = ledger_of(process), np.array([time_s]), Counter[Part]()
     if sites is not None:
-        known.update(dict.fromkeys(ledger.site_columns, 0))
+        known[TRACED] = 0
         for site, size in sites.items():
             if part := part_of(site):
                 known[part] += round(size)

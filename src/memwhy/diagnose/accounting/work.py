@@ -59,9 +59,11 @@ class Work:
         return replace(trend, idle_s=end_s - top_s) if is_idle else None
 
     def trend(self, series: Series, least: float) -> Trend | None:
-        trend = find_trend(series, least)
-        if (trend and trend.shape is Shape.GROWING) or len(series) < LEAST_POINTS:
-            return trend
+        if len(series) < LEAST_POINTS:
+            return None
         life = working_life(series)
         by_step = self._by_step(life, least) if len(self.steps) else None
-        return by_step or (self._until_idle(life, least) if len(self.cpu_ms) else None) or trend
+        trend = by_step or find_trend(series, least)
+        if (trend and trend.shape is Shape.GROWING) or not len(self.cpu_ms):
+            return trend
+        return self._until_idle(life, least) or trend

@@ -195,6 +195,7 @@ def _paced(life: Series, least: float, windows: tuple[float, ...]) -> Trend | No
                 return replace(trend, onset_s=slowing.onset_s) if slowing and is_same else trend
             slowing = slowing or (None if decay else trend)
         if is_slowing and not decay:
+            slowing = slowing or _trend(life, rising, Shape.SLOWING, start_s)
             decay = -float(np.log(max(second / first, 1e-3))) / window
     return slowing
 
@@ -205,8 +206,9 @@ def _uneven(life: Series, start_s: float, growth: float) -> Trend:
     return Trend(Shape.UNEVEN, start_s, end_s, rate, rate, rate, level, 0, start_s)
 
 
-def _unsettled(life: Series, least: float) -> Trend | None:
-    """It keeps reaching new heights and staying there, or has only just reached one."""
+def _unsettled(life: Series, least: float, known_pace: float) -> Trend | None:
+    """It keeps reaching new heights and staying there, or has only just reached one, at over
+    twice the pace that is known already."""
     times, values, floor = life.start_s, life.low, lasting(life.low)
     for window in WINDOWS:
         cuts_s = times[-1] - window * (times[-1] - times[0]) * np.linspace(1, 0, LEAST_STEPS + 1)
@@ -216,7 +218,9 @@ def _unsettled(life: Series, least: float) -> Trend | None:
         gains = np.diff(floor[cuts])
         new = float(values[-1] - values[: cuts[0] + 1].max())
         is_throughout = gains.min() >= MINOR_SHARE * gains.sum()
-        if new >= max(least, gains.sum() / 2) and (is_throughout or window == WINDOWS[-1]):
+        is_faster = gains[-1] * LEAST_STEPS >= 2 * known_pace * (times[-1] - cuts_s[0])
+        is_new = new >= max(least, gains.sum() / 2) and (is_faster or not is_throughout)
+        if is_new and (is_throughout or window == WINDOWS[-1]):
             start_s = float(times[cuts[0]])
             if not is_throughout:
                 start_s = float(times[np.argmax(floor > floor[cuts[0]] + MINOR_SHARE * new) - 1])
@@ -240,13 +244,17 @@ def find_trend(series: Series, least: float, windows: tuple[float, ...] = WINDOW
     life = _thinned(working_life(series))
     if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
-    paced, unsettled = _paced(life, least, windows), _unsettled(life, least)
+    paced = _paced(life, least, windows)
+    unsettled = _unsettled(life, least, paced.late_rate if paced else 0)
     if paced and paced.shape is Shape.GROWING:
         is_dwarfed = unsettled and paced.total_growth < MINOR_SHARE * unsettled.total_growth
         return unsettled if is_dwarfed else paced
-    # A slow cycle or a few steps may take the whole curve to show that they repeat.
-    whole = _paced(life, least, (1,)) if unsettled and not paced else None
-    if whole and whole.shape is Shape.GROWING:
-        return whole
-    is_new = unsettled and (not paced or unsettled.rate > 2 * paced.rate)
-    return unsettled if is_new else paced
+    if unsettled:
+        # A slow cycle or a few steps may take the whole curve to show that they repeat.
+        whole = None if paced else _paced(life, least, (1,))
+        if whole and whole.shape is Shape.GROWING:
+            return whole
+        if not paced or unsettled.rate > 2 * paced.late_rate:
+            return unsettled
+    has_stopped = paced and paced.still_to_come is not None and paced.still_to_come < least
+    return None if has_stopped else paced
