@@ -167,3 +167,19 @@ def test_a_run_that_was_cut_short_gives_its_ceiling_or_no_request():
     filling = process(20 + 2 * T, {LINE: 2 * T}, reserved={LINE: 1536})
     assert ended(filling, status=15, stopped_s=60).request_bytes > 1556 * MIB
     assert ended(traced(0 * T), status=15, stopped_s=60).request_bytes is None
+
+
+@given(st.integers(0, 2**32))
+def test_any_curve_gets_a_report_whose_rates_are_positive(seed):
+    rng = np.random.default_rng(seed)
+    times = rng.exponential(1, rng.integers(2, 200)).round(rng.integers(3)).cumsum() + 1
+    times = np.unique(np.append(times, 0))
+
+    def curve():
+        moves = rng.standard_t(2, len(times)) + rng.normal()
+        return np.abs((moves * (rng.uniform(size=len(times)) < rng.uniform())).cumsum()) * 9
+
+    steps = {"steps": np.floor(np.sort(curve()) * rng.integers(2))}
+    job = process(curve(), {LINE: curve()}, times=times, shared=curve(), cpu_ms=np.sort(curve()))
+    rates = [each.bytes_per_second for each in ended(job, job=steps).findings]
+    assert all(rate is None or 0 < rate < np.inf for rate in rates)

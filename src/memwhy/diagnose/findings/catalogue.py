@@ -74,7 +74,8 @@ def _of_run(job: Job) -> list[Finding]:
         notes = (*spike.find(job), *duplicated.find(job))
         found += [note for note in notes if explained.isdisjoint(note.processes)]
     else:
-        found += short_run.find_growth(job, explained)
+        found += [note for note in spike.find(job) if explained.isdisjoint(note.processes)]
+        found += short_run.find_growth(job, _explained(found))
     return found + [finding for find in OF_ANY_RUN for finding in find(job)]
 
 

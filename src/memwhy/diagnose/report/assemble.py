@@ -1,5 +1,6 @@
 """Puts the report together."""
 
+from memwhy.diagnose.accounting import pools
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.job_ledger import job_peak, parts_at_peak
 from memwhy.diagnose.accounting.peak import holders
@@ -24,6 +25,7 @@ def diagnose_job(job: Job) -> Report:
     word, summary = verdict.verdict_of(job, findings, ending, peak_bytes)
     request_bytes, request_per_rank_bytes = requests(job, findings, ending, word)
     processes = {process.id: inventory.process_of(process) for process in job.processes}
+    peak_parts = parts_at_peak(job, peak_bytes or 0)
     return Report(
         verdict=word,
         summary=summary,
@@ -32,12 +34,13 @@ def diagnose_job(job: Job) -> Report:
         ending=ending,
         peak_bytes=peak_bytes,
         peak_seconds=peak_s if peak_bytes and not recording.in_steps else None,
-        peak_parts=parts_at_peak(job, peak_bytes or 0),
+        peak_parts=peak_parts,
         request_bytes=request_bytes,
         request_per_rank_bytes=request_per_rank_bytes,
         findings=tuple(findings),
         blind_spots=(
             *blind_spots_of(job),
+            *pools.blind_spots(peak_parts),
             *verdict.blind_spots(job),
             *gpu_inventory.blind_spots(job),
             *pasted.blind_spots(job),

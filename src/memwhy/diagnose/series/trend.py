@@ -124,7 +124,8 @@ def _onset_s(life: Series, start_s: float, rate: float) -> float:
 def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Trend:
     onset_s = _onset_s(life, start_s, floor.growth / floor.length)
     is_later = floor.times >= onset_s
-    if onset_s > start_s and is_later.sum() > LEAST_STEPS:
+    is_knee = shape is Shape.GROWING and onset_s > start_s and is_later.sum() > LEAST_STEPS
+    if is_knee and floor.values[is_later][0] < floor.values[-1]:
         floor, start_s = Floor(floor.times[is_later], floor.values[is_later], floor.steps), onset_s
     rate, end_s = floor.growth / floor.length, float(life.start_s[-1])
     _, middle, last = map(float, floor.gains(3))
@@ -217,7 +218,7 @@ def _unsettled(life: Series, least: float, known_pace: float) -> Trend | None:
         cuts[-1] -= (cuts[-1] - cuts[-2]) // 4 * (window != WINDOWS[-1])
         gains = np.diff(floor[cuts])
         new = float(values[-1] - values[: cuts[0] + 1].max())
-        is_throughout = gains.min() >= MINOR_SHARE * gains.sum()
+        is_throughout = gains.min() > MINOR_SHARE * gains.sum()
         is_faster = gains[-1] * LEAST_STEPS >= 2 * known_pace * (times[-1] - cuts_s[0])
         is_new = new >= max(least, gains.sum() / 2) and (is_faster or not is_throughout)
         if is_new and (is_throughout or window == WINDOWS[-1]):
