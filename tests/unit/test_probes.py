@@ -84,7 +84,7 @@ def test_cgroup_v2_with_a_tighter_ancestor(tmp_path):
             "job/step/task/memory.max": "max\n",
         },
     )
-    assert (found.limit_bytes, found.usage(), found.oom_kills()) == (1000, (900, 400), 2)
+    assert (found.limit_bytes, found.usage(), found.events()["oom_kill"]) == (1000, (900, 400), 2)
 
 
 def test_cgroup_v1_as_a_container_sees_it(tmp_path):
@@ -100,7 +100,7 @@ def test_cgroup_v1_as_a_container_sees_it(tmp_path):
             "memory.oom_control": "under_oom 0\noom_kill 1\n",
         },
     )
-    assert (found.limit_bytes, found.usage(), found.oom_kills()) == (2000, (1500, 1200), 1)
+    assert (found.limit_bytes, found.usage(), found.events()["oom_kill"]) == (2000, (1500, 1200), 1)
 
 
 def test_cgroup_v1_without_a_limit(tmp_path):

@@ -81,6 +81,9 @@ class HostUsage(Readings):
     cgroup_used = Column()
     cgroup_held = Column()
     cgroup_oom_kills = Column()
+    cgroup_ooms = Column()
+    throttle_held = Column()  # what stands against memory.high
+    throttle_events = Column()
     # Only pasted text has these.
     total = Column()
     used = Column()

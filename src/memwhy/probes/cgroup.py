@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from memwhy.probes import proc
 
@@ -14,26 +14,39 @@ UNLIMITED_BYTES = 1 << 60
 class Cgroup:
     folder: str
     version: int
-    limit_bytes: int
+    limit_bytes: int | None  # where it kills; None if it only has a throttle
+    # The cgroup whose memory.high slows the job down first. Its `limit_bytes` is that figure.
+    throttle: "Cgroup | None" = None
+    # The job's own, if the limit is an ancestor's.
+    inner_folder: str | None = field(default=None, compare=False)
 
-    def _number(self, name: str) -> int:
-        return _read_number(os.path.join(self.folder, name)) or 0
+    def usage(self) -> tuple[int, int] | None:
+        """Bytes as the limit counts them, and the part that the kernel could not reclaim."""
+        stat = _fields(f"{self.folder}/memory.stat")
+        if self.version == 2:
+            used = _read_number(f"{self.folder}/memory.current")
+            spare = sum(
+                stat.get(n, 0) for n in ("active_file", "inactive_file", "slab_reclaimable")
+            )
+        else:
+            used = _read_number(f"{self.folder}/memory.usage_in_bytes")
+            spare = stat.get("total_active_file", 0) + stat.get("total_inactive_file", 0)
+            # v1 does not split up kernel memory. Where large, it is cached names and inodes.
+            spare += _read_number(f"{self.folder}/memory.kmem.usage_in_bytes") or 0
+        return None if used is None else (used, max(0, used - spare))
 
-    def _fields(self, name: str) -> dict[str, int]:
-        pairs = re.findall(rb"^(\w+) (\d+)$", proc.read(f"{self.folder}/{name}") or b"", re.M)
-        return {field.decode(): int(value) for field, value in pairs}
+    def events(self) -> dict[str, int]:
+        """Counts, such as `oom_kill`. v1 counts a kill only in its victim's own cgroup."""
+        if self.version == 2:
+            return _fields(f"{self.folder}/memory.events")
+        folders = {self.folder, self.inner_folder or self.folder}
+        kills = [_fields(f"{folder}/memory.oom_control").get("oom_kill") for folder in folders]
+        return {"oom_kill": sum(filter(None, kills))} if set(kills) != {None} else {}
 
-    def usage(self) -> tuple[int, int]:
-        """Bytes as the limit counts them, and the part that is not reclaimable page cache."""
-        stat = self._fields("memory.stat")
-        prefix = "total_" if self.version == 1 else ""
-        cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
-        used = self._number("memory.usage_in_bytes" if self.version == 1 else "memory.current")
-        return used, max(0, used - cache)
 
-    def oom_kills(self) -> int:
-        events = self._fields("memory.oom_control" if self.version == 1 else "memory.events")
-        return events.get("oom_kill", 0)
+def _fields(path: str) -> dict[str, int]:
+    pairs = re.findall(rb"^(\w+) (\d+)$", proc.read(path) or b"", re.MULTILINE)
+    return {name.decode(): int(value) for name, value in pairs}
 
 
 def _read_number(path: str) -> int | None:
@@ -41,8 +54,8 @@ def _read_number(path: str) -> int | None:
     return int(data) if data.isdigit() else None
 
 
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+def _unescape(text: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text)
 
 
 def _membership(folder: str) -> tuple[int, str] | None:
@@ -71,17 +84,28 @@ def _mounted(folder: str, version: int, path: str) -> tuple[str, str] | None:
     return None
 
 
+def _least(limits: list[tuple[int | None, str, int]]) -> Cgroup | None:
+    """Of equal limits, the outermost counts the most against it."""
+    real = [(size, len(folder), folder, v) for size, folder, v in limits if size is not None]
+    size_bytes, _, folder, version = min(real, default=(UNLIMITED_BYTES, 0, "", 0))
+    return Cgroup(folder, version, size_bytes) if size_bytes < UNLIMITED_BYTES else None
+
+
 def tightest(folder: str, top: str = "/") -> Cgroup | None:
     """The limit that binds may be an ancestor's."""
-    limited = []
-    while True:
-        for version, name in ((1, "memory.limit_in_bytes"), (2, "memory.max")):
-            limit = _read_number(f"{folder}/{name}")
-            if limit is not None and limit < UNLIMITED_BYTES:
-                limited.append(Cgroup(folder, version, limit))
-        if folder in (top, "/"):
-            return min(limited, key=lambda cgroup: cgroup.limit_bytes, default=None)
-        folder = os.path.dirname(folder)
+    folders = [folder]
+    while folders[-1] not in (top, "/", ""):
+        folders.append(os.path.dirname(folders[-1]))
+    limits = [(_read_number(f"{each}/memory.max"), each, 2) for each in folders]
+    limits += [(_read_number(f"{each}/memory.limit_in_bytes"), each, 1) for each in folders]
+    # In a container the ancestors are out of sight, but v1 tells their least limit.
+    inherited = _fields(f"{folders[-1]}/memory.stat").get("hierarchical_memory_limit")
+    hard = _least([*limits, (inherited, folders[-1], 1)])
+    throttle = _least([(_read_number(f"{each}/memory.high"), each, 2) for each in folders])
+    if hard is None:
+        return throttle and Cgroup(throttle.folder, 2, None, throttle)
+    is_first = throttle and (throttle.limit_bytes or 0) < (hard.limit_bytes or 0)
+    return replace(hard, throttle=throttle if is_first else None, inner_folder=folder)
 
 
 def find(process_folder: str = "/proc/self", own_folder: str = "/proc/self") -> Cgroup | None:

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import struct
 import time
 from collections.abc import Collection
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 PF_FORKNOEXEC, PF_KTHREAD = 0x40, 0x200000
 CPUCLOCK_SCHED = 2
+PT_INTERP = 3
 STATUS_BYTES = 16384
 READ_BYTES = 65536
 
@@ -19,6 +21,7 @@ _MEMORY = re.compile(
     rb"(?:\nHugetlbPages:\s*(\d+))?.*?\nThreads:\s*(\d+)",
     re.DOTALL,
 )
+_FIGURES = re.compile(rb"\n(Vm\w+|Threads):\s*(\d+)")
 
 
 class Stat(NamedTuple):
@@ -51,6 +54,8 @@ class Memory(NamedTuple):
     threads: int
     peak_rss: int
     peak_virtual: int
+    huge: int = 0  # hugetlb pages, which are in none of the above
+    is_split: bool = True  # if not, all that is resident stands under `anonymous`
 
     @property
     def rss(self) -> int:
@@ -70,6 +75,22 @@ def read(path: str) -> bytes | None:
             os.close(fd)
     except OSError:
         return None
+
+
+def read_smaps(folder: str) -> bytes | None:
+    """None if they are denied, and empty if the process has ended or called exec meanwhile.
+
+    The file then just stops, with no error. It was whole if it reached the stack, which is last
+    but for the kernel's own pages, or if it can still be begun again.
+    """
+    try:
+        with open(f"{folder}/smaps", "rb", buffering=0) as file:
+            data = b"".join(iter(lambda: file.read(READ_BYTES), b""))
+            return data if b" [stack]\n" in data or os.pread(file.fileno(), 1, 0) else b""
+    except PermissionError:
+        return None
+    except OSError:
+        return b""
 
 
 def read_link(path: str) -> str | None:
@@ -93,7 +114,7 @@ def read_stat(pid: int | str) -> Stat | None:
         faults=int(fields[7]) + int(fields[9]),
         threads=int(fields[17]),
         start_ticks=int(fields[19]),
-        image=hash((fields[23], fields[24], fields[25])),
+        image=hash(tuple(fields[23:26]) if fields[23] != b"0" else read_link(f"/proc/{pid}/exe")),
         exit_status=int(fields[49]),
         cpu_ticks=int(fields[11]) + int(fields[12]),
     )
@@ -120,7 +141,8 @@ def list_pids() -> dict[int, int]:
 
 def last_pid() -> bytes:
     """While this stays the same, no process has started."""
-    return (read("/proc/loadavg") or os.urandom(8)).rpartition(b" ")[2]
+    pid = (read("/proc/loadavg") or b"0").split()[-1]
+    return os.urandom(8) if pid == b"0" else pid  # gVisor always says 0
 
 
 def descendants(job: int, ignoring: Collection[int | None]) -> list[int]:
@@ -149,6 +171,18 @@ def _variables(data: bytes) -> dict[str, str]:
     return {name: value for name, equals, value in pairs if equals}
 
 
+def _unsplit_memory(status: bytes) -> Memory | None:
+    """gVisor, and Linux before 4.5, give only the sum of what is resident."""
+    found = {name.decode(): int(value) for name, value in _FIGURES.findall(status)}
+    if "VmRSS" not in found or not found.get("VmSize"):  # gVisor's zombies have zeros
+        return None
+    rss, virtual = found["VmRSS"], found["VmSize"]
+    kib = (rss, 0, 0, found.get("VmSwap", 0), virtual, found.get("VmHWM", rss))
+    anonymous, file, shared, swapped, virtual, peak = (each << 10 for each in kib)
+    threads = found.get("Threads", 1)
+    return Memory(anonymous, file, shared, swapped, virtual, threads, peak, virtual, is_split=False)
+
+
 class Handle:
     """One process. Its open `status` file is quick to poll, and cannot pass to a reused pid."""
 
@@ -173,6 +207,8 @@ class Handle:
         try:
             self._status = os.pread(self._fd, STATUS_BYTES, 0)
             match = _MEMORY.search(self._status)
+            if not match and (unsplit := _unsplit_memory(self._status)):
+                return unsplit
             if not match and b"\nThreads:\t1\n" not in self._status:
                 self._follow_living_thread()
                 match = _MEMORY.search(read(f"{self.folder}/status") or b"")
@@ -183,7 +219,7 @@ class Handle:
         top, virtual, peak, anonymous, file, shared, swapped, huge, threads = (
             int(kib or 0) << 10 for kib in match.groups()
         )
-        return Memory(anonymous + huge, file, shared, swapped, virtual, threads >> 10, peak, top)
+        return Memory(anonymous, file, shared, swapped, virtual, threads >> 10, peak, top, huge)
 
     def cpu_ms(self) -> int:
         """Used so far by all its threads, those that have ended too, but not by its children."""
@@ -215,9 +251,32 @@ class Handle:
         return None if data is None else dict(_variables(data))
 
     def lacks(self, path: str) -> bool:
-        """Whether a path is missing among the process's own mounts, as in a container."""
+        """Whether a path of ours is missing among the process's own mounts, as in a container."""
         root = f"{self.folder}/root/"
-        return not os.path.exists(root + path) and os.path.exists(root)
+        try:
+            os.stat(root + path)
+        except OSError as error:
+            # The process may have ended, or the path have been removed for everyone.
+            is_missing = isinstance(error, FileNotFoundError)
+            return is_missing and os.path.exists(root) and os.path.exists(path)
+        return False
+
+    def has_own_mounts(self) -> bool:
+        return self.link("ns/mnt") not in (None, read_link("/proc/self/ns/mnt"))
+
+    def is_static(self) -> bool:
+        """Whether its program is known to name no loader. One that is being loaded has none yet."""
+        try:
+            with open(f"{self.folder}/exe", "rb") as file:
+                head = file.read(64)
+                order, is_64 = "<>"[head[5] == 2], head[4] == 2
+                layout = "32xQ14xHH" if is_64 else "28xI10xHH"
+                offset, size, count = struct.unpack_from(order + layout, head)
+                table = os.pread(file.fileno(), size * count, offset)
+                kinds = [struct.unpack_from(order + "I", table, n * size)[0] for n in range(count)]
+        except (OSError, IndexError, OverflowError, struct.error):
+            return False
+        return PT_INTERP not in kinds
 
     def link(self, name: str) -> str | None:
         return read_link(f"{self.folder}/{name}")

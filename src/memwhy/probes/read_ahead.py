@@ -19,7 +19,7 @@ def read_smaps(pids: Sequence[int]) -> dict[int, bytes]:
     def work() -> None:
         nonlocal held_bytes
         while held_bytes < MOST_BYTES and (pid := next(waiting, None)):
-            texts[pid] = proc.read(f"/proc/{pid}/smaps") or b""
+            texts[pid] = proc.read_smaps(f"/proc/{pid}") or b""
             held_bytes += len(texts[pid])
 
     helpers = []

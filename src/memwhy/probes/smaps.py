@@ -17,6 +17,7 @@ MAIN_HEAP = "[heap]"
 THREAD_HEAPS = "[thread heaps]"
 STACKS = "[stacks]"
 ANONYMOUS = "[anonymous mappings]"
+HUGE_PAGES = "[huge pages]"
 
 _MAPPING = re.compile(
     rb"([0-9a-f]+)-([^ ]+) (....) ([^ ]+) ([^ ]+ \d+) *(.*)\n"
@@ -24,6 +25,11 @@ _MAPPING = re.compile(
     rb"Private_Clean: +([^ ]+) kB\nPrivate_Dirty: +([^ ]+) kB\n.*\nAnonymous: +([^ ]+) kB\n"
     rb"(?:KSM:.*\n)?(?:LazyFree: +([^ ]+) kB\n)?"
     rb"[^V]*(?:V[^V]*)*?VmFlags:(.*)\n"
+)
+# hugetlb pages are in neither Rss nor Pss. Here "shared" means only that two processes map them.
+_HUGE = re.compile(
+    rb"^([0-9a-f]+)-.*\n(?:[A-Z].*\n)*?Shared_Hugetlb: +(\d+) kB\nPrivate_Hugetlb: +(\d+) kB",
+    re.MULTILINE,
 )
 _EXECUTABLE, _SHARED = b"xs"
 _SHARED_MEMORY = (b"/dev/shm/", b"/memfd:", b"/SYSV", b"/dev/zero", b"[anon_shmem", b"/run/shm/")
@@ -36,6 +42,7 @@ class MappedFile:
     size_bytes: int = 0  # as far as it is mapped
     rss_bytes: int = 0
     pss_bytes: int = 0
+    huge_shared_bytes: int = 0  # not in its PSS, as the kernel does not say how many map them
     # One process may map the same pages several times, as ZGC does.
     rss_by_offset: dict[bytes, int] = field(default_factory=dict)
 
@@ -55,6 +62,10 @@ class Smaps:
     largest_anonymous: int = 0
     low_anonymous: int = 0
     lazy_free: int = 0  # given back with MADV_FREE, and not yet taken by the kernel
+    huge_private: int = 0  # hugetlb pages in private mappings
+    huge_inherited: int = 0  # those of them that a fork still shares, which no PSS has
+    has_shared_huge: bool = False  # a mapping of them, touched or not
+    table_bytes: int = 0
     count: int = 0
     anonymous_regions: Counter[str] = field(default_factory=Counter)
     # Start, end, anonymous bytes and whether it is executable, of each mapping of no file.
@@ -62,6 +73,10 @@ class Smaps:
     files: dict[bytes, MappedFile] = field(default_factory=dict)
     libraries: set[str] = field(default_factory=set)
     tables: set[str] = field(default_factory=set)
+
+    def mapped_bytes(self, is_shared_memory: bool) -> int:
+        files = self.files.values()
+        return sum(file.rss_bytes for file in files if file.is_shared_memory == is_shared_memory)
 
 
 def _anonymous_region(start: int, end: int, path: bytes, flags: bytes, guard_end: int) -> str:
@@ -75,11 +90,23 @@ def _anonymous_region(start: int, end: int, path: bytes, flags: bytes, guard_end
     return proc.text(path) or ANONYMOUS
 
 
+def _add_private_huge(smaps: Smaps, shared: int, private: int) -> None:
+    smaps.huge_private += shared + private
+    smaps.huge_inherited += shared
+    smaps.anonymous_shared += shared
+    smaps.anonymous_private += private
+    smaps.anonymous_pss += private
+    smaps.pss += private
+    smaps.anonymous_regions[HUGE_PAGES] += shared + private
+
+
 def parse(data: bytes, tables_folder: bytes | None = None) -> Smaps:
     smaps = Smaps()
     guard_end = 0
     mappings = _MAPPING.findall(data)
     smaps.count = len(mappings)
+    has_huge = any(b" ht" in flags for flags in {mapping[-1] for mapping in mappings})
+    huge = {first: sizes for first, *sizes in _HUGE.findall(data)} if has_huge else {}
     for first, last, access, offset, inode, path, *sizes, flags in mappings:
         start, end = int(first, 16), int(last, 16)
         is_file = inode != b"00:00 0"
@@ -88,12 +115,20 @@ def parse(data: bytes, tables_folder: bytes | None = None) -> Smaps:
                 guard_end = end
         elif tables_folder and path.startswith(tables_folder):
             smaps.tables.add(proc.text(path[len(tables_folder) + 1 :]))
+            smaps.table_bytes += int(sizes[0]) << 10
             continue
         elif access[2] == _EXECUTABLE:
             smaps.libraries.add(proc.text(path))
-        if sizes[0] == b"0" and access[3] != _SHARED:
+        is_huge = has_huge and b" ht" in flags
+        if sizes[0] == b"0" and access[3] != _SHARED and not is_huge:
             continue
         rss, pss, anonymous = int(sizes[0]) << 10, int(sizes[1]) << 10, int(sizes[4]) << 10
+        if is_huge:
+            huge_shared, pss = (int(kib) << 10 for kib in huge.get(first, (0, 0)))
+            if access[3] != _SHARED:
+                _add_private_huge(smaps, huge_shared, pss)
+                continue
+            rss, smaps.has_shared_huge = huge_shared + pss, True
         smaps.pss += pss
         anonymous_pss = pss * anonymous // rss if anonymous else 0
         if anonymous:
@@ -115,12 +150,13 @@ def parse(data: bytes, tables_folder: bytes | None = None) -> Smaps:
         if is_file:
             id_ = b"sysv " + inode.split()[1] if path.startswith(b"/SYSV") else inode
             file = smaps.files.get(id_) or smaps.files.setdefault(
-                id_, MappedFile(proc.text(path), path.startswith(_SHARED_MEMORY))
+                id_, MappedFile(proc.text(path), is_huge or path.startswith(_SHARED_MEMORY))
             )
             if (reach := int(offset, 16) + end - start) > file.size_bytes:
                 file.size_bytes = reach
             if (own := rss - anonymous) > file.rss_by_offset.get(offset, 0):
                 file.rss_by_offset[offset] = own
             file.rss_bytes += own
+            file.huge_shared_bytes += (rss - pss) * is_huge
             file.pss_bytes += pss - anonymous_pss
     return smaps

@@ -53,7 +53,11 @@ class Presence:
 
     def is_at_work(self, start: records.Start, last_ms: int) -> bool:
         """One that lives but no longer writes, as on a full disk, is not."""
-        if start.boot_id != boot_id() or start.monotonic_s is None:
+        # gVisor has no boot id.
+        is_here = start.boot_id == boot_id() and (
+            start.boot_id or start.host == os.uname().nodename
+        )
+        if not is_here or start.monotonic_s is None:
             return abs(self._wall_s - start.wall_s - last_ms / 1000) < FAR_SILENCE_S
         silence_s = self._monotonic_s - start.monotonic_s - last_ms / 1000
         return self._is_held is not False and silence_s < 2 * LONGEST_PAUSE_S

@@ -275,7 +275,7 @@ class RecorderFiles:
             end_s=end_s,
             processes=processes,
             job=job,
-            usage=self._readings(HostUsage, JOB, "host"),
+            usage=rows.without_unknown(self._readings(HostUsage, JOB, "host")),
             limits=tuple(
                 model.Limit(limit.source, limit.value, limit.unit, ids.get(limit.key or JOB))
                 for limit in self._limits.values()

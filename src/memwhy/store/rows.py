@@ -1,6 +1,8 @@
 """Joins the log's coarse spans and the tails' readings into one series for each subject."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -54,6 +56,16 @@ def to_readings(kind: type[G], rows: Sequence[Row], names: Sequence[str], offset
     low = np.array([row.low for row in rows], float)
     high = np.array([row.high or row.low for row in rows], float)
     return kind(tuple(names), *_times(rows, offset_s), low, high)
+
+
+def without_unknown(readings: G) -> G:
+    """Leaves out the columns that the kernel never gave, which are written as -1."""
+    if not len(readings):
+        return readings
+    is_known = readings.high.max(axis=0) >= 0
+    names = tuple(itertools.compress(readings.names, is_known))
+    low, high = readings.low[:, is_known], readings.high[:, is_known]
+    return replace(readings, names=names, low=low, high=high)
 
 
 def _is_whole(row: ShareRow) -> bool:

@@ -25,8 +25,13 @@ _OF_PROCESSES = {
         "Link it dynamically to get lines; for Go, use its own heap profile.",
     ),
     "untraced:environment": (
-        f"{_UNTRACED}, as LD_PRELOAD was removed, or the tracer's file is hidden from them",
-        "Have the parent pass on LD_PRELOAD and MEMWHY_TABLES, or run memwhy in the container.",
+        f"{_UNTRACED}, as LD_PRELOAD was removed from their environment, or MEMWHY_TABLES was",
+        "Have the parent pass on both variables.",
+    ),
+    "untraced:contained": (
+        f"{_UNTRACED}, as LD_PRELOAD was removed, or MEMWHY_TABLES was, on the way into their "
+        "container",
+        "Pass both variables into the container, or run memwhy inside it.",
     ),
     "untraced:refused": (
         f"{_UNTRACED}, as the loader did not take the tracer",
@@ -47,6 +52,11 @@ _OF_PROCESSES = {
     "untraced:unseen": (
         "Ended before it could be examined, and did not report to the tracer",
         "It is probably statically linked; a longer run would show.",
+    ),
+    "coarse-kernel": (
+        "Peaks between two readings were missed, and pages shared after a fork may count in each "
+        "process, as this kernel gives only totals, like gVisor",
+        "Growth is still measured. For exact peaks, record once on an ordinary Linux kernel.",
     ),
     "denied": (
         "Only totals could be read, as the kernel guards the process's details",

@@ -30,6 +30,7 @@ class _Mapped:
     most_rss_bytes: int = 0
     pss_bytes: int = 0
     fresh_pss_bytes: int = 0  # from the processes that were read in this round
+    huge_shared_bytes: int = 0
     earlier_bytes: int = 0
     keys: set[int] = field(default_factory=set)
 
@@ -38,7 +39,8 @@ class _Mapped:
         """An old PSS is too large once others have come to share the pages, so it cannot raise
         the figure. The rest are lower bounds: PSS leaves out processes outside the job."""
         kept_bytes = min(self.pss_bytes, self.earlier_bytes)
-        return min(self.size_bytes, max(self.most_rss_bytes, self.fresh_pss_bytes, kept_bytes))
+        fresh_bytes = self.fresh_pss_bytes + self.huge_shared_bytes
+        return min(self.size_bytes, max(self.most_rss_bytes, fresh_bytes, kept_bytes))
 
 
 def _families(members: Collection[Member]) -> Iterable[list[Member]]:
@@ -116,6 +118,7 @@ class Footprint:
         for member in family:
             if smaps := member.smaps:
                 by_pss = smaps.anonymous_private + smaps.anonymous_shared - smaps.anonymous_pss
+                by_pss -= smaps.huge_inherited * (member is family[0])
                 by_age = smaps.anonymous_shared * (member is not family[0])
                 self._counted_elsewhere[member] = by_age if is_outdated else by_pss
 
@@ -135,6 +138,7 @@ class Footprint:
                 mapped.most_rss_bytes = max(mapped.most_rss_bytes, file.distinct_bytes)
                 mapped.pss_bytes += file.pss_bytes
                 mapped.fresh_pss_bytes += file.pss_bytes * is_fresh
+                mapped.huge_shared_bytes = max(mapped.huge_shared_bytes, file.huge_shared_bytes)
                 mapped.keys.add(member.key)
         self._last_round = readings
         self.measure_segments()
@@ -145,6 +149,7 @@ class Footprint:
             if memory := member.memory:
                 anonymous += max(0, memory.anonymous - self._counted_elsewhere.get(member, 0))
                 mapped_now += memory.file + memory.shared
+        anonymous += sum(member.gpu_host_bytes for member in members)
         return anonymous + min(self._mapped_bytes, mapped_now) + self.segment_bytes
 
     def changed_segments(self) -> list[records.Segment]:

@@ -11,10 +11,11 @@ from memwhy.units import MIB, format_size
 NEAR_SHARE = 0.9
 # Unless the job holds this much of a host or cgroup that is nearly full, that is others' doing.
 OWN_SHARE = 0.25
+UNKNOWN = -1
 
 
 class Usage(NamedTuple):
-    """Bytes, but for the counts of kills. A cgroup's figures are -1 where none limits the job."""
+    """Bytes, but for the counts of events. What the kernel does not say is UNKNOWN."""
 
     available: int
     free: int
@@ -25,6 +26,9 @@ class Usage(NamedTuple):
     cgroup_used: int
     cgroup_held: int  # what the kernel could not reclaim
     cgroup_oom_kills: int
+    cgroup_ooms: int  # times that it was full, with nothing left to reclaim
+    throttle_held: int  # of the cgroup with the memory.high
+    throttle_events: int
 
 
 def _dev_shm() -> tuple[int, int]:
@@ -38,9 +42,10 @@ def _dev_shm() -> tuple[int, int]:
 class Host:
     def __init__(self, limited_by: cgroup.Cgroup | None) -> None:
         self._cgroup = limited_by
+        self._throttle = limited_by and limited_by.throttle
         self.free_bytes = 0
         self._whole_bytes = proc.read_meminfo().get("MemTotal", 0)
-        if limited_by:
+        if limited_by and limited_by.limit_bytes:
             self._whole_bytes = min(self._whole_bytes, limited_by.limit_bytes)
         per_node = os.environ.get("SLURM_MEM_PER_NODE", "")
         self._scheduler_bytes = int(per_node) * MIB if per_node.isdecimal() else None
@@ -49,6 +54,7 @@ class Host:
         values = {
             "host": proc.read_meminfo().get("MemTotal"),
             "cgroup": self._cgroup.limit_bytes if self._cgroup else None,
+            "cgroup-high": self._throttle.limit_bytes if self._throttle else None,
             "user": given_bytes,
             "shm": _dev_shm()[0],
         }
@@ -70,22 +76,30 @@ class Host:
                 )
         return None
 
+    def _cgroup_usage(self, group: cgroup.Cgroup | None) -> tuple[int, int, dict[str, int]]:
+        usage = group and group.usage()
+        if group and usage and group.limit_bytes:
+            self.free_bytes = max(0, min(self.free_bytes, group.limit_bytes - usage[1]))
+        return *(usage or (UNKNOWN, UNKNOWN)), group.events() if group else {}
+
     def usage(self) -> Usage:
         meminfo = proc.read_meminfo()
-        self.free_bytes = available = meminfo.get("MemAvailable", 0)
+        self.free_bytes = meminfo.get("MemAvailable", meminfo.get("MemFree", 0))
         kills = re.search(rb"\noom_kill (\d+)", proc.read("/proc/vmstat") or b"")
-        used = held = cgroup_kills = -1
-        if self._cgroup:
-            (used, held), cgroup_kills = self._cgroup.usage(), self._cgroup.oom_kills()
-            self.free_bytes = max(0, min(available, self._cgroup.limit_bytes - held))
+        used, held, events = self._cgroup_usage(self._cgroup)
+        _, throttle_held, throttle_events = self._cgroup_usage(self._throttle)
+        cached = [meminfo[name] for name in ("Active(file)", "Inactive(file)") if name in meminfo]
         return Usage(
-            available=available,
-            free=meminfo.get("MemFree", 0),
-            shared=meminfo.get("Shmem", 0),
-            cached=meminfo.get("Active(file)", 0) + meminfo.get("Inactive(file)", 0),
+            available=meminfo.get("MemAvailable", UNKNOWN),
+            free=meminfo.get("MemFree", UNKNOWN),
+            shared=meminfo.get("Shmem", UNKNOWN),
+            cached=sum(cached) if cached else UNKNOWN,
             dev_shm=_dev_shm()[1],
-            oom_kills=int(kills[1]) if kills else 0,
+            oom_kills=int(kills[1]) if kills else UNKNOWN,
             cgroup_used=used,
             cgroup_held=held,
-            cgroup_oom_kills=cgroup_kills,
+            cgroup_oom_kills=events.get("oom_kill", UNKNOWN),
+            cgroup_ooms=events.get("oom", UNKNOWN),
+            throttle_held=throttle_held,
+            throttle_events=throttle_events.get("high", UNKNOWN),
         )

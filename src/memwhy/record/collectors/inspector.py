@@ -29,6 +29,10 @@ BLOCKED_SHARE, QUIET_REST_FACTOR = 0.01, 5
 NOTABLE_BYTES, NOTABLE_SHARE = 256 << 10, 0.01
 SPARSE_INTERVAL_BYTES = 512 << 10  # the tracer goes beyond this only when its table is full
 _MUSL = re.compile(r"/ld-musl-[^/]*$|musl/(lib/)?libc\.so$")
+_LOADER = re.compile(r"/ld(64)?[-.][^/]*$")
+_LIBC = re.compile(r"/libc[-.][^/]*$|/libmemwhy|/ld-musl-")
+# These are worked out afresh from each smaps.
+_CAUSES = {f"untraced:{c}" for c in ("static", "environment", "contained", "refused", "hidden")}
 CUDA_DRIVER = re.compile(r"/libcuda\.so")
 
 
@@ -90,11 +94,22 @@ def _lacks_tables_variable(member: Member) -> bool:
     return not member.image and "LD_PRELOAD" in names and "MEMWHY_TABLES" not in names
 
 
+def _is_loading(member: Member, libraries: set[str]) -> bool:
+    """The loader maps preloaded libraries first, so once libc is there, the tracer would be."""
+    if any(map(_LIBC.search, libraries)):
+        return False
+    return any(map(_LOADER.search, libraries)) or not member.handle.is_static()
+
+
+def _without_variables(member: Member) -> str:
+    return "untraced:contained" if member.handle.has_own_mounts() else "untraced:environment"
+
+
 def _why_untraced(member: Member, libraries: set[str]) -> str:
-    if not any(re.search(r"/ld[-.][^/]*$", path) for path in libraries):
+    if not any(map(_LOADER.search, libraries)):
         return "untraced:static"
     if "libmemwhy" not in member.environment.get("LD_PRELOAD", ""):
-        return "untraced:environment"
+        return _without_variables(member)
     return "untraced:refused"
 
 
@@ -194,23 +209,26 @@ class Inspector:
             for resident, size, kind, name in sorted(regions, reverse=True)[:count]
         }
 
+    def _note_tracing(self, member: Member, found: smaps.Smaps) -> None:
+        """Only while smaps are fresh: what is asked of a process that has ended proves nothing."""
+        if not self._tables or _is_loading(member, found.libraries):
+            return
+        info = member.info
+        info.gaps = [gap for gap in info.gaps if gap not in _CAUSES]
+        if any(map(_MUSL.search, found.libraries)):
+            member.add_gap("untraced:musl")
+        elif not any("/libmemwhy" in path for path in found.libraries):
+            member.add_gap(_why_untraced(member, found.libraries))
+        elif _lacks_tables_variable(member):
+            member.add_gap(_without_variables(member))
+        elif member.environment.get("MEMWHY_TABLES", self._tables) != self._tables:
+            member.add_gap("untraced:nested")
+        elif not member.image and member.handle.lacks(self._tables):
+            member.add_gap("untraced:hidden")
+        info.traced = not any(gap.startswith("untraced:") for gap in info.gaps)
+
     def _note_libraries(self, member: Member, found: smaps.Smaps) -> None:
         info = member.info
-        is_loaded = any("/libmemwhy" in path for path in found.libraries)
-        if self._tables:
-            causes = ("untraced:static", "untraced:environment", "untraced:refused")
-            info.gaps = [gap for gap in info.gaps if gap not in causes]
-            if any(map(_MUSL.search, found.libraries)):
-                member.add_gap("untraced:musl")
-            elif not is_loaded:
-                member.add_gap(_why_untraced(member, found.libraries))
-            elif _lacks_tables_variable(member):
-                member.add_gap("untraced:environment")
-            elif member.environment.get("MEMWHY_TABLES", self._tables) != self._tables:
-                member.add_gap("untraced:nested")
-            elif not member.image and member.handle.lacks(self._tables):
-                member.add_gap("untraced:hidden")
-            info.traced = not any(gap.startswith("untraced:") for gap in info.gaps)
         paths = frozenset(path for path in found.libraries if "/libmemwhy" not in path)
         if member.is_kept:
             if paths not in self._library_sets:
@@ -257,17 +275,18 @@ class Inspector:
         is_fresh = self._has_changed(member, now_s)
         if is_fresh:
             before_s = time.process_time()
-            data = read_ahead or proc.read(f"{member.handle.folder}/smaps") or b""
+            data = read_ahead or proc.read_smaps(member.handle.folder)
             member.smaps_cost_s = time.process_time() - before_s
-            found = smaps.parse(data, os.fsencode(self._tables or "") or None)
+            found = smaps.parse(data or b"", os.fsencode(self._tables or "") or None)
             if not found.count:
-                if member.handle.memory():
+                if data is None and member.handle.memory():
                     member.add_gap("denied")
                 return False
             rss_bytes = member.memory.rss if member.memory else 0
             member.smaps, member.swept = found, (now_s, member.stat.faults, rss_bytes)
             if member.image and os.path.basename(member.image.table.path) not in found.tables:
                 member.drop_image()  # it has called exec
+            self._note_tracing(member, found)
             self._note_libraries(member, found)
             self._reading(member, "detail", _detail(found))
             self._shares(member, "regions", self._regions(found))

@@ -45,6 +45,18 @@ class Marks:
         self.steps += 1
         return name
 
+    def move_to(self, path: str) -> None:
+        """A copy of the file is now there."""
+        self._path = path
+
+    def empty_if_over(self, most_bytes: int) -> None:
+        """A service may append a line at each request, for months."""
+        if self._offset > most_bytes:
+            with suppress(OSError):
+                if os.path.getsize(self._path) == self._offset:  # all have been counted
+                    os.truncate(self._path, 0)
+                    self._offset = 0
+
     def read_new(self, most_names: int) -> list[str]:
         try:
             if os.stat(self._path).st_size == self._offset:

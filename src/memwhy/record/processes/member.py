@@ -42,6 +42,7 @@ class Member:
     was_found_running: bool = False
     has_window: bool = False
     opened_gpus: set[int] = field(default_factory=set)
+    gpu_host_bytes: int = 0  # that a GPU's driver holds for it, outside its RSS
     has_had_children: bool = False
     has_new_kin: bool = False  # a fork since its last smaps has changed its share of their pages
     address_limit_bytes: int | None = None
@@ -130,12 +131,37 @@ class Member:
             )
         return has_execed
 
+    def _split(self, raw: proc.Memory) -> proc.Memory:
+        """The last smaps say how much of the sum is not anonymous."""
+        self.add_gap("coarse-kernel")
+        if not self.smaps:
+            return raw
+        rss = max(0, raw.rss - self.smaps.table_bytes)
+        file = min(rss, self.smaps.mapped_bytes(is_shared_memory=False))
+        shared = min(rss - file, self.smaps.mapped_bytes(is_shared_memory=True))
+        peak_rss = max(0, raw.peak_rss - self.smaps.table_bytes)
+        return raw._replace(
+            anonymous=rss - file - shared, file=file, shared=shared, peak_rss=peak_rss
+        )
+
+    def _with_huge_pages(self, memory: proc.Memory) -> proc.Memory:
+        """`status` does not say whose they are. Until smaps do, they pass for shared, as private
+        ones would be counted in every process."""
+        private = min(memory.huge, self.smaps.huge_private) if self.smaps else 0
+        if private and self.smaps and not self.smaps.has_shared_huge:
+            private = memory.huge
+        return memory._replace(
+            anonymous=memory.anonymous + private, shared=memory.shared + memory.huge - private
+        )
+
     def read_memory(self, tables_are_shared: bool) -> proc.Memory | None:
         """The process's memory without the tracer's own."""
         raw = memory = self.handle.memory()
         if raw is None or memory is None:
             return None
-        if self.image:
+        if not raw.is_split:
+            memory = self._split(raw)
+        elif self.image:
             kind = "shared" if tables_are_shared else "file"
             header = self.image.header
             if (
@@ -151,6 +177,8 @@ class Member:
                     peak_rss=max(0, raw.peak_rss - promoted - header.own_bytes),
                     **{kind: max(0, getattr(raw, kind) - header.own_bytes)},
                 )
+        if raw.huge:
+            memory = self._with_huge_pages(memory)
         self.raw_memory, self.memory = raw, memory
         self.peak_seen_bytes = max(self.peak_seen_bytes, memory.rss)
         self.peak_rss_bytes = max(self.peak_rss_bytes, memory.peak_rss, memory.rss)

@@ -6,7 +6,6 @@ import random
 import resource
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 import msgspec
 
@@ -201,19 +200,11 @@ class Recorder:
             self._due_s[chore] = now_s + interval_s
         return is_due
 
-    def _empty_marks(self) -> None:
-        """A service may append a line at each request, for months. All have just been counted."""
-        if self._marks._offset > self._writer.room.marks_bytes:
-            with suppress(OSError):
-                if os.path.getsize(self._marks._path) == self._marks._offset:
-                    os.truncate(self._marks._path, 0)
-                    self._marks._offset = 0
-
     def _read_job(self) -> None:
         now_ms = self._now_ms()
         for name in self._marks.read_new(max(0, MAX_NAMED_MARKS - self._marks.steps)):
             self._writer.fact(records.Mark(time_ms=now_ms, name=name))
-        self._empty_marks()
+        self._marks.empty_if_over(self._writer.room.marks_bytes)
         members, footprint = self._tree.members.values(), self._footprint
         self._total_bytes = footprint.total_bytes(members)
         values = [self._total_bytes, len(members), footprint.segment_bytes]
@@ -236,7 +227,7 @@ class Recorder:
         if held is not None:
             os.close(held)
         self._given.folder = self._context.folder = self._resolver._folder = folder
-        self._marks._path = os.path.join(folder, layout.MARKS)
+        self._marks.move_to(os.path.join(folder, layout.MARKS))
         self._writer.move_to(folder)
 
     def note_stopped(self, monotonic_s: float) -> None:
