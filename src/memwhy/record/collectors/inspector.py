@@ -20,9 +20,6 @@ from memwhy.store import records
 from memwhy.store.writer import Shares, Writer
 
 LISTED_REGIONS = 12
-# A peak is worth a record of its own when it stands this far above every reading.
-HIDDEN_PEAK_FACTOR = 1.1
-HIDDEN_PEAK_BYTES = 4 << 20
 IDLE_SMAPS_S = 120
 # Reading smaps blocks a process's mmap calls, for at most this share of its time.
 BLOCKED_SHARE, QUIET_REST_FACTOR = 0.01, 5
@@ -145,6 +142,8 @@ class Inspector:
             ("python-unsupported", header.python_state == table.PYTHON_UNSUPPORTED),
             ("foreign-malloc", header.foreign_malloc),
             ("samples-lost", header.lost_samples),
+            ("sandboxed", header.is_filtered),
+            ("stacks-lost", header.lost_stacks),
             ("sparse", header.interval_bytes > SPARSE_INTERVAL_BYTES),
         ):
             if is_open:
@@ -153,14 +152,6 @@ class Inspector:
     def note_no_table(self, member: Member, cause: int) -> None:
         member.add_gap(f"untraced:{errno.errorcode.get(cause, 'table')}")
         member.info.traced = False
-
-    def note_peak(self, member: Member) -> None:
-        sites = member.image.at_peak() if member.image else {}
-        peak = records.Peak(
-            key=member.key, time_ms=self._now_ms(), rss_bytes=member.peak_rss_bytes, sites=sites
-        )
-        member.write(partial(self._writer.fact, peak, sites))
-        member.peak_seen_bytes = member.peak_rss_bytes
 
     def note_window(self, member: Member, event: Event) -> None:
         member.has_window = True
@@ -182,9 +173,6 @@ class Inspector:
             self._shares(member, "sites", snapshot.sites)
             if snapshot.makers:
                 self._shares(member, "makers", snapshot.makers)
-        seen = member.peak_seen_bytes
-        if member.peak_rss_bytes > max(seen * HIDDEN_PEAK_FACTOR, seen + HIDDEN_PEAK_BYTES):
-            self.note_peak(member)
 
     def _regions(self, found: smaps.Smaps) -> Shares:
         regions = [

@@ -2,6 +2,8 @@
 
 from memwhy.record.collectors.collector import Collector
 from memwhy.record.collectors.gpus import Gpus
+from memwhy.record.collectors.peaks import Peaks
 from memwhy.record.collectors.runtimes import Runtimes
+from memwhy.record.collectors.sandboxes import Sandboxes
 
-COLLECTORS: tuple[type[Collector], ...] = (Runtimes, Gpus)
+COLLECTORS: tuple[type[Collector], ...] = (Runtimes, Peaks, Sandboxes, Gpus)

@@ -48,6 +48,7 @@ class Follower:
         self._ended_pids: dict[int, None] = {}
         self._unseen_refusals: dict[int, Event] = {}
         self._unseen_root_bytes: dict[int, int] = {}
+        self._sandboxed_roots: set[int] = set()
         self._inner_pids: dict[int, Member] = {}
         self._table_names: set[str] = set()
         self._orphan_tables: set[str] = set()
@@ -172,6 +173,8 @@ class Follower:
             end_ms = self._to_ms(time_s)
             info = self.tree.describe(pid, 0, 0 if self.tree.is_root(pid) else end_ms)
             info.traced = bool(refused) or pid in self._ended_pids
+            if pid in self._sandboxed_roots:
+                info.traced, info.gaps = True, ["sandboxed"]
             self._remember_end(pid)
             peak_bytes = family_peak_bytes or self._unseen_root_bytes.pop(pid, 0)
             ended = records.Ended(
@@ -190,6 +193,8 @@ class Follower:
         elif member is None or self._to_ms(event.time_s) < member.info.start_ms:
             if event.kind == Kind.REFUSED and len(self._unseen_refusals) < REMEMBERED_ENDS:
                 self._unseen_refusals[event.pid] = event
+            elif event.kind == Kind.SANDBOXED and self.tree.is_root(event.pid):
+                self._sandboxed_roots.add(event.pid)
             elif event.kind == Kind.EXIT:
                 self._remember_end(event.pid)
                 if self.tree.is_root(event.pid):
@@ -203,6 +208,8 @@ class Follower:
             own_bytes = member.image.header.own_bytes if member.image and member.image.header else 0
             member.peak_rss_bytes = max(member.peak_rss_bytes, event.extra - own_bytes)
             member.info.traced = not any(gap.startswith("untraced:") for gap in member.info.gaps)
+        elif event.kind == Kind.SANDBOXED:
+            member.add_gap("sandboxed")
         elif event.kind == Kind.NO_TABLE:
             self._inspector.note_no_table(member, event.value)
         elif event.kind == Kind.REFUSED:

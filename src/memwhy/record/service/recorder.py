@@ -326,7 +326,6 @@ class Recorder:
         for member in self._tree.members.values():
             with self.failures.counted("ends"):
                 self._retention.keep(member)
-                self._inspector.note_peak(member)
                 self._retention.update(member)
             if self._given.mode == "run":
                 finish.left_running.append(member.key)

@@ -125,7 +125,6 @@ class Retention:
         if member.is_kept:
             self._largest_bytes = max(self._largest_bytes, member.peak_rss_bytes)
             self.update(member)
-            self._inspector.note_peak(member)
             if member.refusal and _was_refused(member):
                 self._writer.fact(member.refusal, filter(None, [member.refusal.site]))
             survivors = member.image.survivors() if member.image else None
