@@ -4,7 +4,7 @@ Usage: long_recording.py DIR HOSTS RANKS_PER_HOST DAYS
 
 Every rank has 60 sites whose sizes change at every reading, and one rank in eight leaks. The log's
 size depends on its spans, not on how many readings each holds, so there are three to a span until
-the last two minutes, which are read at the recorder's own pace.
+the last hour, which is read at the recorder's own pace. With several hosts that is two minutes.
 """
 
 import random
@@ -12,10 +12,11 @@ import sys
 from collections.abc import Iterator
 
 from memwhy.record.service.recorder import GAUGES
-from memwhy.store import layout, records, writer
+from memwhy.store import layout, records, room, spans, writer
 from memwhy.units import DAY_S, MIB
 
 SITES, REGIONS, STACK_DEPTH, FRAMES = 60, 10, 40, 600
+LOOK_MS = 500
 
 
 def define(site: int) -> records.Site:
@@ -25,16 +26,15 @@ def define(site: int) -> records.Site:
     return records.Site(id=site, kind="block", python=frames, block_bytes=4096)
 
 
-def clock(end_ms: int) -> Iterator[int]:
+def clock(end_ms: int, detail_ms: int) -> Iterator[int]:
     now_ms = 0
-    while now_ms < end_ms:
+    while now_ms < end_ms - detail_ms:
         yield now_ms
-        is_tail = now_ms >= end_ms - 2 * writer.TAIL_MS
-        step_ms = 500 if is_tail else max(500, now_ms // (3 * writer.SPANS_PER_AGE))
-        now_ms = now_ms + step_ms if is_tail else min(now_ms + step_ms, end_ms - 2 * writer.TAIL_MS)
+        now_ms += max(LOOK_MS, spans.longest_ms(now_ms, end_ms, end_ms - now_ms) // 3)
+    yield from range(max(0, end_ms - detail_ms), end_ms, LOOK_MS)
 
 
-def write_host(recording: str, host: int, ranks: int, end_ms: int) -> None:
+def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: int) -> None:
     chance = random.Random(host)
     start = records.Start(host=f"node{host}", boot_id=str(host), wall_s=0, command=["job"])
     out = writer.Writer(layout.create_recorder_folder(recording, "long"), start, define)
@@ -61,27 +61,30 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int) -> None:
         return size_bytes + chance.randrange(256) * 4096
 
     levels = [10 * MIB + chance.randrange(MIB) for _ in range(100_000)]
-    for tick, now_ms in enumerate(clock(end_ms)):
-        is_tail = now_ms >= end_ms - 2 * writer.TAIL_MS
+    for tick, now_ms in enumerate(clock(end_ms, detail_ms)):
+        is_tail = now_ms >= end_ms - detail_ms
         for key in range(1, ranks + 1):
             leaked = now_ms * 20 * (key % 8 == 0)
-            values = [noisy(600 * MIB + leaked), noisy(50 * MIB), 0, 0, noisy(1 << 32), 4]
+            values = [noisy(600 * MIB + leaked), noisy(50 * MIB), 0, 0, noisy(1 << 32), 4, now_ms]
             out.reading(key, "memory", now_ms, values)
             sizes = chance.choices(levels, k=SITES + REGIONS)
             if not is_tail or tick % 3 == 0:
                 sites = {site + 1: (size, size) for site, size in enumerate(sizes[:SITES])}
                 out.shares(key, "sites", now_ms, sites | {1: (leaked + MIB, leaked + MIB)})
-                out.reading(key, "heap", now_ms, [*sizes[:4], 512 << 10, -1])
+                out.reading(key, "heap", now_ms, sizes[: len(GAUGES["heap"])])
             if not is_tail or tick % 6 == 0:
                 regions = {SITES + 1 + n: (size, size) for n, size in enumerate(sizes[SITES:])}
                 out.shares(key, "regions", now_ms, regions)
                 out.reading(key, "detail", now_ms, sizes[: len(GAUGES["detail"])])
         out.reading(0, "job", now_ms, [ranks * (650 * MIB + now_ms * 20 // 8), ranks, 0, 0, 0, 0])
         out.flush(now_ms)
+        for _ in range(1 if is_tail else 100):  # in life, many looks lie between two of these
+            out.make_room(now_ms)
     out.close(records.Finish(time_ms=end_ms, status=0))
 
 
 if __name__ == "__main__":
     hosts, ranks, days = map(int, sys.argv[2:])
+    detail_ms = room.DETAIL_MS if hosts == 1 else 2 * writer.TAIL_MS
     for number in range(hosts):
-        write_host(sys.argv[1], number, ranks, days * DAY_S * 1000)
+        write_host(sys.argv[1], number, ranks, days * DAY_S * 1000, detail_ms)

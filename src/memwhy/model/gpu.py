@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 from memwhy.model.series import Series
 
+UNSEEN = "someone that memwhy cannot see"
+
 
 @dataclass(frozen=True)
 class Outsider:
     """A process that is not the job's, at its largest, and when it was first seen."""
 
-    pid: int
+    pid: int | None  # None for what the processes that the driver lists do not explain
     name: str
     size_bytes: int
     since_s: float
@@ -32,6 +34,7 @@ class Gpu:
     outsiders: tuple[Outsider, ...] = ()
     is_list_unclear: bool = False  # it was refused, or had pids that match no process here
     shows_opening: bool = False  # whether a process that used it would be in `opened`
+    hides_neighbours: bool = False  # the job is in a container, and others may be on the GPU
 
     @property
     def limit_id(self) -> str:

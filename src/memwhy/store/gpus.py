@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from memwhy.model.gauges import GpuUsage
-from memwhy.model.gpu import Gpu, Outsider
+from memwhy.model.gpu import UNSEEN, Gpu, Outsider
 from memwhy.model.series import Series
 from memwhy.store import records
 from memwhy.store.records import JOB
@@ -58,11 +58,17 @@ class GpuRecords:
                 },
                 opened=opened,
                 outsiders=tuple(
-                    Outsider(pid, each[-1].name, each[-1].size_bytes, seconds(each[0].time_ms))
+                    Outsider(
+                        pid or None,
+                        each[-1].name or UNSEEN,
+                        each[-1].size_bytes,
+                        seconds(each[0].time_ms),
+                    )
                     for pid, each in self._outsiders[known.id].items()
                 ),
                 is_list_unclear=bool(unknown.peak or (unknown.low < 0).mean() > 0.5)
                 if len(unknown)
                 else False,
                 shows_opening=known.shows_opening,
+                hides_neighbours=known.hides_neighbours,
             )

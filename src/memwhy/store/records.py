@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 JOB = 0  # the subject of readings that concern the whole job on this host
+UNSEEN_PID = 0  # stands for all on a GPU that its driver does not list
 ON_GPU = "on-gpu-"
 
 
@@ -222,6 +223,7 @@ class Gpu(Record, tag="gpu"):
     label: str
     total_bytes: int | None = None
     shows_opening: bool = False
+    hides_neighbours: bool = False
 
     @property
     def gauge(self) -> str:

@@ -10,9 +10,11 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 static const unsigned long long TOTAL = 32ULL << 30, RESERVED = 256 << 20;
+static const unsigned NO_MIG = 0xFFFFFFFF;
 enum { OTHER_NAMESPACE = 5000000, MOST = 64 };
 
 static int has(const char *name) {
@@ -23,16 +25,25 @@ static int has(const char *name) {
 
 static int number(nvmlDevice_t device) { return (int)(intptr_t)device - 1; }
 
-static unsigned list(nvmlDevice_t device, nvmlProcessInfo_t *found) {
+/* The kernel module lists only the pids that the caller's pid namespace has: see os_find_ns_pid in
+ * open-gpu-kernel-modules. A file `elsewhere-PID` puts a process in another one. */
+static int is_elsewhere(int pid) {
+    char name[32];
+    snprintf(name, sizeof name, "elsewhere-%d", pid);
+    return has(name);
+}
+
+static unsigned list(nvmlDevice_t device, nvmlProcessInfo_t *found, int only_visible) {
     char path[1024];
     snprintf(path, sizeof path, "%s/%d", getenv("STAND_IN"), number(device));
     DIR *folder = opendir(path);
     unsigned count = 0;
     for (struct dirent *entry; count < MOST && (entry = readdir(folder));) {
         int pid = atoi(entry->d_name);
+        if (only_visible && is_elsewhere(pid)) continue;
         snprintf(path, sizeof path, "%s/%d/%s", getenv("STAND_IN"), number(device), entry->d_name);
         FILE *file = pid && kill(pid, 0) == 0 ? fopen(path, "r") : NULL;
-        found[count] = (nvmlProcessInfo_t){.pid = pid};
+        found[count] = (nvmlProcessInfo_t){pid, 0, NO_MIG, NO_MIG};
         count += file && fscanf(file, "%llu", &found[count].usedGpuMemory) == 1;
         if (file) fclose(file);
     }
@@ -74,7 +85,7 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length)
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     nvmlProcessInfo_t found[MOST + 1];
     *memory = (nvmlMemory_t){.total = TOTAL, .used = RESERVED};
-    for (unsigned n = list(device, found); n--;) memory->used += found[n].usedGpuMemory;
+    for (unsigned n = list(device, found, 0); n--;) memory->used += found[n].usedGpuMemory;
     memory->free = TOTAL - memory->used;
     return NVML_SUCCESS;
 }
@@ -84,13 +95,16 @@ static nvmlReturn_t running(nvmlDevice_t device, unsigned *count, nvmlProcessInf
     if (has("unsupported")) return NVML_ERROR_NOT_SUPPORTED;
     nvmlProcessInfo_t found[MOST + 1];
     unsigned room = *count;
-    *count = list(device, found);
+    *count = list(device, found, 1);
     /* As when more processes arrive between the call that counts and the call that fills. */
     if (*count > room || (room && has("small") && ++calls % 2)) return NVML_ERROR_INSUFFICIENT_SIZE;
+    /* The nvml.h of drivers 535.43.02 to 535.86.05 adds usedGpuCcProtectedMemory to each entry. */
+    size_t size = has("r535") ? sizeof(nvmlProcessDetail_v1_t) : sizeof *infos;
     for (unsigned n = 0; n < *count; n++) {
-        infos[n] = found[n];
-        infos[n].pid += has("namespace") ? OTHER_NAMESPACE : 0;
-        if (has("withheld")) infos[n].usedGpuMemory = NVML_VALUE_NOT_AVAILABLE;
+        nvmlProcessInfo_t *info = memset((char *)infos + n * size, 0, size);
+        *info = found[n];
+        info->pid += has("namespace") ? OTHER_NAMESPACE : 0;
+        if (has("withheld")) info->usedGpuMemory = NVML_VALUE_NOT_AVAILABLE;
     }
     return NVML_SUCCESS;
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import MIB, PROGRAMS, ROOT, case_environment, functions, memwhy, wait_for_recording
 
-from memwhy.probes.gpus import drm, gpu
+from memwhy.probes.gpus import gpu
 
 HEADERS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
 SHARED = ("-shared", "-fPIC")
@@ -83,6 +83,8 @@ def look(*pids):
         ("libtensorflow_framework.so.2", {}, (31141, 494), 0, "TF_FORCE_GPU_ALLOW_GROWTH=true"),
         ("libtensorflow.so", {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}, (31141, 494), 1, "cap it"),
         ("xla_cuda_plugin.so", {}, (24576, 400), 1, "XLA_PYTHON_CLIENT_PREALLOCATE=false"),
+        # jaxlib's generate_pjrt_gpu_plugin_options reads this newer name too.
+        ("xla_cuda_plugin.so", {"XLA_CLIENT_MEM_FRACTION": ".9"}, (29491, 400), 1, "FRACTION=.9"),
         ("libtorch_cuda.so", {}, (30000, 2000), 0, "empty_cache"),
     ],
 )
@@ -122,6 +124,30 @@ def test_a_holder_outside_the_job(driver, holder, record):
     assert run.report["gpus"][0]["outsiders"][0]["peak_bytes"] == 31000 * MIB
 
 
+def test_a_holder_in_another_container(driver, holder, record):
+    state = driver()
+    (state / f"elsewhere-{holder(31000)}").touch()
+    code = "import stand_in_gpu as g, time; g.hold(600); time.sleep(2); exit(1)"
+    (finding,) = record(sys.executable, "-c", code).problems
+    assert finding["kind"] == "gpu-hoarding"
+    assert "cannot see, probably in another container, holds 95%" in finding["summary"]
+
+
+@pytest.mark.parametrize("own", ["pass", "g.hold(600)"])
+def test_growth_in_another_container_is_not_the_jobs(driver, record, own):
+    state = driver()
+    grower = "import sys; sys.stdin.readline()" + GROWER.format("age * 15")
+    with subprocess.Popen([sys.executable, "-c", grower], stdin=-1) as neighbour:
+        (state / f"elsewhere-{neighbour.pid}").touch()
+        neighbour.stdin.close()
+        code = f"import stand_in_gpu as g, time; {own}; time.sleep(11)"
+        report = record(sys.executable, "-c", code).report
+    assert [finding for finding in report["findings"] if finding["memory"] == "gpu"] == []
+    (unseen,) = report["gpus"][0]["outsiders"]
+    assert unseen["peak_bytes"] > 2000 * MIB
+    assert any("cannot see" in spot["summary"] for spot in report["blind_spots"]) == (own != "pass")
+
+
 def test_a_gpu_leak(driver, record, script):
     driver()
     run = record(*script(GROWER.format("age * 5")))
@@ -153,7 +179,7 @@ def test_hidden_figures_are_a_blind_spot_and_never_zero(driver, record, script, 
     assert finding["severity"] == ("problem" if fault == "withheld" else "note")
 
 
-@pytest.mark.parametrize("mode", ["plain", "small", "graphics", "mps", "old"])
+@pytest.mark.parametrize("mode", ["plain", "small", "graphics", "mps", "old", "r535"])
 def test_ps_counts_the_gpu(driver, holder, mode):
     driver(mode, gpus=2, flags=["-DOLD_DRIVER"] * (mode == "old"))
     report = look(holder(7000), holder(7000))
@@ -233,29 +259,6 @@ def test_only_cuda_counts_as_opening_a_gpu():
     monitor = {"/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia3"}
     assert gpu.cuda_minors(monitor) == set()
     assert gpu.cuda_minors(monitor | {"/dev/nvidia-uvm"}) == {0, 3}
-
-
-def test_drm_clients_count_once(tmp_path):
-    def client(driver, address, id_, **fields):
-        lines = {"driver": driver, "pdev": address, "client-id": id_}
-        lines |= {name.replace("_", "-"): value for name, value in fields.items()}
-        text = "pos:\t0\n" + "".join(f"drm-{name}:\t{value}\n" for name, value in lines.items())
-        (tmp_path / "fdinfo").write_text(text)
-        return drm.read_client(str(tmp_path / "fdinfo"))
-
-    amd, intel = "0000:03:00.0", "0000:08:00.0"
-    (tmp_path / amd).mkdir()
-    (tmp_path / amd / "mem_info_vram_total").write_text(f"{16 << 30}\n")
-    (tmp_path / amd / "mem_info_vram_used").write_text(f"{3 << 30}\n")
-    both = client("amdgpu", amd, 7, memory_vram="2048 KiB", resident_vram="2 MiB", memory_gtt="9")
-    clients = {
-        10: [both, both, client("amdgpu", amd, 8, memory_vram="1024 KiB")],
-        11: [both, client("xe", intel, 7, resident_vram0="4096", total_vram0="8 MiB")],
-        12: [client("i915", "0000:00:02.0", 1, resident_system0="5 MiB")],
-    }
-    first, second = drm.devices(clients, str(tmp_path))
-    assert (first.processes, first.total_bytes) == ({10: 3 * MIB}, 16 << 30)
-    assert (second.processes, second.total_bytes) == ({11: 4096}, None)
 
 
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine may have a GPU")

@@ -60,7 +60,7 @@ def test_each_kind_of_memory(start, finish, script, tmp_path):
     )
     wait_for_recording(
         tmp_path / "recording",
-        lambda found: any(p.detail.pss.peak > 110 * MIB for p in found.processes.values()),
+        lambda found: any(p.detail.pss.peak > 110 * MIB and p.memory.threads.peak == 2 for p in found.processes.values()),
     )
     memory = finish(supervisor).root.memory
     assert 60 * MIB < memory.anonymous.peak < 70 * MIB

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from memwhy.diagnose.accounting.composition import settled_s
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.gpu.visibility import is_hidden
-from memwhy.model.gpu import Gpu
+from memwhy.model.gpu import UNSEEN, Gpu
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, GpuOutsider, ReportedGpu
 from memwhy.model.series import median
-from memwhy.units import format_time
+from memwhy.units import format_size, format_time
 
 SHOWN_OPENINGS = 4
 
@@ -26,7 +26,7 @@ def reported_gpu(gpu: Gpu) -> ReportedGpu:
         peak_bytes=int(gpu.used.peak) if len(gpu.used) else None,
         processes=unknown | {id_: int(held.peak) for id_, held in gpu.held.items()},
         opened=dict(gpu.opened),
-        outsiders=tuple(GpuOutsider(o.pid, o.name, o.size_bytes) for o in gpu.outsiders),
+        outsiders=tuple(GpuOutsider(o.pid or 0, o.name, o.size_bytes) for o in gpu.outsiders),
     )
 
 
@@ -41,6 +41,18 @@ def _openings(job: Job, gpu: Gpu) -> str:
 
 
 def blind_spots(job: Job) -> Iterator[BlindSpot]:
+    unseen = [
+        f"{format_size(each.size_bytes)} of {gpu.label}"
+        for gpu in job.gpus
+        for each in gpu.outsiders
+        if each.pid is None and gpu.opened and not is_hidden(gpu)
+    ]
+    if unseen:
+        yield BlindSpot(
+            f"Up to {', '.join(unseen[:SHOWN_OPENINGS])} belongs to {UNSEEN}: a process in another "
+            "container, or managed memory, which the driver charges to nobody.",
+            "Run `nvidia-smi` on the host, or use `docker run --pid=host`, to see each process.",
+        )
     by_openings = defaultdict(list)
     for gpu in filter(is_hidden, job.gpus):
         by_openings[gpu.host, frozenset(gpu.opened)].append(gpu)

@@ -1,16 +1,23 @@
 """AMD and Intel GPUs, from the `fdinfo` of each descriptor that a process has on one."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from memwhy.probes import proc
+from memwhy.probes.gpus import intel
 from memwhy.probes.gpus.gpu import Device
 
 NODES = "/dev/dri"
 PCI_DEVICES = "/sys/bus/pci/devices"
+_FIGURE = re.compile(r"drm-(total|memory|resident)-([a-z]+\d*)")
+# `drm-memory-` is an older name for `drm-resident-`. `drm-total-` has evicted buffers too.
+_WORST_TO_BEST = ("total", "memory", "resident")
 # The card's own memory: amdgpu calls it vram, xe vram0 and i915 local0.
-_OWN_MEMORY = re.compile(r"drm-(resident|memory)-((?:vram|local)\d*)")
+_OWN_MEMORY = re.compile(r"(vram|local)\d*")
+# The host's, which the driver allocates, so that it is in no process's RSS.
+_HOST_MEMORY = re.compile(r"gtt|cpu|system\d*")
 _SIZE = re.compile(r"(\d+)(?: ([KMG])iB)?")
 
 
@@ -18,7 +25,8 @@ class Client(NamedTuple):
     address: str
     id: str
     driver: str
-    size_bytes: int | None
+    own_bytes: int | None
+    host_bytes: int | None
 
 
 def read_client(fdinfo: str) -> Client | None:
@@ -26,42 +34,59 @@ def read_client(fdinfo: str) -> Client | None:
     fields = {name: value.strip() for name, _, value in pairs}
     if not fields.keys() >= {"drm-driver", "drm-pdev", "drm-client-id"}:
         return None
-    regions = {}
-    # `drm-memory-` is an older name for `drm-resident-`, and sorts before it.
-    for name, value in sorted(fields.items()):
-        if (region := _OWN_MEMORY.fullmatch(name)) and (size := _SIZE.fullmatch(value)):
-            regions[region[2]] = int(size[1]) << 10 * " KMG".index(size[2] or " ")
-    size_bytes = sum(regions.values()) if regions else None
-    return Client(fields["drm-pdev"], fields["drm-client-id"], fields["drm-driver"], size_bytes)
+    figures = [
+        (_WORST_TO_BEST.index(key[1]), key[2], int(size[1]) << 10 * " KMG".index(size[2] or " "))
+        for name, value in fields.items()
+        if (key := _FIGURE.fullmatch(name)) and (size := _SIZE.fullmatch(value))
+    ]
+    regions = {region: size_bytes for _, region, size_bytes in sorted(figures)}
+    own, host = (
+        [s for r, s in regions.items() if kind.fullmatch(r)] for kind in (_OWN_MEMORY, _HOST_MEMORY)
+    )
+    who = (fields["drm-pdev"], fields["drm-client-id"], fields["drm-driver"])
+    return Client(*who, sum(own) if own else None, sum(host) if host else None)
 
 
-def _device(client: Client, pci_devices: str) -> Device:
+def _device(client: Client, is_host_memory: bool, sizes: dict[int, int], folder: str) -> Device:
     def read(name: str) -> str:
-        return proc.text(proc.read(f"{pci_devices}/{client.address}/{name}") or b"").strip()
+        return proc.text(proc.read(f"{folder}/{name}") or b"").strip()
 
-    total, used = (read(f"mem_info_vram_{name}") for name in ("total", "used"))
-    name = read("product_name") or client.driver
-    device = Device(client.address, name, f"GPU {client.address}", is_drm=True)
-    if total.isdecimal() and used.isdecimal():
+    device = Device(
+        uuid=client.address + "/host" * is_host_memory,
+        name=read("product_name") or client.driver,
+        label=f"GPU {client.address}" + " (host memory)" * is_host_memory,
+        processes=dict(sizes),
+        is_drm=True,
+        is_host_memory=is_host_memory,
+    )
+    pool = "gtt" if is_host_memory else "vram"
+    total, used = (read(f"mem_info_{pool}_{name}") for name in ("total", "used"))
+    if total.isdecimal() and used.isdecimal():  # only amdgpu has these
         device.total_bytes, device.used_bytes = int(total), int(used)
-        device.free_bytes = int(total) - int(used)
+    elif not is_host_memory and (total_bytes := intel.total_bytes(client.driver, folder, NODES)):
+        # What others use takes privileges to see, so this is a lower bound.
+        device.total_bytes, device.used_bytes = total_bytes, sum(sizes.values())
+    if device.total_bytes is not None and device.used_bytes is not None:
+        device.free_bytes = max(0, device.total_bytes - device.used_bytes)
     return device
 
 
 def devices(
     clients: Mapping[int, Iterable[Client]], pci_devices: str = PCI_DEVICES
 ) -> list[Device]:
-    """A descriptor that was duplicated or inherited counts once, for the first pid that has it.
-    An integrated GPU has no memory of its own, and is left out."""
-    found: dict[str, Device] = {}
-    seen = set()
+    """A card's own memory, and the host's that it uses, are a device each. A descriptor that was
+    duplicated or inherited counts once, for the first pid that has it."""
+    firsts: dict[tuple[str, str], tuple[int, Client]] = {}
     for pid, own in clients.items():
         for client in own:
-            if client.size_bytes is None or client[:2] in seen:
-                continue
-            seen.add(client[:2])
-            if client.address not in found:
-                found[client.address] = _device(client, pci_devices)
-            sizes = found[client.address].processes = found[client.address].processes or {}
-            sizes[pid] = (sizes.get(pid) or 0) + client.size_bytes
-    return list(found.values())
+            firsts.setdefault(client[:2], (pid, client))
+    pools: dict[tuple[str, bool], tuple[Client, Counter[int]]] = {}
+    for pid, client in firsts.values():
+        for is_host_memory, size_bytes in ((False, client.own_bytes), (True, client.host_bytes)):
+            if size_bytes is not None:
+                pool = pools.setdefault((client.address, is_host_memory), (client, Counter()))
+                pool[1][pid] += size_bytes
+    return [
+        _device(client, is_host_memory, sizes, f"{pci_devices}/{address}")
+        for (address, is_host_memory), (client, sizes) in pools.items()
+    ]

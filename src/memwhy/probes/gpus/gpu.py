@@ -25,6 +25,7 @@ class Device(Struct):
     free_bytes: int | None = None  # what the driver reserves is neither used nor free
     processes: dict[int, int | None] | None = None
     is_drm: bool = False
+    is_host_memory: bool = False  # that the GPU uses, such as AMD's GTT
 
 
 class Reading(Struct):

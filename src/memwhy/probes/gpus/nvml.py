@@ -3,26 +3,57 @@
 A driver call may hang or crash its caller, so only a helper process imports this.
 """
 
+import ctypes
+import functools
+import struct
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pynvml
 
-from memwhy.probes.gpus.gpu import Device, Reading
+from memwhy.probes.gpus.gpu import NVML_LIBRARY, Device, Reading
 
 _NO_GPU = (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-# The list can outgrow its buffer between the call that counts and the call that fills.
-TRIES = 3
+# The list can outgrow its buffer from one call to the next.
+TRIES, SPARE_ENTRIES = 3, 16
+# An entry starts with a pid and its bytes. Drivers 535.43 to 535.86 made it 32 bytes long without
+# a new name for the call, and others have been seen to use the first version's 16.
+_ENTRY, ENTRY_SIZES = struct.Struct("=I4xQ"), (24, 32, 16)
+PID_END, SIZE_END, NOT_AVAILABLE = 1 << 23, 1 << 50, (1 << 64) - 1
+UNWRITTEN = b"\xa5"
 
 
 def _optional(call: Callable[..., Any], *arguments: object) -> Any:
-    for _ in range(TRIES):
-        try:
-            return call(*arguments)
-        except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
-                break
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(NVML_LIBRARY)
+
+
+def _entries(data: bytes, count: int) -> list[tuple[int, int | None]] | None:
+    """Read at the wrong size, the second entry has no pid, or no amount of memory."""
+    for entry_bytes in ENTRY_SIZES:
+        found = [_ENTRY.unpack_from(data, n * entry_bytes) for n in range(count)]
+        if all(0 < pid < PID_END and not SIZE_END <= size < NOT_AVAILABLE for pid, size in found):
+            return [(pid, None if size == NOT_AVAILABLE else size) for pid, size in found]
+    return None
+
+
+def _listed(name: str, handle: object) -> list[tuple[int, int | None]] | None:
+    """The binding knows one size of entry, so the driver is called without it."""
+    call, count = getattr(_library(), name, None), ctypes.c_uint(0)
+    for _ in range(TRIES if call else 0):
+        count.value = 2 * count.value + SPARE_ENTRIES
+        buffer = ctypes.create_string_buffer(UNWRITTEN * count.value * max(ENTRY_SIZES))
+        status = call and call(handle, ctypes.byref(count), buffer)
+        if status != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+            return None if status else _entries(buffer.raw, count.value)
     return None
 
 
@@ -30,14 +61,12 @@ def _processes(handle: object) -> dict[int, int | None] | None:
     """A process that both computes and draws is in two lists, with the same memory."""
     found: dict[int, int | None] = {}
     for kind in ("Compute", "Graphics", "MPSCompute"):
-        calls = (getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v{n}") for n in (3, 2))
-        lists = (_optional(call, handle) for call in calls)
+        lists = (_listed(f"nvmlDeviceGet{kind}RunningProcesses_v{n}", handle) for n in (3, 2))
         listed = next((each for each in lists if each is not None), None)
         if listed is None and kind == "Compute":
             return None
-        for process in listed or ():
-            sizes = [size for size in (found.get(process.pid), process.usedGpuMemory) if size]
-            found[process.pid] = max(sizes, default=process.usedGpuMemory)
+        for pid, size_bytes in listed or ():
+            found[pid] = max(filter(None, (found.get(pid), size_bytes)), default=size_bytes)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 
 from memwhy.probes import proc
@@ -22,6 +23,10 @@ MAX_OUTSIDERS = 1000
 UNKNOWN_MS = 1500
 FIRST_PID_NAMESPACE = "pid:[4026531836]"
 WITHHELD = -1
+# Every client of a card has a little host memory, which is not worth a line in the report.
+LEAST_HOST_BYTES = 64 << 20
+# The driver's own memory is in no process's figure either, and stays under this.
+UNSEEN_BYTES, UNSEEN_SHARE = 256 << 20, 0.05
 
 Finder = Callable[[int], Member | None]
 
@@ -46,6 +51,8 @@ class Gpus(Collector):
         self._users: dict[int, dict[int, Member]] = {}
         self._outsiders: dict[tuple[int, int], int] = {}
         self._unknown: dict[int, dict[int, int]] = {}
+        self._remainders: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        self._unseen_bytes: dict[int, int] = {}
 
     def _known(self, device: gpu.Device) -> records.Gpu:
         if device.uuid not in self._devices:
@@ -56,6 +63,7 @@ class Gpus(Collector):
                 label=device.label,
                 total_bytes=device.total_bytes,
                 shows_opening=self._has_nodes or device.is_drm,
+                hides_neighbours=self._has_nodes and self._has_own_pids,
             )
             self._writer.fact(known)
             self._writer.declare(known.gauge, ("used", "free", "outside", "unknown"))
@@ -89,8 +97,15 @@ class Gpus(Collector):
     def _end_round(self) -> None:
         clients = {pid: self._clients[pid] for pid in self._members if pid in self._clients}
         self._clients = {}
+        host_bytes: Counter[int] = Counter()
         for device in drm.devices(clients):
-            self._write(device, self._to_ms(time.monotonic()), self._members.get)
+            sizes = {pid: size or 0 for pid, size in (device.processes or {}).items()}
+            host_bytes.update(sizes if device.is_host_memory else {})
+            is_slight = device.is_host_memory and sum(sizes.values()) < LEAST_HOST_BYTES
+            if device.uuid in self._devices or not is_slight:
+                self._write(device, self._to_ms(time.monotonic()), self._members.get)
+        for pid, member in self._members.items():
+            member.gpu_host_bytes = host_bytes[pid]
 
     def _member_for_nvml(self, pid: int) -> Member | None:
         """In a container NVML may give the host's pids, which can equal ours by chance."""
@@ -139,6 +154,26 @@ class Gpus(Collector):
             self._users[known.id] = running | ours
         return set(ours)
 
+    def _unseen(self, known: records.Gpu, device: gpu.Device, ms: int) -> int:
+        """What the listed processes do not explain. NVIDIA's driver leaves out those of other pid
+        namespaces, and for other cards only the job's own are listed."""
+        sizes = [*(device.processes or {}).values()]
+        if device.used_bytes is None or None in sizes:
+            return 0
+        # The total and the list are not read at the same instant, so only what lasts counts.
+        recent = self._remainders[known.id]
+        recent.append((ms, max(0, device.used_bytes - sum(filter(None, sizes)))))
+        while len(recent) > 1 and ms - recent[1][0] >= self._patience_ms:
+            recent.popleft()
+        size_bytes = min(size for _, size in recent)
+        # An older driver lists nobody in a container, and then the rest may be the job's own.
+        if not self._users and any(known.id in m.opened_gpus for m in self._members.values()):
+            size_bytes = min(size_bytes, self._unseen_bytes.get(known.id, 0))
+        self._unseen_bytes[known.id] = size_bytes
+        if size_bytes > max(UNSEEN_BYTES, UNSEEN_SHARE * (device.total_bytes or 0)):
+            self._note_outsider(known, records.UNSEEN_PID, "", size_bytes, recent[0][0])
+        return size_bytes
+
     def _write(self, device: gpu.Device, ms: int, find: Finder) -> None:
         known, sizes = self._known(device), device.processes
         outside, unknown = 0, WITHHELD
@@ -146,6 +181,7 @@ class Gpus(Collector):
             others = sizes.keys() - self._write_ours(known, sizes, ms, find)
             since = {pid: self._unknown.get(known.id, {}).get(pid, ms) for pid in others}
             self._unknown[known.id], unknown = since, 0
+            outside = self._unseen(known, device, ms)
             for pid, since_ms in since.items():
                 is_settled = ms - since_ms >= self._patience_ms
                 if name := self._outsider(pid, is_settled):

@@ -9,7 +9,7 @@ _FRAMEWORKS = {
     "JAX": re.compile(r"/jaxlib/|/jax[/.]|jax_plugins|xla_cuda_plugin|xla_extension"),
     "PyTorch": re.compile(r"libtorch|libc10|/torch[/.]"),
 }
-_TRUE, _FALSE = ("true",), ("false", "0")
+_TRUE, _FALSE = ("true",), ("false", "False", "0")
 
 
 def frameworks_of(process: Process) -> list[str]:
@@ -34,13 +34,16 @@ def _tensorflow(process: Process) -> str:
 
 
 def _jax(process: Process) -> str:
-    if process.settings.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in _FALSE:
+    # JAX refuses to start with both names set, so the advice keeps to the one in use.
+    new, old = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    name = new if process.settings.get(new) else old
+    if process.settings.get("XLA_PYTHON_CLIENT_PREALLOCATE") in _FALSE:
         return (
-            "JAX already grows on demand here, and keeps what it took: lower "
-            "XLA_PYTHON_CLIENT_MEM_FRACTION, or set XLA_PYTHON_CLIENT_ALLOCATOR=platform"
+            f"JAX already grows on demand here, and keeps what it took: lower {name}, or set "
+            "XLA_PYTHON_CLIENT_ALLOCATOR=platform"
         )
-    fraction = process.settings.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    taken = f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction}" if fraction else "75%"
+    fraction = process.settings.get(name)
+    taken = f"{name}={fraction}" if fraction else "75%"
     return (
         f"JAX takes {taken} of a GPU at once: set XLA_PYTHON_CLIENT_PREALLOCATE=false for "
         f"{process.label}"

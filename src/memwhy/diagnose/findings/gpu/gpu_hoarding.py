@@ -24,6 +24,7 @@ NEAR_S = 5
 # The recorder takes this long to be sure that a process is not the job's.
 SETTLING_S = 2
 FOR_OUTSIDERS = "End that process if it is yours, or pick a free GPU with CUDA_VISIBLE_DEVICES."
+FOR_UNSEEN = "Find it with `nvidia-smi` on the host, or pick a free GPU with CUDA_VISIBLE_DEVICES."
 _ORDERLY_SIGNALS = (1, 2, 9, 13, 15)
 
 
@@ -121,7 +122,9 @@ def _finding(job: Job, cases: Sequence[_Starved]) -> Finding:
     share = f"{first.holder_bytes / (gpu.total_bytes or 1):.0%}"
     came_s = gpu.opened[first.process.id]
     holds = f"holds {share} of {gpus}"
-    if isinstance(holder, Outsider):
+    if isinstance(holder, Outsider) and holder.pid is None:
+        holds = f"{holder.name.capitalize()}, probably in another container, {holds}"
+    elif isinstance(holder, Outsider):
         holds = f"{holder.name} (pid {holder.pid}), which is outside the job, {holds}"
     elif first.is_measured:
         holds = f"{holder.label} {holds}"
@@ -151,7 +154,11 @@ def _finding(job: Job, cases: Sequence[_Starved]) -> Finding:
         growth_bytes=round(first.holder_bytes),
         limit=gpu.limit_id,
         summary=f"{holds}{order} {fate}{' and failed' * has_failed}.",
-        advice=cure_for(holder) if isinstance(holder, Process) else FOR_OUTSIDERS,
+        advice=cure_for(holder)
+        if isinstance(holder, Process)
+        else FOR_OUTSIDERS
+        if holder.pid
+        else FOR_UNSEEN,
     )
 
 

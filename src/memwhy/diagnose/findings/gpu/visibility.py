@@ -3,10 +3,18 @@
 import numpy as np
 
 from memwhy.model.gpu import Gpu
+from memwhy.model.series import Series
 from memwhy.units import MIB
 
 # Less than a CUDA context takes.
 UNCLAIMED_BYTES = 100 * MIB
+
+
+def unclaimed(gpu: Gpu) -> Series:
+    """What is in use, less what is known to be held outside the job."""
+    used = gpu.used
+    others = np.array([gpu.outside.at(time_s) for time_s in used.start_s])
+    return Series(used.start_s, used.end_s, used.low - others, used.high - others)
 
 
 def is_hidden(gpu: Gpu) -> bool:
@@ -15,6 +23,8 @@ def is_hidden(gpu: Gpu) -> bool:
         return False
     if gpu.held:
         return not gpu.shows_opening and bool(gpu.opened.keys() - gpu.held.keys())
-    unclaimed = [gpu.used.at(t) - gpu.outside.at(t) for t in gpu.used.start_s] or [0]
-    is_withheld = bool(gpu.opened) and (not gpu.shows_opening or max(unclaimed) > UNCLAIMED_BYTES)
-    return gpu.is_list_unclear or is_withheld or bool(np.ptp(unclaimed) > UNCLAIMED_BYTES)
+    if not gpu.opened and not gpu.is_list_unclear:
+        return False  # the driver gave its list, and the job was never on it
+    sizes = unclaimed(gpu).low.tolist() or [0]
+    is_withheld = bool(gpu.opened) and (not gpu.shows_opening or max(sizes) > UNCLAIMED_BYTES)
+    return gpu.is_list_unclear or is_withheld or bool(np.ptp(sizes) > UNCLAIMED_BYTES)
