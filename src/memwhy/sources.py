@@ -14,8 +14,6 @@ from memwhy.store.reader import read_recording
 STDIN = "-"
 LOOK_S, LOOKING_SHARE = 1.0, 0.25
 FIRST_RECORD_WAIT_S = 10
-# A recorder writes every second or two, and NFS may show that a minute late.
-ABANDONED_AFTER_S = 75
 
 
 def _text(source: str, most_bytes: int) -> bytes:
@@ -63,7 +61,7 @@ def _first_look(sources: Sequence[str]) -> Recording:
 
 
 def follow(sources: Sequence[str]) -> Iterator[Recording]:
-    """The recording as it grows, until it has ended or its recorders have been silent for long."""
+    """The recording as it grows, until it has ended or its recorders are no longer at work."""
     if any(map(is_text, sources)):
         raise MemwhyError("--live follows a recording's folder, and not pasted text.")
     recording = _first_look(sources)
@@ -74,7 +72,7 @@ def follow(sources: Sequence[str]) -> Iterator[Recording]:
         if recording.duration_s != seen_s:
             seen_s, news = recording.duration_s, started
             yield recording
-        elif started - news > ABANDONED_AFTER_S:
+        elif started - news > FIRST_RECORD_WAIT_S and not any(h.is_live for h in recording.hosts):
             return
         time.sleep(max(LOOK_S, (time.monotonic() - started) / LOOKING_SHARE))
         recording = read_recording(runs, detail_bytes=0)

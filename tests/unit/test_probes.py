@@ -7,11 +7,12 @@ import pytest
 
 from memwhy import mark
 from memwhy.masking.secrets import mask_command
-from memwhy.model.roles import Launch, name_roles
+from memwhy.model.roles import Launch
 from memwhy.probes import cgroup, smaps
 from memwhy.probes.code import packages
 from memwhy.probes.code.symbols import demangle
 from memwhy.record.collectors.marks import Marks
+from memwhy.runtimes import name_roles
 
 
 @pytest.mark.parametrize(

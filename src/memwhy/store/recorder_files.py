@@ -9,9 +9,10 @@ from pathlib import Path
 from memwhy.model import recording as model
 from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.notes import Note
-from memwhy.model.roles import Launch, name_roles
+from memwhy.model.roles import Launch
 from memwhy.model.series import Readings, Shares
 from memwhy.model.sites import Site
+from memwhy.runtimes import name_roles
 from memwhy.store import coverage, layout, records, rows
 from memwhy.store.blocks import BlockReader
 from memwhy.store.gpus import GpuRecords

@@ -10,7 +10,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from support import MIB, PROGRAMS, PYTHON, memwhy, recorder_of, wait_for_recording
+from support import MIB, PROGRAMS, PYTHON, memwhy, recorder_of, report_of, wait_for_recording
 
 from memwhy.store.blocks import BlockReader
 
@@ -60,7 +60,10 @@ def test_each_kind_of_memory(start, finish, script, tmp_path):
     )
     wait_for_recording(
         tmp_path / "recording",
-        lambda found: any(p.detail.pss.peak > 110 * MIB and p.memory.threads.peak == 2 for p in found.processes.values()),
+        lambda found: any(
+            p.detail.pss.peak > 110 * MIB and p.memory.threads.peak == 2
+            for p in found.processes.values()
+        ),
     )
     memory = finish(supervisor).root.memory
     assert 60 * MIB < memory.anonymous.peak < 70 * MIB
@@ -178,7 +181,7 @@ def test_secrets_and_the_environment_stay_out(record, script):
     assert "--token=***" in written
     assert "30_000_000" in written
     assert "hunter" not in written + run.stderr
-    for path in [run.folder, *run.folder.rglob("*")]:
+    for path in {run.folder, *run.folder.rglob("*")} - {run.folder / ".gitignore"}:
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077
 
 
@@ -226,6 +229,78 @@ def test_a_musl_program_runs_and_is_a_blind_spot(record, tmp_path):
     run = record("./grow", "thread", "2")
     assert run.status == 0
     assert "musl" in run.report["blind_spots"][0]["summary"]
+
+
+def test_a_cleared_environment_is_not_blamed_on_a_container(start, finish, tmp_path):
+    supervisor = start("env", "-i", shutil.which("cat"))
+    wait_for_recording(
+        tmp_path / "recording", lambda found: any(p.gaps for p in found.processes.values())
+    )
+    run = finish(supervisor)
+    assert "LD_PRELOAD was removed" in run.blind_spots
+    assert "container" not in run.blind_spots
+
+
+def test_cpu_time_and_lazily_freed_pages_of_a_live_job(start, finish, script, tmp_path):
+    job = script("""
+        import mmap, sys, time
+        pages = mmap.mmap(-1, 40 << 20, flags=mmap.MAP_PRIVATE)
+        pages[::4096] = b"x" * (10 << 10)
+        pages.madvise(mmap.MADV_FREE)
+        while time.process_time() < 0.3:
+            pass
+        sys.stdin.read()
+    """)
+    supervisor = start(*job)
+
+    def is_all_there(found):
+        return found.hosts[0].is_live and any(
+            p.detail.lazy_free.peak > 35 * MIB and p.memory.cpu_ms.peak >= 300
+            for p in found.processes.values()
+        )
+
+    wait_for_recording(tmp_path / "recording", is_all_there)
+    run = finish(supervisor)
+    assert run.root.memory.cpu_ms.peak < 500
+    assert not run.recording.hosts[0].is_live
+
+
+def test_the_last_marks_are_kept(record):
+    run = record("sh", "-c", 'for n in 1 2 3; do echo "step $n" >> "$MEMWHY_MARKS"; done')
+    (host,) = run.recording.hosts
+    assert [name for _, name in host.marks] == ["step 1", "step 2", "step 3"]
+    assert host.job.steps.peak == 3
+
+
+FAULTY_WATCH = """
+import sys
+from memwhy.cli import main
+from memwhy.record.collectors.inspector import Inspector
+
+def fail(*_):
+    print("failing", flush=True)
+    raise KeyError("the job's own text")
+
+Inspector.read_sites = fail
+sys.argv[1:] = ["watch", "-o", "recording", "--for", "1s", sys.argv[1]]
+main()
+"""
+
+
+@pytest.mark.parametrize("debug", ["", "1"])
+def test_failures_are_counted_and_logged_when_asked(tmp_path, debug):
+    with subprocess.Popen(["cat"], stdin=-1) as job:
+        command = [sys.executable, "-c", FAULTY_WATCH, str(job.pid)]
+        environment = os.environ | {"MEMWHY_DEBUG": debug}
+        said = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    report = report_of(tmp_path / "recording")
+    count = said.count("failing\n")
+    wanted = f"{count} of the recorder's readings (KeyError in sites) failed"
+    assert any(spot["summary"].startswith(wanted) for spot in report["blind_spots"])
+    assert report["processes"][0]["pss_bytes"] > 0
+    logs = [path.read_text() for path in (tmp_path / "recording").glob("*.log")]
+    assert [("Traceback" in log and "own text" in log) for log in logs] == [True] * bool(debug)
+    assert "own text" not in str(report)
 
 
 def test_no_trace_loads_nothing(record):

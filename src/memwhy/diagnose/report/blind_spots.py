@@ -26,7 +26,7 @@ _OF_PROCESSES = {
     ),
     "untraced:environment": (
         f"{_UNTRACED}, as LD_PRELOAD was removed from their environment, or MEMWHY_TABLES was",
-        "Have the parent pass on both variables.",
+        "Have the parent pass on both, and install memwhy where their user can read it.",
     ),
     "untraced:contained": (
         f"{_UNTRACED}, as LD_PRELOAD was removed, or MEMWHY_TABLES was, on the way into their "
@@ -57,6 +57,10 @@ _OF_PROCESSES = {
         "Peaks between two readings were missed, and pages shared after a fork may count in each "
         "process, as this kernel gives only totals, like gVisor",
         "Growth is still measured. For exact peaks, record once on an ordinary Linux kernel.",
+    ),
+    "other-user": (
+        "No stacks were recorded after a change to another user, who could not go on writing them",
+        "Start memwhy as that user, as with `User=` in a systemd unit.",
     ),
     "denied": (
         "Only totals could be read, as the kernel guards the process's details",

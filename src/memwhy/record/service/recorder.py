@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from memwhy import __version__
-from memwhy.masking.secrets import mask_command
-from memwhy.probes import proc, settings
+from memwhy.probes import proc
 from memwhy.probes.cgroup import Cgroup
 from memwhy.record.collectors import inspector
 from memwhy.record.collectors.budget import Budget, Rounds
@@ -21,6 +20,7 @@ from memwhy.record.collectors.host import Host, Usage
 from memwhy.record.collectors.marks import Marks
 from memwhy.record.collectors.registry import COLLECTORS
 from memwhy.record.helpers.resolver import Resolver
+from memwhy.record.launch.first_record import start_record
 from memwhy.record.processes.catalog import Catalog
 from memwhy.record.processes.member import Member
 from memwhy.record.processes.tree import Tree
@@ -77,22 +77,6 @@ def _printable(text: str) -> str:
     return proc.text(os.fsencode(text))
 
 
-def _start_record(given: Settings) -> records.Start:
-    return records.Start(
-        host=_printable(os.uname().nodename),
-        boot_id=coverage.boot_id(),
-        monotonic_s=given.started,
-        wall_s=given.started_wall,
-        command=mask_command([_printable(word) for word in given.command]),
-        folder=_printable(proc.read_link("/proc/self/cwd") or ""),
-        job_id=given.job_id and _printable(given.job_id),
-        mode=given.mode,
-        trace=given.trace,
-        memwhy=__version__,
-        system=settings.system_settings(),
-    )
-
-
 class Recorder:
     def __init__(
         self,
@@ -105,8 +89,11 @@ class Recorder:
         self._held = coverage.hold(given.folder)
         self._resolver = Resolver(given.folder)
         self._catalog = Catalog(self._write_frame)
+        start = start_record(
+            given.command, given.mode, given.job_id, given.trace, given.started, given.started_wall
+        )
         self._writer = writer = Writer(
-            given.folder, _start_record(given), self._catalog.define, given.max_size_bytes
+            given.folder, start, self._catalog.define, given.max_size_bytes
         )
         self._inspector = inspector.Inspector(
             writer, self._catalog, self._resolver, given.tables, self._now_ms
@@ -200,16 +187,21 @@ class Recorder:
             self._due_s[chore] = now_s + interval_s
         return is_due
 
-    def _read_job(self) -> None:
-        now_ms = self._now_ms()
-        for name in self._marks.read_new(max(0, MAX_NAMED_MARKS - self._marks.steps)):
-            self._writer.fact(records.Mark(time_ms=now_ms, name=name))
+    def _read_marks(self) -> bool:
+        """Returns whether there were new steps."""
+        steps = self._marks.steps
+        for name in self._marks.read_new(max(0, MAX_NAMED_MARKS - steps)):
+            self._writer.fact(records.Mark(time_ms=self._now_ms(), name=name))
         self._marks.empty_if_over(self._writer.room.marks_bytes)
+        return self._marks.steps > steps
+
+    def _read_job(self) -> None:
+        self._read_marks()
         members, footprint = self._tree.members.values(), self._footprint
         self._total_bytes = footprint.total_bytes(members)
         values = [self._total_bytes, len(members), footprint.segment_bytes]
         values += [footprint.segment_count, footprint.segment_size_bytes, self._marks.steps]
-        self._writer.reading(JOB, "job", now_ms, values)
+        self._writer.reading(JOB, "job", self._now_ms(), values)
 
     def _read_host(self) -> None:
         self._writer.reading(JOB, "host", self._now_ms(), list(self._host.usage()))
@@ -310,6 +302,8 @@ class Recorder:
         return sleep_s * random.uniform(1 - JITTER, 1)
 
     def last_look(self) -> None:
+        if self._read_marks():
+            self._read_job()
         self.follower.look(self._given.events_fd)
         if self._tree.members:
             time.sleep(FOLLOWERS_WAIT_S)
