@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+if TYPE_CHECKING:  # the command line takes `Hints` before it loads numpy
+    from memwhy.model.gauges import Jvm
+
+SHARE_WHOLE_BYTES = 1 << 30
 Killer = Literal["kernel", "container", "slurm", "ray", "cuda"]
 
 
@@ -27,7 +31,7 @@ class Death:
 
     killer: Killer
     source: str  # the limit's, as in `Limit`
-    victims: tuple[str, ...]
+    victims: tuple[str, ...] = ()
     limit_bytes: int | None = None
     used_bytes: int | None = None  # as the limit counted it
     held: Mapping[str, int] = field(default_factory=dict)  # by process
@@ -43,7 +47,12 @@ class Death:
 @dataclass(frozen=True, kw_only=True)
 class Pasted:
     deaths: tuple[Death, ...] = ()
-    measure: str = "RSS"  # what a process's size is: RSS, PSS, working set, heap, peak or size
+    # What a process's size is: RSS, PSS, USS, working set, size, a scheduler's peak, a host's use,
+    # the rise of that use where the total is unknown, a Java heap, or the share of one.
+    measure: str = "RSS"
+    states: Mapping[str, str] = field(default_factory=dict)  # by process, in the tool's words
+    # Heaps that are known only as percentages, by process, as if each held SHARE_WHOLE_BYTES.
+    shares: Mapping[str, "Jvm"] = field(default_factory=dict)
     assumptions: tuple[tuple[str, str], ...] = ()  # how a figure was read, and how to change that
     skipped_lines: int = 0
-    first_skipped: str = ""  # such as "line 12"
+    first_skipped: str = ""  # how the first of them starts

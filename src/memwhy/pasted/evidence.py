@@ -1,79 +1,122 @@
-"""What the formats have found so far. Sizes are bytes."""
+"""What the readers have found so far, and the interface of a reader. Sizes are bytes."""
 
 import re
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from memwhy.model.pasted import Death, Hints
+from memwhy.model.series import Array
+from memwhy.pasted.moments import DATED, EPOCH, TIME_OF_DAY, Calendar
+from memwhy.pasted.text import Text
+from memwhy.pasted.unclear import Unclear
 
 MAX_PROCESSES = 20_000
-_SIZE = re.compile(r"(\d{1,20}(?:[.,]\d+)?) ?(?:([kmgtp])i?b?|(b))?", re.IGNORECASE)
+_STAMP = re.compile(
+    rf"\[?({DATED}|{TIME_OF_DAY}|{EPOCH})\]?(?:[,;] ?|:? (?:[|-] )?)", re.IGNORECASE
+)
 
 
-class Unclear(Exception):
-    """The text cannot be read without a guess. The message gives the cause and the way out."""
-
-    def __init__(self, message: str, line: int = 0) -> None:
-        super().__init__(message)
-        self.line = line
-
-
-def binary_size(text: str, bare_bytes: int = 1024) -> float | None:
-    """A size as Linux's tools print it, where even `kB` and `G` are binary."""
-    match = _SIZE.fullmatch(text)
-    if not match:
-        return None
-    number, prefix, is_bytes = match.groups()
-    unit = 1024 ** ("kmgtp".index(prefix.lower()) + 1) if prefix else 1 if is_bytes else bare_bytes
-    return float(number.replace(",", ".")) * int(unit)
-
-
-@dataclass
+@dataclass(eq=False)
 class Track:
-    """Samples of one thing. A place is a time, a step, or None if only the order is known."""
+    """Samples of one thing.
 
-    places: list[float | None] = field(default_factory=list)
+    Tools that show one moment `add` one sample, with the number of the last time that the text
+    gave, if any. A series comes in `runs`, each with its own times or steps, or None.
+    """
+
+    stamps: list[int | None] = field(default_factory=list)
     samples: list[dict[str, float]] = field(default_factory=list)
+    runs: list[tuple[Array | None, dict[str, Array]]] = field(default_factory=list)
     in_steps: bool = False
 
-    def add(self, place: float | None, **figures: float) -> dict[str, float]:
-        self.places.append(place)
+    def add(self, stamp: int | None, **figures: float) -> dict[str, float]:
+        self.stamps.append(stamp)
         self.samples.append(figures)
         return figures
 
+    @property
+    def length(self) -> int:
+        return len(self.samples) + sum(len(next(iter(run.values()))) for _, run in self.runs)
 
-@dataclass
+    @property
+    def names(self) -> set[str]:
+        """The figures that every sample has."""
+        every: list[Iterable[str]] = [*self.samples, *(run for _, run in self.runs)]
+        return set(every[0]).intersection(*every[1:]) if every else set()
+
+
+@dataclass(eq=False)
 class Instance(Track):
+    """A process, a container or a job. One with a `label` has no command."""
+
     pid: int = 0
     command: str = ""
     label: str | None = None
+    measure: str = "RSS"  # as in `Pasted`
+    limit: tuple[str, int] | None = None  # its own, with the source
+    state: str = ""  # how it stood or ended, in the tool's words
     regions: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
-@dataclass
+@dataclass(eq=False)
 class Device(Track):
     name: str = "NVIDIA GPU"
     total_bytes: float | None = None
 
 
+@dataclass(frozen=True)
+class Party:
+    """Someone whom the report of a death names."""
+
+    name: str
+    pid: int = 0
+    is_command: bool = False
+
+
+@dataclass(frozen=True)
+class Kill:
+    """A death, with its processes still as the text names them."""
+
+    death: Death
+    victims: list[Party]
+    held: dict[Party, int] = field(default_factory=dict)
+    measure: str = "RSS"
+
+
 class Evidence:
-    def __init__(self) -> None:
+    def __init__(self, hints: Hints) -> None:
+        self.hints = hints
+        self.calendar = Calendar(hints.dates, self.assume)
         self.facts = 0
-        self.line_number = 0
-        self.now_s: float | None = None
+        self.now: int | None = None  # the number of the last time that the text gave
+        self._stamps: list[str] = []
         self.instances: dict[tuple[str, object], Instance] = {}
         self.hosts: dict[str, Track] = {}
         self.gpus: dict[str, Device] = {}
         self.on_gpus: dict[tuple[str, int], Track] = {}
+        self.limits: dict[str, int] = {}  # on the whole job, by source
+        self.kills: list[Kill] = []
         self.pip: dict[str, str] = {}
         self.conda: dict[str, str] = {}
         self.implied_total_bytes: float | None = None
-        self._prose: deque[str] = deque(maxlen=3)
+        self.assumptions: dict[str, str] = {}
+        self.doubts: list[Unclear] = []
+        self.skipped: list[int] = []  # the numbers of lines, in the file that is being read
 
-    def instance(self, source: str, key: object, pid: int = 0, command: str = "") -> Instance:
+    def instance(
+        self, source: str, key: object, pid: int = 0, command: str = "", label: str | None = None
+    ) -> Instance:
         self.facts += 1
-        if (source, key) not in self.instances and len(self.instances) >= MAX_PROCESSES:
-            raise Unclear(f"there are over {MAX_PROCESSES:,} processes. Keep only the job's.")
-        return self.instances.setdefault((source, key), Instance(pid=pid, command=command))
+        if (source, key) not in self.instances:
+            if len(self.instances) >= MAX_PROCESSES:
+                raise Unclear(f"there are over {MAX_PROCESSES:,} processes. Keep only the job's.")
+            self.instances[source, key] = Instance(pid=pid, command=command, label=label)
+        return self.instances[source, key]
 
     def host(self, source: str) -> Track:
         self.facts += 1
@@ -83,22 +126,61 @@ class Evidence:
         self.facts += 1
         return self.gpus.setdefault(label, Device())
 
-    def note_prose(self, line: str) -> None:
-        self._prose.append(line)
+    def kill(self, kill: Kill) -> None:
+        self.facts += 1
+        self.kills.append(kill)
 
-    def typed(self, pattern: str) -> re.Match[str] | None:
-        """A command on one of the last lines that were no table's, such as `$ free -m`."""
-        found = (re.search(pattern, line, re.IGNORECASE) for line in reversed(self._prose))
-        return next(filter(None, found), None)
+    def assume(self, reading: str, way_out: str) -> None:
+        """For the report: how something unsure was read, and how to have it read otherwise."""
+        self.assumptions[reading] = way_out
+
+    def doubt(self, message: str, line: int) -> None:
+        """Why something could not be read. It is the error, if nothing else in the file is."""
+        self.doubts.append(Unclear(message, line))
+
+    def stamp(self, text: str) -> int:
+        """Notes the time of what follows. All are read together, which settles 01/02/2026."""
+        if self.now is None or self._stamps[self.now] != text:
+            self.now = len(self._stamps)
+            self._stamps.append(text)
+        return self.now
+
+    def unstamped(self, line: str) -> tuple[str | None, str]:
+        """A loop may put the time in front of each row. Returns that, and the rest."""
+        found = _STAMP.match(line)
+        return (found[1], line[found.end() :]) if found else (None, line)
+
+    def when(self, stamp: str | None) -> int | None:
+        return self.stamp(stamp) if stamp else self.now
+
+    def stamps_s(self) -> Array:
+        times_s = np.zeros(len(self._stamps))
+        is_epoch = np.array([bool(re.fullmatch(EPOCH, text)) for text in self._stamps], bool)
+        if written := [text for text, skip in zip(self._stamps, is_epoch, strict=True) if not skip]:
+            times_s[~is_epoch] = self.calendar.seconds(written)
+        for index in np.flatnonzero(is_epoch):
+            text = self._stamps[index]
+            times_s[index] = float(text) / (1000 if len(text) == 13 and text.isdecimal() else 1)
+        return times_s
 
 
-class Format(ABC):
-    def __init__(self, evidence: Evidence) -> None:
+class Reader(ABC):
+    """Reads one tool's output. It is offered each line that no reader before it took."""
+
+    # It is used only on a text that has one of these, as `Text.has` takes them; or on all.
+    cues: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, text: Text, evidence: Evidence) -> None:
+        self.text = text
         self.evidence = evidence
+        self.begin()
+
+    def begin(self) -> None:
+        return
 
     @abstractmethod
     def take(self, line: str) -> bool:
-        """Returns whether the line was this format's."""
+        """Returns whether the line was this tool's. Its blanks are single spaces."""
 
     def end(self) -> None:
         return

@@ -1,75 +1,134 @@
-"""Offers each line to every format. One that none takes is a title, a prompt or prose."""
+"""Offers each line to every reader. One that none takes is a title, a prompt, or skipped."""
 
 import re
-from collections.abc import Iterator, Mapping
-
-import charset_normalizer
+from collections.abc import Mapping
+from dataclasses import replace
 
 from memwhy.errors import MemwhyError
+from memwhy.masking.secrets import mask_text
 from memwhy.model.pasted import NO_HINTS, Hints
 from memwhy.model.recording import Recording
 from memwhy.pasted.assemble import to_recording
-from memwhy.pasted.clock import Clock
-from memwhy.pasted.evidence import Evidence, Format, Unclear
-from memwhy.pasted.free import Free
-from memwhy.pasted.meminfo import Meminfo
-from memwhy.pasted.mprof import Mprof
-from memwhy.pasted.nvidia_smi import NvidiaSmi
-from memwhy.pasted.packages import Packages
-from memwhy.pasted.pmap import Pmap
-from memwhy.pasted.ps import Ps
-from memwhy.pasted.series import SeriesTable
-from memwhy.pasted.smaps import Smaps
-from memwhy.pasted.top import Top
+from memwhy.pasted.deaths import cuda, kernel, kubectl_describe, ray, sacct, seff, slurmstepd
+from memwhy.pasted.evidence import Evidence, Reader
+from memwhy.pasted.series import jstat, log, mprof, prometheus, table
+from memwhy.pasted.snapshots import (
+    clock,
+    docker_stats,
+    free,
+    kubectl_top,
+    meminfo,
+    nvidia_smi,
+    packages,
+    pmap,
+    ps,
+    smaps,
+    smem,
+    top,
+)
+from memwhy.pasted.text import Text
+from memwhy.pasted.unclear import Unclear
 from memwhy.units import MIB, format_size
 
 MAX_BYTES = 32 * MIB
+MAX_LINES = 2_000_000
 # A command line can be longer than this, but its start says all that is used.
 MAX_LINE_CHARS = 4096
-# Given a free choice, the guess takes short ASCII with colour codes for UTF-16.
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-FORMATS = (Mprof, Meminfo, Smaps, Pmap, NvidiaSmi, Free, Top, Ps, SeriesTable, Packages, Clock)
-KNOWN = (
-    "ps, top -b, pmap -x, free, /proc/meminfo, smaps, nvidia-smi, psrecord, mprof, a CSV series "
-    "with a header, or a list of pip or conda packages"
+# The surest of its lines comes first.
+READERS: tuple[type[Reader], ...] = (
+    kernel.Kernel,
+    cuda.Cuda,
+    ray.Ray,
+    slurmstepd.Slurmstepd,
+    seff.Seff,
+    sacct.Sacct,
+    kubectl_top.KubectlTop,
+    docker_stats.DockerStats,
+    jstat.Jstat,
+    prometheus.Prometheus,
+    mprof.Mprof,
+    meminfo.Meminfo,
+    smaps.Smaps,
+    pmap.Pmap,
+    nvidia_smi.NvidiaSmi,
+    free.Free,
+    smem.Smem,
+    top.Top,
+    ps.Ps,
+    kubectl_describe.KubectlDescribe,
+    table.Table,
+    packages.Packages,
+    log.Log,
+    clock.Clock,
 )
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\u200b\ufeff]")
-_QUOTING = re.compile(r"^(?: *>)+ ?|^`+(?=.+`$)|`+$")
+KNOWN = (
+    "a kill's log, kubectl, docker stats, sacct, seff, ps, top, smem, free, jstat, nvidia-smi, "
+    "or a CSV or a log with sizes over time"
+)
+_PROMPT = re.compile(r"(?:\(\S+\) )?(?:\[[^\]]*\]|\S*)[$#%❯] |PS \S+> ")  # noqa: RUF001
+_FIGURES = re.compile(r"0[^0]+0")
+# So many lines with figures above the first that is read may be a title and a date.
+TITLE_LINES = 4
+QUOTED_CHARS = 32
 
 
-def _lines(name: str, data: bytes) -> Iterator[str]:
-    if len(data) > MAX_BYTES:
+def _offer_lines(text: Text, readers: list[Reader]) -> list[int]:
+    """Returns the numbers of the lines that have figures, and that no reader took."""
+    skipped: list[int] = []
+    takers: dict[str, Reader] = {}  # lines of one shape are nearly always one reader's
+    while text.at < len(text.lines):
+        shape = text.shapes[text.at]
+        if line := " ".join(text.line[:MAX_LINE_CHARS].split()):
+            likely = takers.get(shape)
+            if not (likely and likely.take(line)):
+                taker = next((r for r in readers if r is not likely and r.take(line)), None)
+                if taker:
+                    skipped *= bool(takers) or len(skipped) > TITLE_LINES
+                    takers[shape] = taker
+                else:
+                    text.note_prose(line)
+                    if _FIGURES.search(shape) and not _PROMPT.match(line):
+                        skipped.append(text.line_number)
+        text.at += 1
+    return skipped
+
+
+def _read(name: str, data: bytes, evidence: Evidence) -> list[str]:
+    """Returns the lines that were skipped."""
+    if len(data) > MAX_BYTES or max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
         raise MemwhyError(
-            f"{name} is over the limit of {format_size(MAX_BYTES)} for pasted text. Give a part "
-            "of it, or every tenth sample."
+            f"{name} is over the limit of {format_size(MAX_BYTES)} or {MAX_LINES:,} lines for "
+            "pasted text. Give a part of it, or every tenth sample."
         )
-    text = charset_normalizer.from_bytes(data, threshold=1, cp_isolation=ENCODINGS).best()
-    for line in str(text or "").splitlines():
-        yield _QUOTING.sub("", _COLOUR.sub("", line[:MAX_LINE_CHARS])).replace("\xa0", " ")
-
-
-def _read(name: str, data: bytes, evidence: Evidence) -> None:
-    formats: list[Format] = [each(evidence) for each in FORMATS]
-    before, number = evidence.facts, 0
+    text, before = Text(data), evidence.facts
+    evidence.skipped, evidence.doubts = [], []
     try:
-        for number, line in enumerate(_lines(name, data), 1):
-            evidence.line_number = number
-            if line.strip() and not any(each.take(line.strip(" ")) for each in formats):
-                evidence.note_prose(line)
-        number = 0
-        for each in formats:
+        readers = [
+            each(text, evidence) for each in READERS if not each.cues or text.has(*each.cues)
+        ]
+        evidence.skipped += _offer_lines(text, readers)
+        for each in readers:
             each.end()
+        if evidence.doubts and evidence.facts == before:
+            raise evidence.doubts[0]
     except Unclear as error:
-        where = f", line {error.line or number}" if error.line or number else ""
-        raise MemwhyError(f"{name}{where}: {error}") from None
+        number = error.line or (text.line_number if text.at < len(text.lines) else 0)
+        where = f", line {number}" * bool(number)
+        raise MemwhyError(f"{name}{where}: {mask_text(str(error))}") from None
     if evidence.facts == before:
         cause = "is in no format that memwhy knows" if data.strip() else "is empty"
-        raise MemwhyError(f"{name} {cause}. Give a recording's folder, or the output of {KNOWN}.")
+        raise MemwhyError(f"{name} {cause}. Give a recording's folder, or {KNOWN}.")
+    return [text.lines[number - 1] for number in sorted({*evidence.skipped})]
 
 
 def read_pasted(texts: Mapping[str, bytes], hints: Hints = NO_HINTS) -> Recording:
     """`texts` are named for messages. Together they describe one job."""
-    evidence = Evidence()
-    for name, data in texts.items():
-        _read(name, data, evidence)
-    return to_recording(evidence, ", ".join(texts))
+    evidence, names = Evidence(hints), ", ".join(texts)
+    skipped = [line for name, data in texts.items() for line in _read(name, data, evidence)]
+    try:
+        recording = to_recording(evidence, names)
+    except Unclear as error:
+        raise MemwhyError(f"{names}: {mask_text(str(error))}") from None
+    first = mask_text(" ".join("".join(skipped[:1])[:MAX_LINE_CHARS].split()))[:QUOTED_CHARS]
+    pasted = replace(recording.pasted, skipped_lines=len(skipped), first_skipped=first.strip())
+    return replace(recording, pasted=pasted)

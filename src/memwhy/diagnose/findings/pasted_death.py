@@ -1,10 +1,214 @@
-"""`out-of-memory`, as another tool reported it in pasted text."""
+"""`out-of-memory`, as another tool reported it in pasted text. The one that asked for memory, the
+one that held it and the one that died are often three."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.gpu.pasted_refusal import explain_refusal
+from memwhy.model.naming import name_processes, name_with_pid, shell_line
+from memwhy.model.pasted import Death
+from memwhy.model.recording import Process
 from memwhy.model.report import Finding
+from memwhy.units import count_of, format_size, format_time
+
+# Under this share of the limit, a figure does not explain why the limit was met.
+TELLING_SHARE = 0.25
+# Slurm samples twice a minute. A peak under this share of the limit missed the last climb.
+SAMPLED_SHARE = 0.8
+# Memory that no process's RSS shows: what it is, and the cure.
+_PARTS = {
+    "shared": (
+        "shared memory and tmpfs files",
+        "Look for what stays in /dev/shm, in a /tmp in memory or in `ipcs -m`.",
+    ),
+    "kernel": ("the kernel's own memory", "`slabtop -s c` shows which kernel objects pile up."),
+    "sockets": ("socket buffers", "`ss -m` shows the connections whose data is not being read."),
+    "huge": ("huge pages that were set aside", "Lower `vm.nr_hugepages`."),
+    "objects": (
+        "Ray's object store",
+        "`ray memory` shows who holds references to its objects.",
+    ),
+}
+_WHERE = {"slurm": " in the job's script", "container": " as the container's command"}
+_RAISE = {
+    "cgroup": "raise the limit",
+    "host": "give the host more",
+    "ray": "use a larger node",
+}
+
+
+def _holder(job: Job, death: Death) -> tuple[list[Process], int]:
+    """The largest process or, where its like hold most of the rest, all of those."""
+    groups = defaultdict(list)
+    for id_ in sorted(death.held, key=death.held.__getitem__, reverse=True):
+        groups[job.recording.processes[id_].group].append(job.recording.processes[id_])
+    sums = {name: sum(death.held[each.id] for each in own) for name, own in groups.items()}
+    name = max(sums, key=sums.__getitem__, default=None)
+    if name is None:
+        return [], 0
+    first_bytes = death.held[groups[name][0].id]
+    is_alone = first_bytes > 2 / 3 * sums[name]
+    return (groups[name][:1], first_bytes) if is_alone else (groups[name], sums[name])
+
+
+def _limit_phrase(death: Death) -> str:
+    size = format_size(death.limit_bytes) if death.limit_bytes else ""
+    parts = death.parts
+    if death.killer == "ray":
+        used = f"{format_size(death.used_bytes)} of the node's " if death.used_bytes else ""
+        node = f"{used}{format_size(parts['total'])} was in use" if "total" in parts else ""
+        past = f", past its threshold of {size}" * bool(size)
+        return f"by Ray's memory monitor when {node or 'the node ran low on memory'}{past}"
+    if death.killer == "slurm":
+        each = f"{format_size(parts['each cpu'])} for each CPU" if "each cpu" in parts else size
+        each += " on each node" * ("nodes" in parts and bool(size))
+        each += f" over {parts.get('summed nodes')} nodes" * ("summed nodes" in parts)
+        return f"at Slurm's limit of {each}" if each else "at Slurm's memory limit"
+    if death.source == "cgroup":
+        whose = "container's" if death.killer == "container" else "cgroup's"
+        by = "by the kernel " * (death.killer == "kernel")
+        return f"{by}at the {whose} {size or 'memory'} limit"
+    if death.killer == "container":
+        return "when its node ran out of memory" + ", as it has no limit" * ("evicted" not in parts)
+    if "bound" in parts:
+        return "by the kernel when the NUMA nodes that it was bound to ran out of memory"
+    installed = format_size(parts.get("installed", 0))
+    has = f"{size} usable of {installed}" if "installed" in parts and installed != size else size
+    return "by the kernel when the host" + f" ({has})" * bool(size) + " ran out of memory"
+
+
+def _what_happened(death: Death, victims: list[Process]) -> str:
+    names = name_processes(victims, with_pid=True) if victims else "a process"
+    verb = "were" if len(victims) > 1 else "was"
+    how = "evicted" if "evicted" in death.parts else "killed"
+    after = f", after {format_time(death.life_s)}" if death.life_s else ""
+    return f"{names} {verb} {how} {_limit_phrase(death)}{after}."
+
+
+def _who_held(death: Death, victims: list[Process], holders: list[Process], held: int) -> str:
+    if not holders:
+        return ""
+    if death.killer == "slurm":
+        who = (
+            f"The largest of its {death.parts.get('tasks')} tasks"
+            if "tasks" in death.parts
+            else "It"
+        )
+        return f"{who} was last seen at {format_size(held)}."
+    if {*holders} == {*victims}:
+        swapped = death.parts.get("swapped", 0)
+        more = f", and {format_size(swapped)} in swap" * (swapped > TELLING_SHARE * held)
+        return f"{'They' if len(holders) > 1 else 'It'} held {format_size(held)}{more}."
+    own = sum(death.held.get(each.id, 0) for each in victims)
+    between = " between them" * (len(holders) > 1)
+    died = f", and what was killed {format_size(own)}" * bool(own)
+    return f"{name_processes(holders, with_pid=True)} held {format_size(held)}{between}{died}."
+
+
+def _hidden_part(death: Death, held: int) -> str | None:
+    """The kind of memory, if any, that filled more of the limit than the largest process."""
+    name = max(_PARTS, key=lambda each: death.parts.get(each, 0))
+    least = max(held, TELLING_SHARE * (death.limit_bytes or 0), 1)
+    return name if death.parts.get(name, 0) >= least else None
+
+
+def _context(death: Death, victims: list[Process]) -> Iterator[str]:
+    if death.asker and all(death.asker != each.label for each in victims):
+        yield f"{death.asker} only asked for the last page."
+    if death.restarts:
+        yield f"It has restarted {count_of(death.restarts, 'time')}."
+    if death.times > 1:
+        yield f"The text tells of {death.times:,} such deaths."
+
+
+def _cure(death: Death, victims: list[Process], holders: list[Process], held: int) -> str:
+    limit_bytes = death.limit_bytes or 0
+    if death.killer == "slurm":
+        if 0 < held < SAMPLED_SHARE * limit_bytes and "tasks" not in death.parts:
+            return (
+                "Slurm looks only now and then, so it missed a sudden rise at the end. Make that "
+                "step smaller, or raise `--mem`."
+            )
+        return "If it needs that much, raise `--mem`. If it leaks, more only delays this."
+    if death.killer == "container":
+        if death.source == "cgroup":
+            return (
+                "If it needs that much, raise `resources.limits.memory`. If it dies after about "
+                "the same time again and again, it leaks, and more only delays this."
+            )
+        request = death.parts.get("request")
+        return (
+            f"It asks for {format_size(request) if request else 'no memory'}, and pods that use "
+            "more than they ask for go first. Set `resources.requests.memory` to its real use."
+        )
+    if "bound" in death.parts:
+        return "Other nodes may have had room: widen `numactl --membind` or `cpuset.mems`."
+    if not holders:
+        where = "the lines above it" if death.killer == "kernel" else "`ray logs raylet.out`"
+        return f"The text does not say who held the memory: {where} would."
+    if len(holders) > 1:
+        return f"Run fewer of {holders[0].group} at once, or make each smaller."
+    if len(death.held) > 1 and held < TELLING_SHARE * limit_bytes > sum(death.held.values()):
+        return (
+            "The listed processes hold little of it: look at tmpfs files, drivers and the kernel."
+        )
+    other = ", not with what was killed" * (holders[0] not in victims)
+    return (
+        f"Start with {name_with_pid(holders[0])}{other}. Bound what it keeps, or "
+        f"{_RAISE[death.source]} if all of it is needed."
+    )
+
+
+def _next_step(death: Death, holders: list[Process]) -> str:
+    command = holders[0].command if holders and holders[0].command else ()
+    # Ray's workers are started by the driver, and its lists cut long commands short.
+    if not command or command[0].startswith("ray::") or command[-1].endswith("..."):
+        line = "python DRIVER.py" if death.killer == "ray" else "COMMAND"
+    else:
+        line = shell_line(command)
+    where = _WHERE.get(death.killer, "")
+    return f"To see what grows, and on which line, use `memwhy run -- {line}`{where}."
+
+
+def _limit_id(job: Job, death: Death) -> str | None:
+    fitting = (
+        limit.id
+        for limit in (ceiling.limit for ceiling in job.ceilings)
+        if (limit.source, limit.value) == (death.source, death.limit_bytes)
+        and limit.process in (None, *death.victims)
+    )
+    return next(fitting, None)
+
+
+def _finding(job: Job, death: Death) -> Finding:
+    victims = [job.recording.processes[id_] for id_ in death.victims]
+    holders: list[Process] = []
+    memory = "heap"
+    if death.source == "gpu":
+        memory = "gpu"
+        summary, cure = explain_refusal(job, death)
+    else:
+        holders, held = _holder(job, death)
+        told = [_what_happened(death, victims), _who_held(death, victims, holders, held)]
+        cure = _cure(death, victims, holders, held)
+        if part := _hidden_part(death, held):
+            what, cure = _PARTS[part]
+            told.append(f"More was in {what}: {format_size(death.parts[part])}.")
+            memory = "shared" if part in ("shared", "objects") else memory
+        summary = " ".join(filter(None, [*told, *_context(death, victims)]))
+    return Finding(
+        severity="problem",
+        kind="out-of-memory",
+        memory=memory,
+        processes=tuple(dict.fromkeys(process.id for process in [*victims, *holders])),
+        victims=death.victims,
+        limit=_limit_id(job, death),
+        seconds_to_limit=0,
+        summary=summary,
+        advice=f"{cure} {_next_step(death, holders)}",
+    )
 
 
 def find(job: Job) -> Iterator[Finding]:
-    yield from ()
+    return (_finding(job, death) for death in job.recording.pasted.deaths)

@@ -1,11 +1,63 @@
 """What pasted text can and cannot show."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.findings.next_steps import way_to_stacks
-from memwhy.model.report import BlindSpot
-from memwhy.units import count_of, format_time
+from memwhy.model.pasted import SHARE_WHOLE_BYTES
+from memwhy.model.recording import Recording
+from memwhy.model.report import BlindSpot, Finding, Report
+from memwhy.units import count_of, format_size, format_time
+
+# What a size leaves open, by `Pasted.measure`.
+_MEASURES = {
+    "RSS": "RSS does not tell the heap from mapped files or shared memory",
+    "working set": "A working set includes files that were read lately, and every process inside",
+    "peak": "Slurm samples a job only now and then, and can miss a short peak",
+    "use": "A host's use does not say which process holds it",
+    "rise": "A host's use does not say which process holds it",
+    "heap": "This shows the Java heap, and not the rest of the process",
+    "share": "`jstat -gcutil` gives shares of the old generation, whose size may itself change; "
+    "`jstat -gc` gives sizes",
+}
+
+
+def _fullest(job: Job) -> str:
+    """The container or the job that is nearest to its own limit."""
+    processes, states = job.recording.processes, job.recording.pasted.states
+    own = {each.limit.process: each.limit for each in job.ceilings if each.limit.process}
+    sized = [processes[id_] for id_ in own if processes[id_].peak_rss_bytes]
+    if not sized:
+        return ""
+    process = max(sized, key=lambda each: each.peak_rss_bytes / own[each.id].value)
+    size_bytes, limit_bytes = process.peak_rss_bytes, own[process.id].value
+    verb = "peaked at" if job.recording.pasted.measure == "peak" or job.points > 1 else "uses"
+    state = f" ({states[process.id]})" if process.id in states else ""
+    return (
+        f"{process.label}{state} {verb} {format_size(size_bytes)} of its "
+        f"{format_size(limit_bytes)} limit ({size_bytes / limit_bytes:.0%}). "
+    )
+
+
+def _true_total(job: Job) -> str:
+    sized = [process for process in job.processes if len(process.memory)]
+    if len(sized) < 2 or not all(len(process.detail) for process in sized):
+        return ""
+    total_bytes = sum(process.detail.pss.peak for process in sized)
+    return f"{len(sized):,} processes hold {format_size(total_bytes)}, by the sum of their PSS. "
+
+
+def _without_sizes(job: Job) -> str:
+    states = job.recording.pasted.states
+    if not states:
+        return "No death for want of memory shows, and no sizes do."
+    id_ = next((id_ for id_, state in states.items() if state.endswith("137")), next(iter(states)))
+    killed = (
+        " That is a SIGKILL, which a failed liveness probe also gives. The node's `dmesg` would "
+        "show a kill for memory."
+    ) * states[id_].endswith("137")
+    return f"{job.recording.processes[id_].label} shows `{states[id_]}`, and no sizes.{killed}"
 
 
 def too_little(job: Job) -> str:
@@ -13,23 +65,88 @@ def too_little(job: Job) -> str:
     if not (job.processes or job.gpus or len(host.usage)):
         count = sum(len({**each.pip, **each.conda}) for each in host.environments)
         return f"This lists {count_of(count, 'package')}, and no memory. Use `memwhy compare`."
+    if not (job.points or job.gpus or len(host.usage)):
+        return _without_sizes(job)
     if job.is_one_look:
-        return "One snapshot shows how much is used, but not whether it grows."
+        what = "A peak" if job.recording.pasted.measure == "peak" else "One snapshot"
+        figures = _fullest(job) or _true_total(job)
+        return f"{figures}{what} shows how much is used, but not whether it grows."
     span = "" if job.recording.in_steps else f" over {format_time(job.recording.duration_s)}"
     return (
-        f"{count_of(job.points, 'sample')}{span} are too few to judge: take {ENOUGH_STEPS} or "
-        f"more, over at least {ENOUGH_S} s."
+        f"{_fullest(job)}{count_of(job.points, 'sample')}{span} are too few to judge: take "
+        f"{ENOUGH_STEPS} or more, over at least {ENOUGH_S} s."
     )
 
 
-def blind_spots(job: Job) -> Iterator[BlindSpot]:
-    if job.recording.mode != "pasted" or not job.processes:
-        return
+def _unseen(job: Job) -> BlindSpot:
     largest = max(job.processes, key=lambda process: process.peak_rss_bytes)
-    summary = "Pasted text has no stacks."
-    if "rss-only" in largest.gaps:
-        summary = (
-            "RSS does not tell the heap from mapped files or shared memory, and a sum of RSS "
-            "counts a shared page in every process that maps it."
+    measure, sized = job.recording.pasted.measure, [p for p in job.processes if len(p.memory)]
+    summary = _MEASURES.get(measure) if measure != "RSS" or "rss-only" in largest.gaps else None
+    if summary and measure == "RSS" and len(sized) > 1:
+        summary += (
+            ", so the total is the sum of PSS"
+            if all(len(each.detail) for each in sized)
+            else ", and a sum of RSS counts a shared page in every process that maps it"
         )
-    yield BlindSpot(summary, f"For true costs and for lines, {way_to_stacks(job, largest)}.")
+    summary = f"{summary or 'Pasted text has no stacks'}."
+    if job.is_long_enough and not job.recording.in_steps:
+        summary += " Growth was judged by the clock, as the text does not show when the job worked."
+    return BlindSpot(summary, f"For kinds of memory and for lines, {way_to_stacks(job, largest)}.")
+
+
+def blind_spots(job: Job) -> Iterator[BlindSpot]:
+    pasted = job.recording.pasted
+    if job.recording.mode != "pasted":
+        return
+    yield from (BlindSpot(*assumption) for assumption in pasted.assumptions)
+    if pasted.skipped_lines:
+        verb = "were skipped. The first" if pasted.skipped_lines > 1 else "was skipped. It"
+        yield BlindSpot(
+            f"{count_of(pasted.skipped_lines, 'line')} with figures {verb} starts with "
+            f"{pasted.first_skipped!r}.",
+            "If those show memory, paste them with their header, or name them with `--column`.",
+        )
+    if job.processes and (job.points > 1 or not pasted.deaths):
+        yield _unseen(job)
+
+
+def _in_shares(job: Job, finding: Finding) -> Finding:
+    """Bytes would be invented, so the finding keeps only what percentages can say."""
+    process = job.recording.processes[finding.processes[0]]
+    old = job.recording.pasted.shares[process.id].old_used
+    first, last = (
+        part.min() / SHARE_WHOLE_BYTES
+        for part in (old.low[: len(old) // 5 + 1], old.low[-(len(old) // 5 + 1) :])
+    )
+    return Finding(
+        severity=finding.severity,
+        kind=finding.kind,
+        memory=finding.memory,
+        processes=finding.processes,
+        began_seconds=finding.began_seconds,
+        summary=f"{process.label} keeps more after its collections: the least that its old "
+        f"generation holds went from {first:.0%} to {last:.0%} in "
+        f"{job.length(job.recording.duration_s)}.",
+        advice=finding.advice,
+    )
+
+
+def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -> Report:
+    """Takes back the figures that this text cannot support."""
+    recording = job.recording
+    pasted = recording.pasted
+    if pasted.shares and job.points < 2 and not pasted.deaths:
+        (host,) = recording.hosts
+        scaled = tuple(replace(p, jvm=pasted.shares.get(p.id, p.jvm)) for p in host.processes)
+        hosts = (replace(host, processes=scaled),)
+        judged = diagnose(replace(recording, hosts=hosts, pasted=replace(pasted, shares={})))
+        findings = tuple(_in_shares(job, each) for each in judged.findings)
+        is_told = any(each.summary in judged.summary for each in judged.findings)
+        summary = findings[0].summary if is_told else judged.summary
+        return replace(report, verdict=judged.verdict, summary=summary, findings=findings)
+    if pasted.measure == "rise":
+        summary = report.summary.partition(" The job peaked")[0]
+        report = replace(report, summary=summary, peak_bytes=None, peak_seconds=None, peak_parts=())
+    if pasted.measure in ("rise", "use", "size", "heap"):
+        return replace(report, request_bytes=None, request_per_rank_bytes=None)
+    return report

@@ -2,8 +2,8 @@
 
 import re
 
-from memwhy.pasted.clock import parse_moment
-from memwhy.pasted.evidence import Device, Evidence, Format, Track, binary_size
+from memwhy.pasted.evidence import Device, Reader, Track
+from memwhy.pasted.sizes import binary_size
 from memwhy.units import MIB
 
 _DEVICE = re.compile(
@@ -13,25 +13,30 @@ _USE = re.compile(r"\|.*\| ?(\d+ ?MiB) ?/ ?(\d+ ?MiB) ?\|", re.IGNORECASE)
 _PROCESS = re.compile(
     r"\| ?(\d+) (?:\S+ \S+ )?(\d{1,9}) (?:[CGM]|[CM]\+[CG]) (.+?) (\d+ ?MiB|N/A) ?\|", re.IGNORECASE
 )
+_WHICH = ("index", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id", "serial")
 _USED = ("memory.used", "used_gpu_memory", "used_memory")
 
 
-class NvidiaSmi(Format):
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
+class NvidiaSmi(Reader):
+    cues = ("mib",)
+
+    def begin(self) -> None:
         self._device: Device | None = None
         self._columns: list[str] = []
+        self._is_table = self.text.has("nvidia-smi 0", "memory-usage", "gpu memory |")
 
-    def _add_process(self, gpu: str, pid: int, name: str, size: str, now_s: float | None) -> None:
+    def _add_process(self, gpu: str, pid: int, name: str, size: str, now: int | None) -> None:
         self.evidence.gpu(gpu)
         self.evidence.instance("nvidia-smi", pid, pid, name)
         size_bytes = binary_size(size, MIB)
         track = self.evidence.on_gpus.setdefault((gpu, pid), Track())
         if size_bytes is not None:
-            track.add(now_s, used=size_bytes)
+            track.add(now, used=size_bytes)
 
     def _take_csv(self, line: str) -> bool:
-        cells = [cell.strip() for cell in re.split(r"[;\t]|,", line)]
+        if not self._columns and "[" not in line:
+            return False
+        cells = [cell.strip() for cell in re.split(r"[;\t,]", line.replace('"', ""))]
         names = [cell.lower().partition(" [")[0] for cell in cells]
         if any(name in _USED for name in names) and "[mib]" in line.lower():
             self._columns = names
@@ -40,31 +45,30 @@ class NvidiaSmi(Format):
         used = next((row[name] for name in _USED if name in row), "")
         if len(cells) != len(self._columns) or binary_size(used) is None:
             return False
-        now_s = parse_moment(row["timestamp"]) if "timestamp" in row else self.evidence.now_s
-        number = row.get("index") or row.get("uuid") or row.get("gpu_uuid") or "0"
+        now = self.evidence.when(row.get("timestamp"))
+        number = next((row[name] for name in _WHICH if row.get(name)), "0")
         if row.get("pid", "").isdecimal():
-            name = row.get("process_name") or row.get("name") or "process"
-            self._add_process(f"GPU {number}", int(row["pid"]), name, used, now_s)
+            name = row.get("process_name") or row.get("name") or ""
+            self._add_process(f"GPU {number}", int(row["pid"]), name, used, now)
         else:
             device = self.evidence.gpu(f"GPU {number}")
             device.name = row.get("name", device.name)
             device.total_bytes = binary_size(row.get("memory.total", ""), MIB)
-            device.add(now_s, used=binary_size(used, MIB) or 0)
+            device.add(now, used=binary_size(used, MIB) or 0)
         return True
 
     def take(self, line: str) -> bool:
-        text = " ".join(line.split())
-        if not text.startswith(("|", "+-")):
-            return self._take_csv(line)
-        if device := _DEVICE.match(text):
+        if not line.startswith(("|", "+-")):
+            return self._take_csv(self.text.line)
+        if device := _DEVICE.match(line):
             self._device = self.evidence.gpu(f"GPU {device[1]}")
             self._device.name = device[2]
-        elif (use := _USE.match(text)) and self._device:
+        elif (use := _USE.match(line)) and self._device:
             self._device.total_bytes = binary_size(use[2])
-            self._device.add(self.evidence.now_s, used=binary_size(use[1]) or 0)
+            self._device.add(self.evidence.now, used=binary_size(use[1]) or 0)
             self._device = None
-        elif row := _PROCESS.fullmatch(text):
-            self._add_process(f"GPU {row[1]}", int(row[2]), row[3], row[4], self.evidence.now_s)
+        elif row := _PROCESS.fullmatch(line):
+            self._add_process(f"GPU {row[1]}", int(row[2]), row[3], row[4], self.evidence.now)
         else:
-            return False
+            return self._is_table
         return True

@@ -2,8 +2,9 @@
 
 import re
 
+from memwhy.masking.secrets import mask_text
 from memwhy.model.recording import UNKNOWN_VERSION
-from memwhy.pasted.evidence import Evidence, Format
+from memwhy.pasted.evidence import Reader
 
 _NAME = r"([A-Za-z0-9_][\w.-]*)"
 _VERSION = r"(v?\d[\w.!+*-]*)"
@@ -13,17 +14,17 @@ _DIRECT = re.compile(rf"{_NAME} @ (\S+)|-e \S+[#&]egg={_NAME}\S*")
 _LOOSE = re.compile(rf"- (?:[\w/-]+::)?{_NAME}(?: ?[<>~!].*)?")
 _ARCHIVE = re.compile(r"\w+://\S+/([^/]+)-([^/-]+)-[^/-]+\.(?:conda|tar\.bz2)(?:#\S+)?")
 _ROW = re.compile(rf"{_NAME} {_VERSION}((?: \S+){{0,2}})")
+_TYPED = re.compile(r"(pip|conda|mamba) list", re.IGNORECASE)
 _IN_FILE_NAME = re.compile(r"/[^/]+?-(\d[\w.!+%]*?)(?:-[^/]+\.whl|\.tar\.gz|\.zip)")
 
 
-class Packages(Format):
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
+class Packages(Reader):
+    def begin(self) -> None:
         self._table: str | None = None  # pip, conda or dependencies
 
     def _add(self, name: str, version: str, is_conda: bool) -> None:
         self.evidence.facts += 1
-        (self.evidence.conda if is_conda else self.evidence.pip)[name] = version
+        (self.evidence.conda if is_conda else self.evidence.pip)[name] = mask_text(version)
 
     def _take_heading(self, text: str) -> bool:
         if re.match(r"package version\b", text):
@@ -38,26 +39,23 @@ class Packages(Format):
         return True
 
     def take(self, line: str) -> bool:
-        text = " ".join(line.split())
-        if self._take_heading(text.lower()):
+        if self._take_heading(line.lower()):
             return True
-        if pinned := _PINNED.fullmatch(text):
+        if pinned := _PINNED.fullmatch(line):
             self._add(pinned[1], pinned[2], is_conda=False)
-        elif pinned := _CONDA_PINNED.fullmatch(text):
+        elif pinned := _CONDA_PINNED.fullmatch(line):
             if not pinned[3] and self._table != "dependencies":
                 return False  # it may be a shell's variable
             self._add(pinned[1], pinned[2], is_conda=True)
-        elif direct := _DIRECT.fullmatch(text):
+        elif direct := _DIRECT.fullmatch(line):
             named = _IN_FILE_NAME.search(direct[2] or "")
             version = named[1].replace("%2B", "+") if named else UNKNOWN_VERSION
             self._add(direct[1] or direct[3], version, is_conda=False)
-        elif archive := _ARCHIVE.fullmatch(text):
+        elif archive := _ARCHIVE.fullmatch(line):
             self._add(archive[1], archive[2], is_conda=True)
-        elif self._table == "dependencies" and (loose := _LOOSE.fullmatch(text)):
+        elif self._table == "dependencies" and (loose := _LOOSE.fullmatch(line)):
             self._add(loose[1], UNKNOWN_VERSION, is_conda=True)
-        elif (row := _ROW.fullmatch(text)) and (
-            self._table or self.evidence.typed(r"(pip|conda|mamba) list")
-        ):
+        elif (row := _ROW.fullmatch(line)) and (self._table or self.text.typed(_TYPED)):
             self._add(row[1], row[2], self._table == "conda" and "pypi" not in row[3])
         else:
             return False

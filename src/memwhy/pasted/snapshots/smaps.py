@@ -2,29 +2,36 @@
 
 import re
 
-from memwhy.pasted.evidence import Evidence, Format, Instance
-from memwhy.pasted.mappings import add_mapping
-from memwhy.pasted.meminfo import field_of
+from memwhy.pasted.evidence import Instance, Reader
+from memwhy.pasted.snapshots.mappings import add_mapping
+from memwhy.pasted.snapshots.meminfo import field_of
 
 _HEADING = re.compile(r"([0-9a-f]+)-[0-9a-f]+ ...([ps]) [0-9a-f]+ \S+ \d+ ?(.*)", re.IGNORECASE)
+_TYPED = re.compile(r"/proc/(\d{1,9})/s")
+_WHO = re.compile(r"(pid)\s?: ?(\d{1,9})|(name) ?: ?(.+)", re.IGNORECASE)
+_OTHER = re.compile(r"\w+ ?:(?: ?[\w,./() -]*)")
 _FIELDS = {"rss", "pss", "anonymous", "pss_anon", "pss_shmem", "swap", "private_dirty"}
 _FIELDS |= {"vmrss", "rssanon", "rssfile", "rssshmem", "vmswap"}
 _STATUS = {"rssanon": "anonymous", "rssfile": "file", "rssshmem": "shared", "vmswap": "swapped"}
 
 
-class Smaps(Format):
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
+class Smaps(Reader):
+    cues = ("kb", "kib")
+
+    def begin(self) -> None:
         self._instance: Instance | None = None
         self._fields: dict[str, int] = {}
+        self._status: dict[str, str] = {}
+        self._is_status = self.text.has("vmpeak", "vmflags")
+        self._is_listing = self.text.has("rss:", "rss :", "memtotal", "memfree", "anonpages")
         self._address = -1
         self._mapping: tuple[str, bool] | None = None  # None for the whole process
 
     def _start_sample(self) -> Instance:
-        typed = self.evidence.typed(r"/proc/(\d{1,9})/s|^Pid:\s*(\d{1,9})")
-        pid = int(typed[1] or typed[2]) if typed else 0
-        self._instance = self.evidence.instance("smaps", pid, pid, "process")
-        self._instance.add(self.evidence.now_s)
+        typed = self.text.typed(_TYPED)
+        pid = int(typed[1]) if typed else int(self._status.get("pid") or 0)
+        self._instance = self.evidence.instance("smaps", pid, pid, self._status.get("name", ""))
+        self._instance.add(self.evidence.now)
         self._instance.regions.clear()
         return self._instance
 
@@ -50,7 +57,7 @@ class Smaps(Format):
             sample["rss"] = rss
 
     def take(self, line: str) -> bool:
-        if heading := _HEADING.fullmatch(" ".join(line.split())):
+        if heading := _HEADING.fullmatch(line):
             self.end()
             address, is_whole = int(heading[1], 16), heading[3].lower() == "[rollup]"
             if is_whole or not self._mapping or address <= self._address:
@@ -58,11 +65,18 @@ class Smaps(Format):
             self._address = address
             self._mapping = None if is_whole else (heading[3], heading[2].lower() == "s")
             return True
+        stamp, line = self.evidence.unstamped(line)
         name, size_bytes = field_of(line) or ("", 0)
+        if not name:
+            if self._is_status and (who := _WHO.fullmatch(line)):
+                self._status[(who[1] or who[3]).lower()] = who[2] or who[4]
+            return self._is_status and bool(_OTHER.fullmatch(line))
+        if name not in _FIELDS:
+            return self._is_listing
+        self.evidence.when(stamp)
         if name in ("rss", "vmrss") and (not self._instance or {"rss", "vmrss"} & {*self._fields}):
             self.end()
             self._start_sample()
             self._mapping = None
-        if name in _FIELDS:
-            self._fields[name] = size_bytes
-        return bool(name)
+        self._fields[name] = size_bytes
+        return True

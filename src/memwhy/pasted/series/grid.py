@@ -1,0 +1,204 @@
+"""A table's cells: which columns give the time, which say whose a row is, and which hold sizes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import chain, islice
+from operator import itemgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memwhy.model.series import Array
+from memwhy.pasted.evidence import MAX_PROCESSES, Evidence
+from memwhy.pasted.series.columns import Column, add_columns, unit_bytes
+from memwhy.pasted.series.labels import split_metric, who_of, without_sums
+from memwhy.pasted.series.meanings import UNITS, meaning_of, words_of
+from memwhy.pasted.series.numbers import WITH_UNIT, Cells, decimal_mark
+from memwhy.pasted.series.places import axis_kind, places_of
+from memwhy.pasted.unclear import Unclear
+
+Rows = NDArray[np.intp] | slice
+_NAMED_BY_CELL = {"name", "label", "process", "series", "metric", "pod", "container", "service"}
+_NAMED_BY_CELL |= {"command", "host", "hostname", "instance"}
+_WHO = {"rank", "pid", "proc", "worker", "node", "gpu", "device", *_NAMED_BY_CELL}
+SAMPLED_ROWS = 200
+# Rows are told apart if this share of them differ in their time or in whose they are.
+DISTINCT_SHARE = 0.9
+
+
+def is_who(name: str) -> bool:
+    words = {*words_of(name)} - {"id", "index", "local"}
+    return bool(words) and words <= _WHO
+
+
+def _unit_of(cells: Cells) -> str | None:
+    spread = cells.texts[:: max(1, len(cells.texts) // SAMPLED_ROWS)]
+    texts = chain(spread, islice(filter(None, cells.texts), SAMPLED_ROWS))
+    found = (WITH_UNIT.fullmatch(text.strip()) for text in texts)
+    units = [each[2] for each in found if each and each[2]]
+    return next((unit for unit in units if unit.lower() in UNITS), units[0] if units else None)
+
+
+class Grid:
+    """`is_open` says that no line end follows the last row."""
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        names: list[str],
+        rows: list[list[str]],
+        lines: list[int],
+        has_semicolons: bool,
+        is_open: bool,
+    ) -> None:
+        @cache
+        def mark() -> str | None:
+            cells = [*filter(WITH_UNIT.fullmatch, chain.from_iterable(rows[:SAMPLED_ROWS]))]
+            is_european = has_semicolons and any("," in cell for cell in cells)
+            return decimal_mark(cells) or ("," if is_european else None)
+
+        self._evidence, self._lines, self._is_open = evidence, lines, is_open
+        self._cells = [
+            Cells(name, [*map(itemgetter(at), rows)], lines, mark, evidence.hints.decimal)
+            for at, name in enumerate(names)
+            if name
+        ]
+        self._units = {cells: _unit_of(cells) for cells in self._cells}
+        self._figures: dict[Cells, tuple[Array, bool]] = {}
+        # On a dashboard, `worker` and `batch` may be services, with sizes below them.
+        is_chart = any(axis_kind(name) == "time" for name in names) and not any(
+            meaning_of(name).is_memory or words_of(name) == ["value"] for name in names
+        )
+        free = [
+            cells
+            for cells in self._cells
+            if (self._units[cells] or "").lower() not in UNITS
+            if axis_kind(cells.name) == "time"
+            or not (is_chart and re.match(r"[\d,]{8}", max(cells.texts[:SAMPLED_ROWS], key=len)))
+        ]
+        self._axes = {cells: kind for cells in free if (kind := axis_kind(cells.name))}
+        self._who = [cells for cells in free if is_who(cells.name)]
+        self._others = [c for c in self._cells if c not in self._axes and c not in self._who]
+
+    def _places(self) -> tuple[Array | None, bool]:
+        axes = {cells: (kind, cells) for cells, kind in self._axes.items()}
+        date = next((cells for cells in axes if words_of(cells.name) == ["date"]), None)
+        clock = next((cells for cells in axes if re.match(r"\d\d?:\d\d", cells.texts[0])), None)
+        if date and clock and date is not clock:
+            joined = [*map(" ".join, zip(date.texts, clock.texts, strict=True))]
+            axes[clock] = "time", replace(clock, texts=joined)
+            del axes[date]
+        return places_of([*axes.values()], self._evidence)
+
+    def _keys(self, places: Array | None) -> list[Cells]:
+        """The columns that tell the rows' processes apart."""
+        if places is None:
+            return self._who
+        count = min(len(places), 50 * SAMPLED_ROWS)
+
+        def are_distinct(keys: list[Cells]) -> bool:
+            rows = zip(places[:count].tolist(), *(key.texts for key in keys), strict=False)
+            return len({*rows}) > DISTINCT_SHARE * count
+
+        def repeats(cells: Cells) -> bool:
+            return len({*cells.texts[:count]}) <= count / 2
+
+        if count > 3 and are_distinct([]):
+            return [*filter(repeats, self._who)]  # a name for each row is a remark on it
+        if are_distinct(self._who):
+            return self._who
+        # Where several rows have one time, a column of any name may say whose each is.
+        for cells in self._others:
+            is_plain = meaning_of(cells.name).kind == "unknown" and not self._units[cells]
+            if is_plain and repeats(cells) and are_distinct([*self._who, cells]):
+                return [*self._who, cells]
+        return self._who
+
+    def _groups(self, keys: list[Cells]) -> Iterator[tuple[dict[str, str], Rows]]:
+        if not keys:
+            yield {}, slice(None)
+            return
+        texts = keys[0].texts
+        if keys[1:]:
+            texts = [*map("\0".join, zip(*(key.texts for key in keys), strict=True))]
+        numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+        if len(numbers) > MAX_PROCESSES:
+            raise Unclear(f"there are over {MAX_PROCESSES:,} processes. Keep only the job's.")
+        codes = np.fromiter(map(numbers.__getitem__, texts), int, len(texts))
+        parts = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+        names = [next(iter({*words_of(key.name)} & {"pid", "gpu", "rank"}), "") for key in keys]
+        names = [
+            name or "".join(words_of(key.name)[:1]) for name, key in zip(names, keys, strict=True)
+        ]
+        for text, rows in zip(numbers, parts, strict=True):
+            values = (re.sub(r"^(\d+)\.0$", r"\1", each.strip()) for each in text.split("\0"))
+            yield dict(zip(names, values, strict=False)), rows
+
+    def _read(self, cells: Cells) -> tuple[Array, bool]:
+        is_whole = meaning_of(cells.name).unit in ("b", "bytes")
+        numbers, has_units = cells.read(is_whole, partial(unit_bytes, evidence=self._evidence))
+        is_last = self._is_open and cells is self._cells[-1] and len(numbers) > 2
+        if is_last and numbers[-1] < numbers[:-1].min() / 5:
+            numbers[-1] = np.nan  # the file ends inside a number
+        # An empty cell is a series that was not there then, as in a dashboard's export.
+        gaps = np.flatnonzero(np.isnan(numbers)).tolist()
+        self._evidence.skipped += [
+            cells.lines[at]
+            for at in gaps
+            if cells.texts[at].strip() not in ("", "null", "undefined")
+        ]
+        return numbers, has_units
+
+    def _load(self, cells: Cells, rows: Rows) -> tuple[Array, bool]:
+        if cells not in self._figures:
+            self._figures[cells] = self._read(cells)
+        numbers, has_units = self._figures[cells]
+        return numbers[rows], has_units
+
+    def _column(
+        self, cells: Cells, who: dict[str, str], rows: Rows, places: Array | None, line: int
+    ) -> tuple[Column, dict[str, str]]:
+        name, who, unit = cells.name, dict(who), self._units[cells]
+        # Grafana's long form has each series' name in a column.
+        series = next((key for key in ("series", "metric") if key in who), None)
+        if series and meaning_of(name).kind == "unknown":
+            name = f"{who.pop(series)} {meaning_of(name).unit or ''}".strip()
+        name, labels = split_metric(name)
+        meaning = meaning_of(name)
+        if unit and unit.lower() not in UNITS:
+            meaning = replace(meaning, kind="other", is_total=False)
+        if "gpu" in who or (meaning.gpu is not None and "device" in who):
+            meaning = replace(meaning, gpu=who.pop("gpu" if "gpu" in who else "device"))
+        pid = int(who["pid"]) if re.fullmatch(r"\d{1,9}", who.get("pid", "")) else 0
+        parts = [
+            value if key in _NAMED_BY_CELL and not value.isdecimal() else f"{key} {value}"
+            for key, value in who.items()
+            if key != "pid" or len(who) == 1
+        ]
+        label = " ".join(filter(None, [*parts, who_of(labels)]))
+        own = None if places is None else places[rows]
+        load = partial(self._load, cells, rows)
+        return Column(name, meaning, load, own, line, unit, label, pid), labels
+
+    def add(self, line: int) -> None:
+        places, in_steps = self._places()
+        keys = self._keys(places)
+        columns = without_sums(
+            self._column(cells, who, rows, places, line)
+            for who, rows in self._groups(keys)
+            for cells in self._others
+            if cells not in keys
+        )
+        if columns and add_columns(self._evidence, "table", columns, in_steps):
+            return
+        self._evidence.skipped += self._lines
+        is_share = any(each.unit == "%" or "percent" in words_of(each.name) for each in columns)
+        self._evidence.doubt(
+            "this table has percentages and no sizes. Export the memory in bytes."
+            if is_share
+            else "no column is known to be memory in use. Name one with `--column`, and its unit "
+            "with `--unit`.",
+            line,
+        )

@@ -1,0 +1,125 @@
+"""Finds the time, the step, the process and the sizes in a line of a program's own log.
+
+It looks only at the line's shape, so it gives places in the line and not their text.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from memwhy.pasted.moments import DATED, EPOCH, TIME_OF_DAY
+from memwhy.pasted.series.meanings import UNITS, meaning_of
+from memwhy.pasted.series.places import axis_kind
+
+_DATED = re.compile(rf"(?<![\w.]){DATED}".replace("20\\d", "00\\d"), re.IGNORECASE)
+# A time of day in the middle of a line may be how long is left.
+_LEADING = re.compile(
+    rf"\W{{0,3}}(?:[a-z]{{1,8}}\d{{0,4}}\W{{1,4}})?({TIME_OF_DAY})|\W?({EPOCH})\b", re.IGNORECASE
+)
+_UPTIME = re.compile(r"\[ *\+?(\d+(?:\.\d+)? ?m?s|\d+\.\d+)\]|\+?(\d+(?:\.\d+)? ?s)\b")
+_FIGURE = re.compile(
+    r"(?<![\w.])(?<!\w-)(?P<sign>[-+])?"
+    r"(?P<number>\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d+(?:[.,]\d+)?(?:e[-+]?\d+)?)"
+    r"(?: ?(?P<unit>[kmgt]i?b|[kmgt]i|bytes|b|%|m?s|sec|min)|(?P<letter>[kmg]))?"
+    r"(?![\w:]\d|\w|\.\d)",
+    re.IGNORECASE,
+)
+_WHO = re.compile(
+    r"(?<![a-z])(rank|pid|worker|process|proc|actor)[\"']?[ =:#_-]{0,3}(\d{1,9})\b"
+    r"(?![.,]\d| ?[kmgt]i?b)",
+    re.IGNORECASE,
+)
+_GPU = re.compile(
+    r"(?<![a-z])(?:gpu|cuda)[ :#_\[]{0,2}(\d{1,2})\b\]?(?![.,]\d| ?[kmgt%/])", re.IGNORECASE
+)
+_NAME = re.compile(r"(?<![\w./-])(?:[^\W\d][\w./-]*+ ?){0,4}(?:[(\[]\w+[)\]]?)?$")
+_AFTER = re.compile(
+    r" \(?((?:of )?(?:[a-z]++ ?){1,3}?)\)?\s*(?:$|[,;|.()]|(?:at|after|in|on|for) )", re.IGNORECASE
+)
+_OUT_OF = re.compile(r" ?(?:/|of|out of) ?")
+MAX_NAME_CHARS = 60
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    cell: slice
+    unit: str | None = None  # where it stands after another number, as in 3/16 GB
+    gpu: slice | None = None
+
+
+@dataclass
+class Fields:
+    axes: dict[tuple[str, str], slice] = field(default_factory=dict)  # by kind and name
+    who: dict[str, slice] = field(default_factory=dict)
+    sizes: list[Size] = field(default_factory=list)
+    words: tuple[str, ...] = ()  # those in front of the first size
+
+
+def _blanked(shape: str, found: re.Match[str], group: int = 0) -> str:
+    start, end = found.span(group)
+    return shape[:start] + "|" * (end - start) + shape[end:]
+
+
+def _name_before(text: str) -> str:
+    name = _NAME.search(" ".join(text[-MAX_NAME_CHARS:].split()).rstrip(" \t=:\"'([>~-"))
+    return name[0].strip() if name else ""
+
+
+def _is_telling(name: str) -> bool:
+    meaning = meaning_of(name)
+    return meaning.is_memory or meaning.gpu is not None
+
+
+def fields_of(shape: str) -> Fields:
+    fields = Fields()
+    if stamp := _DATED.search(shape) or _LEADING.match(shape) or _UPTIME.match(shape):
+        fields.axes["time", "time"] = slice(*stamp.span(stamp.lastindex or 0))
+        shape = _blanked(shape, stamp, stamp.lastindex or 0)
+    for who in _WHO.finditer(shape):
+        fields.who.setdefault(who[1].lower(), slice(*who.span(2)))
+        shape = _blanked(shape, who)
+    gpus = [*_GPU.finditer(shape)]
+    for gpu in gpus:
+        shape = shape[: gpu.start()] + "gpu".ljust(len(gpu[0])) + shape[gpu.end() :]
+    figures, end, topic = [*_FIGURE.finditer(shape)], 0, ""
+    for at, figure in enumerate(figures):
+        before, end = shape[end : figure.start()], figure.end()
+        name, cell = _name_before(before), slice(*figure.span())
+        unit = figure["unit"] or figure["letter"]
+        following = figures[at + 1] if at + 1 < len(figures) else None
+        is_part = following and _OUT_OF.fullmatch(shape[end : following.start()])
+        lent = following["unit"] if following and is_part and not unit else None
+        is_sized = (unit or lent or "").lower() in UNITS and not (
+            figure["letter"] and not _is_telling(name)
+        )
+        last = name.rpartition(" ")[2]
+        if not is_sized and (kind := axis_kind(last)) and (kind == "time" or not unit):
+            fields.axes.setdefault((kind, last.lower()), cell)
+            continue
+        after = _AFTER.match(shape, end) if is_sized else None
+        said_after = meaning_of(after[1]).kind if after else "unknown"
+        if after and (
+            said_after == "available" or (said_after != "unknown" and not _is_telling(name))
+        ):
+            name = f"{name} {after[1]}".strip()
+        # "GPU memory: allocated 2 GB, reserved 3 GB" says only once what it is about.
+        said = re.findall(
+            r"(?i)(?<![a-z])(gpu|cuda|vram|cpu|ram|host|rss|disk|swap|heap)(?![a-z])", before
+        )
+        topic = said[-1].lower() if said else topic
+        if topic in ("gpu", "cuda", "vram", "disk", "swap") and topic not in name.lower() and name:
+            is_own = {"rss", "pss", "uss"} & {*re.findall("[a-z]+", name.lower())}
+            name = name if is_own else f"{topic} {name}"
+        if (
+            _OUT_OF.fullmatch(before)
+            and fields.sizes
+            and figures[at - 1].start() == fields.sizes[-1].cell.start
+        ):
+            name = f"{fields.sizes[-1].name} limit"
+        if figure["sign"] or not (is_sized or (not unit and _is_telling(name))):
+            continue
+        if not fields.sizes:
+            fields.words = tuple(re.findall(r"[^\W\d][\w.-]*", shape[: figure.start()]))
+        gpu_cell = next((slice(*g.span(1)) for g in gpus[::-1] if g.start() < figure.start()), None)
+        fields.sizes.append(Size(name, cell, lent, gpu_cell))
+    return fields

@@ -1,0 +1,154 @@
+"""What the name of a column, a log's field or a metric says of its figures."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from memwhy.pasted.sizes import PREFIXES
+from memwhy.units import GIB, KIB, MIB
+
+# `limit` bounds the others, `part` is memory that is no level of use, and `other` is no memory.
+Kind = Literal["used", "available", "limit", "part", "other", "unknown"]
+
+# Linux's `kB` is binary. The larger units follow the standard, as memwhy's flags do.
+UNITS = {"b": 1, "byte": 1, "bytes": 1}
+for _power, _prefix in enumerate(PREFIXES[:4], 1):
+    UNITS |= {f"{_prefix}{end}": 1024**_power for end in ("", "i", "ib")}
+    UNITS |= {f"{_prefix}{end}": 1000**_power for end in ("b", "bytes")}
+UNITS |= {"kb": KIB, "kbytes": KIB, "kilobytes": KIB, "megabytes": 10**6, "gigabytes": 10**9}
+UNITS |= {"kibibytes": KIB, "mebibytes": MIB, "gibibytes": GIB}
+
+# The words for memory in use, the most telling first, each with its name in a report.
+_MEASURES = {
+    **dict.fromkeys(("rss", "resident", "res", "real", "rsz"), "RSS"),
+    "pss": "PSS",
+    "uss": "USS",
+    "workingset": "working set",
+    "wss": "working set",
+    **dict.fromkeys(("allocated", "alloc", "used", "usage", "use", "using", "inuse"), "size"),
+    **dict.fromkeys(("mem", "memory", "ram", "footprint", "heap", "reserved", "vram"), "size"),
+}
+_RANKS = {word: rank for rank, word in enumerate(_MEASURES)}
+# These say "in use" of anything, such as a disk.
+_WEAK = {"used", "usage", "use", "using", "inuse", "real", "res", "reserved"}
+_GPU = {"gpu", "vram", "cuda", "fb", "hbm", "dcgm"}
+_AVAILABLE = ("available", "avail", "free", "remaining", "left", "unused")
+_LIMIT = {"limit", "limits", "capacity", "quota"}
+_PEAK = {"peak", "max", "maximum", "highest", "hwm", "maxrss"}
+_PART = {"virtual", "vms", "vsz", "virt", "vss", "swap", "swapped", "cache", "cached", "buffer"}
+_PART |= {"buffers", "buff", "shared", "shr", "request", "requests", "requested", "committed"}
+_PART |= {"delta", "diff", "change", "growth", "increase", "increment", "freed", "min", "external"}
+_PART |= {"mapped", "slab", "inactive", "dirty", "threshold", "nonheap", "released", "idle"}
+_OTHER = {"percent", "pct", "perc", "ratio", "util", "utilization", "cpu", "disk", "net", "network"}
+_OTHER |= {"read", "write", "written", "rx", "tx", "sent", "recv", "received", "io", "fs", "rate"}
+_OTHER |= {"filesystem", "storage", "count", "faults", "failures", "failcnt", "bandwidth", "temp"}
+_OTHER |= {"per", "seconds", "objects", "mallocs", "frees", "power", "clock"}
+_FILLER = {"in", "of", "the", "size", "value", "current", "cur", "process", "proc", "vm", "set"}
+_FILLER |= {"container", "node", "system", "sys", "host", "avg", "mean", "sum", "total", "physical"}
+_FILLER |= {
+    "go",
+    "memstats",
+    "jvm",
+    "nodejs",
+    "dev",
+    "fi",
+    "torch",
+    "spec",
+    "kube",
+    "pod",
+    "w",
+    "o",
+}
+_FILLER |= {"resource", "is", "now", "info", "active", "without", "private", "and", "psutil"}
+_VOCABULARY = {*_MEASURES, *_GPU, *_AVAILABLE, *_LIMIT, *_PEAK, *_PART, *_OTHER, *_FILLER, *UNITS}
+_JOINED = (
+    (re.compile(r"\(w/o cache\)|without cache", re.IGNORECASE), ""),
+    (re.compile(r"%"), " percent "),
+    (re.compile(r"/s\b"), " rate "),
+    (re.compile(r"([KMGT])iB"), lambda found: f" {found[0].lower()} "),
+    (re.compile(r"(?<=[a-z]{2})(?=[A-Z])"), " "),
+    (re.compile(r"working[ _-]?set", re.IGNORECASE), " workingset "),
+    (re.compile(r"cpu(?=[ _-]?(?:mem|ram|rss))", re.IGNORECASE), ""),
+    (
+        re.compile(
+            r"(?<![a-z])(kb|vm|gpu)?(vm|gpu|mem|heap|rss)"
+            r"(available|avail|free|total|used|usage|rss|hwm|mem|[kmg]i?b)(?![a-z])",
+            re.IGNORECASE,
+        ),
+        r" \1 \2 \3 ",
+    ),
+    (re.compile(r"(?<![a-z])kb(?=avail|cached|buffers)", re.IGNORECASE), "kb "),
+)
+
+
+def words_of(name: str) -> list[str]:
+    for pattern, replacement in _JOINED:
+        name = pattern.sub(replacement, name)
+    return re.findall(r"[^\W\d_]+|\d+", name.lower())
+
+
+@dataclass(frozen=True)
+class Meaning:
+    kind: Kind
+    rank: int  # of two names for one thing's memory, the lower tells more
+    measure: str
+    unit: str | None
+    owner: str  # the words that are about no measure, such as a service's name
+    gpu: str | None  # its number, if this is a GPU's memory
+    is_memory: bool  # whether the name says so itself
+    is_free: bool  # free memory leaves out the cache, which available memory has
+    is_total: bool
+
+
+def _kind(words: set[str], is_memory: bool, has_owner: bool) -> Kind:
+    # In a name such as `read-replica` or `cache-0`, those words are the owner's.
+    is_measure = is_memory or not has_owner or bool(words & (_WEAK | UNITS.keys()))
+    if words & {"percent", "rate"} or (words & _OTHER and is_measure):
+        return "other"
+    if words & _LIMIT or (words & _PEAK and words & {"heap", "jvm"}):
+        return "limit"
+    if (words & _PART and is_measure) or (words & {"request", "requests"}):
+        return "part"
+    if words & {*_AVAILABLE} and is_measure:
+        return "available"
+    return "used" if words & _MEASURES.keys() or (words & _GPU and is_measure) else "unknown"
+
+
+@lru_cache(maxsize=1024)
+def meaning_of(name: str) -> Meaning:
+    listed = words_of(name)
+    words = {*listed}
+    is_gpu = bool(words & _GPU)
+    own = [word for word in listed if word not in _VOCABULARY]
+    number = next((word for word in own if word.isdecimal()), "") if is_gpu else ""
+    own = [word for word in own if word != number]
+    is_memory = bool(words & _MEASURES.keys() - _WEAK)
+    kind = _kind(words, is_memory, bool(own))
+    best = min(words & _RANKS.keys(), key=_RANKS.__getitem__, default=None)
+    # A letter is a unit only at the end, after a word for memory: `rss_k`, but not `worker-b`.
+    unit = next((word for word in listed[::-1] if word in UNITS and len(word) > 1), None)
+    if listed[-1:] and listed[-1] in UNITS and best:
+        unit = listed[-1]
+    elif listed[-1:] and len(listed[-1]) == 1 and listed[-1] in _VOCABULARY and len(listed) > 1:
+        own.append(listed[-1])
+    rank = _RANKS[best] if best else len(_RANKS)
+    if kind == "available":
+        rank = min(map(_AVAILABLE.index, words & {*_AVAILABLE}))
+    is_total = "total" in words and not words & ({"rss", "pss", "uss"} | _WEAK)
+    return Meaning(
+        kind=kind,
+        # A part of the process tells less than the whole, and a peak never falls.
+        rank=rank + 100 * ("heap" in words) + 200 * is_total + 400 * bool(words & _PEAK),
+        measure=_MEASURES[best] if best else "size",
+        unit=unit,
+        owner=" ".join(own),
+        gpu=number if is_gpu and kind != "unknown" else None,
+        is_memory=is_memory,
+        is_free=kind == "available" and not words & {"available", "avail"},
+        is_total=is_total,
+    )
+
+
+def is_peak(meaning: Meaning) -> bool:
+    return meaning.rank >= 400

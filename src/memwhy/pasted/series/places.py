@@ -1,0 +1,109 @@
+"""Which column, or which field of a log, gives the time or the step of each sample."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from memwhy.model.series import Array
+from memwhy.pasted.evidence import Evidence
+from memwhy.pasted.moments import MONTH, from_epoch
+from memwhy.pasted.series.meanings import UNITS, meaning_of, words_of
+from memwhy.pasted.series.numbers import Cells, is_number
+from memwhy.pasted.unclear import Unclear
+from memwhy.units import DAY_S, HOUR_S
+
+SECONDS = {"s": 1.0, "sec": 1, "secs": 1, "second": 1, "seconds": 1, "ms": 0.001, "min": 60}
+SECONDS |= {"mins": 60, "minute": 60, "minutes": 60, "h": HOUR_S, "hr": HOUR_S, "hour": HOUR_S}
+SECONDS |= {"hours": HOUR_S, "day": DAY_S, "days": DAY_S, "millis": 0.001, "ns": 1e-9, "us": 1e-6}
+TIME = {"time", "t", "ts", "timestamp", "elapsed", "date", "datetime", "uptime", "runtime", "unix"}
+TIME |= {"when", "zeit", "clock", "wall", *SECONDS}
+STEP = {"step", "steps", "iter", "iteration", "iterations", "it", "i", "n", "epoch", "round"}
+STEP |= {"batch", "request", "requests", "sample", "episode", "cycle", "frame", "loop", "run"}
+_NO_AXIS = {"cpu", "gc", "latency", "size", "per", "rate", "eta", "remaining", "percent"}
+_WRITTEN = re.compile(
+    rf"\d:\d\d|\d[/-]\d\d?[/-]\d|\d\.\d\d?\.\d{{4}}|\b{MONTH}[ -]\d", re.IGNORECASE
+)
+# A spreadsheet counts days from the end of 1899: these are 2000 and 2100, and then 1970.
+_SERIAL_DAYS, _UNIX_DAY = (36_526, 73_051), 25_569
+# A column that turns back more often than this is a length of time, or starts again and again.
+MOST_TURNS = 0.2
+
+
+def axis_kind(name: str) -> str | None:
+    """`time`, `step` or None."""
+    words = {*words_of(name)}
+    if meaning_of(name).is_memory or words & _NO_AXIS or {w for w in words if w[1:]} & UNITS.keys():
+        return None
+    # A word of a letter or two is an axis only alone, and not as in `api-s` or `job-t`.
+    telling = {word for word in words if len(word) > 2} if len(words) > 1 else words
+    if len(words - TIME - STEP - {"no", "num", "number", "id", "idx"}) > 1:
+        return None
+    return "time" if telling & TIME or words >= {"t", "s"} else "step" if telling & STEP else None
+
+
+def is_written(text: str) -> bool:
+    return bool(_WRITTEN.search(text)) and not is_number(text)
+
+
+def _times_s(cells: Cells, evidence: Evidence) -> Array:
+    if any(map(is_written, cells.texts[:3])):
+        try:
+            times_s = evidence.calendar.seconds([*map(str.strip, cells.texts)])
+        except Unclear as error:
+            raise Unclear(str(error), cells.lines[0]) from None
+        if np.isnan(times_s[:-1]).any():
+            at = int(np.argmax(np.isnan(times_s)))
+            raise Unclear(
+                f"{cells.texts[at][:40]!r} is not a time. Write it as 2026-01-31 12:00:00.",
+                cells.lines[at],
+            )
+        return times_s
+    numbers, has_units = cells.read(False, lambda unit: SECONDS.get(unit.lower()))
+    units = [SECONDS[word] for word in words_of(cells.name) if word in SECONDS]
+    if has_units or units:
+        return numbers * (1 if has_units else units[0])
+    is_in_range = ((numbers > _SERIAL_DAYS[0]) & (numbers < _SERIAL_DAYS[1])).all()
+    is_fine = any(re.search(r"[.,]\d{5}", text) for text in cells.texts[:20])
+    if is_in_range and ("date" in words_of(cells.name) or (is_fine and _are_whole_s(numbers))):
+        evidence.calendar.has_dates = True
+        return np.round((numbers - _UNIX_DAY) * DAY_S)
+    return from_epoch(numbers)
+
+
+def _are_whole_s(days: Array) -> bool:
+    return bool(np.abs(days * DAY_S - np.round(days * DAY_S)).max() < 0.1)
+
+
+def _runs_one_way(places: Array) -> bool:
+    changes = np.diff(places[~np.isnan(places)])
+    turns = min((changes < 0).sum(), (changes > 0).sum())
+    return bool(changes.any() and turns <= MOST_TURNS * np.count_nonzero(changes))
+
+
+def places_of(
+    candidates: Sequence[tuple[str, Cells]], evidence: Evidence
+) -> tuple[Array | None, bool]:
+    """The best axis of these, each with its kind, and whether it is in steps. Seconds give a time
+    to the limit, so they come before steps. None leaves only the samples' order."""
+    steps, still = [], None
+    for kind, cells in sorted(candidates, key=lambda each: each[0] != "time"):
+        if kind == "time":
+            places = _times_s(cells, evidence)
+            is_dated = np.nanmin(places, initial=np.inf) > 1e8
+            if _runs_one_way(places) or (is_dated and len(np.unique(places)) > 1):
+                return places, False
+            still = places if len(np.unique(places)) == 1 else still
+            continue
+        try:
+            places, _ = cells.read(True, lambda _: None)
+        except Unclear:
+            if len(candidates) == 1:
+                raise
+            continue
+        if _runs_one_way(places) or len(np.unique(places)) == 1:
+            steps.append(places)
+    if steps:
+        # Of an epoch and a step that starts again in each, only the epoch never goes back.
+        return max(steps, key=lambda p: (not (np.diff(p) < 0).any(), len(np.unique(p)))), True
+    return still, still is None

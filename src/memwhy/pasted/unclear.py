@@ -1,0 +1,9 @@
+"""The error of a reader."""
+
+
+class Unclear(Exception):
+    """The text cannot be read without a guess. The message gives the cause and the way out."""
+
+    def __init__(self, message: str, line: int = 0) -> None:
+        super().__init__(message)
+        self.line = line
