@@ -18,6 +18,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define NOINLINE __attribute__((noinline))
+#define COLD __attribute__((noinline, cold)) /* so that the fast path takes no branch */
 #define unlikely(x) __builtin_expect(!!(x), 0)
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
 #define STORE(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELAXED)
@@ -62,6 +63,8 @@ double sampler_restart(struct countdown *countdown, size_t size);
 bool sampler_is_wanted(size_t size, double chance);
 void sampler_tune(uint64_t now_ns);
 
+enum { RECENT_RULES = 32 };
+
 struct thread {
     struct countdown countdown;
     uint64_t random;
@@ -71,6 +74,7 @@ struct thread {
     uint8_t lock_depth, call_depth;
     bool busy, entered_with_calls;
     int saved_errno;
+    uint16_t recent_rules[RECENT_RULES]; /* where its last walk found them */
 };
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
@@ -95,7 +99,7 @@ extern char table_folder[MAX_FOLDER_BYTES];
 extern pid_t traced_pid; /* 0 if this process is not traced */
 
 void table_leave_parent(void);
-/* Brackets all work on the table. False in a nested call, in a vfork child, with no table, or
+/* Brackets all work on the table. False in a nested call, with no table of its own, or
  * under a seccomp filter. */
 bool tracer_enter(bool create_table);
 /* The same, but true under a filter too: a sample must never outlive its memory. */
@@ -167,6 +171,7 @@ bool mapping_is_private(uintptr_t address);
 /* unwind.c: native stacks. */
 struct cursor {
     uintptr_t pc, sp, fp;
+    unsigned steps;
 };
 
 void unwind_begin(struct cursor *cursor);

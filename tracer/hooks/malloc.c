@@ -36,7 +36,7 @@ static NOINLINE void *sampled_realloc(void *block, size_t size) {
     return block_counted(next.realloc(block, size), size);
 }
 
-static NOINLINE void sampled_free(void *block) {
+static COLD void sampled_free(void *block) {
     samples_remove_block(block);
     next.free(block);
 }

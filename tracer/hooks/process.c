@@ -47,6 +47,10 @@ static void keep_last_words(struct header *header) {
 static void note_exit(bool is_orderly) {
     if (!tracer_enter(false))
         return;
+    if (own_pid() != traced_pid) { /* a vfork child whose exec failed */
+        tracer_leave();
+        return;
+    }
     table->header.python_shut_down =
         is_orderly && python_is_shut_down() && !python_threads_remain();
     keep_last_words(&table->header);

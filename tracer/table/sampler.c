@@ -6,8 +6,13 @@
 #include <string.h>
 
 enum {
-    /* A job that allocates gigabytes a second is sampled this sparsely, and no more so. */
+    /* A job that allocates gigabytes a second is sampled this sparsely while it grows. */
     COARSE_INTERVAL_BYTES = 512 << 10,
+    /* Once it has not grown for this many samples, they have nothing to find, and may be sparser.
+     * Each time that it then grows after all, the wait doubles. */
+    LEVEL_INTERVAL_BYTES = 512 << 10,
+    LEVEL_AFTER_SAMPLES = 128,
+    MAX_DOUBLINGS = 8,
     /* A quiet job affords this one, which shows a leak of a few MiB as a hundred samples. */
     FINE_INTERVAL_BYTES = 32 << 10,
     /* At a few microseconds each, this many samples cost under 0.1% of a core. */
@@ -127,18 +132,42 @@ static uint64_t larger(uint64_t a, uint64_t b) {
     return a > b ? a : b;
 }
 
+static uint64_t smaller(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+/* Below an earlier peak only the samples show growth, and only beyond their own noise. */
+static bool is_level(void) {
+    struct state *state = &table->state;
+    uint64_t high_water_bytes = table->header.high_water_bytes;
+    uint64_t wait = (uint64_t)LEVEL_AFTER_SAMPLES << state->false_levels;
+    bool has_grown = high_water_bytes > state->grown_high_water_bytes + COARSE_INTERVAL_BYTES ||
+                     state->live_bytes > state->grown_live_bytes + 4 * LEVEL_INTERVAL_BYTES;
+    if (has_grown) {
+        state->false_levels += state->level_samples >= wait && state->false_levels < MAX_DOUBLINGS;
+        state->grown_high_water_bytes = high_water_bytes;
+        state->grown_live_bytes = state->level_samples = 0;
+    }
+    if (++state->level_samples == wait / 2) /* forget a peak that is over */
+        state->grown_live_bytes = 0;
+    if (state->level_samples < wait || has_grown)
+        state->grown_live_bytes = larger(state->grown_live_bytes, state->live_bytes);
+    return state->level_samples >= wait;
+}
+
 /* Called for each sample, with the table locked. */
 void sampler_tune(uint64_t now) {
     struct state *state = &table->state;
     uint64_t interval = table->header.interval_bytes, samples = ++state->tuned_samples;
     uint64_t elapsed = now - state->tuned_ns;
-    if (samples < TUNE_AFTER_SAMPLES && elapsed < TUNE_AFTER_NS)
+    uint64_t most_bytes = is_level() ? LEVEL_INTERVAL_BYTES : COARSE_INTERVAL_BYTES;
+    bool is_too_sparse = interval > larger(most_bytes, state->least_interval_bytes);
+    if (samples < TUNE_AFTER_SAMPLES && elapsed < TUNE_AFTER_NS && !is_too_sparse)
         return;
     double rate = (double)samples * 1e9 / (double)(elapsed + 1);
     interval = (uint64_t)((double)interval * rate / TARGET_SAMPLES_PER_S);
-    interval = larger(interval, state->small_bytes / TARGET_LIVE_SAMPLES);
-    if (interval > COARSE_INTERVAL_BYTES)
-        interval = COARSE_INTERVAL_BYTES;
+    uint64_t crowded_bytes = state->small_bytes / TARGET_LIVE_SAMPLES;
+    interval = larger(smaller(interval, most_bytes), smaller(crowded_bytes, COARSE_INTERVAL_BYTES));
     interval = fixed_interval_bytes ? fixed_interval_bytes : larger(interval, FINE_INTERVAL_BYTES);
     STORE(table->header.interval_bytes, larger(interval, state->least_interval_bytes));
     state->tuned_ns = now;

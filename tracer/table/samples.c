@@ -245,6 +245,7 @@ static void thin_out(void) {
     uint64_t interval = 2 * table->header.interval_bytes;
     STORE(table->header.interval_bytes, interval);
     table->state.least_interval_bytes = interval;
+    table->header.is_thinned = 1;
     for (unsigned pool = 0; pool < 2; pool++) {
         for (unsigned slot = 1; slot < table->state.pool_count[pool]; slot++) {
             uint16_t index = (uint16_t)(pool * POOL_SLOTS + slot);

@@ -18,6 +18,8 @@ struct table *table;
 char table_folder[MAX_FOLDER_BYTES];
 pid_t traced_pid;
 static bool creation_tried;
+/* True in the process that made the table, on a page that the kernel clears in any fork. */
+static bool *is_owner;
 
 /* In a forked child: the samples are the parent's, and the child starts a table of its own. */
 void table_leave_parent(void) {
@@ -60,8 +62,31 @@ uint64_t parse_number(char **text, unsigned base) {
     return number;
 }
 
+static void mark_owner(void) {
+    if (!is_owner) {
+        long page = CALL(mmap, NULL, PAGE_BYTES, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (page < 0)
+            return;
+        if (CALL(madvise, page, PAGE_BYTES, MADV_WIPEONFORK)) { /* before Linux 4.14 */
+            CALL(munmap, page, PAGE_BYTES);
+            return;
+        }
+        PUBLISH(is_owner, (bool *)page);
+    }
+    STORE(*is_owner, true);
+}
+
+/* A child of a raw clone has memory of its own, but still sees its parent's table. One of vfork
+ * shares the memory too, so what it allocates does belong there. */
+static bool is_own_table(void) {
+    const bool *mark = __atomic_load_n(&is_owner, __ATOMIC_ACQUIRE);
+    return mark && table ? LOAD(*mark) : own_pid() == traced_pid;
+}
+
 static NOINLINE void create(void) {
     bool may_retry;
+    mark_owner();
     PUBLISH(table, table_create(&may_retry));
     PUBLISH(creation_tried, !may_retry);
     if (table && table_lock()) {
@@ -83,8 +108,7 @@ bool tracer_enter(bool create_table) {
         !calls_begin())
         return false;
     mark_busy(true);
-    /* A child of vfork or of a raw clone still sees its parent's table. */
-    if (own_pid() == traced_pid) {
+    if (is_own_table()) {
         if (!table && !__atomic_exchange_n(&creation_tried, true, __ATOMIC_ACQ_REL))
             create();
         if (__atomic_load_n(&table, __ATOMIC_ACQUIRE))
@@ -97,7 +121,7 @@ bool tracer_enter(bool create_table) {
 bool tracer_enter_to_release(void) {
     if (tracer_enter(false))
         return true;
-    if (self.busy || !traced_pid || !table || !seccomp_has_filter())
+    if (self.busy || !traced_pid || !table || !seccomp_has_filter() || (is_owner && !*is_owner))
         return false;
     mark_busy(false);
     return true;

@@ -50,6 +50,7 @@ struct header {
     uint64_t interval_bytes; /* mean distance between samples */
     uint64_t lost_samples;
     uint64_t lost_stacks; /* the samples are counted, at a site with no stack */
+    uint64_t is_thinned;  /* the samples filled their array, so they are sparser now */
     uint64_t promoted_objects;
     uint64_t site_count;
     uint64_t small_count, span_count;
@@ -149,6 +150,8 @@ struct state {
     uint64_t backed_bytes[ARRAYS], room_bytes[ARRAYS];
     uint64_t live_bytes, live_bytes_at_peak, small_bytes, faults_at_reading;
     uint64_t tuned_ns, tuned_samples, least_interval_bytes, limits_read_ns;
+    /* What the process had when it last grew, and the samples since. */
+    uint64_t grown_live_bytes, grown_high_water_bytes, level_samples, false_levels;
     uint32_t frame_count, string_bytes, module_count, mapping_count, clock_hand, unloads;
     uint32_t pool_count[2], pool_live[2];
     uint16_t pool_free[2], unfinished_site;

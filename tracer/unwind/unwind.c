@@ -19,7 +19,11 @@ static uintptr_t strip_signature(uintptr_t pc) {
 NOINLINE void unwind_begin(struct cursor *cursor) {
     const uintptr_t *frame = __builtin_frame_address(0);
     *cursor =
-        (struct cursor){strip_signature(frame[1]), (uintptr_t)__builtin_dwarf_cfa(), frame[0]};
+        (struct cursor){strip_signature(frame[1]), (uintptr_t)__builtin_dwarf_cfa(), frame[0], 0};
+    /* Since the last walk the job has pushed the rules out of the cache. Each step would wait for
+     * one in turn, but most will be the same as then, and can be fetched together. */
+    for (int i = 0; i < RECENT_RULES; i++)
+        __builtin_prefetch(&table->state.rules[self.recent_rules[i]]);
     uintptr_t page = cursor->sp & PAGE_MASK;
     if (page < self.stack_low && self.stack_low - page <= NEARBY_BYTES)
         while (self.stack_low > page && readable(self.stack_low - PAGE_BYTES))
@@ -63,8 +67,10 @@ static NOINLINE union rule learn_rule(uintptr_t pc, struct cached_rule *pair) {
     return rule;
 }
 
-static union rule rule_for(uintptr_t pc) {
-    struct cached_rule *pair = &table->state.rules[(pc ^ pc >> 11) % (RULE_SLOTS / 2) * 2];
+static union rule rule_for(uintptr_t pc, unsigned step) {
+    uint16_t slot = (pc ^ pc >> 11) % (RULE_SLOTS / 2) * 2;
+    struct cached_rule *pair = &table->state.rules[slot];
+    self.recent_rules[step % RECENT_RULES] = slot;
     for (int way = 0; way < 2; way++) {
         uint64_t bits = LOAD(pair[way].rule);
         if ((LOAD(pair[way].check) ^ bits) == pc)
@@ -74,7 +80,7 @@ static union rule rule_for(uintptr_t pc) {
 }
 
 bool unwind_step(struct cursor *cursor) {
-    union rule rule = rule_for(cursor->pc);
+    union rule rule = rule_for(cursor->pc, cursor->steps++);
     if (unlikely(rule.base < CFA_SP))
         return false;
     uintptr_t cfa = (rule.base == CFA_SP ? cursor->sp : cursor->fp) + (uintptr_t)rule.cfa_offset;

@@ -57,6 +57,7 @@ class Header(NamedTuple):
     interval_bytes: int
     lost_samples: int
     lost_stacks: int
+    is_thinned: int
     promoted_objects: int
     site_count: int
     small_count: int
