@@ -1,8 +1,11 @@
 """How much of an address range is in memory. A reservation costs nothing until it is touched."""
 
 import os
+from bisect import bisect_right
+from collections.abc import Iterable
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+IS_OFFERED = os.path.exists("/proc/self/pagemap")  # gVisor has none
 # A range of up to this many pages is read whole. A larger one is probed first.
 WHOLE_PAGES = 8192
 PARTS = 16
@@ -54,3 +57,21 @@ class Pagemap:
         pages = (address + size_bytes - 1) // PAGE_BYTES - first + 1
         present = self._estimate(first, pages, _ANY if is_shared else self._private)
         return min(size_bytes, present * PAGE_BYTES)
+
+
+class EvenPages:
+    """Stands in where there is no pagemap: a range is taken to be as full as its whole mapping."""
+
+    def __init__(self, mappings: Iterable[tuple[int, int, int]] = ()) -> None:
+        """Each has its start, its end and its resident bytes."""
+        self._mappings = sorted(mappings)
+
+    def close(self) -> None:
+        pass
+
+    def resident_bytes(self, address: int, size_bytes: int, is_shared: bool) -> int:
+        if index := bisect_right(self._mappings, address, key=lambda mapping: mapping[0]):
+            start, end, resident_bytes = self._mappings[index - 1]
+            if address < end:
+                return size_bytes * resident_bytes // (end - start)
+        return size_bytes

@@ -3,6 +3,7 @@
 from functools import partial
 from os import WIFSIGNALED
 
+from memwhy.probes import pagemap
 from memwhy.record.collectors.collector import Collector
 from memwhy.record.processes.member import Member
 from memwhy.store import records
@@ -45,6 +46,11 @@ class Peaks(Collector):
         seen = member.peak_seen_bytes
         if member.peak_rss_bytes > max(seen * HIDDEN_PEAK_FACTOR, seen + HIDDEN_PEAK_BYTES):
             self._note_peak(member)
+
+    def note_smaps(self, member: Member) -> None:
+        if member.image and member.smaps and not pagemap.IS_OFFERED:
+            spans = member.smaps.anonymous_spans
+            member.image.residency.even_pages = pagemap.EvenPages(span[:3] for span in spans)
 
     def note_end(self, member: Member) -> None:
         if not member.is_kept:

@@ -84,9 +84,11 @@ class Catalog:
     def _fold_of(self, site: Site) -> Site | None:
         """Folds keep the user's line for as long as they can, and then its file."""
         if site.kind == "reservation" and site.native:  # only its maker tells whose pool it is
-            python = () if site.is_folded else self._caller(site.python)
-            is_last = site.is_folded and not site.python
-            return None if is_last else self.site(site.kind, site.native[:1], python, True)
+            if site.is_folded:
+                is_last = len(site.native) == 1 and not site.python
+                return None if is_last else self.site(site.kind, site.native[:1], (), True)
+            native = site.native[: 1 if site.python else FOLDED_NATIVE_FRAMES]
+            return self.site(site.kind, native, self._caller(site.python), True)
         if not site.python:
             native = site.native[: 0 if site.is_folded else FOLDED_NATIVE_FRAMES]
             return self.site(site.kind, native, (), True) if site.native else None

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from memwhy.probes.pagemap import IS_OFFERED
 from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
 from memwhy.record.processes.catalog import Catalog, Site
@@ -54,7 +55,9 @@ class Image:
         self._on_renamed = on_renamed
         self._frames: dict[int, int] = {}
         self._stacks: dict[int, Site] = {}
-        self._residency = Residency(handle)
+        self.residency = Residency(handle)
+        # Large variables, measured by a collector: resident and whole bytes. They never shrink.
+        self.statics: dict[Site, Share] = {}
         self._settled: tuple[bytes, Snapshot] | None = None
 
     def read_header(self) -> table.Header | None:
@@ -100,14 +103,14 @@ class Image:
         if header is None:
             return None
         raw = self.table.raw_sites(header)
-        if self._settled and self._settled[0] == raw:
+        if self._settled and self._settled[0] == raw and IS_OFFERED and not self.statics:
             return self._settled[1]
         entries = self.table.sites(raw, header)
         try:
-            untouched = self._residency.measure(header, entries, self.table.spans(header))
+            untouched = self.residency.measure(header, entries, self.table.spans(header))
         except OSError:
             return None  # reserved bytes must not pass for resident ones
-        totals: dict[Site, Share] = {}
+        totals = dict(self.statics)
         makers: dict[Site, Share] = {}
         by_kind: dict[str, float] = defaultdict(float)
         for entry in entries:
@@ -148,7 +151,7 @@ class Image:
         return sum(entry.live_bytes for entry in entries if entry.kind == "shared")
 
     def _listed(self, sizes: dict[table.Site, float]) -> dict[int, int]:
-        totals: dict[Site, Share] = {}
+        totals = dict(self.statics)
         for entry, size in sizes.items():
             if size >= 1 and (site := self._site(entry)):
                 totals[site] = _sum(totals.get(site), (size, 0))
@@ -177,7 +180,7 @@ class Image:
         for each in unsure:
             if entry := by_slot.get(each.slot):
                 sizes[entry] = max(0, sizes[entry] - each.missing_bytes)
-        room_bytes -= sum(sizes.values())
+        room_bytes -= sum(sizes.values()) + sum(share[0] for share in self.statics.values())
         for each in unsure:
             if room_bytes > 0 and (entry := by_slot.get(each.slot)):
                 sizes[entry] += min(room_bytes, each.most_bytes)
@@ -196,17 +199,12 @@ class Image:
         if is_now:
             sizes = {entry: float(entry.live_bytes) for entry in entries}
             return Peak(
-                None, self._resident(sizes, self._residency.now(spans), rss_bytes - file_bytes)
+                None, self._resident(sizes, self.residency.now(spans), rss_bytes - file_bytes)
             )
         sizes = {entry: float(entry.peak_bytes) for entry in entries}
-        unsure = self._residency.at_peak(header, spans)
+        unsure = self.residency.at_peak(header, spans)
         unsure += [Unsure(e.slot, 0, e.dropped_bytes) for e in entries if e.dropped_bytes]
         return Peak(header.peak_ns / 1e9, self._resident(sizes, unsure, rss_bytes - file_bytes))
-
-    def at_peak(self) -> dict[int, int]:
-        memory = self._handle.memory()
-        peak = self.peak(memory.peak_rss, memory.file) if memory else self.peak(0, 0)
-        return peak.sites if peak else {}
 
     def refused_site(self) -> int | None:
         slot = header.refused_site if (header := self.read_header()) else 0
@@ -221,10 +219,10 @@ class Image:
         _, entries, spans = found
         if not was_refused:
             sizes = {entry: float(entry.live_bytes) for entry in entries}
-            return self._resident(sizes, self._residency.now(spans), most_bytes)
+            return self._resident(sizes, self.residency.now(spans), most_bytes)
         # What the failure has freed since can no longer be measured, but it mostly was the peak.
         sizes = {entry: float(min(entry.refusal_bytes, entry.peak_bytes)) for entry in entries}
-        unsure = self._residency.now(spans)
+        unsure = self.residency.now(spans)
         unsure += [Unsure(e.slot, 0, e.refusal_bytes - sizes[e]) for e in entries]
         return self._resident(sizes, unsure, most_bytes)
 
@@ -234,7 +232,7 @@ class Image:
         if not (self.header and self.header.python_shut_down):
             return None
         missing: dict[int, float] = defaultdict(float)
-        for each in self._residency.now(self.table.spans(self.header)):
+        for each in self.residency.now(self.table.spans(self.header)):
             missing[each.slot] += each.missing_bytes * each.was_measured
         totals: dict[Site, Share] = {}
         for entry in entries:

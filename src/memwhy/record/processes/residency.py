@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import closing
 from typing import NamedTuple
 
-from memwhy.probes.pagemap import Pagemap
+from memwhy.probes.pagemap import IS_OFFERED, EvenPages, Pagemap
 from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
 from memwhy.probes.tracer.table import Span
@@ -32,6 +32,7 @@ def _as_born(span: Span) -> Span:
 class Residency:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
+        self.even_pages = EvenPages()  # from the last smaps, for a kernel with no pagemap
         self._full_blocks: set[Span] = set()
         self._latest: dict[Span, _Reading] = {}
         # The first readings after the peak of this epoch.
@@ -45,7 +46,8 @@ class Residency:
         untouched: dict[int, float] = defaultdict(float)
         readings = {}
         full_blocks = self._full_blocks & spans
-        with closing(Pagemap(self._handle.folder, bool(header.has_forked))) as pagemap:
+        folder, has_forked = self._handle.folder, bool(header.has_forked)
+        with closing(Pagemap(folder, has_forked) if IS_OFFERED else self.even_pages) as pagemap:
             for span in filter(table.is_sound, spans - full_blocks):
                 address, size_bytes, weight_bytes, _, _, slot = span
                 kind = kinds.get(slot, "pymalloc")
@@ -55,7 +57,7 @@ class Residency:
                 if share < 1 and weight_bytes:
                     untouched[slot] += weight_bytes * (1 - share)
                 # A block stays in memory until it is freed. A mapping's pages may be given back.
-                elif kind == "block":
+                elif kind == "block" and IS_OFFERED:
                     full_blocks.add(span)
                 before = self._latest.get(span)
                 readings[span] = _Reading(share, not before or share > before.share)
