@@ -12,7 +12,8 @@ import sys
 from collections.abc import Iterator
 
 from memwhy.record.service.recorder import GAUGES
-from memwhy.store import layout, records, room, spans, writer
+from memwhy.store import layout, records, writer
+from memwhy.store.ageing import room, spans
 from memwhy.units import DAY_S, MIB
 
 SITES, REGIONS, STACK_DEPTH, FRAMES = 60, 10, 40, 600

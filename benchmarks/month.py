@@ -13,7 +13,7 @@ from pathlib import Path
 import long_recording
 
 from memwhy.diagnose import diagnose
-from memwhy.store import room
+from memwhy.store.ageing import room
 from memwhy.store.reader import read_recording
 from memwhy.units import DAY_S, HOUR_S, MIB
 

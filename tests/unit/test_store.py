@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from memwhy.diagnose import diagnose
 from memwhy.errors import MemwhyError
-from memwhy.store import blocks, compaction, coverage, layout, records, room
+from memwhy.store import blocks, coverage, layout, recorder_files, records
+from memwhy.store.ageing import compaction, room
 from memwhy.store.reader import read_recording
 from memwhy.store.writer import Writer
 from memwhy.units import DAY_S
@@ -85,6 +86,20 @@ def test_a_quick_reading_has_the_whole_run_and_only_its_last_minutes_in_full(tmp
     assert series.peak == 10**12 + SPIKE_AT_S * MIB
     assert set(series.start_s[1:] - series.end_s[:-1]) == {2}
     assert len(series.between(2940, 3000)) == 30
+
+
+def test_a_quick_reading_leaves_out_processes_that_ended_well_long_ago(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder_files, "QUICK_ENDS", 3)
+
+    def each_step(writer, now_ms):
+        key = 2 + now_ms // 1000
+        writer.fact(records.Process(key=key, pid=key, start_ticks=1, start_ms=now_ms))
+        writer.fact(records.Ended(key=key, time_ms=now_ms + 500, status=9 * (key == 3)))
+
+    write(tmp_path, 20, step_s=1, each_step=each_step)
+    quick = read_recording([str(tmp_path)], detail_bytes=0)
+    assert [process.pid for process in quick.processes.values()] == [7, 3, 19, 20, 21]
+    assert len(read_recording([str(tmp_path)]).processes) == 21
 
 
 def test_spans_grow_with_how_long_ago_they_were(tmp_path, monkeypatch):

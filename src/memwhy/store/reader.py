@@ -141,8 +141,11 @@ def _read(sources: Sequence[str], detail_bytes: int) -> Recording:
 
 
 def read_recording(sources: Sequence[str], detail_bytes: int = DETAIL_BYTES) -> Recording:
-    """The logs cover the whole run. `detail_bytes` of tails add every reading of its latest part:
-    with 0, of the last minute or two, which is quickest."""
+    """The logs cover the whole run. `detail_bytes` of tails add every reading of its latest part.
+
+    With 0 the reading is quick however old the run: it has only the last minute or two in full,
+    and of thousands of processes that have ended, only the latest.
+    """
     try:
         return _read(sources, detail_bytes)
     except OSError as error:

@@ -21,6 +21,9 @@ from memwhy.store.rows import G
 from memwhy.store.runs import files_of, newest
 from memwhy.store.stacks import Stacks
 
+# A service may start a process every few seconds, for months.
+QUICK_ENDS = 1000
+
 
 class RecorderFiles:
     def __init__(self, folder: Path, sites: dict[object, Site], detail_bytes: int) -> None:
@@ -46,6 +49,7 @@ class RecorderFiles:
         self._rows: dict[tuple[int, str], list[records.Row]] = defaultdict(list)
         self._share_rows: dict[tuple[int, str], list[records.ShareRow]] = defaultdict(list)
         self._offset_s = 0.0
+        self._is_quick = not detail_bytes
         self._presence = coverage.Presence(folder)
         lasting, tails = files_of(folder)
         is_cut = not (folder / layout.LOG).is_file()
@@ -231,7 +235,15 @@ class RecorderFiles:
         for info in self._processes.values():
             if info.is_root and not info.command:
                 info.command = start.command
-        return sorted(self._processes.values(), key=lambda info: (info.start_ms, info.key))
+        past = self._long_past() if self._is_quick else ()
+        infos = [info for info in self._processes.values() if info.is_root or info.key not in past]
+        return sorted(infos, key=lambda info: (info.start_ms, info.key))
+
+    def _long_past(self) -> set[int]:
+        """All but the latest of the processes that ended, and of those that ended badly."""
+        ends = sorted(self._ends.values(), key=lambda end: end.time_ms)
+        kept = ends[-QUICK_ENDS:] + [end for end in ends if end.status][-QUICK_ENDS:]
+        return self._ends.keys() - {end.key for end in kept}
 
     def _totalled_brief(self) -> tuple[model.Brief, ...]:
         by_name = defaultdict(list)

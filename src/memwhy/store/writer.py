@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from memwhy.store import layout, records
+from memwhy.store.ageing.room import Room
+from memwhy.store.ageing.spans import Share, Shares, ShareSpan, Span, longest_ms, share_row
 from memwhy.store.blocks import RECORDS_PER_BLOCK, BlockWriter
 from memwhy.store.records import JOB, Record, Row, ShareRow
-from memwhy.store.room import Room
-from memwhy.store.spans import Share, Shares, ShareSpan, Span, longest_ms, share_row
 
 __all__ = ["Share", "Shares", "Writer"]
 

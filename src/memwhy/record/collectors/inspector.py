@@ -17,7 +17,8 @@ from memwhy.record.processes.catalog import Catalog
 from memwhy.record.processes.image import Heap
 from memwhy.record.processes.member import Member
 from memwhy.store import records
-from memwhy.store.writer import Shares, Writer
+from memwhy.store.ageing.spans import Shares
+from memwhy.store.writer import Writer
 
 LISTED_REGIONS = 12
 IDLE_SMAPS_S = 120

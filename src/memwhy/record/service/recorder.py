@@ -46,7 +46,7 @@ HOST_S = 1.0
 # Children that end because the command has ended were not left running.
 FOLLOWERS_WAIT_S = 0.15
 END_LAG_MS = 5000
-BRIEF_RECORDS_PER_AGE = 8
+BRIEF_RECORDS_PER_AGE, RAREST_BRIEF_S = 8, 3600
 MAX_NAMED_MARKS = 2000
 # A child of vfork shows its parent's memory as its own, but not for this long.
 LEAST_SMAPS_AGE_MS = 30
@@ -291,7 +291,9 @@ class Recorder:
             self._read_host()
             self._resolver.advance(now_s, self._host.free_bytes)
             self._catalog.prune(self._writer.sites_in_open_spans)
-        if self._is_due("brief", now_s, max(1.0, now_s / BRIEF_RECORDS_PER_AGE)):
+        if self._is_due(
+            "brief", now_s, min(max(1.0, now_s / BRIEF_RECORDS_PER_AGE), RAREST_BRIEF_S)
+        ):
             self._retention.write_brief()
         if self._is_due("flush", now_s, FLUSH_S):
             self._writer.flush(self._now_ms())

@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import NamedTuple
 
-from memwhy.store import layout, spans
-from memwhy.store.compaction import compact
+from memwhy.store import layout
+from memwhy.store.ageing import spans
+from memwhy.store.ageing.compaction import compact
 
 # A month of 16 processes takes about a tenth of this.
 DEFAULT_RUN_BYTES, LEAST_DEFAULT_BYTES = 512 << 20, 32 << 20

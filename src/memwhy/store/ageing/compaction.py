@@ -6,7 +6,8 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Any
 
-from memwhy.store import records, spans
+from memwhy.store import records
+from memwhy.store.ageing import spans
 from memwhy.store.blocks import RECORDS_PER_BLOCK, BlockReader, BlockWriter
 from memwhy.store.records import JOB, Record, Row, ShareRow
 
