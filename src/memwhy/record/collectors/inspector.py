@@ -25,7 +25,6 @@ IDLE_SMAPS_S = 120
 # Reading smaps blocks a process's mmap calls, for at most this share of its time.
 BLOCKED_SHARE, QUIET_REST_FACTOR = 0.01, 5
 NOTABLE_BYTES, NOTABLE_SHARE = 256 << 10, 0.01
-SPARSE_INTERVAL_BYTES = 512 << 10  # the tracer goes beyond this only when its table is full
 _MUSL = re.compile(r"/ld-musl-[^/]*$|musl/(lib/)?libc\.so$")
 _LOADER = re.compile(r"/ld(64)?[-.][^/]*$")
 _LIBC = re.compile(r"/libc[-.][^/]*$|/libmemwhy|/ld-musl-")
@@ -145,7 +144,7 @@ class Inspector:
             ("samples-lost", header.lost_samples),
             ("sandboxed", header.is_filtered),
             ("stacks-lost", header.lost_stacks),
-            ("sparse", header.interval_bytes > SPARSE_INTERVAL_BYTES),
+            ("sparse", header.is_thinned),
         ):
             if is_open:
                 member.add_gap(gap)
