@@ -169,9 +169,10 @@ class ReportedSegment:
 
 @dataclass(frozen=True)
 class GpuOutsider:
-    """A process on the GPU that is not the job's."""
+    """A process on the GPU that is not the job's. With no pid, it is what the driver's list of
+    processes does not explain."""
 
-    pid: int
+    pid: int | None
     name: str
     peak_bytes: int
 

@@ -61,6 +61,7 @@ class Job:
             ceiling
             for ceiling in self.ceilings
             if ceiling.limit.host == host and ceiling.limit.process in ids
+            if ceiling.limit.unit == "bytes"
             if ceiling.limit.source not in apart and len(ceiling.use)
         )
         return min(over, key=lambda ceiling: ceiling.room_at(time_s), default=None)

@@ -26,7 +26,7 @@ def diagnose_job(job: Job) -> Report:
     request_bytes, request_per_rank_bytes = requests(job, findings, ending, word)
     processes = {process.id: inventory.process_of(process) for process in job.processes}
     peak_parts = parts_at_peak(job, peak_bytes or 0)
-    return Report(
+    report = Report(
         verdict=word,
         summary=summary,
         command=recording.command,
@@ -41,7 +41,7 @@ def diagnose_job(job: Job) -> Report:
         blind_spots=(
             *blind_spots_of(job),
             *pools.blind_spots(peak_parts),
-            *verdict.blind_spots(job),
+            *verdict.blind_spots(job, findings),
             *gpu_inventory.blind_spots(job),
             *pasted.blind_spots(job),
         ),
@@ -61,3 +61,4 @@ def diagnose_job(job: Job) -> Report:
             for each in sorted(host.segments, key=lambda segment: -segment.resident_bytes)
         ),
     )
+    return pasted.amended(job, report, diagnose)

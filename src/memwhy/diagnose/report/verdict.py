@@ -1,15 +1,18 @@
 """The verdict. `healthy` must be earned: each thing that it rests on is checked here."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from memwhy import statuses
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report import pasted
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.diagnose.series.phases import LEAST_POINTS
 from memwhy.model.ending import Ending
+from memwhy.model.naming import name_processes
 from memwhy.model.report import BlindSpot, Finding, Verdict
 from memwhy.units import count_of, format_size
 
@@ -20,15 +23,24 @@ _BY_THE_CLOCK = BlindSpot(
 )
 
 
-def _hidden_heaps(job: Job) -> list[BlindSpot]:
-    heaps = (heap for process in job.processes for heap in ledger_of(process).heaps)
-    return [*dict.fromkeys(BlindSpot(h.hidden.summary, h.hidden.advice) for h in heaps if h.hidden)]
+def _hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
+    """One that ended with a step of the job, or whose death is explained, can fill no more."""
+    victims = {id_ for finding in findings for id_ in finding.victims}
+    hidden = defaultdict(list)
+    for process in job.processes:
+        for unseen in filter(None, (heap.hidden for heap in ledger_of(process).heaps)):
+            if process.id not in victims and not is_bounded_by_its_life(job, process):
+                hidden[unseen].append(process)
+    return [
+        BlindSpot(f"{name_processes(processes)}: {unseen.summary}", unseen.advice)
+        for unseen, processes in hidden.items()
+    ]
 
 
-def blind_spots(job: Job) -> Iterator[BlindSpot]:
+def blind_spots(job: Job, findings: Sequence[Finding]) -> Iterator[BlindSpot]:
     """Those that bear on the verdict itself."""
     if not job.is_one_look:
-        yield from _hidden_heaps(job)
+        yield from _hidden_heaps(job, findings)
     has_work = job.has_enough_steps or any(len(each.memory.cpu_ms) for each in job.processes)
     if job.recording.mode in ("run", "watch") and job.is_long_enough and not has_work:
         yield _BY_THE_CLOCK
@@ -57,7 +69,7 @@ def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[s
     if job.points < LEAST_POINTS:
         yield "Too few readings were recorded to judge."
     yield from (finding.summary for finding in findings if finding.kind == UNSETTLED)
-    if _hidden_heaps(job):
+    if _hidden_heaps(job, findings):
         yield "No problem showed, but a heap that could be filling cannot be judged yet."
     if _died(job, ending):
         yield "Its memory showed no problem until then, but nothing shows why it died."

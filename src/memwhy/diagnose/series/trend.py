@@ -121,6 +121,15 @@ def _onset_s(life: Series, start_s: float, rate: float) -> float:
     return float(times[-1])
 
 
+def _still_to_come(floor: Floor) -> float | None:
+    """The rest of a geometric series, if the gains fall fast enough to be one."""
+    _, middle, last = map(float, floor.gains(3))
+    if last <= MINOR_SHARE**2 * floor.growth:
+        return 0
+    is_filling = not floor.steps and last <= FILLING_RATIO * middle
+    return last**2 / (middle - last) if is_filling else None
+
+
 def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Trend:
     onset_s = _onset_s(life, start_s, floor.growth / floor.length)
     is_later = floor.times >= onset_s
@@ -128,8 +137,6 @@ def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Trend:
     if is_knee and floor.values[is_later][0] < floor.values[-1]:
         floor, start_s = Floor(floor.times[is_later], floor.values[is_later], floor.steps), onset_s
     rate, end_s = floor.growth / floor.length, float(life.start_s[-1])
-    _, middle, last = map(float, floor.gains(3))
-    is_filling = shape is Shape.SLOWING and not floor.steps and last <= FILLING_RATIO * middle > 0
     return Trend(
         shape=shape,
         start_s=start_s,
@@ -141,7 +148,7 @@ def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Trend:
         spacing_s=0 if floor.steps else floor.length / (len(floor.times) - 1),
         onset_s=min(onset_s, start_s),
         steps=floor.steps,
-        still_to_come=max(0.0, last) ** 2 / (middle - last) if is_filling else None,
+        still_to_come=_still_to_come(floor) if shape is Shape.SLOWING else None,
     )
 
 
@@ -207,7 +214,7 @@ def _uneven(life: Series, start_s: float, growth: float) -> Trend:
     return Trend(Shape.UNEVEN, start_s, end_s, rate, rate, rate, level, 0, start_s)
 
 
-def _unsettled(life: Series, least: float, known_pace: float) -> Trend | None:
+def _unsettled(life: Series, least: float, known: Trend | None) -> Trend | None:
     """It keeps reaching new heights and staying there, or has only just reached one, at over
     twice the pace that is known already."""
     times, values, floor = life.start_s, life.low, lasting(life.low)
@@ -219,6 +226,7 @@ def _unsettled(life: Series, least: float, known_pace: float) -> Trend | None:
         gains = np.diff(floor[cuts])
         new = float(values[-1] - values[: cuts[0] + 1].max())
         is_throughout = gains.min() > MINOR_SHARE * gains.sum()
+        known_pace = known.late_rate if known and known.start_s <= cuts_s[1] else 0
         is_faster = gains[-1] * LEAST_STEPS >= 2 * known_pace * (times[-1] - cuts_s[0])
         is_new = new >= max(least, gains.sum() / 2) and (is_faster or not is_throughout)
         if is_new and (is_throughout or window == WINDOWS[-1]):
@@ -246,7 +254,7 @@ def find_trend(series: Series, least: float, windows: tuple[float, ...] = WINDOW
     if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
     paced = _paced(life, least, windows)
-    unsettled = _unsettled(life, least, paced.late_rate if paced else 0)
+    unsettled = _unsettled(life, least, paced)
     if paced and paced.shape is Shape.GROWING:
         is_dwarfed = unsettled and paced.total_growth < MINOR_SHARE * unsettled.total_growth
         return unsettled if is_dwarfed else paced
@@ -255,7 +263,8 @@ def find_trend(series: Series, least: float, windows: tuple[float, ...] = WINDOW
         whole = None if paced else _paced(life, least, (1,))
         if whole and whole.shape is Shape.GROWING:
             return whole
-        if not paced or unsettled.rate > 2 * paced.late_rate:
+        has_ceiling = paced and paced.still_to_come is not None
+        if not paced or has_ceiling or unsettled.total_growth > paced.total_growth:
             return unsettled
     has_stopped = paced and paced.still_to_come is not None and paced.still_to_come < least
     return None if has_stopped else paced

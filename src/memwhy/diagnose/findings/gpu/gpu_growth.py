@@ -7,7 +7,7 @@ from dataclasses import replace
 from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
-from memwhy.diagnose.findings.gpu.visibility import is_hidden
+from memwhy.diagnose.findings.gpu.visibility import is_hidden, unclaimed
 from memwhy.diagnose.findings.growth.common import (
     by_cause,
     describe,
@@ -51,7 +51,7 @@ def _in_use(series: Series) -> Series:
 
 def _of_device(job: Job, gpu: Gpu) -> Iterator[Finding]:
     """All that there is to go by where the figures for each process are hidden."""
-    trend = find_trend(gpu.used, LEAST_BYTES)
+    trend = find_trend(unclaimed(gpu), LEAST_BYTES)
     users = [job.recording.processes[id_] for id_ in gpu.opened]
     suspects = users or [process for process in job.hosts[gpu.host].processes if process.is_root]
     if not (trend and trend.shape is Shape.GROWING and suspects):
@@ -68,7 +68,8 @@ def _of_device(job: Job, gpu: Gpu) -> Iterator[Finding]:
         advice="Which process holds it is hidden here, and it may be one outside the job: check "
         "with `nvidia-smi` on the host, then look for arrays that are kept from step to step.",
     )
-    was_idle = gpu.used.low[0] < IDLE_SHARE * (gpu.total_bytes or 0) and not gpu.outsiders
+    is_alone = not (gpu.outsiders or gpu.hides_neighbours)
+    was_idle = is_alone and gpu.used.low[0] < IDLE_SHARE * (gpu.total_bytes or 0)
     finding = replace(finding, processes=tuple(process.id for process in suspects))
     doubt = "and who holds that is hidden", finding.advice
     if users or not gpu.shows_opening:

@@ -52,7 +52,8 @@ def _unexplained(job: Job, growths: Sequence[Growth]) -> Iterator[Finding]:
     growth, process = growths[0], growths[0].process
     region = growing_region(growth, "anonymous-region")
     where = f", in {_MALLOC_REGIONS.get(region, region.strip('[]'))}" if region else ""
-    what = "RSS" if "rss-only" in process.gaps else "private memory"
+    is_rss = not job.recording.pasted or job.recording.pasted.measure == "RSS"
+    what = ("RSS" if is_rss else "memory") if "rss-only" in process.gaps else "private memory"
     is_traced = process.traced and (
         has_sites_during(process, growth.trend) or not len(process.heap)
     )
