@@ -3,27 +3,22 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 MAX_LABEL_CHARS = 48
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # the batch script and its like have step ids from here up
 _WRAPPERS = re.compile(r"(ba|da|z|k|c|tc)?sh|env|time|timeout|numactl|taskset|nice|uv|conda|pixi")
-_LAUNCHERS = re.compile(r"mpiexec.*|mpirun|.*hydra.*|prte\w*|orted|srun|slurmstepd")
+_LAUNCHERS = re.compile(r"mpiexec.*|mpirun|.*hydra.*|prte\w*|orted|srun|slurmstepd|aprun|palsd")
 _MPI_LIBRARY = re.compile(r"/libmpi(ch)?([-_.][^/]*)?\.so")
-_INTERPRETERS = re.compile(
-    r"python[\d.]*t?|pypy[\d.]*|(ba|da|z)?sh|node|ruby|perl|Rscript|julia|php"
-)
+_INTERPRETERS = re.compile(r"python[\d.]*t?|pypy[\d.]*|(ba|da|z)?sh|ruby|perl|Rscript|julia|php")
 _OPTIONS_WITH_VALUE = ("-X", "-W", "-cp", "-classpath", "--class-path", "-p", "--module-path")
 _ROLES = {
     r"multiprocessing\.resource_tracker": "multiprocessing resource tracker",
     r"multiprocessing\.forkserver": "multiprocessing fork server",
     r"multiprocessing\.spawn": "multiprocessing worker",
-    r"ray/_private/workers/(default|setup)_worker\.py": "ray::IDLE",
 }
-_DASK_SEED = "6640"  # Dask gives its workers this one, and nothing else tells them apart
-_RAY_DAEMONS = {"gcs_server": "Ray GCS", "raylet": "Ray object store"}
 
 
 @dataclass(frozen=True)
@@ -43,13 +38,16 @@ class Launch:
         return posixpath.basename(self.command[0]) if self.command else self.name
 
 
-def _rank(launcher: Mapping[str, str]) -> str | None:
+def _rank(launcher: Mapping[str, str], busy_steps: Collection[str]) -> str | None:
+    """`busy_steps` are the Slurm steps of which a task other than the first was seen."""
     number = next((launcher[name] for name in _RANK_VARIABLES if name in launcher), None)
     if number is None and launcher.keys() >= {"RANK", "WORLD_SIZE"}:
         number = launcher["RANK"]
     step = launcher.get("SLURM_STEP_ID", "")
     if number is None and step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS:
-        number = launcher.get("SLURM_PROCID")
+        # The first task of `srun --pty` is someone's shell, and all that it starts is no rank.
+        is_shell = "SLURM_PTY_PORT" in launcher and step not in busy_steps
+        number = None if is_shell else launcher.get("SLURM_PROCID")
     is_spawned = launcher.get("PMI_SPAWNED") == "1" or "OMPI_PARENT_PORT" in launcher
     return None if number is None else f"{'spawned ' * is_spawned}rank {number}"
 
@@ -59,11 +57,13 @@ def _rank_holders(launches: Mapping[int, Launch]) -> dict[int, str]:
     failing that, the first that is no mere wrapper."""
     families: dict[int, list[Launch]] = defaultdict(list)
     heads: dict[int, int] = {}
+    tasks = (each.launcher for each in launches.values())
+    busy_steps = {t.get("SLURM_STEP_ID", "") for t in tasks if t.get("SLURM_PROCID", "0") != "0"}
     for launch in sorted(launches.values(), key=lambda each: each.key):
         parent = launches.get(launch.parent or 0)
         inherits = parent and parent.key in heads and parent.launcher == launch.launcher
         heads[launch.key] = heads[parent.key] if parent and inherits else launch.key
-        if _rank(launch.launcher) and not _LAUNCHERS.fullmatch(launch.program):
+        if _rank(launch.launcher, busy_steps) and not _LAUNCHERS.fullmatch(launch.program):
             families[heads[launch.key]].append(launch)
     holders = {}
     for family in families.values():
@@ -71,69 +71,63 @@ def _rank_holders(launches: Mapping[int, Launch]) -> dict[int, str]:
         chosen = [each for each in started if any(map(_MPI_LIBRARY.search, each.libraries))]
         workers = [each for each in started if not _WRAPPERS.fullmatch(each.program)]
         holder = max(chosen or workers or started[:1], key=lambda each: each.life_s)
-        holders[holder.key] = _rank(holder.launcher) or ""
+        holders[holder.key] = _rank(holder.launcher, busy_steps) or ""
     return holders
 
 
-def _subject(program: str, words: Sequence[str]) -> str | None:
-    """The script, module or class that an interpreter was asked to run."""
-    skips = False
+def script_role(launch: Launch, has_short_options: bool = True) -> str:
+    """An interpreter, and the script, module or class that it was asked to run."""
+    words, skips = launch.command[1:], False
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word in ("-m", "-jar", "--module"):
-            return posixpath.basename(following)
-        if word in ("-c", "-e") or (re.fullmatch(r"-[a-zA-Z]+c", word) and program != "java"):
-            return "-c"
+            return f"{launch.program} {posixpath.basename(following)}".strip()
+        if word in ("-c", "-e") or (has_short_options and re.fullmatch(r"-[a-zA-Z]+c", word)):
+            return f"{launch.program} -c"
         if not skips and not word.startswith("-"):
-            return posixpath.basename(word)
+            return f"{launch.program} {posixpath.basename(word)}".strip()
         skips = word in _OPTIONS_WITH_VALUE
-    return None
+    return launch.program
 
 
 def _role(launch: Launch) -> str:
-    # A Ray worker's title names its actor, and for a while the method that it runs too.
-    titles = [*launch.command[:1], *launch.titles]
-    ray = [title.split(".")[0].split()[0] for title in titles if title.startswith("ray::")]
-    if ray:
-        return next((title for title in reversed(ray) if title != "ray::IDLE"), "ray::IDLE")
     if launch.titles and not launch.titles[-1].startswith("/"):
         return re.sub(r"\d+", "", " ".join(launch.titles[-1].split()[:2])).strip() or launch.name
     if launch.name == "pt_data_worker":
         return "DataLoader worker"
-    whole = " ".join(launch.command)
-    program = launch.program
-    if _INTERPRETERS.fullmatch(program) or program == "java":
-        if known := next((role for mark, role in _ROLES.items() if re.search(mark, whole)), None):
-            return known
-        program = " ".join(filter(None, [program, _subject(program, launch.command[1:])]))
-    return program or "unknown"
+    if _INTERPRETERS.fullmatch(launch.program):
+        whole = " ".join(launch.command)
+        known = (role for mark, role in _ROLES.items() if re.search(mark, whole))
+        return next(known, None) or script_role(launch)
+    return launch.program or "unknown"
 
 
-def name_roles(launches: Sequence[Launch]) -> dict[int, tuple[str, str]]:
-    """Each process's label and its group's name."""
+def name_roles(
+    launches: Sequence[Launch],
+    role_of: Callable[[Launch], str | None],
+    part_of: Callable[[Launch, Sequence[Launch]], str | None],
+) -> dict[int, tuple[str, str]]:
+    """Each process's label and its group's name. The functions give what a runtime knows."""
     by_key = {launch.key: launch for launch in launches}
     ranks = _rank_holders(by_key)
-    roles = {}
+    own = {launch.key: (role_of(launch) or _role(launch))[:MAX_LABEL_CHARS] for launch in launches}
+    roles, children = {}, defaultdict(list)
     for launch in launches:
-        role = _role(launch)[:MAX_LABEL_CHARS]
-        parent = by_key.get(launch.parent or 0)
-        parents_role = _role(parent)[:MAX_LABEL_CHARS] if parent else None
-        if role == "multiprocessing worker" and launch.launcher.get("PYTHONHASHSEED") == _DASK_SEED:
-            role = "Dask worker"
-        elif launch.is_fork and parents_role == "multiprocessing fork server":
+        role, parents_role = own[launch.key], own.get(launch.parent or 0)
+        if launch.is_fork and parents_role == "multiprocessing fork server":
             role = "multiprocessing worker"
         elif launch.is_fork and role == parents_role:
             role += " worker"
         roles[launch.key] = role
+        children[launch.parent].append(launch)
     others = [key for key in sorted(roles) if key not in ranks]
     sizes, seen = Counter(roles[key] for key in others), Counter[str]()
     names = {
         key: (rank, f"{rank.rpartition(' ')[0]}s of {roles[key]}") for key, rank in ranks.items()
     }
-    drivers = {by_key[key].parent for key, role in roles.items() if role == "gcs_server"}
     for key in others:
         role = roles[key]
         seen[role] += 1
         label = f"{role} {seen[role]}" if sizes[role] > 1 else role
-        part = "Ray driver" if key in drivers else _RAY_DAEMONS.get(role)
+        part = part_of(by_key[key], children[key])
         names[key] = (f"{label} ({part})" if part else label, role)
     return names

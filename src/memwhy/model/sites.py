@@ -80,8 +80,10 @@ class Site:
 
     @cached_property
     def owner(self) -> Frame | None:
-        """The innermost frame that belongs to an installed package."""
-        return next((frame for frame in self.stack if frame.package), None)
+        """The innermost frame of an installed package. One that only called the user's code, as
+        a thread pool does, has no part in what that code allocates."""
+        below = takewhile(lambda frame: frame is not self.caller, self.stack)
+        return next((frame for frame in below if frame.package), None)
 
     @cached_property
     def cuda_call(self) -> Frame | None:

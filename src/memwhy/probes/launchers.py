@@ -26,20 +26,37 @@ def _option(words: list[str], name: str) -> str:
     return ""
 
 
-def _hydra_port() -> str:
-    """MPICH exports no job id. This is the same on every host, and differs between jobs."""
-    pid = os.getppid()
+def _ancestors() -> list[list[str]]:
+    """Their commands, the parent's first."""
+    pid, commands = os.getppid(), []
     try:
         for _ in range(MOST_ANCESTORS):
             with open(f"/proc/{pid}/cmdline", errors="replace") as file:
-                words = file.read().split("\0")
-            if "hydra" in words[0]:
-                return _option(words, "control-port") or _option(words, "upstream-port")
+                commands.append(file.read().rstrip("\0").split("\0"))
             with open(f"/proc/{pid}/stat", errors="replace") as file:
                 pid = int(file.read().rpartition(")")[2].split()[1])
     except OSError:
         pass
-    return ""
+    return commands
+
+
+def _hydra_port() -> str:
+    """MPICH exports no job id. This is the same on every host, and differs between jobs."""
+    proxy = next((words for words in _ancestors() if "hydra" in words[0]), [""])
+    return _option(proxy, "control-port") or _option(proxy, "upstream-port")
+
+
+def _is_typed_in_slurms_shell() -> bool:
+    """`srun --pty bash` makes a step whose first task is a shell. A step that is started from that
+    shell inherits its variables, but has no shell without a script between it and its daemon."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    for program, *words in _ancestors():
+        if "slurmstepd" in program:
+            return False
+        if program.endswith("sh") and all(word.startswith("-") for word in words):
+            break
+    return True
 
 
 def _of_mpi() -> Place | None:
@@ -67,10 +84,20 @@ def _of_slurm() -> Place | None:
     step = get("SLURM_STEP_ID", "")
     if not (step.isdecimal() and int(step) < SLURM_SPECIAL_STEPS and get("SLURM_JOB_ID")):
         return None
+    if _is_typed_in_slurms_shell():
+        return None
     restarts = get("SLURM_RESTART_COUNT", "0")
     job = f"slurm-{get('SLURM_JOB_ID')}.{step}" + f"-restart-{restarts}" * (restarts != "0")
     size = get("SLURM_STEP_NUM_TASKS") or get("SLURM_NTASKS", "")
     return Place(job, get("SLURM_PROCID", "0"), size)
+
+
+def _of_pals() -> Place | None:
+    """Cray's mpiexec and aprun. They tell the job's size only to some kinds of MPI."""
+    get = os.environ.get
+    if not ((job := get("PALS_APID")) and (rank := get("PALS_RANKID"))):
+        return None
+    return Place(f"pals-{job}", rank, get("PMI_SIZE", ""))
 
 
 def _of_torchrun(command: list[str]) -> Place | None:
@@ -90,5 +117,7 @@ def _of_torchrun(command: list[str]) -> Place | None:
 
 def find_place(command: list[str]) -> Place | None:
     """None unless the job has several parts. The innermost launcher is the one that counts."""
-    places = (_of_torch_worker(), _of_mpi(), _of_slurm(), _of_torchrun(command))
-    return next((place for place in places if place and place.parts > 1), None)
+    pals = _of_pals()
+    places = (_of_torch_worker(), _of_mpi(), _of_slurm(), pals, _of_torchrun(command))
+    several = (p for p in places if p and (p.parts > 1 or (p is pals and not p.parts)))
+    return next(several, None)

@@ -3,8 +3,8 @@
 import os
 import re
 
+from memwhy.masking.secrets import mask_text
 from memwhy.probes import proc
-from memwhy.probes.secrets import mask_text
 
 MAX_VALUE_CHARS = 1024
 
@@ -12,11 +12,11 @@ _MEMORY = re.compile(
     r"MALLOC_(ARENA_MAX|ARENA_TEST|MMAP_THRESHOLD_|MMAP_MAX_|TRIM_THRESHOLD_|TOP_PAD_|CONF)"
     r"|GLIBC_TUNABLES|LD_PRELOAD|_RJEM_MALLOC_CONF|(TCMALLOC|MIMALLOC)_[A-Z_]+"
     r"|PYTHON(MALLOC|TRACEMALLOC|_GIL|OPTIMIZE|DEVMODE)|NUMPY_MADVISE_HUGEPAGE"
-    r"|(OMP|OPENBLAS|MKL|NUMEXPR|RAYON|BLIS)_NUM_THREADS|OMP_STACKSIZE|POLARS_MAX_THREADS"
+    r"|(OMP|OPENBLAS|MKL|NUMEXPR|RAYON|BLIS)_NUM_THREADS|G?OMP_STACKSIZE|KMP_STACKSIZE|POLARS_MAX_THREADS"
     r"|ARROW_DEFAULT_MEMORY_POOL|GO(GC|MEMLIMIT|MAXPROCS)"
     r"|CUDA_(VISIBLE_DEVICES|MODULE_LOADING)|(HIP|ROCR)_VISIBLE_DEVICES"
     r"|TF_(FORCE_GPU_ALLOW_GROWTH|GPU_ALLOCATOR)|PYTORCH_(CUDA_)?ALLOC_CONF"
-    r"|XLA_PYTHON_CLIENT_(PREALLOCATE|MEM_FRACTION|ALLOCATOR)"
+    r"|XLA_PYTHON_CLIENT_(PREALLOCATE|MEM_FRACTION|ALLOCATOR)|XLA_CLIENT_MEM_FRACTION"
     r"|RAY_(memory_usage_threshold|memory_monitor_refresh_ms|object_store_memory)"
     r"|SLURM_MEM_PER_(NODE|CPU|GPU)|SLURM_CPUS_ON_NODE|SLURM_JOB_END_TIME"
     r"|I_MPI_FABRICS|FI_PROVIDER|UCX_TLS|UCX_MEM_EVENTS|OMPI_MCA_(pml|btl|osc)"
@@ -28,17 +28,20 @@ _LAUNCHER = (
     *("PMI_RANK", "PMI_SIZE", "PMI_SPAWNED", "MPI_LOCALRANKID"),
     *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "PMIX_RANK"),
     *("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_JOB_ID", "SLURM_STEP_ID"),
+    *("PALS_RANKID", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"),
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "PYTHONHASHSEED"),
     *("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"),
 )
 
 
+def memory_options(options: str) -> str:
+    return " ".join(filter(_MEMORY_OPTION.fullmatch, options.split()))
+
+
 def memory_settings(environment: dict[str, str]) -> dict[str, str]:
     settings = {name: environment[name] for name in filter(_MEMORY.fullmatch, environment)}
     for name in _OPTION_LISTS:
-        settings[name] = " ".join(
-            filter(_MEMORY_OPTION.fullmatch, environment.get(name, "").split())
-        )
+        settings[name] = memory_options(environment.get(name, ""))
     preloads = re.split("[ :]", settings.get("LD_PRELOAD", ""))
     settings["LD_PRELOAD"] = ":".join(path for path in preloads if path and "libmemwhy" not in path)
     return {
@@ -51,9 +54,7 @@ def memory_settings(environment: dict[str, str]) -> dict[str, str]:
 def launcher_settings(environment: dict[str, str]) -> dict[str, str]:
     """The numbers by which a launcher tells a process its place in the job."""
     found = {name: environment[name] for name in _LAUNCHER if environment.get(name, "").isdecimal()}
-    if "OMPI_PARENT_PORT" in environment:
-        found["OMPI_PARENT_PORT"] = "set"
-    return found
+    return found | {n: "set" for n in ("OMPI_PARENT_PORT", "SLURM_PTY_PORT") if n in environment}
 
 
 def system_settings() -> dict[str, str]:

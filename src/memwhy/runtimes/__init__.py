@@ -5,27 +5,47 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from memwhy.model import roles
 from memwhy.model.recording import Host, Process
-from memwhy.model.roles import name_roles
+from memwhy.model.roles import Launch
 from memwhy.model.sites import Site
+from memwhy.runtimes.dask import Dask
+from memwhy.runtimes.go import Go
 from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Unseen
 from memwhy.runtimes.jvm import Jvm
 from memwhy.runtimes.mpi import Mpi
+from memwhy.runtimes.openmp import OpenMp
 from memwhy.runtimes.ray import Ray
+from memwhy.runtimes.threads import Threads, thread_name
+from memwhy.runtimes.v8 import V8
 
-__all__ = ["Bound", "Heap", "KnownSegment", "Unseen", "name_roles"]
+__all__ = ["Bound", "Heap", "KnownSegment", "Unseen", "thread_name"]
 
 T = TypeVar("T")
 
 RUNTIMES: tuple[Runtime, ...] = (
     Jvm(),
     Mpi(),
+    V8(),
+    Go(),
     Ray(),
+    Dask(),
+    OpenMp(),
+    Threads(),
 )
 
 
 def _first(answers: Iterable[T | None]) -> T | None:
     return next(filter(None, answers), None)
+
+
+def name_roles(launches: Sequence[Launch]) -> dict[int, tuple[str, str]]:
+    """Each process's label and its group's name, by key."""
+    return roles.name_roles(
+        launches,
+        lambda launch: _first(runtime.role(launch) for runtime in RUNTIMES),
+        lambda launch, children: _first(runtime.part(launch, children) for runtime in RUNTIMES),
+    )
 
 
 def heaps_of(process: Process) -> list[Heap]:
@@ -52,6 +72,8 @@ def kinds_of(held: Mapping[Site, float]) -> Mapping[str, float]:
 
 def advice_for(process: Process, sites: Sequence[Site]) -> str | None:
     """The cause and cure of a leak at these sites, largest first, if a runtime knows them."""
+    if not sites or sites[0].kind == "thread":
+        return None
     return _first(runtime.advice(process, sites) for runtime in RUNTIMES)
 
 
@@ -75,9 +97,13 @@ def bounds_of(host: Host) -> list[Bound]:
     return [bound for runtime in RUNTIMES for bound in runtime.bounds(host)]
 
 
-def fatal_bound(process: Process, bounds: Iterable[Bound]) -> Bound | None:
-    over = {each.limit.source: each for each in bounds if each.limit.process in (None, process.id)}
-    return _first(runtime.fatal_bound(process, over) for runtime in RUNTIMES)
+def fatal_bound(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    """`bounds` are those over the process, by source."""
+    return _first(runtime.fatal_bound(process, bounds) for runtime in RUNTIMES)
+
+
+def blind_spots_of(host: Host) -> list[Unseen]:
+    return [spot for runtime in RUNTIMES if (spot := runtime.blind_spot(host))]
 
 
 def unseen_work(command: Sequence[str]) -> Unseen | None:

@@ -1,5 +1,6 @@
 """The little arithmetic on series that runtimes share."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -41,3 +42,35 @@ def traced(process: Process, is_wanted: Callable[[Site], bool]) -> Series:
     """What the wanted sites held. It is empty if there are none."""
     columns = [column for column, site in enumerate(process.sites.sites) if is_wanted(site)]
     return process.sites.series(columns) if columns else Series()
+
+
+def without(series: Series, part: Series) -> Series:
+    if not (len(series) and len(part)):
+        return series
+    less = values_at(part, series.end_s)
+    return Series(series.start_s, series.end_s, *np.maximum([series.low, series.high] - less, 0))
+
+
+def most_traced(process: Process, is_wanted: Callable[[Site], bool]) -> float:
+    """At its end. The tracer's last word counts too: that may have come between two readings."""
+    last = process.peaks[-1].sites if process.peaks else {}
+    at_peak = sum(size_bytes for site, size_bytes in last.items() if is_wanted(site))
+    return max(at_peak, around(traced(process, is_wanted), process.end_s).peak)
+
+
+def shares_of_gain(process: Process, is_wanted: Callable[[Site], bool]) -> dict[Site, float]:
+    """How the wanted sites divide what they gained in the later half of the readings."""
+    sites = process.sites
+    if not len(sites):
+        return {}
+    later = sites.low[sites.index_at((sites.start_s[0] + sites.start_s[-1]) / 2) :]
+    gains = {
+        site: float(gain)
+        for site, gain in zip(sites.sites, later.max(axis=0) - later[0], strict=True)
+        if gain > 0 and is_wanted(site)
+    }
+    return {site: gain / sum(gains.values()) for site, gain in gains.items()}
+
+
+def calls(site: Site, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(frame.function or "") for frame in site.stack)

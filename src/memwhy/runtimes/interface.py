@@ -12,6 +12,8 @@ from memwhy.model.sites import Site
 
 # Evidence of a death must come this close to it: the host is read once a second.
 NEAR_S = 2.5
+# A program may take a while to print its error and shut down after a refusal.
+AFTER_REFUSAL_S = 10
 # A limit counts as reached at this share of it: the last reading comes a little before the end.
 FULL_SHARE = 0.95
 
@@ -59,7 +61,9 @@ class Bound:
     counted: Series
     held: Series  # what of that cannot make way
     heap: str | None = None  # the only heap that counts against it; None if all memory does
-    death: str = ""  # what befalls a process there, such as "ran out of Java heap"
+    counted_share: float = 1.0  # of that heap's growth
+    fatal_share: float = 1.0  # of the limit, at which the runtime acts
+    death: str = ""  # such as "ran out of Java heap", or "{was} killed by Ray's memory monitor"
     cure: str = ""
 
 
@@ -73,7 +77,7 @@ class KnownSegment:
 
 
 class Runtime:
-    def role(self, launch: Launch, parent: Launch | None) -> str | None:
+    def role(self, launch: Launch) -> str | None:
         """The name of the process's group, where the runtime knows better than its command."""
         return None
 
@@ -97,7 +101,7 @@ class Runtime:
         return None
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
-        """The cause and cure of a leak at these sites, largest first."""
+        """The cause and cure of a leak at these sites, largest first. There is at least one."""
         return None
 
     def warning(self, process: Process) -> str | None:
@@ -120,6 +124,10 @@ class Runtime:
 
     def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
         """Which of the bounds over it, by source, ended a process. A status is no evidence."""
+        return None
+
+    def blind_spot(self, host: Host) -> Unseen | None:
+        """Evidence that is missing, and without which the job is not known to be healthy."""
         return None
 
     def unseen(self, command: Sequence[str]) -> Unseen | None:

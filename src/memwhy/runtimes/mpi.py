@@ -1,26 +1,120 @@
 """MPI: the objects that a program must free, and the pools that the library keeps for them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
+from memwhy.runtimes.curves import calls
 from memwhy.runtimes.interface import Runtime
 
-# C's names, their profiling and large-count forms, and Fortran's with their suffixes.
-_CALL = re.compile(r"(?:p?mpi|ompi|MPIR|internal)_(\w+?)(?:_c|_f|_f08(?:ts)?|_impl)?_*", re.I)
+# The largest site may be a pool, and one of the next few the call that drains it.
+SITES_LOOKED_AT = 4
+
+
+class _Object(NamedTuple):
+    what: str
+    made_by: str  # the names of the calls, in lower case and without "MPI_"
+    methods: str  # mpi4py's names for them
+    cure: str
+    python_cure: str = "`.Free()`"
+
+
 _OBJECTS = (
-    (r"type_(?!free|get|size|set).*", "datatype", "MPI_Type_free"),
-    (r"comm_(i?dup|split|create).*|(cart|.*graph|intercomm)_(create.*|sub|merge)", "communicator",
-     "MPI_Comm_free"),
-)  # fmt: skip
+    _Object(
+        "datatype",
+        r"type_(create_(?!keyval)\w+|h?vector|h?indexed|contiguous|struct|dup|commit)",
+        r"Create_(h?vector|h?indexed\w*|contiguous|struct|subarray|darray|resized)|Commit",
+        "`MPI_Type_free`",
+    ),
+    _Object(
+        "communicator",
+        r"comm_(i?dup|split|create(?!_keyval|_errhandler))\w*|(cart|\w*graph)_(create\w*|sub)"
+        r"|intercomm_(create\w*|merge)",
+        r"I?[dD]up\w*|Clone|Split\w*|Create_(cart|\w*graph\w*|group|intercomm)|Merge",
+        "`MPI_Comm_free`",
+    ),
+    _Object(
+        "group",
+        r"comm_(remote_)?group|(win|file)_get_group"
+        r"|group_((range_)?(in|ex)cl|union|intersection|difference)",
+        r"Get_group|Incl|Excl",
+        "`MPI_Group_free`",
+    ),
+    _Object(
+        "window",
+        r"win_(create(?!_keyval|_errhandler)|allocate)\w*",
+        r"Win\.(Create|Allocate)\w*",
+        "`MPI_Win_free`",
+    ),
+    _Object("persistent request", r"(?!file)\w+_init", r"[A-Z]\w+_init", "`MPI_Request_free`"),
+    _Object(
+        "request",
+        r"i([bsr]?send\w*|m?recv|barrier|bcast|\w*(gather|scatter|reduce|scan|alltoall)\w*)"
+        r"|r(put|get|\w*accumulate)",
+        r"[Ii]([bsr]?send|recv|barrier|bcast|\w*(gather|scatter|reduce|alltoall)\w*)",
+        "`MPI_Wait`, a successful `MPI_Test` or `MPI_Request_free`",
+        "`.Wait()`, a successful `.Test()` or `.Free()`",
+    ),
+    _Object("info object", r"info_(create|dup|set)", r"Info\.Create", "`MPI_Info_free`"),
+    _Object("operation", r"op_create", r"Op\.Create", "`MPI_Op_free`"),
+    _Object("file handle", r"file_open", r"File\.Open", "`MPI_File_close`", "`.Close()`"),
+    _Object("block", r"alloc_mem", r"Alloc_mem", "`MPI_Free_mem`", "`MPI.Free_mem`"),
+)
+# C's names, their profiling and large-count forms, and Fortran's with each compiler's endings.
+_CALL = re.compile(r"p?mpi_(\w+?)(?:_c|_f|_f08(?:ts)?)?_*|ompi_(\w+)_f", re.I)
+_LIBRARY = re.compile(r"/lib(mpi\w*|open-pal|mca_\w+|fabric|uc[pst])[-.][^/]*$|/mca_\w+\.so$")
+_POOL = re.compile(r"free_list_grow|mpool_grow|bufpool_grow|MPIR_Handle_|genq\w*_pool")
+
+
+def _calls_of(site: Site) -> Iterator[str]:
+    """Outermost first. A call that ends in a jump leaves no frame, but its line still names it."""
+    for frame in reversed(site.stack):
+        if call := _CALL.fullmatch(frame.function or ""):
+            yield (call[1] or call[2]).lower()
+    source = site.caller.source if site.caller else None
+    yield from re.findall(r"\bmpi_(\w+) *\(", (source or "").lower())
+
+
+def _made(site: Site) -> _Object | None:
+    call = next(_calls_of(site), None)
+    source = (site.caller.source if site.caller else None) or ""
+    for each in _OBJECTS:
+        if (
+            re.fullmatch(each.made_by, call)
+            if call
+            else re.search(rf"\.({each.methods})\(", source)
+        ):
+            return each
+    return None
+
+
+def _is_in_library(site: Site) -> bool:
+    return any(_LIBRARY.search(frame.library or "") for frame in site.stack)
 
 
 class Mpi(Runtime):
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
-        for frame in sites[0].stack if sites else ():
-            call = _CALL.fullmatch(frame.function or "")
-            for pattern, what, freed_by in _OBJECTS:
-                if call and re.fullmatch(pattern, call[1].lower()):
-                    return f"An MPI {what} is made here and never freed. Call {freed_by} on each."
-        return None
+        if not _is_in_library(sites[0]):
+            return None
+        is_pool = calls(sites[0], _POOL)
+        for site in filter(_is_in_library, sites[: SITES_LOOKED_AT if is_pool else 1]):
+            if made := _made(site):
+                is_python = any(frame.is_python for frame in site.stack)
+                cure = f"{made.python_cure} ({made.cure})" if is_python else made.cure
+                pool = (
+                    "MPI grew a pool for whichever call came next, so the first line is innocent. "
+                )
+                line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
+                return (
+                    f"{pool * (site is not sites[0])}Each MPI {made.what} made{line} is kept until "
+                    f"the program frees it. End each one with {cure}."
+                )
+        if not is_pool:
+            return None
+        return (
+            "MPI grew a pool of its own for whichever call came next, so the line may be innocent. "
+            "Look for requests with no `MPI_Wait` or `MPI_Request_free`, and for messages that are "
+            "never received."
+        )

@@ -30,7 +30,7 @@ def _threshold(raylet: Process) -> float:
 
 
 class Ray(Runtime):
-    def role(self, launch: Launch, parent: Launch | None) -> str | None:
+    def role(self, launch: Launch) -> str | None:
         # A worker's title names its actor, and for a while the method that it runs too.
         titles = [*launch.command[:1], *launch.titles]
         named = [title.split(".")[0].split()[0] for title in titles if title.startswith("ray::")]
@@ -49,7 +49,7 @@ class Ray(Runtime):
     def bounds(self, host: Host) -> Iterator[Bound]:
         given = {limit.source: limit.value for limit in host.limits if not limit.process}
         raylet = next((p for p in host.processes if p.group == "raylet"), None)
-        if not (raylet and "host" in given and 0 < _threshold(raylet) <= 1):
+        if "ray" in given or not (raylet and "host" in given and 0 < _threshold(raylet) <= 1):
             return
         total_bytes = min(given["host"], given.get("cgroup", given["host"]))
         is_in_cgroup = total_bytes < given["host"]
@@ -60,7 +60,7 @@ class Ray(Runtime):
             setting="RAY_memory_usage_threshold",
             counted=use,
             held=use,
-            death="killed by Ray's memory monitor",
+            death="{was} killed by Ray's memory monitor",
         )
 
     def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:

@@ -29,7 +29,7 @@ class Stacks:
                 self._frames[record.id] = record
             case records.Symbol():
                 self._symbols[record.frame] = record
-            case records.Owner():
+            case records.Owner() if record.package or record.file not in self._owners:
                 self._owners[record.file] = record
             case records.SourceLine():
                 self._sources[record.file, record.line] = record.text

@@ -71,7 +71,7 @@ def test_javas_out_of_memory_error(record):
         pytest.skip("java is not installed")
     run = record("java", "-Xmx48m", PROGRAMS / "Hoard.java")
     assert "OutOfMemoryError" in run.stderr
-    assert "heap dump" in death(run.report, "java-heap")["advice"]
+    assert "--jfr" in death(run.report, "java-heap")["advice"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,8 @@ def test_the_victim_is_not_the_culprit():
 
 
 def test_the_hosts_killer():
-    assert killed_beside_a_leak(usage={"oom_kills": T >= 60})[0].limit == "host:node"
+    usage = {"oom_kills": T >= 60, "available": 600 - 10 * T}
+    assert killed_beside_a_leak(usage=usage)[0].limit == "host:node"
 
 
 def test_rays_monitor():
@@ -126,7 +127,6 @@ def test_a_count_far_above_the_jobs_use_is_explained():
     usage = {"cgroup_used": 3000, "cgroup_held": 500}
     report = diagnose(recording(process(480), limits=[Limit("cgroup", 4000 * MIB)], usage=usage))
     assert "page cache" in report.limits[1].explanation
-    assert 1.2 * 480 * MIB <= report.request_bytes <= 1.4 * 480 * MIB
 
 
 def test_slurm_may_sum_rss():

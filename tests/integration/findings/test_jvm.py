@@ -9,7 +9,7 @@ from support import CASES, MIB, functions
 from support.synthetic import T, process, recording
 
 from memwhy.diagnose import diagnose
-from memwhy.probes import jvm
+from memwhy.probes.runtimes import jvm
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_native_leaks(rounds, mode, memory, function, part):
 def test_a_java_heap_leak(rounds):
     (leak,) = rounds("heap").problems
     assert (leak["memory"], leak["limit"].partition(":")[0]) == ("java-heap", "java-heap")
-    assert "heap dump" in leak["advice"]
+    assert "--jfr" in leak["advice"]
 
 
 def test_zgc_is_no_leak_and_its_heap_counts_once(rounds):

@@ -1,96 +1,135 @@
-"""Which limit, if any, a process died at.
+"""Which limit, if any, each process died at.
 
-A death counts only with evidence from the limit itself. A bare SIGKILL may have been anyone's.
+A death counts only with evidence from the limit itself. A bare SIGKILL may have been anyone's, and
+so may a kill that the kernel counted.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
+from signal import SIGBUS, SIGKILL
+from typing import NamedTuple
+
+from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
-from memwhy.model.recording import Process
-from memwhy.model.report import ReportedLimit
+from memwhy.diagnose.accounting.limits import Ceiling
+from memwhy.model.recording import Host, Process
 from memwhy.model.series import Series
+from memwhy.runtimes.curves import around
+from memwhy.runtimes.interface import AFTER_REFUSAL_S, FULL_SHARE, NEAR_S
 
-SIGBUS, SIGKILL = 7, 9
-# Evidence must come this close to the death: the host is read once a second.
-NEAR_S = 2.5
-# A program may take a while to print its error and shut down after a refusal.
-AFTER_REFUSAL_S = 10
-FULL_SHARE = 0.95
-# A JVM collects in full, more than once, before it gives up; and then its heap is mostly live.
-JAVA_FULL_SHARE, JAVA_LAST_COLLECTIONS = 0.5, 2
+# A process may still be read for this long after the kernel has chosen to kill it.
+DYING_S = 0.5
+# The host is read again as soon as an end is noticed.
+NOTICE_S = 0.05
 
-
-def _around(series: Series, time_s: float) -> Series:
-    first_s = float(series.start_s[series.index_at(time_s - NEAR_S)]) if len(series) else 0
-    return series.between(first_s, time_s + NEAR_S)
+Ceilings = Mapping[str, Ceiling]  # those over one process, by source
 
 
-def _rise(series: Series, time_s: float) -> float:
-    near = _around(series, time_s)
-    return float(near.high.max() - near.low.min()) if len(near) else 0
+class Death(NamedTuple):
+    process: Process
+    ceiling: Ceiling
+    is_certain: bool = True
 
 
-def _limit(job: Job, process: Process, source: str) -> ReportedLimit | None:
-    limits = (ceiling.limit for ceiling in job.ceilings if ceiling.limit.host == process.host)
-    return next((x for x in limits if x.source == source and x.process in (None, process.id)), None)
+def _is_full(ceiling: Ceiling | None, time_s: float, more_bytes: float = 0) -> bool:
+    if not (ceiling and ceiling.use):
+        return False
+    return around(ceiling.use, time_s).peak + more_bytes >= FULL_SHARE * ceiling.limit.value
 
 
-def _is_full(job: Job, limit: ReportedLimit | None, time_s: float, more_bytes: float = 0) -> bool:
-    use = next((ceiling.use for ceiling in job.ceilings if ceiling.limit is limit), None)
-    return bool(
-        limit and use and _around(use, time_s).peak + more_bytes >= FULL_SHARE * limit.value
+def _first_after(series: Series, time_s: float) -> int:
+    return min(int(series.end_s.searchsorted(time_s - NOTICE_S)), len(series) - 1)
+
+
+def _kills_during(counts: Series, process: Process) -> int:
+    """Between the last sight of the process and its end."""
+    if not counts:
+        return 0
+    seen_s = process.memory.end_s[-1] if process.memory else process.start_s
+    after = counts.high[_first_after(counts, process.end_s)]
+    return int(after - counts.at(min(seen_s, process.end_s) - DYING_S))
+
+
+def _was_chosen(process: Process, others: Sequence[Process], kills: int, ceiling: Ceiling) -> bool:
+    """The kernel kills the largest process first. What filled the limit, and was gone afterwards,
+    is either a process of the job or a neighbour."""
+    ended = [each for each in others if abs(each.end_s - process.end_s) <= NEAR_S]
+    larger = sum(
+        each.signal == SIGKILL and each.peak_rss_bytes > process.peak_rss_bytes for each in ended
     )
+    # The true peak is known only with the status.
+    if ceiling.use and process.status is not None:
+        left_bytes = ceiling.use.low[_first_after(ceiling.use, process.end_s)]
+        ours_bytes = sum(each.peak_rss_bytes for each in ended)
+        larger += (
+            FULL_SHARE * ceiling.limit.value - left_bytes - ours_bytes > process.peak_rss_bytes
+        )
+    return larger < kills
 
 
-def _killer(job: Job, process: Process) -> str | None:
-    end_s, usage = process.end_s, job.host_of(process).usage
-    in_cgroup, on_host = (_rise(c, end_s) for c in (usage.cgroup_oom_kills, usage.oom_kills))
+def _killer(host: Host, process: Process, over: Ceilings) -> Ceiling | None:
     # How a watched process ended is not known, but its own cgroup's count is evidence enough.
-    if process.signal != SIGKILL and not (process.status is None and in_cgroup):
+    if process.signal != SIGKILL and process.status is not None:
         return None
-    if in_cgroup or on_host:
-        cgroup = _limit(job, process, "cgroup")
-        is_hosts = not cgroup or _is_full(job, _limit(job, process, "host"), end_s)
-        # Under v1 a kill counts only in the victim's own cgroup, which may lie below the limit's.
-        is_cgroups = in_cgroup or _is_full(job, cgroup, end_s)
-        return "host" if is_hosts else "cgroup" if is_cgroups else None
-    is_rays = process.group.startswith("ray::") and _is_full(
-        job, _limit(job, process, "ray"), end_s
-    )
-    return "ray" if is_rays else None
+    in_cgroup = _kills_during(host.usage.cgroup_oom_kills, process)
+    on_host = _kills_during(host.usage.oom_kills, process) if process.signal else 0
+    if not (in_cgroup or on_host):
+        return None
+    cgroup, end_s = over.get("cgroup"), process.end_s
+    ceiling = over.get("host") if not cgroup or _is_full(over.get("host"), end_s) else cgroup
+    # Under v1 a kill counts only in the victim's own cgroup, which may lie below the limit's.
+    if ceiling is None or (ceiling is cgroup and not in_cgroup and not _is_full(cgroup, end_s)):
+        return None
+    ended = [each for each in host.processes if each.has_ended]
+    return ceiling if _was_chosen(process, ended, in_cgroup or on_host, ceiling) else None
 
 
-def _refuser(job: Job, process: Process) -> str | None:
+def _refuser(process: Process, over: Ceilings) -> Ceiling | None:
     refusal = process.refusal
     if refusal is None or process.end_s - refusal.time_s > AFTER_REFUSAL_S:
         return None
-    mappings, host = _limit(job, process, "mappings"), _limit(job, process, "host")
-    if mappings and refusal.mappings >= FULL_SHARE * mappings.value:
-        return "mappings"
+    mappings, host = over.get("mappings"), over.get("host")
+    if mappings and refusal.mappings >= FULL_SHARE * mappings.limit.value:
+        return mappings
     if refusal.address_limit_bytes:
-        return "address-space"
-    return "host" if host and refusal.size_bytes > host.value else None
+        return over.get("address-space")
+    return host if host and refusal.size_bytes > host.limit.value else None
 
 
-def _filled_dev_shm(job: Job, process: Process) -> bool:
+def _filled_dev_shm(process: Process, ceiling: Ceiling | None) -> bool:
     """Its own segments may have gone with it, so what it had mapped counts as well."""
-    seen_bytes = _around(process.memory.shared, process.end_s).peak
-    unseen_bytes = max(0.0, process.last_shared_bytes - seen_bytes)
-    return _is_full(job, _limit(job, process, "shm"), process.end_s, unseen_bytes)
+    seen_bytes = around(process.memory.shared, process.end_s).peak
+    return _is_full(ceiling, process.end_s, max(0.0, process.last_shared_bytes - seen_bytes))
 
 
-def _filled_java_heap(process: Process) -> bool:
-    heap, end_s = process.jvm, process.end_s
-    live_bytes = _around(heap.old_used, end_s).peak
-    is_full = live_bytes >= JAVA_FULL_SHARE * heap.maximum.peak
-    return is_full and _rise(heap.full_collections, end_s) >= JAVA_LAST_COLLECTIONS
-
-
-def fatal_limit(job: Job, process: Process) -> ReportedLimit | None:
-    if not process.has_ended or process.status == 0:
-        return None
+def _fatal_ceiling(host: Host, process: Process, over: Ceilings) -> Ceiling | None:
     if process.signal == SIGBUS:
-        source = "shm" if _filled_dev_shm(job, process) else None
-    elif process.status and _filled_java_heap(process):
-        source = "java-heap"
-    else:
-        source = _killer(job, process) or _refuser(job, process)
-    return _limit(job, process, source) if source else None
+        return over["shm"] if _filled_dev_shm(process, over.get("shm")) else None
+    has_failed = process.has_ended and process.status != 0
+    if has_failed and (ceiling := _killer(host, process, over) or _refuser(process, over)):
+        return ceiling
+    bound = runtimes.fatal_bound(process, {s: each.bound for s, each in over.items() if each.bound})
+    return over[bound.limit.source] if bound else None
+
+
+def _was_cut_off(job: Job, host: Host, cgroup: Ceiling | None) -> bool:
+    """Kubernetes and systemd may have the kernel kill a whole cgroup, with its recorder."""
+    period = job.recording.period
+    if "unfinished" not in host.gaps or host.is_live or (period and not period.has_end):
+        return False
+    last = around(cgroup.use, host.end_s) if cgroup else Series()
+    # The last moments are not on disk, so growth is taken to have gone on through them.
+    return bool(last) and _is_full(cgroup, host.end_s, max(0, last.high[-1] - last.low[0]))
+
+
+def deaths_on(job: Job, host: Host) -> Iterator[Death]:
+    by_process: dict[str | None, dict[str, Ceiling]] = {None: {}}
+    for ceiling in job.ceilings:
+        if ceiling.limit.host == host.name:
+            by_process.setdefault(ceiling.limit.process, {})[ceiling.limit.source] = ceiling
+    common = by_process[None]
+    is_cut_off = _was_cut_off(job, host, common.get("cgroup"))
+    for process in host.processes:
+        if found := _fatal_ceiling(host, process, common | by_process.get(process.id, {})):
+            yield Death(process, found)
+        elif is_cut_off and not process.has_ended and process.end_s >= host.end_s - NEAR_S:
+            yield Death(process, common["cgroup"], is_certain=False)

@@ -1,18 +1,20 @@
 """The ceilings that a job can hit. Each counts memory in its own way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from memwhy import runtimes
 from memwhy.diagnose.accounting.attribution import Stretch
 from memwhy.diagnose.accounting.growth import Growth
+from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.report import ReportedLimit
 from memwhy.model.series import Series
+from memwhy.runtimes.curves import taken
 from memwhy.units import MIB, format_size
 
-RAY_DEFAULT_THRESHOLD = 0.95
 FAR_ABOVE_FACTOR, FAR_ABOVE_BYTES = 1.5, 100 * MIB
 
 
@@ -21,15 +23,18 @@ class Ceiling:
     limit: ReportedLimit
     # What stands against the limit over time. Page cache that would make way is left out.
     use: Series
+    bound: runtimes.Bound | None = None  # if a runtime sets it
+
+    @property
+    def heap(self) -> str | None:
+        """The runtime's heap that alone counts against it."""
+        return self.bound.heap if self.bound else None
 
     def room_at(self, time_s: float) -> float:
+        value = self.limit.value * (self.bound.fatal_share if self.bound else 1)
         if not len(self.use):
-            return self.limit.value
-        return max(0.0, self.limit.value - float(self.use.high[self.use.index_at(time_s)]))
-
-
-def _taken(left: Series, total_bytes: int) -> Series:
-    return Series(left.start_s, left.end_s, total_bytes - left.high, total_bytes - left.low)
+            return value
+        return max(0.0, value - float(self.use.high[self.use.index_at(time_s)]))
 
 
 def summed_rss(host: Host) -> Series:
@@ -42,9 +47,8 @@ def summed_rss(host: Host) -> Series:
     return Series.of_points(times_s, total)
 
 
-def _inferred_limits(host: Host) -> Iterator[Limit]:
-    """Those that follow from the job's settings, and from what it runs."""
-    given = {limit.source: limit.value for limit in host.limits if not limit.process}
+def _schedulers_limits(host: Host) -> Iterator[Limit]:
+    """What Slurm has told the job."""
     settings = host.processes[0].settings if host.processes else {}
     per_node, per_cpu, cpus = (
         int(value) if (value := settings.get(f"SLURM_{name}", "")).isdecimal() else 0
@@ -52,31 +56,21 @@ def _inferred_limits(host: Host) -> Iterator[Limit]:
     )
     if scheduler_mib := per_node or per_cpu * cpus:
         yield Limit("scheduler", scheduler_mib * MIB)
-    raylet = next((p for p in host.processes if p.group == "raylet"), None)
-    if raylet and "host" in given and raylet.settings.get("RAY_memory_monitor_refresh_ms") != "0":
-        try:
-            threshold = float(raylet.settings.get("RAY_memory_usage_threshold", ""))
-        except ValueError:
-            threshold = RAY_DEFAULT_THRESHOLD
-        if 0 < threshold <= 1:
-            yield Limit(
-                "ray", int(threshold * min(given["host"], given.get("cgroup", given["host"])))
-            )
-    for process in host.processes:
-        if maximum := process.jvm.maximum.peak:
-            yield Limit("java-heap", int(maximum), process=process.id)
 
 
-def _use(host: Host, limit: Limit, process: Process | None) -> tuple[Series, Series]:
+def _use(
+    host: Host, limit: Limit, process: Process | None, given: Mapping[str, int]
+) -> tuple[Series, Series]:
     """What the limit counts, and what of that cannot make way."""
-    given = {each.source: each.value for each in host.limits}
     match limit.source:
+        case "cgroup" | "scheduler" if process:
+            use = process.rss  # pasted text may give each container or job its own
+        case "cgroup-high":
+            use = host.usage.throttle_held
         case "cgroup":
             return host.usage.cgroup_used, host.usage.cgroup_held
-        case "ray" if given.get("cgroup", given["host"]) < given["host"]:
-            use = host.usage.cgroup_held
-        case "host" | "ray":
-            use = _taken(host.usage.available, given["host"])
+        case "host":
+            use = taken(host.usage.available, limit.value)
         case "scheduler":
             # Where no cgroup enforces it, Slurm polls the processes and adds up their RSS.
             use = host.usage.cgroup_held if "cgroup" in given else summed_rss(host)
@@ -87,8 +81,6 @@ def _use(host: Host, limit: Limit, process: Process | None) -> tuple[Series, Ser
             use = max(counts, key=lambda series: series.peak, default=Series())
         case "address-space" if process:
             use = process.memory.virtual
-        case "java-heap" if process:
-            return process.jvm.used, process.jvm.old_used
         case _:
             use = host.job.total
     return use, use
@@ -97,7 +89,10 @@ def _use(host: Host, limit: Limit, process: Process | None) -> tuple[Series, Ser
 def _explanation(
     host: Host, source: str, counted: Series, held: Series, true_bytes: int
 ) -> str | None:
-    """Why a limit's count stands far above what the job really uses."""
+    """That a limit slowed the job, or why its count stands far above what the job really uses."""
+    if source == "cgroup-high" and (events := host.usage.throttle_events):
+        count = int(events.peak - events.low[0])
+        return f"The kernel held the job back {count:,} times to keep it below." if count else None
     if counted.peak < max(FAR_ABOVE_FACTOR * true_bytes, true_bytes + FAR_ABOVE_BYTES):
         return None
     counts = f"counts {format_size(counted.peak)}, though the job uses {format_size(true_bytes)}"
@@ -112,10 +107,28 @@ def _explanation(
     return None
 
 
+def _of_runtime(host: Host, bound: runtimes.Bound) -> Ceiling:
+    limit, peak = bound.limit, int(bound.counted.peak) if bound.counted else None
+    reported = ReportedLimit(
+        id=f"{limit.source}:{limit.process or host.name}",
+        host=host.name,
+        process=limit.process,
+        source=limit.source,
+        unit=limit.unit,
+        value=limit.value,
+        peak=peak,
+        explanation=None,
+        title=bound.title,
+        setting=bound.setting,
+    )
+    return Ceiling(reported, bound.held, bound)
+
+
 def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
     processes = {process.id: process for process in host.processes}
-    for limit in (*host.limits, *_inferred_limits(host)):
-        counted, held = _use(host, limit, processes.get(limit.process or ""))
+    given = {each.source: each.value for each in host.limits}
+    for limit in (*host.limits, *_schedulers_limits(host)):
+        counted, held = _use(host, limit, processes.get(limit.process or ""), given)
         peak = int(counted.peak) if len(counted) else None
         if (
             limit.source in ("user", "host")
@@ -129,9 +142,10 @@ def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
             id_, host.name, limit.process, limit.source, limit.unit, limit.value, peak, explanation
         )
         yield Ceiling(reported, held)
+    yield from (_of_runtime(host, bound) for bound in runtimes.bounds_of(host))
     for gpu in host.gpus:
         if total := gpu.total_bytes:
-            use = _taken(gpu.free, total)
+            use = taken(gpu.free, total)
             peak = int(use.peak) if len(use) else None
             yield Ceiling(
                 ReportedLimit(gpu.limit_id, host.name, None, "gpu", "bytes", total, peak, None), use
@@ -148,17 +162,23 @@ def _pace(ceiling: Ceiling, growths: Sequence[Growth], memory: str) -> float:
         for growth in growths
         if growth.process.host == limit.host and limit.process in (None, growth.process.id)
     ]
-    if not growths or (memory == "java-heap") != (limit.source == "java-heap"):
+    if not growths or ceiling.heap not in (None, memory):
         return 0
     rate = sum(growth.trend.rate for growth in growths)
-    if limit.source not in ("shm", "mappings", "address-space"):
-        return rate
+    if limit.source not in ("shm", "address-space") and limit.unit == "bytes":
+        return rate * (ceiling.bound.counted_share if ceiling.bound else 1)
     # These count something other than resident memory, so their own series gives the pace.
     stretch = Stretch.of(growths[0].trend)
     own = stretch.steady_gain(ceiling.use) / (stretch.end_s - stretch.start_s)
     if limit.source == "shm":
         return min(own, rate) if memory == "shared" else 0
     return max(own, rate) if limit.source == "address-space" else own
+
+
+def _untouched_bytes(growth: Growth, own: Ceiling) -> float:
+    heaps = (heap for heap in ledger_of(growth.process).heaps if heap.name == own.heap)
+    is_hard = bool(own.bound and own.bound.death)
+    return own.limit.value - sum(heap.resident.peak for heap in heaps) if is_hard else np.inf
 
 
 def nearest(
@@ -169,6 +189,14 @@ def nearest(
     by_host: dict[str, list[Growth]] = {}
     for growth in growths:
         by_host.setdefault(growth.process.host, []).append(growth)
-    paces = [(each, _pace(each, by_host.get(each.limit.host, ()), memory)) for each in ceilings]
+    # A heap stops at its own limit. A wider one comes first only if it has less room than the
+    # heap has yet to touch.
+    own = {each.limit.process: each for each in ceilings if each.heap == memory}
+    untouched_bytes = sum(
+        _untouched_bytes(growth, own[growth.process.id]) if growth.process.id in own else np.inf
+        for growth in growths
+    )
+    reachable = [each for each in ceilings if each.heap or each.room_at(end_s) < untouched_bytes]
+    paces = [(each, _pace(each, by_host.get(each.limit.host, ()), memory)) for each in reachable]
     times = [(ceiling, ceiling.room_at(end_s) / pace) for ceiling, pace in paces if pace > 0]
     return min(times, key=lambda pair: pair[1], default=None)

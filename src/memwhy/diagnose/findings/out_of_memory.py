@@ -3,37 +3,58 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from signal import SIGKILL
 
-from memwhy.diagnose.accounting.deaths import NEAR_S, SIGKILL, fatal_limit
+from memwhy.diagnose.accounting.deaths import Death, deaths_on
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak
+from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounting.peak import held_at, held_at_end
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.model.naming import name_limit, name_processes
-from memwhy.model.recording import Process
-from memwhy.model.report import Finding, ReportedLimit
+from memwhy.model.recording import Process, Refusal
+from memwhy.model.report import Finding, ReportedSite
 from memwhy.model.sites import Site
+from memwhy.runtimes.interface import NEAR_S
 from memwhy.units import format_size
 
-_OWN_LIMITS = ("address-space", "mappings", "java-heap")
-_HOW = {
-    "ray": "killed by Ray's memory monitor",
-    "shm": "killed by SIGBUS",
-    "java-heap": "out of Java heap",
-}
 _ADVICE = {
     "address-space": "It counts reserved addresses, not use: if the sites are as expected, raise "
-    "`ulimit -v`, or use fewer threads and set MALLOC_ARENA_MAX=2.",
+    "`ulimit -v`, or use fewer threads and set `MALLOC_ARENA_MAX=2`.",
     "mappings": "Unmap what is no longer needed or map larger pieces; `sysctl vm.max_map_count` "
     "raises the limit.",
     "shm": "Make /dev/shm larger (`docker run --shm-size`), or keep less in it: fewer DataLoader "
     "workers, smaller batches, and segments unlinked when done.",
-    "java-heap": "Run with -XX:+HeapDumpOnOutOfMemoryError and look at what retains most in the "
-    "heap dump; raise -Xmx only if all of it is needed.",
 }
-_USUAL_ADVICE = (
-    "Start with the process that grew, which need not be the one that died: bound what its "
-    "sites keep, or ask for more memory if all of it is needed."
+_TOO_LARGE = "That one request is larger than the limit. Check how its size is worked out."
+_OWN_DOING = "Bound what these lines keep, or ask for more memory if all of it is needed."
+_ANOTHERS_DOING = (
+    "Start with the process that grew, not the one that died: bound what its lines keep, or ask "
+    "for more memory if all of it is needed."
 )
+
+
+def _refusal(death: Death) -> Refusal | None:
+    is_refused = not death.ceiling.bound and death.process.signal != SIGKILL
+    return death.process.refusal if is_refused and death.ceiling.limit.source != "shm" else None
+
+
+def _how(deaths: list[Death]) -> str:
+    first, victims = deaths[0], [death.process for death in deaths]
+    limit, bound = first.ceiling.limit, first.ceiling.bound
+    who, was = name_processes(victims), "was" if len(victims) == 1 else "were"
+    if bound:
+        value = format_size(limit.value) if limit.unit == "bytes" else f"{limit.value:,}"
+        return f"{who} {bound.death.format(was=was)} ({value}, `{bound.setting}`)"
+    if not first.is_certain:
+        return (
+            f"{who} {was} probably killed by the kernel: the recording stops abruptly at the "
+            f"{name_limit(limit)}"
+        )
+    how = "killed by SIGBUS" if limit.source == "shm" else "killed by the kernel"
+    if refusal := _refusal(first):
+        how = f"refused {format_size(refusal.size_bytes) if refusal.size_bytes else 'a thread'}"
+    return f"{who} {was} {how} at the {name_limit(limit)}"
 
 
 def _size_at(process: Process, time_s: float, source: str) -> float:
@@ -43,88 +64,147 @@ def _size_at(process: Process, time_s: float, source: str) -> float:
     return series.between(time_s - NEAR_S, time_s).peak or series.at(time_s)
 
 
-def _sites_before(process: Process, time_s: float) -> Mapping[Site, float]:
-    """The tracer's last word counts too: the end may have come between two readings."""
-    if process.end_s > time_s + NEAR_S:
-        return held_at(process, time_s)
-    last = process.peaks[-1].sites if process.peaks else {}
-    return max(held_at_own_peak(process), last, key=lambda sizes: sum(sizes.values()))
-
-
 def _growth_bytes(process: Process, time_s: float, source: str) -> float:
     """Since the middle of its life, so that what it loaded at the start does not count."""
     series = process.memory.shared if source == "shm" else process.rss
     return max(0.0, _size_at(process, time_s, source) - series.at((process.start_s + time_s) / 2))
 
 
-def _how(limit: ReportedLimit, victims: list[Process]) -> str:
-    how, refusal = _HOW.get(limit.source, "killed by the kernel"), victims[0].refusal
-    if refusal and limit.source not in _HOW and victims[0].signal != SIGKILL:
-        how = f"refused {format_size(refusal.size_bytes) if refusal.size_bytes else 'a thread'}"
-    verb = "was" if len(victims) == 1 else "were"
-    return f"{name_processes(victims)} {verb} {how} at the {name_limit(limit)}"
+def _led_by(
+    process: Process, first: Mapping[Site, float], held: Mapping[Site, float]
+) -> tuple[ReportedSite, ...]:
+    """The line that took the last of the memory, and then the others that held some."""
+    leading = report_sites([(process, first)])[:1]
+    lines = [site.caller for site in leading if site.caller]
+    table = report_sites([(process, held)])
+    return (*leading, *(site for site in table if site.caller not in lines and site not in leading))
 
 
-def _finding(job: Job, limit: ReportedLimit, victims: list[Process]) -> Finding:
+def _line(site: ReportedSite) -> str | None:
+    if not (site.caller and site.caller.line):
+        return None
+    if site.caller.file.startswith("<"):
+        return f"line {site.caller.line} in {site.caller.function}"
+    return f"{site.caller.file.rpartition('/')[2]}:{site.caller.line}"
+
+
+def _after_refusal(finding: Finding, death: Death, refusal: Refusal, site: Site) -> Finding:
+    """What the process did afterwards, such as printing a backtrace, is no part of the cause."""
+    process, held = death.process, held_at_end(death.process)
+    sites = _led_by(process, {site: refusal.size_bytes + held.get(site, 0)}, held)
+    line = _line(sites[0]) if sites else None
+    held_bytes = max(sum(held.values()), process.rss.between(0, refusal.time_s).at(refusal.time_s))
+    facts = [f"{line} asked for it"] * bool(line)
+    facts += [f"{format_size(held_bytes)} was already held"] * bool(held_bytes)
+    limit = death.ceiling.limit
+    is_too_large = limit.unit == "bytes" and refusal.size_bytes > limit.value
+    return replace(
+        finding,
+        summary="; ".join(filter(None, [finding.summary, ", and ".join(facts)])) + ".",
+        advice=_TOO_LARGE if is_too_large else finding.advice,
+        sites=tuple(replace(each, error_bytes=None) for each in sites[:1]) + sites[1:],
+    )
+
+
+def _in_heap(finding: Finding, process: Process, name: str) -> Finding:
+    heap = next((each for each in ledger_of(process).heaps if each.name == name), None)
+    if heap is None:
+        return replace(finding, memory=name, summary=f"{finding.summary}.")
+    sites = {site: share * heap.resident.peak for site, share in heap.sites.items()}
+    return replace(
+        finding,
+        memory=heap.memory,
+        summary=f"{finding.summary}.",
+        sites=report_sites([(process, sites)]),
+        holders=heap.holders,
+    )
+
+
+def _after_growth(job: Job, finding: Finding, deaths: list[Death]) -> Finding:
+    limit, victims = deaths[0].ceiling.limit, [death.process for death in deaths]
     source, time_s = limit.source, min(victim.end_s for victim in victims)
     present = [
         p for p in job.host_of(victims[0]).processes if p.start_s <= time_s <= p.end_s + NEAR_S / 2
     ]
-    present = victims if source in _OWN_LIMITS or not present else present
+    present = victims[:1] if limit.process or source == "mappings" or not present else present
     holder = max(present, key=lambda process: _size_at(process, time_s, source))
     grower = max(present, key=lambda process: _growth_bytes(process, time_s, source))
-    growth_bytes = _growth_bytes(grower, time_s, source)
-    summary = _how(limit, victims)
+    summary, growth_bytes = finding.summary, _growth_bytes(grower, time_s, source)
     if held_bytes := _size_at(holder, time_s, source):
         summary += (
             f"; {'it' if victims == [holder] else holder.label} held {format_size(held_bytes)}"
         )
+    held = held_at(grower, time_s) if grower.end_s > time_s + NEAR_S else held_at_end(grower)
+    earlier = held_at(grower, (grower.start_s + time_s) / 2)
+    gained = {site: size for site, size in held.items() if size > earlier.get(site, 0)}
+    gainers = report_sites([(grower, {s: gained[s] - earlier.get(s, 0) for s in gained})])
+    sites = report_sites([(grower, held)])
+    leading = [site for site in sites if gainers and site.caller == gainers[0].caller][:1]
     if growth_bytes:
         who = "" if grower is holder else f"{grower.label} "
+        line = _line(gainers[0]) if gainers and 2 * gainers[0].bytes > growth_bytes else None
         summary += f", and {who}had lately grown by {format_size(growth_bytes)}"
-    sites = _sites_before(grower, time_s)
-    earlier = held_at(grower, (grower.start_s + time_s) / 2)
-    gained = {
-        site: size - earlier.get(site, 0)
-        for site, size in sites.items()
-        if size > earlier.get(site, 0)
-    }
-    return Finding(
-        severity="problem",
-        kind="out-of-memory",
-        memory={"shm": "shared", "java-heap": "java-heap"}.get(source, "heap"),
-        processes=tuple(dict.fromkeys(process.id for process in [*victims, grower, holder])),
-        victims=tuple(victim.id for victim in victims),
+        summary += f" at {line}" * bool(line)
+    return replace(
+        finding,
+        processes=tuple(dict.fromkeys([*finding.processes, grower.id, holder.id])),
         growth_bytes=round(growth_bytes) or None,
-        limit=limit.id,
-        seconds_to_limit=0,
         summary=f"{summary}.",
-        advice=_ADVICE.get(source, _USUAL_ADVICE),
-        sites=() if source == "java-heap" else report_sites([(grower, gained or sites)]),
+        advice=finding.advice if grower in victims or source in _ADVICE else _ANOTHERS_DOING,
+        sites=(*(leading or gainers[:1]), *(site for site in sites if site not in leading)),
     )
 
 
+def _finding(job: Job, deaths: list[Death]) -> Finding:
+    first = deaths[0]
+    limit, bound = first.ceiling.limit, first.ceiling.bound
+    finding = Finding(
+        severity="problem",
+        kind="out-of-memory",
+        memory={"shm": "shared", "threads": "stack"}.get(limit.source, "heap"),
+        processes=tuple(death.process.id for death in deaths),
+        victims=tuple(each.process.id for each in deaths if each.process.status or not bound),
+        limit=limit.id,
+        seconds_to_limit=0,
+        summary=_how(deaths),
+        advice=(bound and bound.cure) or _ADVICE.get(limit.source, _OWN_DOING),
+    )
+    if bound and bound.heap:
+        return _in_heap(finding, first.process, bound.heap)
+    if bound and limit.unit != "bytes":
+        return replace(finding, summary=f"{finding.summary}.")
+    refusal = _refusal(first)
+    if refusal and refusal.site and refusal.size_bytes:
+        return _after_refusal(finding, first, refusal, refusal.site)
+    return _after_growth(job, finding, deaths)
+
+
 def find(job: Job) -> Iterator[Finding]:
-    deaths = defaultdict(list)
-    for process in job.processes:
-        if limit := fatal_limit(job, process):
-            deaths[limit.host, limit.source].append((limit, process))
-    for found in deaths.values():
-        yield _finding(job, found[0][0], [process for _, process in found])
+    for host in job.hosts.values():
+        by_limit = defaultdict(list)
+        for death in sorted(deaths_on(job, host), key=lambda each: each.process.end_s):
+            by_limit[death.ceiling.limit.source, death.is_certain].append(death)
+        for deaths in by_limit.values():
+            yield _finding(job, deaths)
+
+
+def _could_cause(finding: Finding, death: Finding) -> bool:
+    """A limit on one kind of memory is not reached by a leak of another."""
+    is_of_any = death.memory == "heap" and finding.memory != "gpu"
+    is_leak = finding.kind == UNSETTLED or (finding.kind, finding.severity) == ("leak", "problem")
+    is_there = not set(finding.processes).isdisjoint(death.processes)
+    return is_leak and is_there and (is_of_any or finding.memory == death.memory)
 
 
 def lead_with(deaths: list[Finding], others: list[Finding]) -> list[Finding]:
-    """A leak that ended in a death is that death's cause, and no second problem."""
+    """A leak that ended in a death is that death's cause, and no second problem. Growth that was
+    in doubt is in doubt no longer."""
     merged = []
     for death in deaths:
-        causes = [
-            finding
-            for finding in others
-            if finding.kind == "leak" and finding.severity == "problem" and finding.memory != "gpu"
-            if set(finding.processes) & set(death.processes)
-        ]
-        others = [finding for finding in others if finding not in causes[:1]]
-        merged.append(_with_cause(death, causes[0]) if causes else death)
+        causes = [finding for finding in others if _could_cause(finding, death)]
+        leaks = [finding for finding in causes if finding.kind == "leak"]
+        others = [finding for finding in others if finding not in causes or finding in leaks[1:]]
+        merged.append(_with_cause(death, leaks[0]) if leaks else death)
     return merged + others
 
 

@@ -18,15 +18,19 @@ _INTERPRETER = re.compile(
 )
 _RUNTIME = re.compile(
     r"(?:ld-linux.*|lib(?:c|m|dl|rt|pthread|stdc\+\+|c\+\+|c\+\+abi|gcc_s|ffi|memwhy|memwhy-new"
-    r"|jemalloc|tcmalloc\w*|mimalloc)(?:-[\w.]+)?)\.so[\d.]*"
+    r"|jemalloc|tcmalloc\w*|mimalloc|gomp|omp|iomp5|gfortran|ifcore\w*|flang\w*)(?:-[\w.]+)?)\.so[\d.]*"
 )
+# A JDK or Node is often unpacked under a home folder, but is not the user's code.
+_PLATFORM = re.compile(r"lib(?:jvm|java|jli|jimage|zip|nio|net|node)\.so[\d.]*|java|node(?:js)?")
+# cloudpickle gives this name to the user's functions, when Dask or Ray sends them to a worker.
+_SENT_BY_VALUE = "<dynamic-code>"
 
 
 def of_python_file(path: str) -> str:
     if path.startswith("<frozen "):
         return STANDARD
     if path.startswith("<"):
-        return GENERATED
+        return USER if path == _SENT_BY_VALUE else GENERATED
     if SITE_FOLDER.match(path) or ".egg/" in path:
         return PACKAGE
     return STANDARD if _STANDARD.search(path) else USER
@@ -42,5 +46,7 @@ def of_binary(path: str) -> str:
         return PACKAGE
     if _STANDARD.search(path):
         return STANDARD
+    if _PLATFORM.fullmatch(name):
+        return SYSTEM
     is_system = path.startswith(("/usr/", "/lib", "/bin/", "/sbin/"))
     return SYSTEM if is_system and not path.startswith(("/usr/local/", "/usr/src/")) else USER

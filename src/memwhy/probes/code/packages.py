@@ -25,10 +25,6 @@ class _Installed(NamedTuple):
     top_level: frozenset[str]
 
 
-def normalise(name: str) -> str:
-    return canonicalize_name(name)
-
-
 @functools.cache
 def _pip_packages(site: str) -> list[_Installed]:
     installed = []

@@ -16,7 +16,7 @@ Call = tuple[str, str | None, int | None]
 DEBUG_FOLDER = "/usr/lib/debug/.build-id"
 MAX_NAME_CHARS = 400
 _SYMBOL = struct.Struct("<IBxHQQ")
-_FUNCTION_TYPES = (2, 10)  # STT_FUNC, STT_GNU_IFUNC
+_VARIABLE, _NAMED_TYPES = 1, (1, 2, 10)  # STT_OBJECT, STT_FUNC, STT_GNU_IFUNC
 _RUST_ESCAPES = {
     "SP": "@",
     "BP": "*",
@@ -27,7 +27,14 @@ _RUST_ESCAPES = {
     "RP": ")",
     "C": ",",
 }
-_COMPILER_SUFFIX = re.compile(r"(\.(cold|part|isra|constprop|lto_priv|llvm|localalias)(\.\d+)?)+$")
+_COMPILER_SUFFIX = re.compile(
+    r"(\.(cold|part|isra|constprop|lto_priv|llvm|localalias|_omp_fn)(\.\d+)?)+$"
+)
+# A procedure or variable of a module, as gfortran, Intel's compilers and flang name it.
+_FORTRAN = re.compile(
+    r"__([a-z]\w*?)_MOD_(\w+)|([a-z]\w*?)_mp_([a-z]\w*)_|_QM([a-z0-9_]+)[PE](\w+)"
+)
+_FORTRAN_FILE = re.compile(r".*\.f(or|tn|\d\d)?", re.I)
 
 
 def _rust_escape(match: re.Match[str]) -> str:
@@ -37,6 +44,8 @@ def _rust_escape(match: re.Match[str]) -> str:
 
 def demangle(name: str) -> str:
     name = _COMPILER_SUFFIX.sub("", name.partition("@")[0])
+    if fortran := _FORTRAN.fullmatch(name):
+        return "::".join(filter(None, fortran.groups()))[:MAX_NAME_CHARS]
     try:
         name = (pycxxfilt.demangle(name) if name.startswith(("_Z", "_R")) else None) or name
     except ValueError:
@@ -54,6 +63,15 @@ def _build_id(elf: ELFFile) -> str | None:
     return next((note["n_desc"] for note in notes if note["n_type"] == "NT_GNU_BUILD_ID"), None)
 
 
+def _variable(name: str) -> str:
+    """Fortran's compilers add an underscore to a common block's name, and a number to a local's."""
+    if name in ("__BLNK__", "_BLNK__"):
+        return "common //"
+    if block := re.fullmatch(r"((?!.*_mp_)[a-z]\w*)_", name):
+        return f"common /{block[1]}/"
+    return re.sub(r"\.\d+$", "", name)
+
+
 def _names_from_symbols(elf: ELFFile, addresses: list[int]) -> dict[int, str]:
     """A name is given only if its function spans the address. In a stripped file, the nearest
     exported symbol is nearly always some other function."""
@@ -62,11 +80,12 @@ def _names_from_symbols(elf: ELFFile, addresses: list[int]) -> dict[int, str]:
         for section in elf.iter_sections(kind):
             strings = cast(StringTableSection, elf.get_section(section["sh_link"]))
             for name, info, index, start, size in _SYMBOL.iter_unpack(section.data()):
-                if info & 15 not in _FUNCTION_TYPES or not index:
+                if info & 15 not in _NAMED_TYPES or not index:
                     continue
                 first = bisect.bisect_left(addresses, start)
                 for address in addresses[first : bisect.bisect_left(addresses, start + size)]:
-                    names.setdefault(address, strings.get_string(name))
+                    text = strings.get_string(name)
+                    names.setdefault(address, _variable(text) if info & 15 == _VARIABLE else text)
     return names
 
 
@@ -102,6 +121,8 @@ def _resolve(file: BinaryIO, addresses: list[int], max_dwarf_bytes: int) -> dict
         for address, inlined in _calls_from_dwarf(file.name, elf, addresses).items():
             # For a static C++ function, DWARF may lack the namespace that its symbol has.
             outermost = calls[address][0][0] if address in calls else inlined[-1][0]
+            if _FORTRAN_FILE.fullmatch(inlined[-1][1] or ""):
+                outermost = "main program" if outermost == "MAIN__" else outermost.removesuffix("_")
             calls[address] = [*inlined[:-1], (outermost, *inlined[-1][1:])]
     return calls
 

@@ -1,13 +1,16 @@
 """What a process's runtime says of itself, read from outside: one runtime a file.
 It may import the other probes."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-
-from memwhy.probes import jvm, proc
+from memwhy.probes.proc import Handle
+from memwhy.probes.runtimes.dask import DaskWorker
+from memwhy.probes.runtimes.go import GoCollector
+from memwhy.probes.runtimes.jvm import JvmCounters
+from memwhy.probes.runtimes.probe import Probe, Target
+from memwhy.probes.runtimes.stacks import StackLimit
+from memwhy.probes.runtimes.threads import Threads
 from memwhy.probes.smaps import Smaps
 
-GAUGES: Mapping[str, tuple[str, ...]] = {"jvm": jvm.Heap._fields}
+PROBES: tuple[type[Probe], ...] = (JvmCounters, GoCollector, DaskWorker, StackLimit, Threads)
 
 
 def is_own_heap(name: str) -> bool:
@@ -15,26 +18,23 @@ def is_own_heap(name: str) -> bool:
     return name.startswith("/memfd:java_heap")
 
 
+GAUGES = {"jvm": JvmCounters.columns}
+
+
 class Probes:
-    """Those of one program in one process. A process that calls exec needs new ones."""
+    """The JVM's counters alone."""
 
     def __init__(self) -> None:
-        self._counters: jvm.Counters | None = None
-        self._facts: dict[str, str] = {}
+        self._found: tuple[Probe, Target] | None = None
 
-    def notice(self, handle: proc.Handle, environment: Mapping[str, str], found: Smaps) -> None:
-        """Look for runtimes in what the process has mapped."""
-        counters = [file.name for file in found.files.values() if jvm.FILE.fullmatch(file.name)]
-        if counters and not self._counters:
-            with suppress(OSError):
-                self._counters = jvm.Counters(f"{handle.folder}/root{counters[0]}")
+    def notice(self, handle: Handle, environment: dict[str, str], found: Smaps) -> None:
+        target = Target(handle.folder, (), environment, found, 0, False)
+        if probe := self._found[0] if self._found else JvmCounters.find(target):
+            self._found = probe, target
 
-    def readings(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """A gauge's name, and its values. Some can still be read when the process has ended."""
-        if self._counters and (heap := self._counters.read()):
-            yield "jvm", heap
+    def readings(self) -> list[tuple[str, tuple[int, ...]]]:
+        values = self._found[0].read(self._found[1]) if self._found else None
+        return [("jvm", tuple(values))] if values else []
 
     def new_facts(self) -> dict[str, str]:
-        """Those that have changed since this was last called."""
-        facts, self._facts = self._facts, {}
-        return facts
+        return {}

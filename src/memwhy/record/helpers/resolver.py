@@ -4,9 +4,12 @@ This can take seconds and hundreds of MiB, and it parses files that may be malfo
 in batches, in a short-lived process that gives way to the job.
 """
 
+import json
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import msgspec
 
@@ -38,7 +41,9 @@ class Batch(msgspec.Struct):
     frames: list[tuple[records.Frame, int]] = []
     python_files: list[str] = []
     interpreters: list[Interpreter] = []
-    old_objects: list[tuple[int, str]] = []  # a process's key, and the file that its JVM left
+    old_objects: list[tuple[int, str, str]] = []  # a process's key, its `java`, and what it left
+    new_jars: dict[int, list[str]] = {}  # by key
+    jars: dict[int, list[str]] = {}  # by pid, for the processes of `frames`
 
 
 class Resolver:
@@ -50,6 +55,7 @@ class Resolver:
         self._batch = Batch()
         self._running = Batch()
         self._asked: set[object] = set()
+        self._jars: dict[int, list[str]] = {}
         self._pid: int | None = None
         self._due_s = 0.0
 
@@ -68,10 +74,13 @@ class Resolver:
         if self._is_new(interpreter):
             self._batch.interpreters.append(interpreter)
 
-    def ask_about_ended(self, key: int, own_pid: int) -> None:
+    def ask_about_jars(self, key: int, pid: int, paths: Iterable[str]) -> None:
+        self._batch.new_jars[key] = self._jars[pid] = sorted(paths)
+
+    def ask_about_ended(self, key: int, own_pid: int, executable: str = "") -> None:
         """`own_pid` is the process's id in its own namespace."""
         paths = jfr_options.files_of(os.path.dirname(self._folder), own_pid)
-        self._batch.old_objects += [(key, path) for path in paths]
+        self._batch.old_objects += [(key, executable, path) for path in paths]
 
     def _retry(self) -> None:
         """Once, and without DWARF, which is the likeliest cause of a crash or a kill."""
@@ -83,6 +92,7 @@ class Resolver:
             self._batch.python_files += failed.python_files
             self._batch.interpreters += failed.interpreters
             self._batch.old_objects += failed.old_objects
+            self._batch.new_jars = failed.new_jars | self._batch.new_jars
 
     def _reap(self, now_s: float, options: int) -> None:
         if self._pid is None:
@@ -101,6 +111,7 @@ class Resolver:
         if batch == self._batch:
             return
         batch.folder, batch.free_bytes = self._folder, 0 if batch.is_retry else free_bytes
+        batch.jars = {pid: self._jars[pid] for _, pid in batch.frames if pid in self._jars}
         self._running = batch
         try:
             reading, writing = os.pipe()
@@ -123,25 +134,25 @@ class Resolver:
         self._reap(0, 0)
 
 
+def _packaged(path: str, name: str, version: str) -> records.Owner:
+    return records.Owner(file=path, origin=origins.PACKAGE, package=name, version=version)
+
+
 def _owner(path: str, origin: str) -> records.Owner:
     from memwhy.probes.code import packages
 
     is_neutral = origin in (origins.INTERPRETER, origins.RUNTIME, origins.STANDARD)
     package = None if is_neutral else packages.owner_of(path)
-    if package is None:
-        return records.Owner(file=path, origin=origin)
-    return records.Owner(
-        file=path, origin=origins.PACKAGE, package=package.name, version=package.version
-    )
+    return _packaged(path, *package) if package else records.Owner(file=path, origin=origin)
 
 
-def _symbols(frames: list[tuple[records.Frame, int]], free_bytes: int) -> list[records.Record]:
+def _symbols(frames: list[tuple[records.Frame, int]], batch: Batch) -> list[records.Record]:
     from memwhy.probes.code import sources, symbols
 
     first, pid = frames[0]
     # The interpreter's frames are folded away, and its DWARF is the costliest of all.
     is_shown = first.origin not in (origins.INTERPRETER, origins.RUNTIME)
-    dwarf_bytes = min(MAX_DWARF_BYTES, free_bytes // MEMORY_PER_DWARF_BYTE) if is_shown else 0
+    dwarf_bytes = min(MAX_DWARF_BYTES, batch.free_bytes // MEMORY_PER_DWARF_BYTE) * is_shown
     paths = [first.file, f"/proc/{pid}/root{first.file}"]
     if first.build_id:
         paths.append(f"/proc/{pid}/exe")  # it may have been deleted, or rebuilt
@@ -156,7 +167,25 @@ def _symbols(frames: list[tuple[records.Frame, int]], free_bytes: int) -> list[r
     for file, line in places if first.origin == origins.USER else ():
         if text := sources.source_line(file, line):
             found.append(records.SourceLine(file=file, line=line, text=text))
+    native_methods = [name for each in calls.values() for name, *_ in each if name[:5] == "Java_"]
+    if native_methods and pid in batch.jars:
+        from memwhy.probes.runtimes import jars
+
+        if jar := jars.owner_of(native_methods, batch.jars[pid]):
+            found.append(_packaged(first.file, *jar))
     return found
+
+
+def _java_facts(batch: Batch) -> Iterator[records.Fact]:
+    from memwhy.probes.runtimes import jars, old_objects
+
+    for key, paths in batch.new_jars.items():
+        yield records.Fact(key=key, name="java-jars", text=json.dumps(jars.versions(paths)))
+    for key, java, path in batch.old_objects:
+        samples = old_objects.read(java, path)
+        yield records.Fact(key=key, name="java-old-objects", text=json.dumps(samples))
+        with suppress(OSError):
+            os.unlink(path)  # it may quote the job's data
 
 
 def _environment(interpreter: Interpreter) -> records.Environment:
@@ -184,4 +213,6 @@ def main() -> None:
     output.write(owners + [_owner(path, origins.of_binary(path)) for path, _ in binaries])
     output.write([_environment(interpreter) for interpreter in batch.interpreters])
     for frames in binaries.values():
-        output.write(_symbols(frames, batch.free_bytes))
+        output.write(_symbols(frames, batch))
+    if batch.new_jars or batch.old_objects:
+        output.write(list(_java_facts(batch)))

@@ -1,0 +1,101 @@
+"""The state of Go's collector, from the program's own memory. It needs no symbols.
+
+`gcController` in runtime/mgcpacer.go begins with GOGC, GOMEMLIMIT and a least heap that follows
+from GOGC. A little later come the goal and the figures that it is worked out from. Those two
+sums find the struct and prove its layout, which holds from Go 1.19.
+"""
+
+import struct
+from typing import NamedTuple, Self
+
+from memwhy.probes import proc
+from memwhy.probes.runtimes import memory
+from memwhy.probes.runtimes.elf import Elf
+from memwhy.probes.runtimes.probe import Probe, Target
+
+MAX_SEARCHED_BYTES = 4 << 20
+MOST_SEARCHES = 5
+_LEAST_HEAP_BYTES, _WORD, _NO_LIMIT = 4 << 20, 1 << 64, 1 << 60
+_SETTINGS = struct.Struct("<i4xqQ")
+_PACING = struct.Struct("<Q24xQ16xQ8xQQ")
+_PACING_OFFSETS = range(40, 160, 8)
+_STATE_BYTES = _PACING_OFFSETS[-1] + _PACING.size
+
+
+class Heap(NamedTuple):
+    """Bytes. The goal and the limit are 0 if there is none."""
+
+    used: int
+    marked: int  # what the last collection left
+    goal: int  # the size at which the next one is due
+    limit: int
+    collections: int  # of those that came between two readings, one is counted
+
+
+def _is_settings(data: bytes, offset: int) -> bool:
+    percent, limit_bytes, least_bytes = _SETTINGS.unpack_from(data, offset)
+    return bool(limit_bytes > 0 and least_bytes == _LEAST_HEAP_BYTES * percent % _WORD // 100)
+
+
+def _is_pacing(state: bytes, offset: int) -> bool:
+    percent, _, least_bytes = _SETTINGS.unpack_from(state)
+    goal, _, stacks, globals_, marked = _PACING.unpack_from(state, offset)
+    due = max(least_bytes, marked + (marked + stacks + globals_) * percent // 100)
+    return bool(goal == (due if percent >= 0 else _WORD - 1))
+
+
+def locate(data: bytes) -> tuple[int, int] | None:
+    """Where the struct lies in the program's variables, and where its goal lies in it."""
+    words = memoryview(data[: len(data) // 8 * 8]).cast("Q")
+    for index in range(len(words) - _STATE_BYTES // 8):
+        if words[index + 2] and words[index] and _is_settings(data, 8 * index):
+            state = data[8 * index : 8 * index + _STATE_BYTES]
+            for offset in _PACING_OFFSETS:
+                if _is_pacing(state, offset):
+                    return 8 * index, offset
+    return None
+
+
+class GoCollector(Probe):
+    gauge, columns = "go", Heap._fields
+
+    def __init__(self, elf: Elf) -> None:
+        super().__init__()
+        self.facts["runtime"] = "go"
+        self._elf = elf
+        self._searches_left = MOST_SEARCHES
+        self._place: tuple[int, int] | None = None
+        self._last = Heap(0, 0, 0, 0, 0)
+
+    @classmethod
+    def find(cls, target: Target) -> Self | None:
+        elf = Elf(f"{target.folder}/exe")
+        return cls(elf) if b".noptrbss" in elf.sections else None
+
+    def _search(self, folder: str) -> tuple[int, int] | None:
+        variables = self._elf.sections[b".noptrbss"]
+        bias = self._elf.bias_in(folder, proc.read_link(f"{folder}/exe") or "")
+        if bias is None:
+            return None
+        size_bytes = min(variables.size_bytes, MAX_SEARCHED_BYTES)
+        for address, data in memory.pieces(folder, bias + variables.address, size_bytes):
+            if found := locate(data + bytes(_STATE_BYTES)):
+                return address + found[0], found[1]
+        return None
+
+    def read(self, target: Target) -> Heap | None:
+        if not self._place and self._searches_left and target.may_read_memory:
+            self._searches_left -= 1
+            self._place = self._search(target.folder)
+        if not self._place:
+            return None
+        address, offset = self._place
+        state = memory.read(target.folder, address, offset + _PACING.size)
+        if not (state and _is_pacing(state, offset)):
+            return None  # it has ended, or is in the middle of a change
+        limit = _SETTINGS.unpack_from(state)[1]
+        goal, used, _, _, marked = _PACING.unpack_from(state, offset)
+        has_collected = marked != self._last.marked or used < self._last.used - (1 << 20)
+        sizes = (size if 0 < size < _NO_LIMIT else 0 for size in (used, marked, goal, limit))
+        self._last = Heap._make([*sizes, self._last.collections + has_collected])
+        return self._last

@@ -1,0 +1,59 @@
+"""The names and versions of jars, and which of them has a class."""
+
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from memwhy.probes.code.packages import Package
+
+UNKNOWN_VERSION = "unknown"
+MAX_MANIFEST_BYTES = 1 << 20
+_NAME = re.compile(r"(.+?)-(\d[\w.+-]*?)(?:-(?:linux|osx|macosx|windows|natives)\b.*)?")
+_VERSION = re.compile(rb"^(?:Implementation|Bundle)-Version: *([\w.+-]+)", re.M)
+_DAMAGE = (OSError, KeyError, ValueError, NotImplementedError, RuntimeError, zipfile.BadZipFile)
+
+
+def _named(path: str) -> Package:
+    stem = os.path.splitext(os.path.basename(path))[0]
+    match = _NAME.fullmatch(stem)
+    return Package(match[1], match[2]) if match else Package(stem, UNKNOWN_VERSION)
+
+
+def _package(path: str, jar: zipfile.ZipFile) -> Package:
+    """Maven's file names say most. Debian links a plain name to such a file."""
+    package = _named(os.path.realpath(path))
+    if package.version == UNKNOWN_VERSION:
+        with suppress(*_DAMAGE), jar.open("META-INF/MANIFEST.MF") as manifest:
+            if version := _VERSION.search(manifest.read(MAX_MANIFEST_BYTES)):
+                return Package(package.name, version[1].decode())
+    return package
+
+
+def _opened(paths: Iterable[str]) -> Iterator[tuple[Package, zipfile.ZipFile]]:
+    for path in filter(os.path.isfile, sorted(paths)):
+        with suppress(*_DAMAGE), zipfile.ZipFile(path) as jar:
+            yield _package(path, jar), jar
+
+
+def versions(paths: Iterable[str]) -> dict[str, str]:
+    """With the jars inside them, as Spring Boot and a war pack those."""
+    found: dict[str, str] = {}
+    for package, jar in _opened(paths):
+        found.update([package, *(_named(n) for n in jar.namelist() if n.endswith(".jar"))])
+    return found
+
+
+def owner_of(symbols: Iterable[str], paths: Iterable[str]) -> Package | None:
+    """The jar that declares one of these native methods, given by their JNI symbols."""
+    wanted = tuple(symbols)
+    for package, jar in _opened(paths):
+        classes = (
+            name.removesuffix(".class") for name in jar.namelist() if name.endswith(".class")
+        )
+        escaped = (name.replace("_", "_1").replace("$", "_00024") for name in classes)
+        prefixes = tuple(f"Java_{name.replace('/', '_')}_" for name in escaped)
+        if any(symbol.startswith(prefixes) for symbol in wanted):
+            return package
+    return None

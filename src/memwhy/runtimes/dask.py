@@ -1,0 +1,81 @@
+"""Dask: each worker has a nanny, which kills it when its RSS nears its `memory_limit`."""
+
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+
+from memwhy.model.recording import Host, Limit, Process
+from memwhy.model.roles import Launch
+from memwhy.model.sites import Site
+from memwhy.runtimes.curves import around
+from memwhy.runtimes.interface import FULL_SHARE, Bound, Runtime, Unseen
+
+SOURCE, WORKER = "dask", "Dask worker"
+_SEED = "6640"  # Dask gives its workers this PYTHONHASHSEED, and nothing else tells them apart
+_LIMIT, _SHARE = "dask-memory-limit", "dask-terminate"
+_SIGNALS = (signal.SIGTERM, signal.SIGKILL)
+
+
+def _settings(process: Process, host: Host) -> tuple[int, float] | None:
+    """One that died before it was read has its siblings' settings, if they all have the same."""
+    kin = [process] if _LIMIT in process.facts else host.processes
+    found = {
+        (each.facts[_LIMIT], each.facts.get(_SHARE, ""))
+        for each in kin
+        if _LIMIT in each.facts and each.parent == process.parent
+    }
+    try:
+        ((limit_bytes, share),) = found
+        return int(limit_bytes), float(share)
+    except ValueError:
+        return None
+
+
+class Dask(Runtime):
+    def role(self, launch: Launch) -> str | None:
+        is_spawned = "multiprocessing.spawn" in " ".join(launch.command)
+        is_seeded = launch.launcher.get("PYTHONHASHSEED") == _SEED
+        return WORKER if is_spawned and is_seeded and not launch.is_fork else None
+
+    def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
+        if process.group != WORKER or not sites[0].caller:
+            return None
+        return (
+            "Either the client still holds these tasks' futures, which `del` or `client.cancel` "
+            "frees, or the tasks keep data in a global or a cache. Dask can neither spill nor free "
+            "the second kind: bound it, or run `client.restart()` between batches."
+        )
+
+    def bounds(self, host: Host) -> Iterator[Bound]:
+        for process in host.processes:
+            found = _settings(process, host) if process.group == WORKER else None
+            if found and found[1]:
+                yield Bound(
+                    limit=Limit(SOURCE, found[0], process=process.id),
+                    title="the Dask worker",
+                    setting="memory_limit",
+                    counted=process.rss,
+                    held=process.rss,
+                    fatal_share=found[1],
+                    death=f"{{was}} killed by Dask's nanny at {found[1]:.0%} of the worker's limit",
+                    cure="A running task's memory cannot be spilled. Split the task into smaller "
+                    "ones, run fewer threads a worker, or raise `memory_limit`.",
+                )
+
+    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+        bound = bounds.get(SOURCE)
+        if not bound or not process.has_ended or process.signal not in _SIGNALS:
+            return None
+        # The last reading may lag, but the kernel's peak does not.
+        last_bytes = around(process.rss, process.end_s).peak
+        earlier_bytes = process.rss.between(0, process.end_s - 1).peak
+        top_bytes = process.peak_rss_bytes if earlier_bytes <= last_bytes else last_bytes
+        return bound if top_bytes >= FULL_SHARE * bound.fatal_share * bound.limit.value else None
+
+    def blind_spot(self, host: Host) -> Unseen | None:
+        workers = [process for process in host.processes if process.group == WORKER]
+        if all(each.signal not in _SIGNALS or _settings(each, host) for each in workers):
+            return None
+        return Unseen(
+            "A Dask worker was killed, and its `memory_limit` could not be read.",
+            'Look for "exceeded 95% memory budget" in the log of its nanny.',
+        )

@@ -1,0 +1,117 @@
+"""Go. Its collector's own figures say what is live. Where those cannot be read, its size does."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from memwhy.model.recording import Host, Limit, Process
+from memwhy.model.series import Column, Readings, Series
+from memwhy.model.sites import Site
+from memwhy.runtimes import floor
+from memwhy.runtimes.curves import calls, traced, without
+from memwhy.runtimes.interface import Bound, Heap, Runtime
+from memwhy.units import MIB
+
+HEAP, WORDS = "go-heap", "Go heap"
+FORCED_COLLECTION_S = 120
+DEFAULT_PERCENT = 100
+# Beside the heap's objects lie stacks, the runtime's tables, and the free ends of spans.
+SLACK_SHARE, SLACK_BYTES = 0.1, 16 * MIB
+_MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)")
+_CGO = re.compile(r"^_cgo_[0-9a-f]+_Cfunc_+(\w+)")
+_SIZE = re.compile(r"(\d{1,19})(?:([KMGT])i)?B?")
+_CURE = (
+    'Something still refers to these values, or goroutines never end. Import `_ "net/http/pprof"`, '
+    "serve it on localhost:6060, and run `go tool pprof -top http://localhost:6060/debug/pprof/heap`."
+)
+
+
+class Collector(Readings):
+    used = Column()
+    marked = Column()  # what the last collection left
+    goal = Column()
+    limit = Column()
+    collections = Column()
+
+
+def _is_go(process: Process) -> bool:
+    return process.facts.get("runtime") == "go"
+
+
+def _is_own(site: Site) -> bool:
+    """With cgo, Go maps its heap through libc. In a stripped program that frame has no name, but
+    the stack ends there, as it cannot be followed into Go's own."""
+    is_nameless = 0 < len(site.stack) <= 2 and not any(frame.function for frame in site.stack)
+    return calls(site, _MAPS_FOR_GO) or (is_nameless and site.kind == "reservation")
+
+
+def _resident(process: Process) -> Series:
+    """All that C code did not allocate."""
+    native = traced(process, lambda site: site.kind != "shared" and not _is_own(site))
+    if not process.traced:
+        native = process.detail.main_heap + process.detail.thread_heaps
+    return without(process.private, native)
+
+
+def _by_size(process: Process, resident: Series) -> floor.Judged:
+    setting = process.settings.get("GOGC", str(DEFAULT_PERCENT))
+    factor = (1 + int(setting[:9]) / 100) * (1 + SLACK_SHARE) if setting.isdecimal() else 1e9
+    left = floor.left_by_size(resident, lambda size_bytes: (size_bytes - SLACK_BYTES) / factor)
+    due_bytes = factor * resident.at(resident.start_s[0] + floor.LOADING_S) + SLACK_BYTES
+    return floor.judged(WORDS, left, resident, due_bytes, FORCED_COLLECTION_S)
+
+
+def _by_collector(collector: Collector) -> floor.Judged:
+    marked, used = collector.marked, collector.used
+    # The first reading may come after a collection, which then stands for all before it.
+    counts = collector.collections
+    left = floor.at_changes(marked, counts, is_first_one=bool(counts.low[0]))
+    due_bytes = collector.goal.at(marked.end_s[-1]) or float("inf")
+    return floor.judged(WORDS, left, used, due_bytes, FORCED_COLLECTION_S)
+
+
+def _limit_bytes(process: Process) -> int:
+    if collector := process.gauge("go", Collector):
+        return int(collector.limit.low[-1])
+    size = _SIZE.fullmatch(process.settings.get("GOMEMLIMIT", ""))
+    return int(size[1]) << 10 * " KMGT".index(size[2] or " ") if size else 0
+
+
+class Go(Runtime):
+    def heaps(self, process: Process) -> Iterator[Heap]:
+        if _is_go(process) and (resident := _resident(process)):
+            collector = process.gauge("go", Collector)
+            yield Heap(
+                name=HEAP,
+                words=WORDS,
+                resident=resident,
+                limit=HEAP,
+                cure=_CURE,
+                **(_by_collector(collector) if collector else _by_size(process, resident)),
+            )
+
+    def heap_of(self, site: Site) -> str | None:
+        return HEAP if calls(site, _MAPS_FOR_GO) else None
+
+    def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
+        if not _is_go(process):
+            return None
+        named = (_CGO.match(frame.function or "") for frame in sites[0].stack)
+        call = next((match[1].removeprefix("C") for match in named if match), None)
+        what = "`C.malloc`, `C.CString` or `C.CBytes`" if call == "malloc" else f"`C.{call}`"
+        return (
+            f"{what if call else 'C code'} allocates this through cgo, where neither Go's "
+            "collector nor pprof sees it. Free each result, with `C.free` or the library's call."
+        )
+
+    def bounds(self, host: Host) -> Iterator[Bound]:
+        for process in filter(_is_go, host.processes):
+            if limit_bytes := _limit_bytes(process):
+                resident = _resident(process)
+                yield Bound(
+                    limit=Limit(HEAP, limit_bytes, process=process.id),
+                    title="Go's soft limit",
+                    setting="GOMEMLIMIT",
+                    counted=resident,
+                    held=process.gauge("go", Collector).marked or resident,
+                    heap=HEAP,
+                )

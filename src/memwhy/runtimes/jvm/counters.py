@@ -1,0 +1,50 @@
+"""What the JVM's probe recorded. Pasted text and older recordings have only the first columns."""
+
+import re
+
+from memwhy.model import gauges
+from memwhy.model.recording import Process
+from memwhy.model.series import Column
+
+HEAP, METASPACE, CODE, DIRECT = "java-heap", "java-metaspace", "java-code", "java-direct"
+# Why the last collection was made.
+FOR_HEAP, FOR_METASPACE, ON_REQUEST = 1, 2, 3
+# In the order in which the JVM reads them: the last word counts.
+_BEFORE_COMMAND, _AFTER_COMMAND = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS"), "_JAVA_OPTIONS"
+
+
+class Counters(gauges.Jvm):
+    survivors = Column()
+    old_maximum = Column()
+    old_collections = Column()  # pauses of those that take in the old generation
+    metaspace_committed = Column()
+    class_space = Column()  # the part of it that compressed pointers reach
+    classes = Column()
+    cause = Column()
+    code = Column()
+    marked = Column()  # what ZGC without generations last found live; -1 if unknown
+
+    @property
+    def has_generations(self) -> bool:
+        return not self.collections or bool((self.used.high != self.old_used.high).any())
+
+
+def counters_of(process: Process) -> Counters:
+    return Counters(**vars(process.jvm))
+
+
+def is_jvm(process: Process) -> bool:
+    return bool(process.jvm) or any(path.endswith("/libjvm.so") for path in process.libraries)
+
+
+def options_of(process: Process) -> list[str]:
+    """The JVM's own list is best, as it has those from files too."""
+    before = (process.settings.get(name, "") for name in _BEFORE_COMMAND)
+    typed = " ".join([*before, *process.command, process.settings.get(_AFTER_COMMAND, "")])
+    return process.facts.get("java-options", typed).split()
+
+
+def size_option(process: Process, prefix: str) -> int | None:
+    pattern = re.compile(re.escape(prefix) + r"(\d{1,18})([kmgt]?)", re.I)
+    sizes = filter(None, map(pattern.fullmatch, reversed(options_of(process))))
+    return next((int(s[1]) << 10 * " kmgt".index(s[2].lower() or " ") for s in sizes), None)

@@ -1,0 +1,195 @@
+"""The JVM's four heaps, and what collections leave in each."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from memwhy.model.recording import Process
+from memwhy.model.series import Series
+from memwhy.model.sites import Site
+from memwhy.runtimes import floor
+from memwhy.runtimes.curves import at_most, shares_of_gain, traced
+from memwhy.runtimes.interface import Heap, Unseen
+from memwhy.runtimes.jvm import native, old_objects
+from memwhy.runtimes.jvm.counters import (
+    CODE,
+    DIRECT,
+    HEAP,
+    METASPACE,
+    Counters,
+    counters_of,
+    is_jvm,
+    options_of,
+)
+from memwhy.units import MIB
+
+# Classes and their caches settle by a few MiB, and G1 counts in regions of about as much.
+LEAST_BYTES = 8 * MIB
+# Classes from ever new loaders spend at least this share of their memory on those.
+LOADERS_SHARE = 0.02
+# No application takes longer than this to load its classes.
+STARTING_S = 300
+_NO_COUNTERS = ("-XX:+PerfDisableSharedMem", "-XX:-UsePerfData")
+METASPACE_CURE = (
+    "Classes are defined again and again, and their class loaders are still referred to. "
+    "`jcmd PID VM.classloader_stats` lists the loaders, and a heap dump shows what keeps them."
+)
+DIRECT_CURE = (
+    "These are direct buffers, outside the Java heap. Find what keeps their ByteBuffers "
+    "reachable, or release each one where a library such as Netty counts references."
+)
+
+
+def is_of(name: str, site: Site) -> bool:
+    return native.heap_of(site) == name
+
+
+def _without_garbage(old: Series) -> Series | None:
+    """What a collection takes back is taken to have piled up evenly since the one before, and to
+    go on so after the last. None if they took back so much that only their troughs count."""
+    changes = np.diff(old.low)
+    falls = np.flatnonzero(changes < 0)
+    if not len(falls):
+        return old
+    if -changes[falls].sum() > (1 - floor.SURVIVING_SHARE) * changes.clip(min=0).sum():
+        return None
+    # A collection that lowered it also promoted what each one does.
+    taken = (changes < 0) * (np.median(changes[changes > 0]) - changes)
+    collected = np.concatenate([[0], taken.cumsum()])
+    knots = np.concatenate([[0], falls + 1])
+    since_s = old.start_s - old.start_s[0]
+    made = np.interp(since_s, since_s[knots], collected[knots])
+    made *= np.maximum(1, since_s / max(since_s[knots[-1]], 1e-3))
+    return Series.of_points(old.start_s, old.low - made + collected)
+
+
+def _left_in_generations(counters: Counters) -> Series:
+    """What has outlived a young collection counts as live, until an old one shows otherwise."""
+    kept = (counters.old_used + counters.survivors) or counters.old_used
+    if not counters.collections:
+        return _without_garbage(floor.at_changes(kept, kept)) or kept
+    left = floor.at_changes(kept, counters.collections)
+    old = floor.at_changes(counters.old_used, counters.collections)
+    live = _without_garbage(old)
+    if live is None:
+        return left if np.ptp(left.low) < LEAST_BYTES else floor.troughs(left) or left
+    return Series.of_points(left.start_s, left.low - old.low + live.low)
+
+
+def _left_in_one(counters: Counters) -> Series:
+    """ZGC and Shenandoah collect while the program runs, so a reading may come at any point."""
+    marked = floor.at_changes(counters.marked, counters.collections)
+    if marked.peak > 0:
+        return Series.of_points(marked.start_s[marked.low > 0], marked.low[marked.low > 0])
+    left = floor.at_changes(counters.used, counters.collections)
+    is_dense = len(floor.recent(left, counters.used)) >= floor.MANY_COLLECTIONS
+    return left if is_dense else floor.troughs(counters.used)
+
+
+def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
+    if not counters:
+        given = [option for option in options_of(process) if option in _NO_COUNTERS]
+        remedy = "Give it a writable /tmp, and none of the flags that turn its counters off."
+        return Unseen(
+            "The JVM publishes no counters, so a leak in its Java heap cannot be seen.",
+            f"Run it without `{given[-1]}`." if given else remedy,
+        )
+    is_zgcs = not (counters.has_generations or counters.full_collections.peak)
+    late = floor.recent(counters.used, counters.used)
+    if (
+        is_zgcs
+        and counters.marked.peak <= 0
+        and late.at(0)
+        and late.low.min() > counters.maximum.peak / 2
+    ):
+        return Unseen(
+            "ZGC's counters show the Java heap mostly full, and do not tell garbage from the rest.",
+            "Record it under `-XX:+UseG1GC`, or with a larger `-Xmx`.",
+        )
+    return None
+
+
+def _live_heap(process: Process, resident: Series) -> floor.Judged:
+    counters = counters_of(process)
+    if hidden := _why_hidden(process, counters):
+        return floor.Judged(live=None, hidden=hidden)
+    left = (_left_in_generations if counters.has_generations else _left_in_one)(counters)
+    # Some collectors bring their counters up to date only when they collect.
+    is_stale = not floor.late_gain(counters.used) and not floor.late_gain(counters.collections)
+    used = resident if is_stale and resident and counters.collections else counters.used
+    return floor.judged("Java heap", left, used, counters.committed.peak, least_bytes=LEAST_BYTES)
+
+
+def _java_heap(process: Process) -> Heap:
+    regions, low = process.regions, process.detail.low_anonymous
+    in_file = [c for c, site in enumerate(regions.sites) if "memfd:java_heap" in (site.name or "")]
+    resident = regions.series(in_file) if in_file else traced(process, partial(is_of, HEAP))
+    # Up to about 30 GiB it lies at low addresses, so that its pointers fit in 32 bits.
+    resident = resident or at_most(low if low.peak else process.private, process.jvm.committed)
+    return Heap(
+        name=HEAP,
+        words="Java heap",
+        resident=resident,
+        pages="shared" if in_file else "anonymous",
+        limit=HEAP,
+        **old_objects.explain(process),
+        **_live_heap(process, resident),
+    )
+
+
+def _metaspace(process: Process) -> Heap | None:
+    counters = counters_of(process)
+    is_class = partial(is_of, METASPACE)
+    resident = traced(process, is_class) or counters.metaspace_committed or counters.metaspace
+    if not resident:
+        return None
+    left = floor.at_changes(resident, counters.old_collections or counters.full_collections)
+    judged = floor.judged("metaspace", left, resident, 2 * resident.peak, least_bytes=LEAST_BYTES)
+    shares = shares_of_gain(process, is_class)
+    has_new_loaders = (
+        sum(shares[site] for site in shares if native.is_loader(site)) >= LOADERS_SHARE
+    )
+    is_starting = shares and not has_new_loaders and process.end_s - process.start_s < STARTING_S
+    if is_starting and floor.late_gain(resident) >= LEAST_BYTES:
+        loading = Unseen("The JVM was still loading classes.", "Record until it has started up.")
+        judged = floor.Judged(live=None, hidden=loading)
+    return Heap(
+        name=METASPACE,
+        words="metaspace for classes",
+        resident=resident,
+        limit=METASPACE,
+        cure=METASPACE_CURE,
+        **judged,
+    )
+
+
+def _direct_buffers(process: Process) -> Heap | None:
+    is_direct, counters = partial(is_of, DIRECT), counters_of(process)
+    resident = traced(process, is_direct)
+    if not resident:
+        return None
+    left = floor.at_changes(resident, counters.collections)
+    return Heap(
+        name=DIRECT,
+        words="direct buffers",
+        resident=resident,
+        limit=DIRECT,
+        cure=DIRECT_CURE,
+        is_malloced=True,
+        sites=shares_of_gain(process, is_direct),
+        **floor.judged("direct buffers", left, resident, counters.maximum.peak),
+    )
+
+
+def code_cache(process: Process) -> Series:
+    return traced(process, partial(is_of, CODE)) or counters_of(process).code
+
+
+def heaps_of(process: Process) -> Iterator[Heap]:
+    if is_jvm(process):
+        yield _java_heap(process)
+        yield from filter(None, (_metaspace(process), _direct_buffers(process)))
+        if code := code_cache(process):
+            # When it is full the JVM sweeps it, or stops compiling.
+            yield Heap(name=CODE, words="code cache", resident=code, limit=CODE)

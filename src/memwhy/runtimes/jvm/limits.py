@@ -1,0 +1,175 @@
+"""The JVM's limits, and which of them an OutOfMemoryError was about."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from memwhy.model.recording import Limit, Process
+from memwhy.model.series import Series
+from memwhy.runtimes import threads
+from memwhy.runtimes.curves import around, most_traced, rise_around, traced
+from memwhy.runtimes.interface import FULL_SHARE, Bound
+from memwhy.runtimes.jvm import heaps, old_objects
+from memwhy.runtimes.jvm.counters import (
+    CODE,
+    DIRECT,
+    FOR_HEAP,
+    FOR_METASPACE,
+    HEAP,
+    METASPACE,
+    ON_REQUEST,
+    counters_of,
+    is_jvm,
+    options_of,
+    size_option,
+)
+from memwhy.units import GIB, MIB
+
+DEFAULT_CLASS_SPACE_BYTES, DEFAULT_CODE_BYTES, UNTIERED_CODE_BYTES = GIB, 240 * MIB, 48 * MIB
+# A JVM collects in full more than once before it gives up, and then most of its heap is live.
+LAST_COLLECTIONS, LIVE_SHARE = 2, 0.5
+# Direct buffers are known only from samples, and the one that is refused may be large.
+DIRECT_FULL_SHARE = 0.8
+_EXITS_AT_ONCE = {"-XX:+ExitOnOutOfMemoryError": 3 << 8, "-XX:+CrashOnOutOfMemoryError": 6}
+_CORE_DUMPED = 0x80
+
+
+def _share(counted: Series, whole: Series) -> float:
+    """As it was when the counter was last brought up to date."""
+    if not counted.peak:
+        return 1
+    return min(1.0, counted.peak / (whole.at(counted.start_s[counted.high.argmax()]) or 1))
+
+
+def bounds_of(process: Process) -> Iterator[Bound]:
+    if not is_jvm(process):
+        return
+    counters, option = counters_of(process), partial(size_option, process)
+
+    def limit(source: str, size_bytes: float) -> Limit:
+        return Limit(source, int(size_bytes), process=process.id)
+
+    if heap_bytes := counters.maximum.peak or option("-Xmx"):
+        yield Bound(
+            limit=limit(HEAP, heap_bytes),
+            title="the Java heap",
+            setting="-Xmx",
+            counted=counters.used,
+            held=counters.old_used,
+            heap=HEAP,
+            death="ran out of Java heap",
+            cure="Raise `-Xmx` only if all of it is needed. "
+            + old_objects.explain(process)["cure"],
+        )
+    classes, given_bytes = counters.metaspace_committed, option("-XX:MaxMetaspaceSize=")
+    class_bytes = option("-XX:CompressedClassSpaceSize=") or DEFAULT_CLASS_SPACE_BYTES
+    counted = classes if given_bytes else counters.class_space
+    if given_bytes or counted:
+        yield Bound(
+            limit=limit(METASPACE, given_bytes or class_bytes),
+            title="metaspace",
+            setting="-XX:MaxMetaspaceSize" if given_bytes else "-XX:CompressedClassSpaceSize",
+            counted=counted,
+            held=counted,
+            counted_share=_share(
+                counted, traced(process, partial(heaps.is_of, METASPACE)) or classes
+            ),
+            heap=METASPACE,
+            death="ran out of metaspace",
+            cure="Raise the limit if the program needs this many classes. If they keep coming, "
+            "`jcmd PID VM.classloader_stats` shows which class loaders pile up.",
+        )
+    direct = traced(process, partial(heaps.is_of, DIRECT))
+    direct_bytes = option("-XX:MaxDirectMemorySize=") or heap_bytes
+    # What Unsafe allocates for others than ByteBuffers has no limit, and shows by passing it.
+    if direct_bytes and 0 < direct.peak < direct_bytes / DIRECT_FULL_SHARE:
+        yield Bound(
+            limit=limit(DIRECT, direct_bytes),
+            title="direct memory",
+            setting="-XX:MaxDirectMemorySize",
+            counted=direct,
+            held=direct,
+            heap=DIRECT,
+            death="ran out of direct memory",
+            cure=heaps.DIRECT_CURE,
+        )
+    if code := heaps.code_cache(process):
+        is_untiered = {"-XX:-TieredCompilation", "-XX:TieredStopAtLevel=1"} & {*options_of(process)}
+        usual_bytes = UNTIERED_CODE_BYTES if is_untiered else DEFAULT_CODE_BYTES
+        yield Bound(
+            limit=limit(CODE, option("-XX:ReservedCodeCacheSize=") or usual_bytes),
+            title="the code cache",
+            setting="-XX:ReservedCodeCacheSize",
+            counted=code,
+            held=code,
+            heap=CODE,
+        )
+
+
+def _is_out_of_metaspace(process: Process, bound: Bound | None) -> bool:
+    """Its counters stand still between collections, so a last one for it proves nothing alone."""
+    if bound is None:
+        return False
+    is_for_it = counters_of(process).cause.at(process.end_s) == FOR_METASPACE
+    share = LIVE_SHARE if is_for_it and _has_thrown(process) else FULL_SHARE
+    if not bound.counted:
+        return most_traced(process, partial(heaps.is_of, METASPACE)) >= share * bound.limit.value
+    return bound.counted.peak >= share * bound.limit.value
+
+
+def _is_out_of_direct_memory(process: Process, bound: Bound | None) -> bool:
+    """Java code throws this one, uncounted. It first asks for a collection, unless forbidden."""
+    counters = counters_of(process)
+    has_asked = counters.cause.at(process.end_s) == ON_REQUEST
+    share = DIRECT_FULL_SHARE if has_asked else FULL_SHARE
+    held_bytes = most_traced(process, partial(heaps.is_of, DIRECT))
+    return bool(bound and held_bytes >= share * bound.limit.value)
+
+
+def _looks_out_of_heap(process: Process) -> bool:
+    counters, end_s = counters_of(process), process.end_s
+    if (
+        around(counters.old_used, end_s).peak
+        < LIVE_SHARE * (counters.old_maximum or counters.maximum).peak
+    ):
+        return False
+    is_for_room = not counters.cause or counters.cause.at(end_s) == FOR_HEAP
+    if counters.has_generations and counters.full_collections.peak:
+        return is_for_room and rise_around(counters.full_collections, end_s) >= LAST_COLLECTIONS
+    return bool(counters.cause) and is_for_room
+
+
+def _was_pressed(process: Process) -> bool:
+    """The JVM's count takes in threads that were refused, and arrays too long to index. An error
+    about the heap comes only after it has collected all that it can."""
+    counters = counters_of(process)
+    if not counters:
+        return bool(process.status)
+    has_collected = bool(counters.old_collections.peak) and bool(process.status)
+    is_full = counters.old_used.peak >= LIVE_SHARE * counters.old_maximum.peak
+    return has_collected or is_full or FOR_HEAP in counters.cause.high
+
+
+def _has_thrown(process: Process) -> bool | None:
+    """Whether the JVM threw an OutOfMemoryError, or ended itself in place of one, if known."""
+    status = (process.status or 0) & ~_CORE_DUMPED
+    if any(_EXITS_AT_ONCE.get(option) == status for option in options_of(process)):
+        return True if counters_of(process).cause.at(process.end_s) else None
+    count = process.facts.get("java-errors")
+    return None if count is None else count != "0"
+
+
+def exhausted(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    """A JVM that throws the error may lose only a thread, and go on."""
+    if not is_jvm(process):
+        return None
+    has_thrown, has_failed = _has_thrown(process), bool(process.status)
+    if has_thrown or (has_failed and has_thrown is None):
+        if threads.was_refused_a_thread(process):
+            return None
+        if _is_out_of_metaspace(process, bounds.get(METASPACE)):
+            return bounds[METASPACE]
+        if _was_pressed(process) if has_thrown else _looks_out_of_heap(process):
+            return bounds.get(HEAP)
+    if has_failed and _is_out_of_direct_memory(process, bounds.get(DIRECT)):
+        return bounds[DIRECT]
+    return None

@@ -1,0 +1,33 @@
+"""OpenMP and Fortran put large arrays on stacks, whose size is fixed when a thread starts."""
+
+import re
+import signal
+
+from memwhy.model.recording import Process
+from memwhy.runtimes.interface import Runtime
+from memwhy.units import format_size
+
+_OPENMP = re.compile(r"/lib(gomp|omp|iomp5|nvomp)[-.][^/]*$")
+_FORTRAN = re.compile(r"/lib(gfortran|ifcore\w*|flang\w*|nvf)[-.][^/]*$")
+_STACK_SETTINGS = ("KMP_STACKSIZE", "OMP_STACKSIZE", "GOMP_STACKSIZE")
+# Intel's Fortran runtime catches the signal, and exits with this.
+_INTEL_SIGSEGV_STATUS = 174 << 8
+
+
+class OpenMp(Runtime):
+    def crash_hint(self, process: Process) -> str | None:
+        has_openmp = any(map(_OPENMP.search, process.libraries))
+        has_fortran = any(map(_FORTRAN.search, process.libraries))
+        is_intels = has_fortran and process.status == _INTEL_SIGSEGV_STATUS
+        if not (has_openmp or has_fortran) or not (process.signal == signal.SIGSEGV or is_intels):
+            return None
+        limit = process.facts.get("stack-limit", "unknown")
+        sizes = f"`ulimit -s` was {format_size(int(limit[:19])) if limit.isdecimal() else limit}"
+        if has_openmp:
+            given = [
+                f"`{n}` {process.settings[n]}" for n in _STACK_SETTINGS if n in process.settings
+            ]
+            sizes += (
+                f", and {' and '.join(given) or '`OMP_STACKSIZE` not set'} for OpenMP's threads"
+            )
+        return f"One possible cause is a local array that is too large for its stack: {sizes}."

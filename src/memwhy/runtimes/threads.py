@@ -1,0 +1,47 @@
+"""Threads of any runtime: their common name, and the limit on their number."""
+
+from collections.abc import Iterator, Mapping
+
+from memwhy.model.recording import Host, Limit, Process
+from memwhy.runtimes.interface import AFTER_REFUSAL_S, Bound, Runtime
+
+SOURCE = "threads"
+
+
+def thread_name(process: Process) -> str | None:
+    """What most of its newest threads are called, with * for a number."""
+    return process.facts.get("thread-name")
+
+
+def was_refused_a_thread(process: Process) -> bool:
+    refusal = process.refusal
+    return bool(
+        refusal and not refusal.size_bytes and process.end_s - refusal.time_s <= AFTER_REFUSAL_S
+    )
+
+
+class Threads(Runtime):
+    def bounds(self, host: Host) -> Iterator[Bound]:
+        for process in host.processes:
+            count, _, setting = process.facts.get("thread-limit", "").partition(" ")
+            if count.isdecimal():
+                name = thread_name(process)
+                yield Bound(
+                    limit=Limit(SOURCE, int(count[:18]), "threads", process.id),
+                    title="the number of threads",
+                    setting=setting,
+                    counted=process.memory.threads,
+                    held=process.memory.threads,
+                    death="could not start another native thread",
+                    cure=f"End each {f'`{name}` ' if name else ''}thread when its work is done, or "
+                    f"use a pool of fixed size. Raise {setting} only if all of them are needed.",
+                )
+
+    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+        """A thread needs addresses and mappings too, so those limits are asked first."""
+        bound = bounds.get(SOURCE)
+        if not (bound and process.status and was_refused_a_thread(process)):
+            return None
+        # Other processes may have the rest of a user's or a cgroup's, but hardly the host's.
+        is_far = bound.setting.startswith("kernel.") and 2 * bound.held.peak < bound.limit.value
+        return None if is_far else bound

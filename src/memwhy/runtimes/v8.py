@@ -1,0 +1,156 @@
+"""Node's V8. It publishes no counters, so its collections are told from the size of its heap."""
+
+import re
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from memwhy.model.recording import Host, Limit, Process
+from memwhy.model.roles import Launch, script_role
+from memwhy.model.series import Series
+from memwhy.model.sites import Site
+from memwhy.runtimes import floor
+from memwhy.runtimes.curves import calls, most_traced, shares_of_gain, traced
+from memwhy.runtimes.interface import Bound, Heap, Runtime
+from memwhy.units import GIB, MIB
+
+HEAP, BUFFERS = "node-heap", "node-buffers"
+# heap-controller.cc: the next full collection is due by this multiple of what the last one left,
+# plus the young generation, and at most halfway to the limit. Buffers get 64 MiB more.
+MOST_GROWTH_FACTOR = 4
+_SLACK_BYTES = {HEAP: 32 * MIB, BUFFERS: 64 * MIB}
+# heap.cc: V8 gives up when several collections in a row leave this share of the limit.
+FATAL_SHARE = 0.8
+_FATAL_SIGNALS = (signal.SIGABRT, signal.SIGTRAP, signal.SIGILL)
+_PROGRAM = re.compile(r"/(node(js)?|libnode\.so[\d.]*)( \(deleted\))?$")
+_LIMIT = re.compile(r"--max[-_]old[-_]space[-_]size(?:=| )(\d{1,9})\b")
+_OWN = re.compile(r"^(\S+ )?(v8::(base|internal)|heap::base|cppgc)::")
+_YOUNG = re.compile(r"SemiSpace|NewSpace::")
+_BUFFER = re.compile(r"BackingStore::Allocate|ArrayBufferAllocator|ArrayBuffer::NewBackingStore")
+_COMPILER = re.compile(r"Zone::|[cC]ompiler::|maglev::|Parser|node::builtins::")
+_SNAPSHOT = (
+    "Start node with `--heapsnapshot-signal=SIGUSR2`, send `kill -USR2 PID` twice some minutes "
+    "apart, and compare the two heap snapshots in Chrome's DevTools."
+)
+
+
+def _is_node(process: Process) -> bool:
+    return any(map(_PROGRAM.search, (process.executable, *process.libraries)))
+
+
+def _add_on(site: Site) -> str | None:
+    libraries = (frame.library or "" for frame in site.stack)
+    return next((path.rpartition("/")[2] for path in libraries if path.endswith(".node")), None)
+
+
+def _heap_of(site: Site) -> str | None:
+    if calls(site, _BUFFER):
+        return BUFFERS
+    inner = next((frame.function for frame in site.stack if frame.origin != "runtime"), None)
+    is_own = _OWN.match(inner or "") and (site.kind != "block" or not _add_on(site))
+    return HEAP if is_own and not calls(site, _COMPILER) else None
+
+
+def _is_old(site: Site) -> bool:
+    return _heap_of(site) == HEAP and not calls(site, _YOUNG)
+
+
+def _old_space(process: Process) -> Series:
+    """With no stacks to tell them apart, all of its memory stands in."""
+    return traced(process, _is_old) or process.private
+
+
+def _given_limit(process: Process) -> int | None:
+    options = " ".join([process.settings.get("NODE_OPTIONS", ""), *process.command])
+    return next((int(mib) * MIB for mib in reversed(_LIMIT.findall(options))), None)
+
+
+def _default_limit(host: Host) -> int | None:
+    """Half of the memory that Node sees, within V8's bounds."""
+    sizes = [limit.value for limit in host.limits if limit.source in ("host", "cgroup")]
+    if not sizes:
+        return None
+    return max(256 * MIB, min(min(sizes) // 2, 4 * GIB if min(sizes) >= 15 * GIB else 2 * GIB))
+
+
+def _least_left(name: str, limit_bytes: int | None, size_bytes: float) -> float:
+    size_bytes -= _SLACK_BYTES[name]
+    return max(size_bytes / MOST_GROWTH_FACTOR, 2 * size_bytes - limit_bytes if limit_bytes else 0)
+
+
+def _judged(name: str, words: str, used: Series, limit_bytes: int | None) -> floor.Judged:
+    left = floor.left_by_size(used, partial(_least_left, name, limit_bytes))
+    settled_bytes = max([used.at(used.start_s[0] + floor.LOADING_S), *left.low[-1:]])
+    return floor.judged(words, left, used, MOST_GROWTH_FACTOR * settled_bytes + _SLACK_BYTES[name])
+
+
+class V8(Runtime):
+    def role(self, launch: Launch) -> str | None:
+        is_plain = launch.program in ("node", "nodejs") and not launch.titles
+        return script_role(launch) if is_plain else None
+
+    def heaps(self, process: Process) -> Iterator[Heap]:
+        if not (_is_node(process) and len(process.memory)):
+            return
+        pages = traced(process, lambda site: _heap_of(site) == HEAP)
+        limit_bytes = _given_limit(process) if pages else None
+        yield Heap(
+            name=HEAP,
+            words="JavaScript heap" if pages else "JavaScript heap or native memory",
+            resident=pages or process.private,
+            limit=HEAP,
+            cure=f"Something still refers to these objects. {_SNAPSHOT}",
+            **_judged(HEAP, "JavaScript heap", _old_space(process), limit_bytes),
+        )
+        if buffers := traced(process, lambda site: _heap_of(site) == BUFFERS):
+            yield Heap(
+                name=BUFFERS,
+                words="Buffers",
+                resident=buffers,
+                cure=f"Something still refers to these Buffers or ArrayBuffers. {_SNAPSHOT}",
+                is_malloced=True,
+                sites=shares_of_gain(process, lambda site: _heap_of(site) == BUFFERS),
+                **_judged(BUFFERS, "Buffers", buffers, None),
+            )
+
+    def heap_of(self, site: Site) -> str | None:
+        return _heap_of(site)
+
+    def is_start_up(self, site: Site) -> bool:
+        return calls(site, _OWN) and calls(site, _COMPILER)
+
+    def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
+        if not _is_node(process):
+            return None
+        if add_on := _add_on(sites[0]):
+            return (
+                f"The native add-on {add_on} allocates this, outside the JavaScript heap. Close or "
+                "release its objects; if you do, the add-on leaks, so try another release of it."
+            )
+        return (
+            "Node holds this natively, for objects such as sockets, zlib streams and workers that "
+            f"are never closed or dropped. {_SNAPSHOT}"
+        )
+
+    def bounds(self, host: Host) -> Iterator[Bound]:
+        for process in filter(_is_node, host.processes):
+            if limit_bytes := _given_limit(process) or _default_limit(host):
+                old = _old_space(process)
+                yield Bound(
+                    limit=Limit(HEAP, limit_bytes, process=process.id),
+                    title="V8's old space",
+                    setting="--max-old-space-size",
+                    counted=old,
+                    held=old,
+                    heap=HEAP,
+                    death="ran out of JavaScript heap",
+                    cure=f"Raise `--max-old-space-size` only if all of it is needed. {_SNAPSHOT}",
+                )
+
+    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+        bound = bounds.get(HEAP)
+        if not bound or process.signal not in _FATAL_SIGNALS:
+            return None
+        if old_bytes := most_traced(process, _is_old):
+            return bound if old_bytes >= FATAL_SHARE * bound.limit.value else None
+        return bound if process.peak_rss_bytes >= bound.limit.value else None
