@@ -3,6 +3,7 @@
 A list of secret-looking names always misses some, so here the list is of what may be shown.
 """
 
+import itertools
 import posixpath
 import re
 from collections.abc import Collection, Sequence
@@ -19,7 +20,7 @@ _WORD = re.compile(r"[a-z]{1,16}([-_][a-z]{1,16})?")
 _NAME = r"[A-Za-z_][\w.-]{0,63}"
 _FLAG = re.compile(rf"--({_NAME})?|-[A-Za-z0]?|-(?!p)[a-z][a-z_-]{{1,15}}|-p(ort|ath|pn)")
 # -j4, -Xmx2g and -XX:+UseZGC. After -p, a program may expect its password in the same word.
-_FLAG_WITH_NUMBER = re.compile(r"(-[A-Za-oq-z]|-X[a-z]{2,3})(.+)")
+_FLAG_WITH_NUMBER = re.compile(r"(-X[a-z]{2,3}|-[A-Za-oq-z])(.+)")
 _JAVA_SWITCH = re.compile(r"-XX:[-+]\w+")
 _SETTING = re.compile(rf"((?:--|-XX:|-(?!p))?{_NAME}=)([^=].*)", re.DOTALL)
 _PATH_START = re.compile(r"(\.\.?|~)?/|\.\.?$|[a-z\d_.-]+/[a-z\d_./-]*$")
@@ -33,8 +34,9 @@ _PATH_CHARACTERS = re.compile(r"[\w./~+ -]+")
 _BASE64 = re.compile(r"[A-Za-z\d+/]{16,}")
 _LEAST_CAPITALS_SHARE = 0.25
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*t?|(ba|da|z)?sh|java|node|ruby|perl|Rscript|julia")
-# Of an interpreter's options, these take no value, so the script may follow.
-_SWITCH = re.compile(r"-[bBdEiIOPqsSuvx]+|-server|-ea|-[XD].+|--\S+=.*")
+# Of an interpreter's options: those that the script may follow, and those whose value it may.
+_BEFORE_SCRIPT = re.compile(r"-[bBdEiIOPqsSuvx]*m?|-jar|-server|-ea|-[XD].+|--\S+=.*")
+_OPTIONS_WITH_VALUE = ("-cp", "-classpath", "--class-path", "-X", "-W")
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 _SERVER = re.compile(r"gunicorn|uvicorn|hypercorn|daphne|granian|waitress-serve")
 _APPLICATION = re.compile(rf"{_MODULE.pattern}:\w+(\(\))?")
@@ -76,44 +78,44 @@ def harmless_word(word: str) -> str:
     return _value(word)
 
 
+def _script_place(words: Sequence[str]) -> int | None:
+    """Where the script, module or class stands in an interpreter's command, if that is sure."""
+    for place, (previous, word) in enumerate(itertools.pairwise(words), 1):
+        if not word.startswith("-") and previous not in _OPTIONS_WITH_VALUE:
+            return place if previous[:1] != "-" or _BEFORE_SCRIPT.fullmatch(previous) else None
+    return None
+
+
+def _one_program(words: Sequence[str]) -> list[str]:
+    shown = [words[0], *map(harmless_word, words[1:])]
+    start = (_INTERPRETER.fullmatch(posixpath.basename(words[0])) and _script_place(words)) or 0
+    subcommands = itertools.takewhile(_WORD.fullmatch, words[start + 1 :][:MOST_SUBCOMMANDS])
+    kept = [start] * bool(_MODULE.fullmatch(words[start]))
+    kept += [place for place, _ in enumerate(subcommands, start + 1)]
+    if _SERVER.fullmatch(posixpath.basename(words[start])):
+        kept += [
+            place
+            for place, (previous, word) in enumerate(itertools.pairwise(words), 1)
+            if _APPLICATION.fullmatch(word) and not _FLAG.fullmatch(previous)
+        ]
+    return [words[place] if place in kept else word for place, word in enumerate(shown)]
+
+
 def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> list[str]:
     """`programs` are those that the job is known to have run, as a launcher may start them."""
-    if words and " " in words[0] and not (words[0].startswith("/") and len(words) > 1):
-        return [
-            " ".join(harmless_command(words[0].split(), programs)),
-            *map(harmless_word, words[1:]),
-        ]
-    shown: list[str] = []
-    program = previous = ""
-    subcommands, awaits_script = 0, False
-    for word in words:
-        name, is_flag = posixpath.basename(word), word.startswith("-")
-        is_value = previous.startswith("-") and previous != "--" and "=" not in previous
+    if words and " " in words[0] and (" -" in words[0] or not _is_path(words[0])):
+        # A process that sets its title puts all of it into the first word.
+        title = " ".join(harmless_command(words[0].split(), programs))
+        return [title, *map(harmless_word, words[1:])]
+
+    def is_program(word: str) -> bool:
+        name = posixpath.basename(word)
         is_known = name in programs or _INTERPRETER.fullmatch(name) or _SERVER.fullmatch(name)
-        if not shown or (is_known and not is_flag and (word == name or _is_path(word))):
-            program, subcommands = name, MOST_SUBCOMMANDS
-            awaits_script = bool(_INTERPRETER.fullmatch(name))
-            shown.append(word)
-        elif (
-            awaits_script
-            and not is_flag
-            and (previous == "-m" or not is_value or _SWITCH.fullmatch(previous))
-        ):
-            program, subcommands, awaits_script = name, MOST_SUBCOMMANDS, False
-            shown.append(word if _MODULE.fullmatch(word) else harmless_word(word))
-        elif subcommands and _WORD.fullmatch(word):
-            subcommands -= 1
-            shown.append(word)
-        elif not is_value and _SERVER.fullmatch(program) and _APPLICATION.fullmatch(word):
-            shown.append(word)
-        else:
-            subcommands = 0
-            awaits_script &= not (is_value and previous in ("-c", "-e", "-jar")) and (
-                is_flag or previous in ("-cp", "-classpath", "--class-path", "-X", "-W")
-            )
-            shown.append(harmless_word(word))
-        previous = word
-    return shown
+        return bool(is_known) and (word == name or _is_path(word))
+
+    starts = [place for place, word in enumerate(words) if not place or is_program(word)]
+    stretches = itertools.pairwise([*starts, len(words)])
+    return [word for start, end in stretches for word in _one_program(words[start:end])]
 
 
 def harmless_mark(name: str) -> str:
