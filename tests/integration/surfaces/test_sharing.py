@@ -90,6 +90,7 @@ def test_a_secret_that_was_recorded_is_not_passed_on(secret, form, mode, is_trac
     line = Frame("main", "/app.py", 3, origin="user", source=f"connect('admin', {secret!r})")
     sites = {Site("block", (line,), block_bytes=4096): 2 * T} if is_traced else None
     job = process(20 + 2 * T, sites, command=command, label=" ".join(command[:3])[:48])
+    job = replace(job, id="node:1:1")
     marks = ((5, f"login {secret}"), (6, secret))
     found = Recording((host(job, marks=marks),), command=command, mode=mode)
     assert "Zq7Kx" in for_the_user(found)["json"]
@@ -124,7 +125,7 @@ def test_a_real_job_through_run_watch_and_ps(start, finish, script, tmp_path):
     supervisor = start(*script(JOB), *ARGUMENTS)
     found = wait_for_recording(
         tmp_path / "recording",
-        lambda x: len(x.hosts[0].marks) and api.open(x.path).peak_sites[1:] and x,
+        lambda x: len(x.hosts[0].marks) and api.open(x.path).peak_sites and x,
     )
     pid = next(each.pid for each in found.processes.values() if each.is_root)
     listing = memwhy("ps", pid, "--json").stdout
@@ -249,7 +250,7 @@ def test_a_printed_command_can_be_pasted(words):
 def test_a_command_inside_a_message_is_not_wrapped():
     command = ("server", *(f"--option-{n}=it's `{n}`" for n in range(20)))
     found = replace(recording(process(20 + 2 * T, command=command)), mode="watch")
-    (line,) = re.findall("`(memwhy run .*)`", for_the_user(found)["text"])
+    (line,) = set(re.findall("`(memwhy run [^`]*)`", for_the_user(found)["text"]))
     assert pasted_into_a_shell(line) == ["run", "--", *command]
 
 

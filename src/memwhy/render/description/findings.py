@@ -1,6 +1,9 @@
 """One finding: what is wrong, the evidence, and the next step."""
 
+import re
 from collections.abc import Iterator
+
+from packaging.utils import canonicalize_name
 
 from memwhy.model.naming import meeting_of, name_processes
 from memwhy.model.recording import Recording
@@ -14,6 +17,7 @@ from memwhy.units import DAY_S, format_rate, format_rate_range, format_size, for
 
 SHOWN_SITES, SHOWN_NOTE_SITES, SHOWN_PIDS = 4, 2, 8
 VAGUE_SHARE = 0.5  # of a rate, for its interval to be worth a word
+_SYSTEM_PACKAGES = re.compile(r"/usr/lib(64)?/python[\d.]+/(dist|site)-packages/")
 FAR_S = 365 * DAY_S
 
 
@@ -25,12 +29,21 @@ def _limit_sentence(report: Report, finding: Finding) -> str:
     return f" At this rate {meeting_of(limit)} in {format_time(seconds)}."
 
 
-def suspect_package(finding: Finding) -> str | None:
+def _suspect_package(finding: Finding) -> str | None:
     """A library is at fault only if it lost the blocks, or if its own container grows."""
     holder = finding.holders[0] if finding.kind == "leak" and finding.holders else None
     if holder and (holder.state == "lost" or (holder.state == "kept" and holder.capacity is None)):
         return holder.package
     return None
+
+
+def _is_beyond_pip(package: str, finding: Finding, recording: Recording) -> bool:
+    """Whether conda or the system installed it, so that an index's releases cannot replace it."""
+    environments = [each for host in recording.hosts for each in host.environments]
+    names = {canonicalize_name(name) for each in environments for name in each.pip}
+    frames = [frame for site in finding.sites if site.package == package for frame in site.stack]
+    is_systems = any(_SYSTEM_PACKAGES.match(x.library or x.file or "") for x in frames)
+    return is_systems or (bool(environments) and canonicalize_name(package) not in names)
 
 
 def _job_command(report: Report) -> tuple[str, ...]:
@@ -113,14 +126,15 @@ class FindingDescriber:
 
     def _next_step(self, finding: Finding) -> Iterator[Part]:
         yield Paragraph(finding.advice)
-        if self._report.command and (package := suspect_package(finding)):
+        package = _suspect_package(finding)
+        if package and self._report.command and not _is_beyond_pip(package, finding, self._recording):
             yield Paragraph(f"To find the release of {package} that is at fault:")
             yield Command(("memwhy", "bisect", "package", package), _job_command(self._report))
 
     def problem(self, finding: Finding, ending: str = "") -> Section:
-        text = f"{finding.summary}{_limit_sentence(self._report, finding)} {ending}".strip()
+        summary = finding.summary + f" {ending}" * (ending not in finding.summary)
         return [
-            Headline(finding.kind.upper(), "red", text),
+            Headline(finding.kind.upper(), "red", summary + _limit_sentence(self._report, finding)),
             "",
             *self._curves(finding),
             "",

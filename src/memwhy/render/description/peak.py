@@ -70,13 +70,13 @@ def peak_parts(
     yield Paragraph(_when_and_how_near(report, recording), label="Peak")
     if has_sites and (found := list(report.peak_sites) if verbose else shown_sites(report)):
         yield Places("Made by", sites.places_of(found, what=lambda x: sites.what_of(x, verbose)))
-    parts = [
-        f"{format_size(part.bytes)} {_part_words(part)}"
-        for part in sorted(report.peak_parts, key=lambda part: -part.bytes)
-        if part.bytes >= LEAST_SHARE * report.peak_bytes or (verbose and part.bytes)
-    ]
-    if parts:
-        yield Paragraph(", ".join(parts), label="Made of")
+    least_bytes = 1 if verbose else LEAST_SHARE * report.peak_bytes
+    shown = sorted((x for x in report.peak_parts if x.bytes >= least_bytes), key=lambda x: -x.bytes)
+    words = [f"{format_size(part.bytes)} {_part_words(part)}" for part in shown]
+    rest_bytes = sum(part.bytes for part in report.peak_parts if part not in shown)
+    words += [f"{format_size(rest_bytes)} of other kinds"] * (rest_bytes >= MIB)
+    if words:
+        yield Paragraph(", ".join(words), label="Made of")
 
 
 def _by_size(ranks: list[Process]) -> list[list[Process]]:

@@ -39,20 +39,14 @@ class Description:
 def _is_worth_a_note(finding: Finding, report: Report, recording: Recording) -> bool:
     return (
         recording.mode == "pasted"  # it is usually there because someone saw one process grow
-        or finding.kind in ("leak", "gpu-hoarding")
+        or finding.kind in ("leak", "grew", "gpu-hoarding")
         or (finding.growth_bytes or 0) >= LEAST_NOTE_SHARE * (report.peak_bytes or 0)
     )
 
 
-def _ending(report: Report) -> str:
-    told = report.ending.summary or ""
-    return told * (told not in report.summary)
-
-
 def _verdict(report: Report, recording: Recording, verbose: bool) -> Section:
     colour = "green" if report.verdict == "healthy" and not report.ending.summary else "yellow"
-    text = f"{report.summary} {_ending(report)}".strip()
-    section: Section = [Headline(report.verdict.upper(), colour, text), ""]
+    section: Section = [Headline(report.verdict.upper(), colour, report.summary), ""]
     if recording.mode != "pasted":
         section += peak.peak_parts(report, recording, verbose, has_sites=True)
     return [*section, *peak.uneven_ranks(report, recording), *peak.request(report, recording)]
@@ -111,7 +105,7 @@ def describe(report: Report, recording: Recording, verbose: bool = False) -> Des
     if recording.mode == "ps":
         answers = [*fleet.sections(report), *map(describer.problem, problems)]
     elif problems:
-        answers = [describer.problem(problems[0], _ending(report))]
+        answers = [describer.problem(problems[0], report.ending.summary or "")]
         answers[0] += ["", *_last_moment(report, recording, verbose)]
         answers[0] += peak.request(report, recording)
         answers += map(describer.problem, problems[1:])

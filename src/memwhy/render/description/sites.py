@@ -81,7 +81,9 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
 
 def place_name(caller: Caller) -> str:
     place = posixpath.basename(caller.file) + (f":{caller.line}" if caller.line else "")
-    return f"{place} in {caller.function or '?'}"
+    if not (caller.line or caller.function):
+        return f"many lines of {place}"
+    return f"{place} in {caller.function}" if caller.function else place
 
 
 def leading(sites: Sequence[ReportedSite], most: int) -> list[ReportedSite]:

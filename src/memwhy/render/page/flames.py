@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable
 
 from memwhy.model.report import StackFrame
@@ -30,6 +31,7 @@ class Stacks:
         self._mask = mask
         self._across_versions = across_versions
         self._numbers: dict[object, int] = {}
+        self._shared_names: set[str] = set()  # of several files in one run
 
     def _key(self, frame: Frame, name: str) -> object:
         file = frame.file or frame.library or ""
@@ -37,7 +39,9 @@ class Stacks:
             return name, file, frame.line if frame.origin == "user" or frame.is_python else None
         if frame.is_python and frame.origin != "user":
             return name, re.sub(r".*/(python[\d.]+|[\w]+-packages)/", "", file)
-        return name, frame.package, self._across_versions(file)
+        short = self._across_versions(file)
+        folder = posixpath.basename(posixpath.dirname(file)) * (short in self._shared_names)
+        return name, frame.package, folder, short
 
     def _number(self, frame: Frame) -> int:
         has_lines = not self._across_versions
@@ -60,6 +64,10 @@ class Stacks:
         return self._numbers[key]
 
     def flame(self, *columns: dict[Site, float]) -> Flame:
+        for column in columns:
+            files = {frame.file for site in column for frame in site.stack if frame.file}
+            counts = Counter(map(self._across_versions or str, files))
+            self._shared_names |= {name for name, count in counts.items() if count > 1}
         sites = dict.fromkeys(site for column in columns for site in column if site.stack)
         largest = sorted(sites, key=lambda site: -max(each.get(site, 0) for each in columns))
         stacks = [(site.stack[:MOST_DEPTH][::-1], [site]) for site in largest[:MOST_STACKS]]

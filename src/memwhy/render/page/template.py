@@ -16,7 +16,14 @@ from memwhy.render.mask import Mask, NoMask
 from memwhy.render.parts import CODE, Section
 from memwhy.render.text import printable
 
-_SCRIPTS = ("vendor/uPlot.iife.min.js", "page.js", "timeline.js", "heatmap.js", "flame.js")
+_SCRIPTS = (
+    "vendor/uPlot.iife.min.js",
+    "page.js",
+    "chart.js",
+    "timeline.js",
+    "heatmap.js",
+    "flame.js",
+)
 _STYLES = ("vendor/uPlot.min.css", "parts.css", "page.css")
 
 

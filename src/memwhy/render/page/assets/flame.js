@@ -13,7 +13,7 @@ class Flames {
     this.tabs = [...root.querySelectorAll("[data-flame]")];
     for (const tab of this.tabs) tab.onclick = () => this.open(tab.dataset.flame);
     this.folds.onchange = () => this.open(this.name);
-    this.search.oninput = () => this.draw();
+    this.search.oninput = () => this.open(this.name);
     this.canvas.onkeydown = (event) => this.move(event);
     this.open(this.tabs[0].dataset.flame);
   }
@@ -22,10 +22,11 @@ class Flames {
     const node = (frame, parent) => ({ frame, parent, children: new Map(), sizes: [0, 0], own: [0, 0] });
     this.name = name;
     this.top = this.focus = node({ name: "all", origin: "folded" }, null);
+    this.found = this.find(DATA.flames[name].flatMap(([numbers]) => numbers));
     for (const [numbers, sizes] of DATA.flames[name]) {
       let at = this.top;
       for (const frame of numbers.map((number) => DATA.frames[number])) {
-        if (this.folds.checked && frame.origin === "folded") continue;
+        if (this.folds.checked && frame.origin === "folded" && !this.found.has(frame)) continue;
         if (!at.children.has(frame)) at.children.set(frame, node(frame, at));
         at = at.children.get(frame);
       }
@@ -66,9 +67,22 @@ class Flames {
     );
   }
 
+  // A caller's line spells the name of what it calls, but holds more than that. So lines and
+  // folders are searched only if no frame has such a name.
+  find(numbers) {
+    const words = this.search.value.trim().toLowerCase();
+    const frames = words ? [...new Set(numbers)].map((number) => DATA.frames[number]) : [];
+    const texts = [
+      (frame) => [frame.name, frame.package, frame.place?.split("/").at(-1)],
+      (frame) => [frame.place],
+      (frame) => [frame.source],
+    ];
+    const tiers = texts.map((of) => frames.filter((frame) => of(frame).join("\n").toLowerCase().includes(words)));
+    return new Set(tiers.find((tier) => tier.length));
+  }
+
   matches({ frame }) {
-    const words = this.search.value.toLowerCase();
-    return words && [frame.name, frame.place, frame.source, frame.package].join("\n").toLowerCase().includes(words);
+    return this.found.has(frame);
   }
 
   matched(node) {
@@ -88,7 +102,7 @@ class Flames {
       node,
     });
     button.style.setProperty("--share", `${(100 * Math.abs(change)) / (node.weight || 1)}%`);
-    button.classList.toggle("match", Boolean(this.matches(node)));
+    button.classList.toggle("match", this.matches(node));
     return (node.button = button);
   }
 

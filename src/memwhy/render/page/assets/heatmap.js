@@ -1,5 +1,7 @@
 // A row for each process of a group, coloured by how far it is from the group's median.
 const LEAST_ROWS = 4;
+const MOST_LINES = 32;
+const LINE_PIXELS = 16; // as in page.css
 const SHOWN_ODD = 6;
 // Full colour takes at least this share of the median, so that an even group looks even.
 const FULL_SHARE = 0.25;
@@ -18,7 +20,7 @@ class HeatMap {
     };
   }
 
-  // One line of pixels may stand for several processes, and shows the oddest of them.
+  // One line may stand for several processes, and shows the oddest of them.
   rowOfLine(line) {
     const each = this.rows.length / this.canvas.height;
     const first = Math.floor(line * each);
@@ -41,7 +43,7 @@ class HeatMap {
 
   measure(members) {
     const { timeline } = this;
-    const sizes = members.map((process) => timeline.sum(Object.values(process.kinds)));
+    const sizes = members.map((process) => timeline.sum(Object.values(process.layers)));
     // A small process that leaks among large steady ones stands out only by what it has gained.
     const byGrowth = members.some((process) => process.suspect);
     for (const own of byGrowth ? sizes : []) {
@@ -77,15 +79,20 @@ class HeatMap {
     if (members !== this.members) this.measure(members);
     const [first, last] = timeline.range.map((time) => Math.round(time / timeline.data.step));
     canvas.width = Math.max(1, last - first);
-    canvas.height = Math.min(members.length, 128);
-    canvas.style.height = `${Math.min(256, 14 * canvas.height)}px`;
+    canvas.height = Math.min(members.length, MOST_LINES);
+    canvas.style.height = `${LINE_PIXELS * canvas.height}px`;
     const image = new ImageData(canvas.width, canvas.height);
     for (let line = 0; line < canvas.height; line++) {
-      this.rowOfLine(line).excesses.slice(first, last).forEach((excess, x) => {
+      this.rowOfLine(line).excesses.slice(first + 1, last + 1).forEach((excess, x) => {
         const tone = Number.isNaN(excess) ? [128, 128, 128, 40] : excess > 0 ? [230, 97, 0] : [47, 143, 203];
         image.data.set([...tone, (255 * Math.abs(excess)) / this.full].slice(0, 4), 4 * (line * canvas.width + x));
       });
     }
+    const label = (_, line) => {
+      const { process } = this.rowOfLine(line);
+      return element("div", { textContent: process.label, className: chosen.length === 1 && chosen[0] === process ? "chosen" : "" });
+    };
+    this.root.querySelector(".rows").replaceChildren(...Array.from({ length: canvas.height }, label));
     canvas.getContext("2d").putImageData(image, 0, 0);
     this.describe(chosen.length === 1 && this.rows.find((row) => row.process === chosen[0]));
   }
