@@ -11,6 +11,7 @@ from memwhy.errors import MemwhyError
 TYPE_CHECKING = False  # importing typing would slow the job's start
 if TYPE_CHECKING:
     from os import PathLike
+    from typing import Any
 
     from memwhy._results import Comparison, Report
 
@@ -39,3 +40,8 @@ def compare(
     from memwhy._results import Comparison
 
     return Comparison._between(before, after)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext memwhy`."""
+    shell.extension_manager.load_extension("memwhy.notebook")

@@ -31,9 +31,14 @@ class Report(report.Report):
     def __str__(self) -> str:
         return plain_text(describe(self, self._side.recording).sections())
 
-    def _repr_html_(self) -> str:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """A notebook is saved and passed on, so both forms are masked."""
         recording = self._side.recording
-        return notebook_card(Mask(recording).parts(describe(self, recording).sections(False)))
+        sections = Mask(recording).parts(describe(self, recording).sections(has_closing=False))
+        return {"text/html": notebook_card(sections), "text/plain": plain_text(sections)}
+
+    def _repr_html_(self) -> str:
+        return self._repr_mimebundle_()["text/html"]
 
 
 Source = str | os.PathLike[str] | Report

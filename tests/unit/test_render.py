@@ -112,7 +112,9 @@ def test_the_holder_says_whether_to_bisect(changes, words, is_bisected):
 
 def test_a_package_that_pip_did_not_install_is_not_bisected():
     conda = Environment("python", "3.12", {"numpy": "2"}, {"yarl": "1"})
-    assert "bisect" not in text_of(leak(environments=(conda,)), holders=(replace(CACHE, package="yarl"),))
+    assert "bisect" not in text_of(
+        leak(environments=(conda,)), holders=(replace(CACHE, package="yarl"),)
+    )
 
 
 def test_allocators_symbols_are_only_for_verbose():
@@ -207,7 +209,9 @@ def test_the_jobs_words_stay_text_and_fit_80_columns(encoding):
 def test_colour_on_a_terminal(no_color, has_colour):
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "NO_COLOR": no_color}
-    subprocess.run([MEMWHY, "report", ROOT / "tests/recordings/grew"], stdout=theirs, env=env, check=True)
+    subprocess.run(
+        [MEMWHY, "report", ROOT / "tests/recordings/grew"], stdout=theirs, env=env, check=True
+    )
     assert (b"\x1b" in os.read(ours, 4096)) == has_colour
 
 

@@ -16,8 +16,8 @@ from memwhy.comparison.verdict import compare
 from memwhy.diagnose import diagnose_job
 from memwhy.diagnose.accounting.job import Job
 from memwhy.model.gauges import GpuUsage
-from memwhy.model.holders import Holder
 from memwhy.model.gpu import Gpu
+from memwhy.model.holders import Holder
 from memwhy.model.recording import Environment, Limit, Recording, Segment
 from memwhy.model.sites import Frame, Site
 from memwhy.render.comparison import comparison_sections
@@ -125,7 +125,9 @@ def test_the_top_of_each_chart_is_the_peak(show):
     for folder in sorted(path.parent for path in RECORDINGS.glob("*/expected.json")):
         report = diagnose_job(job := Job(load([str(folder)])))
         page = show(report_page(job, report))
-        drawn = page.evaluate("timelines[0].charts[0].plot.data.slice(1, 3).map(x => Math.max(...x))")
+        drawn = page.evaluate(
+            "timelines[0].charts[0].plot.data.slice(1, 3).map(x => Math.max(...x))"
+        )
         assert drawn == [report.peak_bytes] * 2, folder
         assert legend(page)["total"] == format_size(report.peak_bytes)
         assert f"peak {format_size(report.peak_bytes)}" in written_on_the_chart(page)
@@ -217,7 +219,14 @@ def test_a_comparison_has_the_texts_bisect_command(show):
 
 def test_code_the_holders_picture_and_the_start_of_growth(show):
     sizes = {"container_type": "dict", "entries": 1130, "capacity": None, "share": 1}
-    holder = Holder(state="kept", path=("app.cache", "value", ".body"), object_type=None, package=None, processes=("job",), **sizes)
+    holder = Holder(
+        state="kept",
+        path=("app.cache", "value", ".body"),
+        object_type=None,
+        package=None,
+        processes=("job",),
+        **sizes,
+    )
     found = recording(process(20 + 2 * T, {LINE: 2 * T}))
     page = show(page_of(found, holders=(holder,), began_seconds=12, advice="Call `a <b> c` now."))
     assert page.locator(".card p code").all_inner_texts()[0] == "a <b> c"
@@ -306,7 +315,15 @@ def test_hostile_text_is_text(show):
     )
     side = Side(Recording((there,), command=(HOSTILE,), path=HOSTILE))
     page = show(report_page(side.job, side.report, no_mask=True))
-    for selector in ("h1", ".subject", ".flame", ".frame-detail", ".inventory:has-text('Shared')", ".gpus", "select"):
+    for selector in (
+        "h1",
+        ".subject",
+        ".flame",
+        ".frame-detail",
+        ".inventory:has-text('Shared')",
+        ".gpus",
+        "select",
+    ):
         assert HOSTILE in page.text_content(selector)
     assert page.input_value("textarea").count("````") == 4
     assert page.locator("img").count() == 0

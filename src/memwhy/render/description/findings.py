@@ -127,7 +127,11 @@ class FindingDescriber:
     def _next_step(self, finding: Finding) -> Iterator[Part]:
         yield Paragraph(finding.advice)
         package = _suspect_package(finding)
-        if package and self._report.command and not _is_beyond_pip(package, finding, self._recording):
+        if (
+            package
+            and self._report.command
+            and not _is_beyond_pip(package, finding, self._recording)
+        ):
             yield Paragraph(f"To find the release of {package} that is at fault:")
             yield Command(("memwhy", "bisect", "package", package), _job_command(self._report))
 
