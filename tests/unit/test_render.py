@@ -53,7 +53,7 @@ def text_of(found, verbose=False, **finding):
 
 def leak(**options):
     found = recording(process(20 + 2 * T, {LEAKED: 2 * T}), **options)
-    return replace(found, command=("python", "a b.py"), started_wall_s=14 * HOUR_S + 120)
+    return replace(found, command=("python", "a b.py"), started_wall_s=14 * HOUR_S + 120, status=0)
 
 
 @pytest.fixture
@@ -143,7 +143,9 @@ def test_the_headline_says_once_how_the_job_ended(size):
 def test_a_healthy_job_leads_with_its_peak(utc):
     spike = 100.0 * (np.abs(T - 30) < 0.1)
     job = process(120 + spike, {site(3): 100, site(9): spike})
-    found = replace(recording(job, limits=[Limit("user", 300 * MIB)]), started_wall_s=HOUR_S)
+    found = replace(
+        recording(job, limits=[Limit("user", 300 * MIB)]), started_wall_s=HOUR_S, status=0
+    )
     report, text = diagnose(found), text_of(found)
     assert "Peak 220 MiB at 01:00:30, with 80 MiB left of the 300 MiB limit Made by" in text
     assert "job.py:9 in work line 9 100 MiB" in text
@@ -157,7 +159,7 @@ def test_ranks_that_differ_go_from_least_to_most():
         process(4 + sum(own.values()), own, label=f"rank {n}", group="ranks")
         for n, own in enumerate(sites)
     ]
-    found = Recording((host(*ranks),))
+    found = Recording((host(*ranks),), status=0)
     report = replace(diagnose(found), request_per_rank_bytes=400 * MIB + 1)
     text = " ".join(plain_text(describe(report, found).sections()).split())
     assert "24 MiB in ranks 1-3; 324 MiB in rank 0. The largest is rank 0 (pid 1)" in text

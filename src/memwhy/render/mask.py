@@ -10,6 +10,7 @@ from memwhy.masking import harmless
 from memwhy.masking.secrets import MASK
 from memwhy.model.naming import shell_line
 from memwhy.model.recording import Recording
+from memwhy.model.roles import MAX_LABEL_CHARS
 from memwhy.render.parts import Command, Place
 
 T = TypeVar("T")
@@ -36,16 +37,21 @@ class NoMask:
         return found
 
 
+def _pieces(command: Iterable[str]) -> set[str]:
+    words = " ".join(command).split()
+    return {*words, *map(posixpath.basename, words)}
+
+
 def _masked_name(name: str, hidden: set[str]) -> str:
     """A process is named for its program and its script, but a flag's value can pass for one."""
-    program, *words = name.split(" ")
-    for index, word in enumerate(words):
-        is_cut_short = index == len(words) - 1 and index and any(x.startswith(word) for x in hidden)
+
+    def masked(word: str) -> str:
         if word.startswith("-"):
-            words[index] = harmless.harmless_word(word)
-        elif word != "worker" and (word in hidden or is_cut_short) and not word.isdecimal():
-            words[index] = MASK
-    return " ".join([program, *words])
+            return harmless.harmless_word(word)
+        is_cut_short = len(name) >= MAX_LABEL_CHARS and any(x.startswith(word) for x in hidden)
+        return MASK if word != "worker" and (word in hidden or is_cut_short) else word
+
+    return " ".join(word and masked(word) for word in name.split(" "))
 
 
 class Mask(NoMask):
@@ -62,9 +68,8 @@ class Mask(NoMask):
             for join in (" ".join, shlex.join, shell_line)
         }
         for process in processes:
-            words = {posixpath.basename(x) for x in " ".join(process.command).split()}
-            shown = {posixpath.basename(x) for x in " ".join(masked[process.command]).split()}
-            quoted |= {x: _masked_name(x, words - shown) for x in (process.label, process.group)}
+            hidden = _pieces(process.command) - _pieces(masked[process.command])
+            quoted |= {x: _masked_name(x, hidden) for x in (process.label, process.group)}
         changed = ((old, new) for old, new in quoted.items() if old != new)
         self._replacements = sorted(changed, key=lambda pair: -len(pair[0]))
 

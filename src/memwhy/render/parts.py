@@ -10,7 +10,7 @@ from typing import Literal
 
 from memwhy.masking.secrets import MASK
 
-CODE = re.compile(r"`([^`]+)`")
+CODE = re.compile(r"(?<!`)`([^`]+)`(?!`)")
 CUT = "..."  # the last word of a command that was not recorded whole
 
 

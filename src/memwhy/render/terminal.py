@@ -29,7 +29,7 @@ def _wrapped(text: str, width: int, first: str = "", others: str = "") -> list[s
     """Code is never broken, so that it can be pasted, nor is a number parted from its unit."""
     pieces = parts.CODE.split(printable(text))
     pieces[1::2] = [f"`{code}`".replace(" ", _FIXED_SPACE) for code in pieces[1::2]]
-    too_long = re.compile(rf"\S{{{max(1, width - len(others))}}}(?=\S)")
+    too_long = re.compile(rf"\S{{{max(1, width - len(first))}}}(?=\S)")
     pieces[::2] = [too_long.sub(r"\g<0> ", _QUANTITY.sub(_FIXED_SPACE, x)) for x in pieces[::2]]
     lines = textwrap.wrap(
         "".join(pieces),

@@ -81,5 +81,6 @@ def test_a_missing_extra_is_named_with_a_command_that_needs_no_checkout(tmp_path
     done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=tmp_path)
     assert done.returncode == 2
     install = done.stderr.split("`")[1]
-    checked = subprocess.run(f"{install} --offline", shell=True, capture_output=True, check=True)
+    install += " --offline --dry-run --no-cache"
+    checked = subprocess.run(install, shell=True, capture_output=True, check=True)
     assert b"1 package" in checked.stderr

@@ -69,8 +69,8 @@ def page_of(found, **finding):
 
 
 def legend(page):
-    rows = page.locator(".chart .u-series").all_inner_texts()
-    return dict(row.split("\t") for row in rows)
+    cells = page.locator(".chart .u-series > *").all_text_contents()
+    return dict(zip(cells[::2], cells[1::2], strict=True))
 
 
 def hover(page, time_s):
@@ -317,7 +317,6 @@ def test_hostile_text_is_text(show):
     page = show(report_page(side.job, side.report, no_mask=True))
     for selector in (
         "h1",
-        ".subject",
         ".flame",
         ".frame-detail",
         ".inventory:has-text('Shared')",
@@ -325,7 +324,8 @@ def test_hostile_text_is_text(show):
         "select",
     ):
         assert HOSTILE in page.text_content(selector)
-    assert page.input_value("textarea").count("````") == 4
+    assert HOSTILE.partition("`")[0] in page.text_content(".subject")
+    assert page.input_value("textarea").count("````") == 2
     assert page.locator("img").count() == 0
     assert show(comparison_page(compare(side, side), side, side)).locator("img").count() == 0
 

@@ -6,7 +6,9 @@ import subprocess
 from support import ROOT
 
 # What does not depend on the machine: a verdict, a holder's path, and a line of the job.
-_FIXED = re.compile(r"^[A-Z]{4,}(?=  )|Kept by +[\w.]+|> key > .*|serve\.py:\d+ in \w+", re.MULTILINE)
+_FIXED = re.compile(
+    r"^[A-Z]{4,}(?=  )|Kept by +[\w.]+|> key > .*|serve\.py:\d+ in \w+", re.MULTILINE
+)
 
 
 def test_the_tutorial(tmp_path):

@@ -136,9 +136,9 @@ class FindingDescriber:
             yield Command(("memwhy", "bisect", "package", package), _job_command(self._report))
 
     def problem(self, finding: Finding, ending: str = "") -> Section:
-        summary = finding.summary + f" {ending}" * (ending not in finding.summary)
+        text = finding.summary + _limit_sentence(self._report, finding)
         return [
-            Headline(finding.kind.upper(), "red", summary + _limit_sentence(self._report, finding)),
+            Headline(finding.kind.upper(), "red", text + f" {ending}" * (ending not in text)),
             "",
             *self._curves(finding),
             "",
