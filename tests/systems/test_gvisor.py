@@ -42,7 +42,8 @@ def test_a_leak_and_its_healthy_twin(tmp_path, most_kept, verdict):
     report = json.loads(subprocess.check_output(command, cwd=tmp_path, timeout=120))
     assert report["verdict"] == verdict
     assert any("gVisor" in spot["summary"] for spot in report["blind_spots"])
-    _, child = report["processes"]
+    assert len(report["processes"]) == 2, report["processes"]
+    child = report["processes"][1]
     if verdict == "problem":
         leak = report["findings"][0]
         assert leak["processes"] == [child["id"]]

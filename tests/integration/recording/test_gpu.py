@@ -144,6 +144,7 @@ def test_growth_in_another_container_is_not_the_jobs(driver, record, own):
         report = record(sys.executable, "-c", code).report
     assert [finding for finding in report["findings"] if finding["memory"] == "gpu"] == []
     (unseen,) = report["gpus"][0]["outsiders"]
+    assert unseen["pid"] is None
     assert unseen["peak_bytes"] > 2000 * MIB
     assert any("cannot see" in spot["summary"] for spot in report["blind_spots"]) == (own != "pass")
 

@@ -26,7 +26,7 @@ def reported_gpu(gpu: Gpu) -> ReportedGpu:
         peak_bytes=int(gpu.used.peak) if len(gpu.used) else None,
         processes=unknown | {id_: int(held.peak) for id_, held in gpu.held.items()},
         opened=dict(gpu.opened),
-        outsiders=tuple(GpuOutsider(o.pid or 0, o.name, o.size_bytes) for o in gpu.outsiders),
+        outsiders=tuple(GpuOutsider(o.pid, o.name, o.size_bytes) for o in gpu.outsiders),
     )
 
 

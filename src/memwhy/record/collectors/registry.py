@@ -3,7 +3,8 @@
 from memwhy.record.collectors.collector import Collector
 from memwhy.record.collectors.gpus import Gpus
 from memwhy.record.collectors.peaks import Peaks
-from memwhy.record.collectors.runtimes import Runtimes
+from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.collectors.sandboxes import Sandboxes
+from memwhy.record.collectors.statics import Statics
 
-COLLECTORS: tuple[type[Collector], ...] = (Runtimes, Peaks, Sandboxes, Gpus)
+COLLECTORS: tuple[type[Collector], ...] = (Runtimes, Statics, Peaks, Sandboxes, Gpus)
