@@ -1,8 +1,4 @@
 # The `memwhy` command. The installer puts its own Python in the script's first line.
-file(STRINGS ../pyproject.toml has_entry_point REGEX "project.scripts")
-if(has_entry_point)
-  return()
-endif()
 if(NOT SKBUILD_SCRIPTS_DIR)
   set(SKBUILD_SCRIPTS_DIR bin)
 endif()

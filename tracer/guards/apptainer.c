@@ -44,8 +44,8 @@ static bool is_unsafe(void) {
 static NOINLINE void rewrite(char **entry) {
     char *list = *entry + strlen(PRELOAD);
     size_t length = tracer_length(list);
-    if (!length)
-        return;
+    if (!*other_preloads(list, length))
+        list[length] = 0;
     bool can_pass = !list[length] && !list[strspn(list, NEEDS_NO_QUOTES)] && !is_unsafe();
     char *text = can_pass ? malloc(2 * length + MAX_SHELL_BYTES) : NULL;
     if (!text) {
@@ -58,11 +58,14 @@ static NOINLINE void rewrite(char **entry) {
     *entry = text;
 }
 
-__attribute__((constructor)) static void guard_container(void) {
-    const char *name = program_invocation_short_name;
-    if (!name || !environ || (strcmp(name, "apptainer") && strcmp(name, "singularity")))
-        return;
-    for (char **entry = environ; *entry; entry++)
-        if (after(*entry, PRELOAD))
-            rewrite(entry);
+static bool is_named(const char *name) {
+    const char *rest = after(program_invocation_short_name, name);
+    return rest && !*rest;
+}
+
+bool apptainer_takes(char **entry) {
+    if (!program_invocation_short_name || !(is_named("apptainer") || is_named("singularity")))
+        return false;
+    rewrite(entry);
+    return true;
 }

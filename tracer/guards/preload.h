@@ -8,6 +8,18 @@
 
 #define PRELOAD "LD_PRELOAD="
 
+enum { MAX_TRACER_PATH = 256 };
+
+#pragma GCC visibility push(hidden)
+
+/* The path to add for the next program, or empty if the job sees it in its own LD_PRELOAD. */
+extern char own_tracer[MAX_TRACER_PATH];
+/* Whether this program is Apptainer. If so, its LD_PRELOAD entry has been made fit for it. */
+bool apptainer_takes(char **entry);
+void note_spawn(void);
+
+#pragma GCC visibility pop
+
 /* What follows the prefix, or NULL. */
 static inline const char *after(const char *text, const char *prefix) {
     while (*prefix && *text == *prefix)

@@ -152,16 +152,6 @@ __asm__(".text\n.globl vfork\n.type vfork, %function\nvfork:\n.cfi_startproc\n"
 #endif
         ".cfi_endproc\n.size vfork, . - vfork\n");
 
-#define SPAWN(name)                                                                                \
-    EXPORT int name(pid_t *pid, const char *file, const posix_spawn_file_actions_t *actions,       \
-                    const posix_spawnattr_t *attributes, char *const argv[], char *const envp[]) { \
-        note_spawn();                                                                              \
-        return next.name(pid, file, actions, attributes, argv, envp);                              \
-    }
-
-SPAWN(posix_spawn)
-SPAWN(posix_spawnp)
-
 /* Only its parent learns of the signal that killed a process. */
 static pid_t reaped(pid_t pid, int status, int *wanted) {
     if (pid <= 0)

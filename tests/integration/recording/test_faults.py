@@ -103,11 +103,17 @@ def test_no_room_for_tables_anywhere(record, script):
     assert "free space in /dev/shm" in run.blind_spots
 
 
-@pytest.mark.parametrize("limit", [8, 16, 32])
+def test_too_few_descriptors_to_record(record, script):
+    run = record(*script(BUSY), within=after("ulimit -n 8"))
+    assert (run.status, run.stdout) == (3, "done\n")
+    assert "the recording is incomplete" in run.stderr
+
+
+@pytest.mark.parametrize("limit", [16, 32])
 def test_few_descriptors(record, script, limit):
     run = record(*script(BUSY), within=after(f"ulimit -n {limit}"))
     assert (run.status, run.stdout) == (3, "done\n")
-    assert "memwhy: " in run.stderr or run.report["peak_bytes"] > 35 * MIB or run.blind_spots
+    assert run.report["peak_bytes"] > 35 * MIB
 
 
 def test_signals_and_the_status_get_past_a_stalled_recorder(start, finish, tmp_path):
@@ -213,10 +219,10 @@ def test_ucxs_memory_hooks_are_traced(hold, script):
     assert (site["caller"]["line"], site["bytes"]) == (8, pytest.approx(150e6, rel=0.3))
 
 
-def test_address_sanitizer_is_traced_or_a_blind_spot(record, build):
+def test_address_sanitizer_is_traced(record, build):
     run = record(build("grow.c", "-fsanitize=address"), "thread", "4", env=NO_LEAK_CHECK)
     assert run.status == 0, run.stderr
-    assert "leak_on_a_thread" in str(run.report["peak_sites"]) or "grow" in run.blind_spots
+    assert run.report["peak_sites"][0]["caller"]["function"] == "leak_on_a_thread"
 
 
 @pytest.mark.systems

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import MEMWHY, after, report_of, wait_for, wait_for_recording
+from support import MEMWHY, after, find_library, report_of, wait_for, wait_for_recording
 
-OWN_VARIABLES = ("variable: MEMWHY_MARKS=", "variable: MEMWHY_TABLES=", "variable: LD_PRELOAD=")
+OWN_VARIABLES = ("variable: MEMWHY_MARKS=", "variable: MEMWHY_TABLES=")
 
 
 @pytest.fixture
@@ -89,6 +89,44 @@ def test_python_dash_m_keeps_the_status_and_its_own_modules(both_ways, tmp_path)
     assert (traced.returncode, traced.stdout, "Recorded in" in traced.stderr) == (4, "", True)
 
 
+@pytest.mark.parametrize("own", ["", "libm.so.6"])
+def test_the_job_sees_only_its_own_preloads(record, own):
+    run = record("sh", "-c", "printenv LD_PRELOAD", env={"LD_PRELOAD": own})
+    assert (run.status, run.stdout) == (0, f"{own}\n")
+
+
+def test_a_script_that_picks_an_allocator_only_if_none_is_preloaded(hold, script):
+    choice = f'[ -n "${{LD_PRELOAD+x}}" ] || export LD_PRELOAD={find_library("libjemalloc.so.2")}'
+    job = script("import sys\nkept = [b'x' * n for n in [5000] * 20_000]\nsys.stdin.read()")
+    run = hold("sh", "-c", f'{choice}; exec "$@"', "sh", *job, least_bytes=60 << 20)
+    assert "libjemalloc" in str(run.root.libraries)
+    assert run.report["peak_sites"][0]["caller"]["line"] == 2
+
+
+def test_every_way_of_starting_a_program_keeps_it_traced(record, script):
+    job = script("""
+        import ctypes, os, subprocess
+        libc = ctypes.CDLL(None)
+        libc.popen.restype = ctypes.c_void_p
+        line = "echo $0 'it'\\\\''s' ${LD_PRELOAD-unset}; grep -c libmemwhy /proc/$$/maps"
+        words = ["sh", "-c", line]
+        os.system(line)
+        libc.pclose(ctypes.c_void_p(libc.popen(line.encode(), b"w")))
+        subprocess.run(words)
+        os.waitpid(os.posix_spawnp("sh", words, os.environ), 0)
+        variables = ctypes.c_void_p.in_dll(libc, "environ")
+        for become in (
+            lambda: os.execve(os.open("/bin/sh", os.O_RDONLY), words, os.environ),
+            lambda: libc.execle(b"/bin/sh", *map(str.encode, words), None, variables),
+            lambda: os.execvp("env", ["env", "-u", "LD_PRELOAD", *words]),
+        ):
+            os.wait() if os.fork() else become()
+    """)
+    lines = record(*job).stdout.splitlines()
+    assert lines[::2] == ["sh it's unset"] * 7
+    assert [count != "0" for count in lines[1::2]] == [True] * 6 + [False]
+
+
 def test_sockets_from_systemd_are_addressed_to_the_job(record):
     job = "test $LISTEN_PID = $$ && test $WATCHDOG_PID = $$"
     run = record("sh", "-c", job, within=after("export LISTEN_PID=$$ WATCHDOG_PID=$$"))
@@ -132,8 +170,11 @@ def test_a_job_that_cleans_its_output_folder(start, finish, script, tmp_path, is
     """)
     job = f"{'' if is_at_once else 'read line;'} rm -r out; exec {shlex.quote(python)} {name}"
     supervisor = start("sh", "-c", job, flags=["-o", "out/recording"])
+    removed_s = float("inf")
     if not is_at_once:
-        wait_for_recording(tmp_path / "out/recording", lambda found: found.duration_s > 1)
+        removed_s = wait_for_recording(
+            tmp_path / "out/recording", lambda found: len(found.hosts[0].job) and found.duration_s
+        )
         print(file=supervisor.stdin, flush=True)
     refuge = Path(supervisor.stderr.readline().split("goes on in ")[1].split(",")[0])
     wait_for_recording(refuge, lambda found: found.hosts[0].marks)
@@ -141,7 +182,7 @@ def test_a_job_that_cleans_its_output_folder(start, finish, script, tmp_path, is
     run.folder = tmp_path / "out/recording"
     assert (run.status, "Recorded in out/recording/run-1" in run.stderr) == (0, True)
     assert (run.report["blind_spots"], refuge.exists()) == ([], False)
-    assert run.root.memory.start_s[0] < 1 + 10 * is_at_once
+    assert run.recording.hosts[0].job.start_s[0] <= removed_s
     assert [name for _, name in run.recording.hosts[0].marks] == ["after"]
 
 

@@ -99,9 +99,11 @@ def job_environment(command: list[str], marks: str, tables: str | None) -> dict[
     if tables is None:
         return environment
     # Under another memwhy, only one tracer can be in the job, and it reports to the inner one.
-    others = re.sub(_TRACER, b"", environment.get(b"LD_PRELOAD", b"")).strip(b": ")
-    tracer = _find_tracer(_tracer_name(command, others))
+    own = environment.get(b"LD_PRELOAD")
+    if own and (outer := re.match(_TRACER + rb"([: ]?)", own)):
+        own = own[outer.end() :] if outer[2] else None
+    tracer = os.fsencode(_find_tracer(_tracer_name(command, own or b"")))
     # First, or an allocator among the others would hide every malloc.
-    environment[b"LD_PRELOAD"] = b":".join(filter(None, [os.fsencode(tracer), others]))
+    environment[b"LD_PRELOAD"] = tracer if own is None else tracer + b":" + own
     environment[b"MEMWHY_TABLES"] = os.fsencode(tables)
     return environment
