@@ -12,7 +12,7 @@ demo: .venv/installed
 
 # Most tests wait for a job that sleeps, so they can outnumber the cores.
 test: .venv/installed
-	$(BIN)/pytest -n 4
+	$(BIN)/pytest -n 4 $(FLAGS)
 
 systems: .venv/installed
 	$(BIN)/pytest -m systems $(FLAGS)
