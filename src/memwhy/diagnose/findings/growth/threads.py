@@ -8,7 +8,7 @@ from memwhy.diagnose.accounting.attribution import Stretch, site_gains
 from memwhy.diagnose.accounting.growth import LEAST_GROWTH_BYTES, Cause, Growth
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.diagnose.findings.growth.common import by_cause, describe, gain_phrase, largest_sites
+from memwhy.diagnose.findings.growth.common import by_cause, describe, gain_phrase
 from memwhy.diagnose.findings.growth.judgement import judge
 from memwhy.diagnose.series.floor import LEAST_STEPS
 from memwhy.diagnose.series.trend import Shape
@@ -50,7 +50,9 @@ def find(job: Job) -> Iterator[Finding]:
         last = sum(series.at(trend.end_s) for series, trend in counts)
         gain = gain_phrase(job, growths, "stack")
         if last - first >= LEAST_STEPS:
-            summary = f"{gain} as threads pile up, from {first:,.0f} to {last:,.0f}."
+            name = runtimes.thread_name(growths[0].process)
+            which = f"`{name}` threads" if name else "threads"
+            summary = f"{gain} as {which} pile up, from {first:,.0f} to {last:,.0f}."
             advice = "End and join each thread when its work is done, or use a pool of fixed size."
         else:
             summary = f"{gain}, though no more threads are running."
@@ -58,7 +60,6 @@ def find(job: Job) -> Iterator[Finding]:
                 "A thread that has ended keeps its stack until it is joined: join or detach "
                 "each one, and if none is started, look for recursion that never returns."
             )
-        advice = runtimes.advice_for(growths[0].process, largest_sites(growths[0])) or advice
         finding = describe(
             job, growths, kind="leak", memory="stack", summary=summary, advice=advice
         )
