@@ -54,6 +54,7 @@ def test_a_plain_command_stays_whole(line):
         ("java -Dstore=hunter Main", "java -Dstore=*** Main"),
         ("python -c 'connect(hunter)' hunter", "python -c *** ***"),
         ("node --key hunter app.js", "node --key *** app.js"),
+        ("node -v hunter app.js", "node -v *** app.js"),
         ("sh -c 'job -p hunter'", "sh -c ***"),
         ("'server --key hunter'", "server --key ***"),
         ("'/opt/server --key hunter' ''", "/opt/server --key *** "),

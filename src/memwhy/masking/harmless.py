@@ -34,8 +34,10 @@ _PATH_CHARACTERS = re.compile(r"[\w./~+ -]+")
 _BASE64 = re.compile(r"[A-Za-z\d+/]{16,}")
 _LEAST_CAPITALS_SHARE = 0.25
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*t?|(ba|da|z)?sh|java|node|ruby|perl|Rscript|julia")
-# Of an interpreter's options: those that the script may follow, and those whose value it may.
-_BEFORE_SCRIPT = re.compile(r"-[bBdEiIOPqsSuvx]*m?|-jar|-server|-ea|-[XD].+|--\S+=.*")
+# An interpreter, and an option of its own that the script may follow.
+_BEFORE_SCRIPT = re.compile(
+    r"py\S+ -([bBdEiIOPqsSuvx]+m?|m|[XW].+)|\w*sh -[eux]+|java -(jar|server|ea|[XD].+)|\S+ --\S+=.*"
+)
 _OPTIONS_WITH_VALUE = ("-cp", "-classpath", "--class-path", "-X", "-W")
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 _SERVER = re.compile(r"gunicorn|uvicorn|hypercorn|daphne|granian|waitress-serve")
@@ -82,7 +84,8 @@ def _script_place(words: Sequence[str]) -> int | None:
     """Where the script, module or class stands in an interpreter's command, if that is sure."""
     for place, (previous, word) in enumerate(itertools.pairwise(words), 1):
         if not word.startswith("-") and previous not in _OPTIONS_WITH_VALUE:
-            return place if previous[:1] != "-" or _BEFORE_SCRIPT.fullmatch(previous) else None
+            option = f"{posixpath.basename(words[0])} {previous}"
+            return place if previous[:1] != "-" or _BEFORE_SCRIPT.fullmatch(option) else None
     return None
 
 
