@@ -1,0 +1,115 @@
+"""Sorts paths by their holder, and describes each holder."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from memwhy.holders.heap import Sample
+from memwhy.holders.steps import ELEMENTS, NATIVE, Path, Step, name_of, words_for
+
+MAX_WORDS = 12
+T = TypeVar("T", bound=Hashable)
+
+
+class Found(NamedTuple):
+    sample: Sample
+    path: Path
+    cut: int = 0  # the holder's place among the steps
+
+
+def mark_of(steps: Sequence[Step], index: int) -> Hashable:
+    """What a step is known by, whichever way it was reached: the last name, and the way from it."""
+    first = index
+    while (
+        first
+        and not steps[first].link.startswith(".")
+        and not (first == index and steps[first].anchor)
+    ):
+        first -= 1
+    owner = steps[first - 1] if first and not steps[first].anchor else None
+    # Only its address tells one slot of a stack, or one unnamed global, from another.
+    slot = steps[0].address if steps[first].is_native and not first else None
+    own = [step.label[1:] if step.anchor else step.label for step in steps[first : index + 1]]
+    return owner and owner.label[1:], slot, *own
+
+
+def fans_out(paths: Iterable[Path]) -> Callable[[Path], int]:
+    """For a path, the last step that is one and the same object on all paths that begin like it."""
+    objects = defaultdict(set)
+    for path in paths:
+        start: Hashable = ()
+        for step in path.steps:
+            start = hash((start, step.label))
+            objects[start].add(step.address)
+
+    def cut(path: Path) -> int:
+        start: Hashable = ()
+        labels = [step.label for step in path.steps]
+        for index, step in enumerate(path.steps):
+            start = hash((start, step.label))
+            is_chain = step.label in labels[index + 1 :] and step.link not in ELEMENTS
+            if index and (len(objects[start]) > 1 or is_chain or step.type == NATIVE):
+                return index - 1
+        return len(labels) - 1
+
+    return cut
+
+
+def key_of(found: Found) -> Hashable:
+    path = found.path
+    if path.state == "kept":
+        return mark_of(path.steps, found.cut)
+    return path.state, path.trait if path.state == "unsure" else None
+
+
+@dataclass
+class Group:
+    members: list[Found] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(found.sample.weight_bytes for found in self.members)
+
+    def _heaviest(self, of: Callable[[Found], T]) -> T:
+        weights: Counter[T] = Counter()
+        for found in self.members:
+            weights[of(found)] += found.sample.weight_bytes
+        return weights.most_common(1)[0][0]
+
+    @property
+    def typical(self) -> Found:
+        """A member whose way from the holder on carries the most bytes, by its shortest path."""
+
+        def way(found: Found) -> tuple[str, ...]:
+            return tuple(words_for(found.path.steps[found.cut + (found.path.state == "kept") :]))
+
+        usual = self._heaviest(way)
+        alike = Group([found for found in self.members if way(found) == usual])
+        size_bytes = alike._heaviest(lambda found: found.sample.size_bytes)
+        sized = (found for found in alike.members if found.sample.size_bytes == size_bytes)
+        return min(sized, key=lambda found: found.cut)
+
+
+def grouped(members: Iterable[Found]) -> dict[Hashable, Group]:
+    groups: dict[Hashable, Group] = defaultdict(Group)
+    for found in members:
+        groups[key_of(found)].members.append(found)
+    return dict(groups)
+
+
+def words_of(found: Found) -> tuple[str, ...]:
+    steps = found.path.steps
+    if found.path.state == "kept":
+        words = [name_of(steps[: found.cut + 1]), *words_for(steps[found.cut + 1 :])]
+    else:
+        words = [*filter(NATIVE.__ne__, [step.type for step in steps[:1]]), *words_for(steps[1:])]
+    half = MAX_WORDS // 2
+    return tuple(words if len(words) <= MAX_WORDS else [*words[:half], "...", *words[-half:]])
+
+
+def object_type_of(path: Path) -> str | None:
+    """What piles up: of lost blocks the one that holds the rest, of others the last with a type."""
+    steps = path.steps if path.state == "kept" else path.steps[::-1]
+    named = [s for s in steps if s.type != NATIVE and not (s.is_native and s.entries is not None)]
+    return named[-1].type if named else None

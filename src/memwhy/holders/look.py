@@ -1,0 +1,158 @@
+"""One look at a process: a census of its blocks, then the paths to some of them."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from memwhy.holders import heap
+from memwhy.holders.heap import Heap, Kind, Node, Region, Shape, Strength, Trail
+from memwhy.holders.libraries import Libraries
+from memwhy.holders.memory import Memory, Unreadable
+from memwhy.holders.native import SHARED_POINTER, NativePaths
+from memwhy.holders.python.layouts import Python
+from memwhy.holders.python.objects import Objects
+from memwhy.holders.python.paths import PythonPaths
+from memwhy.holders.python.roots import Roots
+from memwhy.holders.steps import NATIVE, Path, Step
+
+# Further into native memory than this, a block is a container's node and not its owner.
+MAX_NATIVE_OWNERS = 4
+
+
+class Look:
+    def __init__(
+        self, memory: Memory, libraries: Libraries, python: Python | None, budget_bytes: int
+    ) -> None:
+        self._memory = memory
+        self._regions = heap.regions(memory, libraries)
+        self._native = NativePaths(memory, libraries)
+        self.objects = Objects(memory, python) if python else None
+        self._roots = Roots(self.objects) if self.objects else None
+        known = (python.type_type, python.layout.minor) if python else (0, 0)
+        self.heap = Heap(memory, budget_bytes, *known, self._describe)
+        self.python: PythonPaths | None = None
+        if self.objects and self._roots:
+            self.python = PythonPaths(self.objects, self._roots, self.heap.listed)
+        began_s = time.monotonic()
+        try:
+            self.heap.count(self._regions)
+        except Unreadable:
+            self.heap.close()
+            raise
+        self.time_s = self.counted_s = (began_s + time.monotonic()) / 2
+
+    def _describe(self, shape: Shape) -> None:
+        if self.objects:
+            self.objects.as_type(shape.address).describe(shape)
+
+    def _python_roots(self, roots: Roots, objects: Objects) -> Iterator[Strength]:
+        if not roots.modules:
+            raise Unreadable("gone")  # Python has not started yet, or is shutting down
+        for registry in roots.weak_registries():
+            self.heap.ignore(registry)
+        self.heap.add_modules(list(roots.modules))
+        yield Strength.STRONG
+        self._memory.forget()
+        for frame in roots.frames:
+            self.heap.add_roots(frame.slots, frame.slots + 8 * frame.local_count, True)
+            yield Strength.STRONG
+        for thread in roots.threads:
+            self.heap.add_roots(thread, thread + objects.layout.thread_bytes, True)
+        for frame in roots.frames:
+            self.heap.add_roots(frame.slots, frame.slots + 8 * frame.slot_count, True)
+        for callbacks in roots.exit_callbacks:
+            self.heap.add_roots(callbacks, callbacks + 8, True)
+        yield Strength.STRONG
+        yield Strength.NATIVE
+
+    def _roots_by_preference(self) -> Iterator[Strength]:
+        """Adds one class of roots at a time, and says how weak a pointer to follow after it."""
+        if self._roots and self.objects:
+            yield from self._python_roots(self._roots, self.objects)
+        for start, end in self._native.data_ranges():
+            self.heap.add_roots(start, end)
+        yield Strength.INTERIOR
+        for start, end, kind in self._regions:
+            if kind == Region.STACK:
+                self.heap.add_roots(*self._native.live_part(start, end))
+        yield Strength.INTERIOR
+        self.heap.add_opaque_roots()
+        yield Strength.INTERIOR
+
+    def _objects_from(self, nodes: Sequence[Node]) -> list[int]:
+        return [node.address for node in takewhile(lambda node: node.kind == Kind.OBJECT, nodes)]
+
+    def _follow(self, steps: list[Step], nodes: Sequence[Node], index: int) -> tuple[Step, ...]:
+        """Adds the nodes from `index` on. Of a run of native blocks, few are worth a step."""
+        run = 0
+        while index < len(nodes):
+            node, owner, passed = nodes[index], nodes[index - 1] if index else None, 1
+            from_object = owner.address if owner and owner.kind == Kind.OBJECT else 0
+            if self.python and node.kind == Kind.OBJECT:
+                step, run = self.python.step(node.address), 0
+                if from_object:
+                    step, passed = self.python.hop(from_object, self._objects_from(nodes[index:]))
+                steps.append(step)
+            elif not (self.python and from_object and self.python.is_contents(from_object, node)):
+                run += 1
+                has_container = steps and steps[-1].is_native and steps[-1].entries is not None
+                if has_container and "::map" in steps[-1].type:
+                    run = MAX_NATIVE_OWNERS + 1
+                if owner and run <= MAX_NATIVE_OWNERS:
+                    steps += filter(None, [self._native.container_between(owner, node)])
+                step = self._native.step(node)
+                if run == 1 or (step.type != NATIVE and step.type != steps[-1].type):
+                    steps.append(step)
+            index += passed
+        return tuple(steps)
+
+    def _orphan(self, trail: Trail) -> Path:
+        if self.heap.totals.swapped_pages:
+            return Path("unsure", trait="swapped")  # the pointer may be in one of those
+        nodes = trail.nodes
+        if trail.root == heap.NO_ROOT:
+            return Path("lost", self._follow([], nodes, 0))
+        # The same cycle gets the same path, wherever it was entered.
+        rounds = (
+            self._follow([], [*nodes[at:], *nodes[: at + 1]], 0) for at in self._starts(nodes)
+        )
+        steps = min(rounds, key=lambda steps: (not steps[0].module, [s.type for s in steps]))
+        # A lost tree or list of native blocks points back to itself too.
+        if all(step.is_native and SHARED_POINTER not in step.type for step in steps):
+            return Path("lost", (replace(steps[0], address=0),))
+        is_off = (
+            self._roots and not all(s.is_native for s in steps) and self._roots.is_collector_off()
+        )
+        return Path("cycle", steps, "collector-off" if is_off else None)
+
+    def _starts(self, nodes: Sequence[Node]) -> range:
+        return range(min(len(nodes), 2 * MAX_NATIVE_OWNERS))
+
+    def _path(self, trail: Trail) -> Path:
+        if trail.nodes[-1].kind == Kind.OPAQUE:
+            return Path("unsure", trait="allocator")
+        if trail.root in (heap.NO_ROOT, heap.CYCLE):
+            return self._orphan(trail)
+        objects = self._objects_from(trail.nodes)
+        if self.python and (start := self.python.from_root(trail.root, objects)):
+            return Path("kept", self._follow(start[0], trail.nodes, start[1]))
+        is_on_stack = any(a <= trail.root < b and k == Region.STACK for a, b, k in self._regions)
+        if not (root := self._native.root(trail.root, is_on_stack)):
+            return Path("unsure", trait="allocator")
+        container = self._native.container_at(trail.root)
+        if container:
+            root = replace(container, anchor=root.anchor, maker=root.maker, trait=root.trait)
+        return Path("kept", self._follow([root], trail.nodes, 0))
+
+    def paths(self, addresses: Sequence[int]) -> dict[int, Path]:
+        """The walk, which a look makes once. A block that is free has no path."""
+        self.heap.want(addresses)
+        if all(map(self.heap.spread, self._roots_by_preference())):
+            self.heap.sort_orphans()
+        trails = {address: trail for address in addresses if (trail := self.heap.trail(address))}
+        if self.python:
+            self.python.prepare(trails.values())
+        self._memory.forget()
+        self.counted_s = time.monotonic()
+        return {address: self._path(trail) for address, trail in trails.items()}

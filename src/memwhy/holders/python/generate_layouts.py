@@ -1,0 +1,101 @@
+"""Print layouts.json, from the headers of the given interpreters.
+
+Usage: python -P generate_layouts.py PYTHON... > layouts.json
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# For each field of `Layout`: from which version on which member of which struct has it.
+FRAME, THREAD, INTERPRETER = "_PyInterpreterFrame", "PyThreadState", "PyInterpreterState"
+MEMBERS = {
+    "thread_frame": {7: f"{THREAD},frame", 11: f"{THREAD},cframe", 13: f"{THREAD},current_frame"},
+    "cframe_frame": {11: "_PyCFrame,current_frame", 13: None},
+    "frame_back": {7: "PyFrameObject,f_back", 11: f"{FRAME},previous"},
+    "frame_code": {7: "PyFrameObject,f_code", 11: f"{FRAME},f_code", 13: f"{FRAME},f_executable"},
+    "frame_locals": {7: "PyFrameObject,f_localsplus", 11: f"{FRAME},localsplus"},
+    "frame_object_frame": {11: "PyFrameObject,f_frame"},
+    "generator_frame": {11: "PyGenObject,gi_iframe"},
+    "code_file": {7: "PyCodeObject,co_filename"},
+    "code_name": {7: "PyCodeObject,co_name", 11: "PyCodeObject,co_qualname"},
+    "code_names": {7: "PyCodeObject,co_names"},
+    "code_locals": {7: "PyCodeObject,co_varnames", 11: "PyCodeObject,co_localsplusnames"},
+    "code_cells": {7: "PyCodeObject,co_cellvars", 11: None},
+    "code_frees": {7: "PyCodeObject,co_freevars", 11: None},
+    "code_arguments": {7: "PyCodeObject,co_argcount"},
+    "code_stack_size": {7: "PyCodeObject,co_stacksize"},
+    "function_code": {7: "PyFunctionObject,func_code"},
+    "function_closure": {7: "PyFunctionObject,func_closure"},
+    "function_defaults": {7: "PyFunctionObject,func_defaults"},
+    "function_keyword_defaults": {7: "PyFunctionObject,func_kwdefaults"},
+    "function_module": {7: "PyFunctionObject,func_module"},
+    "class_name": {7: "PyHeapTypeObject,ht_qualname"},
+    "class_keys": {7: "PyHeapTypeObject,ht_cached_keys"},
+    "runtime_gc": {7: "_PyRuntimeState,gc", 9: None},
+    "interpreter_gc": {9: f"{INTERPRETER},gc"},
+    "interpreter_atexit": {10: f"{INTERPRETER},atexit.callbacks"},
+    "gc_enabled": {7: "struct _gc_runtime_state,enabled"},
+    "gc_generations": {7: "struct _gc_runtime_state,generations", 14: None},
+    "gc_youngest": {7: "struct _gc_runtime_state,generation0", 14: None},
+}
+SIZES = {
+    "thread_bytes": THREAD,
+    "gc_bytes": "PyGC_Head",
+    "ascii_data": "PyASCIIObject",
+    "compact_data": "PyCompactUnicodeObject",
+}
+# From 3.13 on a process lists these itself, so that a patch release may move them.
+DEBUG_OFFSETS = {
+    "is_free_threaded": "free_threaded",
+    "thread_bytes": "thread_state.size",
+    "thread_frame": "thread_state.current_frame",
+    "frame_back": "interpreter_frame.previous",
+    "frame_code": "interpreter_frame.executable",
+    "frame_locals": "interpreter_frame.localsplus",
+    "code_file": "code_object.filename",
+    "code_name": "code_object.qualname",
+    "code_locals": "code_object.localsplusnames",
+    "code_arguments": "code_object.argcount",
+    "ascii_data": "unicode_object.asciiobject_size",
+    "runtime_interpreter": "runtime_state.interpreters_head",
+    "interpreter_threads": "interpreter_state.threads_head",
+    "interpreter_gc": "interpreter_state.gc",
+}
+HEADERS = (
+    *("frameobject.h", "internal/pystate.h", "internal/pycore_pystate.h"),
+    *("internal/pycore_runtime.h", "internal/pycore_interp.h", "internal/pycore_frame.h"),
+    "internal/pycore_interpframe.h",
+)
+
+
+def expressions(minor: int) -> dict[str, str]:
+    found = {name: f"sizeof({struct})" for name, struct in SIZES.items()}
+    for name, choices in MEMBERS.items():
+        if member := choices.get(max((first for first in choices if first <= minor), default=0)):
+            found[name] = f"offsetof({member})"
+    for name, member in DEBUG_OFFSETS.items() if minor >= 13 else ():
+        found[f"listed_{name}"] = f"offsetof(_Py_DebugOffsets, {member})"
+    return found
+
+
+def layout(python: str) -> tuple[int, dict[str, int]]:
+    query = "import sys, sysconfig; print(sys.version_info[1], sysconfig.get_path('include'))"
+    version, folder = subprocess.check_output([python, "-c", query], text=True).split(maxsplit=1)
+    include, wanted = Path(folder.strip()), expressions(int(version))
+    headers = ["Python.h", "stddef.h", *(each for each in HEADERS if (include / each).exists())]
+    source = "".join(f"#include <{header}>\n" for header in headers)
+    prints = "".join(f'printf("%d ", (int){each});' for each in wanted.values())
+    with tempfile.TemporaryDirectory() as scratch:
+        program = f"{scratch}/offsets"
+        command = ["cc", "-DPy_BUILD_CORE", f"-I{include}", "-o", program, "-xc", "-"]
+        subprocess.run(command, input=f"{source}int main() {{ {prints} }}", text=True, check=True)
+        values = subprocess.check_output(program).split()
+    return int(version), dict(zip(wanted, map(int, values), strict=True))
+
+
+if __name__ == "__main__":
+    rows = (f'"{minor}": {json.dumps(row)}' for minor, row in map(layout, sys.argv[1:]))
+    print("{", ",\n".join(rows), "}", sep="\n")

@@ -1,0 +1,100 @@
+"""Finds the CPython in a process, and where its version keeps each field."""
+
+import importlib.resources
+import os
+from typing import NamedTuple
+
+import msgspec
+
+from memwhy.holders.libraries import Libraries
+from memwhy.holders.memory import Memory, Unreadable
+from memwhy.probes import proc
+
+# Before `Py_Version`, a version shows in the functions that it was the first to export.
+_FIRST_EXPORTS = {10: "PyGC_Enable", 9: "PyFrame_GetBack", 8: "PyConfig_Clear", 7: "PyContext_New"}
+_EXPORTS = {"PyType_Type", "_PyRuntime", "Py_Version", *_FIRST_EXPORTS.values()}
+_LISTED = "listed_"
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    """Offsets in bytes, made by generate_layouts.py. None stands for what a version lacks."""
+
+    minor: int
+    is_free_threaded: int = 0
+    gc_bytes: int
+    ascii_data: int
+    compact_data: int
+    runtime_interpreter: int | None = None
+    runtime_gc: int | None = None
+    interpreter_threads: int | None = None
+    interpreter_gc: int | None = None
+    interpreter_atexit: int | None = None
+    gc_enabled: int
+    gc_generations: int | None = None
+    gc_youngest: int | None = None
+    thread_bytes: int
+    thread_frame: int
+    cframe_frame: int | None = None
+    frame_back: int
+    frame_code: int
+    frame_locals: int
+    frame_object_frame: int | None = None
+    generator_frame: int | None = None
+    code_file: int
+    code_name: int
+    code_names: int
+    code_locals: int
+    code_cells: int | None = None
+    code_frees: int | None = None
+    code_arguments: int
+    code_stack_size: int
+    function_code: int
+    function_closure: int
+    function_defaults: int
+    function_keyword_defaults: int
+    function_module: int
+    class_name: int
+    class_keys: int
+
+
+class Python(NamedTuple):
+    layout: Layout
+    type_type: int
+    runtime: int
+
+
+def _layout(memory: Memory, exports: dict[str, int]) -> Layout:
+    if "Py_Version" in exports:
+        minor = memory.word(exports["Py_Version"]) >> 16 & 0xFF
+    else:
+        minor = next((minor for minor, name in _FIRST_EXPORTS.items() if name in exports), 0)
+    table = (importlib.resources.files(__package__) / "layouts.json").read_bytes()
+    fields = msgspec.json.decode(table, type=dict[int, dict[str, int]]).get(minor)
+    if fields is None or "_PyRuntime" not in exports:
+        raise Unreadable("python")
+    fields |= {
+        name.removeprefix(_LISTED): memory.word(exports["_PyRuntime"] + offset)
+        for name, offset in fields.items()
+        if name.startswith(_LISTED)
+    }
+    layout = msgspec.convert({"minor": minor, **fields}, Layout)
+    if layout.is_free_threaded:
+        raise Unreadable("python")
+    return layout
+
+
+def find_python(memory: Memory, libraries: Libraries) -> Python | None:
+    """A Python that we cannot read is an error: walked as native code, it would seem to keep every
+    object in its collector's lists."""
+    program = proc.read_link(f"{memory.folder}/exe")
+    candidates = [each for each in libraries.all if each.first.path == program]
+    named = [each for each in libraries.all if os.path.basename(each.path).startswith("libpython")]
+    for library in candidates + named:
+        exports = libraries.exports(library, _EXPORTS)
+        if "PyType_Type" in exports and len(exports) > 1:
+            return Python(_layout(memory, exports), exports["PyType_Type"], exports["_PyRuntime"])
+        if "PyType_Type" in exports and library in named:
+            raise Unreadable("python")
+    if named or os.path.basename(program or "").startswith(("python", "pypy")):
+        raise Unreadable("python")
+    return None

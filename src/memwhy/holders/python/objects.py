@@ -1,0 +1,156 @@
+"""Reads single Python objects. Whatever an address turns out to hold, every read is bounded."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from memwhy.holders.heap import Form
+from memwhy.holders.memory import Memory
+from memwhy.holders.python import types
+from memwhy.holders.python.layouts import Python
+from memwhy.holders.python.types import Type
+
+TYPE, SIZE, LIST_ITEMS, SET_SIZE = 8, 16, 24, 24
+DICT_KEYS, DICT_VALUES = 32, 40
+TEXT_STATE, IS_COMPACT, IS_ASCII = 32, 0x20, 0x40
+INT_DIGITS, DIGIT_BITS = 24, 30
+MAX_NAME_CHARS = 256
+MAX_ITEMS = 1 << 16
+MAX_ENTRIES = 1 << 28
+ENTRIES_AT_A_TIME = 4096
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+
+
+class Objects:
+    def __init__(self, memory: Memory, python: Python) -> None:
+        self.memory, self.python, self.layout = memory, python, python.layout
+        self._types: dict[int, Type] = {}
+
+    def as_type(self, address: int) -> Type:
+        if address not in self._types:
+            self._types[address] = Type(self.memory, self.layout, address)
+        return self._types[address]
+
+    def type_of(self, address: int) -> Type:
+        return self.as_type(self.memory.word(address + TYPE))
+
+    def is_a(self, address: int, builtin: str) -> bool:
+        return bool(address) and self.type_of(address).builtin == builtin
+
+    def text(self, address: int, most_chars: int = MAX_NAME_CHARS) -> str | None:
+        state = self.memory.word(address + TEXT_STATE)
+        char_bytes = state >> 2 & 7
+        if not (state & IS_COMPACT and char_bytes in _ENCODINGS and self.is_a(address, "str")):
+            return None
+        data = address + (self.layout.ascii_data if state & IS_ASCII else self.layout.compact_data)
+        chars = min(self.memory.word(address + SIZE), most_chars)
+        return self.memory.read(data, chars * char_bytes).decode(_ENCODINGS[char_bytes], "replace")
+
+    def natural(self, address: int) -> int | None:
+        """The value of an int from 0 up to 2**60."""
+        size = self.memory.word(address + SIZE)
+        digits = size if self.layout.minor < 12 else size >> 3 if size & 3 != 2 else -1
+        if not (self.is_a(address, "int") and 0 <= digits <= 2):
+            return None
+        low, high = (self.memory.signed(address + INT_DIGITS + 4 * place, 4) for place in (0, 1))
+        return sum((low, high << DIGIT_BITS)[:digits])
+
+    def items(self, address: int) -> tuple[int, ...]:
+        """Of a tuple or a list."""
+        count = min(self.memory.word(address + SIZE), MAX_ITEMS)
+        if self.is_a(address, "list"):
+            return self.memory.words(self.memory.word(address + LIST_ITEMS), count)
+        if self.is_a(address, "tuple"):
+            return self.memory.words(address + self.type_of(address).bases[-2].basic_bytes, count)
+        return ()
+
+    def names(self, address: int) -> list[str]:
+        return [self.text(item) or "" for item in self.items(address)]
+
+    def _entry_batches(self, keys: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+        head = self.memory.word(keys + 8)
+        if self.layout.minor >= 11:
+            first, count = keys + 32 + (1 << (head >> 8 & 31)), self.memory.word(keys + 24)
+            stride = 2 if head >> 16 & 0xFF else 3
+        else:
+            first = keys + 40 + head * (1 if head <= 0xFF else 2 if head <= 0xFFFF else 4)
+            count, stride = self.memory.word(keys + 32), 3
+        for done in range(0, count if keys and count < MAX_ENTRIES else 0, ENTRIES_AT_A_TIME):
+            start = first + 8 * stride * done
+            if done and not self.memory.is_resident(start):
+                return
+            words = self.memory.words(start, stride * min(ENTRIES_AT_A_TIME, count - done))
+            yield words[stride - 2 :: stride], words[stride - 1 :: stride]
+
+    def _shared_entries(self, keys: int, values: int) -> Iterator[tuple[int, int]]:
+        names, _ = next(self._entry_batches(keys), ((), ()))
+        if self.layout.minor >= 13:
+            names, values = names[: self.memory.word(values) & 0xFF], values + 8
+        return zip(names, self.memory.words(values, len(names)), strict=True)
+
+    def entries(self, dict_: int) -> Iterator[tuple[int, int]]:
+        """The addresses of each key and value, in the order in which they were added."""
+        if not dict_ or self.type_of(dict_).form != Form.DICT:
+            return iter(())
+        keys, values = self.memory.words(dict_ + DICT_KEYS, 2)
+        batches = self._entry_batches(keys)
+        own = (pair for batch in batches for pair in zip(*batch, strict=True))
+        pairs = self._shared_entries(keys, values) if values else own
+        return islice((pair for pair in pairs if all(pair)), MAX_ITEMS)
+
+    def keys_among(self, dict_: int, addresses: set[int]) -> set[int]:
+        batches = self._entry_batches(self.memory.word(dict_ + DICT_KEYS))
+        return {key for keys, _ in batches for key in addresses.intersection(keys)}
+
+    def lookup(self, dict_: int, key: str) -> int:
+        return next((value for name, value in self.entries(dict_) if self._is(name, key)), 0)
+
+    def _is(self, address: int, text: str) -> bool:
+        return self.memory.word(address + SIZE) == len(text) and self.text(address) == text
+
+    def own_dict(self, address: int) -> int:
+        offset = self.type_of(address).dict_offset
+        dict_ = self.memory.word(address + offset) if offset else 0
+        return 0 if dict_ & 1 else dict_
+
+    def attributes(self, address: int) -> Iterator[tuple[int, int]]:
+        """Each name's address and its value, of a module, a class or an instance. No slots."""
+        kind = self.type_of(address)
+        if dict_ := self.own_dict(address):
+            return self.entries(dict_)
+        if kind.inline_offset:
+            values = address + kind.inline_offset
+        elif kind.values_offset:
+            values = self.memory.word(address + kind.values_offset)
+        else:  # 3.12 marks them in the dict's place
+            values = kind.dict_offset and self.memory.word(address + kind.dict_offset) + 1 & ~1
+        keys = self.memory.word(kind.address + self.layout.class_keys)
+        return self._shared_entries(keys, values) if values else iter(())
+
+    def attribute(self, address: int, name: str) -> int:
+        return next((value for key, value in self.attributes(address) if self._is(key, name)), 0)
+
+    def length(self, address: int) -> int | None:
+        """Of a built-in container."""
+        kind = self.type_of(address)
+        if kind.form == Form.SET:
+            return self.memory.word(address + SET_SIZE)
+        is_sized = kind.form in (Form.LIST, Form.DICT, Form.DEQUE) or kind.builtin == "tuple"
+        return self.memory.word(address + SIZE) if is_sized else None
+
+    def class_names(self, kind: Type) -> tuple[str, str]:
+        """Its module, and its name within that."""
+        module, _, name = kind.c_name.rpartition(".")
+        if kind.flags & types.IS_HEAP_TYPE and not module:
+            dict_ = self.memory.word(kind.address + types.DICT)
+            module = self.text(self.lookup(dict_, "__module__")) or ""
+            name = self.text(self.memory.word(kind.address + self.layout.class_name)) or name
+        return module, name.rpartition("<locals>.")[2]
+
+    def local_names(self, code: int) -> list[str]:
+        """In the order of a frame's slots: locals, cells, and last what a closure brings."""
+        offsets = (self.layout.code_locals, self.layout.code_cells, self.layout.code_frees)
+        tuples = (self.memory.word(code + offset) for offset in offsets if offset is not None)
+        return [name for each in tuples for name in self.names(each)]
+
+    def code_text(self, code: int, offset: int) -> str:
+        return self.text(self.memory.word(code + offset), 4096) or ""

@@ -1,0 +1,253 @@
+"""Names each step from one Python object to the next."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+from memwhy.holders.heap import Form, Kind, Node, Trail
+from memwhy.holders.python import types
+from memwhy.holders.python.names import Names
+from memwhy.holders.python.objects import Objects
+from memwhy.holders.python.roots import TAG_BITS, Frame, Roots
+from memwhy.holders.steps import Anchor, Step
+
+# Fields of structs that have no header to take them from. Tests read them in every version.
+DEQUE_CAPACITY, CACHE_DICT, CACHE_CAPACITY, NDARRAY_BASE = 64, 72, 96, 48
+CACHE = "functools._lru_cache_wrapper"
+# Objects that keep their entries in an attribute, and the attribute that limits them.
+_LIMITED_BY = {"queue": "maxsize", "asyncio.queues": "_maxsize", "cachetools": "_Cache__maxsize"}
+_QUEUES_ENTRIES = (".queue", "._queue", "._Cache__data")
+MAX_CAPACITY = 1 << 60
+
+Hop = tuple[Step, int]  # the next step, and how many objects it passes
+
+
+class PythonPaths:
+    def __init__(self, objects: Objects, roots: Roots, codes: Callable[[], list[int]]) -> None:
+        self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
+        self._roots = roots
+        self._names = Names(objects, roots, codes)
+        self._keys: set[tuple[int, int]] = set()
+        self._steps: dict[int, Step] = {}
+        self._class_names: dict[int, tuple[str, str]] = {}
+        self._attributes: dict[int, dict[int, int]] = {}
+
+    def prepare(self, trails: Iterable[Trail]) -> None:
+        """Tells keys from values, with one pass over each dict however many paths go through it."""
+        children = defaultdict(set)
+        for parent, child in (pair for trail in trails for pair in pairwise(trail.nodes)):
+            if parent.kind == Kind.OBJECT:
+                children[parent.address].add(child.address)
+        for parent, among in children.items():
+            if self._objects.type_of(parent).form == Form.DICT:
+                self._keys |= {(parent, key) for key in self._objects.keys_among(parent, among)}
+
+    def _names_of(self, kind: types.Type) -> tuple[str, str]:
+        if kind.address not in self._class_names:
+            self._class_names[kind.address] = self._objects.class_names(kind)
+        return self._class_names[kind.address]
+
+    def file_of_type(self, step: Step) -> str | None:
+        return self._names.file_of_module(step.module.partition(".")[0])
+
+    def _recount(self, address: int, type_address: int, in_dict: bool) -> int | None:
+        """This runs at a later look, so it relies on nothing that was read before."""
+        if self._memory.word(address + 8) != type_address or not self._memory.signed(address, 4):
+            return None
+        return self._objects.length(self._memory.word(address + CACHE_DICT) if in_dict else address)
+
+    def _frame_in(self, address: int) -> Frame | None:
+        builtin, layout = self._objects.type_of(address).builtin, self._layout
+        if builtin == "frame":
+            offset = layout.frame_object_frame
+            return self._roots.frame(self._memory.word(address + offset) if offset else address)
+        if builtin in types.FRAMES and layout.generator_frame:
+            return self._roots.frame(address + layout.generator_frame)
+        return None
+
+    def _anchor_for(self, frame: Frame) -> Anchor:
+        name = self._objects.code_text(frame.code, self._layout.code_name)
+        return Anchor("", "" if name == "<module>" else f"{name.rpartition('<locals>.')[2]}()")
+
+    def _as_cache(self, step: Step) -> Step:
+        objects, address = self._objects, step.address
+        module, name = (
+            objects.text(objects.attribute(address, each)) or ""
+            for each in ("__module__", "__qualname__")
+        )
+        code = self._memory.word(
+            objects.attribute(address, "__wrapped__") + self._layout.function_code
+        )
+        first = objects.local_names(code)[:1] if objects.is_a(code, "code") else []
+        capacity = self._memory.signed(address + CACHE_CAPACITY)
+        is_named = name and "<locals>" not in name
+        return replace(
+            step,
+            type="lru_cache" if capacity >= 0 else "cache",
+            anchor=Anchor(_dotted(module, name)) if is_named else None,
+            maker=partial(self._names.file_of_module, module),
+            capacity=capacity if capacity >= 0 else None,
+            trait="cached-method" if first == ["self"] else None,
+        )
+
+    def _describe(self, address: int) -> Step:
+        objects, kind = self._objects, self._objects.type_of(address)
+        module, name = self._names_of(kind)
+        is_cache = kind.builtin == CACHE
+        recount = partial(self._recount, address, kind.address, is_cache)
+        step = Step(address, "", name, module, entries=recount(), recount=recount)
+        if is_cache:
+            return self._as_cache(step)
+        if kind.form == Form.DEQUE and (most := self._memory.signed(address + DEQUE_CAPACITY)) >= 0:
+            return replace(step, capacity=most)
+        if address in self._roots.modules:
+            return replace(step, anchor=Anchor(_dotted(self._roots.modules[address], "")))
+        if kind.form == Form.CLASS:
+            class_ = Anchor(_dotted(*self._names_of(objects.as_type(address))))
+            return replace(step, type="class", module="", anchor=class_)
+        if frame := self._frame_in(address):
+            return replace(step, anchor=self._anchor_for(frame))
+        is_extension = "." in kind.builtin and kind.form == Form.PLAIN
+        return (
+            replace(step, trait="no-gc") if is_extension and not kind.flags & types.HAS_GC else step
+        )
+
+    def step(
+        self, address: int, link: str = "", maker: Callable[[], str | None] | None = None
+    ) -> Step:
+        if address not in self._steps:
+            self._steps[address] = self._describe(address)
+        step = self._steps[address]
+        return replace(step, link=link, maker=step.maker or maker) if link else step
+
+    def _file_of_code(self, code: int) -> str:
+        return self._objects.code_text(code, self._layout.code_file)
+
+    def _local(self, frame: Frame, index: int, rest: Sequence[int]) -> Hop:
+        names = self._objects.local_names(frame.code)
+        link = f".{names[index]}" if index < len(names) and names[index].isidentifier() else ""
+        passed = 2 if len(rest) > 1 and self._objects.is_a(rest[0], "cell") else 1
+        return self.step(rest[passed - 1], link, partial(self._file_of_code, frame.code)), passed
+
+    def from_root(self, root: int, rest: Sequence[int]) -> tuple[list[Step], int] | None:
+        """The steps that a path from one of Python's roots starts with, and the objects passed."""
+        if root in self._roots.modules and rest:
+            return [self.step(root)], 1
+        for frame in self._roots.frames if rest else ():
+            if 0 <= (index := (root - frame.slots) // 8) < frame.slot_count:
+                step, passed = self._local(frame, index, rest)
+                return [Step(0, type="frame", anchor=self._anchor_for(frame)), step], passed
+        if root in self._roots.exit_callbacks:
+            return [Step(root, type="list", anchor=Anchor("atexit's callbacks"))], 0
+        if any(0 <= root - each < self._layout.thread_bytes for each in self._roots.threads):
+            return [Step(0, type="thread", anchor=Anchor("a thread's own state"))], 0
+        return None
+
+    def _in_function(self, function: int, rest: Sequence[int]) -> Hop | None:
+        objects, layout = self._objects, self._layout
+        code, closure, defaults, keywords, module = (
+            self._memory.word(function + offset)
+            for offset in (
+                *(layout.function_code, layout.function_closure, layout.function_defaults),
+                *(layout.function_keyword_defaults, layout.function_module),
+            )
+        )
+        # A decorator's wrapper takes the module of the function that it wraps.
+        maker = partial(self._names.file_of_module, objects.text(module) or "")
+        names, items = objects.local_names(code), objects.items(rest[0])
+        if rest[0] == closure and len(rest) > 2 and rest[1] in items and len(items) <= len(names):
+            name = names[items.index(rest[1]) - len(items)]
+            return self.step(rest[2], f".<closure>.{name}", maker), 3
+        if rest[0] == defaults and len(rest) > 1:
+            count = self._memory.signed(code + layout.code_arguments, 4)
+            pairs = zip(reversed(items), reversed(names[:count]), strict=False)
+        elif rest[0] == keywords and len(rest) > 1:
+            pairs = zip(*_unzip_keywords(objects, keywords), strict=True)
+        else:
+            return None
+        name = dict(pairs).get(rest[1], "")
+        return (self.step(rest[1], f".<default>.{name}", maker), 2) if name else None
+
+    def _attribute(self, owner: int, value: int, in_dict: int = 0) -> Step | None:
+        objects, home = self._objects, in_dict or owner
+        if home not in self._attributes:
+            pairs = objects.entries(in_dict) if in_dict else objects.attributes(owner)
+            # Of two names for one object the first is its own, but IPython's `_oh` precedes `Out`.
+            self._attributes[home] = found = {}
+            for key, each in pairs:
+                if each not in found or (objects.text(found[each]) or "").startswith("_"):
+                    found[each] = key
+        key = self._attributes[home].get(value)
+        name = self._names.from_code(owner, key) if key else None
+        if not name:
+            return None
+        step = self.step(value, f".{name}", partial(self._names.maker_of, owner, name))
+        return self._with_limit(owner, step) if step.link in _QUEUES_ENTRIES else step
+
+    def _with_limit(self, owner: int, step: Step) -> Step:
+        modules = (self._names_of(base)[0] for base in self._objects.type_of(owner).bases)
+        name = next(filter(None, map(_LIMITED_BY.get, modules)), None)
+        most = name and self._objects.natural(self._objects.attribute(owner, name))
+        return replace(step, capacity=most or step.capacity, trait="queue" if name else None)
+
+    def _in_cache(self, cache: int, rest: Sequence[int]) -> Hop | None:
+        objects, dict_ = self._objects, self._memory.word(cache + CACHE_DICT)
+        passed = int(rest[0] == dict_)
+        is_link = (
+            objects.type_of(each).builtin.endswith("_lru_list_elem") for each in rest[passed:]
+        )
+        passed += next((index for index, each in enumerate(is_link) if not each), len(rest))
+        if not passed or passed >= len(rest):
+            return None
+        is_key = (dict_, rest[passed]) in self._keys
+        return self.step(rest[passed], "key" if is_key else "value"), passed + 1
+
+    def _in_fields(self, owner: int, rest: Sequence[int]) -> Hop | None:
+        kind = self._objects.type_of(owner)
+        if frame := self._frame_in(owner):
+            slots = [
+                each & ~TAG_BITS for each in self._memory.words(frame.slots, frame.local_count)
+            ]
+            if rest[0] in slots:
+                return self._local(frame, slots.index(rest[0]), rest)
+        if kind.builtin == "function" and (hop := self._in_function(owner, rest)):
+            return hop
+        if kind.builtin == CACHE and (hop := self._in_cache(owner, rest)):
+            return hop
+        if kind.builtin == "_thread._local" and len(rest) > 2:  # a dict of each thread's dict
+            return (step, 3) if (step := self._attribute(owner, rest[2], rest[1])) else None
+        if kind.form == Form.NDARRAY and self._memory.word(owner + NDARRAY_BASE) == rest[0]:
+            return replace(self.step(rest[0], ".base"), trait="view"), 1
+        for offset, name in kind.members.items():
+            if self._memory.word(owner + offset) == rest[0]:
+                return self.step(rest[0], f".{name}", partial(self._names.maker_of, owner, name)), 1
+        return None
+
+    def hop(self, owner: int, rest: Sequence[int]) -> Hop:
+        """`rest` is the run of objects that follows the owner on its path."""
+        objects, kind = self._objects, self._objects.type_of(owner)
+        if rest[0] == objects.own_dict(owner):
+            step = self._attribute(owner, rest[1]) if len(rest) > 1 else None
+            return (step, 2) if step else (self.step(rest[0], ".__dict__"), 1)
+        if hop := self._in_fields(owner, rest):
+            return hop
+        if kind.dict_offset and (step := self._attribute(owner, rest[0])):
+            return step, 1
+        if kind.form == Form.DICT:
+            return self.step(rest[0], "key" if (owner, rest[0]) in self._keys else "value"), 1
+        return self.step(rest[0], "" if objects.length(owner) is None else "item"), 1
+
+    def is_contents(self, owner: int, node: Node) -> bool:
+        """Whether a block that is no object is only where its owner keeps its entries or bytes."""
+        return node.kind != Kind.OBJECT and self._objects.type_of(owner).form != Form.PLAIN
+
+
+def _unzip_keywords(objects: Objects, dict_: int) -> tuple[list[int], list[str]]:
+    entries = list(objects.entries(dict_))
+    return [value for _, value in entries], [objects.text(key) or "" for key, _ in entries]
+
+
+def _dotted(module: str, name: str) -> str:
+    return ".".join(part for part in (module, name) if part not in ("", "__main__", "builtins"))

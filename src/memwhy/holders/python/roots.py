@@ -1,0 +1,137 @@
+"""Where a Python program's references begin: its modules, its threads and their frames."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from memwhy.holders.python.objects import Objects
+
+THREAD_PREVIOUS, THREAD_NEXT, THREAD_INTERPRETER = 0, 8, 16
+# These fields move between patch releases, so they are found by what they point to. They lie
+# within so many words of the start of the runtime's and of the interpreter's state.
+RUNTIME_WORDS, THREADS_WORDS, STATE_WORDS = 16, 32, 2048
+MAX_THREADS, MAX_DEPTH, MAX_STACK_SLOTS = 4096, 512, 256
+CAPSULE_POINTER, MAX_REGISTRY_NEIGHBOURS = 16, 256
+FIRST_MODULES = 8  # `sys` is among them
+TAG_BITS = 3  # 3.14 marks a frame's references in these
+
+
+class Frame(NamedTuple):
+    code: int
+    slots: int  # the address of the first
+    local_count: int
+    slot_count: int  # with the stack of values, part of which is stale
+
+
+class Roots:
+    def __init__(self, objects: Objects) -> None:
+        self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
+
+    def _first_thread(self, interpreter: int) -> int:
+        offset = self._layout.interpreter_threads
+        words = self._memory.words(interpreter + (offset or 0), 1 if offset else THREADS_WORDS)
+        ours = (
+            each for each in words if self._memory.word(each + THREAD_INTERPRETER) == interpreter
+        )
+        return next(ours, 0)
+
+    @cached_property
+    def _interpreters(self) -> list[int]:
+        """The newest and the main one."""
+        offset = self._layout.runtime_interpreter
+        start = self._objects.python.runtime + (offset or 0)
+        words = self._memory.words(start, 2 if offset else RUNTIME_WORDS)
+        return [each for each in dict.fromkeys(words) if each and self._first_thread(each)]
+
+    @cached_property
+    def threads(self) -> list[int]:
+        """Oldest first."""
+        found: dict[int, None] = {}
+        for interpreter in self._interpreters:
+            thread = self._first_thread(interpreter)
+            while thread and thread not in found and len(found) < MAX_THREADS:
+                found[thread] = None
+                thread = self._memory.word(thread + THREAD_NEXT)
+        return list(reversed(found))
+
+    def _dicts_of(self, interpreter: int) -> Iterator[int]:
+        words = dict.fromkeys(self._memory.words(interpreter, STATE_WORDS))
+        pointers = (each for each in words if each % 16 == 0 and self._memory.mapping_at(each))
+        return (each for each in pointers if self._objects.is_a(each, "dict"))
+
+    def _is_sys_modules(self, address: int) -> bool:
+        objects = self._objects
+        entries = islice(objects.entries(address), FIRST_MODULES)
+        return any(objects.text(k) == "sys" and objects.is_a(v, "module") for k, v in entries)
+
+    @cached_property
+    def modules(self) -> dict[int, str]:
+        """In the order in which their imports ended, so a global's home comes before its users."""
+        found: dict[int, str] = {}
+        for interpreter in self._interpreters:
+            sys_modules = next(filter(self._is_sys_modules, self._dicts_of(interpreter)), 0)
+            for key, module in self._objects.entries(sys_modules):
+                if (name := self._objects.text(key)) and self._objects.is_a(module, "module"):
+                    found.setdefault(module, name)
+        return dict(sorted(found.items(), key=lambda item: item[1] in ("__main__", "__mp_main__")))
+
+    def module(self, name: str) -> int:
+        return next((address for address, each in self.modules.items() if each == name), 0)
+
+    def frame(self, address: int) -> Frame | None:
+        code = self._memory.word(address + self._layout.frame_code) & ~TAG_BITS
+        if not self._objects.is_a(code, "code"):
+            return None
+        count = len(self._objects.local_names(code))
+        stack = min(
+            max(0, self._memory.signed(code + self._layout.code_stack_size, 4)), MAX_STACK_SLOTS
+        )
+        return Frame(code, address + self._layout.frame_locals, count, count + stack)
+
+    def _frames_of(self, thread: int) -> Iterator[Frame]:
+        address = self._memory.word(thread + self._layout.thread_frame)
+        if self._layout.cframe_frame is not None:
+            address = self._memory.word(address + self._layout.cframe_frame)
+        for _ in range(MAX_DEPTH):
+            if not address:
+                return
+            if frame := self.frame(address):
+                yield frame
+            address = self._memory.word(address + self._layout.frame_back)
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        """Outermost first, since those last longest."""
+        return [frame for each in self.threads for frame in reversed([*self._frames_of(each)])]
+
+    @cached_property
+    def exit_callbacks(self) -> list[int]:
+        """The addresses that point to what `atexit` has registered."""
+        offset = self._layout.interpreter_atexit
+        slots = [each + offset for each in self._interpreters] if offset else []
+        if self._layout.minor >= 14:
+            return [each for each in slots if self._objects.is_a(self._memory.word(each), "list")]
+        counts = {slot: divmod(self._memory.word(slot + 8), 1 << 32) for slot in slots}
+        return [slot for slot, (room, used) in counts.items() if 0 < used <= room and not room % 16]
+
+    def weak_registries(self) -> Iterator[int]:
+        """pybind11 lists every instance without keeping it, in a struct behind a named capsule."""
+        objects, word = self._objects, self._memory.word
+        homes = [objects.own_dict(self.module("builtins"))]
+        homes += [dict_ for each in self._interpreters for dict_ in self._dicts_of(each)]
+        for home in homes:
+            for key, capsule in islice(objects.entries(home), MAX_REGISTRY_NEIGHBOURS):
+                if (objects.text(key) or "").startswith("__pybind11_internals"):
+                    yield word(word(capsule + CAPSULE_POINTER))
+
+    def is_collector_off(self) -> bool:
+        layout = self._layout
+        if layout.runtime_gc is not None:
+            states = [self._objects.python.runtime + layout.runtime_gc]
+        else:
+            states = [each + (layout.interpreter_gc or 0) for each in self._interpreters]
+        if layout.gc_youngest is not None:  # it points to its neighbour, if nothing has moved
+            first = layout.gc_generations or 0
+            states = [s for s in states if self._memory.word(s + layout.gc_youngest) == s + first]
+        return any(self._memory.signed(state + layout.gc_enabled, 4) == 0 for state in states)

@@ -1,0 +1,164 @@
+/* Where each block starts and ends, and samples of them. Ids rise with addresses. */
+#include "scan.h"
+
+enum { MAX_BLOCKS = 1 << 30 };
+
+void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
+    struct extent *last = walk->extents.count ? &walk->extents.at[walk->extents.count - 1] : NULL;
+    if (start >= end || (last && start < last->end))
+        return;
+    uint32_t id = walk->states.count;
+    uint64_t bytes = end - start;
+    if (id >= MAX_BLOCKS)
+        fail(walk, TOO_LARGE);
+    if (bytes >= LARGE_BYTES) {
+        bytes = resident_bytes(walk, start, end);
+        PUSH(walk, walk->extents, (struct extent){start, end, bytes, id, 0});
+    } else {
+        if (!last || !last->first_word || last->end != start) {
+            PUSH(walk, walk->extents, (struct extent){start, end, 0, id, walk->starts.count});
+            last = &walk->extents.at[walk->extents.count - 1];
+        }
+        last->end = end;
+        uint64_t grain = (start - last->start) / GRAIN, word = last->first_word + grain / 64;
+        while (walk->starts.count <= last->first_word + (end - 1 - last->start) / GRAIN / 64) {
+            PUSH(walk, walk->ranks, id + (walk->starts.count > word));
+            PUSH(walk, walk->starts, 0);
+        }
+        walk->starts.at[word] |= 1ULL << grain % 64;
+    }
+    PUSH(walk, walk->states, state);
+    struct totals *totals = &walk->totals;
+    totals->blocks += state > OPAQUE;
+    *(state == FREE     ? &totals->free_bytes
+      : state == OPAQUE ? &totals->opaque_bytes
+                        : &totals->live_bytes) += bytes;
+}
+
+/* The start of the first small block after this address, or the extent's end. */
+static uint64_t start_after(const struct walk *walk, const struct extent *extent,
+                            uint64_t address) {
+    const uint64_t *words = walk->starts.at + extent->first_word;
+    uint64_t grain = (address - extent->start) / GRAIN, word = grain / 64;
+    uint64_t last_word = (extent->end - 1 - extent->start) / GRAIN / 64;
+    uint64_t bits = words[word] & (~1ULL << grain % 64);
+    while (!bits && word < last_word)
+        bits = words[++word];
+    return bits ? extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN : extent->end;
+}
+
+static const struct extent *extent_at(struct walk *walk, uint64_t address) {
+    const struct extent *all = walk->extents.at;
+    size_t low = 0, count = walk->extents.count;
+    if (!count || address < all[0].start || address >= all[count - 1].end)
+        return NULL;
+    const struct extent *latest = &all[walk->latest_extent];
+    if (address - latest->start < latest->end - latest->start)
+        return latest;
+    for (; count > 1; count -= count / 2)
+        low += all[low + count / 2].start <= address ? count / 2 : 0;
+    if (address >= all[low].end)
+        return NULL;
+    walk->latest_extent = low;
+    return &all[low];
+}
+
+bool block_at(struct walk *walk, uint64_t address, struct block *block) {
+    const struct extent *extent = extent_at(walk, address);
+    if (!extent)
+        return false;
+    *block = (struct block){extent->start, extent->end, extent->first};
+    if (!extent->first_word)
+        return true;
+    const uint64_t *words = walk->starts.at + extent->first_word;
+    uint64_t grain = (address - extent->start) / GRAIN, word = grain / 64;
+    uint64_t bits = words[word] & (~0ULL >> (63 - grain % 64));
+    block->id = walk->ranks.at[extent->first_word + word] + __builtin_popcountll(bits) - 1;
+    while (!bits)
+        bits = words[--word];
+    block->start += (word * 64 + 63 - __builtin_clzll(bits)) * GRAIN;
+    block->end = start_after(walk, extent, address);
+    return true;
+}
+
+struct block block_by_id(const struct walk *walk, uint32_t id) {
+    if (id >= walk->first_late)
+        return walk->late.at[id - walk->first_late];
+    const struct extent *extent = walk->extents.at;
+    for (size_t count = walk->extents.count; count > 1; count -= count / 2)
+        extent += extent[count / 2].first <= id ? count / 2 : 0;
+    if (!extent->first_word)
+        return (struct block){extent->start, extent->end, id};
+    const uint32_t *ranks = walk->ranks.at + extent->first_word;
+    size_t word = 0, count = (extent->end - 1 - extent->start) / GRAIN / 64 + 1;
+    for (; count > 1; count -= count / 2)
+        word += ranks[word + count / 2] <= id ? count / 2 : 0;
+    uint64_t bits = walk->starts.at[extent->first_word + word];
+    for (uint32_t earlier = id - ranks[word]; earlier; earlier--)
+        bits &= bits - 1;
+    uint64_t start = extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN;
+    return (struct block){start, start_after(walk, extent, start), id};
+}
+
+bool next_block(const struct walk *walk, struct block *block, size_t *index) {
+    if (++block->id >= walk->first_late)
+        return false;
+    *index += block->end == walk->extents.at[*index].end;
+    const struct extent *extent = &walk->extents.at[*index];
+    block->start = MAX(block->end, extent->start);
+    block->end = extent->first_word ? start_after(walk, extent, block->start) : extent->end;
+    return true;
+}
+
+static uint64_t weight_of(const struct extent *extent, struct block block) {
+    return extent->first_word ? block.end - block.start : extent->resident_bytes;
+}
+
+/* What a block has gained since an earlier census. One that took over the place of another has
+ * gained nothing, so memory that only turns over weighs little. */
+static uint64_t gain_of(struct walk *earlier, struct block block, uint64_t weight) {
+    struct block then;
+    if (!earlier || !block_at(earlier, block.start, &then) || then.start != block.start ||
+        kind_of(earlier, then.id) == FREE)
+        return weight;
+    return weight - MIN(weight, weight_of(extent_at(earlier, block.start), then));
+}
+
+static void sift_down(struct sample *samples, double *priorities, size_t count) {
+    for (size_t at = 0, child; (child = 2 * at + 1) < count; at = child) {
+        child += child + 1 < count && priorities[child + 1] < priorities[child];
+        if (priorities[at] <= priorities[child])
+            return;
+        struct sample sample = samples[at];
+        double priority = priorities[at];
+        samples[at] = samples[child], priorities[at] = priorities[child];
+        samples[child] = sample, priorities[child] = priority;
+    }
+}
+
+/* Priority sampling: the weights are unbiased, and one huge block takes only one place. Samples
+ * that are left with no weight are none. With no earlier census, every block counts. */
+EXPORT void walk_sample(struct walk *walk, struct walk *earlier, struct sample *samples,
+                        double *priorities, size_t count) {
+    struct block block = {0};
+    uint64_t random = 0x2545f4914f6cdd1dULL;
+    for (size_t index = 0; next_block(walk, &block, &index);) {
+        int kind = kind_of(walk, block.id);
+        uint64_t gain = 0;
+        if (kind > (earlier ? FREE : OPAQUE))
+            gain = gain_of(earlier, block, weight_of(&walk->extents.at[index], block));
+        if (!gain)
+            continue;
+        random ^= random << 13, random ^= random >> 7, random ^= random << 17;
+        double priority = gain / (((random >> 11) + 1) * 0x1p-53);
+        if (priority > priorities[0]) {
+            priorities[0] = priority;
+            samples[0] = (struct sample){block.start, block.end - block.start, gain};
+            sift_down(samples, priorities, count);
+        }
+    }
+    samples[0].weight_bytes = 0; /* the least one only sets the threshold */
+    for (size_t index = 1; index < count; index++)
+        if (samples[index].weight_bytes)
+            samples[index].weight_bytes = MAX(samples[index].weight_bytes, priorities[0]);
+}

@@ -1,0 +1,290 @@
+/* Tells Python's objects from other blocks, and finds the references in each.
+ *
+ * Only the containers that keep stale or false pointers beside their real ones are known here.
+ * What differs from type to type comes from ../python/types.py. */
+#include "scan.h"
+
+#include <string.h>
+
+/* The same in every supported version. */
+enum {
+    OBJECT_TYPE = 8,
+    OBJECT_SIZE = 16,
+    TYPE_FLAGS = 168,
+    FLAG_IS_HEAP_TYPE = 9,
+    FLAG_IS_METATYPE = 31,
+    STATIC_TYPE_BYTES = 400,
+    TEXT_STATE = 32,
+    COMPACT_ASCII = 0x60,
+    LIST_ITEMS = 24,
+    DICT_KEYS = 32,
+    DICT_VALUES = 40,
+    SET_MASK = 32,
+    SET_TABLE = 40,
+    SET_BYTES = 192,
+    DEQUE_LEFT = 24,
+    DEQUE_LEFT_INDEX = 40,
+    DEQUE_BLOCK_ITEMS = 64,
+    WEAK_CALLBACK = 24,
+    WEAK_BYTES = 56,
+    NDARRAY_DATA = 16,
+    NDARRAY_BASE = 48,
+    NDARRAY_DTYPE = 56,
+    DTYPE_KIND = 24,
+    MANAGED_DICT = -24,
+};
+
+enum { BATCH_WORDS = 1536, MAX_VALUES = 256, MAX_UNCOUNTED_BYTES = 1 << 30 };
+
+static bool is_type(struct walk *walk, uint64_t address) {
+    uint64_t metatype = word_at(walk, address + OBJECT_TYPE);
+    if (metatype == walk->given.type_type)
+        return true;
+    if (!region_of(walk, metatype) ||
+        !(word_at(walk, metatype + TYPE_FLAGS) >> FLAG_IS_METATYPE & 1))
+        return false;
+    uint64_t next = word_at(walk, metatype + OBJECT_TYPE);
+    return next == walk->given.type_type ||
+           (region_of(walk, next) && word_at(walk, next + OBJECT_TYPE) == walk->given.type_type);
+}
+
+static struct type *type_at(struct walk *walk, uint64_t address) {
+    if (!walk->given.type_type || address % 8 || address < 4096 || address >> 47 >> 1)
+        return NULL;
+    uint32_t slot = slot_for(address, TYPE_SLOTS), known;
+    for (; (known = walk->type_slots[slot]); slot = (slot + 1) % TYPE_SLOTS)
+        if (walk->types.at[known - 1].address == address)
+            return &walk->types.at[known - 1];
+    uint64_t *stranger = &walk->strangers[slot_for(address, STRANGER_SLOTS)];
+    if (*stranger == address || !region_of(walk, address) || !is_type(walk, address)) {
+        *stranger = address;
+        return NULL;
+    }
+    /* A program that makes classes without end fills the table. Their instances are then raw. */
+    if (walk->types.count >= TYPE_SLOTS * 3 / 4)
+        return NULL;
+    PUSH(walk, walk->types, (struct type){.address = address});
+    walk->type_slots[slot] = walk->types.count;
+    struct type *type = &walk->types.at[walk->types.count - 1];
+    walk->given.describe(type);
+    return type;
+}
+
+/* From 3.14 on, the highest 16 bits beside the count are flags. */
+static bool is_count(uint64_t references) {
+    return !(references >> 32 & 0xffff);
+}
+
+struct type *type_of(struct walk *walk, uint64_t references, uint64_t type) {
+    return is_count(references) && (uint32_t)references ? type_at(walk, type) : NULL;
+}
+
+uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
+    uint64_t words[6] = {0};
+    if (!walk->given.type_type)
+        return RAW;
+    fetch(walk, start, words, MIN(end - start, sizeof words));
+    for (int place = 0; place < 3; place++) {
+        uint64_t references = words[2 * place], object = start + place * GRAIN;
+        struct type *type = is_count(references) ? type_at(walk, words[2 * place + 1]) : NULL;
+        if (!type || type->prefix_bytes != place * GRAIN)
+            continue;
+        if (!(uint32_t)references)
+            return RAW | LEAF; /* it waits on a free list, with its old pointers */
+        type->count++;
+        type->bytes += end - start < LARGE_BYTES ? end - start : resident_bytes(walk, start, end);
+        if (type->is_listed)
+            PUSH(walk, walk->listed, object);
+        bool is_ascii = type->form == FORM_TEXT && !place && !(~words[4] & COMPACT_ASCII);
+        return (OBJECT + place) | (type->form == FORM_LEAF || is_ascii ? LEAF : 0);
+    }
+    return RAW;
+}
+
+/* Of each `stride` words, the `skipped` one is a hash, which may equal an address. */
+static void scan(struct walk *walk, uint32_t id, uint64_t start, uint64_t end, int stride,
+                 int skipped) {
+    uint64_t words[BATCH_WORDS];
+    bool is_object = kind_of(walk, id) >= OBJECT, is_blank = false;
+    uint64_t least = walk->regions.at[0].start, span = (1ULL << 48) - least;
+    for (uint64_t at = start, count; at < end && end - at >= 8; at += count * 8) {
+        if (is_blank && end - at > LARGE_BYTES) {
+            at = next_resident(walk, at, end);
+            at -= (at - start) % (8 * stride);
+        }
+        count = MIN((end - at) / 8, BATCH_WORDS);
+        fetch(walk, at, words, count * 8);
+        uint64_t any = 0;
+        for (size_t index = 0; index < count; index++) {
+            any |= words[index];
+            if (words[index] - least < span && (skipped < 0 || (int)index % stride != skipped))
+                follow(walk, id, words[index], is_object);
+        }
+        is_blank = !any;
+    }
+}
+
+static void scan_words(struct walk *walk, uint32_t id, uint64_t start, uint64_t end) {
+    scan(walk, id, start, end, 1, -1);
+}
+
+/* A container may have moved its contents since the census, into a block that it does not list. */
+static uint64_t contents_end(struct walk *walk, uint32_t id, uint64_t start, uint64_t bytes) {
+    claim(walk, id, start);
+    struct block block;
+    bool is_listed = block_at(walk, start, &block) && block.end - start >= bytes;
+    return start + (start && (is_listed || bytes <= MAX_UNCOUNTED_BYTES) ? bytes : 0);
+}
+
+static void scan_contents(struct walk *walk, uint32_t id, uint64_t start, uint64_t count) {
+    if (!(count >> 40))
+        scan_words(walk, id, start, contents_end(walk, id, start, count * 8));
+}
+
+/* The values of the attributes whose names an instance shares with the others of its class. */
+static void scan_values(struct walk *walk, uint32_t id, uint64_t values) {
+    if (walk->given.minor >= 13) {
+        scan_contents(walk, id, values + 8, word_at(walk, values) & 0xff);
+        return;
+    }
+    uint64_t end = claim(walk, id, values);
+    scan_words(walk, id, values, MIN(end, values + 8 * MAX_VALUES));
+}
+
+static void scan_dict(struct walk *walk, uint32_t id, uint64_t object) {
+    uint64_t keys = word_at(walk, object + DICT_KEYS), values = word_at(walk, object + DICT_VALUES);
+    uint64_t head = word_at(walk, keys + 8), entries, count, stride = 3;
+    if (walk->given.minor >= 11) {
+        entries = keys + 32 + (1ULL << (head >> 8 & 31));
+        count = word_at(walk, keys + 24);
+        stride = head >> 16 & 0xff ? 2 : 3; /* strings carry their own hashes */
+    } else {
+        entries = keys + 40 + head * (head <= 0xff ? 1 : head <= 0xffff ? 2 : 4);
+        count = word_at(walk, keys + 32);
+    }
+    if (count >> 32 || entries < keys)
+        return;
+    uint64_t end = contents_end(walk, id, keys, entries - keys + count * stride * 8);
+    scan(walk, id, entries, end, stride, stride == 3 ? 0 : -1);
+    /* An instance whose values stand inside it has followed them itself. */
+    if (values && walk->given.minor < 11)
+        scan_contents(walk, id, values, count);
+    else if (values && !(walk->given.minor >= 13 && word_at(walk, values) >> 16 & 0xff))
+        scan_values(walk, id, values);
+}
+
+static void scan_deque(struct walk *walk, uint32_t id, uint64_t object) {
+    uint64_t left = word_at(walk, object + OBJECT_SIZE), part = word_at(walk, object + DEQUE_LEFT);
+    uint64_t index = word_at(walk, object + DEQUE_LEFT_INDEX);
+    for (uint64_t count; part && left && !(left >> 32) && index < DEQUE_BLOCK_ITEMS; index = 0) {
+        count = MIN(left, DEQUE_BLOCK_ITEMS - index);
+        scan_contents(walk, id, part + 8 + 8 * index, count);
+        left -= count;
+        part = word_at(walk, part + 8 + 8 * DEQUE_BLOCK_ITEMS);
+    }
+}
+
+/* A view's data is kept by its base. Numbers are not searched for pointers. */
+static void scan_ndarray(struct walk *walk, uint32_t id, uint64_t object) {
+    if (word_at(walk, object + NDARRAY_BASE))
+        return;
+    uint64_t data = word_at(walk, object + NDARRAY_DATA), end = claim(walk, id, data);
+    char kind = word_at(walk, word_at(walk, object + NDARRAY_DTYPE) + DTYPE_KIND);
+    if (kind == 'O' || kind == 'V')
+        scan_words(walk, id, data, end);
+}
+
+/* Returns the offset from which the object's own fields are left to search. */
+static uint64_t scan_container(struct walk *walk, uint32_t id, uint64_t object,
+                               const struct type *type) {
+    switch (type->form) {
+    case FORM_LIST:
+        scan_contents(walk, id, word_at(walk, object + LIST_ITEMS),
+                      word_at(walk, object + OBJECT_SIZE));
+        return LIST_ITEMS + 16;
+    case FORM_DICT:
+        scan_dict(walk, id, object);
+        return DICT_VALUES + 8;
+    case FORM_SET: {
+        uint64_t table = word_at(walk, object + SET_TABLE);
+        uint64_t slots = (uint32_t)word_at(walk, object + SET_MASK) + 1ULL;
+        scan(walk, id, table, contents_end(walk, id, table, slots * 16), 2, 1);
+        return SET_BYTES;
+    }
+    case FORM_DEQUE:
+        scan_deque(walk, id, object);
+        return DEQUE_LEFT_INDEX;
+    case FORM_WEAK:
+        follow(walk, id, word_at(walk, object + WEAK_CALLBACK), true);
+        return WEAK_BYTES;
+    case FORM_BUFFER:
+        claim(walk, id, word_at(walk, object + type->buffer_offset));
+        return type->buffer_offset;
+    case FORM_NDARRAY:
+        scan_ndarray(walk, id, object);
+        return NDARRAY_DATA + 8;
+    default:
+        return OBJECT_SIZE;
+    }
+}
+
+static void scan_attributes(struct walk *walk, uint32_t id, uint64_t object,
+                            const struct type *type) {
+    uint64_t dict = type->dict_offset ? word_at(walk, object + type->dict_offset) : 0;
+    uint64_t values = type->values_offset ? word_at(walk, object + type->values_offset) : 0;
+    if (type->dict_offset == MANAGED_DICT && dict & 1)
+        values = dict + 1, dict = 0; /* 3.12 keeps either in one word */
+    if (type->inline_offset && word_at(walk, object + type->inline_offset) >> 24 & 0xff)
+        values = object + type->inline_offset;
+    if (values)
+        scan_values(walk, id, values);
+    if (dict)
+        follow_at_once(walk, id, dict);
+}
+
+static void expand_object(struct walk *walk, struct block block) {
+    uint64_t object = object_in(walk, block), head[3];
+    fetch(walk, object, head, sizeof head);
+    const struct type *known = type_of(walk, head[0], head[1]);
+    if (!known || known->form == FORM_LEAF)
+        return;
+    const struct type type = *known; /* the table may move */
+    uint64_t bytes = type.basic_bytes + type.item_bytes * MIN(head[2], 1ULL << 32);
+    if (type.form == FORM_CLASS && !(word_at(walk, object + TYPE_FLAGS) >> FLAG_IS_HEAP_TYPE & 1))
+        bytes = STATIC_TYPE_BYTES;
+    if (type.is_open_ended && block.id < walk->first_late)
+        bytes = block.end - object;
+    scan_attributes(walk, block.id, object, &type);
+    follow(walk, block.id, head[1], true);
+    uint64_t start = object + scan_container(walk, block.id, object, &type);
+    uint64_t end = object + MIN(bytes, block.end - object);
+    /* The list of its weak references keeps nothing alive, and its dict has had its turn. */
+    uint64_t holes[] = {MIN(type.weak_offset, type.dict_offset) + object,
+                        MAX(type.weak_offset, type.dict_offset) + object};
+    for (int index = 0; index < 2; index++)
+        if (holes[index] >= start && holes[index] < end) {
+            scan_words(walk, block.id, start, holes[index]);
+            start = holes[index] + 8;
+        }
+    scan_words(walk, block.id, start, end);
+}
+
+void expand(struct walk *walk, uint32_t id) {
+    if (walk->states.at[id] & LEAF)
+        return;
+    struct block block = block_by_id(walk, id);
+    if (kind_of(walk, id) >= OBJECT)
+        expand_object(walk, block);
+    else
+        scan_words(walk, id, block.start, block.end);
+}
+
+EXPORT size_t walk_types(const struct walk *walk, const struct type **types) {
+    *types = walk->types.at;
+    return walk->types.count;
+}
+
+EXPORT size_t walk_listed(const struct walk *walk, const uint64_t **objects) {
+    *objects = walk->listed.at;
+    return walk->listed.count;
+}

@@ -1,0 +1,402 @@
+/* Spreads from the roots through the blocks, nearest first, and remembers how each was reached. */
+#include "scan.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define IS_ROOT 0x80000000U /* marks a parent that is an index into `roots` */
+
+/* The first two roots stand for no address. */
+enum { ROOT_NONE, ROOT_CYCLE };
+
+enum {
+    GROUP = 64, /* blocks whose parents are stored together, if any of them needs one */
+    NEAR_ROOT = 48,
+    NEAR_BLOCK = 16,
+    LONG_PATH = 4096,
+    MAX_POINTERS = 255,
+    LATE_OBJECT_BYTES = 1024,
+    ROOT_BATCH_WORDS = 512,
+};
+
+static void enqueue(struct walk *walk, struct queue *queue, uint32_t id) {
+    if (!queue->bits[id / 64])
+        PUSH(walk, queue->words, id / 64);
+    queue->bits[id / 64] |= 1ULL << id % 64;
+}
+
+static bool is_queued(const struct queue *queue, uint32_t id) {
+    return queue->bits[id / 64] >> id % 64 & 1;
+}
+
+static uint32_t parent_of(const struct walk *walk, uint32_t id) {
+    uint32_t group = walk->parent_groups[id / GROUP];
+    return group ? walk->parents.at[(size_t)(group - 1) * GROUP + id % GROUP] : 0;
+}
+
+static bool needs_parent(const struct walk *walk, uint32_t id) {
+    return (walk->states.at[id] & (LEAF | WANTED)) != LEAF;
+}
+
+static void set_parent(struct walk *walk, uint32_t id, uint32_t parent) {
+    if (!needs_parent(walk, id))
+        return;
+    uint32_t *group = &walk->parent_groups[id / GROUP];
+    if (!*group) {
+        RESERVE(walk, walk->parents, walk->parents.count + GROUP);
+        memset(walk->parents.at + walk->parents.count, 0, GROUP * sizeof(uint32_t));
+        walk->parents.count += GROUP;
+        *group = walk->parents.count / GROUP;
+    }
+    walk->parents.at[(size_t)(*group - 1) * GROUP + id % GROUP] = parent;
+}
+
+static bool is_reached(const struct walk *walk, uint32_t id) {
+    return walk->states.at[id] & REACHED;
+}
+
+static void mark(struct walk *walk, uint32_t id) {
+    walk->missing -= !!(walk->states.at[id] & WANTED);
+    walk->states.at[id] |= REACHED;
+}
+
+/* Returns whether `from` is now the block's parent. */
+static bool link_to(struct walk *walk, uint32_t from, uint32_t id, enum strength strength) {
+    if (is_reached(walk, id))
+        return false;
+    if (walk->phase != SPREADING) {
+        /* A string's or a list's pointer into its own block keeps nothing. */
+        if (from == id && strength == INTERIOR)
+            return false;
+        if (walk->phase == COUNTING)
+            walk->pointers[id] += walk->pointers[id] < MAX_POINTERS;
+        else if (!parent_of(walk, id) || parent_of(walk, id) == id)
+            set_parent(walk, id, from);
+        return false;
+    }
+    for (int other = NATIVE; other <= (int)strength; other++)
+        if (is_queued(&walk->queues[other], id))
+            return false;
+    set_parent(walk, id, from);
+    if (strength == STRONG)
+        mark(walk, id);
+    if (strength != STRONG || !(walk->states.at[id] & LEAF))
+        enqueue(walk, &walk->queues[strength], id);
+    return true;
+}
+
+/* A static object, or a block that is younger than the census. The head of a growing chain always
+ * is, and without it the whole chain would seem lost. */
+static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chunk) {
+    uint32_t slot = slot_for(address, 2 * LATE_BLOCKS), id;
+    for (; (id = walk->late_slots[slot]); slot = (slot + 1) % (2 * LATE_BLOCKS))
+        if (walk->late.at[id - walk->first_late].start == address)
+            return id;
+    if (walk->late.count == LATE_BLOCKS || walk->phase != SPREADING)
+        return 0;
+    const struct type *type = type_of(walk, word_at(walk, address), word_at(walk, address + 8));
+    uint64_t end = may_be_chunk && !type ? chunk_end(walk, address) : 0;
+    uint8_t state = !type ? RAW : type->form == FORM_LEAF ? OBJECT | LEAF : OBJECT;
+    if (type)
+        end = address + (type->item_bytes ? LARGE_BYTES : LATE_OBJECT_BYTES);
+    if (!end)
+        return 0;
+    id = walk->late_slots[slot] = walk->states.count;
+    PUSH(walk, walk->late, (struct block){address, end, id});
+    PUSH(walk, walk->states, state);
+    return id;
+}
+
+/* The block that a pointer keeps, or 0. */
+static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_object,
+                          enum strength *strength) {
+    struct block block;
+    int kind = block_at(walk, pointer, &block) ? kind_of(walk, block.id) : -1;
+    *strength = STRONG;
+    if (kind >= OBJECT && pointer == object_in(walk, block))
+        return block.id;
+    if (kind == RAW && pointer == block.start) {
+        *strength = is_from_object ? NATIVE : STRONG;
+        return block.id;
+    }
+    bool is_aligned = pointer % 8 == 0;
+    /* An object from a free list is born again in place. */
+    bool is_reused = kind == RAW && walk->states.at[block.id] & LEAF && is_from_object;
+    if (kind == RAW && !is_reused) {
+        /* The last grain is the next chunk's header. Low addresses are easily small numbers. */
+        *strength = INTERIOR;
+        return pointer < block.end - GRAIN && (is_aligned || pointer >> 32) ? block.id : 0;
+    }
+    if (kind >= OBJECT || !is_aligned || (kind != FREE && !is_from_object))
+        return 0;
+    uint32_t id = late_block(walk, pointer, kind == FREE || !region_of(walk, pointer));
+    *strength = id && is_from_object && kind_of(walk, id) == RAW ? NATIVE : STRONG;
+    return id;
+}
+
+void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_object) {
+    enum strength strength;
+    uint32_t id = target_of(walk, pointer, is_from_object, &strength);
+    if (id)
+        link_to(walk, from, id, strength);
+}
+
+uint64_t claim(struct walk *walk, uint32_t owner, uint64_t pointer) {
+    struct block block;
+    if (!block_at(walk, pointer, &block) || kind_of(walk, block.id) <= OPAQUE)
+        return 0;
+    /* An array of references can look like an object, but no object starts where the array does. */
+    bool is_contents = kind_of(walk, block.id) == RAW || pointer == block.start;
+    if (is_contents && block.id != owner && !is_reached(walk, block.id)) {
+        set_parent(walk, block.id, owner);
+        mark(walk, block.id);
+    }
+    return block.end;
+}
+
+void follow_at_once(struct walk *walk, uint32_t owner, uint64_t pointer) {
+    enum strength strength;
+    uint32_t id = target_of(walk, pointer, true, &strength);
+    if (!id)
+        return;
+    const struct type *type = type_of(walk, word_at(walk, pointer), word_at(walk, pointer + 8));
+    if (walk->phase != SPREADING || is_reached(walk, id) || strength != STRONG || !type ||
+        type->form != FORM_DICT || type->dict_offset) {
+        link_to(walk, owner, id, strength);
+        return;
+    }
+    set_parent(walk, id, owner);
+    mark(walk, id);
+    expand(walk, id);
+}
+
+static int by_value(const void *a, const void *b) {
+    uint32_t first = *(const uint32_t *)a, second = *(const uint32_t *)b;
+    return (first > second) - (first < second);
+}
+
+static bool is_class(struct walk *walk, uint32_t id) {
+    uint64_t object = object_in(walk, block_by_id(walk, id));
+    const struct type *type = type_of(walk, word_at(walk, object), word_at(walk, object + 8));
+    return type && type->form == FORM_CLASS;
+}
+
+static void take_turn(struct walk *walk, enum strength strength, bool only_classes) {
+    struct queue turn = walk->queues[strength];
+    walk->queues[strength] = walk->turn;
+    walk->turn = turn;
+    qsort(turn.words.at, turn.words.count, sizeof(uint32_t), by_value);
+    for (size_t index = 0; index < turn.words.count; index++) {
+        uint32_t word = turn.words.at[index];
+        for (; turn.bits[word]; turn.bits[word] &= turn.bits[word] - 1) {
+            uint32_t id = word * 64 + __builtin_ctzll(turn.bits[word]);
+            if (strength != STRONG && is_reached(walk, id))
+                continue;
+            if (strength != STRONG)
+                mark(walk, id);
+            if (strength != STRONG || (only_classes && !is_class(walk, id)))
+                enqueue(walk, &walk->queues[STRONG], id);
+            else
+                expand(walk, id);
+        }
+    }
+    walk->turn.words.count = 0;
+}
+
+static void spread(struct walk *walk, int weakest) {
+    for (int strength = STRONG; strength <= weakest && (walk->missing || walk->pointers);) {
+        if (walk->queues[strength].words.count) {
+            take_turn(walk, strength, false);
+            strength = STRONG;
+        } else {
+            strength++;
+        }
+    }
+}
+
+/* Says which blocks to find paths to. Comes first, and once. Returns how many are still there. */
+EXPORT int walk_want(struct walk *walk, const uint64_t *addresses, size_t count) {
+    GUARD(walk);
+    size_t ids = walk->first_late + LATE_BLOCKS;
+    for (int strength = 0; strength < STRENGTHS; strength++)
+        walk->queues[strength].bits = allocate(walk, (ids / 64 + 1) * 8);
+    walk->turn.bits = allocate(walk, (ids / 64 + 1) * 8);
+    walk->parent_groups = allocate(walk, (ids / GROUP + 1) * sizeof(uint32_t));
+    walk->late_slots = allocate(walk, 2 * LATE_BLOCKS * sizeof(uint32_t));
+    PUSH(walk, walk->roots, ROOT_NONE);
+    forget_pages(walk);
+    struct block block;
+    for (size_t index = 0; index < count; index++)
+        if (block_at(walk, addresses[index], &block) && kind_of(walk, block.id) > OPAQUE) {
+            walk->missing += !(walk->states.at[block.id] & WANTED);
+            walk->states.at[block.id] |= WANTED;
+        }
+    return walk->missing;
+}
+
+/* Modules are roots under their own addresses. An earlier one gets a global that several have, and
+ * a class in a module is as near as the module itself. */
+EXPORT int walk_add_modules(struct walk *walk, const uint64_t *modules, size_t count) {
+    GUARD(walk);
+    enum strength strength;
+    for (int is_opening = 0; is_opening < 2; is_opening++)
+        for (size_t index = 0; index < count; index++) {
+            uint32_t id = target_of(walk, modules[index], true, &strength);
+            if (id && is_opening) {
+                expand(walk, id);
+            } else if (id && !is_reached(walk, id)) {
+                set_parent(walk, id, IS_ROOT | walk->roots.count);
+                PUSH(walk, walk->roots, modules[index]);
+                mark(walk, id);
+            }
+        }
+    take_turn(walk, STRONG, true);
+    return 0;
+}
+
+/* Takes a block out of the walk, so that its pointers keep nothing. */
+EXPORT int walk_ignore(struct walk *walk, uint64_t address) {
+    struct block block;
+    if (block_at(walk, address, &block) && !is_reached(walk, block.id))
+        mark(walk, block.id);
+    return 0;
+}
+
+static void add_roots(struct walk *walk, uint64_t start, uint64_t end, bool are_objects) {
+    uint64_t words[ROOT_BATCH_WORDS];
+    for (uint64_t at = start, count; at + 8 <= end; at += count * 8) {
+        count = MIN((end - at) / 8, ROOT_BATCH_WORDS);
+        fetch(walk, at, words, count * 8);
+        for (size_t index = 0; index < count; index++) {
+            enum strength strength;
+            uint32_t id = words[index] ? target_of(walk, words[index], are_objects, &strength) : 0;
+            if (id && link_to(walk, IS_ROOT | walk->roots.count, id, strength) &&
+                needs_parent(walk, id))
+                PUSH(walk, walk->roots, at + 8 * index);
+        }
+    }
+}
+
+/* Leaves out any blocks in the range, since the kernel may have joined their mapping to a stack. */
+static __attribute__((noinline)) void add_native_roots(struct walk *walk, uint64_t start,
+                                                       uint64_t end) {
+    struct block block;
+    for (uint64_t next; (start = next_resident(walk, start, end)) < end; start = next) {
+        next = MIN(end, (start | (walk->page_bytes - 1)) + 1);
+        if (!block_at(walk, next - 1, &block) || kind_of(walk, block.id) == OPAQUE)
+            add_roots(walk, start, next, false);
+    }
+}
+
+/* Each word in the range is a root under its own address. */
+EXPORT int walk_add_roots(struct walk *walk, uint64_t start, uint64_t end, int are_objects) {
+    GUARD(walk);
+    if (are_objects)
+        add_roots(walk, start, end, true);
+    else
+        add_native_roots(walk, start, end);
+    return 0;
+}
+
+EXPORT int walk_add_opaque_roots(struct walk *walk) {
+    GUARD(walk);
+    struct block block = {0};
+    for (size_t index = 0; next_block(walk, &block, &index);)
+        if (kind_of(walk, block.id) == OPAQUE)
+            add_roots(walk, block.start, block.end, false);
+    return 0;
+}
+
+/* Follows pointers down to this strength. Returns how many wanted blocks are still missing. */
+EXPORT int walk_spread(struct walk *walk, int weakest) {
+    GUARD(walk);
+    spread(walk, weakest);
+    return walk->missing;
+}
+
+static bool is_orphan(const struct walk *walk, uint32_t id, bool is_object) {
+    int kind = kind_of(walk, id);
+    return !is_reached(walk, id) && (is_object ? kind >= OBJECT : kind == RAW);
+}
+
+/* Objects come first, and so claim the blocks of their contents. */
+static void expand_orphans(struct walk *walk, enum phase phase) {
+    walk->phase = phase;
+    for (int is_object = 1; is_object >= 0; is_object--)
+        for (uint32_t id = 1; id < walk->first_late; id++)
+            if (is_orphan(walk, id, is_object))
+                expand(walk, id);
+    walk->phase = SPREADING;
+}
+
+/* Someone counts on this object, and has no pointer to it any more. */
+static bool has_lost_reference(struct walk *walk, uint32_t id) {
+    uint8_t found = walk->pointers[id];
+    return !found || (found < MAX_POINTERS &&
+                      (uint32_t)word_at(walk, object_in(walk, block_by_id(walk, id))) > found);
+}
+
+/* Sorts out the blocks that no root reaches. Those that nothing accounts for are lost, with all
+ * that they point to. Each of the rest has a pointer from another, and so hangs on a cycle. */
+EXPORT int walk_sort_orphans(struct walk *walk) {
+    GUARD(walk);
+    walk->pointers = allocate(walk, walk->first_late + LATE_BLOCKS);
+    expand_orphans(walk, COUNTING);
+    for (int is_object = 1; is_object >= 0; is_object--) {
+        for (uint32_t id = 1; id < walk->first_late; id++)
+            if (is_orphan(walk, id, is_object) &&
+                (is_object ? has_lost_reference(walk, id) : !walk->pointers[id]))
+                link_to(walk, IS_ROOT | ROOT_NONE, id, STRONG);
+        spread(walk, INTERIOR);
+    }
+    expand_orphans(walk, REFERRING);
+    return 0;
+}
+
+struct step {
+    uint64_t address, size_bytes, kind;
+};
+
+static struct step step_for(const struct walk *walk, uint32_t id) {
+    struct block block = block_by_id(walk, id);
+    return (struct step){object_in(walk, block), block.end - block.start,
+                         MIN(kind_of(walk, id), OBJECT)};
+}
+
+static bool is_block(uint32_t id) {
+    return id && !(id & IS_ROOT);
+}
+
+/* Writes the path to a block, root first, and returns its length: 0 if the block is free. Of a
+ * long path only both ends are given, and of one that never ends only its cycle. */
+EXPORT int walk_path(struct walk *walk, uint64_t address, uint64_t *root,
+                     struct step steps[NEAR_ROOT + NEAR_BLOCK]) {
+    GUARD(walk);
+    struct block block;
+    if (!block_at(walk, address, &block) || kind_of(walk, block.id) == FREE)
+        return 0;
+    uint32_t id = block.id, landmark = 0, length = 0, top = 0;
+    for (; is_block(id) && id != landmark; id = parent_of(walk, id))
+        if (length++, !(length & (length - 1)))
+            landmark = id;
+    *root = is_block(id) ? ROOT_CYCLE : id ? walk->roots.at[id & ~IS_ROOT] : ROOT_NONE;
+    if (is_block(id))
+        for (block.id = id, length = 1; (id = parent_of(walk, id)) != block.id;)
+            length++;
+    uint32_t count = MIN(length, NEAR_ROOT + NEAR_BLOCK), place = count;
+    id = block.id;
+    for (uint32_t left = length; left; left--, id = parent_of(walk, id)) {
+        if (left <= NEAR_ROOT || length - left < NEAR_BLOCK)
+            steps[--place] = step_for(walk, id);
+        top = left == NEAR_ROOT ? id : top;
+    }
+    /* Short cuts spare the next block on the same chain most of this climb. */
+    id = block.id;
+    for (uint32_t left = length; *root != ROOT_CYCLE && left > LONG_PATH; left--) {
+        uint32_t parent = parent_of(walk, id);
+        if (left % LONG_PATH == 0)
+            set_parent(walk, id, top);
+        id = parent;
+    }
+    return count;
+}

@@ -1,0 +1,80 @@
+"""A path from a root to a block, in the words of the program's code."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+NATIVE = "native memory"
+# Links that a container has many of. Every other link is a name, or empty.
+ELEMENTS = ("item", "key", "value")
+
+
+class Anchor(NamedTuple):
+    """A name that needs nothing before it: a module's, a class's, a function's, a symbol."""
+
+    name: str
+    place: str = ""  # as in `jobs in main()`
+
+
+@dataclass(frozen=True)
+class Step:
+    """One object, and how the one before it refers to it."""
+
+    address: int
+    link: str = ""
+    type: str = NATIVE
+    module: str = ""  # of the type
+    anchor: Anchor | None = None
+    # The file whose code gave the link its name.
+    maker: Callable[[], str | None] | None = None
+    entries: int | None = None
+    capacity: int | None = None
+    # Its entries now, at a later look, if it is still there.
+    recount: Callable[[], int | None] | None = None
+    is_native: bool = False
+    trait: str | None = None
+
+    @property
+    def label(self) -> tuple[str, str, Anchor | None]:
+        return self.link, self.type, self.anchor
+
+    @property
+    def full_type(self) -> str:
+        return f"{self.module}.{self.type}" if self.module else self.type
+
+
+class Path(NamedTuple):
+    """A `lost` path begins at the block that nothing points to, and a `cycle` is one round."""
+
+    state: Literal["kept", "lost", "cycle", "unsure"]
+    steps: tuple[Step, ...] = ()
+    trait: str | None = None
+
+
+def name_of(steps: tuple[Step, ...]) -> str:
+    """An expression for the last step, from the nearest anchor on."""
+    first = max((index for index, step in enumerate(steps) if step.anchor), default=0)
+    name, place = steps[first].anchor or Anchor(steps[first].type)
+    for step in steps[first + 1 :]:
+        if step.link.startswith("."):
+            name = f"{name}{step.link}" if name else step.link[1:]
+        elif step.link in ELEMENTS:
+            name += "[...]"
+        elif step.type != NATIVE and not (step.is_native and step is steps[-1]):
+            name = f"{name} > {step.type}" if name else step.type
+    return f"{name} in {place}" if name and place else name or place or steps[first].type
+
+
+def words_for(steps: tuple[Step, ...]) -> list[str]:
+    """Each link, and each type that says more than its link does. Repeats are given once."""
+    words: list[str] = []
+    for step in steps:
+        is_plain = step.type in ("tuple", NATIVE) or (step.link[:1] == "." and not step.module)
+        kind = "" if is_plain else step.anchor.place if step.anchor else ""
+        for word in filter(None, (step.link, kind or ("" if is_plain else step.type))):
+            words.append(word)
+            for size in range(1, len(words) // 2 + 1):
+                if words[-size:] == words[-2 * size : -size]:
+                    del words[-size:]
+                    break
+    return words
