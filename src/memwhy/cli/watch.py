@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from memwhy.cli import report
+from memwhy.cli import alerting, report
 from memwhy.cli.arguments import duration, pid, require_linux, size
 
 EXAMPLE = "example:\n  memwhy watch --for 10m --name 'gunicorn.*shop'"
@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("pids", nargs="*", metavar="PID", type=pid, help="the processes to watch")
     add("--name", metavar="PATTERN", help="a regular expression over the command line")
     add("--cgroup", metavar="PATH", help="a cgroup, with all below it")
+    add("--no-holders", action="store_true", help="do not read their memory to find what keeps it")
+    alerting.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -31,9 +33,15 @@ def execute(arguments: argparse.Namespace) -> int:
 
     selection = Selection(arguments.pids, arguments.name, arguments.cgroup, with_children=True)
     recording = layout.default_name(["watch"]) if arguments.output is None else arguments.output
+    if alerts := alerting.alerts_for(arguments):
+        alerts.prepare()
     folder = layout.create_recorder_folder(recording, None)
+    if alerts:
+        selection.ignore(alerts.start(folder, next(iter(selection.members))))
     count = count_of(len(selection.members), "process")
     print(f"memwhy: watching {count}. Ctrl-C gives the report.", file=sys.stderr)
-    attached.watch(selection, folder, arguments.for_s, arguments.limit)
+    attached.watch(selection, folder, arguments.for_s, arguments.limit, not arguments.no_holders)
     report.show([os.path.join(recording, os.path.basename(os.path.dirname(folder)))], as_json=False)
+    if alerts:
+        alerts.finish()
     return 0

@@ -133,7 +133,8 @@ def _traits(path: Path, cut: int) -> Iterable[str]:
             return f"no-gc:{step.full_type}" if path.state == "cycle" else None
         return step.trait
 
-    return dict.fromkeys(filter(None, [path.trait, *map(trait, path.steps[cut:])]))
+    kinds = ["native" if step.is_native else "python" for step in path.steps[cut:]]
+    return dict.fromkeys(filter(None, [path.trait, *map(trait, path.steps[cut:]), *kinds]))
 
 
 def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) -> list[Held]:

@@ -1,7 +1,6 @@
 """Looks at one process again and again, and says what keeps the blocks that it gains."""
 
 import os
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from types import TracebackType

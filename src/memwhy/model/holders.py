@@ -28,6 +28,33 @@ class Holder:
     processes: tuple[str, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Held:
+    """One holder in one process, as store/held.py records it."""
+
+    state: State
+    bytes_per_second: float
+    path: tuple[str, ...] = ()
+    types: tuple[str, ...] = ()
+    container_type: str | None = None
+    entries: int | None = None
+    entries_per_second: float | None = None
+    capacity: int | None = None
+    object_type: str | None = None
+    block_bytes: int | None = None
+    package: str | None = None
+    traits: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Walked:
+    """What keeps the blocks of a span that began and ended so long before its note."""
+
+    began_ago_s: float
+    ended_ago_s: float
+    holders: tuple[Held, ...]
+
+
 class Malloc(Readings):
     """Resident bytes in the heaps of glibc's malloc, from a sample of their chunk headers."""
 

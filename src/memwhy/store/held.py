@@ -1,4 +1,4 @@
-"""One holder, as a `walk` record stores it. Its field names are on disk for good."""
+"""What two walks of a process agreed on. The names of these fields are on disk for good."""
 
 from typing import Literal
 
@@ -18,3 +18,12 @@ class Held(Struct, omit_defaults=True, kw_only=True):
     block_bytes: int | None = None
     package: str | None = None
     traits: tuple[str, ...] = ()  # what else the walk saw that bears on the cure
+
+
+class Walked(Struct, kw_only=True):
+    """The body of a `holders` note: what keeps the blocks that a process gained in one span, which
+    began and ended so long before the note was written. Largest first."""
+
+    began_ago_s: float
+    ended_ago_s: float
+    holders: list[Held]

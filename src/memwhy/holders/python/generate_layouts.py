@@ -11,7 +11,7 @@ from pathlib import Path
 
 # For each field of `Layout`: from which version on which member of which struct has it.
 FRAME, THREAD, INTERPRETER = "_PyInterpreterFrame", "PyThreadState", "PyInterpreterState"
-MEMBERS = {
+MEMBERS: dict[str, dict[int, str | None]] = {
     "thread_frame": {7: f"{THREAD},frame", 11: f"{THREAD},cframe", 13: f"{THREAD},current_frame"},
     "cframe_frame": {11: "_PyCFrame,current_frame", 13: None},
     "frame_back": {7: "PyFrameObject,f_back", 11: f"{FRAME},previous"},

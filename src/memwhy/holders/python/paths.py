@@ -40,9 +40,9 @@ class PythonPaths:
         for parent, child in (pair for trail in trails for pair in pairwise(trail.nodes)):
             if parent.kind == Kind.OBJECT:
                 children[parent.address].add(child.address)
-        for parent, among in children.items():
-            if self._objects.type_of(parent).form == Form.DICT:
-                self._keys |= {(parent, key) for key in self._objects.keys_among(parent, among)}
+        for owner, among in children.items():
+            if self._objects.type_of(owner).form == Form.DICT:
+                self._keys |= {(owner, key) for key in self._objects.keys_among(owner, among)}
 
     def _names_of(self, kind: types.Type) -> tuple[str, str]:
         if kind.address not in self._class_names:
@@ -175,11 +175,11 @@ class PythonPaths:
         if home not in self._attributes:
             pairs = objects.entries(in_dict) if in_dict else objects.attributes(owner)
             # Of two names for one object the first is its own, but IPython's `_oh` precedes `Out`.
-            self._attributes[home] = found = {}
+            found = self._attributes.setdefault(home, {})
             for key, each in pairs:
                 if each not in found or (objects.text(found[each]) or "").startswith("_"):
                     found[each] = key
-        key = self._attributes[home].get(value)
+        key = self._attributes[home].get(value, 0)
         name = self._names.from_code(owner, key) if key else None
         if not name:
             return None

@@ -12,7 +12,9 @@ RESTART_WAIT_S = 5
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
-def _recorder(selection: Selection, folder: str, mode: str, limit_bytes: int | None) -> Recorder:
+def _recorder(
+    selection: Selection, folder: str, mode: str, limit_bytes: int | None, holders: bool
+) -> Recorder:
     prepare_process()
     first = next(iter(selection.members.values()))
     given = Settings(
@@ -20,16 +22,23 @@ def _recorder(selection: Selection, folder: str, mode: str, limit_bytes: int | N
         mode=mode,
         command=first.info.command,
         limit_bytes=limit_bytes,
+        holders=holders,
         started=selection.started,
         started_wall=time.time() - time.monotonic() + selection.started,
     )
     return Recorder(given, selection, selection.limited_by())
 
 
-def watch(selection: Selection, folder: str, for_s: float | None, limit_bytes: int | None) -> None:
+def watch(
+    selection: Selection,
+    folder: str,
+    for_s: float | None,
+    limit_bytes: int | None,
+    holders: bool = True,
+) -> None:
     """Ends when the time is up, the processes have gone, or a signal says so."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
-    recorder = _recorder(selection, folder, "watch", limit_bytes)
+    recorder = _recorder(selection, folder, "watch", limit_bytes, holders)
     end = selection.started + for_s if for_s else float("inf")
     patience_s = (for_s or RESTART_WAIT_S) if selection.takes_newcomers else 0
     last_seen = time.monotonic()
@@ -43,4 +52,4 @@ def watch(selection: Selection, folder: str, for_s: float | None, limit_bytes: i
 
 
 def look_once(selection: Selection, folder: str, smaps: Mapping[int, bytes] | None = None) -> None:
-    _recorder(selection, folder, "ps", None).look_once(smaps)
+    _recorder(selection, folder, "ps", None, False).look_once(smaps)

@@ -1,0 +1,131 @@
+"""Puts holders and their cure into a finding."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import msgspec
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.holders import bounded, choice, cures
+from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.model.holders import Held, Holder
+from memwhy.model.report import Finding, ReportedSite
+
+_GROWING = ("leak", UNSETTLED)
+_WALKED = (*_GROWING, "out-of-memory", "levelled-off")
+# Other extensions make their results with these, so a leak that only starts here is the caller's.
+_MAKERS_FOR_OTHERS = ("numpy",)
+
+
+def _holder(held: Held, share: float, processes: tuple[str, ...]) -> Holder:
+    return Holder(
+        state=held.state,
+        path=held.path,
+        container_type=held.container_type,
+        entries=held.entries,
+        entries_per_second=held.entries_per_second,
+        capacity=held.capacity,
+        object_type=held.object_type,
+        block_bytes=held.block_bytes,
+        package=held.package,
+        share=round(share, 3),
+        processes=processes,
+    )
+
+
+def _facts_of_holder(held: Held) -> dict[str, str]:
+    if held.state == "unsure":
+        return {}
+    no_gc = (f"`{each.removeprefix('no-gc:')}`" for each in held.traits if "no-gc:" in each)
+    return {
+        "state": held.state,
+        "name": "".join(held.path[:1]),
+        "container": held.container_type or "",
+        "types": " ".join(held.types),
+        "traits": " ".join(held.traits),
+        "package": held.package or "",
+        "bound": "bounded" * (held.capacity is not None and held.entries != held.capacity),
+        "object": held.object_type or "",
+        "python": "yes" * ("python" in held.traits),
+        "hidden": next(no_gc, "native code" * ("native" in held.traits)),
+    }
+
+
+def _facts_of_finding(job: Job, finding: Finding) -> dict[str, str]:
+    stack = finding.sites[0].stack if finding.sites else ()
+    processes = [job.recording.processes[id_] for id_ in finding.processes[:1]]
+    return {
+        "kind": finding.kind,
+        "stack": "\n".join(f"{each.file or each.library} {each.function}" for each in stack),
+        "group": "".join(process.group for process in processes),
+        "command": " ".join(word for process in processes for word in process.command),
+    }
+
+
+def _loser_at(site: ReportedSite, job: Job, finding: Finding) -> str | None:
+    """The package whose native code allocated lost blocks. Python code cannot lose any."""
+    frames = {
+        frame.library: frame.package
+        for id_ in finding.processes
+        for each in job.recording.processes[id_].sites.sites
+        for frame in each.stack
+        if frame.library and frame.package
+    }
+    packages = [frames[each.library] for each in site.stack if each.library in frames]
+    return next((each for each in packages if each not in _MAKERS_FOR_OTHERS), site.package)
+
+
+def _with_loser(job: Job, finding: Finding, held: Held) -> Held:
+    if held.state != "lost" or not finding.sites:
+        return held
+    losers = (_loser_at(site, job, finding) for site in finding.sites[:2])
+    return replace(held, package=next(filter(None, losers), held.package))
+
+
+def _with_advice(finding: Finding, advice: str | None) -> Finding:
+    """Where the finding is in doubt, its own advice says what would settle that."""
+    if not advice:
+        return finding
+    return replace(finding, advice=advice + f" {finding.advice}" * (finding.kind == UNSETTLED))
+
+
+def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
+    if finding.kind not in _WALKED or finding.memory != "heap" or not finding.processes:
+        return []
+    rate = (finding.bytes_per_second or 0) / len(finding.processes)
+    processes = (job.recording.processes[id_] for id_ in finding.processes)
+    seen = [s for each in processes if (s := choice.seen_in(each, finding.began_seconds, rate))]
+    if finding.kind == "levelled-off":  # garbage that has been collected since is no news
+        return [each for each in seen if each.holders[0].state == "kept"]
+    return [each for each in seen if each.holders[0].state != "unsure"] or seen
+
+
+def with_holders(job: Job, finding: Finding) -> Finding:
+    """Any finding, with its holders if it has some, and with the cure that is known for it."""
+    seen, facts = _seen(job, finding), _facts_of_finding(job, finding)
+    found = [
+        (_with_loser(job, finding, held), share, ids) for held, share, ids in choice.merged(seen)
+    ]
+    finding = replace(finding, holders=tuple(_holder(*each) for each in found))
+    of_holder = _facts_of_holder(found[0][0]) if found else {}
+    if of_holder and finding.kind in _GROWING:
+        finding = bounded.with_ceiling(job, finding, seen)
+    if finding.kind != "filling-reserve":
+        of_holder.pop("bound", None)
+    own = cures.advice_from(cures.OF_HOLDERS, facts | of_holder) if of_holder else None
+    known = cures.advice_from(cures.OF_LIBRARIES, facts)
+    # A server's own setting is a better cure than the name of one of its tables.
+    is_server = cures.advice_from(cures.OF_LIBRARIES, facts | {"stack": ""})
+    is_settled = finding.kind == "levelled-off"
+    finding = _with_advice(finding, known if is_server or is_settled else own or known)
+    stopgap = None if of_holder else cures.advice_from(cures.STOPGAPS, facts)
+    return replace(finding, advice=f"{finding.advice} {stopgap}") if stopgap else finding
+
+
+def describe(holders: Iterable[object], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
+    """The holders that `Inquiry.look` has returned, as a report has them, and their cure."""
+    helds = msgspec.convert(list(holders), list[Held], from_attributes=True)
+    total = sum(held.bytes_per_second for held in helds)
+    described = tuple(_holder(held, held.bytes_per_second / total, (process_id,)) for held in helds)
+    facts = _facts_of_holder(helds[0]) if helds else {}
+    return described, cures.advice_from(cures.OF_HOLDERS, facts) if facts else None

@@ -1,0 +1,96 @@
+"""Why holders could not be found, and what would show them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from memwhy.model.holders import Walked
+from memwhy.model.naming import name_processes
+from memwhy.model.notes import notes_on
+from memwhy.model.recording import Process
+from memwhy.model.report import BlindSpot
+
+GAP = "holders:"
+_IN_CONTAINERS = (
+    "start the container with `--cap-add SYS_PTRACE`, or in Kubernetes add `SYS_PTRACE` to "
+    "`securityContext.capabilities.add`"
+)
+# By the cause that the walk gives: why, and the remedy.
+CAUSES = {
+    "other-user": (
+        "it belongs to another user",
+        "Run memwhy as that user, or with `sudo`.",
+    ),
+    "yama": (
+        "this system lets only a process's ancestors read its memory (`ptrace_scope` is 1)",
+        "Run memwhy with `sudo`, or start the job with `memwhy run`. In a container, "
+        f"{_IN_CONTAINERS}.",
+    ),
+    "yama-admin": (
+        "this system lets only root read another process's memory (`ptrace_scope` is 2)",
+        f"Run memwhy with `sudo`. In a container, {_IN_CONTAINERS}.",
+    ),
+    "yama-off": (
+        "this system lets no one read another process's memory (`ptrace_scope` is 3)",
+        "Only a reboot with a lower `kernel.yama.ptrace_scope` changes that.",
+    ),
+    "not-dumpable": (
+        "it has changed its user or protects its memory, so only root may read it",
+        f"Run memwhy with `sudo`. In a container, {_IN_CONTAINERS}.",
+    ),
+    "no-capability": (
+        "memwhy lacks the capability to read its memory",
+        f"Run memwhy with `sudo` on the host, or {_IN_CONTAINERS}.",
+    ),
+    "no-pagemap": (
+        "this kernel does not say which of its pages are safe to read",
+        "Run the job outside a sandbox such as gVisor.",
+    ),
+    "python": (
+        "its Python is not one whose objects memwhy knows",
+        "Run it on CPython 3.7 to 3.15, in a build that has the GIL.",
+    ),
+    "too-large": (
+        "too little memory was free to walk its heap safely",
+        "Leave room under the limit for a fifth of the process's size and 100 MiB, or record it "
+        "earlier in its growth.",
+    ),
+    "torn": (
+        "its heap changed too fast to be read, or is damaged",
+        "Record it for longer, to give the walk another try.",
+    ),
+    "failed": (
+        "the helper that walks its heap failed or was killed",
+        "Record it again. If this repeats, please report it.",
+    ),
+    "not-built": (
+        "this memwhy was installed without its compiled parts",
+        "Install it again, from a wheel or with a C compiler at hand.",
+    ),
+    "allocator": (
+        "the memory that it gains belongs to an allocator whose blocks cannot be told apart",
+        "If it is jemalloc, mimalloc or tcmalloc, run once without it: holders are found in the "
+        "heaps of glibc and of Python.",
+    ),
+    "swapped": (
+        "part of its heap is in swap, which memwhy does not read back",
+        "Record it again with swap off, or while it still fits in memory.",
+    ),
+}
+
+
+def _causes(process: Process) -> Iterator[str]:
+    yield from (gap.removeprefix(GAP) for gap in process.gaps if gap.startswith(GAP))
+    walks = [note.body for note in notes_on(process.notes, "holders", Walked)]
+    if not any(held.state != "unsure" for walk in walks for held in walk.holders[:1]):
+        yield from {each for walk in walks for held in walk.holders[:1] for each in held.traits}
+
+
+def blind_spots(processes: Iterable[Process]) -> Iterator[BlindSpot]:
+    affected = defaultdict(list)
+    for process in processes:
+        for cause in _causes(process):
+            affected[cause].append(process)
+    for cause, (why, remedy) in CAUSES.items():
+        if cause in affected:
+            names = name_processes(affected[cause])
+            yield BlindSpot(f"What keeps the memory of {names} is not known: {why}.", remedy)

@@ -1,0 +1,75 @@
+"""Which of a process's walks speak for a finding, and what they say."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from memwhy.model.holders import Held, Walked
+from memwhy.model.notes import notes_on
+from memwhy.model.recording import Process
+
+# A holder that shows in only one of this many walks was passing work.
+COMPARED_WALKS = 3
+# The start of a growth is known only roughly, so this share of a walk's span may lie before it.
+EARLY_SHARE = 0.5
+# A walk that names less than this share of the growth has missed its main cause.
+LEAST_NAMED_SHARE = 1 / 3
+
+
+class Seen(NamedTuple):
+    process: Process
+    time_s: float
+    holders: Sequence[Held]
+
+
+def key_of(held: Held) -> Hashable:
+    return held.state, held.path[:1] if held.state == "kept" else None
+
+
+def _named_rate(holders: Sequence[Held]) -> float:
+    return sum(held.bytes_per_second for held in holders if held.state != "unsure")
+
+
+def with_remainder(holders: Sequence[Held], rate: float) -> list[Held]:
+    """Largest first, with what of the growth they fall far short of."""
+    missing = rate - sum(held.bytes_per_second for held in holders)
+    is_short = not holders or missing > (1 - LEAST_NAMED_SHARE) * rate
+    rest = [Held(state="unsure", bytes_per_second=max(1, missing))] * is_short
+    return sorted([*holders, *rest], key=lambda held: -held.bytes_per_second)
+
+
+def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None:
+    """The latest walk during the growth that accounts for it, or else the latest."""
+    walks = [
+        Seen(process, note.time_s - note.body.ended_ago_s, note.body.holders)
+        for note in notes_on(process.notes, "holders", Walked)
+        if note.time_s
+        - note.body.began_ago_s
+        + EARLY_SHARE * (note.body.began_ago_s - note.body.ended_ago_s)
+        >= (began_s or 0)
+    ]
+    telling = [walk for walk in walks if _named_rate(walk.holders) > LEAST_NAMED_SHARE * rate]
+    if not walks:
+        return None
+    *earlier, latest = (telling or walks)[-COMPARED_WALKS:]
+    known = {key_of(held) for walk in earlier for held in walk.holders}
+    lasting = [held for held in latest.holders if key_of(held) in known]
+    is_enough = (
+        len(earlier) == COMPARED_WALKS - 1 and _named_rate(lasting) > LEAST_NAMED_SHARE * rate
+    )
+    return latest._replace(holders=with_remainder(lasting if is_enough else latest.holders, rate))
+
+
+def merged(seen: Sequence[Seen]) -> list[tuple[Held, float, tuple[str, ...]]]:
+    """Each holder over all the walked processes, with its share and their ids. Largest first."""
+    groups: dict[Hashable, list[tuple[Held, str]]] = {}
+    for each in seen:
+        for held in each.holders:
+            groups.setdefault(key_of(held), []).append((held, each.process.id))
+    total = sum(held.bytes_per_second for each in seen for held in each.holders)
+    found = []
+    for group in groups.values():
+        largest = max((held for held, _ in group), key=lambda held: held.bytes_per_second)
+        rate = sum(held.bytes_per_second for held, _ in group)
+        ids = tuple(dict.fromkeys(id_ for _, id_ in group))
+        found.append((largest, rate / total, ids))
+    return sorted(found, key=lambda each: -each[1])

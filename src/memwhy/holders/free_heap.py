@@ -1,0 +1,126 @@
+"""How much of glibc's heaps is free, from the chunk headers near a sample of addresses.
+
+Asking glibc would walk every free chunk with its lock held. This reads a few hundred pages.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from memwhy.holders.memory import Memory
+from memwhy.probes.pagemap import PAGE_BYTES
+from memwhy.probes.smaps import ARENA_BYTES
+
+# From this many points to twice as many. They stay where they are while a heap grows, so that one
+# reading differs from the last only where the heap does.
+LEAST_POINTS = 96
+MAX_HOPS = 24  # from chunk to chunk. Where more lie between two points, a header is searched for
+MAX_SEARCH_BYTES = 256 << 10
+CONVINCING_CHUNKS = 4
+GRAIN, LEAST_CHUNK_BYTES, ARENA_STATE_BYTES = 16, 32, 2200
+PREVIOUS_IN_USE, NEVER_SET, FLAGS = 1, 2 | 8, 7
+_GOLDEN_RATIO = 0.6180339887  # spreads the points within their stretches, against regular patterns
+
+
+class Usage(NamedTuple):
+    """Resident bytes."""
+
+    free: int
+    live: int
+
+
+class _Heap(NamedTuple):
+    memory: Memory
+    first: int
+    end: int
+
+    def size_of(self, chunk: int) -> int:
+        """0 if there can be no chunk here."""
+        head = self.memory.word(chunk + 8)
+        size = head & ~FLAGS
+        fits = chunk + size <= self.end or (chunk + size) % PAGE_BYTES == 0  # it may have grown
+        return size if not head & NEVER_SET and LEAST_CHUNK_BYTES <= size < 1 << 40 and fits else 0
+
+    def is_free(self, chunk: int, size: int) -> bool:
+        if chunk + size >= self.end:
+            return True
+        previous_size, head = self.memory.words(chunk + size, 2)
+        return not head & PREVIOUS_IN_USE and previous_size == size
+
+    def chain(self, chunk: int, count: int) -> list[int]:
+        chunks = [chunk]
+        while len(chunks) <= count and chunk < self.end and (size := self.size_of(chunk)):
+            chunks.append(chunk := chunk + size)
+        return chunks
+
+    def chain_after(self, point: int) -> list[int]:
+        end = min(self.end, point + MAX_SEARCH_BYTES)
+        for start in range(point + GRAIN, end, PAGE_BYTES):
+            for index, head in enumerate(self.memory.words(start, PAGE_BYTES // 8)[1::2]):
+                if LEAST_CHUNK_BYTES <= head < ARENA_BYTES << 8 and not head & NEVER_SET:
+                    chunks = self.chain(start + GRAIN * index, CONVINCING_CHUNKS)
+                    if len(chunks) > CONVINCING_CHUNKS or chunks[-1] == self.end:
+                        return chunks
+        return []
+
+    def is_in_free_chunk(self, point: int, later: list[int]) -> bool:
+        """A free chunk is full of the headers of those that were merged into it. Each of them
+        leads back towards its start, or on to its end, which repeats its size."""
+        for header in later:
+            chunk = header
+            for _ in range(CONVINCING_CHUNKS):
+                previous_size, head = self.memory.words(chunk, 2)
+                if head & PREVIOUS_IN_USE or not 0 < previous_size <= chunk - self.first:
+                    break
+                chunk -= previous_size
+                size = self.size_of(chunk)
+                if chunk <= point < chunk + size and self.is_free(chunk, size):
+                    return True
+        return False
+
+    def states(self, step_bytes: int) -> Iterator[bool]:
+        """Whether each point that is resident, and can be told, is in a free chunk."""
+        chunk = self.first
+        for index, start in enumerate(range(self.first, self.end, step_bytes)):
+            point = start + int(index * _GOLDEN_RATIO % 1 * step_bytes) // GRAIN * GRAIN
+            if point >= self.end or not self.memory.is_resident(point):
+                continue
+            size = self.size_of(chunk)
+            for hop in range(MAX_HOPS):
+                is_far = hop >= CONVINCING_CHUNKS and point - chunk > 4 * MAX_HOPS * size
+                if not size or point < chunk + size or is_far:
+                    break
+                size = self.size_of(chunk := chunk + size)
+            if chunk <= point < chunk + size:
+                yield self.is_free(chunk, size)
+            elif later := self.chain_after(point):
+                yield self.is_in_free_chunk(point, later)
+
+
+def _heaps(memory: Memory) -> Iterator[_Heap]:
+    if main := memory.main_heap():
+        yield _Heap(memory, *main)
+    for mapping in memory.mappings:
+        if (
+            mapping.start % ARENA_BYTES
+            or not mapping.is_anonymous
+            or "w" not in mapping.permissions
+        ):
+            continue
+        arena, previous, size = memory.words(mapping.start, 3)
+        header_bytes = arena % ARENA_BYTES  # an arena follows the header of its first heap
+        if header_bytes in (32, 48) and 0 < size <= mapping.end - mapping.start:
+            first = mapping.start + header_bytes + ARENA_STATE_BYTES * (not previous)
+            yield _Heap(memory, -(-first // GRAIN) * GRAIN, mapping.start + size)
+
+
+def usage_of(memory: Memory) -> Usage | None:
+    """None if the process has no heap of glibc's."""
+    memory.refresh()
+    heaps = [heap for heap in _heaps(memory) if heap.size_of(heap.first)]
+    total_bytes = sum(heap.end - heap.first for heap in heaps)
+    step_bytes = 1 << max(PAGE_BYTES, total_bytes // LEAST_POINTS).bit_length() - 1
+    states = [state for heap in heaps for state in heap.states(step_bytes)]
+    memory.forget()
+    return (
+        Usage(states.count(True) * step_bytes, states.count(False) * step_bytes) if heaps else None
+    )
