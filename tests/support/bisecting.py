@@ -19,6 +19,8 @@ def settings(folder, **more):
         k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "UV_", "VIRTUAL"))
     }
     own = {"XDG_CACHE_HOME": f"{folder}/cache", "PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1"}
+    # The environment that the tests run in is large, and a search might copy it.
+    own["PATH"] = os.defpath + ":/usr/local/bin"
     return inherited | own | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{folder}/wheels"} | more
 
 
@@ -43,9 +45,14 @@ def culprits(result):
     return [(each["name"], each["value"]) for each in result["culprits"]]
 
 
-def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in files}
+def snapshot(*folders):
+    """Each file's hash, and each link's target."""
+    return {
+        path: os.readlink(path) if path.is_symlink() else hashlib.sha256(path.read_bytes()).digest()
+        for folder in folders
+        for path in folder.rglob("*")
+        if path.is_symlink() or path.is_file()
+    }
 
 
 def git(folder, *arguments):
@@ -65,11 +72,11 @@ def holding(megabytes):
     return f"held = b'x' * ({megabytes} << 20)\n"
 
 
-def wheel(folder, name, version, source, requires=()):
+def wheel(folder, name, version, source, requires=(), module=None):
     info = f"{name}-{version}.dist-info"
     needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
     files = {
-        f"{name}.py": source,
+        module or f"{name}.py": source,
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }

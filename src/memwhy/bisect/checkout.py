@@ -5,16 +5,21 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from memwhy.bisect import environments, indexes
 from memwhy.bisect.copies import Copy
 from memwhy.bisect.environments import Environment, is_prefix
+from memwhy.bisect.isolation import mounts
+from memwhy.bisect.isolation.links import copy_tree, in_copy, relink
+from memwhy.bisect.isolation.shield import Shield, Stage, words_of
+from memwhy.bisect.isolation.spellings import paths_in
 from memwhy.bisect.tools import Failed, execute, last_words, output_of
-from memwhy.bisect.workshop import Stage
 
 MAX_UNNAMED_BYTES = 64 << 20
+_LINK_MODE = "120000"
 _INSTALLS = re.compile(r"\b(pip3?|uv|setup\.py|maturin|poetry|pdm|flit)\b")
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CLASSPATH", "NODE_PATH")
 # These name the user's own repository, as they do inside a hook.
@@ -39,22 +44,52 @@ def _editable_folders(environment: Environment) -> Iterator[Path]:
             yield project / "src" if (project / "src").is_dir() else project
 
 
+_Guarded = tuple[Environment, Copy | None]
+
+
 class Checkout:
     def __init__(
         self, root: Path, scratch: Path, command: Sequence[str], build: str | None
     ) -> None:
-        self.folder = scratch / "checkout" / root.name
-        self._root, self._command, self._build = root, command, build
-        git(scratch, "clone", "--quiet", "--shared", "--no-checkout", root, self.folder)
-        installs = bool(build and _INSTALLS.search(build))
-        is_python = installs or bool(environments.python_in(command)) or "VIRTUAL_ENV" in os.environ
-        self._origin = environments.active(command) if is_python else None
-        self._copy = None
-        # A build that installs the project must not do so into the user's environment.
-        if self._origin and (installs or (build and environments.python_in(command))):
-            self._copy = Copy(scratch, indexes.indexes_of(self._origin))
-            self._copy.reset_to(self._origin)
+        self.folder = scratch / "checkout" / re.sub(r"[^\w.-]", "_", root.name, flags=re.ASCII)
+        self._root, self._scratch, self._command, self._build = root, scratch, command, build
+        self._clone()
+        self._origin, self._environments = self._copy_environments()
         self._extras = list(self._untracked())
+
+    def _copy_environments(self) -> tuple[Environment | None, dict[Path, _Guarded]]:
+        """The job's own, and all that it can reach. One that need only be read has no copy."""
+        texts = [*self._command, self._build or ""]
+        used = environments.named_in(texts)
+        is_python = "VIRTUAL_ENV" in os.environ or _INSTALLS.search(" ".join(texts))
+        if environments.python_in(self._command) or (is_python and not used):
+            used.insert(0, environments.active(self._command))
+        may_install = bool(self._build or _INSTALLS.search(" ".join(self._command)))
+        has_mounts = mounts.are_allowed(str(self._scratch))
+        found: dict[Path, _Guarded] = {}
+        # A makefile may install into the active one, though nothing here names it.
+        for origin in [*used, *(environments.at(str(each)) for each in environments.activated())]:
+            prefix, copy = origin.prefix.resolve(), None
+            is_used = origin in used or prefix.is_relative_to(self._root)
+            can_be_read_only = has_mounts and prefix != self._root
+            needs_copy = (is_used and may_install) if can_be_read_only else (is_used or may_install)
+            if needs_copy and prefix not in found:
+                place = self._scratch / f"env{len(found) or ''}"
+                copy = Copy(place, indexes.indexes_of(origin), {self._root: self.folder})
+                copy.reset_to(origin)
+            found.setdefault(prefix, (origin, copy))
+        return used[0] if used else None, found
+
+    def _clone(self) -> None:
+        git(self._scratch, "clone", "--quiet", "--shared", "--no-checkout", self._root, self.folder)
+        git(self.folder, "config", "remote.origin.pushurl", os.devnull)
+        # It borrows the user's objects. Where its own files cover those, they are mounted here.
+        (self._scratch / "objects").mkdir()
+        with (self.folder / ".git/objects/info/alternates").open("a") as alternates:
+            print(self._scratch / "objects", file=alternates)
+        self._objects = (
+            self._root / git(self._root, "rev-parse", "--git-path", "objects")
+        ).resolve()
 
     def _is_source(self, path: Path) -> bool:
         """In the repository, and not in an environment that is kept there."""
@@ -68,29 +103,45 @@ class Checkout:
         for path in (here / name for name in loose.split("\0")):
             if path.is_file() and path.stat().st_size <= MAX_UNNAMED_BYTES:
                 yield path
-        built = re.split(r"[\s=;&|\"']+", self._build or "")
-        for word in filter(None, [*built, *re.split(r"[\s=;&|\"']+", " ".join(self._command))]):
+        built = words_of([self._build or ""])
+        texts = [*self._command, self._build or ""]
+        spelled = [str(path[-1].place) for text in texts for path in paths_in(text)]
+        for word in sorted({*words_of(texts), *spelled}):
             path = Path(os.path.abspath(word))
             # A build folder has the user's paths written in it.
-            is_input = os.path.isfile(path) or (os.path.isdir(path) and word not in built)
-            if is_input and self._is_source(path) and not git(here, "ls-files", path):
+            is_built = any(os.path.realpath(each) == os.path.realpath(path) for each in built)
+            is_input = os.path.isfile(path) or (os.path.isdir(path) and not is_built)
+            is_own = self._is_source(path) and ".git" not in path.relative_to(self._root).parts
+            if is_input and is_own and not git(here, "ls-files", path):
                 yield path
 
     def _moved(self, path: Path) -> Path:
         return self.folder / path.relative_to(self._root)
 
-    def _moved_word(self, word: str) -> str:
-        path = Path(os.path.abspath(word))
-        if os.path.isabs(word) and self._is_source(path):
-            return str(self._moved(path))
-        return str(path) if os.path.exists(word) and not self._is_source(path) else word
+    def _anchored(self, word: str) -> str:
+        """A relative path that leaves the checkout would lead nowhere from the copy."""
+        is_outside = os.path.exists(word) and not self._is_source(Path(os.path.abspath(word)))
+        return os.path.abspath(word) if is_outside else word
 
     def _add_extras(self) -> None:
+        def copy_file(source: Path, target: Path) -> None:
+            shutil.copy(source, target)
+            os.utime(target, (0, 0))  # if it is a product of the build, it is out of date
+
         for path in self._extras:
-            if not os.path.lexists(target := self._moved(path)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                (shutil.copytree if path.is_dir() else shutil.copy)(path, target)
-                os.utime(target, (0, 0))  # if it is a product of the build, it is out of date
+            target = self._moved(path)
+            # A commit may have a link where the user now has a folder.
+            if not os.path.lexists(target) and target.resolve().is_relative_to(self.folder):
+                copy_tree(path, target, copy_file, {self._scratch: self._scratch})
+
+    def _bend_links(self, shield: Shield) -> None:
+        """A link that was committed may have the path of the user's checkout in it."""
+        listed = git(self.folder, "ls-files", "-z", "--stage", "--recurse-submodules").split("\0")
+        for name in (line.partition("\t")[2] for line in listed if line.startswith(_LINK_MODE)):
+            link = self.folder / name
+            if not link.resolve().is_relative_to(self.folder):
+                place = ((self._root / name).parent / link.readlink()).resolve()
+                relink(link, in_copy(place, shield.moves) or place)
 
     def _add_submodules(self) -> None:
         if not (self.folder / ".gitmodules").is_file():
@@ -105,33 +156,58 @@ class Checkout:
                 git(self.folder, *allowed, "submodule", "update", "--init", "--force", "--", path)
         git(self.folder, "submodule", "update", "--init", "--recursive", "--force")
 
-    def _stage(self) -> Stage:
-        stage = Stage(self._command, dict(os.environ))
-        if self._copy and self._origin:
-            stage = self._copy.stage(self._command, [self._origin])
-        environment = _without_repository(dict(stage.environment))
+    def _shield(self) -> Shield:
+        shield = Shield(self._scratch, checkout=self._root)
+        for prefix, (origin, copy) in self._environments.items():
+            place = self._moved(prefix) if self._root in prefix.parents else None
+            if prefix == self._root:
+                continue
+            if copy:
+                copy.cover(shield, origin)
+            # The Python that it was made from may be kept in the checkout too.
+            base = origin.python.resolve().parent.parent if origin.python else prefix
+            if self._root in base.parents and base not in self._environments:
+                shield.guard(base)
+            for folder in () if copy else [prefix] if is_prefix(prefix) else origin.sites:
+                shield.guard(folder)
+            # One that is kept in the checkout is at the same place in the checkout's copy.
+            if place and copy and not os.path.lexists(place):
+                place.parent.mkdir(parents=True, exist_ok=True)
+                place.symlink_to(copy.prefix)
+            if place:
+                shield.mounts = [m for m in shield.mounts if not Path(m[1]).is_relative_to(prefix)]
+            if place and not copy:
+                shield.mounts += [(str(prefix), str(each), False) for each in (prefix, place)]
+        shield.cover(self._root, self.folder)
+        shield.mounts.append((str(self._objects), str(self._scratch / "objects"), False))
+        return shield
+
+    def _stage(self, shield: Shield, command: Sequence[str]) -> Stage:
+        own: dict[str, str | None] = dict.fromkeys(filter(_REPOSITORY.fullmatch, os.environ))
+        paths = {name: os.environ[name].split(":") for name in os.environ.keys() & _SEARCH_PATHS}
         # An editable install points at the user's checkout, and would hide the commit under trial.
-        editable = filter(self._is_source, _editable_folders(self._origin)) if self._origin else ()
-        if folders := [*map(str, editable), *filter(None, [environment.get("PYTHONPATH")])]:
-            environment["PYTHONPATH"] = ":".join(folders)
-        for name in environment.keys() & _SEARCH_PATHS:
-            environment[name] = ":".join(map(self._moved_word, environment[name].split(":")))
-        # A cache from a commit that was checked out in the same second would pass for this one's.
-        environment["PYTHONDONTWRITEBYTECODE"] = "1"
+        editable = map(Path.resolve, _editable_folders(self._origin)) if self._origin else ()
+        if folders := [str(each) for each in editable if self._is_source(each)]:
+            paths["PYTHONPATH"] = [*folders, *paths.get("PYTHONPATH", [])]
+        own |= {name: shield.moved(":".join(map(self._anchored, paths[name]))) for name in paths}
+        copy = self._environments[self._origin.prefix.resolve()][1] if self._origin else None
+        if copy:
+            own |= copy.activation(own.get("PATH"))
+            command = copy.with_own_python(command)
         folder = self._moved(Path.cwd())
         folder.mkdir(parents=True, exist_ok=True)
-        environment["PWD"] = str(folder)
-        return Stage([self._moved_word(word) for word in stage.command], environment, folder)
+        return shield.stage([*map(self._anchored, command)], own | {"PWD": str(folder)}, folder)
 
     def prepare(self, commit: str) -> Stage:
         git(self.folder, "checkout", "--quiet", "--force", "--detach", commit)
         self._add_submodules()
+        self._bend_links(shield := self._shield())
         self._add_extras()
-        stage = self._stage()
+        stage = self._stage(shield, self._command)
         if self._build:
-            inside = re.compile(re.escape(str(self._root)) + r"(?![\w.-])[^\s\"';&|]*")
-            script = inside.sub(lambda found: self._moved_word(found[0]), self._build)
-            built = execute(["sh", "-c", script], stage.folder, stage.environment, False)
+            build = self._stage(shield, ["/bin/sh", "-c", self._build])
+            enter = partial(mounts.enter, build.mounts)
+            built = execute(build.command, build.folder, build.environment, False, enter)
             if built.returncode:
                 raise Failed(f"the build failed: {last_words(built.stderr) or built.returncode}")
         return stage

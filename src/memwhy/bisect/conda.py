@@ -36,6 +36,7 @@ def _channels(packages: Iterable[CondaPackage]) -> list[str]:
     return ["--override-channels", *(word for each in channels for word in ("-c", each))]
 
 
+# Each is told to --copy: it would link to its cache, and so to the files of the user's environment.
 def create(prefix: Path, packages: Mapping[str, CondaPackage]) -> None:
     """Exactly these builds, with no solver."""
     if lost := [name for name, package in packages.items() if not package.url]:
@@ -43,13 +44,13 @@ def create(prefix: Path, packages: Mapping[str, CondaPackage]) -> None:
     urls = [packages[name].url for name in sorted(packages, key=lambda name: name != "python")]
     listing = prefix.with_name("explicit.txt")
     listing.write_text("\n".join(["@EXPLICIT", *urls, ""]))
-    _call("create", "-qy", "-p", prefix, "--file", listing)
+    _call("create", "-qy", "--copy", "-p", prefix, "--file", listing)
 
 
 def solve(prefix: Path, packages: Mapping[str, CondaPackage]) -> None:
     """These versions, in whichever builds go together."""
     specs = [f"{name}=={each.version}" for name, each in packages.items() if name != "python_abi"]
-    _call("create", "-qy", "-p", prefix, *_channels(packages.values()), *specs)
+    _call("create", "-qy", "--copy", "-p", prefix, *_channels(packages.values()), *specs)
 
 
 def install(prefix: Path, name: str, version: str, packages: Mapping[str, CondaPackage]) -> None:
@@ -59,6 +60,7 @@ def install(prefix: Path, name: str, version: str, packages: Mapping[str, CondaP
     arguments = [
         "install",
         "-qy",
+        "--copy",
         "-p",
         str(prefix),
         *_channels([packages[name], *packages.values()]),

@@ -1,10 +1,11 @@
 """Throwaway copies of environments, and commands that run in them."""
 
 import os
-import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -12,74 +13,86 @@ from uv import find_uv_bin
 from memwhy.bisect import conda
 from memwhy.bisect.environments import PYTHON, Environment, is_prefix
 from memwhy.bisect.indexes import Indexes
+from memwhy.bisect.isolation.links import copy_tree
+from memwhy.bisect.isolation.shield import Shield, Stage
 from memwhy.bisect.tools import Failed, output_of
-from memwhy.bisect.workshop import Stage
 
 MAX_SCRIPT_BYTES = 1 << 20
 # These would send an installer, or Python itself, back to the user's environment.
 _DROPPED = ("PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON", "UV_SYSTEM_PYTHON")
+# An installer links to the files in its cache, which the user's environment has links to as well.
+_NO_LINKS = {"UV_LINK_MODE": "copy", "CONDA_ALWAYS_COPY": "true"}
+_PARTS = ("bin", "lib", "libexec", "include", "share", "etc", "opt")
 
 
 def files_of(package: metadata.Distribution) -> list[Path]:
     return [Path(os.path.normpath(str(file.locate()))) for file in package.files or ()]
 
 
+def _is_in(file: Path, origin: Environment) -> bool:
+    return file.resolve().is_relative_to(origin.prefix.resolve())
+
+
 class Copy:
     """Every trial's environment has the same path, which its scripts have written in them."""
 
-    def __init__(self, scratch: Path, indexes: Indexes) -> None:
-        self.prefix = scratch / "env"
-        self._scratch = scratch
+    def __init__(
+        self, prefix: Path, indexes: Indexes, checkouts: Mapping[Path, Path] | None = None
+    ) -> None:
+        """A link into one of `checkouts` leads to that checkout's copy."""
+        self.prefix = prefix
         self._indexes = indexes
+        self._checkouts = dict(checkouts or {})
         self._templates: dict[Path, Path] = {}
 
     @property
     def _site(self) -> Path:
         return next(self.prefix.glob("lib/*/site-packages"))
 
-    def _copy_file(self, source: Path, target: Path, origin: Environment) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.unlink(missing_ok=True)
-        shutil.copy2(source, target, follow_symlinks=False)
-        is_small = not source.is_symlink() and source.stat().st_size < MAX_SCRIPT_BYTES
-        if target.parent.name == "bin" and is_small and (text := source.read_bytes())[:2] == b"#!":
-            old, new = (os.fsencode(each) for each in (origin.prefix, self.prefix))
-            tail = b"/" if is_prefix(origin.prefix) else b"/bin/python"
-            target.chmod(0o755)
-            target.write_bytes(text.replace(old + tail, new + tail))
+    def _copy_file(self, origin: Environment, source: Path, target: Path) -> None:
+        is_program, is_listing = target.parent.name == "bin", target.suffix == ".pth"
+        is_small = (is_program or is_listing) and source.stat().st_size < MAX_SCRIPT_BYTES
+        text = source.read_bytes() if is_small else b""
+        if (is_listing and is_small) or text.startswith(b"#!"):
+            parts = _PARTS if is_prefix(origin.prefix) else ["bin/python"]
+            for prefix, part in product(origin.spellings, parts):
+                text = text.replace(os.fsencode(prefix / part), os.fsencode(self.prefix / part))
+            target.write_bytes(text)
+            shutil.copymode(source, target)
+        elif is_program and source.is_symlink() and not _is_in(source, origin):
+            target.symlink_to(source.resolve())  # it finds its libraries from where it really is
+        else:
+            shutil.copy2(source, target)
 
-    def _copy_tree(self, source: Path, target: Path, origin: Environment) -> None:
-        for folder, folders, files in os.walk(source):
-            folders[:] = [
-                name for name in folders if not self._scratch.is_relative_to(Path(folder, name))
-            ]
-            links = [name for name in folders if Path(folder, name).is_symlink()]
-            for path in (Path(folder, name) for name in files + links):
-                if not os.path.lexists(new := target / path.relative_to(source)):
-                    self._copy_file(path, new, origin)
+    def _copy(self, origin: Environment, source: Path, target: Path) -> None:
+        parts = _PARTS if is_prefix(origin.prefix) else ()
+        twins = {(origin.prefix / part).resolve(): self.prefix / part for part in parts}
+        twins |= {self.prefix.parent: self.prefix.parent} | self._checkouts
+        copy_tree(source, target, partial(self._copy_file, origin), twins)
 
     def add(self, package: metadata.Distribution, origin: Environment) -> None:
         """Copies its very files, so a local build or a private package needs no index."""
         site = Path(str(package.locate_file("")))
         if package.files is None:
             raise Failed(f"{package.name} does not list its files, so it cannot be copied")
-        for file in filter(os.path.lexists, files_of(package)):
+        for file in filter(Path.is_file, files_of(package)):
             target = Path(os.path.normpath(self._site / os.path.relpath(file, site)))
-            if target.is_relative_to(self.prefix) and not file.is_dir():
-                self._copy_file(file, target, origin)
+            if target.parent.resolve().is_relative_to(self.prefix):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.unlink(missing_ok=True)
+                self._copy_file(origin, file, target)
 
     def _make_venv(self, origin: Environment) -> None:
         self._uv("venv", "--no-project", "--python", str(origin.python), str(self.prefix))
-        if is_prefix(origin.prefix):
-            for name in ("bin", "lib", "libexec", "include", "share", "etc", "opt"):
-                self._copy_tree(origin.prefix / name, self.prefix / name, origin)
+        for part in _PARTS if is_prefix(origin.prefix) else ():
+            self._copy(origin, (origin.prefix / part).resolve(), self.prefix / part)
         for site in origin.sites:
             if not (is_prefix(origin.prefix) and site.is_relative_to(origin.prefix)):
-                self._copy_tree(site, self._site, origin)
+                self._copy(origin, site.resolve(), self._site)
         for package in () if is_prefix(origin.prefix) else origin.pip.values():
             for script in files_of(package):
-                if script.parent.name == "bin" and script.is_file():
-                    self._copy_file(script, self.prefix / "bin" / script.name, origin)
+                if script.parent.name == "bin":
+                    self._copy(origin, script, self.prefix / "bin" / script.name)
 
     def clear(self) -> None:
         shutil.rmtree(self.prefix, ignore_errors=True)
@@ -94,14 +107,16 @@ class Copy:
                     self.add(package, origin)
             else:
                 self._make_venv(origin)
-            template = self._scratch / f"template-{len(self._templates)}"
+            template = self.prefix.with_suffix(f".template-{len(self._templates)}")
             self._templates[origin.prefix] = self.prefix.rename(template)
         template = self._templates[origin.prefix]
         shutil.copytree(template, self.prefix, symlinks=True, copy_function=os.link)
 
     def _uv(self, *arguments: str) -> None:
         environment = {k: v for k, v in os.environ.items() if k not in _DROPPED}
-        output_of([find_uv_bin(), "-q", *arguments], None, environment | self._indexes.for_uv)
+        output_of(
+            [find_uv_bin(), "-q", *arguments], None, environment | self._indexes.for_uv | _NO_LINKS
+        )
 
     def install(self, *arguments: str) -> None:
         # A module that is compiled during a trial would raise its peak.
@@ -112,25 +127,50 @@ class Copy:
         if names:
             self._uv("pip", "uninstall", "--python", f"{self.prefix}/bin/python", *names)
 
-    def stage(self, command: Sequence[str], origins: Iterable[Environment]) -> Stage:
-        origins = list(origins)
-        prefixes = [str(origin.prefix) for origin in origins if is_prefix(origin.prefix)]
-        inside = re.compile(rf"({'|'.join(map(re.escape, prefixes)) or '(?!)'})(?=/(bin|lib)\b)")
+    def cover(self, shield: Shield, origin: Environment) -> None:
+        """Part by part, as an environment's folder may also hold the user's own files."""
+        if not is_prefix(origin.prefix):
+            for site in origin.sites:
+                shield.cover(site, self._site)
+            for name in (origin.python.name if origin.python else "python", "pip", "pip3"):
+                if (self.prefix / "bin" / name).exists():
+                    shield.moves[(origin.prefix / "bin" / name).resolve()] = (
+                        self.prefix / "bin" / name
+                    )
+            return
+        if not _is_in(Path.cwd(), origin):
+            shield.guard(origin.prefix)
+            shield.moves[origin.prefix.resolve()] = self.prefix
+        for part in origin.prefix.iterdir():
+            if not (self.prefix / part.name).exists():
+                shield.moves.setdefault(part.resolve(), part.resolve())
+            elif part.name == "pyvenv.cfg" or (part.is_dir() and part.name != "lib64"):
+                shield.cover(part, self.prefix / part.name)
 
-        def moved(text: str) -> str:
-            return inside.sub(lambda _: str(self.prefix), text)
-
-        def moved_word(word: str) -> str:
-            whole = os.path.abspath(word) if "/" in word and os.path.exists(word) else word
-            if PYTHON.fullmatch(os.path.basename(word)) and shutil.which(word):
-                return f"{self.prefix}/bin/python" if "/" in word or "." in word else word
-            return moved(whole) if inside.match(whole) else moved(word)
-
-        environment = {k: moved(v) for k, v in os.environ.items() if k not in _DROPPED}
+    def activation(self, path: str | None) -> dict[str, str | None]:
         is_conda = (self.prefix / "conda-meta").is_dir()
-        environment["CONDA_PREFIX" if is_conda else "VIRTUAL_ENV"] = str(self.prefix)
-        environment["PATH"] = f"{self.prefix}/bin:{environment.get('PATH', os.defpath)}"
-        # `uv run` would otherwise put the project's own versions back.
-        environment |= {"UV_PROJECT_ENVIRONMENT": str(self.prefix), "UV_NO_SYNC": "1"}
-        environment["PYTHONDONTWRITEBYTECODE"] = "1"  # or the user's folder would gain caches
-        return Stage([moved_word(word) for word in command], environment)
+        return {
+            **dict.fromkeys(_DROPPED),
+            **_NO_LINKS,
+            "CONDA_PREFIX" if is_conda else "VIRTUAL_ENV": str(self.prefix),
+            "PATH": f"{self.prefix}/bin:{path or os.defpath}",
+            # `uv run` would otherwise put the project's own versions back.
+            "UV_PROJECT_ENVIRONMENT": str(self.prefix),
+            "UV_NO_SYNC": "1",
+        }
+
+    def with_own_python(self, command: Sequence[str]) -> list[str]:
+        """The copy has a `python` on PATH, but may lack one called `python3.9`."""
+        return [
+            f"{self.prefix}/bin/python"
+            if PYTHON.fullmatch(os.path.basename(word)) and shutil.which(word) and {*word} & {*"/."}
+            else word
+            for word in command
+        ]
+
+    def stage(self, command: Sequence[str], origins: Iterable[Environment]) -> Stage:
+        shield = Shield(self.prefix.parent)
+        for origin in origins:
+            self.cover(shield, origin)
+        own = self.activation(shield.moved(os.environ.get("PATH", "")))
+        return shield.stage(self.with_own_python(command), own)

@@ -8,8 +8,9 @@ from pathlib import Path
 from memwhy.bisect import conda, environments, indexes
 from memwhy.bisect.copies import Copy
 from memwhy.bisect.differences import PYTHON, Differences
+from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.search import Request, Search, trials_for
-from memwhy.bisect.workshop import Stage, open_workshop
+from memwhy.bisect.workshop import open_workshop
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
 from memwhy.errors import MemwhyError
@@ -105,7 +106,7 @@ def bisect_env(request: Request, good_name: str, bad_name: str) -> Bisection:
     differences = Differences(good, bad)
     identity = good.prefix, good.contents, bad.prefix, bad.contents
     with open_workshop(request.command, request.for_s, *identity) as workshop:
-        copy = Copy(workshop.scratch, indexes.indexes_of(bad))
+        copy = Copy(workshop.scratch / "env", indexes.indexes_of(bad))
 
         def prepare(value: str) -> Stage:
             if value in (GOOD, BAD):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from memwhy.bisect.isolation.spellings import paths_in
 from memwhy.bisect.tools import Failed, output_of
 from memwhy.errors import MemwhyError
 
@@ -50,6 +51,15 @@ class Environment:
     @property
     def sites(self) -> list[Path]:
         return [each for each in self.path if each.name.endswith("-packages") and each.is_dir()]
+
+    @cached_property
+    def spellings(self) -> set[Path]:
+        """Its path as we know it, as it really is, and as it was when its scripts were written."""
+        activate = self.prefix / "bin/activate"
+        text = os.fsdecode(activate.read_bytes()) if activate.is_file() else ""
+        real = self.prefix.resolve()
+        steps = [step for path in paths_in(text) for step in path if step.place == real]
+        return {self.prefix, real, *(Path(text[each.start : each.end]) for each in steps)}
 
     @cached_property
     def conda(self) -> dict[str, CondaPackage]:
@@ -121,6 +131,20 @@ def at(name: str) -> Environment:
 
 def python_in(command: Sequence[str]) -> str | None:
     return next((word for word in command if PYTHON.fullmatch(os.path.basename(word))), None)
+
+
+def named_in(texts: Sequence[str]) -> list[Environment]:
+    """Those that a path in a word or a shell command leads into."""
+    places = [step.place for text in texts for path in paths_in(text) for step in path]
+    return [at(str(place)) for place in dict.fromkeys(places) if is_prefix(place)]
+
+
+def activated() -> list[Path]:
+    python = shutil.which("python") or shutil.which("python3")
+    folders = [os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+    folders.append(python and os.path.dirname(os.path.dirname(python)))
+    found = (Path(folder).resolve() for folder in folders if folder)
+    return list(dict.fromkeys(filter(is_prefix, found)))
 
 
 def active(command: Sequence[str]) -> Environment:

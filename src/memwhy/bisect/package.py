@@ -8,9 +8,10 @@ from packaging.version import InvalidVersion, Version
 
 from memwhy.bisect import conda, criterion, environments, indexes
 from memwhy.bisect.copies import Copy
+from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.search import Request, Search, trials_for
 from memwhy.bisect.tools import Failed
-from memwhy.bisect.workshop import Stage, open_workshop
+from memwhy.bisect.workshop import open_workshop
 from memwhy.errors import MemwhyError
 from memwhy.model.comparison import Bisection, Culprit, Direction
 
@@ -121,8 +122,16 @@ def _checked(name: str, condas: Sequence[str]) -> str:
     return next((each for each in condas if canonicalize_name(each) == name), name)
 
 
+def _origin(command: Sequence[str], name: str) -> environments.Environment:
+    """A shell command may name the environment, and then that need not be the active one."""
+    for each in environments.named_in(command) if not environments.python_in(command) else ():
+        if name in each.conda or canonicalize_name(name) in each.pip:
+            return each
+    return environments.active(command)
+
+
 def bisect_package(request: Request, name: str, good: str | None, bad: str | None) -> Bisection:
-    origin = environments.active(request.command)
+    origin = _origin(request.command, name)
     name, settings = _checked(name, list(origin.conda)), indexes.indexes_of(origin)
     is_condas = name in origin.conda and name not in origin.pip
     try:
@@ -144,7 +153,7 @@ def bisect_package(request: Request, name: str, good: str | None, bad: str | Non
     if good and good == bad:
         raise MemwhyError(f"--good and --bad are both {good}. Give two releases.")
     with open_workshop(request.command, request.for_s, name, good, bad, origin.contents) as shop:
-        copy = Copy(shop.scratch, settings)
+        copy = Copy(shop.scratch / "env", settings)
 
         def prepare(version: str) -> Stage:
             copy.reset_to(origin)

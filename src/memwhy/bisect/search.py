@@ -1,16 +1,21 @@
 """What every form of `bisect` shares: trials, their outcomes, and the answer."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 from typing import Protocol
 
 from memwhy.bisect import criterion
 from memwhy.bisect.criterion import BAD_ABOVE, GOOD_BELOW, Criterion, Level
+from memwhy.bisect.isolation.links import in_copy
+from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.tools import Failed
-from memwhy.bisect.workshop import Attempt, Stage, Workshop
+from memwhy.bisect.workshop import Attempt, Workshop
+from memwhy.comparison import standing
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
 from memwhy.errors import MemwhyError
@@ -44,8 +49,8 @@ class _Result:
 
     @property
     def failure(self) -> str:
-        status = f"exit status {self.attempt.status}" * bool(self.attempt.status)
-        return ": ".join(filter(None, [status, self.attempt.words]))
+        why = standing.doubt(self.side) if self.side else None
+        return ": ".join(filter(None, [why and why.removesuffix("."), self.attempt.words]))
 
 
 def trials_for(candidates: int) -> int:
@@ -67,15 +72,19 @@ class Search:
     def _run(self, value: str) -> _Result:
         attempt = self._workshop.earlier(value, len(self._results[value]))
         self._request.progress.start(value, self.trials_left)
+        stage = None
         if attempt is None:
             try:
-                attempt = self._workshop.record(value, self._prepare(value), self._request.for_s)
+                stage = self._prepare(value)
+                attempt = self._workshop.record(value, stage, self._request.for_s)
             except Failed as error:
                 attempt = self._workshop.keep(Attempt(value, words=str(error)))
         try:
             side = Side(read_recording([attempt.recording])) if attempt.recording else None
         except MemwhyError as error:
             attempt, side = Attempt(value, words=str(error)), None
+        if side and stage:
+            _refuse_originals(side, stage)
         self._results[value].append(result := _Result(attempt, side, len(self._trials)))
         self._trials.append(Trial(value, "unclear", ""))
         return result
@@ -90,7 +99,9 @@ class Search:
         """A first trial, before it is known what bad means. None if it did not run."""
         if not self._results[value]:
             result = self._run(value)
-            if result.side and (not result.attempt.status or _has_problem(result.side)):
+            # A run that failed may still have been too large, but cannot stand for a good one.
+            may_fail = presumed != "good" and result.side and _has_problem(result.side)
+            if result.side and (may_fail or not standing.doubt(result.side)):
                 report = result.side.report
                 seen = report.findings[0].kind if report.verdict == "problem" else "no problem"
                 self._settle(
@@ -131,7 +142,7 @@ class Search:
         """Why a trial that was recorded cannot be judged."""
         if self._criterion and self._criterion.is_shown_by(side):
             return None
-        if result.attempt.status not in (0, self._ends[0].attempt.status):
+        if standing.doubt(side):
             return result.failure
         ends = [end.side for end in self._ends if end.side]
         usual_s, own_s = min(end.recording.duration_s for end in ends), side.recording.duration_s
@@ -259,6 +270,20 @@ class Search:
             is_confirmed=is_confirmed,
             sites=comparison.sites,
         )
+
+
+def _refuse_originals(side: Side, stage: Stage) -> None:
+    """Without mounts, a job may have found its own way to them. Its figures are then theirs."""
+    for process in side.recording.processes.values():
+        modules = [path for path in process.libraries if "-packages/" in path]
+        for path in filter(os.path.isabs, (*process.command[:2], *modules)):
+            place = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            is_tracer = place.name.startswith("libmemwhy")
+            if not is_tracer and in_copy(place, stage.exposed) not in (None, place):
+                raise MemwhyError(
+                    f"a trial used {path}, and not its copy. Pass the job that path in its "
+                    "command, or in a variable."
+                )
 
 
 def _has_problem(side: Side) -> bool:

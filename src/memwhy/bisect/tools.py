@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from memwhy.masking.secrets import mask_text
@@ -42,6 +42,7 @@ def execute(
     folder: Path | None = None,
     environment: Mapping[str, str] | None = None,
     keeps_stdout: bool = True,
+    before_exec: Callable[[], None] | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
     """Output goes to files, since a daemon that is left over would keep a pipe open."""
     token = os.urandom(8).hex()
@@ -55,9 +56,12 @@ def execute(
                 stdout=stdout if keeps_stdout else stderr,
                 stderr=stderr,
                 start_new_session=True,
+                preexec_fn=before_exec,  # noqa: PLW1509
             )
         except OSError as error:
             raise Failed(f"cannot run {command[0]}: {error.strerror}") from None
+        except subprocess.SubprocessError:
+            raise Failed("its copies could not be mounted") from None
         try:
             status = process.wait()
         finally:

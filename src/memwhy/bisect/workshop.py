@@ -5,30 +5,20 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.tools import execute, last_words
 from memwhy.errors import MemwhyError
-
-
-@dataclass(frozen=True)
-class Stage:
-    """How to start one trial."""
-
-    command: Sequence[str]
-    environment: Mapping[str, str]
-    folder: Path | None = None
 
 
 class Attempt(msgspec.Struct):
     value: str
     recording: str | None = None
-    status: int = 0
     words: str = ""  # why there is no recording, or the last that the job printed
 
 
@@ -60,15 +50,16 @@ class Workshop:
         code = (
             f"import sys; sys.path[:] = {sys.path!r}; "
             "from memwhy.record.launch.supervisor import run; "
-            f"sys.exit(run(sys.argv[2:], output=sys.argv[1], for_s={for_s}, reports=False))"
+            "from memwhy.bisect.isolation.mounts import enter; "
+            f"sys.exit(run(sys.argv[2:], output=sys.argv[1], for_s={for_s}, reports=False, "
+            f"holders=False, before_exec=lambda: enter({list(stage.mounts)!r})))"
         )
         command = [sys.executable, "-I", "-c", code, str(recording), *stage.command]
         result = execute(command, stage.folder, stage.environment, keeps_stdout=False)
         if not recording.is_dir():
             words = last_words(result.stderr).rpartition("MemwhyError: ")[2]
             return self.keep(Attempt(value, words=words))
-        status = result.returncode if result.returncode >= 0 else 128 - result.returncode
-        return self.keep(Attempt(value, str(recording), status, last_words(result.stderr)))
+        return self.keep(Attempt(value, str(recording), last_words(result.stderr)))
 
 
 def _stamps(command: Sequence[str]) -> list[tuple[int, int]]:
@@ -81,7 +72,7 @@ def _stamps(command: Sequence[str]) -> list[tuple[int, int]]:
 def open_workshop(command: Sequence[str], *identity: object) -> Iterator[Workshop]:
     """Only an interruption leaves anything behind, and then only the trials' recordings."""
     key = repr((os.getcwd(), list(command), _stamps(command), identity))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
     folder = cache / "memwhy" / "bisect" / hashlib.sha256(key.encode()).hexdigest()[:16]
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
