@@ -10,6 +10,8 @@ import sys
 import tarfile
 import zipfile
 
+from uv import find_uv_bin
+
 from support import MEMWHY
 
 
@@ -20,7 +22,9 @@ def settings(folder, **more):
     }
     own = {"XDG_CACHE_HOME": f"{folder}/cache", "PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1"}
     # The environment that the tests run in is large, and a search might copy it.
-    own["PATH"] = os.defpath + ":/usr/local/bin"
+    own["PATH"] = ":".join(
+        each for each in os.get_exec_path() if not each.startswith(sys.prefix + "/")
+    )
     return inherited | own | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{folder}/wheels"} | more
 
 
@@ -94,8 +98,10 @@ def wheel(folder, name, version, source, requires=(), module=None):
 
 def venv(folder, name, *packages):
     env = settings(folder)
-    subprocess.run(["uv", "venv", "-q", "-p", sys.executable, folder / name], env=env, check=True)
-    install = ["uv", "pip", "install", "-q", "--no-index", "-f", folder / "wheels"]
+    subprocess.run(
+        [find_uv_bin(), "venv", "-q", "-p", sys.executable, folder / name], env=env, check=True
+    )
+    install = [find_uv_bin(), "pip", "install", "-q", "--no-index", "-f", folder / "wheels"]
     subprocess.run([*install, "-p", folder / name, *packages], env=env, check=True)
     return folder / name
 

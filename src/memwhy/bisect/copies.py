@@ -12,7 +12,7 @@ from uv import find_uv_bin
 
 from memwhy.bisect import conda
 from memwhy.bisect.environments import PYTHON, Environment, is_prefix
-from memwhy.bisect.indexes import Indexes
+from memwhy.bisect.indexes.settings import Indexes
 from memwhy.bisect.isolation.links import copy_tree
 from memwhy.bisect.isolation.shield import Shield, Stage
 from memwhy.bisect.tools import Failed, output_of
@@ -118,10 +118,19 @@ class Copy:
             [find_uv_bin(), "-q", *arguments], None, environment | self._indexes.for_uv | _NO_LINKS
         )
 
-    def install(self, *arguments: str) -> None:
+    def install(self, name: str, version: str, beside: Iterable[str] | None) -> None:
+        """With what it needs, which may be among the packages `beside` it. With None, alone."""
         # A module that is compiled during a trial would raise its peak.
         flags = ["--compile-bytecode", *["--no-index"] * self._indexes.is_offline]
-        self._uv("pip", "install", "--python", f"{self.prefix}/bin/python", *flags, *arguments)
+        flags += ["--no-deps"] * (beside is None)
+        wanted = [f"{name}=={version}"]
+        if self._indexes.pinned:
+            (project := self.prefix.with_name("pins") / "pyproject.toml").parent.mkdir(
+                exist_ok=True
+            )
+            project.write_text(self._indexes.project(wanted[0], beside or ()))
+            wanted = ["-r", str(project)]
+        self._uv("pip", "install", "--python", f"{self.prefix}/bin/python", *flags, *wanted)
 
     def remove(self, names: Sequence[str]) -> None:
         if names:

@@ -14,7 +14,8 @@ from packaging.utils import canonicalize_name
 from memwhy.bisect import conda
 from memwhy.bisect.copies import Copy, files_of
 from memwhy.bisect.environments import Environment
-from memwhy.bisect.indexes import final
+from memwhy.bisect.indexes.releases import final
+from memwhy.bisect.tools import Failed
 from memwhy.model.comparison import Change
 
 PYTHON = "python"
@@ -148,8 +149,11 @@ class Differences:
             if package := source.pip.get(name):
                 if self._shares_abi or source is base:
                     copy.add(package, source)
+                elif package.read_text("direct_url.json"):
+                    # An index that is asked for it learns its name, and may have another by it.
+                    raise Failed(f"{name} came from no index, so it cannot be had for this Python")
                 else:
-                    copy.install("--no-deps", f"{name}=={package.version}")
+                    copy.install(name, package.version, None)
 
 
 def _meets(piece: Piece | None, wanted: SpecifierSet) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from memwhy.bisect import conda, environments, indexes
+from memwhy.bisect import conda, environments
 from memwhy.bisect.copies import Copy
 from memwhy.bisect.differences import PYTHON, Differences
+from memwhy.bisect.indexes.settings import indexes_of
 from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.search import Request, Search, trials_for
 from memwhy.bisect.workshop import open_workshop
@@ -106,7 +107,7 @@ def bisect_env(request: Request, good_name: str, bad_name: str) -> Bisection:
     differences = Differences(good, bad)
     identity = good.prefix, good.contents, bad.prefix, bad.contents
     with open_workshop(request.command, request.for_s, *identity) as workshop:
-        copy = Copy(workshop.scratch / "env", indexes.indexes_of(bad))
+        copy = Copy(workshop.scratch / "env", indexes_of(bad.prefix))
 
         def prepare(value: str) -> Stage:
             if value in (GOOD, BAD):

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from memwhy.bisect import conda, criterion, environments, indexes
+from memwhy.bisect import conda, criterion, environments
 from memwhy.bisect.copies import Copy
+from memwhy.bisect.indexes.releases import final
+from memwhy.bisect.indexes.releases import releases as list_releases
+from memwhy.bisect.indexes.settings import indexes_of
 from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.search import Request, Search, trials_for
 from memwhy.bisect.tools import Failed
@@ -25,7 +28,7 @@ class _Releases:
         self._name, self._python = name, python
         self._known = {Version(text): text for text in has_wheel if _is_version(text)}
         self.has_wheel = has_wheel
-        self.finals = [text for _, text in sorted(self._known.items()) if indexes.final(text)]
+        self.finals = [text for _, text in sorted(self._known.items()) if final(text)]
         if not self.finals:
             raise MemwhyError(
                 f"no release of {name!r} was found for {python}. Check its spelling, and your "
@@ -132,13 +135,13 @@ def _origin(command: Sequence[str], name: str) -> environments.Environment:
 
 def bisect_package(request: Request, name: str, good: str | None, bad: str | None) -> Bisection:
     origin = _origin(request.command, name)
-    name, settings = _checked(name, list(origin.conda)), indexes.indexes_of(origin)
+    name, settings = _checked(name, list(origin.conda)), indexes_of(origin.prefix)
     is_condas = name in origin.conda and name not in origin.pip
     try:
         if is_condas:
             found = dict.fromkeys(conda.releases(name, origin.conda), True)
         else:
-            found = indexes.releases(name, origin, settings)
+            found = list_releases(name, origin.version, settings)
     except Failed as error:
         raise MemwhyError(f"cannot list the releases of {name}: {error}.") from None
     own = origin.conda[name] if is_condas else origin.pip.get(name)
@@ -160,7 +163,7 @@ def bisect_package(request: Request, name: str, good: str | None, bad: str | Non
             if version != installed and is_condas:
                 conda.install(copy.prefix, name, version, origin.conda)
             elif version != installed:
-                copy.install(f"{name}=={version}")
+                copy.install(name, version, origin.pip)
             return copy.stage(request.command, [origin])
 
         search = Search(request, shop, prepare)

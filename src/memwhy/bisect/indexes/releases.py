@@ -1,0 +1,96 @@
+"""Lists a package's releases, and asks no index that the installer would not ask."""
+
+import time
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlsplit
+
+from packaging.version import InvalidVersion, Version
+from unearth import Package, PackageFinder, TargetPython
+from unearth.auth import MultiDomainBasicAuth
+from unearth.fetchers import PyPIClient
+
+from memwhy.bisect.indexes.settings import Index, Indexes
+from memwhy.errors import MemwhyError
+from memwhy.masking.secrets import mask_text
+
+# The pauses before an index that is busy is asked again.
+RETRIES_S = (0.5, 2)
+# It answers 403 for what it does not have, and uv knows that too.
+_PYTORCH = "download.pytorch.org"
+_DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
+
+def final(text: str) -> Version | None:
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        return None
+    return None if version.is_prerelease else version
+
+
+def _ask(
+    index: Index, name: str, python: tuple[int, ...], indexes: Indexes
+) -> tuple[int, Sequence[Package]]:
+    """The index's last status, which the finder keeps to itself, and its files."""
+    statuses: list[int] = [HTTPStatus.NOT_FOUND]
+    address = urlsplit(index.url)
+    # The finder skips a plain http index in silence, where uv uses it.
+    plain = [address.netloc.rpartition("@")[2]] * (address.scheme == "http")
+    session: Any = PyPIClient(
+        trusted_hosts=[*indexes.trusted, *plain],
+        verify=indexes.certificate or True,
+        follow_redirects=True,
+        event_hooks={"response": [lambda response: statuses.append(response.status_code)]},
+    )
+    with session:
+        session.auth = index.login or MultiDomainBasicAuth(prompting=False, index_urls=[index.url])
+        finder = PackageFinder(
+            session,
+            index_urls=[index.url] * (not index.is_flat),
+            find_links=[index.url] * index.is_flat,
+            target_python=TargetPython(py_ver=python),
+        )
+        files = list(finder.find_all_packages(name, allow_yanked=True))
+    return HTTPStatus.OK if files else statuses[-1], files
+
+
+def _files(
+    index: Index, name: str, python: tuple[int, ...], indexes: Indexes
+) -> Sequence[Package] | None:
+    """None if the index does not have the package."""
+    where = urlsplit(index.url).netloc.rpartition("@")[2] or index.url
+    for pause_s in (*RETRIES_S, 0):
+        try:
+            status, files = _ask(index, name, python, indexes)
+        except Exception as error:  # which HTTP library raises it depends on unearth's version
+            raise MemwhyError(
+                f"cannot list the releases of {name} at {where}: {mask_text(str(error))}. Check "
+                "your index settings and your network."
+            ) from None
+        is_absent = status in (HTTPStatus.NOT_FOUND, *index.ignored_statuses)
+        if is_absent or (status == HTTPStatus.FORBIDDEN and where == _PYTORCH):
+            return None
+        if status == HTTPStatus.OK:
+            return files if files or not index.is_flat else None
+        if status in _DENIED:
+            break
+        time.sleep(pause_s)
+    way_out = "Check your credentials for it" if status in _DENIED else "Try again later"
+    raise MemwhyError(f"cannot list the releases of {name}: {where} answered {status}. {way_out}.")
+
+
+def releases(name: str, python: tuple[int, ...], indexes: Indexes) -> dict[str, bool]:
+    """The releases that may install on this Python, and whether each has a wheel for it."""
+    pin = indexes.pinned.get(name)
+    found: list[Package] = []
+    for link in () if pin else indexes.links:
+        found += _files(link, name, python, indexes) or ()
+    for index in [pin] if pin else dict.fromkeys(indexes.ordered):
+        files = _files(index, name, python, indexes)
+        found += files or ()
+        if files is not None and indexes.stops_at_first:
+            break
+    wheels = {each.version for each in found if each.link.is_wheel}
+    return {each.version or "": each.version in wheels for each in found}

@@ -1,0 +1,163 @@
+"""Listing and installing ask the same indexes. The installer is the real uv, on loopback.
+
+uv's documentation, "Package indexes": it stops at the first index that has a package, the default
+index comes last, an explicit one serves only what `tool.uv.sources` pins to it, and a named one
+takes its login from UV_INDEX_<NAME>_USERNAME and _PASSWORD. pip asks every index.
+"""
+
+import base64
+import os
+import threading
+from contextlib import suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support.bisecting import settings, venv, wheel
+
+from memwhy.bisect import environments
+from memwhy.bisect.copies import Copy
+from memwhy.bisect.indexes import releases
+from memwhy.bisect.indexes.settings import indexes_of
+from memwhy.errors import MemwhyError
+
+OFFERED = {"public": ["9"], "private": ["1", "2"], "locked": ["1", "2"], "empty": []}
+LOGIN = "Basic " + base64.b64encode(b"ann:s3cret/").decode()
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves /INDEX/NAME/ and /INDEX/FILE.whl. An index with a number for a name answers that."""
+
+    def __init__(self, folder, asked, *arguments):
+        self.folder, self.asked = folder, asked
+        super().__init__(*arguments)
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self):
+        index, name = self.path.split("/")[1:3]
+        if name == "thing" and index not in self.asked:
+            self.asked.append(index)
+        if index.isdecimal():
+            return int(index), b""
+        if index == "locked" and self.headers["Authorization"] != LOGIN:
+            return 401, b""
+        if name.endswith(".whl"):
+            return 200, (self.folder / "wheels" / name).read_bytes()
+        files = [f"thing-{each}-py3-none-any.whl" for each in OFFERED[index] if name == "thing"]
+        links = "".join(f'<a href="../{each}" data-yanked="why">{each}</a>' for each in files)
+        return 200 if links else 404, links.encode()
+
+    def do_GET(self):
+        status, body = self.answer()
+        self.send_response(status)
+        self.send_header("Content-Type", "text/html")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def configure(tmp_path, monkeypatch):
+    """Sets variables and writes files, with @ for the server. Returns the indexes it is asked."""
+    for version in ("0", "1", "2", "9"):
+        wheel(tmp_path, "thing", version, "")
+    venv(tmp_path, "env", "thing==0")
+    asked = []
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, tmp_path, asked))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    own = {k: v for k, v in settings(tmp_path).items() if not k.startswith(("PIP_", "UV_"))}
+    own |= dict.fromkeys(("XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"), str(tmp_path))
+    # Whatever goes wrong, no request leaves this machine.
+    own = {k: v for k, v in own.items() if not k.lower().endswith("_proxy")}
+    own |= {"HTTPS_PROXY": f"http://127.0.0.1:{server.server_port}", "PIP_CONFIG_FILE": os.devnull}
+    for name in os.environ.keys() - own.keys():
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+
+    def configure(given):
+        for name, text in (own | given).items():
+            value = text.replace("@/", f"http://127.0.0.1:{server.server_port}/")
+            if name in given and name.endswith(".toml"):
+                (tmp_path / name).parent.mkdir(exist_ok=True)
+                (tmp_path / name).write_text(value)
+            else:
+                monkeypatch.setenv(name, value)
+        return asked
+
+    yield configure
+    server.shutdown()
+    server.server_close()
+
+
+def index(name, more="", table="index"):
+    return f'[[{table}]]\nname = "{name}"\nurl = "@/{name}"\n{more}\n'
+
+
+PUBLIC = {"UV_DEFAULT_INDEX": "@/public"}
+CREDENTIALS = {"UV_INDEX_LOCKED_USERNAME": "ann", "UV_INDEX_LOCKED_PASSWORD": "s3cret/"}
+PINNED = '[tool.uv.sources]\nThing = { index = "locked" }\n'
+PINNED += index("locked", "explicit = true", "tool.uv.index")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected", "versions"),
+    [
+        (PUBLIC | {"UV_INDEX": "@/empty @/private"}, ["empty", "private"], "12"),
+        (
+            PUBLIC | {"UV_EXTRA_INDEX_URL": "@/public", "uv.toml": index("private")},
+            ["private"],
+            "12",
+        ),
+        (
+            PUBLIC | {"uv.toml": index("empty"), "uv/uv.toml": index("private")},
+            ["empty", "private"],
+            "12",
+        ),
+        (CREDENTIALS | {"UV_DEFAULT_INDEX": "locked=@/locked"}, ["locked"], "12"),
+        (
+            CREDENTIALS
+            | {"uv.toml": index("locked", "default = true"), "PIP_INDEX_URL": "@/public"},
+            ["locked"],
+            "12",
+        ),
+        (PUBLIC | {"uv.toml": index("private", "explicit = true")}, ["public"], "9"),
+        (PUBLIC | CREDENTIALS | {"pyproject.toml": PINNED}, ["locked"], "12"),
+        (PUBLIC | {"uv.toml": index("403", "ignore-error-codes = [403]")}, ["403", "public"], "9"),
+        (
+            {"PIP_INDEX_URL": "@/private", "PIP_EXTRA_INDEX_URL": "@/public"},
+            ["private", "public"],
+            "129",
+        ),
+    ],
+)
+def test_listing_and_installing_ask_alike(tmp_path, configure, given, expected, versions):
+    asked = configure(given)
+    origin = environments.at("env")
+    indexes = indexes_of(origin.prefix)
+    assert sorted(releases.releases("thing", origin.version, indexes)) == list(versions)
+    assert asked == expected
+    asked.clear()
+    (tmp_path / "scratch").mkdir()
+    copy = Copy(tmp_path / "scratch" / "env", indexes)
+    copy.reset_to(origin)
+    copy.install("thing", versions[-1], origin.pip)
+    assert environments.at(str(copy.prefix)).pip["thing"].version == versions[-1]
+    # Where uv is to ask them all, it asks them at once.
+    assert (asked if indexes.stops_at_first else sorted(asked)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("429", "429. Try again"), ("503", "503. Try again"), ("locked", "401. Check your cred")],
+)
+def test_an_index_that_refuses_is_not_one_without_releases(configure, monkeypatch, name, words):
+    asked = configure(PUBLIC | {"UV_INDEX": f"@/{name}"})
+    monkeypatch.setattr(releases, "RETRIES_S", ())
+    with pytest.raises(MemwhyError, match=words):
+        releases.releases("thing", (3, 11), indexes_of(environments.at("env").prefix))
+    assert asked == [name]
