@@ -63,9 +63,9 @@ def execute(arguments: argparse.Namespace) -> int:
     output.prepare_numpy()
     from memwhy.bisect import env, git, package
     from memwhy.bisect.search import Request
-    from memwhy.render.blocks import print_sections
     from memwhy.render.comparison import bisection_sections
     from memwhy.render.progress import TrialProgress
+    from memwhy.render.terminal import print_sections
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from memwhy.cli import hints, output
+from memwhy.cli import hints, output, period
 from memwhy.cli.arguments import size
 
 EXAMPLE = "example:\n  memwhy check recording --max-peak 2G --baseline last-release"
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a recording, or pasted text (- for stdin)")
     add("--max-peak", metavar="SIZE", type=size, help="fail if the job's peak is above this")
     add("--baseline", metavar="SOURCE", help="fail on a regression from this")
+    period.add_arguments(parser)
     hints.add_arguments(parser)
 
 
@@ -21,14 +22,16 @@ def execute(arguments: argparse.Namespace) -> int:
     output.prepare_numpy()
     from memwhy.comparison.gate import check
     from memwhy.comparison.side import Side
-    from memwhy.render.blocks import busy, print_sections
     from memwhy.render.comparison import gate_sections
+    from memwhy.render.terminal import busy, print_sections
     from memwhy.sources import load
 
+    def side_of(source: str) -> Side:
+        return Side(period.apply(load([source], hints.given(arguments)), arguments))
+
     with busy("Checking"):
-        given = hints.given(arguments)
-        side = Side(load([arguments.source], given))
-        baseline = None if arguments.baseline is None else Side(load([arguments.baseline], given))
+        side = side_of(arguments.source)
+        baseline = None if arguments.baseline is None else side_of(arguments.baseline)
         gate = check(side, arguments.max_peak, baseline)
     try:
         print_sections(gate_sections(gate), sys.stdout)

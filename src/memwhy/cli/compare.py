@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from memwhy.cli import hints, output
+from memwhy.cli import hints, output, period
 
 EXAMPLE = "example:\n  memwhy compare recording-1.7 recording-1.9"
 
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("after", metavar="AFTER", help="the same, after the change")
     output.add_formats(parser)
+    period.add_arguments(parser)
     hints.add_arguments(parser)
 
 
@@ -23,21 +24,24 @@ def execute(arguments: argparse.Namespace) -> int:
     output.prepare_numpy()
     from memwhy.comparison.side import Side
     from memwhy.comparison.verdict import compare
-    from memwhy.render.blocks import busy, print_sections
     from memwhy.render.comparison import comparison_sections
+    from memwhy.render.terminal import busy, print_sections
     from memwhy.sources import load
 
     with busy("Comparing"):
         sources = arguments.before, arguments.after
-        before, after = (Side(load([source], hints.given(arguments))) for source in sources)
+        before, after = (
+            Side(period.apply(load([source], hints.given(arguments)), arguments))
+            for source in sources
+        )
         comparison = compare(before, after)
         if arguments.html is not None:
-            from memwhy.render.page import comparison_page
+            from memwhy.render.page.comparison import comparison_page
 
-            page = comparison_page(comparison, before, after)
+            page = comparison_page(comparison, before, after, arguments.no_mask)
             output.write_file(arguments.html, page, [arguments.before, arguments.after])
     if arguments.json:
         output.print_json(comparison)
     elif arguments.html != output.STDOUT:
-        print_sections(comparison_sections(comparison), sys.stdout)
+        print_sections(comparison_sections(comparison, after.recording.command), sys.stdout)
     return 0

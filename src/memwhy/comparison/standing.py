@@ -44,7 +44,8 @@ def doubt_beside(side: Side, other: Side) -> str | None:
     if other_how not in _ENDS_BY_ITSELF:
         is_alike = how == "interrupted" and (side.job.is_long_enough or not is_shorter)
         return _not_covered(side) if is_alike else doubt(side)
-    if how in ("stopped", "running") and side.recording.mode == "run" and is_shorter:
+    is_whole_run = side.recording.mode == "run" and side.recording.period is None
+    if how in ("stopped", "running") and is_whole_run and is_shorter:
         return (
             f"It covers only the first {format_time(own_s)} of a job that took "
             f"{format_time(other_s)} in the other run."

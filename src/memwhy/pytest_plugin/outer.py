@@ -14,8 +14,9 @@ from memwhy.model.recording import Recording
 from memwhy.model.report import Finding
 from memwhy.pytest_plugin import MARKER, PLAN
 from memwhy.pytest_plugin.inner import LEAST_STEPS
-from memwhy.render.blocks import Section, paragraph, plain_text
-from memwhy.render.sites import site_lines
+from memwhy.render.description.sites import site_parts
+from memwhy.render.parts import Paragraph, Section
+from memwhy.render.terminal import plain_text
 from memwhy.store.reader import read_recording
 from memwhy.units import format_size, parse_size
 
@@ -44,12 +45,13 @@ def _is_the_tests(finding: Finding) -> bool:
 
 
 def _complaints(recording: Recording, calls: int, max_peak_bytes: int | None) -> list[Section]:
-    report, sections = diagnose(recording), []
+    report = diagnose(recording)
+    sections: list[Section] = []
     for finding in filter(_is_the_tests, report.findings):
         step = finding.bytes_per_step
         each = f" That is {format_size(step / calls)} each time the test runs." if step else ""
-        title = paragraph(f"{finding.kind.upper()}  {finding.summary}{each}", 0)
-        sections.append([title, *site_lines(finding.sites, SHOWN_SITES)])
+        title = Paragraph(f"{finding.kind.upper()}  {finding.summary}{each}", 0)
+        sections.append([title, *site_parts(finding.sites, SHOWN_SITES)])
     host = recording.hosts[0]
     start_s = host.marks[0][0] if host.marks else 0
     own_bytes = (report.peak_bytes or 0) - host.job.total.at(start_s)
@@ -58,9 +60,9 @@ def _complaints(recording: Recording, calls: int, max_peak_bytes: int | None) ->
             f"PEAK  The test took {format_size(own_bytes)} at its peak, which is over its limit "
             f"of {format_size(max_peak_bytes)}."
         )
-        sections.append([paragraph(text, 0), *site_lines(report.peak_sites, SHOWN_SITES)])
+        sections.append([Paragraph(text, 0), *site_parts(report.peak_sites, SHOWN_SITES)])
     if not sections and (report.verdict == "inconclusive" or not host.marks):
-        sections.append([paragraph(f"INCONCLUSIVE  {report.summary}", 0)])
+        sections.append([Paragraph(f"INCONCLUSIVE  {report.summary}", 0)])
     return sections
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from memwhy.comparison.gate import FAILED, PASSED, Gate
 from memwhy.model.comparison import Bisection, Change, Comparison, GroupChange, SiteChange
+from memwhy.render.description.holders import holder_parts
 from memwhy.render.description.sites import site_parts
 from memwhy.render.parts import Command, Headline, Paragraph, Part, Section, Table
 from memwhy.units import MIB, count_of, format_change, format_rate, format_size
@@ -46,8 +47,9 @@ def _figures(comparison: Comparison) -> Iterator[Part]:
         yield from _parts("By mapped file", group.libraries)
         rates = group.before_bytes_per_second, group.after_bytes_per_second
         if any(rates):
+            each = ", each" * (group.after_size > 1)
             before, after = (format_rate(rate) if rate else "none" for rate in rates)
-            yield Paragraph(f"Growth of each {group.name}: from {before} to {after}")
+            yield Paragraph(f"Growth of {group.name}{each}: from {before} to {after}")
     old, new = comparison.host.before_available_bytes, comparison.host.after_available_bytes
     if old and new and abs(new - old) > old / 10:
         yield Paragraph(f"Available on the host: from {format_size(old)} to {format_size(new)}")
@@ -77,6 +79,8 @@ def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> It
     yield [Headline(verdict.upper(), _COLOURS.get(verdict, "yellow"), comparison.summary)]
     yield list(_figures(comparison))
     yield _sites(comparison.sites if verdict != "same" else ())
+    for problem in comparison.new_problems[:1]:
+        yield [*holder_parts(problem.holders), Paragraph(problem.advice)]
     yield _changes("What else changed", comparison.changes)
     suspect = next((each for each in comparison.changes if each.on_changed_stack), None)
     if (

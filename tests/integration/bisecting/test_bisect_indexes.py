@@ -107,9 +107,19 @@ PINNED += index("locked", "explicit = true", "tool.uv.index")
 @pytest.mark.parametrize(
     ("given", "expected", "versions"),
     [
+        (
+            {"UV_INDEX_URL": "@/private", "uv.toml": index("public", "default = true")},
+            ["private"],
+            "12",
+        ),
+        (
+            PUBLIC | {"UV_EXTRA_INDEX_URL": "@/private", "uv.toml": index("public")},
+            ["private"],
+            "12",
+        ),
         (PUBLIC | {"UV_INDEX": "@/empty @/private"}, ["empty", "private"], "12"),
         (
-            PUBLIC | {"UV_EXTRA_INDEX_URL": "@/public", "uv.toml": index("private")},
+            PUBLIC | {"PIP_EXTRA_INDEX_URL": "@/public", "uv.toml": index("private")},
             ["private"],
             "12",
         ),

@@ -1,5 +1,6 @@
 """Lists a package's releases, and asks no index that the installer would not ask."""
 
+import ssl
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -40,7 +41,9 @@ def _ask(
     plain = [address.netloc.rpartition("@")[2]] * (address.scheme == "http")
     session: Any = PyPIClient(
         trusted_hosts=[*indexes.trusted, *plain],
-        verify=indexes.certificate or True,
+        verify=ssl.create_default_context(cafile=indexes.certificate)
+        if indexes.certificate
+        else True,
         follow_redirects=True,
         event_hooks={"response": [lambda response: statuses.append(response.status_code)]},
     )

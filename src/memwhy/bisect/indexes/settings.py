@@ -21,6 +21,13 @@ from memwhy.errors import MemwhyError
 from memwhy.masking.secrets import mask_text
 
 PYPI = "https://pypi.org/simple"
+# In uv's order, and whether each gives the default index. They all come before its files.
+_VARIABLES = {
+    "UV_DEFAULT_INDEX": True,
+    "UV_INDEX": False,
+    "UV_EXTRA_INDEX_URL": False,
+    "UV_INDEX_URL": True,
+}
 
 # A table of uv's settings, and the folder that its relative paths start in.
 _Table = tuple[dict[str, Any], Path]
@@ -146,7 +153,7 @@ def _from_variable(variable: str, defined: Mapping[str | None, Index]) -> Iterat
         name, url = re.fullmatch(r"(?:([\w.-]+)=)?(.*)", word).groups()  # type: ignore[union-attr]
         if url in defined and not os.path.exists(url):
             name, url = url, defined[url].url
-        yield Index(_url(url, Path.cwd()), name, is_default=variable == "UV_DEFAULT_INDEX")
+        yield Index(_url(url, Path.cwd()), name, is_default=_VARIABLES[variable])
 
 
 def _pinned(defined: Mapping[str | None, Index]) -> dict[str, Index]:
@@ -180,30 +187,31 @@ def _read(prefix: Path) -> Indexes:
         return [_url(*each) for each in listed]
 
     by_name = {each.name: each for each in reversed([*_defined(tables)])}
-    given = [*_from_variable("UV_DEFAULT_INDEX", by_name), *_from_variable("UV_INDEX", by_name)]
+    given = [each for name in _VARIABLES for each in _from_variable(name, by_name)]
     by_name |= {each.name: each for each in given}
-    named = [
-        each for each in (*given, *_defined(tables)) if not each.name or by_name[each.name] == each
+    own = [
+        each for each in (*given, *_defined(tables)) if by_name[each.name] == each or not each.name
     ]
-    extras = urls("extra-index-url", env.get("UV_EXTRA_INDEX_URL", "").split())
-    mains = [each for each in named if each.is_default]
-    mains += map(Index, urls("index-url", [env.get("UV_INDEX_URL", "")]))
-    pips = [_url(each, Path.cwd()) for each in pip.get("extra-index-url", "").split()]
+    own += [Index(url) for url in urls("extra-index-url", [])]
+    own += [Index(url, is_default=True) for url in urls("index-url", [])]
+    mains = [each for each in own if each.is_default]
+    extras = [each for each in own if not (each.is_default or each.is_explicit)]
+    # uv would ask those that it is told of before its own, so they are used only if it has none.
+    pips = [_url(each, Path.cwd()) for each in pip.get("extra-index-url", "").split() if not extras]
     pips_main = _url(pip.get("index-url", PYPI), Path.cwd())
     # pip asks all of its indexes, its main one first. Settings of uv's keep uv's caution.
-    is_pips = bool(pips) and not (named or extras or mains)
+    is_pips = bool(pips) and not own
     if is_pips:
         *pips, pips_main = pips_main, *pips
     strategy = setting("index-strategy") or ("unsafe-first-match" if is_pips else "first-index")
-    ordered = [each for each in named if not each.is_default]
-    ordered += [*map(Index, [*extras, *pips]), mains[0] if mains else Index(pips_main)]
+    ordered = [*extras, *map(Index, pips), mains[0] if mains else Index(pips_main)]
     links = [*env.get("UV_FIND_LINKS", "").split(","), *pip.get("find-links", "").split()]
     links = [each for each in links if "://" in each or os.path.exists(each)]
     trusted = [*env.get("UV_INSECURE_HOST", "").split(), *pip.get("trusted-host", "").split()]
     certificate = env.get("SSL_CERT_FILE") or pip.get("cert")
     for_uv = {
         "UV_DEFAULT_INDEX": "" if mains or pips_main == PYPI else pips_main,
-        "UV_EXTRA_INDEX_URL": " ".join([*extras, *pips]),
+        "UV_EXTRA_INDEX_URL": " ".join(pips),
         "UV_FIND_LINKS": ",".join(links),
         "UV_INSECURE_HOST": " ".join(trusted),
         "SSL_CERT_FILE": certificate,

@@ -73,7 +73,8 @@ def _hidden_failure(recording: Recording, stopped_s: float | None) -> Process | 
 
 
 def _without_status(recording: Recording, ran_out: bool) -> Ending:
-    if any(host.is_live for host in recording.hosts):
+    is_cut = recording.period and not recording.period.has_end
+    if is_cut or any(host.is_live for host in recording.hosts):
         return Ending(how="running")
     if ran_out:
         return Ending(how="out-of-memory")
