@@ -106,12 +106,13 @@ def venv(folder, name, *packages):
     return folder / name
 
 
-def conda_channel(folder, packages):
+def conda_channel(folder, packages, depends=()):
     """`packages` maps a name and a version to the text of the package's one file, share/NAME."""
     (noarch := folder / "channel" / "noarch").mkdir(parents=True)
     listed = {}
     for (name, version), text in packages.items():
-        index = {"name": name, "version": version, "build": "0", "build_number": 0, "depends": []}
+        index = {"name": name, "version": version, "build": "0", "build_number": 0}
+        index["depends"] = dict(depends).get((name, version), [])
         index |= {"subdir": "noarch", "noarch": "generic"}
         files = {"info/index.json": json.dumps(index), "info/files": f"share/{name}\n"}
         path = noarch / f"{name}-{version}-0.tar.bz2"

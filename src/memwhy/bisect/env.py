@@ -24,7 +24,7 @@ def _value(taken: Collection[str]) -> str:
     return MIXED + ", ".join(sorted(taken)) if taken else GOOD
 
 
-def _smallest(search: Search, differences: Differences, order: list[str]) -> set[str] | None:
+def _smallest(search: Search, differences: Differences, order: list[str]) -> frozenset[str] | None:
     """Finds the last difference that is needed, keeps it, and searches again before it."""
 
     def value(names: Collection[str]) -> str:
@@ -40,12 +40,13 @@ def _smallest(search: Search, differences: Differences, order: list[str]) -> set
         if search.test(values[high]) != "bad":
             return None
         needed, order = needed + order[low:high], order[:low]
-    found = set(differences.with_needs(needed))
+    found = differences.with_needs(needed)
     # What came along only because it was declared as a need may not be needed.
     for name in sorted(found, key=needed.__contains__):
         search.trials_left = len(found)
-        if len(found) > 1 and search.test(_value(found - {name})) == "bad":
-            found.remove(name)
+        rest = differences.without(found, name)
+        if rest and search.test(_value(rest)) == "bad":
+            found = rest
     return found if found and search.test(_value(found)) == "bad" else None
 
 
@@ -64,15 +65,38 @@ def _untested(differences: Differences, good: Side, bad: Side, prefix: Path) -> 
 def _culprit(differences: Differences, name: str) -> Culprit:
     old, new = differences.before.get(name), differences.after.get(name)
     detail = f"was {old.version}" if old else "was not installed"
-    if old and new and old.version == new.version:
+    if differences.is_rebuild(name):
         detail = "another build of the same version"
     return Culprit(name, new.version if new else None, detail)
 
 
-def _search(search: Search, differences: Differences) -> Bisection:
+def _suspects(search: Search, differences: Differences, prefix: Path) -> list[str]:
+    """The differences on the stacks whose memory changed, the nearest to the allocation first."""
     comparison = compare(search.side_of(GOOD), search.side_of(BAD))
-    suspects = [each.name for each in comparison.changes if each.on_changed_stack]
-    order = sorted(differences.names, key=lambda name: (name == PYTHON, name not in suspects))
+    frames = [frame for site in comparison.sites for frame in site.stack if not frame.folded]
+    paths = dict.fromkeys(frame.library or frame.file or "" for frame in frames)
+    names = [differences.owner_of(path.removeprefix(f"{prefix}/")) for path in paths]
+    names += [each.name for each in comparison.changes if each.on_changed_stack]
+    return [name for name in dict.fromkeys(names) if name in differences.names]
+
+
+def _blamed(differences: Differences, found: frozenset[str], suspects: list[str]) -> list[set[str]]:
+    """Each of these sets is needed, and its members could not be told apart."""
+    rests = {name: differences.without(found, name) for name in sorted(found)}
+    blamed = []
+    # What only another's needs brought along, and does no harm by itself, is not to blame.
+    for rest in dict.fromkeys(rests.values()):
+        if not any(rest < other for other in rests.values()):
+            tied = {name for name in found if rests[name] == rest}
+            # A package that is only built anew for its library is less likely than the library.
+            changed = {name for name in tied if not differences.is_rebuild(name)} or tied
+            blamed.append(set([name for name in suspects if name in changed][:1]) or changed)
+    return blamed
+
+
+def _search(search: Search, differences: Differences, prefix: Path) -> Bisection:
+    suspects = _suspects(search, differences, prefix)
+    order = sorted(dict.fromkeys([*suspects, *differences.names]), key=lambda name: name == PYTHON)
     guess = [name for name in order if name in suspects][:1]
     if guess and search.test(_value(differences.with_needs(guess))) == "bad":
         order = guess
@@ -82,15 +106,21 @@ def _search(search: Search, differences: Differences) -> Bisection:
             "The bad environment's packages do not bring the fault into the good one, or could "
             "not be put into it, so the cause may lie in what could not be swapped."
         )
-    culprits = [_culprit(differences, name) for name in sorted(found)]
-    rests = {_value(found - {name}): search.test(_value(found - {name})) for name in sorted(found)}
+    sets = _blamed(differences, found, suspects)
+    blamed = sorted(name for each in sets for name in each)
+    culprits = [_culprit(differences, name) for name in blamed]
+    values = [_value(differences.without(found, name)) for name in blamed]
+    rests = {value: search.test(value) for value in values}
     neighbour = next((value for value, outcome in rests.items() if outcome == "good"), GOOD)
-    is_range = "skipped" in rests.values()
+    is_range = "skipped" in rests.values() or len(blamed) > len(sets)
     names = [f"{c.name} {c.value}" if c.value else f"the removal of {c.name}" for c in culprits]
     who = " and ".join(names) + " together" * (len(names) > 1)
     if is_range:
         who = f"One or more of {', '.join(names)}"
-    return search.answer(who, "introduced", culprits, (neighbour, _value(found)), is_range)
+    result = search.answer(who, "introduced", culprits, (neighbour, _value(found)), is_range)
+    if others := ", ".join(sorted(found.difference(blamed))):
+        return replace(result, summary=f"{result.summary} It cannot be swapped without {others}.")
+    return result
 
 
 def bisect_env(request: Request, good_name: str, bad_name: str) -> Bisection:
@@ -118,6 +148,6 @@ def bisect_env(request: Request, good_name: str, bad_name: str) -> Bisection:
 
         search = Search(request, workshop, prepare)
         search.trials_left = trials_for(len(differences.names)) + 3
-        result = search.learn(GOOD, BAD) or _search(search, differences)
+        result = search.learn(GOOD, BAD) or _search(search, differences, copy.prefix)
         untested = _untested(differences, search.side_of(GOOD), search.side_of(BAD), copy.prefix)
         return replace(result, untested=tuple(untested))

@@ -26,6 +26,7 @@ class CondaPackage:
     build: str
     url: str
     depends: tuple[str, ...]
+    constrains: tuple[str, ...]  # on packages that need not be there
     files: tuple[str, ...]
 
     @property
@@ -67,7 +68,8 @@ class Environment:
         return {
             each["name"]: CondaPackage(
                 *(each["version"], each["build"], each.get("url") or ""),
-                depends=tuple(spec.split()[0] for spec in each.get("depends", ())),
+                depends=tuple(each.get("depends", ())),
+                constrains=tuple(each.get("constrains") or ()),
                 files=tuple(each.get("files", ())),
             )
             for each in records

@@ -256,7 +256,7 @@ class Search:
         comparison = compare(*map(self.side_of, neighbours))
         summary = f"{who} {direction} it. {comparison.summary.removeprefix('A new problem: ')}"
         if is_range:
-            summary += " Skipped trials hide which."
+            summary += " No trial could tell which."
         if not is_confirmed:
             summary = (
                 f"Memory passes the middle between the two ends at {who}, but that is not clearly "

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from packaging.utils import canonicalize_name
 
+from memwhy import runtimes
 from memwhy.comparison.groups import library_name
 from memwhy.model.comparison import Change, SiteChange
 from memwhy.model.naming import shell_line
@@ -41,6 +42,7 @@ def _each_fact(recording: Recording) -> Iterator[tuple[str, str, str]]:
             if kind := _library_kind(path):
                 yield kind, library_name(path), posixpath.basename(path)
         for process in host.processes:
+            yield from (("package", *each) for each in runtimes.packages_of(process).items())
             if process.python:
                 yield "interpreter", "python", process.python.split()[0]
             settings = process.settings.items()

@@ -7,10 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from memwhy.diagnose import diagnose_job
-from memwhy.diagnose.accounting.composition import SETTLED_SHARE, memory_by_kind, settled_s
+from memwhy.diagnose.accounting.composition import (
+    SETTLED_SHARE,
+    memory_by_kind,
+    own_cost_bytes,
+    settled_s,
+)
+from memwhy.diagnose.accounting.growth import Cause
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak
-from memwhy.diagnose.findings.growth.children import own_cost_bytes
+from memwhy.diagnose.series.trend import Shape
 from memwhy.model.recording import Process, Recording
 from memwhy.model.series import median
 from memwhy.model.sites import Site
@@ -29,7 +35,13 @@ class Role:
         longest_s = max(process.end_s - process.start_s for process in processes)
         self.processes = [p for p in processes if p.end_s - p.start_s >= longest_s / 4]
         self._gpus = job.gpus
-        self._growths = [growth for growth in job.growths() if growth.process in self.processes]
+        self._growths = [
+            growth
+            for growth in job.growths()
+            if growth.process in self.processes
+            if growth.trend.shape in (Shape.GROWING, Shape.SLOWING)
+            if growth.cause not in (Cause.RECLAIMABLE, Cause.START_UP)
+        ]
 
     @property
     def is_brief(self) -> bool:

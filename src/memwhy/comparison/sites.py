@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from memwhy.comparison.groups import Pair, library_name
-from memwhy.diagnose.accounting.growth import sample_interval_bytes
+from memwhy.diagnose.accounting.lines import sample_interval_bytes
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.model.comparison import SiteChange
 from memwhy.model.recording import Process

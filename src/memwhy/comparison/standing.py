@@ -20,7 +20,7 @@ _ENDS_BY_ITSELF = ("success", "failed", "out-of-memory")
 
 def _not_covered(side: Side) -> str | None:
     for host in side.recording.hosts:
-        if "unfinished" in host.gaps and not host.is_live:
+        if not host.is_covered:
             return (
                 f"The recording stops after {format_time(host.end_s)}, before the job did: its "
                 "recorder was killed, or its disk was full."

@@ -119,13 +119,22 @@ def test_conda_environments(tmp_path):
     packages = {
         ("table", v): holding(size) for v, size in {"1": 1, "2": 1, "3": 80, "4": 80}.items()
     }
-    channel = conda_channel(tmp_path, packages | {("other", v): "" for v in "12"})
+    packages |= {(name, v): v for name in ("other", "base", "loader") for v in "12"}
+    depends = {("table", "4"): ["base >=2,<3.0a0"], ("table", "1"): ["base"]}
+    channel = conda_channel(tmp_path, packages, depends | {("loader", "1"): ["table <4"]})
     env = settings(tmp_path, MAMBA_ROOT_PREFIX=f"{tmp_path}/mamba", HOME=str(tmp_path))
-    for name, specs in {"good": ["table=1", "other=1"], "bad": ["table=4", "other=2"]}.items():
+    for name, table, rest in [("good", 1, 1), ("bad", 4, 2)]:
+        specs = [f"table={table}", *(f"{each}={rest}" for each in ("other", "base", "loader"))]
         create = ["micromamba", "create", "-qy", "-n", name, "--override-channels", "-c", channel]
         subprocess.run([*create, *specs], env=env, check=True)
-    command = ["--", "sh", "-c", f'exec {sys.executable} "$CONDA_PREFIX/share/table"']
-    assert culprits(bisect(tmp_path, "env", "good", "bad", *command, env=env)) == [("table", "4")]
+    before = snapshot(tmp_path / "mamba" / "envs")
+    job = f'cd "$CONDA_PREFIX/share" && echo >> other && exec {sys.executable} table'
+    command = ["--", "sh", "-c", job]
+    result = bisect(tmp_path, "env", "good", "bad", *command, env=env)
+    assert (culprits(result), result["is_range"]) == ([("table", "4")], False)
+    mixtures = [trial["value"] for trial in result["trials"] if "table" in trial["value"]]
+    assert all("base" in each and "loader" in each for each in mixtures)
+    assert snapshot(tmp_path / "mamba" / "envs") == before
     env["CONDA_PREFIX"] = f"{tmp_path}/mamba/envs/bad"
     result = bisect(tmp_path, "package", "table", "--good", "1", *command, env=env)
     assert culprits(result) == [("table", "3")]

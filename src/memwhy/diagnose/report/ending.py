@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Sequence
 
-from memwhy import statuses
+from memwhy import runtimes, statuses
 from memwhy.model.ending import Ending, How
 from memwhy.model.recording import Process, Recording
 from memwhy.model.report import Finding
@@ -38,6 +38,11 @@ def _words(status: int) -> str:
 def _ending(how: How, status: int, summary: str | None = None) -> Ending:
     code, signal = statuses.exit_code_of(status), statuses.signal_of(status)
     return Ending(how=how, exit_code=code, signal=signal, summary=summary)
+
+
+def _hint(process: Process | None) -> str:
+    hint = runtimes.crash_hint(process) if process else None
+    return f" {hint}" if hint else ""
 
 
 def _first_to_end(processes: Sequence[Process]) -> Process | None:
@@ -122,10 +127,12 @@ def ending_of(recording: Recording, findings: Sequence[Finding]) -> Ending:
         )
         if crashed and crashed.status and not crashed.is_root:
             summary += f" Before that, {crashed.label} {_words(crashed.status)}."
+        summary += _hint(crashed)
         how: How = "interrupted" if _cause(status) in _REQUESTS else "failed"
         return _ending("out-of-memory" if ran_out else how, status, summary)
     if (hidden := _hidden_failure(recording, stopped_s)) and hidden.status:
         summary = f"{hidden.label} {_words(hidden.status)}, which the job's status does not show."
+        summary += _hint(hidden)
         return _ending("out-of-memory" if ran_out else "failed", hidden.status, summary)
     if stopped_s is not None:
         return _ending("stopped", status, f"--for stopped the job after {length}.")
