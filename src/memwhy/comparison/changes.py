@@ -18,7 +18,17 @@ _MPI_LIBRARY = re.compile(r"/lib(mpi|mpich|mpi_\w+|fabric|ucp|pmix)[-.][^/]*$")
 _PYTHONS_OWN = re.compile(r"/(site|dist)-packages/|/lib-dynload/|/libpython\d")
 # These differ between any two jobs.
 _PASSING_SETTINGS = ("SLURM_JOB_END_TIME",)
-KINDS = ("package", "interpreter", "mpi", "cuda", "library", "setting", "system", "command")
+KINDS = (
+    "package",
+    "dependency",
+    "interpreter",
+    "mpi",
+    "cuda",
+    "library",
+    "setting",
+    "system",
+    "command",
+)
 
 Facts = dict[tuple[str, str], str]
 
@@ -42,7 +52,7 @@ def _each_fact(recording: Recording) -> Iterator[tuple[str, str, str]]:
             if kind := _library_kind(path):
                 yield kind, library_name(path), posixpath.basename(path)
         for process in host.processes:
-            yield from (("package", *each) for each in runtimes.packages_of(process).items())
+            yield from (("dependency", *each) for each in runtimes.packages_of(process).items())
             if process.python:
                 yield "interpreter", "python", process.python.split()[0]
             settings = process.settings.items()
