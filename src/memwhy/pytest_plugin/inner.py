@@ -1,4 +1,4 @@
-"""The pytest that runs under the tracer: it repeats one test in equal, marked steps."""
+"""The pytest that runs under the tracer: it repeats one test in equal steps, as it is told to."""
 
 import gc
 import json
@@ -8,6 +8,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from _pytest.runner import runtestprotocol
 
 from memwhy import mark
 
+# A step lasts long enough for the recorder, which follows the test's children and its GPU.
 STEP_S, WHOLE_S = 0.15, 6
 LEAST_STEPS, MOST_STEPS = 14, 40
 # So that a large leak is shown without exhausting the machine.
@@ -48,13 +50,14 @@ class _Ended(Exception):
 
 
 class Repeater:
-    def __init__(self, path: str) -> None:
-        self._path = Path(path)
-        self._plan = json.loads(self._path.read_text())
+    def __init__(self, plan: str) -> None:
+        self._plan = json.loads(plan)
+        os.set_inheritable(self._plan["line"], False)
+        self._line: Connection[object, object] = Connection(self._plan["line"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
-        vars(config.option).update(_RESET, basetemp=str(self._path.with_name("temporary")))
+        vars(config.option).update(_RESET, basetemp=self._plan["temporary"])
         config.args = [self._plan["file"]]
 
     @pytest.hookimpl(trylast=True)
@@ -91,10 +94,15 @@ class Repeater:
                 return count, took_s
             count *= 2
 
-    def _repeat(self, run: Callable[[int], None]) -> int:
-        time.sleep(STEP_S)  # for a reading of what the process held before the test
+    def _wait(self, **news: int) -> None:
+        """Raises EOFError when there have been steps enough."""
+        gc.collect()
+        self._line.send(news)
+        self._line.recv()
+
+    def _repeat(self, run: Callable[[int], None]) -> None:
+        self._wait(pid=os.getpid())
         mark("start")
-        time.sleep(STEP_S)
         run(1)  # imports and caches that fill once
         if repeat := int(self._plan["repeat"] or 0):
             count = math.ceil(repeat / MOST_STEPS)
@@ -102,21 +110,20 @@ class Repeater:
         else:
             count, took_s = self._calls_per_step(run)
             steps = max(LEAST_STEPS, int(WHOLE_S / max(took_s, STEP_S)))
-        for _ in range(steps):
+        while True:
             until = time.monotonic() + STEP_S
+            self._wait(steps=steps, calls=count)
             run(count)
-            gc.collect()
             mark("step")
             time.sleep(max(0, until - time.monotonic()))
-        return count
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         call = item.runtest
         try:
-            count = self._repeat(lambda count: self._run(item, call, count))
-            result = {"outcome": "passed", "calls_per_step": count}
+            self._repeat(lambda count: self._run(item, call, count))
         except _Ended as ended:
-            result = dict(zip(("outcome", "why"), ended.args, strict=True))
-        self._path.write_text(json.dumps(result))
+            self._line.send(dict(zip(("outcome", "why"), ended.args, strict=True)))
+        except (EOFError, ConnectionError):
+            pass
         return True

@@ -44,9 +44,19 @@ def test_absent():
 def test_misused():
     pass
 
+@pytest.mark.memwhy(repeat=30)
+def test_short_and_keeping():
+    kept.append(bytes(100_000))
+
 def test_unmarked():
     import sys
     assert not {"numpy", "rich", "memwhy.store", "memwhy.pytest_plugin.outer"} & set(sys.modules)
+"""
+# As if the tracer had found no room for its table.
+HIDES_TABLE = """
+import glob, os
+for path in glob.glob(f"{os.environ.get('MEMWHY_TABLES', 'none')}/{os.getpid()}.*"):
+    os.unlink(path)
 """
 
 
@@ -66,6 +76,18 @@ def test_a_leak_fails_with_its_line(run_test):
     assert status == 1
     assert "test_job.py:10 in test_leak kept.append(bytearray(300))" in text
     assert "each time the test runs" in text
+
+
+def test_a_short_test_that_keeps_a_little(run_test):
+    status, text = run_test("-k", "keeping")
+    assert status == 1
+    assert "98 KiB more is kept each time" in text
+
+
+def test_a_test_that_cannot_be_traced_does_not_pass(run_test, tmp_path):
+    (tmp_path / "conftest.py").write_text(HIDES_TABLE)
+    status, text = run_test("-k", "clean")
+    assert (status, "INCONCLUSIVE The test could not be traced" in text) == (1, True)
 
 
 @pytest.mark.parametrize("name", ["clean", "chatty"])

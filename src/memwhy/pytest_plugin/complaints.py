@@ -1,0 +1,103 @@
+"""Why a marked test fails: what its steps showed, and what its recording adds."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from memwhy.comparison import standing
+from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.peak import held_at
+from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.model.holders import Holder
+from memwhy.model.recording import Process
+from memwhy.model.report import Finding, ReportedSite
+from memwhy.model.sites import Site
+from memwhy.pytest_plugin.looks import Line
+from memwhy.pytest_plugin.steps import Growth
+from memwhy.render.description.holders import holder_parts
+from memwhy.render.description.sites import site_parts
+from memwhy.render.parts import Headline, Paragraph, Section
+from memwhy.units import format_size
+
+SHOWN_SITES = 4
+
+
+@dataclass(frozen=True)
+class Measured:
+    pid: int
+    calls_per_step: int
+    before_bytes: int  # what the process held before the test
+    growth: Growth[Line] | None
+    sites: Mapping[Line, Site | None]
+    holders: tuple[Holder, ...] = ()
+    advice: str | None = None
+
+
+def _place(frame: Line) -> object:
+    return frame and (frame.file, frame.line)
+
+
+def _sites(process: Process, measured: Measured, start_s: float, end_s: float) -> Iterator[Site]:
+    """For each line, the recording's stack if it has one, as that has the native frames too."""
+    before, after = held_at(process, start_s), held_at(process, end_s)
+    ranked = sorted(after, key=lambda site: before.get(site, 0) - after[site])
+    for line, own in measured.sites.items():
+        alike = (site for site in ranked if _place(site.caller) == _place(line))
+        found = next(alike, None)
+        is_telling = found and after[found] > before.get(found, 0) and found.stack
+        yield found if found and is_telling else own or Site("block")
+
+
+def _leak(growth: Growth[Line], measured: Measured, sites: tuple[ReportedSite, ...]) -> Section:
+    size = format_size(growth.bytes_per_step / measured.calls_per_step)
+    if not growth.is_steady:
+        text = (
+            f"Memory grew late in the repetitions, by {size} a time on average, but not "
+            "all along. Give the marker a larger `repeat`, to tell a leak from a cache."
+        )
+        return [Headline("INCONCLUSIVE", "yellow", text), *site_parts(sites, SHOWN_SITES)]
+    unseen = " No traced call explains it: a library may have an allocator of its own."
+    return [
+        Headline(
+            "LEAK", "red", f"{size} more is kept each time the test runs." + unseen * (not sites)
+        ),
+        *holder_parts(measured.holders),
+        *site_parts(sites, SHOWN_SITES),
+        *([Paragraph(measured.advice)] if measured.advice else []),
+    ]
+
+
+def _problem(finding: Finding, calls: int) -> Section:
+    step = finding.bytes_per_step
+    each = f" That is {format_size(step / calls)} each time the test runs." if step else ""
+    title = Headline(finding.kind.upper(), "red", finding.summary + each)
+    return [title, *site_parts(finding.sites, SHOWN_SITES)]
+
+
+def complaints(side: Side, measured: Measured, max_peak_bytes: int | None) -> list[Section]:
+    report, host, growth = side.report, side.recording.hosts[0], measured.growth
+    process = next((each for each in host.processes if each.pid == measured.pid), None)
+    sections: list[Section] = []
+    marks_s = [time_s for time_s, _ in host.marks] or [0]
+    if growth:
+        sites: tuple[ReportedSite, ...] = ()
+        if process:
+            found = _sites(process, measured, marks_s[:2][-1], marks_s[-1])
+            sites = report_sites([(process, dict(zip(found, growth.lines.values(), strict=True)))])
+        sections.append(_leak(growth, measured, sites))
+    for finding in report.findings:
+        # The steps have judged the test's own heap, and far more finely.
+        is_judged = process and finding.processes == (process.id,) and finding.memory == "heap"
+        if finding.severity == "problem" and not (is_judged and not finding.victims):
+            sections.append(_problem(finding, measured.calls_per_step))
+    own_bytes = (report.peak_bytes or 0) - measured.before_bytes
+    if max_peak_bytes and own_bytes > max_peak_bytes:
+        text = (
+            f"The test took {format_size(own_bytes)} at its peak, which is over its limit of "
+            f"{format_size(max_peak_bytes)}."
+        )
+        sections.append(
+            [Headline("PEAK", "red", text), *site_parts(report.peak_sites, SHOWN_SITES)]
+        )
+    if not sections and (why := standing.doubt(side)):
+        sections.append([Headline("INCONCLUSIVE", "yellow", why)])
+    return sections

@@ -1,0 +1,89 @@
+"""Reads the tracer's table of a test that waits between two steps."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+
+from memwhy.model.sites import Frame, Site
+from memwhy.probes.code import origins, sources
+from memwhy.probes.pagemap import PAGE_BYTES
+from memwhy.probes.tracer import table
+from memwhy.pytest_plugin.steps import Look
+
+_HELD_KINDS = ("block", "object", "mapping", "shared", "pool")
+_RUNNER = re.compile(r"/(_pytest|pluggy|memwhy/pytest_plugin)/|/memwhy/_marks\.py|/pytest/__main")
+
+# A line of the user's code, or None for what was allocated beneath none.
+Line = Frame | None
+
+
+def _table_path(pid: int) -> str | None:
+    paths = (line.partition(" /")[2] for line in Path(f"/proc/{pid}/maps").read_text().split("\n"))
+    names = ((path, table.parse_name(os.path.basename(path))) for path in paths)
+    return next((f"/{path}" for path, name in names if name and name[0] == pid), None)
+
+
+class Looker:
+    """Raises OSError if the process has no table, or has gone."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self.path = _table_path(pid) or ""
+        self._table = table.Table(self.path)
+        self._frames: dict[int, Frame] = {}
+        self._sites: dict[int, Site | None] = {}
+
+    def close(self) -> None:
+        self._table.close()
+
+    def _frame(self, number: int) -> Frame:
+        if number not in self._frames:
+            found = self._table.frame(number) or table.Frame("?")
+            is_runners = _RUNNER.search(found.file)
+            origin = origins.PACKAGE if is_runners else origins.of_python_file(found.file)
+            self._frames[number] = Frame(found.function, found.file, found.line, origin=origin)
+        return self._frames[number]
+
+    def _site(self, entry: table.Site) -> Site | None:
+        """None if it is pytest's: that keeps a little of each repetition too."""
+        stack = tuple(map(self._frame, (self._table.stack(entry) or ((), ()))[1]))
+        name = self._table.string(entry.type_name) or None
+        site = Site(entry.kind, stack, name=name, block_bytes=entry.block_bytes or None)
+        inner = next((frame for frame in stack if frame.origin != origins.STANDARD), None)
+        return None if not site.caller and inner and _RUNNER.search(inner.file or "") else site
+
+    def _resident_bytes(self) -> tuple[int, int]:
+        """All of it, and what is in files or shared."""
+        pages = Path(f"/proc/{self._pid}/statm").read_text().split()
+        return int(pages[1]) * PAGE_BYTES, int(pages[2]) * PAGE_BYTES
+
+    def whole_bytes(self) -> int:
+        """As a recording counts it, without the tracer's own."""
+        header = self._table.header()
+        return self._resident_bytes()[0] - (header.own_bytes if header else 0)
+
+    def look(self) -> Look[Line]:
+        header = self._table.header()
+        if header is None or header.lost_samples:
+            raise OSError("the tracer's table is damaged or full")
+        for entry in self._table.sites(self._table.raw_sites(header), header):
+            if entry.hash not in self._sites and entry.kind in _HELD_KINDS:
+                self._sites[entry.hash] = self._site(entry)
+        lines: dict[Line, dict[Hashable, tuple[int, int]]] = defaultdict(dict)
+        for sample in self._table.live_samples():
+            if site := self._sites.get(sample.site_hash):
+                key = sample.address, sample.born_s
+                lines[site.caller][key] = sample.weight_bytes, sample.size_bytes
+        whole_bytes, mapped_bytes = self._resident_bytes()
+        return Look(lines, whole_bytes - mapped_bytes)
+
+    def site_of(self, line: Line) -> Site | None:
+        """The line's latest stack, with its Python frames alone."""
+        site = next((s for s in reversed(self._sites.values()) if s and s.caller == line), None)
+        if not (site and line and line.file and line.line):
+            return site
+        shown = replace(line, source=sources.source_line(line.file, line.line))
+        return replace(site, stack=tuple(shown if each == line else each for each in site.stack))
