@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from memwhy.comparison import standing
+from memwhy.comparison.peaks import cause_of
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
-from memwhy.model.comparison import Comparison
-from memwhy.model.report import Finding, ReportedSite
+from memwhy.model.comparison import Comparison, PeakChange
+from memwhy.model.report import Finding, Report, ReportedSite
 from memwhy.units import format_size
 
 PASSED, FAILED, UNDECIDED = 0, 1, 2
@@ -33,6 +34,14 @@ def _regression(comparison: Comparison) -> Reason:
     return Reason("regression", comparison.summary, comparison.sites)
 
 
+def _over(text: str, report: Report, peak: PeakChange | None) -> Reason:
+    """With a baseline, the lines that rose tell more than those that are largest."""
+    if peak and (cause := cause_of(peak)):
+        text += f" The baseline's was {format_size(peak.before_bytes)}.{cause}"
+        return Reason("peak", text, peak.sites)
+    return Reason("peak", text, report.peak_sites)
+
+
 def _undecided(word: str, text: str, way_out: str) -> Gate:
     return Gate(UNDECIDED, (Reason(word, text), Reason("next", way_out)))
 
@@ -49,7 +58,10 @@ def check(side: Side, max_peak_bytes: int | None, baseline: Side | None) -> Gate
             f"The peak of {format_size(report.peak_bytes)} is {'over' if is_over else 'within'} "
             f"the limit of {format_size(max_peak_bytes)}."
         )
-        (failures if is_over else passes).append(Reason("peak", text, report.peak_sites * is_over))
+        if is_over:
+            failures.append(_over(text, report, comparison.peak if comparison else None))
+        else:
+            passes.append(Reason("peak", text))
     if comparison and comparison.verdict == "regression":
         failures.append(_regression(comparison))
     if failures:

@@ -126,12 +126,15 @@ def _shift(old: Role, new: Role, age_s: float | None) -> tuple[_Shift, float | N
         ]
 
     settled, aged = levels(None), levels(age_s)
+    peak = _Shift.of("peak", old.peaks(), new.peaks(), LEAST_PEAK_BYTES, PEAK_SHARE)
+    # It is the peak that must fit, so a lower level does not make up for a higher peak.
+    if peak.sign > 0 > settled[0].sign and old.is_run and new.is_run:
+        return peak, None
     for at_end, at_age in zip(settled, aged, strict=True):
         # A slower run reaches its level later, and a longer one grows further: neither counts.
         if at_end.sign and at_end.sign == at_age.sign:
             is_growing = age_s is not None and bool(old.rate or new.rate)
             return (at_age, age_s) if is_growing else (at_end, None)
-    peak = _Shift.of("peak", old.peaks(), new.peaks(), LEAST_PEAK_BYTES, PEAK_SHARE)
     is_from_growth = age_s is not None and bool(settled[0].sign)
     if peak.sign and old.is_run and new.is_run and not is_from_growth:
         return peak, None

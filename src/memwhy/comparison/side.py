@@ -16,6 +16,7 @@ from memwhy.diagnose.accounting.composition import (
 from memwhy.diagnose.accounting.growth import Cause
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak
+from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.series.trend import Shape
 from memwhy.model.recording import Process, Recording
 from memwhy.model.series import median
@@ -109,7 +110,7 @@ class Role:
 
     def held(self, process: Process, at_peak: bool, age_s: float | None) -> dict[Site, float]:
         if at_peak:
-            return held_at_own_peak(process)
+            return with_pools(held_at_own_peak(process))
         return held_at(process, self.time_s(process, age_s))
 
     def site_rates(self) -> dict[Site, float]:

@@ -3,19 +3,31 @@
 import math
 import posixpath
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from memwhy.comparison.groups import Pair, library_name
+from memwhy.comparison.side import Role, Side
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
+from memwhy.diagnose.accounting.peak import holders
+from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.model.comparison import SiteChange
 from memwhy.model.recording import Process
+from memwhy.model.report import ReportedSite
 from memwhy.model.sites import Site
 from memwhy.units import MIB
 
 MOST_SITES = 10
 LEAST_BYTES, LEAST_SHARE, ERRORS = MIB // 2, 0.02, 3
+
+
+class _Held(NamedTuple):
+    side: int  # 0 is before
+    process: Process
+    sizes: Mapping[Site, float]
+    role: Role | None = None  # if sizes are to be per instance
 
 
 @dataclass
@@ -43,18 +55,24 @@ def _text(site: Site) -> str | None:
     return site.place.source if site.place else None
 
 
-def _tallies(pairs: Sequence[Pair]) -> dict[Hashable, _Tally]:
-    held = [
-        (side, role, process, role.held(process, pair.change.measure == "peak", pair.age_s))
-        for pair in pairs
-        if pair.before and pair.after
-        if all(process.traced for process in pair.before.processes[:1] + pair.after.processes[:1])
-        for side, role in enumerate((pair.before, pair.after))
-        for process in role.processes
-    ]
+def line_key(site: Site) -> Hashable:
+    """The same in two runs of one program, wherever each was kept."""
+    return _function(site), site.place and site.place.line, _text(site)
+
+
+def name_line(site: ReportedSite) -> str:
+    if site.caller:
+        line = f":{site.caller.line}" * bool(site.caller.line)
+        return f"{posixpath.basename(site.caller.file)}{line} in {site.caller.function or '?'}"
+    return site.package or next(
+        (f.function for f in site.stack if f.function and not f.folded), "a library"
+    )
+
+
+def _tallies(held: Sequence[_Held]) -> dict[Hashable, _Tally]:
     lines: tuple[set[Hashable], set[Hashable]] = (set(), set())
-    for side, _, _, sizes in held:
-        lines[side].update((_function(site), _text(site)) for site in sizes)
+    for each in held:
+        lines[each.side].update((_function(site), _text(site)) for site in each.sizes)
     unedited = lines[0] & lines[1]
 
     def key(site: Site) -> Hashable:
@@ -63,8 +81,8 @@ def _tallies(pairs: Sequence[Pair]) -> dict[Hashable, _Tally]:
         return line if line in unedited else line[0]
 
     tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
-    for side, role, process, sizes in held:
-        count, interval_bytes = len(role.processes), sample_interval_bytes(process)
+    for side, process, sizes, role in held:
+        count, interval_bytes = len(role.processes) if role else 1, sample_interval_bytes(process)
         for site, size in sizes.items():
             if site.stack:
                 tally = tallies[key(site)]
@@ -72,8 +90,8 @@ def _tallies(pairs: Sequence[Pair]) -> dict[Hashable, _Tally]:
                 tally.held.append(((2 * side - 1) * size / count, process, site))
                 is_exact = (site.block_bytes or 0) > 4 * interval_bytes
                 tally.variance += 0 if is_exact else size * interval_bytes / count**2
-    for side, role in {(side, role) for side, role, _, _ in held}:
-        for site, rate in role.site_rates().items() if not role.in_steps else ():
+    for side, role in {(each.side, each.role) for each in held}:
+        for site, rate in role.site_rates().items() if role and not role.in_steps else ():
             tallies[key(site)].rate += (2 * side - 1) * rate
     return tallies
 
@@ -104,12 +122,38 @@ def _reported(tally: _Tally) -> SiteChange:
     )
 
 
-def site_changes(pairs: Sequence[Pair], is_improvement: bool) -> tuple[SiteChange, ...]:
+def _changes(held: Sequence[_Held], is_improvement: bool) -> tuple[SiteChange, ...]:
     tallies = [
         tally
-        for tally in _tallies(pairs).values()
+        for tally in _tallies(held).values()
         if abs(tally.change) > max(LEAST_BYTES, ERRORS * tally.variance**0.5)
     ]
     least_bytes = LEAST_SHARE * max((abs(tally.change) for tally in tallies), default=0)
     tallies.sort(key=lambda tally: ((tally.change < 0) != is_improvement, -abs(tally.change)))
     return tuple(_reported(t) for t in tallies if abs(t.change) >= least_bytes)[:MOST_SITES]
+
+
+def site_changes(pairs: Sequence[Pair], is_improvement: bool) -> tuple[SiteChange, ...]:
+    """For each instance."""
+    held = [
+        _Held(side, process, role.held(process, pair.change.measure == "peak", pair.age_s), role)
+        for pair in pairs
+        if pair.before and pair.after
+        if all(process.traced for process in pair.before.processes[:1] + pair.after.processes[:1])
+        for side, role in enumerate((pair.before, pair.after))
+        for process in role.processes
+    ]
+    return _changes(held, is_improvement)
+
+
+def peak_site_changes(before: Side, after: Side, is_lower: bool) -> tuple[SiteChange, ...]:
+    """For the whole job, at its peak."""
+    held = [
+        _Held(side, process, with_pools(sizes))
+        for side, job in enumerate((before.job, after.job))
+        for host in job.hosts.values()
+        for process, sizes in holders(host, job.peaks[host.name])
+        if sizes
+    ]
+    # With stacks on one side only, every line would seem to have come or gone.
+    return _changes(held, is_lower) if len({each.side for each in held}) == 2 else ()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from memwhy.comparison.changes import other_changes
 from memwhy.comparison.groups import CHANGED_SHARE, LEAST_PEAK_BYTES, Pair, changes_of, pairs_of
 from memwhy.comparison.hosts import host_change, host_kinds
+from memwhy.comparison.peaks import cause_of, peak_change
 from memwhy.comparison.problems import problems_only_in
 from memwhy.comparison.side import Side
 from memwhy.comparison.sites import site_changes
@@ -110,8 +111,12 @@ def compare(before: Side, after: Side) -> Comparison:
     elif gone and verdict != "regression":
         verdict, summary = "improvement", f"This problem has gone: {gone[0].summary}"
     sites = site_changes(pairs, verdict == "improvement")
+    peak = peak_change(before, after)
+    is_by_peak = any(pair.change.measure == "peak" for pair in counted_pairs(pairs)[:1])
+    if peak and verdict == "regression" and is_by_peak and not new:
+        summary += cause_of(peak)
     if why := _unfounded(before, after, verdict, bool(gone)):
-        verdict, summary, sites, new, gone = "inconclusive", why, (), (), ()
+        verdict, summary, sites, peak, new, gone = "inconclusive", why, (), None, (), ()
     elif verdict == "regression" and (why := doubt_beside(after, before)):
         summary += f" {why}"
     changes = other_changes(before.recording, after.recording, sites)
@@ -125,6 +130,7 @@ def compare(before: Side, after: Side) -> Comparison:
         groups=tuple(pair.change for pair in pairs),
         memory=memory,
         sites=sites,
+        peak=peak,
         changes=changes,
         new_problems=new,
         gone_problems=gone,

@@ -1,4 +1,4 @@
-"""What `compare` and `bisect` find. The fields are the JSON's, and are kept for good."""
+"""What `compare` and `bisect` find. The fields are the JSON's."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -39,6 +39,17 @@ class SiteChange(ReportedSite):
 
 
 @dataclass(frozen=True)
+class PeakChange:
+    """The whole job at its largest. `parts` are the changes in the report's `peak_parts`, and
+    the `sites` count all instances."""
+
+    before_bytes: int
+    after_bytes: int
+    parts: dict[str, int]
+    sites: tuple[SiteChange, ...]
+
+
+@dataclass(frozen=True)
 class Change:
     """Something other than memory that differs. None means that it is absent on that side."""
 
@@ -69,6 +80,7 @@ class Comparison:
     groups: tuple[GroupChange, ...]
     memory: dict[str, int]
     sites: tuple[SiteChange, ...]
+    peak: PeakChange | None
     changes: tuple[Change, ...]
     new_problems: tuple[Finding, ...]
     gone_problems: tuple[Finding, ...]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from memwhy.comparison.gate import FAILED, PASSED, Gate
+from memwhy.comparison.groups import CHANGED_SHARE, LEAST_PEAK_BYTES
 from memwhy.model.comparison import Bisection, Change, Comparison, GroupChange, SiteChange
 from memwhy.render.description.holders import holder_parts
 from memwhy.render.description.sites import site_parts
@@ -59,6 +60,25 @@ def _sites(sites: Sequence[SiteChange]) -> Section:
     return site_parts(sites, SHOWN_SITES, format_change)
 
 
+def _peak(comparison: Comparison) -> Section:
+    """Only what the figures and the lines above have not told."""
+    peak = comparison.peak
+    if not peak or abs(peak.after_bytes - peak.before_bytes) < max(
+        LEAST_PEAK_BYTES, CHANGED_SHARE * peak.before_bytes
+    ):
+        return []
+    told = {
+        (site.caller, site.bytes > 0)
+        for site in comparison.sites[:SHOWN_SITES]
+        if comparison.verdict != "same"
+    }
+    sites = [site for site in peak.sites if (site.caller, site.bytes > 0) not in told]
+    title = (
+        f"The job's peak: from {format_size(peak.before_bytes)} to {format_size(peak.after_bytes)}"
+    )
+    return [Paragraph(title, 0, "bold"), *_parts("By part", peak.parts), *_sites(sites)]
+
+
 def _changes(title: str, changes: Sequence[Change]) -> Section:
     lines = [
         f"{each.kind} {each.name}: ".replace("command command", "command")
@@ -79,6 +99,7 @@ def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> It
     yield [Headline(verdict.upper(), _COLOURS.get(verdict, "yellow"), comparison.summary)]
     yield list(_figures(comparison))
     yield _sites(comparison.sites if verdict != "same" else ())
+    yield _peak(comparison)
     for problem in comparison.new_problems[:1]:
         yield [*holder_parts(problem.holders), Paragraph(problem.advice)]
     yield _changes("What else changed", comparison.changes)
@@ -102,9 +123,10 @@ def gate_sections(gate: Gate) -> Iterator[Section]:
         gate.status, ("UNDECIDED", "yellow")
     )
     for reason in gate.reasons:
+        is_change = any(isinstance(site, SiteChange) for site in reason.sites)
         yield [
             Headline(word, colour, f"{reason.word}: {reason.text}"),
-            *site_parts(reason.sites, 2),
+            *site_parts(reason.sites, 3, format_change if is_change else format_size),
         ]
 
 
