@@ -1,0 +1,150 @@
+"""Fits each line's bytes at the peak across the runs, and adds up what they will be."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from memwhy.comparison.sites import name_line
+from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.report.request import _rounded as rounded
+from memwhy.errors import MemwhyError
+from memwhy.forecast.laws import Estimate, Points, estimate
+from memwhy.forecast.runs import Peak, Run
+from memwhy.model.forecast import Forecast, ForecastSite, MeasuredRun, Scale
+from memwhy.model.report import ReportedSite
+from memwhy.units import MIB, format_size
+
+# A line with less of every run's peak than this is fitted with the rest, as sampling blurs it.
+LEAST_LINE_SHARE = 0.02
+# Two runs of one job differ by this much in a line, and by this much of the peak in the rest.
+NOISE_SHARE, NOISE_BYTES = 0.02, MIB / 2
+# Closer runs, or a farther target, multiply the errors past any use.
+LEAST_SPREAD, MOST_REACH = 1.2, 1000
+MOST_RANGE = 3
+MOST_SITES = 10
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    lines: list[tuple[ForecastSite, Estimate]]
+    rest: Estimate
+
+    @property
+    def sums(self) -> tuple[int, int, int]:
+        parts = [self.rest, *(each for _, each in self.lines)]
+        value, low, high = np.sum([(each.value, each.low, each.high) for each in parts], axis=0)
+        return round(value), round(low), round(high)
+
+
+def _no_law(what: str, points: Points) -> MemwhyError:
+    held = ", ".join(f"{format_size(y)} at {x:g}" for x, y in zip(points.x, points.y, strict=True))
+    return MemwhyError(
+        f"{what} follows no law across these runs ({held}). Check that only the one thing differs "
+        "between them, or record larger runs, whose peaks come in the same phase."
+    )
+
+
+def _site(peak: Peak, line: Hashable) -> ReportedSite | None:
+    return next(iter(report_sites(peak.lines.get(line, ()))), None)
+
+
+def _fit(peaks: Sequence[Peak], values: Sequence[float], target: float, scale: Scale) -> _Fitted:
+    x, totals = np.array(values, float), np.array([peak.total_bytes for peak in peaks])
+    rest, rest_error, lines = totals, NOISE_SHARE * totals + NOISE_BYTES, []
+    for line in dict.fromkeys(line for peak in peaks for line in peak.lines):
+        sizes = np.array([peak.line_bytes(line) for peak in peaks])
+        if (sizes < LEAST_LINE_SHARE * totals).all():
+            continue
+        sites = [_site(peak, line) for peak in peaks]
+        sampling = np.array([site.error_bytes or 0 if site else 0 for site in sites])
+        points = Points(x, sizes, NOISE_SHARE * sizes + NOISE_BYTES + sampling)
+        *_, site = filter(None, sites)
+        found = estimate(points, target, scale == "ranks")
+        if found is None:
+            raise _no_law(name_line(site), points)
+        site = replace(site, bytes=round(found.value), error_bytes=None, block_bytes=None)
+        measured = tuple(map(round, sizes.tolist()))
+        lines.append(
+            (ForecastSite(**vars(site), exponent=found.power, measured_bytes=measured), found)
+        )
+        rest, rest_error = rest - sizes, rest_error + sampling
+    lines.sort(key=lambda each: -each[1].value)
+    # Each rank brings its own code and buffers. Small arrays grow as the large ones do.
+    power = 1 if scale == "ranks" else next((e.power for _, e in lines if e.power > 0), None)
+    points = Points(x, rest.clip(0), rest_error)
+    found = estimate(points, target, scale == "ranks", power)
+    if found is None:
+        raise _no_law("the memory that no large line holds", points)
+    if found.power and power is None and len(set(values)) < 3:
+        raise MemwhyError(
+            "no traced line grows with the size, so two runs cannot tell how memory does. Record "
+            "a third size."
+        )
+    return _Fitted(lines, found)
+
+
+def _values(runs: Sequence[Run], scale: Scale, target: float) -> list[float]:
+    counts = [run.rank_count for run in runs]
+    if scale == "ranks" and not all(counts):
+        source = runs[counts.index(0)].source
+        raise MemwhyError(f"{source!r} has no ranks. For a job without them, use --size.")
+    if scale == "size" and len(set(counts)) > 1:
+        raise MemwhyError("these runs differ in their ranks as well as their size. Vary only one.")
+    values = [
+        count if scale == "ranks" else run.size or 0
+        for run, count in zip(runs, counts, strict=True)
+    ]
+    if max(values) < LEAST_SPREAD * min(values):
+        raise MemwhyError(
+            f"these runs are too alike in {scale} ({min(values):g} to {max(values):g}). Give two "
+            "or more, one about twice as large as another."
+        )
+    if not min(values) / MOST_REACH <= target <= max(values) * MOST_REACH:
+        raise MemwhyError(
+            f"{target:g} is over {MOST_REACH:,} times away from these runs. Record nearer ones."
+        )
+    return values
+
+
+def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
+    for run in runs:
+        run.check()
+    ordered = sorted(zip(_values(runs, scale, target), runs, strict=True), key=lambda each: each[0])
+    values, runs = [value for value, _ in ordered], [run for _, run in ordered]
+    peaks = [run.job_peak() for run in runs]
+    job = _fit(peaks, values, target, scale)
+    if not (job.rest.power or any(each.power for _, each in job.lines)):
+        raise MemwhyError(
+            f"memory does not change between these runs, so they do not show how it will with the "
+            f"{scale}. Record larger ones."
+        )
+    peak_bytes, low, high = job.sums
+    at = f"At {target:g} ranks" if scale == "ranks" else f"At a size of {target:g}"
+    if high > MOST_RANGE * low:
+        raise MemwhyError(
+            f"{at.lower()} the peak could be anything from {format_size(low)} to "
+            f"{format_size(high)}. Record another run, as large as you can."
+        )
+    per_rank = None
+    if runs[0].ranks:
+        largest = [run.largest_ranks_peak() for run in runs]
+        per_rank = rounded(_fit(largest, values, target, scale).sums[2])
+    least, most = rounded(low) or 0, rounded(high) or 0
+    return Forecast(
+        summary=f"{at} the job will peak at about {format_size(peak_bytes)} ({format_size(low)} "
+        f"to {format_size(high)}).",
+        scale=scale,
+        value=target,
+        peak_bytes=peak_bytes,
+        peak_interval=(low, high),
+        request_bytes=most,
+        request_interval=(least, most),
+        request_per_rank_bytes=per_rank,
+        sites=tuple(site for site, _ in job.lines[:MOST_SITES]),
+        other_bytes=peak_bytes - sum(site.bytes for site, _ in job.lines[:MOST_SITES]),
+        runs=tuple(
+            MeasuredRun(run.source, value, round(peak.total_bytes))
+            for run, value, peak in zip(runs, values, peaks, strict=True)
+        ),
+    )
