@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import ROOT, functions, memwhy
 from support.synthetic import T, process, recording, site
 
+from memwhy.comparison.gate import check
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
 from memwhy.model.recording import Environment
@@ -60,6 +62,23 @@ def test_sites_match_though_lines_and_addresses_move():
     after = process(160, {at(25, "a = model();"): 90, at(26, "b = handle();"): 60})
     (change,) = compare(Side(recording(before)), Side(recording(after))).sites
     assert (change.caller.line, change.bytes) == (26, 60 * MIB)
+
+
+def test_the_line_that_made_the_peak_larger():
+    table, copy = site(3), site(7)
+
+    def side(level, spike):
+        brief = spike * (abs(T - 30) < 1)
+        job = process(20 + level + brief, {table: level + 0 * T, copy: brief})
+        return Side(replace(recording(job), status=0))
+
+    before, after = side(400, 0), side(300, 380)
+    comparison = compare(before, after)
+    assert comparison.verdict == "regression"
+    assert comparison.summary.endswith("At the peak, job.py:7 in work holds 380 MiB more.")
+    assert [(s.caller.line, s.bytes // MIB) for s in comparison.peak.sites] == [(7, 380), (3, -100)]
+    over = check(after, 500 * MIB, before).reasons[0]
+    assert (over.word, over.sites) == ("peak", comparison.peak.sites)
 
 
 def test_compare_and_check_on_real_runs(build, start, tmp_path):

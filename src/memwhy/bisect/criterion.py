@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from memwhy.comparison.groups import Pair, pairs_of
+from memwhy.comparison.groups import WHOLE_JOB, Pair, pairs_of
 from memwhy.comparison.problems import is_like, pace
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare, counted_pairs
@@ -76,8 +76,10 @@ class Level(Criterion):
         return {pair.change.name, pair.change.before_name or pair.change.name}
 
     def rise_bytes(self, before: Side, after: Side) -> float:
-        pairs = pairs_of(before, after)
-        return sum(pair.total_bytes for pair in pairs if self._names & self._names_of(pair))
+        if WHOLE_JOB in self._names:
+            return (after.report.peak_bytes or 0) - (before.report.peak_bytes or 0)
+        pairs, names = pairs_of(before, after), {*self._names, WHOLE_JOB}
+        return sum(pair.total_bytes for pair in pairs if names & self._names_of(pair))
 
     def place(self, side: Side) -> tuple[float, str]:
         above, below = self.rise_bytes(self._good, side), self.rise_bytes(side, self._bad)

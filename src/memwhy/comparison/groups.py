@@ -25,6 +25,8 @@ SAME_LENGTH_FACTOR = 1.15
 ERRORS, ERROR_PER_DEVIATION = 2, 1.86
 LEAST_LISTED_BYTES = 256 << 10
 
+WHOLE_JOB = "the job"
+
 Measure = Literal["level", "peak", "gpu"]
 
 
@@ -216,6 +218,30 @@ def _pair(old: Role | None, new: Role | None) -> Pair:
     return Pair(old, new, group, age_s)
 
 
+def _whole_jobs(before_bytes: int, after_bytes: int) -> Pair:
+    shift = _Shift.of("peak", [before_bytes], [after_bytes], LEAST_PEAK_BYTES, PEAK_SHARE)
+    group = GroupChange(
+        name=WHOLE_JOB,
+        before_name=WHOLE_JOB,
+        change="higher" if shift.sign > 0 else "lower" if shift.sign else "same",
+        measure="peak",
+        before_bytes=before_bytes,
+        after_bytes=after_bytes,
+        noise_bytes=round(shift.noise),
+        before_size=1,
+        after_size=1,
+        before_bytes_per_second=None,
+        after_bytes_per_second=None,
+        memory={},
+        libraries={},
+    )
+    return Pair(None, None, group)
+
+
 def pairs_of(before: Side, after: Side) -> list[Pair]:
+    old, new = before.report.peak_bytes, after.report.peak_bytes
+    are_runs = before.recording.mode == after.recording.mode == "run"
+    if old and new and are_runs and (before.is_fleeting or after.is_fleeting):
+        return [_whole_jobs(old, new)]
     pairs = [_pair(old, new) for old, new in _matched(before, after)]
     return sorted(pairs, key=lambda pair: (pair.change.change == "same", -abs(pair.total_bytes)))

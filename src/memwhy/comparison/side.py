@@ -128,6 +128,13 @@ class Side:
         self.job = Job(recording)
         self.report = diagnose_job(self.job)
 
+    @property
+    def is_fleeting(self) -> bool:
+        """Whether its largest process came and went too fast to get a record of its own."""
+        brief = [each.peak_rss_bytes for host in self.recording.hosts for each in host.brief]
+        kept = [process.peak_rss_bytes for process in self.job.processes]
+        return max(brief, default=0) > max(kept, default=0)
+
     @cached_property
     def roles(self) -> dict[str, Role]:
         processes = defaultdict(list)

@@ -4,7 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from memwhy.comparison.changes import other_changes
-from memwhy.comparison.groups import CHANGED_SHARE, LEAST_PEAK_BYTES, Pair, changes_of, pairs_of
+from memwhy.comparison.groups import (
+    CHANGED_SHARE,
+    LEAST_PEAK_BYTES,
+    WHOLE_JOB,
+    Pair,
+    changes_of,
+    pairs_of,
+)
 from memwhy.comparison.hosts import host_change, host_kinds
 from memwhy.comparison.peaks import cause_of, peak_change
 from memwhy.comparison.problems import problems_only_in
@@ -45,14 +52,15 @@ def _phrase(pair: Pair) -> str:
         word = "new, and takes" if after else "gone, and took"
         return f"{group.name} is {word} {format_size(before + after)}{each}."
     factor = f" ({after / before:.3g} times)" if before else ""
+    name = group.name.capitalize() if group.name == WHOLE_JOB else group.name
     return (
-        f"{group.name} went from {format_size(before)} to {format_size(after)}"
+        f"{name} went from {format_size(before)} to {format_size(after)}"
         f"{_MEASURES[group.measure]}{each}{factor}."
     )
 
 
 def _by_groups(pairs: Sequence[Pair]) -> Answer:
-    if not any(pair.before and pair.after for pair in pairs):
+    if not any(pair.change.change not in ("added", "removed") for pair in pairs):
         return "inconclusive", "The two sides have no process in common."
     counted = counted_pairs(pairs)
     net_bytes = sum(pair.total_bytes for pair in counted)
@@ -94,7 +102,7 @@ def _unfounded(before: Side, after: Side, verdict: str, has_gone: bool) -> str |
 
 def compare(before: Side, after: Side) -> Comparison:
     pairs, host = pairs_of(before, after), host_change(before.recording, after.recording)
-    if before.roles and after.roles:
+    if (before.roles and after.roles) or any(each.change.name == WHOLE_JOB for each in pairs):
         kinds = Counter[str]()
         for pair in pairs:
             kinds.update(pair.change.memory)

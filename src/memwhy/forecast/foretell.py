@@ -17,8 +17,10 @@ from memwhy.units import MIB, format_size
 
 # A line with less of every run's peak than this is fitted with the rest, as sampling blurs it.
 LEAST_LINE_SHARE = 0.02
-# Two runs of one job differ by this much in a line, and by this much of the peak in the rest.
+# Two runs of one job differ by this much.
 NOISE_SHARE, NOISE_BYTES = 0.02, MIB / 2
+# The peak and its lines are read at slightly different moments, which shows in what is left over.
+LEFT_OVER_SHARE = 0.005
 # Closer runs, or a farther target, multiply the errors past any use.
 LEAST_SPREAD, MOST_REACH = 1.2, 1000
 MOST_RANGE = 3
@@ -51,7 +53,7 @@ def _site(peak: Peak, line: Hashable) -> ReportedSite | None:
 
 def _fit(peaks: Sequence[Peak], values: Sequence[float], target: float, scale: Scale) -> _Fitted:
     x, totals = np.array(values, float), np.array([peak.total_bytes for peak in peaks])
-    rest, rest_error, lines = totals, NOISE_SHARE * totals + NOISE_BYTES, []
+    rest, rest_error, lines = totals, LEFT_OVER_SHARE * totals + NOISE_BYTES, []
     for line in dict.fromkeys(line for peak in peaks for line in peak.lines):
         sizes = np.array([peak.line_bytes(line) for peak in peaks])
         if (sizes < LEAST_LINE_SHARE * totals).all():
@@ -72,7 +74,7 @@ def _fit(peaks: Sequence[Peak], values: Sequence[float], target: float, scale: S
     lines.sort(key=lambda each: -each[1].value)
     # Each rank brings its own code and buffers. Small arrays grow as the large ones do.
     power = 1 if scale == "ranks" else next((e.power for _, e in lines if e.power > 0), None)
-    points = Points(x, rest.clip(0), rest_error)
+    points = Points(x, rest.clip(0), rest_error + NOISE_SHARE * rest.clip(0))
     found = estimate(points, target, scale == "ranks", power)
     if found is None:
         raise _no_law("the memory that no large line holds", points)

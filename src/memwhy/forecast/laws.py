@@ -69,7 +69,8 @@ def _simplest_first(counts_ranks: bool, likely_power: float | None) -> Iterator[
     yield [*map(Law, WHOLE_POWERS), *skipping]
     yield [Law(power, has_constant=True) for power in (1, -1)]
     yield [*map(Law, OTHER_POWERS)]
-    yield [Law(power, has_constant=True) for power in (*WHOLE_POWERS, *OTHER_POWERS)]
+    yield [Law(power, has_constant=True) for power in WHOLE_POWERS]
+    yield [Law(power, has_constant=True) for power in OTHER_POWERS]
 
 
 def estimate(

@@ -102,7 +102,8 @@ def test_a_build_installs_into_a_copy(tmp_path, project, place, has_mounts):
     prefix = venv(tmp_path, place, "thing==80")
     before = snapshot(prefix)
     version = "$(grep -o '[0-9]* <<' library.py | tr -d ' <')"
-    install = f"{shutil.which('uv')} pip install --no-index -f {tmp_path}/wheels"
+    (tmp_path / "uv").symlink_to(shutil.which("uv"))
+    install = f"{tmp_path}/uv pip install --no-index -f {tmp_path}/wheels"
     build = f"{install} -p '{prefix}/bin/python' thing=={version}"
     command = ["sh", "-c", f"'{prefix}/bin/python' -c 'import thing'"]
     search(project, "--build", build, "--", *command, env=with_mounts(tmp_path, has_mounts))

@@ -100,7 +100,9 @@ def _without_status(recording: Recording, ran_out: bool) -> Ending:
 
 
 def ending_of(recording: Recording, findings: Sequence[Finding]) -> Ending:
-    ran_out = any(finding.kind == "out-of-memory" for finding in findings)
+    # A runtime may run out and live on. Pasted text need not say who died.
+    is_pasted = recording.mode == "pasted"
+    ran_out = any(each.kind == "out-of-memory" and (each.victims or is_pasted) for each in findings)
     roots = [process for process in recording.processes.values() if process.is_root]
     stops_s = [host.stopped_s for host in recording.hosts if host.stopped_s is not None]
     stopped_s = min(stops_s, default=None)
