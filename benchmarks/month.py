@@ -35,14 +35,17 @@ def main(days: float, folder: str) -> int:
     started = time.monotonic()
     report = subprocess.Popen([MEMWHY, "report", folder], stdout=subprocess.PIPE, text=True)
     text = report.stdout.read() if report.stdout else ""
-    peak_bytes = os.wait4(report.pid, 0)[2].ru_maxrss << 10
+    usage = os.wait4(report.pid, 0)[2]
     report_s = time.monotonic() - started
     processes = read_recording([folder]).processes.values()
     readings = min(len(each.private.between(end_s - HOUR_S, end_s)) for each in processes)
     wanted = HOUR_S * 1000 // long_recording.LOOK_MS
     print(f"Size: {size_bytes / MIB:.0f} MiB, of {room.DEFAULT_RUN_BYTES // MIB}")
     print(f"Readings of each process in the last hour: {readings}, of {wanted}")
-    print(f"report: {report_s:.1f} s, of {MOST_REPORT_S}; {peak_bytes / MIB:.0f} MiB at its peak")
+    print(f"report: {report_s:.1f} s, of {MOST_REPORT_S}")
+    print(
+        f"  {usage.ru_utime + usage.ru_stime:.1f} s of CPU, {usage.ru_maxrss >> 10} MiB at its peak"
+    )
     print(f"A verdict while it runs: {quick_verdict_s(folder):.1f} s of CPU")
     print(text.strip().partition("\n")[0])
     is_small = size_bytes < room.DEFAULT_RUN_BYTES

@@ -123,7 +123,7 @@ class Columns(Record, tag="columns"):
     names: list[str]
 
 
-class Row(Struct, array_like=True):
+class Row(Struct, array_like=True, gc=False):
     """The least and greatest value of each column over a span. One reading has no `high`."""
 
     subject: int
@@ -138,7 +138,7 @@ class Readings(Record, tag="readings"):
     rows: list[Row]
 
 
-class ShareRow(Struct, array_like=True):
+class ShareRow(Struct, array_like=True, gc=False):
     """Like a Row, with a site for each column. Arrays of little-endian uint32 and float32."""
 
     subject: int

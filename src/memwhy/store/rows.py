@@ -53,8 +53,11 @@ def to_readings(kind: type[G], rows: Sequence[Row], names: Sequence[str], offset
     rows = [row for row in join(rows) if len(row.low) == len(row.high or row.low) == len(names)]
     if not rows:
         return kind()
-    low = np.array([row.low for row in rows], float)
-    high = np.array([row.high or row.low for row in rows], float)
+    values = itertools.chain.from_iterable(row.low for row in rows)
+    low = high = np.fromiter(values, float, len(rows) * len(names)).reshape(len(rows), len(names))
+    if highs := {index: row.high for index, row in enumerate(rows) if row.high}:
+        high = low.copy()
+        high[list(highs)] = list(highs.values())
     return kind(tuple(names), *_times(rows, offset_s), low, high)
 
 

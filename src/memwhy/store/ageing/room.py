@@ -11,7 +11,7 @@ from memwhy.store import layout
 from memwhy.store.ageing import spans
 from memwhy.store.ageing.compaction import compact
 
-# A month of 16 processes takes about a tenth of this.
+# A month of 16 processes takes a twentieth of this, and the next month little more.
 DEFAULT_RUN_BYTES, LEAST_DEFAULT_BYTES = 512 << 20, 32 << 20
 DETAIL_MS = 3_600_000
 # Shares of the folder's size. While the log is compacted there are two of it. Tails get the rest.
