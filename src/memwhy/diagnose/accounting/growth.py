@@ -1,6 +1,6 @@
 """Divides the growth of one process's private memory among the columns of its ledger."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -74,15 +74,19 @@ class Growth:
     is_slack: bool = False  # allocators and compilers settle, so its pace says little of the future
 
 
-def _of_new_threads(process: Process, sites: Mapping[Site, float]) -> float:
+def _of_new_threads(process: Process, sites: Mapping[Site, float]) -> set[Site]:
     """The heap that threads bring with them: all but what the main thread's other lines take."""
     makers = {line_of(process.makers.sites[c]) for c in process.makers.columns("thread")}
-    return sum(
-        size
-        for site, size in sites.items()
-        if line_of(site) in makers
-        or not (site.caller and any(frame.function in _MAINS for frame in site.stack))
-    )
+    on_main = {s for s in sites if s.caller and any(f.function in _MAINS for f in s.stack)}
+    return {site for site in sites if line_of(site) in makers or site not in on_main}
+
+
+def _sum_of(sites: Mapping[Site, float], chosen: Container[Site]) -> float:
+    return sum(size for site, size in sites.items() if site in chosen)
+
+
+def _without(sites: Mapping[Site, float], unwanted: Container[Site]) -> dict[Site, float]:
+    return {site: size for site, size in sites.items() if site not in unwanted}
 
 
 def _scaled(sites: Mapping[Site, float], total_bytes: float) -> dict[Site, float]:
@@ -101,10 +105,8 @@ def _slack_cause(process: Process, trend: Trend, rest_bytes: float) -> Cause | N
         return None
     if stretch.gain(process.heap.pymalloc) - stretch.gain(process.heap.objects) >= enough:
         return Cause.FREE_PYMALLOC
-    if (
-        len(ledger_of(process).claims.get(FREE_HEAP, Series()).between(trend.start_s, trend.end_s))
-        > 1
-    ):
+    free = ledger_of(process).claims.get(FREE_HEAP, Series())
+    if len(free.between(trend.start_s, trend.end_s)) > 1:
         return None  # its free heap was measured, and is not the cause
     is_in_malloc = stretch.gain(process.detail.main_heap + process.detail.thread_heaps) >= enough
     return Cause.FREE_HEAP if is_in_malloc or "foreign-malloc" in process.gaps else None
@@ -120,9 +122,7 @@ class _Division:
         self.sites: dict[Cause, Mapping[Site, float]] = {
             Cause.RESERVE: site_gains(process.sites, lines.reserves, stretch).all_sites,
             Cause.START_UP: {site: size for site, size in gained.items() if site in lines.start_up},
-            Cause.SITES: {
-                site: size for site, size in gained.items() if site not in lines.start_up
-            },
+            Cause.SITES: _without(gained, lines.start_up),
         }
         traced = {cause: sum(sites.values()) for cause, sites in self.sites.items()}
         claims = {part: stretch.gain(series) for part, series in ledger.claims.items()}
@@ -148,14 +148,18 @@ class _Division:
         found = {cause: size for cause, size in own.items() if size >= SECOND_SHARE * whole > 0}
         has_more_threads = Stretch.of(trend).gain(process.memory.threads) >= LEAST_STEPS
         if has_more_threads and Cause.STACKS in found and Cause.SITES in found:
-            brought = min(found[Cause.SITES], _of_new_threads(process, self.sites[Cause.SITES]))
+            sites = self.sites[Cause.SITES]
+            theirs = _of_new_threads(process, sites)
+            self.sites[Cause.SITES] = _without(sites, theirs)
+            brought = min(found[Cause.SITES], _sum_of(sites, theirs))
             found[Cause.STACKS] += brought
             found[Cause.SITES] -= brought
             found = {cause: size for cause, size in found.items() if size >= SECOND_SHARE * whole}
         apart = {c: sizes[c] for c in _APART if sizes[c] >= SECOND_SHARE * trend.growth}
-        if whole < max(LEAST_GROWTH_BYTES, SECOND_SHARE * trend.growth) / 2 or (
-            not found and sum(apart.values()) > MAIN_SHARE * rest and Cause.RESERVE not in apart
-        ):
+        # Loading code and running a heap take pages of their own, which no site shows.
+        is_theirs = Cause.RESERVE not in apart and sum(apart.values()) > MAIN_SHARE * rest
+        is_slight = whole < MAIN_SHARE * max(LEAST_GROWTH_BYTES, SECOND_SHARE * trend.growth)
+        if is_slight or (is_theirs and not found):
             return apart, False
         is_inferred = not found
         if is_inferred:
@@ -193,32 +197,27 @@ class _Division:
         return growths
 
 
+def _is_accounted_for(hidden: Growth, growths: list[Growth], lines: Lines) -> bool:
+    """Whether these lines' gain is start-up, or is what another cause has explained already."""
+    rates = {growth.cause: growth.trend.rate for growth in growths}
+    theirs = _of_new_threads(hidden.process, hidden.sites) if Cause.STACKS in rates else set()
+    is_others = _sum_of(hidden.sites, lines.start_up | theirs) > MAIN_SHARE * hidden.trend.growth
+    return is_others or rates.get(Cause.RECLAIMABLE, 0) > MAIN_SHARE * hidden.trend.rate
+
+
 def private_growths(process: Process, work: Work) -> list[Growth]:
     lines = Lines(process)
     trend = work.trend(process.private, LEAST_GROWTH_BYTES)
     growths = _Division(process, lines, trend).growths() if trend else []
     traced = [growth for growth in growths if growth.cause is Cause.SITES]
-    if traced and traced[0].trend.shape is Shape.GROWING:
+    is_plain = any(growth.trend.shape is Shape.GROWING for growth in traced)
+    if is_plain or not (found := lines.hidden()):
         return growths
-    if not (hidden := lines.hidden()):
+    hidden = Growth(process, *found, unexplained_bytes=0)
+    if _is_accounted_for(hidden, growths, lines):
         return growths
-    trend, sites = hidden
-    if (
-        sum(size for site, size in sites.items() if site in lines.start_up)
-        > MAIN_SHARE * trend.growth
-    ):
-        return growths
-    if any(
-        g.cause is Cause.RECLAIMABLE and g.trend.rate > MAIN_SHARE * trend.rate for g in growths
-    ):
-        return growths
-    has_threads = any(growth.cause is Cause.STACKS for growth in growths)
-    if has_threads and _of_new_threads(process, sites) > MAIN_SHARE * trend.growth:
-        return growths
-    # What the process's size showed less clearly is the same growth, and is not told twice.
+    # What the process's size showed less clearly is the same growth, unless it is far larger.
     others = [g for g in growths if g.cause not in (Cause.SITES, Cause.UNEXPLAINED)]
-    larger = [g for g in traced if g.trend.growth > trend.growth / MAIN_SHARE]
-    larger = [
-        replace(g, sites={s: n for s, n in g.sites.items() if s not in sites}) for g in larger
-    ]
-    return [*others, *(g for g in larger if g.sites), Growth(process, trend, sites, Cause.SITES, 0)]
+    larger = (g for g in traced if MAIN_SHARE * g.trend.growth > hidden.trend.growth)
+    rest = [replace(growth, sites=_without(growth.sites, hidden.sites)) for growth in larger]
+    return [*others, *(growth for growth in rest if growth.sites), hidden]

@@ -59,7 +59,7 @@ class Work:
         return replace(trend, idle_s=end_s - top_s) if is_idle else None
 
     def trend(self, series: Series, least: float) -> Trend | None:
-        if len(series) < LEAST_POINTS:
+        if len(series) < LEAST_POINTS or np.ptp(series.low) < least:
             return None
         life = working_life(series)
         by_step = self._by_step(life, least) if len(self.steps) else None

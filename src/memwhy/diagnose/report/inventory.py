@@ -53,6 +53,8 @@ def host_of(job: Job, host: Host) -> ReportedHost:
 
 
 def _most_at_once(processes: list[Process]) -> list[Process]:
+    if len(processes) == 1:
+        return processes
     changes = sorted(
         [(p.start_s, 1) for p in processes] + [(p.end_s + 1e-6, -1) for p in processes]
     )
@@ -71,6 +73,8 @@ def _peak_cost_bytes(process: Process) -> float:
 
 def _more_that_fit(job: Job, processes: list[Process]) -> int | None:
     """With all of them, old and new, at their peaks at once."""
+    if not job.ceilings:
+        return None
     peaks = {process: _peak_cost_bytes(process) for process in processes}
     cost_bytes, fits = max(peaks.values()), []
     together = _most_at_once(processes)

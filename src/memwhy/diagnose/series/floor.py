@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
@@ -95,8 +94,10 @@ def deepest_fall(values: Array) -> float:
 
 def bin_minima(times: Array, values: Array, bins: int) -> Floor:
     cuts = np.searchsorted(times, np.linspace(times[0], times[-1], bins + 1)[:-1])
-    cuts = np.unique(np.append(cuts, len(times)))
-    least = [first + int(values[first:stop].argmin()) for first, stop in pairwise(cuts)]
+    cuts = np.unique(cuts)
+    lows = np.repeat(np.minimum.reduceat(values, cuts), np.diff(cuts, append=len(values)))
+    at_low = np.flatnonzero(values == lows)
+    least = at_low[np.searchsorted(at_low, cuts)]
     return Floor(times[least], values[least])
 
 
@@ -120,6 +121,8 @@ def troughs(values: Array) -> list[int]:
 
 def rising_floors(times: Array, values: Array, least: float) -> Iterator[Floor]:
     """Views of the floor, from fine to coarse, in which it rises by more than chance."""
+    if np.ptp(values) < least:
+        return
     for bins in BINS:
         raw = bin_minima(times, values, bins)
         if len(raw.times) <= LEAST_STEPS or raw.growth < least:

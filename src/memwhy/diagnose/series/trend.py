@@ -250,6 +250,8 @@ def _thinned(life: Series) -> Series:
 def find_trend(series: Series, least: float, windows: tuple[float, ...] = WINDOWS) -> Trend | None:
     """Growth of at least `least` that has not stopped. None if the curve ends level, or in a
     cycle that it has been through before."""
+    if len(series) < LEAST_POINTS or np.ptp(series.low) < least:
+        return None
     life = _thinned(working_life(series))
     if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
