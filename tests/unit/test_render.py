@@ -147,7 +147,7 @@ def test_a_healthy_job_leads_with_its_peak(utc):
         recording(job, limits=[Limit("user", 300 * MIB)]), started_wall_s=HOUR_S, status=0
     )
     report, text = diagnose(found), text_of(found)
-    assert "Peak 220 MiB at 01:00:30, with 80 MiB left of the 300 MiB limit Made by" in text
+    assert "Peak 220 MiB at 01:00:30, with 80 MiB to spare under the 300 MiB limit Made by" in text
     assert "job.py:9 in work line 9 100 MiB" in text
     assert "Made of 200 MiB traced to lines, 20 MiB not traced" in text
     assert f"`--mem={report.request_bytes // MIB}M`" in text

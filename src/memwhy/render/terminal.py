@@ -27,7 +27,13 @@ _QUANTITY = re.compile(r"(?<=\d) (?=([KMGT]i)?B\b|(s|min|h|days)\b)|(?<=\bpid) "
 
 def _wrapped(text: str, width: int, first: str = "", others: str = "") -> list[str]:
     """Code is never broken, so that it can be pasted, nor is a number parted from its unit."""
-    pieces = parts.CODE.split(printable(text))
+    text = printable(text)
+    for code in parts.CODE.finditer(text):
+        if len(others + code[0]) >= width:  # it gets a line, with nothing else that could be copied
+            before, after = text[: code.start()], text[code.end() :].lstrip(".,;: ")
+            rest = _wrapped(after, width, others, others)
+            return [*_wrapped(before, width, first, others), f"{others}  {code[1]}", *rest]
+    pieces = parts.CODE.split(text)
     pieces[1::2] = [f"`{code}`".replace(" ", _FIXED_SPACE) for code in pieces[1::2]]
     too_long = re.compile(rf"\S{{{max(1, width - len(first))}}}(?=\S)")
     pieces[::2] = [too_long.sub(r"\g<0> ", _QUANTITY.sub(_FIXED_SPACE, x)) for x in pieces[::2]]
@@ -91,7 +97,7 @@ class _Drawer:
             if len(lines) == 1 and len(lines[0]) + 4 + len(source) <= self._width:
                 lines[0].append(f"    {source}")
             else:
-                lines += self._text(source, max(4, min(indent + 2, self._width - len(source))))
+                lines += self._text(source, indent + 2)
             label *= not lines
             for amount, what in place.rows:
                 first = f"  {label}".ljust(indent + 2 * bool(place.title)) + f"{amount:>{width}}  "

@@ -250,7 +250,7 @@ def test_a_printed_command_can_be_pasted(words):
 def test_a_command_inside_a_message_is_not_wrapped():
     command = ("server", *(f"--option-{n}=it's `{n}`" for n in range(20)))
     found = replace(recording(process(20 + 2 * T, command=command)), mode="watch")
-    (line,) = set(re.findall("`(memwhy run [^`]*)`", for_the_user(found)["text"]))
+    (line,) = set(re.findall("(?m)^ +(memwhy run .*)", for_the_user(found)["text"]))
     assert pasted_into_a_shell(line) == ["run", "--", *command]
 
 

@@ -1,13 +1,13 @@
 """One finding: what is wrong, the evidence, and the next step."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from packaging.utils import canonicalize_name
 
 from memwhy.model.naming import meeting_of, name_processes
 from memwhy.model.recording import Recording
-from memwhy.model.report import Finding, Report, ReportedSite
+from memwhy.model.report import Caller, Finding, Report, ReportedSite
 from memwhy.render.description import sites
 from memwhy.render.description.clock import time_of_day
 from memwhy.render.description.curves import curves_of
@@ -148,12 +148,14 @@ class FindingDescriber:
             *self._next_step(finding),
         ]
 
-    def note(self, finding: Finding, shown_sites: frozenset[object] = frozenset()) -> Section:
-        """`shown_sites` are callers that the reader has just seen."""
+    def note(self, finding: Finding, seen: Collection[Caller | None] = ()) -> Section:
+        """The reader has just `seen` these lines, so they are only named."""
         found = sites.leading(finding.sites, SHOWN_NOTE_SITES)
-        places = sites.places_of(found, what=lambda site: sites.what_of(site, self._verbose))
-        text = finding.summary + _limit_sentence(self._report, finding)
+        text = finding.summary + _limit_sentence(self._report, finding) * (finding.kind != "grew")
         section: Section = [Headline("NOTE", "yellow", text), *self._holders(finding)]
-        if places and {site.caller for site in found} != shown_sites:
+        if any(site.caller not in seen for site in found):
+            places = sites.places_of(found, what=lambda site: sites.what_of(site, self._verbose))
             section.append(Places("Allocated", places))
+        elif names := dict.fromkeys(sites.place_name(x.caller) for x in found if x.caller):
+            section.append(Paragraph(" and ".join(names), label="Allocated"))
         return [*section, Paragraph(finding.advice)]

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
+from memwhy import runtimes
 from memwhy.model.naming import name_limit, name_processes, name_with_pid
 from memwhy.model.recording import Process, Recording
 from memwhy.model.report import PeakPart, Report, ReportedLimit, ReportedSite
@@ -43,36 +44,46 @@ def _nearest_limit(report: Report) -> ReportedLimit | None:
     return min(limits, key=lambda limit: limit.value - (limit.peak or 0), default=None)
 
 
-def _when_and_how_near(report: Report, recording: Recording) -> str:
-    text = format_size(report.peak_bytes or 0)
-    if report.peak_seconds is not None:
-        text += f" at {time_of_day(recording, report.peak_seconds)}"
-    if limit := _nearest_limit(report):
-        room_bytes = limit.value - (limit.peak or 0)
-        if room_bytes < 0:
-            text += f", {format_size(-room_bytes)} over the {name_limit(limit)}"
-        else:
-            text += f", with {format_size(room_bytes)} left of the {name_limit(limit)}"
-    return text
+def _room(report: Report) -> str:
+    if not (limit := _nearest_limit(report)):
+        return ""
+    room_bytes = limit.value - (limit.peak or 0)
+    if room_bytes < 0:
+        return f", {format_size(-room_bytes)} over the {name_limit(limit)}"
+    where = "on the host" if limit.source == "host" else f"under the {name_limit(limit)}"
+    return f", with {format_size(room_bytes)} to spare {where}"
 
 
-def _part_words(part: PeakPart) -> str:
-    if part.name:
-        return f"in the pool of {part.name}" if part.kind == "pool" else f"of {part.name}"
-    return _PARTS.get(part.kind, part.kind)
+def heap_words(recording: Recording) -> dict[str, str]:
+    """What users call each of the runtimes' own heaps."""
+    heaps = (heap for each in recording.processes.values() for heap in runtimes.heaps_of(each))
+    return {heap.name: heap.words for heap in heaps}
 
 
-def peak_parts(
-    report: Report, recording: Recording, verbose: bool, has_sites: bool
-) -> Iterator[Part]:
-    if not report.peak_bytes:
-        return
-    yield Paragraph(_when_and_how_near(report, recording), label="Peak")
-    if has_sites and (found := list(report.peak_sites) if verbose else shown_sites(report)):
+def when(report: Report, recording: Recording, has_room: bool = True) -> Part:
+    time_s = report.peak_seconds
+    moment = "" if time_s is None else f" at {time_of_day(recording, time_s)}"
+    return Paragraph(
+        format_size(report.peak_bytes or 0) + moment + _room(report) * has_room, label="Peak"
+    )
+
+
+def made_by(report: Report, verbose: bool) -> Iterator[Part]:
+    if found := list(report.peak_sites) if verbose else shown_sites(report):
         yield Places("Made by", sites.places_of(found, what=lambda x: sites.what_of(x, verbose)))
-    least_bytes = 1 if verbose else LEAST_SHARE * report.peak_bytes
+
+
+def made_of(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]:
+    def words_of(part: PeakPart) -> str:
+        if part.kind == "pool":
+            return f"in the pool of {part.name or 'an allocator'}"
+        if part.name:
+            return f"of {heap_words(recording).get(part.name, part.name)}"
+        return _PARTS.get(part.kind, part.kind)
+
+    least_bytes = 1 if verbose else LEAST_SHARE * (report.peak_bytes or 0)
     shown = sorted((x for x in report.peak_parts if x.bytes >= least_bytes), key=lambda x: -x.bytes)
-    words = [f"{format_size(part.bytes)} {_part_words(part)}" for part in shown]
+    words = [f"{format_size(part.bytes)} {words_of(part)}" for part in shown]
     rest_bytes = sum(part.bytes for part in report.peak_parts if part not in shown)
     words += [f"{format_size(rest_bytes)} of other kinds"] * (rest_bytes >= MIB)
     if words:

@@ -11,13 +11,13 @@ from memwhy.render.description.findings import FindingDescriber
 from memwhy.render.parts import Headline, Paragraph, Part, Section
 from memwhy.units import count_of
 
-SHOWN_PROBLEMS, SHOWN_NOTES, SHOWN_FLEETS, SHOWN_LEFTOVERS, SHOWN_MIXED = 4, 3, 3, 6, 2
+SHOWN_PROBLEMS, SHOWN_NOTES, SHOWN_FLEETS, SHOWN_LEFTOVERS, SHOWN_PINNERS = 4, 3, 3, 6, 2
 MOST_FINDINGS = 40  # even with --verbose
 FLEET_SIZE = 3
 LEAST_NOTE_SHARE = 0.05  # of the job's peak
 CRASHES = {6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV"}  # as Linux numbers them
 _FOLLOW = "To go on recording a daemon, use `memwhy run --follow`."
-_PLAIN_KINDS = {"heap", "file", "shared", "stack", "swapped"}
+_PINNED = "cuda-pinned"
 
 
 @dataclass(frozen=True)
@@ -44,22 +44,35 @@ def _is_worth_a_note(finding: Finding, report: Report, recording: Recording) -> 
     )
 
 
-def _verdict(report: Report, recording: Recording, verbose: bool) -> Section:
+def _verdict(report: Report) -> Headline:
     colour = "green" if report.verdict == "healthy" and not report.ending.summary else "yellow"
-    section: Section = [Headline(report.verdict.upper(), colour, report.summary), ""]
-    if recording.mode != "pasted":
-        section += peak.peak_parts(report, recording, verbose, has_sites=True)
-    return [*section, *peak.uneven_ranks(report, recording), *peak.request(report, recording)]
+    return Headline(report.verdict.upper(), colour, report.summary)
 
 
-def _last_moment(report: Report, recording: Recording, verbose: bool) -> Section:
-    """What was in memory when the job died at a limit."""
+def _peak(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]:
+    if report.peak_bytes and recording.mode != "pasted":
+        yield peak.when(report, recording)
+        yield from peak.made_by(report, verbose)
+        yield from peak.made_of(report, recording, verbose)
+    yield from peak.uneven_ranks(report, recording)
+
+
+def _beside_a_problem(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]:
+    """What was in memory when the job died at a limit, or else how a runtime's memory divides."""
     death = next((each for each in report.findings if each.kind == "out-of-memory"), None)
-    if not death or death.memory == "gpu" or recording.mode == "pasted":
-        return []
-    callers = {site.caller for site in death.sites}
-    has_more = any(site.caller not in callers for site in peak.shown_sites(report))
-    return list(peak.peak_parts(report, recording, verbose, has_sites=has_more))
+    if not report.peak_bytes or recording.mode == "pasted":
+        return
+    if death and death.memory != "gpu":
+        yield peak.when(report, recording, has_room=False)
+        callers = {None, *(site.caller for site in death.sites)}
+        if verbose or any(site.caller not in callers for site in peak.shown_sites(report)):
+            yield from peak.made_by(report, verbose)
+        yield from peak.made_of(report, recording, verbose)
+    elif verbose:
+        yield from _peak(report, recording, verbose)
+    elif any(part.kind == "runtime" for part in report.peak_parts):
+        yield peak.when(report, recording, has_room=False)
+        yield from peak.made_of(report, recording, verbose)
 
 
 def _ends(report: Report, recording: Recording) -> Iterator[Part]:
@@ -80,7 +93,7 @@ def _context(report: Report, recording: Recording) -> Iterator[Part]:
     if fleets and report.verdict == "healthy":
         yield from (fleet.group_table(fleet.by_cost(fleets)[:SHOWN_FLEETS]), "")
     yield from fleet.gpu_parts(report, only_ours=True)
-    for process in [p for p in report.processes if p.memory.keys() - _PLAIN_KINDS][:SHOWN_MIXED]:
+    for process in [each for each in report.processes if _PINNED in each.memory][:SHOWN_PINNERS]:
         yield Paragraph(f"{process.label} holds {fleet.kinds_phrase(process.memory)}.", 0)
     explanations = {limit.source: limit.explanation for limit in report.limits if limit.explanation}
     yield from (Paragraph(text, 0) for text in explanations.values())
@@ -101,23 +114,32 @@ def describe(report: Report, recording: Recording, verbose: bool = False) -> Des
     if not verbose:
         problems = problems[:SHOWN_PROBLEMS]
         notes = [each for each in notes if _is_worth_a_note(each, report, recording)][:SHOWN_NOTES]
-    describer, seen = FindingDescriber(report, recording, verbose), frozenset[object]()
+    describer = FindingDescriber(report, recording, verbose)
+    has_peak = not problems and recording.mode != "ps"
+    seen = {site.caller for site in peak.shown_sites(report)} if has_peak else set()
+    told = [describer.note(each, seen) for each in notes]
     if recording.mode == "ps":
         answers = [*fleet.sections(report), *map(describer.problem, problems)]
     elif problems:
-        answers = [describer.problem(problems[0], report.ending.summary or "")]
-        answers[0] += ["", *_last_moment(report, recording, verbose)]
-        answers[0] += peak.request(report, recording)
-        answers += map(describer.problem, problems[1:])
+        first = describer.problem(problems[0], report.ending.summary or "")
+        first += ["", *_beside_a_problem(report, recording, verbose)]
+        answers = [
+            [*first, *peak.request(report, recording)],
+            *map(describer.problem, problems[1:]),
+        ]
     else:
-        answers = [_verdict(report, recording, verbose)]
-        seen = frozenset(site.caller for site in peak.shown_sites(report))
+        first = [_verdict(report), ""]
+        # A note that the verdict rests on has had its say in the headline.
+        if decisive := next((each for each in notes if each.summary in report.summary), None):
+            del told[notes.index(decisive)]
+            first += [*describer.note(decisive)[1:], ""]
+        answers = [[*first, *_peak(report, recording, verbose), *peak.request(report, recording)]]
     if recording.mode == "pasted" and (not problems or recording.pasted.deaths):
         answers += snapshot.sections(report, recording.pasted.measure, least=1 + bool(problems))
     is_recorded = recording.mode not in ("ps", "pasted")
     return Description(
         answers=answers,
-        notes=[describer.note(each, seen) for each in notes],
+        notes=told,
         blind_spots=[
             [Headline("BLIND SPOT", "magenta", spot.summary), Paragraph(spot.advice)]
             for spot in report.blind_spots

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from memwhy.model.report import Caller, ReportedSite
 from memwhy.model.sites import CUDA_LIBRARY
@@ -14,6 +15,7 @@ from memwhy.units import format_size
 LEAST_SHOWN_SHARE = 0.05
 # A sampling error is shown from this share of a site's size.
 NOTABLE_ERROR_SHARE = 0.15
+NAMING_DEPTH = 6  # frames further from the allocator only lead to whatever made the block
 # What these allocators' blocks are called by those who use them.
 _THINGS = {
     r"PyDataMem_|npy_alloc_cache": "numpy arrays",
@@ -22,15 +24,16 @@ _THINGS = {
     r"^bytes_(new|repeat|concat)|^_?PyBytes_": "bytes objects",
     r"^bytearray_|^PyByteArray_": "bytearray objects",
     r"^unicode_(repeat|concat|join)|^_?PyUnicode_": "strings",
-    r"^list_(resize|append|extend|repeat)|^_?PyList_": "room in lists",
-    r"^dictresize|^new_keys_object": "room in dicts",
+    r"^list_(resize|append|extend|repeat)|^_?PyList_": "lists",
+    r"^dictresize|^new_keys_object": "dicts",
 }
 
 
 def _things(site: ReportedSite) -> str | None:
     if site.object_type:
         return f"{site.object_type} objects"
-    functions = [frame.function or "" for frame in site.stack]
+    native = takewhile(lambda frame: frame.library, site.stack[:NAMING_DEPTH])
+    functions = [frame.function or "" for frame in native]
     found = (
         words for each in functions for mark, words in _THINGS.items() if re.search(mark, each)
     )
@@ -48,7 +51,7 @@ def _origin(site: ReportedSite) -> str:
         call = call_path(site)
     elif frames and not frames[0].folded and frames[0].function:
         is_python = site.caller.file.endswith((".py", ">", "]")) and frames[0].library
-        call = "" if is_python else call_name(frames[0])
+        call = "" if is_python else re.sub("^P(?=MPI_)", "", call_name(frames[0]))
     else:
         call = ""
     libraries = (_short_name(f.library) for f in frames[::-1] if f.library and not f.folded)
@@ -63,14 +66,15 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
     ):
         return f"importing {site.package or 'modules'}"
     things, origin = _things(site), _origin(site)
-    is_telling = site.block_bytes and site.block_bytes < abs(site.bytes) / 2
+    is_telling = site.block_bytes and round(abs(site.bytes) / site.block_bytes) > 1
     if site.count is not None:
-        what = f"through {origin}" * bool(origin)
+        what = f"from {origin}" * bool(origin and not site.caller)
     else:
         size = f" of {format_size(site.block_bytes or 0)} each" * bool(is_telling)
         is_named = things and (not site.package or site.package.lower() in things.lower())
         source = f" from {origin}" * bool(origin and not (is_named and site.caller))
-        what = (things or ("blocks" if is_telling else "memory")) + size + source
+        plain = "blocks" if is_telling else "one block" if site.block_bytes else "memory"
+        what = (things or plain) + size + source
     if verbose:
         package = f"{site.package} {site.version}: " * bool(site.package)
         what += f" ({package}{call_path(site)})" * bool(call_path(site))
