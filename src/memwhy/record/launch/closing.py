@@ -109,11 +109,13 @@ class Closing:
 
     def finish(self, has_failed: bool, lasted_s: float) -> None:
         link, self._ended = self._link, time.monotonic()
-        link.tell("finish")
+        try:
+            self._prepare_report()
+        finally:
+            link.tell("finish")
         # A signal that arrived as the job ended was meant for the job.
         while signal.sigtimedwait(_IMPATIENT, 0):
             pass
-        self._prepare_report()
         self._wait_for_recorder()
         self._run = link.final_run or self._run
         later = f"`memwhy report {self._run}`"

@@ -17,7 +17,6 @@ ENVIRONMENT = {"MEMWHY_WITNESS": "1"}
 
 
 def is_signal_filter(pid: int) -> bool:
-    """For the recorder, which may come upon a new one before the supervisor has named it."""
     try:
         with open(f"/proc/{pid}/environ", "rb") as file:
             return file.read(64) == b"MEMWHY_WITNESS=1\0"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from memwhy.errors import CANNOT_RECORD, NOT_EXECUTABLE, NOT_FOUND, MemwhyError
 from memwhy.record.launch.environment import give_back_inheritance
+from memwhy.record.launch.signal_filter import is_signal_filter
 
 # Other site packages' hooks still run, as an editable install needs its own. Each thread
 # of numpy's would reserve address space.
@@ -130,6 +131,15 @@ def release_inherited_descriptors() -> None:
 
 def helper_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-IS", "-c", _HELPER.format(path=sys.path, module=module), *arguments]
+
+
+def is_helper(pid: int, supervisor_pid: int) -> bool:
+    """For the recorder, which may come upon a new one before the supervisor has named it."""
+    from memwhy.probes.proc import read
+
+    words = read(f"/proc/{pid}/cmdline") or b""
+    is_fork = bool(words) and words == read(f"/proc/{supervisor_pid}/cmdline")
+    return is_fork or _HELPER.partition("{")[0].encode() in words or is_signal_filter(pid)
 
 
 def start_helper(module: str, *arguments: str, descriptors: dict[int, int]) -> int:

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 
 from memwhy.probes import proc
-from memwhy.record.launch.signal_filter import is_signal_filter
+from memwhy.record.launch.spawn import is_helper
 from memwhy.record.processes.member import Member
 from memwhy.store import records
 
@@ -137,7 +137,7 @@ class JobTree(Tree):
     def _is_ours(self, pid: int, stat: proc.Stat) -> bool:
         # The shell may have left children of its own to the supervisor, by exec.
         is_orphan = stat.parent_pid in self._supervisor_pids and not self._is_older(stat)
-        if is_orphan and is_signal_filter(pid):
+        if is_orphan and not self.is_root(pid) and is_helper(pid, stat.parent_pid):
             return False
         return is_orphan or stat.parent_pid in self.members or self.is_root(pid)
 
