@@ -20,7 +20,7 @@ FEW_STACKS = 6
 _MALLOC_REGIONS = {"[heap]": "malloc's main heap", "[thread heaps]": "malloc's thread heaps"}
 _OTHER_MALLOC = re.compile(r"/lib(jemalloc|tcmalloc|mimalloc)[^/]*$")
 _ORDINARY_WORK = (
-    "from many places, up to a normal end",
+    "up to a normal end",
     "A compiler or a batch job works like that. It is a leak only if a larger input makes it grow "
     "further while nothing needs to be kept.",
 )
@@ -87,14 +87,15 @@ def is_diffuse(sites: Mapping[Site, float]) -> bool:
 
 
 def _is_ordinary_work(job: Job, growth: Growth) -> bool:
-    """A compiler grows from all over its code, and then it is done. A leak may have many stacks
-    too, but shows at most one of these other signs."""
+    """A compiler grows from all over its code, and then it is done. A leak may show one or two
+    of these signs of that, but not more."""
     signs = (
         growth.trend.rate_error > MINOR_SHARE * growth.trend.rate,
         not any(site.caller for site in growth.sites),
-        not any(frame.is_python for site in growth.sites for frame in site.stack),
+        not growth.process.python,
+        is_diffuse(growth.sites),
     )
-    return is_diffuse(growth.sites) and job.has_succeeded(growth.process) and sum(signs) > 1
+    return job.has_succeeded(growth.process) and sum(signs) > 2
 
 
 def _explained(job: Job, growths: Sequence[Growth]) -> Iterator[Finding]:
