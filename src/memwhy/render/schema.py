@@ -6,10 +6,11 @@ from pathlib import Path
 import msgspec
 
 from memwhy.model.comparison import Bisection, Comparison
+from memwhy.model.forecast import Forecast
 from memwhy.model.report import Report
 from memwhy.render.json import render_json
 
-RESULTS = {"report": Report, "compare": Comparison, "bisect": Bisection}
+RESULTS = {"report": Report, "compare": Comparison, "bisect": Bisection, "forecast": Forecast}
 
 
 def schema_of(name: str) -> bytes:

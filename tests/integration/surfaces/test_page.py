@@ -232,7 +232,7 @@ def test_code_the_holders_picture_and_the_start_of_growth(show):
     assert page.locator(".card p code").all_inner_texts()[0] == "a <b> c"
     assert "`" not in page.inner_text("main")
     assert page.locator(".chain code").all_inner_texts() == list(holder.path)
-    assert "a dict with no limit (1,130 entries)" in page.inner_text(".chain .growing")
+    assert "a dict (1,130 entries)" in page.inner_text(".chain .growing")
     assert "growing since 12 s into the recording" in written_on_the_chart(page)
 
 

@@ -92,7 +92,7 @@ class FindingDescriber:
         if section and walked and len(finding.processes) > 1:
             names = name_processes([self._recording.processes[id_] for id_ in walked])
             section.append(
-                Paragraph(f"Found by walking the memory of {names}.", style="dim", label=" ")
+                Paragraph(f"Found by reading the memory of {names}.", style="dim", label=" ")
             )
         return section
 

@@ -1,25 +1,35 @@
 """Who keeps the memory."""
 
+import re
 from collections.abc import Sequence
 
 from memwhy.model.holders import Holder
 from memwhy.render.parts import Chain, Section
+from memwhy.units import HOUR_S, format_size
 
 SHOWN_HOLDERS = 3
 LEAST_SHOWN_SHARE = 0.2
+_CAN_BE_BOUNDED = re.compile(r"(?i)^(?!std::).*(deque|cache|queue)")
+
+
+def _entries(holder: Holder) -> str:
+    if holder.entries is None:
+        return ""
+    most = f" of at most {holder.capacity or 0:,}" * (holder.capacity is not None)
+    noun = "entry" if holder.entries == 1 and not most else "entries"
+    rate = holder.entries_per_second or 0
+    pace = f", +{rate:,.0f} a second" if rate >= 1 else f", +{rate * HOUR_S:,.0f} an hour"
+    return f" ({holder.entries:,}{most} {noun}{pace * (rate * HOUR_S >= 1)})"
 
 
 def _container(holder: Holder) -> str:
     """Such as "a deque with no limit (1,130 entries)"."""
-    if not holder.container_type:
-        return f"in {holder.package}" * bool(holder.package)
-    words = f"{'an' if holder.container_type[0] in 'aeioAEIO' else 'a'} {holder.container_type}"
-    words += f" in {holder.package}" * bool(holder.package)
-    if holder.entries is None:
-        return words
-    if holder.capacity is not None:
-        return f"{words} ({holder.entries:,} of at most {holder.capacity:,} entries)"
-    return f"{words} with no limit ({holder.entries:,} entr{'y' if holder.entries == 1 else 'ies'})"
+    kind, where = holder.container_type, f" in {holder.package}" * bool(holder.package)
+    if not kind:
+        return where.strip()
+    is_unbounded = holder.capacity is None and bool(_CAN_BE_BOUNDED.search(kind))
+    article = "an" if kind[0] in "aeioAEIO" else "a"
+    return f"{article} {kind}{where}{' with no limit' * is_unbounded}{_entries(holder)}"
 
 
 def _chain(holder: Holder, share: str) -> Chain:
@@ -30,7 +40,8 @@ def _chain(holder: Holder, share: str) -> Chain:
     if holder.state == "cycle":
         text = f"a cycle that nothing else points to{share}:"
         return Chain("Kept by", holder.path, text, is_cycle=True)
-    things = f"{holder.object_type} objects" if holder.object_type else "blocks"
+    blocks = "blocks" + f" of {format_size(holder.block_bytes or 0)}" * bool(holder.block_bytes)
+    things = f"{holder.object_type} objects" if holder.object_type else blocks
     text = f"nothing: these {things} were lost, with no pointer left to free them{share}"
     return Chain("Kept by", holder.path * (len(holder.path) > 1), text)
 

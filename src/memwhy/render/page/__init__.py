@@ -1,6 +1,2 @@
 """One HTML file that works offline: `report` and `comparison` each make one, with `template`.
 Jinja escapes the job's words, and scripts set only text."""
-
-from memwhy.render.page.comparison import comparison_page
-
-__all__ = ["comparison_page"]

@@ -1,0 +1,75 @@
+"""The cells of a notebook. Their files do not exist: only the kernel has their text and numbers."""
+
+import functools
+import re
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from memwhy.holders.memory import Memory, Opener, Unreadable, open_memory
+from memwhy.probes.code import origins
+from memwhy.probes.code.sources import shown_line
+from memwhy.store import records
+
+if TYPE_CHECKING:
+    from memwhy.holders.python.layouts import Python
+
+# ipykernel names a cell for a hash of its text, and plain IPython for its number too.
+_CELL = re.compile(r"/ipykernel_\d+/(?P<hash>\d+)\.py$|^<ipython-input-(?P<number>\d+)-\w+>$")
+_WAY_TO_NUMBERS = ("InteractiveShell", "_instance", "compile", "_filename_map")
+MAX_READ_CHARS = 2048
+
+
+class _Kernel(NamedTuple):
+    python: "Python"
+    lines: int  # the address of `linecache.cache`
+    numbers: int  # and of IPython's dict from each cell's file to its number
+
+
+def _find(memory: Memory) -> _Kernel:
+    # Only a notebook's recorder pays for these imports.
+    from memwhy.holders.libraries import Libraries
+    from memwhy.holders.python.layouts import find_python
+    from memwhy.holders.python.objects import Objects
+    from memwhy.holders.python.roots import Roots
+
+    (libraries := Libraries(memory)).refresh()
+    if not (python := find_python(memory, libraries)):
+        raise Unreadable("python")
+    roots = Roots(objects := Objects(memory, python))
+    shell = roots.module("IPython.core.interactiveshell")
+    lines = objects.attribute(roots.module("linecache"), "cache")
+    return _Kernel(python, lines, functools.reduce(objects.attribute, _WAY_TO_NUMBERS, shell))
+
+
+class Cells:
+    def __init__(self, may_read: bool, opener: Opener | None) -> None:
+        self._may_read, self._opener = may_read, opener
+        self._kernels: dict[int, _Kernel] = {}
+        self._titles: dict[str, str] = {}
+
+    def _read(self, pid: int, file: str, line: int) -> tuple[int | None, str | None]:
+        from memwhy.holders.python.objects import Objects
+
+        with closing(Memory(f"/proc/{pid}", open_memory(pid, opener=self._opener))) as memory:
+            memory.refresh()
+            kernel = self._kernels[pid] = self._kernels.get(pid) or _find(memory)
+            objects = Objects(memory, kernel.python)
+            # An entry of the cache is a size, a time, the lines and a name.
+            lines = sum(map(objects.items, objects.items(objects.lookup(kernel.lines, file))), ())
+            text = objects.text(lines[line - 1], MAX_READ_CHARS) if 0 < line <= len(lines) else None
+            return objects.natural(objects.lookup(kernel.numbers, file)), text and shown_line(text)
+
+    def named(self, frame: records.Frame, pid: int) -> records.Frame:
+        """A frame in a cell gets the name that IPython gives the cell, and its line's text."""
+        if not (cell := _CELL.search(frame.file)):
+            return frame
+        number, text = None, None
+        with suppress(Unreadable):
+            if self._may_read:
+                number, text = self._read(pid, frame.file, frame.line or 0)
+        known = cell["number"] or number
+        title = f"Cell In[{known}]" if known is not None else f"Cell (id {cell['hash']})"
+        title = self._titles.setdefault(frame.file, title)
+        return msgspec.structs.replace(frame, file=title, origin=origins.USER, source=text)
