@@ -10,11 +10,11 @@ import os
 import sys
 
 from memwhy import __version__
-from memwhy.cli import bisect, check, compare, completion, export, ps, report, run, watch
+from memwhy.cli import bisect, check, compare, completion, export, forecast, ps, report, run, watch
 from memwhy.cli.arguments import Parser
 from memwhy.errors import MemwhyError
 
-COMMANDS = (run, watch, ps, report, compare, bisect, check, export)
+COMMANDS = (run, watch, ps, report, compare, bisect, check, forecast, export)
 INTERRUPTED = 130
 
 
