@@ -1,10 +1,20 @@
 """The collectors that every recorder runs, in this order. A new one is one line here."""
 
 from memwhy.record.collectors.collector import Collector
+from memwhy.record.collectors.free_heap import FreeHeap
 from memwhy.record.collectors.gpus import Gpus
+from memwhy.record.collectors.holders import Holders
 from memwhy.record.collectors.peaks import Peaks
 from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.collectors.sandboxes import Sandboxes
 from memwhy.record.collectors.statics import Statics
 
-COLLECTORS: tuple[type[Collector], ...] = (Runtimes, Statics, Peaks, Sandboxes, Gpus)
+COLLECTORS: tuple[type[Collector], ...] = (
+    Runtimes,
+    Statics,
+    Peaks,
+    Sandboxes,
+    Gpus,
+    FreeHeap,
+    Holders,
+)

@@ -260,7 +260,7 @@ class Recorder:
         self._read_job()
         self._read_host()
         self._collectors.each(lambda collector: collector.look_once())
-        gaps = self._collectors.close()
+        gaps = self._close_collectors()
         self._writer.close(records.Finish(time_ms=self._now_ms(), gaps=gaps))
 
     def step(self) -> float:
@@ -303,6 +303,14 @@ class Recorder:
         sleep_s = min(max(look_s, self._looks.wait_s(now_s, count)), RAREST_LOOK_S)
         return sleep_s * random.uniform(1 - JITTER, 1)
 
+    def _close_collectors(self) -> list[str]:
+        """They may have a last word on a process."""
+        gaps = self._collectors.close()
+        for member in self._tree.members.values():
+            with self.failures.counted("ends"):
+                self._retention.update(member)
+        return gaps
+
     def last_look(self) -> None:
         if self._read_marks():
             self._read_job()
@@ -322,11 +330,10 @@ class Recorder:
         for member in self._tree.members.values():
             with self.failures.counted("ends"):
                 self._retention.keep(member)
-                self._retention.update(member)
             if self._given.mode == "run":
                 finish.left_running.append(member.key)
         self._retention.write_brief()
-        finish.gaps += self._collectors.close()
+        finish.gaps += self._close_collectors()
         self.failures.write_totals()
         for gap, is_open in (
             ("no-workspace", self._given.trace and not self._given.tables),

@@ -15,7 +15,7 @@ from memwhy.store.ageing.compaction import compact
 DEFAULT_RUN_BYTES, LEAST_DEFAULT_BYTES = 512 << 20, 32 << 20
 DETAIL_MS = 3_600_000
 # Shares of the folder's size. While the log is compacted there are two of it. Tails get the rest.
-FULL_LOG_SHARE, COMPACTED_LOG_SHARE, TAIL_SHARE, MARKS_SHARE = 0.3, 0.2, 0.1, 0.05
+FULL_LOG_SHARE, COMPACTED_LOG_SHARE, TAIL_SHARE, MARKS_SHARE = 0.4, 0.3, 0.07, 0.04
 # However much room there is, the log is compacted when it has grown so, to keep it quick to read.
 GROWTH_FACTOR, LEAST_GROWTH_BYTES = 1.5, 1 << 20
 # When nothing more can be merged, facts fill the log, and another try soon would be wasted.

@@ -17,8 +17,8 @@ SPANS_PER_RUN = 1024
 SPANS_PER_AGO, LEAST_SPANS = 96, 512
 # Sites take thirty times the room of the other readings, so their old spans are longer.
 SITES_FACTOR = 3
-# Each step of squeezing about halves the spans. At the last, one is a third of how long ago it was.
-MOST_SQUEEZE = 6
+# Each step of squeezing about halves the spans. At the last, one is a sixth of how long ago it was.
+MOST_SQUEEZE = 5
 SITES_PER_SPAN = 64
 
 Share = tuple[float, float]  # resident and reserved
