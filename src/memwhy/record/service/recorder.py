@@ -22,6 +22,7 @@ from memwhy.record.collectors.registry import COLLECTORS
 from memwhy.record.helpers.resolver import Resolver
 from memwhy.record.launch.first_record import start_record
 from memwhy.record.processes.catalog import Catalog
+from memwhy.record.processes.cells import Cells
 from memwhy.record.processes.member import Member
 from memwhy.record.processes.tree import Tree
 from memwhy.record.service.follower import MEMORY_COLUMNS, Follower
@@ -88,6 +89,7 @@ class Recorder:
         self._given = given
         self._held = coverage.hold(given.folder)
         self._resolver = Resolver(given.folder)
+        self._cells = Cells(given.holders, open_memory)
         self._catalog = Catalog(self._write_frame)
         start = start_record(
             given.command, given.mode, given.job_id, given.trace, given.started, given.started_wall
@@ -147,6 +149,7 @@ class Recorder:
         return self._to_ms(time.monotonic())
 
     def _write_frame(self, frame: records.Frame, pid: int) -> None:
+        frame = self._cells.named(frame, pid)
         self._writer.fact(frame)
         self._resolver.ask_about_frame(frame, pid)
 

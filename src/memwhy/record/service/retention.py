@@ -94,7 +94,7 @@ class Retention:
         self._inspector.note_header(member)
         self._inspector.note_program(member)
         if member.info != member.written_info:
-            member.written_info = msgspec.structs.replace(member.info)
+            member.written_info = msgspec.structs.replace(member.info, gaps=[*member.info.gaps])
             self._writer.fact(member.written_info)
         limit_bytes = member.handle.address_space_limit() if member.exit_s is None else None
         if limit_bytes and limit_bytes != member.address_limit_bytes:
