@@ -7,7 +7,7 @@ import numpy as np
 
 from memwhy.comparison.sites import name_line
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.diagnose.report.request import _rounded as rounded
+from memwhy.diagnose.report.request import rounded as rounded
 from memwhy.errors import MemwhyError
 from memwhy.forecast.laws import Estimate, Points, estimate
 from memwhy.forecast.runs import Peak, Run

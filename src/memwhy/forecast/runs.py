@@ -9,7 +9,7 @@ from memwhy.comparison.side import Side
 from memwhy.comparison.sites import line_key
 from memwhy.diagnose.accounting.peak import held_at_own_peak, holders
 from memwhy.diagnose.accounting.pools import with_pools
-from memwhy.diagnose.report.request import _worst_bytes as worst_bytes
+from memwhy.diagnose.report.request import worst_bytes as worst_bytes
 from memwhy.errors import MemwhyError
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site

@@ -28,6 +28,7 @@ from memwhy.diagnose.findings.growth import (
     start_up,
     threads,
 )
+from memwhy.diagnose.findings.holders import with_holders
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.model.report import Finding
 
@@ -100,5 +101,5 @@ def findings_of(job: Job) -> list[Finding]:
         is_live = job.recording.mode == "ps"
         found = [*gpu_hoarding.find(job), *duplicated.find(job)] if is_live else []
     else:
-        found = [_with_warning(job, finding) for finding in _of_run(job)]
+        found = [_with_warning(job, with_holders(job, finding)) for finding in _of_run(job)]
     return [*pasted_death.find(job), *sorted(found, key=_importance, reverse=True)]

@@ -35,9 +35,9 @@ TIED_SHARE = 0.8
 _ENDINGS = {
     "stopped": (
         "and then stopped",
-        "This is no leak: to lower the level, bound what these sites keep.",
+        "This is no leak. To use less, keep less of what this line makes.",
     ),
-    "given back": ("and gave it back", "This is no leak: the floor does not rise."),
+    "given back": ("and gave it back", "This is no leak: it returns to the same level."),
     "recycled": (
         "before being replaced",
         "Replacing the workers bounds this; one that lived longer might go on growing.",

@@ -98,7 +98,7 @@ def find_leaks(job: Job, explained: Collection[str]) -> Iterator[Finding]:
 def find_growth(job: Job, explained: Collection[str]) -> Iterator[Finding]:
     groups = defaultdict(list)
     for process in job.processes:
-        sizes = held_at_own_peak(process)
+        sizes = {s: size for s, size in held_at_own_peak(process).items() if s.kind != "pool"}
         private = process.private
         seen_bytes = float(np.ptp(private.high)) if len(private) else 0
         imported_bytes = sum(size for site, size in sizes.items() if site.is_import)
@@ -114,6 +114,6 @@ def find_growth(job: Job, explained: Collection[str]) -> Iterator[Finding]:
             processes=tuple(process.id for process in processes),
             growth_bytes=round(sum(totals)),
             summary=f"{name_processes(processes)} grew by {format_size(sum(totals))}.",
-            advice=f"So briefly, loading and leaking look alike: {longer_run(job)} to tell.",
+            advice=f"In so short a run, loading looks like a leak: {longer_run(job)} to tell.",
             sites=report_sites((process, sizes) for process, sizes, _ in entries),
         )

@@ -37,7 +37,7 @@ def _above_readings(process: Process, times_s: Array) -> Array:
     return np.where(may_peak, process.peak_rss_bytes - between_readings(rss, times_s), 0).clip(0)
 
 
-def _worst_bytes(job: Job, host: Host) -> float:
+def worst_bytes(job: Job, host: Host) -> float:
     """Brief peaks count as simultaneous, unless the processes' lives show that they were not."""
     total, counts = host.job.total, [float(job.peaks[host.name].size_bytes or 0)]
     if len(total) and job.recording.mode == "run":
@@ -66,7 +66,7 @@ def _to_come(job: Job, findings: Sequence[Finding], is_whole: bool) -> dict[str,
     return to_come
 
 
-def _rounded(size_bytes: float) -> int | None:
+def rounded(size_bytes: float) -> int | None:
     wanted_bytes = REQUEST_FACTOR * size_bytes
     step_bytes = max(16 * MIB, 1 << max(0, int(wanted_bytes).bit_length() - 4))
     return math.ceil(wanted_bytes / step_bytes) * step_bytes or None
@@ -85,9 +85,9 @@ def requests(
         return None, None
     to_come = _to_come(job, findings, is_whole)
     by_host = (
-        _worst_bytes(job, host) + sum(to_come[process.id] for process in host.processes)
+        worst_bytes(job, host) + sum(to_come[process.id] for process in host.processes)
         for host in job.hosts.values()
     )
     ranks = (p for p in job.processes if p.label.startswith(("rank ", "spawned rank ")))
     by_rank = (rank.peak_rss_bytes + to_come[rank.id] for rank in ranks)
-    return _rounded(max(by_host)), _rounded(max(by_rank, default=0))
+    return rounded(max(by_host)), rounded(max(by_rank, default=0))

@@ -124,10 +124,10 @@ def _onset_s(life: Series, start_s: float, rate: float) -> float:
 def _still_to_come(floor: Floor) -> float | None:
     """The rest of a geometric series, if the gains fall fast enough to be one."""
     _, middle, last = map(float, floor.gains(3))
-    if last <= MINOR_SHARE**2 * floor.growth:
-        return 0
-    is_filling = not floor.steps and last <= FILLING_RATIO * middle
-    return last**2 / (middle - last) if is_filling else None
+    if not floor.steps and 0 < last <= FILLING_RATIO * middle:
+        return last**2 / (middle - last)
+    # A creep that goes on after a warm-up has a shorter window of its own.
+    return 0 if last <= MINOR_SHARE * floor.growth else None
 
 
 def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Trend:

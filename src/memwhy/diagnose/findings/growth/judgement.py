@@ -130,7 +130,8 @@ def judge(
         seconds = None if job.recording.in_steps or pace <= 0 else room_bytes / pace
         finding = replace(finding, limit=reached[0].limit.id, seconds_to_limit=seconds)
     if bounded := _with_ceiling(growths, finding, room_bytes):
-        if bounded.severity == "problem" or finding.kind == "filling-reserve":
+        is_filling = not all(_is_last_stage(job, growth) for growth in growths)
+        if is_filling and (bounded.severity == "problem" or finding.kind == "filling-reserve"):
             yield bounded
         return
     going_on = [
