@@ -9,7 +9,7 @@ from memwhy.model.sites import Site
 from memwhy.runtimes.curves import calls
 from memwhy.runtimes.interface import Runtime
 
-# The largest site may be a pool, and one of the next few the call that drains it.
+# The largest site may be a pool, or an object's first use, and one of the next its making.
 SITES_LOOKED_AT = 4
 
 
@@ -94,24 +94,25 @@ def _is_in_library(site: Site) -> bool:
     return any(_LIBRARY.search(frame.library or "") for frame in site.stack)
 
 
+def _cure(made: _Object, site: Site, has_others: bool) -> str:
+    is_python = any(frame.is_python for frame in site.stack)
+    call = f"{made.python_cure} ({made.cure})" if is_python else made.cure
+    line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
+    others = ", with what MPI adds for it in other calls," * has_others
+    return (
+        f"Each MPI {made.what} made{line} is kept{others} until the program frees it. "
+        f"End each one with {call}."
+    )
+
+
 class Mpi(Runtime):
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         if not _is_in_library(sites[0]):
             return None
-        is_pool = calls(sites[0], _POOL)
-        for site in filter(_is_in_library, sites[: SITES_LOOKED_AT if is_pool else 1]):
+        for site in filter(_is_in_library, sites[:SITES_LOOKED_AT]):
             if made := _made(site):
-                is_python = any(frame.is_python for frame in site.stack)
-                cure = f"{made.python_cure} ({made.cure})" if is_python else made.cure
-                pool = (
-                    "MPI grew a pool for whichever call came next, so the first line is innocent. "
-                )
-                line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
-                return (
-                    f"{pool * (site is not sites[0])}Each MPI {made.what} made{line} is kept until "
-                    f"the program frees it. End each one with {cure}."
-                )
-        if not is_pool:
+                return _cure(made, site, has_others=site is not sites[0])
+        if not calls(sites[0], _POOL):
             return None
         return (
             "MPI grew a pool of its own for whichever call came next, so the line may be innocent. "

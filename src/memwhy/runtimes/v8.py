@@ -25,7 +25,8 @@ _FATAL_SIGNALS = (signal.SIGABRT, signal.SIGTRAP, signal.SIGILL)
 _PROGRAM = re.compile(r"/(node(js)?|libnode\.so[\d.]*)( \(deleted\))?$")
 _LIMIT = re.compile(r"--max[-_]old[-_]space[-_]size(?:=| )(\d{1,9})\b")
 _OWN = re.compile(r"^(\S+ )?(v8::(base|internal)|heap::base|cppgc)::")
-_YOUNG = re.compile(r"SemiSpace|NewSpace::")
+# A young page may become an old one as it is, so a page that replaces it counts as old.
+_YOUNG = re.compile(r"SemiSpace::(GrowTo|Commit)")
 _BUFFER = re.compile(r"BackingStore::Allocate|ArrayBufferAllocator|ArrayBuffer::NewBackingStore")
 _COMPILER = re.compile(r"Zone::|[cC]ompiler::|maglev::|Parser|node::builtins::")
 _SNAPSHOT = (
@@ -105,7 +106,7 @@ class V8(Runtime):
         if buffers := traced(process, lambda site: _heap_of(site) == BUFFERS):
             yield Heap(
                 name=BUFFERS,
-                words="Buffers",
+                words="Buffer memory",
                 resident=buffers,
                 cure=f"Something still refers to these Buffers or ArrayBuffers. {_SNAPSHOT}",
                 is_malloced=True,

@@ -1,13 +1,13 @@
 """Deaths for want of memory, at limits that leave the machine alone."""
 
 import json
-import shutil
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import MEMWHY, MIB, PROGRAMS, PYTHON, functions, memwhy, unshared
+from support import MEMWHY, MIB, PYTHON, functions, memwhy, unshared
 from support.synthetic import T, process, recording, site
 
 from memwhy.diagnose import diagnose
@@ -66,12 +66,19 @@ def test_sigbus_in_a_full_dev_shm(tmp_path, script):
     assert (finding["memory"], finding["sites"][0]["caller"]["line"]) == ("shared", 6)
 
 
-def test_javas_out_of_memory_error(record):
-    if not shutil.which("java"):
-        pytest.skip("java is not installed")
-    run = record("java", "-Xmx48m", PROGRAMS / "Hoard.java")
-    assert "OutOfMemoryError" in run.stderr
-    assert "--jfr" in death(run.report, "java-heap")["advice"]
+def test_one_large_allocation_names_its_line_and_what_was_held(record, script):
+    python, name = script("""
+        import time
+        table = b"x" * (60 << 20)
+        time.sleep(1)
+        joined = b"y" * (350 << 20)
+    """)
+    run = record("sh", "-c", f"ulimit -v 400000; exec {python} {name}")
+    finding = death(run.report, "address-space")
+    assert [site["caller"]["line"] for site in finding["sites"][:2]] == [4, 2]
+    assert re.search(
+        r"refused 350 MiB .* job.py:4 asked for it, and [67]\d MiB", finding["summary"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,6 +119,51 @@ def test_the_victim_is_not_the_culprit():
 def test_the_hosts_killer():
     usage = {"oom_kills": T >= 60, "available": 600 - 10 * T}
     assert killed_beside_a_leak(usage=usage)[0].limit == "host:node"
+
+
+def killed_in_a_cgroup(size, neighbour, kills):
+    held = size + neighbour
+    usage = {"cgroup_used": held, "cgroup_held": held, "cgroup_oom_kills": kills}
+    dead = process(size, has_ended=True, status=9)
+    report = diagnose(recording(dead, limits=[Limit("cgroup", 1000 * MIB)], usage=usage))
+    return [finding.kind for finding in report.findings]
+
+
+def test_a_neighbour_that_is_killed_for_memory_is_not_the_jobs_death():
+    assert killed_in_a_cgroup(100, 880 * (T < 58.5), T >= 58.5) == []  # the job lived on
+    assert killed_in_a_cgroup(100, 0 * T, T >= 60) == []  # it came and went between two readings
+    assert killed_in_a_cgroup(600, 390 + 0 * T, T >= 60) == ["out-of-memory"]
+    assert killed_in_a_cgroup(100, 0 * T, 2 * (T >= 60)) == ["out-of-memory"]
+
+
+def test_a_kill_elsewhere_on_the_host_is_not_the_jobs_death():
+    kinds = [each.kind for each in killed_beside_a_leak(usage={"oom_kills": T >= 60})]
+    assert kinds == ["leak"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_live", "kind"),
+    [(640, False, "out-of-memory"), (640, True, "leak"), (2000, False, "leak")],
+)
+def test_a_recording_that_stops_at_its_cgroups_limit(limit, is_live, kind):
+    usage = {"cgroup_used": 20 + 10 * T, "cgroup_held": 20 + 10 * T}
+    options = {"limits": [Limit("cgroup", limit * MIB)], "usage": usage, "is_live": is_live}
+    job = process(20 + 10 * T, {site(7): 10 * T})
+    (finding,) = diagnose(recording(job, gaps=("unfinished",), **options)).findings
+    assert (finding.kind, "probably" in finding.summary) == (kind, kind == "out-of-memory")
+
+
+def test_memory_high_is_a_limit_that_slows():
+    usage = {"throttle_held": 20 + 10 * T, "throttle_events": 0}
+    limits = [Limit("cgroup-high", 720 * MIB)]
+    (leak,) = diagnose(recording(process(20 + 10 * T), limits=limits, usage=usage)).findings
+    assert (leak.limit, leak.seconds_to_limit) == ("cgroup-high:node", pytest.approx(10, rel=0.1))
+
+
+def test_small_blocks_do_not_use_up_mappings():
+    job = process(20 + 10 * T, {site(7): 10 * T}, detail={"mappings": 1000 * T})
+    report = diagnose(recording(job, limits=[Limit("mappings", 65530, "mappings")]))
+    assert report.findings[0].limit == "host:node"
 
 
 def test_rays_monitor():

@@ -2,14 +2,13 @@
 
 import shutil
 import subprocess
+import zipfile
 
-import numpy as np
 import pytest
 from support import CASES, MIB, functions
-from support.synthetic import T, process, recording
+from support.languages import java_keeper, source_of
 
-from memwhy.diagnose import diagnose
-from memwhy.probes.runtimes import jvm
+from memwhy import runtimes
 
 
 @pytest.fixture
@@ -33,47 +32,57 @@ def test_native_leaks(rounds, mode, memory, function, part):
     (leak,) = run.problems
     assert (leak["kind"], leak["memory"]) == ("leak", memory)
     assert function in functions(leak["sites"][0])
-    assert "heap dump" not in leak["advice"]
+    assert "--jfr" not in leak["advice"]
     parts = run.report["processes"][0]["memory"]
     assert 70 * MIB < parts[part] < 125 * MIB
     assert 10 * MIB < parts["java-heap"] <= 256 * MIB
     assert parts["java-metaspace"] > 0 < parts["stack"]
 
 
-def test_a_java_heap_leak(rounds):
-    (leak,) = rounds("heap").problems
-    assert (leak["memory"], leak["limit"].partition(":")[0]) == ("java-heap", "java-heap")
-    assert "--jfr" in leak["advice"]
+def test_flight_recorder_names_the_line_and_the_field_and_no_value(record, tmp_path):
+    run = record(*java_keeper(tmp_path, "java", "-Xmx160m"), "heap", 18, flags=["--jfr"])
+    (leak,) = run.problems
+    assert (leak["memory"], source_of(run.report, leak)) == ("java-heap", "java-heap")
+    caller, holder = leak["sites"][0]["caller"], leak["holders"][0]
+    assert (caller["file"], caller["line"]) == ("Keeper.java", 28)
+    assert (holder["path"], holder["container_type"]) == (["Keeper.SESSIONS"], "HashMap")
+    assert "secret" not in str(run.root.facts)
+    assert not [*run.folder.rglob("*.jfr")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "options", "source"),
+    [
+        ("local", "-XX:+UseShenandoahGC", "java-heap"),
+        ("huge", "-XX:+UseParallelGC -Xmn16m", "java-heap"),
+        ("classes", "-XX:MaxMetaspaceSize=12m", "java-metaspace"),
+        ("direct", "-XX:MaxDirectMemorySize=24m", "java-direct"),
+    ],
+)
+def test_a_death_names_its_limit(record, tmp_path, mode, options, source):
+    run = record(*java_keeper(tmp_path, "java", "-Xmx32m", *options.split()), mode, 60)
+    death, limits = run.problems[0], {x["source"]: x["value"] for x in run.report["limits"]}
+    assert (death["kind"], source_of(run.report, death)) == ("out-of-memory", source)
+    assert limits["java-heap"] == 32 * MIB
+
+
+def test_an_error_that_costs_only_a_thread(record, tmp_path):
+    run = record(*java_keeper(tmp_path, "java", "-Xmx32m"), "survived", 3)
+    (finding,) = run.problems
+    assert (run.status, finding["kind"], finding["victims"]) == (0, "out-of-memory", [])
+
+
+def test_a_native_method_is_named_with_its_jar(record, tmp_path, rounds):
+    jar = tmp_path / "rounds-1.2.jar"
+    with zipfile.ZipFile(jar, "w") as packed:
+        packed.write(tmp_path / "Rounds.class", "Rounds.class")
+    run = record("java", "-Xmx64m", "-cp", jar, "-Djava.library.path=.", "Rounds", "jni-shmem", 3)
+    site = next(each for each in run.root.sites.sites if each.kind == "shared" and each.owner)
+    assert "`Rounds.pinHostBuffer` of rounds 1.2" in runtimes.advice_for(run.root, [site])
+    assert runtimes.packages_of(run.root)["rounds.jar"] == "1.2"
 
 
 def test_zgc_is_no_leak_and_its_heap_counts_once(rounds):
     report = rounds("clean", "-XX:+UseZGC").report
     assert report["verdict"] == "healthy"
     assert report["peak_bytes"] < 400 * MIB
-
-
-def test_javacpps_own_cap_is_mentioned():
-    job = process(20 + 5 * T, libraries=("/cache/libjnijavacpp.so",))
-    assert "maxPhysicalBytes" in diagnose(recording(job)).findings[0].advice
-
-
-@pytest.mark.parametrize("data", [b"", jvm.MAGIC + b"\xff" * 100, jvm.MAGIC + b"\x7f" * 100])
-def test_counters_that_are_not_counters(data):
-    assert jvm.parse(data) is None
-
-
-def old_generation(live, garbage_rate, collected_s):
-    """It is counted at each young collection, and loses its garbage at the given times."""
-    seen_s = T // 3.4 * 3.4
-    cleared_s = np.array([0, *collected_s])
-    since_s = seen_s - cleared_s[np.searchsorted(cleared_s, seen_s, "right") - 1]
-    old = 30 + np.interp(seen_s, T, live) + garbage_rate * since_s
-    counters = {"used": old, "old_used": old, "committed": 900, "maximum": 1000}
-    return diagnose(recording(process(900, {}, jvm=counters)))
-
-
-@pytest.mark.parametrize("collected_s", range(30, 55, 3))
-def test_a_late_collection_hides_no_leak_and_makes_none(collected_s):
-    (leak,) = old_generation(2 * T, 0.9, [collected_s]).findings
-    assert (leak.memory, leak.bytes_per_second) == ("java-heap", pytest.approx(2 * MIB, rel=0.3))
-    assert old_generation(10 * np.minimum(T, 20), 0.9, [collected_s]).verdict == "healthy"

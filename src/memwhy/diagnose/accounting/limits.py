@@ -16,6 +16,8 @@ from memwhy.runtimes.curves import taken
 from memwhy.units import MIB, format_size
 
 FAR_ABOVE_FACTOR, FAR_ABOVE_BYTES = 1.5, 100 * MIB
+# glibc gives a block of this size a mapping of its own.
+MAPPED_BLOCK_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,17 @@ def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
             )
 
 
+def _takes_up(source: str, growths: Sequence[Growth], memory: str) -> bool:
+    """Whether this growth comes as threads, or as mappings. Another beside it may."""
+    if source != "mappings" or memory != "heap":
+        return memory == "stack" or (source == "mappings" and memory == "shared")
+    sites = [site for growth in growths for site in growth.sites]
+    return not sites or any(
+        site.kind not in ("block", "object") or (site.block_bytes or 0) >= MAPPED_BLOCK_BYTES
+        for site in sites
+    )
+
+
 def _pace(ceiling: Ceiling, growths: Sequence[Growth], memory: str) -> float:
     """How fast this growth uses up the limit."""
     limit = ceiling.limit
@@ -167,6 +180,8 @@ def _pace(ceiling: Ceiling, growths: Sequence[Growth], memory: str) -> float:
     rate = sum(growth.trend.rate for growth in growths)
     if limit.source not in ("shm", "address-space") and limit.unit == "bytes":
         return rate * (ceiling.bound.counted_share if ceiling.bound else 1)
+    if limit.unit != "bytes" and not _takes_up(limit.source, growths, memory):
+        return 0
     # These count something other than resident memory, so their own series gives the pace.
     stretch = Stretch.of(growths[0].trend)
     own = stretch.steady_gain(ceiling.use) / (stretch.end_s - stretch.start_s)

@@ -106,7 +106,8 @@ def _cause(counters: Counters) -> int:
 
 def _heap(counters: Counters) -> Heap | None:
     total = counters.total
-    maxima = [total(f"generation.{n}.maxCapacity") for n in (0, 1)]
+    # G1 pads each space by a word, so that no tool divides by zero.
+    maxima = [total(f"generation.{n}.maxCapacity") >> 10 << 10 for n in (0, 1)]
     if not any(maxima):
         return None
     # Serial, Parallel and CMS divide the heap. Elsewhere each generation may take all of it.

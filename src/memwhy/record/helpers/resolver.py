@@ -13,9 +13,9 @@ from contextlib import suppress
 
 import msgspec
 
-from memwhy.probes import jfr_options, proc
+from memwhy.probes import jfr_options
 from memwhy.probes.code import origins
-from memwhy.record.launch import spawn
+from memwhy.record.launch import sacrifice, spawn
 from memwhy.store import layout, records
 
 # Batches are spaced so that, once the run is under way, they take this share of a core at most.
@@ -77,7 +77,7 @@ class Resolver:
     def ask_about_jars(self, key: int, pid: int, paths: Iterable[str]) -> None:
         self._batch.new_jars[key] = self._jars[pid] = sorted(paths)
 
-    def ask_about_ended(self, key: int, own_pid: int, executable: str = "") -> None:
+    def ask_about_ended(self, key: int, own_pid: int, executable: str) -> None:
         """`own_pid` is the process's id in its own namespace."""
         paths = jfr_options.files_of(os.path.dirname(self._folder), own_pid)
         self._batch.old_objects += [(key, executable, path) for path in paths]
@@ -204,7 +204,7 @@ def main() -> None:
 
     batch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Batch)
     os.nice(5)
-    proc.volunteer_for_oom_kill()
+    sacrifice.volunteer()
     binaries = defaultdict(list)
     for frame, pid in batch.frames:
         binaries[frame.file, frame.build_id].append((frame, pid))

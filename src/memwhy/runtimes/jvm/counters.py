@@ -37,6 +37,11 @@ def is_jvm(process: Process) -> bool:
     return bool(process.jvm) or any(path.endswith("/libjvm.so") for path in process.libraries)
 
 
+def jcmd(process: Process, words: str) -> str:
+    """A pid that has ended may be someone else's by now."""
+    return f"`jcmd {'PID' if process.has_ended or not process.pid else process.pid} {words}`"
+
+
 def options_of(process: Process) -> list[str]:
     """The JVM's own list is best, as it has those from files too."""
     before = (process.settings.get(name, "") for name in _BEFORE_COMMAND)

@@ -20,6 +20,7 @@ from memwhy.runtimes.jvm.counters import (
     Counters,
     counters_of,
     is_jvm,
+    jcmd,
     options_of,
 )
 from memwhy.units import MIB
@@ -31,10 +32,6 @@ LOADERS_SHARE = 0.02
 # No application takes longer than this to load its classes.
 STARTING_S = 300
 _NO_COUNTERS = ("-XX:+PerfDisableSharedMem", "-XX:-UsePerfData")
-METASPACE_CURE = (
-    "Classes are defined again and again, and their class loaders are still referred to. "
-    "`jcmd PID VM.classloader_stats` lists the loaders, and a heap dump shows what keeps them."
-)
 DIRECT_CURE = (
     "These are direct buffers, outside the Java heap. Find what keeps their ByteBuffers "
     "reachable, or release each one where a library such as Netty counts references."
@@ -156,10 +153,11 @@ def _metaspace(process: Process) -> Heap | None:
         judged = floor.Judged(live=None, hidden=loading)
     return Heap(
         name=METASPACE,
-        words="metaspace for classes",
+        words="metaspace",
         resident=resident,
         limit=METASPACE,
-        cure=METASPACE_CURE,
+        cure="Classes are defined again and again, and something still refers to their loaders. "
+        f"{jcmd(process, 'VM.classloader_stats')} lists those; a heap dump shows what does.",
         **judged,
     )
 
@@ -172,7 +170,7 @@ def _direct_buffers(process: Process) -> Heap | None:
     left = floor.at_changes(resident, counters.collections)
     return Heap(
         name=DIRECT,
-        words="direct buffers",
+        words="direct buffer memory",
         resident=resident,
         limit=DIRECT,
         cure=DIRECT_CURE,

@@ -13,6 +13,7 @@ import msgspec
 from memwhy.model.holders import Holder
 from memwhy.model.recording import Process
 from memwhy.model.sites import Frame, Site
+from memwhy.runtimes.jvm.counters import jcmd
 
 FACT = "java-old-objects"
 # Objects from this first share of a life are what the program loaded.
@@ -23,7 +24,6 @@ _PLATFORM = re.compile(r"(javax?|jdk|sun|com\.sun|kotlin|scala)\.")
 _PRIMITIVES = dict(
     zip("BCDFIJSZ", "byte char double float int long short boolean".split(), strict=True)  # noqa: SIM905
 )
-_DUMP = "Take a heap dump with `jcmd PID GC.heap_dump FILE`, and see what retains most."
 
 
 class _Link(msgspec.Struct, frozen=True):
@@ -113,14 +113,19 @@ def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
 
 
 def explain(process: Process) -> Explanation:
+    dump = f"Take a heap dump with {jcmd(process, 'GC.heap_dump FILE')}, and see what retains most."
     if FACT not in process.facts:
         is_typable = process.is_root and all(map(str.isprintable, process.command))
         command = shlex.join(process.command) if is_typable else "COMMAND"
-        cure = f"`memwhy run --jfr -- {command}` names the line and the field that keeps them."
+        cure = (
+            f"To name the line and the field that keep them, run `memwhy run --jfr -- {command}`."
+        )
+        if not process.has_ended:
+            cure = f"{dump} {cure}"
         if "java-jfr" in process.facts:  # it was asked, and has not answered
-            cure = f"Flight Recorder names the line only when the JVM exits in order. {_DUMP}"
+            cure = f"Flight Recorder names the line only when the JVM exits in order. {dump}"
         return Explanation(
-            cure=f"Something still refers to its objects. {cure}", sites={}, holders=()
+            cure=f"Something still refers to these objects. {cure}", sites={}, holders=()
         )
     try:
         samples = msgspec.json.decode(process.facts[FACT], type=list[_Sample])
@@ -129,10 +134,10 @@ def explain(process: Process) -> Explanation:
     oldest_s = (1 - LOADING_SHARE) * (process.end_s - process.start_s)
     samples = [sample for sample in samples if (sample.age_s or 0) <= oldest_s]
     if len(samples) < LEAST_SAMPLES:
-        cure = f"Flight Recorder gave too few samples, as it does under Shenandoah. {_DUMP}"
+        cure = f"Flight Recorder gave too few samples, as it does under Shenandoah. {dump}"
         return Explanation(cure=cure, sites={}, holders=())
     holders = _holders(process, samples)
-    cure = _DUMP
+    cure = dump
     if holders:
         cure = (
             f"`{holders[0].path[-1]}` keeps these objects. Remove each one when it is no longer "
