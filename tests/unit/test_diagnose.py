@@ -269,9 +269,13 @@ def test_a_compiler_grows_from_many_stacks_and_then_ends():
             "block", tuple(Frame(name, library="/usr/bin/cc1", address=n) for name in calls)
         )
 
-    sites = {stack(n): 0.1 * T for n in range(30)}
-    assert summary(process(20 + 3 * T, sites, status=0)) == [("note", "grew", "heap")]
-    assert summary(process(20 + 3 * T, sites, status=15)) == [("problem", "leak", "heap")]
+    def kinds(gained, status):
+        sites = {stack(n): gained / 30 for n in range(30)}
+        return summary(process(20 + gained, sites, status=status))
+
+    in_stages = 3 * T + 6 * np.sin(T / 3)
+    assert kinds(in_stages, 0) == [("note", "grew", "heap")]
+    assert kinds(in_stages, 15) == kinds(3 * T, 0) == [("problem", "leak", "heap")]
 
 
 @pytest.mark.parametrize(("rate", "severity"), [(0.07, "note"), (0.3, "problem")])

@@ -87,15 +87,15 @@ def is_diffuse(sites: Mapping[Site, float]) -> bool:
 
 
 def _is_ordinary_work(job: Job, growth: Growth) -> bool:
-    """A compiler grows from all over its code, and then it is done. A leak may show one or two
-    of these signs of that, but not more."""
+    """A compiler grows unevenly as it goes through its stages, and then it is done. A leak on a
+    busy machine may too, but shows at most one of these other signs."""
     signs = (
-        growth.trend.rate_error > MINOR_SHARE * growth.trend.rate,
-        not any(site.caller for site in growth.sites),
+        not any(site.caller and site.caller.line for site in growth.sites),
         not growth.process.python,
         is_diffuse(growth.sites),
     )
-    return job.has_succeeded(growth.process) and sum(signs) > 2
+    is_uneven = growth.trend.rate_error > MINOR_SHARE * growth.trend.rate
+    return is_uneven and job.has_succeeded(growth.process) and sum(signs) > 1
 
 
 def _explained(job: Job, growths: Sequence[Growth]) -> Iterator[Finding]:
