@@ -1,4 +1,4 @@
-"""Fuzz one of memwhy's readers. Usage: fuzz.py recording|table|jvm|pasted [libFuzzer's flags]
+"""Fuzz one of memwhy's readers. Usage: fuzz.py recording|table|jvm|go|pasted [libFuzzer's flags]
 
 Any outcome but a result or a MemwhyError is a fault. `make fuzz` runs them all, with caps.
 """
@@ -9,6 +9,7 @@ import random
 import struct
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import atheris
@@ -20,16 +21,24 @@ sys.meta_path[:] = [each for each in sys.meta_path if "ScikitBuild" not in type(
 with atheris.instrument_imports(include=["memwhy"]):
     from memwhy.comparison.side import Side
     from memwhy.errors import MemwhyError
+    from memwhy.model.pasted import Hints
     from memwhy.pasted import read_pasted
-    from memwhy.probes import jvm
+    from memwhy.probes.runtimes import go, jvm
     from memwhy.probes.tracer import table
+    from memwhy.render.description import describe
     from memwhy.render.json import render_json
+    from memwhy.render.terminal import plain_text
     from memwhy.store.blocks import BlockReader, BlockWriter
     from memwhy.store.reader import read_recording
 
 TESTS = Path(__file__).parents[1]
 SCRATCH = Path(tempfile.mkdtemp(prefix="fuzz-"))
 ODD = [0, 1, -1, 2**31, 2**63 - 1, -(2**63), 1e308, float("nan"), "", "x", None, [], {}]
+HINTS = [
+    *[Hints()] * 5,
+    Hints(columns=("rss",), unit_bytes=1 << 20, meaning="available"),
+    Hints(meaning="gpu", dates="day-first", decimal="comma"),
+]
 RECORDINGS = [
     {
         path.name: msgspec.msgpack.decode(msgspec.msgpack.encode([*BlockReader(str(path))]))
@@ -81,11 +90,19 @@ def tracers_table(data):
                     [*map(found.frame, numbers)]
 
 
+def pasted(data):
+    """Every reader is offered the text. `make fuzz` starts from a sample of each one's."""
+    side = Side(read_pasted({"text": data}, HINTS[len(data) % len(HINTS)]))
+    render_json(side.report)
+    plain_text(describe(side.report, side.recording).sections())
+
+
 TARGETS = {
     "recording": recording,
     "table": tracers_table,
     "jvm": lambda data: jvm.parse(jvm.MAGIC + data),
-    "pasted": lambda data: render_json(Side(read_pasted({"text": data})).report),
+    "go": go.locate,
+    "pasted": pasted,
 }
 
 if __name__ == "__main__":
@@ -95,5 +112,6 @@ if __name__ == "__main__":
         with contextlib.suppress(MemwhyError):
             target(data)
 
+    warnings.simplefilter("error", RuntimeWarning)  # numpy's, which users would see
     atheris.Setup(sys.argv, attempt)
     atheris.Fuzz()

@@ -25,7 +25,6 @@ HOST = "pasted"
 MAX_LABEL_CHARS = 80
 _MEMORY = ("anonymous", "file", "shared", "swapped")
 _DETAIL = ("pss", "anonymous_pss", "shared_pss", "stacks")
-_JVM = {"used", "old_used", "committed", "maximum", "metaspace", "collections", "full_collections"}
 # Kubernetes ends a pod's name with its revision and five characters, all without vowels.
 _POD = re.compile(r"(?:-[b-df-hj-np-tv-z\d]{6,10})?-[b-df-hj-np-tv-xz24-9]{5}(?=$|[/ ])")
 # Times from here up are seconds since 1970.
@@ -94,7 +93,7 @@ def _processes(instances: list[Instance], axis: Axis) -> Iterator[Process]:
         if not is_heap:
             _split(instance)
         memory = axis.readings(Memory, instance, _MEMORY * (not is_heap))
-        heap = axis.readings(Jvm, instance, sorted(names & _JVM)) if is_heap else _NO_JVM
+        heap = axis.readings(Jvm, instance, sorted(names)) if is_heap else _NO_JVM
         seen = heap if is_heap else memory
         start_s, end_s = (seen.start_s[0], seen.end_s[-1]) if len(seen) else (0, 0)
         detail = _DETAIL if "anonymous_pss" in names else ("pss",)

@@ -148,7 +148,9 @@ class Evidence:
     def unstamped(self, line: str) -> tuple[str | None, str]:
         """A loop may put the time in front of each row. Returns that, and the rest."""
         found = _STAMP.match(line)
-        return (found[1], line[found.end() :]) if found else (None, line)
+        return (
+            (found[1], line[found.end() :]) if found and found.end() < len(line) else (None, line)
+        )
 
     def when(self, stamp: str | None) -> int | None:
         return self.stamp(stamp) if stamp else self.now

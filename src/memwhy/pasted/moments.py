@@ -23,7 +23,7 @@ DATED = (
 )
 EPOCH = r"\d{10}(?:\d{3}|\.\d{1,9})?"
 _PARTS = re.compile(
-    r"^(.*?)(\d{1,5}:\d\d(?::\d\d(?:[.,]\d{1,9}(?!\d))?)?)(.*)$|^(.*)$", re.MULTILINE
+    r"^((?:.*?/\d{4}:)?.*?)(\d{1,5}:\d\d(?::\d\d(?:[.,]\d{1,9}(?!\d))?)?)(.*)$|^(.*)$", re.MULTILINE
 )
 _TWO_WAYS = re.compile(r"(?<![\d/.-])(\d\d?)([-/.])(\d\d?)(?![\d:])")
 _HALF_DAY = re.compile(r"(?<![a-z])[ap]\.?m\b", re.IGNORECASE)
@@ -45,6 +45,27 @@ def _clock_s(text: str) -> float:
     return int(hours) * HOUR_S + int(minutes) * 60 + float(seconds)
 
 
+def _by_the_hour(texts: Sequence[str]) -> tuple[list[str], Array]:
+    """Each text with its minutes and seconds set to 00, and the seconds that those were. Then
+    only the few distinct hours need the general parser."""
+    padding = " " * 8
+    joined = padding + "\n".join(texts) + padding
+    chars = np.frombuffer(joined.encode(errors="replace"), np.uint8).copy()
+    starts = np.append(0, np.flatnonzero(chars == ord("\n")))
+    colons = np.append(np.flatnonzero(chars == ord(":")), len(chars) - 7)
+    at = colons[colons.searchsorted(starts)]
+    digits = {offset: chars[at + offset] - ord("0") for offset in (-3, 1, 2, 4, 5)}
+    # In 16/Mar/2026:09:00:00 the first colon follows the year.
+    is_there = (at < np.append(starts[1:], len(chars))) & (digits[-3] > 9)
+    within_s = np.zeros(len(starts))
+    for offset, unit_s in ((1, 60), (4, 1)):
+        tens, ones = digits[offset], digits[offset + 1]
+        is_there &= (chars[at + offset - 1] == ord(":")) & (tens < 6) & (ones < 10)
+        within_s += is_there * (10.0 * tens + ones) * unit_s
+        chars[at[is_there] + offset] = chars[at[is_there] + offset + 1] = ord("0")
+    return chars[len(padding) : -len(padding)].tobytes().decode().split("\n"), within_s
+
+
 def _rolled(times_s: Array, period_s: float) -> Array:
     """A time that goes back by more than half a day has passed midnight. So for a year."""
     return times_s + period_s * np.cumsum(np.diff(times_s, prepend=times_s[0]) < -period_s / 2)
@@ -59,6 +80,7 @@ class Calendar:
         self._offset: timedelta | None = None
         self._days: dict[tuple[str, str, bool], float] = {}
         self.has_dates = False
+        self.is_date_sure = True
 
     def _seconds(self, moment: datetime) -> float:
         if (offset := moment.utcoffset()) is None:
@@ -92,33 +114,26 @@ class Calendar:
         since_s = np.fromiter(map(clock_s.__getitem__, clocks), float, len(clocks))
         if any(_HALF_DAY.search(after) for _, after in day_s):
             since_s %= DAY_S / 2
-        times_s: Array = since_s + np.fromiter(map(day_s.__getitem__, days), float, len(days))
-        if not any(re.search(r"\d", before) for before, _ in day_s):
-            return _rolled(times_s, DAY_S)
-        if np.nanmax(times_s, initial=0) < (_DEFAULT - _UNIX).total_seconds() + _YEAR_S:
-            return _rolled(times_s, _YEAR_S)
-        self.has_dates = True
-        return times_s
+        since_s += np.fromiter(map(day_s.__getitem__, days), float, len(days))
+        return since_s
 
-    def _either_way(self, parts: list[tuple[str, str, str, str]]) -> Array:
+    def _either_way(self, parts: list[tuple[str, str, str, str]], count: int) -> tuple[Array, bool]:
+        """Returns also whether the date is sure. `count` samples have these parts between them."""
         dates = {before or whole for before, _, _, whole in parts}
         pairs = {found.groups() for found in map(_TWO_WAYS.search, dates) if found}
         if self._order or not pairs:
-            return self._read(parts, self._order == "day-first")
+            return self._read(parts, self._order == "day-first"), True
         if any(int(first) > 12 or mark == "." for first, mark, _ in pairs):
-            return self._read(parts, True)
+            return self._read(parts, True), True
         if any(int(second) > 12 for _, _, second in pairs):
-            return self._read(parts, False)
+            return self._read(parts, False), True
         if len(pairs) == 1:
-            # Lengths of time are the same both ways, but the date is not known.
-            had_dates, times_s = self.has_dates, self._read(parts, False)
-            self.has_dates = had_dates
-            return times_s
+            return self._read(parts, False), False  # lengths of time are the same both ways
         readings = {"month": self._read(parts, False), "day": self._read(parts, True)}
         fitting = [
             name
             for name, times_s in readings.items()
-            if np.diff(np.sort(times_s)).max() < _MONTH_GAP_S and len(parts) > 2 * len(pairs)
+            if np.diff(np.sort(times_s)).max() < _MONTH_GAP_S and count > 2 * len(pairs)
         ]
         if len(fitting) != 1:
             raise Unclear(
@@ -129,7 +144,21 @@ class Calendar:
             f"Dates were read with the {fitting[0]} first, as they then follow on without a gap.",
             "`--dates` says otherwise.",
         )
-        return readings[fitting[0]]
+        return readings[fitting[0]], True
+
+    def _written(self, texts: Sequence[str]) -> Array:
+        hours, within_s = _by_the_hour(texts)
+        numbers = {hour: number for number, hour in enumerate(dict.fromkeys(hours))}
+        parts = _PARTS.findall("\n".join(numbers))[: len(numbers)]
+        hours_s, is_sure = self._either_way(parts, len(texts))
+        times_s: Array = hours_s[[*map(numbers.__getitem__, hours)]] + within_s
+        if not any(re.search(r"\d", before or whole) for before, _, _, whole in parts):
+            return _rolled(times_s, DAY_S)
+        if np.nanmax(times_s, initial=0) < (_DEFAULT - _UNIX).total_seconds() + _YEAR_S:
+            return _rolled(times_s, _YEAR_S)
+        self.has_dates = True
+        self.is_date_sure &= is_sure
+        return times_s
 
     def seconds(self, texts: Sequence[str]) -> Array:
         """NaN where a text is no time."""
@@ -139,13 +168,13 @@ class Calendar:
             # A hundred times quicker than the general parser.
             moments = [*map(datetime.fromisoformat, texts)]
         except ValueError:
-            return self._either_way(_PARTS.findall("\n".join(texts))[: len(texts)])
+            return self._written(texts)
         self.has_dates = True
         return np.fromiter(map(self._seconds, moments), float, len(texts))
 
     def wall_s(self, time_s: float) -> float:
         """The moment that this host's clock would show as the text does."""
         try:
-            return (_UNIX + timedelta(seconds=time_s)).timestamp()
+            return (_UNIX + timedelta(seconds=time_s)).timestamp() if self.is_date_sure else 0
         except (ValueError, OverflowError):
             return 0

@@ -100,7 +100,12 @@ def _read(name: str, data: bytes, evidence: Evidence) -> list[str]:
             f"{name} is over the limit of {format_size(MAX_BYTES)} or {MAX_LINES:,} lines for "
             "pasted text. Give a part of it, or every tenth sample."
         )
-    text, before = Text(data), evidence.facts
+    try:
+        text, before = Text(data), evidence.facts
+    except UnicodeError:
+        raise MemwhyError(
+            f"{name} starts as UTF-16, but is cut or damaged. Save it again."
+        ) from None
     evidence.skipped, evidence.doubts = [], []
     try:
         readers = [

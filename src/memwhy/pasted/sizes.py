@@ -6,7 +6,8 @@ PREFIXES = "kmgtpe"
 # A size with its unit, for use in a reader's own patterns.
 SIZE = r"\d{1,20}(?:[.,]\d+)? ?(?:[kmgtpe]i?b|bytes?|b)\b"
 _SIZE = re.compile(
-    rf"(\d{{1,20}}(?:[.,]\d+)?(?:e\+?\d\d?)?) ?(?:([{PREFIXES}])(i?)b?|(b|bytes?))?", re.IGNORECASE
+    rf"(\d{{1,20}}(?:[.,]\d+)?(?:e[-+]?\d\d?)?) ?(?:([{PREFIXES}])(i?)b?|(b|bytes?))?",
+    re.IGNORECASE,
 )
 # More than any machine has: tools print such a figure for "no limit" and for "unknown".
 MOST_BYTES = 2**56

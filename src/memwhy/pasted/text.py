@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
 
-import charset_normalizer
+import ftfy
 
 # Each has characters that must be there for it to match, which are far quicker to look for.
 _DECORATIONS = (
@@ -28,7 +28,7 @@ class Text:
     digit a 0: a long file has few shapes, so what depends only on the shape is worked out once."""
 
     def __init__(self, data: bytes) -> None:
-        text = unicodedata.normalize("NFKC", str(charset_normalizer.from_bytes(data).best() or ""))
+        text = unicodedata.normalize("NFKC", ftfy.guess_bytes(data)[0])
         for signs, pattern, replacement in _DECORATIONS:
             if any(sign in text for sign in signs):
                 text = pattern.sub(replacement, text)

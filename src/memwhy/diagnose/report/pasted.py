@@ -65,6 +65,12 @@ def too_little(job: Job) -> str:
     if not (job.processes or job.gpus or len(host.usage)):
         count = sum(len({**each.pip, **each.conda}) for each in host.environments)
         return f"This lists {count_of(count, 'package')}, and no memory. Use `memwhy compare`."
+    if job.recording.pasted.measure in ("heap", "share"):
+        rows = max(len(process.jvm) for process in job.processes)
+        return (
+            f"{count_of(rows, 'sample')} of the Java heap show{'s' * (rows == 1)} too few "
+            "collections of its old generation to judge. Let `jstat` run over several more."
+        )
     if not (job.points or job.gpus or len(host.usage)):
         return _without_sizes(job)
     if job.is_one_look:

@@ -18,7 +18,7 @@ _FIGURES = {
     for name, pattern in {
         "asked": r"tried to allocate @|requested ?: @",
         "total": r"@ total capacity|total capaci?ty of @|device limit ?: @",
-        "free": r"@ (?:is )?free|free \(according to cuda\) ?: @",
+        "free": r"@ (?:is )?free(?! \()|free \(according to cuda\) ?: @",
         "allocated": r"@ (?:already allocated|is allocated by)|currently allocated ?: @",
         "reserved": r"@ reserved in total",
         "cached": r"@ (?:cached\)|is reserved by pytorch but)",

@@ -14,7 +14,7 @@ from memwhy.pasted.unclear import Unclear
 from memwhy.units import MIB
 
 Row = dict[str, str]
-_SIZE = r"\d+(?:\.\d+)?[kmgtp]?"
+_SIZE = r"\d+(?:[.,]\d+)?[kmgtp]?"
 _STATE = r"(?-i:[A-Z][A-Z_]{2,}\+?)"
 _TIME = r"[\d-]*\d:\d\d(?::\d\d)?(?:\.\d+)?\+?"
 # What a cell looks like, by its column's name, for rows that have lost their empty cells.
@@ -43,14 +43,15 @@ _RULE = re.compile(r"-+(?: -+)*")
 
 
 def _count(row: Row, *names: str) -> int:
-    found = (row[name] for name in names if re.fullmatch(r"\d{1,9}", row.get(name, "")))
-    return int(next(found, 0))
+    """From 1,024 on, a table may show one as 1K."""
+    counts = (binary_size(row.get(name, ""), 1) for name in names)
+    return next(filter(None, counts), 0)
 
 
-def _tres(row: Row, kind: str) -> str:
-    whole = f"{row.get('alloctres', '')},{row.get('reqtres', '')},"
-    found = re.search(rf"(?:^|,){kind}=({_SIZE}),", whole, re.IGNORECASE)
-    return found[1] if found else ""
+def _resources(row: Row) -> Row:
+    """Such as `cpu=2,mem=4G,node=1`. What was given counts, and else what was asked for."""
+    whole = f"{row.get('reqtres', '')},{row.get('alloctres', '')},"
+    return dict(re.findall(r"(?<![^,])(cpu|mem|node)=([\w.]+)(?=,)", whole.lower()))
 
 
 def _realigned(names: list[str], words: list[str], is_step: bool) -> Row:
@@ -78,9 +79,10 @@ def _realigned(names: list[str], words: list[str], is_step: bool) -> Row:
 def _set_limit(job: SlurmJob, row: Row) -> None:
     """For one node. From Slurm 21.08 a request is for the whole job, and before it ended in `n`
     for each node, or `c` for each CPU."""
-    nodes = _count(row, "nnodes", "allocnodes", "reqnodes") or _count({"": _tres(row, "node")}, "")
-    cpus = _count(row, "alloccpus", "ncpus", "reqcpus") or _count({"": _tres(row, "cpu")}, "")
-    request = _REQUEST.fullmatch(_tres(row, "mem") or row.get("reqmem", ""))
+    row = row | _resources(row)
+    nodes = _count(row, "nnodes", "allocnodes", "reqnodes", "node")
+    cpus = _count(row, "alloccpus", "ncpus", "reqcpus", "cpu")
+    request = _REQUEST.fullmatch(row.get("mem") or row.get("reqmem", ""))
     size_bytes = binary_size(request[1], MIB) if request else None
     if not (request and size_bytes):
         return
@@ -114,7 +116,7 @@ def _job(id_: str, rows: list[tuple[str, Row]]) -> SlurmJob:
 
 
 class Sacct(Reader):
-    cues = ("jobid", "maxrss", "reqmem", "out_of_me")
+    cues = ("jobid", "maxrss", "max rss", "reqmem", "out_of_me")
 
     def begin(self) -> None:
         self._names: list[str] = []
@@ -134,7 +136,7 @@ class Sacct(Reader):
 
     def _take_header(self, line: str) -> bool:
         delimiter = next((mark for mark in "|;,\t" if mark in self.text.line.strip()), None)
-        names = [name.lower() for name in self._split(self.text.line, delimiter)]
+        names = [name.lower().replace(" ", "") for name in self._split(self.text.line, delimiter)]
         if len(_KNOWN & {*names}) < 2 or not _TELLING & {*names} or "sacct" in line:
             return False
         self._names, self._delimiter, self._header, self._spans = (

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from memwhy.model.series import Array
 from memwhy.pasted.evidence import MAX_PROCESSES, Evidence
-from memwhy.pasted.series.columns import Column, add_columns, unit_bytes
+from memwhy.pasted.series.choice import add_columns
+from memwhy.pasted.series.columns import Column, unit_bytes
 from memwhy.pasted.series.labels import split_metric, who_of, without_sums
 from memwhy.pasted.series.meanings import UNITS, meaning_of, words_of
 from memwhy.pasted.series.numbers import WITH_UNIT, Cells, decimal_mark
 from memwhy.pasted.series.places import axis_kind, places_of
+from memwhy.pasted.turns import count_turns
 from memwhy.pasted.unclear import Unclear
 
 Rows = NDArray[np.intp] | slice
@@ -24,6 +26,9 @@ _NAMED_BY_CELL = {"name", "label", "process", "series", "metric", "pod", "contai
 _NAMED_BY_CELL |= {"command", "host", "hostname", "instance"}
 _WHO = {"rank", "pid", "proc", "worker", "node", "gpu", "device", *_NAMED_BY_CELL}
 SAMPLED_ROWS = 200
+LEAST_LIKELY_MIB = 32
+# Sizes at one time that differ by more than this factor are not one process's.
+MOST_SPREAD = 1.2
 # Rows are told apart if this share of them differ in their time or in whose they are.
 DISTINCT_SHARE = 0.9
 
@@ -39,6 +44,19 @@ def _unit_of(cells: Cells) -> str | None:
     found = (WITH_UNIT.fullmatch(text.strip()) for text in texts)
     units = [each[2] for each in found if each and each[2]]
     return next((unit for unit in units if unit.lower() in UNITS), units[0] if units else None)
+
+
+def _refuse_mixed(column: Column) -> None:
+    """As one series, the lowest process would hide the others' growth."""
+    places, sizes = column.places, column.figures[0]
+    if places is not None and np.count_nonzero(np.diff(places)) < len(places) / 2:
+        count = count_turns(sizes)
+        if count > 1 and sizes[-count:].max() > MOST_SPREAD * sizes[-count:].min():
+            raise Unclear(
+                f"{count} sizes share each time, and no column says whose they are. Add one, "
+                "such as `pid` or `rank`.",
+                column.line,
+            )
 
 
 class Grid:
@@ -60,6 +78,7 @@ class Grid:
             return decimal_mark(cells) or ("," if is_european else None)
 
         self._evidence, self._lines, self._is_open = evidence, lines, is_open
+        self._has_semicolons = has_semicolons
         self._cells = [
             Cells(name, [*map(itemgetter(at), rows)], lines, mark, evidence.hints.decimal)
             for at, name in enumerate(names)
@@ -76,7 +95,9 @@ class Grid:
             for cells in self._cells
             if (self._units[cells] or "").lower() not in UNITS
             if axis_kind(cells.name) == "time"
-            or not (is_chart and re.match(r"[\d,]{8}", max(cells.texts[:SAMPLED_ROWS], key=len)))
+            or not (
+                is_chart and re.match(r"\d[\d,.' ]{6}\d", max(cells.texts[:SAMPLED_ROWS], key=len))
+            )
         ]
         self._axes = {cells: kind for cells in free if (kind := axis_kind(cells.name))}
         self._who = [cells for cells in free if is_who(cells.name)]
@@ -136,9 +157,21 @@ class Grid:
             values = (re.sub(r"^(\d+)\.0$", r"\1", each.strip()) for each in text.split("\0"))
             yield dict(zip(names, values, strict=False)), rows
 
+    def _check_points(self, cells: Cells, numbers: Array) -> None:
+        """Where semicolons part the cells, 3.320 MiB is more likely thousands than so little."""
+        is_small = np.nanmax(numbers, initial=0) < LEAST_LIKELY_MIB
+        if (
+            is_small
+            and meaning_of(cells.name).unit in ("kb", "kib", "mb", "mib")
+            and all(re.fullmatch(r"[1-9]\d?\.\d{3}", text) for text in cells.texts)
+        ):
+            raise cells.two_ways(cells.texts[0])
+
     def _read(self, cells: Cells) -> tuple[Array, bool]:
         is_whole = meaning_of(cells.name).unit in ("b", "bytes")
         numbers, has_units = cells.read(is_whole, partial(unit_bytes, evidence=self._evidence))
+        if self._has_semicolons and not self._evidence.hints.decimal:
+            self._check_points(cells, numbers)
         is_last = self._is_open and cells is self._cells[-1] and len(numbers) > 2
         if is_last and numbers[-1] < numbers[:-1].min() / 5:
             numbers[-1] = np.nan  # the file ends inside a number
@@ -191,7 +224,8 @@ class Grid:
             for cells in self._others
             if cells not in keys
         )
-        if columns and add_columns(self._evidence, "table", columns, in_steps):
+        if chosen := columns and add_columns(self._evidence, "table", columns, in_steps):
+            _refuse_mixed(chosen[0])
             return
         self._evidence.skipped += self._lines
         is_share = any(each.unit == "%" or "percent" in words_of(each.name) for each in columns)

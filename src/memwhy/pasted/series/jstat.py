@@ -20,6 +20,7 @@ _CAUSES = ("LGCC", "GCC")
 _SIZES = {
     "used": ("S0U", "S1U", "EU", "OU"),
     "old_used": ("OU",),
+    "survivors": ("S0U", "S1U"),
     "committed": ("S0C", "S1C", "EC", "OC"),
     "metaspace": ("MU", "PU"),
 }
@@ -79,13 +80,17 @@ class Jstat(Reader):
         if is_share:
             if columns["O"].max() > 100:
                 raise Unclear("the column O is over 100%. Paste `jstat` with its own header.")
-            figures |= dict.fromkeys(("used", "old_used"), columns["O"] / 100 * SHARE_WHOLE_BYTES)
+            percent_bytes = SHARE_WHOLE_BYTES / 100
+            figures["old_used"] = percent_bytes * columns["O"]
+            figures["used"] = percent_bytes * summed(("O", "E"))
         else:
             figures |= {
                 name: summed(parts) * KIB
                 for name, parts in _SIZES.items()
                 if columns.keys() & {*parts}
             }
+        if not {"E", "EU"} & columns.keys():
+            del figures["collections"]  # or `-gcold` would pass for a heap with no young part
         label = f"the JVM {self._pid}" if self._pid else "the JVM"
         instance = self.evidence.instance("jstat", (self._pid, is_share), label=label)
         instance.measure = "share" if is_share else "heap"

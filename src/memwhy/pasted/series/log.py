@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -9,18 +10,23 @@ import numpy as np
 
 from memwhy.model.series import Array
 from memwhy.pasted.evidence import Reader
-from memwhy.pasted.series.columns import Column, add_columns, is_asked, unit_bytes
+from memwhy.pasted.series.choice import add_columns, is_asked
+from memwhy.pasted.series.columns import Column, as_given, quoted, unit_bytes
 from memwhy.pasted.series.log_fields import Fields, fields_of
 from memwhy.pasted.series.meanings import Meaning, meaning_of
 from memwhy.pasted.series.numbers import WITH_UNIT, Cells
 from memwhy.pasted.series.places import places_of
+from memwhy.pasted.turns import CALMER_FACTOR, count_turns, movement
 from memwhy.pasted.unclear import Unclear
 
 # Fewer lines than this with one field are a remark, and no log of it.
 LEAST_LINES = 3
+# With no time and no step it takes more, as a manifest's few `memory:` lines are no series.
+LEAST_UNPLACED_LINES = 8
 MAX_LINE_CHARS = 1000
-# Lines in different words are one process's, unless their sizes then leap by this share.
-MOST_LEAP = 0.2
+# Sizes that move by less than this share from line to line are one process's.
+LEAST_MOVEMENT = 0.03
+_PHASE = re.compile(r"\b(before|after|start|end|pre|post)\b", re.IGNORECASE)
 _LEVELS = {"INFO", "DEBUG", "WARN", "WARNING", "ERROR", "TRACE"}
 
 
@@ -31,6 +37,10 @@ class _Field:
     names: Counter[str] = field(default_factory=Counter)
     cells: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return max(self.names, key=self.names.__getitem__, default="")
 
 
 class Log(Reader):
@@ -103,106 +113,106 @@ class Log(Reader):
             return self.evidence.stamps_s()[np.array(stamps, int)], False
         return None, True
 
-    def _speakers(self, found: _Field, numbers: Array) -> dict[str, list[int]]:
-        """Several services may write to one log, each with its own name in front."""
-        by_words = defaultdict(list)
-        for row, at in enumerate(found.lines):
-            by_words[self._fields(at).words].append(row)
-        speakers: dict[str, list[int]] = defaultdict(list)
-        shared = set.intersection(*map(set, by_words)) | _LEVELS
-        for words, rows in by_words.items():
-            speakers[" ".join(word for word in words if word not in shared)] += rows
-        leaps = np.abs(np.diff(numbers)) > MOST_LEAP * numbers[1:]
-        own = (
-            np.abs(np.diff(numbers[rows])) > MOST_LEAP * numbers[rows][1:]
-            for rows in speakers.values()
+    def _speakers(self, found: _Field, numbers: Array) -> Mapping[str, list[int] | slice]:
+        """Several services or ranks may write to one log, each with its own mark in front."""
+        if movement(numbers) < LEAST_MOVEMENT * np.nansum(numbers):
+            return {"": slice(None)}
+        marks = [
+            [self.text.lines[at][cell] for cell in self._fields(at).words] for at in found.lines
+        ]
+        counts = Counter(word for words in marks for word in {*words})
+        telling = {word for word, count in counts.items() if LEAST_LINES <= count < len(marks)}
+        telling -= _LEVELS
+        speakers = defaultdict(list)
+        for row, words in enumerate(marks):
+            speakers[" ".join(word for word in words if word in telling)].append(row)
+        are_several = all(
+            len(rows) >= LEAST_LINES and not _PHASE.search(name) for name, rows in speakers.items()
         )
-        is_each_long = all(len(rows) >= LEAST_LINES for rows in speakers.values())
-        is_phases = any(
-            re.search(r"(?i)\b(before|after|start|end|pre|post)\b", name) for name in speakers
-        )
-        if (
-            len(speakers) > 1
-            and is_each_long
-            and not is_phases
-            and leaps.sum() > 2 + 4 * sum(map(np.sum, own))
-        ):
-            return {name: sorted(rows) for name, rows in speakers.items()}
-        return {"": [*range(len(numbers))]}
+        apart = sum(movement(numbers[rows]) for rows in speakers.values())
+        if are_several and CALMER_FACTOR * apart < movement(numbers):
+            return {f"process {n}" if n.isdecimal() else n: rows for n, rows in speakers.items()}
+        if count_turns(numbers) > 1:
+            self.evidence.assume(
+                "The log's sizes go up and down in turn, and were read as one process's.",
+                "If several write to it, have each give its `pid` or its `rank`.",
+            )
+        return {"": slice(None)}
 
-    def _columns(self, who: str, meaning: Meaning, found: _Field) -> list[tuple[Column, bool]]:
-        name = found.names.most_common(1)[0][0] or "size"
+    def _columns(self, who: str, meaning: Meaning, found: _Field) -> Iterator[tuple[Column, bool]]:
+        """Each comes with whether its places are steps."""
+        name = self._asked(found.name) or found.name or "size"
         units = (WITH_UNIT.fullmatch(cell) for cell in found.cells[:100])
         unit = next((each[2] for each in units if each and each[2]), None)
         cells = self._cells(name, found.cells, found.lines)
         numbers, has_units = cells.read(False, partial(unit_bytes, evidence=self.evidence))
         places, in_steps = self._places(found.lines)
+        if places is None and (not found.name or len(found.lines) < LEAST_UNPLACED_LINES):
+            return
         pid = re.search(r"\bpid (\d+)", who)
-        return [
-            (
-                Column(
-                    *(name, meaning, partial(lambda rows: (numbers[rows], has_units), rows)),
-                    *(None if places is None else places[rows], found.lines[0] + 1, unit),
-                    *(f"{speaker} {who}".strip(), int(pid[1]) if pid else 0),
-                ),
+        for speaker, rows in self._speakers(found, numbers).items():
+            own = None if places is None else places[rows]
+            load = partial(as_given, numbers[rows], has_units)
+            label, line = f"{speaker} {who}".strip(), found.lines[0] + 1
+            yield (
+                Column(name, meaning, load, own, line, unit, label, int(pid[1]) if pid else 0),
                 in_steps,
             )
-            for speaker, rows in self._speakers(found, numbers).items()
-        ]
 
-    def _is_wanted(self, meaning: Meaning, name: str) -> bool:
-        if self.evidence.hints.columns:
-            ends = (" ".join(name.split()[-count:]) for count in range(1, 5))
-            return any(is_asked(end, self.evidence) for end in ends)
-        return meaning.kind in ("used", "available", "limit") or not name.strip()
+    def _asked(self, name: str) -> str | None:
+        """The user may give only the last words of a phrase."""
+        ends = (" ".join(name.split()[-count:]) for count in range(1, 6))
+        return next((end for end in ends if is_asked(end, self.evidence)), None)
 
-    def end(self) -> None:
-        evidence = self.evidence
-        logged = {
-            key: found for key, found in self._found.items() if len(found.lines) >= LEAST_LINES
-        }
-        wanted = {key: found for key, found in logged.items() if self._is_wanted(*key[1:])}
-        wanted = {
-            key: f for key, f in wanted.items() if key[1].kind not in ("part", "other") or key[2]
-        }
-        if any(each.length > 1 for each in evidence.instances.values()):
-            wanted = {}  # another tool's series is of the same processes
-        # What is said only now and then, such as a model's size, does not stand for the process.
+    def _wanted(self) -> Iterator[tuple[str, Meaning, _Field]]:
+        wanted = []
+        for (who, meaning, _), found in self._found.items():
+            if self.evidence.hints.columns:
+                is_wanted = bool(self._asked(found.name))
+            else:
+                is_bound = meaning.kind == "limit" or (meaning.is_total and not meaning.is_heap)
+                is_wanted = meaning.kind in ("used", "available") or is_bound or not found.name
+            wanted += [(who, meaning, found)] * (is_wanted and len(found.lines) >= LEAST_LINES)
         most = Counter[tuple[str, bool]]()
-        for (who, meaning, _), found in wanted.items():
+        for who, meaning, found in wanted:
             key = who, meaning.gpu is None
             most[key] = max(most[key], len(found.lines) * (meaning.kind in ("used", "available")))
-        columns, in_steps = {}, False
-        for (who, meaning, _), found in wanted.items():
-            if len(found.lines) < most[who, meaning.gpu is None] / 10:
-                continue
+        # What is said only now and then, such as a model's size, does not stand for the process.
+        return (
+            each for each in wanted if len(each[2].lines) >= most[each[0], each[1].gpu is None] / 10
+        )
+
+    def _add(self) -> set[int]:
+        """Returns the indexes of the lines that were read."""
+        made = [
+            (*pair, found)
+            for who, meaning, found in self._wanted()
+            for pair in self._columns(who, meaning, found)
+        ]
+        # Seconds and steps cannot share an axis, so the longest field's kind is kept.
+        in_steps = max(made, key=lambda each: len(each[2].lines))[1] if made else False
+        fields = {column: found for column, is_in_steps, found in made if is_in_steps == in_steps}
+        chosen = add_columns(self.evidence, "log", [*fields], in_steps) if fields else []
+        if chosen:
+            self.evidence.assume(
+                f"The sizes were read from the log's {quoted(chosen)}.",
+                "`--column` names another field.",
+            )
+        return {at for column in chosen for at in fields[column].lines}
+
+    def end(self) -> None:
+        evidence, read = self.evidence, set()
+        # Another tool's series would be of the same processes.
+        if not any(each.length > 1 for each in evidence.instances.values()):
             try:
-                made = self._columns(who, meaning, found)
+                read = self._add()
             except Unclear as error:
                 evidence.doubt(str(error), error.line)
-                continue
-            for column, in_steps in made:  # noqa: B007
-                column.name = next(
-                    (c for c in evidence.hints.columns if column.name.lower().endswith(c.lower())),
-                    column.name,
-                )
-                columns[column] = found
-        try:
-            chosen = add_columns(evidence, "log", [*columns], in_steps) if columns else []
-        except Unclear as error:
-            evidence.doubt(str(error), error.line)
-            chosen = []
-        read = {at for column in chosen for at in columns[column].lines}
-        if chosen:
-            names = " and ".join(dict.fromkeys(f"`{column.name}`" for column in chosen))
-            evidence.assume(
-                f"The log's {names} was read as the size.", "`--column` chooses another."
-            )
-        elif logged:
-            found = max(logged.values(), key=lambda each: len(each.lines))
-            name = found.names.most_common(1)[0][0]
+        found = max(self._found.values(), key=lambda each: len(each.lines), default=_Field())
+        if not read and len(found.lines) >= LEAST_UNPLACED_LINES and found.name:
             evidence.doubt(
-                f"`{name}` is not known to be memory in use. If it is, add `--column '{name}'`.",
+                f"`{found.name}` is not known to be memory in use. If it is, add "
+                f"`--column '{found.name}'`.",
                 found.lines[0] + 1,
             )
         evidence.skipped += [at + 1 for at in self._stamps if at not in read]

@@ -35,6 +35,15 @@ _NAME = re.compile(r"(?<![\w./-])(?:[^\W\d][\w./-]*+ ?){0,4}(?:[(\[]\w+[)\]]?)?$
 _AFTER = re.compile(
     r" \(?((?:of )?(?:[a-z]++ ?){1,3}?)\)?\s*(?:$|[,;|.()]|(?:at|after|in|on|for) )", re.IGNORECASE
 )
+_COUNTED = re.compile(
+    r" (steps|iterations|requests|batches|epochs|rounds|calls|items|files)\b(?! ?[=:])",
+    re.IGNORECASE,
+)
+_TOPIC = re.compile(
+    r"(?<![a-z])(gpu|cuda|vram|cpu|ram|host|rss|disk|swap|heap)(?![a-z])", re.IGNORECASE
+)
+_MEMORY = re.compile(r"\bmem(?:ory)?\b[a-z ]{0,12}[:\[({-]", re.IGNORECASE)
+_WORD = re.compile(r"[^\W\d][\w.-]*|(?<![\w.])\d{1,7}(?![\w.])")
 _OUT_OF = re.compile(r" ?(?:/|of|out of) ?")
 MAX_NAME_CHARS = 60
 
@@ -52,7 +61,7 @@ class Fields:
     axes: dict[tuple[str, str], slice] = field(default_factory=dict)  # by kind and name
     who: dict[str, slice] = field(default_factory=dict)
     sizes: list[Size] = field(default_factory=list)
-    words: tuple[str, ...] = ()  # those in front of the first size
+    words: tuple[slice, ...] = ()  # in front of the first size, but for times, steps and fractions
 
 
 def _blanked(shape: str, found: re.Match[str], group: int = 0) -> str:
@@ -68,6 +77,18 @@ def _name_before(text: str) -> str:
 def _is_telling(name: str) -> bool:
     meaning = meaning_of(name)
     return meaning.is_memory or meaning.gpu is not None
+
+
+def _under(topic: str, name: str) -> str:
+    """A line says only once what it is about, as in "GPU: allocated 2 GB, reserved 3 GB"."""
+    meaning = meaning_of(name)
+    if topic in ("gpu", "cuda", "vram", "disk", "swap"):
+        is_meant = meaning.measure == "size" and (bool(name) or topic in ("gpu", "vram"))
+    else:
+        is_meant = topic in ("memory", "ram", "rss", "heap") and not (
+            meaning.owner or meaning.is_memory
+        )
+    return f"{topic} {name}".strip() if is_meant and topic not in name.lower() else name
 
 
 def fields_of(shape: str) -> Fields:
@@ -96,20 +117,19 @@ def fields_of(shape: str) -> Fields:
         if not is_sized and (kind := axis_kind(last)) and (kind == "time" or not unit):
             fields.axes.setdefault((kind, last.lower()), cell)
             continue
+        if not unit and (counted := _COUNTED.match(shape, end)):
+            fields.axes.setdefault(("step", counted[1].lower()), cell)
+            end = counted.end()
+            continue
         after = _AFTER.match(shape, end) if is_sized else None
         said_after = meaning_of(after[1]).kind if after else "unknown"
         if after and (
             said_after == "available" or (said_after != "unknown" and not _is_telling(name))
         ):
             name = f"{name} {after[1]}".strip()
-        # "GPU memory: allocated 2 GB, reserved 3 GB" says only once what it is about.
-        said = re.findall(
-            r"(?i)(?<![a-z])(gpu|cuda|vram|cpu|ram|host|rss|disk|swap|heap)(?![a-z])", before
-        )
-        topic = said[-1].lower() if said else topic
-        if topic in ("gpu", "cuda", "vram", "disk", "swap") and topic not in name.lower() and name:
-            is_own = {"rss", "pss", "uss"} & {*re.findall("[a-z]+", name.lower())}
-            name = name if is_own else f"{topic} {name}"
+        topic = [topic, *_TOPIC.findall(before)][-1].lower()
+        topic = topic or "memory" * bool(_MEMORY.search(shape, 0, figure.start()))
+        name = _under(topic, name)
         if (
             _OUT_OF.fullmatch(before)
             and fields.sizes
@@ -119,7 +139,8 @@ def fields_of(shape: str) -> Fields:
         if figure["sign"] or not (is_sized or (not unit and _is_telling(name))):
             continue
         if not fields.sizes:
-            fields.words = tuple(re.findall(r"[^\W\d][\w.-]*", shape[: figure.start()]))
+            words = (slice(*word.span()) for word in _WORD.finditer(shape, 0, figure.start()))
+            fields.words = tuple(word for word in words if word not in fields.axes.values())
         gpu_cell = next((slice(*g.span(1)) for g in gpus[::-1] if g.start() < figure.start()), None)
         fields.sizes.append(Size(name, cell, lent, gpu_cell))
     return fields

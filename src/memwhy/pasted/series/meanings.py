@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Literal
 
 from memwhy.pasted.sizes import PREFIXES
@@ -63,8 +64,9 @@ _FILLER |= {
 _FILLER |= {"resource", "is", "now", "info", "active", "without", "private", "and", "psutil"}
 _VOCABULARY = {*_MEASURES, *_GPU, *_AVAILABLE, *_LIMIT, *_PEAK, *_PART, *_OTHER, *_FILLER, *UNITS}
 _JOINED = (
-    (re.compile(r"\(w/o cache\)|without cache", re.IGNORECASE), ""),
+    (re.compile(r"\(w/o cache\)|without cache|\{[^{}]*\}|\bby ?\([^()]*\)", re.IGNORECASE), ""),
     (re.compile(r"%"), " percent "),
+    (re.compile(r"\b([kmg]i?) b\b", re.IGNORECASE), r"\1b"),
     (re.compile(r"/s\b"), " rate "),
     (re.compile(r"([KMGT])iB"), lambda found: f" {found[0].lower()} "),
     (re.compile(r"(?<=[a-z]{2})(?=[A-Z])"), " "),
@@ -91,7 +93,7 @@ def words_of(name: str) -> list[str]:
 @dataclass(frozen=True)
 class Meaning:
     kind: Kind
-    rank: int  # of two names for one thing's memory, the lower tells more
+    rank: float  # of two names for one thing's memory, the lower tells more
     measure: str
     unit: str | None
     owner: str  # the words that are about no measure, such as a service's name
@@ -99,6 +101,14 @@ class Meaning:
     is_memory: bool  # whether the name says so itself
     is_free: bool  # free memory leaves out the cache, which available memory has
     is_total: bool
+    is_peak: bool
+    is_heap: bool
+
+    @property
+    def order(self) -> tuple[bool, bool, bool, bool, float]:
+        """The most telling comes first. A peak never falls, a total may be the host's size, what
+        is left depends on others too, and a heap is only a part of its process."""
+        return self.is_peak, self.is_total, self.kind == "available", self.is_heap, self.rank
 
 
 def _kind(words: set[str], is_memory: bool, has_owner: bool) -> Kind:
@@ -121,7 +131,8 @@ def meaning_of(name: str) -> Meaning:
     words = {*listed}
     is_gpu = bool(words & _GPU)
     own = [word for word in listed if word not in _VOCABULARY]
-    number = next((word for word in own if word.isdecimal()), "") if is_gpu else ""
+    after_gpu = (word for before, word in pairwise(listed) if before in _GPU)
+    number = next(filter(str.isdecimal, [*after_gpu, *own]), "") if is_gpu else ""
     own = [word for word in own if word != number]
     is_memory = bool(words & _MEASURES.keys() - _WEAK)
     kind = _kind(words, is_memory, bool(own))
@@ -138,8 +149,7 @@ def meaning_of(name: str) -> Meaning:
     is_total = "total" in words and not words & ({"rss", "pss", "uss"} | _WEAK)
     return Meaning(
         kind=kind,
-        # A part of the process tells less than the whole, and a peak never falls.
-        rank=rank + 100 * ("heap" in words) + 200 * is_total + 400 * bool(words & _PEAK),
+        rank=rank,
         measure=_MEASURES[best] if best else "size",
         unit=unit,
         owner=" ".join(own),
@@ -147,8 +157,6 @@ def meaning_of(name: str) -> Meaning:
         is_memory=is_memory,
         is_free=kind == "available" and not words & {"available", "avail"},
         is_total=is_total,
+        is_peak=bool(words & _PEAK),
+        is_heap="heap" in words,
     )
-
-
-def is_peak(meaning: Meaning) -> bool:
-    return meaning.rank >= 400

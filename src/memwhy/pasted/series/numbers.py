@@ -16,6 +16,7 @@ _MARKS: dict[str | None, str] = {"point": ".", "comma": ","}
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _ODD_GROUP = re.compile(r"[., '](?!\d{3}(\D|$))")
 _MISSING = re.compile(r"|nan|na|n/a|#.*|null|none|undefined|no data|-+|[-+]?inf\w*", re.IGNORECASE)
+SAMPLED_CELLS = 200
 
 
 def is_number(text: str) -> bool:
@@ -34,6 +35,18 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     found = filter(None, map(WITH_UNIT.fullmatch, cells))
     marks = {_shown_mark(each[1]) for each in found} - {None}
     return marks.pop() if len(marks) == 1 else None
+
+
+def _mark_by_size(cells: Iterable[str]) -> str | None:
+    """Beside 960, in the same unit, 1.020 is a thousand and twenty, and so is 1,020."""
+    found = [*filter(None, map(WITH_UNIT.fullmatch, cells))]
+    marked = [each for each in found if _EITHER.fullmatch(each[1])]
+    if not marked:
+        return None
+    least = min(marked, key=lambda each: int(each[1][:-4]))
+    whole = [int(each[1]) for each in found if each[1].isdecimal() and each[2] == least[2]]
+    is_next = 10 * int(least[1][:-4]) < max(whole, default=0) < 1000
+    return ".,".replace(least[1][-4], "") if is_next else None
 
 
 def _to_number(text: str, mark: str) -> float | None:
@@ -57,17 +70,21 @@ class Cells:
     told: str | None = None  # point or comma
 
     def _mark(self, distinct: list[str], is_whole: bool) -> str:
-        mark = _MARKS.get(self.told) or decimal_mark(distinct[:5000]) or self.mark()
+        sample = distinct[:: max(1, len(distinct) // (10 * SAMPLED_CELLS))]
+        mark = _MARKS.get(self.told) or decimal_mark(sample) or _mark_by_size(sample) or self.mark()
         comma = next((text for text in distinct if "," in text), None)
         if mark is None and is_whole:
             return "." if comma else ","
         if mark is None and comma:
-            raise Unclear(
-                f"{comma!r} in {self.name!r} could have a decimal comma or a thousands separator. "
-                "Add `--decimal comma` or `--decimal point`.",
-                self.lines[self.texts.index(comma)],
-            )
+            raise self.two_ways(comma)
         return mark or "."
+
+    def two_ways(self, text: str) -> Unclear:
+        return Unclear(
+            f"{text!r} in {self.name!r} could have a decimal mark or a thousands separator. Add "
+            "`--decimal comma` or `--decimal point`.",
+            self.lines[self.texts.index(text)],
+        )
 
     def _refuse(self, text: str) -> Unclear:
         return Unclear(
@@ -75,13 +92,16 @@ class Cells:
             self.lines[self.texts.index(text)],
         )
 
-    def _plain(self, is_whole: bool) -> Array | None:
-        """Nearly every long column is one that numpy can read at once."""
+    def _plain(self, is_whole: bool, unit: str) -> Array | None:
+        """Nearly every long column is one that numpy can read at once, less its one unit."""
+        texts = "\n".join([*self.texts, ""]).split(f"{unit}\n")[:-1] if unit else self.texts
+        if len(texts) != len(self.texts):
+            return None
         try:
-            numbers = np.array(self.texts, float)
+            numbers = np.array(texts, float)
         except ValueError:
             return None
-        sample = [*self.texts[:1000], *self.texts[-1000:]]
+        sample = [*self.texts[:: max(1, len(texts) // SAMPLED_CELLS)], self.texts[-1]]
         if any("." in text for text in sample) and self._mark(sample, is_whole) != ".":
             return None
         return np.where(np.isinf(numbers), np.nan, numbers)
@@ -91,8 +111,12 @@ class Cells:
 
         `is_whole` says that the numbers have no fractions, so that any mark parts thousands.
         """
-        numbers, has_units = self._plain(is_whole), False
-        if numbers is None:
+        first = WITH_UNIT.fullmatch(self.texts[0])
+        suffix = first[2] if first and first[2] and unit_of(first[2]) else ""
+        numbers, has_units = self._plain(is_whole and not suffix, suffix), bool(suffix)
+        if numbers is not None:
+            numbers *= (suffix and unit_of(suffix)) or 1
+        else:
             distinct = [*dict.fromkeys(self.texts)]
             parts = {text: WITH_UNIT.fullmatch(text.strip()) for text in distinct}
             has_units = any(found and found[2] for found in parts.values())

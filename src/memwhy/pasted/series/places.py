@@ -20,6 +20,7 @@ TIME = {"time", "t", "ts", "timestamp", "elapsed", "date", "datetime", "uptime",
 TIME |= {"when", "zeit", "clock", "wall", *SECONDS}
 STEP = {"step", "steps", "iter", "iteration", "iterations", "it", "i", "n", "epoch", "round"}
 STEP |= {"batch", "request", "requests", "sample", "episode", "cycle", "frame", "loop", "run"}
+_ABOUT_AXES = {"no", "num", "number", "id", "idx", "relative", "since", "start", "utc", "local"}
 _NO_AXIS = {"cpu", "gc", "latency", "size", "per", "rate", "eta", "remaining", "percent"}
 _WRITTEN = re.compile(
     rf"\d:\d\d|\d[/-]\d\d?[/-]\d|\d\.\d\d?\.\d{{4}}|\b{MONTH}[ -]\d", re.IGNORECASE
@@ -37,7 +38,7 @@ def axis_kind(name: str) -> str | None:
         return None
     # A word of a letter or two is an axis only alone, and not as in `api-s` or `job-t`.
     telling = {word for word in words if len(word) > 2} if len(words) > 1 else words
-    if len(words - TIME - STEP - {"no", "num", "number", "id", "idx"}) > 1:
+    if len(words - TIME - STEP - _ABOUT_AXES) > 1:
         return None
     return "time" if telling & TIME or words >= {"t", "s"} else "step" if telling & STEP else None
 

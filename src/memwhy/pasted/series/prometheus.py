@@ -13,7 +13,8 @@ import numpy as np
 from memwhy.model.series import Array
 from memwhy.pasted.evidence import MAX_PROCESSES, Reader
 from memwhy.pasted.moments import from_epoch
-from memwhy.pasted.series.columns import Column, add_columns
+from memwhy.pasted.series.choice import add_columns
+from memwhy.pasted.series.columns import Column, as_given
 from memwhy.pasted.series.labels import LABEL, who_of, without_sums
 from memwhy.pasted.series.meanings import Meaning, meaning_of
 from memwhy.pasted.unclear import Unclear
@@ -28,10 +29,6 @@ _OPENING = re.compile(r'[\[{]\s*(?:$|[{"])')
 _NAMES = {"DCGM_FI_DEV_FB_USED": "gpu_used_mib", "DCGM_FI_DEV_FB_FREE": "gpu_free_mib"}
 
 Labels = tuple[tuple[str, str], ...]
-
-
-def _as_given(values: Array) -> tuple[Array, bool]:
-    return values, False
 
 
 def _results(reply: Any) -> list[Any]:
@@ -53,7 +50,7 @@ def _meaning(labels: dict[str, str]) -> Meaning:
     if meaning.gpu is not None:
         meaning = replace(meaning, gpu=labels.get("gpu", ""))
     # The other words of a metric's name are its exporter's, and say nothing of whose it is.
-    return replace(meaning, owner="", rank=meaning.rank + 50 * bool(meaning.owner))
+    return replace(meaning, owner="", rank=meaning.rank + 0.5 * bool(meaning.owner))
 
 
 class Prometheus(Reader):
@@ -132,7 +129,7 @@ class Prometheus(Reader):
         labels = dict(key)
         meaning = _meaning(labels)
         who = who_of(labels) if meaning.gpu is None else labels.get("Hostname", "")
-        load = partial(_as_given, np.where(np.isfinite(values) & (values >= 0), values, np.nan))
+        load = partial(as_given, np.where(np.isfinite(values) & (values >= 0), values, np.nan))
         return Column(labels.get("__name__", "value"), meaning, load, places, self._line, who=who)
 
     def end(self) -> None:

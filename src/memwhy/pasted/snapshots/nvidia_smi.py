@@ -1,9 +1,13 @@
 """`nvidia-smi`: its usual table, and its CSV of GPUs or of processes."""
 
 import re
+from dataclasses import replace
+
+import numpy as np
 
 from memwhy.pasted.evidence import Device, Reader, Track
 from memwhy.pasted.sizes import binary_size
+from memwhy.pasted.turns import count_turns
 from memwhy.units import MIB
 
 _DEVICE = re.compile(
@@ -13,16 +17,17 @@ _USE = re.compile(r"\|.*\| ?(\d+ ?MiB) ?/ ?(\d+ ?MiB) ?\|", re.IGNORECASE)
 _PROCESS = re.compile(
     r"\| ?(\d+) (?:\S+ \S+ )?(\d{1,9}) (?:[CGM]|[CM]\+[CG]) (.+?) (\d+ ?MiB|N/A) ?\|", re.IGNORECASE
 )
-_WHICH = ("index", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id", "serial")
-_USED = ("memory.used", "used_gpu_memory", "used_memory")
+_WHICH = ("index", "uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "serial")
+_USED = ("memory_used", "used_gpu_memory", "used_memory")
 
 
 class NvidiaSmi(Reader):
-    cues = ("mib",)
+    cues = ("mib", "[mi b]")
 
     def begin(self) -> None:
         self._device: Device | None = None
         self._columns: list[str] = []
+        self._is_unnumbered = False
         self._is_table = self.text.has("nvidia-smi 0", "memory-usage", "gpu memory |")
 
     def _add_process(self, gpu: str, pid: int, name: str, size: str, now: int | None) -> None:
@@ -37,8 +42,8 @@ class NvidiaSmi(Reader):
         if not self._columns and "[" not in line:
             return False
         cells = [cell.strip() for cell in re.split(r"[;\t,]", line.replace('"', ""))]
-        names = [cell.lower().partition(" [")[0] for cell in cells]
-        if any(name in _USED for name in names) and "[mib]" in line.lower():
+        names = [re.sub(r"[\W_]+", "_", cell.lower().partition("[")[0].strip()) for cell in cells]
+        if any(name in _USED for name in names) and "[mib]" in line.lower().replace(" ", ""):
             self._columns = names
             return True
         row = dict(zip(self._columns, cells, strict=False))
@@ -53,8 +58,9 @@ class NvidiaSmi(Reader):
         else:
             device = self.evidence.gpu(f"GPU {number}")
             device.name = row.get("name", device.name)
-            device.total_bytes = binary_size(row.get("memory.total", ""), MIB)
+            device.total_bytes = binary_size(row.get("memory_total", ""), MIB)
             device.add(now, used=binary_size(used, MIB) or 0)
+            self._is_unnumbered = not any(row.get(name) for name in _WHICH)
         return True
 
     def take(self, line: str) -> bool:
@@ -72,3 +78,17 @@ class NvidiaSmi(Reader):
         else:
             return self._is_table
         return True
+
+    def end(self) -> None:
+        """With no `index` in the query, a host's GPUs take turns."""
+        if not self._is_unnumbered:
+            return
+        whole = self.evidence.gpu("GPU 0")
+        count = count_turns(np.array([sample["used"] for sample in whole.samples]))
+        if count > 1:
+            for turn in range(count):
+                stamps, samples = whole.stamps[turn::count], whole.samples[turn::count]
+                self.evidence.gpus[f"GPU {turn}"] = replace(whole, stamps=stamps, samples=samples)
+            self.evidence.assume(
+                f"The rows were read as {count} GPUs in turn.", "Add `index` to --query-gpu."
+            )

@@ -19,6 +19,7 @@ _CELLS = {
     "SHR": rf"(?P<shr>{_SIZE})",
     "%MEM": rf"(?P<share>{_DECIMAL})",
     "%CPU": _DECIMAL,
+    "S": r"[a-z]",
     "VSZ": rf"(?P<virtual>{_SIZE})",
     "TIME": r"[\d:.-]*:[\d.]+",
     "START": r"\S+(?: \d\d?)?",
@@ -29,7 +30,9 @@ _OTHER_COLUMNS = {"USER", "UID", "PPID", "TTY", "TT", "STAT", "STIME", "ELAPSED"
 _TYPED = re.compile(r"\bps\b.* -?\w*o ([\w%=,]+)", re.IGNORECASE)
 _HEADLESS = re.compile(r"\d+ \d+ [^\d\s].*")
 # The commands that took the listing.
-_LISTERS = re.compile(r"(\S*/)?(e?grep|rg|ps|h?top|watch|smem|pidstat)( |$)", re.IGNORECASE)
+_LISTERS = re.compile(
+    r"(\S*python\S* (?=\S*smem))?(\S*/)?(e?grep|rg|ps|h?top|watch|smem|pidstat)( |$)", re.IGNORECASE
+)
 _TREE = re.compile(r"^(?:[|\\_`\- ]*(?:\\_|`-) |[│├└─ ]+)")
 # %MEM has one decimal, so it tells the host's size only from this value up.
 TELLING_SHARE = 1.0
@@ -73,7 +76,7 @@ class Ps(Reader):
         self._unnumbered: dict[str, int] = {}
 
     def _take_header(self, words: list[str]) -> bool:
-        if words[0] in ("TIME", "DATE", "TIMESTAMP") and "RSS" in words:
+        if "RSS" in words and words[0] in ("TIME", "DATE", "TIMESTAMP"):
             words = words[1:]  # the rows' own times are taken off too
         columns = [_NAMES.get(word, word) for word in words]
         known = [name for name in columns if name in _CELLS or name in _OTHER_COLUMNS]

@@ -13,6 +13,7 @@ _SUMMARY = re.compile(r"(?:([kmgt]i)b )?(mem|swap) ?:(.*(?:total|used).*)", re.I
 _FIGURE = re.compile(r"(\d+(?:[.,]\d+)?)k?[ +](total|free|used|buff/cache|avail)", re.IGNORECASE)
 _TYPED = re.compile(r"\btop\b.* -[a-z]*H")
 _HOST_NAMES = {"buff/cache": "cached", "avail": "available"}
+_USUAL_COLUMNS = "PID USER PR NI VSZ RSS SHR S %CPU %MEM TIME COMMAND"
 _COLUMNS = {"RES": "RSS", "VIRT": "VSZ"}
 # Idle workers that were forked alike can have the very same sizes, but not when this large.
 LEAST_THREADED_BYTES = 256 * MIB
@@ -21,13 +22,13 @@ THREAD_SPREAD = 0.02
 
 
 class Top(Reader):
-    cues = (" res ", "top - ", "b mem")
+    cues = (" res ", "top - ", "b mem", ":00.00 ")
 
     def begin(self) -> None:
-        self._row: re.Pattern[str] | None = None
+        self._row = row_pattern(_USUAL_COLUMNS.split())
         self._host: dict[str, float] = {}
         self._listed: str | None = None  # tasks or threads, if the text says
-        self._rows: list[dict[str, str]] = []
+        self._rows: dict[str, dict[str, str]] = {}  # of this frame, by id
         self._leaders: dict[str, dict[str, str]] = {}  # by each of their threads' ids
 
     def _take_summary(self, unit: str, is_memory: bool, rest: str) -> None:
@@ -69,7 +70,7 @@ class Top(Reader):
         return found
 
     def end(self) -> None:
-        rows, self._rows = self._rows, []
+        rows, self._rows = [*self._rows.values()], {}
         for family in self._families(rows):
             leader = first = min(family, key=lambda row: int(row["pid"]))
             if self._listed == "threads" or len(family) > 1:
@@ -81,8 +82,14 @@ class Top(Reader):
             add_row(self.evidence, "top", row, self.text.line_number)
 
     def take(self, line: str) -> bool:
-        if self._row and (row := self._row.fullmatch(line)):
-            self._rows.append(row.groupdict())
+        stamp, rest = self.evidence.unstamped(line)
+        if row := self._row.fullmatch(rest):
+            if row["pid"] in self._rows:  # `grep` has left out the lines between frames
+                self.end()
+            if stamp:
+                self.end()
+                self.evidence.stamp(stamp)
+            self._rows[row["pid"]] = row.groupdict()
             return True
         if self._rows:
             self.end()

@@ -1,0 +1,119 @@
+"""Times `report` on large pasted files, as a multiple of the time that Python's `csv` takes.
+
+    python benchmarks/pasted_speed.py [--megabytes 3 30] [--programs 1900 19000] [LAYOUT...]
+
+Both sides run in this process and start from the file's bytes, so starting Python and loading
+numpy are left out. `read` is the readers alone, and `report` is those, the diagnosis and the text.
+"""
+
+import argparse
+import csv
+import gc
+import io
+import random
+import time
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+
+from memwhy.diagnose import diagnose
+from memwhy.pasted import read_pasted
+from memwhy.render.description import describe
+from memwhy.render.terminal import plain_text
+
+START = datetime(2026, 3, 16)
+MIB = 1 << 20
+PODS = 40
+
+
+def size(second: int) -> int:
+    return 400 * MIB + 500 * second + random.randrange(4 * MIB)
+
+
+def when(second: int) -> datetime:
+    return START + timedelta(seconds=second)
+
+
+LAYOUTS: dict[str, tuple[str, Callable[[int], str]]] = {
+    "seconds": ("seconds,cpu,rss_bytes", lambda i: f"{i},{random.random():.3f},{size(i)}"),
+    "dates": ("time,rss_bytes", lambda i: f"{when(i)},{size(i)}"),
+    "local-dates": ("time,rss_bytes", lambda i: f"{when(i):%d/%m/%Y %T},{size(i)}"),
+    "ranks": ("step,rank,rss_mib", lambda i: f"{i // 8},{i % 8},{size(i // 8) / MIB:.3f}"),
+    "grafana": (
+        ",".join(["Time", *(f"pod-{n}" for n in range(PODS))]),
+        lambda i: ",".join([str(when(15 * i)), *(f"{size(0) // MIB} MiB" for _ in range(PODS))]),
+    ),
+    "log": ("", lambda i: f"{when(i)},120 INFO step={i} loss=0.25 rss={size(i) / MIB:.1f}MiB"),
+}
+
+
+def series(layout: str, size_bytes: float) -> bytes:
+    header, row = LAYOUTS[layout]
+    lines, total = [header], 0
+    while total < size_bytes:
+        lines.append(row(len(lines)))
+        total += len(lines[-1]) + 1
+    return "\n".join([*lines, ""]).encode()
+
+
+def listing(programs: int) -> bytes:
+    rows = (
+        f"me {n + 9} 0.0 0.1 90000 {4000 + n} ? S 09:00 0:01 /opt/bin/program{n} --port {n}"
+        for n in range(programs)
+    )
+    return "\n".join(["USER PID %CPU %MEM VSZ RSS TTY STAT START TIME COMMAND", *rows]).encode()
+
+
+def parse(data: bytes) -> None:
+    list(csv.reader(io.StringIO(data.decode())))
+
+
+def read(data: bytes) -> None:
+    read_pasted({"text": data})
+
+
+def report(data: bytes) -> None:
+    recording = read_pasted({"text": data})
+    plain_text(describe(diagnose(recording), recording).sections())
+
+
+def least_s(work: Callable[[bytes], None], data: bytes, repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        gc.collect()
+        started = time.process_time()
+        work(data)
+        times.append(time.process_time() - started)
+    return min(times)
+
+
+def files(arguments: argparse.Namespace) -> Iterator[tuple[str, bytes]]:
+    for layout in arguments.layouts or [*LAYOUTS, "ps"]:
+        if layout == "ps":
+            yield from ((f"ps of {count:,}", listing(count)) for count in arguments.programs)
+        else:
+            yield from ((layout, series(layout, mb * 1e6)) for mb in arguments.megabytes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layouts", nargs="*", metavar="LAYOUT", help=", ".join([*LAYOUTS, "ps"]))
+    parser.add_argument("--megabytes", nargs="+", type=float, default=[3, 30])
+    parser.add_argument("--programs", nargs="+", type=int, default=[1900, 19000])
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    random.seed(0)
+    gc.disable()  # as `memwhy report` does; it makes the plain parse quicker too
+    report(series("dates", 10_000))  # loads the code
+    print(f"{'file':14}{'MB':>6}{'csv s':>8}{'read s':>8}{'report s':>10}{'x csv':>7}{'s/MB':>7}")
+    for name, data in files(arguments):
+        plain, own, whole = (least_s(f, data, arguments.repeats) for f in (parse, read, report))
+        megabytes = len(data) / 1e6
+        print(
+            f"{name:14}{megabytes:6.1f}{plain:8.3f}{own:8.3f}{whole:10.3f}"
+            f"{whole / plain:7.1f}{whole / megabytes:7.3f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""Chooses, of the columns of a table, a log or a query, those that show memory in use."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from memwhy.pasted.evidence import Evidence
+from memwhy.pasted.series.columns import Adder, Column, quoted
+from memwhy.pasted.series.meanings import UNITS, words_of
+from memwhy.pasted.unclear import Unclear
+from memwhy.units import MIB
+
+_TORCH_WORDS = {"allocated", "reserved"}
+# Alone, each of these names a kind of memory. Beside services' names it is one more service.
+_SERVICES = ("cache", "storage", "shared", "buffer", "io", "read", "write")
+
+
+def is_asked(name: str, evidence: Evidence) -> bool:
+    return any(words_of(each) == words_of(name) for each in evidence.hints.columns)
+
+
+def _as_told(column: Column, evidence: Evidence, is_named: bool) -> Column:
+    told, meaning = evidence.hints.meaning, column.meaning
+    if is_named and meaning.kind not in ("used", "available"):
+        meaning = replace(meaning, kind="used")
+    if told and meaning.kind in ("used", "available", "unknown"):
+        meaning = replace(
+            meaning,
+            kind="available" if told == "available" else "used",
+            gpu=meaning.gpu or "" if told == "gpu" else None if told == "used" else meaning.gpu,
+            is_free=False,
+        )
+    column.meaning = meaning
+    return column
+
+
+def _is_charted(column: Column) -> bool:
+    """Whether bare figures are large enough to be bytes of memory, and no count."""
+    try:
+        return bool(np.nanmax(column.figures[0], initial=0) >= MIB)
+    except Unclear:
+        return False
+
+
+def _levels(columns: list[Column], evidence: Evidence) -> list[Column]:
+    """Those that may show use. On a dashboard each is named only for its pod or its service."""
+    named = [each for each in columns if each.meaning.kind in ("used", "available")]
+    unnamed = [each for each in columns if each.meaning.kind == "unknown"]
+    is_plain = any(not each.meaning.owner and not each.meaning.is_total for each in named)
+    if any(each.meaning.owner for each in unnamed) and not is_plain:
+        # Beside services, `cache` is one more, and `Total` is their sum.
+        unnamed = [each for each in unnamed if not each.meaning.is_total]
+        named = [each for each in named if not each.meaning.is_total]
+        for each in columns:
+            if each.name.lower() in _SERVICES:
+                each.meaning = replace(each.meaning, kind="unknown", owner=each.name)
+                unnamed.append(each)
+    sized = [each for each in unnamed if each.has_unit]
+    if is_plain or (named and not any(each.unit for each in sized) and named[0].meaning.unit):
+        if left := [each for each in sized if not each.meaning.is_total]:
+            evidence.assume(f"Left out, as no memory: {quoted(left)}.", "`--column` chooses.")
+        return named
+    if sized or any(each.has_unit for each in named):
+        return named + sized
+    is_told = evidence.hints.unit_bytes is not None
+    return named + [each for each in unnamed if is_told or _is_charted(each)]
+
+
+def _is_setting(column: Column) -> bool:
+    """A plain `memory` that never moves, beside another figure, is what the job was given."""
+    is_plain = {*words_of(column.name)} - UNITS.keys() <= {"mem", "memory", "ram", "size"}
+    return is_plain and len(np.unique(column.figures[0])) == 1
+
+
+def _on_gpu(levels: list[Column], evidence: Evidence) -> None:
+    """Those two words together are PyTorch's, for its GPU."""
+    pair = [c for c in levels if c.meaning.gpu is None and {*words_of(c.name)} & _TORCH_WORDS]
+    if not evidence.hints.meaning and {w for c in pair for w in words_of(c.name)} >= _TORCH_WORDS:
+        for column in pair:
+            column.meaning = replace(column.meaning, gpu="")
+        evidence.assume(f"{quoted(pair)} were read as a GPU's.", "If not, add `--meaning used`.")
+
+
+def _label(column: Column, is_alone: bool) -> str:
+    """A dashboard's name for a series is kept as it is."""
+    owner = column.meaning.owner
+    if column.meaning.kind == "unknown" and not column.meaning.unit and owner:
+        return f"{column.who} {column.name}".strip()
+    if owner and is_alone and (column.who or not re.search(r"[\d -]", column.name)):
+        return column.who
+    kept = [
+        word
+        for word in re.split(r"[\s_:()\[\]]+", column.name)
+        if {*words_of(word)} & {*owner.split()}
+    ]
+    return " ".join(filter(None, [column.who, " ".join(kept) if "-" in column.name else owner]))
+
+
+def _bounds(columns: list[Column], of: Column) -> list[Column]:
+    """A total is the limit only beside what is used or left of it."""
+    wants_total = of.meaning.kind == "available" or bool({"used", "usage"} & {*words_of(of.name)})
+    return [
+        each
+        for each in columns
+        if each is not of
+        and (each.meaning.kind == "limit" or (each.meaning.is_total and wants_total))
+        and each.meaning.kind not in ("part", "other")
+        and (each.meaning.gpu is None) == (of.meaning.gpu is None)
+        and each.meaning.gpu in (None, "", of.meaning.gpu)
+        and each.meaning.owner in ("", of.meaning.owner)
+        # A heap's total is only what it has taken so far.
+        and (not each.meaning.is_heap or (of.meaning.is_heap and not each.meaning.is_total))
+    ]
+
+
+def add_columns(
+    evidence: Evidence, source: str, columns: list[Column], in_steps: bool
+) -> list[Column]:
+    """Returns those that were read as memory in use."""
+    asked = [each for each in columns if is_asked(each.name, evidence)]
+    if evidence.hints.columns:
+        if not asked:
+            wanted = evidence.hints.columns[0]
+            evidence.doubt(f"there is no `{wanted}`. There are {quoted(columns)}.", columns[0].line)
+        levels = [_as_told(each, evidence, True) for each in asked]
+    else:
+        levels = [_as_told(each, evidence, False) for each in _levels(columns, evidence)]
+    _on_gpu(levels, evidence)
+    by_owner, turns = defaultdict(list), Counter[tuple[str, int, str, str | None]]()
+    for each in levels:
+        owner = each.name if asked or each.meaning.kind == "unknown" else each.meaning.owner
+        # A container that restarts gives a dashboard a second series of the same name.
+        turns[same := (each.who, each.pid, each.name, each.meaning.gpu)] += 1
+        by_owner[each.who, each.pid, owner, each.meaning.gpu, turns[same]].append(each)
+    for own in by_owner.values():
+        if own[1:]:
+            own.sort(key=lambda column: (_is_setting(column), column.meaning.order))
+    chosen = [own[0] for own in by_owner.values()]
+    adder = Adder(evidence, source, chosen, in_steps)
+    bounds = defaultdict(list)
+    for each in columns:
+        if each.meaning.kind == "limit" or each.meaning.is_total:
+            bounds[each.who, each.meaning.owner].append(each)
+    is_alone = len({each.name for each in chosen if each.meaning.gpu is None}) == 1
+    for (*_, turn), own in by_owner.items():
+        first = own[0]
+        keys = dict.fromkeys([(first.who, first.meaning.owner), (first.who, ""), ("", "")])
+        limits = _bounds([each for key in keys for each in bounds[key]], first)
+        label = _label(first, is_alone or first.meaning.gpu is not None)
+        label = label or first.name * (len(asked) > 1 and not is_alone)
+        adder.add(f"{label or first.name} {turn}" if turn > 1 else label, own, limits)
+    return chosen
