@@ -11,8 +11,7 @@ from typing import NamedTuple
 from memwhy.holders import grouping
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.heap import Sample
-from memwhy.holders.native import UNCOUNTED
-from memwhy.holders.steps import Path, Step
+from memwhy.holders.steps import Path
 from memwhy.store.held import Held
 
 # A smaller share may be a handful of stale pointers.
@@ -95,46 +94,13 @@ def _rebuilt_bytes(old: Group, new: Group) -> int:
     return sum(sizes[1]) - sum(sizes[0]) if is_few and is_kept else 0
 
 
-def _held(
-    group: Group,
-    rate: float,
-    counts: Mapping[int, tuple[int, int]] | None,
-    apart_s: float,
-    package_of: Callable[[Found], str | None],
-) -> Held:
-    found = group.typical
-    path, steps = found.path, found.path.steps
-    held = Held(
-        state=path.state,
-        bytes_per_second=rate,
-        path=grouping.words_of(found),
-        types=tuple(dict.fromkeys(step.full_type for step in steps)),
-        object_type=grouping.object_type_of(path),
-        block_bytes=found.sample.size_bytes,
-        package=package_of(found),
-        traits=tuple(_traits(path, found.cut)),
-    )
-    holder = steps[found.cut] if path.state == "kept" else None
-    if holder and holder.entries is not None:
-        held.container_type = holder.full_type.removeprefix("__main__.")
-        if holder.type not in UNCOUNTED:
-            held.entries, held.capacity = holder.entries, holder.capacity
-            if counts and len(counts) > 1:
-                held.capacity = None  # each has its own, and how many there are is not known
-            if counts:
-                gains = [now - then for then, now in counts.values()]
-                held.entries_per_second = sum(gains) / len(gains) / apart_s
+def _with_pace(held: Held, counts: Mapping[int, tuple[int, int]], apart_s: float) -> Held:
+    if held.entries is not None and counts:
+        gains = [now - then for then, now in counts.values()]
+        held.entries_per_second = sum(gains) / len(gains) / apart_s
+    if len(counts) > 1:
+        held.capacity = None  # each has its own, and how many there are is not known
     return held
-
-
-def _traits(path: Path, cut: int) -> Iterable[str]:
-    def trait(step: Step) -> str | None:
-        if step.trait == "no-gc":
-            return f"no-gc:{step.full_type}" if path.state == "cycle" else None
-        return step.trait
-
-    kinds = ["native" if step.is_native else "python" for step in path.steps[cut:]]
-    return dict.fromkeys(filter(None, [path.trait, *map(trait, path.steps[cut:]), *kinds]))
 
 
 def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) -> list[Held]:
@@ -158,6 +124,6 @@ def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) 
     keys = sorted((key for key in rates if rates[key] >= least), key=lambda key: -rates[key])
     apart_s = second.counted_s - first.counted_s
     return [
-        _held(news[key], rates[key], grown.get(key), apart_s, package_of)
+        _with_pace(grouping.held_by(news[key], package_of, rates[key]), grown.get(key, {}), apart_s)
         for key in keys[:MAX_HOLDERS]
     ]

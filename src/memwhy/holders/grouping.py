@@ -1,12 +1,14 @@
 """Sorts paths by their holder, and describes each holder."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from memwhy.holders.heap import Sample
+from memwhy.holders.native import UNCOUNTED
 from memwhy.holders.steps import ELEMENTS, NATIVE, Path, Step, name_of, words_for
+from memwhy.store.held import Held
 
 MAX_WORDS = 12
 T = TypeVar("T", bound=Hashable)
@@ -98,7 +100,7 @@ def grouped(members: Iterable[Found]) -> dict[Hashable, Group]:
     return dict(groups)
 
 
-def words_of(found: Found) -> tuple[str, ...]:
+def _words_of(found: Found) -> tuple[str, ...]:
     steps = found.path.steps
     if found.path.state == "kept":
         words = [name_of(steps[: found.cut + 1]), *words_for(steps[found.cut + 1 :])]
@@ -108,8 +110,38 @@ def words_of(found: Found) -> tuple[str, ...]:
     return tuple(words if len(words) <= MAX_WORDS else [*words[:half], "...", *words[-half:]])
 
 
-def object_type_of(path: Path) -> str | None:
+def _object_type_of(path: Path) -> str | None:
     """What piles up: of lost blocks the one that holds the rest, of others the last with a type."""
     steps = path.steps if path.state == "kept" else path.steps[::-1]
     named = [s for s in steps if s.type != NATIVE and not (s.is_native and s.entries is not None)]
     return named[-1].type if named else None
+
+
+def _traits(path: Path, cut: int) -> Iterator[str | None]:
+    yield path.trait
+    for step in path.steps[cut:]:
+        yield "native" if step.is_native else "python"
+        if step.trait != "no-gc":
+            yield step.trait
+        elif path.state == "cycle":
+            yield f"no-gc:{step.full_type}"
+
+
+def held_by(group: Group, package_of: Callable[[Found], str | None], rate: float = 0) -> Held:
+    found = group.typical
+    path, steps = found.path, found.path.steps
+    held = Held(
+        state=path.state,
+        bytes_per_second=rate,
+        path=_words_of(found),
+        types=tuple(dict.fromkeys(step.full_type for step in steps)),
+        object_type=_object_type_of(path),
+        block_bytes=found.sample.size_bytes,
+        package=package_of(found),
+        traits=tuple(dict.fromkeys(filter(None, _traits(path, found.cut)))),
+    )
+    if path.state == "kept" and (holder := steps[found.cut]).entries is not None:
+        held.container_type = holder.full_type.removeprefix("__main__.")
+        if holder.type not in UNCOUNTED:
+            held.entries, held.capacity = holder.entries, holder.capacity
+    return held

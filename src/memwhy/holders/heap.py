@@ -29,8 +29,8 @@ class Shape(ctypes.Structure):
     _fields_ = tuple(
         (name, c_int64)
         for name in (
-            *("address", "form", "prefix_bytes", "basic_bytes", "item_bytes", "weak_offset"),
-            *("dict_offset", "values_offset", "inline_offset", "buffer_offset"),
+            *("address", "shared_keys", "form", "prefix_bytes", "basic_bytes", "item_bytes"),
+            *("weak_offset", "dict_offset", "values_offset", "inline_offset", "buffer_offset"),
             *("is_open_ended", "is_listed", "count", "bytes"),
         )
     )
@@ -204,6 +204,9 @@ class Heap:
     def spread(self, weakest: Strength) -> int:
         """Returns how many of the wanted blocks are not reached yet."""
         return self._call(self._scan.walk_spread, c_int(weakest))
+
+    def explain_objects(self) -> None:
+        self._call(self._scan.walk_explain_objects)
 
     def sort_orphans(self) -> None:
         self._call(self._scan.walk_sort_orphans)

@@ -64,6 +64,7 @@ class Look:
         for callbacks in roots.exit_callbacks:
             self.heap.add_roots(callbacks, callbacks + 8, True)
         yield Strength.STRONG
+        self.heap.explain_objects()
         yield Strength.NATIVE
 
     def _roots_by_preference(self) -> Iterator[Strength]:
@@ -90,10 +91,11 @@ class Look:
             node, owner, passed = nodes[index], nodes[index - 1] if index else None, 1
             from_object = owner.address if owner and owner.kind == Kind.OBJECT else 0
             if self.python and node.kind == Kind.OBJECT:
-                step, run = self.python.step(node.address), 0
+                own: Step | None = self.python.step(node.address)
+                run = 0
                 if from_object:
-                    step, passed = self.python.hop(from_object, self._objects_from(nodes[index:]))
-                steps.append(step)
+                    own, passed = self.python.hop(from_object, self._objects_from(nodes[index:]))
+                steps += filter(None, [own])
             elif not (self.python and from_object and self.python.is_contents(from_object, node)):
                 run += 1
                 has_container = steps and steps[-1].is_native and steps[-1].entries is not None

@@ -54,8 +54,9 @@ def _vector_bytes(memory: Memory, header: int) -> int | None:
 
 
 def _deque_blocks(memory: Memory, header: int) -> int | None:
-    table, size, _, _, _, first, _, _, _, last = memory.words(header, 10)
-    return (last - first) // 8 + 1 if table <= first <= last < table + 8 * size else None
+    table, size, _, block, _, first, _, _, _, last = memory.words(header, 10)
+    is_deque = table <= first <= last < table + 8 * size and 0 < block == memory.word(first)
+    return (last - first) // 8 + 1 if is_deque else None
 
 
 def _counted_array(room_at: int, count_at: int, memory: Memory, pointer: int) -> int | None:

@@ -1,6 +1,6 @@
 """A path from a root to a block, in the words of the program's code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -65,13 +65,20 @@ def name_of(steps: tuple[Step, ...]) -> str:
     return f"{name} in {place}" if name and place else name or place or steps[first].type
 
 
+def _words(step: Step, is_in_tuple: bool) -> Iterator[str]:
+    if step.link and not (is_in_tuple and step.link == "item"):
+        yield step.link
+    if step.anchor:
+        yield step.anchor.place or step.anchor.name or step.type
+    elif step.type not in ("tuple", NATIVE) and (step.module or not step.link.startswith(".")):
+        yield step.type
+
+
 def words_for(steps: tuple[Step, ...]) -> list[str]:
     """Each link, and each type that says more than its link does. Repeats are given once."""
     words: list[str] = []
-    for step in steps:
-        is_plain = step.type in ("tuple", NATIVE) or (step.link[:1] == "." and not step.module)
-        kind = "" if is_plain else step.anchor.place if step.anchor else ""
-        for word in filter(None, (step.link, kind or ("" if is_plain else step.type))):
+    for index, step in enumerate(steps):
+        for word in _words(step, bool(index) and steps[index - 1].type == "tuple"):
             words.append(word)
             for size in range(1, len(words) // 2 + 1):
                 if words[-size:] == words[-2 * size : -size]:

@@ -21,7 +21,9 @@ _LIMITED_BY = {"queue": "maxsize", "asyncio.queues": "_maxsize", "cachetools": "
 _QUEUES_ENTRIES = (".queue", "._queue", "._Cache__data")
 MAX_CAPACITY = 1 << 60
 
-Hop = tuple[Step, int]  # the next step, and how many objects it passes
+Hop = tuple[
+    Step | None, int
+]  # the next step, if it is more than the owner's inside, and how many objects it passes
 
 
 class PythonPaths:
@@ -125,7 +127,7 @@ class PythonPaths:
     def _file_of_code(self, code: int) -> str:
         return self._objects.code_text(code, self._layout.code_file)
 
-    def _local(self, frame: Frame, index: int, rest: Sequence[int]) -> Hop:
+    def _local(self, frame: Frame, index: int, rest: Sequence[int]) -> tuple[Step, int]:
         names = self._objects.local_names(frame.code)
         link = f".{names[index]}" if index < len(names) and names[index].isidentifier() else ""
         passed = 2 if len(rest) > 1 and self._objects.is_a(rest[0], "cell") else 1
@@ -140,7 +142,7 @@ class PythonPaths:
                 step, passed = self._local(frame, index, rest)
                 return [Step(0, type="frame", anchor=self._anchor_for(frame)), step], passed
         if root in self._roots.exit_callbacks:
-            return [Step(root, type="list", anchor=Anchor("atexit's callbacks"))], 0
+            return [Step(root, type="list", anchor=Anchor("atexit's callbacks"))], int(bool(rest))
         if any(0 <= root - each < self._layout.thread_bytes for each in self._roots.threads):
             return [Step(0, type="thread", anchor=Anchor("a thread's own state"))], 0
         return None
@@ -200,7 +202,7 @@ class PythonPaths:
         )
         passed += next((index for index, each in enumerate(is_link) if not each), len(rest))
         if not passed or passed >= len(rest):
-            return None
+            return (None, len(rest)) if passed else None
         is_key = (dict_, rest[passed]) in self._keys
         return self.step(rest[passed], "key" if is_key else "value"), passed + 1
 
@@ -218,6 +220,8 @@ class PythonPaths:
             return hop
         if kind.builtin == "_thread._local" and len(rest) > 2:  # a dict of each thread's dict
             return (step, 3) if (step := self._attribute(owner, rest[2], rest[1])) else None
+        if kind.builtin.endswith("contextvars.ContextVar"):
+            return self.step(rest[0], ".get()"), 1
         if kind.form == Form.NDARRAY and self._memory.word(owner + NDARRAY_BASE) == rest[0]:
             return replace(self.step(rest[0], ".base"), trait="view"), 1
         for offset, name in kind.members.items():

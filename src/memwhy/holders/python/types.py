@@ -124,6 +124,7 @@ class Type:
         shape.weak_offset = max(0, self._field(WEAK_OFFSET))
         shape.dict_offset, shape.values_offset = self.dict_offset, self.values_offset
         shape.inline_offset, shape.buffer_offset = self.inline_offset, BUFFER_OFFSET
+        shape.shared_keys = self._field(self.layout.class_keys)
         shape.is_listed = self.builtin == "code"
         # An extension may put more behind its object, as cffi does.
         shape.is_open_ended = is_frame or (not has_gc and "." in self.builtin)

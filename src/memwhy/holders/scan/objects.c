@@ -19,6 +19,7 @@ enum {
     LIST_ITEMS = 24,
     DICT_KEYS = 32,
     DICT_VALUES = 40,
+    KEYS_COUNT = 24, /* from 3.11 on */
     SET_MASK = 32,
     SET_TABLE = 40,
     SET_BYTES = 192,
@@ -142,13 +143,14 @@ static void scan_contents(struct walk *walk, uint32_t id, uint64_t start, uint64
 }
 
 /* The values of the attributes whose names an instance shares with the others of its class. */
-static void scan_values(struct walk *walk, uint32_t id, uint64_t values) {
+static void scan_values(struct walk *walk, uint32_t id, uint64_t values, uint64_t keys) {
+    uint64_t count = MIN(word_at(walk, keys + KEYS_COUNT), MAX_VALUES);
     if (walk->given.minor >= 13) {
-        scan_contents(walk, id, values + 8, word_at(walk, values) & 0xff);
+        scan_contents(walk, id, values + 8, MIN(count, word_at(walk, values) & 0xff));
         return;
     }
     uint64_t end = claim(walk, id, values);
-    scan_words(walk, id, values, MIN(end, values + 8 * MAX_VALUES));
+    scan_words(walk, id, values, MIN(end ? end : ~0ULL, values + 8 * count));
 }
 
 static void scan_dict(struct walk *walk, uint32_t id, uint64_t object) {
@@ -156,7 +158,7 @@ static void scan_dict(struct walk *walk, uint32_t id, uint64_t object) {
     uint64_t head = word_at(walk, keys + 8), entries, count, stride = 3;
     if (walk->given.minor >= 11) {
         entries = keys + 32 + (1ULL << (head >> 8 & 31));
-        count = word_at(walk, keys + 24);
+        count = word_at(walk, keys + KEYS_COUNT);
         stride = head >> 16 & 0xff ? 2 : 3; /* strings carry their own hashes */
     } else {
         entries = keys + 40 + head * (head <= 0xff ? 1 : head <= 0xffff ? 2 : 4);
@@ -170,7 +172,7 @@ static void scan_dict(struct walk *walk, uint32_t id, uint64_t object) {
     if (values && walk->given.minor < 11)
         scan_contents(walk, id, values, count);
     else if (values && !(walk->given.minor >= 13 && word_at(walk, values) >> 16 & 0xff))
-        scan_values(walk, id, values);
+        scan_values(walk, id, values, keys);
 }
 
 static void scan_deque(struct walk *walk, uint32_t id, uint64_t object) {
@@ -237,7 +239,7 @@ static void scan_attributes(struct walk *walk, uint32_t id, uint64_t object,
     if (type->inline_offset && word_at(walk, object + type->inline_offset) >> 24 & 0xff)
         values = object + type->inline_offset;
     if (values)
-        scan_values(walk, id, values);
+        scan_values(walk, id, values, type->shared_keys);
     if (dict)
         follow_at_once(walk, id, dict);
 }

@@ -68,7 +68,7 @@ static bool link_to(struct walk *walk, uint32_t from, uint32_t id, enum strength
         /* A string's or a list's pointer into its own block keeps nothing. */
         if (from == id && strength == INTERIOR)
             return false;
-        if (walk->phase == COUNTING)
+        if (walk->phase != REFERRING)
             walk->pointers[id] += walk->pointers[id] < MAX_POINTERS;
         else if (!parent_of(walk, id) || parent_of(walk, id) == id)
             set_parent(walk, id, from);
@@ -114,7 +114,7 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
     int kind = block_at(walk, pointer, &block) ? kind_of(walk, block.id) : -1;
     *strength = STRONG;
     if (kind >= OBJECT && pointer == object_in(walk, block))
-        return block.id;
+        return is_from_object || !(walk->states.at[block.id] & EXPLAINED) ? block.id : 0;
     if (kind == RAW && pointer == block.start) {
         *strength = is_from_object ? NATIVE : STRONG;
         return block.id;
@@ -147,7 +147,8 @@ uint64_t claim(struct walk *walk, uint32_t owner, uint64_t pointer) {
         return 0;
     /* An array of references can look like an object, but no object starts where the array does. */
     bool is_contents = kind_of(walk, block.id) == RAW || pointer == block.start;
-    if (is_contents && block.id != owner && !is_reached(walk, block.id)) {
+    if (is_contents && block.id != owner && walk->phase != EXPLAINING &&
+        !is_reached(walk, block.id)) {
         set_parent(walk, block.id, owner);
         mark(walk, block.id);
     }
@@ -322,7 +323,7 @@ static bool is_orphan(const struct walk *walk, uint32_t id, bool is_object) {
 /* Objects come first, and so claim the blocks of their contents. */
 static void expand_orphans(struct walk *walk, enum phase phase) {
     walk->phase = phase;
-    for (int is_object = 1; is_object >= 0; is_object--)
+    for (int is_object = 1; is_object >= (phase == EXPLAINING); is_object--)
         for (uint32_t id = 1; id < walk->first_late; id++)
             if (is_orphan(walk, id, is_object))
                 expand(walk, id);
@@ -334,6 +335,22 @@ static bool has_lost_reference(struct walk *walk, uint32_t id) {
     uint8_t found = walk->pointers[id];
     return !found || (found < MAX_POINTERS &&
                       (uint32_t)word_at(walk, object_in(walk, block_by_id(walk, id))) > found);
+}
+
+/* Comes between Python's roots and the native ones, which are full of stale and weak pointers. */
+EXPORT int walk_explain_objects(struct walk *walk) {
+    GUARD(walk);
+    size_t ids = walk->first_late + LATE_BLOCKS;
+    walk->pointers = allocate(walk, ids);
+    expand_orphans(walk, EXPLAINING);
+    for (uint32_t id = 1; id < walk->first_late; id++)
+        if (is_orphan(walk, id, true) && walk->pointers[id] < MAX_POINTERS &&
+            !has_lost_reference(walk, id))
+            walk->states.at[id] |= EXPLAINED;
+    free(walk->pointers);
+    walk->pointers = NULL;
+    walk->given.budget_bytes += ids;
+    return 0;
 }
 
 /* Sorts out the blocks that no root reaches. Those that nothing accounts for are lost, with all

@@ -58,6 +58,7 @@ enum {
     LEAF = 8, /* it holds no pointer */
     REACHED = 16,
     WANTED = 32,
+    EXPLAINED = 64, /* other objects hold all its references, so a native pointer to it is stale */
 };
 
 enum form {
@@ -76,7 +77,7 @@ enum form {
 
 /* What the instances of one Python type look like. An offset of 0 stands for none. */
 struct type {
-    uint64_t address;
+    uint64_t address, shared_keys;
     int64_t form, prefix_bytes, basic_bytes, item_bytes;
     int64_t weak_offset, dict_offset, values_offset, inline_offset, buffer_offset;
     int64_t is_open_ended; /* its fields may fill its block, whatever its sizes say */
@@ -120,7 +121,7 @@ struct queue {
 
 /* How good a pointer is as evidence. Weaker ones are followed only when the stronger run out. */
 enum strength { STRONG, NATIVE, INTERIOR, STRENGTHS };
-enum phase { SPREADING, COUNTING, REFERRING };
+enum phase { SPREADING, EXPLAINING, COUNTING, REFERRING };
 
 struct walk {
     struct settings given;

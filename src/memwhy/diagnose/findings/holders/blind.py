@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from memwhy import runtimes
 from memwhy.model.holders import Walked
 from memwhy.model.naming import name_processes
 from memwhy.model.notes import notes_on
@@ -81,6 +82,8 @@ CAUSES = {
 def _causes(process: Process) -> Iterator[str]:
     yield from (gap.removeprefix(GAP) for gap in process.gaps if gap.startswith(GAP))
     walks = [note.body for note in notes_on(process.notes, "holders", Walked)]
+    if runtimes.heaps_of(process):
+        return  # what it gains in its runtime's own heaps is told of elsewhere
     if not any(held.state != "unsure" for walk in walks for held in walk.holders[:1]):
         yield from {each for walk in walks for held in walk.holders[:1] for each in held.traits}
 

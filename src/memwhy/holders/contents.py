@@ -1,0 +1,98 @@
+"""What is in a process now: what keeps the most, and the commonest types.
+
+Each block belongs to the root that is nearest to it, so it is counted once.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from memwhy.holders import grouping
+from memwhy.holders.grouping import Found, Group
+from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.look import Look
+from memwhy.holders.steps import NATIVE
+from memwhy.model.contents import Keeper, ProcessContents, TypeTotal
+from memwhy.probes import cgroup, proc
+
+# A holder of a tenth of the heap is then measured to within about a tenth.
+SAMPLES = 1000
+LISTED = 10
+LEAST_SHARE = 0.005
+FREE_SHARE = 0.5  # of the memory that is left, the walk may take this
+
+
+def _room_bytes() -> int | None:
+    rooms = [proc.read_meminfo().get("MemAvailable")]
+    if ours := cgroup.find("/proc/self"):
+        rooms.append(ours.limit_bytes - ours.usage()[1])
+    return min((int(FREE_SHARE * room) for room in rooms if room is not None), default=None)
+
+
+def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
+    counts: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for shape in sorted(look.heap.shapes(), key=lambda each: -each.bytes)[:LISTED]:
+        if look.objects and shape.count:
+            module, name = look.objects.class_names(look.objects.as_type(shape.address))
+            name = f"{module}.{name}" if module not in ("", "builtins", "__main__") else name
+            counts[name] += shape.count
+            sizes[name] += shape.bytes
+    for sample, path, _ in members:
+        last = path.steps[-1] if path.steps else None
+        if last and last.is_native and last.address == sample.address and last.type != NATIVE:
+            counts[last.type] += round(sample.weight_bytes / sample.size_bytes)
+            sizes[last.type] += sample.weight_bytes
+    return (TypeTotal(name, counts[name], size) for name, size in sizes.most_common(LISTED))
+
+
+def _keepers(
+    inquiry: Inquiry, look: Look, groups: Sequence[Group], scale: float
+) -> Iterator[Keeper]:
+    for group in groups:
+        held = grouping.held_by(group, lambda found: inquiry.package_of(look, found))
+        if held.state != "unsure":
+            yield Keeper(
+                state=held.state,
+                path=held.path,
+                container_type=held.container_type,
+                entries=held.entries,
+                capacity=held.capacity,
+                object_type=held.object_type,
+                package=held.package,
+                retained_bytes=int(group.bytes * scale),
+            )
+
+
+def contents_of(pid: int) -> ProcessContents:
+    """Raises `Unreadable`."""
+    with Inquiry(pid) as inquiry:
+        look = inquiry.census(_room_bytes())
+        with closing(look.heap):
+            totals, samples = look.heap.totals, look.heap.sample(SAMPLES, None)
+            paths = look.paths([sample.address for sample in samples])
+            cut = grouping.fans_out(paths.values())
+            pairs = [(sample, paths[sample.address]) for sample in samples]
+            members = [
+                Found(s, path, cut(path) if path.state == "kept" else 0) for s, path in pairs
+            ]
+            sampled_bytes = sum(sample.weight_bytes for sample in samples)
+            scale = totals.live_bytes / max(1, sampled_bytes)
+            groups = grouping.grouped(each for each in members if each.path.state != "unsure")
+            ranked = sorted(groups.values(), key=lambda group: -group.bytes)
+            large = [each for each in ranked[:LISTED] if each.bytes > LEAST_SHARE * sampled_bytes]
+            keepers = tuple(_keepers(inquiry, look, large, scale))
+            types = tuple(_types(look, members))
+        placed_bytes = min(totals.live_bytes, round(scale * sum(each.bytes for each in ranked)))
+        stat = proc.read_stat(pid)
+        return ProcessContents(
+            pid=pid,
+            name=stat.name if stat else "",
+            rss_bytes=inquiry.resident_bytes()[0],
+            live_bytes=totals.live_bytes + totals.opaque_bytes,
+            free_bytes=totals.free_bytes,
+            holders=keepers,
+            other_bytes=placed_bytes - sum(keeper.retained_bytes for keeper in keepers),
+            unplaced_bytes=totals.live_bytes - placed_bytes + totals.opaque_bytes,
+            types=types,
+        )

@@ -1,0 +1,89 @@
+"""Drives the programs named `keepers`, and says what each of their leaks must be called."""
+
+import subprocess
+from contextlib import contextmanager
+
+from memwhy.holders.inquiry import Inquiry
+from support import PROGRAMS
+
+SCRIPT = PROGRAMS / "keepers.py"
+ENTRIES = 800  # by the last look
+
+# The state, the path, and the container's type and capacity.
+PYTHON_LEAKS = {
+    "global_dict": ("kept", "registry > value > Request > .body", "dict", None),
+    "dict_keys": ("kept", "registry > key > Request > .body", "dict", None),
+    "dict_of_lists": ("kept", "by_user[...] > item > bytes", "list", None),
+    "small_numbers": ("kept", "seen", "set", None),
+    "ordered_dict": ("kept", "ordered > value > bytes", "collections.OrderedDict", None),
+    "class_attribute": ("kept", "Request.instances > item > Request > .body", "list", None),
+    "instance_attribute": ("kept", "service.sessions > value > Request > .body", "dict", None),
+    "slot": ("kept", "service.state.history > item > bytes", "list", None),
+    "dynamic_attributes": ("kept", "service.__dict__ > value > bytes", "dict", None),
+    "dynamic_container": ("kept", "service.__dict__[...] > item > bytes", "list", None),
+    "cached_method": ("kept", "Request.size > key > Request > .body", "functools.cache", None),
+    "bounded_cache": ("kept", "bounded_cache > value > bytes", "functools.lru_cache", 7000),
+    "bounded_deque": ("kept", "recent > item > bytes", "collections.deque", 5000),
+    "backlog": ("kept", "service.unsent.queue > item > bytes", "collections.deque", None),
+    "bounded_queue": ("kept", "service.pending.queue > item > bytes", "collections.deque", 9000),
+    "closure": ("kept", "closure.<closure>.memo > value > bytes", "dict", None),
+    "default_argument": ("kept", "default_argument.<default>.batch > item > bytes", "list", None),
+    "generator": ("kept", "gathered in collect() > item > bytes", "list", None),
+    "frame_local": ("kept", "results in main() > item > bytes", "list", None),
+    "thread_local": ("kept", "local.calls > item > bytes", "list", None),
+    "context_variable": ("kept", "context.get() > item > bytes", "list", None),
+    "tasks": ("kept", "service.closed._waiters > item > Future", "collections.deque", None),
+    "loggers": (
+        "kept",
+        "logging.Logger.manager.loggerDict > value > Logger > .details",
+        "dict",
+        None,
+    ),
+    "tracebacks": ("kept", "errors > item > ValueError > traceback", "list", None),
+    "exit_callbacks": ("kept", "atexit's callbacks", None, None),
+    "chain": ("kept", "head > .previous > Slotted", None, None),
+    "buffer": ("kept", "text", None, None),
+    "rebuilt": ("kept", "service.transcript", None, None),
+    "missed_decref": ("lost", "Request > .body", None, None),
+    "missed_free": ("lost", "", None, None),
+    "cycle": ("cycle", "Request > .callback", None, None),
+}
+
+
+class Keeper:
+    def __init__(self, process):
+        self.process, self.pid = process, process.pid
+
+    def leak(self):
+        self.process.stdin.write(b"\n")
+        assert self.process.stdout.readline() == b"\n"
+
+    def holders(self):
+        self.leak()
+        with Inquiry(self.pid) as inquiry:
+            for _ in range(3):
+                self.leak()
+                holders = inquiry.look()
+        return holders
+
+
+@contextmanager
+def keeper(*command):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([*map(str, command)], **pipes) as process:
+        try:
+            yield Keeper(process)
+        finally:
+            process.kill()
+
+
+def check_python_leak(python, leak):
+    with keeper(python, SCRIPT, leak) as job:
+        holders = job.holders()
+    state, path, container, capacity = PYTHON_LEAKS[leak]
+    first = holders[0]
+    assert (first.state, " > ".join(first.path)[: len(path)]) == (state, path)
+    assert (first.container_type, first.capacity) == (container, capacity)
+    assert first.bytes_per_second > 0.7 * sum(each.bytes_per_second for each in holders)
+    assert "hunter2" not in repr(holders)
+    return first
