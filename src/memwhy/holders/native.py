@@ -22,6 +22,7 @@ THREAD_BLOCK_ALIGNMENT = 64
 RED_ZONE_BYTES = 128
 ONE_AS_FLOAT = int.from_bytes(struct.pack("<f", 1), "little")
 SHARED_POINTER = "std::shared_ptr"
+_ABI_TAG = re.compile(r"\[abi:\w+]")
 _COUNTED = re.compile(r"std::(?:__1::)?(?:_Sp_counted\w+|__shared_ptr_\w+)<([\w:]+)")
 
 # Each reads the header of one kind of container, and returns its length if it is one.
@@ -121,7 +122,11 @@ class NativePaths:
             if origins.of_binary(library.path) == origins.INTERPRETER:
                 anchor = Anchor(name if name and name != "_PyRuntime" else "Python's own state")
             else:
-                anchor = Anchor(symbols.demangle(name)) if name else Anchor("a global", file)
+                anchor = (
+                    Anchor(_ABI_TAG.sub("", symbols.demangle(name)))
+                    if name
+                    else Anchor("a global", file)
+                )
             return Step(start, anchor=anchor, maker=lambda: library.path, is_native=True)
         if is_on_stack:
             mapping = self._memory.mapping_at(address)

@@ -66,6 +66,8 @@ def name_of(steps: tuple[Step, ...]) -> str:
 
 
 def _words(step: Step, is_in_tuple: bool) -> Iterator[str]:
+    if step.is_native and step.entries is not None:
+        return  # only its growth would show that it is the container that its bytes look like
     if step.link and not (is_in_tuple and step.link == "item"):
         yield step.link
     if step.anchor:
