@@ -24,8 +24,9 @@ FREE_SHARE = 0.5  # of the memory that is left, the walk may take this
 
 def _room_bytes() -> int | None:
     rooms = [proc.read_meminfo().get("MemAvailable")]
-    if ours := cgroup.find("/proc/self"):
-        rooms.append(ours.limit_bytes - ours.usage()[1])
+    ours = cgroup.find("/proc/self")
+    if ours and ours.limit_bytes and (usage := ours.usage()):
+        rooms.append(ours.limit_bytes - usage[1])
     return min((int(FREE_SHARE * room) for room in rooms if room is not None), default=None)
 
 
