@@ -1,6 +1,7 @@
 """The command line: one command a file.
 
-argparse is used, and commands import their work late, because every import here delays the job.
+Every import here delays the job. So argparse is used, only the command that was named is loaded,
+and it imports its work late.
 """
 
 import argparse
@@ -8,17 +9,18 @@ import gc
 import io
 import os
 import sys
+from importlib import import_module
 
 from memwhy import __version__
-from memwhy.cli import bisect, check, compare, completion, export, forecast, ps, report, run, watch
+from memwhy.cli import completion
 from memwhy.cli.arguments import Parser
 from memwhy.errors import MemwhyError
 
-COMMANDS = (run, watch, ps, report, compare, bisect, check, forecast, export)
+COMMANDS = ("run", "watch", "ps", "report", "compare", "bisect", "check", "forecast", "export")
 INTERRUPTED = 130
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: tuple[str, ...] = COMMANDS) -> argparse.ArgumentParser:
     parser = Parser(
         prog="memwhy",
         description="Find out why a job's memory grows.",
@@ -32,8 +34,8 @@ def build_parser() -> argparse.ArgumentParser:
         help="print a completion script for this shell",
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True, prog="memwhy")
-    for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2]
+    for name in names:
+        command = import_module(f"{__name__}.{name}")
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, epilog=command.EXAMPLE
         )
@@ -71,7 +73,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     if words[:1] == ["bisect"] and "--" in words:
         end = words.index("--")
         words, given.command = words[:end], words[end + 1 :]
-    arguments, unknown = build_parser().parse_known_args(words, given)
+    names = (words[0],) if words and words[0] in COMMANDS else COMMANDS
+    arguments, unknown = build_parser(names).parse_known_args(words, given)
     if unknown and words[0] == "bisect" and not unknown[0].startswith("-"):
         arguments.parser.error(f"put `--` before the command {unknown[0]!r}")
     if unknown:

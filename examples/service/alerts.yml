@@ -1,0 +1,29 @@
+# Prometheus rules for `memwhy run --metrics`. Add this file to `rule_files`.
+groups:
+  - name: memwhy
+    rules:
+      - alert: MemoryWillRunOut
+        expr: memwhy_seconds_to_limit < 3600 and memwhy_recording == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: At its present rate, {{ $labels.instance }} reaches a memory limit in {{ $value | humanizeDuration }}.
+          description: For the line and the cure, run `memwhy report` on its recording.
+
+      - alert: MemoryProblem
+        expr: memwhy_verdict{verdict="problem"} == 1 and ignoring (verdict) memwhy_recording == 1
+        # A service that is still filling its caches can look like a leak for a while.
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: memwhy has found a memory problem in {{ $labels.instance }}.
+          description: For the line and the cure, run `memwhy report` on its recording.
+
+      - alert: MemwhyIsSilent
+        expr: time() - memwhy_last_reading_timestamp_seconds > 900 and memwhy_recording == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: memwhy has given no verdict on {{ $labels.instance }} for {{ $value | humanizeDuration }}.
+          description: It may have been killed with its service. `memwhy report` says whether memory ran out.

@@ -1,0 +1,86 @@
+"""What sets off an alert, and how often verdicts are given."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.synthetic import MIB, process, recording, site
+
+from memwhy.alerts.events import FORGET_AFTER_S, Events
+from memwhy.alerts.metrics import Metrics
+from memwhy.alerts.sentry import pause_s
+from memwhy.alerts.standing import standing_of
+from memwhy.model.recording import Limit
+
+
+def standing(until_s, **sizes):
+    """Each size is a function of time, in MiB, under a limit of 1,000."""
+    times = np.linspace(0, until_s, 200)
+    processes = [
+        process(size(times), {site(1): size(times) - 10}, label=name, group=name[0], times=times)
+        for name, size in sizes.items()
+    ]
+    return standing_of(recording(*processes, limits=[Limit("user", 1000 * MIB)], is_live=True))
+
+
+def leak(times):
+    return 20 + 2 * times
+
+
+def names(events, found, now_s=0):
+    return [event.name for event in events.of(found, now_s)]
+
+
+def test_a_leak_is_told_once_and_again_near_the_limit():
+    events = Events()
+    told = [names(events, standing(age_s, a=leak), age_s) for age_s in (5, 30, 60, 445, 470)]
+    assert told == [[], ["problem"], [], ["limit"], []]
+
+
+def test_another_worker_of_a_role_is_no_news_and_another_role_is():
+    events = Events()
+    assert names(events, standing(60, a1=leak)) == ["problem"]
+    assert names(events, standing(60, a2=leak)) == []
+    assert names(events, standing(60, b=leak)) == ["problem"]
+
+
+def test_a_problem_that_returns_much_later_is_news():
+    events, found = Events(), standing(60, a=leak)
+    hours = [0, 0.9, 1.8, 3]
+    told = [names(events, found, share * FORGET_AFTER_S) for share in hours]
+    assert told == [["problem"], [], [], ["problem"]]
+
+
+def test_a_steady_job_near_its_limit_sets_off_nothing():
+    events = Events()
+    for age_s in (3, 6, 60):
+        assert names(events, standing(age_s, a=lambda times: 950 + 0 * times)) == []
+
+
+def test_a_job_that_fills_its_limit_before_any_verdict_is_told():
+    events = Events()
+    told = [names(events, standing(age_s, a=lambda t: 20 + 150 * t)) for age_s in (5, 6)]
+    assert told == [[], ["limit"]]
+
+
+def test_metrics_leave_out_what_is_unknown():
+    def values(found):
+        (metrics := Metrics("", None)).publish(found)
+        return {each.name: [s.value for s in each.samples] for each in metrics.collect()}
+
+    early = values(standing(5, a=leak))
+    assert early["memwhy_seconds_to_limit"] == early["memwhy_growth_bytes_per_second"] == []
+    steady = values(standing(60, a=lambda times: 100 + 0 * times))
+    assert steady["memwhy_seconds_to_limit"] == [float("inf")]
+    assert sum(steady["memwhy_memory_bytes"]) == 100 * MIB
+    leaking = standing(60, a=leak)
+    assert values(leaking)["memwhy_seconds_to_limit"] == [pytest.approx(430, rel=0.05)]
+    assert values(replace(leaking, running=frozenset()))["memwhy_growth_bytes_per_second"] == [0]
+
+
+def test_verdicts_take_a_fixed_share_of_a_core_unless_a_limit_approaches():
+    month_s = 30 * 86400
+    assert pause_s(month_s, 0.05, None) == 10
+    assert pause_s(month_s, 2, None) == 200
+    assert pause_s(month_s, 0.2, 30) == 5
+    assert pause_s(month_s, 2, 30) == 20
