@@ -19,6 +19,7 @@ SHOWN_SITES, SHOWN_NOTE_SITES, SHOWN_PIDS = 4, 2, 8
 VAGUE_SHARE = 0.5  # of a rate, for its interval to be worth a word
 _SYSTEM_PACKAGES = re.compile(r"/usr/lib(64)?/python[\d.]+/(dist|site)-packages/")
 FAR_S = 365 * DAY_S
+_WORDS = {"grew": "GROWTH"}
 
 
 def _limit_sentence(report: Report, finding: Finding) -> str:
@@ -138,7 +139,11 @@ class FindingDescriber:
     def problem(self, finding: Finding, ending: str = "") -> Section:
         text = finding.summary + _limit_sentence(self._report, finding)
         return [
-            Headline(finding.kind.upper(), "red", text + f" {ending}" * (ending not in text)),
+            Headline(
+                _WORDS.get(finding.kind, finding.kind.upper()),
+                "red",
+                text + f" {ending}" * (ending not in text),
+            ),
             "",
             *self._curves(finding),
             "",
