@@ -150,7 +150,10 @@ def test_a_real_job_through_run_watch_and_ps(start, finish, script, tmp_path):
 def test_a_mark_is_masked_with_no_recorder_at_work(tmp_path, monkeypatch):
     monkeypatch.setenv("MEMWHY_MARKS", str(tmp_path / "marks"))
     api.mark("token=hunter2")
-    assert (tmp_path / "marks").read_text().startswith("token=***\t")
+    monkeypatch.setitem(sys.modules, "memwhy.masking.secrets", None)
+    api.mark("token=hunter2")
+    lines = (tmp_path / "marks").read_text().splitlines()
+    assert [line.partition("\t")[0] for line in lines] == ["token=***", "step"]
 
 
 def write(kind, target, source=LEAK, **options):

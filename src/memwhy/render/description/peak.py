@@ -15,6 +15,7 @@ from memwhy.units import GIB, MIB, format_size
 
 SHOWN_SITES, SHOWN_RANK_SIZES = 4, 5
 LEAST_SHARE = 0.02  # of the peak, for a site or a part to be worth a word
+LEAST_SITE_BYTES = 2 * MIB  # less is only a few samples
 # Ranks differ much if the largest is this far above the smallest, and are alike within the other.
 UNEVEN_FACTOR, LEAST_UNEVEN_BYTES, ALIKE_FACTOR = 1.5, 16 * MIB, 1.15
 _PARTS = {
@@ -29,7 +30,7 @@ _PARTS = {
 
 
 def shown_sites(report: Report) -> list[ReportedSite]:
-    least_bytes = LEAST_SHARE * (report.peak_bytes or 0)
+    least_bytes = max(LEAST_SITE_BYTES, LEAST_SHARE * (report.peak_bytes or 0))
     return [site for site in report.peak_sites[:SHOWN_SITES] if site.bytes >= least_bytes]
 
 
