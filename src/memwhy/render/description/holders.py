@@ -39,7 +39,8 @@ def _chain(holder: Holder, share: str) -> Chain:
     share = f" ({share})" * bool(share)
     if holder.state == "cycle":
         text = f"a cycle that nothing else points to{share}:"
-        return Chain("Kept by", holder.path, text, is_cycle=True)
+        is_closed = len(holder.path) > 1 and holder.path[0] == holder.path[-1]
+        return Chain("Kept by", holder.path[:-1] if is_closed else holder.path, text, is_cycle=True)
     blocks = "blocks" + f" of {format_size(holder.block_bytes or 0)}" * bool(holder.block_bytes)
     things = f"{holder.object_type} objects" if holder.object_type else blocks
     text = f"nothing: these {things} were lost, with no pointer left to free them{share}"

@@ -10,11 +10,11 @@ from memwhy.model.report import Caller, ReportedSite
 from memwhy.model.sites import CUDA_LIBRARY
 from memwhy.render.description.calls import call_name, call_path, calls_below_caller
 from memwhy.render.parts import Place, Places, Section
-from memwhy.units import format_size
+from memwhy.units import KIB, format_size
 
 LEAST_SHOWN_SHARE = 0.05
 # A sampling error is shown from this share of a site's size.
-NOTABLE_ERROR_SHARE = 0.15
+NOTABLE_ERROR_SHARE = 0.25
 NAMING_DEPTH = 6  # frames further from the allocator only lead to whatever made the block
 # What these allocators' blocks are called by those who use them.
 _THINGS = {
@@ -47,11 +47,13 @@ def _short_name(library: str) -> str:
 def _origin(site: ReportedSite) -> str:
     """The library, and the call by which the user's own native code entered it."""
     frames = calls_below_caller(site)
+    is_python = site.caller and any(
+        f.file == site.caller.file and not f.library for f in site.stack
+    )
     if not site.caller or any(CUDA_LIBRARY.search(frame.library or "") for frame in frames):
-        call = call_path(site)
-    elif frames and not frames[0].folded and frames[0].function:
-        is_python = site.caller.file.endswith((".py", ">", "]")) and frames[0].library
-        call = "" if is_python else re.sub("^P(?=MPI_)", "", call_name(frames[0]))
+        call = call_path(site).strip("?")
+    elif frames and frames[0].function and not (frames[0].folded or is_python):
+        call = re.sub("^P(?=MPI_)", "", call_name(frames[0]))
     else:
         call = ""
     libraries = (_short_name(f.library) for f in frames[::-1] if f.library and not f.folded)
@@ -70,7 +72,8 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
     if site.count is not None:
         what = f"from {origin}" * bool(origin and not site.caller)
     else:
-        size = f" of {format_size(site.block_bytes or 0)} each" * bool(is_telling)
+        has_size = is_telling and not (things and (site.block_bytes or 0) < KIB)
+        size = f" of {format_size(site.block_bytes or 0)} each" * bool(has_size)
         is_named = things and (not site.package or site.package.lower() in things.lower())
         source = f" from {origin}" * bool(origin and not (is_named and site.caller))
         plain = "blocks" if is_telling else "one block" if site.block_bytes else "memory"
@@ -85,6 +88,8 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
 
 def place_name(caller: Caller) -> str:
     place = posixpath.basename(caller.file) + (f":{caller.line}" if caller.line else "")
+    if caller.file == "<dynamic-code>":  # cloudpickle sent it by value, with no file
+        place = f"line {caller.line}"
     if not (caller.line or caller.function):
         return f"many lines of {place}"
     return f"{place} in {caller.function}" if caller.function else place
