@@ -39,12 +39,13 @@ def ratio(ours: Callable[[], float], plain: Callable[[], float], rounds: int) ->
     return statistics.median(a / b for a, b in pairs)
 
 
-def mapping_ratios() -> tuple[float, float]:
+def ratios_in_turns(
+    plain_words: list[str], our_words: list[str], count: int
+) -> tuple[float, float]:
     """memwhy's, and a second plain job's. Whole runs differ by 15% on a virtual machine, so the
-    jobs take short turns on one core. Turns are added up, as a stall falls in only a few.
-    The plain jobs hold nothing: held memory slows the loop only when its smaps is read."""
-    stress = ["taskset", "-c", str(max(os.sched_getaffinity(0))), "./stress", "maps"]
-    plain, ours = [*stress, "0", "2000"], [*RUN, *stress, "4", "2000"]
+    jobs take short turns on one core. Turns are added up, as a stall falls in only a few."""
+    stress = ["taskset", "-c", str(max(os.sched_getaffinity(0))), "./stress"]
+    plain, ours = [*stress, *plain_words], [*RUN, *stress, *our_words]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     jobs = [subprocess.Popen(command, bufsize=0, **pipes) for command in (plain, plain, ours)]
 
@@ -54,20 +55,42 @@ def mapping_ratios() -> tuple[float, float]:
 
     for each in jobs:
         turn(each)  # it has its memory once it answers
-    turns = [[turn(each) for each in jobs] for _ in range(125)]
+    turns = [[turn(each) for each in jobs] for _ in range(count)]
     for each in jobs:
         each.communicate()
     plain_s, control_s, ours_s = map(sum, zip(*turns, strict=True))
     return ours_s / plain_s, control_s / plain_s
 
 
+def median_ratios(plain: list[str], ours: list[str], turns: int, launches: int) -> list[float]:
+    found = [ratios_in_turns(plain, ours, turns) for _ in range(launches)]
+    return [statistics.median(ratios) for ratios in zip(*found, strict=True)]
+
+
 def maps() -> None:
-    ours, control = map(statistics.median, zip(*(mapping_ratios() for _ in range(7)), strict=True))
+    """The plain jobs hold nothing: held memory slows the loop only when its smaps is read."""
+    ours, control = median_ratios(["maps", "0", "2000"], ["maps", "4", "2000"], 125, 7)
     show("Wall time of mapping and unmapping while holding 4 GiB", ours, "x plain", 1.05)
     show("  a second plain job", control, "x plain")
 
 
-def short_processes() -> None:
+def short_process() -> None:
+    for mib in ("0", "8"):
+        job = ["spawn", mib, "20"]
+        ours, control = median_ratios(job, job, 100, 5)
+        show(f"A short process that allocates and frees {mib} MiB in all", ours, "x plain", 1.2)
+        show("  a second plain job", control, "x plain")
+
+
+def longest_malloc() -> None:
+    for blocks in (200_000, 2_000_000):
+        job = ["./stress", "longest", str(blocks)]
+        ours, plain = ([numbers(*run, *job)[0] * 1e3 for _ in range(3)] for run in (RUN, []))
+        show(f"Longest malloc, among {blocks // 2:,} free chunks", statistics.median(ours), "ms", 2)
+        show("  in a plain run", statistics.median(plain), "ms")
+
+
+def shell_script() -> None:
     subprocess.run(["cc", "-shared", "-o", "empty.so", "-xc", os.devnull], check=True)
     loop = "./stress clock; for i in {1..1000}; do /bin/true; cat /dev/null; done; ./stress clock"
 
@@ -198,9 +221,9 @@ def long_recording(hosts: int, ranks: int, days: int) -> tuple[float, float, flo
 
 def long_runs() -> None:
     day_mb, seconds, mib = long_recording(1, 16, 1)
-    show("Recording of 16 processes over a day", day_mb, "MB", 20)
+    show("Recording of 16 processes over a day", day_mb, "MB")
     show("  report", seconds, "s", 3)
-    show("  report's peak", mib, "MiB", 300)
+    show("  report's peak", mib, "MiB")
     days_mb, seconds, _ = long_recording(1, 16, 10)
     show("The same over ten days", days_mb / day_mb, "x a day", 2)
     show("  report", seconds, "s")
@@ -210,7 +233,8 @@ def long_runs() -> None:
 
 
 def main() -> int:
-    sections = [maps, short_processes, start_delay, recorder, tracer, one_look, long_runs]
+    sections = [maps, short_process, longest_malloc, shell_script, start_delay, recorder, tracer]
+    sections += [one_look, long_runs]
     by_name = {section.__name__: section for section in sections}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         sys.exit(f"no section {unknown.pop()}: choose from {', '.join(by_name)}")

@@ -3,18 +3,24 @@
  *   stress maps GIB ROUNDS                hold GIB; per line of input, map and unmap ROUNDS times
  *   stress heap THREADS BLOCKS STACKS     keep BLOCKS alive from STACKS distinct stacks
  *   stress busy                           hold 30 MiB, and allocate a little until input ends
+ *   stress spawn MIB COUNT                per line of input, run `stress short MIB` COUNT times
+ *   stress short MIB                      allocate and free MIB in all
+ *   stress longest BLOCKS                 print the longest malloc, in a heap of BLOCKS / 2 holes
  *   stress clock                          print the time
  *
- * The first two print the seconds that their work took, and the KiB of shared memory they hold,
+ * `maps`, `heap` and `spawn` print the seconds that their work took, and the KiB of shared memory they hold,
  * which is the tracer's table. */
 #define _GNU_SOURCE
 #include <poll.h>
 #include <pthread.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 #define KEEP __attribute__((noipa))
 enum { MIB = 1 << 20, BLOCK_BYTES = 1024, TURNS = 20, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS };
@@ -61,6 +67,41 @@ static void report(double seconds) {
     fflush(stdout);
 }
 
+static void spawn(char *self, char *mib, int count) {
+    while (getchar() == '\n') {
+        double start = now(CLOCK_MONOTONIC);
+        for (int i = 0; i < count; i++) {
+            pid_t child;
+            if (posix_spawn(&child, self, NULL, NULL, (char *[]){self, "short", mib, NULL}, environ))
+                exit(1);
+            waitpid(child, NULL, 0);
+        }
+        report(now(CLOCK_MONOTONIC) - start);
+    }
+}
+
+/* In seconds of the thread's own time, while the heap goes on growing for a few seconds. */
+static double longest_malloc(long count) {
+    enum { HOLE_BYTES = 200, LARGE_BYTES = 30000 };
+    void **blocks = malloc((size_t)count * sizeof *blocks);
+    for (long i = 0; i < count; i++)
+        blocks[i] = touch(malloc(HOLE_BYTES), HOLE_BYTES);
+    for (long i = 0; i < count; i += 2)
+        free(blocks[i]);
+    for (long i = 0; i < count / 5000; i++) /* glibc sorts 10,000 of its holes in each call */
+        touch(malloc(LARGE_BYTES), 1);
+    double longest = 0;
+    for (int i = 0; i < 3000; i++) {
+        double start = now(CLOCK_THREAD_CPUTIME_ID);
+        void *volatile block = malloc(LARGE_BYTES);
+        double took = now(CLOCK_THREAD_CPUTIME_ID) - start;
+        longest = took > longest ? took : longest;
+        touch(block, LARGE_BYTES);
+        usleep(1000);
+    }
+    return longest;
+}
+
 int main(int argc, char **argv) {
     if (argc == 4 && !strcmp(argv[1], "maps")) {
         touch(malloc((size_t)atoi(argv[2]) << 30), (size_t)atoi(argv[2]) << 30);
@@ -80,6 +121,13 @@ int main(int argc, char **argv) {
         for (int i = 0; i < count; i++)
             pthread_join(threads[i], NULL);
         report(now(CLOCK_PROCESS_CPUTIME_ID));
+    } else if (argc == 4 && !strcmp(argv[1], "spawn")) {
+        spawn(argv[0], argv[2], atoi(argv[3]));
+    } else if (argc == 3 && !strcmp(argv[1], "short")) {
+        for (long i = 0; i < atol(argv[2]) * MIB / 4096; i++)
+            free(touch(malloc(4096), 64));
+    } else if (argc == 3 && !strcmp(argv[1], "longest")) {
+        printf("%f\n", longest_malloc(atol(argv[2])));
     } else if (argc == 2 && !strcmp(argv[1], "clock")) {
         printf("%f\n", now(CLOCK_MONOTONIC));
     } else {
