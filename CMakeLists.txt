@@ -1,9 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(memwhy_tracer LANGUAGES C)
 
-if(EXISTS ${CMAKE_SOURCE_DIR}/launcher)
-  add_subdirectory(launcher)
-endif()
+add_subdirectory(launcher)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(STATUS "Recording needs Linux: building memwhy without its tracer")

@@ -93,6 +93,15 @@ void tracer_start(void);
 struct usage own_usage(void);
 uint64_t own_limit(int resource);
 
+/* status.c */
+struct field {
+    const char *key; /* with the newline before it */
+    unsigned matched;
+    uint64_t value; /* 0 if there is no such line */
+};
+
+bool status_read(struct field *fields, int count);
+
 /* table.c: the way in, and the lock. */
 extern struct table *table;
 extern char table_folder[MAX_FOLDER_BYTES];
@@ -143,6 +152,11 @@ enum site_kind samples_remove_range(const void *address, size_t size);
 void samples_note_drop(const void *address, size_t size);
 
 /* peak.c: resident bytes at the peak. The table must be locked. */
+struct resident {
+    uint64_t all_bytes, shared_bytes; /* files' pages count as shared; 0 if unknown */
+};
+
+struct resident peak_read_resident(void);
 /* Comes before anything is released. */
 void peak_look(size_t released_bytes);
 uint64_t peak_bytes_of(const struct site *site);
@@ -187,6 +201,12 @@ unsigned python_stack_store(uint16_t *frames);
 void python_objects_init(const struct module *module);
 bool python_is_arena(uintptr_t caller);
 void python_name_type(struct site *site);
+/* Whether each small object calls touches_note_object. True if this switched that on. */
+bool python_watch_objects(bool is_wanted);
+
+/* python/touches.c. For a sample, the table is locked. */
+void touches_note_object(void);
+void touches_note_sample(enum site_kind kind, size_t size, uint64_t now_ns);
 
 /* glibc/libc.c. The first needs the table locked. */
 void libc_examine(void);

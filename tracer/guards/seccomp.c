@@ -82,18 +82,21 @@ static struct table *fall_silent(void) {
         return NULL;
     }
     bool is_traced = own_pid() == traced_pid;
-    if (is_traced)
+    if (is_traced && !table)
         event_send(EVENT_SANDBOXED, 0, 0, 0, "");
     seccomp_note_filter();
     for (int naps = 0; is_traced && naps < MAX_NAPS && LOAD(callers) > self.call_depth; naps++)
         CALL(nanosleep, &(struct timespec){.tv_nsec = NAP_NS});
     STORE(is_sealed, true);
+    python_watch_objects(false); /* strict mode forbids reading the processor's counter */
     calls_end();
     return is_traced ? table : NULL;
 }
 
 /* Programs ask what the kernel supports with arguments that it must refuse. */
 static bool may_install(long number, long first, long second, long third) {
+    if (number == SYS_prctl && (int)first == PR_SET_TSC) /* no filter, but it makes clocks fatal */
+        return second == PR_TSC_SIGSEGV;
     if (number == SYS_prctl)
         return (int)first == PR_SET_SECCOMP &&
                (second == SECCOMP_MODE_STRICT || (second == SECCOMP_MODE_FILTER && third));

@@ -13,55 +13,23 @@ enum {
     NEAR_BYTES = 96,
 };
 
-/* Finds the number that follows a key, in text that comes in pieces. */
-struct field {
-    const char *key;
-    unsigned matched, value;
-};
-
-static void feed(struct field *field, char c) {
-    if (field->key[field->matched])
-        field->matched = c == field->key[field->matched] ? field->matched + 1 : c == '\n';
-    else if (c >= '0' && c <= '9')
-        field->value = field->value * 10 + (unsigned)(c - '0');
-    else
-        field->matched = c == '\n';
-}
-
-static int open_as_loader_does(const char *path) {
-    return (int)BARE(openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
-}
-
 /* The filters that memwhy itself runs under, such as a container's, are not the job's own. It
  * names a file after them: see src/memwhy/probes/tracer/seccomp.py. */
-static bool is_as_for_memwhy(unsigned mode, unsigned count) {
+static bool is_as_for_memwhy(uint64_t mode, uint64_t count) {
     char path[MAX_PATH_BYTES];
     char *end = append_number(stpcpy(stpcpy(path, table_folder), "/seccomp-"), mode);
     append_number(stpcpy(end, "-"), count);
-    int fd = open_as_loader_does(path);
+    int fd = (int)BARE(openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
     if (fd >= 0)
         BARE(close, fd);
     return fd >= 0;
 }
 
 bool seccomp_was_inherited(void) {
-    int fd = open_as_loader_does("/proc/self/status");
-    if (fd < 0)
-        return true; /* it cannot be ruled out, and no stack could be named without /proc */
-    struct field mode = {.key = "\nSeccomp:\t"}, count = {.key = "\nSeccomp_filters:\t"};
-    char text[2048];
-    long got;
-    do {
-        got = BARE(read, fd, text, sizeof text);
-        for (long i = 0; i < got; i++) {
-            if (text[i] == '\n' || mode.matched || count.matched) {
-                feed(&mode, text[i]);
-                feed(&count, text[i]);
-            }
-        }
-    } while (got == sizeof text);
-    BARE(close, fd);
-    return got < 0 || (mode.value && !is_as_for_memwhy(mode.value, count.value));
+    struct field fields[] = {{.key = "\nSeccomp:"}, {.key = "\nSeccomp_filters:"}};
+    /* Without /proc it cannot be ruled out, and no stack could be named anyway. */
+    return !status_read(fields, 2) ||
+           (fields[0].value && !is_as_for_memwhy(fields[0].value, fields[1].value));
 }
 
 struct code {

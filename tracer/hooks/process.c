@@ -21,16 +21,24 @@ uint64_t own_limit(int resource) {
     return limit.rlim_cur;
 }
 
+/* Up to the figure that it started with, getrusage's peak is another program's. Below a small one,
+ * such as a shell's, the true figure is not worth 2% of a short command's time. 0 is unknown. */
+static uint64_t own_peak_bytes(void) {
+    enum { SMALL_BYTES = 6 << 20 };
+    uint64_t bytes = own_usage().peak_bytes;
+    struct field kib = {.key = "\nVmHWM:"};
+    if (bytes > usage_at_start.peak_bytes)
+        return bytes;
+    return bytes > SMALL_BYTES && status_read(&kib, 1) ? kib.value << 10 : 0;
+}
+
 static void report_exit(int code) {
     if (!traced_pid || !calls_begin())
         return;
     if (own_pid() == traced_pid) { /* not a vfork child whose exec failed */
         char name[17] = "";
         CALL(prctl, PR_GET_NAME, name);
-        /* Up to the figure that it started with, the peak is another program's. */
-        uint64_t peak_bytes = own_usage().peak_bytes;
-        event_send(EVENT_EXIT, traced_pid, (code & 0xff) << 8,
-                   peak_bytes > usage_at_start.peak_bytes ? peak_bytes : 0, name);
+        event_send(EVENT_EXIT, traced_pid, (code & 0xff) << 8, own_peak_bytes(), name);
     }
     calls_end();
 }
@@ -93,6 +101,7 @@ static void in_forked_child(void) {
     seccomp_leave_parent();
     table_leave_parent();
     threads_leave_parent();
+    python_watch_objects(false);
     sampler_init();
     usage_at_start = (struct usage){0};
 }

@@ -35,7 +35,8 @@ static void (*set_allocator)(int domain, struct allocator *);
 static void (*get_arena_allocator)(struct arena_allocator *);
 static uintptr_t type_type, arena_caller;
 static struct allocator pymalloc;
-static struct countdown countdown; /* guarded by the GIL */
+static void *(*plain_malloc)(void *context, size_t size); /* where an unsampled request goes */
+static struct countdown countdown;                        /* guarded by the GIL */
 
 void python_objects_init(const struct module *module) {
     get_allocator = module_symbol(module, "PyMem_GetAllocator");
@@ -81,7 +82,19 @@ static NOINLINE void *sampled_realloc(void *context, void *block, size_t size) {
 static void *object_malloc(void *context, size_t size) {
     if (unlikely(countdown_ends(&countdown, size)))
         return sampled_malloc(context, size);
+    return LOAD(plain_malloc)(context, size);
+}
+
+static void *watched_malloc(void *context, size_t size) {
+    touches_note_object();
     return pymalloc.malloc(context, size);
+}
+
+bool python_watch_objects(bool is_wanted) {
+    bool was_off = LOAD(plain_malloc) != watched_malloc;
+    if (pymalloc.malloc)
+        STORE(plain_malloc, is_wanted ? watched_malloc : pymalloc.malloc);
+    return pymalloc.malloc && is_wanted && was_off;
 }
 
 /* Python has checked that the product does not overflow. */
@@ -105,6 +118,7 @@ static bool wrap_pymalloc(void) {
     get_allocator(DOMAIN_OBJECT, &object);
     if (object.context || object.malloc == raw.malloc || memcmp(&mem, &object, sizeof mem))
         return false; /* debug hooks, or another allocator */
+    plain_malloc = object.malloc;
     pymalloc = object;
     struct allocator wrapper = {NULL, object_malloc, object_calloc, object_realloc, object.free};
     set_allocator(DOMAIN_MEM, &wrapper);

@@ -26,15 +26,16 @@ enum {
 static const uint64_t PRESENT = 1ULL << 63, SWAPPED = 1ULL << 62, FILE_OR_SHARED = 1ULL << 61,
                       EXCLUSIVE = 1ULL << 56;
 
-static uint64_t resident_bytes_now(void) {
+struct resident peak_read_resident(void) {
     char text[64] = "", *at = text;
     int fd = open_file("/proc/self/statm", O_RDONLY);
     if (fd < 0)
-        return 0;
+        return (struct resident){0};
     CALL(read, fd, text, sizeof text - 1);
     CALL(close, fd);
     parse_number(&at, 10);
-    return parse_number(&at, 10) * (uint64_t)getpagesize();
+    uint64_t page_bytes = (uint64_t)getpagesize(), all_pages = parse_number(&at, 10);
+    return (struct resident){all_pages * page_bytes, parse_number(&at, 10) * page_bytes};
 }
 
 /* The kernel's mark survives exec. While it is another program's, the present size stands in. */
@@ -46,7 +47,7 @@ static uint64_t high_water_bytes(size_t released_bytes) {
     if (released_bytes < READ_EVERY_BYTES && usage.faults - *faults < READ_EVERY_BYTES / PAGE_BYTES)
         return 0;
     *faults = usage.faults;
-    return resident_bytes_now();
+    return peak_read_resident().all_bytes;
 }
 
 void peak_look(size_t released_bytes) {
@@ -59,6 +60,7 @@ void peak_look(size_t released_bytes) {
     if (bytes - header->peak_bytes < bytes / (has_emptied ? EMPTIED_RISE_DIVISOR : RISE_DIVISOR))
         return;
     table->state.live_bytes_at_peak = table->state.live_bytes;
+    table->state.heap_bytes_at_peak = table->state.heap_bytes;
     header->peak_bytes = bytes;
     header->peak_ns = monotonic_ns();
     PUBLISH(header->peak_epoch, header->peak_epoch + 1);

@@ -10,7 +10,7 @@ enum {
     COARSE_INTERVAL_BYTES = 512 << 10,
     /* Once it has not grown for this many samples, they have nothing to find, and may be sparser.
      * Each time that it then grows after all, the wait doubles. */
-    LEVEL_INTERVAL_BYTES = 512 << 10,
+    LEVEL_INTERVAL_BYTES = 2 << 20,
     LEVEL_AFTER_SAMPLES = 128,
     MAX_DOUBLINGS = 8,
     /* A quiet job affords this one, which shows a leak of a few MiB as a hundred samples. */

@@ -297,6 +297,7 @@ void samples_add(enum site_kind kind, const void *address, size_t size, double c
         mapping_insert(sample);
     }
     sampler_tune(sample.born_ns);
+    touches_note_sample(kind, size, sample.born_ns);
     if (table->state.pool_live[0] > THIN_AT_SAMPLES || table->state.pool_live[1] > THIN_AT_SAMPLES)
         thin_out();
     table_unlock();

@@ -196,4 +196,6 @@ void site_adjust(uint16_t index, int64_t bytes, int64_t blocks, bool span) {
     site->blocks += (uint64_t)blocks;
     if (site->kind == SITE_BLOCK || site->kind == SITE_OBJECT)
         table->state.live_bytes += (uint64_t)bytes;
+    if (site->kind == SITE_BLOCK || site->kind == SITE_PYMALLOC)
+        table->state.heap_bytes += bytes;
 }

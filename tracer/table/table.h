@@ -19,6 +19,7 @@ enum {
     POOL_SLOTS = 32768,
     MAX_NATIVE_DEPTH = 96,
     MAX_PYTHON_DEPTH = 160,
+    MAX_LAYERS = 64,
     BUCKETS = 8192,
     RULE_SLOTS = 4096,
     MEMO_SLOTS = 2048,
@@ -38,6 +39,7 @@ enum site_kind {
     SITE_SEGMENT,     /* counts shared-memory files created */
     SITE_WINDOW,      /* counts MPI shared windows */
     SITE_REFUSAL,     /* counts requests that failed */
+    SITE_TOUCH,       /* the Python line during which a library's pool grew */
     SITE_KINDS,
 };
 
@@ -143,6 +145,17 @@ struct cached_rule {
 
 enum array { SITES, STACKS, FRAMES, STRINGS, SMALL, SPANS, MODULES, MAPPINGS, ARRAYS };
 
+/* See python/touches.c. The sizes are those at its last look. */
+struct touches {
+    int64_t anonymous_bytes, heap_bytes;
+    uint64_t looked_ns, refilled_ns;
+    unsigned count;
+    struct layer {
+        int64_t bytes;
+        uint16_t site;
+    } layers[MAX_LAYERS]; /* the one that rose last comes last */
+};
+
 /* What only the tracer reads. It lives in the file so that its cost is known exactly. */
 struct state {
     char path[512];
@@ -152,6 +165,8 @@ struct state {
     uint64_t tuned_ns, tuned_samples, least_interval_bytes, limits_read_ns;
     /* What the process had when it last grew, and the samples since. */
     uint64_t grown_live_bytes, grown_high_water_bytes, level_samples, false_levels;
+    int64_t heap_bytes, heap_bytes_at_peak; /* malloc's blocks and Python's arenas */
+    struct touches touches;
     uint32_t frame_count, string_bytes, module_count, mapping_count, clock_hand, unloads;
     uint32_t pool_count[2], pool_live[2];
     uint16_t pool_free[2], unfinished_site;

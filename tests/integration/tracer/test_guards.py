@@ -87,7 +87,7 @@ def test_mlockall_under_a_small_limit(start, finish, build, tmp_path, when):
     needs("setpriv")
     unprivileged = ["setpriv", "--bounding-set", "-ipc_lock"] * (not os.geteuid())
     command = [*after("ulimit -l 8192"), *unprivileged, build("guarded.c", "-ldl"), "locked", when]
-    supervisor = start(*command)
+    supervisor = start(*command, env={"MEMWHY_SAMPLE_BYTES": "65536"})
     assert supervisor.stdout.readline() == "done\n"
     wait_for_recording(
         tmp_path / "recording",

@@ -39,8 +39,6 @@ def pool_name(site: Site) -> str | None:
     first = site.stack[0] if site.stack else None
     if site.kind not in ("mapping", "reservation") or not first or not first.library:
         return None
-    if runtimes.heap_of(site):
-        return None
     library = _library_name(first.library)
     if "openblas" in library:
         return "OpenBLAS"
@@ -57,10 +55,12 @@ def _pool(name: str) -> Site:
 
 
 def with_pools(sizes: Mapping[Site, float]) -> dict[Site, float]:
-    """Each pool becomes one named site with no stack."""
+    """Each pool becomes one named site with no stack. A runtime's heap is mapped in the same way,
+    and is left out, as the ledger has it already."""
     merged: dict[Site, float] = defaultdict(float)
     for site, size in sizes.items():
-        merged[_pool(name) if (name := pool_name(site)) else site] += size
+        if site.kind == "block" or not runtimes.heap_of(site):
+            merged[_pool(name) if (name := pool_name(site)) else site] += size
     return dict(merged)
 
 

@@ -28,6 +28,7 @@ KINDS = (
     "segment",
     "window",
     "refusal",
+    "touch",
 )
 PYTHON_UNSUPPORTED = 1
 PROMOTED_OBJECT_BYTES = 528  # what malloc spends on a sampled small Python object

@@ -15,6 +15,7 @@ FOLDED_NATIVE_FRAMES = 4
 # Past this depth a native frame has more likely called the Python code than been called by it.
 NEAR_NATIVE_FRAMES = 8
 PRUNE_AT_SITES = 5000
+UNKNOWN_FRAME = 0
 IMPORT_MACHINERY = "<frozen importlib"
 
 
@@ -37,7 +38,7 @@ class Catalog:
         self._on_frame = on_frame
         self._frame_ids: dict[table.Frame, int] = {}
         self._frames: list[tuple[table.Frame, str, int]] = [(table.Frame("?"), origins.SYSTEM, 0)]
-        self._written_frames = {0}
+        self._written_frames = {UNKNOWN_FRAME}
         self._origins: dict[str, str] = {}
         self._ids = itertools.count(1)
         self._sites: WeakValueDictionary[object, Site] = WeakValueDictionary()
@@ -46,7 +47,7 @@ class Catalog:
 
     def frame_id(self, frame: table.Frame | None, pid: int, folder: str) -> int:
         if frame is None:
-            return 0
+            return UNKNOWN_FRAME
         # Python before 3.9 names a script as it was typed.
         if frame.address is None and not frame.file.startswith(("/", "<")):
             path = os.path.normpath(os.path.join(folder, frame.file))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from memwhy.probes.pagemap import IS_OFFERED
 from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
-from memwhy.record.processes.catalog import Catalog, Site
+from memwhy.record.processes.catalog import UNKNOWN_FRAME, Catalog, Site
 from memwhy.record.processes.residency import Residency, Unsure
-from memwhy.store.writer import Share, Shares
+from memwhy.store.ageing.spans import Share, Shares
 
 # How many sites of each coarseness a reading lists: whole stacks, then three levels of folds.
 LISTED_SITES = (32, 16, 12, 4)
@@ -20,6 +20,13 @@ HELD_KINDS = ("block", "object", "mapping", "reservation", "shared")
 # be a heap that was freed and stays large: see tracer/table/peak.c.
 PRESENT_PEAK_FACTOR = 1.05
 PEAK_TRIES = 3
+# Lines are said to have filled a library's pool if it holds this much of all pools.
+MAIN_POOL_SHARE = 0.9
+# Lines that together grew by more than this, against what the pools hold, grew by something else.
+TOUCH_TOLERANCE = 1.2
+
+
+Sizes = dict[table.Site, float]
 
 
 class Heap(NamedTuple):
@@ -58,6 +65,7 @@ class Image:
         self.residency = Residency(handle)
         # Large variables, measured by a collector: resident and whole bytes. They never shrink.
         self.statics: dict[Site, Share] = {}
+        self._inside_pool: tuple[int, ...] = ()
         self._settled: tuple[bytes, Snapshot] | None = None
 
     def read_header(self) -> table.Header | None:
@@ -77,12 +85,30 @@ class Image:
             if stack is None:
                 return None
             native, python = map(self._frame_ids, stack)
-            site = self._stacks[entry.hash] = self._catalog.site(entry.kind, native, python)
+            kind = entry.kind
+            if kind == "touch":  # its native frames are those of the object that came afterwards
+                kind, native = "reservation", self._inside_pool
+            site = self._stacks[entry.hash] = self._catalog.site(kind, native, python)
         site.block_bytes = entry.block_bytes or None
         if entry.type_name and not site.name:
             site.name = self.table.string(entry.type_name)
             self._on_renamed(site.id)
         return site
+
+    def _shared_out(self, sizes: Sizes, touches: Sizes) -> Sizes:
+        """Pools' bytes go to the lines that made them resident: see tracer/python/touches.c."""
+        pools = {entry: size for entry, size in sizes.items() if entry.kind == "reservation"}
+        pool_bytes, touched_bytes = sum(pools.values()), sum(touches.values())
+        if not 0 < touched_bytes <= TOUCH_TOLERANCE * pool_bytes:
+            return {}
+        by_maker: dict[tuple[int, ...], float] = defaultdict(float)
+        for entry, size in pools.items():
+            by_maker[site.native[:1] if (site := self._site(entry)) else ()] += size
+        main = [maker for maker, size in by_maker.items() if size >= MAIN_POOL_SHARE * pool_bytes]
+        self._inside_pool = (UNKNOWN_FRAME, *main[0]) if main else ()
+        given_bytes = min(pool_bytes, touched_bytes)
+        shared = {entry: size * given_bytes / touched_bytes for entry, size in touches.items()}
+        return shared | {e: size * (1 - given_bytes / pool_bytes) for e, size in pools.items()}
 
     def _largest(self, totals: dict[Site, Share]) -> Shares:
         """The largest stacks one by one, and the rest folded into ever coarser sites."""
@@ -110,19 +136,24 @@ class Image:
             untouched = self.residency.measure(header, entries, self.table.spans(header))
         except OSError:
             return None  # reserved bytes must not pass for resident ones
-        totals = dict(self.statics)
-        makers: dict[Site, Share] = {}
+        sizes: Sizes = {
+            entry: max(0, entry.live_bytes - entry.span_bytes * untouched.get(entry.slot, 0))
+            for entry in entries
+            if entry.kind not in (*MAKERS, "refusal", "touch")
+        }
         by_kind: dict[str, float] = defaultdict(float)
+        for entry, size in sizes.items():
+            by_kind[entry.kind] += size
+        sizes |= self._shared_out(sizes, {e: e.live_bytes for e in entries if e.kind == "touch"})
+        totals = dict(self.statics)
+        for entry, size in sizes.items():
+            if entry.kind != "pymalloc" and (site := self._site(entry)):
+                reserved_bytes = size if entry.kind == "touch" else entry.live_bytes
+                totals[site] = _sum(totals.get(site), (size, reserved_bytes))
+        makers: dict[Site, Share] = {}
         for entry in entries:
-            if entry.kind == "refusal" or (site := self._site(entry)) is None:
-                continue
-            if entry.kind in MAKERS:
+            if entry.kind in MAKERS and (site := self._site(entry)):
                 makers[site] = _sum(makers.get(site), (entry.blocks, entry.blocks))
-                continue
-            resident = max(0, entry.live_bytes - entry.span_bytes * untouched.get(entry.slot, 0))
-            by_kind[entry.kind] += resident
-            if entry.kind != "pymalloc":
-                totals[site] = _sum(totals.get(site), (resident, entry.live_bytes))
         if len(self._stacks) > 2 * header.site_count:
             self._stacks = {e.hash: self._stacks[e.hash] for e in entries if e.hash in self._stacks}
         heap = Heap(
@@ -150,7 +181,7 @@ class Image:
         entries = self._entries(with_idle=False)
         return sum(entry.live_bytes for entry in entries if entry.kind == "shared")
 
-    def _listed(self, sizes: dict[table.Site, float]) -> dict[int, int]:
+    def _listed(self, sizes: Sizes) -> dict[int, int]:
         totals = dict(self.statics)
         for entry, size in sizes.items():
             if size >= 1 and (site := self._site(entry)):
@@ -159,12 +190,12 @@ class Image:
 
     def _still(self) -> tuple[table.Header, list[table.Site], set[table.Span]] | None:
         """Sites and spans that agree on the peak, although the job may be changing them."""
-        found = None
+        found, kinds = None, (*HELD_KINDS, "touch")
         for _ in range(PEAK_TRIES):
             if (header := self.read_header()) is None:
                 break
             spans, raw = self.table.spans(header), self.table.raw_sites(header)
-            entries = [e for e in self.table.sites(raw, header, True) if e.kind in HELD_KINDS]
+            entries = [e for e in self.table.sites(raw, header, True) if e.kind in kinds]
             found = header, entries, spans
             gone = spans - self.table.spans(header)
             is_same_peak = (self.read_header() or header).peak_epoch == header.peak_epoch
@@ -172,10 +203,9 @@ class Image:
                 break
         return found
 
-    def _resident(
-        self, sizes: dict[table.Site, float], unsure: list[Unsure], room_bytes: float
-    ) -> dict[int, int]:
+    def _resident(self, sizes: Sizes, unsure: list[Unsure], room_bytes: float) -> dict[int, int]:
         """What was not measured gets the memory that nothing else explains, and no more."""
+        touches = {entry: sizes.pop(entry) for entry in [*sizes] if entry.kind == "touch"}
         by_slot = {entry.slot: entry for entry in sizes}
         for each in unsure:
             if entry := by_slot.get(each.slot):
@@ -185,7 +215,7 @@ class Image:
             if room_bytes > 0 and (entry := by_slot.get(each.slot)):
                 sizes[entry] += min(room_bytes, each.most_bytes)
                 room_bytes -= each.most_bytes
-        return self._listed(sizes)
+        return self._listed(sizes | self._shared_out(sizes, touches))
 
     def peak(self, rss_bytes: int, file_bytes: int) -> Peak | None:
         """Resident bytes by site when the process was as large as this, between readings too."""

@@ -1,0 +1,55 @@
+"""Which memory is a pool, when peaks add up, and what a spike's note says."""
+
+import pytest
+from support.synthetic import MIB, process, recording, site
+
+from memwhy.diagnose import diagnose
+from memwhy.diagnose.accounting.pools import pool_name
+from memwhy.model.recording import Peak
+from memwhy.model.sites import Frame, Site
+
+CHUNKS, JOINED = site(11), site(15)
+
+
+def mapped_by(library, origin, function=None, package=None, kind="reservation"):
+    return Site(kind, (Frame(function, None, None, library, 1, origin, package),))
+
+
+@pytest.mark.parametrize(
+    ("mapping", "name"),
+    [
+        (mapped_by("/p/libarrow.so.2200", "package", package="pyarrow"), "pyarrow"),
+        (mapped_by("/p/_polars.abi3.so", "package", package="polars-runtime-32"), "polars"),
+        (mapped_by("/usr/lib/libarrow.so.17", "system"), "libarrow"),
+        (mapped_by("/p/libscipy_openblas-8fb3d286.so", "package", kind="mapping"), "OpenBLAS"),
+        (mapped_by("/srv/db", "user", "_rjem_je_pages_map"), "jemalloc in db"),
+        (mapped_by("/srv/db", "user", "tcmalloc::SystemAlloc", kind="mapping"), "tcmalloc in db"),
+        (mapped_by("/srv/db", "user", "make_grid"), None),
+        (mapped_by("/py/mmap.cpython-311.so", "standard"), None),
+        (mapped_by("/p/libc10.so", "package", package="torch", kind="block"), None),
+    ],
+)
+def test_what_is_a_pool(mapping, name):
+    assert pool_name(mapping) == name
+
+
+def spiking(time_s, sites, label="job"):
+    peak = Peak(time_s, 500 * MIB, {each: size * MIB for each, size in sites.items()})
+    return process(100, {CHUNKS: 90}, label=label, peak_rss_bytes=500 * MIB, peaks=(peak,))
+
+
+@pytest.mark.parametrize(("apart_s", "peak_mib"), [(0.01, 1500), (5, 700)])
+def test_brief_peaks_add_up_only_if_they_came_together(apart_s, peak_mib):
+    ranks = [spiking(30.05 + n * apart_s, {JOINED: 400}, f"rank {n}") for n in range(3)]
+    report = diagnose(recording(*ranks))
+    assert report.peak_bytes == peak_mib * MIB
+    assert report.peak_sites[0].bytes == (peak_mib - 300) * MIB
+    assert report.peak_seconds == pytest.approx(30.05, abs=0.03)
+
+
+@pytest.mark.parametrize(("chunks_mib", "is_copy"), [(235, True), (90, False)])
+def test_two_copies_of_the_same_data(chunks_mib, is_copy):
+    job = spiking(30, {CHUNKS: chunks_mib, JOINED: 480 - chunks_mib})
+    (note,) = diagnose(recording(job)).findings
+    assert note.kind == "spike"
+    assert ("job.py:11 and job.py:15 each held about 235 MiB" in note.summary) == is_copy
