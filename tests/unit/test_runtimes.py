@@ -52,6 +52,13 @@ def test_a_late_collection_hides_no_leak_and_makes_none(collected_s):
     assert old_generation(10 * np.minimum(T, 20), 0.9, [collected_s]).verdict == "healthy"
 
 
+@pytest.mark.parametrize(("rate", "word"), [(5, "problem"), (0, "healthy")])
+def test_three_full_collections_settle_it(rate, word):
+    old = 200 + rate * T + 30 * (T % 19)
+    counters = {"used": old + 9, "old_used": old, "committed": 2000, "collections": T // 1}
+    assert verdict(process(2000, {}, jvm=counters))[0] == word
+
+
 def test_a_jvm_with_no_counters_is_never_healthy():
     command = ("java", "-XX:+PerfDisableSharedMem", "Main")
     report = diagnose(recording(process(400, {}, command=command, libraries=("/jdk/libjvm.so",))))

@@ -40,9 +40,13 @@ public final class Keeper {
         System.exit(args.length > 2 ? Integer.parseInt(args[2]) : local.size() * 0);
     }
 
+    private static final class Input {
+        static final byte[] BYTES = new byte[70_000];
+    }
+
     private static Deflater deflater() {
         Deflater deflater = new Deflater();
-        deflater.setInput(new byte[70_000]);
+        deflater.setInput(Input.BYTES);
         deflater.deflate(new byte[1000]);
         return deflater;
     }

@@ -61,6 +61,15 @@ def _without_garbage(old: Series) -> Series | None:
     return Series.of_points(old.start_s, old.low - made + collected)
 
 
+def _after_old_collections(left: Series) -> Series:
+    """No more than the first reading was live then, so a rise that goes on from it is real."""
+    bottoms = floor.troughs(left)
+    sizes = np.append(left.low[0], bottoms.low)
+    if len(bottoms) >= floor.LEAST_RISES and (np.diff(sizes) > 0).all():
+        return Series.of_points(np.append(left.start_s[0], bottoms.start_s), sizes)
+    return bottoms or left
+
+
 def _left_in_generations(counters: Counters) -> Series:
     """What has outlived a young collection counts as live, until an old one shows otherwise."""
     kept = (counters.old_used + counters.survivors) or counters.old_used
@@ -70,7 +79,7 @@ def _left_in_generations(counters: Counters) -> Series:
     old = floor.at_changes(counters.old_used, counters.collections)
     live = _without_garbage(old)
     if live is None:
-        return left if np.ptp(left.low) < LEAST_BYTES else floor.troughs(left) or left
+        return left if np.ptp(left.low) < LEAST_BYTES else _after_old_collections(left)
     return Series.of_points(left.start_s, left.low - old.low + live.low)
 
 
@@ -93,12 +102,11 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
             f"Run it without `{given[-1]}`." if given else remedy,
         )
     is_zgcs = not (counters.has_generations or counters.full_collections.peak)
-    late = floor.recent(counters.used, counters.used)
+    least_bytes = floor.recent(counters.used, counters.used).low.min(initial=np.inf)
     if (
         is_zgcs
         and counters.marked.peak <= 0
-        and late.at(0)
-        and late.low.min() > counters.maximum.peak / 2
+        and 0 < counters.maximum.peak / 2 < least_bytes < np.inf
     ):
         return Unseen(
             "ZGC's counters show the Java heap mostly full, and do not tell garbage from the rest.",
