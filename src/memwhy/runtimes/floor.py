@@ -25,7 +25,7 @@ LEAST_RISES, SURVIVING_SHARE = 3, 2 / 3
 LOADING_S = 10
 # ...and the process has not lived on for more than this many times as long.
 REACH_FACTOR = 5
-# A rise that is this many times another was a start or a new stage, and not the same cause.
+# A pace that is this many times another was a start or a new stage, and not the same cause.
 UNEVEN_FACTOR = 3
 # A heap that shrinks by less than this share may only have given back spare pages.
 FALL_SHARE = 0.05
@@ -99,7 +99,7 @@ def _is_proven_growth(left: Series, late: Series, used: Series) -> bool:
     rises = np.diff(late.low)
     freed = -np.diff(used.between(late.start_s[0], late.start_s[-1]).low).clip(max=0).sum()
     proven_s = left.start_s[-1] - used.start_s[0]
-    last = np.diff(left.low[-LEAST_RISES - 1 :])
+    last = (np.diff(left.low) / np.diff(left.start_s).clip(1e-3))[-LEAST_RISES:]
     is_regular = len(last) == LEAST_RISES and last.min() > last.max() / UNEVEN_FACTOR
     return bool(
         rises.min() >= 0

@@ -3,7 +3,8 @@
 import re
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+
+import numpy as np
 
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch, script_role
@@ -18,7 +19,8 @@ HEAP, BUFFERS = "node-heap", "node-buffers"
 # heap-controller.cc: the next full collection is due by this multiple of what the last one left,
 # plus the young generation, and at most halfway to the limit. Buffers get 64 MiB more.
 MOST_GROWTH_FACTOR = 4
-_SLACK_BYTES = {HEAP: 32 * MIB, BUFFERS: 64 * MIB}
+BUFFER_SLACK_BYTES = 64 * MIB
+YOUNG_BYTES = (32 * MIB, 128 * MIB)  # its two halves, in older and in newer releases
 # heap.cc: V8 gives up when several collections in a row leave this share of the limit.
 FATAL_SHARE = 0.8
 _FATAL_SIGNALS = (signal.SIGABRT, signal.SIGTRAP, signal.SIGILL)
@@ -27,6 +29,7 @@ _LIMIT = re.compile(r"--max[-_]old[-_]space[-_]size(?:=| )(\d{1,9})\b")
 _OWN = re.compile(r"^(\S+ )?(v8::(base|internal)|heap::base|cppgc)::")
 # A young page may become an old one as it is, so a page that replaces it counts as old.
 _YOUNG = re.compile(r"SemiSpace::(GrowTo|Commit)")
+_ONCE_YOUNG = re.compile(r"SemiSpace::")
 _BUFFER = re.compile(r"BackingStore::Allocate|ArrayBufferAllocator|ArrayBuffer::NewBackingStore")
 _COMPILER = re.compile(r"Zone::|[cC]ompiler::|maglev::|Parser|node::builtins::")
 _SNAPSHOT = (
@@ -74,15 +77,20 @@ def _default_limit(host: Host) -> int | None:
     return max(256 * MIB, min(min(sizes) // 2, 4 * GIB if min(sizes) >= 15 * GIB else 2 * GIB))
 
 
-def _least_left(name: str, limit_bytes: int | None, size_bytes: float) -> float:
-    size_bytes -= _SLACK_BYTES[name]
-    return max(size_bytes / MOST_GROWTH_FACTOR, 2 * size_bytes - limit_bytes if limit_bytes else 0)
+def _judged(words: str, used: Series, slack_bytes: float, limit_bytes: int | None) -> floor.Judged:
+    def least_left(size_bytes: float) -> float:
+        size_bytes -= slack_bytes
+        return max(size_bytes / MOST_GROWTH_FACTOR, 2 * size_bytes - (limit_bytes or np.inf))
 
-
-def _judged(name: str, words: str, used: Series, limit_bytes: int | None) -> floor.Judged:
-    left = floor.left_by_size(used, partial(_least_left, name, limit_bytes))
+    left = floor.left_by_size(used, least_left)
     settled_bytes = max([used.at(used.start_s[0] + floor.LOADING_S), *left.low[-1:]])
-    return floor.judged(words, left, used, MOST_GROWTH_FACTOR * settled_bytes + _SLACK_BYTES[name])
+    return floor.judged(words, left, used, MOST_GROWTH_FACTOR * settled_bytes + slack_bytes)
+
+
+def _young_bytes(process: Process) -> float:
+    """At most this much of what counts as old space is young."""
+    pages = traced(process, lambda site: _is_old(site) and calls(site, _ONCE_YOUNG))
+    return float(np.clip(pages.peak, *YOUNG_BYTES))
 
 
 class V8(Runtime):
@@ -101,7 +109,7 @@ class V8(Runtime):
             resident=pages or process.private,
             limit=HEAP,
             cure=f"Something still refers to these objects. {_SNAPSHOT}",
-            **_judged(HEAP, "JavaScript heap", _old_space(process), limit_bytes),
+            **_judged("JavaScript heap", _old_space(process), _young_bytes(process), limit_bytes),
         )
         if buffers := traced(process, lambda site: _heap_of(site) == BUFFERS):
             yield Heap(
@@ -111,7 +119,7 @@ class V8(Runtime):
                 cure=f"Something still refers to these Buffers or ArrayBuffers. {_SNAPSHOT}",
                 is_malloced=True,
                 sites=shares_of_gain(process, lambda site: _heap_of(site) == BUFFERS),
-                **_judged(BUFFERS, "Buffers", buffers, None),
+                **_judged("Buffer memory", buffers, BUFFER_SLACK_BYTES, None),
             )
 
     def heap_of(self, site: Site) -> str | None:
