@@ -116,6 +116,7 @@ def test_a_file_as_people_save_it_gives_the_same_result(name, tmp_path):
         text.replace("\n", "\r\n").encode("utf-8-sig"),
         text.encode("utf-16"),
         ("\x1b[32m" + text.replace("\n", "\x1b[0m\n", 1)).encode(),
+        text.encode("utf-16-le"),
         f"Größe der Prozesse\n{text}".encode("cp1252", "replace"),
         f"Here is what I see:\n\n```\n{text.rstrip()}\n```\n\n".encode(),
         f"me@box:~$ cat saved\n{text}".encode(),
@@ -149,6 +150,11 @@ def test_what_cannot_be_read_is_named(text, words):
     done = memwhy("report", "-", input=text)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert words in done.stderr
+
+
+def test_a_heading_with_no_figures_is_unknown_and_not_zero(tmp_path):
+    (tmp_path / "cut").write_text("5650-7fff ---p 00000000 00:00 0 [rollup]\nPss: 877 kB\n")
+    assert api.open(tmp_path / "cut").peak_bytes is None
 
 
 def test_a_file_over_the_limit_is_refused(tmp_path):

@@ -119,6 +119,11 @@ def test_kills_at_different_times_are_not_added_up():
     assert report.peak_bytes == pytest.approx(2 * GIB, rel=0.01)
 
 
+def test_a_sum_of_rss_above_the_limit_is_not_called_held():
+    text = sample("syslog-host-kill-3.10.txt").replace("262144", "400000")
+    assert "php-fpm had an RSS of 9.2 GiB in all" in death_in(text)[0].summary
+
+
 def test_a_whole_cgroup_is_killed_at_once():
     more = (
         "Tasks in /kubepods.slice/shop.scope are going to be killed due to memory.oom.group set\n"

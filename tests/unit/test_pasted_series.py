@@ -86,6 +86,11 @@ BY_THE_MINUTE = {
         "a/x",
         1,
     ),
+    "odd names": (
+        lines("{t},{flatb},{upb},{flatb}", "Time,memory-cache-0,rate-limiter-x2kb7,10.0.0.1:80"),
+        "rate-limiter-x2kb7",
+        3,
+    ),
     "with gaps": (lines("{t},{up} MiB,\n{t:%F %H:%M}:30,,{flat} MiB", "Time,a,c"), "a", 2),
     # Other tables
     "any key": (lines("{s},x,{up}\n{s},y,{flat}", "seconds,shard,rss_mib"), "shard x", 2),
@@ -190,6 +195,7 @@ def test_a_leak_by_the_minute(name):
         (lines("a 5m {up}Mi"), "heap"),
         (lines("Iteration {i}/30: loss 0.5, time: 0.{tick}s, mem {up}M"), "heap"),
         (lines("after {i} requests memory is {up} MiB"), "heap"),
+        (lines("{i}: {up} MiB"), "heap"),
         (lines("Epoch {i}\nMemory used: {up} MiB"), "heap"),
         (lines("{i},{up},{flat}", "epoch,gpu_mem_mib,cpu_mem_mib"), "gpu"),
         (lines("{i},{down}", "epoch,gpu_free_mib"), "gpu"),
@@ -259,6 +265,13 @@ def test_the_old_generations_floor():
     header = "Timestamp S0C S1C S0U S1U EC EU OC OU PC PU YGC YGCT FGC FGCT GCT"
     level = lines("{s} 0 0 0 0 9000 {up} 900000 {tick}00000 80 70 {s} 1.0 {i} 1.0 2.0", header, 60)
     assert report_of(level).verdict == "healthy"
+
+
+def test_one_row_of_jstat_gives_its_figure():
+    header, row, *_ = sample("jstat-gc.txt").splitlines()
+    report = report_of(f"{header}\n{row}")
+    assert report.verdict == "inconclusive"
+    assert "use is 205 MiB" in report.summary
 
 
 def test_percentages_give_a_verdict_and_no_sizes():
@@ -363,6 +376,7 @@ def test_mb_is_decimal_unless_told():
         ('{"status":"error","errorType":"bad_data","error":"parse error"}', "parse error"),
         (lines("{i} {up}.0 MiB 10.0 MiB 1 a = f()", "Line # Mem usage Increment"), "no format"),
         (lines("{s},{flat}\n{s},{up}", "t,rss_mib"), "whose they are"),
+        (lines("{epoch},{up}", "t,rss_mib") + "7,900\n", "years from the other"),
         ("S0C S1C YGC FGC\n1 1 1 1\n", "old generation"),
         ("PID User Command Swap USS PSS RSS\n1 me a 0.00% 1.00% 1.10% 2.00%\n", "without -p"),
     ],

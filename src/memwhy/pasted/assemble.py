@@ -212,6 +212,8 @@ def _measure(instances: list[Instance]) -> str:
 
 
 def to_recording(evidence: Evidence, name: str) -> Recording:
+    for track in [*evidence.instances.values(), *evidence.hosts.values()]:
+        track.drop_empty()
     hosts = [track for track in evidence.hosts.values() if track.length]
     hosts.sort(key=lambda track: (track.length, len(track.names)))
     _stand_in(evidence, hosts)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import ClassVar
 
 import numpy as np
@@ -38,6 +39,12 @@ class Track:
         self.stamps.append(stamp)
         self.samples.append(figures)
         return figures
+
+    def drop_empty(self) -> None:
+        """A heading may have had no figures below it, and those are unknown, not zero."""
+        if not all(self.samples):
+            self.stamps = [*compress(self.stamps, self.samples)]
+            self.samples = [*filter(None, self.samples)]
 
     @property
     def length(self) -> int:

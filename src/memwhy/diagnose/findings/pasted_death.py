@@ -52,6 +52,10 @@ def _holder(job: Job, death: Death) -> tuple[list[Process], int]:
     return (groups[name][:1], first_bytes) if is_alone else (groups[name], sums[name])
 
 
+def _is_overcounted(death: Death, holders: list[Process], held: int) -> bool:
+    return len(holders) > 1 and held > (death.limit_bytes or held)
+
+
 def _limit_phrase(death: Death) -> str:
     size = format_size(death.limit_bytes) if death.limit_bytes else ""
     parts = death.parts
@@ -96,6 +100,9 @@ def _who_held(death: Death, victims: list[Process], holders: list[Process], held
             else "It"
         )
         return f"{who} was last seen at {format_size(held)}."
+    if _is_overcounted(death, holders, held):
+        names = name_processes(holders)
+        return f"{names} had an RSS of {format_size(held)} in all, with shared pages in each."
     if {*holders} == {*victims}:
         swapped = death.parts.get("swapped", 0)
         more = f", and {format_size(swapped)} in swap" * (swapped > TELLING_SHARE * held)
@@ -113,8 +120,10 @@ def _hidden_part(death: Death, held: int) -> str | None:
     return name if death.parts.get(name, 0) >= least else None
 
 
-def _context(death: Death, victims: list[Process]) -> Iterator[str]:
-    if death.asker and all(death.asker != each.label for each in victims):
+def _context(job: Job, death: Death, named: list[Process]) -> Iterator[str]:
+    # A name that no process has is that of one of their threads.
+    others = {job.recording.processes[id_].label for id_ in death.held}
+    if death.asker in others - {each.label for each in named}:
         yield f"{death.asker} only asked for the last page."
     if death.restarts:
         yield f"It has restarted {count_of(death.restarts, 'time')}."
@@ -192,11 +201,11 @@ def _finding(job: Job, death: Death) -> Finding:
         holders, held = _holder(job, death)
         told = [_what_happened(death, victims), _who_held(death, victims, holders, held)]
         cure = _cure(death, victims, holders, held)
-        if part := _hidden_part(death, held):
+        if part := _hidden_part(death, 0 if _is_overcounted(death, holders, held) else held):
             what, cure = _PARTS[part]
-            told.append(f"More was in {what}: {format_size(death.parts[part])}.")
+            told.append(f"Much was in {what}: {format_size(death.parts[part])}.")
             memory = "shared" if part in ("shared", "objects") else memory
-        summary = " ".join(filter(None, [*told, *_context(death, victims)]))
+        summary = " ".join(filter(None, [*told, *_context(job, death, victims + holders)]))
     return Finding(
         severity="problem",
         kind="out-of-memory",

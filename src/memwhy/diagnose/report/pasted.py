@@ -60,17 +60,26 @@ def _without_sizes(job: Job) -> str:
     return f"{job.recording.processes[id_].label} shows `{states[id_]}`, and no sizes.{killed}"
 
 
+def _too_few_collections(job: Job) -> str:
+    shares = job.recording.pasted.shares
+    process = max(job.processes, key=lambda each: len(each.jvm))
+    old = shares.get(process.id, process.jvm).old_used
+    last_bytes = old.at(job.recording.duration_s)
+    is_share = job.recording.pasted.measure == "share"
+    held = f"{last_bytes / SHARE_WHOLE_BYTES:.0%}" if is_share else format_size(last_bytes)
+    return (
+        f"The old generation's use is {held}, and too few of its collections show in "
+        f"{count_of(len(old), 'sample')} to judge. Let `jstat -gc -t PID 10s` run over several."
+    )
+
+
 def too_little(job: Job) -> str:
     (host,) = job.hosts.values()
     if not (job.processes or job.gpus or len(host.usage)):
         count = sum(len({**each.pip, **each.conda}) for each in host.environments)
         return f"This lists {count_of(count, 'package')}, and no memory. Use `memwhy compare`."
     if job.recording.pasted.measure in ("heap", "share"):
-        rows = max(len(process.jvm) for process in job.processes)
-        return (
-            f"{count_of(rows, 'sample')} of the Java heap show{'s' * (rows == 1)} too few "
-            "collections of its old generation to judge. Let `jstat` run over several more."
-        )
+        return _too_few_collections(job)
     if not (job.points or job.gpus or len(host.usage)):
         return _without_sizes(job)
     if job.is_one_look:

@@ -44,6 +44,7 @@ _TOPIC = re.compile(
 )
 _MEMORY = re.compile(r"\bmem(?:ory)?\b[a-z ]{0,12}[:\[({-]", re.IGNORECASE)
 _WORD = re.compile(r"[^\W\d][\w.-]*|(?<![\w.])\d{1,7}(?![\w.])")
+_COUNT = re.compile(r"\W{0,8}(\d{1,9})[\]):,]?\s+(?![kmgt]i?b\b)", re.IGNORECASE)
 _OUT_OF = re.compile(r" ?(?:/|of|out of) ?")
 MAX_NAME_CHARS = 60
 
@@ -143,4 +144,6 @@ def fields_of(shape: str) -> Fields:
             fields.words = tuple(word for word in words if word not in fields.axes.values())
         gpu_cell = next((slice(*g.span(1)) for g in gpus[::-1] if g.start() < figure.start()), None)
         fields.sizes.append(Size(name, cell, lent, gpu_cell))
+    if len(figures) == 2 and len(fields.sizes) == 1 and (count := _COUNT.match(shape)):
+        fields.axes.setdefault(("step", "count"), slice(*count.span(1)))  # as in "12: 340 MB"
     return fields

@@ -63,8 +63,13 @@ _FILLER |= {
 }
 _FILLER |= {"resource", "is", "now", "info", "active", "without", "private", "and", "psutil"}
 _VOCABULARY = {*_MEASURES, *_GPU, *_AVAILABLE, *_LIMIT, *_PEAK, *_PART, *_OTHER, *_FILLER, *UNITS}
+# A name with hyphens that ends in one of these is a column's, such as `api-rss` or `elapsed-time`.
+_ENDINGS = {*_MEASURES, *UNITS, *_AVAILABLE, *_LIMIT, "set", "total", "peak", "request", "requests"}
+_ENDINGS |= {"time", "s", "sec", "seconds", "ms", "step", "id", "vm", "percent"}
+_HYPHENED = re.compile(r"(?<![\w.-])[a-z\d.]++(?:-[a-z\d.]++)++(?:_\d+)?(?!\w)", re.IGNORECASE)
+_LABELS = re.compile(r"\{[^{}]*\}|\bby ?\([^()]*\)")
 _JOINED = (
-    (re.compile(r"\(w/o cache\)|without cache|\{[^{}]*\}|\bby ?\([^()]*\)", re.IGNORECASE), ""),
+    (re.compile(r"\(w/o cache\)|without cache", re.IGNORECASE), ""),
     (re.compile(r"%"), " percent "),
     (re.compile(r"\b([kmg]i?) b\b", re.IGNORECASE), r"\1b"),
     (re.compile(r"/s\b"), " rate "),
@@ -84,10 +89,20 @@ _JOINED = (
 )
 
 
+def _is_proper(word: str) -> bool:
+    """A pod's name, such as `rate-limiter-x2kb7`, says nothing of a rate or of kB."""
+    *first, last = re.split("[-_]", word.lower())
+    return last not in _ENDINGS and first != ["gpu"]
+
+
 def words_of(name: str) -> list[str]:
+    proper = [word for word in _HYPHENED.findall(_LABELS.sub("", name)) if _is_proper(word)]
+    name = _HYPHENED.sub(
+        lambda found: " " * (found[0] in proper) or found[0], _LABELS.sub("", name)
+    )
     for pattern, replacement in _JOINED:
         name = pattern.sub(replacement, name)
-    return re.findall(r"[^\W\d_]+|\d+", name.lower())
+    return [*map(str.lower, proper), *re.findall(r"[^\W\d_]+|\d+", name.lower())]
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ _WRITTEN = re.compile(
 _SERIAL_DAYS, _UNIX_DAY = (36_526, 73_051), 25_569
 # A column that turns back more often than this is a length of time, or starts again and again.
 MOST_TURNS = 0.2
+STRAY_GAP_S = 1000 * DAY_S
 
 
 def axis_kind(name: str) -> str | None:
@@ -76,6 +77,17 @@ def _are_whole_s(days: Array) -> bool:
     return bool(np.abs(days * DAY_S - np.round(days * DAY_S)).max() < 0.1)
 
 
+def _refuse_strays(times_s: Array, cells: Cells) -> None:
+    """One wrong time would squeeze all the others into a moment."""
+    known = np.sort(times_s[~np.isnan(times_s)])
+    gap_s = np.diff(known).max(initial=0)
+    if len(known) > 2 and gap_s > STRAY_GAP_S and gap_s > 100 * (np.ptp(known) - gap_s):
+        at = int(np.nanargmax(np.abs(times_s - np.median(known))))
+        raise Unclear(
+            f"{cells.texts[at][:40]!r} is years from the other times. Correct it.", cells.lines[at]
+        )
+
+
 def _runs_one_way(places: Array) -> bool:
     changes = np.diff(places[~np.isnan(places)])
     turns = min((changes < 0).sum(), (changes > 0).sum())
@@ -91,6 +103,7 @@ def places_of(
     for kind, cells in sorted(candidates, key=lambda each: each[0] != "time"):
         if kind == "time":
             places = _times_s(cells, evidence)
+            _refuse_strays(places, cells)
             is_dated = np.nanmin(places, initial=np.inf) > 1e8
             if _runs_one_way(places) or (is_dated and len(np.unique(places)) > 1):
                 return places, False

@@ -73,7 +73,10 @@ def _header(line: str, number: int) -> _Table | None:
     if delimiter == " " and (len(bare.split()) > MOST_WORDS or re.search(r"[=:$]", bare)):
         return None
     names = [name.strip() for name in _rows([line.lstrip("# ")], delimiter)[0]]
-    if any(is_number(name) or _FIGURE.search(_QUOTED.sub("", name)) for name in names):
+    # A dashboard may name its series by numbers, such as addresses.
+    if "time" not in map(str.lower, names) and any(
+        is_number(name) or _FIGURE.search(_QUOTED.sub("", name)) for name in names
+    ):
         return None
     words = [words_of(name) for name in names]
     if ["mem", "real"] in words and ["elapsed", "time"] in words:
