@@ -20,15 +20,17 @@ from memwhy.model.comparison import Bisection, Change, Culprit, Outcome
 GOOD, BAD, MIXED = "the good environment", "the bad environment", "good, with bad's "
 
 
-def _value(taken: Collection[str]) -> str:
-    return MIXED + ", ".join(sorted(taken)) if taken else GOOD
+def _value(differences: Differences, taken: Collection[str]) -> str:
+    """Those that only came along are named last."""
+    names = sorted(taken, key=lambda name: (-len(differences.with_needs([name])), name))
+    return MIXED + ", ".join(names) if taken else GOOD
 
 
 def _smallest(search: Search, differences: Differences, order: list[str]) -> frozenset[str] | None:
     """Finds the last difference that is needed, keeps it, and searches again before it."""
 
     def value(names: Collection[str]) -> str:
-        return _value(differences.with_needs(names))
+        return _value(differences, differences.with_needs(names))
 
     def test(names: Collection[str]) -> Outcome:
         return search.test(value(names))
@@ -42,12 +44,15 @@ def _smallest(search: Search, differences: Differences, order: list[str]) -> fro
         needed, order = needed + order[low:high], order[:low]
     found = differences.with_needs(needed)
     # What came along only because it was declared as a need may not be needed.
-    for name in sorted(found, key=needed.__contains__):
+    harmless: list[frozenset[str]] = []
+    for name in sorted(found, key=lambda x: (-len(differences.without(found, x)), x in needed, x)):
         search.trials_left = len(found)
         rest = differences.without(found, name)
-        if rest and search.test(_value(rest)) == "bad":
-            found = rest
-    return found if found and search.test(_value(found)) == "bad" else None
+        if rest and not any(rest <= each for each in harmless):
+            outcome = search.test(_value(differences, rest))
+            harmless += [rest] * (outcome == "good")
+            found = rest if outcome == "bad" else found
+    return found if found and search.test(_value(differences, found)) == "bad" else None
 
 
 def _untested(differences: Differences, good: Side, bad: Side, prefix: Path) -> Iterator[Change]:
@@ -98,7 +103,7 @@ def _search(search: Search, differences: Differences, prefix: Path) -> Bisection
     suspects = _suspects(search, differences, prefix)
     order = sorted(dict.fromkeys([*suspects, *differences.names]), key=lambda name: name == PYTHON)
     guess = [name for name in order if name in suspects][:1]
-    if guess and search.test(_value(differences.with_needs(guess))) == "bad":
+    if guess and search.test(_value(differences, differences.with_needs(guess))) == "bad":
         order = guess
     found = _smallest(search, differences, order)
     if found is None:
@@ -109,7 +114,7 @@ def _search(search: Search, differences: Differences, prefix: Path) -> Bisection
     sets = _blamed(differences, found, suspects)
     blamed = sorted(name for each in sets for name in each)
     culprits = [_culprit(differences, name) for name in blamed]
-    values = [_value(differences.without(found, name)) for name in blamed]
+    values = [_value(differences, differences.without(found, name)) for name in blamed]
     rests = {value: search.test(value) for value in values}
     neighbour = next((value for value, outcome in rests.items() if outcome == "good"), GOOD)
     is_range = "skipped" in rests.values() or len(blamed) > len(sets)
@@ -117,7 +122,9 @@ def _search(search: Search, differences: Differences, prefix: Path) -> Bisection
     who = " and ".join(names) + " together" * (len(names) > 1)
     if is_range:
         who = f"One or more of {', '.join(names)}"
-    result = search.answer(who, "introduced", culprits, (neighbour, _value(found)), is_range)
+    result = search.answer(
+        who, "introduced", culprits, (neighbour, _value(differences, found)), is_range
+    )
     if others := ", ".join(sorted(found.difference(blamed))):
         return replace(result, summary=f"{result.summary} It cannot be swapped without {others}.")
     return result

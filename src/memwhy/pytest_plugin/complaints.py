@@ -19,6 +19,8 @@ from memwhy.render.parts import Headline, Paragraph, Section
 from memwhy.units import format_size
 
 SHOWN_SITES = 4
+# The walk's shares come from a sample, and do not quite add up.
+BOUNDED_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ class Measured:
     before_bytes: int  # what the process held before the test
     growth: Growth[Line] | None
     sites: Mapping[Line, Site | None]
-    holders: tuple[Holder, ...] = ()
-    advice: str | None = None
+    holders: tuple[Holder, ...]
+    advice: str | None
 
 
 def _place(frame: Line) -> object:
@@ -45,6 +47,15 @@ def _sites(process: Process, measured: Measured, start_s: float, end_s: float) -
         found = next(alike, None)
         is_telling = found and after[found] > before.get(found, 0) and found.stack
         yield found if found and is_telling else own or Site("block")
+
+
+def _stays_below(measured: Measured, growth: Growth[Line], limit_bytes: int) -> bool:
+    """Whether it is only a container with a limit that is still filling, and will fit."""
+    bounded = [each for each in measured.holders if each.capacity is not None and each.entries]
+    gained_bytes = sum(growth.lines.values())
+    # All that it gained went into the entries that it has, so this is the least that each takes.
+    ceilings = (x.share * gained_bytes * (x.capacity or 0) / (x.entries or 1) for x in bounded)
+    return sum(each.share for each in bounded) >= BOUNDED_SHARE and sum(ceilings) < limit_bytes
 
 
 def _leak(growth: Growth[Line], measured: Measured, sites: tuple[ReportedSite, ...]) -> Section:
@@ -78,7 +89,8 @@ def complaints(side: Side, measured: Measured, max_peak_bytes: int | None) -> li
     process = next((each for each in host.processes if each.pid == measured.pid), None)
     sections: list[Section] = []
     marks_s = [time_s for time_s, _ in host.marks] or [0]
-    if growth:
+    limits = [each.value for each in report.limits if each.source in ("host", "cgroup")]
+    if growth and not _stays_below(measured, growth, max_peak_bytes or min(limits, default=0)):
         sites: tuple[ReportedSite, ...] = ()
         if process:
             found = _sites(process, measured, marks_s[:2][-1], marks_s[-1])

@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 from memwhy.comparison.side import Side
+from memwhy.diagnose.findings.holders.attach import describe
 from memwhy.errors import MemwhyError
+from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.memory import Unreadable
+from memwhy.model.holders import Holder
 from memwhy.pytest_plugin import MARKER
 from memwhy.pytest_plugin.complaints import Measured, complaints
 from memwhy.pytest_plugin.inner import LEAST_STEPS
@@ -36,6 +40,18 @@ def _settings(marker: pytest.Mark) -> tuple[int | None, int | None]:
     pytest.fail(message, pytrace=False)
 
 
+def _holders(trial: Trial, pid: int, steps: int) -> tuple[tuple[Holder, ...], str | None]:
+    """The walk learns which blocks are new from one look to the next."""
+    try:
+        with Inquiry(pid) as inquiry:
+            while (found := inquiry.look()) is None:
+                for _ in range(steps // 3):
+                    trial.go_on()
+    except (Unreadable, Ended):  # the leak has been shown, whatever comes of more repetitions
+        return (), None
+    return describe(found, str(pid))
+
+
 def _measure(trial: Trial) -> Measured:
     pid = trial.hear()["pid"]
     with closing(Looker(pid)) as looker:
@@ -51,7 +67,8 @@ def _measure(trial: Trial) -> Measured:
             if growth is None or growth.is_steady:
                 break
         sites = {line: looker.site_of(line) for line in (growth.lines if growth else ())}
-    return Measured(pid, plan["calls"], before_bytes, growth, sites)
+    holders, advice = _holders(trial, pid, plan["steps"]) if growth else ((), None)
+    return Measured(pid, plan["calls"], before_bytes, growth, sites, holders, advice)
 
 
 def run_traced(item: pytest.Item, marker: pytest.Mark) -> None:

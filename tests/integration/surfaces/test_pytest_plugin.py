@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -48,6 +49,12 @@ def test_misused():
 def test_short_and_keeping():
     kept.append(bytes(100_000))
 
+recent = __import__("collections").deque(maxlen=200)
+
+@pytest.mark.memwhy(repeat=14)
+def test_bounded():
+    recent.append(bytes(100_000))
+
 def test_unmarked():
     import sys
     assert not {"numpy", "rich", "memwhy.store", "memwhy.pytest_plugin.outer"} & set(sys.modules)
@@ -82,6 +89,7 @@ def test_a_short_test_that_keeps_a_little(run_test):
     status, text = run_test("-k", "keeping")
     assert status == 1
     assert "98 KiB more is kept each time" in text
+    assert re.search(r"Kept by \S*kept, a list with no limit", text), text
 
 
 def test_a_test_that_cannot_be_traced_does_not_pass(run_test, tmp_path):
@@ -90,7 +98,7 @@ def test_a_test_that_cannot_be_traced_does_not_pass(run_test, tmp_path):
     assert (status, "INCONCLUSIVE The test could not be traced" in text) == (1, True)
 
 
-@pytest.mark.parametrize("name", ["clean", "chatty"])
+@pytest.mark.parametrize("name", ["clean", "chatty", "bounded"])
 def test_a_clean_test_passes(run_test, name):
     status, text = run_test("-k", name, "-n", "1")
     assert status == 0, text
