@@ -2,6 +2,7 @@
 
 import dataclasses
 import posixpath
+import re
 import shlex
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from memwhy.model.roles import MAX_LABEL_CHARS
 from memwhy.render.parts import Command, Place
 
 T = TypeVar("T")
+_PLAIN = re.compile(r"\(?[A-Z]?[a-z]+:?\)?|[A-Z]{2,4}|\d+")
 
 
 class NoMask:
@@ -42,16 +44,19 @@ def _pieces(command: Iterable[str]) -> set[str]:
     return {*words, *map(posixpath.basename, words)}
 
 
-def _masked_name(name: str, hidden: set[str]) -> str:
-    """A process is named for its program and its script, but a flag's value can pass for one."""
+def _masked_name(name: str, given: set[str], shown: set[str]) -> str:
+    """A process is named for its program and its script, of the `given` words of its command. But
+    a flag's value can pass for a script, and a title that it set for itself can hold anything."""
+    hidden = given - shown
 
-    def masked(word: str) -> str:
+    def masked(place: int, word: str) -> str:
         if word.startswith("-"):
             return harmless.harmless_word(word)
         is_cut_short = len(name) >= MAX_LABEL_CHARS and any(x.startswith(word) for x in hidden)
-        return MASK if word != "worker" and (word in hidden or is_cut_short) else word
+        is_title = given and place == 1 and word not in shown and not _PLAIN.fullmatch(word)
+        return MASK if word != "worker" and (word in hidden or is_cut_short or is_title) else word
 
-    return " ".join(word and masked(word) for word in name.split(" "))
+    return " ".join(word and masked(place, word) for place, word in enumerate(name.split(" ")))
 
 
 class Mask(NoMask):
@@ -68,8 +73,8 @@ class Mask(NoMask):
             for join in (" ".join, shlex.join, shell_line)
         }
         for process in processes:
-            hidden = _pieces(process.command) - _pieces(masked[process.command])
-            quoted |= {x: _masked_name(x, hidden) for x in (process.label, process.group)}
+            words = _pieces(process.command), _pieces(masked[process.command])
+            quoted |= {x: _masked_name(x, *words) for x in (process.label, process.group)}
         changed = ((old, new) for old, new in quoted.items() if old != new)
         self._replacements = sorted(changed, key=lambda pair: -len(pair[0]))
 

@@ -1,5 +1,6 @@
 import os
 import pty
+import signal
 import subprocess
 
 from support import MEMWHY, memwhy
@@ -30,13 +31,14 @@ def test_a_terminal_is_redrawn_and_ctrl_c_leaves_the_job_alone(start, finish, sc
     viewer = subprocess.Popen(
         [MEMWHY, "report", "--live", tmp_path / "recording"],
         stdout=terminal,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
         env=os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "50"},
     )
     os.close(terminal)
     shown = b""
     while b"job.py:4" not in shown:
         shown += os.read(screen, 65536)
-    viewer.send_signal(2)
+    viewer.send_signal(signal.SIGINT)
     while b"Recorded in" not in shown:
         shown += os.read(screen, 65536)
     assert (viewer.wait(), supervisor.poll()) == (0, None)

@@ -92,7 +92,8 @@ def test_a_secret_that_was_recorded_is_not_passed_on(secret, form, mode, is_trac
     job = process(20 + 2 * T, sites, command=command, label=" ".join(command[:3])[:48])
     job = replace(job, id="node:1:1")
     marks = ((5, f"login {secret}"), (6, secret))
-    found = Recording((host(job, marks=marks),), command=command, mode=mode)
+    titled = replace(process(5, command=("node",), label=f"node {secret}"), id="node:2:2")
+    found = Recording((host(job, titled, marks=marks),), command=command, mode=mode)
     assert "Zq7Kx" in for_the_user(found)["json"]
     assert showing("Zq7Kx", passed_on(found)) == []
 

@@ -42,6 +42,7 @@ class _Timeline:
         self._recording = job.recording
         self.edges_s = np.linspace(0, job.recording.duration_s, count + 1)
         self._sums: Layers = defaultdict(lambda: np.zeros(count))
+        self._mapped_files = np.zeros(count)
 
     def _place(self, time_s: float) -> int:
         """The interval of the grid in which a time lies."""
@@ -60,7 +61,11 @@ class _Timeline:
                 sizes[0][at] = peak.rss_bytes - sizes[1][at] - sizes[2][at]
         shares = ledger.own_shares(edges_s[1:])
         anonymous, file, shared = (x * share for x, share in zip(sizes, shares, strict=True))
-        table = ledger.divide(edges_s[1:], anonymous, file, shared)
+        self._mapped_files[first : last + 1] += sizes[1]
+        # Its sites are emptied as it ends, a moment before its pages are.
+        traced_s = process.sites.end_s[process.sites.high.any(axis=1)]
+        times_s = np.minimum(edges_s[1:], traced_s[-1] if len(traced_s) else np.inf)
+        table = ledger.divide(times_s, anonymous, file, shared)
         return {_layer(*part): column for part, column in table.items() if column.any()}
 
     def process(self, process: Process, is_suspect: bool) -> dict[str, Any]:
@@ -90,6 +95,9 @@ class _Timeline:
         # What the job made counts whether or not a process maps it.
         made = np.sum([highest_in_each(host.job.segments, self.edges_s) for host in hosts], axis=0)
         sums["shared"] = np.maximum(sums["shared"], made)
+        # So does all of a file's page that others outside the job map too.
+        left = np.maximum(0, total - np.sum([*sums.values()], axis=0))
+        sums["file"] = np.minimum(self._mapped_files, sums["file"] + left)
         factor = np.minimum(1, total / np.maximum(1, np.sum([*sums.values()], axis=0)))
         layers = defaultdict(lambda: 0 * total, {x: np.floor(factor * sums[x]) for x in sums})
         if report.peak_bytes and report.peak_seconds is not None:
