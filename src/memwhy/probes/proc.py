@@ -286,15 +286,6 @@ class Handle:
         return int(match[1]) if match else None
 
 
-def volunteer_for_oom_kill() -> None:
-    """If memory runs out, the kernel should take this process before any of the job's."""
-    try:
-        with open("/proc/self/oom_score_adj", "w") as file:
-            file.write("1000")
-    except OSError:
-        pass
-
-
 def is_on_tmpfs(path: str) -> bool:
     device = os.stat(path).st_dev
     mount = rb"^\d+ \d+ %d:%d .* - (?:tmpfs|ramfs) " % (os.major(device), os.minor(device))

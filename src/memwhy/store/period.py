@@ -12,7 +12,7 @@ from memwhy.model.series import Readings, Series, Shares
 S = TypeVar("S", bound=Series | Readings | Shares)
 T = TypeVar("T")
 
-# A true peak is dated by when it was noticed, which may be the process's end. So it is this
+# An untraced peak is dated by when it was noticed, which may be the process's end. So it is this
 # period's only if it stands this far above all that came before.
 NEW_PEAK_FACTOR = 1.1
 _ABOUT_THE_END = ("unfinished", "readings-stop", "readings-missing")
@@ -60,8 +60,7 @@ class _Cut:
         peaks = [
             replace(peak, time_s=self.time_s(peak.time_s))
             for peak in whole.peaks
-            if self.holds(min(peak.time_s, whole.end_s))
-            and peak.rss_bytes > min(least_bytes, whole.peak_rss_bytes)
+            if self.holds(min(peak.time_s, whole.end_s)) and peak.rss_bytes > least_bytes
         ]
         is_inside = self.holds(whole.start_s) and self.holds(whole.end_s)
         peak_bytes = max([int(part.rss.peak), *(peak.rss_bytes for peak in peaks)])

@@ -52,7 +52,8 @@ _OF_PROCESSES = {
     ),
     "untraced:unseen": (
         "Ended before it could be examined, and did not report to the tracer",
-        "It is probably statically linked; a longer run would show.",
+        "It may be statically linked, or have changed its user or environment at once. A longer "
+        "run would show.",
     ),
     "coarse-kernel": (
         "Peaks between two readings were missed, and pages shared after a fork may count in each "
@@ -119,7 +120,7 @@ _OF_HOSTS = {
     "readings-failed": (
         "{failures} failed and went unrecorded",
         "Check `ulimit -n` and `ulimit -v`. If they are generous, this is a bug in memwhy: "
-        "record with MEMWHY_DEBUG=1, and report it with the recording's .log file.",
+        "record with `MEMWHY_DEBUG=1`, and report it with the recording's .log file.",
     ),
     "gpu-failed": (
         "Some GPU readings are missing, as the driver failed, hung or lost a GPU",
@@ -175,14 +176,10 @@ def _failures(job: Job) -> str:
 def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
     yield from unseen_parts(job)
     if period := job.recording.period:
+        start = f"{format_time(period.since_s)} after its start" if period.since_s else "its start"
         yield BlindSpot(
             f"Only {format_time(period.until_s - period.since_s)} of the run's "
-            f"{format_time(period.run_s)} were judged, from "
-            + (
-                f"{format_time(period.since_s)} after its start."
-                if period.since_s
-                else "its start."
-            ),
+            f"{format_time(period.run_s)} were judged, from {start}.",
             "Leave out `--since` and `--until` to judge all of it.",
         )
     hosts = defaultdict(list)
@@ -205,8 +202,8 @@ def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
         )
     elif job.recording.mode == "run" and not job.recording.trace:
         yield BlindSpot(
-            "No stacks were recorded, because of --no-trace.",
-            "Record without --no-trace to get lines and libraries.",
+            "No stacks were recorded, because of `--no-trace`.",
+            "Record without `--no-trace` to get lines and libraries.",
         )
     yield from blind.blind_spots(job.processes)
     processes = defaultdict(list)
