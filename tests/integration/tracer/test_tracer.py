@@ -4,9 +4,16 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from support import MIB, PYTHON, find_library, find_python, functions, site_in
+from support import MIB, PYTHON, conda_environment, find_library, find_python, functions, site_in
 
-PYTHONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
+PYTHONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13"]
+NEWEST = ["3.14", "3.15"]  # from conda-forge
+
+
+def python_of(release):
+    if release in NEWEST:
+        return conda_environment(f"python={release}") / "bin" / "python"
+    return find_python(release)
 
 
 def test_every_allocating_call_and_only_what_is_resident(hold, build):
@@ -68,7 +75,9 @@ def test_a_library_loaded_where_another_was(hold, build, script):
     assert (functions(later)[1], functions(first)[1]) == ("later", "first")
 
 
-@pytest.mark.parametrize("release", PYTHONS)
+@pytest.mark.parametrize(
+    "release", PYTHONS + [pytest.param(each, marks=pytest.mark.systems) for each in NEWEST]
+)
 def test_python_lines_and_types(hold, script, release):
     job = script(
         """
@@ -85,16 +94,25 @@ def test_python_lines_and_types(hold, script, release):
         objects(kept)
         sys.stdin.read()
         """,
-        python=find_python(release),
+        python=python_of(release),
     )
     large, small = hold(*job, least_bytes=80 * MIB).report["peak_sites"][:2]
     python = [(f["function"], f["line"]) for f in large["stack"] if f["library"] is None]
     assert python == [("größe", 5), ("<module>", 9)]
     names = functions(large)
-    between = names[names.index("größe") + 1 : names.index("<module>")]
-    assert "builtin_next" in between or "" in between  # a stripped Python has no such name
+    between = large["stack"][names.index("größe") + 1 : names.index("<module>")]
+    assert {"python" in frame["library"] for frame in between} == {True}  # the C of next()
     assert (small["caller"]["line"], small["object_type"]) == (8, "Reading")
     assert small["bytes"] == pytest.approx(600_000 * 64, rel=0.5)
+
+
+@pytest.mark.systems
+def test_a_layout_that_does_not_fit_is_a_blind_spot(hold, script):
+    python = conda_environment("python-freethreading=3.15") / "bin" / "python"
+    job = script("import sys\ndata = b'x' * (60 << 20)\nsys.stdin.read()", python=python)
+    run = hold(*job, least_bytes=59 * MIB)
+    assert not any(site["caller"] for site in run.report["peak_sites"])
+    assert "Native stacks only" in run.blind_spots
 
 
 def test_the_package_is_the_innermost_one(hold, script):
@@ -119,6 +137,30 @@ def test_a_forked_child_has_its_own_sites(hold, script):
     ids = [process["id"] for process in run.report["processes"]]
     found = [(site["caller"]["line"], site["processes"]) for site in run.report["peak_sites"][:2]]
     assert found == [(5, [ids[1]]), (2, [ids[0]])]
+
+
+def test_a_child_of_a_raw_clone_leaves_its_parents_samples_alone(hold, script):
+    """It runs none of libc's handlers for a fork, and still has its parent's table mapped."""
+    job = script("""
+        import ctypes, os, platform, signal, sys
+        data = b"p" * (40 << 20)
+        clone = {"x86_64": 56, "aarch64": 220}[platform.machine()]
+        if not ctypes.PyDLL(None).syscall(clone, signal.SIGCHLD, 0, 0, 0, 0):
+            del data
+            os._exit(0)
+        os.wait()
+        more = b"m" * (20 << 20)
+        sys.stdin.read()
+    """)
+    sites = hold(*job, least_bytes=59 * MIB).root.sites
+    held = dict(zip(sites.sites, sites.low[-1], strict=True))
+    assert max(held, key=held.get).caller.line == 2
+
+
+def test_a_process_that_only_churns_a_little_makes_no_table(record):
+    """A table would cost it half as much time again."""
+    churn = "for n in $(seq 100); do x=$(printf %20000s); done"
+    assert record("bash", "-c", f"{churn}; grep -c /memwhy- /proc/$$/maps; :").stdout == "0\n"
 
 
 def test_exec_starts_afresh(hold, script):
