@@ -1,9 +1,13 @@
 """Drives the programs named `keepers`, and says what each of their leaks must be called."""
 
+import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from memwhy.holders import free_heap
+from memwhy.holders.contents import contents_of
 from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.memory import Unreadable
 from support import PROGRAMS
 
 SCRIPT = PROGRAMS / "keepers.py"
@@ -87,3 +91,30 @@ def check_python_leak(python, leak):
     assert first.bytes_per_second > 0.7 * sum(each.bytes_per_second for each in holders)
     assert "hunter2" not in repr(holders)
     return first
+
+
+def scramble(pid, random, rounds, words=3000):
+    """Overwrites more and more of a stopped process's heap with its own words and with edge cases,
+    and walks it each time. Returns how many of the walks came to an end without giving up."""
+    edges = (0, 1, 2, 16, 0xFF, 1 << 31, 1 << 40, (1 << 63) - 1, (1 << 64) - 1, (1 << 64) - 16)
+    finished = 0
+    with Inquiry(pid) as inquiry, open(f"/proc/{pid}/mem", "r+b", buffering=0) as heap:
+        memory = inquiry.memory
+        inquiry.look()
+        ours = [each for each in memory.mappings if each.is_anonymous and "w" in each.permissions]
+        pages = [p for m in ours for p in range(m.start, m.end, 4096) if memory.is_resident(p)]
+
+        def somewhere():
+            return random.choice(pages) + 8 * random.randrange(512)
+
+        for _ in range(rounds):
+            for _ in range(words):
+                at = somewhere()
+                choices = (random.choice(edges), somewhere(), memory.word(somewhere()), at)
+                os.pwrite(heap.fileno(), random.choice(choices).to_bytes(8, "little"), at)
+            with suppress(Unreadable):
+                inquiry.look()
+                contents_of(pid)
+                free_heap.usage_of(memory)
+                finished += 1
+    return finished

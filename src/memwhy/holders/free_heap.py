@@ -15,7 +15,7 @@ from memwhy.probes.smaps import ARENA_BYTES
 LEAST_POINTS = 96
 MAX_HOPS = 24  # from chunk to chunk. Where more lie between two points, a header is searched for
 MAX_SEARCH_BYTES = 256 << 10
-CONVINCING_CHUNKS = 4
+CONVINCING_CHUNKS, MAX_CHUNK_BYTES = 4, 1 << 40
 GRAIN, LEAST_CHUNK_BYTES, ARENA_STATE_BYTES = 16, 32, 2200
 PREVIOUS_IN_USE, NEVER_SET, FLAGS = 1, 2 | 8, 7
 _GOLDEN_RATIO = 0.6180339887  # spreads the points within their stretches, against regular patterns
@@ -38,7 +38,7 @@ class _Heap(NamedTuple):
         head = self.memory.word(chunk + 8)
         size = head & ~FLAGS
         fits = chunk + size <= self.end or (chunk + size) % PAGE_BYTES == 0  # it may have grown
-        return size if not head & NEVER_SET and LEAST_CHUNK_BYTES <= size < 1 << 40 and fits else 0
+        return size if not head & NEVER_SET and LEAST_CHUNK_BYTES <= size < MAX_CHUNK_BYTES and fits else 0
 
     def is_free(self, chunk: int, size: int) -> bool:
         if chunk + size >= self.end:
@@ -46,28 +46,29 @@ class _Heap(NamedTuple):
         previous_size, head = self.memory.words(chunk + size, 2)
         return not head & PREVIOUS_IN_USE and previous_size == size
 
-    def chain(self, chunk: int, count: int) -> list[int]:
-        chunks = [chunk]
-        while len(chunks) <= count and chunk < self.end and (size := self.size_of(chunk)):
-            chunks.append(chunk := chunk + size)
-        return chunks
+    def _starts_chain(self, chunk: int) -> bool:
+        for _ in range(CONVINCING_CHUNKS):
+            if not (size := self.size_of(chunk)):
+                return False
+            if (chunk := chunk + size) >= self.end:
+                break
+        return True
 
-    def chain_after(self, point: int) -> list[int]:
-        end = min(self.end, point + MAX_SEARCH_BYTES)
-        for start in range(point + GRAIN, end, PAGE_BYTES):
+    def header_after(self, point: int) -> int | None:
+        for start in range(point + GRAIN, min(self.end, point + MAX_SEARCH_BYTES), PAGE_BYTES):
             for index, head in enumerate(self.memory.words(start, PAGE_BYTES // 8)[1::2]):
-                if LEAST_CHUNK_BYTES <= head < ARENA_BYTES << 8 and not head & NEVER_SET:
-                    chunks = self.chain(start + GRAIN * index, CONVINCING_CHUNKS)
-                    if len(chunks) > CONVINCING_CHUNKS or chunks[-1] == self.end:
-                        return chunks
-        return []
+                is_plausible = LEAST_CHUNK_BYTES <= head < MAX_CHUNK_BYTES and not head & NEVER_SET
+                if is_plausible and self._starts_chain(start + GRAIN * index):
+                    return start + GRAIN * index
+        return None
 
-    def is_in_free_chunk(self, point: int, later: list[int]) -> bool:
-        """A free chunk is full of the headers of those that were merged into it. Each of them
-        leads back towards its start, or on to its end, which repeats its size."""
-        for header in later:
-            chunk = header
-            for _ in range(CONVINCING_CHUNKS):
+    def is_in_free_chunk(self, point: int, header: int) -> bool:
+        """A free chunk is full of the headers of those that were merged into it. Each leads back to
+        what was its start at the time, or on to what was its end, and so out to the true ones."""
+        in_use = 0
+        for _ in range(MAX_HOPS):
+            chunk, furthest = header, header + self.size_of(header)
+            for _ in range(MAX_HOPS):
                 previous_size, head = self.memory.words(chunk, 2)
                 if head & PREVIOUS_IN_USE or not 0 < previous_size <= chunk - self.first:
                     break
@@ -75,6 +76,11 @@ class _Heap(NamedTuple):
                 size = self.size_of(chunk)
                 if chunk <= point < chunk + size and self.is_free(chunk, size):
                     return True
+                furthest = max(furthest, chunk + size)
+            in_use = in_use + 1 if chunk == header else 0
+            if in_use == CONVINCING_CHUNKS or not header < furthest < self.end:
+                break
+            header = furthest
         return False
 
     def states(self, step_bytes: int) -> Iterator[bool]:
@@ -92,8 +98,8 @@ class _Heap(NamedTuple):
                 size = self.size_of(chunk := chunk + size)
             if chunk <= point < chunk + size:
                 yield self.is_free(chunk, size)
-            elif later := self.chain_after(point):
-                yield self.is_in_free_chunk(point, later)
+            elif header := self.header_after(point):
+                yield self.is_in_free_chunk(point, header)
 
 
 def _heaps(memory: Memory) -> Iterator[_Heap]:

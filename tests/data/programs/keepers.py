@@ -17,7 +17,7 @@ import weakref
 SECRET = "hunter" + "2secret"
 registry, by_user, seen = {}, collections.defaultdict(list), set()
 errors, views, recent = [], [], collections.deque(maxlen=5000)
-ordered = collections.OrderedDict()
+ordered, replay = collections.OrderedDict(), collections.deque(maxlen=100_000)
 weakly = weakref.WeakValueDictionary()
 local, context = threading.local(), contextvars.ContextVar("context")
 head, log, text = None, io.BytesIO(), bytearray()
@@ -107,6 +107,10 @@ def bounded_cache(number):
 
 def bounded_deque(number):
     recent.append(payload(number))
+
+
+def large_deque(number):
+    replay.append(payload(number))
 
 
 def backlog(number):

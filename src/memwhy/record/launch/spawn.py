@@ -108,11 +108,10 @@ def reserve_closed_streams() -> None:
 def is_descendant(pid: int) -> bool:
     from memwhy.probes.proc import read_stat
 
-    while pid != os.getpid():
-        if not pid or not (stat := read_stat(pid)):
-            return False
-        pid = stat.parent_pid
-    return True
+    while pid and (stat := read_stat(pid)):
+        if (pid := stat.parent_pid) == os.getpid():
+            return True
+    return False
 
 
 def release_inherited_descriptors() -> None:

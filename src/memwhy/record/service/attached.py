@@ -13,7 +13,7 @@ _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 def _recorder(
-    selection: Selection, folder: str, mode: str, limit_bytes: int | None, holders: bool
+    selection: Selection, folder: str, mode: str, limit_bytes: int | None = None, holders: bool = False, max_size_bytes: int | None = None
 ) -> Recorder:
     prepare_process()
     first = next(iter(selection.members.values()))
@@ -23,6 +23,7 @@ def _recorder(
         command=first.info.command,
         limit_bytes=limit_bytes,
         holders=holders,
+        max_size_bytes=max_size_bytes,
         started=selection.started,
         started_wall=time.time() - time.monotonic() + selection.started,
     )
@@ -34,11 +35,12 @@ def watch(
     folder: str,
     for_s: float | None,
     limit_bytes: int | None,
-    holders: bool = True,
+    holders: bool,
+    max_size_bytes: int | None,
 ) -> None:
     """Ends when the time is up, the processes have gone, or a signal says so."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
-    recorder = _recorder(selection, folder, "watch", limit_bytes, holders)
+    recorder = _recorder(selection, folder, "watch", limit_bytes, holders, max_size_bytes)
     end = selection.started + for_s if for_s else float("inf")
     patience_s = (for_s or RESTART_WAIT_S) if selection.takes_newcomers else 0
     last_seen = time.monotonic()
@@ -52,4 +54,4 @@ def watch(
 
 
 def look_once(selection: Selection, folder: str, smaps: Mapping[int, bytes] | None = None) -> None:
-    _recorder(selection, folder, "ps", None, False).look_once(smaps)
+    _recorder(selection, folder, "ps").look_once(smaps)
