@@ -44,7 +44,14 @@ def execute(arguments: argparse.Namespace) -> int:
         selection.ignore(alerts.start(folder, next(iter(selection.members))))
     count = count_of(len(selection.members), "process")
     print(f"memwhy: watching {count}. Ctrl-C gives the report.", file=sys.stderr)
-    attached.watch(selection, folder, arguments.for_s, arguments.limit, not arguments.no_holders, arguments.max_size)
+    attached.watch(
+        selection,
+        folder,
+        arguments.for_s,
+        arguments.limit,
+        not arguments.no_holders,
+        arguments.max_size,
+    )
     report.show([os.path.join(recording, os.path.basename(os.path.dirname(folder)))], as_json=False)
     if alerts:
         alerts.finish()

@@ -38,7 +38,11 @@ class _Heap(NamedTuple):
         head = self.memory.word(chunk + 8)
         size = head & ~FLAGS
         fits = chunk + size <= self.end or (chunk + size) % PAGE_BYTES == 0  # it may have grown
-        return size if not head & NEVER_SET and LEAST_CHUNK_BYTES <= size < MAX_CHUNK_BYTES and fits else 0
+        return (
+            size
+            if not head & NEVER_SET and LEAST_CHUNK_BYTES <= size < MAX_CHUNK_BYTES and fits
+            else 0
+        )
 
     def is_free(self, chunk: int, size: int) -> bool:
         if chunk + size >= self.end:

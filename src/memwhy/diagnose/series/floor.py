@@ -93,8 +93,9 @@ def deepest_fall(values: Array) -> float:
 
 
 def bin_minima(times: Array, values: Array, bins: int) -> Floor:
-    cuts = np.searchsorted(times, np.linspace(times[0], times[-1], bins + 1)[:-1])
-    cuts = np.unique(cuts)
+    """The work follows the points and not the bins, of which a long gap makes very many."""
+    numbers = np.minimum((times - times[0]) * (bins / (np.ptp(times) or 1)) // 1, bins - 1)
+    cuts = np.flatnonzero(np.diff(numbers, prepend=-1))
     lows = np.repeat(np.minimum.reduceat(values, cuts), np.diff(cuts, append=len(values)))
     at_low = np.flatnonzero(values == lows)
     least = at_low[np.searchsorted(at_low, cuts)]

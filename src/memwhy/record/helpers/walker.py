@@ -10,8 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from memwhy.holders.memory import Unreadable
-from memwhy.probes import proc
-from memwhy.record.launch import spawn
+from memwhy.record.launch import sacrifice, spawn
 from memwhy.store.held import Held
 
 MEMORY_FD = 3
@@ -110,7 +109,7 @@ def _inquire(order: Order) -> None:
 
 def main() -> None:
     os.nice(5)
-    proc.volunteer_for_oom_kill()
+    sacrifice.volunteer()
     _, most_s = resource.getrlimit(resource.RLIMIT_CPU)
     if most_s == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_S, MAX_CPU_S))

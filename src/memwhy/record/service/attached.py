@@ -13,7 +13,12 @@ _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 def _recorder(
-    selection: Selection, folder: str, mode: str, limit_bytes: int | None = None, holders: bool = False, max_size_bytes: int | None = None
+    selection: Selection,
+    folder: str,
+    mode: str,
+    limit_bytes: int | None = None,
+    holders: bool = False,
+    max_size_bytes: int | None = None,
 ) -> Recorder:
     prepare_process()
     first = next(iter(selection.members.values()))
