@@ -32,6 +32,8 @@ foreach(target memwhy memwhy-portable memwhy-new)
   # Lazy binding would run the loader inside malloc. Fewer segments and symbols load faster.
   target_link_options(${target} PRIVATE -Wl,-z,now -Wl,-z,noseparate-code -Wl,-z,norelro
     -Wl,--as-needed -Wl,-Bsymbolic-functions -nostartfiles)
+  # A symbol's version is asked for in assembly, which reaches only one partition.
+  target_link_options(${target} PRIVATE $<$<C_COMPILER_ID:GNU>:-flto-partition=one>)
   # Before glibc 2.34 these two are needed. Since then they are empty, and only slow each start.
   if(NOT target STREQUAL "memwhy" OR NOT has_merged_libc)
     target_link_libraries(${target} PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0)
@@ -39,4 +41,4 @@ foreach(target memwhy memwhy-portable memwhy-new)
   install(TARGETS ${target} LIBRARY DESTINATION memwhy)
 endforeach()
 
-include(src/memwhy/holders/scan/scan.cmake OPTIONAL)
+include(src/memwhy/holders/scan/scan.cmake)

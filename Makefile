@@ -1,7 +1,7 @@
 # Each target sets up what it needs. It takes Python 3.11 or newer and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-C_SOURCES := $(shell find $(wildcard launcher) tracer src -name '*.[ch]')
+C_SOURCES := $(shell find launcher tracer src -name '*.[ch]')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test check format accuracy curves overhead peers guest budgets lock

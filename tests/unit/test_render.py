@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import subprocess
+import sys
 import time
 from dataclasses import replace
 
@@ -189,9 +190,9 @@ def test_json_escapes_what_a_terminal_would_obey():
 
 
 def test_one_report_needs_nothing_of_a_comparison(tmp_path):
-    command = [MEMWHY, "report", ROOT / "tests/recordings/leak", "--html", tmp_path / "page"]
-    env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    imports = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
+    command = [sys.executable, "-X", "importtime", "-m", "memwhy", "report"]
+    command += [ROOT / "tests/recordings/leak", "--html", tmp_path / "page"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "memwhy.render.page.report" in imports
     assert "comparison" not in imports
 

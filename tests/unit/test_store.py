@@ -290,7 +290,7 @@ def test_types_and_fields_from_a_later_release_are_skipped(whole, tmp_path_facto
     later = [{"type": "quantum", "x": 1}, {"type": "limit", "source": "user", "value": 9, "new": 1}]
     report = altered(whole, tmp_path_factory, lambda data: data + blocks.pack(later))
     assert [limit.value for limit in report.limits] == [9]
-    assert not report.blind_spots
+    assert report.blind_spots == altered(whole, tmp_path_factory, bytes).blind_spots
 
 
 def test_a_block_that_unpacks_to_gigabytes_is_refused(tmp_path, monkeypatch):

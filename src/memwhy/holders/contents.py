@@ -3,15 +3,15 @@
 Each block belongs to the root that is nearest to it, so it is counted once.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 
 from memwhy.holders import grouping
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.look import Look
-from memwhy.holders.steps import NATIVE
+from memwhy.holders.steps import NATIVE, name_of
 from memwhy.model.contents import Keeper, ProcessContents, TypeTotal
 from memwhy.probes import cgroup, proc
 
@@ -47,6 +47,17 @@ def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
     return (TypeTotal(name, counts[name], size) for name, size in sizes.most_common(LISTED))
 
 
+def _by_holder(members: Sequence[Found]) -> list[Group]:
+    """Things of one shape, such as the code of every function, have each its own name."""
+    groups: dict[Hashable, Group] = defaultdict(Group)
+    for found in members:
+        if found.path.state != "unsure":
+            steps = found.path.steps[: found.cut + 1]
+            name = name_of(steps) if found.path.state == "kept" else None
+            groups[grouping.key_of(found), name].members.append(found)
+    return [*groups.values()]
+
+
 def _keepers(
     inquiry: Inquiry, look: Look, groups: Sequence[Group], scale: float
 ) -> Iterator[Keeper]:
@@ -79,8 +90,7 @@ def contents_of(pid: int) -> ProcessContents:
             ]
             sampled_bytes = sum(sample.weight_bytes for sample in samples)
             scale = totals.live_bytes / max(1, sampled_bytes)
-            groups = grouping.grouped(each for each in members if each.path.state != "unsure")
-            ranked = sorted(groups.values(), key=lambda group: -group.bytes)
+            ranked = sorted(_by_holder(members), key=lambda group: -group.bytes)
             large = [each for each in ranked[:LISTED] if each.bytes > LEAST_SHARE * sampled_bytes]
             keepers = tuple(_keepers(inquiry, look, large, scale))
             types = tuple(_types(look, members))

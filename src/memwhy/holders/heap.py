@@ -113,6 +113,9 @@ def regions(memory: Memory, libraries: Libraries) -> list[tuple[int, int, Region
             data_end = max(ends, default=start)
             has_guard = start == guard_end and end - start >= LEAST_STACK_BYTES
             kind = Region.STACK if has_guard or mapping.path == "[stack]" else Region.ANONYMOUS
+            # madvise splits a mapping, as numpy's does just after the header of each large block.
+            if kind == Region.ANONYMOUS and found and found[-1][1:] == (data_end, kind):
+                data_end = start = found.pop()[0]
             found += [(start, data_end, Region.DATA), (data_end, end, kind)]
     return sorted(each for each in found if each[0] < each[1])
 

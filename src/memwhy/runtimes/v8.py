@@ -161,5 +161,8 @@ class V8(Runtime):
         if not bound or process.signal not in _FATAL_SIGNALS:
             return None
         if old_bytes := most_traced(process, _is_old):
-            return bound if old_bytes >= FATAL_SHARE * bound.limit.value else None
+            # It also gives up when the old space could not take in one half of the young.
+            young_bytes = most_traced(process, lambda site: _heap_of(site) == HEAP) - old_bytes
+            needed_bytes = max(old_bytes / FATAL_SHARE, old_bytes + young_bytes / 2)
+            return bound if needed_bytes >= bound.limit.value else None
         return bound if process.peak_rss_bytes >= bound.limit.value else None

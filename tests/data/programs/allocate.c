@@ -11,7 +11,7 @@
 enum { MIB = 1 << 20, TOTAL = 32 * MIB };
 
 static KEEP void *touch(void *block, size_t size) { return memset(block, 1, size); }
-static void *map(size_t size) { return mmap(0, size, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+#define map(size) mmap(0, size, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
 
 static inline __attribute__((always_inline)) void *inlined_helper(size_t size) {
     return malloc(size);
@@ -60,6 +60,7 @@ static KEEP void released_mapping(void) { munmap(touch(map(TOTAL), TOTAL), TOTAL
 int main(void) {
     released_blocks();
     released_mapping();
+    by_mmap_with_a_hole();
     by_small_malloc();
     by_calloc();
     by_memalign();
@@ -67,7 +68,6 @@ int main(void) {
     by_posix_memalign();
     by_realloc();
     by_mremap();
-    by_mmap_with_a_hole();
     by_partly_touched();
     puts("ready");
     fflush(stdout);

@@ -181,7 +181,7 @@ def test_secrets_and_the_environment_stay_out(record, script):
     assert "--token=***" in written
     assert "30_000_000" in written
     assert "hunter" not in written + run.stderr
-    for path in {run.folder, *run.folder.rglob("*")} - {run.folder / ".gitignore"}:
+    for path in {run.folder, *run.folder.rglob("*")} - {*run.folder.rglob(".gitignore")}:
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077
 
 
@@ -210,7 +210,7 @@ def test_the_line_is_named_after_everything_is_killed(start, finish, script, tmp
 def test_recorders_with_one_job_id_share_a_run(start, finish):
     supervisors = [start("sleep", "1.2", flags=["--job-id", "job/7"]) for _ in range(2)]
     run = [finish(supervisor) for supervisor in supervisors][-1]
-    assert len(list(run.folder.iterdir())) == 1
+    assert len([*run.folder.glob("job-*")]) == 1
     assert len(run.report["processes"]) == 2
     assert len(run.report["hosts"]) == 1
 

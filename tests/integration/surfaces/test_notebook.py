@@ -1,5 +1,6 @@
 """The magics, and the lines of cells, with a real Jupyter kernel."""
 
+import re
 import sys
 
 import pytest
@@ -77,7 +78,7 @@ def test_the_output_cache_is_out_with_its_count(kernel):
     for _ in range(12):
         kernel.run("numpy.ones(1_000_000)")
     text = "".join(each["text"] for each in kernel.run("%memwhy")[1]["stream"])
-    (row,) = (line for line in text.splitlines() if "Out" in line.replace(",", " ").split())
+    (row,) = (line for line in text.splitlines() if re.search(r"\bOut\b", line))
     assert "12" in row.replace("(", " ").split()
 
 

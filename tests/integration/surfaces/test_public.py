@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import gc
 import json
+import re
 import subprocess
 import sys
 import weakref
@@ -21,19 +22,22 @@ from memwhy.store.blocks import BlockReader, BlockWriter
 from memwhy.store.records import Columns
 
 RECORDINGS = sorted(path.parent for path in ROOT.glob("tests/recordings/*/expected.json"))
+READING = "--since --until --column --unit --meaning --dates --decimal"
+RECORDING = "-o --output --for --limit --no-holders --max-size --on-problem --metrics"
 FLAGS = {
     "": "--version --completion",
-    "run": "-o --output --for --limit --job-id --no-trace",
-    "watch": "-o --output --for --limit --name --cgroup",
-    "ps": "--name --json",
-    "report": "--json --html --live",
-    "compare": "--json --html",
+    "run": f"{RECORDING} --follow --job-id --no-trace --jfr",
+    "watch": f"{RECORDING} --name --cgroup",
+    "ps": "--name --holders --json",
+    "report": f"{READING} --json --html --no-mask --live -v --verbose",
+    "compare": f"{READING} --json --html --no-mask",
     "bisect": "",
     "bisect git": "--good --bad --build --for --json",
     "bisect package": "--good --bad --for --json",
     "bisect env": "--for --json",
-    "check": "--max-peak --baseline",
-    "export": "--format -o --output",
+    "check": f"{READING} --max-peak --baseline",
+    "forecast": "--ranks --size --json",
+    "export": f"{READING} --format -o --output --no-mask",
 }
 
 
@@ -54,7 +58,7 @@ def test_every_flag_is_still_there_and_every_help_has_an_example():
     assert found.keys() == FLAGS.keys()
     for name, parser in found.items():
         assert set(FLAGS[name].split()) <= parser._option_string_actions.keys()
-        assert f"example:\n  memwhy {name}" in parser.format_help()
+        assert re.search(f"examples?:\n  memwhy {name}", parser.format_help())
 
 
 def field_paths(node, definitions, prefix=""):

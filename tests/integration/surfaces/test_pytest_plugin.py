@@ -89,7 +89,7 @@ def test_a_short_test_that_keeps_a_little(run_test):
     status, text = run_test("-k", "keeping")
     assert status == 1
     assert "98 KiB more is kept each time" in text
-    assert re.search(r"Kept by \S*kept, a list with no limit", text), text
+    assert re.search(r"Kept by \S*kept, a list \(", text), text
 
 
 def test_a_test_that_cannot_be_traced_does_not_pass(run_test, tmp_path):

@@ -159,7 +159,7 @@ def test_a_child_of_a_raw_clone_leaves_its_parents_samples_alone(hold, script):
 
 def test_a_process_that_only_churns_a_little_makes_no_table(record):
     """A table would cost it half as much time again."""
-    churn = "for n in $(seq 100); do x=$(printf %20000s); done"
+    churn = "for n in {1..100}; do printf -v x %20000s; done"
     assert record("bash", "-c", f"{churn}; grep -c /memwhy- /proc/$$/maps; :").stdout == "0\n"
 
 
@@ -199,7 +199,7 @@ def test_a_full_table_is_thinned_out_and_stays_true(hold, script):
             each[0] = 1
         sys.stdin.read()
     """)
-    run = hold(*job, least_bytes=180 * MIB, readings=1)
+    run = hold(*job, least_bytes=180 * MIB, readings=1, env={"MEMWHY_SAMPLE_BYTES": "500000"})
     assert run.report["peak_sites"][0]["bytes"] == pytest.approx(50_000 * 4096, rel=0.1)
     assert "sparsely" in run.report["blind_spots"][0]["summary"]
 

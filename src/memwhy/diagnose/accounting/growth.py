@@ -18,17 +18,15 @@ from memwhy.diagnose.accounting.lines import (
     LEAST_GROWTH_BYTES,
     MAIN_SHARE,
     Lines,
-    sample_interval_bytes,
 )
+from memwhy.diagnose.accounting.pools import without_first_users
 from memwhy.diagnose.accounting.work import Work
-from memwhy.diagnose.series.floor import LEAST_STEPS
+from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
 from memwhy.diagnose.series.trend import Shape, Trend
 from memwhy.model.gpu import Gpu
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
-
-__all__ = ["LEAST_GROWTH_BYTES", "MAIN_SHARE", "Cause", "Growth", "sample_interval_bytes"]
 
 # A second cause has a finding of its own from this share on. Below it, it is the first's overhead.
 SECOND_SHARE = 0.25
@@ -71,6 +69,7 @@ class Growth:
     gpu: Gpu | None = None
     share: float = 1  # of its process's growth
     is_inferred: bool = False  # its cause was not measured, but is what the others leave
+    pinned_share: float = 0  # of it, that is free space between its blocks
     is_slack: bool = False  # allocators and compilers settle, so its pace says little of the future
 
 
@@ -137,6 +136,7 @@ class _Division:
                 self.sizes[_CAUSES[part.kind]] += float(size)
             if part.kind is Kind.POOL and size:
                 pools = site_gains(process.sites, ledger.site_columns[part], stretch).all_sites
+                pools = without_first_users(process.sites, pools, trend.start_s)
                 self.sites[Cause.SITES] = {**self.sites[Cause.SITES], **pools}
 
     def _causes(self) -> tuple[dict[Cause, float], bool]:
@@ -197,6 +197,25 @@ class _Division:
         return growths
 
 
+def _with_pinned_space(growths: list[Growth]) -> list[Growth]:
+    """Blocks that pile up leave holes between them. Those are part of that leak, and end with it."""
+    by_cause = {growth.cause: growth for growth in growths}
+    leak, free = by_cause.get(Cause.SITES), by_cause.get(Cause.FREE_HEAP)
+    if not (leak and free and any(site.kind == "block" for site in leak.sites)):
+        return growths
+    factor = 1 + free.trend.rate / leak.trend.rate
+    if factor * MINOR_SHARE > 1 or leak.trend.shape is not Shape.GROWING:
+        return growths
+    whole = replace(
+        leak,
+        trend=leak.trend.scaled(factor),
+        share=min(1.0, leak.share + free.share),
+        unexplained_bytes=(leak.unexplained_bytes or 0) + (factor - 1) * leak.trend.growth,
+        pinned_share=1 - 1 / factor,
+    )
+    return [whole if growth is leak else growth for growth in growths if growth is not free]
+
+
 def _is_accounted_for(hidden: Growth, growths: list[Growth], lines: Lines) -> bool:
     """Whether these lines' gain is start-up, or is what another cause has explained already."""
     rates = {growth.cause: growth.trend.rate for growth in growths}
@@ -205,7 +224,7 @@ def _is_accounted_for(hidden: Growth, growths: list[Growth], lines: Lines) -> bo
     return is_others or rates.get(Cause.RECLAIMABLE, 0) > MAIN_SHARE * hidden.trend.rate
 
 
-def private_growths(process: Process, work: Work) -> list[Growth]:
+def _divided(process: Process, work: Work) -> list[Growth]:
     lines = Lines(process)
     trend = work.trend(process.private, LEAST_GROWTH_BYTES)
     growths = _Division(process, lines, trend).growths() if trend else []
@@ -221,3 +240,7 @@ def private_growths(process: Process, work: Work) -> list[Growth]:
     larger = (g for g in traced if MAIN_SHARE * g.trend.growth > hidden.trend.growth)
     rest = [replace(growth, sites=_without(growth.sites, hidden.sites)) for growth in larger]
     return [*others, *(growth for growth in rest if growth.sites), hidden]
+
+
+def private_growths(process: Process, work: Work) -> list[Growth]:
+    return _with_pinned_space(_divided(process, work))

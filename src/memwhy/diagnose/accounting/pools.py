@@ -6,8 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 
+import numpy as np
+
 from memwhy import runtimes
 from memwhy.model.report import BlindSpot, PeakPart
+from memwhy.model.series import Shares
 from memwhy.model.sites import Site
 from memwhy.units import format_size
 
@@ -64,6 +67,20 @@ def with_pools(sizes: Mapping[Site, float]) -> dict[Site, float]:
     return dict(merged)
 
 
+def without_first_users(
+    shares: Shares, gains: Mapping[Site, float], start_s: float
+) -> dict[Site, float]:
+    """A line that has the pool map more as it grows is one that fills it. Any other came first."""
+    mapped = shares.reserved[shares.index_at(start_s) :]
+    more = dict(zip(shares.sites, (np.diff(mapped, axis=0) > 0).sum(axis=0), strict=True))
+    own = {site: size for site, size in gains.items() if more[site] > 1}
+    return own | with_pools({site: size for site, size in gains.items() if site not in own})
+
+
+def cure_for(name: str) -> str:
+    return next((cure for key, cure in _CURES.items() if key in name.lower()), _CURE)
+
+
 def blind_spots(parts: tuple[PeakPart, ...]) -> Iterator[BlindSpot]:
     peak_bytes = sum(part.bytes for part in parts)
     for part in parts:
@@ -71,5 +88,5 @@ def blind_spots(parts: tuple[PeakPart, ...]) -> Iterator[BlindSpot]:
             yield BlindSpot(
                 f"{format_size(part.bytes)} of the peak has no line, as {part.name} takes it from "
                 "a pool of its own.",
-                next((cure for key, cure in _CURES.items() if key in part.name.lower()), _CURE),
+                cure_for(part.name),
             )

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from memwhy.diagnose.accounting.attribution import by_line
-from memwhy.diagnose.accounting.growth import MAIN_SHARE
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind, ledger_of
 from memwhy.diagnose.accounting.lifetimes import has_finished, is_recycled
-from memwhy.diagnose.accounting.lines import start_up_sites
+from memwhy.diagnose.accounting.lines import MAIN_SHARE, start_up_sites
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import size_phrase

@@ -13,6 +13,7 @@ from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import ENOUGH_S, Job
 from memwhy.diagnose.accounting.lifetimes import has_finished
 from memwhy.diagnose.accounting.peak import held_at_own_peak, scaled_to
+from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import by_cause, describe, size_phrase
 from memwhy.diagnose.findings.growth.leak import is_diffuse
@@ -98,7 +99,7 @@ def find_leaks(job: Job, explained: Collection[str]) -> Iterator[Finding]:
 def find_growth(job: Job, explained: Collection[str]) -> Iterator[Finding]:
     groups = defaultdict(list)
     for process in job.processes:
-        sizes = {s: size for s, size in held_at_own_peak(process).items() if s.kind != "pool"}
+        sizes = {s: n for s, n in with_pools(held_at_own_peak(process)).items() if s.kind != "pool"}
         private = process.private
         seen_bytes = float(np.ptp(private.high)) if len(private) else 0
         imported_bytes = sum(size for site, size in sizes.items() if site.is_import)

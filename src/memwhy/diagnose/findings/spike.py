@@ -39,9 +39,10 @@ def _usual_top(process: Process) -> tuple[float, float]:
 
 def _fell_again(process: Process, level_bytes: float) -> bool:
     """A process that ends at its largest may have been growing. Its own exit does not count."""
-    after = process.rss.between(own_peak_s(process), process.end_s)
+    rss = process.rss
+    after = rss.between(min(own_peak_s(process), rss.end_s[np.argmax(rss.high)]), process.end_s)
     is_lower = after.low < (process.peak_rss_bytes + level_bytes) / 2
-    return bool(is_lower.sum() > 1) or process.rss.peak < level_bytes + LEAST_SPIKE_BYTES
+    return bool(is_lower.sum() > 1) or rss.peak < level_bytes + LEAST_SPIKE_BYTES
 
 
 def _added_sites(process: Process, usual_s: float) -> dict[Site, float]:
@@ -110,11 +111,5 @@ def find(job: Job) -> Iterator[Finding]:
             "the data in place."
             if copies
             else "A limit must allow for the peak: to lower it, do that step in smaller pieces.",
-            sites=report_sites(
-                (
-                    each,
-                    with_pools(held_at_own_peak(each)) if copies else _added_sites(each, usual_s),
-                )
-                for each, _, usual_s in entries
-            ),
+            sites=report_sites((each, _added_sites(each, usual_s)) for each, _, usual_s in entries),
         )

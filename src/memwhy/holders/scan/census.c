@@ -8,7 +8,6 @@ enum { PREVIOUS_IN_USE = 1, IS_MAPPED = 2, SIZE_FLAGS = 7 };
 enum {
     HEADER_BYTES = 16,
     LEAST_CHUNK_BYTES = 32,
-    ARENA_HEAP_BYTES = 64 << 20,
     ARENA_STATE_BYTES = 2200,
     CONVINCING_CHUNKS = 8, /* so many headers in a row are no accident */
     STEP_BYTES = 4096,     /* the least size of a page, and of a pool */

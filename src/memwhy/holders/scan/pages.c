@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 enum { PRESENT = 63, SWAPPED = 62, FILE_OR_SHARED = 61, GUARD_PAGE = 58, EXCLUSIVE = 56 };
-enum { PAGEMAP_BATCH = 512, LEAST_PAGE_BYTES = 4096 };
+enum { PAGEMAP_BATCH = 512, LEAST_PAGE_BYTES = 4096, MOST_HEAP_GROWTH_BYTES = 1 << 30 };
 
 _Noreturn void fail(struct walk *walk, enum failure failure) {
     walk->failure = failure;
@@ -37,18 +37,30 @@ void vector_reserve(struct walk *walk, void **at, size_t *room, size_t wanted, s
     *room = count;
 }
 
-const struct region *region_of(const struct walk *walk, uint64_t address) {
-    for (size_t low = 0, high = walk->regions.count; low < high;) {
+/* The last region that starts at or below this address. */
+static const struct region *region_below(const struct walk *walk, uint64_t address) {
+    size_t low = 0;
+    for (size_t high = walk->regions.count; low < high;) {
         size_t middle = (low + high) / 2;
-        const struct region *region = &walk->regions.at[middle];
-        if (address < region->start)
+        if (address < walk->regions.at[middle].start)
             high = middle;
-        else if (address >= region->end)
-            low = middle + 1;
         else
-            return region;
+            low = middle + 1;
     }
-    return NULL;
+    return low ? &walk->regions.at[low - 1] : NULL;
+}
+
+const struct region *region_of(const struct walk *walk, uint64_t address) {
+    const struct region *region = region_below(walk, address);
+    return region && address < region->end ? region : NULL;
+}
+
+bool may_be_new_heap(const struct walk *walk, uint64_t address) {
+    const struct region *region = region_below(walk, address);
+    if (region && region->kind == REGION_HEAP)
+        return address < region->end + MOST_HEAP_GROWTH_BYTES;
+    return region && region->kind == REGION_ANONYMOUS &&
+           address / ARENA_HEAP_BYTES <= (region->end - 1) / ARENA_HEAP_BYTES;
 }
 
 static void read_pagemap(struct walk *walk, uint64_t address, uint64_t *entries, size_t count) {

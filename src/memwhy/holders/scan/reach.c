@@ -107,6 +107,12 @@ static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chun
     return id;
 }
 
+/* Whether a chunk of the census has since been freed, and a new one cut from it here. */
+static bool is_in_former_chunk(struct walk *walk, struct block block, uint64_t pointer) {
+    return pointer % GRAIN == 0 && walk->phase == SPREADING && chunk_end(walk, pointer) &&
+           chunk_end(walk, block.start) != block.end;
+}
+
 /* The block that a pointer keeps, or 0. */
 static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_object,
                           enum strength *strength) {
@@ -120,6 +126,8 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
         return block.id;
     }
     bool is_aligned = pointer % 8 == 0;
+    if (kind == RAW && is_in_former_chunk(walk, block, pointer))
+        kind = FREE;
     /* An object from a free list is born again in place. */
     bool is_reused = kind == RAW && walk->states.at[block.id] & LEAF && is_from_object;
     if (kind == RAW && !is_reused) {
@@ -127,9 +135,10 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
         *strength = INTERIOR;
         return pointer < block.end - GRAIN && (is_aligned || pointer >> 32) ? block.id : 0;
     }
-    if (kind >= OBJECT || !is_aligned || (kind != FREE && !is_from_object))
+    bool is_in_heap = kind == FREE || (kind < 0 && is_aligned && may_be_new_heap(walk, pointer));
+    if (kind >= OBJECT || !is_aligned || !(is_in_heap || is_from_object))
         return 0;
-    uint32_t id = late_block(walk, pointer, kind == FREE || !region_of(walk, pointer));
+    uint32_t id = late_block(walk, pointer, is_in_heap || !region_of(walk, pointer));
     *strength = id && is_from_object && kind_of(walk, id) == RAW ? NATIVE : STRONG;
     return id;
 }
@@ -292,6 +301,7 @@ static __attribute__((noinline)) void add_native_roots(struct walk *walk, uint64
 /* Each word in the range is a root under its own address. */
 EXPORT int walk_add_roots(struct walk *walk, uint64_t start, uint64_t end, int are_objects) {
     GUARD(walk);
+    forget_pages(walk); /* a root that is read now may point to what was written just now */
     if (are_objects)
         add_roots(walk, start, end, true);
     else

@@ -37,6 +37,7 @@ enum {
     LARGE_BYTES = 32 << 10, /* such a block needs no bitmap, and may be partly resident */
     LINE_BYTES = 16 << 10,
     LINES = 256,
+    ARENA_HEAP_BYTES = 64 << 20,
     TYPE_SLOTS = 1 << 15,
     STRANGER_SLOTS = 1 << 12,
     LATE_BLOCKS = 1 << 18,
@@ -161,6 +162,8 @@ _Noreturn void fail(struct walk *, enum failure);
 void *allocate(struct walk *, size_t bytes);
 void vector_reserve(struct walk *, void **at, size_t *room, size_t wanted, size_t item_bytes);
 const struct region *region_of(const struct walk *, uint64_t address);
+/* Whether one of malloc's heaps may have grown over this address since the census. */
+bool may_be_new_heap(const struct walk *, uint64_t address);
 /* What is not resident, or is not safe to read, reads as zeros. */
 void fetch(struct walk *, uint64_t address, void *into, size_t bytes);
 uint64_t word_at(struct walk *, uint64_t address);

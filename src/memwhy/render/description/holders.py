@@ -50,7 +50,7 @@ def _chain(holder: Holder, share: str) -> Chain:
 def holder_parts(holders: Sequence[Holder]) -> Section:
     """Those that are sure, and large enough to matter."""
     sure = [holder for holder in holders if holder.state != "unsure"]
-    shown = [*sure[:1], *(x for x in sure[1:SHOWN_HOLDERS] if x.share >= LEAST_SHOWN_SHARE)]
+    shown = [x for x in sure[:SHOWN_HOLDERS] if x.share >= LEAST_SHOWN_SHARE or x is holders[0]]
     return [
         _chain(holder, f"{holder.share:.0%} of the growth" * (holder.share < 1 - LEAST_SHOWN_SHARE))
         for holder in shown

@@ -80,7 +80,7 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
         what = (things or plain) + size + source
     if verbose:
         package = f"{site.package} {site.version}: " * bool(site.package)
-        what += f" ({package}{call_path(site)})" * bool(call_path(site))
+        what += f" ({package}{call_path(site)})" * bool(package or call_path(site) not in what)
     if site.error_bytes and site.error_bytes > NOTABLE_ERROR_SHARE * abs(site.bytes) > 0:
         what += f" (sampled, +/-{min(1, site.error_bytes / abs(site.bytes)):.0%})"
     return what.strip()

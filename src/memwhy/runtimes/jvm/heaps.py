@@ -102,12 +102,8 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
             f"Run it without `{given[-1]}`." if given else remedy,
         )
     is_zgcs = not (counters.has_generations or counters.full_collections.peak)
-    least_bytes = floor.recent(counters.used, counters.used).low.min(initial=np.inf)
-    if (
-        is_zgcs
-        and counters.marked.peak <= 0
-        and 0 < counters.maximum.peak / 2 < least_bytes < np.inf
-    ):
+    least_bytes = min(floor.recent(counters.used, counters.used).low, default=0)
+    if is_zgcs and counters.marked.peak <= 0 and 0 < counters.maximum.peak / 2 < least_bytes:
         return Unseen(
             "ZGC's counters show the Java heap mostly full, and do not tell garbage from the rest.",
             "Record it under `-XX:+UseG1GC`, or with a larger `-Xmx`.",

@@ -8,8 +8,9 @@ import numpy as np
 
 from memwhy.diagnose.accounting.attribution import Stretch, site_gains
 from memwhy.diagnose.accounting.composition import own_cost_bytes
-from memwhy.diagnose.accounting.growth import LEAST_GROWTH_BYTES, Growth
+from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import describe, pace_phrase
 from memwhy.diagnose.findings.growth.judgement import judge
@@ -20,9 +21,6 @@ from memwhy.model.series import Series
 
 # A handful of servers that start one after another is a fleet coming up, not a pile.
 LEAST_PROCESSES = 5
-
-
-__all__ = ["find", "own_cost_bytes"]
 
 
 def _pile(job: Job, host: Host) -> Iterator[Finding]:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from memwhy.diagnose.accounting.attribution import Stretch
-from memwhy.diagnose.accounting.growth import MAIN_SHARE, Growth
+from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.accounting.lines import MAIN_SHARE
 from memwhy.diagnose.findings.growth.common import describe, pace_phrase
 from memwhy.diagnose.findings.growth.fragmentation import as_going_on
 from memwhy.diagnose.findings.growth.judgement import judge

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from memwhy.diagnose.accounting.attribution import Stretch
-from memwhy.diagnose.accounting.growth import MAIN_SHARE, Cause, Growth
+from memwhy.diagnose.accounting.growth import Cause, Growth
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lines import MAIN_SHARE
 from memwhy.diagnose.findings.growth.common import by_cause, describe, gain_phrase
 from memwhy.diagnose.findings.growth.judgement import judge
 from memwhy.diagnose.series.floor import deepest_fall

@@ -142,8 +142,7 @@ def judge(
     ]
     if not (going_on and _matters(job, going_on, room_bytes)):
         if any(g.trend.shape is Shape.GROWING and _has_lasted(job, g) for g in going_on):
-            ahead = "At this pace it does no harm for a long time."
-            yield replace(finding, advice=f"{ahead} {finding.advice}")
+            yield replace(finding, advice="At this pace it does no harm for a long time.")
         return
     # Whatever it is, there is no time to find out if it has less room left than it just took.
     paced = [growth.trend for growth in going_on if growth.trend.shape is not Shape.UNEVEN]

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.attribution import Stretch
-from memwhy.diagnose.accounting.growth import MAIN_SHARE, Cause, Growth, has_sites_during
+from memwhy.diagnose.accounting.growth import Cause, Growth, has_sites_during
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, ledger_of
+from memwhy.diagnose.accounting.lines import MAIN_SHARE
+from memwhy.diagnose.accounting.pools import cure_for
 from memwhy.diagnose.findings.growth.common import by_cause, describe, gain_phrase, largest_sites
 from memwhy.diagnose.findings.growth.judgement import judge
 from memwhy.diagnose.findings.next_steps import UNSETTLED, way_to_stacks
@@ -28,6 +30,8 @@ _ORDINARY_WORK = (
 
 def _advice(growth: Growth) -> str:
     sites = largest_sites(growth)
+    if sites[0].kind == "pool" and (name := sites[0].name):
+        return f"{name} takes this from a pool of its own, so it has no line. {cure_for(name)}"
     if known := runtimes.advice_for(growth.process, sites):
         return known
     if any(frame.is_python for frame in sites[0].stack):
@@ -100,6 +104,8 @@ def _is_ordinary_work(job: Job, growth: Growth) -> bool:
 
 def _explained(job: Job, growths: Sequence[Growth]) -> Iterator[Finding]:
     summary, advice = f"{gain_phrase(job, growths, 'heap')}.", _advice(growths[0])
+    if pinned := growths[0].pinned_share:
+        summary += f" {pinned:.0%} of that is free space, which the leaked blocks pin."
     finding = describe(job, growths, kind="leak", memory="heap", summary=summary, advice=advice)
     is_ordinary = all(_is_ordinary_work(job, growth) for growth in growths)
     return judge(job, growths, finding, _ORDINARY_WORK if is_ordinary else None)

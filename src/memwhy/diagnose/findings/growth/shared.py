@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.attribution import Stretch, site_gains
-from memwhy.diagnose.accounting.growth import LEAST_GROWTH_BYTES, MAIN_SHARE, Cause, Growth
+from memwhy.diagnose.accounting.growth import Cause, Growth
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES, MAIN_SHARE
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import (
     by_cause,

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.attribution import Stretch, site_gains
-from memwhy.diagnose.accounting.growth import LEAST_GROWTH_BYTES, Cause, Growth
+from memwhy.diagnose.accounting.growth import Cause, Growth
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import by_cause, describe, gain_phrase
 from memwhy.diagnose.findings.growth.judgement import judge

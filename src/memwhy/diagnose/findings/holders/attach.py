@@ -8,6 +8,7 @@ import msgspec
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.holders import bounded, choice, cures
 from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.holders import Held, Holder
 from memwhy.model.report import Finding, ReportedSite
 
@@ -83,16 +84,20 @@ def _with_loser(job: Job, finding: Finding, held: Held) -> Held:
 
 
 def _with_advice(finding: Finding, advice: str | None) -> Finding:
-    """Where the finding is in doubt, its own advice says what would settle that."""
+    """Its own advice says what would settle a doubt, or how to get the line of lost blocks."""
     if not advice:
         return finding
-    return replace(finding, advice=advice + f" {finding.advice}" * (finding.kind == UNSETTLED))
+    is_lost = bool(finding.holders) and finding.holders[0].state == "lost"
+    is_open = finding.kind == UNSETTLED or (is_lost and not finding.sites)
+    return replace(finding, advice=advice + f" {finding.advice}" * is_open)
 
 
 def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
     if finding.kind not in _WALKED or finding.memory != "heap" or not finding.processes:
         return []
     rate = (finding.bytes_per_second or 0) / len(finding.processes)
+    if finding.sites and finding.growth_bytes and finding.unexplained_bytes:  # free space has none
+        rate *= max(MINOR_SHARE, 1 - finding.unexplained_bytes / finding.growth_bytes)
     processes = (job.recording.processes[id_] for id_ in finding.processes)
     seen = [s for each in processes if (s := choice.seen_in(each, finding.began_seconds, rate))]
     if finding.kind == "levelled-off":  # garbage that has been collected since is no news
@@ -106,7 +111,8 @@ def with_holders(job: Job, finding: Finding) -> Finding:
     found = [
         (_with_loser(job, finding, held), share, ids) for held, share, ids in choice.merged(seen)
     ]
-    finding = replace(finding, holders=tuple(_holder(*each) for each in found))
+    if found:  # else a runtime may have named its own
+        finding = replace(finding, holders=tuple(_holder(*each) for each in found))
     of_holder = _facts_of_holder(found[0][0]) if found else {}
     if of_holder and finding.kind in _GROWING:
         finding = bounded.with_ceiling(job, finding, seen)
