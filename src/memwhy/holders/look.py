@@ -138,7 +138,8 @@ class Look:
             return self._orphan(trail)
         objects = self._objects_from(trail.nodes)
         if self.python and (start := self.python.from_root(trail.root, objects)):
-            return Path("kept", self._follow(start[0], trail.nodes, start[1]))
+            steps = self._follow(start[0], trail.nodes, start[1])
+            return Path("kept", self.python.through_output_cache(steps))
         is_on_stack = any(a <= trail.root < b and k == Region.STACK for a, b, k in self._regions)
         if not (root := self._native.root(trail.root, is_on_stack)):
             return Path("unsure", trait="allocator")

@@ -8,6 +8,9 @@ from support import PROGRAMS
 from support.keepers import ENTRIES, PYTHON_LEAKS, SCRIPT, check_python_leak, keeper
 
 from memwhy.diagnose.findings.holders import describe
+from memwhy.holders.contents import contents_of
+from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.steps import name_of
 
 CURES = {
     "cached_method": "cached_property",
@@ -63,3 +66,39 @@ def test_a_native_leak_gets_its_symbol_and_its_container(tmp_path):
         with keeper(program, way) as job:
             found[way] = summary(job.holders()[0])
     assert found == NATIVE_LEAKS
+
+
+def test_a_large_numpy_array_is_placed_though_madvise_splits_its_mapping():
+    code = "import numpy; kept = [numpy.ones(10**6) for _ in range(9)]; input('\\n')"
+    with keeper(sys.executable, "-c", code) as job:
+        job.process.stdout.readline()
+        first = contents_of(job.pid).holders[0]
+    assert (first.path[0], first.retained_bytes) == ("kept", pytest.approx(72e6, rel=0.05))
+
+
+CHAIN = """
+#include <stdio.h>
+#include <stdlib.h>
+void **head;
+int main(void) {
+    while (getchar() != EOF) {
+        for (int n = 0; n < 2000; n++) {
+            void **link = calloc(1, 1000);
+            *link = head, head = link;
+        }
+        puts(""), fflush(stdout);
+    }
+}
+"""
+
+
+def test_a_chain_is_not_lost_when_its_newest_links_lie_beyond_the_census(tmp_path):
+    program = tmp_path / "chain"
+    subprocess.run(["cc", "-xc", "-", "-o", program], input=CHAIN, text=True, check=True)
+    with keeper(program) as job, Inquiry(job.pid) as inquiry:
+        job.leak()
+        look = inquiry.census()
+        samples = [each.address for each in look.heap.sample(20, None) if each.size_bytes < 1100]
+        job.leak()
+        roots = {(path.state, name_of(path.steps[:1])) for path in look.paths(samples).values()}
+    assert roots == {("kept", "head")}

@@ -65,7 +65,8 @@ def test_a_scrambled_heap_neither_crashes_nor_hangs_the_walk():
     with keeper(sys.executable, SCRIPT, "tasks") as job:
         job.leak()
         job.process.send_signal(signal.SIGSTOP)
-        assert scramble(job.pid, random.Random(1), rounds=1) == 1
+        # It may give up, if one of the few words that lead to the modules is hit.
+        assert scramble(job.pid, random.Random(1), rounds=3, words=200) >= 1
 
 
 PINNED = r"""

@@ -198,7 +198,7 @@ class _Division:
 
 
 def _with_pinned_space(growths: list[Growth]) -> list[Growth]:
-    """Blocks that pile up leave holes between them. Those are part of that leak, and end with it."""
+    """Blocks that pile up leave holes between them. Those are part of the leak."""
     by_cause = {growth.cause: growth for growth in growths}
     leak, free = by_cause.get(Cause.SITES), by_cause.get(Cause.FREE_HEAP)
     if not (leak and free and any(site.kind == "block" for site in leak.sites)):

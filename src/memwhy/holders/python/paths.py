@@ -1,5 +1,6 @@
 """Names each step from one Python object to the next."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -20,10 +21,10 @@ CACHE = "functools._lru_cache_wrapper"
 _LIMITED_BY = {"queue": "maxsize", "asyncio.queues": "_maxsize", "cachetools": "_Cache__maxsize"}
 _QUEUES_ENTRIES = (".queue", "._queue", "._Cache__data")
 MAX_CAPACITY = 1 << 60
+_RESULT = re.compile(r"\._(\d+|_{0,2})")
 
-Hop = tuple[
-    Step | None, int
-]  # the next step, if it is more than the owner's inside, and how many objects it passes
+# The next step, if it is more than the owner's inside, and how many objects it passes.
+Hop = tuple[Step | None, int]
 
 
 class PythonPaths:
@@ -242,6 +243,15 @@ class PythonPaths:
         if kind.form == Form.DICT:
             return self.step(rest[0], "key" if (owner, rest[0]) in self._keys else "value"), 1
         return self.step(rest[0], "" if objects.length(owner) is None else "item"), 1
+
+    def through_output_cache(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        """IPython also binds each result to `_` and to a name such as `_7`. Users know `Out`."""
+        if len(steps) < 2 or not _RESULT.fullmatch(steps[1].link):
+            return steps
+        out, history = (self._objects.attribute(steps[0].address, name) for name in ("Out", "_oh"))
+        if not out or out != history:
+            return steps
+        return steps[0], self.step(out, ".Out"), replace(steps[1], link="value"), *steps[2:]
 
     def is_contents(self, owner: int, node: Node) -> bool:
         """Whether a block that is no object is only where its owner keeps its entries or bytes."""

@@ -1,6 +1,6 @@
 """Turns Flight Recorder's samples of old objects into the lines and holders of a Java leak.
 
-It keeps up to 256 live objects, spread evenly over the bytes that the program has allocated.
+It keeps up to 256 live objects. They should be spread over the run, but may all be early ones.
 """
 
 import re
@@ -17,7 +17,7 @@ from memwhy.runtimes.jvm.counters import jcmd
 
 FACT = "java-old-objects"
 # Objects from this first share of a life are what the program loaded.
-LOADING_SHARE = 0.25
+LOADING_SHARE, BURST_S = 0.25, 1
 # Fewer samples than this are chance, and so is a path or a line with less than this share of them.
 LEAST_SAMPLES, LEAST_SHARE = 5, 0.1
 _PLATFORM = re.compile(r"(javax?|jdk|sun|com\.sun|kotlin|scala)\.")
@@ -112,6 +112,15 @@ def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
     )
 
 
+def _after_loading(samples: list[_Sample], life_s: float) -> tuple[list[_Sample], bool]:
+    """If it kept only early ones, their later half, provided that it was not made in one burst."""
+    late = [each for each in samples if (each.age_s or 0) <= (1 - LOADING_SHARE) * life_s]
+    if len(late) >= LEAST_SAMPLES or not samples:
+        return late, False
+    half = sorted(samples, key=lambda each: each.age_s or 0)[: len(samples) // 2 + 1]
+    return half * ((half[-1].age_s or 0) - (half[0].age_s or 0) > BURST_S), True
+
+
 def explain(process: Process) -> Explanation:
     dump = f"Take a heap dump with {jcmd(process, 'GC.heap_dump FILE')}, and see what retains most."
     if FACT not in process.facts:
@@ -131,8 +140,8 @@ def explain(process: Process) -> Explanation:
         samples = msgspec.json.decode(process.facts[FACT], type=list[_Sample])
     except msgspec.DecodeError:
         samples = []
-    oldest_s = (1 - LOADING_SHARE) * (process.end_s - process.start_s)
-    samples = [sample for sample in samples if (sample.age_s or 0) <= oldest_s]
+    life_s = process.end_s - process.start_s
+    samples, early = _after_loading(samples, life_s)
     if len(samples) < LEAST_SAMPLES:
         cure = f"Flight Recorder gave too few samples, as it does under Shenandoah. {dump}"
         return Explanation(cure=cure, sites={}, holders=())
@@ -142,5 +151,9 @@ def explain(process: Process) -> Explanation:
         cure = (
             f"`{holders[0].path[-1]}` keeps these objects. Remove each one when it is no longer "
             "needed, or give it a bound."
+        )
+    if early:
+        cure += (
+            " Flight Recorder's samples are all from early in the run, so check that it goes on."
         )
     return Explanation(cure=cure, sites=_sites(samples), holders=holders)
