@@ -72,6 +72,7 @@ class Finding:
     advice: str
     sites: tuple[ReportedSite, ...] = ()
     holders: tuple[Holder, ...] = ()
+    suspect_package: str | None = None  # whose releases are worth bisecting
 
 
 @dataclass(frozen=True)

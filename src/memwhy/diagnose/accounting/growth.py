@@ -117,7 +117,7 @@ class _Division:
     def __init__(self, process: Process, lines: Lines, trend: Trend) -> None:
         self._process, self._lines, self._trend = process, lines, trend
         ledger, stretch = ledger_of(process), Stretch.of(trend)
-        gained = lines.gained(trend)
+        gained = without_first_users(process.sites, lines.gained(trend), trend.start_s)
         self.sites: dict[Cause, Mapping[Site, float]] = {
             Cause.RESERVE: site_gains(process.sites, lines.reserves, stretch).all_sites,
             Cause.START_UP: {site: size for site, size in gained.items() if site in lines.start_up},
@@ -136,7 +136,6 @@ class _Division:
                 self.sizes[_CAUSES[part.kind]] += float(size)
             if part.kind is Kind.POOL and size:
                 pools = site_gains(process.sites, ledger.site_columns[part], stretch).all_sites
-                pools = without_first_users(process.sites, pools, trend.start_s)
                 self.sites[Cause.SITES] = {**self.sites[Cause.SITES], **pools}
 
     def _causes(self) -> tuple[dict[Cause, float], bool]:

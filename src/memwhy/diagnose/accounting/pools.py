@@ -71,9 +71,11 @@ def without_first_users(
     shares: Shares, gains: Mapping[Site, float], start_s: float
 ) -> dict[Site, float]:
     """A line that has the pool map more as it grows is one that fills it. Any other came first."""
+    if not any(map(pool_name, gains)):
+        return dict(gains)
     mapped = shares.reserved[shares.index_at(start_s) :]
     more = dict(zip(shares.sites, (np.diff(mapped, axis=0) > 0).sum(axis=0), strict=True))
-    own = {site: size for site, size in gains.items() if more[site] > 1}
+    own = {site: size for site, size in gains.items() if more[site] > 1 or not pool_name(site)}
     return own | with_pools({site: size for site, size in gains.items() if site not in own})
 
 

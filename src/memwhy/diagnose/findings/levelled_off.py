@@ -8,10 +8,11 @@ import numpy as np
 
 from memwhy.diagnose.accounting.attribution import by_line
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import Kind, ledger_of
+from memwhy.diagnose.accounting.ledger import TRACED, UNEXPLAINED, Kind, Part, ledger_of
 from memwhy.diagnose.accounting.lifetimes import has_finished, is_recycled
 from memwhy.diagnose.accounting.lines import MAIN_SHARE, start_up_sites
 from memwhy.diagnose.accounting.peak import held_at
+from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.diagnose.series.phases import LEAST_POINTS, working_life
@@ -42,6 +43,20 @@ _ENDINGS = {
         "Replacing the workers bounds this; one that lived longer might go on growing.",
     ),
     "finished": ("and then finished", "It gave the memory back when it ended."),
+    "freed": (
+        "and then freed most of it",
+        "This is no leak: the allocator keeps the freed memory for later use. To use less, have "
+        "this line hold less at one time.",
+    ),
+    "offered": (
+        "and offered it back to the kernel",
+        "No cure is needed: the kernel takes these pages when memory is short.",
+    ),
+    "unjudged": (
+        "as its runtime filled its own heap",
+        "A runtime fills its heap with garbage before it collects, so this alone is no sign of a "
+        "leak. The blind spot below says what would tell.",
+    ),
     "collected": (
         "as its runtime filled its own heap",
         "This is no leak: a runtime takes what its heap's limit allows before it collects harder. "
@@ -74,12 +89,18 @@ def _ending(job: Job, process: Process, life: Series, growth_bytes: float) -> st
     return "given back" if _late_fall_bytes(life) > GIVEN_BACK_SHARE * growth_bytes else "stopped"
 
 
-def _filled_heap(process: Process, span_s: Array, growth_bytes: float) -> str | None:
-    """The runtime's heap that took most of the growth, if one did."""
-    for part, sizes in ledger_of(process).at(span_s).items():
-        if part.kind is Kind.RUNTIME and sizes[1] - sizes[0] >= MAIN_SHARE * growth_bytes:
-            return part.name
-    return None
+def _main_part(process: Process, span_s: Array, growth_bytes: float) -> Part:
+    """The ledger's column that took most of the growth."""
+    table, least_bytes = ledger_of(process).at(span_s), MAIN_SHARE * growth_bytes
+    return next((part for part, (a, b) in table.items() if b - a >= least_bytes), UNEXPLAINED)
+
+
+def _gains(process: Process, from_s: float, to_s: float) -> dict[Site, float]:
+    shares = process.sites
+    row = shares.series([]).index_at(from_s)
+    before = dict(zip(shares.sites, shares.low[row].tolist(), strict=True)) if len(shares) else {}
+    gains = {site: size - before.get(site, 0) for site, size in held_at(process, to_s).items()}
+    return {site: size for site, size in gains.items() if site.kind != "shared" and size > 0}
 
 
 def _rise(job: Job, process: Process) -> _Rise | None:
@@ -93,17 +114,20 @@ def _rise(job: Job, process: Process) -> _Rise | None:
     growth_bytes = top - float(life.low[lowest])
     if growth_bytes < LEAST_BYTES:
         return None
-    if heap := _filled_heap(process, life.start_s[[lowest, reached]], growth_bytes):
-        return _Rise(process, float(life.low[lowest]), top, {}, "collected", heap)
-    shares = process.sites
-    row = shares.series([]).index_at(float(life.start_s[lowest]))
-    before = dict(zip(shares.sites, shares.low[row], strict=True)) if len(shares) else {}
-    after = held_at(process, float(life.end_s[reached]))
-    sites = {
-        site: gain
-        for site, size in after.items()
-        if site.kind != "shared" and (gain := size - float(before[site])) > 0
-    }
+    first_bytes, from_s = float(life.low[lowest]), float(life.start_s[lowest])
+    part = _main_part(process, life.start_s[[lowest, reached]], growth_bytes)
+    if part.kind is Kind.RUNTIME and part.name:
+        is_hidden = any(heap.hidden for heap in ledger_of(process).heaps)
+        ending = "unjudged" if is_hidden else "collected"
+        return _Rise(process, first_bytes, top, {}, ending, part.name)
+    if part.kind is Kind.RECLAIMABLE:
+        return _Rise(process, first_bytes, top, {}, "offered")
+    sites = _gains(process, from_s, float(life.end_s[reached]))
+    ending, shares = _ending(job, process, life, growth_bytes), process.sites
+    traced = ledger_of(process).claims.get(TRACED, Series()).between(from_s, life.end_s[reached])
+    if len(traced) and sum(sites.values()) < MAIN_SHARE * min(growth_bytes, np.ptp(traced.high)):
+        sites = _gains(process, from_s, float(traced.end_s[np.argmax(traced.high)]))
+        ending = "freed" if ending == "stopped" else ending
     loading = start_up_sites(shares)
     imported_bytes = sum(size for site, size in sites.items() if site in loading)
     if (
@@ -111,8 +135,7 @@ def _rise(job: Job, process: Process) -> _Rise | None:
         or growth_bytes - imported_bytes < LEAST_BYTES
     ):
         return None
-    ending = _ending(job, process, life, growth_bytes)
-    return _Rise(process, float(life.low[lowest]), top, sites, ending)
+    return _Rise(process, first_bytes, top, sites, ending)
 
 
 def _leading_lines(rise: _Rise) -> list[Hashable]:
@@ -134,7 +157,7 @@ def find(job: Job, explained: Collection[str]) -> Iterator[Finding]:
         phrase, advice = _ENDINGS[ending]
         first, top = [rise.first_bytes for rise in rises], [rise.top_bytes for rise in rises]
         shown = rises[-1:] if ending in ("recycled", "finished") else rises
-        has_stopped = ending in ("stopped", "given back")
+        has_stopped = ending in ("stopped", "given back", "freed")
         ceiling_bytes = sum(_top_rss(rise) + to_come.get(rise.process, 0) for rise in rises)
         yield Finding(
             severity="note",
@@ -146,7 +169,7 @@ def find(job: Job, explained: Collection[str]) -> Iterator[Finding]:
             summary=f"{name_processes([rise.process for rise in rises])} grew from "
             f"{size_phrase(first).removesuffix(' each')} to {size_phrase(top)} {phrase}.",
             advice=advice,
-            sites=report_sites((r.process, r.sites) for r in shown),
+            sites=report_sites((r.process, with_pools(r.sites)) for r in shown),
         )
 
 

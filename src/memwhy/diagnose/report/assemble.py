@@ -6,6 +6,7 @@ from memwhy.diagnose.accounting.job_ledger import job_peak, parts_at_peak
 from memwhy.diagnose.accounting.peak import holders
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.catalogue import findings_of
+from memwhy.diagnose.findings.holders import blind
 from memwhy.diagnose.report import gpu_inventory, inventory, pasted, verdict
 from memwhy.diagnose.report.blind_spots import blind_spots_of
 from memwhy.diagnose.report.ending import ending_of
@@ -40,6 +41,7 @@ def diagnose_job(job: Job) -> Report:
         findings=tuple(findings),
         blind_spots=(
             *blind_spots_of(job),
+            *blind.blind_spots(job, findings),
             *pools.blind_spots(peak_parts),
             *verdict.blind_spots(job, findings),
             *gpu_inventory.blind_spots(job),

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.findings.holders import blind
 from memwhy.diagnose.findings.next_steps import way_to_stacks
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.model.naming import name_processes
@@ -205,7 +204,6 @@ def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
             "No stacks were recorded, because of `--no-trace`.",
             "Record without `--no-trace` to get lines and libraries.",
         )
-    yield from blind.blind_spots(job.processes)
     processes = defaultdict(list)
     for process in job.processes:
         for gap in _gaps(job, process):

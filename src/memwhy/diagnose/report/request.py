@@ -11,6 +11,7 @@ from memwhy.diagnose.accounting.lines import is_programs_buffer
 from memwhy.diagnose.accounting.peak import PEAK_TOLERANCE
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report.elsewhere import unseen_parts
+from memwhy.diagnose.report.verdict import hidden_heaps
 from memwhy.model.ending import Ending
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import Finding, Verdict
@@ -80,7 +81,8 @@ def requests(
     is_seen = not any(unseen_parts(job)) and all(host.is_covered for host in job.hosts.values())
     is_whole = ending.how == "success" and is_seen
     has_ceiling = verdict == "healthy" and any(finding.ceiling_bytes for finding in findings)
-    is_open = any(each.kind == UNSETTLED for each in findings) and job.is_long_enough
+    is_unsettled = any(each.kind == UNSETTLED for each in findings)
+    is_open = job.is_long_enough and (is_unsettled or hidden_heaps(job, findings))
     if verdict == "problem" or not (has_ceiling or (is_whole and not is_open)):
         return None, None
     to_come = _to_come(job, findings, is_whole)

@@ -23,7 +23,7 @@ _BY_THE_CLOCK = BlindSpot(
 )
 
 
-def _hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
+def hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
     """One that ended with a step of the job, or whose death is explained, can fill no more."""
     victims = {id_ for finding in findings for id_ in finding.victims}
     hidden = defaultdict(list)
@@ -40,7 +40,7 @@ def _hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
 def blind_spots(job: Job, findings: Sequence[Finding]) -> Iterator[BlindSpot]:
     """Those that bear on the verdict itself."""
     if not job.is_one_look:
-        yield from _hidden_heaps(job, findings)
+        yield from hidden_heaps(job, findings)
     has_work = job.has_enough_steps or any(len(each.memory.cpu_ms) for each in job.processes)
     if job.recording.mode in ("run", "watch") and job.is_long_enough and not has_work:
         yield _BY_THE_CLOCK
@@ -69,7 +69,7 @@ def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[s
     if job.points < LEAST_POINTS:
         yield "Too few readings were recorded to judge."
     yield from (finding.summary for finding in findings if finding.kind == UNSETTLED)
-    if _hidden_heaps(job, findings):
+    if hidden_heaps(job, findings):
         yield "No problem showed, but a heap that could be filling cannot be judged yet."
     if _died(job, ending):
         yield "Its memory showed no problem until then, but nothing shows why it died."

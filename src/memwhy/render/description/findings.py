@@ -30,14 +30,6 @@ def _limit_sentence(report: Report, finding: Finding) -> str:
     return f" At this rate {meeting_of(limit)} in {format_time(seconds)}."
 
 
-def _suspect_package(finding: Finding) -> str | None:
-    """A library is at fault only if it lost the blocks, or if its own container grows."""
-    holder = finding.holders[0] if finding.kind == "leak" and finding.holders else None
-    if holder and (holder.state == "lost" or (holder.state == "kept" and holder.capacity is None)):
-        return holder.package
-    return None
-
-
 def _is_beyond_pip(package: str, finding: Finding, recording: Recording) -> bool:
     """Whether conda or the system installed it, so that an index's releases cannot replace it."""
     environments = [each for host in recording.hosts for each in host.environments]
@@ -127,7 +119,7 @@ class FindingDescriber:
 
     def _next_step(self, finding: Finding) -> Iterator[Part]:
         yield Paragraph(finding.advice)
-        package = _suspect_package(finding)
+        package = finding.suspect_package
         if (
             package
             and self._report.command

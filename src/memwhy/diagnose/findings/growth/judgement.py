@@ -128,7 +128,8 @@ def judge(
     if reached := limits.nearest(job.ceilings, growths, heap or finding.memory):
         room_bytes = reached[1] * rate
         seconds = None if job.recording.in_steps or pace <= 0 else room_bytes / pace
-        finding = replace(finding, limit=reached[0].limit.id, seconds_to_limit=seconds)
+        if (finding.ceiling_bytes or room_bytes) >= room_bytes:  # else it stops before the limit
+            finding = replace(finding, limit=reached[0].limit.id, seconds_to_limit=seconds)
     if bounded := _with_ceiling(growths, finding, room_bytes):
         is_filling = not all(_is_last_stage(job, growth) for growth in growths)
         if is_filling and (bounded.severity == "problem" or finding.kind == "filling-reserve"):

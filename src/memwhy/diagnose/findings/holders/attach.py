@@ -5,7 +5,11 @@ from dataclasses import replace
 
 import msgspec
 
+from memwhy import runtimes
+from memwhy.diagnose.accounting.growth import Cause
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lines import MAIN_SHARE
+from memwhy.diagnose.findings.growth.common import largest_sites
 from memwhy.diagnose.findings.holders import bounded, choice, cures
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import MINOR_SHARE
@@ -101,8 +105,24 @@ def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
     processes = (job.recording.processes[id_] for id_ in finding.processes)
     seen = [s for each in processes if (s := choice.seen_in(each, finding.began_seconds, rate))]
     if finding.kind == "levelled-off":  # garbage that has been collected since is no news
-        return [each for each in seen if each.holders[0].state == "kept"]
+        least_bytes = MAIN_SHARE * (finding.growth_bytes or 0) / len(finding.processes)
+        kept = (each for each in seen if each.holders[0].state == "kept")
+        return [s for s in kept if s.holders[0].bytes_per_second * s.process.end_s >= least_bytes]
     return [each for each in seen if each.holders[0].state != "unsure"] or seen
+
+
+def _suspect_package(finding: Finding) -> str | None:
+    """A library is at fault only if it lost the blocks, or if its own container grows."""
+    holder = finding.holders[0] if finding.kind == "leak" and finding.holders else None
+    if holder and (holder.state == "lost" or (holder.state == "kept" and holder.capacity is None)):
+        return holder.package
+    return None
+
+
+def _is_runtimes_own(job: Job, finding: Finding) -> bool:
+    """MPI keeps each datatype that it is not told to free, and is not at fault for that."""
+    growths = (each for each in job.growths(Cause.SITES) if each.process.id in finding.processes)
+    return any(runtimes.advice_for(each.process, largest_sites(each)) for each in growths)
 
 
 def with_holders(job: Job, finding: Finding) -> Finding:
@@ -113,6 +133,8 @@ def with_holders(job: Job, finding: Finding) -> Finding:
     ]
     if found:  # else a runtime may have named its own
         finding = replace(finding, holders=tuple(_holder(*each) for each in found))
+    if finding.kind in _GROWING and _is_runtimes_own(job, finding):
+        return finding
     of_holder = _facts_of_holder(found[0][0]) if found else {}
     if of_holder and finding.kind in _GROWING:
         finding = bounded.with_ceiling(job, finding, seen)
@@ -125,7 +147,8 @@ def with_holders(job: Job, finding: Finding) -> Finding:
     is_settled = finding.kind == "levelled-off"
     finding = _with_advice(finding, known if is_server or is_settled else own or known)
     stopgap = None if of_holder else cures.advice_from(cures.STOPGAPS, facts)
-    return replace(finding, advice=f"{finding.advice} {stopgap}") if stopgap else finding
+    advice = f"{finding.advice} {stopgap}" if stopgap else finding.advice
+    return replace(finding, advice=advice, suspect_package=_suspect_package(finding))
 
 
 def describe(holders: Iterable[object], process_id: str) -> tuple[tuple[Holder, ...], str | None]:

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from memwhy import runtimes
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.model.holders import Walked
 from memwhy.model.naming import name_processes
 from memwhy.model.notes import notes_on
 from memwhy.model.recording import Process
-from memwhy.model.report import BlindSpot
+from memwhy.model.report import BlindSpot, Finding
 
 GAP = "holders:"
 _IN_CONTAINERS = (
@@ -88,9 +90,12 @@ def _causes(process: Process) -> Iterator[str]:
         yield from {each for walk in walks for held in walk.holders[:1] for each in held.traits}
 
 
-def blind_spots(processes: Iterable[Process]) -> Iterator[BlindSpot]:
+def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
+    """Only where something piles up: a job that loads its data is walked too."""
+    kinds = ("leak", "out-of-memory", *[UNSETTLED] * job.is_long_enough)
+    ids = {id_ for finding in findings if finding.kind in kinds for id_ in finding.processes}
     affected = defaultdict(list)
-    for process in processes:
+    for process in (each for each in job.processes if each.id in ids):
         for cause in _causes(process):
             affected[cause].append(process)
     for cause, (why, remedy) in CAUSES.items():

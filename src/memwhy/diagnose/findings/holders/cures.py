@@ -176,8 +176,8 @@ OF_HOLDERS = (
         types="shared_ptr",
     ),
     _cure(
-        "The cycle passes through {hidden}, which Python's collector cannot see into. Break the "
-        "cycle yourself when you are done with it, or make one link a `weakref`.",
+        "The cycle passes through {hidden}, which Python's collector cannot see into. Make one "
+        "link a `weakref`; if they are all a library's, reuse the object or try a newer release.",
         state="cycle",
         hidden=".",
     ),
