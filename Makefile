@@ -63,7 +63,7 @@ peers: .venv/installed
 	$(BIN)/python benchmarks/overhead/measure.py --peers --rounds 3 --alone --limit inf
 
 guest: .venv/installed
-	tests/systems/guest/oom_kill.sh $(BIN)/memwhy
+	tests/systems/guest/run.sh $(BIN)/memwhy
 
 overhead: .venv/installed
 	$(BIN)/python benchmarks/overhead/measure.py $(FLAGS)

@@ -11,6 +11,7 @@ from memwhy.model.roles import Launch
 from memwhy.probes import cgroup, smaps
 from memwhy.probes.code import packages
 from memwhy.probes.code.symbols import demangle
+from memwhy.record.collectors import budget
 from memwhy.record.collectors.marks import Marks
 from memwhy.runtimes import name_roles
 
@@ -202,3 +203,17 @@ def test_steps_are_counted_once(tmp_path, data):
     marks = Marks(str(tmp_path / "marks"))
     assert marks.read_new(10) == ["a"] * 3
     assert (marks.read_new(10), marks.steps) == ([], 3)
+
+
+def test_one_costly_round_does_not_hold_up_the_next(monkeypatch):
+    cpu_s, visits = [0.0], []
+
+    def visit(_):
+        visits.append(now_s)
+        cpu_s[0] += 2 if len(visits) == 3 else 0.001
+
+    monkeypatch.setattr(budget.time, "process_time", lambda: cpu_s[0])
+    rounds = budget.Rounds(0.0015, visit, lambda: None)
+    for tick in range(200):
+        rounds.advance(now_s := tick / 10, 0.5, ["process"], 1)
+    assert visits[3] - visits[2] < 1

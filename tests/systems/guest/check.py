@@ -24,4 +24,7 @@ assert (leak.kind, leak.limit.partition(":")[0]) == ("leak", "cgroup-high"), lea
 
 report = report_of("huge")
 assert 384 * MIB < report.peak_bytes < 440 * MIB, report.peak_bytes / MIB
+
+holder = report_of("yama").findings[0].holders[0]
+assert holder.path[0] == "kept in leak()", holder
 print("the reports are right")

@@ -30,3 +30,7 @@ echo 700M >throttled/memory.high
 record throttled throttled "$here/jobs.py" leak
 echo 250 >/proc/sys/vm/nr_hugepages
 record plain huge "$here/jobs.py" huge
+
+# As on Ubuntu: only an ancestor may read a process's memory.
+echo 1 >/proc/sys/kernel/yama/ptrace_scope || exit
+setpriv --bounding-set -sys_ptrace memwhy run -o /mnt/yama -- python "$here/jobs.py" long_leak

@@ -1,4 +1,4 @@
-"""Jobs for the guest. Usage: jobs.py leak|huge"""
+"""Jobs for the guest. Usage: jobs.py leak|long_leak|huge"""
 
 import mmap
 import os
@@ -8,11 +8,11 @@ import time
 MAP_HUGETLB = 0x40000
 
 
-def leak():
+def leak(pause_s=0.1):
     kept = []
     for _ in range(200):
         kept.append(b"x" * (1 << 20))
-        time.sleep(0.1)
+        time.sleep(pause_s)
 
 
 def huge():
@@ -33,4 +33,4 @@ def _use(shared, leaves):
         os._exit(0)
 
 
-{"leak": leak, "huge": huge}[sys.argv[1]]()
+{"leak": leak, "long_leak": lambda: leak(0.5), "huge": huge}[sys.argv[1]]()

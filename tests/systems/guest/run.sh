@@ -1,5 +1,5 @@
 #!/bin/bash
-# Checks real cgroups, v1 and v2, and real huge pages, in a QEMU guest that sees this machine's
+# Checks real cgroups, v1 and v2, huge pages and Yama, in a QEMU guest that sees this machine's
 # files read-only. Needs Debian's qemu-system-x86, busybox-static, cpio and kmod.
 # Usage: run.sh MEMWHY
 set -euo pipefail

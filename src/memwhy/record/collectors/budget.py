@@ -54,17 +54,20 @@ class Rounds(Generic[T]):
         self._end = end
         self._waiting: list[T] = []
         self._started_s = -1e9
-        self._cost_s = 0.0
+        self._cost_s = self._earlier_cost_s = 0.0
 
     def advance(self, now_s: float, interval_s: float, members: Iterable[T], count: int) -> float:
         """Returns the CPU time that it took."""
         if not self._waiting:
             since_s = now_s - self._started_s
-            if since_s > max(now_s / ROUNDS_PER_AGE, self._cost_s / NEEDED_SHARE):
+            # One costly round says little of the next: a first visit does work that none repeats.
+            usual_s = min(self._cost_s, self._earlier_cost_s)
+            if since_s > max(now_s / ROUNDS_PER_AGE, usual_s / NEEDED_SHARE):
                 self.budget.write_off()
             if since_s < interval_s or self.budget.wait_s(now_s, count):
                 return 0
-            self._waiting, self._started_s, self._cost_s = list(members), now_s, 0
+            self._waiting, self._started_s = list(members), now_s
+            self._earlier_cost_s, self._cost_s = self._cost_s, 0
         before_s = time.process_time()
         deadline = time.monotonic() + SLICE_S
         while self._waiting and time.monotonic() < deadline:

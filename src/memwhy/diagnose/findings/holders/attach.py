@@ -91,6 +91,8 @@ def _with_advice(finding: Finding, advice: str | None) -> Finding:
     """Its own advice says what would settle a doubt, or how to get the line of lost blocks."""
     if not advice:
         return finding
+    if finding.kind == "leak" and finding.severity == "note":
+        return replace(finding, advice=f"{finding.advice} {advice}")
     is_lost = bool(finding.holders) and finding.holders[0].state == "lost"
     is_open = finding.kind == UNSETTLED or (is_lost and not finding.sites)
     return replace(finding, advice=advice + f" {finding.advice}" * is_open)
@@ -113,7 +115,8 @@ def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
 
 def _suspect_package(finding: Finding) -> str | None:
     """A library is at fault only if it lost the blocks, or if its own container grows."""
-    holder = finding.holders[0] if finding.kind == "leak" and finding.holders else None
+    is_leak = finding.kind == "leak" and finding.severity == "problem"
+    holder = next(iter(finding.holders), None) if is_leak else None
     if holder and (holder.state == "lost" or (holder.state == "kept" and holder.capacity is None)):
         return holder.package
     return None
