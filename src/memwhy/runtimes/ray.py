@@ -56,7 +56,7 @@ class Ray(Runtime):
         use = host.usage.cgroup_held if is_in_cgroup else taken(host.usage.available, total_bytes)
         yield Bound(
             limit=Limit("ray", int(_threshold(raylet) * total_bytes)),
-            title="the node, as Ray's monitor sees it",
+            title="the Ray node",
             setting="RAY_memory_usage_threshold",
             counted=use,
             held=use,

@@ -114,7 +114,9 @@ def held_at(process: Process, time_s: float) -> dict[Site, float]:
     row = series.index_at(time_s)
     row += int(np.argmax(series.high[row : row + 2]))
     sizes = {shares.sites[column]: float(shares.high[row, column]) for column in columns}
-    return scaled_to(sizes, process.peak_rss_bytes)
+    rss = process.rss
+    near = rss.high[rss.index_at(time_s) :][:2]
+    return scaled_to(sizes, float(near.max()) if len(near) else process.peak_rss_bytes)
 
 
 def _own_peak(process: Process) -> Peak | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import between_readings
-from memwhy.diagnose.accounting.lines import is_programs_buffer
+from memwhy.diagnose.accounting.lines import MAIN_SHARE, is_programs_buffer
 from memwhy.diagnose.accounting.peak import PEAK_TOLERANCE
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report.elsewhere import unseen_parts
@@ -55,10 +55,26 @@ def _untouched_bytes(process: Process) -> float:
     return float((shares.reserved - shares.low)[-1, columns].sum()) if len(shares) else 0
 
 
+def _sharers(job: Job, ids: Sequence[str], ceiling_bytes: int) -> set[str]:
+    """All that map the segment which these are filling. It fills only once."""
+    return {
+        id_
+        for host in job.hosts.values()
+        for segment in host.segments
+        if segment.size_bytes > MAIN_SHARE * ceiling_bytes and {*ids} & {*segment.processes}
+        for id_ in segment.processes
+    }
+
+
 def _to_come(job: Job, findings: Sequence[Finding], is_whole: bool) -> dict[str, float]:
     """What each process will still take, by the known ceilings."""
     to_come = {p.id: 0 if is_whole else _untouched_bytes(p) for p in job.processes}
+    counted: set[str] = set()
     for finding in findings:
+        if finding.memory == "shared" and finding.ceiling_bytes:
+            if counted.intersection(finding.processes):
+                continue
+            counted |= _sharers(job, finding.processes, finding.ceiling_bytes)
         if finding.ceiling_bytes and finding.memory != "gpu" and finding.processes:
             peaks = sum(job.recording.processes[id_].peak_rss_bytes for id_ in finding.processes)
             for id_ in finding.processes:

@@ -16,6 +16,7 @@ from memwhy.holders.steps import Anchor, Step
 
 # Fields of structs that have no header to take them from. Tests read them in every version.
 DEQUE_CAPACITY, CACHE_DICT, CACHE_CAPACITY, NDARRAY_BASE = 64, 72, 96, 48
+C_METHOD, METHOD_DEFINITION = "builtin_function_or_method", 16
 CACHE = "functools._lru_cache_wrapper"
 # Objects that keep their entries in an attribute, and the attribute that limits them.
 _LIMITED_BY = {"queue": "maxsize", "asyncio.queues": "_maxsize", "cachetools": "_Cache__maxsize"}
@@ -51,9 +52,6 @@ class PythonPaths:
         if kind.address not in self._class_names:
             self._class_names[kind.address] = self._objects.class_names(kind)
         return self._class_names[kind.address]
-
-    def file_of_type(self, step: Step) -> str | None:
-        return self._names.file_of_module(step.module.partition(".")[0])
 
     def _recount(self, address: int, type_address: int, in_dict: bool) -> int | None:
         """This runs at a later look, so it relies on nothing that was read before."""
@@ -112,6 +110,9 @@ class PythonPaths:
             return replace(step, type="class", module="", anchor=class_)
         if frame := self._frame_in(address):
             return replace(step, anchor=self._anchor_for(frame))
+        if kind.builtin == C_METHOD:
+            home = self._memory.mapping_at(self._memory.word(address + METHOD_DEFINITION))
+            return replace(step, maker=lambda: home.path if home else None)
         is_extension = "." in kind.builtin and kind.form == Form.PLAIN
         return (
             replace(step, trait="no-gc") if is_extension and not kind.flags & types.HAS_GC else step

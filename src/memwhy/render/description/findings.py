@@ -150,7 +150,7 @@ class FindingDescriber:
         found = sites.leading(finding.sites, SHOWN_NOTE_SITES)
         text = finding.summary + _limit_sentence(self._report, finding) * (finding.kind != "grew")
         section: Section = [Headline("NOTE", "yellow", text), *self._holders(finding)]
-        if any(site.caller not in seen for site in found):
+        if any(not site.caller or site.caller not in seen for site in found):
             places = sites.places_of(found, what=lambda site: sites.what_of(site, self._verbose))
             section.append(Places("Allocated", places))
         elif names := dict.fromkeys(sites.place_name(x.caller) for x in found if x.caller):

@@ -83,6 +83,10 @@ def _loser_at(site: ReportedSite, job: Job, finding: Finding) -> str | None:
 def _with_loser(job: Job, finding: Finding, held: Held) -> Held:
     if held.state != "lost" or not finding.sites:
         return held
+    # A C method is mostly looked up by its own library, whoever made the object that it pins.
+    is_method = held.path[:1] == ("builtin_function_or_method",)
+    if is_method and held.package and any(site.package == held.package for site in finding.sites):
+        return held
     losers = (_loser_at(site, job, finding) for site in finding.sites[:2])
     return replace(held, package=next(filter(None, losers), held.package))
 
@@ -108,7 +112,7 @@ def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
     seen = [s for each in processes if (s := choice.seen_in(each, finding.began_seconds, rate))]
     if finding.kind == "levelled-off":  # garbage that has been collected since is no news
         least_bytes = MAIN_SHARE * (finding.growth_bytes or 0) / len(finding.processes)
-        kept = (each for each in seen if each.holders[0].state == "kept")
+        kept = (each for each in seen if each.holders[0].entries is not None)
         return [s for s in kept if s.holders[0].bytes_per_second * s.process.end_s >= least_bytes]
     return [each for each in seen if each.holders[0].state != "unsure"] or seen
 

@@ -92,8 +92,12 @@ def _causes(process: Process) -> Iterator[str]:
 
 def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
     """Only where something piles up: a job that loads its data is walked too."""
-    kinds = ("leak", "out-of-memory", *[UNSETTLED] * job.is_long_enough)
-    ids = {id_ for finding in findings if finding.kind in kinds for id_ in finding.processes}
+    ids = {
+        id_
+        for finding in findings
+        if finding.severity == "problem" or (finding.kind == UNSETTLED and job.is_long_enough)
+        for id_ in finding.processes
+    }
     affected = defaultdict(list)
     for process in (each for each in job.processes if each.id in ids):
         for cause in _causes(process):
