@@ -1,5 +1,6 @@
 """Helpers for the tests that use real processes."""
 
+import fcntl
 import json
 import os
 import re
@@ -14,6 +15,8 @@ import pytest
 
 from memwhy.errors import MemwhyError
 from memwhy.store.reader import read_recording
+
+pytest.register_assert_rewrite("support.keepers", "support.bisecting", "support.pasting")
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests" / "data" / "programs"
@@ -135,27 +138,33 @@ def needs(*programs, root=False):
             pytest.skip(f"{program} is not installed")
 
 
-def _cached(*words):
+def _built_once(name, commands_for):
+    """Tests that run side by side may want the same environment."""
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "memwhy-tests"
-    return cache / re.sub(r"\W+", "-", " ".join(words))
-
-
-def conda_environment(*packages):
-    """An environment from conda-forge that is built once."""
-    needs("micromamba")
-    prefix = _cached("conda", *packages)
-    if not (prefix / "ready").exists():
-        create = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix]
-        subprocess.run([*create, *packages], check=True)
-        (prefix / "ready").touch()
+    cache.mkdir(parents=True, exist_ok=True)
+    prefix = cache / re.sub(r"\W+", "-", name)
+    with open(f"{prefix}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "ready").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            for command in commands_for(prefix):
+                subprocess.run(command, check=True)
+            (prefix / "ready").touch()
     return prefix
 
 
+def conda_environment(*packages):
+    """An environment from conda-forge."""
+    needs("micromamba")
+    create = ["micromamba", "create", "-qy", "-c", "conda-forge", *packages, "-p"]
+    return _built_once(" ".join(["conda", *packages]), lambda prefix: [[*create, prefix]])
+
+
 def environment_with(*packages):
-    """A virtual environment that is built once. Returns its folder of programs."""
-    prefix = _cached(*packages)
-    if not (prefix / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", prefix], check=True)
-        subprocess.run([prefix / "bin" / "pip", "install", "--quiet", *packages], check=True)
-        (prefix / "ready").touch()
-    return prefix / "bin"
+    """A virtual environment's folder of programs."""
+
+    def commands_for(prefix):
+        yield [sys.executable, "-m", "venv", prefix]
+        yield [prefix / "bin" / "pip", "install", "--quiet", *packages]
+
+    return _built_once(" ".join(packages), commands_for) / "bin"

@@ -44,7 +44,7 @@ PYTHON_LEAKS = {
         None,
     ),
     "tracebacks": ("kept", "errors > item > ValueError > traceback", "list", None),
-    "exit_callbacks": ("kept", "atexit's callbacks", None, None),
+    "exit_callbacks": ("kept", "atexit", None, None),
     "chain": ("kept", "head > .previous > Slotted", None, None),
     "buffer": ("kept", "text", None, None),
     "rebuilt": ("kept", "service.transcript", None, None),

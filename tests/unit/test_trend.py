@@ -119,3 +119,11 @@ def test_the_order_of_processes_changes_no_kind(shapes, seed, random):
     series = [generate(shape, seed + index) for index, shape in enumerate(shapes)]
     processes = [process(y, times=t * 60, label=f"p{i}") for i, (t, y) in enumerate(series)]
     assert kinds(*processes) == kinds(*random.sample(processes, len(processes)))
+
+
+def test_a_shutdown_does_not_hide_a_climb_with_passing_copies():
+    times = np.arange(80.0)
+    values = (60 + times) * np.where(times % 3 == 1, 1.5, 1)
+    values[-4:] = 200, 135, 160, 50
+    trend = find_trend(Series.of_points(times, values), 1)
+    assert (trend.shape, trend.rate) == (Shape.GROWING, pytest.approx(1, rel=0.1))

@@ -112,6 +112,8 @@ def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) 
     rates: dict[Hashable, float] = {}
     for key in olds.keys() & news.keys():
         old, new = olds[key], news[key]
+        if key not in grown and not Group(old.members + new.members).has_one_name:
+            continue
         stayed = Group([each for each in old.members if _has_stayed(each, again.get(each.sample))])
         # A queue may have passed the old blocks on, and a list has moved its own to grow.
         kept_bytes = old.bytes if key in grown else stayed.bytes

@@ -11,6 +11,8 @@ from memwhy.holders.steps import ELEMENTS, NATIVE, Path, Step, name_of, words_fo
 from memwhy.store.held import Held
 
 MAX_WORDS = 12
+# Alike objects under this many names, such as a few servers' tables, are still one holder.
+MOST_NAMES = 4
 T = TypeVar("T", bound=Hashable)
 
 
@@ -72,6 +74,16 @@ class Group:
     @property
     def bytes(self) -> int:
         return sum(found.sample.weight_bytes for found in self.members)
+
+    @property
+    def has_one_name(self) -> bool:
+        """Imports add things of one shape, such as docstrings, each under a name of its own."""
+        if self.members[0].path.state != "kept":
+            return True
+        names: Counter[str] = Counter()
+        for found in self.members:
+            names[name_of(found.path.steps[: found.cut + 1])] += found.sample.weight_bytes
+        return MOST_NAMES * max(names.values()) >= self.bytes
 
     def _heaviest(self, of: Callable[[Found], T]) -> T:
         weights: Counter[T] = Counter()

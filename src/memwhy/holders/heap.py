@@ -182,11 +182,13 @@ class Heap:
         count = self._scan.walk_listed(self._walk, byref(objects))
         return list(objects[:count]) if count else []
 
-    def sample(self, count: int, since: "Heap | None") -> list[Sample]:
+    def sample(self, count: int, since: "Heap | None", with_opaque: bool = False) -> list[Sample]:
         """Of the bytes that have come into use since an earlier census, or else of all."""
         samples, priorities = (c_uint64 * (3 * count))(), (c_double * count)()
         earlier = since._walk if since else None
-        self._scan.walk_sample(self._walk, earlier, samples, priorities, c_size_t(count))
+        self._scan.walk_sample(
+            self._walk, earlier, samples, priorities, c_size_t(count), with_opaque
+        )
         return sorted(Sample(*each) for each in _triples(samples, count) if each[2])
 
     def want(self, addresses: Sequence[int]) -> None:

@@ -87,13 +87,21 @@ class Inquiry:
             samples = self._traced(since_s)
         look = self.census(room_bytes)
         earlier, self._earlier = self._earlier, (look.heap, look.time_s)
+        pooled: list[Held] = []
         if earlier:
             with closing(earlier[0]) as heap:
-                samples, start_s = look.heap.sample(SAMPLES, heap), earlier[1]
+                start_s, now, then = earlier[1], look.heap.totals, heap.totals
+                # Where pools take most, what grows beside them may show who holds their buffers.
+                pool_bytes = now.opaque_bytes - then.opaque_bytes
+                if pool_bytes > max(0, now.live_bytes - then.live_bytes):
+                    rate = pool_bytes / (look.time_s - start_s)
+                    pooled = [Held(state="unsure", bytes_per_second=rate, traits=("allocator",))]
+                samples = look.heap.sample(SAMPLES, heap, with_opaque=not pooled)
         try:
-            return self._walk(look, samples, start_s) if samples or earlier else None
+            held = self._walk(look, samples, start_s) if samples or earlier else None
         finally:
             look.heap.rest()
+        return held if held is None else pooled + held
 
     def _walk(self, look: Look, samples: Sequence[Sample], start_s: float) -> list[Held] | None:
         first = self.walk

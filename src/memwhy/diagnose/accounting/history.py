@@ -5,18 +5,14 @@ from collections import defaultdict
 import numpy as np
 
 from memwhy import runtimes
-from memwhy.diagnose.accounting.composition import resident_kinds
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import Kind, ledger_of
 from memwhy.diagnose.accounting.peak import held_at, holders
-from memwhy.model.recording import Process
 from memwhy.model.report import Report
 from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site
 
 # Where no trend was found, growth is counted from this share of a process's life on.
 WARM_UP_SHARE = 0.25
-_KINDS = {Kind.STACKS: "stack", Kind.FILE: "file", Kind.SHARED: "shared"}
 
 
 def values_at(series: Series, times_s: Array) -> Array:
@@ -36,24 +32,6 @@ def highest_in_each(series: Series, edges_s: Array) -> Array:
         is_inside = (places >= 0) & (places < len(highest))
         np.maximum.at(highest, places[is_inside], series.high[is_inside])
     return highest
-
-
-def kinds_over_time(process: Process, edges_s: Array) -> dict[str, Array]:
-    """Each shared page is divided among those that map it, so processes can be added up."""
-    columns = resident_kinds(process)
-    kinds = {kind: highest_in_each(series, edges_s) for kind, series in columns.items()}
-    if "rss-only" in process.gaps:
-        return {"rss": kinds["heap"]}
-    ledger, times_s = ledger_of(process), edges_s[1:]
-    sizes = kinds.pop("heap"), kinds.pop("file"), kinds.pop("shared")
-    own = (size * share for size, share in zip(sizes, ledger.own_shares(times_s), strict=True))
-    anonymous, file, shared = own
-    for part, column in ledger.divide(times_s, anonymous, file, shared).items():
-        name = (
-            part.name if part.kind is Kind.RUNTIME and part.name else _KINDS.get(part.kind, "heap")
-        )
-        kinds[name] = kinds.get(name, 0) + column
-    return kinds
 
 
 def sites_at_peak(job: Job) -> dict[Site, float]:

@@ -18,15 +18,16 @@ def working_life(series: Series) -> Series:
     life_s = times[-1] - times[0]
     # Readings can be so far apart that the top comes before the last stretch.
     first = max(0, int(np.searchsorted(times, times[-1] - TEARDOWN_SHARE * life_s)) - 1)
-    drops = values[first:] - values[-1]
-    if drops.max() <= 0:
-        return series
-    top = first + int(np.flatnonzero(drops >= drops.max())[-1])
-    tail = values[top:]
-    bottom = top + int(np.argmax(tail <= tail.min() + MINOR_SHARE * drops.max()))
-    has_gone_on = times[-1] - times[bottom] > MINOR_SHARE * life_s
-    has_recovered = (tail - np.minimum.accumulate(tail)).max() > MINOR_SHARE * drops.max()
-    return series if has_gone_on or has_recovered else series.between(times[0], times[top])
+    while (drops := values[first:] - values[-1]).max() > 0:
+        top = first + int(np.flatnonzero(drops >= drops.max())[-1])
+        tail = values[top:]
+        bottom = top + int(np.argmax(tail <= tail.min() + MINOR_SHARE * drops.max()))
+        if times[-1] - times[bottom] > MINOR_SHARE * life_s:
+            break  # it went on at the lower level
+        if (tail - np.minimum.accumulate(tail)).max() <= MINOR_SHARE * drops.max():
+            return series.between(times[0], times[top])
+        first = top + 1  # it rose again, so that top was only a passing one
+    return series
 
 
 def last_rise_s(series: Series, least: float) -> float:

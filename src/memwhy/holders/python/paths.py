@@ -222,7 +222,7 @@ class PythonPaths:
             return hop
         if kind.builtin == "_thread._local" and len(rest) > 2:  # a dict of each thread's dict
             return (step, 3) if (step := self._attribute(owner, rest[2], rest[1])) else None
-        if kind.builtin.endswith("contextvars.ContextVar"):
+        if kind.builtin.endswith("ContextVar"):
             return self.step(rest[0], ".get()"), 1
         if kind.form == Form.NDARRAY and self._memory.word(owner + NDARRAY_BASE) == rest[0]:
             return replace(self.step(rest[0], ".base"), trait="view"), 1
@@ -241,6 +241,8 @@ class PythonPaths:
             return hop
         if kind.dict_offset and (step := self._attribute(owner, rest[0])):
             return step, 1
+        if kind.dict_offset and rest[0] in self._attributes[owner]:  # its name is data
+            return self.step(rest[0], ".__dict__[...]"), 1
         if kind.form == Form.DICT:
             return self.step(rest[0], "key" if (owner, rest[0]) in self._keys else "value"), 1
         return self.step(rest[0], "" if objects.length(owner) is None else "item"), 1

@@ -139,13 +139,13 @@ static void sift_down(struct sample *samples, double *priorities, size_t count) 
 /* Priority sampling: the weights are unbiased, and one huge block takes only one place. Samples
  * that are left with no weight are none. With no earlier census, every block counts. */
 EXPORT void walk_sample(struct walk *walk, struct walk *earlier, struct sample *samples,
-                        double *priorities, size_t count) {
+                        double *priorities, size_t count, int with_opaque) {
     struct block block = {0};
     uint64_t random = 0x2545f4914f6cdd1dULL;
     for (size_t index = 0; next_block(walk, &block, &index);) {
         int kind = kind_of(walk, block.id);
         uint64_t gain = 0;
-        if (kind > (earlier ? FREE : OPAQUE))
+        if (kind > (with_opaque ? FREE : OPAQUE))
             gain = gain_of(earlier, block, weight_of(&walk->extents.at[index], block));
         if (!gain)
             continue;

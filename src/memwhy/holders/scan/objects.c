@@ -11,6 +11,7 @@ enum {
     OBJECT_TYPE = 8,
     OBJECT_SIZE = 16,
     TYPE_FLAGS = 168,
+    TYPE_BASE = 256,
     FLAG_IS_HEAP_TYPE = 9,
     FLAG_IS_METATYPE = 31,
     STATIC_TYPE_BYTES = 400,
@@ -35,18 +36,18 @@ enum {
     MANAGED_DICT = -24,
 };
 
-enum { BATCH_WORDS = 1536, MAX_VALUES = 256, MAX_UNCOUNTED_BYTES = 1 << 30 };
+enum { BATCH_WORDS = 1536, MAX_VALUES = 256, MAX_METATYPES = 16, MAX_UNCOUNTED_BYTES = 1 << 30 };
 
+/* Its own type is `type`, or derives from that. */
 static bool is_type(struct walk *walk, uint64_t address) {
     uint64_t metatype = word_at(walk, address + OBJECT_TYPE);
-    if (metatype == walk->given.type_type)
-        return true;
-    if (!region_of(walk, metatype) ||
-        !(word_at(walk, metatype + TYPE_FLAGS) >> FLAG_IS_METATYPE & 1))
-        return false;
-    uint64_t next = word_at(walk, metatype + OBJECT_TYPE);
-    return next == walk->given.type_type ||
-           (region_of(walk, next) && word_at(walk, next + OBJECT_TYPE) == walk->given.type_type);
+    for (int depth = 0; metatype != walk->given.type_type; depth++) {
+        if (depth == MAX_METATYPES || !region_of(walk, metatype) ||
+            !(word_at(walk, metatype + TYPE_FLAGS) >> FLAG_IS_METATYPE & 1))
+            return false;
+        metatype = word_at(walk, metatype + TYPE_BASE);
+    }
+    return true;
 }
 
 static struct type *type_at(struct walk *walk, uint64_t address) {

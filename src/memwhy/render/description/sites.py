@@ -76,7 +76,7 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
         size = f" of {format_size(site.block_bytes or 0)} each" * bool(has_size)
         is_named = things and (not site.package or site.package.lower() in things.lower())
         source = f" from {origin}" * bool(origin and not (is_named and site.caller))
-        plain = "blocks" if is_telling else "one block" if site.block_bytes else "memory"
+        plain = "blocks" if is_telling else "one block" if site.block_bytes else "blocks"
         what = (things or plain) + size + source
     if verbose:
         package = f"{site.package} {site.version}: " * bool(site.package)

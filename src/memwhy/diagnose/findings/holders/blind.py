@@ -71,8 +71,8 @@ CAUSES = {
     ),
     "allocator": (
         "the memory that it gains belongs to an allocator whose blocks cannot be told apart",
-        "If it is jemalloc, mimalloc or tcmalloc, run once without it: holders are found in the "
-        "heaps of glibc and of Python.",
+        "Holders are found in the heaps of glibc and of Python. Run once without jemalloc, "
+        "mimalloc or tcmalloc, or for Arrow with `ARROW_DEFAULT_MEMORY_POOL=system`.",
     ),
     "swapped": (
         "part of its heap is in swap, which memwhy does not read back",
@@ -96,6 +96,7 @@ def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
         id_
         for finding in findings
         if finding.severity == "problem" or (finding.kind == UNSETTLED and job.is_long_enough)
+        if not (finding.holders and finding.holders[0].state != "unsure")
         for id_ in finding.processes
     }
     affected = defaultdict(list)

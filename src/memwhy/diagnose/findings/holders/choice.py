@@ -1,8 +1,11 @@
 """Which of a process's walks speak for a finding, and what they say."""
 
+import re
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from memwhy.diagnose.series.phases import working_life
 from memwhy.model.holders import Held, Walked
 from memwhy.model.notes import notes_on
 from memwhy.model.recording import Process
@@ -13,16 +16,32 @@ COMPARED_WALKS = 3
 EARLY_SHARE = 0.5
 # A walk that names less than this share of the growth has missed its main cause.
 LEAST_NAMED_SHARE = 1 / 3
+# A walk that ends this near the process's end may have read names that were being torn down.
+SHUTDOWN_S = 1
+_IN_POOLS = re.compile(r"(pyarrow|polars)\.|(builtins\.)?Py(DataFrame|Series)$")
 
 
 class Seen(NamedTuple):
     process: Process
     time_s: float
+    answered_s: float
     holders: Sequence[Held]
 
 
 def key_of(held: Held) -> Hashable:
     return held.state, held.path[:1] if held.state == "kept" else None
+
+
+def _with_pooled(holders: Sequence[Held]) -> Sequence[Held]:
+    """A pool's pages cannot be followed, but the objects that own its buffers can."""
+    if not (holders and holders[0].state == "unsure" and "allocator" in holders[0].traits):
+        return holders
+    for held in holders:
+        if (held.entries_per_second or 0) > 0 and any(map(_IN_POOLS.match, held.types)):
+            rate = held.bytes_per_second + holders[0].bytes_per_second
+            owner = replace(held, bytes_per_second=rate, traits=(*held.traits, "pooled"))
+            return [owner, *(each for each in holders[1:] if each is not held)]
+    return holders
 
 
 def _named_rate(holders: Sequence[Held]) -> float:
@@ -40,16 +59,24 @@ def with_remainder(holders: Sequence[Held], rate: float) -> list[Held]:
 def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None:
     """The latest walk during the growth that accounts for it, or else the latest."""
     walks = [
-        Seen(process, note.time_s - note.body.ended_ago_s, note.body.holders)
+        Seen(
+            process,
+            note.time_s - note.body.ended_ago_s,
+            note.time_s,
+            _with_pooled(note.body.holders),
+        )
         for note in notes_on(process.notes, "holders", Walked)
         if note.time_s
         - note.body.began_ago_s
         + EARLY_SHARE * (note.body.began_ago_s - note.body.ended_ago_s)
         >= (began_s or 0)
     ]
-    telling = [walk for walk in walks if _named_rate(walk.holders) > LEAST_NAMED_SHARE * rate]
     if not walks:
         return None
+    telling = [walk for walk in walks if _named_rate(walk.holders) > LEAST_NAMED_SHARE * rate]
+    if process.has_ended and len(life := working_life(process.private)):
+        last_s = min(life.end_s[-1], process.end_s - SHUTDOWN_S)
+        telling = [walk for walk in telling if walk.answered_s < last_s] or telling
     *earlier, latest = (telling or walks)[-COMPARED_WALKS:]
     known = {key_of(held) for walk in earlier for held in walk.holders}
     lasting = [held for held in latest.holders if key_of(held) in known]

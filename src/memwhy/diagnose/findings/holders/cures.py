@@ -142,6 +142,11 @@ OF_HOLDERS = (
         package="^$",
     ),
     _cure(
+        "`{name}` gains objects whose buffers lie in a library's own pool, so it is inferred to "
+        "keep what that pool gains. Remove each entry when its work is done, or give it a limit.",
+        traits="pooled",
+    ),
+    _cure(
         "This belongs to {package}, which adds to it and does not empty it. Look for its way to "
         "close, clear or reuse what you ask it for, or for a release that fixes this.",
         state="kept",
