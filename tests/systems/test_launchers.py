@@ -134,7 +134,7 @@ def test_slurm(tmp_path):
         """,
         tmp_path,
     )
-    first, _ = sorted((tmp_path / "out").iterdir())
+    first, _ = sorted(tmp_path.glob("out/job-*"))
     report = report_of(first)
     assert stderr.count("Recorded in") == 2
     assert leaking(report) == [("node-a", "rank 0"), ("node-a", "rank 1")]

@@ -1,4 +1,4 @@
-"""Every JVM and collector, Node, Go, Dask and MPI that docs/runtimes.md lists."""
+"""Every JVM and collector, Node, Go, Dask and MPI that docs/support.md lists."""
 
 import subprocess
 
@@ -25,7 +25,7 @@ def jvm(request, tmp_path):
 
 
 def test_a_jvm_that_leaks(record, jvm):
-    run = record(*jvm("-Xmx300m"), "heap", 25)
+    run = record(*jvm("-Xmx240m"), "heap", 35)
     (leak,) = run.problems
     assert (leak["kind"], leak["memory"]) == ("leak", "java-heap")
     assert 2 * MIB < leak["bytes_per_second"] < 8 * MIB
@@ -33,13 +33,13 @@ def test_a_jvm_that_leaks(record, jvm):
 
 def test_a_jvm_that_fails_for_another_reason(record, jvm):
     run = record(*jvm("-Xmx64m"), "clean", 20, 1)
-    assert (run.status, run.report["verdict"]) == (1, "healthy")
+    assert (run.status, run.problems, run.report["ending"]["how"]) == (1, [], "failed")
 
 
 @pytest.mark.parametrize(
     ("mode", "option", "source"),
     [
-        ("local", "-Xmx32m", "java-heap"),
+        ("local", "-Xmx64m", "java-heap"),
         ("classes", "-XX:MaxMetaspaceSize=20m", "java-metaspace"),
     ],
 )

@@ -114,7 +114,9 @@ class Look:
             return Path("unsure", trait="swapped")  # the pointer may be in one of those
         nodes = trail.nodes
         if trail.root == heap.NO_ROOT:
-            return Path("lost", self._follow([], nodes, 0))
+            steps = self._follow([], nodes, 0)
+            # An object with no type was freed while it was read.
+            return Path("lost", steps) if all(step.type for step in steps) else Path("unsure")
         # The same cycle gets the same path, wherever it was entered.
         rounds = (
             self._follow([], [*nodes[at:], *nodes[: at + 1]], 0) for at in self._starts(nodes)

@@ -28,7 +28,9 @@ def _pile(job: Job, host: Host) -> Iterator[Finding]:
     if trend is None:
         return
     piled = [p for p in host.processes if trend.onset_s <= p.start_s < trend.end_s <= p.end_s + 0.1]
-    if len(piled) < LEAST_PROCESSES:
+    # A system that starts one each of many programs is coming up too.
+    name, count = next(iter(Counter(process.group for process in piled).most_common()), ("", 0))
+    if count < LEAST_PROCESSES and len(piled) < LEAST_PROCESSES**2:
         return
     each_bytes = float(np.mean([own_cost_bytes(process, trend.end_s) for process in piled]))
     if each_bytes * trend.growth < LEAST_GROWTH_BYTES:
@@ -38,7 +40,6 @@ def _pile(job: Job, host: Host) -> Iterator[Finding]:
     parents = [by_id[id_] for id_, _ in Counter(p.parent for p in piled if p.parent).most_common()]
     parents = [parent for parent in parents if parent not in piled]
     growths = [Growth(next(iter(parents + piled)), in_bytes, {})]
-    name = Counter(process.group for process in piled).most_common(1)[0][0]
     counts: Series = host.job.processes
     finding = describe(
         job,

@@ -8,6 +8,7 @@ import msgspec
 from memwhy import runtimes
 from memwhy.diagnose.accounting.growth import Cause
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lines import MAIN_SHARE
 from memwhy.diagnose.findings.growth.common import largest_sites
 from memwhy.diagnose.findings.holders import bounded, choice, cures
@@ -108,7 +109,11 @@ def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
     rate = (finding.bytes_per_second or 0) / len(finding.processes)
     if finding.sites and finding.growth_bytes and finding.unexplained_bytes:  # free space has none
         rate *= max(MINOR_SHARE, 1 - finding.unexplained_bytes / finding.growth_bytes)
-    processes = (job.recording.processes[id_] for id_ in finding.processes)
+    processes = [job.recording.processes[id_] for id_ in finding.processes]
+    # A runtime's own buffers are held from its collected heap, which the walk cannot read.
+    buffers = (heap for each in processes for heap in ledger_of(each).heaps if heap.is_malloced)
+    if sum(heap.resident.peak for heap in buffers) > MAIN_SHARE * (finding.growth_bytes or 0):
+        return []
     seen = [s for each in processes if (s := choice.seen_in(each, finding.began_seconds, rate))]
     if finding.kind == "levelled-off":  # garbage that has been collected since is no news
         least_bytes = MAIN_SHARE * (finding.growth_bytes or 0) / len(finding.processes)
