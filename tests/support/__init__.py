@@ -139,11 +139,11 @@ def needs(*programs, root=False):
 
 
 def _built_once(name, commands_for):
-    """Tests that run side by side may want the same environment."""
+    """Tests run side by side, and may want the same environment or micromamba's one cache."""
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "memwhy-tests"
     cache.mkdir(parents=True, exist_ok=True)
     prefix = cache / re.sub(r"\W+", "-", name)
-    with open(f"{prefix}.lock", "w") as lock:
+    with open(cache / f"{name.split()[0]}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "ready").exists():
             shutil.rmtree(prefix, ignore_errors=True)

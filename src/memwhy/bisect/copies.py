@@ -83,7 +83,12 @@ class Copy:
                 self._copy_file(origin, file, target)
 
     def _make_venv(self, origin: Environment) -> None:
-        self._uv("venv", "--no-project", "--python", str(origin.python), str(self.prefix))
+        # For an old Python, uv links to the very path that it is given, which the copy will cover.
+        base = Path(str(origin.python)).resolve()
+        self._uv("venv", "--no-project", "--python", str(base), str(self.prefix))
+        if is_prefix(origin.prefix) and _is_in(python := self.prefix / "bin/python", origin):
+            python.unlink()
+            shutil.copy2(base, python)
         for part in _PARTS if is_prefix(origin.prefix) else ():
             self._copy(origin, (origin.prefix / part).resolve(), self.prefix / part)
         for site in origin.sites:

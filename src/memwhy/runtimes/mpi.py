@@ -11,6 +11,8 @@ from memwhy.runtimes.interface import Runtime
 
 # The largest site may be a pool, or an object's first use, and one of the next its making.
 SITES_LOOKED_AT = 4
+# In a stripped library, only the size of its blocks shows a pool.
+POOL_BLOCK_BYTES = 256 << 10
 
 
 class _Object(NamedTuple):
@@ -112,7 +114,7 @@ class Mpi(Runtime):
         for site in filter(_is_in_library, sites[:SITES_LOOKED_AT]):
             if made := _made(site):
                 return _cure(made, site, has_others=site is not sites[0])
-        if not calls(sites[0], _POOL):
+        if not calls(sites[0], _POOL) and (sites[0].block_bytes or 0) < POOL_BLOCK_BYTES:
             return None
         return (
             "MPI grew a pool of its own for whichever call came next, so the line may be innocent. "
