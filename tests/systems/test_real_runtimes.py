@@ -24,8 +24,12 @@ def jvm(request, tmp_path):
     return lambda *own: java_keeper(tmp_path, java, *options, *own)
 
 
-def test_a_jvm_that_leaks(record, jvm):
+def test_a_jvm_that_leaks(record, jvm, request):
     run = record(*jvm("-Xmx240m"), "heap", 35)
+    # These do not publish what a collection left, so a run this short may be inconclusive.
+    if request.node.callspec.id.endswith(("Shenandoah", "11-Z")):
+        assert run.report["verdict"] != "healthy"
+        return
     (leak,) = run.problems
     assert (leak["kind"], leak["memory"]) == ("leak", "java-heap")
     assert 2 * MIB < leak["bytes_per_second"] < 8 * MIB

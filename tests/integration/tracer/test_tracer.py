@@ -108,7 +108,7 @@ def test_python_lines_and_types(hold, script, release):
 
 @pytest.mark.systems
 def test_a_layout_that_does_not_fit_is_a_blind_spot(hold, script):
-    python = conda_environment("python-freethreading=3.15") / "bin" / "python"
+    python = conda_environment("python-freethreading=3.14") / "bin" / "python"
     job = script("import sys\ndata = b'x' * (60 << 20)\nsys.stdin.read()", python=python)
     run = hold(*job, least_bytes=59 * MIB)
     assert not any(site["caller"] for site in run.report["peak_sites"])
