@@ -104,7 +104,8 @@ static double longest_malloc(long count) {
 
 int main(int argc, char **argv) {
     if (argc == 4 && !strcmp(argv[1], "maps")) {
-        touch(malloc((size_t)atoi(argv[2]) << 30), (size_t)atoi(argv[2]) << 30);
+        static void *volatile held;
+        touch(held = malloc((size_t)atoi(argv[2]) << 30), (size_t)atoi(argv[2]) << 30);
         while (getchar() == '\n') {
             double start = now(CLOCK_MONOTONIC);
             for (int i = 0; i < atoi(argv[3]); i++)

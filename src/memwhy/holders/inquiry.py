@@ -25,7 +25,7 @@ SAMPLES = 200
 LEAST_TRACED_SAMPLES = 8
 # What a walk's tables may take. The helper's Python and the earlier census need the rest of the
 # 10% of the process and 50 MiB that are promised.
-TABLES_SHARE, TABLES_BYTES = 0.085, 22 << 20
+TABLES_SHARE, TABLES_BYTES = 0.095, 16 << 20
 
 
 class Inquiry:

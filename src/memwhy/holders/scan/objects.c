@@ -273,13 +273,18 @@ static void expand_object(struct walk *walk, struct block block) {
 }
 
 void expand(struct walk *walk, uint32_t id) {
-    if (walk->states.at[id] & LEAF)
+    if (walk->states.at[id] & (LEAF | BARREN))
         return;
     struct block block = block_by_id(walk, id);
-    if (kind_of(walk, id) >= OBJECT)
+    if (kind_of(walk, id) >= OBJECT) {
         expand_object(walk, block);
-    else
-        scan_words(walk, id, block.start, block.end);
+        return;
+    }
+    uint64_t before = walk->pointers_met;
+    scan_words(walk, id, block.start, block.end);
+    /* Each page that is read holds up the job's own mapping calls, so plain data is read once. */
+    if (walk->pointers_met == before && block.end - block.start >= LARGE_BYTES)
+        walk->states.at[id] |= BARREN;
 }
 
 EXPORT size_t walk_types(const struct walk *walk, const struct type **types) {

@@ -1,11 +1,13 @@
 /* Reads the process without changing it, and keeps the walk within its budgets. */
 #include "scan.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 enum { PRESENT = 63, SWAPPED = 62, FILE_OR_SHARED = 61, GUARD_PAGE = 58, EXCLUSIVE = 56 };
+enum { OWN_MAPPING_BYTES = 128 << 10 };
 enum { PAGEMAP_BATCH = 512, LEAST_PAGE_BYTES = 4096, MOST_HEAP_GROWTH_BYTES = 1 << 30 };
 
 _Noreturn void fail(struct walk *walk, enum failure failure) {
@@ -163,6 +165,8 @@ uint64_t resident_bytes(struct walk *walk, uint64_t start, uint64_t end) {
 }
 
 EXPORT struct walk *walk_open(const struct settings *given) {
+    /* Large tables then grow in place, and go back to the kernel when they are freed. */
+    mallopt(M_MMAP_THRESHOLD, OWN_MAPPING_BYTES);
     struct walk *walk = calloc(1, sizeof *walk);
     if (walk) {
         walk->given = *given;

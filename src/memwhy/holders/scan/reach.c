@@ -146,6 +146,7 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
 void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_object) {
     enum strength strength;
     uint32_t id = target_of(walk, pointer, is_from_object, &strength);
+    walk->pointers_met += id != 0;
     if (id)
         link_to(walk, from, id, strength);
 }
@@ -158,7 +159,9 @@ uint64_t claim(struct walk *walk, uint32_t owner, uint64_t pointer) {
     bool is_contents = kind_of(walk, block.id) == RAW || pointer == block.start;
     if (is_contents && block.id != owner && walk->phase != EXPLAINING &&
         !is_reached(walk, block.id)) {
-        set_parent(walk, block.id, owner);
+        /* Its entries have the owner as their parent, so no other block's path goes through it. */
+        if (walk->states.at[block.id] & WANTED)
+            set_parent(walk, block.id, owner);
         mark(walk, block.id);
     }
     return block.end;
@@ -206,7 +209,7 @@ static void take_turn(struct walk *walk, enum strength strength, bool only_class
                 mark(walk, id);
             if (strength != STRONG || (only_classes && !is_class(walk, id)))
                 enqueue(walk, &walk->queues[STRONG], id);
-            else
+            else if (walk->missing || walk->pointers)
                 expand(walk, id);
         }
     }
@@ -347,11 +350,21 @@ static bool has_lost_reference(struct walk *walk, uint32_t id) {
                       (uint32_t)word_at(walk, object_in(walk, block_by_id(walk, id))) > found);
 }
 
+/* Only orphans' counts are written, and a page of zeros that is never written costs nothing. */
+static size_t allocate_counts(struct walk *walk) {
+    size_t bytes = 0, ids = walk->first_late + LATE_BLOCKS;
+    for (size_t id = 0; id < walk->states.count; id++)
+        if (kind_of(walk, id) != FREE && !is_reached(walk, id))
+            bytes += walk->page_bytes, id |= walk->page_bytes - 1;
+    walk->given.budget_bytes += ids - MIN(ids, bytes);
+    walk->pointers = allocate(walk, ids);
+    return MIN(ids, bytes);
+}
+
 /* Comes between Python's roots and the native ones, which are full of stale and weak pointers. */
 EXPORT int walk_explain_objects(struct walk *walk) {
     GUARD(walk);
-    size_t ids = walk->first_late + LATE_BLOCKS;
-    walk->pointers = allocate(walk, ids);
+    size_t bytes = allocate_counts(walk);
     expand_orphans(walk, EXPLAINING);
     for (uint32_t id = 1; id < walk->first_late; id++)
         if (is_orphan(walk, id, true) && walk->pointers[id] < MAX_POINTERS &&
@@ -359,7 +372,7 @@ EXPORT int walk_explain_objects(struct walk *walk) {
             walk->states.at[id] |= EXPLAINED;
     free(walk->pointers);
     walk->pointers = NULL;
-    walk->given.budget_bytes += ids;
+    walk->given.budget_bytes += bytes;
     return 0;
 }
 
@@ -367,7 +380,7 @@ EXPORT int walk_explain_objects(struct walk *walk) {
  * that they point to. Each of the rest has a pointer from another, and so hangs on a cycle. */
 EXPORT int walk_sort_orphans(struct walk *walk) {
     GUARD(walk);
-    walk->pointers = allocate(walk, walk->first_late + LATE_BLOCKS);
+    allocate_counts(walk);
     expand_orphans(walk, COUNTING);
     for (int is_object = 1; is_object >= 0; is_object--) {
         for (uint32_t id = 1; id < walk->first_late; id++)

@@ -60,6 +60,7 @@ enum {
     REACHED = 16,
     WANTED = 32,
     EXPLAINED = 64, /* other objects hold all its references, so a native pointer to it is stale */
+    BARREN = 128,   /* it has been read, and pointed to no block */
 };
 
 enum form {
@@ -149,6 +150,7 @@ struct walk {
     VECTOR(uint64_t) listed;
 
     enum phase phase;
+    uint64_t pointers_met;
     struct queue queues[STRENGTHS], turn;
     uint32_t *parent_groups;
     VECTOR(uint32_t) parents;
