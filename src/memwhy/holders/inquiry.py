@@ -21,11 +21,18 @@ from memwhy.probes.tracer.table import Table
 from memwhy.store.held import Held
 
 SAMPLES = 200
+CRUMB_SHARE = 0.02 / SAMPLES
 # With fewer of the tracer's samples, the first look only notes which blocks there are.
 LEAST_TRACED_SAMPLES = 8
 # What a walk's tables may take. The helper's Python and the earlier census need the rest of the
 # 10% of the process and 50 MiB that are promised.
 TABLES_SHARE, TABLES_BYTES = 0.095, 16 << 20
+
+
+def _without_crumbs(samples: Sequence[Sample]) -> list[Sample]:
+    """A walk ends once it has found every sample, so one that cannot matter only prolongs it."""
+    least_bytes = CRUMB_SHARE * sum(each.weight_bytes for each in samples)
+    return [each for each in samples if each.weight_bytes >= least_bytes]
 
 
 class Inquiry:
@@ -104,7 +111,7 @@ class Inquiry:
         return held if held is None else pooled + held
 
     def _walk(self, look: Look, samples: Sequence[Sample], start_s: float) -> list[Held] | None:
-        first = self.walk
+        first, samples = self.walk, _without_crumbs(samples)
         addresses = [each.address for each in (*samples, *(first.samples if first else ()))]
         paths = look.paths(addresses)
         second = Walk(start_s, look.time_s, look.counted_s, samples, paths)

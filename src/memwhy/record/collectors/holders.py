@@ -12,8 +12,7 @@ from memwhy.record.processes.member import Member
 from memwhy.store.held import Walked
 
 TOPIC, GAP = "holders", "holders:"
-# Processes are checked for growth this often, or less if there are many.
-CHECK_S, CHECKS_PER_S = 0.25, 100
+CHECK_S = 0.25
 WALKERS = 2
 # Of the processes that run the same command at a like pace, this many stand for the rest.
 ALIKE_WALKED, ALIKE_FACTOR = 2, 2
@@ -112,9 +111,7 @@ class Holders(Collector):
                 self._note_failure(member, "too-large")
 
     def advance(self, now_s: float) -> float:
-        pause_s = max(CHECK_S, min(len(self.context.tree.members) / CHECKS_PER_S, LAST_SECONDS))
-        is_soon = now_s - self._checked_s < (CHECK_S if self._walkers else pause_s)
-        if not self.context.holders or is_soon:
+        if not self.context.holders or now_s - self._checked_s < CHECK_S:
             return 0
         self._checked_s = now_s
         self._make_room()
