@@ -85,10 +85,10 @@ def rates(job):
     return [(each.kind, each.memory, round(each.bytes_per_second / MIB, 1)) for each in problems]
 
 
-def test_a_leak_and_fragmentation_at_once_are_both_reported():
+def test_the_free_space_between_leaked_blocks_is_a_share_of_that_leak():
     job = process(20 + 5 * T, {LINE: 3 * T}, detail={"main_heap": 5 * T}, heap={"free": 2 * T})
-    assert rates(job) == [("leak", "heap", 3), ("fragmentation", "heap", 2)]
-    assert "60% of its growth" in diagnose(recording(job)).summary
+    assert rates(job) == [("leak", "heap", 5)]
+    assert "40% of that is free space" in diagnose(recording(job)).summary
 
 
 @pytest.mark.parametrize(

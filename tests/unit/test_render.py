@@ -14,6 +14,7 @@ from support import MEMWHY, ROOT
 from support.synthetic import MIB, T, host, process, recording, site
 
 from memwhy.diagnose import diagnose
+from memwhy.diagnose.findings.holders.attach import suspect_package
 from memwhy.model.holders import Holder
 from memwhy.model.recording import Environment, Limit, Recording
 from memwhy.model.sites import Frame, Site
@@ -48,7 +49,8 @@ def text_of(found, verbose=False, **finding):
     """On one line. The first finding gets the given fields."""
     report = diagnose(found)
     if finding:
-        report = replace(report, findings=(replace(report.findings[0], **finding),))
+        first = replace(report.findings[0], **finding)
+        report = replace(report, findings=(replace(first, suspect_package=suspect_package(first)),))
     return " ".join(plain_text(describe(report, found, verbose).sections()).split())
 
 

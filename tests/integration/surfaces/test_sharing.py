@@ -229,7 +229,8 @@ def lost_in_a_library(command):
     job, none = Job(found), dict.fromkeys(("container_type", "entries", "capacity", "object_type"))
     holder = Holder(state="lost", path=(), package="yarl", share=1, processes=("job",), **none)
     report = diagnose_job(job)
-    return job, replace(report, findings=(replace(report.findings[0], holders=(holder,)),))
+    leak = replace(report.findings[0], holders=(holder,), suspect_package="yarl")
+    return job, replace(report, findings=(leak,))
 
 
 def pasted_into_a_shell(line):

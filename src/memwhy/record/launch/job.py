@@ -2,7 +2,6 @@
 
 import math
 import os
-import resource
 import signal
 import time
 from collections.abc import Callable
@@ -19,6 +18,15 @@ STRAY_CHECK_S = 2
 
 # The terminal stops a background job with these two, and the supervisor has to stop with it.
 HANDLED = set(map(int, signal.valid_signals())) - {signal.SIGTTIN, signal.SIGTTOU}
+
+
+def _own_peak_kib() -> float:
+    """Not `ru_maxrss`, which has the size of whatever started memwhy in it."""
+    try:
+        with open("/proc/self/status", "rb") as status:
+            return int(status.read().partition(b"\nVmHWM:")[2].split()[0])
+    except (OSError, IndexError):
+        return math.inf
 
 
 def _send(pids: list[int], *numbers: int) -> None:
@@ -81,7 +89,7 @@ class Job:
                 self._note_orphan(status)
             self._link.helpers.discard(pid)
             # A child's peak starts from that of the process that forked it.
-            is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            is_own = usage.ru_maxrss > _own_peak_kib()
             peak_bytes = is_own * usage.ru_maxrss << 10
             self._link.tell(f"{word} {pid} {status} {time.monotonic()} {peak_bytes}")
 

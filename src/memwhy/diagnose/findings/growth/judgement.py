@@ -7,6 +7,7 @@ from memwhy.diagnose.accounting import limits
 from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, died
+from memwhy.diagnose.findings.growth.common import largest_sites
 from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
 from memwhy.diagnose.series.trend import WINDOWS, Shape
 from memwhy.model.report import Finding
@@ -65,6 +66,10 @@ def _matters(job: Job, growths: Sequence[Growth], room_bytes: float) -> bool:
     size_bytes = _job_bytes(job, growths)
     if NEAR_REACH * added_bytes >= size_bytes:
         return True
+    # The user's own line in a small worker is no housekeeping, however large the other processes.
+    if all(any(site.caller for site in largest_sites(growth)[:1]) for growth in growths):
+        own_bytes = sum(growth.process.peak_rss_bytes for growth in growths)
+        size_bytes = min(size_bytes, NEAR_REACH * own_bytes)
     return added_bytes >= LEAST_PROJECTED_BYTES and ahead_bytes >= min(size_bytes, room_bytes)
 
 

@@ -122,7 +122,7 @@ def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
     return [each for each in seen if each.holders[0].state != "unsure"] or seen
 
 
-def _suspect_package(finding: Finding) -> str | None:
+def suspect_package(finding: Finding) -> str | None:
     """A library is at fault only if it lost the blocks, or if its own container grows."""
     is_leak = finding.kind == "leak" and finding.severity == "problem"
     holder = next(iter(finding.holders), None) if is_leak else None
@@ -160,7 +160,7 @@ def with_holders(job: Job, finding: Finding) -> Finding:
     finding = _with_advice(finding, known if is_server or is_settled else own or known)
     stopgap = None if of_holder else cures.advice_from(cures.STOPGAPS, facts)
     advice = f"{finding.advice} {stopgap}" if stopgap else finding.advice
-    return replace(finding, advice=advice, suspect_package=_suspect_package(finding))
+    return replace(finding, advice=advice, suspect_package=suspect_package(finding))
 
 
 def describe(holders: Iterable[object], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
