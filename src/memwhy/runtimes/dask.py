@@ -30,6 +30,15 @@ def _settings(process: Process, host: Host) -> tuple[int, float] | None:
         return None
 
 
+def _carried_on(process: Process) -> float:
+    """Its size at its end, if it went on as between its last two readings."""
+    times_s, sizes = process.rss.start_s[-2:], process.rss.high[-2:]
+    if len(sizes) < 2 or times_s[1] <= times_s[0]:
+        return 0
+    pace = (sizes[1] - sizes[0]) / (times_s[1] - times_s[0])
+    return float(sizes[1] + pace * (process.end_s - times_s[1]))
+
+
 class Dask(Runtime):
     def role(self, launch: Launch) -> str | None:
         is_spawned = "multiprocessing.spawn" in " ".join(launch.command)
@@ -69,6 +78,7 @@ class Dask(Runtime):
         last_bytes = around(process.rss, process.end_s).peak
         earlier_bytes = process.rss.between(0, process.end_s - 1).peak
         top_bytes = process.peak_rss_bytes if earlier_bytes <= last_bytes else last_bytes
+        top_bytes = max(top_bytes, _carried_on(process))
         return bound if top_bytes >= FULL_SHARE * bound.fatal_share * bound.limit.value else None
 
     def blind_spot(self, host: Host) -> Unseen | None:
