@@ -44,7 +44,7 @@ def note(run, kind):
 
 
 def test_one_small_worker_among_large_ones(pattern):
-    leak = only_problem(pattern("one-of-eight"), "leak", "heap")
+    leak = only_problem(pattern("one-of-eight", 20), "leak", "heap")
     assert len(leak["processes"]) == 1
     assert leak["sites"][0]["caller"]["line"] == 32
 

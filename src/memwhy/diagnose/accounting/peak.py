@@ -72,6 +72,8 @@ def _between_readings(host: Host) -> Iterator[HostPeak]:
         read_s = float(rss.start_s[rss.index_at(first.time_s)]) if len(rss) else first.time_s
         after = total.between(min(read_s, first.time_s) - 0.001, read_s + 1)
         size_bytes = max(after.low[0] if len(after) else total.at(read_s), rss.at(read_s))
+        if read_s > first.time_s:  # it had no reading yet, so its rise is all of it
+            size_bytes -= rss.at(read_s)
         for rise in together.values():
             # A later reading of it is no part of that total.
             later_bytes = rise.process.rss.at(rise.time_s) - rise.process.rss.at(first.time_s)

@@ -142,7 +142,9 @@ def _java_heap(process: Process) -> Heap:
 def _metaspace(process: Process) -> Heap | None:
     counters = counters_of(process)
     is_class = partial(is_of, METASPACE)
-    resident = traced(process, is_class) or counters.metaspace_committed or counters.metaspace
+    resident = traced(process, is_class)
+    if not (resident and np.median(resident.low) > 0):  # no sample fell on what it has touched
+        resident = counters.metaspace_committed or counters.metaspace or resident
     if not resident:
         return None
     left = floor.at_changes(resident, counters.old_collections or counters.full_collections)
