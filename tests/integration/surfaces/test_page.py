@@ -336,7 +336,7 @@ def test_the_odd_one_of_1024_ranks_in_a_small_page(show):
     page = show(data)
     assert "oddest of 32; in all, 1 of 1024 differ" in page.inner_text(".readout")
     (odd,) = page.locator(".odd button").all_inner_texts()
-    assert odd.startswith("rank 777 (pid 4777) +1")
+    assert odd.startswith("rank 777 (pid 4777) +97 MiB")
 
 
 def test_a_comparison_side_by_side(show):
