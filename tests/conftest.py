@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import MEMWHY, OFFLINE, PROGRAMS, report_of, wait_for_recording
+from support import MEMWHY, OFFLINE, PROGRAMS, report_of, wait_for_process
 
+from memwhy.model.recording import Process
 from memwhy.store.reader import read_recording
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -33,6 +34,8 @@ class Run:
     status: int
     stdout: str
     stderr: str
+    # Set by `hold`: the process as it waited. Its last reading may catch it freeing its memory.
+    waiting: Process | None = None
 
     @cached_property
     def report(self):
@@ -110,15 +113,15 @@ def hold(start, finish, tmp_path):
 
     def hold(*command, least_bytes, readings=2, **options):
         supervisor = start(*command, **options)
-        wait_for_recording(
+        waiting = wait_for_process(
             tmp_path / "recording",
-            lambda found: any(
+            lambda p: (
                 len(p.sites) >= readings
                 and least_bytes < p.sites.low[-readings].sum() == p.sites.low[-1].sum()
-                for p in found.processes.values()
             ),
         )
         run = finish(supervisor)
+        run.waiting = waiting
         assert run.status == 0
         return run
 

@@ -47,6 +47,13 @@ def wait_for_recording(folder, condition):
     return wait_for(look)
 
 
+def wait_for_process(folder, condition):
+    """The first process that shows something, as it was recorded by then."""
+    return wait_for_recording(
+        folder, lambda found: next(filter(condition, found.processes.values()), None)
+    )
+
+
 def memwhy(*arguments, **options):
     command = [MEMWHY, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)

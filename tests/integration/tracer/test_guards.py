@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from support import MIB, after, find_library, functions, needs, site_in, wait_for_recording
+from support import MIB, after, find_library, functions, needs, site_in, wait_for_process
 
 DONE = (0, "done\n")
 
@@ -49,12 +49,9 @@ def test_under_a_filter_frees_still_count_and_the_rest_is_a_blind_spot(
 ):
     supervisor = start(build("guarded.c", "-Wl,-z,now", "-ldl"), "prctl", "later")
     assert supervisor.stdout.readline() == "done\n"
-    wait_for_recording(
+    wait_for_process(
         tmp_path / "recording",
-        lambda found: any(
-            "sandboxed" in p.gaps and len(p.sites) and p.sites.low[-1].sum() < 30 * MIB
-            for p in found.processes.values()
-        ),
+        lambda p: "sandboxed" in p.gaps and len(p.sites) and p.sites.low[-1].sum() < 30 * MIB,
     )
     run = finish(supervisor)
     assert {"held_before", "freed_after", "held_after"} & held_last(run) == {"held_before"}
@@ -89,11 +86,8 @@ def test_mlockall_under_a_small_limit(start, finish, build, tmp_path, when):
     command = [*after("ulimit -l 8192"), *unprivileged, build("guarded.c", "-ldl"), "locked", when]
     supervisor = start(*command, env={"MEMWHY_SAMPLE_BYTES": "65536"})
     assert supervisor.stdout.readline() == "done\n"
-    wait_for_recording(
-        tmp_path / "recording",
-        lambda found: any(
-            len(p.sites) and p.sites.low[-1].sum() >= 3 * MIB for p in found.processes.values()
-        ),
+    wait_for_process(
+        tmp_path / "recording", lambda p: len(p.sites) and p.sites.low[-1].sum() >= 3 * MIB
     )
     run = finish(supervisor)
     assert run.status == 0

@@ -152,7 +152,7 @@ def test_a_child_of_a_raw_clone_leaves_its_parents_samples_alone(hold, script):
         more = b"m" * (20 << 20)
         sys.stdin.read()
     """)
-    sites = hold(*job, least_bytes=59 * MIB).root.sites
+    sites = hold(*job, least_bytes=59 * MIB).waiting.sites
     held = dict(zip(sites.sites, sites.low[-1], strict=True))
     assert max(held, key=held.get).caller.line == 2
 
