@@ -132,11 +132,7 @@ class Side:
     def is_fleeting(self) -> bool:
         """Whether its largest process came and went too fast to get a record of its own."""
         brief = [each.peak_rss_bytes for host in self.recording.hosts for each in host.brief]
-        # The kernel's figure for a shell covers its children, so only what was seen of it counts.
-        kept = [
-            each.rss.peak if each.is_root and not each.sites.sites else each.peak_rss_bytes
-            for each in self.job.processes
-        ]
+        kept = [each.peak_rss_bytes for each in self.job.processes]
         return max(brief, default=0) > max(kept, default=0)
 
     @cached_property

@@ -134,3 +134,10 @@ def test_with_no_room_for_a_stack_the_bytes_count_and_no_line_is_blamed(hold, sc
     assert (part["kind"], part["bytes"] > 55 * MIB) == ("traced", True)
     assert all(site["bytes"] < 10 * MIB for site in run.report["peak_sites"])
     assert "no stack" in run.blind_spots
+
+
+def test_a_shell_is_not_given_the_peak_of_its_child(record):
+    """The kernel's figure for a reaped process covers the children that it waited for."""
+    run = record("sh", "-c", "dd if=/dev/zero of=/dev/null bs=24M count=1 status=none; :")
+    assert run.root.peak_rss_bytes < 8 * MIB
+    assert run.report["peak_bytes"] >= 24 * MIB

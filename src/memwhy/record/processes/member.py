@@ -36,6 +36,7 @@ class Member:
     status_name: bytes = b""
     peak_rss_bytes: int = 0
     peak_seen_bytes: int = 0  # by a reading, or by the last record of a peak
+    has_told_peak: bool = False  # its tracer does as it exits
     exit_status: int | None = None
     exit_s: float | None = None
     refusal: records.Refusal | None = None

@@ -164,7 +164,8 @@ class Follower:
         member = self._member_known_as(pid)
         if member and self._to_ms(time_s) >= member.info.start_ms:
             member.exit_status, member.exit_s = status, member.exit_s or time_s
-            if not member.has_had_children and (not member.image or os.WIFSIGNALED(status)):
+            is_unknown = not member.has_told_peak and (not member.image or os.WIFSIGNALED(status))
+            if is_unknown and not member.has_had_children:
                 member.peak_rss_bytes = max(member.peak_rss_bytes, family_peak_bytes)
             return
         refused = self._unseen_refusals.pop(pid, None) if status else None
@@ -176,7 +177,7 @@ class Follower:
             if pid in self._sandboxed_roots:
                 info.traced, info.gaps = True, ["sandboxed"]
             self._remember_end(pid)
-            peak_bytes = family_peak_bytes or self._unseen_root_bytes.pop(pid, 0)
+            peak_bytes = self._unseen_root_bytes.pop(pid, 0) or family_peak_bytes
             ended = records.Ended(
                 key=info.key, time_ms=end_ms, status=status, peak_rss_bytes=peak_bytes
             )
@@ -207,6 +208,7 @@ class Follower:
                 member.info.name = proc.text(event.text)
             own_bytes = member.image.header.own_bytes if member.image and member.image.header else 0
             member.peak_rss_bytes = max(member.peak_rss_bytes, event.extra - own_bytes)
+            member.has_told_peak = event.extra > 0
             member.info.traced = not any(gap.startswith("untraced:") for gap in member.info.gaps)
         elif event.kind == Kind.SANDBOXED:
             member.add_gap("sandboxed")
