@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
+LEAST_RECORDING_BYTES = 64 << 10
+
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
@@ -51,3 +53,9 @@ def require_linux() -> None:
 
 size = _explained(units.parse_size)
 duration = _explained(units.parse_time)
+
+
+def recording_size(text: str) -> float:
+    if (size_bytes := size(text)) < LEAST_RECORDING_BYTES:
+        raise argparse.ArgumentTypeError("must be 64K or more, to hold what is never dropped")
+    return size_bytes

@@ -3,10 +3,9 @@
 import argparse
 
 from memwhy.cli import alerting
-from memwhy.cli.arguments import duration, require_linux, size
+from memwhy.cli.arguments import duration, recording_size, require_linux, size
 
 EXAMPLE = "example:\n  memwhy run -o recording -- mpiexec -n 4 python job.py"
-LEAST_MAX_SIZE_BYTES = 64 << 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--job-id", metavar="ID", help="recorders with the same id and DIR share one run")
     add("--no-trace", action="store_true", help="load nothing into the job, and get no stacks")
     add("--no-holders", action="store_true", help="never read the job's memory, and get no holders")
-    add("--max-size", metavar="SIZE", type=size, help="the most that the run may take on disk")
+    add(
+        "--max-size",
+        metavar="SIZE",
+        type=recording_size,
+        help="the most that the run may take on disk",
+    )
     add(
         "--jfr",
         action="store_true",
@@ -36,8 +40,6 @@ def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         arguments.parser.error("no command to run. Put it after `--`")
-    if arguments.max_size is not None and arguments.max_size < LEAST_MAX_SIZE_BYTES:
-        arguments.parser.error("--max-size must be 64K or more, to hold what is never dropped")
     return supervisor.run(
         command,
         output=arguments.output,

@@ -5,8 +5,7 @@ import os
 import sys
 
 from memwhy.cli import alerting, report
-from memwhy.cli.arguments import duration, pid, require_linux, size
-from memwhy.cli.run import LEAST_MAX_SIZE_BYTES
+from memwhy.cli.arguments import duration, pid, recording_size, require_linux, size
 
 EXAMPLE = "example:\n  memwhy watch --for 10m --name 'gunicorn.*shop'"
 
@@ -20,15 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", metavar="PATTERN", help="a regular expression over the command line")
     add("--cgroup", metavar="PATH", help="a cgroup, with all below it")
     add("--no-holders", action="store_true", help="do not read their memory to find what keeps it")
-    add("--max-size", metavar="SIZE", type=size, help="the most that the run may take on disk")
+    add(
+        "--max-size",
+        metavar="SIZE",
+        type=recording_size,
+        help="the most that the run may take on disk",
+    )
     alerting.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if bool(arguments.pids) + (arguments.name is not None) + (arguments.cgroup is not None) != 1:
         arguments.parser.error("say what to watch: pids, --name or --cgroup, and only one of them")
-    if arguments.max_size is not None and arguments.max_size < LEAST_MAX_SIZE_BYTES:
-        arguments.parser.error("--max-size must be 64K or more, to hold what is never dropped")
     require_linux()
     from memwhy.record.processes.selection import Selection
     from memwhy.record.service import attached

@@ -3,15 +3,15 @@
 Each block belongs to the root that is nearest to it, so it is counted once.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from memwhy.holders import grouping
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.look import Look
-from memwhy.holders.steps import NATIVE, name_of
+from memwhy.holders.steps import NATIVE
 from memwhy.model.contents import Keeper, ProcessContents, TypeTotal
 from memwhy.probes import cgroup, proc
 
@@ -49,12 +49,8 @@ def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
 
 def _by_holder(members: Sequence[Found]) -> list[Group]:
     """Things of one shape, such as the code of every function, have each its own name."""
-    groups: dict[Hashable, Group] = defaultdict(Group)
-    for found in members:
-        if found.path.state != "unsure":
-            steps = found.path.steps[: found.cut + 1]
-            name = name_of(steps) if found.path.state == "kept" else None
-            groups[grouping.key_of(found), name].members.append(found)
+    placed = (found for found in members if found.path.state != "unsure")
+    groups = grouping.grouped(placed, lambda found: (grouping.key_of(found), found.holder_name))
     return [*groups.values()]
 
 

@@ -21,6 +21,11 @@ class Found(NamedTuple):
     path: Path
     cut: int = 0  # the holder's place among the steps
 
+    @property
+    def holder_name(self) -> str:
+        """Empty unless something keeps it."""
+        return name_of(self.path.steps[: self.cut + 1]) if self.path.state == "kept" else ""
+
 
 def mark_of(steps: Sequence[Step], index: int) -> Hashable:
     """What a step is known by, whichever way it was reached: the last name, and the way from it."""
@@ -78,12 +83,8 @@ class Group:
     @property
     def has_one_name(self) -> bool:
         """Imports add things of one shape, such as docstrings, each under a name of its own."""
-        if self.members[0].path.state != "kept":
-            return True
-        names: Counter[str] = Counter()
-        for found in self.members:
-            names[name_of(found.path.steps[: found.cut + 1])] += found.sample.weight_bytes
-        return MOST_NAMES * max(names.values()) >= self.bytes
+        named = grouped(self.members, lambda found: found.holder_name).values()
+        return MOST_NAMES * max(group.bytes for group in named) >= self.bytes
 
     def _heaviest(self, of: Callable[[Found], T]) -> T:
         weights: Counter[T] = Counter()
@@ -105,17 +106,19 @@ class Group:
         return min(sized, key=lambda found: found.cut)
 
 
-def grouped(members: Iterable[Found]) -> dict[Hashable, Group]:
+def grouped(
+    members: Iterable[Found], key: Callable[[Found], Hashable] = key_of
+) -> dict[Hashable, Group]:
     groups: dict[Hashable, Group] = defaultdict(Group)
     for found in members:
-        groups[key_of(found)].members.append(found)
+        groups[key(found)].members.append(found)
     return dict(groups)
 
 
 def _words_of(found: Found) -> tuple[str, ...]:
     steps = found.path.steps
     if found.path.state == "kept":
-        words = [name_of(steps[: found.cut + 1]), *words_for(steps[found.cut + 1 :])]
+        words = [found.holder_name, *words_for(steps[found.cut + 1 :])]
     else:
         words = [*filter(NATIVE.__ne__, [step.type for step in steps[:1]]), *words_for(steps[1:])]
     half = MAX_WORDS // 2

@@ -43,6 +43,8 @@ def test_unwritable_folder_is_refused_before_the_job_starts(tmp_path, folder):
         (["run"], "no command"),
         (["run", "--for", "soon", "--", "true"], "90s"),
         (["run", "--limit", "2,5G", "--", "true"], "2GiB"),
+        (["run", "--max-size", "10K", "--", "true"], "64K"),
+        (["watch", "--max-size", "10K", "1"], "64K"),
         (["run", "--trace", "--", "true"], "--trace"),
         (["report"], "SOURCE"),
         (["report", "missing"], "does not exist"),

@@ -29,9 +29,10 @@ def _pile(job: Job, host: Host) -> Iterator[Finding]:
         return
     piled = [p for p in host.processes if trend.onset_s <= p.start_s < trend.end_s <= p.end_s + 0.1]
     # A system that starts one each of many programs is coming up too.
-    name, count = next(iter(Counter(process.group for process in piled).most_common()), ("", 0))
-    if count < LEAST_PROCESSES and len(piled) < LEAST_PROCESSES**2:
+    names = Counter(process.group for process in piled)
+    if max(names.values(), default=0) < LEAST_PROCESSES and len(piled) < LEAST_PROCESSES**2:
         return
+    name = names.most_common(1)[0][0]
     each_bytes = float(np.mean([own_cost_bytes(process, trend.end_s) for process in piled]))
     if each_bytes * trend.growth < LEAST_GROWTH_BYTES:
         return
