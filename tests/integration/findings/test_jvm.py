@@ -86,3 +86,4 @@ def test_zgc_is_no_leak_and_its_heap_counts_once(rounds):
     report = rounds("clean", "-XX:+UseZGC").report
     assert report["verdict"] == "healthy"
     assert report["peak_bytes"] < 400 * MIB
+    assert not [each for each in report["findings"] if each["kind"] == "spike"]

@@ -11,6 +11,7 @@ from memwhy.diagnose.accounting.ledger import (
     SHARED,
     TRACED,
     UNEXPLAINED,
+    Kind,
     Part,
     ledger_of,
     part_of,
@@ -69,12 +70,20 @@ def _is_there(process: Process, time_s: float) -> bool:
     return process.start_s <= time_s + LOOK_S and time_s <= process.end_s + 5 * LOOK_S
 
 
+def _claim_segments(claims: Counter[Part], host: Host, time_s: float) -> None:
+    """The job's segments count whether or not it maps them, unless a runtime's heap is in them."""
+    heaps = (heap for process in host.processes for heap in ledger_of(process).heaps)
+    in_segments = {Part(Kind.RUNTIME, heap.name) for heap in heaps if heap.pages == "shared"}
+    left_bytes = round(host.job.segments.at(time_s)) - sum(claims[part] for part in in_segments)
+    claims[SHARED] = max(claims[SHARED], left_bytes)
+
+
 def _at_peak(host: Host, peak: HostPeak) -> Counter[Part]:
     claims = Counter[Part]()
     for process, sites in holders(host, peak):
         if sites or process is peak.process or _is_there(process, peak.time_s):
             claims.update(_claims(process, peak.time_s, sites, process is peak.process))
-    claims[SHARED] = max(claims[SHARED], round(host.job.segments.at(peak.time_s)))
+    _claim_segments(claims, host, peak.time_s)
     return claims
 
 
@@ -104,7 +113,7 @@ def parts_now(job: Job) -> tuple[PeakPart, ...]:
         for process in host.processes:
             if _is_there(process, time_s):
                 own.update(_claims(process, time_s, None))
-        own[SHARED] = max(own[SHARED], round(host.job.segments.at(time_s)))
+        _claim_segments(own, host, time_s)
         claims.update(own)
         total_bytes += int(host.job.total.high[-1])
     return _parts(claims, total_bytes)

@@ -31,10 +31,16 @@ class HostPeak:
     together: tuple[Process, ...] = ()
 
 
+def counts_pages_twice(process: Process) -> bool:
+    """A runtime may map its heap several times over, as ZGC does. The resident size then rises
+    with each view that is touched, and so does the kernel's mark."""
+    return any(heap.pages == "shared" for heap in ledger_of(process).heaps)
+
+
 def unseen_peaks(process: Process) -> Iterator[Peak]:
     """The peaks that the kernel's high-water mark shows and no reading does."""
     rss, before_bytes = process.rss, 0.0
-    for peak in process.peaks:
+    for peak in () if counts_pages_twice(process) else process.peaks:
         seen_bytes = rss.between(process.start_s, peak.time_s).peak
         if peak.rss_bytes > max(seen_bytes, before_bytes) * PEAK_TOLERANCE:
             yield peak
@@ -89,12 +95,7 @@ def peak_of(host: Host, is_ours: bool) -> HostPeak:
     seen = HostPeak(int(total.peak), float(total.end_s[top]) if len(total) else 0)
     unseen = _between_readings(host) if is_ours else ()
     best = max([seen, *unseen], key=lambda peak: peak.size_bytes or 0)
-    # A runtime may map its heap several times over, as ZGC does.
-    alone = [
-        process.peak_rss_bytes
-        for process in host.processes
-        if not any(heap.pages == "shared" for heap in ledger_of(process).heaps)
-    ]
+    alone = [each.peak_rss_bytes for each in host.processes if not counts_pages_twice(each)]
     if not is_ours:
         return best if best.size_bytes else HostPeak(None, 0)
     largest = max([best.size_bytes or 0, *alone, *(brief.peak_rss_bytes for brief in host.brief)])

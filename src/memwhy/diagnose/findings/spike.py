@@ -7,7 +7,12 @@ import numpy as np
 
 from memwhy.diagnose.accounting.attribution import line_of
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak, own_peak_s
+from memwhy.diagnose.accounting.peak import (
+    counts_pages_twice,
+    held_at,
+    held_at_own_peak,
+    own_peak_s,
+)
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import size_phrase
@@ -86,7 +91,7 @@ def find(job: Job) -> Iterator[Finding]:
     for process in job.processes:
         # The kernel's mark of a watched process may be from before the recording began.
         is_known = job.recording.mode == "run" or process.start_s > 0
-        if len(process.rss) >= LEAST_READINGS and is_known:
+        if len(process.rss) >= LEAST_READINGS and is_known and not counts_pages_twice(process):
             level, usual_s = _usual_top(process)
             range_bytes = level - float(np.percentile(process.rss.low, 100 * BRIEF_SHARE))
             least_bytes = max(LEAST_SPIKE_BYTES, LEAST_SHARE_OF_RANGE * range_bytes)

@@ -8,7 +8,7 @@ import numpy as np
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import between_readings
 from memwhy.diagnose.accounting.lines import MAIN_SHARE, is_programs_buffer
-from memwhy.diagnose.accounting.peak import PEAK_TOLERANCE
+from memwhy.diagnose.accounting.peak import PEAK_TOLERANCE, counts_pages_twice
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.diagnose.report.verdict import hidden_heaps
@@ -42,7 +42,8 @@ def worst_bytes(job: Job, host: Host) -> float:
     """Brief peaks count as simultaneous, unless the processes' lives show that they were not."""
     total, counts = host.job.total, [float(job.peaks[host.name].size_bytes or 0)]
     if len(total) and job.recording.mode == "run":
-        unseen = sum(_above_readings(process, total.start_s) for process in host.processes)
+        marked = (process for process in host.processes if not counts_pages_twice(process))
+        unseen = sum(_above_readings(process, total.start_s) for process in marked)
         counts.append(float(np.max(total.low + unseen)))
     own = (each for each in job.ceilings if each.limit.host == host.name)
     return max(counts + [each.use.peak for each in own if each.limit.source == "scheduler"])
