@@ -206,6 +206,13 @@ class Heap:
     def ignore(self, address: int) -> None:
         self._call(self._scan.walk_ignore, c_uint64(address))
 
+    def put_off(self, address: int) -> bool:
+        """Returns whether the object was reached, and its pointers now wait for `take_up`."""
+        return bool(self._call(self._scan.walk_put_off, c_uint64(address)))
+
+    def take_up(self, address: int) -> None:
+        self._call(self._scan.walk_take_up, c_uint64(address))
+
     def spread(self, weakest: Strength) -> int:
         """Returns how many of the wanted blocks are not reached yet."""
         return self._call(self._scan.walk_spread, c_int(weakest))

@@ -52,11 +52,14 @@ class Look:
         for registry in roots.weak_registries():
             self.heap.ignore(registry)
         self.heap.add_modules(list(roots.modules))
+        put_off = [each for each in roots.thread_registries() if self.heap.put_off(each)]
         yield Strength.STRONG
         self._memory.forget()
         for frame in roots.frames:
             self.heap.add_roots(frame.slots, frame.slots + 8 * frame.local_count, True)
             yield Strength.STRONG
+        for registry in put_off:
+            self.heap.take_up(registry)
         for thread in roots.threads:
             self.heap.add_roots(thread, thread + objects.layout.thread_bytes, True)
         for frame in roots.frames:

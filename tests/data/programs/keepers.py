@@ -9,14 +9,17 @@ import functools
 import gc
 import io
 import logging
+import multiprocessing
 import queue
 import sys
 import threading
+import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 SECRET = "hunter" + "2secret"
 registry, by_user, seen = {}, collections.defaultdict(list), set()
-errors, views, recent = [], [], collections.deque(maxlen=5000)
+errors, views, signals, recent = [], [], [], collections.deque(maxlen=5000)
 ordered, replay = collections.OrderedDict(), collections.deque(maxlen=100_000)
 weakly = weakref.WeakValueDictionary()
 local, context = threading.local(), contextvars.ContextVar("context")
@@ -232,13 +235,36 @@ def frame_local(number):
     return payload(number)
 
 
+def events(number):
+    signals.append(threading.Event())  # most of it is the block of an empty deque
+
+
+def executor(number):
+    return payload(number)
+
+
+def process_queue(number):
+    return payload(number)
+
+
+def modules(number):
+    module = sys.modules[SECRET + str(number)] = types.ModuleType(SECRET)
+    module.source = payload(number)
+
+
 def main():
     leak, results, number = globals()[sys.argv[1]], [], 0
+    pool = ThreadPoolExecutor(1)
+    outbox = multiprocessing.Queue() if leak is process_queue else None
     for _ in sys.stdin:
         for _ in range(200):
             result = leak(number)
             if leak is frame_local:
                 results.append(result)
+            if leak is executor:
+                pool.submit(lambda _: threading.Event().wait(), result)
+            if leak is process_queue:
+                outbox.put(result)
             number += 1
         print(flush=True)
 

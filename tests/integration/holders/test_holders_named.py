@@ -23,6 +23,8 @@ CURES = {
     "default_argument": "Default to `None`",
     "missed_decref": "never released",
     "cycle": "gc.enable()",
+    "executor": "faster than the pool runs them",
+    "process_queue": "Give it a `maxsize`",
 }
 NATIVE_LEAKS = {
     "map": ("kept", "app::by_id", "std::map or set", ENTRIES),
@@ -42,7 +44,9 @@ def summary(held):
 
 
 # tests/systems has all of them, on every Python.
-@pytest.mark.parametrize("leak", sorted({*CURES, "global_dict", "frame_local", "chain", "closure"}))
+@pytest.mark.parametrize(
+    "leak", sorted({*CURES, "global_dict", "frame_local", "chain", "closure", "events", "modules"})
+)
 def test_a_python_leak_gets_its_path_and_its_cure(leak):
     first = check_python_leak(sys.executable, leak)
     assert (

@@ -62,11 +62,14 @@ def test_a_process_that_ends_or_calls_exec_between_looks_is_gone(ending):
 
 
 def test_a_scrambled_heap_neither_crashes_nor_hangs_the_walk():
-    with keeper(sys.executable, SCRIPT, "tasks") as job:
-        job.leak()
-        job.process.send_signal(signal.SIGSTOP)
-        # It may give up, if one of the few words that lead to the modules is hit.
-        assert scramble(job.pid, random.Random(1), rounds=3, words=200) >= 1
+    def finished_walks(seed):
+        with keeper(sys.executable, SCRIPT, "tasks") as job:
+            job.leak()
+            job.process.send_signal(signal.SIGSTOP)
+            return scramble(job.pid, random.Random(seed), rounds=3, words=200)
+
+    # It gives up if one of the few words that lead to the modules is hit, and they move with ASLR.
+    assert any(map(finished_walks, range(3)))
 
 
 PINNED = r"""

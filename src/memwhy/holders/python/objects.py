@@ -18,6 +18,8 @@ MAX_ITEMS = 1 << 16
 MAX_ENTRIES = 1 << 28
 ENTRIES_AT_A_TIME = 4096
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+SIMPLE_QUEUE = "_queue.SimpleQueue"
+QUEUE_LIST, QUEUE_TAKEN, QUEUE_RING_COUNT = 32, 40, 56
 
 
 class Objects:
@@ -129,11 +131,19 @@ class Objects:
     def attribute(self, address: int, name: str) -> int:
         return next((value for key, value in self.attributes(address) if self._is(key, name)), 0)
 
+    def _queued(self, queue: int) -> int:
+        word = self.memory.word
+        if self.layout.minor >= 13:
+            return word(queue + QUEUE_RING_COUNT)
+        return max(0, word(word(queue + QUEUE_LIST) + SIZE) - word(queue + QUEUE_TAKEN))
+
     def length(self, address: int) -> int | None:
         """Of a built-in container."""
         kind = self.type_of(address)
         if kind.form == Form.SET:
             return self.memory.word(address + SET_SIZE)
+        if kind.builtin == SIMPLE_QUEUE:
+            return self._queued(address)
         is_sized = kind.form in (Form.LIST, Form.DICT, Form.DEQUE) or kind.builtin == "tuple"
         return self.memory.word(address + SIZE) if is_sized else None
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from memwhy.holders.heap import Form, Kind, Node, Trail
 from memwhy.holders.python import types
 from memwhy.holders.python.names import Names
-from memwhy.holders.python.objects import Objects
+from memwhy.holders.python.objects import SIMPLE_QUEUE, Objects
 from memwhy.holders.python.roots import TAG_BITS, Frame, Roots
 from memwhy.holders.steps import Anchor, Step
 
@@ -19,9 +19,15 @@ DEQUE_CAPACITY, CACHE_DICT, CACHE_CAPACITY, NDARRAY_BASE = 64, 72, 96, 48
 C_METHOD, METHOD_DEFINITION = "builtin_function_or_method", 16
 CACHE = "functools._lru_cache_wrapper"
 # Objects that keep their entries in an attribute, and the attribute that limits them.
-_LIMITED_BY = {"queue": "maxsize", "asyncio.queues": "_maxsize", "cachetools": "_Cache__maxsize"}
-_QUEUES_ENTRIES = (".queue", "._queue", "._Cache__data")
-MAX_CAPACITY = 1 << 60
+_LIMITED_BY = {
+    "queue": "maxsize",
+    "asyncio.queues": "_maxsize",
+    "multiprocessing.queues": "_maxsize",
+    "cachetools": "_Cache__maxsize",
+}
+_QUEUES_ENTRIES = (".queue", "._queue", "._buffer", "._Cache__data")
+NO_LIMIT = (1 << 31) - 1  # what multiprocessing stores if none is given
+MAX_CAPACITY, MAX_KEYWORDS = 1 << 60, 256
 _RESULT = re.compile(r"\._(\d+|_{0,2})")
 
 # The next step, if it is more than the owner's inside, and how many objects it passes.
@@ -103,6 +109,8 @@ class PythonPaths:
             return self._as_cache(step)
         if kind.form == Form.DEQUE and (most := self._memory.signed(address + DEQUE_CAPACITY)) >= 0:
             return replace(step, capacity=most)
+        if kind.builtin == SIMPLE_QUEUE:
+            return replace(step, module="queue", trait="queue")
         if address in self._roots.modules:
             return replace(step, anchor=Anchor(_dotted(self._roots.modules[address], "")))
         if kind.form == Form.CLASS:
@@ -192,9 +200,11 @@ class PythonPaths:
 
     def _with_limit(self, owner: int, step: Step) -> Step:
         modules = (self._names_of(base)[0] for base in self._objects.type_of(owner).bases)
-        name = next(filter(None, map(_LIMITED_BY.get, modules)), None)
-        most = name and self._objects.natural(self._objects.attribute(owner, name))
-        return replace(step, capacity=most or step.capacity, trait="queue" if name else None)
+        if not (name := next(filter(None, map(_LIMITED_BY.get, modules)), None)):
+            return step
+        most = self._objects.natural(self._objects.attribute(owner, name))
+        capacity = most if most and most != NO_LIMIT else step.capacity
+        return replace(step, capacity=capacity, trait="queue")
 
     def _in_cache(self, cache: int, rest: Sequence[int]) -> Hop | None:
         objects, dict_ = self._objects, self._memory.word(cache + CACHE_DICT)
@@ -222,6 +232,8 @@ class PythonPaths:
             return hop
         if kind.builtin == "_thread._local" and len(rest) > 2:  # a dict of each thread's dict
             return (step, 3) if (step := self._attribute(owner, rest[2], rest[1])) else None
+        if kind.builtin == SIMPLE_QUEUE and self._objects.is_a(rest[0], "list"):
+            return (self.step(rest[1], "item"), 2) if len(rest) > 1 else (None, 1)
         if kind.builtin.endswith("ContextVar"):
             return self.step(rest[0], ".get()"), 1
         if kind.form == Form.NDARRAY and self._memory.word(owner + NDARRAY_BASE) == rest[0]:
@@ -258,11 +270,13 @@ class PythonPaths:
 
     def is_contents(self, owner: int, node: Node) -> bool:
         """Whether a block that is no object is only where its owner keeps its entries or bytes."""
-        return node.kind != Kind.OBJECT and self._objects.type_of(owner).form != Form.PLAIN
+        kind = self._objects.type_of(owner)
+        is_container = kind.form != Form.PLAIN or kind.builtin == SIMPLE_QUEUE
+        return node.kind != Kind.OBJECT and is_container
 
 
 def _unzip_keywords(objects: Objects, dict_: int) -> tuple[list[int], list[str]]:
-    entries = list(objects.entries(dict_))
+    entries = list(islice(objects.entries(dict_), MAX_KEYWORDS))
     return [value for _, value in entries], [objects.text(key) or "" for key, _ in entries]
 
 

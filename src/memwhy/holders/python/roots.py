@@ -1,5 +1,6 @@
 """Where a Python program's references begin: its modules, its threads and their frames."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
@@ -14,6 +15,8 @@ RUNTIME_WORDS, THREADS_WORDS, STATE_WORDS = 16, 32, 2048
 MAX_THREADS, MAX_DEPTH, MAX_STACK_SLOTS = 4096, 512, 256
 CAPSULE_POINTER, MAX_REGISTRY_NEIGHBOURS = 16, 256
 FIRST_MODULES = 8  # `sys` is among them
+THREADED_PACKAGES = ("threading", "concurrent", "multiprocessing")
+MAX_GLOBALS, MAX_NUMBERED = 512, 64
 TAG_BITS = 3  # 3.14 marks a frame's references in these
 
 
@@ -22,6 +25,17 @@ class Frame(NamedTuple):
     slots: int  # the address of the first
     local_count: int
     slot_count: int  # with the stack of values, part of which is stale
+
+
+def _without_generated(modules: dict[int, str]) -> list[tuple[int, str]]:
+    """A crowd of numbered modules in one package is data, which `sys.modules` keeps."""
+    packages = {
+        address: name.rpartition(".")[0]
+        for address, name in modules.items()
+        if any(map(str.isdigit, name.rpartition(".")[2]))
+    }
+    crowded = {name for name, count in Counter(packages.values()).items() if count > MAX_NUMBERED}
+    return [item for item in modules.items() if packages.get(item[0]) not in crowded]
 
 
 class Roots:
@@ -74,7 +88,8 @@ class Roots:
             for key, module in self._objects.entries(sys_modules):
                 if (name := self._objects.text(key)) and self._objects.is_a(module, "module"):
                     found.setdefault(module, name)
-        return dict(sorted(found.items(), key=lambda item: item[1] in ("__main__", "__mp_main__")))
+        named = _without_generated(found)
+        return dict(sorted(named, key=lambda item: item[1] in ("__main__", "__mp_main__")))
 
     def module(self, name: str) -> int:
         return next((address for address, each in self.modules.items() if each == name), 0)
@@ -114,6 +129,14 @@ class Roots:
             return [each for each in slots if self._objects.is_a(self._memory.word(each), "list")]
         counts = {slot: divmod(self._memory.word(slot + 8), 1 << 32) for slot in slots}
         return [slot for slot, (room, used) in counts.items() if 0 < used <= room and not room % 16]
+
+    def thread_registries(self) -> Iterator[int]:
+        """Where Python lists threads, and so their queues. Users know those by their own names."""
+        objects = self._objects
+        for module, name in self.modules.items():
+            if name.partition(".")[0] in THREADED_PACKAGES:
+                entries = islice(objects.entries(objects.own_dict(module)), MAX_GLOBALS)
+                yield from (v for k, v in entries if (objects.text(k) or "").startswith("_"))
 
     def weak_registries(self) -> Iterator[int]:
         """pybind11 lists every instance without keeping it, in a struct behind a named capsule."""

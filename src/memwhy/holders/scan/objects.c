@@ -179,6 +179,7 @@ static void scan_dict(struct walk *walk, uint32_t id, uint64_t object) {
 static void scan_deque(struct walk *walk, uint32_t id, uint64_t object) {
     uint64_t left = word_at(walk, object + OBJECT_SIZE), part = word_at(walk, object + DEQUE_LEFT);
     uint64_t index = word_at(walk, object + DEQUE_LEFT_INDEX);
+    claim(walk, id, part); /* an empty one has a block too */
     for (uint64_t count; part && left && !(left >> 32) && index < DEQUE_BLOCK_ITEMS; index = 0) {
         count = MIN(left, DEQUE_BLOCK_ITEMS - index);
         scan_contents(walk, id, part + 8 + 8 * index, count);

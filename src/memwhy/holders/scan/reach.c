@@ -275,6 +275,23 @@ EXPORT int walk_ignore(struct walk *walk, uint64_t address) {
     return 0;
 }
 
+/* Takes an object that waits for its turn out of the queue. Returns whether it was there. */
+EXPORT int walk_put_off(struct walk *walk, uint64_t address) {
+    struct block block;
+    if (!block_at(walk, address, &block) || !is_queued(&walk->queues[STRONG], block.id))
+        return 0;
+    walk->queues[STRONG].bits[block.id / 64] &= ~(1ULL << block.id % 64);
+    return 1;
+}
+
+EXPORT int walk_take_up(struct walk *walk, uint64_t address) {
+    GUARD(walk);
+    struct block block;
+    if (block_at(walk, address, &block))
+        enqueue(walk, &walk->queues[STRONG], block.id);
+    return 0;
+}
+
 static void add_roots(struct walk *walk, uint64_t start, uint64_t end, bool are_objects) {
     uint64_t words[ROOT_BATCH_WORDS];
     for (uint64_t at = start, count; at + 8 <= end; at += count * 8) {
