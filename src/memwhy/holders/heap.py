@@ -217,6 +217,19 @@ class Heap:
         """Returns how many of the wanted blocks are not reached yet."""
         return self._call(self._scan.walk_spread, c_int(weakest))
 
+    def catch_up(self, weakest: Strength) -> int:
+        """Reads again where the heap was changing, and returns what `spread` does."""
+        return self._call(self._scan.walk_catch_up, c_int(weakest))
+
+    def sweep(self) -> None:
+        self._call(self._scan.walk_sweep)
+
+    def add_roots_again(self, start: int, end: int) -> None:
+        self._call(self._scan.walk_add_roots_again, c_uint64(start), c_uint64(end))
+
+    def has_reached(self, address: int) -> bool:
+        return bool(self._call(self._scan.walk_has_reached, c_uint64(address)))
+
     def explain_objects(self) -> None:
         self._call(self._scan.walk_explain_objects)
 

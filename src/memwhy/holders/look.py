@@ -18,6 +18,10 @@ from memwhy.holders.steps import NATIVE, Path, Step
 
 # Further into native memory than this, a block is a container's node and not its owner.
 MAX_NATIVE_OWNERS = 4
+# A container that is rebuilt without a pause may escape any one reading.
+CATCH_UPS, SWEEP_TURN, MAX_FRAMES_AGAIN = 8, 3, 64
+# Fewer of the samples may just have been freed.
+LEAST_MISSING = 8
 
 
 class Look:
@@ -33,7 +37,7 @@ class Look:
         self.heap = Heap(memory, budget_bytes, *known, self._describe)
         self.python: PythonPaths | None = None
         if self.objects and self._roots:
-            self.python = PythonPaths(self.objects, self._roots, self.heap.listed)
+            self.python = PythonPaths(self.objects, self._roots, self.heap)
         began_s = time.monotonic()
         try:
             self.heap.count(self._regions)
@@ -45,6 +49,17 @@ class Look:
     def _describe(self, shape: Shape) -> None:
         if self.objects:
             self.objects.as_type(shape.address).describe(shape)
+
+    def _catch_up(self, roots: Roots) -> None:
+        """While much is missing, reads again the variables that may have been rebound."""
+        for turn in range(CATCH_UPS):
+            if self.heap.spread(Strength.STRONG) < LEAST_MISSING:
+                return
+            if turn == SWEEP_TURN:
+                self.heap.sweep()
+            self.heap.catch_up(Strength.STRONG)
+            for frame in roots.frames[:MAX_FRAMES_AGAIN]:
+                self.heap.add_roots_again(frame.slots, frame.slots + 8 * frame.local_count)
 
     def _python_roots(self, roots: Roots, objects: Objects) -> Iterator[Strength]:
         if not roots.modules:
@@ -60,6 +75,8 @@ class Look:
             yield Strength.STRONG
         for registry in put_off:
             self.heap.take_up(registry)
+        yield Strength.STRONG
+        self._catch_up(roots)
         for thread in roots.threads:
             self.heap.add_roots(thread, thread + objects.layout.thread_bytes, True)
         for frame in roots.frames:
@@ -77,6 +94,9 @@ class Look:
         for start, end in self._native.data_ranges():
             self.heap.add_roots(start, end)
         yield Strength.INTERIOR
+        for _ in range(CATCH_UPS):
+            if self.heap.spread(Strength.INTERIOR) >= LEAST_MISSING:
+                self.heap.catch_up(Strength.INTERIOR)
         for start, end, kind in self._regions:
             if kind == Region.STACK:
                 self.heap.add_roots(*self._native.live_part(start, end))

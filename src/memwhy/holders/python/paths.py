@@ -2,16 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 
-from memwhy.holders.heap import Form, Kind, Node, Trail
+from memwhy.holders.heap import Form, Heap, Kind, Node, Trail
 from memwhy.holders.python import types
 from memwhy.holders.python.names import Names
 from memwhy.holders.python.objects import SIMPLE_QUEUE, Objects
 from memwhy.holders.python.roots import TAG_BITS, Frame, Roots
+from memwhy.holders.python.variables import READINGS, Variables
 from memwhy.holders.steps import Anchor, Step
 
 # Fields of structs that have no header to take them from. Tests read them in every version.
@@ -27,7 +28,7 @@ _LIMITED_BY = {
 }
 _QUEUES_ENTRIES = (".queue", "._queue", "._buffer", "._Cache__data")
 NO_LIMIT = (1 << 31) - 1  # what multiprocessing stores if none is given
-MAX_CAPACITY, MAX_KEYWORDS = 1 << 60, 256
+MAX_CAPACITY, MAX_KEYWORDS, MAX_RENEWED = 1 << 60, 256, 64
 _RESULT = re.compile(r"\._(\d+|_{0,2})")
 
 # The next step, if it is more than the owner's inside, and how many objects it passes.
@@ -35,14 +36,15 @@ Hop = tuple[Step | None, int]
 
 
 class PythonPaths:
-    def __init__(self, objects: Objects, roots: Roots, codes: Callable[[], list[int]]) -> None:
+    def __init__(self, objects: Objects, roots: Roots, heap: Heap) -> None:
         self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
         self._roots = roots
-        self._names = Names(objects, roots, codes)
+        self._names = Names(objects, roots, heap.listed)
+        self._variables = Variables(objects, heap.has_reached)
         self._keys: set[tuple[int, int]] = set()
         self._steps: dict[int, Step] = {}
         self._class_names: dict[int, tuple[str, str]] = {}
-        self._attributes: dict[int, dict[int, int]] = {}
+        self._containers: dict[Hashable, Step] = {}
 
     def prepare(self, trails: Iterable[Trail]) -> None:
         """Tells keys from values, with one pass over each dict however many paths go through it."""
@@ -134,6 +136,21 @@ class PythonPaths:
         step = self._steps[address]
         return replace(step, link=link, maker=step.maker or maker) if link else step
 
+    def _renew(self, address: int, variable: Hashable, read: Callable[[], int]) -> None:
+        """Lets the container that a variable has now stand for one that it had before."""
+        step = self.step(address)
+        is_gone = not (step.type and self._memory.signed(address, 4)) or read() != address
+        is_open = variable not in self._containers and len(self._containers) < MAX_RENEWED
+        if is_open and (is_gone or step.entries is not None):
+            for _ in range(READINGS):
+                self._memory.forget()
+                self._containers[variable] = now = self._describe(read())
+                self._memory.forget()
+                if now.address == read() and now.entries is not None:
+                    break
+        if self._containers.get(variable, step).entries is not None:
+            self._steps[address] = self._containers.get(variable, step)
+
     def _file_of_code(self, code: int) -> str:
         return self._objects.code_text(code, self._layout.code_file)
 
@@ -141,6 +158,9 @@ class PythonPaths:
         names = self._objects.local_names(frame.code)
         link = f".{names[index]}" if index < len(names) and names[index].isidentifier() else ""
         passed = 2 if len(rest) > 1 and self._objects.is_a(rest[0], "cell") else 1
+        if passed == 1 and link:
+            slot = frame.slots + 8 * index
+            self._renew(rest[0], slot, lambda: self._memory.word(slot) & ~TAG_BITS)
         return self.step(rest[passed - 1], link, partial(self._file_of_code, frame.code)), passed
 
     def from_root(self, root: int, rest: Sequence[int]) -> tuple[list[Step], int] | None:
@@ -183,18 +203,12 @@ class PythonPaths:
         return (self.step(rest[1], f".<default>.{name}", maker), 2) if name else None
 
     def _attribute(self, owner: int, value: int, in_dict: int = 0) -> Step | None:
-        objects, home = self._objects, in_dict or owner
-        if home not in self._attributes:
-            pairs = objects.entries(in_dict) if in_dict else objects.attributes(owner)
-            # Of two names for one object the first is its own, but IPython's `_oh` precedes `Out`.
-            found = self._attributes.setdefault(home, {})
-            for key, each in pairs:
-                if each not in found or (objects.text(found[each]) or "").startswith("_"):
-                    found[each] = key
-        key = self._attributes[home].get(value, 0)
+        key = self._variables.key_of(owner, value, in_dict)
         name = self._names.from_code(owner, key) if key else None
         if not name:
             return None
+        if not in_dict:
+            self._renew(value, (owner, key), partial(self._variables.value_of, owner, key))
         step = self.step(value, f".{name}", partial(self._names.maker_of, owner, name))
         return self._with_limit(owner, step) if step.link in _QUEUES_ENTRIES else step
 
@@ -253,11 +267,11 @@ class PythonPaths:
             return hop
         if kind.dict_offset and (step := self._attribute(owner, rest[0])):
             return step, 1
-        if kind.dict_offset and rest[0] in self._attributes[owner]:  # its name is data
+        if kind.dict_offset and self._variables.has_value(owner, rest[0]):  # its name is data
             return self.step(rest[0], ".__dict__[...]"), 1
         if kind.form == Form.DICT:
             return self.step(rest[0], "key" if (owner, rest[0]) in self._keys else "value"), 1
-        return self.step(rest[0], "" if objects.length(owner) is None else "item"), 1
+        return self.step(rest[0], "" if self.step(owner).entries is None else "item"), 1
 
     def through_output_cache(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
         """IPython also binds each result to `_` and to a name such as `_7`. Users know `Out`."""

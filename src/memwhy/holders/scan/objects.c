@@ -36,6 +36,8 @@ enum {
     MANAGED_DICT = -24,
 };
 
+/* Less, in a container that is rebuilt, is no leak's holder. */
+enum { LEAST_MOVED_BYTES = 512 };
 enum { BATCH_WORDS = 1536, MAX_VALUES = 256, MAX_METATYPES = 16, MAX_UNCOUNTED_BYTES = 1 << 30 };
 
 /* Its own type is `type`, or derives from that. */
@@ -135,6 +137,8 @@ static uint64_t contents_end(struct walk *walk, uint32_t id, uint64_t start, uin
     claim(walk, id, start);
     struct block block;
     bool is_listed = block_at(walk, start, &block) && block.end - start >= bytes;
+    if (bytes >= LEAST_MOVED_BYTES && !(is_listed && kind_of(walk, block.id) == RAW))
+        note_changed(walk, id);
     return start + (start && (is_listed || bytes <= MAX_UNCOUNTED_BYTES) ? bytes : 0);
 }
 
@@ -250,6 +254,8 @@ static void expand_object(struct walk *walk, struct block block) {
     uint64_t object = object_in(walk, block), head[3];
     fetch(walk, object, head, sizeof head);
     const struct type *known = type_of(walk, head[0], head[1]);
+    if (!known)
+        note_changed(walk, block.id);
     if (!known || known->form == FORM_LEAF)
         return;
     const struct type type = *known; /* the table may move */

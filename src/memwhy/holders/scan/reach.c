@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define IS_ROOT 0x80000000U /* marks a parent that is an index into `roots` */
-
 /* The first two roots stand for no address. */
 enum { ROOT_NONE, ROOT_CYCLE };
 
@@ -29,7 +27,7 @@ static bool is_queued(const struct queue *queue, uint32_t id) {
     return queue->bits[id / 64] >> id % 64 & 1;
 }
 
-static uint32_t parent_of(const struct walk *walk, uint32_t id) {
+uint32_t parent_of(const struct walk *walk, uint32_t id) {
     uint32_t group = walk->parent_groups[id / GROUP];
     return group ? walk->parents.at[(size_t)(group - 1) * GROUP + id % GROUP] : 0;
 }
@@ -49,10 +47,6 @@ static void set_parent(struct walk *walk, uint32_t id, uint32_t parent) {
         *group = walk->parents.count / GROUP;
     }
     walk->parents.at[(size_t)(*group - 1) * GROUP + id % GROUP] = parent;
-}
-
-static bool is_reached(const struct walk *walk, uint32_t id) {
-    return walk->states.at[id] & REACHED;
 }
 
 static void mark(struct walk *walk, uint32_t id) {
@@ -143,12 +137,40 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
     return id;
 }
 
+/* Whether a pointer leads to heap memory that the census did not find in use. */
+static bool is_young(struct walk *walk, uint32_t id, uint64_t pointer) {
+    if ((id && id < walk->first_late) || pointer % GRAIN)
+        return false;
+    struct block block;
+    if (block_at(walk, pointer, &block))
+        return id || kind_of(walk, block.id) == FREE || walk->states.at[block.id] & LEAF;
+    return may_be_new_heap(walk, pointer) || (id && !region_of(walk, pointer));
+}
+
 void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_object) {
     enum strength strength;
     uint32_t id = target_of(walk, pointer, is_from_object, &strength);
     walk->pointers_met += id != 0;
-    if (id)
+    if (id && !(walk->is_rereading && reread(walk, from, id, pointer)))
         link_to(walk, from, id, strength);
+    if (from < walk->first_late && (id || is_from_object) && is_young(walk, id, pointer))
+        note_restless(walk, from, id);
+}
+
+bool adopt(struct walk *walk, uint32_t owner, uint32_t id) {
+    uint32_t above = owner;
+    for (int step = 0; above && !(above & IS_ROOT); above = parent_of(walk, above))
+        if (above == id || step++ == NEAR_ROOT)
+            return false;
+    set_parent(walk, id, owner);
+    if (!is_reached(walk, id))
+        mark(walk, id);
+    return true;
+}
+
+void note_changed(struct walk *walk, uint32_t id) {
+    uint32_t parent = parent_of(walk, id);
+    note_restless(walk, parent & IS_ROOT ? 0 : parent, id);
 }
 
 uint64_t claim(struct walk *walk, uint32_t owner, uint64_t pointer) {
@@ -216,7 +238,7 @@ static void take_turn(struct walk *walk, enum strength strength, bool only_class
     walk->turn.words.count = 0;
 }
 
-static void spread(struct walk *walk, int weakest) {
+void spread(struct walk *walk, int weakest) {
     for (int strength = STRONG; strength <= weakest && (walk->missing || walk->pointers);) {
         if (walk->queues[strength].words.count) {
             take_turn(walk, strength, false);
@@ -275,6 +297,14 @@ EXPORT int walk_ignore(struct walk *walk, uint64_t address) {
     return 0;
 }
 
+/* Whether the walk has come to the object at this address. */
+EXPORT int walk_has_reached(struct walk *walk, uint64_t address) {
+    GUARD(walk);
+    enum strength strength;
+    uint32_t id = target_of(walk, address, true, &strength);
+    return id && is_reached(walk, id);
+}
+
 /* Takes an object that waits for its turn out of the queue. Returns whether it was there. */
 EXPORT int walk_put_off(struct walk *walk, uint64_t address) {
     struct block block;
@@ -292,7 +322,7 @@ EXPORT int walk_take_up(struct walk *walk, uint64_t address) {
     return 0;
 }
 
-static void add_roots(struct walk *walk, uint64_t start, uint64_t end, bool are_objects) {
+void add_roots(struct walk *walk, uint64_t start, uint64_t end, bool are_objects) {
     uint64_t words[ROOT_BATCH_WORDS];
     for (uint64_t at = start, count; at + 8 <= end; at += count * 8) {
         count = MIN((end - at) / 8, ROOT_BATCH_WORDS);
@@ -300,9 +330,12 @@ static void add_roots(struct walk *walk, uint64_t start, uint64_t end, bool are_
         for (size_t index = 0; index < count; index++) {
             enum strength strength;
             uint32_t id = words[index] ? target_of(walk, words[index], are_objects, &strength) : 0;
-            if (id && link_to(walk, IS_ROOT | walk->roots.count, id, strength) &&
-                needs_parent(walk, id))
+            uint32_t root = IS_ROOT | walk->roots.count;
+            bool is_taken = id && walk->is_rereading && reread(walk, root, id, words[index]);
+            if (is_taken || (id && link_to(walk, root, id, strength) && needs_parent(walk, id)))
                 PUSH(walk, walk->roots, at + 8 * index);
+            if (id && !are_objects && is_young(walk, id, words[index]))
+                note_restless(walk, RESTLESS_ROOT | (at + 8 * index), id);
         }
     }
 }

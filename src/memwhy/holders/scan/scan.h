@@ -30,6 +30,9 @@
         size_t count, room;                                                                        \
     }
 
+#define IS_ROOT 0x80000000U        /* marks a parent that is an index into `roots` */
+#define RESTLESS_ROOT (1ULL << 63) /* marks a root's address among the ids of blocks */
+
 enum failure { TOO_LARGE = 1, TOO_SLOW, GONE };
 
 enum {
@@ -41,6 +44,7 @@ enum {
     TYPE_SLOTS = 1 << 15,
     STRANGER_SLOTS = 1 << 12,
     LATE_BLOCKS = 1 << 18,
+    RESTLESS = 512,
 };
 
 enum region_kind { REGION_HEAP, REGION_ANONYMOUS, REGION_STACK, REGION_DATA };
@@ -157,6 +161,11 @@ struct walk {
     VECTOR(uint64_t) roots;
     uint8_t *pointers; /* how many were found to each block that no root reaches */
     int64_t missing;   /* wanted blocks that are not reached yet */
+
+    uint64_t restless[RESTLESS];
+    size_t restless_count;
+    bool is_rereading; /* the pointers that are followed now are a variable's, read once more */
+    uint64_t restless_owner, restless_run, restless_bytes;
 };
 
 /* pages.c */
@@ -198,6 +207,23 @@ void follow(struct walk *, uint32_t from, uint64_t pointer, bool is_from_object)
 uint64_t claim(struct walk *, uint32_t owner, uint64_t pointer);
 /* Follows a pointer to an object's own dict without a step of distance. */
 void follow_at_once(struct walk *, uint32_t owner, uint64_t pointer);
+/* Notes that a block has died or moved its contents since it was reached. */
+void note_changed(struct walk *, uint32_t id);
+uint32_t parent_of(const struct walk *, uint32_t id);
+/* Makes this owner the parent of a block that was reached before, unless that closes a loop. */
+bool adopt(struct walk *, uint32_t owner, uint32_t id);
+void add_roots(struct walk *, uint64_t start, uint64_t end, bool are_objects);
+void spread(struct walk *, int weakest);
+
+/* restless.c */
+/* The owner is a block or a root. Either may be 0. */
+void note_restless(struct walk *, uint64_t owner, uint32_t id);
+/* Returns whether the owner, whose pointer this is, has become the block's parent. */
+bool reread(struct walk *, uint32_t owner, uint32_t id, uint64_t pointer);
+
+static inline bool is_reached(const struct walk *walk, uint32_t id) {
+    return walk->states.at[id] & REACHED;
+}
 
 static inline int kind_of(const struct walk *walk, uint32_t id) {
     return walk->states.at[id] & KIND_MASK;

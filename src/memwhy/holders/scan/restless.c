@@ -1,0 +1,115 @@
+/* A variable that is bound to a new container again and again, as by `rows = rows + [row]`, may
+ * point to a dead one by the time that the walk gets there. All its entries would then seem lost.
+ * So the blocks around such a change are noted, and read again with no time between the steps. */
+#include "scan.h"
+
+enum {
+    LEAST_ENTRIES = 64,
+    MAX_VARIABLES = 4096,
+    MAX_OF_ONE_OWNER = 4, /* an owner of more young blocks is a container, and no variable */
+    MAX_WORK_BYTES = 64 << 20,
+};
+
+static void note(struct walk *walk, uint64_t place) {
+    for (size_t index = 0; index < walk->restless_count; index++)
+        if (walk->restless[index] == place)
+            return;
+    if (walk->restless_count < RESTLESS)
+        walk->restless[walk->restless_count++] = place;
+}
+
+void note_restless(struct walk *walk, uint64_t owner, uint32_t id) {
+    if (walk->phase != SPREADING || walk->restless_count == RESTLESS)
+        return;
+    walk->restless_run = owner == walk->restless_owner ? walk->restless_run + 1 : 0;
+    walk->restless_owner = owner;
+    if (owner && !walk->restless_run)
+        note(walk, owner);
+    /* An object is read again through its owner, as its address may be another's by then. */
+    if (id && kind_of(walk, id) == RAW && walk->restless_run < MAX_OF_ONE_OWNER)
+        note(walk, id);
+}
+
+static const struct type *type_of_object(struct walk *walk, uint64_t object) {
+    return type_of(walk, word_at(walk, object), word_at(walk, object + 8));
+}
+
+/* Lists and dicts take each other's addresses, so to have reached one says little. But if it has a
+ * single reference, then it is the one that was read just now. */
+bool reread(struct walk *walk, uint32_t owner, uint32_t id, uint64_t pointer) {
+    if (kind_of(walk, id) < OBJECT || walk->states.at[id] & LEAF)
+        return false;
+    const struct type *type = type_of_object(walk, pointer);
+    if (!type && !(owner & IS_ROOT))
+        note_restless(walk, owner, 0);
+    if (!type || type->form < FORM_LIST || type->form > FORM_SET ||
+        (uint32_t)word_at(walk, pointer) != 1)
+        return false;
+    if (!(owner & IS_ROOT) && parent_of(walk, id) != owner)
+        note_restless(walk, owner, 0);
+    if (word_at(walk, pointer + 16) < LEAST_ENTRIES || !adopt(walk, owner, id))
+        return false;
+    walk->is_rereading = false;
+    expand(walk, id);
+    walk->is_rereading = true;
+    return true;
+}
+
+static bool has_variables(struct walk *walk, uint32_t id) {
+    if (kind_of(walk, id) < OBJECT || walk->states.at[id] & LEAF)
+        return false;
+    uint64_t object = object_in(walk, block_by_id(walk, id));
+    const struct type *type = type_of_object(walk, object);
+    return type && (type->form == FORM_PLAIN ||
+                    (type->form == FORM_DICT && word_at(walk, object + 16) <= MAX_VARIABLES));
+}
+
+static void expand_again(struct walk *walk, uint32_t id) {
+    walk->states.at[id] &= ~BARREN;
+    walk->is_rereading = has_variables(walk, id);
+    expand(walk, id);
+    walk->is_rereading = false;
+}
+
+/* Reads the variables of every object that was reached once more, which costs up to a walk. */
+EXPORT int walk_sweep(struct walk *walk) {
+    GUARD(walk);
+    forget_pages(walk);
+    for (uint32_t id = 1; id < walk->first_late && walk->missing; id++) {
+        if (walk->work_bytes > walk->work_budget_bytes / 2)
+            break;
+        if (is_reached(walk, id) && has_variables(walk, id)) {
+            expand_again(walk, id);
+            spread(walk, STRONG);
+        }
+    }
+    return walk->missing;
+}
+
+/* As walk_add_roots, for a frame's variables that were added before. */
+EXPORT int walk_add_roots_again(struct walk *walk, uint64_t start, uint64_t end) {
+    GUARD(walk);
+    forget_pages(walk);
+    walk->is_rereading = true;
+    add_roots(walk, start, end, true);
+    walk->is_rereading = false;
+    return 0;
+}
+
+/* Reads each of them once more. Returns how many wanted blocks are still missing. */
+EXPORT int walk_catch_up(struct walk *walk, int weakest) {
+    GUARD(walk);
+    for (size_t index = 0; index < walk->restless_count && walk->missing; index++) {
+        uint64_t place = walk->restless[index], before_bytes = walk->work_bytes;
+        if (walk->restless_bytes > MAX_WORK_BYTES)
+            break;
+        forget_pages(walk);
+        if (place & RESTLESS_ROOT)
+            add_roots(walk, place & ~RESTLESS_ROOT, (place & ~RESTLESS_ROOT) + 8, false);
+        else
+            expand_again(walk, place);
+        walk->restless_bytes += walk->work_bytes - before_bytes;
+        spread(walk, weakest);
+    }
+    return walk->missing;
+}
