@@ -12,7 +12,7 @@ demo: .venv/installed
 
 # Most tests wait for a job that sleeps, so they can outnumber the cores.
 test: .venv/installed
-	$(BIN)/pytest -n 4 $(FLAGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(FLAGS)
 
 systems: .venv/installed
 	$(BIN)/pytest -m systems $(FLAGS)

@@ -13,7 +13,7 @@ from memwhy.holders.memory import Memory, Unreadable
 from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.smaps import LEAST_STACK_BYTES, MAX_GUARD_BYTES
 
-# Each of these follows its twin in scan/scan.h or scan/reach.c.
+# Each of these follows its twin in scan/.
 MAX_STEPS = 64
 NO_ROOT, CYCLE = 0, 1
 _FAILURES = {-1: "too-large", -2: "torn", -3: "gone"}

@@ -55,8 +55,10 @@ def _vector_bytes(memory: Memory, header: int) -> int | None:
 
 
 def _deque_blocks(memory: Memory, header: int) -> int | None:
-    table, size, _, block, _, first, _, _, _, last = memory.words(header, 10)
-    is_deque = table <= first <= last < table + 8 * size and 0 < block == memory.word(first)
+    table, size, front, block, block_end, first, _, last_block, _, last = memory.words(header, 10)
+    is_in_table = table <= first <= last < table + 8 * size and size < MAX_ENTRIES
+    has_blocks = (block, last_block) == (memory.word(first), memory.word(last))
+    is_deque = is_in_table and has_blocks and 0 < block <= front < block_end
     return (last - first) // 8 + 1 if is_deque else None
 
 

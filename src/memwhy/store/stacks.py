@@ -10,6 +10,10 @@ UNKNOWN = Frame()
 _EVALUATOR = re.compile(r"_PyEval_EvalFrameDefault")
 
 
+def _how_telling(site: records.Site) -> tuple[bool, int]:
+    return bool(site.name), site.block_bytes or 0
+
+
 class Stacks:
     """One recorder's frames and sites. `shared` lets equal stacks of all hosts be one Site."""
 
@@ -33,8 +37,9 @@ class Stacks:
                 self._owners[record.file] = record
             case records.SourceLine():
                 self._sources[record.file, record.line] = record.text
-            case records.Site() if record.name or record.id not in self._definitions:
-                self._definitions[record.id] = record
+            case records.Site():  # it is written again once it has a name, or larger blocks
+                known = self._definitions.get(record.id, record)
+                self._definitions[record.id] = max(known, record, key=_how_telling)
 
     def _expand(self, frame: records.Frame) -> tuple[Frame, ...]:
         owner = self._owners.get(frame.file) or records.Owner(

@@ -67,6 +67,17 @@ def test_a_leak_in_rare_steps(paced):
     assert leak["sites"][0]["caller"]["line"] == 5
 
 
+def test_one_value_that_is_built_anew_and_ever_larger(paced):
+    job = """
+        from paced import ticks
+        text = b""
+        for tick in ticks(13, 5):
+            text += b"x" * (1 << 20)
+    """
+    leak = only_problem(paced(job, flags=["--no-holders"]), "leak", "heap")
+    assert "one value larger and larger" in leak["advice"]
+
+
 def test_a_native_leak_on_a_thread(record, build):
     leak = only_problem(record(build("grow.c"), "thread", SECONDS), "leak", "heap")
     assert leak["sites"][0]["caller"]["function"] == "leak_on_a_thread"

@@ -17,6 +17,8 @@ from memwhy.probes.code import origins
 
 MAX_SOURCE_BYTES = 8 << 20
 MAX_CODE_OBJECTS = 200_000
+# Set by the interpreter, so that no source need have them.
+PYTHONS_OWN = ("__warningregistry__",)
 
 
 class Names:
@@ -80,7 +82,8 @@ class Names:
         if not (name and name.isidentifier()):
             return None
         is_written = (
-            self.maker_of(owner, name)
+            name in PYTHONS_OWN
+            or self.maker_of(owner, name)
             or name_address in self._in_code_objects
             or self._in_users_files(name)
             # What was typed into a prompt or a notebook is in no file, and its code is gone.

@@ -45,7 +45,11 @@ enum {
     STRANGER_SLOTS = 1 << 12,
     LATE_BLOCKS = 1 << 18,
     RESTLESS = 512,
+    NEAR_ROOT = 48, /* steps of a long path that are kept */
 };
+
+/* The first two roots stand for no address. */
+enum { ROOT_NONE, ROOT_CYCLE };
 
 enum region_kind { REGION_HEAP, REGION_ANONYMOUS, REGION_STACK, REGION_DATA };
 
@@ -210,6 +214,7 @@ void follow_at_once(struct walk *, uint32_t owner, uint64_t pointer);
 /* Notes that a block has died or moved its contents since it was reached. */
 void note_changed(struct walk *, uint32_t id);
 uint32_t parent_of(const struct walk *, uint32_t id);
+void set_parent(struct walk *, uint32_t id, uint32_t parent);
 /* Makes this owner the parent of a block that was reached before, unless that closes a loop. */
 bool adopt(struct walk *, uint32_t owner, uint32_t id);
 void add_roots(struct walk *, uint64_t start, uint64_t end, bool are_objects);

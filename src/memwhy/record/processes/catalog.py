@@ -28,6 +28,7 @@ class Site:
     is_folded: bool
     name: str | None = None
     block_bytes: int | None = None
+    told_bytes: int = 0  # the size of its large blocks that the recording has
     # Where its bytes are counted when it is not among the largest: a coarser view of it.
     fold: "Site | None" = None
 

@@ -16,6 +16,8 @@ LISTED_SITES = (32, 16, 12, 4)
 MAKERS = ("thread", "spawn", "segment", "window")
 # The others are either counts, or lie beneath sites of these kinds.
 HELD_KINDS = ("block", "object", "mapping", "reservation", "shared")
+# A site is written anew whenever its large blocks have grown by this factor.
+LARGE_BLOCK_BYTES, BLOCK_GROWTH = 1 << 20, 1.25
 # Growth by this factor since the tracer last kept its totals makes the present the peak. Less may
 # be a heap that was freed and stays large: see tracer/table/peak.c.
 PRESENT_PEAK_FACTOR = 1.05
@@ -52,14 +54,14 @@ class Snapshot(NamedTuple):
 
 class Image:
     def __init__(
-        self, path: str, handle: Handle, catalog: Catalog, on_renamed: Callable[[int], None]
+        self, path: str, handle: Handle, catalog: Catalog, on_changed: Callable[[int], None]
     ) -> None:
         self.table = table.Table(path)
         self.header = self.table.header()
         self._handle = handle
         self._folder = handle.link("cwd") or ""
         self._catalog = catalog
-        self._on_renamed = on_renamed
+        self._on_changed = on_changed
         self._frames: dict[int, int] = {}
         self._stacks: dict[int, Site] = {}
         self.residency = Residency(handle)
@@ -92,7 +94,10 @@ class Image:
         site.block_bytes = entry.block_bytes or None
         if entry.type_name and not site.name:
             site.name = self.table.string(entry.type_name)
-            self._on_renamed(site.id)
+            self._on_changed(site.id)
+        if entry.block_bytes > max(LARGE_BLOCK_BYTES, BLOCK_GROWTH * site.told_bytes):
+            site.told_bytes = entry.block_bytes
+            self._on_changed(site.id)
         return site
 
     def _shared_out(self, sizes: Sizes, touches: Sizes) -> Sizes:

@@ -34,6 +34,11 @@ def _advice(growth: Growth) -> str:
         return f"{name} takes this from a pool of its own, so it has no line. {cure_for(name)}"
     if known := runtimes.advice_for(growth.process, sites):
         return known
+    if (sites[0].block_bytes or 0) > MAIN_SHARE * growth.sites[sites[0]]:
+        return (
+            "This line makes one value larger and larger, as `+=` or a `concat` in a loop does. "
+            "Write it out and start a new one now and then, or keep only its latest part."
+        )
     if any(frame.is_python for frame in sites[0].stack):
         return (
             "What this line makes is never let go. Look for a list, dict or cache with no bound "

@@ -63,13 +63,50 @@ OF_HOLDERS = (
     _cure(
         "The logging module keeps every logger for good. Call `getLogger` with a few fixed names, "
         "and pass what differs in `extra=` or a `LoggerAdapter`.",
-        name=r"\.loggerDict\b",
+        name=r"\.loggerDict$",
     ),
     _cure(
         "Another one is added to this logger again and again. Add handlers and filters once, at "
         "start-up, or remove each when its work is done.",
-        name=r"\.(handlers|filters)\b",
+        name=r"\.(handlers|filters)( in .*)?$",
         types=r"logging\.(Root)?Logger",
+    ),
+    _cure(
+        "This logging handler keeps its output in memory. Log to a file, or empty the handler now "
+        "and then.",
+        name=r"\.handlers\[",
+        types=r"logging\.(Root)?Logger",
+    ),
+    # The warnings module, "Repeated Warning Suppression Criteria"
+    _cure(
+        "Python remembers the text of each warning, so as to show it once. Keep what varies out of "
+        "the text, or log it instead.",
+        name="__warningregistry__",
+    ),
+    _cure(
+        "Threads that never end keep their arguments and local variables. End and join each when "
+        "its work is done, or use a pool of fixed size.",
+        name=r"^Thread\._bootstrap|^threading\._active$",
+    ),
+    # Prometheus, "Metric and label naming"
+    _cure(
+        "Each new combination of labels is a time series that is kept for good. Leave ids and full "
+        "paths out of labels, or call the metric's `remove` when one is done.",
+        name=r"\._metrics\b",
+        types="prometheus_client",
+    ),
+    # SQLAlchemy, "Session Basics"
+    _cure(
+        "A session keeps each added or changed object until it is flushed. Commit in batches, and "
+        "use a new session for each piece of work.",
+        name=r"\._(new|modified|deleted)\b",
+        types=r"sqlalchemy\.orm",
+    ),
+    _cure(
+        "Each call that draws adds to the axes, and nothing is replaced. Update a line with "
+        "`set_data`, or call `clear()` on the axes first.",
+        name=r"\._children\b",
+        types=r"matplotlib\.axes",
     ),
     _cure(
         "IPython keeps the result of every cell in `Out`. End a cell with `;` to keep nothing, or "
