@@ -20,7 +20,7 @@ model, head = Model(), None
 
 
 def main(way):
-    global head
+    global head  # noqa: PLW0603
     results = []
     for number in range(1, 20_000):
         if way == "list":

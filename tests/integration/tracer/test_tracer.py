@@ -103,7 +103,8 @@ def test_python_lines_and_types(hold, script, release):
     between = large["stack"][names.index("größe") + 1 : names.index("<module>")]
     assert {"python" in frame["library"] for frame in between} == {True}  # the C of next()
     assert (small["caller"]["line"], small["object_type"]) == (8, "Reading")
-    assert small["bytes"] == pytest.approx(600_000 * 64, rel=0.5)
+    # Each takes 80 bytes before 3.8. The sampling's standard error is about 5 MB.
+    assert small["bytes"] == pytest.approx(600_000 * (80 if release == "3.7" else 64), abs=25e6)
 
 
 @pytest.mark.systems
