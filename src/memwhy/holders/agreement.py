@@ -87,6 +87,19 @@ def _has_stayed(then: Found, now: Found | None) -> bool:
     return then.path.state != "lost" or then.path.steps[0].address == now.path.steps[0].address
 
 
+def _without_tended(first: Walk, second: Walk) -> Walk:
+    """What is lost cannot gain new parts. If it has, a pointer to it is kept out of sight."""
+    heads = {path.steps[0].address for path in first.paths.values() if path.state == "lost"}
+    heads.discard(0)  # a lost ring has none
+    tended = (
+        each.address
+        for each in second.samples
+        if (path := second.paths.get(each.address)) and path.state == "lost"
+        if each.address != path.steps[0].address and path.steps[0].address in heads
+    )
+    return second._replace(paths={**second.paths, **dict.fromkeys(tended, Path("unsure"))})
+
+
 def _rebuilt_bytes(old: Group, new: Group) -> int:
     sizes = [[found.sample.size_bytes for found in group.members] for group in (old, new)]
     is_few = all(len(each) <= REBUILT_BLOCKS and max(each) >= REBUILT_BYTES for each in sizes)
@@ -105,6 +118,7 @@ def _with_pace(held: Held, counts: Mapping[int, tuple[int, int]], apart_s: float
 
 def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) -> list[Held]:
     """`second.paths` has the first's samples too. Largest first."""
+    second = _without_tended(first, second)
     grown = _growth(first, second)
     olds = grouping.grouped(_sorted(first.samples, first.paths, grown))
     again = {found.sample: found for found in _sorted(first.samples, second.paths, grown)}

@@ -227,6 +227,10 @@ class Heap:
     def add_roots_again(self, start: int, end: int) -> None:
         self._call(self._scan.walk_add_roots_again, c_uint64(start), c_uint64(end))
 
+    def count_strays(self) -> int:
+        """Of the blocks that are not reached, those that free or new memory points to."""
+        return self._call(self._scan.walk_count_strays)
+
     def has_reached(self, address: int) -> bool:
         return bool(self._call(self._scan.walk_has_reached, c_uint64(address)))
 

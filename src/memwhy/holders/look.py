@@ -38,6 +38,7 @@ class Look:
         self.python: PythonPaths | None = None
         if self.objects and self._roots:
             self.python = PythonPaths(self.objects, self._roots, self.heap)
+        self._has_escaped = False  # a container that was rebuilt faster than it could be read
         began_s = time.monotonic()
         try:
             self.heap.count(self._regions)
@@ -135,6 +136,8 @@ class Look:
     def _orphan(self, trail: Trail) -> Path:
         if self.heap.totals.swapped_pages:
             return Path("unsure", trait="swapped")  # the pointer may be in one of those
+        if self._has_escaped:
+            return Path("unsure")
         nodes = trail.nodes
         if trail.root == heap.NO_ROOT:
             steps = self._follow([], nodes, 0)
@@ -177,6 +180,8 @@ class Look:
         """The walk, which a look makes once. A block that is free has no path."""
         self.heap.want(addresses)
         if all(map(self.heap.spread, self._roots_by_preference())):
+            missing = self.heap.spread(Strength.INTERIOR)
+            self._has_escaped = missing >= LEAST_MISSING and 2 * self.heap.count_strays() > missing
             self.heap.sort_orphans()
         trails = {address: trail for address in addresses if (trail := self.heap.trail(address))}
         if self.python:

@@ -225,6 +225,14 @@ def missed_free(number):
     libc.strdup(payload(number))
 
 
+def disguised(number):
+    """A table in C gains blocks, and Python has its address only as a number."""
+    libc.calloc.restype = libc.strdup.restype = ctypes.c_void_p
+    if not number:
+        service.handle = libc.calloc(1000, 8)
+    ctypes.c_void_p.from_address(service.handle + 8 * number).value = libc.strdup(payload(number))
+
+
 def cycle(number):
     gc.disable()
     request = Request(number)

@@ -16,7 +16,12 @@ class Model:
         self.first, self.state = Link(None), None
 
 
-model, head = Model(), None
+class Slotted:
+    __slots__ = ("rows",)
+
+
+model, slotted, head = Model(), Slotted(), None
+slotted.rows = []
 
 
 def main(way):
@@ -29,6 +34,8 @@ def main(way):
             model.history += (os.urandom(8000),)
         if way == "dict":
             model.by_id = {**model.by_id, number: os.urandom(8000)}
+        if way == "slot":
+            slotted.rows = [*slotted.rows, os.urandom(8000)]
         if way == "local":
             results = [*results, os.urandom(8000)]
         if way == "attribute":

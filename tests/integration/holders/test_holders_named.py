@@ -106,3 +106,8 @@ def test_a_chain_is_not_lost_when_its_newest_links_lie_beyond_the_census(tmp_pat
         job.leak()
         roots = {(path.state, name_of(path.steps[:1])) for path in look.paths(samples).values()}
     assert roots == {("kept", "head")}
+
+
+def test_what_gains_parts_is_not_called_lost():
+    with keeper(sys.executable, SCRIPT, "disguised") as job:
+        assert {each.state for each in job.holders()} <= {"unsure"}

@@ -12,6 +12,7 @@ NAMES = {
     "list": "model.rows",
     "tuple": "model.history",
     "dict": "model.by_id",
+    "slot": "slotted.rows",
     "local": "results in main()",
     "attribute": "model.state",
     "global": "head",

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
@@ -11,12 +11,13 @@ from memwhy.holders.heap import Form, Heap, Kind, Node, Trail
 from memwhy.holders.python import types
 from memwhy.holders.python.names import Names
 from memwhy.holders.python.objects import SIMPLE_QUEUE, Objects
-from memwhy.holders.python.roots import TAG_BITS, Frame, Roots
-from memwhy.holders.python.variables import READINGS, Variables
+from memwhy.holders.python.roots import Frame, Roots
+from memwhy.holders.python.variables import Home, Variables
 from memwhy.holders.steps import Anchor, Step
 
 # Fields of structs that have no header to take them from. Tests read them in every version.
 DEQUE_CAPACITY, CACHE_DICT, CACHE_CAPACITY, NDARRAY_BASE = 64, 72, 96, 48
+CELL_VALUE = 16
 C_METHOD, METHOD_DEFINITION = "builtin_function_or_method", 16
 CACHE = "functools._lru_cache_wrapper"
 # Objects that keep their entries in an attribute, and the attribute that limits them.
@@ -28,7 +29,9 @@ _LIMITED_BY = {
 }
 _QUEUES_ENTRIES = (".queue", "._queue", "._buffer", "._Cache__data")
 NO_LIMIT = (1 << 31) - 1  # what multiprocessing stores if none is given
-MAX_CAPACITY, MAX_KEYWORDS, MAX_RENEWED = 1 << 60, 256, 64
+MAX_CAPACITY, MAX_KEYWORDS = 1 << 60, 256
+# A dict with no more entries is a record, whose values are like variables.
+MAX_FIELDS = 32
 _RESULT = re.compile(r"\._(\d+|_{0,2})")
 
 # The next step, if it is more than the owner's inside, and how many objects it passes.
@@ -40,11 +43,10 @@ class PythonPaths:
         self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
         self._roots = roots
         self._names = Names(objects, roots, heap.listed)
-        self._variables = Variables(objects, heap.has_reached)
+        self._variables = Variables(objects, heap.has_reached, self._describe)
         self._keys: set[tuple[int, int]] = set()
         self._steps: dict[int, Step] = {}
         self._class_names: dict[int, tuple[str, str]] = {}
-        self._containers: dict[Hashable, Step] = {}
 
     def prepare(self, trails: Iterable[Trail]) -> None:
         """Tells keys from values, with one pass over each dict however many paths go through it."""
@@ -136,20 +138,14 @@ class PythonPaths:
         step = self._steps[address]
         return replace(step, link=link, maker=step.maker or maker) if link else step
 
-    def _renew(self, address: int, variable: Hashable, read: Callable[[], int]) -> None:
-        """Lets the container that a variable has now stand for one that it had before."""
-        step = self.step(address)
-        is_gone = not (step.type and self._memory.signed(address, 4)) or read() != address
-        is_open = variable not in self._containers and len(self._containers) < MAX_RENEWED
-        if is_open and (is_gone or step.entries is not None):
-            for _ in range(READINGS):
-                self._memory.forget()
-                self._containers[variable] = now = self._describe(read())
-                self._memory.forget()
-                if now.address == read() and now.entries is not None:
-                    break
-        if self._containers.get(variable, step).entries is not None:
-            self._steps[address] = self._containers.get(variable, step)
+    def _variable(self, home: Home, value: int, key: int = 0) -> int:
+        """The key of the variable that had this value, or 0. Its step is brought up to date."""
+        if key := key or self._variables.key_of(home, value):
+            self._steps[value] = self._variables.renewed(home, key, self.step(value))
+        return key
+
+    def _slot(self, address: int, value: int) -> None:
+        self._variable(self._variables.slots([address]), value, address)
 
     def _file_of_code(self, code: int) -> str:
         return self._objects.code_text(code, self._layout.code_file)
@@ -159,8 +155,7 @@ class PythonPaths:
         link = f".{names[index]}" if index < len(names) and names[index].isidentifier() else ""
         passed = 2 if len(rest) > 1 and self._objects.is_a(rest[0], "cell") else 1
         if passed == 1 and link:
-            slot = frame.slots + 8 * index
-            self._renew(rest[0], slot, lambda: self._memory.word(slot) & ~TAG_BITS)
+            self._slot(frame.slots + 8 * index, rest[0])
         return self.step(rest[passed - 1], link, partial(self._file_of_code, frame.code)), passed
 
     def from_root(self, root: int, rest: Sequence[int]) -> tuple[list[Step], int] | None:
@@ -191,6 +186,7 @@ class PythonPaths:
         names, items = objects.local_names(code), objects.items(rest[0])
         if rest[0] == closure and len(rest) > 2 and rest[1] in items and len(items) <= len(names):
             name = names[items.index(rest[1]) - len(items)]
+            self._slot(rest[1] + CELL_VALUE, rest[2])
             return self.step(rest[2], f".<closure>.{name}", maker), 3
         if rest[0] == defaults and len(rest) > 1:
             count = self._memory.signed(code + layout.code_arguments, 4)
@@ -203,12 +199,11 @@ class PythonPaths:
         return (self.step(rest[1], f".<default>.{name}", maker), 2) if name else None
 
     def _attribute(self, owner: int, value: int, in_dict: int = 0) -> Step | None:
-        key = self._variables.key_of(owner, value, in_dict)
+        home = self._variables.entries(in_dict) if in_dict else self._variables.attributes(owner)
+        key = self._variable(home, value)
         name = self._names.from_code(owner, key) if key else None
         if not name:
             return None
-        if not in_dict:
-            self._renew(value, (owner, key), partial(self._variables.value_of, owner, key))
         step = self.step(value, f".{name}", partial(self._names.maker_of, owner, name))
         return self._with_limit(owner, step) if step.link in _QUEUES_ENTRIES else step
 
@@ -235,11 +230,11 @@ class PythonPaths:
     def _in_fields(self, owner: int, rest: Sequence[int]) -> Hop | None:
         kind = self._objects.type_of(owner)
         if frame := self._frame_in(owner):
-            slots = [
-                each & ~TAG_BITS for each in self._memory.words(frame.slots, frame.local_count)
-            ]
-            if rest[0] in slots:
-                return self._local(frame, slots.index(rest[0]), rest)
+            slots = self._variables.slots(
+                range(frame.slots, frame.slots + 8 * frame.local_count, 8)
+            )
+            if slot := self._variables.key_of(slots, rest[0]):
+                return self._local(frame, (slot - frame.slots) // 8, rest)
         if kind.builtin == "function" and (hop := self._in_function(owner, rest)):
             return hop
         if kind.builtin == CACHE and (hop := self._in_cache(owner, rest)):
@@ -252,10 +247,18 @@ class PythonPaths:
             return self.step(rest[0], ".get()"), 1
         if kind.form == Form.NDARRAY and self._memory.word(owner + NDARRAY_BASE) == rest[0]:
             return replace(self.step(rest[0], ".base"), trait="view"), 1
-        for offset, name in kind.members.items():
-            if self._memory.word(owner + offset) == rest[0]:
-                return self.step(rest[0], f".{name}", partial(self._names.maker_of, owner, name)), 1
         return None
+
+    def _member(self, owner: int, value: int) -> Step | None:
+        kind = self._objects.type_of(owner)
+        home = self._variables.slots(owner + offset for offset in kind.members)
+        is_pythons = kind.flags & types.IS_HEAP_TYPE and "." not in kind.c_name
+        has_only_slots = is_pythons and kind.form == Form.PLAIN and not kind.dict_offset
+        is_there = has_only_slots or self._variables.has_value(home, value)
+        if not (is_there and (slot := self._variable(home, value))):
+            return None
+        name = kind.members[slot - owner]
+        return self.step(value, f".{name}", partial(self._names.maker_of, owner, name))
 
     def hop(self, owner: int, rest: Sequence[int]) -> Hop:
         """`rest` is the run of objects that follows the owner on its path."""
@@ -265,12 +268,20 @@ class PythonPaths:
             return (step, 2) if step else (self.step(rest[0], ".__dict__"), 1)
         if hop := self._in_fields(owner, rest):
             return hop
+        if step := self._member(owner, rest[0]):
+            return step, 1
         if kind.dict_offset and (step := self._attribute(owner, rest[0])):
             return step, 1
-        if kind.dict_offset and self._variables.has_value(owner, rest[0]):  # its name is data
-            return self.step(rest[0], ".__dict__[...]"), 1
+        if kind.dict_offset and self._variables.has_value(
+            self._variables.attributes(owner), rest[0]
+        ):
+            return self.step(rest[0], ".__dict__[...]"), 1  # its name is data
+        if (owner, rest[0]) in self._keys:
+            return self.step(rest[0], "key"), 1
         if kind.form == Form.DICT:
-            return self.step(rest[0], "key" if (owner, rest[0]) in self._keys else "value"), 1
+            if (self.step(owner).entries or 0) <= MAX_FIELDS:
+                self._variable(self._variables.entries(owner), rest[0])
+            return self.step(rest[0], "value"), 1
         return self.step(rest[0], "" if self.step(owner).entries is None else "item"), 1
 
     def through_output_cache(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -3,11 +3,14 @@
  * So the blocks around such a change are noted, and read again with no time between the steps. */
 #include "scan.h"
 
+#include <string.h>
+
 enum {
     LEAST_ENTRIES = 64,
     MAX_VARIABLES = 4096,
     MAX_OF_ONE_OWNER = 4, /* an owner of more young blocks is a container, and no variable */
     MAX_WORK_BYTES = 64 << 20,
+    NEW_HEAP_BYTES = 16 << 20,
 };
 
 static void note(struct walk *walk, uint64_t place) {
@@ -112,4 +115,43 @@ EXPORT int walk_catch_up(struct walk *walk, int weakest) {
         spread(walk, weakest);
     }
     return walk->missing;
+}
+
+/* Marks each missing block that a word in this range points to, and returns how many were new. */
+static int mark_strays(struct walk *walk, uint64_t start, uint64_t end, uint64_t *bits) {
+    int count = 0;
+    for (uint64_t next; (start = next_resident(walk, start, end)) < end; start = next) {
+        next = MIN(end, (start | (LINE_BYTES - 1)) + 1);
+        for (uint64_t at = start; at < next; at += 8) {
+            struct block block;
+            uint64_t pointer = word_at(walk, at);
+            if (!pointer || pointer % GRAIN || !block_at(walk, pointer, &block) ||
+                (walk->states.at[block.id] & (WANTED | REACHED)) != WANTED ||
+                pointer != object_in(walk, block))
+                continue;
+            count += !(bits[block.id / 64] >> block.id % 64 & 1);
+            bits[block.id / 64] |= 1ULL << block.id % 64;
+        }
+    }
+    return count;
+}
+
+/* How many missing blocks have a pointer in memory that the census did not find in use. Most do
+ * only if their container has escaped every reading, and left its copies there. */
+EXPORT int walk_count_strays(struct walk *walk) {
+    GUARD(walk);
+    forget_pages(walk);
+    uint64_t *bits = walk->turn.bits; /* it is empty between two turns */
+    int count = 0;
+    struct block block = {0};
+    for (size_t index = 0; next_block(walk, &block, &index);)
+        if (kind_of(walk, block.id) == FREE && block.end - block.start > 8 * LEAST_ENTRIES)
+            count += mark_strays(walk, block.start, block.end, bits);
+    for (const struct region *at = walk->regions.at; at < walk->regions.at + walk->regions.count;
+         at++)
+        if (at->kind == REGION_HEAP)
+            count += mark_strays(walk, at->end, at->end + NEW_HEAP_BYTES, bits);
+    if (count)
+        memset(bits, 0, (walk->first_late / 64 + 1) * 8);
+    return count;
 }
