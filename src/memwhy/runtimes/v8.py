@@ -164,5 +164,6 @@ class V8(Runtime):
             # It also gives up when the old space could not take in one half of the young.
             young_bytes = most_traced(process, lambda site: _heap_of(site) == HEAP) - old_bytes
             needed_bytes = max(old_bytes / FATAL_SHARE, old_bytes + young_bytes / 2)
-            return bound if needed_bytes >= bound.limit.value else None
+            error_bytes = 2 * np.sqrt(old_bytes * process.heap.interval.peak)  # pages are sampled
+            return bound if needed_bytes + error_bytes >= bound.limit.value else None
         return bound if process.peak_rss_bytes >= bound.limit.value else None

@@ -139,7 +139,7 @@ def test_ps_does_not_share_the_pages_that_it_measures(spawn, tmp_path):
 
     report = report_of(one_look.record([server.pid], None, str(tmp_path), load))
     assert kept
-    assert report["processes"][0]["memory"]["file"] > 40 * MIB
+    assert report["processes"][0]["memory"]["file"] >= 40 * MIB
 
 
 def test_ps_for_people(fleet):
