@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from memwhy.diagnose import diagnose
 from memwhy.errors import MemwhyError
-from memwhy.store import blocks, coverage, layout, recorder_files, records
+from memwhy.store import blocks, coverage, layout, recorder_files, records, runs
 from memwhy.store.ageing import compaction, room
 from memwhy.store.reader import read_recording
 from memwhy.store.writer import Writer
@@ -241,6 +241,17 @@ def test_a_run_that_has_only_its_start_is_inconclusive(tmp_path):
     with contextlib.closing(blocks.BlockWriter(str(tmp_path / "log"))) as log:
         log.write([start])
     assert diagnose(read_recording([str(tmp_path)])).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("clock", ["wall_s", "monotonic_s"])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e308])
+def test_a_start_at_an_impossible_time_gives_way_to_the_next_files(whole, tmp_path, clock, value):
+    copy = shutil.copytree(whole, tmp_path / "node")
+    start, *rest = blocks.BlockReader(str(copy / "log"))
+    with contextlib.closing(blocks.BlockWriter(str(copy / "log"), is_draft=True)) as log:
+        log.write([msgspec.structs.replace(start, **{clock: value}), *rest])
+    assert runs.read_start(copy) == start
+    assert diagnose(read_recording([str(copy)])).duration_seconds == 30
 
 
 def test_a_killed_recorder_leaves_no_gap(tmp_path):

@@ -5,13 +5,15 @@ what they do not know. Times are milliseconds since the recorder's `Start`, on a
 steps. Process keys, frame ids and site ids are private to one recorder's folder.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 JOB = 0  # the subject of readings that concern the whole job on this host
 UNSEEN_PID = 0  # stands for all on a GPU that its driver does not list
 ON_GPU = "on-gpu-"
+# The kernel counts its clocks in 64 bits of nanoseconds.
+Clock = Annotated[float, Meta(ge=-(2**63) / 1e9, le=2**63 / 1e9)]
 
 
 class Record(Struct, tag_field="type", omit_defaults=True, kw_only=True):
@@ -23,7 +25,7 @@ class Start(Record, tag="start"):
 
     host: str
     boot_id: str
-    wall_s: float
+    wall_s: Clock
     command: list[str]
     folder: str = ""
     job_id: str | None = None
@@ -31,7 +33,7 @@ class Start(Record, tag="start"):
     trace: bool = True
     memwhy: str = ""
     system: dict[str, str] = {}
-    monotonic_s: float | None = None  # time zero, by this boot's CLOCK_MONOTONIC
+    monotonic_s: Clock | None = None  # time zero, by this boot's CLOCK_MONOTONIC
 
 
 class Process(Record, tag="process"):
