@@ -4,6 +4,7 @@ import pytest
 from support.synthetic import MIB, process, recording, site
 
 from memwhy.diagnose import diagnose
+from memwhy.diagnose.accounting.peak import scaled_to
 from memwhy.diagnose.accounting.pools import pool_name
 from memwhy.model.recording import Peak
 from memwhy.model.sites import Frame, Site
@@ -53,3 +54,8 @@ def test_two_copies_of_the_same_data(chunks_mib, is_copy):
     (note,) = diagnose(recording(job)).findings
     assert note.kind == "spike"
     assert ("job.py:11 and job.py:15 each held about 235 MiB" in note.summary) == is_copy
+
+
+def test_a_negative_figure_neither_hides_an_excess_nor_makes_a_negative_size():
+    assert scaled_to({CHUNKS: 200, JOINED: -150}, 100) == {CHUNKS: 100}
+    assert scaled_to({CHUNKS: 200}, -1) == {CHUNKS: 0}

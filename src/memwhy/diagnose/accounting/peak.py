@@ -104,8 +104,9 @@ def peak_of(host: Host, is_ours: bool) -> HostPeak:
 
 def scaled_to(sizes: Mapping[Site, float], most_bytes: float) -> dict[Site, float]:
     """Samples can add up to more than is there: by chance, or as the most of several readings."""
-    factor = min(1.0, most_bytes / (sum(sizes.values()) or 1))
-    return {site: size * factor for site, size in sizes.items() if size > 0}
+    held = {site: size for site, size in sizes.items() if size > 0}
+    factor = min(1.0, max(0.0, most_bytes) / (sum(held.values()) or 1))
+    return {site: size * factor for site, size in held.items()}
 
 
 def held_at(process: Process, time_s: float) -> dict[Site, float]:
