@@ -55,14 +55,16 @@ def test_what_a_container_hides_is_a_blind_spot_and_no_error(record, hidden):
 
 
 @pytest.fixture
-def apptainer(tmp_path):
-    """The start of a command. Its container is this machine's /usr and the test's folder."""
+def apptainer(tmp_path, tmp_path_factory):
+    """The start of a command. Its container is this machine's /usr and the tests' folders."""
     program = conda_environment("apptainer") / "bin" / "apptainer"
     for name in ("usr", "etc", "dev", "proc", "sys", "tmp", "var/tmp"):
         (tmp_path / "box" / name).mkdir(parents=True)
     for name in ("bin", "lib", "lib64"):
         (tmp_path / "box" / name).symlink_to(f"usr/{name}")
-    return [*unshared("--map-root-user"), program, "--silent", "exec", "--userns", "-B", "/usr"]
+    # Apptainer binds these two unasked, and the checkout may lie in either.
+    mounts = ["--no-mount", "home,tmp", "-B", f"/usr,{tmp_path_factory.getbasetemp()}"]
+    return [*unshared("--map-root-user"), program, "--silent", "exec", "--userns", *mounts]
 
 
 @pytest.mark.systems
