@@ -109,9 +109,14 @@ def test_stretching_time_changes_no_kind(shape, seed, factor):
 
 
 @given(st.sampled_from([*BOUNDED, *LEAKS]), SEEDS, st.integers(1, 20_000))
-def test_adding_a_constant_changes_no_kind(shape, seed, constant):
+def test_adding_a_constant_changes_only_whether_growth_matters(shape, seed, constant):
     t, values = generate(shape, seed)
-    assert kinds(process(values, times=t * 60)) == kinds(process(values + constant, times=t * 60))
+    small, large = (process(values + more, times=t * 60) for more in (0, constant))
+    before, after = ([kind for kind, _ in kinds(each)] for each in (small, large))
+    assert before == after or sorted(before + after) == ["grew", "leak"]
+    ranks = ["healthy", "inconclusive", "problem"]
+    before, after = (ranks.index(diagnose(recording(each)).verdict) for each in (small, large))
+    assert before >= after
 
 
 @given(st.lists(st.sampled_from([*BOUNDED, *LEAKS]), min_size=2, max_size=4), SEEDS, st.randoms())
@@ -127,3 +132,12 @@ def test_a_shutdown_does_not_hide_a_climb_with_passing_copies():
     values[-4:] = 200, 135, 160, 50
     trend = find_trend(Series.of_points(times, values), 1)
     assert (trend.shape, trend.rate) == (Shape.GROWING, pytest.approx(1, rel=0.1))
+
+
+@pytest.mark.parametrize(
+    ("base_mib", "verdict"), [(40, "problem"), (400, "inconclusive"), (40_000, "healthy")]
+)
+def test_a_few_steps_are_harmless_only_if_their_pace_would_be(base_mib, verdict):
+    t = np.linspace(0, 60, 240)
+    job = process(base_mib + 10 * np.floor(t / 11), times=t)
+    assert diagnose(recording(job)).verdict == verdict

@@ -1,5 +1,6 @@
-/* Usage: mpi_objects datatype|communicator|group|request. Makes them for 12 s, and frees none. */
+/* Usage: mpi_objects datatype|communicator|group|request SECONDS. Makes them, and frees none. */
 #include <mpi.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -35,7 +36,7 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int i = 0; i < 64; i++)
         lengths[i] = 1 + i % 3, offsets[i] = 8 * i;
-    for (int n = 0; n < 120; n++) {
+    for (int n = 0; n < 10 * atoi(argv[2]); n++) {
         step(argv[1], rank);
         usleep(100000);
     }

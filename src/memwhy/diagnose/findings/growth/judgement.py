@@ -42,13 +42,14 @@ def _is_last_stage(job: Job, growth: Growth) -> bool:
     return job.has_succeeded(process) and (is_sudden or trend.lasted_s < LASTING_MOST_OF_LIFE_S / 2)
 
 
-def _ahead_bytes(job: Job, growth: Growth) -> float:
+def _ahead_bytes(job: Job, growth: Growth, surely: bool) -> float:
     """What it will add, as far as the evidence carries and the job is allowed to run."""
     trend = growth.trend
     far_s = FAR_REACH * trend.lasted_s * (not growth.is_slack and not job.recording.in_steps)
     if (end := growth.process.settings.get("SLURM_JOB_END_TIME", "")).isdecimal():
         far_s = min(far_s, int(end) - job.recording.started_wall_s - trend.end_s)
-    return max(NEAR_REACH * trend.lasted_s * trend.pace, far_s * trend.sure_pace)
+    far_pace = trend.sure_pace if surely else trend.pace
+    return max(NEAR_REACH * trend.lasted_s * trend.pace, far_s * far_pace)
 
 
 def _job_bytes(job: Job, growths: Sequence[Growth]) -> float:
@@ -60,9 +61,10 @@ def _job_bytes(job: Job, growths: Sequence[Growth]) -> float:
     return sum(sizes) or sum(growth.trend.level for growth in growths)
 
 
-def _matters(job: Job, growths: Sequence[Growth], room_bytes: float) -> bool:
+def _matters(job: Job, growths: Sequence[Growth], room_bytes: float, *, surely: bool) -> bool:
+    """`surely` looks ahead at the low end of the rate, and not at its estimate."""
     added_bytes = sum(growth.trend.total_growth for growth in growths)
-    ahead_bytes = sum(_ahead_bytes(job, growth) for growth in growths)
+    ahead_bytes = sum(_ahead_bytes(job, growth, surely) for growth in growths)
     size_bytes = _job_bytes(job, growths)
     if NEAR_REACH * added_bytes >= size_bytes:
         return True
@@ -146,8 +148,12 @@ def judge(
         if not _is_last_stage(job, growth) and growth.trend.still_to_come is None
         if not growth.trend.idle_s or _has_lasted(job, growth)
     ]
-    if not (going_on and _matters(job, going_on, room_bytes)):
-        if any(g.trend.shape is Shape.GROWING and _has_lasted(job, g) for g in going_on):
+    if not (going_on and _matters(job, going_on, room_bytes, surely=True)):
+        steady = [g for g in going_on if g.trend.shape is Shape.GROWING and _has_lasted(job, g)]
+        if steady and _matters(job, steady, room_bytes, surely=False):
+            advice = "An allocator that takes more room looks like a slow leak: {} to see which."
+            yield _unsettled(job, finding, "but too unevenly to be sure that it goes on", advice)
+        elif steady:
             yield replace(finding, advice="At this pace it does no harm for a long time.")
         return
     # Whatever it is, there is no time to find out if it has less room left than it just took.
