@@ -60,7 +60,7 @@ class Look:
                 self.heap.sweep()
             self.heap.catch_up(Strength.STRONG)
             for frame in roots.frames[:MAX_FRAMES_AGAIN]:
-                self.heap.add_roots_again(frame.slots, frame.slots + 8 * frame.local_count)
+                self.heap.add_roots_again(frame.slots, frame.locals_end)
 
     def _python_roots(self, roots: Roots, objects: Objects) -> Iterator[Strength]:
         if not roots.modules:
@@ -72,7 +72,7 @@ class Look:
         yield Strength.STRONG
         self._memory.forget()
         for frame in roots.frames:
-            self.heap.add_roots(frame.slots, frame.slots + 8 * frame.local_count, True)
+            self.heap.add_roots(frame.slots, frame.locals_end, True)
             yield Strength.STRONG
         for registry in put_off:
             self.heap.take_up(registry)
@@ -96,8 +96,9 @@ class Look:
             self.heap.add_roots(start, end)
         yield Strength.INTERIOR
         for _ in range(CATCH_UPS):
-            if self.heap.spread(Strength.INTERIOR) >= LEAST_MISSING:
-                self.heap.catch_up(Strength.INTERIOR)
+            if self.heap.spread(Strength.INTERIOR) < LEAST_MISSING:
+                break
+            self.heap.catch_up(Strength.INTERIOR)
         for start, end, kind in self._regions:
             if kind == Region.STACK:
                 self.heap.add_roots(*self._native.live_part(start, end))

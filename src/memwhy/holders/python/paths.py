@@ -230,9 +230,7 @@ class PythonPaths:
     def _in_fields(self, owner: int, rest: Sequence[int]) -> Hop | None:
         kind = self._objects.type_of(owner)
         if frame := self._frame_in(owner):
-            slots = self._variables.slots(
-                range(frame.slots, frame.slots + 8 * frame.local_count, 8)
-            )
+            slots = self._variables.slots(range(frame.slots, frame.locals_end, 8))
             if slot := self._variables.key_of(slots, rest[0]):
                 return self._local(frame, (slot - frame.slots) // 8, rest)
         if kind.builtin == "function" and (hop := self._in_function(owner, rest)):

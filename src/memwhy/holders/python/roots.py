@@ -26,6 +26,10 @@ class Frame(NamedTuple):
     local_count: int
     slot_count: int  # with the stack of values, part of which is stale
 
+    @property
+    def locals_end(self) -> int:
+        return self.slots + 8 * self.local_count
+
 
 def _without_generated(modules: dict[int, str]) -> list[tuple[int, str]]:
     """A crowd of numbered modules in one package is data, which `sys.modules` keeps."""
