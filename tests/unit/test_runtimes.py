@@ -216,6 +216,13 @@ def test_mpi_objects_name_the_call_that_frees_them(site, cure):
     assert cure in runtimes.advice_for(process(1), [site])
 
 
+def test_the_cure_follows_the_largest_line_and_not_the_largest_stack():
+    sites = {mpi_site(inner, "PMPI_Comm_dup"): 2 * T for inner in ("a", "b", "c", "d")}
+    other = Site("block", (Frame("log", "job", 9, "/job", origin="user"),))
+    (leak,) = diagnose(recording(process(100 + 11 * T, sites | {other: 3 * T}))).findings
+    assert "MPI_Comm_free" in leak.advice
+
+
 def test_a_leak_inside_a_collective_is_not_the_programs():
     assert runtimes.advice_for(process(1), [mpi_site("PMPI_Type_dup", "PMPI_Allreduce")]) is None
 

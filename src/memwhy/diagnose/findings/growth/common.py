@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from memwhy.diagnose.accounting.attribution import by_line
+from memwhy.diagnose.accounting.attribution import by_line, line_of
 from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
@@ -67,7 +67,10 @@ def total_or_none(values: Iterable[float | None]) -> int | None:
 
 
 def largest_sites(growth: Growth) -> list[Site]:
-    return sorted(growth.sites, key=growth.sites.__getitem__, reverse=True)
+    """The first is of the largest line, however many stacks that line's bytes are spread over."""
+    lines, sizes = by_line(growth.sites), growth.sites
+    first = max(sizes, key=lambda site: (lines[line_of(site)], sizes[site]), default=None)
+    return sorted(sizes, key=lambda site: (site is first, sizes[site]), reverse=True)
 
 
 def describe(
