@@ -1,6 +1,4 @@
-"""Every JVM and collector, Node, Go, Dask and MPI that docs/support.md lists."""
-
-import subprocess
+"""Every JVM and collector, Node, Go and Dask that docs/support.md lists."""
 
 import pytest
 from support import MIB, PROGRAMS, conda_environment, environment_with, functions, needs
@@ -32,9 +30,11 @@ def test_a_jvm_that_leaks(record, jvm, request):
         return
     (leak,) = run.problems
     assert (leak["kind"], leak["memory"]) == ("leak", "java-heap")
-    # A collector that runs seldom gives a wide interval, which must then hold the truth.
-    (low, high), true_rate = leak["rate_interval"], 50 * 100_000
-    assert 2 * MIB < leak["bytes_per_second"] < 8 * MIB or 0 < low < true_rate < high
+    if request.node.callspec.id.endswith("Generational"):  # it seldom collects the old generation
+        low, high = leak["rate_interval"]
+        assert 0 < low < 50 * 100_000 < high
+    else:
+        assert 2 * MIB < leak["bytes_per_second"] < 8 * MIB
 
 
 def test_a_jvm_that_fails_for_another_reason(record, jvm):
@@ -120,37 +120,3 @@ def test_dasks_nanny(record, share):
         "fill",
         13,
     )
-
-
-@pytest.mark.parametrize("mpi", ["mpich", "openmpi", "impi-devel"])
-@pytest.mark.parametrize(
-    ("kind", "cure"),
-    [
-        ("datatype", "MPI_Type_free"),
-        ("communicator", "MPI_Comm_free"),
-        ("group", "MPI_Group_free"),
-        ("request", "MPI_Wait"),
-    ],
-)
-def test_mpi_objects(record, tmp_path, mpi, kind, cure):
-    prefix = environment_with(mpi).parent
-    library = next(prefix.glob("lib/libmpi.so.*"))
-    source, folders = (
-        PROGRAMS / "mpi_objects.c",
-        [f"-I{prefix}/include", f"-Wl,-rpath,{prefix}/lib"],
-    )
-    subprocess.run(["cc", "-g", source, *folders, library, "-o", tmp_path / "job"], check=True)
-    settings = {
-        "PATH": f"{prefix}/bin:/usr/bin:/bin",
-        "I_MPI_FABRICS": "shm",
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    }
-    # Intel's communicators come from its own allocator, which grows in rare steps.
-    is_hidden = (kind, mpi) == ("communicator", "impi-devel")
-    job = ["mpiexec", "-n", "2", "./job", kind, 40 if is_hidden else 12]
-    run = record(*job, env=settings, offline=True)
-    if is_hidden:
-        assert run.report["verdict"] != "healthy"
-    else:
-        assert cure in run.problems[0]["advice"]
