@@ -58,6 +58,11 @@ def _explained(findings: Iterable[Finding]) -> set[str]:
     return {id_ for finding in findings if finding.memory != "gpu" for id_ in finding.processes}
 
 
+def _is_creep(finding: Finding) -> bool:
+    """Growth too slow to do harm says nothing of what else its process did."""
+    return finding.severity == "note" and finding.kind in ("leak", "fragmentation")
+
+
 def _of_run(job: Job) -> list[Finding]:
     found = [finding for find in OF_GROWTH * job.is_long_enough for finding in find(job)]
     problems = [finding for finding in found if finding.severity == "problem"]
@@ -69,9 +74,10 @@ def _of_run(job: Job) -> list[Finding]:
         if finding.severity == "problem" or not settled.issuperset(finding.processes)
     ]
     found = out_of_memory.lead_with(list(out_of_memory.find(job)), found + lost)
-    explained = _explained(found)
+    explained = _explained(finding for finding in found if not _is_creep(finding))
     if job.is_long_enough:
-        found += [*levelled_off.find(job, explained), *file_cache.find(job)]
+        creeping = _explained(filter(_is_creep, found))
+        found += [*levelled_off.find(job, explained, creeping), *file_cache.find(job)]
         notes = (*spike.find(job), *duplicated.find(job))
         found += [note for note in notes if explained.isdisjoint(note.processes)]
     else:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,10 @@ _ENDINGS = {
     "stopped": (
         "and then stopped",
         "This is no leak. To use less, keep less of what this line makes.",
+    ),
+    "slowed": (
+        "and then slowed to a creep",
+        "That rise is over. To use less, keep less of what this line makes.",
     ),
     "given back": ("and gave it back", "This is no leak: it returns to the same level."),
     "recycled": (
@@ -138,6 +142,17 @@ def _rise(job: Job, process: Process) -> _Rise | None:
     return _Rise(process, first_bytes, top, sites, ending)
 
 
+def _before_creep(job: Job, process: Process) -> _Rise | None:
+    """Its rise, unless the creep, had it gone on from the start, would be most of that."""
+    rise = _rise(job, process)
+    rate = sum(growth.trend.rate for growth in job.growths() if growth.process is process)
+    crept_bytes = rate * (process.end_s - process.start_s)
+    if rise and rise.ending == "stopped":
+        is_apart = 0 < crept_bytes < MAIN_SHARE * (rise.top_bytes - rise.first_bytes)
+        return replace(rise, ending="slowed") if is_apart else None
+    return None
+
+
 def _leading_lines(rise: _Rise) -> list[Hashable]:
     lines = by_line(rise.sites)
     least_bytes = TIED_SHARE * max(lines.values(), default=0)
@@ -145,11 +160,12 @@ def _leading_lines(rise: _Rise) -> list[Hashable]:
     return [line for line in ranked if line and lines[line] >= least_bytes]
 
 
-def find(job: Job, explained: Collection[str]) -> Iterator[Finding]:
+def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[Finding]:
     to_come = {growth.process: growth.trend.still_to_come or 0 for growth in job.growths()}
     groups: dict[tuple[str, Hashable], list[_Rise]] = defaultdict(list)
     for process in job.processes:
-        if process.id not in explained and (rise := _rise(job, process)):
+        rise_of = _before_creep if process.id in creeping else _rise
+        if process.id not in explained and (rise := rise_of(job, process)):
             leading = _leading_lines(rise) or [process.group]
             keys = [(rise.ending, line) for line in leading]
             groups[next((key for key in keys if key in groups), keys[0])].append(rise)

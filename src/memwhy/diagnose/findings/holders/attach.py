@@ -50,6 +50,7 @@ def _facts_of_holder(held: Held) -> dict[str, str]:
         "types": " ".join(held.types),
         "traits": " ".join(held.traits),
         "package": held.package or "",
+        "capacity": str(held.capacity or ""),
         "bound": "bounded" * (held.capacity is not None and held.entries != held.capacity),
         "object": held.object_type or "",
         "python": "yes" * ("python" in held.traits),

@@ -9,7 +9,8 @@ from typing import NamedTuple
 #   kind       of the finding               state      of its first holder
 #   name       the holder's own             container  its type
 #   types      all on its path              traits     what else the walk saw
-#   package    the holder's                 bound      "bounded" if the container has a capacity
+#   package    the holder's                 capacity   the container's, if it has one
+#   bound      "bounded" if the growth ends when the container is full
 #   object     the type that piles up       python     set if that is a Python object
 #   hidden     what in a cycle the collector cannot see into
 #   stack      files and functions of the leading site
@@ -177,6 +178,12 @@ OF_HOLDERS = (
         state="kept",
         types=r"weakref\.WeakKeyDictionary",
         package="^$",
+    ),
+    _cure(
+        "`{name}` has a limit on the number of its entries, not on their size. Lower that limit, "
+        "or make the entries smaller and see that they do not grow.",
+        state="kept",
+        capacity=".",
     ),
     _cure(
         "`{name}` gains objects whose buffers lie in a library's own pool, so it is inferred to "
