@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.synthetic import process, recording
 
 from memwhy.diagnose import diagnose
+from memwhy.diagnose.series.phases import working_life
 from memwhy.diagnose.series.trend import Shape, find_trend
 from memwhy.model.series import Series
 
@@ -113,10 +114,12 @@ def test_adding_a_constant_changes_only_whether_growth_matters(shape, seed, cons
     t, values = generate(shape, seed)
     small, large = (process(values + more, times=t * 60) for more in (0, constant))
     before, after = ([kind for kind, _ in kinds(each)] for each in (small, large))
-    assert before == after or sorted(before + after) == ["grew", "leak"]
     ranks = ["healthy", "inconclusive", "problem"]
-    before, after = (ranks.index(diagnose(recording(each)).verdict) for each in (small, large))
-    assert before >= after
+    was, now = (ranks.index(diagnose(recording(each)).verdict) for each in (small, large))
+    assert was >= now
+    if was and not now and "leak" in after:  # once that is harmless, the rest gets its notes
+        after = [kind for kind in after if kind not in ("levelled-off", "spike")]
+    assert before == after or sorted(before + after) == ["grew", "leak"]
 
 
 @given(st.lists(st.sampled_from([*BOUNDED, *LEAKS]), min_size=2, max_size=4), SEEDS, st.randoms())
@@ -141,3 +144,13 @@ def test_a_few_steps_are_harmless_only_if_their_pace_would_be(base_mib, verdict)
     t = np.linspace(0, 60, 240)
     job = process(base_mib + 10 * np.floor(t / 11), times=t)
     assert diagnose(recording(job)).verdict == verdict
+
+
+@pytest.mark.parametrize("end_fall", [0.5, 300])
+@pytest.mark.parametrize("wiggle", [0, 0.02])
+def test_a_level_stretch_before_the_end_is_no_part_of_a_shutdown(wiggle, end_fall):
+    times = np.arange(200.0)
+    values = 200 + times.clip(max=161)
+    values[161] += wiggle
+    values[-2:] -= end_fall
+    assert working_life(Series.of_points(times, values)).start_s[-1] == 197

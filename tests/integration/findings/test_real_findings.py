@@ -133,7 +133,8 @@ def test_copy_on_write(pattern):
 
 
 def test_a_cache_that_fills(pattern):
-    finding = note(pattern("lru-plateau", "20"), "levelled-off")
+    """It is full after 9 s, and the heap around it has settled after 30."""
+    finding = note(pattern("lru-plateau", "40"), "levelled-off")
     assert finding["sites"][0]["caller"]["function"] == "tile"
 
 

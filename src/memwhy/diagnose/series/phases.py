@@ -10,6 +10,14 @@ LEAST_POINTS = 6
 TEARDOWN_SHARE = 0.2
 
 
+def _level_until(series: Series, top: int) -> int:
+    """The last reading at about that top. Which one of a level stretch is highest is chance."""
+    times, values = series.start_s, series.low
+    earlier = np.interp(times[top] - TEARDOWN_SHARE * (times[-1] - times[0]), times, values)
+    margin = MINOR_SHARE * max(0, values[top] - max(earlier, values[-1]))
+    return top + int(np.argmax(values[top:] < values[top] - margin)) - 1
+
+
 def working_life(series: Series) -> Series:
     """The series without the fall at its very end."""
     if len(series) < LEAST_POINTS:
@@ -25,7 +33,7 @@ def working_life(series: Series) -> Series:
         if times[-1] - times[bottom] > MINOR_SHARE * life_s:
             break  # it went on at the lower level
         if (tail - np.minimum.accumulate(tail)).max() <= MINOR_SHARE * drops.max():
-            return series.between(times[0], times[top])
+            return series.between(times[0], times[_level_until(series, top)])
         first = top + 1  # it rose again, so that top was only a passing one
     return series
 
