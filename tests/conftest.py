@@ -9,13 +9,20 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from support import MEMWHY, OFFLINE, PROGRAMS, report_of, wait_for_process
 
 from memwhy.model.recording import Process
 from memwhy.store.reader import read_recording
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+    database=None,
+    max_examples=60,
+)
 settings.load_profile("seeded")
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -41,7 +41,8 @@ def test_a_leak_is_found_wherever_it_begins(share, gain, seed):
     job = process(100 + rate * (times - onset_s).clip(min=0) + noise, times=times)
     (leak,) = diagnose(recording(job, limits=[Limit("user", 4000 * MIB)])).findings
     assert (leak.severity, leak.kind) == ("problem", "leak")
-    assert leak.began_seconds == pytest.approx(onset_s, abs=72)
+    in_the_noise_s = np.ptp(noise) / rate
+    assert leak.began_seconds == pytest.approx(onset_s, abs=max(72, 2 * in_the_noise_s))
     assert leak.bytes_per_second == pytest.approx(rate * MIB, rel=0.1)
     assert leak.seconds_to_limit == pytest.approx((3900 - gain) / rate, rel=0.1)
 
