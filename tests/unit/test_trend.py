@@ -113,13 +113,13 @@ def test_stretching_time_changes_no_kind(shape, seed, factor):
 def test_adding_a_constant_changes_only_whether_growth_matters(shape, seed, constant):
     t, values = generate(shape, seed)
     small, large = (process(values + more, times=t * 60) for more in (0, constant))
-    before, after = ({kind for kind, _ in kinds(each)} for each in (small, large))
+    before, after = ([kind for kind, _ in kinds(each)] for each in (small, large))
     ranks = ["healthy", "inconclusive", "problem"]
     was, now = (ranks.index(diagnose(recording(each)).verdict) for each in (small, large))
     assert was >= now
     if was and not now:  # once its growth is harmless, the rest of what it did gets its notes
-        after -= {"levelled-off", "spike"}
-    assert before == after or (was > now and before ^ after in ({"grew"}, {"grew", "leak"}))
+        after = [kind for kind in after if kind not in ("levelled-off", "spike")]
+    assert before == after or (was > now and sorted(before + after) in (["grew"], ["grew", "leak"]))
 
 
 @given(st.lists(st.sampled_from([*BOUNDED, *LEAKS]), min_size=2, max_size=4), SEEDS, st.randoms())

@@ -142,15 +142,23 @@ def _rise(job: Job, process: Process) -> _Rise | None:
     return _Rise(process, first_bytes, top, sites, ending)
 
 
-def _before_creep(job: Job, process: Process) -> _Rise | None:
-    """Its rise, unless the creep, had it gone on from the start, would be most of that."""
-    rise = _rise(job, process)
-    rate = sum(growth.trend.rate for growth in job.growths() if growth.process is process)
-    crept_bytes = rate * (process.end_s - process.start_s)
-    if rise and rise.ending == "stopped":
-        is_apart = 0 < crept_bytes < MAIN_SHARE * (rise.top_bytes - rise.first_bytes)
-        return replace(rise, ending="slowed") if is_apart else None
-    return None
+def _before_creep(rise: _Rise, rate: float) -> _Rise | None:
+    """That rise, unless the creep, had it gone on from the start, would be most of it."""
+    crept_bytes = rate * (rise.process.end_s - rise.process.start_s)
+    is_apart = 0 < crept_bytes < MAIN_SHARE * (rise.top_bytes - rise.first_bytes)
+    return replace(rise, ending="slowed") if is_apart and rise.ending == "stopped" else None
+
+
+def _rises(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[_Rise]:
+    rates: dict[Process, float] = defaultdict(float)
+    for growth in job.growths():
+        rates[growth.process] += growth.trend.rate
+    for process in job.processes:
+        rise = None if process.id in explained else _rise(job, process)
+        if rise and process.id in creeping:
+            rise = _before_creep(rise, rates[process])
+        if rise:
+            yield rise
 
 
 def _leading_lines(rise: _Rise) -> list[Hashable]:
@@ -163,12 +171,10 @@ def _leading_lines(rise: _Rise) -> list[Hashable]:
 def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[Finding]:
     to_come = {growth.process: growth.trend.still_to_come or 0 for growth in job.growths()}
     groups: dict[tuple[str, Hashable], list[_Rise]] = defaultdict(list)
-    for process in job.processes:
-        rise_of = _before_creep if process.id in creeping else _rise
-        if process.id not in explained and (rise := rise_of(job, process)):
-            leading = _leading_lines(rise) or [process.group]
-            keys = [(rise.ending, line) for line in leading]
-            groups[next((key for key in keys if key in groups), keys[0])].append(rise)
+    for rise in _rises(job, explained, creeping):
+        leading = _leading_lines(rise) or [rise.process.group]
+        keys = [(rise.ending, line) for line in leading]
+        groups[next((key for key in keys if key in groups), keys[0])].append(rise)
     for (ending, _), rises in groups.items():
         phrase, advice = _ENDINGS[ending]
         first, top = [rise.first_bytes for rise in rises], [rise.top_bytes for rise in rises]
