@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -122,6 +123,14 @@ def test_smaps_adds_up_to_the_kernels_own_totals():
     assert found.count == count
     assert found.anonymous_regions.total() == totals["Anonymous"]
     assert found.pss == pytest.approx(totals["Pss"], rel=0.02)
+
+
+def test_a_mapping_that_grows_while_smaps_is_read_counts_once():
+    """The kernel goes on from the address that it had reached, so it lists that mapping again."""
+    data = Path("/proc/self/smaps").read_bytes()
+    heap = re.search(rb"(?m)^.*\[heap\]\n(?:.*\n)*?VmFlags.*\n", data)[0]
+    smaller = re.sub(rb"\d+ kB", b"4 kB", heap)
+    assert smaps.parse(data.replace(heap, 3 * smaller + heap)) == smaps.parse(data)
 
 
 def test_a_conda_environments_packages_and_files(tmp_path):

@@ -103,7 +103,8 @@ def _add_private_huge(smaps: Smaps, shared: int, private: int) -> None:
 def parse(data: bytes, tables_folder: bytes | None = None) -> Smaps:
     smaps = Smaps()
     guard_end = 0
-    mappings = _MAPPING.findall(data)
+    # One that grows while the file is read is listed again, as often as it grows.
+    mappings = {mapping[0]: mapping for mapping in _MAPPING.findall(data)}.values()
     smaps.count = len(mappings)
     has_huge = any(b" ht" in flags for flags in {mapping[-1] for mapping in mappings})
     huge = {first: sizes for first, *sizes in _HUGE.findall(data)} if has_huge else {}
