@@ -16,6 +16,7 @@ from memwhy.probes.code import origins, symbols
 from memwhy.probes.runtimes import go, jvm
 from memwhy.probes.runtimes.elf import Elf
 from memwhy.runtimes.jvm import native
+from memwhy.runtimes.jvm.counters import ON_REQUEST
 
 PAGES = Site("reservation", (Frame("v8::base::OS::Allocate", library="/bin/node", address=1),))
 
@@ -71,6 +72,16 @@ def test_a_busy_collector_is_no_death_unless_the_jvm_threw(errors, kinds):
     counters = {"used": 90, "old_used": 60, "committed": 100, "maximum": 100, "old_maximum": 70}
     counters |= {"collections": 9 * T, "full_collections": 9 * T, "old_collections": 9 * T}
     job = process(120, jvm=counters, has_ended=True, status=1 << 8, facts={"java-errors": errors})
+    assert [each.kind for each in diagnose(recording(job)).findings] == kinds
+
+
+@pytest.mark.parametrize(
+    ("fulls", "cause", "kinds"), [(2, 0, ["out-of-memory"]), (1, 0, []), (2, ON_REQUEST, [])]
+)
+def test_a_survived_error_shows_though_a_later_collection_hid_its_cause(fulls, cause, kinds):
+    counters = {"used": 10, "old_used": 1, "committed": 32, "maximum": 32, "old_maximum": 32}
+    counters |= {"collections": 9 * T, "full_collections": fulls * (T > 30), "cause": cause / MIB}
+    job = process(60, jvm=counters, has_ended=True, status=0, facts={"java-errors": "1"})
     assert [each.kind for each in diagnose(recording(job)).findings] == kinds
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+import numpy as np
+
 from memwhy.model.recording import Limit, Process
 from memwhy.model.series import Series
 from memwhy.runtimes import threads
@@ -17,6 +19,7 @@ from memwhy.runtimes.jvm.counters import (
     HEAP,
     METASPACE,
     ON_REQUEST,
+    Counters,
     counters_of,
     is_jvm,
     options_of,
@@ -138,6 +141,14 @@ def _looks_out_of_heap(process: Process) -> bool:
     return bool(counters.cause) and is_for_room
 
 
+def _has_collected_for_room(counters: Counters) -> bool:
+    """The next young collection overwrites the cause, but the full ones stay counted."""
+    causes = set(counters.cause.high)
+    is_in_a_row = np.diff(counters.full_collections.high).max(initial=0) >= LAST_COLLECTIONS
+    is_unasked = causes.isdisjoint((FOR_METASPACE, ON_REQUEST))
+    return FOR_HEAP in causes or bool(is_in_a_row and is_unasked and counters.has_generations)
+
+
 def _was_pressed(process: Process) -> bool:
     """The JVM's count takes in threads that were refused, and arrays too long to index. An error
     about the heap comes only after it has collected all that it can."""
@@ -146,7 +157,7 @@ def _was_pressed(process: Process) -> bool:
         return bool(process.status)
     has_collected = bool(counters.old_collections.peak) and bool(process.status)
     is_full = counters.old_used.peak >= LIVE_SHARE * counters.old_maximum.peak
-    return has_collected or is_full or FOR_HEAP in counters.cause.high
+    return has_collected or is_full or _has_collected_for_room(counters)
 
 
 def _has_thrown(process: Process) -> bool | None:
