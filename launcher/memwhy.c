@@ -1,9 +1,11 @@
 /* The `memwhy` command: what has to be done before Python starts.
  *
  * Python obeys variables that are meant for the job, forgets whether SIGPIPE was ignored, and
- * cannot start under a small `ulimit -v`. So this notes what the job is to inherit, and then
- * becomes an isolated Python. record/launch/environment.py reads the notes. */
+ * cannot start under a small `ulimit -v` or with a folder as a standard stream. So this notes what
+ * the job is to inherit, and then becomes an isolated Python. record/launch/environment.py reads
+ * the notes. */
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -12,6 +14,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define SCRIPT ".memwhy-main"
@@ -101,6 +104,18 @@ static long long lift(int resource, bool is_wanted) {
     return (long long)limit.rlim_cur;
 }
 
+/* Puts /dev/null in the place of a standard stream that is a folder. Returns the descriptor that
+ * keeps the folder for the job, or -1 if the stream was left alone. */
+static int set_folder_aside(int stream) {
+    struct stat status;
+    if (fstat(stream, &status) || !S_ISDIR(status.st_mode))
+        return -1;
+    int kept = fcntl(stream, F_DUPFD, STDERR_FILENO + 1), null = open("/dev/null", O_RDWR);
+    dup2(null, stream);
+    close(null);
+    return kept;
+}
+
 static void run_alone_if_cramped(char **words) {
     while (*words && strcmp(*words, "--"))
         words++;
@@ -142,8 +157,10 @@ int main(int count, char **given) {
     bool is_isolated = end > words;
     if (is_isolated) {
         hide_preloads();
-        snprintf(notes, sizeof notes, "-Xmemwhy_launcher=%d,%d,%lld,%lld", is_ignored(SIGPIPE),
-                 is_ignored(SIGXFSZ), lift(RLIMIT_AS, is_run), lift(RLIMIT_DATA, is_run));
+        snprintf(notes, sizeof notes, "-Xmemwhy_launcher=%d,%d,%lld,%lld,%d,%d,%d",
+                 is_ignored(SIGPIPE), is_ignored(SIGXFSZ), lift(RLIMIT_AS, is_run),
+                 lift(RLIMIT_DATA, is_run), set_folder_aside(STDIN_FILENO),
+                 set_folder_aside(STDOUT_FILENO), set_folder_aside(STDERR_FILENO));
         /* Not -I, as memwhy may be installed in the user's own site-packages. */
         *end++ = getenv("PYTHONNOUSERSITE") ? "-EPSs" : "-EPS";
         *end++ = notes;

@@ -74,6 +74,7 @@ struct thread {
     uint8_t lock_depth, call_depth;
     bool busy, entered_with_calls;
     int saved_errno;
+    size_t *exec_copy;                   /* see guards/exec.c */
     uint16_t recent_rules[RECENT_RULES]; /* where its last walk found them */
 };
 
@@ -196,13 +197,24 @@ void python_consider(const struct module *module);
 void python_note_unload(void);
 bool python_holds(uintptr_t pc);
 bool python_is_shut_down(void);
+/* Whether these bytes may be the characters of a str. False means that they surely are not. */
+bool python_may_be_str(const char *text, size_t bytes);
 uint64_t python_stack_hash(uint64_t hash);
 unsigned python_stack_store(uint16_t *frames);
 void python_objects_init(const struct module *module);
 bool python_is_arena(uintptr_t caller);
-void python_name_type(struct site *site);
 /* Whether each small object calls touches_note_object. True if this switched that on. */
 bool python_watch_objects(bool is_wanted);
+/* Takes the wrapper off Python's object allocator, or puts it back. False if another tool, such as
+ * tracemalloc, has replaced what was there. */
+bool python_set_wrapper(bool is_on);
+
+/* python/type_names.c. The table must be locked. */
+void python_types_init(const struct module *module);
+void python_name_type(struct site *site);
+
+/* python/malloc_stats.c */
+void python_keep_malloc_stats(const struct module *python);
 
 /* python/touches.c. For a sample, the table is locked. */
 void touches_note_object(void);
@@ -222,6 +234,7 @@ bool seccomp_was_inherited(void);
 bool seccomp_is_in_program(void);
 void seccomp_note_filter(void);
 void seccomp_leave_parent(void);
+void exec_unmap_copy(void);
 /* Turns the kernel's result into libc's, with errno. */
 long as_libc_result(long result);
 

@@ -41,9 +41,8 @@ static NOINLINE void show_only(char **entry, const char *others) {
     environ = copy;
 }
 
-/* musl gives a constructor no arguments, and has no on_exit. */
-__attribute__((constructor)) static void hide_tracer(int count, char **words) {
-    for (char **entry = on_exit ? environ : NULL; entry && *entry; entry++) {
+void hide_tracer(char **kernels_environ) {
+    for (char **entry = environ; entry && *entry; entry++) {
         const char *list = after(*entry, PRELOAD);
         if (!list)
             continue;
@@ -54,7 +53,7 @@ __attribute__((constructor)) static void hide_tracer(int count, char **words) {
             STORE(own_tracer[index], list[index]); /* or this would become a call into libc */
         was_alone = !list[length];
         if (was_alone)
-            hide_entry(entry, words + count + 1);
+            hide_entry(entry, kernels_environ);
         else
             show_only(entry, other_preloads(list, length));
         return;
@@ -64,11 +63,8 @@ __attribute__((constructor)) static void hide_tracer(int count, char **words) {
 /* `env -u LD_PRELOAD` asks for a program with nothing preloaded. Where the job had preloads of its
  * own, it is those that are meant. */
 EXPORT int unsetenv(const char *name) {
-    static int (*real)(const char *);
-    if (!LOAD(real))
-        STORE(real, dlsym(RTLD_NEXT, "unsetenv"));
     const char *volatile given = name; /* declared never NULL, but libc answers that with EINVAL */
     if (was_alone && given && !strcmp(name, "LD_PRELOAD") && !getenv(name))
         STORE(own_tracer[0], 0);
-    return real(name);
+    return NEXT(unsetenv)(name);
 }

@@ -14,6 +14,9 @@ enum { MAX_TRACER_PATH = 256 };
 
 /* The path to add for the next program, or empty if the job sees it in its own LD_PRELOAD. */
 extern char own_tracer[MAX_TRACER_PATH];
+/* Takes the tracer out of `environ`. `kernels_environ` is the array on the process's first stack,
+ * which keeps its length and all its entries. */
+void hide_tracer(char **kernels_environ);
 /* Whether this program is Apptainer. If so, its LD_PRELOAD entry has been made fit for it. */
 bool apptainer_takes(char **entry);
 void note_spawn(void);

@@ -4,7 +4,8 @@
 #include <errno.h>
 #include <stdarg.h>
 
-enum { OLD_ARENA_BYTES = 256 << 10, ARENA_BYTES = 1 << 20 };
+/* Python's arenas: up to 3.9, since then, and in a build `--with-pymalloc-hugepages`. */
+enum { OLD_ARENA_BYTES = 256 << 10, ARENA_BYTES = 1 << 20, HUGE_ARENA_BYTES = 2 << 20 };
 
 static size_t whole_pages(size_t size) {
     size_t page = (size_t)getpagesize();
@@ -35,8 +36,9 @@ static bool is_python_arena(uintptr_t caller) {
 }
 
 static void note_mapping(void *address, size_t size, int protection, int flags, uintptr_t caller) {
-    bool may_be_arena = (size == ARENA_BYTES || size == OLD_ARENA_BYTES) &&
-                        flags == (MAP_PRIVATE | MAP_ANONYMOUS) && caller != LOAD(no_arena_caller);
+    bool may_be_arena =
+        (size == ARENA_BYTES || size == OLD_ARENA_BYTES || size == HUGE_ARENA_BYTES) &&
+        (flags & ~MAP_HUGETLB) == (MAP_PRIVATE | MAP_ANONYMOUS) && caller != LOAD(no_arena_caller);
     double chance =
         countdown_ends(&self.countdown, size) ? sampler_restart(&self.countdown, size) : 0;
     if (!(may_be_arena || (chance && sampler_is_wanted(size, chance))) || !tracer_enter(true))

@@ -17,11 +17,45 @@ static void plain_delete(void *block) {
     next.free(block);
 }
 
+/* clang-format off */
+#define FORMS(NEW, DELETE, new, delete) \
+    NEW(new##m, plain_new) \
+    NEW(new##mRKSt9nothrow_t, plain_new) \
+    NEW(new##mSt11align_val_t, plain_aligned_new) \
+    NEW(new##mSt11align_val_tRKSt9nothrow_t, plain_aligned_new) \
+    DELETE(delete##Pv) \
+    DELETE(delete##Pvm) \
+    DELETE(delete##PvRKSt9nothrow_t) \
+    DELETE(delete##PvSt11align_val_t) \
+    DELETE(delete##PvmSt11align_val_t) \
+    DELETE(delete##PvSt11align_val_tRKSt9nothrow_t)
+
+/* The last two are jemalloc's. A program may release with them what it got from malloc. */
+#define OPERATORS(NEW, DELETE) \
+    FORMS(NEW, DELETE, _Znw, _Zdl) FORMS(NEW, DELETE, _Zna, _Zda) DELETE(dallocx) DELETE(sdallocx)
+/* clang-format on */
+
+#define DECLARE(name, ...) static void *real_##name;
+OPERATORS(DECLARE, DECLARE)
+
+static void *look_up(const char *name) {
+    void *function = dlsym(RTLD_NEXT, name);
+    if (!function)
+        dlerror(); /* the job must not find this failure there */
+    return function;
+}
+
+void operators_resolve(void) {
+#define RESOLVE(name, ...) STORE(real_##name, look_up(#name));
+    OPERATORS(RESOLVE, RESOLVE)
+}
+
+/* An operator may be needed before the tracer's constructor, or arrive with a later dlopen. */
 static void *find(void **known, const char *name, void *fallback) {
     void *function = LOAD(*known);
     if (unlikely(!function)) {
         next_resolve();
-        function = dlsym(RTLD_NEXT, name);
+        function = look_up(name);
         STORE(*known, function = function ? function : fallback);
     }
     return function;
@@ -29,39 +63,20 @@ static void *find(void **known, const char *name, void *fallback) {
 
 /* Every form takes at most three word-sized arguments, and passing extra ones is harmless.
  * If the operator behind this one calls malloc, that has counted the block already. */
-#define NEW(name, fallback)                                                                        \
+#define HOOK_NEW(name, fallback)                                                                   \
     EXPORT void *name(size_t size, uintptr_t second, uintptr_t third) {                            \
-        static void *known;                                                                        \
-        void *(*real)(size_t, uintptr_t, uintptr_t) = find(&known, #name, fallback);               \
+        void *(*real)(size_t, uintptr_t, uintptr_t) = find(&real_##name, #name, fallback);         \
         uint64_t left_bytes = self.countdown.left_bytes;                                           \
         void *block = real(size, second, third);                                                   \
         return left_bytes == self.countdown.left_bytes ? block_counted(block, size) : block;       \
     }
 
-#define DELETE(name)                                                                               \
+#define HOOK_DELETE(name)                                                                          \
     EXPORT void name(void *block, uintptr_t second, uintptr_t third) {                             \
-        static void *known;                                                                        \
-        void (*real)(void *, uintptr_t, uintptr_t) = find(&known, #name, plain_delete);            \
+        void (*real)(void *, uintptr_t, uintptr_t) = find(&real_##name, #name, plain_delete);      \
         if (unlikely(maybe_sampled(block)))                                                        \
             samples_remove_block(block);                                                           \
         real(block, second, third);                                                                \
     }
 
-#define OPERATORS(new, delete)                                                                     \
-    NEW(new##m, plain_new)                                                                         \
-    NEW(new##mRKSt9nothrow_t, plain_new)                                                           \
-    NEW(new##mSt11align_val_t, plain_aligned_new)                                                  \
-    NEW(new##mSt11align_val_tRKSt9nothrow_t, plain_aligned_new)                                    \
-    DELETE(delete##Pv)                                                                             \
-    DELETE(delete##Pvm)                                                                            \
-    DELETE(delete##PvRKSt9nothrow_t)                                                               \
-    DELETE(delete##PvSt11align_val_t)                                                              \
-    DELETE(delete##PvmSt11align_val_t)                                                             \
-    DELETE(delete##PvSt11align_val_tRKSt9nothrow_t)
-
-OPERATORS(_Znw, _Zdl)
-OPERATORS(_Zna, _Zda)
-
-/* jemalloc's own entry points. A program may release with these what it got from malloc. */
-DELETE(dallocx)
-DELETE(sdallocx)
+OPERATORS(HOOK_NEW, HOOK_DELETE)

@@ -42,13 +42,17 @@ FIRST_VERSION(__pthread_register_cancel, "2.3.3");
 FIRST_VERSION(__pthread_unregister_cancel, "2.3.3");
 FIRST_VERSION(__pthread_unwind_next, "2.3.3");
 
+/* All are looked up at start-up. A later dlsym would clear the message that dlerror has for the
+ * job.
+ */
 /* clang-format off */
 #define NEXT_FUNCTIONS(X) \
     X(malloc) X(calloc) X(realloc) X(free) X(memalign) X(aligned_alloc) X(posix_memalign) \
     X(valloc) X(mmap) X(munmap) X(mremap) X(dlclose) X(_exit) X(vfork) X(posix_spawn) \
     X(posix_spawnp) X(waitpid) X(wait4) X(waitid) X(open) X(openat) X(fopen) X(ftruncate) \
     X(posix_fallocate) X(pthread_create) X(memfd_create) X(execve) X(execvpe) \
-    X(madvise) X(mlockall) X(prctl) X(syscall) X(dl_iterate_phdr)
+    X(madvise) X(mlockall) X(prctl) X(syscall) X(dl_iterate_phdr) X(unsetenv) X(fexecve) \
+    X(system) X(popen)
 /* clang-format on */
 
 struct next_functions {
@@ -62,6 +66,8 @@ struct next_functions {
 
 extern struct next_functions next;
 void next_resolve(void);
+/* Does the same for hooks/new.c, which only one build of the tracer has. */
+__attribute__((weak)) void operators_resolve(void);
 
 #pragma GCC visibility pop
 

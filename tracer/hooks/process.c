@@ -1,4 +1,5 @@
 /* The life of a process: its start, the children that it starts, and how each of them ends. */
+#include "guards/preload.h"
 #include "hooks/next.h"
 
 #include <errno.h>
@@ -128,9 +129,13 @@ void tracer_start(void) {
     }
 }
 
-__attribute__((constructor)) static void construct(void) {
+static void construct(int argc, char **argv) {
     int saved_errno = errno;
     next_resolve();
+    if (on_exit) /* musl has none, and passes no arguments to a constructor */
+        hide_tracer(argv + argc + 1);
+    if (operators_resolve)
+        operators_resolve();
     is_constructed = true;
     if (!has_started)
         sampler_init();
@@ -141,6 +146,10 @@ __attribute__((constructor)) static void construct(void) {
     }
     errno = saved_errno;
 }
+
+/* The constructor is listed by hand. Link-time optimisation merges functions that have the
+ * `constructor` attribute into one, which does not pass the loader's arguments on. */
+__attribute__((section(".init_array"), used)) static __typeof__(construct) *constructor = construct;
 
 /* vfork returns twice on one stack, so its hook must leave no frame behind: it has to jump. */
 __attribute__((used)) void *prepare_vfork(void) {

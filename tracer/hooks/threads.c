@@ -30,6 +30,7 @@ void threads_leave_parent(void) {
 
 static void thread_ended(void *argument) {
     const struct start *start = argument;
+    exec_unmap_copy();
     if (start->pid != traced_pid || !tracer_enter_to_release())
         return;
     if (start->is_python && self.entered_with_calls && !python_is_shut_down())

@@ -12,6 +12,7 @@ enum {
     TYPE_NAME = 24,
     TYPE_BASIC_SIZE = 32,
     TYPE_FLAGS = 168,
+    TYPE_BASE = 256,
 };
 
 /* -1 stands for a field that the version lacks. */

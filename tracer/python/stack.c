@@ -49,8 +49,10 @@ void python_consider(const struct module *module) {
     table->header.python_version = table_string(version, strcspn(version, " "), 0);
     bool is_known = complete && python_find_layout(module, version, &python.offsets);
     const struct python_layout *layout = is_known ? &python.offsets : NULL;
-    if (layout)
+    if (layout) {
         python_objects_init(module);
+        python_types_init(module);
+    }
     is_known &= python.misfitted < TRIAL_STACKS; /* in the parent of this fork */
     table->header.python_state = is_known ? PYTHON_STACKS : PYTHON_UNSUPPORTED;
     PUBLISH(python.layout, layout);
@@ -129,6 +131,14 @@ static const char *text_of(uintptr_t text, size_t *bytes, unsigned *char_bytes) 
     *bytes = FIELD(size_t, text, OBJECT_LENGTH) * *char_bytes;
     int data = is_ascii ? python.layout->ascii_data : python.layout->compact_data;
     return is_compact ? &FIELD(char, text, data) : NULL;
+}
+
+bool python_may_be_str(const char *text, size_t bytes) {
+    for (size_t i = 0; i < bytes; i++)
+        if (text[i] & 0x80)
+            return true; /* the UTF-8 of such a str lies apart from the object */
+    uintptr_t type = (uintptr_t)text - (uintptr_t)python.offsets.ascii_data + OBJECT_TYPE;
+    return type % 8 == 0 && readable(type) && FIELD(uintptr_t, type, 0) == python.text_type;
 }
 
 static bool is_readable(uintptr_t object, int bytes) {
@@ -240,10 +250,11 @@ static uint16_t store_frame(uintptr_t frame) {
         return (uint16_t)*memo;
     uintptr_t code = code_of(frame);
     int line = python.address_to_line(code, instruction_offset(frame));
+    uint64_t first_line = FIELD(uint32_t, code, python.layout->code_first_line);
     uint16_t index = frame_intern(is_entry(frame) ? FRAME_PYTHON_ENTRY : FRAME_PYTHON,
                                   store_text(FIELD(uintptr_t, code, python.layout->code_file)),
                                   store_text(FIELD(uintptr_t, code, python.layout->code_name)),
-                                  line > 0 ? (uint64_t)line : 0);
+                                  first_line << 32 | (line > 0 ? (uint64_t)line : 0));
     if (!table->state.lacked_room)
         *memo = key >> 16 << 16 | index;
     return index;

@@ -101,7 +101,9 @@ struct stack {
 };
 
 struct frame {
-    uint64_t place; /* a line, or an address as the ELF file numbers it */
+    /* An address as the ELF file numbers it. Or a line, with its function's first line above it in
+     * the high 32 bits. */
+    uint64_t place;
     uint32_t file;
     uint32_t name; /* a function, or a build id */
     uint16_t kind;
@@ -133,6 +135,7 @@ struct module {
     uintptr_t bias;
     uintptr_t eh_frame_hdr;
     uintptr_t dynamic;
+    uintptr_t data_start, data_end; /* its initialised variables that stay writable */
     uint64_t fingerprint;
     uint32_t path;
     uint32_t build_id;

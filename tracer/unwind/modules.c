@@ -34,8 +34,21 @@ static struct mapping parse_mapping(char *line) {
     return mapping;
 }
 
-/* The mapping that holds `pc`, and the last one before it that starts a file. */
-static bool scan_maps(uintptr_t pc, struct mapping *found, struct mapping *file_start) {
+/* The first mapping that ends above `address`. With an inode, it must also show that file's byte at
+ * `offset`. */
+struct goal {
+    uintptr_t address, offset;
+    uint64_t inode;
+};
+
+static bool is_goal(const struct mapping *mapping, struct goal goal) {
+    bool has_byte = mapping->inode == goal.inode && mapping->is_readable &&
+                    goal.offset - mapping->offset < mapping->end - mapping->start;
+    return mapping->end > goal.address && (!goal.inode || has_byte);
+}
+
+/* Finds that mapping, and the last one before it that starts a file. */
+static bool scan_maps(struct goal goal, struct mapping *found, struct mapping *file_start) {
     int fd = open_file("/proc/thread-self/maps", O_RDONLY);
     if (fd < 0)
         fd = open_file("/proc/self/maps", O_RDONLY);
@@ -45,10 +58,10 @@ static bool scan_maps(uintptr_t pc, struct mapping *found, struct mapping *file_
     struct mapping first = {0}, mapping = {0};
     size_t held = 0;
     long got;
-    while (mapping.end <= pc &&
+    while (!is_goal(&mapping, goal) &&
            (got = CALL(read, fd, buffer + held, sizeof table->state.scratch - held)) > 0) {
         char *line = buffer, *end = buffer + held + got, *newline;
-        while (mapping.end <= pc && (newline = memchr(line, '\n', (size_t)(end - line)))) {
+        while (!is_goal(&mapping, goal) && (newline = memchr(line, '\n', (size_t)(end - line)))) {
             *newline = 0;
             mapping = parse_mapping(line);
             if (mapping.inode && !mapping.offset && mapping.is_readable)
@@ -56,29 +69,46 @@ static bool scan_maps(uintptr_t pc, struct mapping *found, struct mapping *file_
             line = newline + 1;
         }
         held = (size_t)(end - line);
-        if (mapping.end <= pc)
+        if (!is_goal(&mapping, goal))
             memmove(buffer, line, held);
     }
     CALL(close, fd);
     *found = mapping;
     *file_start = first;
-    return pc >= mapping.start && pc < mapping.end;
+    return is_goal(&mapping, goal);
+}
+
+static bool find_mapping(uintptr_t address, struct mapping *found, struct mapping *file_start) {
+    return scan_maps((struct goal){.address = address}, found, file_start) &&
+           address >= found->start;
 }
 
 bool mapping_is_private(uintptr_t address) {
     struct mapping mapping, first;
-    return scan_maps(address, &mapping, &first) && mapping.is_private;
+    return find_mapping(address, &mapping, &first) && mapping.is_private;
 }
 
-static bool locate(uintptr_t pc, struct module *module) {
+/* patchelf moves the program headers to the file's end, into a segment whose address is not its
+ * offset in the file. `first` is the mapping of the ELF header. */
+static const Elf64_Phdr *find_program_headers(const struct mapping *first) {
+    uintptr_t offset = ((const Elf64_Ehdr *)first->start)->e_phoff;
+    struct goal goal = {first->start, offset, first->inode};
+    struct mapping holder = *first, unused;
+    if (!is_goal(&holder, goal) && !scan_maps(goal, &holder, &unused))
+        return NULL;
+    return (const Elf64_Phdr *)(holder.start + offset - holder.offset);
+}
+
+static bool locate(uintptr_t pc, struct module *module, const Elf64_Phdr **headers) {
     struct mapping mapping, first;
-    if (!scan_maps(pc, &mapping, &first))
+    if (!find_mapping(pc, &mapping, &first))
         return false;
     *module = (struct module){.start = mapping.start, .end = mapping.end};
     if (mapping.inode && mapping.inode == first.inode && readable(first.start) &&
         !memcmp((void *)first.start, ELFMAG, SELFMAG)) {
         module->image = first.start;
         module->path = table_string(mapping.path, strlen(mapping.path), 0);
+        *headers = find_program_headers(&first);
     }
     return true;
 }
@@ -94,9 +124,9 @@ static uint32_t store_build_id(uintptr_t note, uintptr_t end) {
     return 0;
 }
 
-static void read_headers(struct module *module) {
+static void read_headers(struct module *module, const Elf64_Phdr *headers) {
     const Elf64_Ehdr *elf = (void *)module->image;
-    const Elf64_Phdr *headers = (void *)(module->image + elf->e_phoff);
+    uintptr_t read_only_end = 0;
     if (!readable((uintptr_t)headers) || !readable((uintptr_t)(headers + elf->e_phnum) - 1))
         return;
     for (int i = elf->e_phnum - 1; i >= 0; i--)
@@ -110,6 +140,16 @@ static void read_headers(struct module *module) {
             module->dynamic = address;
         else if (headers[i].p_type == PT_NOTE && !module->build_id)
             module->build_id = store_build_id(address, address + headers[i].p_memsz);
+        else if (headers[i].p_type == PT_GNU_RELRO)
+            read_only_end = address + headers[i].p_memsz;
+    }
+    /* Some linkers give what becomes read-only a segment of its own, and others only its start. */
+    for (int i = 0; i < elf->e_phnum && !module->data_end; i++) {
+        uintptr_t start = module->bias + headers[i].p_vaddr, end = start + headers[i].p_filesz;
+        if (headers[i].p_type == PT_LOAD && headers[i].p_flags & PF_W && end > read_only_end) {
+            module->data_start = start > read_only_end ? start : read_only_end;
+            module->data_end = end;
+        }
     }
 }
 
@@ -137,7 +177,8 @@ const struct module *module_find(uintptr_t pc) {
             spare = module;
     }
     struct module found;
-    if (!locate(pc, &found))
+    const Elf64_Phdr *headers = NULL;
+    if (!locate(pc, &found, &headers))
         return NULL;
     if (!spare && table_reserve(MODULES, (*count + 1) * sizeof found))
         spare = &table->modules[(*count)++];
@@ -147,7 +188,7 @@ const struct module *module_find(uintptr_t pc) {
         return NULL;
     if (found.image) {
         found.fingerprint = fingerprint(found.image);
-        read_headers(&found);
+        read_headers(&found, headers);
         python_consider(&found);
     }
     *spare = found;

@@ -33,6 +33,10 @@ def give_back_inheritance(environment: dict[bytes, bytes]) -> None:
                 environment.pop(b"LISTEN_PIDFDID", None)  # the same again, and optional
     for kind, soft in zip((resource.RLIMIT_AS, resource.RLIMIT_DATA), notes[2:], strict=False):
         resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
+    for stream, folder_fd in enumerate(notes[4:]):
+        if folder_fd >= 0:
+            os.dup2(folder_fd, stream)
+            os.close(folder_fd)
 
 
 def original_environment() -> dict[bytes, bytes]:
