@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -13,7 +12,7 @@ from memwhy.bisect import environments
 from memwhy.bisect.copies import Copy
 from memwhy.bisect.environments import Environment, is_prefix
 from memwhy.bisect.indexes.settings import indexes_of
-from memwhy.bisect.isolation import mounts
+from memwhy.bisect.isolation.confinement import Protection
 from memwhy.bisect.isolation.links import copy_tree, in_copy, relink
 from memwhy.bisect.isolation.shield import Shield, Stage, words_of
 from memwhy.bisect.isolation.spellings import paths_in
@@ -45,18 +44,37 @@ def _editable_folders(environment: Environment) -> Iterator[Path]:
             yield project / "src" if (project / "src").is_dir() else project
 
 
+def _related_folders(root: Path) -> list[Path]:
+    """The repository's other worktrees, its git folder, and the project whose submodule it is."""
+    listed = git(root, "worktree", "list", "--porcelain").split("\n")
+    paths = [line.removeprefix("worktree ") for line in listed if line.startswith("worktree ")]
+    paths += [
+        git(root, "rev-parse", each)
+        for each in ("--git-common-dir", "--show-superproject-working-tree")
+    ]
+    folders = {(root / path).resolve() for path in paths if path}
+    return sorted(each for each in folders if each.is_dir() and not each.is_relative_to(root))
+
+
 _Guarded = tuple[Environment, Copy | None]
 
 
 class Checkout:
     def __init__(
-        self, root: Path, scratch: Path, command: Sequence[str], build: str | None
+        self,
+        root: Path,
+        scratch: Path,
+        protection: Protection,
+        command: Sequence[str],
+        build: str | None,
     ) -> None:
+        self._protection = protection
         self.folder = scratch / "checkout" / re.sub(r"[^\w.-]", "_", root.name, flags=re.ASCII)
         self._root, self._scratch, self._command, self._build = root, scratch, command, build
         self._clone()
         self._origin, self._environments = self._copy_environments()
         self._extras = list(self._untracked())
+        self._related = _related_folders(root)
 
     def _copy_environments(self) -> tuple[Environment | None, dict[Path, _Guarded]]:
         """The job's own, and all that it can reach. One that need only be read has no copy."""
@@ -66,7 +84,7 @@ class Checkout:
         if environments.python_in(self._command) or (is_python and not used):
             used.insert(0, environments.active(self._command))
         may_install = bool(self._build or _INSTALLS.search(" ".join(self._command)))
-        has_mounts = mounts.are_allowed(str(self._scratch))
+        has_mounts = self._protection is Protection.MOUNTS
         found: dict[Path, _Guarded] = {}
         # A makefile may install into the active one, though nothing here names it.
         for origin in [*used, *(environments.at(str(each)) for each in environments.activated())]:
@@ -158,7 +176,9 @@ class Checkout:
         git(self.folder, "submodule", "update", "--init", "--recursive", "--force")
 
     def _shield(self) -> Shield:
-        shield = Shield(self._scratch, checkout=self._root)
+        shield = Shield(self._scratch, self._protection, checkout=self._root)
+        for folder in self._related:
+            shield.guard(folder)
         for prefix, (origin, copy) in self._environments.items():
             place = self._moved(prefix) if self._root in prefix.parents else None
             if prefix == self._root:
@@ -207,8 +227,9 @@ class Checkout:
         stage = self._stage(shield, self._command)
         if self._build:
             build = self._stage(shield, ["/bin/sh", "-c", self._build])
-            enter = partial(mounts.enter, build.mounts)
+            enter = build.confinement.enter
             built = execute(build.command, build.folder, build.environment, False, enter)
             if built.returncode:
-                raise Failed(f"the build failed: {last_words(built.stderr) or built.returncode}")
+                words = build.confinement.explained(last_words(built.stderr))
+                raise Failed(f"the build failed: {words or built.returncode}")
         return stage

@@ -13,6 +13,7 @@ from uv import find_uv_bin
 from memwhy.bisect import conda
 from memwhy.bisect.environments import PYTHON, Environment, is_prefix
 from memwhy.bisect.indexes.settings import Indexes
+from memwhy.bisect.isolation.confinement import Protection
 from memwhy.bisect.isolation.links import copy_tree
 from memwhy.bisect.isolation.shield import Shield, Stage
 from memwhy.bisect.tools import Failed, output_of
@@ -182,8 +183,10 @@ class Copy:
             for word in command
         ]
 
-    def stage(self, command: Sequence[str], origins: Iterable[Environment]) -> Stage:
-        shield = Shield(self.prefix.parent)
+    def stage(
+        self, command: Sequence[str], origins: Iterable[Environment], protection: Protection
+    ) -> Stage:
+        shield = Shield(self.prefix.parent, protection)
         for origin in origins:
             self.cover(shield, origin)
         own = self.activation(shield.moved(os.environ.get("PATH", "")))

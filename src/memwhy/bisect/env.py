@@ -143,7 +143,9 @@ def bisect_env(request: Request, good_name: str, bad_name: str) -> Bisection:
         conda.tool()
     differences = Differences(good, bad)
     identity = good.prefix, good.contents, bad.prefix, bad.contents
-    with open_workshop(request.command, request.for_s, *identity) as workshop:
+    with open_workshop(
+        request.command, request.for_s, *identity, allows_unprotected=request.allows_unprotected
+    ) as workshop:
         copy = Copy(workshop.scratch / "env", indexes_of(bad.prefix))
 
         def prepare(value: str) -> Stage:
@@ -151,7 +153,7 @@ def bisect_env(request: Request, good_name: str, bad_name: str) -> Bisection:
                 copy.reset_to(good if value == GOOD else bad)
             else:
                 differences.build(copy, value.removeprefix(MIXED).split(", "))
-            return copy.stage(request.command, [good, bad])
+            return copy.stage(request.command, [good, bad], workshop.protection)
 
         search = Search(request, workshop, prepare)
         search.trials_left = trials_for(len(differences.names)) + 3

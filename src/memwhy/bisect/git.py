@@ -87,9 +87,16 @@ def bisect_git(request: Request, good_name: str, bad_name: str, build: str | Non
             f"{good_name!r} and {bad_name!r} share no history. If the clone is shallow, run "
             "`git fetch --unshallow`."
         ) from None
-    with open_workshop(request.command, request.for_s, good, bad, build) as workshop:
+    with open_workshop(
+        request.command,
+        request.for_s,
+        good,
+        bad,
+        build,
+        allows_unprotected=request.allows_unprotected,
+    ) as workshop:
         try:
-            checkout = Checkout(root, workshop.scratch, request.command, build)
+            checkout = Checkout(root, workshop.scratch, workshop.protection, request.command, build)
             search = Search(request, workshop, checkout.prepare)
             return _search(search, checkout.folder, good, bad, base)
         except Failed as error:

@@ -155,7 +155,15 @@ def bisect_package(request: Request, name: str, good: str | None, bad: str | Non
         raise MemwhyError(f"{name} is not installed in {where}. Give --good or --bad, or both.")
     if good and good == bad:
         raise MemwhyError(f"--good and --bad are both {good}. Give two releases.")
-    with open_workshop(request.command, request.for_s, name, good, bad, origin.contents) as shop:
+    with open_workshop(
+        request.command,
+        request.for_s,
+        name,
+        good,
+        bad,
+        origin.contents,
+        allows_unprotected=request.allows_unprotected,
+    ) as shop:
         copy = Copy(shop.scratch / "env", settings)
 
         def prepare(version: str) -> Stage:
@@ -164,7 +172,7 @@ def bisect_package(request: Request, name: str, good: str | None, bad: str | Non
                 conda.install(copy.prefix, name, version, origin.conda)
             elif version != installed:
                 copy.install(name, version, origin.pip)
-            return copy.stage(request.command, [origin])
+            return copy.stage(request.command, [origin], shop.protection)
 
         search = Search(request, shop, prepare)
         if good and bad:

@@ -39,6 +39,7 @@ class Request:
     command: Sequence[str]
     for_s: float | None
     progress: Progress
+    allows_unprotected: bool = False
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def execute(
         except OSError as error:
             raise Failed(f"cannot run {command[0]}: {error.strerror}") from None
         except subprocess.SubprocessError:
-            raise Failed("its copies could not be mounted") from None
+            raise Failed("the originals could not be protected from it") from None
         try:
             status = process.wait()
         finally:

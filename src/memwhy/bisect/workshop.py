@@ -11,9 +11,12 @@ from pathlib import Path
 
 import msgspec
 
+from memwhy.bisect.isolation import confinement
 from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.tools import execute, last_words
 from memwhy.errors import MemwhyError
+
+SCRATCH = "scratch"
 
 
 class Attempt(msgspec.Struct):
@@ -23,8 +26,9 @@ class Attempt(msgspec.Struct):
 
 
 class Workshop:
-    def __init__(self, folder: Path) -> None:
-        self.scratch = folder / "scratch"
+    def __init__(self, folder: Path, protection: confinement.Protection) -> None:
+        self.protection = protection
+        self.scratch = folder / SCRATCH
         self._folder = folder
         self._list = folder / "trials.json"
         try:
@@ -50,16 +54,17 @@ class Workshop:
         code = (
             f"import sys; sys.path[:] = {sys.path!r}; "
             "from memwhy.record.launch.supervisor import run; "
-            "from memwhy.bisect.isolation.mounts import enter; "
+            "from memwhy.bisect.isolation.confinement import Confinement; "
             f"sys.exit(run(sys.argv[2:], output=sys.argv[1], for_s={for_s}, reports=False, "
-            f"holders=False, before_exec=lambda: enter({list(stage.mounts)!r})))"
+            f"holders=False, before_exec={stage.confinement!r}.enter))"
         )
         command = [sys.executable, "-I", "-c", code, str(recording), *stage.command]
         result = execute(command, stage.folder, stage.environment, keeps_stdout=False)
         if not recording.is_dir():
             words = last_words(result.stderr).rpartition("MemwhyError: ")[2]
             return self.keep(Attempt(value, words=words))
-        return self.keep(Attempt(value, str(recording), last_words(result.stderr)))
+        words = stage.confinement.explained(last_words(result.stderr))
+        return self.keep(Attempt(value, str(recording), words))
 
 
 def _stamps(command: Sequence[str]) -> list[tuple[int, int]]:
@@ -69,7 +74,9 @@ def _stamps(command: Sequence[str]) -> list[tuple[int, int]]:
 
 
 @contextmanager
-def open_workshop(command: Sequence[str], *identity: object) -> Iterator[Workshop]:
+def open_workshop(
+    command: Sequence[str], *identity: object, allows_unprotected: bool
+) -> Iterator[Workshop]:
     """Only an interruption leaves anything behind, and then only the trials' recordings."""
     key = repr((os.getcwd(), list(command), _stamps(command), identity))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
@@ -88,16 +95,16 @@ def open_workshop(command: Sequence[str], *identity: object) -> Iterator[Worksho
             raise MemwhyError("the same search is already running. Wait for it to end.") from None
         except OSError:
             pass  # a cluster's file system may have no locks
-        workshop, done_with = Workshop(folder), folder
-        shutil.rmtree(workshop.scratch, ignore_errors=True)
-        workshop.scratch.mkdir(exist_ok=True)
+        scratch, done_with = folder / SCRATCH, folder
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(exist_ok=True)
         try:
-            yield workshop
+            yield Workshop(folder, confinement.choose(scratch, allows_unprotected))
         except KeyboardInterrupt:
-            done_with = workshop.scratch
+            done_with = scratch
             raise
         except OSError as error:
-            done_with = workshop.scratch
+            done_with = scratch
             raise MemwhyError(
                 f"cannot go on: {error}. Check the free space in {cache}, and run the same "
                 "command to resume."

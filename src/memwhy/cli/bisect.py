@@ -19,12 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             name,
             help=what,
             description=what,
-            usage=f"%(prog)s {usage}\n{'':21}[--for TIME] [--json] -- COMMAND",
+            usage=f"%(prog)s {usage}\n{'':21}[--for TIME] [--json] [--unprotected] -- COMMAND",
             epilog=f"example:\n  memwhy bisect {name} {example}",
         )
         add = each.add_argument
         add("--for", dest="for_s", metavar="TIME", type=duration, help="end each trial after this")
         add("--json", action="store_true", help="print the result as JSON")
+        add(
+            "--unprotected",
+            action="store_true",
+            help="where mounts are not allowed, let trials change your checkout and environments",
+        )
         each.set_defaults(parser=each)
         return each
 
@@ -73,7 +78,7 @@ def execute(arguments: argparse.Namespace) -> int:
     ends = arguments.good, arguments.bad
     try:
         with TrialProgress() as progress:
-            request = Request(arguments.command, arguments.for_s, progress)
+            request = Request(arguments.command, arguments.for_s, progress, arguments.unprotected)
             if arguments.form == "git":
                 result = git.bisect_git(request, *ends, arguments.build)
             elif arguments.form == "package":

@@ -21,6 +21,18 @@ def relink(link: Path, target: Path) -> None:
     link.symlink_to(target)
 
 
+def mirror(folder: Path, target: Path, originals: Mapping[Path, Path]) -> Path:
+    """Makes a folder of links that stands in for `folder`, and returns it. The folder above it is
+    mirrored too, so that `../data` still leads to the same place."""
+    inner = target / (folder.name or "root")
+    inner.mkdir(parents=True, exist_ok=True)
+    for source, twin in ((folder, inner), (folder.parent, target)):
+        for entry in source.iterdir() if os.access(source, os.R_OK) else ():
+            if not os.path.lexists(twin / entry.name):
+                (twin / entry.name).symlink_to(in_copy(entry, originals) or entry)
+    return inner
+
+
 def copy_tree(
     source: Path,
     target: Path,

@@ -3,13 +3,16 @@
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import memwhy
-from memwhy.bisect.isolation.links import in_copy
-from memwhy.bisect.isolation.mounts import Mount, are_allowed
+from memwhy.bisect.isolation.confinement import Confinement, Protection
+from memwhy.bisect.isolation.landlock import on_the_way_to
+from memwhy.bisect.isolation.links import in_copy, mirror
+from memwhy.bisect.isolation.mounts import Mount
 from memwhy.bisect.isolation.spellings import paths_in, way_in, with_copies
 from memwhy.errors import MemwhyError
 
@@ -24,7 +27,7 @@ class Stage:
     command: Sequence[str]
     environment: Mapping[str, str]
     folder: Path | None = None
-    mounts: Sequence[Mount] = ()
+    confinement: Confinement = field(default_factory=Confinement)
     # If there are no mounts: the originals that the trial could still reach, and their copies.
     exposed: Mapping[Path, Path] = field(default_factory=dict)
 
@@ -38,6 +41,7 @@ class Shield:
     """`moves` maps real paths to their copies, or to themselves if they have none."""
 
     scratch: Path
+    protection: Protection
     moves: dict[Path, Path] = field(default_factory=dict)
     mounts: list[Mount] = field(default_factory=list)
     checkout: Path | None = None
@@ -89,6 +93,26 @@ class Shield:
                         "Pass the path to it in the command, or in a variable."
                     )
 
+    def _originals(self) -> list[Path]:
+        """All that mounts would cover, or show read-only."""
+        paths = {Path(target) for _, target, _ in self.mounts}
+        paths |= {Path(source) for source, _, is_writable in self.mounts if not is_writable}
+        return sorted(path for path in paths if not path.is_relative_to(self.scratch))
+
+    def _under_landlock(self, stage: Stage) -> Stage:
+        """Nothing can be made directly in a folder above an original. Where that is the temporary
+        or the working folder, the trial gets another."""
+        originals, folder = self._originals(), stage.folder
+        closed, environment = on_the_way_to(originals), dict(stage.environment)
+        if Path(tempfile.gettempdir()).resolve() in closed:
+            (temporary := self.scratch / "tmp").mkdir(exist_ok=True)
+            environment["TMPDIR"] = str(temporary)
+        if folder is None and Path.cwd() in closed:
+            folder = mirror(Path.cwd(), self.scratch / "here", self.moves)
+            environment["PWD"] = str(folder)
+        confinement = Confinement((), tuple(map(str, originals)), (str(self.scratch.parent),))
+        return Stage(stage.command, environment, folder, confinement, stage.exposed)
+
     def stage(
         self,
         command: Sequence[str],
@@ -102,7 +126,10 @@ class Shield:
         moved["PYTHONDONTWRITEBYTECODE"] = "1"
         environment = {k: v for k, v in {**moved, **own}.items() if v is not None}
         words = [self.moved(word) for word in command]
-        if are_allowed(str(self.scratch)):
-            return Stage(words, environment, folder, [*self.mounts, *self._uncovered()])
+        if self.protection is Protection.MOUNTS:
+            return Stage(
+                words, environment, folder, Confinement((*self.mounts, *self._uncovered()))
+            )
         self._check_scripts(command)
-        return Stage(words, environment, folder, exposed={self.scratch: self.scratch} | self.moves)
+        stage = Stage(words, environment, folder, exposed={self.scratch: self.scratch} | self.moves)
+        return self._under_landlock(stage) if self.protection is Protection.LANDLOCK else stage
