@@ -23,7 +23,10 @@ NOISE_SHARE, NOISE_BYTES = 0.02, MIB / 2
 LEFT_OVER_SHARE = 0.005
 # Closer runs, or a farther target, multiply the errors past any use.
 LEAST_SPREAD, MOST_REACH = 1.2, 1000
+# Past this factor between the range's ends, even the simplest laws say too little.
 MOST_RANGE = 3
+# A range that steeper laws widen by this factor is worth another run.
+WIDE_RANGE = 1.25
 MOST_SITES = 10
 
 
@@ -37,6 +40,10 @@ class _Fitted:
         parts = [self.rest, *(each for _, each in self.lines)]
         value, low, high = np.sum([(each.value, each.low, each.high) for each in parts], axis=0)
         return round(value), round(low), round(high)
+
+    @property
+    def simple_high(self) -> float:
+        return self.rest.simple_high + sum(each.simple_high for _, each in self.lines)
 
 
 def _no_law(what: str, points: Points) -> MemwhyError:
@@ -123,7 +130,7 @@ def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
         )
     peak_bytes, low, high = job.sums
     at = f"At {target:g} ranks" if scale == "ranks" else f"At a size of {target:g}"
-    if high > MOST_RANGE * low:
+    if job.simple_high > MOST_RANGE * low:
         raise MemwhyError(
             f"{at.lower()} the peak could be anything from {format_size(low)} to "
             f"{format_size(high)}. Record another run, as large as you can."
@@ -133,9 +140,16 @@ def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
         largest = [run.largest_ranks_peak() for run in runs]
         per_rank = rounded(_fit(largest, values, target, scale).sums[2])
     least, most = rounded(low) or 0, rounded(high) or 0
+    span = f"{format_size(low)} to {format_size(high)}"
+    summary = f"{at} the job will peak at about {format_size(peak_bytes)} ({span})."
+    if high > WIDE_RANGE * job.simple_high:
+        another = "a third run" if len(set(values)) == 2 else "a larger run"
+        summary = (
+            f"{at} the job will peak at {span}: about {format_size(peak_bytes)} by the simplest "
+            f"law, but these runs also fit steeper ones. Record {another} to narrow that."
+        )
     return Forecast(
-        summary=f"{at} the job will peak at about {format_size(peak_bytes)} ({format_size(low)} "
-        f"to {format_size(high)}).",
+        summary=summary,
         scale=scale,
         value=target,
         peak_bytes=peak_bytes,

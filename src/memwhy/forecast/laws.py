@@ -1,7 +1,9 @@
-"""Fits a + b * x**k to a few measurements, with neither part negative. It knows nothing of memory.
+"""Fits a * x**j + b * x**k to a few measurements, with neither part negative. It knows nothing of
+memory.
 
-Two points fit endless such laws. But a line of code allocates an array whose size is a product of
-the program's dimensions, so the simplest law that fits within the errors is taken.
+A line of code allocates an array whose size is a product of the program's dimensions, so the
+estimate follows the simplest law that fits within the errors. But two points fit endless laws, and
+a steep part can hide in a small run. So the range covers the less simple laws that fit, too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,12 +21,15 @@ OTHER_POWERS = tuple(step / 100 for step in range(-150, 401) if step % 100)
 
 class Law(NamedTuple):
     power: float
-    has_constant: bool = False
+    lower_power: int | None = None  # of a second part, which is a constant for 0
     skips_one: bool = False  # x**k becomes x**(k - 1) * (x - 1): each rank has all the others
 
     def terms(self, x: Array) -> Array:
         term = x**self.power * (1 - self.skips_one / x)
-        return np.stack([term, np.ones_like(x)][: 1 + self.has_constant], axis=1)
+        return np.stack([term] if self.lower_power is None else [term, x**self.lower_power], axis=1)
+
+
+TWO_PART_LAWS = [Law(power, lower) for power in range(1, 5) for lower in range(power)]
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Estimate:
     low: float
     high: float
     power: float
+    simple_high: float  # the top of the range if the law is as simple as the estimate's
 
 
 @dataclass(frozen=True)
@@ -64,28 +70,39 @@ class Points:
 def _simplest_first(counts_ranks: bool, likely_power: float | None) -> Iterator[Sequence[Law]]:
     yield [Law(0)]
     if likely_power:
-        yield [Law(likely_power, has_constant=True)]
+        yield [Law(likely_power, 0)]
     skipping = [Law(power, skips_one=True) for power in (1, 2) if counts_ranks]
     yield [*map(Law, WHOLE_POWERS), *skipping]
-    yield [Law(power, has_constant=True) for power in (1, -1)]
+    yield [Law(power, 0) for power in (1, -1)]
     yield [*map(Law, OTHER_POWERS)]
-    yield [Law(power, has_constant=True) for power in WHOLE_POWERS]
-    yield [Law(power, has_constant=True) for power in OTHER_POWERS]
+    yield [Law(power, 0) for power in WHOLE_POWERS]
+    yield TWO_PART_LAWS
+    yield [Law(power, 0) for power in OTHER_POWERS]
+
+
+def _other_values(points: Points, best: Law, x: float) -> list[float]:
+    """By the laws of two parts that fit. A third size has tested the law, and then only a part that
+    is one power steeper is allowed for: the errors alone would admit some of any power."""
+    steepest = round(best.power) + 1 if len(set(points.x)) > 2 else max(WHOLE_POWERS)
+    laws = (law for law in TWO_PART_LAWS if law.power <= steepest and points.misfit(law) <= 1)
+    return [points.at(law, x)[0] for law in laws]
 
 
 def estimate(
     points: Points, x: float, counts_ranks: bool, likely_power: float | None = None
 ) -> Estimate | None:
-    """None if no law fits. The range covers the laws that are as simple and fit too."""
+    """None if no law fits. `likely_power` is known from elsewhere, and is believed if it fits."""
     for laws in _simplest_first(counts_ranks, likely_power):
         if fitting := [law for law in laws if points.misfit(law) <= 1]:
             best = min(fitting, key=points.misfit)
-            values = [value for law in fitting for value in points.at(law, x)]
-            if not best.power:  # a rise too small to be sure of may still be one
-                values.append(points.at(Law(likely_power or 1, has_constant=True), x)[0])
             value = points.at(best, x)[0]
             error = value * float(points.error[-1] / max(points.y[-1], points.error[-1]))
-            return Estimate(
-                value, min(value - error, *values), max(value + error, *values), best.power
-            )
+            values = [value - error, value + error]
+            values += [each for law in fitting for each in points.at(law, x)]
+            if not best.power:  # a rise too small to be sure of may still be one
+                values.append(points.at(Law(likely_power or 1, 0), x)[0])
+            simple_high = max(values)
+            if best.power > 0 and best.power != likely_power:
+                values += _other_values(points, best, x)
+            return Estimate(value, min(values), max(values), best.power, simple_high)
     return None
