@@ -44,6 +44,14 @@ class Death:
     times: int = 1  # deaths of this kind in the text, of which this is the last
 
 
+@dataclass(frozen=True)
+class Tasks:
+    """The tasks of a scheduler's job, which gives the peak of only the largest."""
+
+    count: int | None  # that share one limit. None if the text does not say
+    largest_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pasted:
     deaths: tuple[Death, ...] = ()
@@ -51,6 +59,8 @@ class Pasted:
     # the rise of that use where the total is unknown, a Java heap, or the share of one.
     measure: str = "RSS"
     states: Mapping[str, str] = field(default_factory=dict)  # by process, in the tool's words
+    # By process. Its size is what all its tasks may have taken or, with no count, the largest's.
+    tasks: Mapping[str, Tasks] = field(default_factory=dict)
     # Heaps that are known only as percentages, by process, as if each held SHARE_WHOLE_BYTES.
     shares: Mapping[str, "Jvm"] = field(default_factory=dict)
     assumptions: tuple[tuple[str, str], ...] = ()  # how a figure was read, and how to change that

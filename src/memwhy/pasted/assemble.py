@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from memwhy.masking.secrets import mask_command, mask_text
+from memwhy.masking.commands import mask_command
+from memwhy.masking.secrets import mask_text
 from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.gpu import Gpu
 from memwhy.model.pasted import Death, Pasted
@@ -18,6 +19,7 @@ from memwhy.model.series import Series, Shares
 from memwhy.model.sites import Site
 from memwhy.pasted.axis import Axis
 from memwhy.pasted.evidence import Evidence, Instance, Track
+from memwhy.pasted.gpu_numbers import match_refusals
 from memwhy.pasted.kills import cast_kills, deaths_of
 from memwhy.runtimes import name_roles
 
@@ -217,6 +219,7 @@ def to_recording(evidence: Evidence, name: str) -> Recording:
     hosts = [track for track in evidence.hosts.values() if track.length]
     hosts.sort(key=lambda track: (track.length, len(track.names)))
     _stand_in(evidence, hosts)
+    match_refusals(evidence)
     cast = cast_kills(evidence)
     chosen = _distinct(evidence)
     instances = [*dict.fromkeys(chosen.values())]
@@ -259,6 +262,7 @@ def to_recording(evidence: Evidence, name: str) -> Recording:
             deaths=deaths,
             measure=measure,
             states={ids[each]: mask_text(each.state) for each in ids if each.state},
+            tasks={ids[each]: each.tasks for each in ids if each.tasks},
             shares=shares,
             assumptions=tuple(
                 (mask_text(reading), mask_text(way))

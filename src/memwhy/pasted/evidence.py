@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from memwhy.model.pasted import Death, Hints
+from memwhy.model.pasted import Death, Hints, Tasks
 from memwhy.model.series import Array
 from memwhy.pasted.moments import DATED, EPOCH, TIME_OF_DAY, Calendar
 from memwhy.pasted.text import Text
@@ -67,6 +67,7 @@ class Instance(Track):
     measure: str = "RSS"  # as in `Pasted`
     limit: tuple[str, int] | None = None  # its own, with the source
     state: str = ""  # how it stood or ended, in the tool's words
+    tasks: Tasks | None = None  # if it is a job that may have several
     regions: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
@@ -105,6 +106,7 @@ class Evidence:
         self.instances: dict[tuple[str, object], Instance] = {}
         self.hosts: dict[str, Track] = {}
         self.gpus: dict[str, Device] = {}
+        self.refusing_gpus: dict[str, Device] = {}  # by PyTorch's own numbers
         self.on_gpus: dict[tuple[str, int], Track] = {}
         self.limits: dict[str, int] = {}  # on the whole job, by source
         self.kills: list[Kill] = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from memwhy.errors import MemwhyError
-from memwhy.masking.secrets import mask_text
+from memwhy.masking.secrets import mask_and_cut, mask_text
 from memwhy.model.pasted import NO_HINTS, Hints
 from memwhy.model.recording import Recording
 from memwhy.pasted.assemble import to_recording
@@ -134,6 +134,6 @@ def read_pasted(texts: Mapping[str, bytes], hints: Hints = NO_HINTS) -> Recordin
         recording = to_recording(evidence, names)
     except Unclear as error:
         raise MemwhyError(f"{names}: {mask_text(str(error))}") from None
-    first = mask_text(" ".join("".join(skipped[:1])[:MAX_LINE_CHARS].split()))[:QUOTED_CHARS]
+    first = mask_and_cut(" ".join("".join(skipped[:1])[:MAX_LINE_CHARS].split()), QUOTED_CHARS)
     pasted = replace(recording.pasted, skipped_lines=len(skipped), first_skipped=first.strip())
     return replace(recording, pasted=pasted)

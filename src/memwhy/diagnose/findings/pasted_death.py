@@ -71,6 +71,7 @@ def _limit_phrase(death: Death) -> str:
         return f"at Slurm's limit of {each}" if each else "at Slurm's memory limit"
     if death.source == "cgroup":
         whose = "container's" if death.killer == "container" else "cgroup's"
+        whose = "pod's" if "pod" in parts else whose
         by = "by the kernel " * (death.killer == "kernel")
         return f"{by}at the {whose} {size or 'memory'} limit"
     if death.killer == "container":
@@ -142,9 +143,10 @@ def _cure(death: Death, victims: list[Process], holders: list[Process], held: in
         return "If it needs that much, raise `--mem`. If it leaks, more only delays this."
     if death.killer == "container":
         if death.source == "cgroup":
+            where = ", which all the pod's containers share" if "pod" in death.parts else ""
             return (
-                "If it needs that much, raise `resources.limits.memory`. If it dies after about "
-                "the same time again and again, it leaks, and more only delays this."
+                f"If it needs that much, raise `resources.limits.memory`{where}. If it dies after "
+                "about the same time again and again, it leaks, and more only delays this."
             )
         request = death.parts.get("request")
         return (

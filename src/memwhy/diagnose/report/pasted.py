@@ -14,7 +14,8 @@ from memwhy.units import count_of, format_size, format_time
 _MEASURES = {
     "RSS": "RSS does not tell the heap from mapped files or shared memory",
     "working set": "A working set includes files that were read lately, and every process inside",
-    "peak": "Slurm samples a job only now and then, and can miss a short peak",
+    "peak": "Slurm samples a job only now and then, and can miss a short peak. Under cgroup v2 it "
+    "also counts page cache, unless `no_file_cache` is set",
     "use": "A host's use does not say which process holds it",
     "rise": "A host's use does not say which process holds it",
     "heap": "This shows the Java heap, and not the rest of the process",
@@ -23,20 +24,46 @@ _MEASURES = {
 }
 
 
+def _without_limit(job: Job) -> str:
+    """A scheduler's job of several tasks, whose request the text does not show."""
+    for id_, tasks in job.recording.pasted.tasks.items():
+        label, largest = job.recording.processes[id_].label, format_size(tasks.largest_bytes)
+        if tasks.count is None:
+            return (
+                f"The largest task of {label} peaked at {largest}; `NTasks` would say of how many. "
+            )
+        most = format_size(tasks.count * tasks.largest_bytes)
+        return (
+            f"{label} took up to {most}: the largest of its {tasks.count:,} tasks took {largest}. "
+        )
+    return ""
+
+
 def _fullest(job: Job) -> str:
     """The container or the job that is nearest to its own limit."""
     processes, states = job.recording.processes, job.recording.pasted.states
     own = {each.limit.process: each.limit for each in job.ceilings if each.limit.process}
     sized = [processes[id_] for id_ in own if processes[id_].peak_rss_bytes]
     if not sized:
-        return ""
+        return _without_limit(job)
     process = max(sized, key=lambda each: each.peak_rss_bytes / own[each.id].value)
     size_bytes, limit_bytes = process.peak_rss_bytes, own[process.id].value
     verb = "peaked at" if job.recording.pasted.measure == "peak" or job.points > 1 else "uses"
     state = f" ({states[process.id]})" if process.id in states else ""
+    share = size_bytes / limit_bytes
+    use = f"{format_size(size_bytes)} of its {format_size(limit_bytes)} limit ({share:.0%})"
+    tasks = job.recording.pasted.tasks.get(process.id)
+    if tasks is None:
+        return f"{process.label}{state} {verb} {use}. "
+    if tasks.count is None:
+        return (
+            f"The largest task of {process.label}{state} peaked at {format_size(size_bytes)}. The "
+            f"text does not say how many tasks shared its {format_size(limit_bytes)} limit: add "
+            "`NTasks,NNodes` to `sacct -o`. "
+        )
     return (
-        f"{process.label}{state} {verb} {format_size(size_bytes)} of its "
-        f"{format_size(limit_bytes)} limit ({size_bytes / limit_bytes:.0%}). "
+        f"{process.label}{state} took up to {use}: MaxRSS, {format_size(tasks.largest_bytes)}, is "
+        f"only the largest of {tasks.count:,} tasks that shared that limit. "
     )
 
 

@@ -6,7 +6,7 @@ The wording is that of c10/cuda/CUDACachingAllocator.cpp and CUDAMallocAsyncAllo
 import re
 
 from memwhy.model.pasted import Death
-from memwhy.pasted.evidence import Kill, Party, Reader
+from memwhy.pasted.evidence import Device, Kill, Party, Reader
 from memwhy.pasted.sizes import SIZE, binary_size
 
 _START = re.compile(
@@ -75,7 +75,8 @@ class Cuda(Reader):
         rank, device = _RANK.search(line), _DEVICE.search(message)
         place = f"GPU {device[1]}" if device else ""
         total_bytes, asked_bytes = parts.pop("total", None), parts.pop("asked", None)
-        if total_bytes and not (gpu := self.evidence.gpu(place or "GPU 0")).length:
+        gpus = self.evidence.refusing_gpus
+        if total_bytes and not (gpu := gpus.setdefault(place or "GPU 0", Device())).length:
             gpu.name, gpu.total_bytes = "as PyTorch saw it", total_bytes
             if "free" in parts:
                 gpu.add(None, used=max(0, total_bytes - parts["free"]))

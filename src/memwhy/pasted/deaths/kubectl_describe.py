@@ -17,6 +17,7 @@ _FIRST_FIELDS = re.compile(
     r"\s*(container id|image|state|last state|ports?|command|limits|requests|ready) ?:",
     re.IGNORECASE,
 )
+_POD_RESOURCES = re.compile(r"\s*(limits|requests) ?:", re.IGNORECASE)
 _OWN_FIELDS = {"state", "last state", "limits", "requests", "restart count", "environment"}
 _HEADINGS = {*_OWN_FIELDS, "command", "args", "mounts", "containers", "init containers"}
 _AFTER_CONTAINERS = {"conditions", "volumes", "events", "qos class"}
@@ -32,6 +33,8 @@ class _Container:
     name: str
     pod: str
     fields: dict[tuple[str, str], str] = field(default_factory=dict)  # by heading and name
+    # The pod's own `Resources:`, which all its containers share.
+    pod_fields: dict[tuple[str, str], str] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -46,6 +49,7 @@ class KubectlDescribe(Reader):
         self._containers: list[_Container] = []
         self._container: _Container | None = None
         self._is_inside = False
+        self._pod_fields: dict[tuple[str, str], str] = {}
         if self.text.has("containerstatuses") and not self.text.has("restart count"):
             raise Unclear("this is a pod's YAML or JSON. Give `kubectl describe pod` for it.")
 
@@ -60,7 +64,10 @@ class KubectlDescribe(Reader):
         )
 
     def _open(self, name: str) -> _Container:
-        self._container, self._heading = _Container(name, self._pod), ""
+        self._container, self._heading = (
+            _Container(name, self._pod, pod_fields=self._pod_fields),
+            "",
+        )
         self._containers.append(self._container)
         return self._container
 
@@ -70,8 +77,12 @@ class KubectlDescribe(Reader):
         if key == "name" and value and not self._heading.startswith("env"):
             if self._heading != "volumes" or following.lower().lstrip().startswith("namespace"):
                 self._pod, self._container, self._heading = value, None, ""
+                self._pod_fields = {}
         elif key in _AFTER_CONTAINERS:
             self._container, self._heading = None, "volumes"
+        elif key == "resources" and not value and _POD_RESOURCES.match(following):
+            # It is read like a container's, but is none.
+            self._container, self._heading = _Container("", self._pod, self._pod_fields), ""
         elif not value and key not in _HEADINGS and _FIRST_FIELDS.match(following):
             self._open(name)
         elif key in _OWN_FIELDS:
@@ -113,7 +124,10 @@ class KubectlDescribe(Reader):
 
     def _add(self, container: _Container) -> None:
         fields = container.fields
-        limit_bytes = quantity(fields.get(("limits", "memory"), "")) or None
+        own_limit_bytes = quantity(fields.get(("limits", "memory"), ""))
+        limit_bytes = (
+            own_limit_bytes or quantity(container.pod_fields.get(("limits", "memory"), "")) or None
+        )
         instance = self.evidence.instance("describe", container.label, label=container.label)
         instance.limit = ("cgroup", limit_bytes) if limit_bytes else None
         for state in ("state", "last state"):
@@ -130,12 +144,15 @@ class KubectlDescribe(Reader):
             fields.keys() & {("requests", ""), ("environment", ""), ("limits", "")}
         )
         restarts = fields.get(("restart count", ""), "")
-        request_bytes = quantity(fields.get(("requests", "memory"), ""))
+        request_bytes = quantity((container.pod_fields | fields).get(("requests", "memory"), ""))
+        parts = {"request": request_bytes} if request_bytes else {}
+        if limit_bytes and not own_limit_bytes:
+            parts["pod"] = limit_bytes
         death = Death(
             killer="container",
             source="host" if is_unlimited else "cgroup",
             limit_bytes=limit_bytes,
-            parts={"request": request_bytes} if request_bytes else {},
+            parts=parts,
             place=container.pod,
             life_s=self._life_s(fields, state),
             restarts=int(restarts) if re.fullmatch(r"\d{1,9}", restarts) else 0,

@@ -96,6 +96,19 @@ def _set_limit(job: SlurmJob, row: Row) -> None:
         job.parts["nodes"] = nodes
 
 
+def _task_count(step: str, row: Row, own: Row, job: SlurmJob) -> int | None:
+    """How many of a step's tasks share one limit, which is a node's where the nodes are known.
+    MaxRSS is the peak of the largest task, and not of them all."""
+    cpus = _count(row, "alloccpus", "ncpus") or _count(
+        own | _resources(own), "alloccpus", "ncpus", "reqcpus", "cpu"
+    )
+    is_single = step.startswith(("ba", "ex", "in")) or cpus == 1  # batch, extern, interactive
+    tasks = _count(row, "ntasks") or int(is_single)
+    nodes = job.parts.get("nodes", 1)
+    nodes = min(nodes, _count(row, "nnodes", "allocnodes") or nodes)
+    return -(-tasks // nodes) or None
+
+
 def _job(id_: str, rows: list[tuple[str, Row]]) -> SlurmJob:
     own = next((row for step, row in rows if not step), rows[0][1])
     # The step that only holds the job's place is often marked too, and wrongly.
@@ -108,8 +121,14 @@ def _job(id_: str, rows: list[tuple[str, Row]]) -> SlurmJob:
         life_s=elapsed_s(own.get("elapsed", "")),
     )
     _set_limit(job, own)
-    largest = max((row for _, row in rows), key=lambda r: binary_size(r.get("maxrss", ""), 1) or 0)
-    job.peak_bytes = binary_size(largest.get("maxrss", ""), 1) or None
+    steps = [
+        (binary_size(row.get("maxrss", ""), 1) or 0, _task_count(step, row, own, job), row)
+        for step, row in rows
+    ]
+    peak_bytes, job.task_count, largest = max(steps, key=lambda each: each[0] * (each[1] or 1))
+    job.peak_bytes = peak_bytes or None
+    if any(size_bytes and count is None for size_bytes, count, _ in steps):
+        job.task_count = None
     if (tasks := _count(largest, "ntasks")) > 1:
         job.parts["tasks"] = tasks
     return job

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from memwhy.model.pasted import Death
+from memwhy.model.pasted import Death, Tasks
 from memwhy.pasted.evidence import Evidence, Kill, Party
 from memwhy.units import DAY_S
 
@@ -31,6 +31,8 @@ class SlurmJob:
     has_run_out: bool = False
     limit_bytes: int | None = None
     peak_bytes: int | None = None
+    # How many tasks share the limit, each with a peak of up to `peak_bytes`. None if unknown.
+    task_count: int | None = 1
     life_s: float | None = None
     parts: dict[str, int] = field(default_factory=dict)
 
@@ -43,7 +45,14 @@ class SlurmJob:
         if self.limit_bytes and not instance.limit:
             instance.limit = "scheduler", self.limit_bytes
         if self.peak_bytes and not instance.samples:
-            instance.add(None, rss=self.peak_bytes)
+            # The tasks' peaks need not have come together, and the limit held them all.
+            most_bytes = self.peak_bytes * (self.task_count or 1)
+            instance.add(
+                None, rss=max(self.peak_bytes, min(most_bytes, self.limit_bytes or most_bytes))
+            )
+            instance.tasks = (
+                None if self.task_count == 1 else Tasks(self.task_count, self.peak_bytes)
+            )
         if self.has_run_out:
             victim = Party(instance.label or place)
             death = Death(
