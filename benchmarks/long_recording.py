@@ -66,7 +66,16 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: in
         is_tail = now_ms >= end_ms - detail_ms
         for key in range(1, ranks + 1):
             leaked = now_ms * 20 * (key % 8 == 0)
-            values = [noisy(600 * MIB + leaked), noisy(50 * MIB), 0, 0, noisy(1 << 32), 4, now_ms]
+            values = [
+                noisy(600 * MIB + leaked),
+                noisy(50 * MIB),
+                0,
+                0,
+                noisy(1 << 32),
+                4,
+                now_ms,
+                0,
+            ]
             out.reading(key, "memory", now_ms, values)
             sizes = chance.choices(levels, k=SITES + REGIONS)
             if not is_tail or tick % 3 == 0:

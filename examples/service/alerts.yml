@@ -21,7 +21,12 @@ groups:
           description: For the line and the cure, run `memwhy report` on its recording.
 
       - alert: MemwhyIsSilent
-        expr: time() - memwhy_last_reading_timestamp_seconds > 900 and memwhy_recording == 1
+        # A killed memwhy serves nothing, and its series go stale. So this looks at their last
+        # values, for as long as Prometheus still tries to scrape it. A metrics file stays as it was.
+        expr: |
+          time() - last_over_time(memwhy_last_reading_timestamp_seconds[1d]) > 900
+          and last_over_time(memwhy_recording[1d]) == 1
+          and (memwhy_recording or up == 0)
         labels:
           severity: warning
         annotations:

@@ -75,4 +75,9 @@ def follow(sources: Sequence[str]) -> Iterator[Recording]:
         elif started - news > FIRST_RECORD_WAIT_S and not any(h.is_live for h in recording.hosts):
             return
         time.sleep(max(LOOK_S, (time.monotonic() - started) / LOOKING_SHARE))
-        recording = read_recording(runs, detail_bytes=0)
+        try:
+            recording = read_recording(runs, detail_bytes=0)
+        except MemwhyError:
+            if len(sources) > 1 or os.path.exists(runs[0]):
+                raise
+            return  # it was staged, and its job has ended

@@ -9,7 +9,17 @@ from memwhy.model.sites import Frame, Site
 
 MIB = 1 << 20
 T = np.linspace(0, 60, 301)
-COUNTS = ("threads", "processes", "count", "steps", "mappings", "collections", "kills", "cpu_ms")
+COUNTS = (
+    "threads",
+    "processes",
+    "count",
+    "steps",
+    "mappings",
+    "collections",
+    "kills",
+    "cpu_ms",
+    "stopped",
+)
 MEMORY = {"anonymous": 0, "file": 0, "shared": 0, "swapped": 0, "virtual": 0, "threads": 1}
 
 
@@ -45,7 +55,7 @@ def site(line, kind="block", package=None, function="work", library=None):
 
 def process(anonymous, sites=None, *, label="job", group=None, times=T, reserved=None, **fields):
     columns = MEMORY | {"anonymous": anonymous}
-    columns |= {name: fields.pop(name) for name in (*MEMORY, "cpu_ms") if name in fields}
+    columns |= {name: fields.pop(name) for name in (*MEMORY, "cpu_ms", "stopped") if name in fields}
     for gauge, kind in {"detail": Detail, "heap": Heap, "jvm": Jvm}.items():
         if gauge in fields:
             fields[gauge] = readings(kind, times, **fields[gauge])

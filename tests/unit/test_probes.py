@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from memwhy import mark
-from memwhy.masking.secrets import mask_command
+from memwhy.masking.commands import mask_command
 from memwhy.model.roles import Launch
 from memwhy.probes import cgroup, smaps
 from memwhy.probes.code import packages

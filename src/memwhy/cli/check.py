@@ -34,7 +34,8 @@ def execute(arguments: argparse.Namespace) -> int:
         baseline = None if arguments.baseline is None else side_of(arguments.baseline)
         gate = check(side, arguments.max_peak, baseline)
     try:
-        print_sections(gate_sections(gate), sys.stdout)
+        runs = side.recording, baseline.recording if baseline else None
+        print_sections(gate_sections(gate, *runs), sys.stdout)
     except BrokenPipeError:
         sys.stdout = None  # the status is the answer, and must not turn into 0
     return gate.status

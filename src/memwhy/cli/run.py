@@ -4,6 +4,7 @@ import argparse
 
 from memwhy.cli import alerting
 from memwhy.cli.arguments import duration, recording_size, require_linux, size
+from memwhy.errors import MemwhyError
 
 EXAMPLE = "example:\n  memwhy run -o recording -- mpiexec -n 4 python job.py"
 
@@ -36,10 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     require_linux()
     from memwhy.record.launch import supervisor
+    from memwhy.store import layout
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         arguments.parser.error("no command to run. Put it after `--`")
+    try:
+        companion = alerting.alerts_for(arguments)
+    except MemwhyError:
+        layout.note_refusal(arguments.output)
+        raise
     return supervisor.run(
         command,
         output=arguments.output,
@@ -49,7 +56,7 @@ def execute(arguments: argparse.Namespace) -> int:
         trace=not arguments.no_trace,
         holders=not arguments.no_holders,
         follows=arguments.follow,
-        companion=alerting.alerts_for(arguments),
+        companion=companion,
         jfr=arguments.jfr,
         max_size_bytes=arguments.max_size,
     )

@@ -6,6 +6,7 @@ import sys
 
 from memwhy.cli import alerting, report
 from memwhy.cli.arguments import duration, pid, recording_size, require_linux, size
+from memwhy.errors import MemwhyError
 
 EXAMPLE = "example:\n  memwhy watch --for 10m --name 'gunicorn.*shop'"
 
@@ -37,10 +38,14 @@ def execute(arguments: argparse.Namespace) -> int:
     from memwhy.store import layout
     from memwhy.units import count_of
 
-    selection = Selection(arguments.pids, arguments.name, arguments.cgroup, with_children=True)
+    try:
+        selection = Selection(arguments.pids, arguments.name, arguments.cgroup, with_children=True)
+        if alerts := alerting.alerts_for(arguments):
+            alerts.prepare()
+    except MemwhyError:
+        layout.note_refusal(arguments.output)
+        raise
     recording = layout.default_name(["watch"]) if arguments.output is None else arguments.output
-    if alerts := alerting.alerts_for(arguments):
-        alerts.prepare()
     folder = layout.create_recorder_folder(recording, None)
     if alerts:
         selection.ignore(alerts.start(folder, next(iter(selection.members))))

@@ -74,6 +74,9 @@ def check(side: Side, max_peak_bytes: int | None, baseline: Side | None) -> Gate
     if max_peak_bytes and not report.peak_bytes:
         way_out = "Give a recording, or text with the job's sizes."
         return _undecided("peak", "There is no peak to hold to --max-peak.", way_out)
+    if max_peak_bytes and (why := standing.peak_to_come(side, max_peak_bytes)):
+        text = f"{why} Its peak of {format_size(report.peak_bytes or 0)} is only a lower bound."
+        return _undecided("peak", text, "Record the whole job, until it ends or levels off.")
     if report.verdict == "inconclusive" and not (max_peak_bytes or baseline):
         way_out = "Record for longer, or give --max-peak or --baseline."
         return _undecided(report.verdict, report.summary, way_out)

@@ -6,8 +6,11 @@ So it can be shown to be too large, but never to be small enough.
 
 from memwhy.comparison.groups import SAME_LENGTH_FACTOR
 from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES
+from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report.elsewhere import unseen_parts
-from memwhy.units import format_time
+from memwhy.model.recording import Host
+from memwhy.units import format_size, format_time
 
 _GAPS = {
     "damaged": "Part of the recording is damaged or cut off.",
@@ -34,6 +37,38 @@ def doubt(side: Side) -> str | None:
     """Why its figures may be too low, if they may. Running out of memory is a result."""
     ending = side.report.ending
     return ending.summary if ending.how in ("failed", "interrupted") else _not_covered(side)
+
+
+def _was_rising(host: Host) -> bool:
+    """Whether the job's size reached a new height in the last third of the time that it ran."""
+    end_s = host.end_s if host.stopped_s is None else host.stopped_s
+    total = host.job.total
+    earlier, late = total.between(0, 2 / 3 * end_s), total.between(2 / 3 * end_s, end_s)
+    return bool(len(total) > 1 and late.peak - earlier.peak > LEAST_GROWTH_BYTES)
+
+
+def peak_to_come(side: Side, max_peak_bytes: int) -> str | None:
+    """Why the job's true peak may be over that limit, though the peak that was seen is not."""
+    report, period = side.report, side.recording.period
+    if any(tasks.count is None for tasks in side.recording.pasted.tasks.values()):
+        return "The text gives the peak of one task, and not the number of tasks."
+    if report.ending.how in _ENDS_BY_ITSELF or (period and not period.has_end):
+        return None
+    if report.verdict != "healthy":
+        running = side.job.while_running()
+        is_growing = any(f.kind == UNSETTLED and f.bytes_per_second for f in report.findings)
+        if is_growing or any(map(_was_rising, running.hosts.values())):
+            return "The job was still growing when the recording ended."
+    processes = side.recording.processes
+    filling = [f for f in report.findings if f.ceiling_bytes and f.bytes_per_second]
+    to_come_bytes = sum(
+        max(0, (f.ceiling_bytes or 0) - sum(processes[id_].peak_rss_bytes for id_ in f.processes))
+        for f in filling
+        if f.memory != "gpu"
+    )
+    if (ceiling_bytes := (report.peak_bytes or 0) + to_come_bytes) > max_peak_bytes:
+        return f"The job was still on its way to about {format_size(ceiling_bytes)}."
+    return None
 
 
 def doubt_beside(side: Side, other: Side) -> str | None:

@@ -136,8 +136,11 @@ def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) 
             rebuilt = second.rate(_rebuilt_bytes(old, new))
             rate = min(rate, rebuilt) if rate and rebuilt > 0 else max(rate, rebuilt)
         rates[key] = rate
-    least = max(1.0, LEAST_SHARE * sum(rates.values()))
-    keys = sorted((key for key in rates if rates[key] >= least), key=lambda key: -rates[key])
+    # A container that gained entries is no stale pointer, and a filling cache must not hide it.
+    unbounded_rate = sum(rate for key, rate in rates.items() if not news[key].is_bounded)
+    totals = {key: unbounded_rate if key in grown else sum(rates.values()) for key in rates}
+    large = (key for key in rates if rates[key] >= max(1.0, LEAST_SHARE * totals[key]))
+    keys = sorted(large, key=lambda key: -rates[key])
     apart_s = second.counted_s - first.counted_s
     return [
         _with_pace(grouping.held_by(news[key], package_of, rates[key]), grown.get(key, {}), apart_s)

@@ -34,8 +34,8 @@ def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for shape in sorted(look.heap.shapes(), key=lambda each: -each.bytes)[:LISTED]:
-        if look.objects and shape.count:
-            module, name = look.objects.class_names(look.objects.as_type(shape.address))
+        if look.python and look.objects and shape.count:
+            module, name = look.python.class_names(look.objects.as_type(shape.address))
             name = f"{module}.{name}" if module not in ("", "builtins", "__main__") else name
             counts[name] += shape.count
             sizes[name] += shape.bytes

@@ -6,9 +6,9 @@ Asking glibc would walk every free chunk with its lock held. This reads a few hu
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from memwhy.holders.arenas import GRAIN, LEAST_CHUNK_BYTES, SIZE_FLAGS, Arenas, arena_bytes
 from memwhy.holders.memory import Memory
 from memwhy.probes.pagemap import PAGE_BYTES
-from memwhy.probes.smaps import ARENA_BYTES
 
 # From this many points to twice as many. They stay where they are while a heap grows, so that one
 # reading differs from the last only where the heap does.
@@ -16,8 +16,9 @@ LEAST_POINTS = 96
 MAX_HOPS = 24  # from chunk to chunk. Where more lie between two points, a header is searched for
 MAX_SEARCH_BYTES = 256 << 10
 CONVINCING_CHUNKS, MAX_CHUNK_BYTES = 4, 1 << 40
-GRAIN, LEAST_CHUNK_BYTES, ARENA_STATE_BYTES = 16, 32, 2200
-PREVIOUS_IN_USE, NEVER_SET, FLAGS = 1, 2 | 8, 7
+PREVIOUS_IN_USE, NEVER_SET = 1, 2 | 8
+# An arena's heaps are 64 MiB apart, or 8 MiB with `glibc.malloc.hugetlb=2`.
+LEAST_HEAP_ALIGNMENT = 8 << 20
 _GOLDEN_RATIO = 0.6180339887  # spreads the points within their stretches, against regular patterns
 
 
@@ -36,7 +37,7 @@ class _Heap(NamedTuple):
     def size_of(self, chunk: int) -> int:
         """0 if there can be no chunk here."""
         head = self.memory.word(chunk + 8)
-        size = head & ~FLAGS
+        size = head & ~SIZE_FLAGS
         fits = chunk + size <= self.end or (chunk + size) % PAGE_BYTES == 0  # it may have grown
         return (
             size
@@ -87,7 +88,7 @@ class _Heap(NamedTuple):
             header = furthest
         return False
 
-    def states(self, step_bytes: int) -> Iterator[bool]:
+    def states(self, step_bytes: int, arenas: Arenas) -> Iterator[bool]:
         """Whether each point that is resident, and can be told, is in a free chunk."""
         chunk = self.first
         for index, start in enumerate(range(self.first, self.end, step_bytes)):
@@ -101,9 +102,12 @@ class _Heap(NamedTuple):
                     break
                 size = self.size_of(chunk := chunk + size)
             if chunk <= point < chunk + size:
-                yield self.is_free(chunk, size)
+                yield self.is_free(chunk, size) or arenas.is_cached(chunk, size)
             elif header := self.header_after(point):
-                yield self.is_in_free_chunk(point, header)
+                # Among small chunks, the next one stands in for the one that the point is in.
+                is_near = header - point <= (near_size := self.size_of(header))
+                is_cached = is_near and arenas.is_cached(header, near_size)
+                yield is_cached or self.is_in_free_chunk(point, header)
 
 
 def _heaps(memory: Memory) -> Iterator[_Heap]:
@@ -111,15 +115,15 @@ def _heaps(memory: Memory) -> Iterator[_Heap]:
         yield _Heap(memory, *main)
     for mapping in memory.mappings:
         if (
-            mapping.start % ARENA_BYTES
+            mapping.start % LEAST_HEAP_ALIGNMENT
             or not mapping.is_anonymous
             or "w" not in mapping.permissions
         ):
             continue
         arena, previous, size = memory.words(mapping.start, 3)
-        header_bytes = arena % ARENA_BYTES  # an arena follows the header of its first heap
+        header_bytes = arena % LEAST_HEAP_ALIGNMENT  # an arena follows the header of its first heap
         if header_bytes in (32, 48) and 0 < size <= mapping.end - mapping.start:
-            first = mapping.start + header_bytes + ARENA_STATE_BYTES * (not previous)
+            first = mapping.start + header_bytes + (0 if previous else arena_bytes(memory, arena))
             yield _Heap(memory, -(-first // GRAIN) * GRAIN, mapping.start + size)
 
 
@@ -129,7 +133,8 @@ def usage_of(memory: Memory) -> Usage | None:
     heaps = [heap for heap in _heaps(memory) if heap.size_of(heap.first)]
     total_bytes = sum(heap.end - heap.first for heap in heaps)
     step_bytes = 1 << max(PAGE_BYTES, total_bytes // LEAST_POINTS).bit_length() - 1
-    states = [state for heap in heaps for state in heap.states(step_bytes)]
+    arenas = Arenas(memory)
+    states = [state for heap in heaps for state in heap.states(step_bytes, arenas)]
     memory.forget()
     return (
         Usage(states.count(True) * step_bytes, states.count(False) * step_bytes) if heaps else None

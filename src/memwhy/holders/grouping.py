@@ -7,12 +7,14 @@ from typing import NamedTuple, TypeVar
 
 from memwhy.holders.heap import Sample
 from memwhy.holders.native import UNCOUNTED
-from memwhy.holders.steps import ELEMENTS, NATIVE, Path, Step, name_of, words_for
+from memwhy.holders.steps import ELEMENTS, NATIVE, SHARED, Path, Step, name_of, words_for
 from memwhy.store.held import Held
 
 MAX_WORDS = 12
 # Alike objects under this many names, such as a few servers' tables, are still one holder.
 MOST_NAMES = 4
+# A few of a container's entries are in use at any moment, and have other references for that.
+LEAST_SHARED_SHARE = 0.2
 T = TypeVar("T", bound=Hashable)
 
 
@@ -81,6 +83,12 @@ class Group:
         return sum(found.sample.weight_bytes for found in self.members)
 
     @property
+    def is_bounded(self) -> bool:
+        """Whether its holder has a capacity."""
+        path, cut = self.members[0].path, self.members[0].cut
+        return path.state == "kept" and path.steps[cut].capacity is not None
+
+    @property
     def has_one_name(self) -> bool:
         """Imports add things of one shape, such as docstrings, each under a name of its own."""
         named = grouped(self.members, lambda found: found.holder_name).values()
@@ -133,7 +141,7 @@ def _object_type_of(path: Path) -> str | None:
 
 
 def _traits(path: Path, cut: int) -> Iterator[str | None]:
-    yield path.trait
+    yield None if path.trait == SHARED else path.trait
     for step in path.steps[cut:]:
         yield "native" if step.is_native else "python"
         if step.trait != "no-gc":
@@ -159,4 +167,7 @@ def held_by(group: Group, package_of: Callable[[Found], str | None], rate: float
         held.container_type = holder.full_type.removeprefix("__main__.")
         if holder.type not in UNCOUNTED:
             held.entries, held.capacity = holder.entries, holder.capacity
+    shared = Group([each for each in group.members if each.path.trait == SHARED])
+    if held.capacity is not None and shared.bytes >= LEAST_SHARED_SHARE * group.bytes:
+        held.traits = (*held.traits, SHARED)
     return held

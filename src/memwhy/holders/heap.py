@@ -164,9 +164,11 @@ class Heap:
             self._scan.walk_close(self._walk)
             self._walk = c_void_p()
 
-    def count(self, regions: Sequence[tuple[int, int, Region]]) -> None:
+    def count(self, regions: Sequence[tuple[int, int, Region]], fastbins: Sequence[int]) -> None:
+        """The census. `fastbins` has the address of each arena's array of them."""
         flat = _array([value for region in regions for value in region])
         self._call(self._scan.walk_count, flat, c_size_t(len(regions)))
+        self._call(self._scan.walk_free_cached, _array(fastbins), c_size_t(len(fastbins)))
 
     @property
     def totals(self) -> Totals:
@@ -206,9 +208,9 @@ class Heap:
     def ignore(self, address: int) -> None:
         self._call(self._scan.walk_ignore, c_uint64(address))
 
-    def put_off(self, address: int) -> bool:
-        """Returns whether the object was reached, and its pointers now wait for `take_up`."""
-        return bool(self._call(self._scan.walk_put_off, c_uint64(address)))
+    def put_off(self, address: int) -> None:
+        """The object's pointers wait for `take_up`, so other ways to what it keeps come first."""
+        self._call(self._scan.walk_put_off, c_uint64(address))
 
     def take_up(self, address: int) -> None:
         self._call(self._scan.walk_take_up, c_uint64(address))
@@ -236,6 +238,10 @@ class Heap:
 
     def explain_objects(self) -> None:
         self._call(self._scan.walk_explain_objects)
+
+    def is_explained(self, address: int) -> bool:
+        """Whether `explain_objects` found a pointer for each of this object's references."""
+        return bool(self._call(self._scan.walk_is_explained, c_uint64(address)))
 
     def sort_orphans(self) -> None:
         self._call(self._scan.walk_sort_orphans)

@@ -35,12 +35,24 @@ class Library:
         return self.first.path.removesuffix(" (deleted)")
 
 
+def _read_file(memory: Memory, first: Mapping, offset: int, size_bytes: int) -> bytes:
+    """Reads from whichever of a library's mappings shows that part of its file. patchelf moves the
+    program headers to the file's end, into a segment whose address is not its offset."""
+    own = (
+        each for each in memory.mappings if each.path == first.path and each.start >= first.start
+    )
+    for each in own:
+        if each.permissions[0] == "r" and 0 <= offset - each.offset < each.end - each.start:
+            return memory.read(each.start + offset - each.offset, size_bytes)
+    return b""
+
+
 def _library(memory: Memory, first: Mapping) -> Library | None:
     header = memory.read(first.start, 64)
     if not header.startswith(b"\x7fELF\2\1"):
         return None
     offset, count = _HEADER.unpack_from(header)
-    table = memory.read(first.start + offset, min(count, MAX_SEGMENTS) * _SEGMENT.size)
+    table = _read_file(memory, first, offset, min(count, MAX_SEGMENTS) * _SEGMENT.size)
     loads = [each[1:] for each in _SEGMENT.iter_unpack(table) if each[0] == _LOADED]
     if not loads:
         return None

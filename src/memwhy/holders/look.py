@@ -6,15 +6,17 @@ from dataclasses import replace
 from itertools import takewhile
 
 from memwhy.holders import heap
+from memwhy.holders.arenas import Arenas
 from memwhy.holders.heap import Heap, Kind, Node, Region, Shape, Strength, Trail
 from memwhy.holders.libraries import Libraries
 from memwhy.holders.memory import Memory, Unreadable
 from memwhy.holders.native import SHARED_POINTER, NativePaths
+from memwhy.holders.python.bounds import Bounds
 from memwhy.holders.python.layouts import Python
 from memwhy.holders.python.objects import Objects
 from memwhy.holders.python.paths import PythonPaths
 from memwhy.holders.python.roots import Roots
-from memwhy.holders.steps import NATIVE, Path, Step
+from memwhy.holders.steps import NATIVE, SHARED, Path, Step
 
 # Further into native memory than this, a block is a container's node and not its owner.
 MAX_NATIVE_OWNERS = 4
@@ -33,23 +35,27 @@ class Look:
         self._native = NativePaths(memory, libraries)
         self.objects = Objects(memory, python) if python else None
         self._roots = Roots(self.objects) if self.objects else None
+        self._bounds = Bounds(self.objects) if self.objects else None
+        self._bounded: set[int] = set()  # the containers with a capacity that the walk put off
         known = (python.type_type, python.layout.minor) if python else (0, 0)
         self.heap = Heap(memory, budget_bytes, *known, self._describe)
         self.python: PythonPaths | None = None
-        if self.objects and self._roots:
-            self.python = PythonPaths(self.objects, self._roots, self.heap)
+        if self.objects and self._roots and self._bounds:
+            self.python = PythonPaths(self.objects, self._roots, self._bounds, self.heap)
         self._has_escaped = False  # a container that was rebuilt faster than it could be read
         began_s = time.monotonic()
         try:
-            self.heap.count(self._regions)
+            self.heap.count(self._regions, Arenas(memory).fastbins)
         except Unreadable:
             self.heap.close()
             raise
         self.time_s = self.counted_s = (began_s + time.monotonic()) / 2
 
     def _describe(self, shape: Shape) -> None:
-        if self.objects:
-            self.objects.as_type(shape.address).describe(shape)
+        if self.objects and self._bounds:
+            kind = self.objects.as_type(shape.address)
+            kind.describe(shape)
+            shape.is_listed |= self._bounds.may_have_capacity(kind)
 
     def _catch_up(self, roots: Roots) -> None:
         """While much is missing, reads again the variables that may have been rebound."""
@@ -67,16 +73,27 @@ class Look:
             raise Unreadable("gone")  # Python has not started yet, or is shutting down
         for registry in roots.weak_registries():
             self.heap.ignore(registry)
+        bounded = self._bounds.containers_among(self.heap.listed()) if self._bounds else []
+        self._bounded = set(bounded)
+        for container in bounded:
+            self.heap.put_off(container)
         self.heap.add_modules(list(roots.modules))
-        put_off = [each for each in roots.thread_registries() if self.heap.put_off(each)]
+        registries = set(roots.thread_registries()) - self._bounded
+        for registry in registries:
+            self.heap.put_off(registry)
         yield Strength.STRONG
         self._memory.forget()
         for frame in roots.frames:
             self.heap.add_roots(frame.slots, frame.locals_end, True)
             yield Strength.STRONG
-        for registry in put_off:
+        for registry in registries:
             self.heap.take_up(registry)
         yield Strength.STRONG
+        if bounded:
+            self.heap.explain_objects()
+        for container in bounded:
+            self.heap.take_up(container)
+            yield Strength.STRONG
         self._catch_up(roots)
         for thread in roots.threads:
             self.heap.add_roots(thread, thread + objects.layout.thread_bytes, True)
@@ -160,6 +177,13 @@ class Look:
     def _starts(self, nodes: Sequence[Node]) -> range:
         return range(min(len(nodes), 2 * MAX_NATIVE_OWNERS))
 
+    def _is_kept_alone(self, trail: Trail) -> bool:
+        """Whether the reference counts show that nothing but a bounded container keeps the block.
+        Another reference may be native code's, or one that was never released."""
+        objects = [node.address for node in trail.nodes if node.kind == Kind.OBJECT]
+        below = list(takewhile(lambda address: address not in self._bounded, reversed(objects)))
+        return len(below) < len(objects) and all(map(self.heap.is_explained, below))
+
     def _path(self, trail: Trail) -> Path:
         if trail.nodes[-1].kind == Kind.OPAQUE:
             return Path("unsure", trait="allocator")
@@ -168,7 +192,12 @@ class Look:
         objects = self._objects_from(trail.nodes)
         if self.python and (start := self.python.from_root(trail.root, objects)):
             steps = self._follow(start[0], trail.nodes, start[1])
-            return Path("kept", self.python.through_output_cache(steps))
+            is_shared = any(
+                step.capacity is not None for step in steps
+            ) and not self._is_kept_alone(trail)
+            return Path(
+                "kept", self.python.through_output_cache(steps), SHARED if is_shared else None
+            )
         is_on_stack = any(a <= trail.root < b and k == Region.STACK for a, b, k in self._regions)
         if not (root := self._native.root(trail.root, is_on_stack)):
             return Path("unsure", trait="allocator")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 NATIVE = "native memory"
+# The trait of a path through a bounded container, if something else refers to the entry too.
+SHARED = "shared"
 # Links that a container has many of. Every other link is a name, or empty.
 ELEMENTS = ("item", "key", "value")
 

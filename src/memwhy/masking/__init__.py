@@ -1,2 +1,3 @@
-"""Keeps secrets out: `secrets` masks the likely ones as text comes in, and `harmless` masks all
-else that could be one in what is made to be passed on. It imports nothing of memwhy's."""
+"""Keeps secrets out. `secrets`, `commands` and `python_source` mask the likely ones as text comes
+in. `harmless` masks all else that could be one, in what is made to be passed on. This package
+imports nothing of memwhy's."""

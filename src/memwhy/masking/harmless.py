@@ -27,7 +27,8 @@ _PATH_START = re.compile(r"(\.\.?|~)?/|\.\.?$|[a-z\d_.-]+/[a-z\d_./-]*$")
 _FILE_NAME = re.compile(
     r".*\.(py|pyz|ipynb|[cm]?js|ts|sh|jar|rb|pl|php|R|jl|lua|exe|so|txt|log|out|in|dat|csv|tsv"
     r"|jsonl?|ya?ml|toml|ini|cfg|conf|xml|html|md|sql|db|sqlite3?|parquet|arrow|h5|hdf5|nc|np[yz]"
-    r"|pt|pth|pkl|ckpt|bin|onnx|safetensors|gguf|pdf|png|jpe?g|wav|mp4|gz|zip|tar|zst|sock|pid)"
+    r"|pt|pth|pkl|ckpt|bin|onnx|safetensors|gguf|pdf|png|jpe?g|wav|mp4|gz|zip|tar|zst|sock|pid"
+    r"|pem|key|crt|der|p12|pub)"
 )
 _PATH_CHARACTERS = re.compile(r"[\w./~+ -]+")
 # Base64 has slashes too. What tells it from a path is that about half of its letters are capitals.
@@ -52,7 +53,8 @@ _LITERAL = re.compile(
 _OPEN_FROM_ABOVE = re.compile(r"""(?!.*[(=,\[{+%]\s*[a-zA-Z]{0,2}(?:\"\"\"|''')).+?(\"\"\"|''')""")
 
 
-def _is_path(word: str) -> bool:
+def is_path(word: str) -> bool:
+    """Whether a word is shaped like a path or a file's name, and not like an encoded key."""
     is_random = any(
         sum(map(str.isupper, run)) >= _LEAST_CAPITALS_SHARE * len(run)
         for run in _BASE64.findall(word)
@@ -62,7 +64,7 @@ def _is_path(word: str) -> bool:
 
 
 def _value(word: str) -> str:
-    if _NUMBER.fullmatch(word) or all(map(_is_path, word.split(":"))) or not word:
+    if _NUMBER.fullmatch(word) or all(map(is_path, word.split(":"))) or not word:
         return word
     scheme = re.match(r"[a-z][a-z\d+]{1,23}://", word)
     return (scheme[0] if scheme else "") + MASK
@@ -106,7 +108,7 @@ def _one_program(words: Sequence[str]) -> list[str]:
 
 def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> list[str]:
     """`programs` are those that the job is known to have run, as a launcher may start them."""
-    if words and " " in words[0] and (" -" in words[0] or not _is_path(words[0])):
+    if words and " " in words[0] and (" -" in words[0] or not is_path(words[0])):
         # A process that sets its title puts all of it into the first word.
         title = " ".join(harmless_command(words[0].split(), programs))
         return [title, *map(harmless_word, words[1:])]
@@ -114,7 +116,7 @@ def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> li
     def is_program(word: str) -> bool:
         name = posixpath.basename(word)
         is_known = name in programs or _INTERPRETER.fullmatch(name) or _SERVER.fullmatch(name)
-        return bool(is_known) and (word == name or _is_path(word))
+        return bool(is_known) and (word == name or is_path(word))
 
     starts = [place for place, word in enumerate(words) if not place or is_program(word)]
     stretches = itertools.pairwise([*starts, len(words)])

@@ -1,10 +1,11 @@
 """Masks what looks like a secret. Every source of text passes through here on its way in."""
 
 import functools
-import posixpath
 import re
 
 MASK = "***"
+# A text is masked up to this many times the length that is kept, which bounds the work.
+MASKED_PER_KEPT = 4
 
 # A name that ends in one of these words: --api-key, DB_PASSWORD, -Dstore.secret, authToken.
 # `--max-tokens` and `--tokenizer` do not.
@@ -13,13 +14,20 @@ _NAME = (
     r"|(?:api|access|secret|private|auth|license|account|master|encryption)[-_.]?key(?:[-_]?id)?"
     r"|(?<![a-z])(?:pass|pwd|auth|sig|signature)|requirepass|(?<=[a-z]_)key(?==))"
 )
-_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"'&;]+)"""
-_SECRET_FLAG = re.compile(rf"-[\w.-]{{0,64}}?{_NAME}", re.IGNORECASE)
-_SECRET_SETTING = re.compile(rf"([\w.-]{{0,64}}?{_NAME}=).+", re.IGNORECASE | re.DOTALL)
+# A quoted value may have lost its end, as in a line of `ps`.
+_VALUE = r"""(?:(?:\b[brfu]{1,2})?(?:"[^"]*"?|'[^']*'?)|[^\s"'&;]+)"""
+_ENDS_IN_NAME = re.compile(rf"(?:{_NAME}|(?<=[a-z]_)key)s?$", re.IGNORECASE)
+SECRET_FLAG = re.compile(rf"-[\w.-]{{0,64}}?{_NAME}", re.IGNORECASE)
+SECRET_SETTING = re.compile(rf"([\w.-]{{0,64}}?{_NAME}=).+", re.IGNORECASE | re.DOTALL)
 _IN_TEXT = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*[^/\s]*|[^/\s]+)(?=@)",
+        # A URL that was cut before its "@": what follows the colon is no port.
+        r"(://[\w.%+-]*:)(?![\d$%{<*])[^\s@/\"'`]+\Z",
+        # Logins with no scheme: Go's `user:secret@tcp(host)/db`, and `user:secret@host`.
+        r"((?<![\w.:/-])[\w.-]{1,64}:)(?!//)\S{1,256}(?=@(?:tcp[46]?|unix)\()",
+        r"((?<![\w.:/-])[\w.-]{1,64}:)[^\s/@\"']{1,256}(?=@(?!sha\d+:)[\w/\[])",
         r"(\b(?:bearer|authorization:\s*(?:basic|token))\s+)[^\s\"']+",
         rf"({_NAME}[\"']?\s*[=:]\s*)(?!bearer\b|basic\b|token\b|=){_VALUE}",
         rf"((?<![\w-])-[\w.-]{{0,64}}?{_NAME}\s+)(?!-){_VALUE}",
@@ -39,24 +47,19 @@ def mask_text(text: str) -> str:
     return _KNOWN_SHAPES.sub(MASK, text)
 
 
+def mask_and_cut(text: str, most_chars: int) -> str:
+    """The start of a text, masked. Cutting first could drop what shows a secret to be one."""
+    window_chars = MASKED_PER_KEPT * most_chars
+    if len(text) <= window_chars:
+        return mask_text(text)[:most_chars]
+    # The word at the window's end may be a login whose "@" lies beyond it.
+    return mask_text(f"{text[:window_chars]}@host").removesuffix("@host")[:most_chars]
+
+
+def names_a_secret(name: str) -> bool:
+    """Whether a variable, an argument or a key with this name is likely to hold a secret."""
+    return bool(_ENDS_IN_NAME.search(name))
+
+
 def has_secret(text: str) -> bool:
     return any(pattern.search(text) for pattern in (*_IN_TEXT, _KNOWN_SHAPES))
-
-
-def mask_command(words: list[str]) -> list[str]:
-    masked = []
-    previous = ""
-    program = posixpath.basename(words[0]) if words else ""
-    for word in words:
-        if _SECRET_FLAG.fullmatch(previous) and not word.startswith("--"):
-            masked.append(MASK)
-        elif setting := _SECRET_SETTING.fullmatch(word):
-            masked.append(setting[1] + MASK)
-        elif previous in ("-u", "--user") and re.fullmatch(r"[^:/]+:\D.*|[^:/]+:.*\D.*", word):
-            masked.append(f"{word.partition(':')[0]}:{MASK}")
-        elif program.startswith(("mysql", "mariadb")) and re.match("-p.", word):
-            masked.append(f"-p{MASK}")
-        else:
-            masked.append(mask_text(word))
-        previous = word
-    return masked

@@ -16,6 +16,7 @@ class Memory(Readings):
     virtual = Column()
     threads = Column()
     cpu_ms = Column()  # used so far, by all its threads
+    stopped = Column()  # 1 if it has not run since the reading before, as it is stopped or frozen
 
 
 class Detail(Readings):
@@ -84,6 +85,7 @@ class HostUsage(Readings):
     cgroup_ooms = Column()
     throttle_held = Column()  # what stands against memory.high
     throttle_events = Column()
+    cgroup_swap_free = Column()  # what it may still swap out, once it is at its limit
     # Only pasted text has these.
     total = Column()
     used = Column()

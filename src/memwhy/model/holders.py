@@ -6,6 +6,8 @@ from typing import Literal
 from memwhy.model.series import Column, Readings
 
 State = Literal["kept", "lost", "cycle", "unsure"]
+# The trait of a container with a capacity whose entries have other references too.
+SHARED = "shared"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MAX_LABEL_CHARS = 48
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
@@ -32,6 +32,7 @@ class Launch:
     launcher: Mapping[str, str]
     libraries: Sequence[str]
     life_s: float
+    facts: Mapping[str, str] = field(default_factory=dict)  # what its runtime said of it
 
     @property
     def program(self) -> str:

@@ -29,6 +29,7 @@ class Frame:
     package: str | None = None
     version: str | None = None
     source: str | None = None
+    is_outdated: bool = False  # its file changed after its process started
 
     @property
     def is_python(self) -> bool:

@@ -1,8 +1,10 @@
-"""The memory cgroup, v1 or v2, that limits a process."""
+"""The memory cgroup, v1 or v2, that limits a process, and the cgroups that may freeze it."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 
 from memwhy.probes import proc
 
@@ -35,6 +37,23 @@ class Cgroup:
             spare += _read_number(f"{self.folder}/memory.kmem.usage_in_bytes") or 0
         return None if used is None else (used, max(0, used - spare))
 
+    def swap_room_bytes(self) -> int | None:
+        """How much more it may swap out before it is killed. None if only the host limits that."""
+        rooms = []
+        folder = self.inner_folder or self.folder
+        if self.version == 1:  # it limits memory and swap together
+            both_bytes = _read_number(f"{self.folder}/memory.memsw.limit_in_bytes")
+            swapped_bytes = _fields(f"{self.folder}/memory.stat").get("total_swap", 0)
+            if _read_number(f"{folder}/memory.swappiness") == 0:
+                rooms.append(0)
+            elif both_bytes and self.limit_bytes and both_bytes < UNLIMITED_BYTES:
+                rooms.append(both_bytes - self.limit_bytes - swapped_bytes)
+        while self.version == 2 and os.path.exists(f"{folder}/memory.max"):
+            if (most_bytes := _read_number(f"{folder}/memory.swap.max")) is not None:
+                rooms.append(most_bytes - (_read_number(f"{folder}/memory.swap.current") or 0))
+            folder = os.path.dirname(folder)
+        return max(0, min(rooms)) if rooms else None
+
     def events(self) -> dict[str, int]:
         """Counts, such as `oom_kill`. v1 counts a kill only in its victim's own cgroup."""
         if self.version == 2:
@@ -58,16 +77,16 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text)
 
 
-def _membership(folder: str) -> tuple[int, str] | None:
-    """A v1 memory controller wins: on a hybrid system the v2 tree then has none."""
+def _memberships(folder: str, controller: str) -> list[tuple[int, str]]:
+    """Versions and paths, v1 first: on a hybrid system the v2 tree then lacks the controller."""
     lines = os.fsdecode(proc.read(f"{folder}/cgroup") or b"").splitlines()
     entries = [line.split(":", 2) for line in lines if line.count(":") >= 2]
-    v1 = [(1, path) for _, controllers, path in entries if "memory" in controllers.split(",")]
+    v1 = [(1, path) for _, controllers, path in entries if controller in controllers.split(",")]
     v2 = [(2, path) for number, _, path in entries if number == "0"]
-    return next(iter(v1 + v2), None)
+    return v1 + v2
 
 
-def _mounted(folder: str, version: int, path: str) -> tuple[str, str] | None:
+def _mounted(folder: str, controller: str, version: int, path: str) -> tuple[str, str] | None:
     """The mount point, and the cgroup's folder in it. A container mounts only its own part."""
     for line in os.fsdecode(proc.read(f"{folder}/mountinfo") or b"").splitlines():
         mount, _, source = line.partition(" - ")
@@ -75,7 +94,7 @@ def _mounted(folder: str, version: int, path: str) -> tuple[str, str] | None:
         if (
             kind == "cgroup2"
             if version == 2
-            else kind == "cgroup" and "memory" in options.split(",")
+            else kind == "cgroup" and controller in options.split(",")
         ):
             root, point = map(_unescape, mount.split()[3:5])
             relative = os.path.relpath(path, root)
@@ -110,9 +129,27 @@ def tightest(folder: str, top: str = "/") -> Cgroup | None:
 
 def find(process_folder: str = "/proc/self", own_folder: str = "/proc/self") -> Cgroup | None:
     """The process says which cgroup it is in, and our own mounts say where that is."""
-    membership = _membership(process_folder)
-    mounted = _mounted(own_folder, *membership) if membership else None
+    memberships = _memberships(process_folder, "memory")
+    mounted = _mounted(own_folder, "memory", *memberships[0]) if memberships else None
     return tightest(mounted[1], mounted[0]) if mounted else None
+
+
+@functools.lru_cache(maxsize=64)  # a job's processes mostly share their cgroups
+def _freezer_file(version: int, path: str) -> str | None:
+    mounted = _mounted("/proc/self", "freezer", version, path)
+    file = mounted and os.path.join(
+        mounted[1], "freezer.state" if version == 1 else "cgroup.events"
+    )
+    return file if file and os.path.exists(file) else None
+
+
+def freezer_files(process_folder: str) -> tuple[str, ...]:
+    """The files that say whether a process is frozen, as by `docker pause`."""
+    return tuple(filter(None, starmap(_freezer_file, _memberships(process_folder, "freezer"))))
+
+
+def is_frozen(freezer_file: str) -> bool:
+    return bool(re.search(rb"^(FROZEN|frozen 1)$", proc.read(freezer_file) or b"", re.MULTILINE))
 
 
 def members(folder: str) -> set[int]:

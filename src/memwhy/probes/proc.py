@@ -237,6 +237,11 @@ class Handle:
         return self._status[: self._status.find(b"\n")]
 
     @property
+    def is_stopped(self) -> bool:
+        """By a signal or a debugger, as of the last call to `memory`."""
+        return b"\nState:\tT" in self._status or b"\nState:\tt" in self._status
+
+    @property
     def own_pid(self) -> int:
         """The pid that the process knows itself by, in its innermost namespace."""
         match = re.search(rb"\nNSpid:.*\t(\d+)\n", self._status)

@@ -3,7 +3,7 @@
 import os
 import re
 
-from memwhy.masking.secrets import mask_text
+from memwhy.masking.secrets import mask_and_cut
 from memwhy.probes import proc
 
 MAX_VALUE_CHARS = 1024
@@ -23,7 +23,11 @@ _MEMORY = re.compile(
 )
 # Of these, only the words about memory are kept: the rest may hold anything.
 _OPTION_LISTS = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS", "NODE_OPTIONS")
-_MEMORY_OPTION = re.compile(r"-X(m[xsn]|ss)\w+|-XX:[+-]?\w+(=[\d.]+\w?)?|--max[-_]\w+[-_]space\S+")
+_MEMORY_OPTION = re.compile(
+    r"-X(m[xsn]|ss)\w+|-XX:[+-]?\w+(=[\d.]+\w?)?|--max[-_](\w+[-_]space|heap)\S+"
+)
+# Node also takes its own options' values as separate words.
+_VALUE_APART = re.compile(r"(--max[-_][\w-]+)\s+(?=\d)")
 _LAUNCHER = (
     *("PMI_RANK", "PMI_SIZE", "PMI_SPAWNED", "MPI_LOCALRANKID"),
     *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "PMIX_RANK"),
@@ -35,7 +39,7 @@ _LAUNCHER = (
 
 
 def memory_options(options: str) -> str:
-    return " ".join(filter(_MEMORY_OPTION.fullmatch, options.split()))
+    return " ".join(filter(_MEMORY_OPTION.fullmatch, _VALUE_APART.sub(r"\1=", options).split()))
 
 
 def memory_settings(environment: dict[str, str]) -> dict[str, str]:
@@ -45,7 +49,7 @@ def memory_settings(environment: dict[str, str]) -> dict[str, str]:
     preloads = re.split("[ :]", settings.get("LD_PRELOAD", ""))
     settings["LD_PRELOAD"] = ":".join(path for path in preloads if path and "libmemwhy" not in path)
     return {
-        name: mask_text(value[:MAX_VALUE_CHARS])
+        name: mask_and_cut(value, MAX_VALUE_CHARS)
         for name, value in settings.items()
         if value or name.endswith("VISIBLE_DEVICES")
     }

@@ -4,11 +4,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import replace
 from pathlib import Path
 
 from memwhy.model.sites import Frame, Site
-from memwhy.probes.code import origins, sources
+from memwhy.probes.code import origins
+from memwhy.probes.code.program import Program
 from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.tracer import table
 from memwhy.pytest_plugin.steps import Look
@@ -33,6 +33,7 @@ class Looker:
         self._pid = pid
         self.path = _table_path(pid) or ""
         self._table = table.Table(self.path)
+        self._program = Program(table.created_wall_ns(self.path))
         self._frames: dict[int, Frame] = {}
         self._sites: dict[int, Site | None] = {}
 
@@ -44,13 +45,17 @@ class Looker:
             found = self._table.frame(number) or table.Frame("?")
             is_runners = _RUNNER.search(found.file)
             origin = origins.PACKAGE if is_runners else origins.of_python_file(found.file)
-            self._frames[number] = Frame(found.function, found.file, found.line, origin=origin)
+            shown = self._program.shown(found)
+            self._frames[number] = Frame(
+                shown.function, shown.file, found.line, origin=origin, source=shown.source
+            )
         return self._frames[number]
 
     def _site(self, entry: table.Site) -> Site | None:
         """None if it is pytest's: that keeps a little of each repetition too."""
         stack = tuple(map(self._frame, (self._table.stack(entry) or ((), ()))[1]))
-        name = self._table.string(entry.type_name) or None
+        files = (frame.file or "" for frame in stack)
+        name = self._program.type_name(self._table.string(entry.type_name), files) or None
         site = Site(entry.kind, stack, name=name, block_bytes=entry.block_bytes or None)
         inner = next((frame for frame in stack if frame.origin != origins.STANDARD), None)
         return None if not site.caller and inner and _RUNNER.search(inner.file or "") else site
@@ -82,8 +87,4 @@ class Looker:
 
     def site_of(self, line: Line) -> Site | None:
         """The line's latest stack, with its Python frames alone."""
-        site = next((s for s in reversed(self._sites.values()) if s and s.caller == line), None)
-        if not (site and line and line.file and line.line):
-            return site
-        shown = replace(line, source=sources.source_line(line.file, line.line))
-        return replace(site, stack=tuple(shown if each == line else each for each in site.stack))
+        return next((s for s in reversed(self._sites.values()) if s and s.caller == line), None)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from memwhy.comparison.gate import FAILED, PASSED, Gate
 from memwhy.comparison.groups import CHANGED_SHARE, LEAST_PEAK_BYTES
 from memwhy.model.comparison import Bisection, Change, Comparison, GroupChange, SiteChange
+from memwhy.model.recording import Recording
 from memwhy.render.description.holders import holder_parts
 from memwhy.render.description.sites import site_parts
 from memwhy.render.parts import Command, Headline, Paragraph, Part, Section, Table
@@ -118,7 +119,12 @@ def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> It
         ]
 
 
-def gate_sections(gate: Gate) -> Iterator[Section]:
+def _which_run(recording: Recording) -> str:
+    count = len(recording.other_runs) + 1
+    return f"{recording.path}, the latest of {count:,} runs" if count > 1 else recording.path
+
+
+def gate_sections(gate: Gate, checked: Recording, baseline: Recording | None) -> Iterator[Section]:
     word, colour = {PASSED: ("PASSED", "green"), FAILED: ("FAILED", "red")}.get(
         gate.status, ("UNDECIDED", "yellow")
     )
@@ -128,6 +134,8 @@ def gate_sections(gate: Gate) -> Iterator[Section]:
             Headline(word, colour, f"{reason.word}: {reason.text}"),
             *site_parts(reason.sites, 3, format_change if is_change else format_size),
         ]
+    against = f", against {_which_run(baseline)}" if baseline else ""
+    yield [Paragraph(f"Checked {_which_run(checked)}{against}.", 0, "dim")]
 
 
 def bisection_sections(bisection: Bisection) -> Iterator[Section]:

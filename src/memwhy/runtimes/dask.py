@@ -10,7 +10,7 @@ from memwhy.runtimes.curves import around
 from memwhy.runtimes.interface import FULL_SHARE, Bound, Runtime, Unseen
 
 SOURCE, WORKER = "dask", "Dask worker"
-_SEED = "6640"  # Dask gives its workers this PYTHONHASHSEED, and nothing else tells them apart
+_SEED = "6640"  # Dask gives this PYTHONHASHSEED to the workers that it spawns
 _LIMIT, _SHARE = "dask-memory-limit", "dask-terminate"
 _SIGNALS = (signal.SIGTERM, signal.SIGKILL)
 
@@ -43,7 +43,9 @@ class Dask(Runtime):
     def role(self, launch: Launch) -> str | None:
         is_spawned = "multiprocessing.spawn" in " ".join(launch.command)
         is_seeded = launch.launcher.get("PYTHONHASHSEED") == _SEED
-        return WORKER if is_spawned and is_seeded and not launch.is_fork else None
+        if is_spawned and is_seeded:
+            return None if launch.is_fork else WORKER
+        return WORKER if "dask-worker" in launch.facts else None
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         if process.group != WORKER or not sites[0].caller:

@@ -25,7 +25,14 @@ YOUNG_BYTES = (32 * MIB, 128 * MIB)  # its two halves, in older and in newer rel
 FATAL_SHARE = 0.8
 _FATAL_SIGNALS = (signal.SIGABRT, signal.SIGTRAP, signal.SIGILL)
 _PROGRAM = re.compile(r"/(node(js)?|libnode\.so[\d.]*)( \(deleted\))?$")
-_LIMIT = re.compile(r"--max[-_]old[-_]space[-_]size(?:=| )(\d{1,9})\b")
+_LIMIT = re.compile(
+    r"(--max[-_](?:old[-_]space|heap)[-_]size(?:[-_]percentage)?)[= ](\d{1,9}(?:\.\d+)?)\b"
+)
+_OLD_SPACE, _PERCENTAGE, _WHOLE_HEAP = (
+    "--max-old-space-size",
+    "--max-old-space-size-percentage",
+    "--max-heap-size",
+)
 _OWN = re.compile(r"^(\S+ )?(v8::(base|internal)|heap::base|cppgc)::")
 # A young page may become an old one as it is, so a page that replaces it counts as old.
 _YOUNG = re.compile(r"SemiSpace::(GrowTo|Commit)")
@@ -64,17 +71,31 @@ def _old_space(process: Process) -> Series:
     return traced(process, _is_old) or process.private
 
 
-def _given_limit(process: Process) -> int | None:
+def _given_limit(process: Process) -> tuple[str, float]:
+    """The flag that wins, and its last value. That is 0 if none is given."""
     options = " ".join([process.settings.get("NODE_OPTIONS", ""), *process.command])
-    return next((int(mib) * MIB for mib in reversed(_LIMIT.findall(options))), None)
+    given = {flag.replace("_", "-"): float(value) for flag, value in _LIMIT.findall(options)}
+    flag = next(
+        (each for each in (_PERCENTAGE, _OLD_SPACE, _WHOLE_HEAP) if given.get(each)), _OLD_SPACE
+    )
+    return flag, given.get(flag, 0)
 
 
-def _default_limit(host: Host) -> int | None:
-    """Half of the memory that Node sees, within V8's bounds."""
+def _limit(process: Process, host: Host) -> tuple[str, int | None]:
+    """The flag that sets the heap's limit, and that limit in bytes."""
+    flag, value = _given_limit(process)
+    if value and flag != _PERCENTAGE:
+        return flag, round(value * MIB)
     sizes = [limit.value for limit in host.limits if limit.source in ("host", "cgroup")]
     if not sizes:
-        return None
-    return max(256 * MIB, min(min(sizes) // 2, 4 * GIB if min(sizes) >= 15 * GIB else 2 * GIB))
+        return flag, None
+    seen_bytes = min(sizes)
+    if value:
+        return flag, int(seen_bytes // MIB * value / 100) * MIB
+    # By default it is half of the memory that Node sees, within V8's bounds.
+    return flag, max(
+        256 * MIB, min(seen_bytes // 2, 4 * GIB if seen_bytes >= 15 * GIB else 2 * GIB)
+    )
 
 
 def _judged(words: str, used: Series, slack_bytes: float, limit_bytes: int | None) -> floor.Judged:
@@ -102,7 +123,8 @@ class V8(Runtime):
         if not (_is_node(process) and len(process.memory)):
             return
         pages = traced(process, lambda site: _heap_of(site) == HEAP)
-        limit_bytes = _given_limit(process) if pages else None
+        flag, mib = _given_limit(process)
+        limit_bytes = round(mib * MIB) if pages and flag != _PERCENTAGE else None
         yield Heap(
             name=HEAP,
             words="JavaScript heap" if pages else "JavaScript heap or native memory",
@@ -143,17 +165,18 @@ class V8(Runtime):
 
     def bounds(self, host: Host) -> Iterator[Bound]:
         for process in filter(_is_node, host.processes):
-            if limit_bytes := _given_limit(process) or _default_limit(host):
+            flag, limit_bytes = _limit(process, host)
+            if limit_bytes:
                 old = _old_space(process)
                 yield Bound(
                     limit=Limit(HEAP, limit_bytes, process=process.id),
-                    title="V8's old space",
-                    setting="--max-old-space-size",
+                    title="V8's heap" if flag == _WHOLE_HEAP else "V8's old space",
+                    setting=flag,
                     counted=old,
                     held=old,
                     heap=HEAP,
                     death="ran out of JavaScript heap",
-                    cure=f"Raise `--max-old-space-size` only if all of it is needed. {_SNAPSHOT}",
+                    cure=f"Raise `{flag}` only if all of it is needed. {_SNAPSHOT}",
                 )
 
     def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:

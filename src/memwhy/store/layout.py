@@ -16,6 +16,8 @@ TAIL_PREFIX = "tail-"
 MARKS = "marks"
 # Empty files by which the wrappers of one job agree on their run, and on who reports it.
 PARTS, DONE, REPORTED, EXPLAINED = "parts", "done", "reported", "explained"
+# An empty file in a run whose job could not be started.
+NOT_STARTED = "not-started"
 GITIGNORE = ".gitignore"
 OWNER_ONLY = 0o700
 # A launcher may use an id again. A run that ended this long ago is another job's.
@@ -148,10 +150,15 @@ def cut_short_before(run: str) -> str | None:
     return None if is_whole else before
 
 
+def recorder_prefix() -> str:
+    """How the names of this host's recorders' folders start."""
+    return f"{_file_name(os.uname().nodename)}."
+
+
 def create_recorder_in(run: str) -> str:
     """Make a folder that no other writer has."""
     try:
-        folder = _create_next(run, f"{_file_name(os.uname().nodename)}.", os.getpid())
+        folder = _create_next(run, recorder_prefix(), os.getpid())
         for name in (LOG, MARKS):
             claim(folder, name)
     except OSError as error:
@@ -163,13 +170,26 @@ def create_recorder_folder(recording: str, job_id: str | None) -> str:
     return create_recorder_in(create_run(recording, job_id))
 
 
-def remove_unused(folder: str, with_recording: bool) -> None:
-    """Take back the folders of a job that never started. Only empty ones can go."""
+def note_refusal(recording: str | None) -> None:
+    """Adds a run that never started to a recording, so that nobody takes the one before for it."""
+    try:
+        if recording and any(re.match("(run|job)-", name) for name in os.listdir(recording)):
+            claim(_create_run(recording, None), NOT_STARTED)
+    except OSError:
+        pass
+
+
+def note_failed_start(folder: str, is_new_recording: bool) -> None:
+    """Takes back the recorder's folder of a job that never started. In a recording that was there
+    before, its run stays and is marked, so that nobody takes the run before for it."""
     try:
         for name in (LOG, MARKS):
             os.unlink(os.path.join(folder, name))
         os.rmdir(folder)
-        for _ in range(2 if with_recording else 1):
+        if not is_new_recording:
+            claim(os.path.dirname(folder), NOT_STARTED)
+            return
+        for _ in range(2):
             folder = os.path.dirname(folder)
             if os.listdir(folder) != [GITIGNORE]:
                 return

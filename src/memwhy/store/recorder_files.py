@@ -267,6 +267,7 @@ class RecorderFiles:
                     launcher=info.launcher,
                     libraries=self._libraries.get(info.libraries, ()),
                     life_s=(self._end_ms(info) - info.start_ms) / 1000,
+                    facts=self._facts.get(info.key, {}),
                 )
                 for info in infos
             ]

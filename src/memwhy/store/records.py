@@ -167,6 +167,7 @@ class Frame(Record, tag="frame"):
     is_entry: bool = False  # C called this Python frame
     origin: str | None = None
     source: str | None = None
+    is_outdated: bool = False  # the file changed after the process started, so it has no `source`
 
 
 class Site(Record, tag="site"):

@@ -1,15 +1,20 @@
 """Finds the run to read in what the user pointed at."""
 
+import os
+import re
 from collections import defaultdict
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 from memwhy.errors import MemwhyError
-from memwhy.store import layout, records
+from memwhy.store import layout, records, staging
 from memwhy.store.blocks import BlockReader
 
 WAY_OUT = "Give the folder that `memwhy run -o DIR` wrote."
+_OWN_RUN = re.compile(r"run-[0-9]+|job-.+")
+_NUMBERED = re.compile(r"(?:(run)-|(job-.+)\+)([0-9]{1,18})")
 
 
 class Run(NamedTuple):
@@ -71,9 +76,31 @@ def newest(tails: list[Path], most_bytes: int) -> list[Path]:
     return tails[len(tails) - count :]
 
 
-def _started(recorders: list[Path]) -> float:
+def _started(run: Path, recorders: list[Path]) -> float:
     start = next(filter(None, map(read_start, recorders)), None)
-    return start.wall_s if start else recorders[0].stat().st_mtime
+    return start.wall_s if start else (recorders[0] if recorders else run).stat().st_mtime
+
+
+def _in_order(runs: dict[Path, list[Path]]) -> list[Path]:
+    """Oldest first. A clock may be set back, so runs of one series go by their numbers. Only
+    different series, such as a launcher's jobs, are ordered by when their last runs started."""
+    series: dict[str, list[tuple[int, Path]]] = defaultdict(list)
+    for run in runs:
+        numbered = _NUMBERED.fullmatch(run.name)
+        name, number = (numbered[1] or numbered[2], int(numbered[3])) if numbered else (run.name, 1)
+        series[name].append((number, run))
+    ordered = [[run for _, run in sorted(each)] for each in series.values()]
+    ordered.sort(key=lambda each: _started(each[-1], runs[each[-1]]))
+    return [run for each in ordered for run in each]
+
+
+def _without_record(source: Path, run: Path, earlier: list[Path]) -> MemwhyError:
+    is_failed = (run / layout.NOT_STARTED).exists()
+    cause = "could not be started" if is_failed else "holds no record yet, or could not write one"
+    way_out = f" For the run before, give {str(earlier[-1])!r}." if earlier else ""
+    return MemwhyError(
+        f"the latest run in {str(source)!r}, {run.name}, {cause}. Record the job again.{way_out}"
+    )
 
 
 def _find(source: Path) -> Run:
@@ -81,25 +108,49 @@ def _find(source: Path) -> Run:
         return Run(source, [source], [])
     if recorders := _recorders_in(source):
         return Run(source, recorders, [])
-    runs = {run: recorders for run in _subfolders(source) if (recorders := _recorders_in(run))}
-    if not runs:  # it may hold a copy of each host's recording
+    folders = {run: _recorders_in(run) for run in _subfolders(source)}
+    if not any(folders.values()):  # it may hold a copy of each host's recording
         copies: dict[Path, list[Path]] = defaultdict(list)
         for run in sorted(source.glob("*/job-*/")):
             copies[source / run.name] += _recorders_in(run)
         if runs := {run: recorders for run, recorders in copies.items() if recorders}:
-            return Run(source, max(runs.values(), key=_started), [])
-    if not runs:
-        for run in source.glob("run-*/"):
+            return Run(source, runs[_in_order(runs)[-1]], [])
+    # A run with no record still counts, or the one before it would pass for the latest.
+    runs = {
+        run: recorders
+        for run, recorders in folders.items()
+        if recorders or (_OWN_RUN.fullmatch(run.name) and (run / layout.GITIGNORE).exists())
+    }
+    for run in source.glob("run-*/"):
+        if not folders[run]:
             _subfolders(run)  # raises if that is for want of permission
+    if not runs:
         raise MemwhyError(f"{str(source)!r} is not a recording: it holds no run. {WAY_OUT}")
-    *others, latest = sorted(runs, key=lambda run: _started(runs[run]))
-    return Run(latest, runs[latest], [run.name for run in others])
+    *others, latest = _in_order(runs)
+    if not runs[latest]:
+        raise _without_record(source, latest, [run for run in others if runs[run]])
+    return Run(latest, runs[latest], [run.name for run in others if runs[run]])
+
+
+def _staged(source: str) -> Path | None:
+    """A recording with the default name is found by that name, or by a pattern that the shell could
+    not expand, while it is not in its place yet."""
+    folder, pattern = os.path.split(os.path.abspath(source))
+    if not pattern.startswith("memwhy-") or not hasattr(os, "geteuid"):
+        return None
+    known = [
+        *map(Path, staging.staged_for(os.path.realpath(folder))),
+        *Path(folder).glob("memwhy-*"),
+    ]
+    fitting = [each for each in known if fnmatch(each.name, pattern)]
+    return max(fitting, key=lambda each: each.stat().st_mtime, default=None)
 
 
 def find_run(source: str) -> Run:
     """`source` is a recording, whose latest run is meant, or a run, or one recorder's folder."""
     try:
         path = Path(source)
+        path = path if path.exists() else _staged(source) or path
         if not source or not path.exists():
             raise MemwhyError(f"there is no recording at {source!r}: it does not exist. {WAY_OUT}")
         if not path.is_dir():

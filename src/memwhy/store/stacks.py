@@ -47,9 +47,8 @@ class Stacks:
         )
         whose = (owner.origin, owner.package, owner.version)
         if frame.address is None:
-            return (
-                Frame(frame.function, frame.file, frame.line, None, None, *whose, frame.source),
-            )
+            place = frame.function, frame.file, frame.line, None, None
+            return (Frame(*place, *whose, frame.source, frame.is_outdated),)
         symbol = self._symbols.get(frame.id)
         calls: Iterable[tuple[str | None, str | None, int | None]]
         calls = symbol.calls if symbol and symbol.calls else [(None, None, None)]

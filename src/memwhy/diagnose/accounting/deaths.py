@@ -118,7 +118,12 @@ def _was_cut_off(job: Job, host: Host, cgroup: Ceiling | None) -> bool:
         return False
     last = around(cgroup.use, host.end_s) if cgroup else Series()
     # The last moments are not on disk, so growth is taken to have gone on through them.
-    return bool(last) and _is_full(cgroup, host.end_s, max(0, last.high[-1] - last.low[0]))
+    if not (cgroup and last):
+        return False
+    growth_bytes = max(0, last.high[-1] - last.low[0])
+    swap = around(cgroup.swap_free, host.end_s)
+    swap_bytes = max(0, 2 * swap.low[-1] - swap.high[0]) if swap else 0
+    return _is_full(cgroup, host.end_s, growth_bytes - swap_bytes)
 
 
 def deaths_on(job: Job, host: Host) -> Iterator[Death]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from memwhy.diagnose.accounting.growth import Cause, Growth, private_growths
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.limits import Ceiling, ceilings_of
+from memwhy.diagnose.accounting.pauses import RunningClock
 from memwhy.diagnose.accounting.peak import HostPeak, peak_of
 from memwhy.diagnose.accounting.work import Work
 from memwhy.diagnose.series.phases import LEAST_POINTS
@@ -38,6 +39,14 @@ class Job:
             for host in recording.hosts
             for ceiling in ceilings_of(host, self.peaks[host.name].size_bytes)
         ]
+
+    @cached_property
+    def clock(self) -> RunningClock:
+        return RunningClock(self.recording)
+
+    def while_running(self) -> "Job":
+        """The same job without the time in which it was stopped. Growth is judged on that."""
+        return Job(self.clock.without_pauses(self.recording)) if self.clock.pauses else self
 
     def length(self, span: float) -> str:
         return count_of(round(span), "step") if self.recording.in_steps else format_time(span)

@@ -1,7 +1,7 @@
 """The ceilings that a job can hit. Each counts memory in its own way."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class Ceiling:
     # What stands against the limit over time. Page cache that would make way is left out.
     use: Series
     bound: runtimes.Bound | None = None  # if a runtime sets it
+    # A cgroup at its limit swaps, and nothing is killed until this is used up too.
+    swap_free: Series = field(default_factory=Series)
 
     @property
     def heap(self) -> str | None:
@@ -36,7 +38,8 @@ class Ceiling:
         value = self.limit.value * (self.bound.fatal_share if self.bound else 1)
         if not len(self.use):
             return value
-        return max(0.0, value - float(self.use.high[self.use.index_at(time_s)]))
+        room_bytes = max(0.0, value - float(self.use.high[self.use.index_at(time_s)]))
+        return room_bytes + max(0.0, self.swap_free.at(time_s))
 
 
 def summed_rss(host: Host) -> Series:
@@ -95,8 +98,10 @@ def _explanation(
     if source == "cgroup-high" and (events := host.usage.throttle_events):
         count = int(events.peak - events.low[0])
         return f"The kernel held the job back {count:,} times to keep it below." if count else None
+    swap_bytes = host.usage.cgroup_swap_free.peak if source == "cgroup" else 0
     if counted.peak < max(FAR_ABOVE_FACTOR * true_bytes, true_bytes + FAR_ABOVE_BYTES):
-        return None
+        swaps = f"At its limit the cgroup may swap out {format_size(swap_bytes)} before a kill."
+        return swaps if swap_bytes else None
     counts = f"counts {format_size(counted.peak)}, though the job uses {format_size(true_bytes)}"
     if source == "cgroup" and held.peak < counted.peak / FAR_ABOVE_FACTOR:
         return f"The cgroup {counts}: most of the rest is page cache, which makes way when needed."
@@ -143,7 +148,8 @@ def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
         reported = ReportedLimit(
             id_, host.name, limit.process, limit.source, limit.unit, limit.value, peak, explanation
         )
-        yield Ceiling(reported, held)
+        swap_free = host.usage.cgroup_swap_free if limit.source == "cgroup" else Series()
+        yield Ceiling(reported, held, swap_free=swap_free)
     yield from (_of_runtime(host, bound) for bound in runtimes.bounds_of(host))
     for gpu in host.gpus:
         if total := gpu.total_bytes:

@@ -107,5 +107,6 @@ def findings_of(job: Job) -> list[Finding]:
         is_live = job.recording.mode == "ps"
         found = [*gpu_hoarding.find(job), *duplicated.find(job)] if is_live else []
     else:
-        found = [_with_warning(job, with_holders(job, finding)) for finding in _of_run(job)]
+        parts = (part for finding in _of_run(job) for part in with_holders(job, finding))
+        found = [_with_warning(job, part) for part in parts]
     return [*pasted_death.find(job), *sorted(found, key=_importance, reverse=True)]

@@ -1,5 +1,7 @@
 """Puts the report together."""
 
+from dataclasses import replace
+
 from memwhy.diagnose.accounting import pools
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.job_ledger import job_peak, parts_at_peak
@@ -12,7 +14,17 @@ from memwhy.diagnose.report.blind_spots import blind_spots_of
 from memwhy.diagnose.report.ending import ending_of
 from memwhy.diagnose.report.request import requests
 from memwhy.model.recording import Recording
-from memwhy.model.report import Report, ReportedSegment
+from memwhy.model.report import Finding, Report, ReportedSegment
+from memwhy.units import format_time
+
+
+def _on_recorded_clock(job: Job, finding: Finding) -> Finding:
+    began_s = finding.began_seconds
+    return (
+        finding
+        if began_s is None
+        else replace(finding, began_seconds=job.clock.recorded_s(began_s))
+    )
 
 
 def diagnose(recording: Recording) -> Report:
@@ -21,9 +33,13 @@ def diagnose(recording: Recording) -> Report:
 
 def diagnose_job(job: Job) -> Report:
     recording, hosts = job.recording, job.recording.hosts
-    findings, (peak_bytes, peak_s) = findings_of(job), job_peak(job)
+    running = job.while_running()
+    findings = [_on_recorded_clock(job, finding) for finding in findings_of(running)]
+    peak_bytes, peak_s = job_peak(job)
     ending = ending_of(recording, findings)
-    word, summary = verdict.verdict_of(job, findings, ending, peak_bytes)
+    word, summary = verdict.verdict_of(running, findings, ending, peak_bytes)
+    if job.clock.pauses:
+        summary += f" It was stopped for {format_time(job.clock.paused_s)}, which does not count."
     request_bytes, request_per_rank_bytes = requests(job, findings, ending, word)
     processes = {process.id: inventory.process_of(process) for process in job.processes}
     peak_parts = parts_at_peak(job, peak_bytes or 0)

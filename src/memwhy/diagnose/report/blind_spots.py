@@ -1,5 +1,6 @@
 """What could not be seen, and what to do about it."""
 
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -172,8 +173,21 @@ def _failures(job: Job) -> str:
     return f"{counts.total():,} of the recorder's readings ({commonest})"
 
 
+def _changed_sources(job: Job) -> Iterator[BlindSpot]:
+    callers = (site.caller for process in job.processes for site in process.sites.sites)
+    files = sorted({posixpath.basename(c.file or "") for c in callers if c and c.is_outdated})
+    if files:
+        more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
+        yield BlindSpot(
+            "Lines are shown without their text where a file changed after the job started: "
+            f"{', '.join(files[:3])}{more}.",
+            "Their numbers are those of the version that the job loaded.",
+        )
+
+
 def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
     yield from unseen_parts(job)
+    yield from _changed_sources(job)
     if period := job.recording.period:
         start = f"{format_time(period.since_s)} after its start" if period.since_s else "its start"
         yield BlindSpot(

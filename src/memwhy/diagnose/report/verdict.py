@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from memwhy import statuses
+from memwhy.diagnose.accounting import pauses
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report import pasted
 from memwhy.diagnose.report.elsewhere import unseen_parts
+from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.diagnose.series.phases import LEAST_POINTS
 from memwhy.model.ending import Ending
 from memwhy.model.naming import name_processes
@@ -52,6 +54,17 @@ def _died(job: Job, ending: Ending) -> bool:
     return ending.how == "failed" and bool(signals & {statuses.SIGKILL, *statuses.CRASHES})
 
 
+def _stopped_alone(job: Job) -> Iterator[str]:
+    """A process that was stopped while others ran has not shown whether its memory levels off."""
+    for process in pauses.sizeable(job.processes):
+        stopped_s = sum(end_s - start_s for start_s, end_s in pauses.stops_of(process))
+        if stopped_s > MINOR_SHARE * (process.end_s - process.start_s):
+            yield (
+                f"{process.label} was stopped for {job.length(stopped_s)} while others ran, and "
+                "memory that stands still then proves nothing."
+            )
+
+
 def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[str]:
     """Each reason why the job cannot be called healthy, the plainest first."""
     duration = job.length(job.recording.duration_s)
@@ -69,6 +82,7 @@ def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[s
     if job.points < LEAST_POINTS:
         yield "Too few readings were recorded to judge."
     yield from (finding.summary for finding in findings if finding.kind == UNSETTLED)
+    yield from _stopped_alone(job)
     if hidden_heaps(job, findings):
         yield "No problem showed, but a heap that could be filling cannot be judged yet."
     if _died(job, ending):

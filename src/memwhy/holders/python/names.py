@@ -1,92 +1,203 @@
 """Whose code a name comes from, and whether it comes from code at all.
 
-`setattr` and `globals()` turn users' data into attributes' names, so a name is recorded only if
-it is also written somewhere in the program.
+Every name of a module, class, function or variable in a path passes through here. The check is in
+probes/code/names.py, and this supplies the words of the program that is being walked.
 """
 
 import os
-import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from memwhy.holders.heap import Form
 from memwhy.holders.python import types
 from memwhy.holders.python.objects import Objects
 from memwhy.holders.python.roots import Roots
+from memwhy.holders.python.types import Type
+from memwhy.probes import proc
 from memwhy.probes.code import origins
+from memwhy.probes.code.names import (
+    Words,
+    is_from_code,
+    is_written_by_hand,
+    words_in,
+    words_in_command,
+    words_in_file,
+)
 
-MAX_SOURCE_BYTES = 8 << 20
 MAX_CODE_OBJECTS = 200_000
-# Set by the interpreter, so that no source need have them.
-PYTHONS_OWN = ("__warningregistry__",)
+MAX_PATH_CHARS, MAX_CELL_CHARS = 4096, 1 << 16
+_STANDARD_MODULES = words_in(" ".join(sys.stdlib_module_names))
 
 
 class Names:
-    def __init__(self, objects: Objects, roots: Roots, codes: Callable[[], list[int]]) -> None:
-        self._objects, self._roots, self._codes = objects, roots, codes
+    def __init__(self, objects: Objects, roots: Roots, listed: Callable[[], list[int]]) -> None:
+        """`listed` gives the objects that the census has listed, code objects among them."""
+        self._objects, self._roots, self._listed = objects, roots, listed
+        self._memory, self._layout = objects.memory, objects.layout
         self._files: dict[str, str | None] = {}
-        self._words: dict[str, frozenset[bytes]] = {}
+        self._words: dict[str, Words] = {}
+        self._module_names: dict[str, str | None] = {}
+        self._class_names: dict[int, tuple[str, str]] = {}
 
     def file_of_module(self, name: str) -> str | None:
         if name not in self._files:
             module = self._roots.module(name)
             file = module and self._objects.attribute(module, "__file__")
-            self._files[name] = self._objects.text(file, 4096)
+            self._files[name] = self._objects.text(file, MAX_PATH_CHARS)
         return self._files[name]
 
-    def _words_in(self, file: str) -> frozenset[bytes]:
+    def _words_in(self, file: str) -> Words:
         if file not in self._words:
-            folder = self._objects.memory.folder
+            folder = self._memory.folder
             path = f"{folder}/root{file}" if os.path.isabs(file) else f"{folder}/cwd/{file}"
-            try:
-                with open(path if os.path.isfile(path) else os.devnull, "rb") as source:
-                    text = source.read(MAX_SOURCE_BYTES)
-            except OSError:
-                text = b""
-            self._words[file] = frozenset(re.findall(rb"[\w\x80-\xff]{1,100}", text))
+            self._words[file] = words_in_file(path)
         return self._words[file]
+
+    def _files_of_class(self, class_: int) -> Iterator[str]:
+        objects = self._objects
+        order = objects.items(self._memory.word(class_ + types.MRO))[: types.MAX_BASES]
+        modules = (objects.class_names(objects.as_type(each))[0] for each in reversed(order))
+        return filter(None, map(self.file_of_module, modules))
 
     def _files_of(self, owner: int) -> Iterator[str]:
         """Of a module, or of a class and its bases, the most basic first."""
         objects, kind = self._objects, self._objects.type_of(owner)
         if kind.builtin == "module":
-            modules = [self._roots.modules.get(owner, "")]
+            module = self._roots.modules.get(owner)
         elif kind.builtin == "function":
-            modules = [
-                objects.text(objects.memory.word(owner + objects.layout.function_module)) or ""
-            ]
+            module = objects.text(self._memory.word(owner + self._layout.function_module))
         else:
-            class_ = owner if kind.form == Form.CLASS else kind.address
-            order = objects.items(objects.memory.word(class_ + types.MRO))[: types.MAX_BASES]
-            modules = [objects.class_names(objects.as_type(each))[0] for each in reversed(order)]
-        return filter(None, map(self.file_of_module, modules))
+            return self._files_of_class(owner if kind.form == Form.CLASS else kind.address)
+        return filter(None, [self.file_of_module(module or "")])
 
     def maker_of(self, owner: int, name: str) -> str | None:
-        """The first of its owner's files that has the name. A private one has its class before."""
-        spellings = {name.encode(), re.sub(r"^_\w+?(?=__)", "", name).encode()}
-        return next((f for f in self._files_of(owner) if spellings & self._words_in(f)), None)
+        """The first of its owner's files that has the name."""
+        return next(
+            (f for f in self._files_of(owner) if is_from_code(name, [self._words_in(f)])), None
+        )
 
     @cached_property
-    def _in_code_objects(self) -> set[int]:
+    def _module_files(self) -> set[str]:
+        return set(filter(None, map(self.file_of_module, self._roots.modules.values())))
+
+    @cached_property
+    def _code_by_hand(self) -> dict[int, str]:
+        """The code objects that were not generated, each with its file's name."""
+        objects, files, found = self._objects, dict[int, str](), {}
+        for code in self._listed()[:MAX_CODE_OBJECTS]:
+            if objects.is_a(code, "code"):
+                file = self._memory.word(code + self._layout.code_file)
+                if file not in files:
+                    files[file] = objects.text(file, MAX_PATH_CHARS) or ""
+                if is_written_by_hand(files[file]):
+                    found[code] = files[file]
+        return found
+
+    def _names_used_by(self, code: int) -> tuple[int, ...]:
+        return self._objects.items(self._memory.word(code + self._layout.code_names))
+
+    @cached_property
+    def _interned_names(self) -> set[int]:
+        """The addresses of the names that any library uses. Reading their text would take long."""
+        return {name for code in self._code_by_hand for name in self._names_used_by(code)}
+
+    @cached_property
+    def _users_words(self) -> Words:
+        """From the user's files, the code after `python -c`, and IPython's history of cells."""
         objects = self._objects
-        tuples = (code + objects.layout.code_names for code in self._codes()[:MAX_CODE_OBJECTS])
-        return {name for each in tuples for name in objects.items(objects.memory.word(each))}
-
-    def _in_users_files(self, name: str) -> bool:
-        files = filter(None, map(self.file_of_module, self._roots.modules.values()))
-        own = (file for file in files if origins.of_python_file(file) == origins.USER)
-        return any(name.encode() in self._words_in(file) for file in own)
-
-    def from_code(self, owner: int, name_address: int) -> str | None:
-        name = self._objects.text(name_address)
-        if not (name and name.isidentifier()):
-            return None
-        is_written = (
-            name in PYTHONS_OWN
-            or self.maker_of(owner, name)
-            or name_address in self._in_code_objects
-            or self._in_users_files(name)
-            # What was typed into a prompt or a notebook is in no file, and its code is gone.
-            or (self._roots.modules.get(owner) == "__main__" and not any(self._files_of(owner)))
+        command = proc.text(proc.read(f"{self._memory.folder}/cmdline") or b"").split("\0")
+        files = (
+            file for file in self._module_files if origins.of_python_file(file) == origins.USER
         )
-        return name if is_written else None
+        main = self._roots.module("__main__")
+        cells = objects.items(objects.attribute(main, "_ih")) if main else ()
+        history = " ".join(objects.text(cell, MAX_CELL_CHARS) or "" for cell in cells)
+        return words_in_command(command).union(words_in(history), *map(self._words_in, files))
+
+    @cached_property
+    def _fileless_words(self) -> Words:
+        """From code that is in no module's file, such as a prompt's or a function that was sent."""
+        texts: list[str] = []
+        for code, file in self._code_by_hand.items():
+            if file not in self._module_files:
+                texts += (self._objects.text(name) or "" for name in self._names_used_by(code))
+                texts += self._objects.local_names(code)
+                texts.append(self._objects.code_text(code, self._layout.code_name))
+        return words_in(" ".join(texts))
+
+    def _vocabularies(self, files: Iterable[str], name: str, address: int) -> Iterator[Words]:
+        """The cheapest first."""
+        yield from map(self._words_in, files)
+        yield self._users_words
+        if address and address in self._interned_names:
+            yield words_in(name)
+        yield self._fileless_words
+
+    def _checked(self, name: str, files: Iterable[str], address: int = 0) -> str | None:
+        """The name, if it is from code. `address` is that of its str, if that is known."""
+        return name if is_from_code(name, self._vocabularies(files, name, address)) else None
+
+    def of_attribute(self, owner: int, name_address: int) -> str | None:
+        name = self._objects.text(name_address) or ""
+        return (
+            self._checked(name, self._files_of(owner), name_address)
+            if name.isidentifier()
+            else None
+        )
+
+    def _is_written_in_c(self, kind: Type) -> bool:
+        """An extension gives a heap type a dotted name from a C string. `type()` takes a str."""
+        is_c_string = kind.c_name.isascii() and not self._objects.is_a(kind.name_object, "str")
+        return not kind.flags & types.IS_HEAP_TYPE or ("." in kind.c_name and is_c_string)
+
+    def of_slot(self, owner: int, offset: int) -> str | None:
+        kind = self._objects.type_of(owner)
+        name = kind.members[offset]
+        declaring = next(base for base in reversed(kind.bases) if offset in base.members)
+        return (
+            name if self._is_written_in_c(declaring) else self._checked(name, self._files_of(owner))
+        )
+
+    def in_code(self, code: int, name: str) -> str | None:
+        """The name of a code object, or of one of its variables."""
+        file = self._objects.code_text(code, self._layout.code_file)
+        if is_written_by_hand(file) and not self._words_in(file):
+            return name
+        return self._checked(name, [file])
+
+    def in_module(self, module: str, name: str) -> str | None:
+        return self._checked(name, filter(None, [self.file_of_module(module)]))
+
+    def _is_found_by_name(self, name: str) -> bool:
+        """Whether the import system found the module in a place that is named after it."""
+        objects, module = self._objects, self._roots.module(name)
+        spec = objects.attribute(module, "__spec__") if module else 0
+        is_imported = spec and not objects.is_a(spec, "NoneType")
+        place = words_in(self.file_of_module(name) or "")
+        return bool(is_imported) and is_from_code(name, [place, _STANDARD_MODULES])
+
+    def of_module(self, name: str) -> str | None:
+        if name not in self._module_names:
+            if self._is_found_by_name(name):
+                self._module_names[name] = name
+            else:  # an extension's submodule has no file, but its package names it
+                package, _, _ = name.partition(".")
+                self._module_names[name] = self.in_module(package, name)
+        return self._module_names[name]
+
+    def _of_own_class(self, kind: Type) -> tuple[str, str] | None:
+        module, name = self._objects.class_names(kind)
+        if self._is_written_in_c(kind):
+            return module, name
+        # A name with a dot is split as that of a type in C would be, so both parts are checked.
+        files = [*self._files_of_class(kind.address)]
+        checked = self._checked(name, files) or self._checked(kind.c_name, [], kind.name_object)
+        return (self.of_module(module) or "", checked) if checked else None
+
+    def of_class(self, kind: Type) -> tuple[str, str]:
+        """The module and name of the class, or of its nearest base whose name is from code."""
+        if kind.address not in self._class_names:
+            known = filter(None, map(self._of_own_class, kind.bases))
+            self._class_names[kind.address] = next(known, ("", ""))
+        return self._class_names[kind.address]

@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 
 from memwhy.holders.heap import Form, Heap, Kind, Node, Trail
 from memwhy.holders.python import types
+from memwhy.holders.python.bounds import CACHE, Bounds
 from memwhy.holders.python.names import Names
 from memwhy.holders.python.objects import SIMPLE_QUEUE, Objects
 from memwhy.holders.python.roots import Frame, Roots
@@ -16,20 +17,13 @@ from memwhy.holders.python.variables import Home, Variables
 from memwhy.holders.steps import Anchor, Step
 
 # Fields of structs that have no header to take them from. Tests read them in every version.
-DEQUE_CAPACITY, CACHE_DICT, CACHE_CAPACITY, NDARRAY_BASE = 64, 72, 96, 48
+CACHE_DICT, NDARRAY_BASE = 72, 48
 CELL_VALUE = 16
 C_METHOD, METHOD_DEFINITION = "builtin_function_or_method", 16
-CACHE = "functools._lru_cache_wrapper"
-# Objects that keep their entries in an attribute, and the attribute that limits them.
-_LIMITED_BY = {
-    "queue": "maxsize",
-    "asyncio.queues": "_maxsize",
-    "multiprocessing.queues": "_maxsize",
-    "cachetools": "_Cache__maxsize",
-}
-_QUEUES_ENTRIES = (".queue", "._queue", "._buffer", "._Cache__data")
-NO_LIMIT = (1 << 31) - 1  # what multiprocessing stores if none is given
-MAX_CAPACITY, MAX_KEYWORDS = 1 << 60, 256
+MAX_KEYWORDS = 256
+# These stand for names that were made from the job's data.
+UNNAMED_MODULE, UNNAMED_FUNCTION = "sys.modules[...]", "<generated>"
+UNNAMED_VARIABLE, UNNAMED_SLOT = "<variable>", "__slots__[...]"
 # A dict with no more entries is a record, whose values are like variables.
 MAX_FIELDS = 32
 _RESULT = re.compile(r"\._(\d+|_{0,2})")
@@ -39,14 +33,13 @@ Hop = tuple[Step | None, int]
 
 
 class PythonPaths:
-    def __init__(self, objects: Objects, roots: Roots, heap: Heap) -> None:
+    def __init__(self, objects: Objects, roots: Roots, bounds: Bounds, heap: Heap) -> None:
         self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
-        self._roots = roots
+        self._roots, self._bounds = roots, bounds
         self._names = Names(objects, roots, heap.listed)
         self._variables = Variables(objects, heap.has_reached, self._describe)
         self._keys: set[tuple[int, int]] = set()
         self._steps: dict[int, Step] = {}
-        self._class_names: dict[int, tuple[str, str]] = {}
 
     def prepare(self, trails: Iterable[Trail]) -> None:
         """Tells keys from values, with one pass over each dict however many paths go through it."""
@@ -58,10 +51,9 @@ class PythonPaths:
             if self._objects.type_of(owner).form == Form.DICT:
                 self._keys |= {(owner, key) for key in self._objects.keys_among(owner, among)}
 
-    def _names_of(self, kind: types.Type) -> tuple[str, str]:
-        if kind.address not in self._class_names:
-            self._class_names[kind.address] = self._objects.class_names(kind)
-        return self._class_names[kind.address]
+    def class_names(self, kind: types.Type) -> tuple[str, str]:
+        """A class's module and name, as they may be recorded."""
+        return self._names.of_class(kind)
 
     def _recount(self, address: int, type_address: int, in_dict: bool) -> int | None:
         """This runs at a later look, so it relies on nothing that was read before."""
@@ -80,7 +72,8 @@ class PythonPaths:
 
     def _anchor_for(self, frame: Frame) -> Anchor:
         name = self._objects.code_text(frame.code, self._layout.code_name)
-        return Anchor("", "" if name == "<module>" else f"{name.rpartition('<locals>.')[2]}()")
+        name = self._names.in_code(frame.code, name.rpartition("<locals>.")[2]) or UNNAMED_FUNCTION
+        return Anchor("", "" if name == "<module>" else f"{name}()")
 
     def _as_cache(self, step: Step) -> Step:
         objects, address = self._objects, step.address
@@ -92,33 +85,34 @@ class PythonPaths:
             objects.attribute(address, "__wrapped__") + self._layout.function_code
         )
         first = objects.local_names(code)[:1] if objects.is_a(code, "code") else []
-        capacity = self._memory.signed(address + CACHE_CAPACITY)
-        is_named = name and "<locals>" not in name
+        capacity = self._bounds.own_capacity(address)
+        is_named = name and "<locals>" not in name and self._names.in_module(module, name)
         return replace(
             step,
-            type="lru_cache" if capacity >= 0 else "cache",
-            anchor=Anchor(_dotted(module, name)) if is_named else None,
+            type="cache" if capacity is None else "lru_cache",
+            anchor=Anchor(_dotted(self._names.of_module(module) or "", name)) if is_named else None,
             maker=partial(self._names.file_of_module, module),
-            capacity=capacity if capacity >= 0 else None,
+            capacity=capacity,
             trait="cached-method" if first == ["self"] else None,
         )
 
     def _describe(self, address: int) -> Step:
         objects, kind = self._objects, self._objects.type_of(address)
-        module, name = self._names_of(kind)
+        module, name = self.class_names(kind)
         is_cache = kind.builtin == CACHE
         recount = partial(self._recount, address, kind.address, is_cache)
         step = Step(address, "", name, module, entries=recount(), recount=recount)
         if is_cache:
             return self._as_cache(step)
-        if kind.form == Form.DEQUE and (most := self._memory.signed(address + DEQUE_CAPACITY)) >= 0:
-            return replace(step, capacity=most)
+        if kind.form == Form.DEQUE:
+            return replace(step, capacity=self._bounds.own_capacity(address))
         if kind.builtin == SIMPLE_QUEUE:
             return replace(step, module="queue", trait="queue")
         if address in self._roots.modules:
-            return replace(step, anchor=Anchor(_dotted(self._roots.modules[address], "")))
+            module = self._names.of_module(self._roots.modules[address]) or UNNAMED_MODULE
+            return replace(step, anchor=Anchor(_dotted(module, "")))
         if kind.form == Form.CLASS:
-            class_ = Anchor(_dotted(*self._names_of(objects.as_type(address))))
+            class_ = Anchor(_dotted(*self.class_names(objects.as_type(address))))
             return replace(step, type="class", module="", anchor=class_)
         if frame := self._frame_in(address):
             return replace(step, anchor=self._anchor_for(frame))
@@ -150,9 +144,13 @@ class PythonPaths:
     def _file_of_code(self, code: int) -> str:
         return self._objects.code_text(code, self._layout.code_file)
 
+    def _variable_name(self, code: int, name: str) -> str:
+        return self._names.in_code(code, name) or UNNAMED_VARIABLE
+
     def _local(self, frame: Frame, index: int, rest: Sequence[int]) -> tuple[Step, int]:
         names = self._objects.local_names(frame.code)
-        link = f".{names[index]}" if index < len(names) and names[index].isidentifier() else ""
+        is_variable = index < len(names) and names[index].isidentifier()
+        link = f".{self._variable_name(frame.code, names[index])}" if is_variable else ""
         passed = 2 if len(rest) > 1 and self._objects.is_a(rest[0], "cell") else 1
         if passed == 1 and link:
             self._slot(frame.slots + 8 * index, rest[0])
@@ -185,7 +183,7 @@ class PythonPaths:
         maker = partial(self._names.file_of_module, objects.text(module) or "")
         names, items = objects.local_names(code), objects.items(rest[0])
         if rest[0] == closure and len(rest) > 2 and rest[1] in items and len(items) <= len(names):
-            name = names[items.index(rest[1]) - len(items)]
+            name = self._variable_name(code, names[items.index(rest[1]) - len(items)])
             self._slot(rest[1] + CELL_VALUE, rest[2])
             return self.step(rest[2], f".<closure>.{name}", maker), 3
         if rest[0] == defaults and len(rest) > 1:
@@ -195,24 +193,21 @@ class PythonPaths:
             pairs = zip(*_unzip_keywords(objects, keywords), strict=True)
         else:
             return None
-        name = dict(pairs).get(rest[1], "")
-        return (self.step(rest[1], f".<default>.{name}", maker), 2) if name else None
+        if not (name := dict(pairs).get(rest[1], "")):
+            return None
+        return self.step(rest[1], f".<default>.{self._variable_name(code, name)}", maker), 2
 
     def _attribute(self, owner: int, value: int, in_dict: int = 0) -> Step | None:
         home = self._variables.entries(in_dict) if in_dict else self._variables.attributes(owner)
         key = self._variable(home, value)
-        name = self._names.from_code(owner, key) if key else None
+        name = self._names.of_attribute(owner, key) if key else None
         if not name:
             return None
         step = self.step(value, f".{name}", partial(self._names.maker_of, owner, name))
-        return self._with_limit(owner, step) if step.link in _QUEUES_ENTRIES else step
+        return self._with_limit(owner, step) if self._bounds.has_entries_in(owner, name) else step
 
     def _with_limit(self, owner: int, step: Step) -> Step:
-        modules = (self._names_of(base)[0] for base in self._objects.type_of(owner).bases)
-        if not (name := next(filter(None, map(_LIMITED_BY.get, modules)), None)):
-            return step
-        most = self._objects.natural(self._objects.attribute(owner, name))
-        capacity = most if most and most != NO_LIMIT else step.capacity
+        capacity = self._bounds.owners_capacity(owner) or step.capacity
         return replace(step, capacity=capacity, trait="queue")
 
     def _in_cache(self, cache: int, rest: Sequence[int]) -> Hop | None:
@@ -255,7 +250,7 @@ class PythonPaths:
         is_there = has_only_slots or self._variables.has_value(home, value)
         if not (is_there and (slot := self._variable(home, value))):
             return None
-        name = kind.members[slot - owner]
+        name = self._names.of_slot(owner, slot - owner) or UNNAMED_SLOT
         return self.step(value, f".{name}", partial(self._names.maker_of, owner, name))
 
     def hop(self, owner: int, rest: Sequence[int]) -> Hop:

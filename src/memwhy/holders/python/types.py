@@ -55,6 +55,11 @@ class Type:
         """A type written in C has its module in it."""
         return self.memory.c_string(self._field(NAME))
 
+    @property
+    def name_object(self) -> int:
+        """The str whose characters `c_name` is, if Python code made the type with an ASCII name."""
+        return self._field(NAME) - self.layout.ascii_data
+
     @cached_property
     def flags(self) -> int:
         return self._field(FLAGS)

@@ -35,6 +35,19 @@ void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
                         : &totals->live_bytes) += bytes;
 }
 
+void mark_free(struct walk *walk, struct block block) {
+    if (kind_of(walk, block.id) == FREE)
+        return;
+    uint64_t bytes = block.end - block.start;
+    bytes = bytes < LARGE_BYTES
+                ? bytes
+                : MIN(resident_bytes(walk, block.start, block.end), walk->totals.live_bytes);
+    walk->states.at[block.id] = FREE;
+    walk->totals.blocks--;
+    walk->totals.live_bytes -= bytes;
+    walk->totals.free_bytes += bytes;
+}
+
 /* The start of the first small block after this address, or the extent's end. */
 static uint64_t start_after(const struct walk *walk, const struct extent *extent,
                             uint64_t address) {

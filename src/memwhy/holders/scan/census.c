@@ -4,11 +4,18 @@
 #include <string.h>
 
 enum { PREVIOUS_IN_USE = 1, IS_MAPPED = 2, SIZE_FLAGS = 7 };
+/* From glibc 2.43 on, this bit in a mapped chunk's first word marks huge pages. */
+enum { HAS_HUGE_PAGES = 1 };
 
 enum {
     HEADER_BYTES = 16,
     LEAST_CHUNK_BYTES = 32,
-    ARENA_STATE_BYTES = 2200,
+    /* An arena's heaps are 64 MiB apart, or 8 MiB with `glibc.malloc.hugetlb=2`. */
+    LEAST_HEAP_ALIGNMENT = 8 << 20,
+    /* glibc 2.43 has no fastbins. The last bin, which lies this far before the end, tells which. */
+    ARENA_BYTES_WITH_FASTBINS = 2200,
+    ARENA_BYTES_WITHOUT = 2112,
+    LAST_BIN_FROM_END = 72,
     CONVINCING_CHUNKS = 8, /* so many headers in a row are no accident */
     STEP_BYTES = 4096,     /* the least size of a page, and of a pool */
     POOL_HEADER_BYTES = 48,
@@ -81,32 +88,44 @@ static void count_chunks(struct walk *walk, uint64_t chunk, uint64_t end) {
     }
 }
 
+/* No chunk is large enough for the last bin, so it always points to its own header. */
+static uint64_t arena_bytes(struct walk *walk, uint64_t arena) {
+    uint64_t bin = arena + ARENA_BYTES_WITH_FASTBINS - LAST_BIN_FROM_END;
+    return word_at(walk, bin) == bin - HEADER_BYTES ? ARENA_BYTES_WITH_FASTBINS
+                                                    : ARENA_BYTES_WITHOUT;
+}
+
 /* Each of these returns how many bytes it recognised at the start of a page, or 0. */
 static uint64_t count_arena_heap(struct walk *walk, uint64_t start, uint64_t end) {
     struct {
         uint64_t arena, previous, size, usable_size;
     } info;
-    if (start % ARENA_HEAP_BYTES)
+    if (start % LEAST_HEAP_ALIGNMENT)
         return 0;
     fetch(walk, start, &info, sizeof info);
-    uint64_t info_bytes = info.arena % ARENA_HEAP_BYTES; /* the arena follows its first heap's */
-    if ((info_bytes != 32 && info_bytes != 48) || info.previous % ARENA_HEAP_BYTES || !info.size ||
-        info.size % STEP_BYTES || info.size > info.usable_size ||
+    uint64_t info_bytes =
+        info.arena % LEAST_HEAP_ALIGNMENT; /* the arena follows its first heap's */
+    if ((info_bytes != 32 && info_bytes != 48) || info.previous % LEAST_HEAP_ALIGNMENT ||
+        !info.size || info.size % STEP_BYTES || info.size > info.usable_size ||
         info.usable_size > ARENA_HEAP_BYTES)
         return 0;
-    uint64_t first = start + info_bytes + (info.previous ? 0 : ARENA_STATE_BYTES);
+    uint64_t first = start + info_bytes + (info.previous ? 0 : arena_bytes(walk, info.arena));
     count_chunks(walk, (first + GRAIN - 1) & -GRAIN, MIN(start + info.size, end));
     return info.usable_size;
 }
 
 static uint64_t count_mapped_chunk(struct walk *walk, uint64_t start, uint64_t end) {
     uint64_t size = word_at(walk, start + 8) ^ IS_MAPPED, lead = 0;
-    if (word_at(walk, start) || !size || size % walk->page_bytes || size > end - start)
+    /* From glibc 2.43 on, a chunk's size leaves out the last 16 bytes of its mapping. */
+    uint64_t tail = size % walk->page_bytes ? HEADER_BYTES : 0;
+    size += tail;
+    if (word_at(walk, start) > HAS_HUGE_PAGES || !size || size % walk->page_bytes ||
+        size > end - start)
         return 0;
     /* memalign puts a second header before the aligned address. */
     for (uint64_t before = 16; before < MIN(size, 2 << 20) && !lead; before = 2 * before + 16)
-        if (word_at(walk, start + before) == before &&
-            word_at(walk, start + before + 8) == ((size - before) | IS_MAPPED))
+        if ((word_at(walk, start + before) & ~(uint64_t)HAS_HUGE_PAGES) == before &&
+            word_at(walk, start + before + 8) == ((size - before - tail) | IS_MAPPED))
             lead = before;
     uint64_t contents = start + lead + HEADER_BYTES;
     add_block(walk, contents, start + size, classify(walk, contents, start + size));

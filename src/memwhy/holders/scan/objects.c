@@ -280,7 +280,7 @@ static void expand_object(struct walk *walk, struct block block) {
 }
 
 void expand(struct walk *walk, uint32_t id) {
-    if (walk->states.at[id] & (LEAF | BARREN))
+    if (walk->states.at[id] & (LEAF | BARREN) || (walk->phase == SPREADING && is_put_off(walk, id)))
         return;
     struct block block = block_by_id(walk, id);
     if (kind_of(walk, id) >= OBJECT) {

@@ -191,9 +191,9 @@ EXPORT void walk_rest(struct walk *walk) {
         release(&queue->bits);
         release(&queue->words.at);
     }
-    void *rest[] = {&walk->lines,      &walk->late.at,   &walk->late_slots,
-                    &walk->types.at,   &walk->listed.at, &walk->parent_groups,
-                    &walk->parents.at, &walk->roots.at,  &walk->pointers};
+    void *rest[] = {&walk->lines,     &walk->late.at,       &walk->late_slots, &walk->types.at,
+                    &walk->listed.at, &walk->parent_groups, &walk->parents.at, &walk->roots.at,
+                    &walk->pointers,  &walk->put_off};
     for (size_t index = 0; index < sizeof rest / sizeof *rest; index++)
         release(rest[index]);
     walk->failure = GONE;

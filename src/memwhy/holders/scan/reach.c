@@ -250,6 +250,7 @@ EXPORT int walk_want(struct walk *walk, const uint64_t *addresses, size_t count)
     for (int strength = 0; strength < STRENGTHS; strength++)
         walk->queues[strength].bits = allocate(walk, (ids / 64 + 1) * 8);
     walk->turn.bits = allocate(walk, (ids / 64 + 1) * 8);
+    walk->put_off = allocate(walk, (ids / 64 + 1) * 8);
     walk->parent_groups = allocate(walk, (ids / GROUP + 1) * sizeof(uint32_t));
     walk->late_slots = allocate(walk, 2 * LATE_BLOCKS * sizeof(uint32_t));
     PUSH(walk, walk->roots, ROOT_NONE);
@@ -299,19 +300,21 @@ EXPORT int walk_has_reached(struct walk *walk, uint64_t address) {
     return id && is_reached(walk, id);
 }
 
-/* Takes an object that waits for its turn out of the queue. Returns whether it was there. */
+/* The block can still be reached, but its pointers are not followed until walk_take_up. */
 EXPORT int walk_put_off(struct walk *walk, uint64_t address) {
     struct block block;
-    if (!block_at(walk, address, &block) || !is_queued(&walk->queues[STRONG], block.id))
-        return 0;
-    walk->queues[STRONG].bits[block.id / 64] &= ~(1ULL << block.id % 64);
-    return 1;
+    if (block_at(walk, address, &block))
+        walk->put_off[block.id / 64] |= 1ULL << block.id % 64;
+    return 0;
 }
 
 EXPORT int walk_take_up(struct walk *walk, uint64_t address) {
     GUARD(walk);
     struct block block;
-    if (block_at(walk, address, &block))
+    if (!block_at(walk, address, &block))
+        return 0;
+    walk->put_off[block.id / 64] &= ~(1ULL << block.id % 64);
+    if (is_reached(walk, block.id))
         enqueue(walk, &walk->queues[STRONG], block.id);
     return 0;
 }
@@ -382,7 +385,8 @@ static void expand_orphans(struct walk *walk, enum phase phase) {
     walk->phase = phase;
     for (int is_object = 1; is_object >= (phase == EXPLAINING); is_object--)
         for (uint32_t id = 1; id < walk->first_late; id++)
-            if (is_orphan(walk, id, is_object))
+            if (is_orphan(walk, id, is_object) ||
+                (is_object && is_put_off(walk, id) && is_reached(walk, id)))
                 expand(walk, id);
     walk->phase = SPREADING;
 }
@@ -405,7 +409,9 @@ static size_t allocate_counts(struct walk *walk) {
     return MIN(ids, bytes);
 }
 
-/* Comes between Python's roots and the native ones, which are full of stale and weak pointers. */
+/* Marks each object that is not reached yet, and whose references all come from others like it or
+ * from blocks that were put off. It must precede the native roots, which have many stale pointers.
+ */
 EXPORT int walk_explain_objects(struct walk *walk) {
     GUARD(walk);
     size_t bytes = allocate_counts(walk);
@@ -418,6 +424,11 @@ EXPORT int walk_explain_objects(struct walk *walk) {
     walk->pointers = NULL;
     walk->given.budget_bytes += bytes;
     return 0;
+}
+
+EXPORT int walk_is_explained(struct walk *walk, uint64_t address) {
+    struct block block;
+    return block_at(walk, address, &block) && walk->states.at[block.id] & EXPLAINED;
 }
 
 /* Sorts out the blocks that no root reaches. Those that nothing accounts for are lost, with all

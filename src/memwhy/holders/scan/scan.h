@@ -160,6 +160,7 @@ struct walk {
     enum phase phase;
     uint64_t pointers_met;
     struct queue queues[STRENGTHS], turn;
+    uint64_t *put_off; /* a bit for each block whose pointers wait for walk_take_up */
     uint32_t *parent_groups;
     VECTOR(uint32_t) parents;
     VECTOR(uint64_t) roots;
@@ -189,6 +190,7 @@ uint64_t resident_bytes(struct walk *, uint64_t start, uint64_t end);
 
 /* blocks.c */
 void add_block(struct walk *, uint64_t start, uint64_t end, uint8_t state);
+void mark_free(struct walk *, struct block);
 bool block_at(struct walk *, uint64_t address, struct block *);
 struct block block_by_id(const struct walk *, uint32_t id);
 /* Steps through the census in order. Begin with a block of zeros. */
@@ -228,6 +230,10 @@ bool reread(struct walk *, uint32_t owner, uint32_t id, uint64_t pointer);
 
 static inline bool is_reached(const struct walk *walk, uint32_t id) {
     return walk->states.at[id] & REACHED;
+}
+
+static inline bool is_put_off(const struct walk *walk, uint32_t id) {
+    return walk->put_off[id / 64] >> id % 64 & 1;
 }
 
 static inline int kind_of(const struct walk *walk, uint32_t id) {

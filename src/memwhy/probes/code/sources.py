@@ -1,30 +1,101 @@
-"""Source lines, copied while the job runs so that the report can show them anywhere."""
+"""Source lines, copied while the job runs so that the report can show them anywhere.
 
-import linecache
+A line is copied only from a file that is the running code's own source, as it was when loaded.
+Generated code is often compiled under the name of a template, whose text is the user's data.
+"""
+
+import functools
 import os
+import re
+from collections.abc import Sequence
+from importlib.util import decode_source
 from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
 
-from memwhy.masking.secrets import mask_text
+from memwhy.masking.python_source import mask_python_line
+from memwhy.masking.secrets import mask_and_cut
+from memwhy.probes.code import names
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LINE_CHARS = 200
+# A longer line is generated or minified, and would take long to mask.
+MAX_MASKED_CHARS = 16 * MAX_LINE_CHARS
 MOST_CACHED_FILES = 8
+MOST_DECORATOR_LINES = 100
 
 
-def shown_line(line: str) -> str | None:
-    return mask_text(line.strip()[: 8 * MAX_LINE_CHARS])[:MAX_LINE_CHARS] or None
+class Version(NamedTuple):
+    """One state of a file. `changed_ns` also covers the symbolic links on the way to it."""
+
+    inode: int
+    changed_ns: int
 
 
-def source_line(path: str, number: int) -> str | None:
-    if len(linecache.cache) > MOST_CACHED_FILES:
-        linecache.clearcache()
+def version_of(root: str, file: str) -> Version | None:
+    """`root` is the folder under which the process's own files are seen, or empty."""
+    try:
+        status = os.stat(root + file)
+        # A deployment may swap a link, which changes the file without touching it.
+        places = (root + str(each) for each in (Path(file), *Path(file).parents[:-1]))
+        links = [os.lstat(place).st_ctime_ns for place in places if os.path.islink(place)]
+    except (OSError, ValueError):
+        return None
+    # Unlike the time of modification, the time of change cannot be set back by `cp -p` or `tar`.
+    return Version(status.st_ino, max([status.st_ctime_ns, *links]))
+
+
+@functools.lru_cache(maxsize=MOST_CACHED_FILES)
+def _python_lines(path: str, version: Version) -> list[str]:
+    """`version` keeps the lines of a file's earlier state from being used again."""
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > MAX_FILE_BYTES:
+            return []
+        return decode_source(Path(path).read_bytes()).split("\n")
+    except (OSError, SyntaxError, ValueError):
+        return []
+
+
+def _defines(lines: Sequence[str], function: str) -> bool:
+    """Whether these lines start with that function's or class's definition, or its decorators."""
+    definition = re.compile(rf"\s*(async\s+)?(def|class)\s+{re.escape(function)}\b")
+    is_decorated = lines[0].lstrip().startswith("@")
+    return any(map(definition.match, lines if is_decorated else lines[:1]))
+
+
+def shown_python_line(lines: Sequence[str], number: int, first_number: int = 1) -> str | None:
+    """Line `number`, masked and cut. `first_number` is its function's first line."""
+    if not 0 < first_number <= number <= len(lines) or len(lines[number - 1]) > MAX_MASKED_CHARS:
+        return None
+    return mask_python_line(lines, number, first_number)[:MAX_LINE_CHARS] or None
+
+
+def python_line(
+    path: str, version: Version, function: str, first_number: int, number: int
+) -> str | None:
+    """The text of a frame's line, or None unless the file has that function where its code says."""
+    lines = _python_lines(path, version)
+    if not 0 < first_number <= number <= len(lines):
+        return None
+    if function.isidentifier():
+        # A class's own frame may be at its first decorator, which is above its definition.
+        is_source = _defines(lines[first_number - 1 : number + MOST_DECORATOR_LINES], function)
+    else:  # a module, a lambda or a comprehension has no definition to look for
+        is_source = function.startswith("<") and names.is_python_source(path)
+    return shown_python_line(lines, number, first_number) if is_source else None
+
+
+def native_line(path: str, number: int, built_ns: int) -> str | None:
+    """The text of a line of compiled code, or None if its file is newer than the binary."""
+    try:
+        status = os.stat(path)
+        if not os.path.isfile(path) or status.st_size > MAX_FILE_BYTES:
             return None
-        if line := linecache.getline(path, number):
-            return shown_line(line)
+        if status.st_mtime_ns > built_ns:
+            return None
         # A compiler, unlike Python, takes a file in any encoding without being told which.
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return shown_line("".join(islice(file, max(0, number - 1), number)))
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            line = "".join(islice(file, max(0, number - 1), number))
     except OSError:
         return None
+    return mask_and_cut(line.strip(), MAX_LINE_CHARS) or None

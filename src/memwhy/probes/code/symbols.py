@@ -129,15 +129,17 @@ def _resolve(file: BinaryIO, addresses: list[int], max_dwarf_bytes: int) -> dict
 
 def resolve(
     paths: list[str], build_id: str | None, addresses: list[int], max_dwarf_bytes: int
-) -> dict[int, list[Call]]:
-    """`paths` are the places where the file may be. One that was rebuilt since is not used."""
+) -> tuple[dict[int, list[Call]], int]:
+    """The calls at each address, and the file's time of modification in ns. `paths` are the places
+    where the file may be. One that was rebuilt since is not used."""
     addresses = sorted(addresses)
     debug_file = f"{DEBUG_FOLDER}/{build_id[:2]}/{build_id[2:]}.debug" if build_id else ""
     for path in filter(os.path.isfile, [debug_file, *paths]):
         try:
             with open(path, "rb") as file:
                 if build_id is None or _build_id(ELFFile(file)) == build_id:
-                    return _resolve(file, addresses, max_dwarf_bytes)
+                    built_ns = os.fstat(file.fileno()).st_mtime_ns
+                    return _resolve(file, addresses, max_dwarf_bytes), built_ns
         except (OSError, ELFError, struct.error, ValueError):
             continue
-    return {}
+    return {}, 0

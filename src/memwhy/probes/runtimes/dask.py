@@ -4,14 +4,19 @@ The nanny sends both through a pipe, so they are nowhere but in the worker's mem
 an entry of a dict, and in every CPython an entry's value comes straight after its key.
 """
 
+import os
+import re
 import struct
 from collections.abc import Iterator
 from typing import Self
 
+from memwhy.probes import proc
 from memwhy.probes.runtimes import memory
 from memwhy.probes.runtimes.probe import Probe, Target
 
-SEED = "6640"  # the nanny gives its workers this PYTHONHASHSEED, and nothing else marks them
+SEED = "6640"  # the nanny gives this PYTHONHASHSEED to the workers that it spawns
+# A forked worker has its parent's command and environment. It shows by the lock on its own folder.
+_LOCK = re.compile(r"/worker-\w+\.dirlock$")
 # A worker starts a thread to watch its parent once it has read its options.
 READY_THREADS = 2
 MOST_SEARCHES = 3
@@ -78,15 +83,36 @@ def _values(target: Target) -> dict[bytes, set[float]]:
     return values
 
 
+def _worker_locks(folder: str) -> set[str]:
+    try:
+        files = [proc.read_link(f"{folder}/fd/{fd}") or "" for fd in os.listdir(f"{folder}/fd")]
+    except OSError:
+        return set()
+    return set(filter(_LOCK.search, files))
+
+
+def _is_forked_worker(target: Target) -> bool:
+    """A worker's own forks inherit its lock. psutil, which each loads, is quicker to see."""
+    if not any("/_psutil_linux." in library for library in target.smaps.libraries):
+        return False
+    stat = proc.read_stat(target.folder.removeprefix("/proc/"))
+    if not (stat and stat.is_fork):
+        return False
+    locks = _worker_locks(target.folder)
+    return bool(locks and locks - _worker_locks(f"/proc/{stat.parent_pid}"))
+
+
 class DaskWorker(Probe):
     def __init__(self) -> None:
         super().__init__()
         self._searches_left = MOST_SEARCHES
+        self.facts["dask-worker"] = "yes"
 
     @classmethod
     def find(cls, target: Target) -> Self | None:
-        is_worker = target.environment.get("PYTHONHASHSEED") == SEED
-        return cls() if is_worker and "multiprocessing.spawn" in " ".join(target.command) else None
+        is_seeded = target.environment.get("PYTHONHASHSEED") == SEED
+        is_spawned = is_seeded and "multiprocessing.spawn" in " ".join(target.command)
+        return cls() if is_spawned or _is_forked_worker(target) else None
 
     def read(self, target: Target) -> None:
         if not (self._searches_left and target.may_read_memory and target.threads >= READY_THREADS):

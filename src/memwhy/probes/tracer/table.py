@@ -10,6 +10,7 @@ import errno
 import os
 import stat
 import struct
+import time
 from array import array
 from contextlib import suppress
 from typing import NamedTuple
@@ -92,7 +93,7 @@ class Site(NamedTuple):
     peak_bytes: int  # see tracer/table/peak.c
     dropped_bytes: int  # given back since that peak, from mappings that remain
     refusal_bytes: int  # what `live_bytes` was at the last refusal
-    type_name: int
+    type_name: int  # a string: its objects' class and that class's bases, one on each line
     block_bytes: int
 
 
@@ -123,12 +124,19 @@ class Frame(NamedTuple):
     function: str | None = None
     line: int | None = None
     is_entry: bool = False
+    first_line: int | None = None  # of a Python frame's function
 
 
 def parse_name(name: str) -> tuple[int, int] | None:
     """A table is named for its process's own pid and the time of its creation."""
     pid, _, created_ns = name.partition(".")
     return (int(pid), int(created_ns)) if pid.isdecimal() and created_ns.isdecimal() else None
+
+
+def created_wall_ns(path: str) -> int:
+    """When a table was made, on the wall clock. Python makes it before it loads any module."""
+    _, created_ns = parse_name(os.path.basename(path)) or (0, 0)
+    return time.time_ns() - time.monotonic_ns() + created_ns
 
 
 class Table:
@@ -235,7 +243,13 @@ class Table:
         )
         if kind == _NATIVE and place < _MAX_BYTES:
             return Frame(self.string(file), place, self._raw_string(name)[0].hex() or None)
-        if kind in (_PYTHON, _PYTHON_ENTRY) and place < 1 << 31:
-            is_entry = kind == _PYTHON_ENTRY
-            return Frame(self.string(file), None, None, self.string(name), place or None, is_entry)
+        first_line, line = divmod(place, 1 << 32)
+        if kind in (_PYTHON, _PYTHON_ENTRY) and max(first_line, line) < 1 << 31:
+            return Frame(
+                self.string(file),
+                function=self.string(name),
+                line=line or None,
+                is_entry=kind == _PYTHON_ENTRY,
+                first_line=first_line,
+            )
         return None

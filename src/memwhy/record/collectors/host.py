@@ -29,6 +29,7 @@ class Usage(NamedTuple):
     cgroup_ooms: int  # times that it was full, with nothing left to reclaim
     throttle_held: int  # of the cgroup with the memory.high
     throttle_events: int
+    cgroup_swap_free: int  # what it may still swap out, once it is at its limit
 
 
 def _dev_shm() -> tuple[int, int]:
@@ -82,6 +83,13 @@ class Host:
             self.free_bytes = max(0, min(self.free_bytes, group.limit_bytes - usage[1]))
         return *(usage or (UNKNOWN, UNKNOWN)), group.events() if group else {}
 
+    def _swap_free_bytes(self, meminfo: dict[str, int]) -> int:
+        if not self._cgroup or "SwapFree" not in meminfo:
+            return UNKNOWN
+        host_bytes = meminfo["SwapFree"]
+        own_bytes = self._cgroup.swap_room_bytes() if host_bytes else None
+        return host_bytes if own_bytes is None else min(own_bytes, host_bytes)
+
     def usage(self) -> Usage:
         meminfo = proc.read_meminfo()
         self.free_bytes = meminfo.get("MemAvailable", meminfo.get("MemFree", 0))
@@ -102,4 +110,5 @@ class Host:
             cgroup_ooms=events.get("oom", UNKNOWN),
             throttle_held=throttle_held,
             throttle_events=throttle_events.get("high", UNKNOWN),
+            cgroup_swap_free=self._swap_free_bytes(meminfo),
         )

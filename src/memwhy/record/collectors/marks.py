@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 
-from memwhy.masking.secrets import has_secret, mask_text
+from memwhy.masking.secrets import has_secret, mask_and_cut
 
 READ_BYTES = 1 << 18
 MAX_NAME_CHARS = 200
@@ -72,9 +72,7 @@ class Marks:
         lines = (line.strip() for line in whole.decode("utf-8-sig", "replace").split("\n"))
         names = [name for line in lines if line and (name := self._count(line))]
         self._blot_out(start, whole)
-        return [
-            mask_text(name[: 8 * MAX_NAME_CHARS])[:MAX_NAME_CHARS] for name in names[:most_names]
-        ]
+        return [mask_and_cut(name, MAX_NAME_CHARS) for name in names[:most_names]]
 
     def _blot_out(self, start: int, lines: bytes) -> None:
         """The file is part of the recording, and a job that writes to it itself masks nothing.

@@ -48,7 +48,7 @@ class Statics(Collector):
         for path in filter(self._variables_in, member.smaps.libraries - found.files):
             bias = Elf(path).bias_in(member.handle.folder, path)
             for address, size_bytes in self._variables[path] if bias is not None else ():
-                frame = catalog.frame_id(table.Frame(path, address), member.info.pid, "/")
+                frame = catalog.frame_id(table.Frame(path, address), member.info.pid)
                 site = catalog.site("mapping", (frame,), ())
                 site.name, site.block_bytes = NAME, size_bytes
                 found.ranges[site] = (bias or 0) + address, size_bytes

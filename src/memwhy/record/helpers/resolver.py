@@ -128,10 +128,22 @@ class Resolver:
         if self._pid is None and is_due and free_bytes >= LEAST_FREE_BYTES:
             self._start(free_bytes)
 
+    def wait(self) -> None:
+        """Returns once no batch is running."""
+        self._reap(0, 0)
+
+    def move_to(self, folder: str) -> None:
+        """The recording is now in `folder`, and with it any file that a JVM left in its run."""
+        self._folder, run = folder, os.path.dirname(folder)
+        self._batch.old_objects = [
+            (key, java, path if os.path.exists(path) else os.path.join(run, os.path.basename(path)))
+            for key, java, path in self._batch.old_objects
+        ]
+
     def finish(self, free_bytes: int) -> None:
-        self._reap(0, 0)
+        self.wait()
         self._start(free_bytes)
-        self._reap(0, 0)
+        self.wait()
 
 
 def _packaged(path: str, name: str, version: str) -> records.Owner:
@@ -157,7 +169,7 @@ def _symbols(frames: list[tuple[records.Frame, int]], batch: Batch) -> list[reco
     if first.build_id:
         paths.append(f"/proc/{pid}/exe")  # it may have been deleted, or rebuilt
     addresses = [frame.address or 0 for frame, _ in frames]
-    calls = symbols.resolve(paths, first.build_id, addresses, dwarf_bytes)
+    calls, built_ns = symbols.resolve(paths, first.build_id, addresses, dwarf_bytes)
     found: list[records.Record] = [
         records.Symbol(frame=frame.id, calls=calls[frame.address])
         for frame, _ in frames
@@ -165,7 +177,7 @@ def _symbols(frames: list[tuple[records.Frame, int]], batch: Batch) -> list[reco
     ]
     places = {(file, line) for each in calls.values() for _, file, line in each if file and line}
     for file, line in places if first.origin == origins.USER else ():
-        if text := sources.source_line(file, line):
+        if text := sources.native_line(file, line, built_ns):
             found.append(records.SourceLine(file=file, line=line, text=text))
     native_methods = [name for each in calls.values() for name, *_ in each if name[:5] == "Java_"]
     if native_methods and pid in batch.jars:

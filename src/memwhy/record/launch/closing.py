@@ -8,6 +8,7 @@ import time
 from memwhy.record.launch import report_election, spawn
 from memwhy.record.launch.job import HANDLED, Job
 from memwhy.record.launch.link import OTHERS, WRITTEN, Link, say
+from memwhy.store import staging
 
 # A recorder on a stalled file system must not hold back the job's status for ever.
 RECORDER_WAIT_S = 20
@@ -34,9 +35,13 @@ def _address_limit_bytes() -> int | None:
 
 
 class Closing:
-    """`parts` is None for a job with one wrapper, and 0 if their number is not known."""
+    """`parts` is None for a job with one wrapper, and 0 if their number is not known. `home` is
+    the folder that a staged run goes to."""
 
-    def __init__(self, job: Job, link: Link, run: str, parts: int | None, reports: bool) -> None:
+    def __init__(
+        self, job: Job, link: Link, run: str, parts: int | None, reports: bool, home: str | None
+    ) -> None:
+        self._home = home
         self._job = job
         self._link = link
         self._run = run
@@ -107,6 +112,16 @@ class Closing:
             pid = self._start(report_election.__name__, *words)
         return self.wait_for_helper(pid, REPORT_WAIT_S)
 
+    def _final_run(self) -> str:
+        link, home = self._link, self._home
+        if home is None:
+            return link.final_run or self._run
+        if link.final_run is None and link.answer is None:
+            # The recorder has yet to move it. Its name finds it before and after.
+            return os.path.basename(os.path.dirname(self._run))
+        run = link.final_run or staging.move_run(self._run, home)  # the recorder may have died
+        return run.removeprefix(os.path.join(home, ""))
+
     def finish(self, has_failed: bool, lasted_s: float) -> None:
         link, self._ended = self._link, time.monotonic()
         try:
@@ -117,7 +132,7 @@ class Closing:
         while signal.sigtimedwait(_IMPATIENT, 0):
             pass
         self._wait_for_recorder()
-        self._run = link.final_run or self._run
+        self._run = self._final_run()
         later = f"`memwhy report {self._run}`"
         cramped = f"`ulimit -v` or `-d` leaves no room for the report. Run {later} without it."
         if link.answer is None and not link.is_closed:

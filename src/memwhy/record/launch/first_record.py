@@ -4,7 +4,7 @@ job and its recorder are killed, there is a recording that opens."""
 import os
 
 from memwhy import __version__
-from memwhy.masking.secrets import mask_command
+from memwhy.masking.commands import mask_command
 from memwhy.probes import proc, settings
 from memwhy.store import coverage, layout, records
 from memwhy.store.blocks import BlockWriter

@@ -1,11 +1,17 @@
-"""Relays the job's `sd_notify` messages, since systemd heeds only the process that it started."""
+"""Relays the job's `sd_notify` messages, since systemd heeds only the process that it started.
+
+What the job's main process says is sent by the supervisor, which is the service's main process.
+What its other processes say is sent by a helper, so that systemd's `NotifyAccess=` still decides.
+"""
 
 import fcntl
 import os
+import re
 import signal
 import socket
 import struct
 from array import array
+from collections.abc import Callable, Sequence
 
 from memwhy.probes import proc
 from memwhy.record.launch.spawn import is_descendant
@@ -18,9 +24,17 @@ SEND_WAIT_S = 1
 _CREDENTIALS = struct.Struct("iII")
 
 
+def _send_on(line: socket.socket, text: bytes, descriptors: Sequence[int]) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
+    line.sendmsg([text], rights if descriptors else [])
+
+
 class Relay:
     def __init__(self, manager: bytes) -> None:
         self._manager = b"\0" + manager[1:] if manager.startswith(b"@") else manager
+        self._main_pid = 0
+        self._on_helper: Callable[[int], None] = lambda pid: None
+        self._to_helper: socket.socket | None = None
         # An abstract address stays within reach of a job that changes its user or its root.
         name = f"memwhy-notify-{os.urandom(12).hex()}".encode()
         self.address = b"@" + name
@@ -32,17 +46,54 @@ class Relay:
         fcntl.fcntl(self._inbox, fcntl.F_SETSIG, signal.SIGCHLD)
         fcntl.fcntl(self._inbox, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
-    def _send(self, text: bytes, descriptors: "array[int]") -> None:
-        # The supervisor has to stay the main process, or systemd would lose the job's status.
-        lines = [line for line in text.split(b"\n") if not line.startswith(b"MAINPID")]
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)] if descriptors else []
+    def start(self, job_pid: int, on_helper: Callable[[int], None]) -> None:
+        """`on_helper` is given the helper's pid, if one is ever needed."""
+        self._main_pid, self._on_helper = job_pid, on_helper
+
+    def _send(self, text: bytes, descriptors: Sequence[int]) -> None:
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as outbox:
                 outbox.settimeout(SEND_WAIT_S)
                 outbox.connect(self._manager)
-                outbox.sendmsg([b"\n".join(lines)], rights)
+                _send_on(outbox, text, descriptors)
         except OSError:
             pass
+
+    def _serve_as_helper(self, line: socket.socket) -> None:
+        """It stays until the supervisor has gone: systemd cannot place a sender that has ended."""
+        os.closerange(0, line.fileno())
+        os.closerange(line.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        while (message := socket.recv_fds(line, MAX_MESSAGE_BYTES, MAX_DESCRIPTORS))[0]:
+            self._send(*message[:2])
+            for fd in message[1]:
+                os.close(fd)
+
+    def _send_through_helper(self, text: bytes, descriptors: Sequence[int]) -> None:
+        try:
+            if self._to_helper is None:
+                ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                with theirs:
+                    if not (pid := os.fork()):
+                        try:
+                            self._serve_as_helper(theirs)
+                        finally:
+                            os._exit(0)
+                ours.settimeout(SEND_WAIT_S)
+                self._to_helper = ours
+                self._on_helper(pid)
+            _send_on(self._to_helper, text, descriptors)
+        except OSError:
+            pass
+
+    def _relay(self, pid: int, text: bytes, descriptors: Sequence[int]) -> None:
+        # The supervisor has to stay the main process, or systemd would lose the job's status.
+        rest = b"\n".join(line for line in text.split(b"\n") if not line.startswith(b"MAINPID"))
+        if pid != self._main_pid:
+            self._send_through_helper(rest or b"\n", descriptors)
+            return
+        self._send(rest, descriptors)
+        if successor := re.search(rb"^MAINPID=(\d+)$", text, re.MULTILINE):
+            self._main_pid = int(successor[1])
 
     def pass_on(self) -> None:
         room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
@@ -58,7 +109,7 @@ class Relay:
             descriptors = array("i", parts.get(socket.SCM_RIGHTS, b""))
             # A sender that has already gone can be told only by its user.
             if is_descendant(pid) or (uid == os.getuid() and not proc.read_stat(pid)):
-                self._send(text, descriptors)
+                self._relay(pid, text, descriptors)
             for fd in descriptors:
                 os.close(fd)
         os.kill(os.getpid(), signal.SIGCHLD)  # the rest follow, after any signal for the job

@@ -20,7 +20,7 @@ from memwhy.record.launch.environment import job_environment
 from memwhy.record.launch.job import HANDLED, Job
 from memwhy.record.launch.link import Link, say
 from memwhy.record.launch.rendezvous import Seat, find_seat
-from memwhy.store import layout
+from memwhy.store import layout, staging
 
 TYPE_CHECKING = False  # importing typing would delay the job
 if TYPE_CHECKING:
@@ -117,6 +117,10 @@ def run(
     job_id = place.job if place else job_id
     parts = place.parts if place else None if job_id is None else 0
     recording = layout.default_name(command, job_id) if output is None else output
+    # The parts of a job meet in its recording, so that must be where all their hosts can see it.
+    staged = staging.place_for(recording) if output is None and job_id is None else None
+    home = os.getcwd() if staged else None
+    recording = staged or recording
     is_new = not os.path.exists(recording)
     run = layout.create_run(
         recording, job_id, place.part if place else None, bool(place and place.ends_together)
@@ -141,15 +145,20 @@ def run(
         pid = spawn.start_job(command, environment, blocked, before_exec)
     except MemwhyError:
         if seat.leads:
-            layout.remove_unused(seat.folder, with_recording=is_new)
+            layout.note_failed_start(seat.folder, is_new)
+        if staged:
+            staging.remove_if_empty(staged)
         if seat.workspace and seat.line is None:
             workspace.remove(seat.workspace)
         raise
     spawn.release_inherited_descriptors()
     job = Job(pid, link := Link(seat), follows)
-    job.chores += [relay.pass_on] if relay else []
+    if relay:
+        relay.start(pid, link.add_helper)
+        job.chores.append(relay.pass_on)
     settings: dict[str, object] = {
         "folder": seat.folder,
+        "home": home,
         "workspace": seat.workspace,
         "tables": tables,
         "trace": trace,
@@ -178,7 +187,7 @@ def run(
     except Exception as error:
         say(f"cannot start a helper: {error}. The job runs on without it.")
     status = job.wait(command, math.inf if for_s is None else started + for_s)
-    closing = Closing(job, link, shown_run, parts, reports)
+    closing = Closing(job, link, shown_run, parts, reports, home)
     try:
         if relay:
             relay.pass_on()
@@ -189,7 +198,7 @@ def run(
         if companion:
             companion.finish(closing.left_s(COMPANION_WAIT_S))
     except Exception as error:
-        say(f"cannot make the report: {error}. Try `memwhy report {recording}`.")
+        say(f"cannot make the report: {error}. Try `memwhy report {link.final_run or recording}`.")
     link.dismiss_fallback_reporter()
     if seat.workspace and seat.line is None and link.answer is not None:
         workspace.remove(seat.workspace)

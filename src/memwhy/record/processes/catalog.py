@@ -1,12 +1,13 @@
 """Gives frames and stacks their ids, once for all the processes of a host."""
 
 import itertools
-import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from memwhy.probes.code import origins, sources
+from memwhy.probes.code import origins
+from memwhy.probes.code.program import Program
 from memwhy.probes.tracer import table
 from memwhy.store import records
 
@@ -33,12 +34,19 @@ class Site:
     fold: "Site | None" = None
 
 
+class _Entry(NamedTuple):
+    frame: table.Frame
+    origin: str
+    pid: int  # of a process that has the frame
+    program: Program | None  # that process's, if it is a Python frame
+
+
 class Catalog:
     def __init__(self, on_frame: Callable[[records.Frame, int], None]) -> None:
         """`on_frame` gets each frame, and a pid that has it, when a record first needs it."""
         self._on_frame = on_frame
-        self._frame_ids: dict[table.Frame, int] = {}
-        self._frames: list[tuple[table.Frame, str, int]] = [(table.Frame("?"), origins.SYSTEM, 0)]
+        self._frame_ids: dict[object, int] = {}
+        self._frames = [_Entry(table.Frame("?"), origins.SYSTEM, 0, None)]
         self._written_frames = {UNKNOWN_FRAME}
         self._origins: dict[str, str] = {}
         self._ids = itertools.count(1)
@@ -46,23 +54,26 @@ class Catalog:
         self._reported: dict[int, Site] = {}
         self._prune_at = PRUNE_AT_SITES
 
-    def frame_id(self, frame: table.Frame | None, pid: int, folder: str) -> int:
+    def frame_id(self, frame: table.Frame | None, pid: int, program: Program | None = None) -> int:
         if frame is None:
             return UNKNOWN_FRAME
-        # Python before 3.9 names a script as it was typed.
-        if frame.address is None and not frame.file.startswith(("/", "<")):
-            path = os.path.normpath(os.path.join(folder, frame.file))
-            frame = frame._replace(file=path) if os.path.isfile(path) else frame
-        if frame not in self._frame_ids:
+        program = program if frame.address is None else None
+        frame = program.located(frame) if program else frame
+        # Processes that loaded different versions of a file must not share its lines' text.
+        key = frame, program and program.version_of(frame.file)
+        if key not in self._frame_ids:
             if frame.file not in self._origins:
                 classify = origins.of_python_file if frame.address is None else origins.of_binary
                 self._origins[frame.file] = classify(frame.file)
-            self._frame_ids[frame] = len(self._frames)
-            self._frames.append((frame, self._origins[frame.file], pid))
-        return self._frame_ids[frame]
+            self._frame_ids[key] = len(self._frames)
+            self._frames.append(_Entry(frame, self._origins[frame.file], pid, program))
+        return self._frame_ids[key]
+
+    def file_of(self, frame_id: int) -> str:
+        return self._frames[frame_id].frame.file
 
     def _first(self, frames: tuple[int, ...], wanted: Collection[str]) -> tuple[int, ...]:
-        return next(((frame,) for frame in frames if self._frames[frame][1] in wanted), ())
+        return next(((frame,) for frame in frames if self._frames[frame].origin in wanted), ())
 
     def _caller(self, python: tuple[int, ...]) -> tuple[int, ...]:
         """The line that a person would name, after a frame of the import that it was making."""
@@ -73,15 +84,15 @@ class Catalog:
             or python[:1]
         )
         below = python[: python.index(line[0])] if line else ()
-        imports = [id_ for id_ in below if self._frames[id_][0].file.startswith(IMPORT_MACHINERY)]
+        imports = [id_ for id_ in below if self.file_of(id_).startswith(IMPORT_MACHINERY)]
         return (*imports[-1:], *line)
 
-    def _file_of(self, caller: tuple[int, ...]) -> tuple[int, ...]:
+    def _whole_file(self, caller: tuple[int, ...]) -> tuple[int, ...]:
         """With a frame that stands for all the lines of its file, unless it has such a frame."""
-        frame, _, pid = self._frames[caller[-1]]
+        frame, _, pid, program = self._frames[caller[-1]]
         if not frame.function:
             return ()
-        return (*caller[:-1], self.frame_id(table.Frame(frame.file), pid, "/"))
+        return (*caller[:-1], self.frame_id(table.Frame(frame.file), pid, program))
 
     def _fold_of(self, site: Site) -> Site | None:
         """Folds keep the user's line for as long as they can, and then its file."""
@@ -97,7 +108,9 @@ class Catalog:
         caller = self._caller(site.python)
         if site.is_folded:
             is_one_line = not site.native and site.python == caller
-            return self.site(site.kind, (), self._file_of(caller) if is_one_line else caller, True)
+            return self.site(
+                site.kind, (), self._whole_file(caller) if is_one_line else caller, True
+            )
         libraries = (origins.PACKAGE, origins.USER, origins.SYSTEM, origins.STANDARD)
         inner = self._first(site.python, [origins.PACKAGE, origins.USER])
         python = tuple(dict.fromkeys((() if inner == caller[-1:] else inner) + caller))
@@ -133,10 +146,16 @@ class Catalog:
 
     def _write_frame(self, frame_id: int) -> None:
         self._written_frames.add(frame_id)
-        frame, origin, pid = self._frames[frame_id]
-        is_shown = frame.line and origin in (origins.USER, origins.PACKAGE)
-        source = sources.source_line(frame.file, frame.line or 0) if is_shown else None
-        record = records.Frame(id=frame_id, origin=origin, source=source, **frame._asdict())
+        frame, origin, pid, program = self._frames[frame_id]
+        record = records.Frame(
+            id=frame_id,
+            origin=origin,
+            address=frame.address,
+            build_id=frame.build_id,
+            line=frame.line,
+            is_entry=frame.is_entry,
+            **(program.shown(frame)._asdict() if program else {"file": frame.file}),
+        )
         self._on_frame(record, pid)
 
     def define(self, site_id: int) -> records.Site | None:

@@ -9,7 +9,7 @@ import msgspec
 
 from memwhy.holders.memory import Memory, Opener, Unreadable, open_memory
 from memwhy.probes.code import origins
-from memwhy.probes.code.sources import shown_line
+from memwhy.probes.code.sources import shown_python_line
 from memwhy.store import records
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ class Cells:
         self._kernels: dict[int, _Kernel] = {}
         self._titles: dict[str, str] = {}
 
-    def _read(self, pid: int, file: str, line: int) -> tuple[int | None, str | None]:
+    def _read(self, pid: int, file: str) -> tuple[int | None, list[str]]:
+        """The cell's number and its lines."""
         from memwhy.holders.python.objects import Objects
 
         with closing(Memory(f"/proc/{pid}", open_memory(pid, opener=self._opener))) as memory:
@@ -58,8 +59,15 @@ class Cells:
             objects = Objects(memory, kernel.python)
             # An entry of the cache is a size, a time, the lines and a name.
             lines = sum(map(objects.items, objects.items(objects.lookup(kernel.lines, file))), ())
-            text = objects.text(lines[line - 1], MAX_READ_CHARS) if 0 < line <= len(lines) else None
-            return objects.natural(objects.lookup(kernel.numbers, file)), text and shown_line(text)
+            texts = [(objects.text(line, MAX_READ_CHARS) or "").rstrip("\n") for line in lines]
+            return objects.natural(objects.lookup(kernel.numbers, file)), texts
+
+    def text_of(self, pid: int, file: str) -> str:
+        """Empty if the file is no cell, or cannot be read."""
+        with suppress(Unreadable):
+            if self._may_read and _CELL.search(file):
+                return "\n".join(self._read(pid, file)[1])
+        return ""
 
     def named(self, frame: records.Frame, pid: int) -> records.Frame:
         """A frame in a cell gets the name that IPython gives the cell, and its line's text."""
@@ -68,7 +76,8 @@ class Cells:
         number, text = None, None
         with suppress(Unreadable):
             if self._may_read:
-                number, text = self._read(pid, frame.file, frame.line or 0)
+                number, lines = self._read(pid, frame.file)
+                text = shown_python_line(lines, frame.line or 0)
         known = cell["number"] or number
         title = f"Cell In[{known}]" if known is not None else f"Cell (id {cell['hash']})"
         title = self._titles.setdefault(frame.file, title)

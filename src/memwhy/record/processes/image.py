@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from memwhy.probes.code.program import Program
 from memwhy.probes.pagemap import IS_OFFERED
 from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
@@ -54,12 +55,17 @@ class Snapshot(NamedTuple):
 
 class Image:
     def __init__(
-        self, path: str, handle: Handle, catalog: Catalog, on_changed: Callable[[int], None]
+        self,
+        path: str,
+        handle: Handle,
+        program: Program,
+        catalog: Catalog,
+        on_changed: Callable[[int], None],
     ) -> None:
         self.table = table.Table(path)
         self.header = self.table.header()
         self._handle = handle
-        self._folder = handle.link("cwd") or ""
+        self._program = program
         self._catalog = catalog
         self._on_changed = on_changed
         self._frames: dict[int, int] = {}
@@ -77,7 +83,7 @@ class Image:
     def _frame_ids(self, numbers: Sequence[int]) -> tuple[int, ...]:
         for number in set(numbers).difference(self._frames):
             frame = self.table.frame(number)
-            self._frames[number] = self._catalog.frame_id(frame, self._handle.pid, self._folder)
+            self._frames[number] = self._catalog.frame_id(frame, self._handle.pid, self._program)
         return tuple(map(self._frames.__getitem__, numbers))
 
     def _site(self, entry: table.Site) -> Site | None:
@@ -93,7 +99,8 @@ class Image:
             site = self._stacks[entry.hash] = self._catalog.site(kind, native, python)
         site.block_bytes = entry.block_bytes or None
         if entry.type_name and not site.name:
-            site.name = self.table.string(entry.type_name)
+            files = map(self._catalog.file_of, site.python)
+            site.name = self._program.type_name(self.table.string(entry.type_name), files)
             self._on_changed(site.id)
         if entry.block_bytes > max(LARGE_BLOCK_BYTES, BLOCK_GROWTH * site.told_bytes):
             site.told_bytes = entry.block_bytes

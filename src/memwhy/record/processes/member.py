@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from memwhy.masking.secrets import mask_command
+from memwhy.masking.commands import mask_command
 from memwhy.probes import proc, settings
 from memwhy.probes.code import origins
 from memwhy.probes.smaps import Smaps
@@ -14,7 +14,6 @@ from memwhy.probes.tracer import table
 from memwhy.record.processes.image import Image
 from memwhy.store import records
 
-MAX_COMMAND_CHARS = 4096
 MAX_TITLES = 12  # a server may put each request in its title
 
 
@@ -31,6 +30,7 @@ class Member:
     raw_memory: proc.Memory | None = None  # with the tracer's own
     smaps: Smaps | None = None
     image: Image | None = None
+    program_started_ns: int = 0  # on the wall clock: its code was loaded no earlier. 0 if unknown
     environment: dict[str, str] = field(default_factory=dict)
     own_pid: int = 0
     status_name: bytes = b""
@@ -48,6 +48,8 @@ class Member:
     has_new_kin: bool = False  # a fork since its last smaps has changed its share of their pages
     address_limit_bytes: int | None = None
     interpreter: str | None = None
+    cpu_ms: int = -1  # at the last reading
+    freezer_files: tuple[str, ...] | None = None  # looked up when it is first seen idle
     smaps_cost_s: float = 0
     swept: tuple[float, int, int] = (-1e9, 0, 0)  # time, faults and RSS at the last smaps
     _raw_command: list[str] = field(default_factory=list)
@@ -81,12 +83,7 @@ class Member:
         if not command or command == self._raw_command:
             return
         self._raw_command = command
-        room, words = MAX_COMMAND_CHARS, []
-        for word in command:
-            words.append(word[:room])
-            if (room := room - len(word) - 1) <= 0:
-                break
-        words = mask_command(words)
+        words = mask_command(command)
         title = " ".join(words).strip()
         if is_new_program or not self.info.command:
             self.info.command, self.info.titles = words, []

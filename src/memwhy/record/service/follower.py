@@ -4,18 +4,20 @@ import os
 import time
 from functools import partial
 
-from memwhy.probes import proc
+from memwhy.probes import cgroup, proc
+from memwhy.probes.code.program import Program
 from memwhy.probes.tracer import events, table
 from memwhy.probes.tracer.events import Event, Kind
 from memwhy.record.collectors.collector import Collectors, Context
 from memwhy.record.collectors.footprint import Footprint
 from memwhy.record.collectors.inspector import Inspector
+from memwhy.record.processes.cells import Cells
 from memwhy.record.processes.image import Image
 from memwhy.record.processes.member import Member, remove_table
 from memwhy.record.service.retention import BRIEF_MS, Retention
 from memwhy.store import records
 
-MEMORY_COLUMNS = (*proc.Memory._fields[:6], "cpu_ms")
+MEMORY_COLUMNS = (*proc.Memory._fields[:6], "cpu_ms", "stopped")
 # How long a process that has gone is held, for its parent to say how it ended.
 STATUS_WAIT_S = 1.0
 REMEMBERED_ENDS = 4096
@@ -30,6 +32,7 @@ class Follower:
         inspector: Inspector,
         retention: Retention,
         collectors: Collectors,
+        cells: Cells,
         tables: str | None,
     ) -> None:
         self.tree = context.tree
@@ -41,6 +44,7 @@ class Follower:
         self._inspector = inspector
         self._retention = retention
         self._collectors = collectors
+        self._cells = cells
         self._tables = tables
         self._tables_are_shared = bool(tables and proc.is_on_tmpfs(tables))
         self._to_ms = context.to_ms
@@ -52,15 +56,35 @@ class Follower:
         self._inner_pids: dict[int, Member] = {}
         self._table_names: set[str] = set()
         self._orphan_tables: set[str] = set()
+        self._frozen: dict[str, bool] = {}  # by a freezer's file, as of this look
 
     def _member_known_as(self, pid: int) -> Member | None:
         """A tracer reports the pid that its process has in its own namespace."""
         return self._inner_pids.get(pid) or self.tree.members.get(pid) or self._gone.get(pid)
 
+    def _program_of(self, member: Member, table_path: str) -> Program:
+        handle, started_ns = member.handle, table.created_wall_ns(table_path)
+        # A fork runs the code that its ancestors loaded.
+        ancestor = member
+        while ancestor.info.is_fork and ancestor.parent:
+            ancestor = ancestor.parent
+            started_ns = min(started_ns, ancestor.program_started_ns or started_ns)
+        member.program_started_ns = started_ns
+        return Program(
+            started_ns,
+            member.info.command,
+            root=f"{handle.folder}/root" if handle.has_own_mounts() else "",
+            folder=handle.link("cwd") or "/",
+            read_cell=partial(self._cells.text_of, handle.pid),
+        )
+
     def _attach(self, member: Member, path: str) -> None:
         member.drop_image()
         try:
-            member.image = Image(path, member.handle, self._catalog, self._writer.redefine_site)
+            program = self._program_of(member, path)
+            member.image = Image(
+                path, member.handle, program, self._catalog, self._writer.redefine_site
+            )
         except OSError as error:
             self._inspector.note_no_table(member, error.errno or 0)
             remove_table(path)
@@ -112,6 +136,15 @@ class Follower:
                 member.drop_image()
             self._retention.update(member)
 
+    def _is_stopped(self, member: Member) -> bool:
+        """By a signal, or with its cgroup. A frozen process's state is that of one that sleeps."""
+        if member.freezer_files is None:
+            member.freezer_files = cgroup.freezer_files(member.handle.folder)
+        for file in member.freezer_files:
+            if file not in self._frozen:
+                self._frozen[file] = cgroup.is_frozen(file)
+        return member.handle.is_stopped or any(self._frozen[file] for file in member.freezer_files)
+
     def _read(self, member: Member) -> bool:
         memory = member.read_memory(self._tables_are_shared)
         if memory is None:
@@ -125,7 +158,9 @@ class Follower:
         name, member.status_name = member.status_name, member.handle.name
         if name and (name != member.status_name or now_ms - member.info.start_ms < BRIEF_MS):
             self.identify(member)
-        values = [*memory[:6], member.handle.cpu_ms()]
+        earlier_cpu_ms, member.cpu_ms = member.cpu_ms, member.handle.cpu_ms()
+        is_stopped = member.cpu_ms == earlier_cpu_ms and self._is_stopped(member)
+        values = [*memory[:6], member.cpu_ms, int(is_stopped)]
         member.write(partial(self._writer.reading, member.key, "memory", now_ms, values))
         self._retention.consider(member, now_ms)
         return True
@@ -232,7 +267,7 @@ class Follower:
         """One quick look at the whole job."""
         # Read first: whoever sent an event is then either found below, or gone.
         news = (events.drain(events_fd) if events_fd is not None else []) + self.news
-        self.news = []
+        self.news, self._frozen = [], {}
         for member in self.tree.discover():
             member.read_memory(self._tables_are_shared)
             member.own_pid = member.handle.own_pid

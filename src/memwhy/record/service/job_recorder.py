@@ -14,7 +14,7 @@ from memwhy.record.processes.tree import JobTree
 from memwhy.record.service.recorder import Recorder, prepare_process
 from memwhy.record.service.refuge import Refuge
 from memwhy.record.service.supervisors import Supervisor, Supervisors
-from memwhy.store import layout
+from memwhy.store import layout, staging
 
 
 class _Session:
@@ -133,8 +133,20 @@ class _Session:
             if held is not None:
                 os.close(held)
 
-    def _say_closed(self) -> None:
-        for supervisor in () if self._refuge.is_away else self._supervisors.present:
+    def _leave_staging(self, home: str) -> None:
+        run, name = os.path.split(self._refuge.folder)
+        self._refuge.folder = os.path.join(staging.move_run(run, home), name)
+
+    def _when_closed(self) -> None:
+        if self._refuge.is_away:
+            return
+        # This does not wait for the last names: a container may end a moment after its job.
+        if self._given.home:
+            self._recorder.resolver.wait()
+            self._leave_staging(self._given.home)
+            self._recorder.resolver.move_to(self._refuge.folder)
+            self._tell_folder()
+        for supervisor in self._supervisors.present:
             supervisor.say(link.CLOSED)
 
     def run(self) -> None:
@@ -142,14 +154,18 @@ class _Session:
         self._record()
         while not self._close_doors():
             self._record()
-        is_written = self._recorder.finish(self._say_closed)
+        is_written, was_away = self._recorder.finish(self._when_closed), self._refuge.is_away
         with suppress(OSError, MemwhyError):  # it then stays where it is safe
             self._refuge.go_home(is_shared=self._given.job_id is not None)
-        self._tell_folder()
         try:
             layout.claim(self._refuge.folder, layout.DONE)
         except OSError:
             is_written = False
+        if self._given.home:
+            if was_away:
+                self._leave_staging(self._given.home)
+            staging.move_abandoned(self._given.home)
+        self._tell_folder()
         present = self._supervisors.present
         for supervisor in present if is_written else ():
             supervisor.say(link.WRITTEN if supervisor is present[-1] else link.OTHERS)

@@ -64,6 +64,7 @@ class Settings(msgspec.Struct, kw_only=True):
     limit_bytes: int | None
     started: float
     started_wall: float
+    home: str | None = None  # where the recording goes at the end, if it is staged until then
     mode: str = "run"
     job_id: str | None = None
     trace: bool = False
@@ -88,7 +89,7 @@ class Recorder:
     ) -> None:
         self._given = given
         self._held = coverage.hold(given.folder)
-        self._resolver = Resolver(given.folder)
+        self.resolver = Resolver(given.folder)
         self._cells = Cells(given.holders, open_memory)
         self._catalog = Catalog(self._write_frame)
         start = start_record(
@@ -98,7 +99,7 @@ class Recorder:
             given.folder, start, self._catalog.define, given.max_size_bytes
         )
         self._inspector = inspector.Inspector(
-            writer, self._catalog, self._resolver, given.tables, self._now_ms
+            writer, self._catalog, self.resolver, given.tables, self._now_ms
         )
         self.failures = Failures(given.folder, writer.fact)
         self._collectors = Collectors(self.failures)
@@ -109,7 +110,7 @@ class Recorder:
             writer=writer,
             tree=tree,
             catalog=self._catalog,
-            resolver=self._resolver,
+            resolver=self.resolver,
             failures=self.failures,
             folder=given.folder,
             mode=given.mode,
@@ -121,7 +122,7 @@ class Recorder:
             free_bytes=lambda: self._host.free_bytes,
         )
         self.follower = Follower(
-            context, self._inspector, self._retention, self._collectors, given.tables
+            context, self._inspector, self._retention, self._collectors, self._cells, given.tables
         )
         self._footprint = self.follower.footprint
         self._marks = Marks(os.path.join(given.folder, layout.MARKS))
@@ -151,7 +152,7 @@ class Recorder:
     def _write_frame(self, frame: records.Frame, pid: int) -> None:
         frame = self._cells.named(frame, pid)
         self._writer.fact(frame)
-        self._resolver.ask_about_frame(frame, pid)
+        self.resolver.ask_about_frame(frame, pid)
 
     def _welcome(self) -> None:
         for budget in (self._looks, self._site_rounds.budget, self._smaps_rounds.budget):
@@ -221,7 +222,8 @@ class Recorder:
         held, self._held = self._held, coverage.hold(folder)
         if held is not None:
             os.close(held)
-        self._given.folder = self._context.folder = self._resolver._folder = folder
+        self._given.folder = self._context.folder = folder
+        self.resolver.move_to(folder)
         self._marks.move_to(os.path.join(folder, layout.MARKS))
         self._writer.move_to(folder)
 
@@ -292,7 +294,7 @@ class Recorder:
         self._read_job()
         if self._is_due("host", now_s, HOST_S):
             self._read_host()
-            self._resolver.advance(now_s, self._host.free_bytes)
+            self.resolver.advance(now_s, self._host.free_bytes)
             self._catalog.prune(self._writer.sites_in_open_spans)
         if self._is_due(
             "brief", now_s, min(max(1.0, now_s / BRIEF_RECORDS_PER_AGE), RAREST_BRIEF_S)
@@ -341,14 +343,14 @@ class Recorder:
         for gap, is_open in (
             ("no-workspace", self._given.trace and not self._given.tables),
             ("few-descriptors", self._tree.has_lacked_descriptors),
-            ("symbols-failed", self._resolver.has_failed),
+            ("symbols-failed", self.resolver.has_failed),
         ):
             if is_open:
                 finish.gaps.append(gap)
         self._writer.close(finish)
         when_closed()
         self.failures.log("finished: %s; first failed write: %s", finish, self._writer.error)
-        self._resolver.finish(self._host.free_bytes)
+        self.resolver.finish(self._host.free_bytes)
         return self._writer.error is None
 
 

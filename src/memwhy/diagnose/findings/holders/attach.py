@@ -1,6 +1,6 @@
 """Puts holders and their cure into a finding."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -14,7 +14,7 @@ from memwhy.diagnose.findings.growth.common import largest_sites
 from memwhy.diagnose.findings.holders import bounded, choice, cures
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import MINOR_SHARE
-from memwhy.model.holders import Held, Holder
+from memwhy.model.holders import SHARED, Held, Holder
 from memwhy.model.report import Finding, ReportedSite
 
 _GROWING = ("leak", UNSETTLED)
@@ -42,6 +42,7 @@ def _holder(held: Held, share: float, processes: tuple[str, ...]) -> Holder:
 def _facts_of_holder(held: Held) -> dict[str, str]:
     if held.state == "unsure":
         return {}
+    has_room = held.capacity is not None and held.entries != held.capacity
     no_gc = (f"`{each.removeprefix('no-gc:')}`" for each in held.traits if "no-gc:" in each)
     return {
         "state": held.state,
@@ -51,7 +52,7 @@ def _facts_of_holder(held: Held) -> dict[str, str]:
         "traits": " ".join(held.traits),
         "package": held.package or "",
         "capacity": str(held.capacity or ""),
-        "bound": "bounded" * (held.capacity is not None and held.entries != held.capacity),
+        "bound": "bounded" if has_room and SHARED not in held.traits else "",
         "object": held.object_type or "",
         "python": "yes" * ("python" in held.traits),
         "hidden": next(no_gc, "native code" * ("native" in held.traits)),
@@ -138,9 +139,8 @@ def _is_runtimes_own(job: Job, finding: Finding) -> bool:
     return any(runtimes.advice_for(each.process, largest_sites(each)) for each in growths)
 
 
-def with_holders(job: Job, finding: Finding) -> Finding:
-    """Any finding, with its holders if it has some, and with the cure that is known for it."""
-    seen, facts = _seen(job, finding), _facts_of_finding(job, finding)
+def _attached(job: Job, finding: Finding, seen: Sequence[choice.Seen]) -> Finding:
+    facts = _facts_of_finding(job, finding)
     found = [
         (_with_loser(job, finding, held), share, ids) for held, share, ids in choice.merged(seen)
     ]
@@ -149,8 +149,6 @@ def with_holders(job: Job, finding: Finding) -> Finding:
     if finding.kind in _GROWING and _is_runtimes_own(job, finding):
         return finding
     of_holder = _facts_of_holder(found[0][0]) if found else {}
-    if of_holder and finding.kind in _GROWING:
-        finding = bounded.with_ceiling(job, finding, seen)
     if finding.kind != "filling-reserve":
         of_holder.pop("bound", None)
     own = cures.advice_from(cures.OF_HOLDERS, facts | of_holder) if of_holder else None
@@ -162,6 +160,15 @@ def with_holders(job: Job, finding: Finding) -> Finding:
     stopgap = None if of_holder else cures.advice_from(cures.STOPGAPS, facts)
     advice = f"{finding.advice} {stopgap}" if stopgap else finding.advice
     return replace(finding, advice=advice, suspect_package=suspect_package(finding))
+
+
+def with_holders(job: Job, finding: Finding) -> list[Finding]:
+    """Any finding, with its holders if it has some, and with the cure that is known for it. It
+    becomes two if a bounded container explains only part of its growth."""
+    seen = _seen(job, finding)
+    may_split = finding.kind in _GROWING and not _is_runtimes_own(job, finding)
+    parts = bounded.split(job, finding, seen) if may_split else [(finding, seen)]
+    return [_attached(job, *part) for part in parts]
 
 
 def describe(holders: Iterable[object], process_id: str) -> tuple[tuple[Holder, ...], str | None]:

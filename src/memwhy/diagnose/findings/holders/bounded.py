@@ -1,36 +1,119 @@
-"""A container with a capacity is no leak. It is a problem only if a limit comes first."""
+"""A container with a capacity is no leak, and is a problem only if a limit comes first.
 
-from collections.abc import Sequence
+Its capacity excuses only the bytes that it alone keeps. What else grows is judged by itself.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
+from memwhy.diagnose.accounting.attribution import by_line, line_of
+from memwhy.diagnose.accounting.growth import Cause, Growth
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.findings.holders.choice import Seen
+from memwhy.diagnose.findings.growth.common import describe, gain_phrase
+from memwhy.diagnose.findings.growth.judgement import judge
+from memwhy.diagnose.findings.holders.choice import Seen, merged
+from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.model.holders import SHARED, Held
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
+from memwhy.model.sites import Site
 from memwhy.units import format_size
 
-# If more than the rest of the growth is elsewhere, the container's limit is not the process's.
-LEAST_SHARE = 0.85
+# A walk's rate and the process's differ by up to this share, even where one holder has it all.
+UNNAMED_TOLERANCE = 0.15
 # A process that is this much above its ceiling already has shown it to be wrong.
 OVERSHOOT_FACTOR = 1.15
+# Lines are matched to holders by their rates, of which a walk's is good to this factor.
+RATE_MATCH_FACTOR = 1.6
+
+# A finding, and the walks' holders of the growth that it is about.
+Part = tuple[Finding, Sequence[Seen]]
 
 
-def _ceiling_bytes(seen: Seen) -> float | None:
-    held = seen.holders[0]
-    if held.capacity is None or held.entries is None or (held.entries_per_second or 0) <= 0:
+def _has_room(held: Held) -> bool:
+    """Whether its container has a capacity, and is on its way there."""
+    if held.capacity is None or held.entries is None:
+        return False
+    return (held.entries_per_second or 0) > 0
+
+
+def _is_filling(held: Held) -> bool:
+    return _has_room(held) and SHARED not in held.traits
+
+
+def _filling(seen: Seen) -> Seen:
+    holders = [held for held in seen.holders if _is_filling(held)]
+    return seen._replace(holders=holders, rate=sum(held.bytes_per_second for held in holders))
+
+
+def _rest(seen: Seen) -> Seen:
+    """The other holders. Their rate includes what no holder explains, unless that is noise."""
+    holders = [held for held in seen.holders if not _is_filling(held)]
+    named = [held for held in holders if held.state != "unsure"]
+    named_rate = sum(held.bytes_per_second for held in named)
+    unnamed_rate = seen.whole_rate - _filling(seen).rate - named_rate
+    if unnamed_rate <= UNNAMED_TOLERANCE * seen.whole_rate:
+        return seen._replace(holders=named, rate=named_rate)
+    return seen._replace(holders=holders, rate=named_rate + unnamed_rate)
+
+
+def _ceiling_bytes(filling: Seen) -> float:
+    """The process's size once these containers are full."""
+    size_bytes = filling.process.rss.at(filling.time_s)
+    for held in filling.holders:
+        entry_bytes = held.bytes_per_second / (held.entries_per_second or 1)
+        size_bytes += ((held.capacity or 0) - (held.entries or 0)) * entry_bytes
+    return size_bytes
+
+
+def _has_ceiling(seen: Seen) -> bool:
+    """Whether a container is filling, and the process has not outgrown what that would explain."""
+    rss, filling = seen.process.rss, _filling(seen)
+    others_bytes = _rest(seen).rate * max(0.0, float(rss.start_s[-1]) - seen.time_s)
+    is_within = rss.low[-1] - others_bytes <= OVERSHOOT_FACTOR * _ceiling_bytes(filling)
+    return bool(filling.holders and is_within)
+
+
+def _lines_with_share(sites: Mapping[Site, float], share: float) -> dict[Site, float] | None:
+    """The largest or the smallest lines, if they have this share of the growth and the others
+    clearly do not. Which line filled which holder is not recorded, so only the rates can tell."""
+
+    def fits(part: float) -> bool:
+        return share / RATE_MATCH_FACTOR < part < share * RATE_MATCH_FACTOR
+
+    lines, total = by_line(sites), sum(sites.values())
+    ranked = sorted(lines, key=lines.__getitem__, reverse=share > 1 / 2)
+    parts = list(accumulate(lines[line] / total for line in ranked[:-1]))
+    last = min(range(len(parts)), key=lambda index: abs(parts[index] - share), default=None)
+    if last is None or not fits(parts[last]) or fits(1 - parts[last]):
         return None
-    seconds = (held.capacity - held.entries) / (held.entries_per_second or 1)
-    rss = seen.process.rss
-    ceiling_bytes = rss.at(seen.time_s) + seconds * held.bytes_per_second
-    return ceiling_bytes if rss.low[-1] <= OVERSHOOT_FACTOR * ceiling_bytes else None
+    return {site: size for site, size in sites.items() if line_of(site) in ranked[: last + 1]}
 
 
-def with_ceiling(job: Job, finding: Finding, seen: Sequence[Seen]) -> Finding:
-    ceilings = [ceiling for each in seen if (ceiling := _ceiling_bytes(each))]
-    holder = finding.holders[0]
-    if len(ceilings) < len(seen) or holder.share < LEAST_SHARE:
-        return finding
-    each_bytes = sum(ceilings) / len(ceilings)
+def _portion(growth: Growth, share: float, sites: Mapping[Site, float] | None) -> Growth:
+    unexplained_bytes = growth.unexplained_bytes
+    return replace(
+        growth,
+        trend=growth.trend.scaled(share),
+        share=growth.share * share,
+        sites=sites or {site: size * share for site, size in growth.sites.items()},
+        unexplained_bytes=unexplained_bytes and unexplained_bytes * share,
+    )
+
+
+def _divided(growth: Growth, rest_share: float) -> tuple[Growth, Growth]:
+    """The containers' part of a growth, and the rest."""
+    rest_sites = _lines_with_share(growth.sites, rest_share)
+    own_sites = None
+    if rest_sites:  # the tracer has far more samples than a walk, so its share is the better
+        rest_share = sum(rest_sites.values()) / sum(growth.sites.values())
+        own_sites = {site: size for site, size in growth.sites.items() if site not in rest_sites}
+    return _portion(growth, 1 - rest_share, own_sites), _portion(growth, rest_share, rest_sites)
+
+
+def _as_filling(job: Job, finding: Finding, seen: Sequence[Seen], is_alone: bool) -> Finding:
+    each_bytes = sum(_ceiling_bytes(each) for each in seen) / len(seen)
     processes = [job.recording.processes[id_] for id_ in finding.processes]
     time_s, reached = seen[0].time_s, None
     for host in {process.host for process in processes}:
@@ -38,11 +121,9 @@ def with_ceiling(job: Job, finding: Finding, seen: Sequence[Seen]) -> Finding:
         to_come = sum(max(0, each_bytes - process.rss.at(time_s)) for process in there)
         if (limit := job.tightest(host, time_s, there)) and to_come >= limit.room_at(time_s):
             reached = limit.limit.id
-    summary = (
-        f"{name_processes(processes, with_pid=True)} will grow to about {format_size(each_bytes)}"
-        f"{' each' * (len(processes) > 1)}, as `{holder.path[0]}` fills to its limit of "
-        f"{holder.capacity:,} entries."
-    )
+    held, _, _ = merged(seen)[0]
+    each = " each" if len(processes) > 1 else ""
+    apart = "" if is_alone else ", leaving other growth aside"
     return replace(
         finding,
         kind="filling-reserve",
@@ -50,5 +131,61 @@ def with_ceiling(job: Job, finding: Finding, seen: Sequence[Seen]) -> Finding:
         ceiling_bytes=round(each_bytes * len(processes)),
         limit=(finding.limit or reached) if reached else None,
         seconds_to_limit=finding.seconds_to_limit if reached else None,
-        summary=summary,
+        summary=f"{name_processes(processes, with_pid=True)} will grow to about "
+        f"{format_size(each_bytes)}{each}{apart}, as `{held.path[0]}` fills to its limit of "
+        f"{held.capacity:,} entries.",
     )
+
+
+def _doubt(rest: Sequence[Seen]) -> tuple[str, str] | None:
+    """Why the growth beside or inside a bounded container is not surely a leak."""
+    named = [held for each in rest for held in each.holders if held.state != "unsure"]
+    if not named:
+        return (
+            "beside a container that is filling up to its limit",
+            "It may end when that container is full: {} to see.",
+        )
+    if _has_room(max(named, key=lambda held: held.bytes_per_second)):
+        return (
+            "in a container with a limit, whose entries have other references too",
+            "It is a leak if it goes on once the container is full: {} to see.",
+        )
+    return None
+
+
+def _judged(
+    job: Job, whole: Finding, growths: Sequence[Growth], rest: Sequence[Seen]
+) -> Iterator[Part]:
+    summary = f"{gain_phrase(job, growths, 'heap')}."
+    finding = describe(
+        job, growths, kind="leak", memory="heap", summary=summary, advice=whole.advice
+    )
+    for judged in judge(job, growths, finding, _doubt(rest)):
+        # What left the whole growth unsettled holds for a part of it too.
+        is_surer = whole.kind == UNSETTLED and judged.severity == "problem"
+        yield (whole if is_surer else judged), rest
+
+
+def split(job: Job, finding: Finding, seen: Sequence[Seen]) -> list[Part]:
+    """The finding for the bounded containers that are filling, and one for any other growth."""
+    ids = set(finding.processes)
+    growths = [g for g in job.growths(Cause.SITES, Cause.UNEXPLAINED) if g.process.id in ids]
+    if not (seen and all(map(_has_ceiling, seen))):
+        is_shared = seen and all(SHARED in each.holders[0].traits for each in seen)
+        return (
+            list(_judged(job, finding, growths, seen))
+            if is_shared and growths
+            else [(finding, seen)]
+        )
+    filling, rest = [_filling(each) for each in seen], [_rest(each) for each in seen]
+    rest_rate = sum(each.rate for each in rest)
+    if not rest_rate:
+        return [(_as_filling(job, finding, filling, is_alone=True), seen)]
+    if not growths:
+        return [(finding, seen)]
+    rest_share = rest_rate / (rest_rate + sum(each.rate for each in filling))
+    own, others = zip(*(_divided(growth, rest_share) for growth in growths), strict=True)
+    parts = list(_judged(job, finding, others, rest))
+    note = describe(job, own, kind=finding.kind, memory="heap", summary="", advice=finding.advice)
+    note = replace(note, limit=finding.limit, seconds_to_limit=finding.seconds_to_limit)
+    return [*parts, (_as_filling(job, note, filling, is_alone=not parts), filling)]

@@ -5,9 +5,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from memwhy.diagnose.accounting.ledger import between_readings
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.holders import Held, Walked
-from memwhy.model.notes import notes_on
+from memwhy.model.notes import Note, notes_on
 from memwhy.model.recording import Process
 
 # A holder that shows in only one of this many walks was passing work.
@@ -26,6 +29,12 @@ class Seen(NamedTuple):
     time_s: float
     answered_s: float
     holders: Sequence[Held]
+    rate: float = 0  # of the growth that the holders should explain
+
+    @property
+    def whole_rate(self) -> float:
+        """What the holders' shares are of. A walk may also find more than the process gained."""
+        return max(self.rate, sum(held.bytes_per_second for held in self.holders))
 
 
 def key_of(held: Held) -> Hashable:
@@ -56,6 +65,14 @@ def with_remainder(holders: Sequence[Held], rate: float) -> list[Held]:
     return sorted([*holders, *rest], key=lambda held: -held.bytes_per_second)
 
 
+def _rate_during(process: Process, note: Note[Walked], rate: float) -> float:
+    """The finding's rate, or the process's during this walk's span if it grew more slowly then."""
+    span_s = [note.time_s - note.body.began_ago_s, note.time_s - note.body.ended_ago_s]
+    first, last = between_readings(process.private, np.array(span_s))
+    own_rate = float(last - first) / (span_s[1] - span_s[0]) if last > first else rate
+    return min(rate, own_rate)
+
+
 def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None:
     """The latest walk during the growth that accounts for it, or else the latest."""
     walks = [
@@ -64,6 +81,7 @@ def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None
             note.time_s - note.body.ended_ago_s,
             note.time_s,
             _with_pooled(note.body.holders),
+            _rate_during(process, note, rate),
         )
         for note in notes_on(process.notes, "holders", Walked)
         if note.time_s
@@ -87,12 +105,13 @@ def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None
 
 
 def merged(seen: Sequence[Seen]) -> list[tuple[Held, float, tuple[str, ...]]]:
-    """Each holder over all the walked processes, with its share and their ids. Largest first."""
+    """Each holder over all the walked processes, with its share of the growth and their ids.
+    Largest first."""
     groups: dict[Hashable, list[tuple[Held, str]]] = {}
     for each in seen:
         for held in each.holders:
             groups.setdefault(key_of(held), []).append((held, each.process.id))
-    total = sum(held.bytes_per_second for each in seen for held in each.holders)
+    total = sum(each.whole_rate for each in seen)
     found = []
     for group in groups.values():
         largest = max((held for held, _ in group), key=lambda held: held.bytes_per_second)

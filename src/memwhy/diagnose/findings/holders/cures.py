@@ -49,6 +49,11 @@ OF_HOLDERS = (
         name=r"\.queries_log\b",
     ),
     _cure(
+        "`{name}` has a limit, but something else refers to its entries too, so dropping one may "
+        "free nothing. Look for native code that is given them.",
+        traits=r"\bshared\b",
+    ),
+    _cure(
         "`{name}` has a limit, so this is no leak. Lower that limit, or make its entries smaller, "
         "to use less.",
         bound="bounded",

@@ -1,0 +1,139 @@
+"""Time in which the job was stopped, as by Ctrl-Z, a scheduler or `docker pause`.
+
+Memory that stands still then says nothing, so growth is judged on a clock that leaves it out.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES
+from memwhy.diagnose.accounting.work import IDLE_CPU_MS
+from memwhy.diagnose.series.floor import MINOR_SHARE
+from memwhy.model.recording import Host, Process, Recording
+from memwhy.model.series import Readings, Series, Shares
+from memwhy.model.sites import Site
+
+T = TypeVar("T")
+Span = tuple[float, float]
+
+# A shorter stop is lost among the readings.
+LEAST_PAUSE_S = 1
+# A pause shrinks to this, so that the readings on its two sides keep times of their own.
+REMNANT_S = 0.1
+# The model's fields that are points in time.
+_TIME_FIELDS = ("start_s", "end_s", "time_s", "since_s", "stopped_s")
+
+
+def stops_of(process: Process) -> list[Span]:
+    """When it was stopped. A reading that says so covers the time since the one before."""
+    stopped = process.memory.stopped
+    edges = np.flatnonzero(np.diff(stopped.low > 0, prepend=False, append=False))
+    starts_s, ends_s = stopped.end_s[np.maximum(edges[::2] - 1, 0)], stopped.end_s[edges[1::2] - 1]
+    return [
+        (a, b)
+        for a, b in zip(starts_s.tolist(), ends_s.tolist(), strict=True)
+        if b - a >= LEAST_PAUSE_S
+    ]
+
+
+def sizeable(processes: Sequence[Process]) -> list[Process]:
+    """Without the small helpers, whose stop is not the job's."""
+    least_bytes = MINOR_SHARE * max((each.peak_rss_bytes for each in processes), default=0)
+    return [each for each in processes if each.peak_rss_bytes >= least_bytes]
+
+
+def _gain(series: Series, span: Span) -> float:
+    return float(np.ptp(np.interp(span, series.start_s, series.low))) if len(series) else 0
+
+
+def _stood_still(processes: Sequence[Process], span: Span) -> bool:
+    """Whether none of the processes worked or grew. With no CPU times, that is not known."""
+    alive = [each for each in processes if each.start_s < span[1] and each.end_s > span[0]]
+    most_cpu_ms = IDLE_CPU_MS * (span[1] - span[0])
+    return any(len(each.memory.cpu_ms) for each in alive) and all(
+        _gain(each.memory.cpu_ms, span) < most_cpu_ms
+        and _gain(each.private, span) < LEAST_GROWTH_BYTES
+        for each in alive
+    )
+
+
+def _merged(spans: Sequence[Span]) -> Iterator[Span]:
+    ordered = sorted(spans)
+    start_s, end_s = ordered[0]
+    for next_start_s, next_end_s in ordered[1:]:
+        if next_start_s > end_s:
+            yield start_s, end_s
+            start_s = next_start_s
+        end_s = max(end_s, next_end_s)
+    yield start_s, end_s
+
+
+def _unread_with_job(host: Host) -> Iterator[Span]:
+    """A scheduler stops the recorder along with the job, which leaves only a gap in the readings.
+    The job may run for a moment at either end, so the measure is its own pace."""
+    for span in host.unread_s:
+        counts = [each.memory.cpu_ms for each in host.processes if len(each.memory.cpu_ms)]
+        inside_ms, length_s = sum(_gain(each, span) for each in counts), span[1] - span[0]
+        outside_ms = sum(_gain(each, (0, host.end_s)) for each in counts) - inside_ms
+        is_slight = inside_ms * (host.end_s - length_s) < MINOR_SHARE * outside_ms * length_s
+        if is_slight and span[1] < host.end_s:
+            yield span
+
+
+class RunningClock:
+    """Maps a recording's times to those that leave out its pauses, and back."""
+
+    def __init__(self, recording: Recording) -> None:
+        processes = list(recording.processes.values())
+        stops = [span for each in sizeable(processes) for span in stops_of(each)]
+        spans = [span for span in _merged(stops) if _stood_still(processes, span)] if stops else []
+        # One host's gap may be its recorder's alone, while the job goes on elsewhere.
+        spans += _unread_with_job(recording.hosts[0]) if len(recording.hosts) == 1 else ()
+        self.pauses = list(_merged(spans)) if spans else []
+        lengths_s = np.array([end_s - start_s - REMNANT_S for start_s, end_s in self.pauses])
+        self.paused_s = float(lengths_s.sum())
+        self._edges_s = np.ravel(self.pauses)
+        # How much has been left out by each edge.
+        self._skipped_s = np.ravel([lengths_s.cumsum() - lengths_s, lengths_s.cumsum()], "F")
+
+    def _running_s(self, times_s: Any) -> Any:
+        return times_s - np.interp(times_s, self._edges_s, self._skipped_s)
+
+    def recorded_s(self, running_s: float) -> float:
+        if not self.pauses:
+            return running_s
+        edges_s = self._edges_s - self._skipped_s
+        return running_s + float(np.interp(running_s, edges_s, self._skipped_s))
+
+    def _table(self, table: Series | Readings | Shares) -> Any:
+        """Of the readings inside a pause, only the last is kept."""
+        places = np.searchsorted(self._edges_s, table.start_s)
+        is_kept = (places % 2 == 0) | (np.diff(places, append=-1) != 0)
+        arrays = {n: v[is_kept] for n, v in vars(table).items() if isinstance(v, np.ndarray)}
+        times = {name: self._running_s(arrays[name]) for name in ("start_s", "end_s")}
+        return replace(table, **(arrays | times))
+
+    def without_pauses(self, part: T) -> T:
+        """A copy of a recording, or of any part of one, with its times on the running clock."""
+        copy: Any = part
+        if isinstance(part, Series | Readings | Shares):
+            copy = self._table(part) if len(part) else part
+        elif isinstance(part, tuple):
+            copy = tuple(map(self.without_pauses, part))
+        elif isinstance(part, Mapping):
+            copy = {key: self.without_pauses(value) for key, value in part.items()}
+        elif is_dataclass(part) and not isinstance(part, Site | type):
+            values = {field.name: self._field(part, field.name) for field in fields(part)}
+            copy = replace(part, **values)
+        return copy  # type: ignore[no-any-return]
+
+    def _field(self, owner: object, name: str) -> object:
+        value = getattr(owner, name)
+        if name in _TIME_FIELDS and value is not None:
+            return float(self._running_s(value))
+        if name == "opened":  # a GPU's times, by process
+            return {id_: float(self._running_s(time_s)) for id_, time_s in value.items()}
+        return self.without_pauses(value)

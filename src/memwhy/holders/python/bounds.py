@@ -1,0 +1,80 @@
+"""Python's containers that have a capacity.
+
+A capacity bounds only what its container alone keeps. So the walk follows these containers last,
+and whatever another holder keeps as well is found through that one.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from memwhy.holders.heap import Form
+from memwhy.holders.python.objects import Objects
+from memwhy.holders.python.types import Type
+
+# Fields of structs that have no header to take them from. Tests read them in every version.
+DEQUE_CAPACITY, CACHE_CAPACITY = 64, 96
+CACHE = "functools._lru_cache_wrapper"
+# By module: the attribute that limits an object, and the one that has its entries. Each container
+# of a cachetools cache has an entry for each key, so the limit holds for all of them.
+_LIMITED_BY = {
+    "queue": ("maxsize", "queue"),
+    "asyncio.queues": ("_maxsize", "_queue"),
+    "multiprocessing.queues": ("_maxsize", "_buffer"),
+    "cachetools": ("_Cache__maxsize", None),
+}
+NO_LIMIT = (1 << 31) - 1  # what multiprocessing stores if none is given
+# Looking at more would slow each walk. The rest are followed like any other container.
+MAX_CANDIDATES = 100_000
+
+
+class Bounds:
+    def __init__(self, objects: Objects) -> None:
+        self._objects, self._memory = objects, objects.memory
+        self._limits: dict[int, tuple[str, str | None] | None] = {}
+
+    def _limit_of(self, kind: Type) -> tuple[str, str | None] | None:
+        if kind.address not in self._limits:
+            modules = (self._objects.class_names(base)[0] for base in kind.bases)
+            self._limits[kind.address] = next(filter(None, map(_LIMITED_BY.get, modules)), None)
+        return self._limits[kind.address]
+
+    def may_have_capacity(self, kind: Type) -> bool:
+        if kind.form == Form.DEQUE or kind.builtin == CACHE:
+            return True
+        return bool(kind.form == Form.PLAIN and kind.dict_offset and self._limit_of(kind))
+
+    def own_capacity(self, address: int) -> int | None:
+        """Of a deque or an `lru_cache`."""
+        kind = self._objects.type_of(address)
+        if kind.form != Form.DEQUE and kind.builtin != CACHE:
+            return None
+        offset = DEQUE_CAPACITY if kind.form == Form.DEQUE else CACHE_CAPACITY
+        capacity = self._memory.signed(address + offset)
+        return capacity if capacity >= 0 else None
+
+    def has_entries_in(self, owner: int, attribute: str) -> bool:
+        """Whether `owner` is a queue or a cache, and keeps its entries in this attribute."""
+        limit = self._limit_of(self._objects.type_of(owner))
+        if limit is None:
+            return False
+        return attribute == limit[1] if limit[1] else "Cache__" in attribute
+
+    def owners_capacity(self, owner: int) -> int | None:
+        """Of a queue or a cache, whose entries are in a container with no limit of its own."""
+        limit = self._limit_of(self._objects.type_of(owner))
+        most = self._objects.natural(self._objects.attribute(owner, limit[0])) if limit else None
+        return most if most and most != NO_LIMIT else None
+
+    def _containers(self, address: int) -> Iterator[tuple[int, int]]:
+        if (capacity := self.own_capacity(address)) is not None:
+            yield capacity, address
+        elif capacity := self.owners_capacity(address):
+            for name, value in self._objects.attributes(address):
+                if self.has_entries_in(address, self._objects.text(name) or ""):
+                    yield capacity, value
+
+    def containers_among(self, addresses: Iterable[int]) -> list[int]:
+        """The containers with a capacity that these objects are or own, the roomiest first."""
+        objects = self._objects
+        candidates = [each for each in addresses if not objects.is_a(each, "code")]
+        found = (pair for each in candidates[:MAX_CANDIDATES] for pair in self._containers(each))
+        return list(dict.fromkeys(address for _, address in sorted(found, reverse=True)))

@@ -1,0 +1,100 @@
+"""The Python code of one process: what of its frames and types may be recorded."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from memwhy.probes.code import names, origins, sources
+from memwhy.probes.tracer.table import Frame
+
+# Stands for a function's or a pseudo-file's name that is nowhere in the program's code.
+GENERATED = "<generated>"
+# Beyond the files of its own stack, a name is looked for in this many of the user's.
+MOST_USER_FILES = 64
+
+
+class Shown(NamedTuple):
+    """What is recorded of a Python frame."""
+
+    file: str
+    function: str | None
+    source: str | None = None
+    is_outdated: bool = False  # its file has changed since the process may have loaded it
+
+
+class Program:
+    """`root` is where the process's files are seen if it has mounts of its own, and else empty.
+    It loaded no code before `started_ns`, on the wall clock. `read_cell` gives the text of a
+    notebook's cell, by its file's name."""
+
+    def __init__(
+        self,
+        started_ns: int,
+        command: Sequence[str] = (),
+        root: str = "",
+        folder: str = "/",
+        read_cell: Callable[[str], str] = lambda file: "",
+    ) -> None:
+        self._started_ns = started_ns
+        self._command, self._root, self._folder, self._read_cell = command, root, folder, read_cell
+        self._versions: dict[str, sources.Version | None] = {}
+        self._type_names: dict[str, str] = {}
+
+    def located(self, frame: Frame) -> Frame:
+        """With an absolute path: Python before 3.9 names a script as it was typed."""
+        if frame.address is not None or frame.file.startswith(("/", "<")):
+            return frame
+        path = os.path.normpath(os.path.join(self._folder, frame.file))
+        return frame._replace(file=path) if os.path.isfile(self._root + path) else frame
+
+    def version_of(self, file: str) -> sources.Version | None:
+        """The file's state when it was first asked about. None if it is no file that is shown."""
+        if file not in self._versions:
+            is_shown = origins.of_python_file(file) in (origins.USER, origins.PACKAGE)
+            is_file = is_shown and file.startswith("/")
+            self._versions[file] = sources.version_of(self._root, file) if is_file else None
+        return self._versions[file]
+
+    def _vocabularies(self, files: Iterable[str]) -> Iterator[names.Words]:
+        yield names.words_in_command(self._command)
+        seen = (file for file, version in self._versions.items() if version)
+        users = [file for file in seen if origins.of_python_file(file) == origins.USER]
+        for file in dict.fromkeys([*files, *users[:MOST_USER_FILES]]):
+            yield names.words_in_file(self._root + file) or names.words_in(self._read_cell(file))
+
+    def type_name(self, lineage: str, files: Iterable[str]) -> str:
+        """Of a class and its bases, as the tracer lists them, the first whose name is from code.
+        `files` are those of the stack that allocated its instances."""
+        if lineage not in self._type_names:
+            *classes, written_in_c = lineage.split("\n")
+            files = list(files)
+            known = (
+                name for name in classes if names.is_from_code(name, self._vocabularies(files))
+            )
+            self._type_names[lineage] = next(known, written_in_c)
+        return self._type_names[lineage]
+
+    def _checked(self, name: str, file: str) -> str:
+        return name if names.is_from_code(name, self._vocabularies([file])) else GENERATED
+
+    def _source(self, frame: Frame, loaded: sources.Version) -> tuple[str | None, bool]:
+        """The line's text, and whether the file has changed."""
+        # Once the process has ended, the same file may still be found among our own mounts.
+        versions = {root: sources.version_of(root, frame.file) for root in {self._root, ""}}
+        root = next((root for root, version in versions.items() if version == loaded), None)
+        if root is None or loaded.changed_ns > self._started_ns:
+            return None, versions[self._root] is not None
+        numbers = frame.first_line or 0, frame.line or 0
+        return sources.python_line(root + frame.file, loaded, frame.function or "", *numbers), False
+
+    def shown(self, frame: Frame) -> Shown:
+        file, function = frame.file, frame.function
+        loaded = self.version_of(file)
+        source, is_outdated = self._source(frame, loaded) if loaded else (None, False)
+        # Where the file can be read, the function's name must be in it.
+        has_no_text = is_outdated or not loaded
+        if function and not source and not (has_no_text and names.is_written_by_hand(file)):
+            function = self._checked(function, file)
+        if not (file.startswith("/") or names.is_written_by_hand(file)):
+            file = self._checked(file, file)
+        return Shown(file, function, source, is_outdated)

@@ -1,0 +1,122 @@
+"""Where a recording with the default name stays until its job has ended.
+
+Its place is the working directory, but a job may need that to be empty, or may pack up all that is
+in it. So it is written elsewhere, and moved. The user's state folder is preferred, since it
+outlasts a scheduler's job and a restart: if memwhy is killed too, the recording is still there.
+
+The supervisor imports this before the job starts, so it stays with the cheapest modules.
+"""
+
+import os
+import stat
+from zlib import crc32
+
+from memwhy.store import layout
+
+# A run that nobody holds has this long to get its recorder, before it counts as abandoned.
+ABANDONED_AFTER_S = 60
+
+
+def _areas(home: str) -> list[str]:
+    """The folders that may hold the recordings which belong in `home`, the best first."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    roots = [f"{state}/memwhy"] if os.path.isabs(state) else []
+    roots += [f"{parent}/memwhy-{os.geteuid()}-staged" for parent in ("/var/tmp", "/tmp")]
+    name = f"{crc32(os.fsencode(home)):08x}"
+    inside = home.rstrip("/") + "/"
+    roots.sort(key=lambda root: os.path.realpath(root).startswith(inside))
+    return [f"{root}/{name}" for root in roots]
+
+
+def _is_private(folder: str) -> bool:
+    status = os.lstat(folder)
+    return (
+        stat.S_ISDIR(status.st_mode)
+        and status.st_uid == os.geteuid()
+        and not status.st_mode & 0o077
+    )
+
+
+def place_for(name: str) -> str | None:
+    """Where to write the recording that is to be `name` in the working directory. None if it must
+    be written there at once, or could not be moved there."""
+    try:
+        home = os.getcwd()
+    except OSError:
+        return None
+    for area in _areas(home) if os.access(home, os.W_OK | os.X_OK) else ():
+        try:
+            os.makedirs(os.path.dirname(area), layout.OWNER_ONLY, exist_ok=True)
+            if _is_private(os.path.dirname(area)):
+                os.makedirs(area, layout.OWNER_ONLY, exist_ok=True)
+                return os.path.join(area, name)
+        except OSError:
+            continue
+    return None
+
+
+def staged_for(home: str) -> list[str]:
+    """The recordings that belong in `home`, and are not there yet."""
+    found = []
+    for area in _areas(home):
+        try:
+            if _is_private(os.path.dirname(area)):
+                found += [os.path.join(area, name) for name in sorted(os.listdir(area))]
+        except OSError:
+            continue
+    return found
+
+
+def remove_if_empty(recording: str) -> None:
+    """Removes a staged recording that has no run left, and its area if that was the last."""
+    try:
+        if os.path.isdir(recording) and os.listdir(recording) == [layout.GITIGNORE]:
+            os.unlink(os.path.join(recording, layout.GITIGNORE))
+            os.rmdir(recording)
+        os.rmdir(os.path.dirname(recording))
+    except OSError:
+        pass
+
+
+def move_run(run: str, home: str) -> str:
+    """Moves a staged run into `home`, and returns where it now is. If that fails, as on a full
+    disk, it stays whole where it was."""
+    import shutil
+
+    from memwhy.errors import MemwhyError
+
+    recording, target = os.path.dirname(run), None
+    try:
+        if not os.path.isdir(home):  # the job removed it, and may rely on its being gone
+            return run
+        target = layout.create_run(os.path.join(home, os.path.basename(recording)), None)
+        try:
+            os.unlink(os.path.join(target, layout.GITIGNORE))
+            os.rename(run, target)
+        except OSError:  # another file system
+            shutil.copytree(run, target, dirs_exist_ok=True)
+            shutil.rmtree(run, ignore_errors=True)
+    except (OSError, MemwhyError):
+        if target:
+            shutil.rmtree(target, ignore_errors=True)
+        return run
+    remove_if_empty(recording)
+    return target
+
+
+def move_abandoned(home: str) -> None:
+    """Brings in the earlier runs of this host whose supervisor and recorder were both killed."""
+    import glob
+    import time
+
+    from memwhy.store.coverage import is_held
+
+    for recording in staged_for(home):
+        for folder in glob.glob(f"{glob.escape(recording)}/run-*/{layout.recorder_prefix()}*"):
+            try:
+                is_old = time.time() - os.stat(folder).st_mtime > ABANDONED_AFTER_S
+                if is_old and is_held(folder) is False:
+                    move_run(os.path.dirname(folder), home)
+            except OSError:
+                continue
