@@ -197,6 +197,8 @@ void python_consider(const struct module *module);
 void python_note_unload(void);
 bool python_holds(uintptr_t pc);
 bool python_is_shut_down(void);
+/* Looks for the start of Python's shutdown, if the caller of free is the interpreter. */
+void python_note_free(uintptr_t caller);
 /* Whether these bytes may be the characters of a str. False means that they surely are not. */
 bool python_may_be_str(const char *text, size_t bytes);
 uint64_t python_stack_hash(uint64_t hash);

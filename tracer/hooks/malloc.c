@@ -36,7 +36,8 @@ static NOINLINE void *sampled_realloc(void *block, size_t size) {
     return block_counted(next.realloc(block, size), size);
 }
 
-static COLD void sampled_free(void *block) {
+static COLD void sampled_free(void *block, uintptr_t caller) {
+    python_note_free(caller);
     samples_remove_block(block);
     next.free(block);
 }
@@ -65,7 +66,7 @@ EXPORT void *realloc(void *block, size_t size) {
 
 EXPORT void free(void *block) {
     if (unlikely(maybe_sampled(block)))
-        sampled_free(block);
+        sampled_free(block, CALLER);
     else
         next.free(block);
 }

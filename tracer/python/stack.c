@@ -70,6 +70,17 @@ bool python_is_shut_down(void) {
     return is_loaded() && python.is_finalizing();
 }
 
+/* Another caller might be the loader, which has just unmapped the interpreter. */
+void python_note_free(uintptr_t caller) {
+    if (!python_holds(caller))
+        return;
+    bool is_shut_down = python_is_shut_down(); /* an embedded one may be started again */
+    if (is_shut_down == (LOAD(table->header.shutdown_ns) != 0) || !tracer_enter(false))
+        return;
+    STORE(table->header.shutdown_ns, is_shut_down ? monotonic_ns() : 0);
+    tracer_leave();
+}
+
 /* An embedding program may close libpython. */
 void python_note_unload(void) {
     if (python.found && !readable(python.start)) {

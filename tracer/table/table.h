@@ -59,6 +59,7 @@ struct header {
     uint64_t python_state;
     uint64_t python_version;   /* a string */
     uint64_t python_shut_down; /* the interpreter freed all that it could before exit */
+    uint64_t shutdown_ns;      /* when the interpreter was first seen shutting down */
     uint64_t foreign_malloc;
     uint64_t has_forked;
     uint64_t refused_site;     /* of the last refusal that was reported */

@@ -85,6 +85,7 @@ class Process:
     peaks: tuple[Peak, ...] = ()
     # Bytes and blocks that outlived Python's shutdown; None if it did not shut down in full.
     survivors: Mapping[Site, tuple[int, int]] | None = None
+    shutdown_s: float | None = None  # when that shutdown was first seen
     gauges: Mapping[str, Readings] = field(default_factory=dict)  # those with no field above
     notes: tuple[Note[object], ...] = ()
     facts: Mapping[str, str] = field(default_factory=dict)  # from its runtime

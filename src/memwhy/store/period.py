@@ -76,6 +76,7 @@ class _Cut:
             notes=self._notes(whole.notes),
             # What outlived the shutdown may have been allocated before the period.
             survivors=whole.survivors if is_inside else None,
+            shutdown_s=whole.shutdown_s and self.time_s(whole.shutdown_s),
         )
         if whole.end_s <= self.until_s:
             return part

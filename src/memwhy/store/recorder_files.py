@@ -217,6 +217,9 @@ class RecorderFiles:
             regions=self._shares(key, "regions"),
             peaks=peaks,
             survivors=self._survivors(end),
+            shutdown_s=None
+            if not end or end.shutdown_ms is None
+            else end_s - end.shutdown_ms / 1000,
             gauges=self._other_gauges(key),
             notes=self._notes_of(key),
             facts=self._facts[key],

@@ -81,6 +81,7 @@ class Ended(Record, tag="ended"):
     shared_bytes: int = 0  # mapped, whether or not it was touched
     # Site: (bytes, blocks) that were still allocated after Python had shut down in full.
     survivors: dict[int, tuple[int, int]] | None = None
+    shutdown_ms: int | None = None  # from the first sign of Python's shutdown to the end
 
 
 class Refusal(Record, tag="refusal"):

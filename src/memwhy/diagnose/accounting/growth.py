@@ -224,7 +224,7 @@ def _is_accounted_for(hidden: Growth, growths: list[Growth], lines: Lines) -> bo
 
 
 def _divided(process: Process, work: Work) -> list[Growth]:
-    lines = Lines(process)
+    lines = Lines(process, work.time.end_s)
     trend = work.trend(process.private, LEAST_GROWTH_BYTES)
     growths = _Division(process, lines, trend).growths() if trend else []
     traced = [growth for growth in growths if growth.cause is Cause.SITES]

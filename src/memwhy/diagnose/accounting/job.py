@@ -10,6 +10,7 @@ from memwhy.diagnose.accounting.limits import Ceiling, ceilings_of
 from memwhy.diagnose.accounting.pauses import RunningClock
 from memwhy.diagnose.accounting.peak import HostPeak, peak_of
 from memwhy.diagnose.accounting.work import Work
+from memwhy.diagnose.accounting.working_time import WorkingTime, working_time_of
 from memwhy.diagnose.series.phases import LEAST_POINTS
 from memwhy.diagnose.series.trend import Trend
 from memwhy.model.recording import Host, Process, Recording
@@ -30,6 +31,7 @@ class Job:
         self.recording = recording
         self.hosts = {host.name: host for host in recording.hosts}
         self.processes = list(recording.processes.values())
+        self._working_times: dict[str, WorkingTime] = {}
         self.gpus = [gpu for host in recording.hosts for gpu in host.gpus]
         self.peaks: dict[str, HostPeak] = {
             host.name: peak_of(host, recording.mode == "run") for host in recording.hosts
@@ -91,9 +93,14 @@ class Job:
             steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= LEAST_POINTS + 2
         )
 
+    def working_time(self, process: Process) -> WorkingTime:
+        if process.id not in self._working_times:
+            self._working_times[process.id] = working_time_of(process)
+        return self._working_times[process.id]
+
     def work_of(self, process: Process) -> Work:
         steps = self.steps if self.has_enough_steps else None
-        return Work(steps or Series(), process.memory.cpu_ms)
+        return Work(steps or Series(), process.memory.cpu_ms, self.working_time(process))
 
     @cached_property
     def points(self) -> int:

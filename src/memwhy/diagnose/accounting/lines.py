@@ -63,8 +63,8 @@ def _is_reserve(process: Process, column: int) -> bool:
 
 
 class Lines:
-    def __init__(self, process: Process) -> None:
-        self._process, self._shares = process, process.sites
+    def __init__(self, process: Process, until_s: float) -> None:
+        self._process, self._shares, self._until_s = process, process.sites, until_s
         traced = ledger_of(process).site_columns.get(TRACED, [])
         self.reserves = [column for column in traced if _is_reserve(process, column)]
         self._columns = [column for column in traced if column not in self.reserves]
@@ -97,7 +97,9 @@ class Lines:
         return self._beyond_chance(next(telling, gains.all_sites), trend)
 
     def _trend(self, columns: list[int]) -> Trend | None:
-        series = self._shares.series(columns)
+        series = self._shares.series(columns).between(-np.inf, self._until_s)
+        if not len(series):
+            return None
         error = self._error_bytes(columns, float(np.median(series.low[-3:])))
         trend = find_trend(series, max(2 * LEAST_GROWTH_BYTES, SIGNIFICANT_ERRORS * error))
         is_clear = trend and (trend.steps or trend.rate_error < trend.rate)

@@ -24,7 +24,7 @@ LEAST_PAUSE_S = 1
 # A pause shrinks to this, so that the readings on its two sides keep times of their own.
 REMNANT_S = 0.1
 # The model's fields that are points in time.
-_TIME_FIELDS = ("start_s", "end_s", "time_s", "since_s", "stopped_s")
+_TIME_FIELDS = ("start_s", "end_s", "time_s", "since_s", "stopped_s", "shutdown_s")
 
 
 def stops_of(process: Process) -> list[Span]:

@@ -4,13 +4,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from memwhy.diagnose.accounting.working_time import WorkingTime
 from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.diagnose.series.phases import LEAST_POINTS, last_rise_s, usual_pace, working_life
-from memwhy.diagnose.series.trend import Shape, Trend, find_trend
+from memwhy.diagnose.series.trend import WINDOWS, Shape, Trend, find_trend
 from memwhy.model.series import Series
 
 # Timers and heartbeats keep an idle process under this many milliseconds of CPU a second.
 IDLE_CPU_MS = 10
+
+
+def _is_growing(trend: Trend | None) -> bool:
+    return trend is not None and trend.shape is Shape.GROWING
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Work:
 
     steps: Series = field(default_factory=Series)
     cpu_ms: Series = field(default_factory=Series)
+    time: WorkingTime = field(default_factory=WorkingTime)
 
     def was_idle(self, idle: tuple[float, float], busy: tuple[float, float]) -> bool:
         """Whether it did next to nothing in the first span, by the measure of the second."""
@@ -58,12 +64,27 @@ class Work:
         is_idle = self.was_idle((top_s, end_s), ((trend.start_s + top_s) / 2, top_s))
         return replace(trend, idle_s=end_s - top_s) if is_idle else None
 
-    def trend(self, series: Series, least: float) -> Trend | None:
+    def _trend(self, series: Series, least: float) -> Trend | None:
         if len(series) < LEAST_POINTS or np.ptp(series.low) < least:
             return None
         life = working_life(series)
         by_step = self._by_step(life, least) if len(self.steps) else None
         trend = by_step or find_trend(series, least)
-        if (trend and trend.shape is Shape.GROWING) or not len(self.cpu_ms):
+        if _is_growing(trend) or not len(self.cpu_ms):
             return trend
         return self._until_idle(life, least) or trend
+
+    def until_shutdown(self, series: Series) -> Series:
+        return series.between(-np.inf, self.time.end_s)
+
+    def trend(self, series: Series, least: float) -> Trend | None:
+        life = self.until_shutdown(series)
+        trend = self._trend(life, least)
+        if not len(life) or life.start_s[-1] - self.time.start_s >= WINDOWS[0] * np.ptp(
+            life.start_s
+        ):
+            return trend
+        # A start-up that reaches into the longest window makes what follows it look like its tail.
+        later = self._trend(life.between(self.time.start_s, np.inf), least)
+        is_clearer = later and (_is_growing(later) or not _is_growing(trend))
+        return later if is_clearer else trend

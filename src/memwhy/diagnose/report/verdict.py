@@ -7,7 +7,7 @@ from memwhy import statuses
 from memwhy.diagnose.accounting import pauses
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.ledger import ledger_of
-from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, is_bounded_by_its_life
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report import pasted
 from memwhy.diagnose.report.elsewhere import unseen_parts
@@ -65,6 +65,20 @@ def _stopped_alone(job: Job) -> Iterator[str]:
             )
 
 
+def _hardly_worked(job: Job) -> Iterator[str]:
+    """The same job would be too short to judge on a machine that imports faster."""
+    times = {process: job.working_time(process) for process in pauses.sizeable(job.processes)}
+    if not times or job.has_enough_steps or job.recording.mode != "run":
+        return
+    last_s = max(min(time.end_s, process.end_s) for process, time in times.items())
+    worked_s = last_s - min(time.start_s for time in times.values())
+    if worked_s < min(ENOUGH_S, MAJOR_LIFE_SHARE * job.recording.duration_s):
+        yield (
+            f"Starting up and shutting down left only {job.length(worked_s)} of work, which is too "
+            f"short to judge: that takes {ENOUGH_S} s, or {ENOUGH_STEPS} marked steps."
+        )
+
+
 def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[str]:
     """Each reason why the job cannot be called healthy, the plainest first."""
     duration = job.length(job.recording.duration_s)
@@ -82,6 +96,7 @@ def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[s
     if job.points < LEAST_POINTS:
         yield "Too few readings were recorded to judge."
     yield from (finding.summary for finding in findings if finding.kind == UNSETTLED)
+    yield from _hardly_worked(job)
     yield from _stopped_alone(job)
     if hidden_heaps(job, findings):
         yield "No problem showed, but a heap that could be filling cannot be judged yet."

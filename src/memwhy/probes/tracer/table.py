@@ -67,6 +67,7 @@ class Header(NamedTuple):
     python_state: int
     python_version: int
     python_shut_down: int
+    shutdown_ns: int  # when the interpreter was first seen shutting down
     foreign_malloc: int
     has_forked: int
     refused_site: int  # a slot
@@ -159,7 +160,8 @@ class Table:
 
     def header(self) -> Header | None:
         header = Header._make(_HEADER.unpack(self._read(0, _HEADER.size)))
-        is_sound = max(header._replace(magic=0, peak_ns=0, watched_address=0)) < _MAX_BYTES
+        sizes = header._replace(magic=0, shutdown_ns=0, peak_ns=0, watched_address=0)
+        is_sound = max(sizes) < _MAX_BYTES
         return header if header.magic == MAGIC and is_sound else None
 
     def _write(self, name: str, value: int) -> None:

@@ -6,6 +6,7 @@ name, unless they are the command itself, are ranks, die badly, or set the job's
 
 import os
 import signal
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -38,6 +39,13 @@ def died_badly(status: int | None) -> bool:
 
 def _was_refused(member: Member) -> bool:
     return bool(member.refusal and member.exit_status)
+
+
+def _shutdown_ms(member: Member) -> int | None:
+    header = member.image.read_header() if member.image else None
+    if not (header and header.shutdown_ns):
+        return None
+    return max(0, round(((member.exit_s or time.monotonic()) - header.shutdown_ns / 1e9) * 1000))
 
 
 def _is_rank(member: Member) -> bool:
@@ -135,6 +143,7 @@ class Retention:
                 peak_rss_bytes=member.peak_rss_bytes,
                 shared_bytes=member.image.shared_bytes() if member.image else 0,
                 survivors=survivors,
+                shutdown_ms=_shutdown_ms(member),
             )
             self._writer.end_subject(member.key)
             self._writer.fact(ended, survivors or ())

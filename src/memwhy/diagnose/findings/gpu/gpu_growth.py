@@ -16,10 +16,11 @@ from memwhy.diagnose.findings.growth.common import (
     size_phrase,
 )
 from memwhy.diagnose.findings.growth.judgement import judge
-from memwhy.diagnose.series.phases import working_life
-from memwhy.diagnose.series.trend import Shape, find_trend
+from memwhy.diagnose.series.phases import last_rise_s, working_life
+from memwhy.diagnose.series.trend import Shape, Trend, find_trend
 from memwhy.model.gpu import Gpu
 from memwhy.model.naming import name_processes
+from memwhy.model.recording import Process
 from memwhy.model.report import Finding
 from memwhy.model.series import Series
 from memwhy.units import MIB
@@ -76,6 +77,18 @@ def _of_device(job: Job, gpu: Gpu) -> Iterator[Finding]:
         yield from judge(job, growths, finding, None if users and was_idle else doubt)
 
 
+def _until_near_the_end(process: Process, life: Series) -> Trend | None:
+    """Where nothing shows when a process began to shut down, a level stretch at its end may be
+    just that. It shows that growth is over only if it is longer than the growth was."""
+    if not (process.has_ended and process.shutdown_s is None and len(life)):
+        return None
+    top_s = last_rise_s(life, LEAST_BYTES / 2)
+    trend = find_trend(life.between(life.start_s[0], top_s), LEAST_BYTES)
+    if trend and trend.shape is Shape.GROWING and life.start_s[-1] - top_s < trend.lasted_s:
+        return replace(trend, shape=Shape.UNEVEN)
+    return None
+
+
 def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
     ids, firsts, tops = zip(*rises, strict=True)
     names = name_processes([job.recording.processes[id_] for id_ in ids])
@@ -98,8 +111,12 @@ def find(job: Job) -> Iterator[Finding]:
         if is_hidden(gpu) and not gpu.held:
             yield from _of_device(job, gpu)
         for id_, held in gpu.held.items():
-            process, series = job.recording.processes[id_], _in_use(held)
-            trend, life = job.work_of(process).trend(series, LEAST_BYTES), working_life(series)
+            process = job.recording.processes[id_]
+            work = job.work_of(process)
+            life = working_life(work.until_shutdown(_in_use(held)))
+            trend = work.trend(_in_use(held), LEAST_BYTES)
+            if not trend or trend.still_to_come is not None:
+                trend = _until_near_the_end(process, life) or trend
             if trend and trend.still_to_come is None:
                 growing.append(Growth(process, trend, {}, gpu=gpu))
             elif len(life) and life.peak - life.low[0] >= LEAST_NOTED_BYTES:

@@ -9,6 +9,7 @@ from memwhy.diagnose.accounting.job import ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, died
 from memwhy.diagnose.findings.growth.common import largest_sites
 from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
+from memwhy.diagnose.series.floor import LEAST_STEPS
 from memwhy.diagnose.series.trend import WINDOWS, Shape
 from memwhy.model.report import Finding
 from memwhy.units import MIB
@@ -38,8 +39,10 @@ def _has_lasted(job: Job, growth: Growth) -> bool:
 def _is_last_stage(job: Job, growth: Growth) -> bool:
     """A job that takes more to write its results, and then ends well, has shown its peak."""
     trend, process = growth.trend, growth.process
-    is_sudden = trend.shape is Shape.UNEVEN and trend.lasted_s < WINDOWS[-1] * trend.end_s
-    return job.has_succeeded(process) and (is_sudden or trend.lasted_s < LASTING_MOST_OF_LIFE_S / 2)
+    worked_s = trend.end_s - (job.working_time(process).start_s - process.start_s)
+    is_sudden = trend.shape is Shape.UNEVEN and trend.lasted_s < WINDOWS[-1] * worked_s
+    is_brief = trend.lasted_s < min(LASTING_MOST_OF_LIFE_S / 2, worked_s / LEAST_STEPS)
+    return job.has_succeeded(process) and (is_sudden or is_brief)
 
 
 def _ahead_bytes(job: Job, growth: Growth, surely: bool) -> float:

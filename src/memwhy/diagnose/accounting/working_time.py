@@ -1,0 +1,47 @@
+"""The part of a process's life in which it did its own work.
+
+Imports come before it and the interpreter's shutdown after it. With a large library on a busy
+machine they take most of a run, and neither says whether the work's memory levels off.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES, start_up_sites
+from memwhy.model.recording import Process
+
+# A shutdown is first seen when it frees a block, which is after a full garbage collection. Two
+# more follow, and the freeing itself, so the unseen part is about this share of the seen.
+UNSEEN_SHARE = 1 / 3
+
+
+class WorkingTime(NamedTuple):
+    start_s: float = -np.inf
+    end_s: float = np.inf  # unless a shutdown was seen
+
+
+def _start_up_end_s(process: Process) -> float:
+    """The knee at which loading code falls below its mean pace, so a late import is no part."""
+    shares, loading = process.sites, start_up_sites(process.sites)
+    loaded = shares.series([column for column, site in enumerate(shares.sites) if site in loading])
+    if loaded.peak <= LEAST_GROWTH_BYTES or process.end_s <= process.start_s:
+        return process.start_s
+    elapsed = (loaded.start_s - process.start_s) / (process.end_s - process.start_s)
+    lead = loaded.low / loaded.peak - elapsed
+    return float(loaded.start_s[np.argmax(lead)]) if lead.max() > 0 else process.start_s
+
+
+def _shutdown_start_s(process: Process) -> float:
+    seen_s, cpu_ms = process.shutdown_s, process.memory.cpu_ms
+    if seen_s is None or not len(cpu_ms):
+        return np.inf
+    # By the clock and by CPU time alike, since a process may wait before that moment or after it.
+    seen_ms, end_ms = np.interp((seen_s, process.end_s), cpu_ms.start_s, cpu_ms.low)
+    by_cpu_s = np.interp(seen_ms - UNSEEN_SHARE * (end_ms - seen_ms), cpu_ms.low, cpu_ms.start_s)
+    return min(seen_s, max(float(by_cpu_s), seen_s - UNSEEN_SHARE * (process.end_s - seen_s)))
+
+
+def working_time_of(process: Process) -> WorkingTime:
+    end_s = _shutdown_start_s(process)
+    return WorkingTime(min(_start_up_end_s(process), end_s), end_s)
