@@ -55,7 +55,7 @@ def test_secrets_are_masked(command):
     [
         ["train", "--max-tokens", "512", "--tokenizer=bert", "--passes", "3", "--author", "ann"],
         ["docker", "run", "-u", "1000:1000", "-p", "80:80"],
-        ["job", "https://host:8080/a@b", "--bypass", "cache", "--key", "name"],
+        ["job", "https://host:8080/a@b", "--bypass", "cache", "--key", "/etc/tls/a.pem"],
         ["job", "--no-password", "--verbose"],
     ],
 )

@@ -45,6 +45,14 @@ class _Fitted:
     def simple_high(self) -> float:
         return self.rest.simple_high + sum(each.simple_high for _, each in self.lines)
 
+    @property
+    def request_bytes(self) -> int:
+        """The top of the range. Where steep laws put that out of all proportion, nobody could ask
+        for it, so the request goes by the simple ones, and the summary asks for another run."""
+        high = self.sums[2]
+        is_within_reach = high <= MOST_RANGE * self.simple_high
+        return rounded(high if is_within_reach else round(self.simple_high)) or 0
+
 
 def _no_law(what: str, points: Points) -> MemwhyError:
     held = ", ".join(f"{format_size(y)} at {x:g}" for x, y in zip(points.x, points.y, strict=True))
@@ -138,7 +146,7 @@ def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
     per_rank = None
     if runs[0].ranks:
         largest = [run.largest_ranks_peak() for run in runs]
-        per_rank = rounded(_fit(largest, values, target, scale).sums[2])
+        per_rank = _fit(largest, values, target, scale).request_bytes
     least, most = rounded(low) or 0, rounded(high) or 0
     span = f"{format_size(low)} to {format_size(high)}"
     summary = f"{at} the job will peak at about {format_size(peak_bytes)} ({span})."
@@ -154,7 +162,7 @@ def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
         value=target,
         peak_bytes=peak_bytes,
         peak_interval=(low, high),
-        request_bytes=most,
+        request_bytes=job.request_bytes,
         request_interval=(least, most),
         request_per_rank_bytes=per_rank,
         sites=tuple(site for site, _ in job.lines[:MOST_SITES]),

@@ -28,9 +28,11 @@ def _law(site: ForecastSite, scale: Scale) -> str:
 def _request(forecast: Forecast) -> Section:
     least, most = map(format_size, forecast.request_interval)
     text = f"{most} in all" if least == most else f"{least} to {most} in all"
-    lines: Section = [
-        Paragraph(f"{text}: `--mem={forecast.request_bytes // MIB}M` on one host.", label="Ask for")
-    ]
+    option = f"`--mem={forecast.request_bytes // MIB}M` on one host"
+    if forecast.request_bytes < forecast.request_interval[1]:
+        size = format_size(forecast.request_bytes)
+        text = f"Record another run first. If the simplest law holds, {size} in all"
+    lines: Section = [Paragraph(f"{text}: {option}.", label="Ask for")]
     if each := forecast.request_per_rank_bytes:
         text = f"The largest rank needs {format_size(each)}: `--mem-per-cpu={each // MIB}M`."
         lines.append(Paragraph(text, label=" "))

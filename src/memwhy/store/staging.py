@@ -1,8 +1,8 @@
 """Where a recording with the default name stays until its job has ended.
 
 Its place is the working directory, but a job may need that to be empty, or may pack up all that is
-in it. So it is written elsewhere, and moved. The user's state folder is preferred, since it
-outlasts a scheduler's job and a restart: if memwhy is killed too, the recording is still there.
+in it. So it is written elsewhere, and moved. That place must last as long as the working directory
+does, so that the recording is still there if memwhy is killed with its job or its container.
 
 The supervisor imports this before the job starts, so it stays with the cheapest modules.
 """
@@ -17,12 +17,20 @@ from memwhy.store import layout
 ABANDONED_AFTER_S = 60
 
 
+def _state_root() -> str:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return f"{state if os.path.isabs(state) else os.path.expanduser('~/.local/state')}/memwhy"
+
+
+def _beside_name() -> str:
+    return f".memwhy-{os.geteuid()}-staged"
+
+
 def _areas(home: str) -> list[str]:
     """The folders that may hold the recordings which belong in `home`, the best first."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    roots = [f"{state}/memwhy"] if os.path.isabs(state) else []
+    roots = [_state_root()] if os.path.isabs(_state_root()) else []
     roots += [f"{parent}/memwhy-{os.geteuid()}-staged" for parent in ("/var/tmp", "/tmp")]
+    roots += [os.path.join(os.path.dirname(home), _beside_name())]
     name = f"{crc32(os.fsencode(home)):08x}"
     inside = home.rstrip("/") + "/"
     roots.sort(key=lambda root: os.path.realpath(root).startswith(inside))
@@ -38,6 +46,20 @@ def _is_private(folder: str) -> bool:
     )
 
 
+def _device_of(path: str) -> int:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return os.stat(path).st_dev
+
+
+def _lasts_as_long(root: str, home: str) -> bool:
+    """The same file system does. So does the user's state folder, unless it is on a root file
+    system with no device of its own, which is a container's."""
+    device = _device_of(root)
+    is_containers = device == _device_of("/") and not os.major(device)
+    return device == _device_of(home) or (root == _state_root() and not is_containers)
+
+
 def place_for(name: str) -> str | None:
     """Where to write the recording that is to be `name` in the working directory. None if it must
     be written there at once, or could not be moved there."""
@@ -47,6 +69,8 @@ def place_for(name: str) -> str | None:
         return None
     for area in _areas(home) if os.access(home, os.W_OK | os.X_OK) else ():
         try:
+            if not _lasts_as_long(os.path.dirname(area), home):
+                continue
             os.makedirs(os.path.dirname(area), layout.OWNER_ONLY, exist_ok=True)
             if _is_private(os.path.dirname(area)):
                 os.makedirs(area, layout.OWNER_ONLY, exist_ok=True)
@@ -74,7 +98,9 @@ def remove_if_empty(recording: str) -> None:
         if os.path.isdir(recording) and os.listdir(recording) == [layout.GITIGNORE]:
             os.unlink(os.path.join(recording, layout.GITIGNORE))
             os.rmdir(recording)
-        os.rmdir(os.path.dirname(recording))
+        os.rmdir(area := os.path.dirname(recording))
+        if os.path.basename(os.path.dirname(area)) == _beside_name():
+            os.rmdir(os.path.dirname(area))
     except OSError:
         pass
 

@@ -119,7 +119,16 @@ JOB = """
     os.system("echo password=Named''Echo1 >> $MEMWHY_MARKS")
     sys.stdin.read()
 """
-ARGUMENTS = ("-p", "UnnamedFlag1", "--key", "UnnamedFlag2", "--password", "NamedFlag1")
+ARGUMENTS = (
+    "-k",
+    "UnnamedFlag1",
+    "-p",
+    "NamedFlag1",
+    "--key",
+    "NamedKey1",
+    "--password",
+    "NamedWord1",
+)
 
 
 def test_a_real_job_through_run_watch_and_ps(start, finish, script, tmp_path):
@@ -142,9 +151,11 @@ def test_a_real_job_through_run_watch_and_ps(start, finish, script, tmp_path):
         assert showing("Named", for_the_user(load([str(folder)]))) == []
         outputs = passed_on(load([str(folder)]))
         assert showing("Named", outputs) + showing("Unnamed", outputs) == []
-        assert "job.py -p '***' --key '***' --password '***'" in html.unescape(outputs["page"])
+        assert "job.py -k '***' -p '***' --key '***' --password '***'" in html.unescape(
+            outputs["page"]
+        )
     page = memwhy("report", run.folder, "--html", "-", "--no-mask").stdout
-    assert {"UnnamedLine1", "UnnamedFlag1", "UnnamedFlag2"} <= set(re.findall(r"\w+", page))
+    assert {"UnnamedLine1", "UnnamedFlag1"} <= set(re.findall(r"\w+", page))
     assert "Named" not in page
 
 

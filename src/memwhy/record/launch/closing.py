@@ -8,6 +8,7 @@ import time
 from memwhy.record.launch import report_election, spawn
 from memwhy.record.launch.job import HANDLED, Job
 from memwhy.record.launch.link import OTHERS, WRITTEN, Link, say
+from memwhy.record.launch.signal_wait import wait_for_signal
 from memwhy.store import staging
 
 # A recorder on a stalled file system must not hold back the job's status for ever.
@@ -75,8 +76,8 @@ class Closing:
         return 0 if self._is_impatient else limit_s
 
     def _goes_on(self, deadline: float) -> bool:
-        info = signal.sigtimedwait(HANDLED, POLL_S)
-        self._is_impatient |= info is not None and info.si_signo in _IMPATIENT
+        info = wait_for_signal(HANDLED, POLL_S)
+        self._is_impatient |= info is not None and info.number in _IMPATIENT
         self._link.listen()
         self._statuses |= self._job.reap()
         return time.monotonic() < deadline and not self._is_impatient

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from memwhy.record.launch.link import Link, say
 from memwhy.record.launch.signal_filter import SignalFilter
+from memwhy.record.launch.signal_wait import Received, wait_for_signal
 from memwhy.statuses import CRASHES, KILL_AFTER_S, is_excused, signal_of
 
 SI_KERNEL = 0x80
@@ -115,26 +116,26 @@ class Job:
             self._daemons = set(self._heads())
         return self._status is not None and not self._daemons
 
-    def _pass_on(self, info: signal.struct_siginfo) -> None:
-        number = info.si_signo
-        if info.si_pid == os.getpid():
+    def _pass_on(self, info: Received) -> None:
+        number = info.number
+        if info.sender == os.getpid():
             return  # SIGPIPE, from a write to a dead recorder
-        if number == signal.SIGCONT and info.si_pid == self._waker > 0:
+        if number == signal.SIGCONT and info.sender == self._waker > 0:
             return
         if self._filter.pid:
             is_shared = self._filter.saw(number)
         else:
-            is_shared = info.si_code == SI_KERNEL and number != signal.SIGHUP
+            is_shared = info.code == SI_KERNEL and number != signal.SIGHUP
         self.was_terminated |= number == signal.SIGTERM
         # A daemon has left its terminal. To nginx, a resized window would mean "stop the workers".
         is_key = number in (signal.SIGINT, signal.SIGQUIT)
-        if self._status is not None and info.si_code == SI_KERNEL and not is_key:
+        if self._status is not None and info.code == SI_KERNEL and not is_key:
             return
         for pid in self._heads():
             try:
                 has_it = is_shared and os.getpgid(pid) == os.getpgrp()
                 # `kill $PPID` in the job is meant for its parent, and must not come back to it.
-                if info.si_pid != pid and not has_it:
+                if info.sender != pid and not has_it:
                     os.kill(pid, number)
             except OSError:
                 pass
@@ -150,10 +151,10 @@ class Job:
         while not self._is_over():
             if (left_s := deadline - time.monotonic()) <= 0:
                 return False
-            info = signal.sigtimedwait(HANDLED, min(left_s, STRAY_CHECK_S))
+            info = wait_for_signal(HANDLED, min(left_s, STRAY_CHECK_S))
             if info is None:
                 self._filter.forget_strays()
-            elif info.si_signo != signal.SIGCHLD:
+            elif info.number != signal.SIGCHLD:
                 self._pass_on(info)
             self.name_signal_filter()
             self._link.listen()
@@ -179,9 +180,7 @@ class Job:
             # A shell dies of SIGTERM without passing it on to the server that it started.
             leftovers = self._signal_all(signal.SIGTERM)
             deadline = time.monotonic() + LEFTOVERS_WAIT_S
-            while leftovers and signal.sigtimedwait(
-                {signal.SIGCHLD}, max(0, deadline - time.monotonic())
-            ):
+            while leftovers and wait_for_signal({signal.SIGCHLD}, deadline - time.monotonic()):
                 leftovers = self._signal_all()
                 self.reap()
             return

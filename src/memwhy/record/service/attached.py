@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Mapping
 
+from memwhy.record.launch.signal_wait import wait_for_signal
 from memwhy.record.processes.selection import Selection
 from memwhy.record.service.recorder import Recorder, Settings, prepare_process
 
@@ -51,7 +52,7 @@ def watch(
     last_seen = time.monotonic()
     while (now := time.monotonic()) < end and (selection.members or now - last_seen < patience_s):
         last_seen = now if selection.members else last_seen
-        if signal.sigtimedwait(_ENDING, min(recorder.step(), end - now)):
+        if wait_for_signal(_ENDING, min(recorder.step(), end - now)):
             break
     recorder.last_look()
     recorder.finish()
