@@ -4,6 +4,8 @@ import os
 import subprocess
 from contextlib import contextmanager, suppress
 
+import pytest
+
 from memwhy.holders import free_heap
 from memwhy.holders.contents import contents_of
 from memwhy.holders.inquiry import Inquiry
@@ -58,6 +60,17 @@ PYTHON_LEAKS = {
 }
 
 
+# The start of the path for each way of made_names.py.
+MADE_NAMES = {
+    "subclass": "plain > item > Base > .body",
+    "slots": "plain > item > object > ",
+    "namedtuple": "plain > item > bytes",
+    "dataclass": "plain > item > object > ",
+    "module": "sys.modules[...].rows > item",
+    "global": "__dict__[...] > item",
+}
+
+
 class Keeper:
     def __init__(self, process):
         self.process, self.pid = process, process.pid
@@ -95,6 +108,25 @@ def check_python_leak(python, leak):
     assert first.bytes_per_second > 0.7 * sum(each.bytes_per_second for each in holders)
     assert "hunter2" not in repr(holders)
     return first
+
+
+def check_made_names(python, way):
+    with keeper(python, PROGRAMS / "made_names.py", "swordfish", way) as job:
+        holders = job.holders()
+    assert "swordfish" not in repr(holders)
+    assert " > ".join(holders[0].path).startswith(MADE_NAMES[way])
+
+
+def check_glibc_heaps(*command):
+    """The command runs freed.c."""
+    with keeper(*command) as job, Inquiry(job.pid) as inquiry:
+        job.process.stdout.readline()
+        job.leak()
+        holders = contents_of(job.pid).holders
+        usage = free_heap.usage_of(inquiry.memory)
+    sizes = {each.path[:1]: each.retained_bytes for each in holders if each.retained_bytes > 5e6}
+    assert sizes == pytest.approx({("large",): 30e6, ("small",): 20e6}, rel=0.3)
+    assert usage.live == pytest.approx(20e6, rel=0.15)
 
 
 def scramble(pid, random, rounds, words=3000):

@@ -11,7 +11,19 @@ import time
 
 import pytest
 from support import conda_environment, environment_with, find_python, memwhy, report_of, wait_for
-from support.keepers import ENTRIES, PYTHON_LEAKS, SCRIPT, check_python_leak, keeper, scramble
+from support.keepers import (
+    ENTRIES,
+    MADE_NAMES,
+    PYTHON_LEAKS,
+    SCRIPT,
+    check_glibc_heaps,
+    check_made_names,
+    check_python_leak,
+    keeper,
+    scramble,
+)
+
+from memwhy.holders.contents import contents_of
 
 pytestmark = pytest.mark.systems
 
@@ -46,6 +58,33 @@ def python(request):
 @pytest.mark.parametrize("leak", PYTHON_LEAKS)
 def test_every_python_names_every_holder(python, leak):
     check_python_leak(python, leak)
+
+
+@pytest.mark.parametrize("way", MADE_NAMES)
+def test_every_python_keeps_data_out_of_names(python, way):
+    check_made_names(python, way)
+
+
+def test_every_python_keeps_its_allocators_statistics(python, record):
+    run = record(python, "-c", "import sys; kept = [*range(10**6)]; sys._debugmallocstats()")
+    assert "arenas allocated current" in run.stderr
+
+
+@pytest.mark.parametrize("version", ["2.28", "2.39"])
+def test_the_heaps_of_other_glibcs(build, version):
+    root = next(conda_environment(f"sysroot_linux-64={version}").glob("*-linux-gnu/sysroot"))
+    loader, libraries = root / "lib64" / "ld-linux-x86-64.so.2", root / "lib64"
+    flags = [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-Wl,-I{loader},-rpath,{libraries}"]
+    check_glibc_heaps(build("freed.c", *flags))
+
+
+def test_a_library_whose_program_headers_were_moved(hold):
+    python = environment_with("shiboken6") / "python"
+    code = "import shiboken6, sys; kept = b'x' * int(5e7); print(flush=True); sys.stdin.read()"
+    with keeper(python, "-c", code) as job:
+        job.process.stdout.readline()
+        assert contents_of(job.pid).holders[0].path[0] == "kept"
+    assert "unknown" not in hold(python, "-c", code, least_bytes=4e7).blind_spots
 
 
 def test_rust_gives_the_static_and_its_length(build):

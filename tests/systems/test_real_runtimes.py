@@ -84,6 +84,15 @@ def test_node_leaks(record, node, mode, memory):
     assert "--heapsnapshot-signal" in leak["advice"]
 
 
+@pytest.mark.parametrize("option", ["--max-heap-size=64", "--max-old-space-size-percentage=0.3"])
+def test_the_newest_node_at_its_other_limits(record, option):
+    node = conda_environment("nodejs") / "bin" / "node"
+    run = record("sh", "-c", f"ulimit -c 0; exec {node} {option} {PROGRAMS}/keeper.js objects 120")
+    death = run.problems[0]
+    assert (death["kind"], source_of(run.report, death)) == ("out-of-memory", "node-heap")
+    assert f"`{option.partition('=')[0]}`" in death["summary"]
+
+
 def test_node_that_does_not_leak(record, node):
     assert record(node, PROGRAMS / "keeper.js", "clean", 45).problems == []
 
@@ -109,10 +118,18 @@ def test_a_leak_through_cgo(record, tmp_path):
     assert "`C.CString`" in leak["advice"]
 
 
-@pytest.mark.parametrize("share", [0.95, 0.7])
-def test_dasks_nanny(record, share):
+@pytest.mark.parametrize(
+    ("share", "method"), [(0.95, "spawn"), (0.7, "spawn"), (0.95, "fork"), (0.7, "forkserver")]
+)
+def test_dasks_nanny(record, share, method):
     python = environment_with("dask", "distributed") / "python"
-    run = record(python, PROGRAMS / "dask_tasks.py", share, offline=True)
+    run = record(
+        python,
+        PROGRAMS / "dask_tasks.py",
+        share,
+        offline=True,
+        env={"DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": method},
+    )
     death = run.problems[0]
     assert (death["kind"], source_of(run.report, death)) == ("out-of-memory", "dask")
     assert f"at {share:.0%} of the worker's limit (300 MiB" in death["summary"]

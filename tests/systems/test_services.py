@@ -97,6 +97,42 @@ def test_the_example_rule_fires_in_time_and_never_for_the_healthy_twin(start, sc
         supervisor.communicate()
 
 
+@pytest.mark.parametrize(
+    ("recording", "read_s", "up", "fires"),
+    [
+        ("1x9 stale", "0+60x9 stale", "1x9 0x30", True),  # memwhy was killed
+        ("1x40", "0+60x9 540x30", "1x40", True),  # it hangs, or its metrics file is left behind
+        ("1x40", "0+60x40", "1x40", False),
+        ("1x8 0 stale", "0+60x9 stale", "1x9 0x30", False),  # its job ended
+        ("1x9 stale", "0+60x9 stale", "1x9 stale", False),  # its target was removed
+    ],
+)
+def test_the_rule_for_a_silent_memwhy(tmp_path, recording, read_s, up, fires):
+    needs("promtool")
+    values = {
+        "memwhy_recording": recording,
+        "memwhy_last_reading_timestamp_seconds": read_s,
+        "up": up,
+    }
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": f'{n}{{job="a"}}', "values": v} for n, v in values.items()],
+        "promql_expr_test": [
+            {
+                "expr": 'count(ALERTS{alertname="MemwhyIsSilent", alertstate="firing"})',
+                "eval_time": "35m",
+                "exp_samples": [{"labels": "{}", "value": 1}] * fires,
+            }
+        ],
+    }
+    rules = {"rule_files": [str(EXAMPLES / "alerts.yml")], "tests": [test]}
+    (tmp_path / "test.yml").write_text(json.dumps(rules))
+    assert (
+        subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=False).returncode
+        == 0
+    )
+
+
 def test_nginx_is_followed_through_its_change_of_user(start, finish, public):
     needs("nginx", root=True)
     port = free_port()

@@ -48,6 +48,14 @@ def test_the_nearest_limit_counts_memory_its_own_way():
     assert (leak.limit, leak.seconds_to_limit) == ("address-space:job", pytest.approx(40, rel=0.02))
 
 
+@pytest.mark.parametrize(("swap_free", "seconds"), [(0, 180), (200, 280)])
+def test_a_cgroup_that_may_swap_is_killed_later(swap_free, seconds):
+    used = 520 + 2 * T
+    usage = {"cgroup_used": used, "cgroup_held": used, "cgroup_swap_free": swap_free}
+    (leak,) = findings(leaking(), limits=[Limit("cgroup", 1000 * MIB)], usage=usage)
+    assert leak.seconds_to_limit == pytest.approx(seconds, rel=0.01)
+
+
 def test_time_to_the_limit_goes_by_each_hosts_own_growth():
     limit = [Limit("user", 1000 * MIB)]
     hosts = [host(leaking(name, host=name), name=name, limits=limit) for name in "ab"]

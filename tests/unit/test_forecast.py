@@ -57,12 +57,29 @@ def test_a_gather_grows_with_the_ranks():
     forecast = foretell([gather(3), gather(2)], "ranks", 64)
     assert forecast.peak_bytes == pytest.approx(64 * 210 * MIB, rel=0.01)
     assert forecast.peak_interval[0] < forecast.peak_bytes < forecast.peak_interval[1]
-    assert forecast.request_bytes > forecast.peak_interval[1]
+    assert forecast.peak_bytes < forecast.request_bytes < 1.5 * forecast.peak_bytes
     assert 6510 * MIB < forecast.request_per_rank_bytes < 1.5 * 6510 * MIB
     assert {(each.caller.line, each.exponent) for each in forecast.sites} == {(13, 1), (15, 1)}
     text = " ".join(plain_text(forecast_sections(forecast)).split())
     assert "grows with the ranks (was 200 MiB and 300 MiB)" in text
+    assert "Record another run first" in text
     assert "--mem-per-cpu=" in text
+
+
+def test_a_third_run_narrows_the_range():
+    forecast = foretell([gather(2), gather(4), gather(8)], "ranks", 16)
+    assert forecast.peak_interval[1] < 1.25 * forecast.peak_bytes
+    assert forecast.request_bytes > forecast.peak_interval[1]
+
+
+@pytest.mark.parametrize("power", [2, 3])
+def test_two_runs_allow_for_a_steep_part_that_is_still_small(power):
+    def mib(size):
+        return 0.2 * size + (size / 100) ** power
+
+    forecast = foretell([run(held({PART: mib(n)}), size=n) for n in (100, 200)], "size", 10_000)
+    assert forecast.peak_interval[0] < mib(10_000) * MIB < forecast.peak_interval[1]
+    assert "Record a third run" in forecast.summary
 
 
 def test_a_line_that_is_small_now_will_dominate():

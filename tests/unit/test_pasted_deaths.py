@@ -218,6 +218,41 @@ def test_a_peak_far_below_slurms_limit_is_explained():
     assert "missed a sudden rise" in death_in(sample("sacct-array.txt"))[0].advice
 
 
+@pytest.mark.parametrize(
+    ("columns", "job", "step", "words"),
+    [
+        ("NNodes|NTasks", "1|", "1|16", "up to 61 GiB of its 64 GiB limit (95%)"),
+        ("AllocCPUS", "16", "16", "does not say how many tasks"),
+        ("AllocCPUS", "1", "1", "3.8 GiB of its 64 GiB limit (6%)"),
+    ],
+)
+def test_maxrss_is_the_peak_of_one_task(columns, job, step, words):
+    report = report_of(
+        f"JobID|State|ReqMem|MaxRSS|{columns}\n78|COMPLETED|64G||{job}\n78.0|COMPLETED||3900M|{step}"
+    )
+    assert words in report.summary
+    assert "no_file_cache" in caveats(report)
+
+
+def test_a_pods_own_limit_is_no_container():
+    finding, victims, limit = death_in(
+        "Name: shop\nNamespace: default\nResources:\n  Limits:\n    memory: 200Mi\nContainers:\n"
+        "  app:\n    Image: shop:1\n    Last State: Terminated\n      Reason: OOMKilled\n"
+        "      Exit Code: 137\n    Restart Count: 3\n    Environment: <none>\n"
+    )
+    assert (len(victims), limit) == (1, ("cgroup", 200 * MIB))
+    assert "pod's 200 MiB limit" in finding.summary
+
+
+def test_pytorchs_gpu_is_matched_by_its_figures_and_not_by_its_number():
+    report = report_of(
+        "index, name, memory.used [MiB], memory.total [MiB]\n0, A100, 3 MiB, 81920 MiB\n"
+        "1, A100, 81000 MiB, 81920 MiB\ntorch.OutOfMemoryError: CUDA out of memory. Tried to "
+        "allocate 2.00 GiB. GPU 0 has a total capacity of 79.15 GiB of which 100.00 MiB is free.\n"
+    )
+    assert "PyTorch's GPU 0 is `nvidia-smi`'s GPU 1" in caveats(report)
+
+
 def test_a_job_that_completed():
     report = report_of(sample("seff.txt"))
     assert report.verdict == "inconclusive"

@@ -90,6 +90,23 @@ def test_cgroup_v2_with_a_tighter_ancestor(tmp_path):
     assert (found.limit_bytes, found.usage(), found.events()["oom_kill"]) == (1000, (900, 400), 2)
 
 
+@pytest.mark.parametrize(
+    ("job", "task", "room"), [("max", "max", None), ("500", "max", 400), ("500", "0", 0)]
+)
+def test_cgroup_v2_swap_is_limited_by_the_tightest_level(tmp_path, job, task, room):
+    files = {
+        "job/memory.max": "1000",
+        "job/memory.swap.max": job,
+        "job/memory.swap.current": "100",
+        "job/task/memory.max": "max",
+        "job/task/memory.swap.max": task,
+    }
+    found = sample_cgroup(
+        tmp_path, "0::/job/task\n", "30 20 0:25 / {} rw - cgroup2 cgroup2 rw\n", files
+    )
+    assert found.swap_room_bytes() == room
+
+
 def test_cgroup_v1_as_a_container_sees_it(tmp_path):
     found = sample_cgroup(
         tmp_path,

@@ -16,7 +16,8 @@ _NAME = (
 )
 # A quoted value may have lost its end, as in a line of `ps`.
 _VALUE = r"""(?:(?:\b[brfu]{1,2})?(?:"[^"]*"?|'[^']*'?)|[^\s"'&;]+)"""
-_ENDS_IN_NAME = re.compile(rf"(?:{_NAME}|(?<=[a-z]_)key)s?$", re.IGNORECASE)
+# `secrets` and `api_keys` hold secrets too, but `tokens` are mostly those of a text.
+_ENDS_IN_NAME = re.compile(rf"(?:{_NAME}|(?<=[a-z]_)key)(?:(?<!token)s)?$", re.IGNORECASE)
 SECRET_FLAG = re.compile(rf"-[\w.-]{{0,64}}?{_NAME}", re.IGNORECASE)
 SECRET_SETTING = re.compile(rf"([\w.-]{{0,64}}?{_NAME}=).+", re.IGNORECASE | re.DOTALL)
 _IN_TEXT = [

@@ -19,7 +19,8 @@ from support.bisecting import (
     wheel,
 )
 
-from memwhy.bisect.isolation import mounts
+from memwhy.bisect.isolation import confinement, landlock, mounts
+from memwhy.errors import MemwhyError
 
 BASE_PYTHON = os.path.realpath(sys.executable)
 
@@ -93,6 +94,31 @@ def test_without_mounts_such_a_job_is_refused(tmp_path, project, script, words):
     done = memwhy("bisect", *arguments, cwd=project, env=with_mounts(tmp_path, False))
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr
     assert snapshot(project) == before
+
+
+@pytest.mark.parametrize(
+    ("place", "has_mounts"), [("checkout", False), ("worktree", False), ("worktree", True)]
+)
+def test_a_path_from_a_settings_file_cannot_reach_the_originals(
+    tmp_path, project, place, has_mounts
+):
+    if not (has_mounts or landlock.version()):
+        pytest.skip("this kernel has no Landlock")
+    git(project, "worktree", "add", "-q", tmp_path / "linked")
+    (tmp_path / "settings.txt").write_text(f"{project}/build"[::-1])  # so that no search finds it
+    wreck = f'out=$(rev {tmp_path}/settings.txt); echo lost > "$out/model.bin"; rm -rf "$out"'
+    script = f"{wreck}; {BASE_PYTHON} library.py"
+    cwd = project if place == "checkout" else tmp_path / "linked"
+    search(cwd, "--", "sh", "-c", script, env=with_mounts(tmp_path, has_mounts))
+    assert (project / "build" / "model.bin").read_text() == "weights"
+
+
+def test_with_no_protection_a_search_needs_the_users_word(tmp_path, monkeypatch):
+    monkeypatch.setenv(mounts.TURN_OFF, "1")
+    monkeypatch.setattr(landlock, "version", lambda: 0)
+    with pytest.raises(MemwhyError, match="--unprotected"):
+        confinement.choose(tmp_path, allows_none=False)
+    assert confinement.choose(tmp_path, allows_none=True) is confinement.Protection.NONE
 
 
 @pytest.mark.parametrize(("place", "has_mounts"), [("env", False), ("my project/.venv", True)])

@@ -7,13 +7,14 @@ from support import MIB, PROGRAMS, functions, needs
 from support.languages import go_program, source_of
 
 
-def test_node_at_its_heap_limit(record):
+@pytest.mark.parametrize("flag", ["--max-old-space-size", "--max-heap-size"])
+def test_node_at_its_heap_limit(record, flag):
     needs("node")
-    line = f"ulimit -c 0; exec node --max-old-space-size=32 {PROGRAMS}/keeper.js objects 60"
+    line = f"ulimit -c 0; exec node {flag}=32 {PROGRAMS}/keeper.js objects 60"
     run = record("sh", "-c", line)
     death = run.problems[0]
     assert (death["kind"], source_of(run.report, death)) == ("out-of-memory", "node-heap")
-    assert "32 MiB, `--max-old-space-size`" in death["summary"]
+    assert f"32 MiB, `{flag}`" in death["summary"]
 
 
 def test_gos_own_figures_are_read_from_a_stripped_program(record, tmp_path):

@@ -54,6 +54,29 @@ def test_a_python_leak_gets_its_path_and_its_cure(leak):
     )
 
 
+TWINS = """
+import collections, sys
+recent, history = collections.deque(maxlen=5000), []
+for _ in sys.stdin:
+    for size in range(200):
+        recent.append(bytes(20_000 + size) + b"x")
+        history.append(recent[-1])
+    print(flush=True)
+"""
+
+
+def test_objects_in_a_bounded_and_an_unbounded_container_belong_to_the_second():
+    with keeper(sys.executable, "-c", TWINS) as job:
+        assert [each.path[0] for each in job.holders()] == ["history"]
+
+
+def test_a_bounded_container_whose_entries_have_an_unseen_reference_is_marked():
+    code = TWINS.replace("history.append(", "ctypes.pythonapi.Py_IncRef(ctypes.py_object(")
+    with keeper(sys.executable, "-c", "import ctypes" + code.replace("[-1])", "[-1]))")) as job:
+        first = job.holders()[0]
+    assert (first.path[0], "shared" in first.traits) == ("recent", True)
+
+
 def test_a_view_is_told_from_a_copy():
     with keeper(sys.executable, SCRIPT, "array_views") as job:
         [first, *_], advice = describe(job.holders(), "p")

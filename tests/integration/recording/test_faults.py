@@ -6,6 +6,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ from support import (
 
 from memwhy.errors import MemwhyError
 from memwhy.record.launch import workspace
+from memwhy.record.launch.signal_wait import wait_for_signal
 
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
 BUSY = """
@@ -154,10 +156,28 @@ def test_a_schedulers_signals_and_a_pause_are_no_growth(start, finish, script, t
     os.killpg(supervisor.pid, signal.SIGSTOP)
     wait_for_recording(tmp_path / "recording", lambda found: found.duration_s > 8)
     os.killpg(supervisor.pid, signal.SIGCONT)
-    wait_for_recording(tmp_path / "recording", lambda found: found.duration_s > 11)
+    wait_for_recording(tmp_path / "recording", lambda found: found.duration_s > 16)
     run = finish(supervisor)
+    assert "was stopped for" in run.report["summary"]
     assert (run.status, run.stdout, run.report["verdict"]) == (0, "", "healthy")
     assert (run.report["findings"], run.report["blind_spots"]) == ([], [])
+
+
+def test_a_stop_that_outlasts_a_wait_is_no_signal():
+    code = f"""if True:
+        import ctypes
+        from {wait_for_signal.__module__} import wait_for_signal
+        print(flush=True)
+        print(wait_for_signal([15], 1))
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as child:
+        child.stdout.readline()
+        wait_for(lambda: ") S " in Path(f"/proc/{child.pid}/stat").read_text())
+        child.send_signal(signal.SIGSTOP)
+        timeout_s = time.monotonic() + 1
+        wait_for(lambda: time.monotonic() > timeout_s)
+        child.send_signal(signal.SIGCONT)
+        assert child.stdout.read() == "None\n"
 
 
 def test_a_clock_step_changes_nothing(tmp_path):

@@ -10,7 +10,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import MIB, after, is_running, needs, recorder_of, wait_for, wait_for_recording
+from support import (
+    MIB,
+    after,
+    children_of,
+    is_running,
+    needs,
+    recorder_of,
+    wait_for,
+    wait_for_recording,
+)
 
 NOBODY = 65534
 DAEMON = "setsid sh -c 'echo $$; {}' </dev/null 2>/dev/null & exit 0"
@@ -165,3 +174,24 @@ def test_a_helper_volunteers_only_where_that_spares_the_job(container, tmp_path,
     )
     seen = subprocess.check_output([*container, sys.executable, "-c", code], text=True, env={})
     assert seen.strip() == score
+
+
+def test_a_childs_notification_does_not_pass_for_the_main_processs(start, finish, script):
+    job = script("""
+        import os, socket, sys
+        out = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        out.connect(os.environ["NOTIFY_SOCKET"].replace("@", "\\0"))
+        if not os.fork():
+            out.send(b"READY=1")
+        sys.stdin.read()
+    """)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        manager.bind(name := f"\0memwhy-test-child-{os.getpid()}")
+        manager.settimeout(60)
+        supervisor = start(*job, env={"NOTIFY_SOCKET": name.replace("\0", "@")})
+        text, [(_, _, credentials)], _, _ = manager.recvmsg(4096, 4096)
+    (sender,) = struct.unpack_from("i", credentials)
+    assert (text, sender in children_of(supervisor.pid)) == (b"READY=1", True)
+    assert finish(supervisor).status == 0
+    wait_for(lambda: not is_running(sender))

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import pytest
 from support import memwhy, recorder_of, wait_for_recording
 
 
@@ -42,3 +43,33 @@ def test_a_recorder_that_was_killed_early(start, finish, script, tmp_path):
     os.kill(recorder_of(supervisor), signal.SIGKILL)
     done = memwhy("check", finish(supervisor, "\n").folder, "--max-peak", "50M")
     assert (done.returncode, "before the job did" in " ".join(done.stdout.split())) == (2, True)
+
+
+def test_a_peak_that_was_cut_off_while_it_grew_is_only_a_lower_bound(record, script):
+    job = "import time\nkept = []\nwhile True:\n    kept.append(b'x' * 250_000); time.sleep(0.01)"
+    run = record(*script(job), flags=["--for", "3s"])
+    done = memwhy("check", run.folder, "--max-peak", "1G")
+    assert (done.returncode, "lower bound" in " ".join(done.stdout.split())) == (2, True)
+    assert memwhy("check", run.folder, "--max-peak", "5M").returncode == 1
+
+
+@pytest.mark.parametrize(
+    "command", [["./no-such-program"], ["--metrics", "127.0.0.1:99999", "true"]]
+)
+def test_an_older_run_does_not_pass_for_one_that_could_not_start(tmp_path, command):
+    memwhy("run", "-o", "out", "true", cwd=tmp_path)
+    passed = memwhy("check", "out", "--max-peak", "1G", cwd=tmp_path)
+    assert (passed.returncode, "out/run-1" in passed.stdout) == (0, True)
+    assert memwhy("run", "-o", "out", *command, cwd=tmp_path).returncode
+    done = memwhy("check", "out", "--max-peak", "1G", cwd=tmp_path)
+    assert (done.returncode, "run-2, could not be started" in " ".join(done.stderr.split())) == (
+        2,
+        True,
+    )
+
+
+def test_runs_go_by_their_numbers_and_not_by_the_clock(record, script, tmp_path):
+    record(*script("held = b'x' * (80 << 20)"))
+    record("true")
+    (tmp_path / "recording" / "run-1").rename(tmp_path / "recording" / "run-10")
+    assert memwhy("check", tmp_path / "recording", "--max-peak", "50M").returncode == 1

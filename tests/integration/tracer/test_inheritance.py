@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import MEMWHY, after, find_library, report_of, wait_for, wait_for_recording
+from support.languages import go_program
 
 OWN_VARIABLES = ("variable: MEMWHY_MARKS=", "variable: MEMWHY_TABLES=")
 
@@ -198,3 +199,25 @@ def test_a_small_address_limit_costs_one_line(record, limit_kib):
     assert (run.status, run.stdout) == (3, f"{limit_kib}\n")
     (line,) = run.stderr.splitlines()
     assert "ulimit -v" in line
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "$RUN ./unnoticed auxv",
+        "for n in $(seq 1800); do export SERVICE_${n}_PORT=80; done; $RUN ./unnoticed spawn",
+        "$RUN ./unnoticed dlerror",
+        "$RUN sh -c 'ldd /bin/true' | wc -l",
+        "$RUN echo 1 < .",
+        f"$RUN {sys.executable} -c 'import sys; sys._debugmallocstats()' 2>&1 | grep -c arenas",
+    ],
+)
+def test_what_a_tracer_could_change_by_the_way(both_ways, build, line):
+    build("unnoticed.c", "-Wl,-z,now", "-ldl")
+    plain, traced = both_ways(line)
+    assert int(traced.stdout) == int(plain.stdout) > 0
+
+
+def test_the_children_of_a_cgo_program_are_traced(hold, tmp_path):
+    child = sys.executable, "-c", "import sys; kept = b'x' * int(5e7); sys.stdin.read()"
+    assert hold(go_program(tmp_path, "cgo_parent"), *child, least_bytes=4e7).waiting.python

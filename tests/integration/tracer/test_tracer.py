@@ -228,3 +228,33 @@ def test_modules_that_reuse_an_address_keep_their_own_names(hold, script):
     """)
     sites = hold(*job, least_bytes=130 * MIB).report["peak_sites"]
     assert len({site["caller"]["file"] for site in sites}) == len(sites) == 10
+
+
+def test_the_start_of_pythons_shutdown_is_seen(record, script):
+    job = script("""
+        import time
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                self.parts.clear()
+                sleep(1)
+        last = Slow()
+        last.parts = [b"x" * size for size in range(100_000, 100_500)]
+    """)
+    root = record(*job).root
+    assert root.start_s < root.shutdown_s <= root.end_s - 0.99
+
+
+def test_an_arena_of_huge_pages_size_is_pythons_own(hold, script):
+    """A stand-in for a build with huge pages: the arena allocator is asked for 2 MiB at a time."""
+    job = script("""
+        import ctypes, sys
+        words = (ctypes.c_void_p * 3)()
+        ctypes.pythonapi.PyObject_GetArenaAllocator(words)
+        allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(words[1])
+        for _ in range(40):
+            ctypes.memset(allocate(words[0], 2 << 20), 1, 2 << 20)
+        marker = b"x" * int(2e7)
+        sys.stdin.read()
+    """)
+    waiting = hold(*job, least_bytes=19e6).waiting
+    assert waiting.heap.pymalloc.peak > 80 * MIB

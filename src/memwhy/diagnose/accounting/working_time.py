@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES, start_up_sites
+from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.recording import Process
 
 # A shutdown is first seen when it frees a block, which is after a full garbage collection. Two
@@ -22,14 +23,17 @@ class WorkingTime(NamedTuple):
 
 
 def _start_up_end_s(process: Process) -> float:
-    """The knee at which loading code falls below its mean pace, so a late import is no part."""
+    """The knee at which loading code falls below its mean pace. Code must have been loaded in each
+    third of the time until then, so a late import does not count."""
     shares, loading = process.sites, start_up_sites(process.sites)
     loaded = shares.series([column for column, site in enumerate(shares.sites) if site in loading])
     if loaded.peak <= LEAST_GROWTH_BYTES or process.end_s <= process.start_s:
         return process.start_s
-    elapsed = (loaded.start_s - process.start_s) / (process.end_s - process.start_s)
-    lead = loaded.low / loaded.peak - elapsed
-    return float(loaded.start_s[np.argmax(lead)]) if lead.max() > 0 else process.start_s
+    ages_s, sizes = np.append(0, loaded.start_s - process.start_s), np.append(0, loaded.low)
+    thirds = np.diff(np.interp(np.outer(ages_s, np.linspace(0, 1, 4)), ages_s, sizes))
+    is_steady = thirds.min(axis=1) >= MINOR_SHARE * sizes
+    lead = sizes / loaded.peak - ages_s / (process.end_s - process.start_s)
+    return process.start_s + float(ages_s[np.argmax(lead * is_steady)])
 
 
 def _shutdown_start_s(process: Process) -> float:

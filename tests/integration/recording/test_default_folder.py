@@ -1,0 +1,64 @@
+"""With no `-o`, the recording appears in the working directory only when the job has ended."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from support import MEMWHY, after, children_of, memwhy, report_of, wait_for, wait_for_recording
+
+from memwhy.store import staging
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "home").mkdir()
+    return tmp_path / "home"
+
+
+@pytest.mark.parametrize("state", ["on the same file system", "on another"])
+def test_the_job_finds_its_folder_empty(home, tmp_path, state):
+    (tmp_path / "state").mkdir()
+    within = after(f"mount -t tmpfs none {tmp_path}/state", "-m") if state == "on another" else []
+    done = subprocess.run(
+        [*within, MEMWHY, "run", "--", "sh", "-c", "ls -A; find $XDG_STATE_HOME -name run-1"],
+        cwd=home,
+        env=os.environ | {"XDG_STATE_HOME": f"{tmp_path}/state"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    (recording,) = home.iterdir()
+    assert [line.startswith(f"{tmp_path}/state/") for line in done.stdout.splitlines()] == [True]
+    assert f"Recorded in {recording.name}/run-1" in done.stderr
+    assert report_of(recording)["ending"]["how"] == "success"
+    assert list((tmp_path / "state").glob("memwhy/*")) == []
+
+
+@pytest.mark.parametrize("victims", ["the supervisor", "all"])
+def test_it_is_found_by_its_name_during_the_job_and_after_a_kill(home, victims):
+    command = [MEMWHY, "run", "--", "cat"]
+    with subprocess.Popen(command, cwd=home, stdin=subprocess.PIPE, start_new_session=True) as run:
+        wait_for_recording(home / "memwhy-*", lambda found: found.duration_s > 1)
+        assert list(home.iterdir()) == []
+        for pid in [*(children_of(run.pid) if victims == "all" else ()), run.pid]:
+            os.kill(pid, signal.SIGKILL)
+    if victims == "the supervisor":
+        wait_for(lambda: list(home.glob("memwhy-*/run-1/*/done")))
+    done = memwhy("report", "--json", "memwhy-*", cwd=home)
+    assert '"cat"' in done.stdout, done.stderr
+
+
+def test_a_recording_that_belongs_on_a_volume_never_lies_in_a_containers_own_layer(
+    tmp_path, monkeypatch
+):
+    """The devices are stand-ins: a root with none of its own, and a volume on that root."""
+    volume = tmp_path / "volume"
+    (volume / "project").mkdir(parents=True)
+    monkeypatch.setattr(
+        staging, "_device_of", lambda path: os.makedev(8 * path.startswith(str(volume)), 40)
+    )
+    monkeypatch.chdir(volume / "project")
+    assert staging.place_for("memwhy-x").startswith(f"{volume}/.memwhy-")
+    monkeypatch.chdir(volume)
+    assert staging.place_for("memwhy-x") is None

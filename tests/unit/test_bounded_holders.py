@@ -1,0 +1,61 @@
+"""A container's capacity excuses only the bytes that it alone keeps."""
+
+import pytest
+from support.synthetic import MIB, T, process, recording, site
+
+from memwhy.diagnose import diagnose
+from memwhy.model.notes import Note
+
+CACHED, LEAKED = site(22), site(40)
+
+
+def holder(name, mib_per_second, capacity=None, traits=()):
+    return {
+        "state": "kept",
+        "path": [name],
+        "container_type": "collections.deque" if capacity else "list",
+        "bytes_per_second": mib_per_second * MIB,
+        "entries": 580,
+        "entries_per_second": 10,
+        "capacity": capacity,
+        "traits": list(traits),
+    }
+
+
+def report_of(rates, *holders):
+    sites = {line: rate * T for line, rate in rates.items()}
+    walk = Note("holders", 58, {"began_ago_s": 3, "ended_ago_s": 1, "holders": list(holders)})
+    return diagnose(
+        recording(process(20 + sum(sites.values()), sites, cpu_ms=500 * T, notes=(walk,)))
+    )
+
+
+def test_a_filling_cache_alone_is_healthy():
+    report = report_of({CACHED: 5}, holder("cache", 5, capacity=2000))
+    assert (report.verdict, [each.kind for each in report.findings]) == (
+        "healthy",
+        ["filling-reserve"],
+    )
+
+
+def test_a_small_leak_beside_a_filling_cache_gets_its_own_line_holder_and_rate():
+    holders = holder("cache", 5, capacity=2000), holder("history", 0.6)
+    leak, cache = report_of({CACHED: 5, LEAKED: 0.6}, *holders).findings
+    assert (leak.severity, leak.kind, cache.kind) == ("problem", "leak", "filling-reserve")
+    assert (leak.holders[0].path, leak.sites[0].caller.line) == (("history",), 40)
+    assert leak.bytes_per_second == pytest.approx(0.6 * MIB, rel=0.05)
+
+
+def test_growth_that_no_holder_explains_is_not_excused():
+    report = report_of({CACHED: 2, LEAKED: 3}, holder("cache", 2, capacity=2000))
+    assert report.verdict != "healthy"
+
+
+def test_entries_with_a_second_reference_are_not_excused():
+    report = report_of({CACHED: 5}, holder("recent", 5, capacity=2000, traits=["shared"]))
+    assert (report.verdict, "other references" in report.summary) == ("inconclusive", True)
+
+
+def test_a_holders_share_is_of_all_the_growth():
+    (leak,) = report_of({LEAKED: 5}, holder("history", 3)).findings
+    assert leak.holders[0].share == pytest.approx(0.6, abs=0.02)
