@@ -114,7 +114,7 @@ def name_roles(
     roles, children = {}, defaultdict(list)
     for launch in launches:
         role, parents_role = own[launch.key], own.get(launch.parent or 0)
-        if launch.is_fork and parents_role == "multiprocessing fork server":
+        if launch.is_fork and role == parents_role == "multiprocessing fork server":
             role = "multiprocessing worker"
         elif launch.is_fork and role == parents_role:
             role += " worker"
