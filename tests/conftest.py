@@ -34,6 +34,8 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
     signal.signal(number, signal.SIG_DFL)
 
+OUTPUT = ("-o", "recording")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def own_state_folder(tmp_path_factory):
@@ -83,11 +85,11 @@ def start(tmp_path):
     """
     started = []
 
-    def start(*command, flags=(), env=None, offline=False, within=(), **options):
+    def start(*command, flags=(), env=None, offline=False, within=(), output=OUTPUT, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         supervisor = subprocess.Popen(
             [OFFLINE] * offline
-            + [*within, MEMWHY, "run", "-o", "recording", *flags, "--", *map(str, command)],
+            + [*within, MEMWHY, "run", *output, *flags, "--", *map(str, command)],
             cwd=tmp_path,
             env=os.environ | (env or {}),
             start_new_session=True,

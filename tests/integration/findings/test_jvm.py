@@ -39,8 +39,11 @@ def test_native_leaks(rounds, mode, memory, function, part):
     assert parts["java-metaspace"] > 0 < parts["stack"]
 
 
-def test_flight_recorder_names_the_line_and_the_field_and_no_value(record, tmp_path):
-    run = record(*java_keeper(tmp_path, "java", "-Xmx160m"), "heap", 18, flags=["--jfr"])
+def test_flight_recorder_names_the_line_and_the_field_and_no_value(start, finish, tmp_path):
+    """With the default folder, which is moved before the JVM's file is read."""
+    command = [*java_keeper(tmp_path, "java", "-Xmx160m"), "heap", 18]
+    run = finish(start(*command, flags=["--jfr"], output=()))
+    (run.folder,) = tmp_path.glob("memwhy-*")
     (leak,) = run.problems
     assert (leak["memory"], source_of(run.report, leak)) == ("java-heap", "java-heap")
     caller, holder = leak["sites"][0]["caller"], leak["holders"][0]

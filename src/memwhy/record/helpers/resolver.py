@@ -134,9 +134,10 @@ class Resolver:
 
     def move_to(self, folder: str) -> None:
         """The recording is now in `folder`, and with it any file that a JVM left in its run."""
-        self._folder, run = folder, os.path.dirname(folder)
+        old_run, run = os.path.dirname(self._folder), os.path.dirname(folder)
+        self._folder = folder
         self._batch.old_objects = [
-            (key, java, path if os.path.exists(path) else os.path.join(run, os.path.basename(path)))
+            (key, java, path if os.path.exists(path) else run + path.removeprefix(old_run))
             for key, java, path in self._batch.old_objects
         ]
 
