@@ -3,9 +3,20 @@
 import os
 import signal
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
-from support import MEMWHY, after, children_of, memwhy, report_of, wait_for, wait_for_recording
+from support import (
+    MEMWHY,
+    after,
+    children_of,
+    is_running,
+    memwhy,
+    report_of,
+    wait_for,
+    wait_for_recording,
+)
 
 from memwhy.store import staging
 
@@ -35,18 +46,40 @@ def test_the_job_finds_its_folder_empty(home, tmp_path, state):
     assert list((tmp_path / "state").glob("memwhy/*")) == []
 
 
-@pytest.mark.parametrize("victims", ["the supervisor", "all"])
-def test_it_is_found_by_its_name_during_the_job_and_after_a_kill(home, victims):
+@pytest.fixture
+def supervisor(home):
+    """Of a job that runs until it is killed, and whose recording can be read by its name."""
     command = [MEMWHY, "run", "--", "cat"]
     with subprocess.Popen(command, cwd=home, stdin=subprocess.PIPE, start_new_session=True) as run:
         wait_for_recording(home / "memwhy-*", lambda found: found.duration_s > 1)
         assert list(home.iterdir()) == []
-        for pid in [*(children_of(run.pid) if victims == "all" else ()), run.pid]:
-            os.kill(pid, signal.SIGKILL)
-    if victims == "the supervisor":
-        wait_for(lambda: list(home.glob("memwhy-*/run-1/*/done")))
-    done = memwhy("report", "--json", "memwhy-*", cwd=home)
-    assert '"cat"' in done.stdout, done.stderr
+        yield run
+
+
+def test_the_recorder_brings_it_in_if_the_supervisor_is_killed(home, supervisor):
+    supervisor.kill()
+    supervisor.stdin.close()
+    wait_for(lambda: list(home.glob("memwhy-*/run-1/*/done")))
+    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=home).stdout
+
+
+def test_if_all_is_killed_it_is_found_by_its_name_and_the_next_run_brings_it_in(home, supervisor):
+    # A running supervisor would see the first child die, and finish the recording.
+    supervisor.send_signal(signal.SIGSTOP)
+    os.waitpid(supervisor.pid, os.WUNTRACED)
+    victims = [*children_of(supervisor.pid), supervisor.pid]
+    for pid in victims:
+        os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: not any(map(is_running, victims)))
+    assert list(home.iterdir()) == []
+    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=home).stdout
+
+    (staged,) = map(Path, staging.staged_for(str(home)))
+    (recorder_folder,) = staged.glob("run-1/*/")
+    os.utime(recorder_folder, (time.time() - 2 * staging.ABANDONED_AFTER_S,) * 2)
+    memwhy("run", "--", "true", cwd=home)
+    wait_for(lambda: not staged.exists())
+    assert '"cat"' in memwhy("report", "--json", home / staged.name).stdout
 
 
 def test_a_recording_that_belongs_on_a_volume_never_lies_in_a_containers_own_layer(
