@@ -1,6 +1,8 @@
 """Keep a recording as a test of compatibility, with neutral paths and what its report must say.
 
 Usage: keep.py RECORDING NAME KIND [MEMORY]
+
+Run it with the Python of the release that made the recording, as it writes each record again.
 """
 
 import json
@@ -21,6 +23,7 @@ PLACES = {
     r"(?<![\w/])/(tmp|root|work|home)/[^ :]*/": "/job/",
     r"^/(tmp|root|work|home)(/[^/]*)?$": "/job",
 }
+HOLDER_FIELDS = ("state", "path", "container_type", "entries", "capacity", "object_type")
 
 
 def neutral(value):
@@ -56,6 +59,7 @@ def keep(source, name, kind, memory=None):
         "labels": [process["label"] for process in report["processes"]],
         "finding": {field: finding[field] for field in ("kind", "memory", "processes")},
         "callers": [site["caller"] for site in finding["sites"][:1]],
+        "holders": [{name: each[name] for name in HOLDER_FIELDS} for each in finding["holders"]],
     }
     (folder / "expected.json").write_bytes(render_json(expected))
 

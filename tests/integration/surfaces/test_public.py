@@ -102,6 +102,8 @@ def test_there_is_a_recording_of_every_kind_of_finding():
         *("leak", "fragmentation", "copy-on-write", "unshared-window", "gpu-hoarding", "spike"),
         *("out-of-memory", "levelled-off", "filling-reserve", "file-cache", "duplicated", "grew"),
     }
+    holders = [holder for each in expected for holder in each.get("holders", [])]
+    assert {holder["state"] for holder in holders} >= {"kept", "lost", "cycle"}
 
 
 @pytest.mark.parametrize("folder", RECORDINGS, ids=lambda path: path.name)
@@ -115,6 +117,8 @@ def test_a_recording_of_format_1_opens_whole(folder):
     assert [each["label"] for each in report["processes"]] == expected["labels"]
     finding = next(f for f in report["findings"] if expected["finding"].items() <= f.items())
     assert [site["caller"] for site in finding["sites"][:1]] == expected["callers"]
+    for wanted, holder in zip(expected.get("holders", []), finding["holders"], strict=True):
+        assert wanted.items() <= holder.items()
 
 
 def test_the_api_has_the_jsons_fields_and_shows_itself():
