@@ -70,9 +70,10 @@ def _ceiling_bytes(filling: Seen) -> float:
 def _has_ceiling(seen: Seen) -> bool:
     """Whether a container is filling, and the process has not outgrown what that would explain."""
     rss, filling = seen.process.rss, _filling(seen)
+    if not (filling.holders and len(rss)):
+        return False
     others_bytes = _rest(seen).rate * max(0.0, float(rss.start_s[-1]) - seen.time_s)
-    is_within = rss.low[-1] - others_bytes <= OVERSHOOT_FACTOR * _ceiling_bytes(filling)
-    return bool(filling.holders and is_within)
+    return bool(rss.low[-1] - others_bytes <= OVERSHOOT_FACTOR * _ceiling_bytes(filling))
 
 
 def _lines_with_share(sites: Mapping[Site, float], share: float) -> dict[Site, float] | None:
