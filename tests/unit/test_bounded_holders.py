@@ -59,3 +59,8 @@ def test_entries_with_a_second_reference_are_not_excused():
 def test_a_holders_share_is_of_all_the_growth():
     (leak,) = report_of({LEAKED: 5}, holder("history", 3)).findings
     assert leak.holders[0].share == pytest.approx(0.6, abs=0.02)
+
+
+def test_a_walk_with_an_impossible_rate_excuses_nothing():
+    (finding,) = report_of({CACHED: 2}, holder("cache", 1e302, capacity=5000)).findings
+    assert (finding.kind, finding.holders) == ("leak", ())

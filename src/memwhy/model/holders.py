@@ -1,13 +1,17 @@
 """Who keeps the memory."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from memwhy.model.series import Column, Readings
 
 State = Literal["kept", "lost", "cycle", "unsure"]
 # The trait of a container with a capacity whose entries have other references too.
 SHARED = "shared"
+# A rate past this is from a damaged note, and would overflow the sizes that are worked out from it.
+ByteRate = Annotated[float, Meta(ge=-(2**50), le=2**50)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,7 @@ class Held:
     """One holder in one process, as store/held.py records it."""
 
     state: State
-    bytes_per_second: float
+    bytes_per_second: ByteRate
     path: tuple[str, ...] = ()
     types: tuple[str, ...] = ()
     container_type: str | None = None
