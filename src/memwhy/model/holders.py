@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from memwhy.model.series import Column, Readings
+from memwhy.model.series import MAX_SIZE_BYTES, Column, Readings
 
 State = Literal["kept", "lost", "cycle", "unsure"]
 # The trait of a container with a capacity whose entries have other references too.
 SHARED = "shared"
-# A rate past this is from a damaged note, and would overflow the sizes that are worked out from it.
-ByteRate = Annotated[float, Meta(ge=-(2**50), le=2**50)]
+# A note with a rate outside these bounds is damaged, and is skipped.
+ByteRate = Annotated[float, Meta(ge=-MAX_SIZE_BYTES, le=MAX_SIZE_BYTES)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from memwhy.model.series import Array, Readings, Shares
+from memwhy.model.series import MAX_SIZE_BYTES, Array, Readings, Shares
 from memwhy.model.sites import Site
 from memwhy.store.records import Row, ShareRow
 
@@ -84,7 +84,7 @@ def to_shares(rows: Sequence[ShareRow], site_of: Callable[[int], Site], offset_s
     arrays = [row.low for row in rows] + [row.high or row.low for row in rows]
     arrays += [row.reserved or row.low for row in rows]
     sizes = np.frombuffer(b"".join(arrays), "<f4").reshape(3, len(listed))
-    low, high, reserved = np.where(np.isfinite(sizes), sizes, 0).clip(0, 2.0**50)
+    low, high, reserved = np.where(np.isfinite(sizes), sizes, 0).clip(0, MAX_SIZE_BYTES)
     if len(rows) == 1 and len(listed) <= MAX_SITES:  # as in one look, where speed shows
         only = tuple(map(site_of, listed.tolist()))
         if len(set(only)) == len(only):

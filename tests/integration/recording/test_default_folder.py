@@ -47,23 +47,24 @@ def test_the_job_finds_its_folder_empty(home, tmp_path, state):
 
 
 @pytest.fixture
-def supervisor(home):
-    """Of a job that runs until it is killed, and whose recording can be read by its name."""
-    command = [MEMWHY, "run", "--", "cat"]
-    with subprocess.Popen(command, cwd=home, stdin=subprocess.PIPE, start_new_session=True) as run:
-        wait_for_recording(home / "memwhy-*", lambda found: found.duration_s > 1)
-        assert list(home.iterdir()) == []
-        yield run
+def supervisor(start, tmp_path):
+    """The supervisor of a waiting job, once its staged recording can be read by its name."""
+    supervisor = start("cat", output=())
+    wait_for_recording(tmp_path / "memwhy-*", lambda found: found.duration_s > 1)
+    assert list(tmp_path.iterdir()) == []
+    return supervisor
 
 
-def test_the_recorder_brings_it_in_if_the_supervisor_is_killed(home, supervisor):
+def test_the_recorder_brings_it_in_if_the_supervisor_is_killed(tmp_path, supervisor):
     supervisor.kill()
     supervisor.stdin.close()
-    wait_for(lambda: list(home.glob("memwhy-*/run-1/*/done")))
-    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=home).stdout
+    wait_for(lambda: list(tmp_path.glob("memwhy-*/run-1/*/done")))
+    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=tmp_path).stdout
 
 
-def test_if_all_is_killed_it_is_found_by_its_name_and_the_next_run_brings_it_in(home, supervisor):
+def test_if_all_is_killed_it_is_found_by_its_name_and_the_next_run_brings_it_in(
+    tmp_path, supervisor
+):
     # A running supervisor would see the first child die, and finish the recording.
     supervisor.send_signal(signal.SIGSTOP)
     os.waitpid(supervisor.pid, os.WUNTRACED)
@@ -71,15 +72,15 @@ def test_if_all_is_killed_it_is_found_by_its_name_and_the_next_run_brings_it_in(
     for pid in victims:
         os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not any(map(is_running, victims)))
-    assert list(home.iterdir()) == []
-    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=home).stdout
+    assert list(tmp_path.iterdir()) == []
+    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=tmp_path).stdout
 
-    (staged,) = map(Path, staging.staged_for(str(home)))
+    (staged,) = map(Path, staging.staged_for(str(tmp_path)))
     (recorder_folder,) = staged.glob("run-1/*/")
     os.utime(recorder_folder, (time.time() - 2 * staging.ABANDONED_AFTER_S,) * 2)
-    memwhy("run", "--", "true", cwd=home)
+    memwhy("run", "--", "true", cwd=tmp_path)
     wait_for(lambda: not staged.exists())
-    assert '"cat"' in memwhy("report", "--json", home / staged.name).stdout
+    assert '"cat"' in memwhy("report", "--json", tmp_path / staged.name).stdout
 
 
 def test_a_recording_that_belongs_on_a_volume_never_lies_in_a_containers_own_layer(
