@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from memwhy.holders import free_heap
+from memwhy.holders.allocators.glibc_usage import usage_of
 from memwhy.holders.contents import contents_of
 from memwhy.holders.inquiry import Inquiry
-from memwhy.holders.memory import Unreadable
+from memwhy.holders.sources.memory import Unreadable
 from support import PROGRAMS
 
 SCRIPT = PROGRAMS / "keepers.py"
@@ -123,7 +123,7 @@ def check_glibc_heaps(*command):
         job.process.stdout.readline()
         job.leak()
         holders = contents_of(job.pid).holders
-        usage = free_heap.usage_of(inquiry.memory)
+        usage = usage_of(inquiry.memory)
     sizes = {each.path[:1]: each.retained_bytes for each in holders if each.retained_bytes > 5e6}
     assert sizes == pytest.approx({("large",): 30e6, ("small",): 20e6}, rel=0.3)
     assert usage.live == pytest.approx(20e6, rel=0.15)
@@ -151,6 +151,6 @@ def scramble(pid, random, rounds, words=3000):
             with suppress(Unreadable):
                 inquiry.look()
                 contents_of(pid)
-                free_heap.usage_of(memory)
+                usage_of(memory)
                 finished += 1
     return finished

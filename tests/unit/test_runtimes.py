@@ -13,8 +13,8 @@ from memwhy.model.series import Readings
 from memwhy.model.sites import Frame, Site
 from memwhy.probes import launchers, settings
 from memwhy.probes.code import origins, symbols
+from memwhy.probes.elf import Elf
 from memwhy.probes.runtimes import go, jvm
-from memwhy.probes.runtimes.elf import Elf
 from memwhy.runtimes.jvm import native
 from memwhy.runtimes.jvm.counters import ON_REQUEST
 

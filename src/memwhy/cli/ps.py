@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _show_holders(arguments: argparse.Namespace) -> None:
     from memwhy.holders.contents import contents_of
-    from memwhy.holders.memory import Unreadable
+    from memwhy.holders.sources.memory import Unreadable
     from memwhy.model.contents import Contents
     from memwhy.record.processes.selection import Selection
 

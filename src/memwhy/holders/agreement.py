@@ -11,7 +11,7 @@ from typing import NamedTuple
 from memwhy.holders import grouping
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.heap import Sample
-from memwhy.holders.steps import Path
+from memwhy.holders.paths import Path
 from memwhy.store.held import Held
 
 # A smaller share may be a handful of stale pointers.

@@ -10,8 +10,8 @@ from contextlib import closing
 from memwhy.holders import grouping
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.inquiry import Inquiry
-from memwhy.holders.look import Look
-from memwhy.holders.steps import NATIVE
+from memwhy.holders.paths import NATIVE
+from memwhy.holders.walk import Look
 from memwhy.model.contents import Keeper, ProcessContents, TypeTotal
 from memwhy.probes import cgroup, proc
 
@@ -33,7 +33,9 @@ def _room_bytes() -> int | None:
 def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
-    for shape in sorted(look.heap.shapes(), key=lambda each: -each.bytes)[:LISTED]:
+    for shape in sorted(look.shapes.counted() if look.shapes else (), key=lambda each: -each.bytes)[
+        :LISTED
+    ]:
         if look.python and look.objects and shape.count:
             module, name = look.python.class_names(look.objects.as_type(shape.address))
             name = f"{module}.{name}" if module not in ("", "builtins", "__main__") else name

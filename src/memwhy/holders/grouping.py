@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from memwhy.holders.heap import Sample
-from memwhy.holders.native import UNCOUNTED
-from memwhy.holders.steps import ELEMENTS, NATIVE, SHARED, Path, Step, name_of, words_for
+from memwhy.holders.objects.native import UNCOUNTED
+from memwhy.holders.paths import ELEMENTS, NATIVE, SHARED, Path, Step, name_of, words_for
 from memwhy.store.held import Held
 
 MAX_WORDS = 12

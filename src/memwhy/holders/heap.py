@@ -1,62 +1,34 @@
-"""One census of a process's blocks, and one walk over them. The loops are in scan/, in C."""
+"""One census of a process's blocks, and the traversals over them. The loops are in scan/."""
 
 import ctypes
-import functools
-import importlib.resources
-from collections.abc import Callable, Iterable, Sequence
-from ctypes import POINTER, byref, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from collections.abc import Iterable, Sequence
+from ctypes import byref, c_bool, c_double, c_int64, c_uint64
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from memwhy.holders.libraries import Libraries
-from memwhy.holders.memory import Memory, Unreadable
-from memwhy.probes.pagemap import PAGE_BYTES
-from memwhy.probes.smaps import LEAST_STACK_BYTES, MAX_GUARD_BYTES
+from memwhy.holders.allocators import ALLOCATORS
+from memwhy.holders.allocators.interface import PageFinder
+from memwhy.holders.scanner import Scanner, array_of, words_struct
+from memwhy.holders.sources.memory import Memory
+from memwhy.holders.sources.regions import Region, Use
 
-# Each of these follows its twin in scan/.
+CACHE_LINES = 256
+MAX_REFERRERS = 64
+# Each of these has a twin in scan/.
 MAX_STEPS = 64
 NO_ROOT, CYCLE = 0, 1
-_FAILURES = {-1: "too-large", -2: "torn", -3: "gone"}
-Region = IntEnum("Region", "HEAP ANONYMOUS STACK DATA", start=0)
 Kind = IntEnum("Kind", "FREE OPAQUE RAW OBJECT", start=0)
 Strength = IntEnum("Strength", "STRONG NATIVE INTERIOR", start=0)
-Form = IntEnum("Form", "PLAIN LEAF TEXT LIST DICT SET DEQUE WEAK BUFFER NDARRAY CLASS", start=0)
-
-
-class Shape(ctypes.Structure):
-    """What the instances of a Python type look like, and how many the census found."""
-
-    _fields_ = tuple(
-        (name, c_int64)
-        for name in (
-            *("address", "shared_keys", "form", "prefix_bytes", "basic_bytes", "item_bytes"),
-            *("weak_offset", "dict_offset", "values_offset", "inline_offset", "buffer_offset"),
-            *("is_open_ended", "is_listed", "count", "bytes"),
-        )
-    )
 
 
 class Totals(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_uint64)
-        for name in ("blocks", "live_bytes", "free_bytes", "opaque_bytes", "swapped_pages")
-    )
-
-
-_Describe = ctypes.CFUNCTYPE(None, POINTER(Shape))
-
-
-class _Settings(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("memory", "pagemap", "budget", "type_type", "minor")),
-        ("describe", _Describe),
-    )
+    _fields_ = words_struct("blocks", "live_bytes", "free_bytes", "opaque_bytes", "swapped_pages")
 
 
 class Sample(NamedTuple):
     address: int
     size_bytes: int
-    weight_bytes: int
+    weight_bytes: int  # how many bytes it stands for
 
 
 class Node(NamedTuple):
@@ -72,183 +44,163 @@ class Trail(NamedTuple):
     nodes: tuple[Node, ...]
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    try:
-        scan = ctypes.CDLL(str(importlib.resources.files("memwhy") / "libholders-scan.so"))
-    except OSError:
-        raise Unreadable("not-built") from None
-    scan.walk_open.restype, scan.walk_totals.restype = c_void_p, POINTER(Totals)
-    scan.walk_types.restype = scan.walk_listed.restype = c_size_t
-    return scan
+class LengthChange(NamedTuple):
+    address: int  # of a container
+    before: int | None  # None if the earlier census did not list it
+    after: int
 
 
-def _array(values: Sequence[int]) -> Any:
-    return (c_uint64 * len(values))(*values)
-
-
-def _triples(array: Any, count: int) -> Iterable[tuple[int, int, int]]:
-    values = array[: 3 * count]
-    return zip(values[::3], values[1::3], values[2::3], strict=True)
-
-
-def regions(memory: Memory, libraries: Libraries) -> list[tuple[int, int, Region]]:
-    """The mappings that are safe to read, in order. A library's zeroed globals are anonymous
-    memory, which the kernel lists as one with whatever was mapped next to it."""
-    heap = memory.main_heap()
-    found = [(*heap, Region.HEAP)] if heap else []
-    data_ends = sorted(-(-each.end // PAGE_BYTES) * PAGE_BYTES for each in libraries.all)
-    guard_end = file_end = 0
-    for mapping in memory.mappings:
-        start, end = mapping.start, mapping.end
-        if mapping.permissions[0] != "r":
-            guard_end = end if end - start <= MAX_GUARD_BYTES else 0
-        elif mapping.is_private_file:
-            found.append((start, end, Region.DATA))
-            file_end = end
-        elif heap and mapping.path == "[heap]":
-            found.append((start, min(end, heap[0]), Region.DATA))
-        elif mapping.is_anonymous and mapping.permissions[1] == "w":
-            ends = (each for each in data_ends if start < each <= end) if start == file_end else ()
-            data_end = max(ends, default=start)
-            has_guard = start == guard_end and end - start >= LEAST_STACK_BYTES
-            kind = Region.STACK if has_guard or mapping.path == "[stack]" else Region.ANONYMOUS
-            # madvise splits a mapping, as numpy's does just after the header of each large block.
-            if kind == Region.ANONYMOUS and found and found[-1][1:] == (data_end, kind):
-                data_end = start = found.pop()[0]
-            found += [(start, data_end, Region.DATA), (data_end, end, kind)]
-    return sorted(each for each in found if each[0] < each[1])
+def _rows(array: Any, count: int, width: int) -> Iterable[tuple[int, ...]]:
+    values = array[: width * count]
+    return zip(*(values[column::width] for column in range(width)), strict=True)
 
 
 class Heap:
-    """After the census comes `want`, then roots and `spread` in turn, then `trail`."""
+    """The calls come in this order: `count`; `want`; roots and `spread` in turn; `trail`. To weigh
+    holders, `restart` follows, then `close_gate`, the roots again, and `weigh`."""
 
-    def __init__(
-        self,
-        memory: Memory,
-        budget_bytes: int,
-        type_type: int = 0,
-        minor: int = 0,
-        describe: Callable[[Shape], None] = lambda _: None,
-    ) -> None:
-        self._scan = _library()
-        self._error: BaseException | None = None
-
-        def on_new_type(shape: Any) -> None:
-            try:
-                describe(shape.contents)
-            except BaseException as error:  # it cannot pass through C
-                self._error = error
-
-        self._settings = _Settings(
-            memory.fd, memory.pagemap_fd, budget_bytes, type_type, minor, _Describe(on_new_type)
-        )
-        self._walk = c_void_p(self._scan.walk_open(byref(self._settings)))
-        if not self._walk:
-            raise Unreadable("too-large")
-
-    def _call(self, function: Any, *arguments: object) -> int:
-        result: int = function(self._walk, *arguments)
-        if self._error:
-            raise self._error
-        if result < 0:
-            raise Unreadable(_FAILURES[result])
-        return result
+    def __init__(self, memory: Memory, budget_bytes: int) -> None:
+        self.scanner = Scanner(memory, budget_bytes, CACHE_LINES)
+        self._call = self.scanner.call
+        # scan/ keeps pointers to their layouts.
+        self._allocators = [kind(memory, self.scanner) for kind in ALLOCATORS]
 
     def rest(self) -> None:
-        """Keep only what a later census needs, to tell which blocks are new."""
-        self._scan.walk_rest(self._walk)
+        """Frees all but what a later census needs to tell which blocks are new."""
+        self._call("walk_rest")
 
     def close(self) -> None:
-        if self._walk:
-            self._scan.walk_close(self._walk)
-            self._walk = c_void_p()
+        self.scanner.close()
 
-    def count(self, regions: Sequence[tuple[int, int, Region]], fastbins: Sequence[int]) -> None:
-        """The census. `fastbins` has the address of each arena's array of them."""
-        flat = _array([value for region in regions for value in region])
-        self._call(self._scan.walk_count, flat, c_size_t(len(regions)))
-        self._call(self._scan.walk_free_cached, _array(fastbins), c_size_t(len(fastbins)))
+    def _heap_end(self, region: Region) -> int:
+        if region.use not in (Use.HEAP, Use.ANONYMOUS):
+            return 0
+        return max(each.may_grow_to(region) for each in self._allocators)
+
+    def _count_region(self, region: Region) -> None:
+        areas = [(area, each) for each in self._allocators for area in each.areas(region)]
+        done, is_heap = region.start, region.use == Use.ANONYMOUS
+        for area, allocator in sorted(areas, key=lambda pair: pair[0]):
+            self._call("walk_add_pages", done, area.start, is_heap)
+            allocator.add_blocks(area)
+            done = area.end
+        self._call("walk_add_pages", done, region.end, is_heap)
+
+    def count(self, regions: Sequence[Region]) -> None:
+        """The census: lists every block, and counts the objects in them."""
+        bounds = [x for each in regions for x in (each.start, each.end, self._heap_end(each))]
+        finders = [each.page_finder for each in self._allocators if each.page_finder]
+        table = (PageFinder * len(finders))(*finders)
+        self._call("walk_begin_census", array_of(bounds), len(regions), table, len(finders))
+        for region in regions:
+            if region.use != Use.DATA:
+                self._count_region(region)
+        self._call("walk_end_census")
+        for allocator in self._allocators:
+            allocator.finish()
 
     @property
     def totals(self) -> Totals:
-        return Totals.from_buffer_copy(self._scan.walk_totals(self._walk).contents)
+        self._call("walk_totals", byref(totals := Totals()))
+        return totals
 
-    def shapes(self) -> list[Shape]:
-        shapes = POINTER(Shape)()
-        count = self._scan.walk_types(self._walk, byref(shapes))
-        return [Shape.from_buffer_copy(shapes[index]) for index in range(count)]
+    def had_block(self, address: int) -> bool:
+        """Whether a block that was in use at the census spans the address."""
+        return bool(self._call("walk_had_block", address))
 
-    def listed(self) -> list[int]:
-        objects = POINTER(c_uint64)()
-        count = self._scan.walk_listed(self._walk, byref(objects))
-        return list(objects[:count]) if count else []
+    def grown_containers(self, since: "Heap", count: int, are_new: bool) -> list[LengthChange]:
+        """Those that gained the most entries, or with `are_new` the longest of the new ones."""
+        rows = (c_int64 * (3 * count))()
+        found = self._call("walk_grown_containers", since.scanner.pointer, are_new, rows, count)
+        return [
+            LengthChange(address, None if are_new else before, after)
+            for address, before, after in _rows(rows, found, 3)
+        ]
 
     def sample(self, count: int, since: "Heap | None", with_opaque: bool = False) -> list[Sample]:
         """Of the bytes that have come into use since an earlier census, or else of all."""
         samples, priorities = (c_uint64 * (3 * count))(), (c_double * count)()
-        earlier = since._walk if since else None
-        self._scan.walk_sample(
-            self._walk, earlier, samples, priorities, c_size_t(count), with_opaque
-        )
-        return sorted(Sample(*each) for each in _triples(samples, count) if each[2])
+        earlier = since.scanner.pointer if since else None
+        self._call("walk_sample", earlier, samples, priorities, count, with_opaque)
+        return sorted(Sample(*each) for each in _rows(samples, count, 3) if each[2])
 
     def want(self, addresses: Sequence[int]) -> None:
-        self._call(self._scan.walk_want, _array(addresses), c_size_t(len(addresses)))
+        self._call("walk_want", array_of(addresses), len(addresses))
 
     def add_modules(self, modules: Sequence[int]) -> None:
-        self._call(self._scan.walk_add_modules, _array(modules), c_size_t(len(modules)))
+        self._call("walk_add_modules", array_of(modules), len(modules))
 
     def add_roots(self, start: int, end: int, are_objects: bool = False) -> None:
-        self._call(self._scan.walk_add_roots, c_uint64(start), c_uint64(end), c_int(are_objects))
+        self._call("walk_add_roots", start, end, are_objects)
+
+    def add_roots_again(self, start: int, end: int) -> None:
+        self._call("walk_add_roots_again", start, end)
 
     def add_opaque_roots(self) -> None:
-        self._call(self._scan.walk_add_opaque_roots)
+        self._call("walk_add_opaque_roots")
 
     def ignore(self, address: int) -> None:
-        self._call(self._scan.walk_ignore, c_uint64(address))
+        """Takes a block out of the traversal, so that its pointers keep nothing."""
+        self._call("walk_ignore", address)
 
-    def put_off(self, address: int) -> None:
-        """The object's pointers wait for `take_up`, so other ways to what it keeps come first."""
-        self._call(self._scan.walk_put_off, c_uint64(address))
+    def defer(self, address: int) -> None:
+        """The object's pointers wait for `resume`, so other paths to what it keeps come first."""
+        self._call("walk_defer", address)
 
-    def take_up(self, address: int) -> None:
-        self._call(self._scan.walk_take_up, c_uint64(address))
+    def resume(self, address: int) -> None:
+        self._call("walk_resume", address)
 
     def spread(self, weakest: Strength) -> int:
-        """Returns how many of the wanted blocks are not reached yet."""
-        return self._call(self._scan.walk_spread, c_int(weakest))
+        """Follows pointers. Returns how many of the wanted blocks are not reached yet."""
+        return self._call("walk_spread", weakest)
 
     def catch_up(self, weakest: Strength) -> int:
         """Reads again where the heap was changing, and returns what `spread` does."""
-        return self._call(self._scan.walk_catch_up, c_int(weakest))
+        return self._call("walk_catch_up", weakest)
 
     def sweep(self) -> None:
-        self._call(self._scan.walk_sweep)
-
-    def add_roots_again(self, start: int, end: int) -> None:
-        self._call(self._scan.walk_add_roots_again, c_uint64(start), c_uint64(end))
+        self._call("walk_sweep")
 
     def count_strays(self) -> int:
-        """Of the blocks that are not reached, those that free or new memory points to."""
-        return self._call(self._scan.walk_count_strays)
+        """Of the wanted blocks that are not reached, those that free or new memory points to."""
+        return self._call("walk_count_strays")
 
     def has_reached(self, address: int) -> bool:
-        return bool(self._call(self._scan.walk_has_reached, c_uint64(address)))
+        return bool(self._call("walk_has_reached", address))
 
     def explain_objects(self) -> None:
-        self._call(self._scan.walk_explain_objects)
+        self._call("walk_explain_objects")
 
     def is_explained(self, address: int) -> bool:
         """Whether `explain_objects` found a pointer for each of this object's references."""
-        return bool(self._call(self._scan.walk_is_explained, c_uint64(address)))
+        return bool(self._call("walk_is_explained", address))
 
     def sort_orphans(self) -> None:
-        self._call(self._scan.walk_sort_orphans)
+        self._call("walk_sort_orphans")
 
     def trail(self, address: int) -> Trail | None:
         """None if the block is free."""
         root, steps = c_uint64(), (c_uint64 * (3 * MAX_STEPS))()
-        count = self._call(self._scan.walk_path, c_uint64(address), byref(root), steps)
-        nodes = tuple(Node(*each) for each in _triples(steps, count))
+        count = self._call("walk_path", address, byref(root), steps)
+        nodes = tuple(Node(*each) for each in _rows(steps, count, 3))
         return Trail(root.value, nodes) if nodes else None
+
+    def restart(self) -> None:
+        """Forgets the traversal. The next one goes on until nothing is left to reach."""
+        self._call("walk_restart")
+
+    def close_gate(self, address: int, size_bytes: int = 0) -> int:
+        """Stops the traversal at the block at an address, or with a size at that range of
+        pointers. Returns the gate's number."""
+        return self._call("walk_close_gate", address, size_bytes)
+
+    def weigh(self, gate: int, addresses: Sequence[int]) -> tuple[int, set[int]]:
+        """The bytes that only a gate leads to, and those of the addresses that are among them."""
+        flags = (c_bool * len(addresses))()
+        size_bytes = self._call("walk_weigh", gate, array_of(addresses), flags, len(addresses))
+        return size_bytes, {each for each, flag in zip(addresses, flags, strict=True) if flag}
+
+    def referrers(self, gate: int) -> list[tuple[int, ...]]:
+        """The objects that were seen to point to a gate's block, each with its own parent or 0."""
+        pairs = (c_uint64 * (2 * MAX_REFERRERS))()
+        return [*_rows(pairs, self._call("walk_referrers", gate, pairs, MAX_REFERRERS), 2)]

@@ -9,11 +9,11 @@ from typing import Self
 from memwhy.holders.agreement import Walk, agree
 from memwhy.holders.grouping import Found
 from memwhy.holders.heap import Heap, Sample
-from memwhy.holders.libraries import Libraries
-from memwhy.holders.look import Look
-from memwhy.holders.memory import Memory, open_memory
-from memwhy.holders.python.layouts import Python, find_python
-from memwhy.holders.steps import ELEMENTS
+from memwhy.holders.objects.python.layouts import Python, find_python
+from memwhy.holders.paths import ELEMENTS
+from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.process import LiveProcess, open_memory
+from memwhy.holders.walk import Look
 from memwhy.probes import proc
 from memwhy.probes.code import origins
 from memwhy.probes.pagemap import PAGE_BYTES
@@ -42,7 +42,7 @@ class Inquiry:
         self, pid: int, table_path: str | None = None, fd: int | None = None, folder: str = ""
     ) -> None:
         folder = folder or f"/proc/{pid}"
-        self.memory = Memory(folder, open_memory(pid, folder) if fd is None else fd)
+        self.memory = LiveProcess(folder, open_memory(pid, folder) if fd is None else fd)
         self.walk: Walk | None = None
         self._table_path = table_path
         self._libraries = Libraries(self.memory)
@@ -137,6 +137,6 @@ class Inquiry:
                 continue
             if not file or not os.path.isabs(file):
                 return None
-            owner = packages.owner_of(f"{self.memory.folder}/root{file}")
+            owner = packages.owner_of(self.memory.local_path(file))
             return owner.name if owner else None
         return None

@@ -12,10 +12,10 @@ PARTS = 16
 PROBE_PAGES = 64
 
 # Each page has eight bytes, and the last holds these flags.
-_PRESENT, _SWAPPED, _FILE_OR_SHARED, _EXCLUSIVE = 0x80, 0x40, 0x20, 0x01
-_ANY = bytes(bool(flags & (_PRESENT | _SWAPPED)) for flags in range(256))
-_ANONYMOUS = bytes(_ANY[flags] and not flags & _FILE_OR_SHARED for flags in range(256))
-_OWN = bytes(_ANONYMOUS[flags] and bool(flags & (_EXCLUSIVE | _SWAPPED)) for flags in range(256))
+PRESENT, SWAPPED, FILE_OR_SHARED, GUARD, EXCLUSIVE = 0x80, 0x40, 0x20, 0x04, 0x01
+_ANY = bytes(bool(flags & (PRESENT | SWAPPED)) for flags in range(256))
+_ANONYMOUS = bytes(_ANY[flags] and not flags & FILE_OR_SHARED for flags in range(256))
+_OWN = bytes(_ANONYMOUS[flags] and bool(flags & (EXCLUSIVE | SWAPPED)) for flags in range(256))
 
 
 class Pagemap:

@@ -11,7 +11,7 @@ from memwhy.comparison.side import Side
 from memwhy.diagnose.findings.holders.attach import describe
 from memwhy.errors import MemwhyError
 from memwhy.holders.inquiry import Inquiry
-from memwhy.holders.memory import Unreadable
+from memwhy.holders.sources.memory import Unreadable
 from memwhy.model.holders import Holder
 from memwhy.pytest_plugin import MARKER
 from memwhy.pytest_plugin.complaints import Measured, complaints

@@ -10,7 +10,7 @@ from support.keepers import ENTRIES, PYTHON_LEAKS, SCRIPT, check_python_leak, ke
 from memwhy.diagnose.findings.holders import describe
 from memwhy.holders.contents import contents_of
 from memwhy.holders.inquiry import Inquiry
-from memwhy.holders.steps import name_of
+from memwhy.holders.paths import name_of
 
 CURES = {
     "cached_method": "cached_property",

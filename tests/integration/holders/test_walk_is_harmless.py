@@ -12,10 +12,11 @@ import pytest
 from support import MIB, children_of, wait_for
 from support.keepers import SCRIPT, keeper, scramble
 
-from memwhy.holders import free_heap
+from memwhy.holders.allocators.glibc_usage import usage_of
 from memwhy.holders.contents import contents_of
 from memwhy.holders.inquiry import Inquiry
-from memwhy.holders.memory import Memory, Unreadable, open_memory
+from memwhy.holders.sources.memory import Unreadable
+from memwhy.holders.sources.process import LiveProcess
 
 # A signal or a stop makes epoll_wait fail with EINTR. Called through ctypes, it is not tried again.
 FORKED = """
@@ -98,8 +99,8 @@ def test_the_free_heap_is_what_glibc_says(tmp_path):
     for size, run in ((300, 1), (300, 5000), (4000, 3), (20_000, 20)):
         with keeper(program, size, run) as job:
             free, live = map(int, job.process.stdout.readline().split())
-            with closing(Memory(f"/proc/{job.pid}", open_memory(job.pid))) as memory:
-                usage = free_heap.usage_of(memory)
+            with closing(LiveProcess.open(job.pid)) as memory:
+                usage = usage_of(memory)
         assert usage == pytest.approx((free, live), abs=5 * MIB), (size, run)
 
 

@@ -127,6 +127,16 @@ static uint64_t weight_of(const struct extent *extent, struct block block) {
     return extent->first_word ? block.end - block.start : extent->resident_bytes;
 }
 
+uint64_t block_bytes(struct walk *walk, struct block block) {
+    return weight_of(extent_at(walk, block.start), block);
+}
+
+/* Whether a block that was in use at this census spans the address. */
+EXPORT int64_t walk_had_block(struct walk *walk, uint64_t address) {
+    struct block block;
+    return block_at(walk, address, &block) && kind_of(walk, block.id) != FREE;
+}
+
 /* What a block has gained since an earlier census. One that took over the place of another has
  * gained nothing, so memory that only turns over weighs little. */
 static uint64_t gain_of(struct walk *earlier, struct block block, uint64_t weight) {
@@ -151,8 +161,8 @@ static void sift_down(struct sample *samples, double *priorities, size_t count) 
 
 /* Priority sampling: the weights are unbiased, and one huge block takes only one place. Samples
  * that are left with no weight are none. With no earlier census, every block counts. */
-EXPORT void walk_sample(struct walk *walk, struct walk *earlier, struct sample *samples,
-                        double *priorities, size_t count, int with_opaque) {
+EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sample *samples,
+                           double *priorities, size_t count, uint64_t with_opaque) {
     struct block block = {0};
     uint64_t random = 0x2545f4914f6cdd1dULL;
     for (size_t index = 0; next_block(walk, &block, &index);) {
@@ -174,4 +184,5 @@ EXPORT void walk_sample(struct walk *walk, struct walk *earlier, struct sample *
     for (size_t index = 1; index < count; index++)
         if (samples[index].weight_bytes)
             samples[index].weight_bytes = MAX(samples[index].weight_bytes, priorities[0]);
+    return 0;
 }

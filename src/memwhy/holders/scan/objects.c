@@ -1,40 +1,13 @@
 /* Tells Python's objects from other blocks, and finds the references in each.
  *
  * Only the containers that keep stale or false pointers beside their real ones are known here.
- * What differs from type to type comes from ../python/types.py. */
+ * What differs from type to type comes from ../objects/python/types.py. */
 #include "scan.h"
 
 #include <string.h>
 
-/* The same in every supported version. */
-enum {
-    OBJECT_TYPE = 8,
-    OBJECT_SIZE = 16,
-    TYPE_FLAGS = 168,
-    TYPE_BASE = 256,
-    FLAG_IS_HEAP_TYPE = 9,
-    FLAG_IS_METATYPE = 31,
-    STATIC_TYPE_BYTES = 400,
-    TEXT_STATE = 32,
-    COMPACT_ASCII = 0x60,
-    LIST_ITEMS = 24,
-    DICT_KEYS = 32,
-    DICT_VALUES = 40,
-    KEYS_COUNT = 24, /* from 3.11 on */
-    SET_MASK = 32,
-    SET_TABLE = 40,
-    SET_BYTES = 192,
-    DEQUE_LEFT = 24,
-    DEQUE_LEFT_INDEX = 40,
-    DEQUE_BLOCK_ITEMS = 64,
-    WEAK_CALLBACK = 24,
-    WEAK_BYTES = 56,
-    NDARRAY_DATA = 16,
-    NDARRAY_BASE = 48,
-    NDARRAY_DTYPE = 56,
-    DTYPE_KIND = 24,
-    MANAGED_DICT = -24,
-};
+#define PY (walk->python)
+#define AS_NAME(name) #name " "
 
 /* Less, in a container that is rebuilt, is no leak's holder. */
 enum { LEAST_MOVED_BYTES = 512 };
@@ -42,26 +15,26 @@ enum { BATCH_WORDS = 1536, MAX_VALUES = 256, MAX_METATYPES = 16, MAX_UNCOUNTED_B
 
 /* Its own type is `type`, or derives from that. */
 static bool is_type(struct walk *walk, uint64_t address) {
-    uint64_t metatype = word_at(walk, address + OBJECT_TYPE);
-    for (int depth = 0; metatype != walk->given.type_type; depth++) {
+    uint64_t metatype = word_at(walk, address + PY.object_type);
+    for (int depth = 0; metatype != PY.type_type; depth++) {
         if (depth == MAX_METATYPES || !region_of(walk, metatype) ||
-            !(word_at(walk, metatype + TYPE_FLAGS) >> FLAG_IS_METATYPE & 1))
+            !(word_at(walk, metatype + PY.type_flags) & PY.is_metatype))
             return false;
-        metatype = word_at(walk, metatype + TYPE_BASE);
+        metatype = word_at(walk, metatype + PY.type_base);
     }
     return true;
 }
 
 static struct type *type_at(struct walk *walk, uint64_t address) {
-    if (!walk->given.type_type || address % 8 || address < 4096 || address >> 47 >> 1)
+    if (!PY.type_type || address % 8 || address < 4096 || address >> 47 >> 1)
         return NULL;
     uint32_t slot = slot_for(address, TYPE_SLOTS), known;
     for (; (known = walk->type_slots[slot]); slot = (slot + 1) % TYPE_SLOTS)
         if (walk->types.at[known - 1].address == address)
             return &walk->types.at[known - 1];
-    uint64_t *stranger = &walk->strangers[slot_for(address, STRANGER_SLOTS)];
-    if (*stranger == address || !region_of(walk, address) || !is_type(walk, address)) {
-        *stranger = address;
+    uint64_t *non_type = &walk->non_types[slot_for(address, NON_TYPE_SLOTS)];
+    if (*non_type == address || !region_of(walk, address) || !is_type(walk, address)) {
+        *non_type = address;
         return NULL;
     }
     /* A program that makes classes without end fills the table. Their instances are then raw. */
@@ -70,7 +43,8 @@ static struct type *type_at(struct walk *walk, uint64_t address) {
     PUSH(walk, walk->types, (struct type){.address = address});
     walk->type_slots[slot] = walk->types.count;
     struct type *type = &walk->types.at[walk->types.count - 1];
-    walk->given.describe(type);
+    if (walk->describe(type) < 0)
+        fail(walk, GONE);
     return type;
 }
 
@@ -85,7 +59,7 @@ struct type *type_of(struct walk *walk, uint64_t references, uint64_t type) {
 
 uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
     uint64_t words[6] = {0};
-    if (!walk->given.type_type)
+    if (!PY.type_type)
         return RAW;
     fetch(walk, start, words, MIN(end - start, sizeof words));
     for (int place = 0; place < 3; place++) {
@@ -99,7 +73,10 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
         type->bytes += end - start < LARGE_BYTES ? end - start : resident_bytes(walk, start, end);
         if (type->is_listed)
             PUSH(walk, walk->listed, object);
-        bool is_ascii = type->form == FORM_TEXT && !place && !(~words[4] & COMPACT_ASCII);
+        if (type->length_offset)
+            note_container(walk, object, (uint32_t)word_at(walk, object + type->length_offset));
+        bool is_ascii = type->form == FORM_TEXT && !place &&
+                        !(~word_at(walk, object + PY.text_state) & (PY.is_compact | PY.is_ascii));
         return (OBJECT + place) | (type->form == FORM_LEAF || is_ascii ? LEAF : 0);
     }
     return RAW;
@@ -149,8 +126,8 @@ static void scan_contents(struct walk *walk, uint32_t id, uint64_t start, uint64
 
 /* The values of the attributes whose names an instance shares with the others of its class. */
 static void scan_values(struct walk *walk, uint32_t id, uint64_t values, uint64_t keys) {
-    uint64_t count = MIN(word_at(walk, keys + KEYS_COUNT), MAX_VALUES);
-    if (walk->given.minor >= 13) {
+    uint64_t count = MIN(word_at(walk, keys + PY.keys_count), MAX_VALUES);
+    if (PY.has_values_header) {
         scan_contents(walk, id, values + 8, MIN(count, word_at(walk, values) & 0xff));
         return;
     }
@@ -159,45 +136,46 @@ static void scan_values(struct walk *walk, uint32_t id, uint64_t values, uint64_
 }
 
 static void scan_dict(struct walk *walk, uint32_t id, uint64_t object) {
-    uint64_t keys = word_at(walk, object + DICT_KEYS), values = word_at(walk, object + DICT_VALUES);
-    uint64_t head = word_at(walk, keys + 8), entries, count, stride = 3;
-    if (walk->given.minor >= 11) {
-        entries = keys + 32 + (1ULL << (head >> 8 & 31));
-        count = word_at(walk, keys + KEYS_COUNT);
-        stride = head >> 16 & 0xff ? 2 : 3; /* strings carry their own hashes */
+    uint64_t keys = word_at(walk, object + PY.dict_keys),
+             values = word_at(walk, object + PY.dict_values);
+    uint64_t sizes = word_at(walk, keys + PY.keys_sizes), entries = keys + PY.keys_index;
+    uint64_t count = word_at(walk, keys + PY.keys_count), stride = 3;
+    if (PY.has_typed_keys) {
+        entries += 1ULL << (sizes >> 8 & 31);
+        stride = sizes >> 16 & 0xff ? 2 : 3; /* strings carry their own hashes */
     } else {
-        entries = keys + 40 + head * (head <= 0xff ? 1 : head <= 0xffff ? 2 : 4);
-        count = word_at(walk, keys + 32);
+        entries += sizes * (sizes <= 0xff ? 1 : sizes <= 0xffff ? 2 : 4);
     }
     if (count >> 32 || entries < keys)
         return;
     uint64_t end = contents_end(walk, id, keys, entries - keys + count * stride * 8);
     scan(walk, id, entries, end, stride, stride == 3 ? 0 : -1);
     /* An instance whose values stand inside it has followed them itself. */
-    if (values && walk->given.minor < 11)
+    if (values && !PY.has_typed_keys)
         scan_contents(walk, id, values, count);
-    else if (values && !(walk->given.minor >= 13 && word_at(walk, values) >> 16 & 0xff))
+    else if (values && !(PY.has_values_header && word_at(walk, values) >> 16 & 0xff))
         scan_values(walk, id, values, keys);
 }
 
 static void scan_deque(struct walk *walk, uint32_t id, uint64_t object) {
-    uint64_t left = word_at(walk, object + OBJECT_SIZE), part = word_at(walk, object + DEQUE_LEFT);
-    uint64_t index = word_at(walk, object + DEQUE_LEFT_INDEX);
+    uint64_t left = word_at(walk, object + PY.object_size),
+             part = word_at(walk, object + PY.deque_left);
+    uint64_t index = word_at(walk, object + PY.deque_left_index);
     claim(walk, id, part); /* an empty one has a block too */
-    for (uint64_t count; part && left && !(left >> 32) && index < DEQUE_BLOCK_ITEMS; index = 0) {
-        count = MIN(left, DEQUE_BLOCK_ITEMS - index);
+    for (uint64_t count; part && left && !(left >> 32) && index < PY.deque_block_items; index = 0) {
+        count = MIN(left, PY.deque_block_items - index);
         scan_contents(walk, id, part + 8 + 8 * index, count);
         left -= count;
-        part = word_at(walk, part + 8 + 8 * DEQUE_BLOCK_ITEMS);
+        part = word_at(walk, part + 8 + 8 * PY.deque_block_items);
     }
 }
 
 /* A view's data is kept by its base. Numbers are not searched for pointers. */
 static void scan_ndarray(struct walk *walk, uint32_t id, uint64_t object) {
-    if (word_at(walk, object + NDARRAY_BASE))
+    if (word_at(walk, object + PY.ndarray_base))
         return;
-    uint64_t data = word_at(walk, object + NDARRAY_DATA), end = claim(walk, id, data);
-    char kind = word_at(walk, word_at(walk, object + NDARRAY_DTYPE) + DTYPE_KIND);
+    uint64_t data = word_at(walk, object + PY.ndarray_data), end = claim(walk, id, data);
+    char kind = word_at(walk, word_at(walk, object + PY.ndarray_dtype) + PY.dtype_kind);
     if (kind == 'O' || kind == 'V')
         scan_words(walk, id, data, end);
 }
@@ -207,32 +185,32 @@ static uint64_t scan_container(struct walk *walk, uint32_t id, uint64_t object,
                                const struct type *type) {
     switch (type->form) {
     case FORM_LIST:
-        scan_contents(walk, id, word_at(walk, object + LIST_ITEMS),
-                      word_at(walk, object + OBJECT_SIZE));
-        return LIST_ITEMS + 16;
+        scan_contents(walk, id, word_at(walk, object + PY.list_items),
+                      word_at(walk, object + PY.object_size));
+        return PY.list_bytes;
     case FORM_DICT:
         scan_dict(walk, id, object);
-        return DICT_VALUES + 8;
+        return PY.dict_bytes;
     case FORM_SET: {
-        uint64_t table = word_at(walk, object + SET_TABLE);
-        uint64_t slots = (uint32_t)word_at(walk, object + SET_MASK) + 1ULL;
+        uint64_t table = word_at(walk, object + PY.set_table);
+        uint64_t slots = (uint32_t)word_at(walk, object + PY.set_mask) + 1ULL;
         scan(walk, id, table, contents_end(walk, id, table, slots * 16), 2, 1);
-        return SET_BYTES;
+        return PY.set_bytes;
     }
     case FORM_DEQUE:
         scan_deque(walk, id, object);
-        return DEQUE_LEFT_INDEX;
+        return PY.deque_left_index;
     case FORM_WEAK:
-        follow(walk, id, word_at(walk, object + WEAK_CALLBACK), true);
-        return WEAK_BYTES;
+        follow(walk, id, word_at(walk, object + PY.weak_callback), true);
+        return PY.weak_bytes;
     case FORM_BUFFER:
         claim(walk, id, word_at(walk, object + type->buffer_offset));
         return type->buffer_offset;
     case FORM_NDARRAY:
         scan_ndarray(walk, id, object);
-        return NDARRAY_DATA + 8;
+        return PY.ndarray_data + 8;
     default:
-        return OBJECT_SIZE;
+        return PY.object_size;
     }
 }
 
@@ -240,7 +218,7 @@ static void scan_attributes(struct walk *walk, uint32_t id, uint64_t object,
                             const struct type *type) {
     uint64_t dict = type->dict_offset ? word_at(walk, object + type->dict_offset) : 0;
     uint64_t values = type->values_offset ? word_at(walk, object + type->values_offset) : 0;
-    if (type->dict_offset == MANAGED_DICT && dict & 1)
+    if (type->dict_offset == (int64_t)PY.managed_dict_offset && dict & 1)
         values = dict + 1, dict = 0; /* 3.12 keeps either in one word */
     if (type->inline_offset && word_at(walk, object + type->inline_offset) >> 24 & 0xff)
         values = object + type->inline_offset;
@@ -260,8 +238,8 @@ static void expand_object(struct walk *walk, struct block block) {
         return;
     const struct type type = *known; /* the table may move */
     uint64_t bytes = type.basic_bytes + type.item_bytes * MIN(head[2], 1ULL << 32);
-    if (type.form == FORM_CLASS && !(word_at(walk, object + TYPE_FLAGS) >> FLAG_IS_HEAP_TYPE & 1))
-        bytes = STATIC_TYPE_BYTES;
+    if (type.form == FORM_CLASS && !(word_at(walk, object + PY.type_flags) & PY.is_heap_type))
+        bytes = PY.static_type_bytes;
     if (type.is_open_ended && block.id < walk->first_late)
         bytes = block.end - object;
     scan_attributes(walk, block.id, object, &type);
@@ -280,7 +258,8 @@ static void expand_object(struct walk *walk, struct block block) {
 }
 
 void expand(struct walk *walk, uint32_t id) {
-    if (walk->states.at[id] & (LEAF | BARREN) || (walk->phase == SPREADING && is_put_off(walk, id)))
+    if (walk->states.at[id] & (LEAF | NO_POINTERS) ||
+        (walk->phase == SPREADING && is_deferred(walk, id)))
         return;
     struct block block = block_by_id(walk, id);
     if (kind_of(walk, id) >= OBJECT) {
@@ -291,15 +270,25 @@ void expand(struct walk *walk, uint32_t id) {
     scan_words(walk, id, block.start, block.end);
     /* Each page that is read holds up the job's own mapping calls, so plain data is read once. */
     if (walk->pointers_met == before && block.end - block.start >= LARGE_BYTES)
-        walk->states.at[id] |= BARREN;
+        walk->states.at[id] |= NO_POINTERS;
 }
 
-EXPORT size_t walk_types(const struct walk *walk, const struct type **types) {
+EXPORT const char python_field_names[] = PYTHON_FIELDS(AS_NAME);
+
+/* Comes before the census. `describe` fills in each type that is met. */
+EXPORT int64_t walk_set_python(struct walk *walk, const struct python *python,
+                               int64_t (*describe)(struct type *)) {
+    walk->python = *python;
+    walk->describe = describe;
+    return 0;
+}
+
+EXPORT int64_t walk_types(const struct walk *walk, const struct type **types) {
     *types = walk->types.at;
     return walk->types.count;
 }
 
-EXPORT size_t walk_listed(const struct walk *walk, const uint64_t **objects) {
+EXPORT int64_t walk_listed(const struct walk *walk, const uint64_t **objects) {
     *objects = walk->listed.at;
     return walk->listed.count;
 }

@@ -1,14 +1,11 @@
-/* Reads the process without changing it, and keeps the walk within its budgets. */
+/* Caches what the source reads, and keeps the walk within its budgets. */
 #include "scan.h"
 
-#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { PRESENT = 63, SWAPPED = 62, FILE_OR_SHARED = 61, GUARD_PAGE = 58, EXCLUSIVE = 56 };
-enum { OWN_MAPPING_BYTES = 128 << 10 };
-enum { PAGEMAP_BATCH = 512, LEAST_PAGE_BYTES = 4096, MOST_HEAP_GROWTH_BYTES = 1 << 30 };
+enum { MAX_LINES_AHEAD = 16, LEAST_WORK_BYTES = 256 << 20 };
 
 _Noreturn void fail(struct walk *walk, enum failure failure) {
     walk->failure = failure;
@@ -31,8 +28,6 @@ void *allocate(struct walk *walk, size_t bytes) {
 }
 
 void vector_reserve(struct walk *walk, void **at, size_t *room, size_t wanted, size_t item_bytes) {
-    if (wanted <= *room)
-        return;
     size_t count = wanted + wanted / 16 + 1024, more_bytes = (count - *room) * item_bytes;
     *at = paid_for(walk, more_bytes,
                    can_afford(walk, more_bytes) ? realloc(*at, count * item_bytes) : NULL);
@@ -59,56 +54,44 @@ const struct region *region_of(const struct walk *walk, uint64_t address) {
 
 bool may_be_new_heap(const struct walk *walk, uint64_t address) {
     const struct region *region = region_below(walk, address);
-    if (region && region->kind == REGION_HEAP)
-        return address < region->end + MOST_HEAP_GROWTH_BYTES;
-    return region && region->kind == REGION_ANONYMOUS &&
-           address / ARENA_HEAP_BYTES <= (region->end - 1) / ARENA_HEAP_BYTES;
+    return region && address < region->heap_end;
 }
 
-static void read_pagemap(struct walk *walk, uint64_t address, uint64_t *entries, size_t count) {
-    memset(entries, 0, count * 8);
-    /* Only an address that no process can have gives nothing, while the process lives. */
-    if (pread(walk->given.pagemap_fd, entries, count * 8, address / walk->page_bytes * 8) <= 0 &&
-        region_of(walk, address))
-        fail(walk, GONE);
-}
-
-static bool is_resident(uint64_t entry) {
-    return entry >> PRESENT & 1 && !(entry >> FILE_OR_SHARED & 1);
-}
-
-/* Reading any other page would fault it in, or touch a device. In a mapping that is newer than our
- * list of them, a page that is anonymous and the process's alone is ordinary memory too. */
-static bool is_readable(const struct walk *walk, uint64_t address, uint64_t entry) {
-    return is_resident(entry) && (entry >> EXCLUSIVE & 1 || region_of(walk, address));
-}
-
-static void fill_line(struct walk *walk, uint64_t start, char *line) {
-    uint64_t entries[LINE_BYTES / LEAST_PAGE_BYTES], step = MIN(walk->page_bytes, LINE_BYTES);
-    size_t count = LINE_BYTES / step;
-    read_pagemap(walk, start, entries, count);
-    for (size_t page = 0, last; page < count; page = MAX(last, page + 1)) {
-        for (last = page; last < count && is_readable(walk, start + last * step, entries[last]);)
-            last++;
-        size_t bytes = (last - page) * step, offset = page * step;
-        ssize_t got =
-            bytes ? pread(walk->given.memory_fd, line + offset, bytes, start + offset) : 0;
-        if (bytes && !got)
-            fail(walk, GONE);
-        got = MAX(got, 0);
-        memset(line + offset + got, 0, MAX(bytes, step) - got);
-        walk->totals.swapped_pages += entries[page] >> SWAPPED & ~(entries[page] >> GUARD_PAGE) & 1;
+static void hide_closed_gates(const struct walk *walk, uint64_t start, uint64_t end, char *data) {
+    for (size_t index = 0; index < walk->gates.count; index++) {
+        const struct gate *gate = &walk->gates.at[index];
+        uint64_t from = MAX(start, gate->start), to = MIN(end, gate->end);
+        if (from < to && !gate->is_open)
+            memset(data + (from - start), 0, to - from);
     }
+}
+
+/* A miss that follows the last one reads further ahead each time. */
+static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t number, size_t slot) {
+    if (!walk->lines)
+        walk->lines = allocate(walk, walk->given.line_count * walk->line_bytes);
+    walk->lines_ahead = number == walk->next_line ? MIN(2 * walk->lines_ahead, MAX_LINES_AHEAD) : 1;
+    size_t count = MIN(walk->lines_ahead, walk->given.line_count - slot);
+    uint64_t start = number * walk->line_bytes, bytes = count * walk->line_bytes;
+    char *data = walk->lines + slot * walk->line_bytes;
+    int64_t swapped_pages = start >> 56 ? 0 : walk->given.read(start, data, bytes);
+    if (swapped_pages < 0)
+        fail(walk, GONE);
+    if (start >> 56)
+        memset(data, 0, bytes);
+    hide_closed_gates(walk, start, start + bytes, data);
+    walk->totals.swapped_pages += swapped_pages;
+    walk->next_line = number + count;
+    for (size_t index = 0; index < count; index++)
+        walk->line_tags[slot + index] = number + index + 1;
 }
 
 static const char *cached(struct walk *walk, uint64_t address) {
-    uint64_t number = address / LINE_BYTES;
-    size_t slot = slot_for(number, LINES);
-    if (walk->line_tags[slot] != number + 1) {
-        fill_line(walk, number * LINE_BYTES, walk->lines[slot]);
-        walk->line_tags[slot] = number + 1;
-    }
-    return walk->lines[slot] + address % LINE_BYTES;
+    uint64_t number = address >> walk->line_shift;
+    size_t slot = number & (walk->given.line_count - 1);
+    if (walk->line_tags[slot] != number + 1)
+        fill_lines(walk, number, slot);
+    return walk->lines + (slot << walk->line_shift) + (address & (walk->line_bytes - 1));
 }
 
 static void charge(struct walk *walk, uint64_t bytes) {
@@ -119,7 +102,7 @@ static void charge(struct walk *walk, uint64_t bytes) {
 void fetch(struct walk *walk, uint64_t address, void *into, size_t bytes) {
     charge(walk, bytes);
     for (size_t done = 0, part; done < bytes; done += part) {
-        part = MIN(bytes - done, LINE_BYTES - (address + done) % LINE_BYTES);
+        part = MIN(bytes - done, walk->line_bytes - ((address + done) & (walk->line_bytes - 1)));
         memcpy((char *)into + done, cached(walk, address + done), part);
     }
 }
@@ -132,51 +115,55 @@ uint64_t word_at(struct walk *walk, uint64_t address) {
 
 void forget_pages(struct walk *walk) {
     memset(walk->line_tags, 0, sizeof walk->line_tags);
+    walk->residency_tag = 0;
 }
 
-/* Adds up the resident bytes, or stops at the first of them and returns its address. */
-static uint64_t search_pagemap(struct walk *walk, uint64_t start, uint64_t end, uint64_t *total) {
-    uint64_t entries[PAGEMAP_BATCH], page_bytes = walk->page_bytes;
-    for (uint64_t page = start - start % page_bytes; page < end;) {
-        size_t count = MIN(PAGEMAP_BATCH, (end - page + page_bytes - 1) / page_bytes);
-        charge(walk, count * 8);
-        read_pagemap(walk, page, entries, count);
-        for (size_t index = 0; index < count; index++, page += page_bytes) {
-            uint64_t entry = entries[index];
-            if (!is_resident(entry) && !(entry >> SWAPPED & 1))
-                continue;
-            if (!total)
-                return MAX(page, start);
-            *total += MIN(page + page_bytes, end) - MAX(page, start);
-        }
+static bool is_resident(struct walk *walk, uint64_t page) {
+    uint64_t number = page / walk->page_bytes, window = number / RESIDENCY_PAGES;
+    if (walk->residency_tag != window + 1) {
+        charge(walk, RESIDENCY_PAGES * 8);
+        uint64_t start = window * RESIDENCY_PAGES * walk->page_bytes;
+        if (start >> 56)
+            return false;
+        if (walk->given.residency(start, walk->residency, RESIDENCY_PAGES) < 0)
+            fail(walk, GONE);
+        walk->residency_tag = window + 1;
     }
-    return end;
+    return walk->residency[number % RESIDENCY_PAGES];
 }
 
 uint64_t next_resident(struct walk *walk, uint64_t start, uint64_t end) {
-    uint64_t near = MIN(end, start + LINE_BYTES), found = search_pagemap(walk, start, near, NULL);
-    return found < near ? found : search_pagemap(walk, near, end, NULL);
+    for (uint64_t page = start & -walk->page_bytes; page < end; page += walk->page_bytes)
+        if (is_resident(walk, page))
+            return MAX(page, start);
+    return end;
 }
 
 uint64_t resident_bytes(struct walk *walk, uint64_t start, uint64_t end) {
     uint64_t total = 0;
-    search_pagemap(walk, start, end, &total);
+    for (uint64_t page = start & -walk->page_bytes; page < end; page += walk->page_bytes)
+        if (is_resident(walk, page))
+            total += MIN(page + walk->page_bytes, end) - MAX(page, start);
     return total;
 }
 
 EXPORT struct walk *walk_open(const struct settings *given) {
-    /* Large tables then grow in place, and go back to the kernel when they are freed. */
-    mallopt(M_MMAP_THRESHOLD, OWN_MAPPING_BYTES);
     struct walk *walk = calloc(1, sizeof *walk);
     if (walk) {
         walk->given = *given;
+        walk->given.line_count = MIN(given->line_count, MAX_LINES);
         walk->page_bytes = sysconf(_SC_PAGESIZE);
+        walk->line_bytes = MAX(LEAST_LINE_BYTES, walk->page_bytes);
+        walk->line_shift = __builtin_ctzll(walk->line_bytes);
+        walk->lines_ahead = 1;
+        walk->work_budget_bytes = LEAST_WORK_BYTES;
     }
     return walk;
 }
 
-EXPORT const struct totals *walk_totals(const struct walk *walk) {
-    return &walk->totals;
+EXPORT int64_t walk_totals(const struct walk *walk, struct totals *totals) {
+    *totals = walk->totals;
+    return 0;
 }
 
 static void release(void *pointer) {
@@ -184,27 +171,29 @@ static void release(void *pointer) {
     *(void **)pointer = NULL;
 }
 
-/* Frees all but the census, which a later walk compares its own with. */
-EXPORT void walk_rest(struct walk *walk) {
+/* Frees all but the census, which a later one is compared with. */
+EXPORT int64_t walk_rest(struct walk *walk) {
     for (int strength = 0; strength <= STRENGTHS; strength++) {
         struct queue *queue = strength < STRENGTHS ? &walk->queues[strength] : &walk->turn;
         release(&queue->bits);
         release(&queue->words.at);
     }
-    void *rest[] = {&walk->lines,     &walk->late.at,       &walk->late_slots, &walk->types.at,
-                    &walk->listed.at, &walk->parent_groups, &walk->parents.at, &walk->roots.at,
-                    &walk->pointers,  &walk->put_off};
+    void *rest[] = {&walk->lines,      &walk->late.at,       &walk->late_slots,  &walk->types.at,
+                    &walk->listed.at,  &walk->parent_groups, &walk->parents.at,  &walk->roots.at,
+                    &walk->pointers,   &walk->deferred,      &walk->weighed,     &walk->gates.at,
+                    &walk->finders.at, &walk->regions.at,    &walk->referrers.at};
     for (size_t index = 0; index < sizeof rest / sizeof *rest; index++)
         release(rest[index]);
     walk->failure = GONE;
+    return 0;
 }
 
 EXPORT void walk_close(struct walk *walk) {
     walk_rest(walk);
-    free(walk->regions.at);
     free(walk->extents.at);
     free(walk->starts.at);
     free(walk->ranks.at);
     free(walk->states.at);
+    free(walk->containers.at);
     free(walk);
 }

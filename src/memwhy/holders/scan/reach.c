@@ -46,10 +46,14 @@ void set_parent(struct walk *walk, uint32_t id, uint32_t parent) {
 static void mark(struct walk *walk, uint32_t id) {
     walk->missing -= !!(walk->states.at[id] & WANTED);
     walk->states.at[id] |= REACHED;
+    if (walk->is_weighing)
+        walk->weighed[id / 64] |= 1ULL << id % 64;
 }
 
 /* Returns whether `from` is now the block's parent. */
 static bool link_to(struct walk *walk, uint32_t from, uint32_t id, enum strength strength) {
+    if (walk->gates.count && is_deferred(walk, id))
+        note_referrer(walk, from, id);
     if (is_reached(walk, id))
         return false;
     if (walk->phase != SPREADING) {
@@ -83,7 +87,7 @@ static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chun
     if (walk->late.count == LATE_BLOCKS || walk->phase != SPREADING)
         return 0;
     const struct type *type = type_of(walk, word_at(walk, address), word_at(walk, address + 8));
-    uint64_t end = may_be_chunk && !type ? chunk_end(walk, address) : 0;
+    uint64_t end = may_be_chunk && !type ? live_block_end(walk, address) : 0;
     uint8_t state = !type ? RAW : type->form == FORM_LEAF ? OBJECT | LEAF : OBJECT;
     if (type)
         end = address + (type->item_bytes ? LARGE_BYTES : LATE_OBJECT_BYTES);
@@ -97,8 +101,8 @@ static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chun
 
 /* Whether a chunk of the census has since been freed, and a new one cut from it here. */
 static bool is_in_former_chunk(struct walk *walk, struct block block, uint64_t pointer) {
-    return pointer % GRAIN == 0 && walk->phase == SPREADING && chunk_end(walk, pointer) &&
-           chunk_end(walk, block.start) != block.end;
+    return pointer % GRAIN == 0 && walk->phase == SPREADING && live_block_end(walk, pointer) &&
+           live_block_end(walk, block.start) != block.end;
 }
 
 /* The block that a pointer keeps, or 0. */
@@ -148,7 +152,7 @@ void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_obj
     if (id && !(walk->is_rereading && reread(walk, from, id, pointer)))
         link_to(walk, from, id, strength);
     if (from < walk->first_late && (id || is_from_object) && is_young(walk, id, pointer))
-        note_restless(walk, from, id);
+        queue_rescan(walk, from, id);
 }
 
 bool adopt(struct walk *walk, uint32_t owner, uint32_t id) {
@@ -164,7 +168,7 @@ bool adopt(struct walk *walk, uint32_t owner, uint32_t id) {
 
 void note_changed(struct walk *walk, uint32_t id) {
     uint32_t parent = parent_of(walk, id);
-    note_restless(walk, parent & IS_ROOT ? 0 : parent, id);
+    queue_rescan(walk, parent & IS_ROOT ? 0 : parent, id);
 }
 
 uint64_t claim(struct walk *walk, uint32_t owner, uint64_t pointer) {
@@ -225,7 +229,7 @@ static void take_turn(struct walk *walk, enum strength strength, bool only_class
                 mark(walk, id);
             if (strength != STRONG || (only_classes && !is_class(walk, id)))
                 enqueue(walk, &walk->queues[STRONG], id);
-            else if (walk->missing || walk->pointers)
+            else if (has_work_left(walk))
                 expand(walk, id);
         }
     }
@@ -233,7 +237,7 @@ static void take_turn(struct walk *walk, enum strength strength, bool only_class
 }
 
 void spread(struct walk *walk, int weakest) {
-    for (int strength = STRONG; strength <= weakest && (walk->missing || walk->pointers);) {
+    for (int strength = STRONG; strength <= weakest && has_work_left(walk);) {
         if (walk->queues[strength].words.count) {
             take_turn(walk, strength, false);
             strength = STRONG;
@@ -244,13 +248,13 @@ void spread(struct walk *walk, int weakest) {
 }
 
 /* Says which blocks to find paths to. Comes first, and once. Returns how many are still there. */
-EXPORT int walk_want(struct walk *walk, const uint64_t *addresses, size_t count) {
+EXPORT int64_t walk_want(struct walk *walk, const uint64_t *addresses, size_t count) {
     GUARD(walk);
     size_t ids = walk->first_late + LATE_BLOCKS;
     for (int strength = 0; strength < STRENGTHS; strength++)
         walk->queues[strength].bits = allocate(walk, (ids / 64 + 1) * 8);
     walk->turn.bits = allocate(walk, (ids / 64 + 1) * 8);
-    walk->put_off = allocate(walk, (ids / 64 + 1) * 8);
+    walk->deferred = allocate(walk, (ids / 64 + 1) * 8);
     walk->parent_groups = allocate(walk, (ids / GROUP + 1) * sizeof(uint32_t));
     walk->late_slots = allocate(walk, 2 * LATE_BLOCKS * sizeof(uint32_t));
     PUSH(walk, walk->roots, ROOT_NONE);
@@ -266,7 +270,7 @@ EXPORT int walk_want(struct walk *walk, const uint64_t *addresses, size_t count)
 
 /* Modules are roots under their own addresses. An earlier one gets a global that several have, and
  * a class in a module is as near as the module itself. */
-EXPORT int walk_add_modules(struct walk *walk, const uint64_t *modules, size_t count) {
+EXPORT int64_t walk_add_modules(struct walk *walk, const uint64_t *modules, size_t count) {
     GUARD(walk);
     enum strength strength;
     for (int is_opening = 0; is_opening < 2; is_opening++)
@@ -285,35 +289,39 @@ EXPORT int walk_add_modules(struct walk *walk, const uint64_t *modules, size_t c
 }
 
 /* Takes a block out of the walk, so that its pointers keep nothing. */
-EXPORT int walk_ignore(struct walk *walk, uint64_t address) {
+EXPORT int64_t walk_ignore(struct walk *walk, uint64_t address) {
     struct block block;
     if (block_at(walk, address, &block) && !is_reached(walk, block.id))
         mark(walk, block.id);
     return 0;
 }
 
-/* Whether the walk has come to the object at this address. */
-EXPORT int walk_has_reached(struct walk *walk, uint64_t address) {
-    GUARD(walk);
+uint32_t block_for(struct walk *walk, uint64_t address) {
     enum strength strength;
-    uint32_t id = target_of(walk, address, true, &strength);
+    return target_of(walk, address, true, &strength);
+}
+
+/* Whether the walk has come to the object at this address. */
+EXPORT int64_t walk_has_reached(struct walk *walk, uint64_t address) {
+    GUARD(walk);
+    uint32_t id = block_for(walk, address);
     return id && is_reached(walk, id);
 }
 
-/* The block can still be reached, but its pointers are not followed until walk_take_up. */
-EXPORT int walk_put_off(struct walk *walk, uint64_t address) {
+/* The block can still be reached, but its pointers are not followed until walk_resume. */
+EXPORT int64_t walk_defer(struct walk *walk, uint64_t address) {
     struct block block;
     if (block_at(walk, address, &block))
-        walk->put_off[block.id / 64] |= 1ULL << block.id % 64;
+        set_deferred(walk, block.id, true);
     return 0;
 }
 
-EXPORT int walk_take_up(struct walk *walk, uint64_t address) {
+EXPORT int64_t walk_resume(struct walk *walk, uint64_t address) {
     GUARD(walk);
     struct block block;
     if (!block_at(walk, address, &block))
         return 0;
-    walk->put_off[block.id / 64] &= ~(1ULL << block.id % 64);
+    set_deferred(walk, block.id, false);
     if (is_reached(walk, block.id))
         enqueue(walk, &walk->queues[STRONG], block.id);
     return 0;
@@ -332,7 +340,7 @@ void add_roots(struct walk *walk, uint64_t start, uint64_t end, bool are_objects
             if (is_taken || (id && link_to(walk, root, id, strength) && needs_parent(walk, id)))
                 PUSH(walk, walk->roots, at + 8 * index);
             if (id && !are_objects && is_young(walk, id, words[index]))
-                note_restless(walk, RESTLESS_ROOT | (at + 8 * index), id);
+                queue_rescan(walk, RESCAN_ROOT | (at + 8 * index), id);
         }
     }
 }
@@ -349,7 +357,8 @@ static __attribute__((noinline)) void add_native_roots(struct walk *walk, uint64
 }
 
 /* Each word in the range is a root under its own address. */
-EXPORT int walk_add_roots(struct walk *walk, uint64_t start, uint64_t end, int are_objects) {
+EXPORT int64_t walk_add_roots(struct walk *walk, uint64_t start, uint64_t end,
+                              uint64_t are_objects) {
     GUARD(walk);
     forget_pages(walk); /* a root that is read now may point to what was written just now */
     if (are_objects)
@@ -359,7 +368,7 @@ EXPORT int walk_add_roots(struct walk *walk, uint64_t start, uint64_t end, int a
     return 0;
 }
 
-EXPORT int walk_add_opaque_roots(struct walk *walk) {
+EXPORT int64_t walk_add_opaque_roots(struct walk *walk) {
     GUARD(walk);
     struct block block = {0};
     for (size_t index = 0; next_block(walk, &block, &index);)
@@ -369,10 +378,10 @@ EXPORT int walk_add_opaque_roots(struct walk *walk) {
 }
 
 /* Follows pointers down to this strength. Returns how many wanted blocks are still missing. */
-EXPORT int walk_spread(struct walk *walk, int weakest) {
+EXPORT int64_t walk_spread(struct walk *walk, uint64_t weakest) {
     GUARD(walk);
     spread(walk, weakest);
-    return walk->missing;
+    return MAX(walk->missing, 0);
 }
 
 static bool is_orphan(const struct walk *walk, uint32_t id, bool is_object) {
@@ -386,12 +395,12 @@ static void expand_orphans(struct walk *walk, enum phase phase) {
     for (int is_object = 1; is_object >= (phase == EXPLAINING); is_object--)
         for (uint32_t id = 1; id < walk->first_late; id++)
             if (is_orphan(walk, id, is_object) ||
-                (is_object && is_put_off(walk, id) && is_reached(walk, id)))
+                (is_object && is_deferred(walk, id) && is_reached(walk, id)))
                 expand(walk, id);
     walk->phase = SPREADING;
 }
 
-/* Someone counts on this object, and has no pointer to it any more. */
+/* True if the refcount exceeds the pointers found (a missing Py_DECREF). */
 static bool has_lost_reference(struct walk *walk, uint32_t id) {
     uint8_t found = walk->pointers[id];
     return !found || (found < MAX_POINTERS &&
@@ -399,41 +408,46 @@ static bool has_lost_reference(struct walk *walk, uint32_t id) {
 }
 
 /* Only orphans' counts are written, and a page of zeros that is never written costs nothing. */
-static size_t allocate_counts(struct walk *walk) {
+static void allocate_counts(struct walk *walk) {
     size_t bytes = 0, ids = walk->first_late + LATE_BLOCKS;
     for (size_t id = 0; id < walk->states.count; id++)
         if (kind_of(walk, id) != FREE && !is_reached(walk, id))
             bytes += walk->page_bytes, id |= walk->page_bytes - 1;
     walk->given.budget_bytes += ids - MIN(ids, bytes);
     walk->pointers = allocate(walk, ids);
-    return MIN(ids, bytes);
+    walk->pointers_bytes = MIN(ids, bytes);
+}
+
+void release_counts(struct walk *walk) {
+    free(walk->pointers);
+    walk->pointers = NULL;
+    walk->given.budget_bytes += walk->pointers_bytes;
+    walk->pointers_bytes = 0;
 }
 
 /* Marks each object that is not reached yet, and whose references all come from others like it or
- * from blocks that were put off. It must precede the native roots, which have many stale pointers.
+ * from blocks that are deferred. It must precede the native roots, which have many stale pointers.
  */
-EXPORT int walk_explain_objects(struct walk *walk) {
+EXPORT int64_t walk_explain_objects(struct walk *walk) {
     GUARD(walk);
-    size_t bytes = allocate_counts(walk);
+    allocate_counts(walk);
     expand_orphans(walk, EXPLAINING);
     for (uint32_t id = 1; id < walk->first_late; id++)
         if (is_orphan(walk, id, true) && walk->pointers[id] < MAX_POINTERS &&
             !has_lost_reference(walk, id))
             walk->states.at[id] |= EXPLAINED;
-    free(walk->pointers);
-    walk->pointers = NULL;
-    walk->given.budget_bytes += bytes;
+    release_counts(walk);
     return 0;
 }
 
-EXPORT int walk_is_explained(struct walk *walk, uint64_t address) {
+EXPORT int64_t walk_is_explained(struct walk *walk, uint64_t address) {
     struct block block;
     return block_at(walk, address, &block) && walk->states.at[block.id] & EXPLAINED;
 }
 
 /* Sorts out the blocks that no root reaches. Those that nothing accounts for are lost, with all
  * that they point to. Each of the rest has a pointer from another, and so hangs on a cycle. */
-EXPORT int walk_sort_orphans(struct walk *walk) {
+EXPORT int64_t walk_sort_orphans(struct walk *walk) {
     GUARD(walk);
     allocate_counts(walk);
     expand_orphans(walk, COUNTING);

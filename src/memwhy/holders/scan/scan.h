@@ -1,4 +1,5 @@
-/* The inner loops of a walk over another process's heap. ../heap.py is the only caller.
+/* The inner loops of a walk over another process's heap. They know no layout: the bytes come from
+ * ../sources/, and the offsets from ../allocators/ and ../objects/.
  *
  * The heap changes while it is read, and may hold anything. So no value from it is used as an
  * index or a length without a bound, and all work and memory is counted: past either budget, the
@@ -21,7 +22,9 @@
     if ((walk)->failure || setjmp((walk)->escape))                                                 \
     return -(walk)->failure
 #define RESERVE(walk, vector, wanted)                                                              \
-    vector_reserve(walk, (void **)&(vector).at, &(vector).room, wanted, sizeof *(vector).at)
+    ((wanted) <= (vector).room ? (void)0                                                           \
+                               : vector_reserve(walk, (void **)&(vector).at, &(vector).room,       \
+                                                wanted, sizeof *(vector).at))
 #define PUSH(walk, vector, ...)                                                                    \
     (RESERVE(walk, vector, (vector).count + 1), (vector).at[(vector).count++] = (__VA_ARGS__))
 #define VECTOR(type)                                                                               \
@@ -30,31 +33,47 @@
         size_t count, room;                                                                        \
     }
 
-#define IS_ROOT 0x80000000U        /* marks a parent that is an index into `roots` */
-#define RESTLESS_ROOT (1ULL << 63) /* marks a root's address among the ids of blocks */
+#define IS_ROOT 0x80000000U      /* marks a parent that is an index into `roots` */
+#define RESCAN_ROOT (1ULL << 63) /* marks a root's address among the ids of blocks */
 
 enum failure { TOO_LARGE = 1, TOO_SLOW, GONE };
 
 enum {
     GRAIN = 16,             /* every block starts at a multiple of this */
     LARGE_BYTES = 32 << 10, /* such a block needs no bitmap, and may be partly resident */
-    LINE_BYTES = 16 << 10,
-    LINES = 256,
-    ARENA_HEAP_BYTES = 64 << 20,
+    STEP_BYTES = 4096,      /* the least size of a page */
+    LEAST_LINE_BYTES = 16 << 10,
+    MAX_LINES = 256,
+    RESIDENCY_PAGES = 512,
     TYPE_SLOTS = 1 << 15,
-    STRANGER_SLOTS = 1 << 12,
+    NON_TYPE_SLOTS = 1 << 12,
     LATE_BLOCKS = 1 << 18,
-    RESTLESS = 512,
+    MAX_RESCANS = 512,
     NEAR_ROOT = 48, /* steps of a long path that are kept */
 };
 
 /* The first two roots stand for no address. */
 enum { ROOT_NONE, ROOT_CYCLE };
 
-enum region_kind { REGION_HEAP, REGION_ANONYMOUS, REGION_STACK, REGION_DATA };
+struct walk;
 
 struct region {
-    uint64_t start, end, kind;
+    uint64_t start, end;
+    uint64_t heap_end; /* up to here, blocks may have been made since the census. 0 for no heap */
+};
+
+/* One allocator's loops. See ../allocators/interface.py. */
+struct finder {
+    /* Adds the blocks that begin at the start of a page. Returns the bytes that they span, or 0. */
+    uint64_t (*claim)(struct walk *, const void *layout, uint64_t start, uint64_t end);
+    /* The end of the block in use that starts here now, or 0. It may be NULL. */
+    uint64_t (*block_end)(struct walk *, const void *layout, uint64_t address);
+    const void *layout;
+};
+
+struct chunk_layout {
+    uint64_t header_bytes, size_offset, least_bytes, flag_bits;
+    uint64_t previous_in_use, is_mapped, has_huge_pages, link_shift;
 };
 
 /* A block's state. An object stands 0, 16 or 32 bytes into its block. */
@@ -68,7 +87,7 @@ enum {
     REACHED = 16,
     WANTED = 32,
     EXPLAINED = 64, /* other objects hold all its references, so a native pointer to it is stale */
-    BARREN = 128,   /* it has been read, and pointed to no block */
+    NO_POINTERS = 128, /* it has been read, and pointed to no block */
 };
 
 enum form {
@@ -92,14 +111,33 @@ struct type {
     int64_t weak_offset, dict_offset, values_offset, inline_offset, buffer_offset;
     int64_t is_open_ended; /* its fields may fill its block, whatever its sizes say */
     int64_t is_listed;     /* the census notes where its instances are */
+    int64_t length_offset; /* of a container, whose length the census notes */
     uint64_t count, bytes;
 };
 
+/* Where CPython keeps its fields. ../objects/python/ fills these in by name. */
+#define PYTHON_FIELDS(X)                                                                           \
+    X(type_type)                                                                                   \
+    X(object_type)                                                                                 \
+    X(object_size) X(type_flags) X(type_base) X(is_heap_type) X(is_metatype) X(static_type_bytes)  \
+        X(managed_dict_offset) X(text_state) X(is_compact) X(is_ascii) X(list_items) X(list_bytes) \
+            X(dict_keys) X(dict_values) X(dict_bytes) X(keys_sizes) X(keys_count) X(keys_index)    \
+                X(has_typed_keys) X(has_values_header) X(set_mask) X(set_table) X(set_bytes)       \
+                    X(deque_left) X(deque_left_index) X(deque_block_items) X(weak_callback)        \
+                        X(weak_bytes) X(ndarray_data) X(ndarray_base) X(ndarray_dtype)             \
+                            X(dtype_kind)
+#define AS_MEMBER(name) uint64_t name;
+
+struct python {
+    PYTHON_FIELDS(AS_MEMBER)
+};
+
+/* The callbacks are `read_anonymous` and `residency` of ../sources/memory.py. -1 is a failure. */
 struct settings {
-    int64_t memory_fd, pagemap_fd, budget_bytes;
-    uint64_t type_type; /* the address of Python's `type`, or 0 */
-    int64_t minor;      /* of the Python version */
-    void (*describe)(struct type *);
+    int64_t (*read)(uint64_t address, void *into, uint64_t bytes);
+    int64_t (*residency)(uint64_t address, void *into, uint64_t pages);
+    int64_t budget_bytes;
+    uint64_t line_count; /* of the cache; a power of two */
 };
 
 struct totals {
@@ -123,6 +161,20 @@ struct sample {
     uint64_t address, size_bytes, weight_bytes;
 };
 
+struct container {
+    uint64_t address, length;
+};
+
+struct gate {
+    uint64_t start, end; /* empty if it is a block */
+    uint32_t id;
+    bool is_open;
+};
+
+struct referrer {
+    uint32_t gate, from;
+};
+
 /* Blocks that wait their turn, taken in the order of their addresses so that the cache hits. */
 struct queue {
     uint64_t *bits;
@@ -140,8 +192,11 @@ struct walk {
     int failure;
     uint64_t page_bytes, work_bytes, work_budget_bytes;
     VECTOR(struct region) regions;
-    uint64_t line_tags[LINES];
-    char (*lines)[LINE_BYTES];
+    VECTOR(struct finder) finders;
+    uint64_t line_tags[MAX_LINES], line_bytes, line_shift, next_line, lines_ahead;
+    char *lines;
+    uint64_t residency_tag;
+    uint8_t residency[RESIDENCY_PAGES];
 
     VECTOR(struct extent) extents;
     VECTOR(uint64_t) starts; /* a bit for each grain */
@@ -152,25 +207,36 @@ struct walk {
     VECTOR(struct block) late;
     uint32_t *late_slots;
 
+    struct python python; /* all zeros if the process has none */
+    int64_t (*describe)(struct type *);
     VECTOR(struct type) types;
     uint32_t type_slots[TYPE_SLOTS];
-    uint64_t strangers[STRANGER_SLOTS]; /* addresses that proved not to be types */
+    uint64_t non_types[NON_TYPE_SLOTS]; /* addresses that proved not to be types */
     VECTOR(uint64_t) listed;
+    VECTOR(struct container) containers;
+    uint64_t container_mask;
 
     enum phase phase;
     uint64_t pointers_met;
     struct queue queues[STRENGTHS], turn;
-    uint64_t *put_off; /* a bit for each block whose pointers wait for walk_take_up */
+    uint64_t *deferred; /* a bit for each block whose pointers wait for walk_resume */
     uint32_t *parent_groups;
     VECTOR(uint32_t) parents;
     VECTOR(uint64_t) roots;
     uint8_t *pointers; /* how many were found to each block that no root reaches */
-    int64_t missing;   /* wanted blocks that are not reached yet */
+    size_t pointers_bytes;
+    int64_t missing; /* wanted blocks that are not reached yet */
 
-    uint64_t restless[RESTLESS];
-    size_t restless_count;
+    bool is_exhaustive; /* the traversal goes on after it has reached the wanted blocks */
+    bool is_weighing;
+    uint64_t *weighed; /* a bit for each block that the open gate has led to */
+    VECTOR(struct gate) gates;
+    VECTOR(struct referrer) referrers;
+
+    uint64_t rescan_queue[MAX_RESCANS];
+    size_t rescan_count;
     bool is_rereading; /* the pointers that are followed now are a variable's, read once more */
-    uint64_t restless_owner, restless_run, restless_bytes;
+    uint64_t rescan_owner, rescan_run, rescan_bytes;
 };
 
 /* pages.c */
@@ -178,7 +244,7 @@ _Noreturn void fail(struct walk *, enum failure);
 void *allocate(struct walk *, size_t bytes);
 void vector_reserve(struct walk *, void **at, size_t *room, size_t wanted, size_t item_bytes);
 const struct region *region_of(const struct walk *, uint64_t address);
-/* Whether one of malloc's heaps may have grown over this address since the census. */
+/* Whether an allocator's heap may have grown over this address since the census. */
 bool may_be_new_heap(const struct walk *, uint64_t address);
 /* What is not resident, or is not safe to read, reads as zeros. */
 void fetch(struct walk *, uint64_t address, void *into, size_t bytes);
@@ -193,12 +259,25 @@ void add_block(struct walk *, uint64_t start, uint64_t end, uint8_t state);
 void mark_free(struct walk *, struct block);
 bool block_at(struct walk *, uint64_t address, struct block *);
 struct block block_by_id(const struct walk *, uint32_t id);
+/* Of a large block, only those that are resident. */
+uint64_t block_bytes(struct walk *, struct block);
 /* Steps through the census in order. Begin with a block of zeros. */
 bool next_block(const struct walk *, struct block *, size_t *extent);
 
 /* census.c */
-/* The end of the chunk in use whose contents start here, or 0. */
-uint64_t chunk_end(struct walk *, uint64_t address);
+void add_opaque(struct walk *, uint64_t start, uint64_t end);
+/* The end of the block in use that starts here now, whatever the census found. 0 if none does. */
+uint64_t live_block_end(struct walk *, uint64_t address);
+
+/* chunks.c */
+/* 0 if there can be no chunk of a heap here. */
+uint64_t chunk_size(struct walk *, const struct chunk_layout *, uint64_t chunk);
+
+/* containers.c */
+void note_container(struct walk *, uint64_t address, uint64_t length);
+
+/* weigh.c */
+void note_referrer(struct walk *, uint32_t from, uint32_t id);
 
 /* objects.c */
 /* The type of the living object that starts with these two words, if they are such a start. */
@@ -221,10 +300,13 @@ void set_parent(struct walk *, uint32_t id, uint32_t parent);
 bool adopt(struct walk *, uint32_t owner, uint32_t id);
 void add_roots(struct walk *, uint64_t start, uint64_t end, bool are_objects);
 void spread(struct walk *, int weakest);
+/* The block that a pointer in an object would keep, or 0. */
+uint32_t block_for(struct walk *, uint64_t address);
+void release_counts(struct walk *);
 
-/* restless.c */
+/* rescan.c */
 /* The owner is a block or a root. Either may be 0. */
-void note_restless(struct walk *, uint64_t owner, uint32_t id);
+void queue_rescan(struct walk *, uint64_t owner, uint32_t id);
 /* Returns whether the owner, whose pointer this is, has become the block's parent. */
 bool reread(struct walk *, uint32_t owner, uint32_t id, uint64_t pointer);
 
@@ -232,8 +314,17 @@ static inline bool is_reached(const struct walk *walk, uint32_t id) {
     return walk->states.at[id] & REACHED;
 }
 
-static inline bool is_put_off(const struct walk *walk, uint32_t id) {
-    return walk->put_off[id / 64] >> id % 64 & 1;
+static inline bool is_deferred(const struct walk *walk, uint32_t id) {
+    return walk->deferred[id / 64] >> id % 64 & 1;
+}
+
+static inline void set_deferred(struct walk *walk, uint32_t id, bool is_deferred) {
+    walk->deferred[id / 64] &= ~(1ULL << id % 64);
+    walk->deferred[id / 64] |= (uint64_t)is_deferred << id % 64;
+}
+
+static inline bool has_work_left(const struct walk *walk) {
+    return walk->missing || walk->pointers || walk->is_exhaustive;
 }
 
 static inline int kind_of(const struct walk *walk, uint32_t id) {

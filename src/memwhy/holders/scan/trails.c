@@ -19,8 +19,8 @@ static bool is_block(uint32_t id) {
 
 /* Writes the path to a block, root first, and returns its length: 0 if the block is free. Of a
  * long path only both ends are given, and of one that never ends only its cycle. */
-EXPORT int walk_path(struct walk *walk, uint64_t address, uint64_t *root,
-                     struct step steps[NEAR_ROOT + NEAR_BLOCK]) {
+EXPORT int64_t walk_path(struct walk *walk, uint64_t address, uint64_t *root,
+                         struct step steps[NEAR_ROOT + NEAR_BLOCK]) {
     GUARD(walk);
     struct block block;
     if (!block_at(walk, address, &block) || kind_of(walk, block.id) == FREE)

@@ -1,22 +1,18 @@
 """Names for native addresses: from DWARF where a file has it, and else from its symbols."""
 
-import bisect
 import os
 import re
-import struct
-from typing import Any, BinaryIO, cast
+from contextlib import suppress
+from typing import Any
 
 import pycxxfilt
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-from elftools.elf.sections import NoteSection, StringTableSection
+
+from memwhy.probes.elf import Elf
 
 Call = tuple[str, str | None, int | None]
 
 DEBUG_FOLDER = "/usr/lib/debug/.build-id"
 MAX_NAME_CHARS = 400
-_SYMBOL = struct.Struct("<IBxHQQ")
-_VARIABLE, _NAMED_TYPES = 1, (1, 2, 10)  # STT_OBJECT, STT_FUNC, STT_GNU_IFUNC
 _RUST_ESCAPES = {
     "SP": "@",
     "BP": "*",
@@ -57,12 +53,6 @@ def demangle(name: str) -> str:
     return name[:MAX_NAME_CHARS]
 
 
-def _build_id(elf: ELFFile) -> str | None:
-    sections = (each for each in elf.iter_sections("SHT_NOTE") if isinstance(each, NoteSection))
-    notes = (note for section in sections for note in section.iter_notes())
-    return next((note["n_desc"] for note in notes if note["n_type"] == "NT_GNU_BUILD_ID"), None)
-
-
 def _variable(name: str) -> str:
     """Fortran's compilers add an underscore to a common block's name, and a number to a local's."""
     if name in ("__BLNK__", "_BLNK__"):
@@ -72,35 +62,13 @@ def _variable(name: str) -> str:
     return re.sub(r"\.\d+$", "", name)
 
 
-def _names_from_symbols(elf: ELFFile, addresses: list[int]) -> dict[int, str]:
-    """A name is given only if its function spans the address. In a stripped file, the nearest
-    exported symbol is nearly always some other function."""
-    names: dict[int, str] = {}
-    for kind in ("SHT_DYNSYM", "SHT_SYMTAB"):
-        for section in elf.iter_sections(kind):
-            strings = cast(StringTableSection, elf.get_section(section["sh_link"]))
-            for name, info, index, start, size in _SYMBOL.iter_unpack(section.data()):
-                if info & 15 not in _NAMED_TYPES or not index:
-                    continue
-                first = bisect.bisect_left(addresses, start)
-                for address in addresses[first : bisect.bisect_left(addresses, start + size)]:
-                    text = strings.get_string(name)
-                    names.setdefault(address, _variable(text) if info & 15 == _VARIABLE else text)
-    return names
-
-
-def _dwarf_bytes(elf: ELFFile) -> int:
-    section = elf.get_section_by_name(".debug_info")
-    return int(section.data_size) if section and section["sh_type"] != "SHT_NOBITS" else 0
-
-
-def _calls_from_dwarf(path: str, elf: ELFFile, addresses: list[int]) -> dict[int, list[Call]]:
+def _calls_from_dwarf(elf: Elf, addresses: list[int]) -> dict[int, list[Call]]:
     from symbolic.debuginfo import Archive
     from symbolic.exceptions import SymbolicError
 
-    base = min(segment["p_vaddr"] for segment in elf.iter_segments("PT_LOAD"))
+    base = elf.segments[0].address
     try:
-        cache: Any = next(Archive.open(path).iter_objects()).make_symcache()
+        cache: Any = next(Archive.open(elf.path).iter_objects()).make_symcache()
     except SymbolicError:
         return {}
     found = {address: cache.lookup(address - base) for address in addresses if address >= base}
@@ -111,14 +79,13 @@ def _calls_from_dwarf(path: str, elf: ELFFile, addresses: list[int]) -> dict[int
     }
 
 
-def _resolve(file: BinaryIO, addresses: list[int], max_dwarf_bytes: int) -> dict[int, list[Call]]:
-    elf = ELFFile(file)
+def _resolve(elf: Elf, addresses: list[int], max_dwarf_bytes: int) -> dict[int, list[Call]]:
     calls: dict[int, list[Call]] = {
-        address: [(demangle(name), None, None)]
-        for address, name in _names_from_symbols(elf, addresses).items()
+        address: [(demangle(_variable(each.name) if each.is_variable else each.name), None, None)]
+        for address, each in elf.symbols_at(addresses).items()
     }
-    if 0 < _dwarf_bytes(elf) <= max_dwarf_bytes:
-        for address, inlined in _calls_from_dwarf(file.name, elf, addresses).items():
+    if 0 < elf.unpacked_bytes(b".debug_info") <= max_dwarf_bytes:
+        for address, inlined in _calls_from_dwarf(elf, addresses).items():
             # For a static C++ function, DWARF may lack the namespace that its symbol has.
             outermost = calls[address][0][0] if address in calls else inlined[-1][0]
             if _FORTRAN_FILE.fullmatch(inlined[-1][1] or ""):
@@ -135,11 +102,8 @@ def resolve(
     addresses = sorted(addresses)
     debug_file = f"{DEBUG_FOLDER}/{build_id[:2]}/{build_id[2:]}.debug" if build_id else ""
     for path in filter(os.path.isfile, [debug_file, *paths]):
-        try:
-            with open(path, "rb") as file:
-                if build_id is None or _build_id(ELFFile(file)) == build_id:
-                    built_ns = os.fstat(file.fileno()).st_mtime_ns
-                    return _resolve(file, addresses, max_dwarf_bytes), built_ns
-        except (OSError, ELFError, struct.error, ValueError):
-            continue
+        elf = Elf(path)
+        if elf.segments and build_id in (None, elf.build_id()):
+            with suppress(OSError):
+                return _resolve(elf, addresses, max_dwarf_bytes), os.stat(path).st_mtime_ns
     return {}, 0

@@ -1,14 +1,13 @@
 """What a process's runtime says of itself, read from outside: one runtime a file.
 It may import the other probes."""
 
-from memwhy.probes.runtimes.dask import DaskWorker
 from memwhy.probes.runtimes.go import GoCollector
 from memwhy.probes.runtimes.jvm import JvmCounters
 from memwhy.probes.runtimes.probe import Probe
 from memwhy.probes.runtimes.stacks import StackLimit
 from memwhy.probes.runtimes.threads import Threads
 
-PROBES: tuple[type[Probe], ...] = (JvmCounters, GoCollector, DaskWorker, StackLimit, Threads)
+PROBES: tuple[type[Probe], ...] = (JvmCounters, GoCollector, StackLimit, Threads)
 
 
 def is_own_heap(name: str) -> bool:

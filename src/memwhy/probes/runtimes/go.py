@@ -9,8 +9,7 @@ import struct
 from typing import NamedTuple, Self
 
 from memwhy.probes import proc
-from memwhy.probes.runtimes import memory
-from memwhy.probes.runtimes.elf import Elf
+from memwhy.probes.elf import Elf
 from memwhy.probes.runtimes.probe import Probe, Target
 
 MAX_SEARCHED_BYTES = 4 << 20
@@ -72,26 +71,25 @@ class GoCollector(Probe):
         elf = Elf(f"{target.folder}/exe")
         return cls(elf) if b".noptrbss" in elf.sections else None
 
-    def _search(self, folder: str) -> tuple[int, int] | None:
+    def _search(self, target: Target) -> tuple[int, int] | None:
         variables = self._elf.sections[b".noptrbss"]
-        bias = self._elf.bias_in(folder, proc.read_link(f"{folder}/exe") or "")
+        bias = self._elf.bias_in(target.folder, proc.read_link(f"{target.folder}/exe") or "")
         if bias is None:
             return None
-        size_bytes = min(variables.size_bytes, MAX_SEARCHED_BYTES)
-        for address, data in memory.pieces(folder, bias + variables.address, size_bytes):
-            if found := locate(data + bytes(_STATE_BYTES)):
-                return address + found[0], found[1]
-        return None
+        start = bias + variables.address
+        data = target.read_memory(start, min(variables.size_bytes, MAX_SEARCHED_BYTES)) or b""
+        found = locate(data + bytes(_STATE_BYTES))
+        return found and (start + found[0], found[1])
 
     def read(self, target: Target) -> Heap | None:
-        if not self._place and self._searches_left and target.may_read_memory:
+        if not self._place and self._searches_left:
             self._searches_left -= 1
-            self._place = self._search(target.folder)
+            self._place = self._search(target)
         if not self._place:
             return None
         address, offset = self._place
-        state = memory.read(target.folder, address, offset + _PACING.size)
-        if not (state and _is_pacing(state, offset)):
+        state = target.read_memory(address, offset + _PACING.size)
+        if not (state and any(state) and _is_pacing(state, offset)):
             return None  # it has ended, or is in the middle of a change
         limit = _SETTINGS.unpack_from(state)[1]
         goal, used, _, _, marked = _PACING.unpack_from(state, offset)

@@ -15,8 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from memwhy.probes import jfr_options, proc, settings
-from memwhy.probes.runtimes import memory
-from memwhy.probes.runtimes.elf import Elf
+from memwhy.probes.elf import Elf
 from memwhy.probes.runtimes.probe import UNKNOWN, Probe, Target
 
 MAGIC = b"\xca\xfe\xc0\xc0"
@@ -192,15 +191,15 @@ class JvmCounters(Probe):
 
     def _count_errors(self, target: Target) -> int:
         data = self.last_words
-        if not data and self.watched_address and target.may_read_memory:
-            data = memory.read(target.folder, self.watched_address, _ERRORS.size)
+        if not data and self.watched_address:
+            data = target.read_memory(self.watched_address, _ERRORS.size)
         if data:
-            self._errors = max(0, sum(_ERRORS.unpack_from(data)))
+            self._errors = max(0, self._errors, sum(_ERRORS.unpack_from(data)))
         return self._errors
 
     def _marked_bytes(self, target: Target, heap: Heap) -> int:
-        for address in self._marks if target.may_read_memory else ():
-            data = memory.read(target.folder, address, _MARK.size) or bytes(_MARK.size)
+        for address in self._marks:
+            data = target.read_memory(address, _MARK.size) or bytes(_MARK.size)
             free, used, live = _MARK.unpack(data)
             if free + used == heap.maximum and 0 < live <= heap.maximum:
                 return int(live)

@@ -1,6 +1,6 @@
 """What every runtime's probe is given, and what it gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 from memwhy.probes.smaps import Smaps
@@ -16,7 +16,8 @@ class Target(NamedTuple):
     environment: Mapping[str, str]
     smaps: Smaps
     threads: int
-    may_read_memory: bool
+    # Takes an address and a size, and gives None if the process's memory may not be read.
+    read_memory: Callable[[int, int], bytes | None]
 
 
 class Probe:

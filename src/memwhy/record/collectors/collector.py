@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+from memwhy.holders.sources.process import LiveProcess
 from memwhy.record.collectors.failures import Failures
 from memwhy.record.helpers.resolver import Resolver
 from memwhy.record.processes.catalog import Catalog
@@ -29,6 +30,15 @@ class Context:
     to_ms: Callable[[float], int]  # from time.monotonic()
     keep: Callable[[Member], None]  # gives a process records of its own, however brief it is
     free_bytes: Callable[[], int]  # under the tightest limit
+
+    @property
+    def may_read(self) -> bool:
+        """Whether a runtime's state may be read from the job's memory. `ps` reads none."""
+        return self.holders and self.mode != "ps"
+
+    def memory_of(self, member: Member) -> LiveProcess:
+        """The caller closes it. Raises `Unreadable`."""
+        return LiveProcess.open(member.handle.pid, member.handle.folder, self.open_memory)
 
     def reading(self, member: Member, gauge: str, values: Iterable[int]) -> None:
         member.write(partial(self.writer.reading, member.key, gauge, self.now_ms(), [*values]))

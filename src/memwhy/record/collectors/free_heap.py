@@ -4,8 +4,7 @@ import time
 from contextlib import closing
 from typing import ClassVar
 
-from memwhy.holders import free_heap
-from memwhy.holders.memory import Memory, Unreadable, open_memory
+from memwhy.holders.sources.memory import Unreadable
 from memwhy.probes import smaps
 from memwhy.record.collectors.budget import Budget
 from memwhy.record.collectors.collector import Collector, Context
@@ -19,7 +18,7 @@ NOTABLE_BYTES, NOTABLE_SHARE, QUIET_AGE_SHARE = 1 << 20, 0.02, 0.25
 
 
 class FreeHeap(Collector):
-    gauges: ClassVar = {"malloc": free_heap.Usage._fields}
+    gauges: ClassVar = {"malloc": ("free", "live")}
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -38,12 +37,12 @@ class FreeHeap(Collector):
         return now_s - last_s >= max(LEAST_PAUSE_S, 0 if has_changed else quiet_s)
 
     def _measure(self, member: Member, now_s: float) -> None:
+        from memwhy.holders.allocators.glibc_usage import usage_of
+
         self._read[member] = now_s, member.memory.anonymous if member.memory else 0
-        handle = member.handle
         try:
-            fd = open_memory(handle.pid, handle.folder, self.context.open_memory)
-            with closing(Memory(handle.folder, fd)) as memory:
-                if usage := free_heap.usage_of(memory):
+            with closing(self.context.memory_of(member)) as memory:
+                if usage := usage_of(memory):
                     self.context.reading(member, "malloc", usage)
         except Unreadable:
             self._read[member] = float("inf"), 0  # a walk says why, if it comes to matter

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from memwhy.holders.memory import Unreadable, open_memory
+from memwhy.holders.sources.memory import Unreadable
+from memwhy.holders.sources.process import open_memory
 from memwhy.record.collectors.collector import Collector, Context
 from memwhy.record.collectors.rising import Rise, Rising
 from memwhy.record.helpers.walker import Order, Walker

@@ -1,6 +1,7 @@
 """The collectors that every recorder runs, in this order. A new one is one line here."""
 
 from memwhy.record.collectors.collector import Collector
+from memwhy.record.collectors.dask import DaskWorkers
 from memwhy.record.collectors.free_heap import FreeHeap
 from memwhy.record.collectors.gpus import Gpus
 from memwhy.record.collectors.holders import Holders
@@ -11,6 +12,7 @@ from memwhy.record.collectors.statics import Statics
 
 COLLECTORS: tuple[type[Collector], ...] = (
     Runtimes,
+    DaskWorkers,
     Statics,
     Peaks,
     Sandboxes,

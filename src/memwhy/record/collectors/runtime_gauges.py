@@ -1,8 +1,11 @@
 """Records what each process's runtime says of itself."""
 
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
+from memwhy.holders.sources.memory import Unreadable
+from memwhy.holders.sources.process import LiveProcess
 from memwhy.probes.runtimes import PROBES
 from memwhy.probes.runtimes.probe import Probe, Target
 from memwhy.record.collectors.collector import Collector, Context
@@ -23,6 +26,15 @@ class Runtimes(Collector):
         super().__init__(context)
         self._known: dict[Member, _Known] = {}
 
+    def _read_memory(self, member: Member, address: int, size_bytes: int) -> bytes | None:
+        if not self.context.may_read:
+            return None
+        try:
+            with closing(LiveProcess.open(member.handle.pid, member.handle.folder)) as memory:
+                return memory.read(address, size_bytes)
+        except Unreadable:
+            return None
+
     def _target(self, member: Member) -> Target | None:
         if member.smaps is None:
             return None
@@ -32,7 +44,7 @@ class Runtimes(Collector):
             environment=member.environment,
             smaps=member.smaps,
             threads=member.memory.threads if member.memory else 0,
-            may_read_memory=self.context.holders and self.context.mode != "ps",
+            read_memory=partial(self._read_memory, member),
         )
 
     def note_smaps(self, member: Member) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from memwhy.probes.code import origins
+from memwhy.probes.elf import Elf
 from memwhy.probes.pagemap import Pagemap
-from memwhy.probes.runtimes.elf import Elf
 from memwhy.probes.tracer import table
 from memwhy.record.collectors.collector import Collector, Context
 from memwhy.record.processes.catalog import Site

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from memwhy.holders.memory import Unreadable
+from memwhy.holders.sources.memory import Unreadable
 from memwhy.record.launch import sacrifice, spawn
 from memwhy.store.held import Held
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from memwhy.holders.memory import Memory, Opener, Unreadable, open_memory
+from memwhy.holders.sources.memory import Memory, Unreadable
+from memwhy.holders.sources.process import LiveProcess, Opener
 from memwhy.probes.code import origins
 from memwhy.probes.code.sources import shown_python_line
 from memwhy.store import records
 
 if TYPE_CHECKING:
-    from memwhy.holders.python.layouts import Python
+    from memwhy.holders.objects.python.layouts import Python
 
 # ipykernel names a cell for a hash of its text, and plain IPython for its number too.
 _CELL = re.compile(r"/ipykernel_\d+/(?P<hash>\d+)\.py$|^<ipython-input-(?P<number>\d+)-\w+>$")
@@ -29,18 +30,14 @@ class _Kernel(NamedTuple):
 
 def _find(memory: Memory) -> _Kernel:
     # Only a notebook's recorder pays for these imports.
-    from memwhy.holders.libraries import Libraries
-    from memwhy.holders.python.layouts import find_python
-    from memwhy.holders.python.objects import Objects
-    from memwhy.holders.python.roots import Roots
+    from memwhy.holders.objects.python.roots import roots_of
 
-    (libraries := Libraries(memory)).refresh()
-    if not (python := find_python(memory, libraries)):
-        raise Unreadable("python")
-    roots = Roots(objects := Objects(memory, python))
+    roots = roots_of(memory)
+    objects = roots.objects
     shell = roots.module("IPython.core.interactiveshell")
     lines = objects.attribute(roots.module("linecache"), "cache")
-    return _Kernel(python, lines, functools.reduce(objects.attribute, _WAY_TO_NUMBERS, shell))
+    numbers = functools.reduce(objects.attribute, _WAY_TO_NUMBERS, shell)
+    return _Kernel(objects.python, lines, numbers)
 
 
 class Cells:
@@ -51,9 +48,9 @@ class Cells:
 
     def _read(self, pid: int, file: str) -> tuple[int | None, list[str]]:
         """The cell's number and its lines."""
-        from memwhy.holders.python.objects import Objects
+        from memwhy.holders.objects.python.objects import Objects
 
-        with closing(Memory(f"/proc/{pid}", open_memory(pid, opener=self._opener))) as memory:
+        with closing(LiveProcess.open(pid, opener=self._opener)) as memory:
             memory.refresh()
             kernel = self._kernels[pid] = self._kernels.get(pid) or _find(memory)
             objects = Objects(memory, kernel.python)

@@ -14,22 +14,22 @@ enum {
 };
 
 static void note(struct walk *walk, uint64_t place) {
-    for (size_t index = 0; index < walk->restless_count; index++)
-        if (walk->restless[index] == place)
+    for (size_t index = 0; index < walk->rescan_count; index++)
+        if (walk->rescan_queue[index] == place)
             return;
-    if (walk->restless_count < RESTLESS)
-        walk->restless[walk->restless_count++] = place;
+    if (walk->rescan_count < MAX_RESCANS)
+        walk->rescan_queue[walk->rescan_count++] = place;
 }
 
-void note_restless(struct walk *walk, uint64_t owner, uint32_t id) {
-    if (walk->phase != SPREADING || walk->restless_count == RESTLESS)
+void queue_rescan(struct walk *walk, uint64_t owner, uint32_t id) {
+    if (walk->phase != SPREADING || walk->rescan_count == MAX_RESCANS)
         return;
-    walk->restless_run = owner == walk->restless_owner ? walk->restless_run + 1 : 0;
-    walk->restless_owner = owner;
-    if (owner && !walk->restless_run)
+    walk->rescan_run = owner == walk->rescan_owner ? walk->rescan_run + 1 : 0;
+    walk->rescan_owner = owner;
+    if (owner && !walk->rescan_run)
         note(walk, owner);
     /* An object is read again through its owner, as its address may be another's by then. */
-    if (id && kind_of(walk, id) == RAW && walk->restless_run < MAX_OF_ONE_OWNER)
+    if (id && kind_of(walk, id) == RAW && walk->rescan_run < MAX_OF_ONE_OWNER)
         note(walk, id);
 }
 
@@ -44,12 +44,12 @@ bool reread(struct walk *walk, uint32_t owner, uint32_t id, uint64_t pointer) {
         return false;
     const struct type *type = type_of_object(walk, pointer);
     if (!type && !(owner & IS_ROOT))
-        note_restless(walk, owner, 0);
+        queue_rescan(walk, owner, 0);
     if (!type || type->form < FORM_LIST || type->form > FORM_SET ||
         (uint32_t)word_at(walk, pointer) != 1)
         return false;
     if (!(owner & IS_ROOT) && parent_of(walk, id) != owner)
-        note_restless(walk, owner, 0);
+        queue_rescan(walk, owner, 0);
     if (word_at(walk, pointer + 16) < LEAST_ENTRIES || !adopt(walk, owner, id))
         return false;
     walk->is_rereading = false;
@@ -68,14 +68,14 @@ static bool has_variables(struct walk *walk, uint32_t id) {
 }
 
 static void expand_again(struct walk *walk, uint32_t id) {
-    walk->states.at[id] &= ~BARREN;
+    walk->states.at[id] &= ~NO_POINTERS;
     walk->is_rereading = has_variables(walk, id);
     expand(walk, id);
     walk->is_rereading = false;
 }
 
 /* Reads the variables of every object that was reached once more, which costs up to a walk. */
-EXPORT int walk_sweep(struct walk *walk) {
+EXPORT int64_t walk_sweep(struct walk *walk) {
     GUARD(walk);
     forget_pages(walk);
     for (uint32_t id = 1; id < walk->first_late && walk->missing; id++) {
@@ -90,7 +90,7 @@ EXPORT int walk_sweep(struct walk *walk) {
 }
 
 /* As walk_add_roots, for a frame's variables that were added before. */
-EXPORT int walk_add_roots_again(struct walk *walk, uint64_t start, uint64_t end) {
+EXPORT int64_t walk_add_roots_again(struct walk *walk, uint64_t start, uint64_t end) {
     GUARD(walk);
     forget_pages(walk);
     walk->is_rereading = true;
@@ -100,18 +100,18 @@ EXPORT int walk_add_roots_again(struct walk *walk, uint64_t start, uint64_t end)
 }
 
 /* Reads each of them once more. Returns how many wanted blocks are still missing. */
-EXPORT int walk_catch_up(struct walk *walk, int weakest) {
+EXPORT int64_t walk_catch_up(struct walk *walk, uint64_t weakest) {
     GUARD(walk);
-    for (size_t index = 0; index < walk->restless_count && walk->missing; index++) {
-        uint64_t place = walk->restless[index], before_bytes = walk->work_bytes;
-        if (walk->restless_bytes > MAX_WORK_BYTES)
+    for (size_t index = 0; index < walk->rescan_count && walk->missing; index++) {
+        uint64_t place = walk->rescan_queue[index], before_bytes = walk->work_bytes;
+        if (walk->rescan_bytes > MAX_WORK_BYTES)
             break;
         forget_pages(walk);
-        if (place & RESTLESS_ROOT)
-            add_roots(walk, place & ~RESTLESS_ROOT, (place & ~RESTLESS_ROOT) + 8, false);
+        if (place & RESCAN_ROOT)
+            add_roots(walk, place & ~RESCAN_ROOT, (place & ~RESCAN_ROOT) + 8, false);
         else
             expand_again(walk, place);
-        walk->restless_bytes += walk->work_bytes - before_bytes;
+        walk->rescan_bytes += walk->work_bytes - before_bytes;
         spread(walk, weakest);
     }
     return walk->missing;
@@ -121,7 +121,7 @@ EXPORT int walk_catch_up(struct walk *walk, int weakest) {
 static int mark_strays(struct walk *walk, uint64_t start, uint64_t end, uint64_t *bits) {
     int count = 0;
     for (uint64_t next; (start = next_resident(walk, start, end)) < end; start = next) {
-        next = MIN(end, (start | (LINE_BYTES - 1)) + 1);
+        next = MIN(end, (start | (STEP_BYTES - 1)) + 1);
         for (uint64_t at = start; at < next; at += 8) {
             struct block block;
             uint64_t pointer = word_at(walk, at);
@@ -138,7 +138,7 @@ static int mark_strays(struct walk *walk, uint64_t start, uint64_t end, uint64_t
 
 /* How many missing blocks have a pointer in memory that the census did not find in use. Most do
  * only if their container has escaped every reading, and left its copies there. */
-EXPORT int walk_count_strays(struct walk *walk) {
+EXPORT int64_t walk_count_strays(struct walk *walk) {
     GUARD(walk);
     forget_pages(walk);
     uint64_t *bits = walk->turn.bits; /* it is empty between two turns */
@@ -149,8 +149,8 @@ EXPORT int walk_count_strays(struct walk *walk) {
             count += mark_strays(walk, block.start, block.end, bits);
     for (const struct region *at = walk->regions.at; at < walk->regions.at + walk->regions.count;
          at++)
-        if (at->kind == REGION_HEAP)
-            count += mark_strays(walk, at->end, at->end + NEW_HEAP_BYTES, bits);
+        if (at->heap_end > at->end && !region_of(walk, at->end))
+            count += mark_strays(walk, at->end, MIN(at->heap_end, at->end + NEW_HEAP_BYTES), bits);
     if (count)
         memset(bits, 0, (walk->first_late / 64 + 1) * 8);
     return count;

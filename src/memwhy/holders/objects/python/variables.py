@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
-from memwhy.holders.python.objects import Objects
-from memwhy.holders.python.roots import TAG_BITS
-from memwhy.holders.steps import Step
+from memwhy.holders.objects.python.objects import Objects
+from memwhy.holders.objects.python.roots import TAG_BITS
+from memwhy.holders.paths import Step
 
 READINGS, APART_S = 4, 0.002
 # Reading again takes time, so these bound it. The variables nearest to a root come first.

@@ -6,17 +6,18 @@ from dataclasses import replace
 from itertools import takewhile
 
 from memwhy.holders import heap
-from memwhy.holders.arenas import Arenas
-from memwhy.holders.heap import Heap, Kind, Node, Region, Shape, Strength, Trail
-from memwhy.holders.libraries import Libraries
-from memwhy.holders.memory import Memory, Unreadable
-from memwhy.holders.native import SHARED_POINTER, NativePaths
-from memwhy.holders.python.bounds import Bounds
-from memwhy.holders.python.layouts import Python
-from memwhy.holders.python.objects import Objects
-from memwhy.holders.python.paths import PythonPaths
-from memwhy.holders.python.roots import Roots
-from memwhy.holders.steps import NATIVE, SHARED, Path, Step
+from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
+from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
+from memwhy.holders.objects.python.bounds import Bounds
+from memwhy.holders.objects.python.layouts import Python
+from memwhy.holders.objects.python.objects import Objects
+from memwhy.holders.objects.python.paths import PythonPaths
+from memwhy.holders.objects.python.roots import Roots
+from memwhy.holders.objects.python.shapes import Shapes
+from memwhy.holders.paths import NATIVE, SHARED, Path, Step
+from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.memory import Memory, Unreadable
+from memwhy.holders.sources.regions import Use, regions_of
 
 # Further into native memory than this, a block is a container's node and not its owner.
 MAX_NATIVE_OWNERS = 4
@@ -31,31 +32,26 @@ class Look:
         self, memory: Memory, libraries: Libraries, python: Python | None, budget_bytes: int
     ) -> None:
         self._memory = memory
-        self._regions = heap.regions(memory, libraries)
+        self._regions = regions_of(memory, libraries)
         self._native = NativePaths(memory, libraries)
         self.objects = Objects(memory, python) if python else None
         self._roots = Roots(self.objects) if self.objects else None
         self._bounds = Bounds(self.objects) if self.objects else None
         self._bounded: set[int] = set()  # the containers with a capacity that the walk put off
-        known = (python.type_type, python.layout.minor) if python else (0, 0)
-        self.heap = Heap(memory, budget_bytes, *known, self._describe)
+        self.heap = Heap(memory, budget_bytes)
         self.python: PythonPaths | None = None
+        self.shapes: Shapes | None = None
         if self.objects and self._roots and self._bounds:
-            self.python = PythonPaths(self.objects, self._roots, self._bounds, self.heap)
+            self.shapes = Shapes(self.objects, self.heap.scanner, self._bounds.may_have_capacity)
+            self.python = PythonPaths(self._roots, self._bounds, self.shapes, self.heap)
         self._has_escaped = False  # a container that was rebuilt faster than it could be read
         began_s = time.monotonic()
         try:
-            self.heap.count(self._regions, Arenas(memory).fastbins)
+            self.heap.count(self._regions)
         except Unreadable:
             self.heap.close()
             raise
         self.time_s = self.counted_s = (began_s + time.monotonic()) / 2
-
-    def _describe(self, shape: Shape) -> None:
-        if self.objects and self._bounds:
-            kind = self.objects.as_type(shape.address)
-            kind.describe(shape)
-            shape.is_listed |= self._bounds.may_have_capacity(kind)
 
     def _catch_up(self, roots: Roots) -> None:
         """While much is missing, reads again the variables that may have been rebound."""
@@ -73,26 +69,30 @@ class Look:
             raise Unreadable("gone")  # Python has not started yet, or is shutting down
         for registry in roots.weak_registries():
             self.heap.ignore(registry)
-        bounded = self._bounds.containers_among(self.heap.listed()) if self._bounds else []
+        bounded = (
+            self._bounds.containers_among(self.shapes.listed())
+            if self._bounds and self.shapes
+            else []
+        )
         self._bounded = set(bounded)
         for container in bounded:
-            self.heap.put_off(container)
+            self.heap.defer(container)
         self.heap.add_modules(list(roots.modules))
         registries = set(roots.thread_registries()) - self._bounded
         for registry in registries:
-            self.heap.put_off(registry)
+            self.heap.defer(registry)
         yield Strength.STRONG
         self._memory.forget()
         for frame in roots.frames:
             self.heap.add_roots(frame.slots, frame.locals_end, True)
             yield Strength.STRONG
         for registry in registries:
-            self.heap.take_up(registry)
+            self.heap.resume(registry)
         yield Strength.STRONG
         if bounded:
             self.heap.explain_objects()
         for container in bounded:
-            self.heap.take_up(container)
+            self.heap.resume(container)
             yield Strength.STRONG
         self._catch_up(roots)
         for thread in roots.threads:
@@ -117,7 +117,7 @@ class Look:
                 break
             self.heap.catch_up(Strength.INTERIOR)
         for start, end, kind in self._regions:
-            if kind == Region.STACK:
+            if kind == Use.STACK:
                 self.heap.add_roots(*self._native.live_part(start, end))
         yield Strength.INTERIOR
         self.heap.add_opaque_roots()
@@ -198,7 +198,7 @@ class Look:
             return Path(
                 "kept", self.python.through_output_cache(steps), SHARED if is_shared else None
             )
-        is_on_stack = any(a <= trail.root < b and k == Region.STACK for a, b, k in self._regions)
+        is_on_stack = any(a <= trail.root < b and k == Use.STACK for a, b, k in self._regions)
         if not (root := self._native.root(trail.root, is_on_stack)):
             return Path("unsure", trait="allocator")
         container = self._native.container_at(trail.root)

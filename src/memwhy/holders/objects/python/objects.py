@@ -1,25 +1,20 @@
 """Reads single Python objects. Whatever an address turns out to hold, every read is bounded."""
 
+import struct
 from collections.abc import Iterator
 from itertools import islice
 
-from memwhy.holders.heap import Form
-from memwhy.holders.memory import Memory
-from memwhy.holders.python import types
-from memwhy.holders.python.layouts import Python
-from memwhy.holders.python.types import Type
+from memwhy.holders.objects.python import offsets
+from memwhy.holders.objects.python.layouts import Python
+from memwhy.holders.objects.python.types import Form, Type
+from memwhy.holders.sources.memory import Memory
 
-TYPE, SIZE, LIST_ITEMS, SET_SIZE = 8, 16, 24, 24
-DICT_KEYS, DICT_VALUES = 32, 40
-TEXT_STATE, IS_COMPACT, IS_ASCII = 32, 0x20, 0x40
-INT_DIGITS, DIGIT_BITS = 24, 30
 MAX_NAME_CHARS = 256
 MAX_ITEMS = 1 << 16
 MAX_ENTRIES = 1 << 28
 ENTRIES_AT_A_TIME = 4096
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 SIMPLE_QUEUE = "_queue.SimpleQueue"
-QUEUE_LIST, QUEUE_TAKEN, QUEUE_RING_COUNT = 32, 40, 56
 
 
 class Objects:
@@ -33,34 +28,57 @@ class Objects:
         return self._types[address]
 
     def type_of(self, address: int) -> Type:
-        return self.as_type(self.memory.word(address + TYPE))
+        return self.as_type(self.memory.word(address + offsets.OBJECT_TYPE))
 
     def is_a(self, address: int, builtin: str) -> bool:
         return bool(address) and self.type_of(address).builtin == builtin
 
     def text(self, address: int, most_chars: int = MAX_NAME_CHARS) -> str | None:
-        state = self.memory.word(address + TEXT_STATE)
+        state = self.memory.word(address + offsets.TEXT_STATE)
         char_bytes = state >> 2 & 7
-        if not (state & IS_COMPACT and char_bytes in _ENCODINGS and self.is_a(address, "str")):
+        if not (
+            state & offsets.IS_COMPACT and char_bytes in _ENCODINGS and self.is_a(address, "str")
+        ):
             return None
-        data = address + (self.layout.ascii_data if state & IS_ASCII else self.layout.compact_data)
-        chars = min(self.memory.word(address + SIZE), most_chars)
+        data = address + (
+            self.layout.ascii_data if state & offsets.IS_ASCII else self.layout.compact_data
+        )
+        chars = min(self.memory.word(address + offsets.OBJECT_SIZE), most_chars)
         return self.memory.read(data, chars * char_bytes).decode(_ENCODINGS[char_bytes], "replace")
 
     def natural(self, address: int) -> int | None:
         """The value of an int from 0 up to 2**60."""
-        size = self.memory.word(address + SIZE)
+        size = self.memory.word(address + offsets.OBJECT_SIZE)
         digits = size if self.layout.minor < 12 else size >> 3 if size & 3 != 2 else -1
         if not (self.is_a(address, "int") and 0 <= digits <= 2):
             return None
-        low, high = (self.memory.signed(address + INT_DIGITS + 4 * place, 4) for place in (0, 1))
-        return sum((low, high << DIGIT_BITS)[:digits])
+        low, high = (
+            self.memory.signed(address + offsets.INT_DIGITS + 4 * place, 4) for place in (0, 1)
+        )
+        return sum((low, high << offsets.DIGIT_BITS)[:digits])
+
+    def number(self, address: int) -> float | None:
+        """The value of a float, or of an int that `natural` can read."""
+        if self.is_a(address, "float"):
+            return float(struct.unpack("d", self.memory.read(address + offsets.FLOAT_VALUE, 8))[0])
+        return self.natural(address)
+
+    def referent(self, reference: int) -> int:
+        """What a weak reference refers to, or 0 if this is none."""
+        is_weak = self.type_of(reference).form == Form.WEAK
+        return self.memory.word(reference + offsets.WEAK_REFERENT) if is_weak else 0
+
+    def members(self, set_: int) -> list[int]:
+        if self.type_of(set_).form != Form.SET:
+            return []
+        mask, table = self.memory.words(set_ + offsets.SET_MASK, 2)
+        return [*filter(None, self.memory.words(table, 2 * min(mask + 1, MAX_ITEMS))[::2])]
 
     def items(self, address: int) -> tuple[int, ...]:
         """Of a tuple or a list."""
-        count = min(self.memory.word(address + SIZE), MAX_ITEMS)
+        count = min(self.memory.word(address + offsets.OBJECT_SIZE), MAX_ITEMS)
         if self.is_a(address, "list"):
-            return self.memory.words(self.memory.word(address + LIST_ITEMS), count)
+            return self.memory.words(self.memory.word(address + offsets.LIST_ITEMS), count)
         if self.is_a(address, "tuple"):
             return self.memory.words(address + self.type_of(address).bases[-2].basic_bytes, count)
         return ()
@@ -68,15 +86,21 @@ class Objects:
     def names(self, address: int) -> list[str]:
         return [self.text(item) or "" for item in self.items(address)]
 
-    def _entry_batches(self, keys: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-        head = self.memory.word(keys + 8)
+    def entry_table(self, keys: int) -> tuple[int, int, int]:
+        """Of a dict's keys: where the entries start, how many are used, and the words in each.
+        An entry's last two words are its key and its value, or zeros if it was removed."""
+        sizes = self.memory.word(keys + offsets.KEYS_SIZES)
+        count_at = keys + offsets.keys_count(self.layout.minor)
         if self.layout.minor >= 11:
-            first, count = keys + 32 + (1 << (head >> 8 & 31)), self.memory.word(keys + 24)
-            stride = 2 if head >> 16 & 0xFF else 3
+            index_bytes, stride = 1 << (sizes >> 8 & 31), 2 if sizes >> 16 & 0xFF else 3
         else:
-            first = keys + 40 + head * (1 if head <= 0xFF else 2 if head <= 0xFFFF else 4)
-            count, stride = self.memory.word(keys + 32), 3
-        for done in range(0, count if keys and count < MAX_ENTRIES else 0, ENTRIES_AT_A_TIME):
+            index_bytes, stride = sizes * (1 if sizes <= 0xFF else 2 if sizes <= 0xFFFF else 4), 3
+        count = self.memory.word(count_at)
+        return count_at + 8 + index_bytes, count if keys and count < MAX_ENTRIES else 0, stride
+
+    def _entry_batches(self, keys: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+        first, count, stride = self.entry_table(keys)
+        for done in range(0, count, ENTRIES_AT_A_TIME):
             start = first + 8 * stride * done
             if done and not self.memory.is_resident(start):
                 return
@@ -93,21 +117,24 @@ class Objects:
         """The addresses of each key and value, in the order in which they were added."""
         if not dict_ or self.type_of(dict_).form != Form.DICT:
             return iter(())
-        keys, values = self.memory.words(dict_ + DICT_KEYS, 2)
+        keys, values = self.memory.words(dict_ + offsets.DICT_KEYS, 2)
         batches = self._entry_batches(keys)
         own = (pair for batch in batches for pair in zip(*batch, strict=True))
         pairs = self._shared_entries(keys, values) if values else own
         return islice((pair for pair in pairs if all(pair)), MAX_ITEMS)
 
     def keys_among(self, dict_: int, addresses: set[int]) -> set[int]:
-        batches = self._entry_batches(self.memory.word(dict_ + DICT_KEYS))
+        batches = self._entry_batches(self.memory.word(dict_ + offsets.DICT_KEYS))
         return {key for keys, _ in batches for key in addresses.intersection(keys)}
 
     def lookup(self, dict_: int, key: str) -> int:
         return next((value for name, value in self.entries(dict_) if self._is(name, key)), 0)
 
     def _is(self, address: int, text: str) -> bool:
-        return self.memory.word(address + SIZE) == len(text) and self.text(address) == text
+        return (
+            self.memory.word(address + offsets.OBJECT_SIZE) == len(text)
+            and self.text(address) == text
+        )
 
     def own_dict(self, address: int) -> int:
         offset = self.type_of(address).dict_offset
@@ -134,32 +161,34 @@ class Objects:
     def _queued(self, queue: int) -> int:
         word = self.memory.word
         if self.layout.minor >= 13:
-            return word(queue + QUEUE_RING_COUNT)
-        return max(0, word(word(queue + QUEUE_LIST) + SIZE) - word(queue + QUEUE_TAKEN))
+            return word(queue + offsets.QUEUE_RING_COUNT)
+        return max(
+            0,
+            word(word(queue + offsets.QUEUE_LIST) + offsets.OBJECT_SIZE)
+            - word(queue + offsets.QUEUE_TAKEN),
+        )
 
     def length(self, address: int) -> int | None:
         """Of a built-in container."""
         kind = self.type_of(address)
-        if kind.form == Form.SET:
-            return self.memory.word(address + SET_SIZE)
         if kind.builtin == SIMPLE_QUEUE:
             return self._queued(address)
-        is_sized = kind.form in (Form.LIST, Form.DICT, Form.DEQUE) or kind.builtin == "tuple"
-        return self.memory.word(address + SIZE) if is_sized else None
+        offset = offsets.OBJECT_SIZE if kind.builtin == "tuple" else kind.length_offset
+        return self.memory.word(address + offset) if offset else None
 
     def class_names(self, kind: Type) -> tuple[str, str]:
         """Its module, and its name within that."""
         module, _, name = kind.c_name.rpartition(".")
-        if kind.flags & types.IS_HEAP_TYPE and not module:
-            dict_ = self.memory.word(kind.address + types.DICT)
+        if kind.flags & offsets.IS_HEAP_TYPE and not module:
+            dict_ = self.memory.word(kind.address + offsets.TYPE_DICT)
             module = self.text(self.lookup(dict_, "__module__")) or ""
             name = self.text(self.memory.word(kind.address + self.layout.class_name)) or name
         return module, name.rpartition("<locals>.")[2]
 
     def local_names(self, code: int) -> list[str]:
         """In the order of a frame's slots: locals, cells, and last what a closure brings."""
-        offsets = (self.layout.code_locals, self.layout.code_cells, self.layout.code_frees)
-        tuples = (self.memory.word(code + offset) for offset in offsets if offset is not None)
+        places = (self.layout.code_locals, self.layout.code_cells, self.layout.code_frees)
+        tuples = (self.memory.word(code + offset) for offset in places if offset is not None)
         return [name for each in tuples for name in self.names(each)]
 
     def code_text(self, code: int, offset: int) -> str:

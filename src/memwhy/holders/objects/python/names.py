@@ -4,17 +4,14 @@ Every name of a module, class, function or variable in a path passes through her
 probes/code/names.py, and this supplies the words of the program that is being walked.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
-from memwhy.holders.heap import Form
-from memwhy.holders.python import types
-from memwhy.holders.python.objects import Objects
-from memwhy.holders.python.roots import Roots
-from memwhy.holders.python.types import Type
-from memwhy.probes import proc
+from memwhy.holders.objects.python import offsets, types
+from memwhy.holders.objects.python.objects import Objects
+from memwhy.holders.objects.python.roots import Roots
+from memwhy.holders.objects.python.types import Form, Type
 from memwhy.probes.code import origins
 from memwhy.probes.code.names import (
     Words,
@@ -49,14 +46,12 @@ class Names:
 
     def _words_in(self, file: str) -> Words:
         if file not in self._words:
-            folder = self._memory.folder
-            path = f"{folder}/root{file}" if os.path.isabs(file) else f"{folder}/cwd/{file}"
-            self._words[file] = words_in_file(path)
+            self._words[file] = words_in_file(self._memory.local_path(file))
         return self._words[file]
 
     def _files_of_class(self, class_: int) -> Iterator[str]:
         objects = self._objects
-        order = objects.items(self._memory.word(class_ + types.MRO))[: types.MAX_BASES]
+        order = objects.items(self._memory.word(class_ + offsets.TYPE_MRO))[: types.MAX_BASES]
         modules = (objects.class_names(objects.as_type(each))[0] for each in reversed(order))
         return filter(None, map(self.file_of_module, modules))
 
@@ -106,7 +101,7 @@ class Names:
     def _users_words(self) -> Words:
         """From the user's files, the code after `python -c`, and IPython's history of cells."""
         objects = self._objects
-        command = proc.text(proc.read(f"{self._memory.folder}/cmdline") or b"").split("\0")
+        command = self._memory.command()
         files = (
             file for file in self._module_files if origins.of_python_file(file) == origins.USER
         )
@@ -149,7 +144,7 @@ class Names:
     def _is_written_in_c(self, kind: Type) -> bool:
         """An extension gives a heap type a dotted name from a C string. `type()` takes a str."""
         is_c_string = kind.c_name.isascii() and not self._objects.is_a(kind.name_object, "str")
-        return not kind.flags & types.IS_HEAP_TYPE or ("." in kind.c_name and is_c_string)
+        return not kind.flags & offsets.IS_HEAP_TYPE or ("." in kind.c_name and is_c_string)
 
     def of_slot(self, owner: int, offset: int) -> str | None:
         kind = self._objects.type_of(owner)

@@ -8,10 +8,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from memwhy.holders.heap import Node
-from memwhy.holders.libraries import Libraries
-from memwhy.holders.memory import Memory
-from memwhy.holders.steps import NATIVE, Anchor, Step
-from memwhy.probes import proc
+from memwhy.holders.paths import NATIVE, Anchor, Step
+from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.memory import Memory
 from memwhy.probes.code import origins, symbols
 from memwhy.probes.pagemap import PAGE_BYTES
 
@@ -91,13 +90,7 @@ class NativePaths:
 
     @cached_property
     def _stack_pointers(self) -> list[int]:
-        """Of the threads that wait in the kernel. It has none to show for one that runs."""
-        tasks = f"{self._memory.folder.partition('/task/')[0]}/task"
-        try:
-            lines = [proc.read(f"{tasks}/{each}/syscall") or b"" for each in os.listdir(tasks)]
-        except OSError:
-            return []
-        return [int(fields[-2], 16) for fields in map(bytes.split, lines) if len(fields) > 2]
+        return self._memory.stack_pointers()
 
     def live_part(self, start: int, end: int) -> tuple[int, int]:
         """Of a stack: what lies below its pointer is left from calls that have returned."""
@@ -119,7 +112,7 @@ class NativePaths:
     def root(self, address: int, is_on_stack: bool) -> Step | None:
         """None for memory of an unknown kind, whose pointers may well be stale."""
         if library := self._libraries.at(address):
-            name, start = self._libraries.symbol_at(address) or ("", address)
+            name, start, _ = library.symbol_at(address) or ("", address, 0)
             file = os.path.basename(library.path)
             if origins.of_binary(library.path) == origins.INTERPRETER:
                 anchor = Anchor(name if name and name != "_PyRuntime" else "Python's own state")

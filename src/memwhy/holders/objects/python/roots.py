@@ -6,7 +6,10 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from memwhy.holders.python.objects import Objects
+from memwhy.holders.objects.python.layouts import find_python
+from memwhy.holders.objects.python.objects import Objects
+from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.memory import Memory, Unreadable
 
 THREAD_PREVIOUS, THREAD_NEXT, THREAD_INTERPRETER = 0, 8, 16
 # These fields move between patch releases, so they are found by what they point to. They lie
@@ -44,7 +47,7 @@ def _without_generated(modules: dict[int, str]) -> list[tuple[int, str]]:
 
 class Roots:
     def __init__(self, objects: Objects) -> None:
-        self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
+        self.objects, self._memory, self._layout = objects, objects.memory, objects.layout
 
     def _first_thread(self, interpreter: int) -> int:
         offset = self._layout.interpreter_threads
@@ -58,7 +61,7 @@ class Roots:
     def _interpreters(self) -> list[int]:
         """The newest and the main one."""
         offset = self._layout.runtime_interpreter
-        start = self._objects.python.runtime + (offset or 0)
+        start = self.objects.python.runtime + (offset or 0)
         words = self._memory.words(start, 2 if offset else RUNTIME_WORDS)
         return [each for each in dict.fromkeys(words) if each and self._first_thread(each)]
 
@@ -76,10 +79,10 @@ class Roots:
     def _dicts_of(self, interpreter: int) -> Iterator[int]:
         words = dict.fromkeys(self._memory.words(interpreter, STATE_WORDS))
         pointers = (each for each in words if each % 16 == 0 and self._memory.mapping_at(each))
-        return (each for each in pointers if self._objects.is_a(each, "dict"))
+        return (each for each in pointers if self.objects.is_a(each, "dict"))
 
     def _is_sys_modules(self, address: int) -> bool:
-        objects = self._objects
+        objects = self.objects
         entries = islice(objects.entries(address), FIRST_MODULES)
         return any(objects.text(k) == "sys" and objects.is_a(v, "module") for k, v in entries)
 
@@ -89,8 +92,8 @@ class Roots:
         found: dict[int, str] = {}
         for interpreter in self._interpreters:
             sys_modules = next(filter(self._is_sys_modules, self._dicts_of(interpreter)), 0)
-            for key, module in self._objects.entries(sys_modules):
-                if (name := self._objects.text(key)) and self._objects.is_a(module, "module"):
+            for key, module in self.objects.entries(sys_modules):
+                if (name := self.objects.text(key)) and self.objects.is_a(module, "module"):
                     found.setdefault(module, name)
         named = _without_generated(found)
         return dict(sorted(named, key=lambda item: item[1] in ("__main__", "__mp_main__")))
@@ -100,9 +103,9 @@ class Roots:
 
     def frame(self, address: int) -> Frame | None:
         code = self._memory.word(address + self._layout.frame_code) & ~TAG_BITS
-        if not self._objects.is_a(code, "code"):
+        if not self.objects.is_a(code, "code"):
             return None
-        count = len(self._objects.local_names(code))
+        count = len(self.objects.local_names(code))
         stack = min(
             max(0, self._memory.signed(code + self._layout.code_stack_size, 4)), MAX_STACK_SLOTS
         )
@@ -130,13 +133,13 @@ class Roots:
         offset = self._layout.interpreter_atexit
         slots = [each + offset for each in self._interpreters] if offset else []
         if self._layout.minor >= 14:
-            return [each for each in slots if self._objects.is_a(self._memory.word(each), "list")]
+            return [each for each in slots if self.objects.is_a(self._memory.word(each), "list")]
         counts = {slot: divmod(self._memory.word(slot + 8), 1 << 32) for slot in slots}
         return [slot for slot, (room, used) in counts.items() if 0 < used <= room and not room % 16]
 
     def thread_registries(self) -> Iterator[int]:
         """Where Python lists threads, and so their queues. Users know those by their own names."""
-        objects = self._objects
+        objects = self.objects
         for module, name in self.modules.items():
             if name.partition(".")[0] in THREADED_PACKAGES:
                 entries = islice(objects.entries(objects.own_dict(module)), MAX_GLOBALS)
@@ -144,7 +147,7 @@ class Roots:
 
     def weak_registries(self) -> Iterator[int]:
         """pybind11 lists every instance without keeping it, in a struct behind a named capsule."""
-        objects, word = self._objects, self._memory.word
+        objects, word = self.objects, self._memory.word
         homes = [objects.own_dict(self.module("builtins"))]
         homes += [dict_ for each in self._interpreters for dict_ in self._dicts_of(each)]
         for home in homes:
@@ -155,10 +158,19 @@ class Roots:
     def is_collector_off(self) -> bool:
         layout = self._layout
         if layout.runtime_gc is not None:
-            states = [self._objects.python.runtime + layout.runtime_gc]
+            states = [self.objects.python.runtime + layout.runtime_gc]
         else:
             states = [each + (layout.interpreter_gc or 0) for each in self._interpreters]
         if layout.gc_youngest is not None:  # it points to its neighbour, if nothing has moved
             first = layout.gc_generations or 0
             states = [s for s in states if self._memory.word(s + layout.gc_youngest) == s + first]
         return any(self._memory.signed(state + layout.gc_enabled, 4) == 0 for state in states)
+
+
+def roots_of(memory: Memory) -> Roots:
+    """For reading a few objects by name, with no census. Raises `Unreadable` without a Python."""
+    memory.refresh()
+    (libraries := Libraries(memory)).refresh()
+    if not (python := find_python(memory, libraries)):
+        raise Unreadable("python")
+    return Roots(Objects(memory, python))

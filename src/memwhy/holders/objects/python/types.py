@@ -2,22 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 
-from memwhy.holders.heap import Form, Shape
-from memwhy.holders.memory import Memory
-from memwhy.holders.python.layouts import Layout
+from memwhy.holders.objects.python import offsets
+from memwhy.holders.objects.python.layouts import Layout
+from memwhy.holders.sources.memory import Memory
 
-NAME, BASIC_SIZE, ITEM_SIZE, FLAGS, WEAK_OFFSET = 24, 32, 40, 168, 208
-MEMBERS, BASE, DICT, DICT_OFFSET, MRO = 240, 256, 264, 288, 344
-INLINE_VALUES, MANAGED_WEAKREF, MANAGED_DICT = 1 << 2, 1 << 3, 1 << 4
-IS_HEAP_TYPE, HAS_GC = 1 << 9, 1 << 14
-# Where the dict of an instance stands before it, and in 3.11 its values.
-MANAGED_DICT_OFFSET, MANAGED_VALUES_OFFSET, MANAGED_BYTES = -24, -32, 16
+# `enum form` in scan/scan.h: how an object keeps its references.
+Form = IntEnum("Form", "PLAIN LEAF TEXT LIST DICT SET DEQUE WEAK BUFFER NDARRAY CLASS", start=0)
 MEMBER_BYTES, OBJECT_MEMBERS = 40, (6, 16)
 MAX_BASES, MAX_MEMBERS, MAX_OBJECT_BYTES = 64, 512, 1 << 20
-# A frame that is younger than the census has no known size. Most fit in this much more.
-USUAL_LOCALS_BYTES = 128
 
 FRAMES = ("frame", "generator", "coroutine", "async_generator")
 _FORMS = {
@@ -38,7 +33,10 @@ _FORMS = {
     ),
 }
 _LEAVES = {"int", "float", "complex", "bytes", "bool", "NoneType"}
-BUFFER_OFFSET = 24
+_LENGTH_OFFSETS = {
+    **dict.fromkeys((Form.LIST, Form.DICT, Form.DEQUE), offsets.OBJECT_SIZE),
+    Form.SET: offsets.SET_USED,
+}
 
 
 @dataclass
@@ -53,26 +51,39 @@ class Type:
     @cached_property
     def c_name(self) -> str:
         """A type written in C has its module in it."""
-        return self.memory.c_string(self._field(NAME))
+        return self.memory.c_string(self._field(offsets.TYPE_NAME))
 
     @property
     def name_object(self) -> int:
         """The str whose characters `c_name` is, if Python code made the type with an ASCII name."""
-        return self._field(NAME) - self.layout.ascii_data
+        return self._field(offsets.TYPE_NAME) - self.layout.ascii_data
 
     @cached_property
     def flags(self) -> int:
-        return self._field(FLAGS)
+        return self._field(offsets.TYPE_FLAGS)
 
     @property
     def basic_bytes(self) -> int:
-        return min(max(0, self._field(BASIC_SIZE)), MAX_OBJECT_BYTES)
+        return min(max(0, self._field(offsets.TYPE_BASIC_SIZE)), MAX_OBJECT_BYTES)
+
+    @property
+    def item_bytes(self) -> int:
+        return min(max(0, self._field(offsets.TYPE_ITEM_SIZE)), MAX_OBJECT_BYTES)
+
+    @property
+    def weak_offset(self) -> int:
+        return max(0, self._field(offsets.TYPE_WEAK_OFFSET))
+
+    @property
+    def length_offset(self) -> int:
+        """Where a list, dict, set or deque keeps its length. 0 for any other type."""
+        return _LENGTH_OFFSETS.get(self.form, 0)
 
     @cached_property
     def bases(self) -> list["Type"]:
         """Itself, and those whose layout it extends."""
         found = [self]
-        while (base := found[-1]._field(BASE)) and len(found) < MAX_BASES:
+        while (base := found[-1]._field(offsets.TYPE_BASE)) and len(found) < MAX_BASES:
             found.append(Type(self.memory, self.layout, base))
         return found
 
@@ -83,30 +94,37 @@ class Type:
 
     @cached_property
     def form(self) -> Form:
-        if self.builtin in _LEAVES and not self.flags & HAS_GC:
+        if self.builtin in _LEAVES and not self.flags & offsets.HAS_GC:
             return Form.LEAF
         return _FORMS.get(self.builtin, Form.PLAIN)
 
     def _is_managed(self, flag: int, since: int) -> bool:
         return self.layout.minor >= since and bool(self.flags & flag)
 
+    @property
+    def has_managed_prefix(self) -> bool:
+        """Whether an instance's dict and weak references stand before it."""
+        return self._is_managed(offsets.MANAGED_DICT, 11) or self._is_managed(
+            offsets.MANAGED_WEAKREF, 12
+        )
+
     @cached_property
     def dict_offset(self) -> int:
-        if self._is_managed(MANAGED_DICT, 11):
-            return MANAGED_DICT_OFFSET
-        return max(0, self._field(DICT_OFFSET))
+        if self._is_managed(offsets.MANAGED_DICT, 11):
+            return offsets.MANAGED_DICT_OFFSET
+        return max(0, self._field(offsets.TYPE_DICT_OFFSET))
 
     @property
     def values_offset(self) -> int:
-        is_apart = self.layout.minor == 11 and self.flags & MANAGED_DICT
-        return MANAGED_VALUES_OFFSET if is_apart else 0
+        is_apart = self.layout.minor == 11 and self.flags & offsets.MANAGED_DICT
+        return offsets.MANAGED_VALUES_OFFSET if is_apart else 0
 
     @property
     def inline_offset(self) -> int:
-        return self.basic_bytes if self._is_managed(INLINE_VALUES, 13) else 0
+        return self.basic_bytes if self._is_managed(offsets.INLINE_VALUES, 13) else 0
 
     def _own_members(self) -> Iterator[tuple[int, str]]:
-        first = self._field(MEMBERS)
+        first = self._field(offsets.TYPE_MEMBERS)
         for member in range(first, first + MAX_MEMBERS * MEMBER_BYTES * bool(first), MEMBER_BYTES):
             name, kind, offset = self.memory.words(member, 3)
             if not name:
@@ -118,20 +136,3 @@ class Type:
     def members(self) -> dict[int, str]:
         """Slots, and the fields that a C type shows, by offset."""
         return {offset: name for base in self.bases for offset, name in base._own_members()}
-
-    def describe(self, shape: Shape) -> None:
-        has_gc, is_frame = self.flags & HAS_GC, self.builtin in FRAMES and self.layout.minor >= 11
-        is_managed = self._is_managed(MANAGED_DICT, 11) or self._is_managed(MANAGED_WEAKREF, 12)
-        shape.form = self.form
-        shape.prefix_bytes = self.layout.gc_bytes * bool(has_gc) + MANAGED_BYTES * is_managed
-        shape.basic_bytes = self.basic_bytes + USUAL_LOCALS_BYTES * is_frame
-        shape.item_bytes = 0 if is_frame else min(max(0, self._field(ITEM_SIZE)), MAX_OBJECT_BYTES)
-        shape.weak_offset = max(0, self._field(WEAK_OFFSET))
-        shape.dict_offset, shape.values_offset = self.dict_offset, self.values_offset
-        shape.inline_offset, shape.buffer_offset = self.inline_offset, BUFFER_OFFSET
-        shape.shared_keys = self._field(self.layout.class_keys)
-        shape.is_listed = self.builtin == "code"
-        # An extension may put more behind its object, as cffi does.
-        shape.is_open_ended = is_frame or (not has_gc and "." in self.builtin)
-        if shape.is_listed:
-            shape.item_bytes = 0  # the caches among its bytecode hold no references

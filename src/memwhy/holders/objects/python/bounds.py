@@ -6,12 +6,10 @@ and whatever another holder keeps as well is found through that one.
 
 from collections.abc import Iterable, Iterator
 
-from memwhy.holders.heap import Form
-from memwhy.holders.python.objects import Objects
-from memwhy.holders.python.types import Type
+from memwhy.holders.objects.python import offsets
+from memwhy.holders.objects.python.objects import Objects
+from memwhy.holders.objects.python.types import Form, Type
 
-# Fields of structs that have no header to take them from. Tests read them in every version.
-DEQUE_CAPACITY, CACHE_CAPACITY = 64, 96
 CACHE = "functools._lru_cache_wrapper"
 # By module: the attribute that limits an object, and the one that has its entries. Each container
 # of a cachetools cache has an entry for each key, so the limit holds for all of them.
@@ -47,7 +45,7 @@ class Bounds:
         kind = self._objects.type_of(address)
         if kind.form != Form.DEQUE and kind.builtin != CACHE:
             return None
-        offset = DEQUE_CAPACITY if kind.form == Form.DEQUE else CACHE_CAPACITY
+        offset = offsets.DEQUE_CAPACITY if kind.form == Form.DEQUE else offsets.CACHE_CAPACITY
         capacity = self._memory.signed(address + offset)
         return capacity if capacity >= 0 else None
 

@@ -7,19 +7,18 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 
-from memwhy.holders.heap import Form, Heap, Kind, Node, Trail
-from memwhy.holders.python import types
-from memwhy.holders.python.bounds import CACHE, Bounds
-from memwhy.holders.python.names import Names
-from memwhy.holders.python.objects import SIMPLE_QUEUE, Objects
-from memwhy.holders.python.roots import Frame, Roots
-from memwhy.holders.python.variables import Home, Variables
-from memwhy.holders.steps import Anchor, Step
+from memwhy.holders.heap import Heap, Kind, Node, Trail
+from memwhy.holders.objects.python import offsets, types
+from memwhy.holders.objects.python.bounds import CACHE, Bounds
+from memwhy.holders.objects.python.names import Names
+from memwhy.holders.objects.python.objects import SIMPLE_QUEUE, Objects
+from memwhy.holders.objects.python.roots import Frame, Roots
+from memwhy.holders.objects.python.shapes import Shapes
+from memwhy.holders.objects.python.types import Form
+from memwhy.holders.objects.python.variables import Home, Variables
+from memwhy.holders.paths import Anchor, Step
 
-# Fields of structs that have no header to take them from. Tests read them in every version.
-CACHE_DICT, NDARRAY_BASE = 72, 48
-CELL_VALUE = 16
-C_METHOD, METHOD_DEFINITION = "builtin_function_or_method", 16
+C_METHOD = "builtin_function_or_method"
 MAX_KEYWORDS = 256
 # These stand for names that were made from the job's data.
 UNNAMED_MODULE, UNNAMED_FUNCTION = "sys.modules[...]", "<generated>"
@@ -33,10 +32,11 @@ Hop = tuple[Step | None, int]
 
 
 class PythonPaths:
-    def __init__(self, objects: Objects, roots: Roots, bounds: Bounds, heap: Heap) -> None:
+    def __init__(self, roots: Roots, bounds: Bounds, shapes: Shapes, heap: Heap) -> None:
+        objects = roots.objects
         self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
         self._roots, self._bounds = roots, bounds
-        self._names = Names(objects, roots, heap.listed)
+        self._names = Names(objects, roots, shapes.listed)
         self._variables = Variables(objects, heap.has_reached, self._describe)
         self._keys: set[tuple[int, int]] = set()
         self._steps: dict[int, Step] = {}
@@ -59,7 +59,9 @@ class PythonPaths:
         """This runs at a later look, so it relies on nothing that was read before."""
         if self._memory.word(address + 8) != type_address or not self._memory.signed(address, 4):
             return None
-        return self._objects.length(self._memory.word(address + CACHE_DICT) if in_dict else address)
+        return self._objects.length(
+            self._memory.word(address + offsets.CACHE_DICT) if in_dict else address
+        )
 
     def _frame_in(self, address: int) -> Frame | None:
         builtin, layout = self._objects.type_of(address).builtin, self._layout
@@ -117,11 +119,13 @@ class PythonPaths:
         if frame := self._frame_in(address):
             return replace(step, anchor=self._anchor_for(frame))
         if kind.builtin == C_METHOD:
-            home = self._memory.mapping_at(self._memory.word(address + METHOD_DEFINITION))
+            home = self._memory.mapping_at(self._memory.word(address + offsets.METHOD_DEFINITION))
             return replace(step, maker=lambda: home.path if home else None)
         is_extension = "." in kind.builtin and kind.form == Form.PLAIN
         return (
-            replace(step, trait="no-gc") if is_extension and not kind.flags & types.HAS_GC else step
+            replace(step, trait="no-gc")
+            if is_extension and not kind.flags & offsets.HAS_GC
+            else step
         )
 
     def step(
@@ -184,7 +188,7 @@ class PythonPaths:
         names, items = objects.local_names(code), objects.items(rest[0])
         if rest[0] == closure and len(rest) > 2 and rest[1] in items and len(items) <= len(names):
             name = self._variable_name(code, names[items.index(rest[1]) - len(items)])
-            self._slot(rest[1] + CELL_VALUE, rest[2])
+            self._slot(rest[1] + offsets.CELL_VALUE, rest[2])
             return self.step(rest[2], f".<closure>.{name}", maker), 3
         if rest[0] == defaults and len(rest) > 1:
             count = self._memory.signed(code + layout.code_arguments, 4)
@@ -211,7 +215,7 @@ class PythonPaths:
         return replace(step, capacity=capacity, trait="queue")
 
     def _in_cache(self, cache: int, rest: Sequence[int]) -> Hop | None:
-        objects, dict_ = self._objects, self._memory.word(cache + CACHE_DICT)
+        objects, dict_ = self._objects, self._memory.word(cache + offsets.CACHE_DICT)
         passed = int(rest[0] == dict_)
         is_link = (
             objects.type_of(each).builtin.endswith("_lru_list_elem") for each in rest[passed:]
@@ -238,14 +242,14 @@ class PythonPaths:
             return (self.step(rest[1], "item"), 2) if len(rest) > 1 else (None, 1)
         if kind.builtin.endswith("ContextVar"):
             return self.step(rest[0], ".get()"), 1
-        if kind.form == Form.NDARRAY and self._memory.word(owner + NDARRAY_BASE) == rest[0]:
+        if kind.form == Form.NDARRAY and self._memory.word(owner + offsets.NDARRAY_BASE) == rest[0]:
             return replace(self.step(rest[0], ".base"), trait="view"), 1
         return None
 
     def _member(self, owner: int, value: int) -> Step | None:
         kind = self._objects.type_of(owner)
         home = self._variables.slots(owner + offset for offset in kind.members)
-        is_pythons = kind.flags & types.IS_HEAP_TYPE and "." not in kind.c_name
+        is_pythons = kind.flags & offsets.IS_HEAP_TYPE and "." not in kind.c_name
         has_only_slots = is_pythons and kind.form == Form.PLAIN and not kind.dict_offset
         is_there = has_only_slots or self._variables.has_value(home, value)
         if not (is_there and (slot := self._variable(home, value))):

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from memwhy.holders.libraries import Libraries
-from memwhy.holders.memory import Memory, Unreadable
-from memwhy.probes import proc
+from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.memory import Memory, Unreadable
 
 # Before `Py_Version`, a version shows in the functions that it was the first to export.
 _FIRST_EXPORTS = {10: "PyGC_Enable", 9: "PyFrame_GetBack", 8: "PyConfig_Clear", 7: "PyContext_New"}
@@ -86,15 +85,13 @@ def _layout(memory: Memory, exports: dict[str, int]) -> Layout:
 def find_python(memory: Memory, libraries: Libraries) -> Python | None:
     """A Python that we cannot read is an error: walked as native code, it would seem to keep every
     object in its collector's lists."""
-    program = proc.read_link(f"{memory.folder}/exe")
-    candidates = [each for each in libraries.all if each.first.path == program]
     named = [each for each in libraries.all if os.path.basename(each.path).startswith("libpython")]
-    for library in candidates + named:
-        exports = libraries.exports(library, _EXPORTS)
+    for library in filter(None, [libraries.program(), *named]):
+        exports = library.exports(*_EXPORTS)
         if "PyType_Type" in exports and len(exports) > 1:
             return Python(_layout(memory, exports), exports["PyType_Type"], exports["_PyRuntime"])
         if "PyType_Type" in exports and library in named:
             raise Unreadable("python")
-    if named or os.path.basename(program or "").startswith(("python", "pypy")):
+    if named or os.path.basename(memory.program() or "").startswith(("python", "pypy")):
         raise Unreadable("python")
     return None

@@ -1,0 +1,183 @@
+"""How much of glibc's heaps is free, from the chunk headers near a sample of addresses.
+
+Asking glibc would walk every free chunk with its lock held. This reads a few hundred pages.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import closing
+from ctypes import byref
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from memwhy.holders.allocators import glibc
+from memwhy.holders.allocators.glibc import CHUNKS, GRAIN, HEADER_BYTES, LEAST_CHUNK_BYTES, Glibc
+from memwhy.holders.allocators.interface import Area
+from memwhy.holders.scanner import Scanner, words_struct
+from memwhy.holders.sources.memory import Memory
+from memwhy.holders.sources.regions import Region, Use
+from memwhy.probes.pagemap import PAGE_BYTES
+
+# From this many points to twice as many. They stay where they are while a heap grows, so that one
+# reading differs from the last only where the heap does.
+LEAST_POINTS = 96
+MAX_HOPS = 24  # from chunk to chunk. Where more lie between two points, a header is searched for
+MAX_SEARCH_BYTES = 256 << 10
+CONVINCING_CHUNKS = 4
+MAX_LINKS = 32  # of a free list, which may have millions
+CACHE_LINES, BUDGET_BYTES = 16, 1 << 20
+# From glibc 2.34 on, a chunk in a thread's cache has a random key, with about half its bits set.
+_KEY_BITS = range(12, 53)
+_GOLDEN_RATIO = 0.6180339887  # spreads the points within their stretches, against regular patterns
+
+
+class Usage(NamedTuple):
+    """Resident bytes."""
+
+    free: int
+    live: int
+
+
+class _Chunk(ctypes.Structure):
+    """`struct chunk` in scan/chunks.c. The sizes are 0 for no chunk, and for no free neighbour."""
+
+    _fields_ = words_struct("size_bytes", "is_free", "free_bytes_before")
+
+
+class _Caches:
+    """Whether one chunk is in a fastbin or a thread's cache, from a few reads. The census, which
+    must be exact, follows every list."""
+
+    def __init__(self, allocator: Glibc) -> None:
+        self._glibc, self._memory, self._call = allocator, allocator.memory, allocator.scanner.call
+
+    def _next(self, contents: int, size: int, link_offset: int) -> int | None:
+        """The contents of the next entry, 0 at a list's end, or None if this holds no link."""
+        found = self._call("walk_next_entry", byref(CHUNKS), contents, link_offset, size)
+        return None if found == 1 else found
+
+    def _listed(self, head: int, size: int, link_offset: int) -> list[int]:
+        def entries(contents: int | None) -> Iterator[int]:
+            while contents:
+                yield contents
+                contents = self._next(contents, size, link_offset)
+
+        first = self._memory.word(head)
+        return list(islice(entries(first and first + link_offset), MAX_LINKS))
+
+    def _is_in_fastbin(self, contents: int, size: int) -> bool:
+        index = (size - LEAST_CHUNK_BYTES) // GRAIN
+        following = self._next(contents, size, HEADER_BYTES) if index < glibc.FASTBINS else None
+        for bins in self._glibc.fastbins if following is not None else ():
+            start = self._listed(bins + 8 * index, size, HEADER_BYTES)
+            # A chunk in use may still hold its old link, but hardly beside a list this long.
+            if contents in start or (len(start) == MAX_LINKS and following):
+                return True
+        return False
+
+    @cached_property
+    def _possible_keys(self) -> set[int]:
+        return {x for x in self._glibc.variables[1] if x >> 48 and x.bit_count() in _KEY_BITS}
+
+    def _is_in_tcache(self, contents: int, size: int) -> bool:
+        key = self._memory.word(contents + 8)
+        if not key or self._next(contents, size, 0) is None:
+            return False
+        if key >> 48:
+            return key in self._possible_keys
+        cache = _Chunk()  # before 2.34, the key is the cache's address
+        self._call("walk_read_chunk", byref(CHUNKS), key - HEADER_BYTES, 1 << 48, byref(cache))
+        heads = (
+            key + each.bins * each.count_bytes + 8 * ((size - LEAST_CHUNK_BYTES) // GRAIN)
+            for each in glibc.TCACHES
+            if each.chunk_bytes == cache.size_bytes
+        )
+        return any(contents in self._listed(head, size, 0) for head in heads)
+
+    def has(self, chunk: int, size: int) -> bool:
+        contents = chunk + HEADER_BYTES
+        return self._is_in_tcache(contents, size) or self._is_in_fastbin(contents, size)
+
+
+class _Heap(NamedTuple):
+    scanner: Scanner
+    area: Area
+
+    def chunk_at(self, address: int) -> _Chunk:
+        chunk = _Chunk()
+        self.scanner.call("walk_read_chunk", byref(CHUNKS), address, self.area.top, byref(chunk))
+        return chunk
+
+    def header_after(self, point: int) -> int:
+        span = point + GRAIN, min(self.area.top, point + MAX_SEARCH_BYTES), self.area.top
+        return self.scanner.call("walk_find_chunks", byref(CHUNKS), *span, CONVINCING_CHUNKS)
+
+    def is_in_free_chunk(self, point: int, header: int) -> bool:
+        """A free chunk is full of the headers of those that were merged into it. Each leads back to
+        what was its start at the time, or on to what was its end, and so out to the true ones."""
+        in_use = 0
+        for _ in range(MAX_HOPS):
+            address, chunk = header, self.chunk_at(header)
+            furthest = header + chunk.size_bytes
+            for _ in range(MAX_HOPS):
+                if not 0 < chunk.free_bytes_before <= address - self.area.first:
+                    break
+                address -= chunk.free_bytes_before
+                chunk = self.chunk_at(address)
+                if address <= point < address + chunk.size_bytes and chunk.is_free:
+                    return True
+                furthest = max(furthest, address + chunk.size_bytes)
+            in_use = in_use + 1 if address == header else 0
+            if in_use == CONVINCING_CHUNKS or not header < furthest < self.area.top:
+                break
+            header = furthest
+        return False
+
+    def states(self, memory: Memory, step_bytes: int, caches: _Caches) -> Iterator[bool]:
+        """Whether each point that is resident, and can be told, is in a free chunk."""
+        address = self.area.first
+        for index, start in enumerate(range(self.area.first, self.area.top, step_bytes)):
+            point = start + int(index * _GOLDEN_RATIO % 1 * step_bytes) // GRAIN * GRAIN
+            if point >= self.area.top or not memory.is_resident(point):
+                continue
+            chunk = self.chunk_at(address)
+            for hop in range(MAX_HOPS):
+                size = chunk.size_bytes
+                is_far = hop >= CONVINCING_CHUNKS and point - address > 4 * MAX_HOPS * size
+                if not size or point < address + size or is_far:
+                    break
+                chunk = self.chunk_at(address := address + size)
+            if address <= point < address + chunk.size_bytes:
+                yield bool(chunk.is_free) or caches.has(address, chunk.size_bytes)
+            elif header := self.header_after(point):
+                # Among small chunks, the next one stands in for the one that the point is in.
+                is_near = header - point <= (size := self.chunk_at(header).size_bytes)
+                yield (is_near and caches.has(header, size)) or self.is_in_free_chunk(point, header)
+
+
+def _regions(memory: Memory) -> Iterator[Region]:
+    if main := memory.main_heap():
+        yield Region(*main, Use.HEAP)
+    for mapping in memory.mappings:
+        is_aligned = mapping.start % glibc.LEAST_HEAP_ALIGNMENT == 0
+        if is_aligned and mapping.is_anonymous and "w" in mapping.permissions:
+            yield Region(mapping.start, mapping.end, Use.ANONYMOUS)
+
+
+def usage_of(memory: Memory) -> Usage | None:
+    """None if the process has no heap of glibc's."""
+    memory.refresh()
+    with closing(Scanner(memory, BUDGET_BYTES, CACHE_LINES)) as scanner:
+        allocator = Glibc(memory, scanner)
+        found = (
+            _Heap(scanner, area) for each in _regions(memory) for area in allocator.areas(each)
+        )
+        heaps = [heap for heap in found if heap.chunk_at(heap.area.first).size_bytes]
+        total_bytes = sum(heap.area.top - heap.area.first for heap in heaps)
+        step_bytes = 1 << max(PAGE_BYTES, total_bytes // LEAST_POINTS).bit_length() - 1
+        caches = _Caches(allocator)
+        states = [state for heap in heaps for state in heap.states(memory, step_bytes, caches)]
+    memory.forget()
+    usage = Usage(states.count(True) * step_bytes, states.count(False) * step_bytes)
+    return usage if heaps else None

@@ -1,0 +1,56 @@
+/* The lengths of containers at one census, and how they differ from those at an earlier one. */
+#include "scan.h"
+
+/* Past this many, a container is listed with a chance that is proportional to its length. The
+ * chance depends on its address alone, so the same ones are listed at the next census. */
+enum { MAX_CONTAINERS = 1 << 17, DRAWS = 1 << 24 };
+
+struct change {
+    uint64_t address;
+    int64_t then, now; /* `then` is -1 if it was not listed */
+};
+
+static bool is_drawn(const struct walk *walk, struct container container) {
+    return (slot_for(container.address, DRAWS) & walk->container_mask) <= container.length;
+}
+
+void note_container(struct walk *walk, uint64_t address, uint64_t length) {
+    struct container container = {address, length};
+    while (walk->containers.count == MAX_CONTAINERS && walk->container_mask < DRAWS) {
+        walk->container_mask = 2 * walk->container_mask + 1;
+        size_t kept = 0;
+        for (size_t index = 0; index < walk->containers.count; index++)
+            if (is_drawn(walk, walk->containers.at[index]))
+                walk->containers.at[kept++] = walk->containers.at[index];
+        walk->containers.count = kept;
+    }
+    if (walk->containers.count < MAX_CONTAINERS && is_drawn(walk, container))
+        PUSH(walk, walk->containers, container);
+}
+
+static void keep_largest(struct change *changes, size_t room, size_t *count, struct change change) {
+    size_t at = *count < room ? (*count)++ : room;
+    for (; at && changes[at - 1].now - changes[at - 1].then < change.now - change.then; at--)
+        if (at < room)
+            changes[at] = changes[at - 1];
+    if (at < room)
+        changes[at] = change;
+}
+
+/* Writes the containers that have gained the most since an earlier census, or with `are_new` the
+ * longest of those that it did not list. Returns how many it wrote. Both lists are in order. */
+EXPORT int64_t walk_grown_containers(const struct walk *walk, const struct walk *earlier,
+                                     uint64_t are_new, struct change *changes, size_t room) {
+    size_t count = 0, old = 0;
+    for (size_t index = 0; index < walk->containers.count; index++) {
+        struct container now = walk->containers.at[index];
+        const struct container *olds = earlier->containers.at;
+        while (old < earlier->containers.count && olds[old].address < now.address)
+            old++;
+        bool is_new = old == earlier->containers.count || olds[old].address != now.address;
+        struct change change = {now.address, is_new ? -1 : (int64_t)olds[old].length, now.length};
+        if (is_new == !!are_new && change.now > MAX(change.then, 0))
+            keep_largest(changes, room, &count, change);
+    }
+    return count;
+}

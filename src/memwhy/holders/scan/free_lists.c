@@ -1,0 +1,126 @@
+/* Follows singly linked lists of freed chunks, whose headers still say that they are in use. */
+#include "scan.h"
+
+enum {
+    NO_LINK = 1,
+    MAX_EXACT_BINS = 64,
+    /* The job may take a list's first chunks while they are read, which breaks the chain. */
+    MAX_TRIES = 4,
+};
+
+struct tcache_layout {
+    uint64_t chunk_bytes, bins;
+    uint64_t exact_bins; /* each for one size of chunk. Any others are for ranges of sizes */
+    uint64_t count_bytes;
+    uint64_t counts_room; /* a count is of the entries that may still be added */
+};
+
+struct list {
+    const struct chunk_layout *layout;
+    uint64_t head;        /* the address of the pointer to its first entry */
+    uint64_t link_offset; /* from where a link points to, to that entry's contents */
+    uint64_t chunk_bytes; /* 0 if any size may be on it */
+};
+
+static bool fits(struct walk *walk, const struct list *list, uint64_t contents) {
+    uint64_t size = chunk_size(walk, list->layout, contents - list->layout->header_bytes);
+    return size && (!list->chunk_bytes || size == list->chunk_bytes);
+}
+
+/* The contents of the entry after this one, 0 at the end, or NO_LINK. A link may be masked. */
+static uint64_t next_entry(struct walk *walk, const struct list *list, uint64_t contents) {
+    uint64_t stored = word_at(walk, contents);
+    uint64_t links[] = {stored ^ contents >> list->layout->link_shift, stored};
+    for (int index = 0; index < 2; index++)
+        if (!links[index] || fits(walk, list, links[index] + list->link_offset))
+            return links[index] ? links[index] + list->link_offset : 0;
+    return NO_LINK;
+}
+
+/* Returns how many entries the list has, or -1 if it leads to something that is none. */
+static int64_t follow_list(struct walk *walk, const struct list *list, bool marks_free) {
+    struct block block;
+    int64_t count = 0;
+    uint64_t first = word_at(walk, list->head);
+    for (uint64_t at = first ? first + list->link_offset : 0; at; count++) {
+        if (count == (int64_t)walk->first_late || !block_at(walk, at, &block) ||
+            block.start != at || !fits(walk, list, at) ||
+            (kind_of(walk, block.id) != RAW && kind_of(walk, block.id) != FREE))
+            return -1;
+        if (marks_free)
+            mark_free(walk, block);
+        at = next_entry(walk, list, at);
+    }
+    return count;
+}
+
+static void free_list(struct walk *walk, const struct list *list) {
+    for (int try = 0; try < MAX_TRIES && follow_list(walk, list, true) < 0; try++)
+        forget_pages(walk);
+}
+
+static struct list tcache_bin(const struct chunk_layout *chunks, const struct tcache_layout *layout,
+                              uint64_t cache, uint64_t bin) {
+    uint64_t chunk_bytes = bin < layout->exact_bins ? chunks->least_bytes + GRAIN * bin : 0;
+    uint64_t head = cache + layout->bins * layout->count_bytes + 8 * bin;
+    return (struct list){chunks, head, 0, chunk_bytes};
+}
+
+/* Any block may have a cache's size. In a true one, the counts agree with the lists. One bin may
+ * disagree, as its thread is at work, if more of them agree. */
+static bool is_tcache(struct walk *walk, const struct chunk_layout *chunks,
+                      const struct tcache_layout *layout, uint64_t cache) {
+    uint64_t counts[MAX_EXACT_BINS] = {0}, most = 0, bins = MIN(layout->exact_bins, MAX_EXACT_BINS);
+    for (uint64_t bin = 0; bin < bins; bin++) {
+        fetch(walk, cache + bin * layout->count_bytes, &counts[bin], layout->count_bytes);
+        most = MAX(most, counts[bin]);
+    }
+    int agreeing = 0, disagreeing = 0;
+    for (uint64_t bin = 0; bin < bins && disagreeing <= 1; bin++) {
+        struct list list = tcache_bin(chunks, layout, cache, bin);
+        int64_t expected = (int64_t)(layout->counts_room ? most - counts[bin] : counts[bin]);
+        bool is_empty = !word_at(walk, list.head);
+        bool agrees = expected ? follow_list(walk, &list, false) == expected : is_empty;
+        agreeing += agrees && expected;
+        disagreeing += !agrees;
+    }
+    return most && disagreeing <= 1 && agreeing > disagreeing;
+}
+
+/* Frees the chunks in an array of bins, one for each size, whose links point to headers. */
+EXPORT int64_t walk_free_bins(struct walk *walk, const struct chunk_layout *chunks, uint64_t heads,
+                              uint64_t count) {
+    GUARD(walk);
+    for (uint64_t bin = 0; bin < count; bin++)
+        free_list(walk, &(struct list){chunks, heads + 8 * bin, chunks->header_bytes,
+                                       chunks->least_bytes + GRAIN * bin});
+    return 0;
+}
+
+static void free_tcache(struct walk *walk, const struct chunk_layout *chunks,
+                        const struct tcache_layout *layout, uint64_t cache) {
+    if (!is_tcache(walk, chunks, layout, cache))
+        return;
+    for (uint64_t bin = 0; bin < layout->bins; bin++) {
+        struct list list = tcache_bin(chunks, layout, cache, bin);
+        free_list(walk, &list);
+    }
+}
+
+/* Finds the threads' caches among the blocks of the census, and frees the chunks in them. */
+EXPORT int64_t walk_free_tcaches(struct walk *walk, const struct chunk_layout *chunks,
+                                 const struct tcache_layout *layouts, size_t count) {
+    GUARD(walk);
+    struct block block = {0};
+    for (size_t extent = 0; next_block(walk, &block, &extent);)
+        for (size_t index = 0; index < count && kind_of(walk, block.id) == RAW; index++)
+            if (block.end - block.start == layouts[index].chunk_bytes)
+                free_tcache(walk, chunks, &layouts[index], block.start);
+    return 0;
+}
+
+EXPORT int64_t walk_next_entry(struct walk *walk, const struct chunk_layout *chunks,
+                               uint64_t contents, uint64_t link_offset, uint64_t chunk_bytes) {
+    GUARD(walk);
+    return next_entry(walk, &(struct list){chunks, 0, link_offset, chunk_bytes}, contents);
+}

@@ -1,0 +1,98 @@
+"""Calls the loops in scan/, and feeds them bytes from a `Memory`."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, byref, c_char, c_int64, c_uint64, c_void_p
+from typing import Any
+
+import memwhy
+from memwhy.holders.sources.memory import Memory, Unreadable
+
+_LIBRARY = "libholders-scan.so"
+_FAILURES = {-1: "too-large", -2: "torn", -3: "gone"}
+_Read = CFUNCTYPE(c_int64, c_uint64, c_void_p, c_uint64)
+
+
+def words_struct(*names: str) -> tuple[tuple[str, type[c_int64]], ...]:
+    """The `_fields_` of a struct in scan/ whose members are all 64-bit integers."""
+    return tuple((name, c_int64) for name in names)
+
+
+def array_of(values: Sequence[int]) -> Any:
+    return (c_uint64 * len(values))(*values)
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = (("read", _Read), ("residency", _Read), *words_struct("budget_bytes", "lines"))
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """An editable install keeps it apart from the Python files."""
+    paths = (os.path.join(folder, _LIBRARY) for folder in memwhy.__path__)
+    try:
+        scan = ctypes.CDLL(next(filter(os.path.exists, paths), _LIBRARY))
+    except OSError:
+        raise Unreadable("not-built") from None
+    scan.walk_open.restype = c_void_p
+    return scan
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    function = getattr(library(), name)
+    function.restype = c_int64
+    return function
+
+
+def _bytes_at(pointer: int, size_bytes: int) -> memoryview:
+    return memoryview((c_char * size_bytes).from_address(pointer)).cast("B")
+
+
+class Scanner:
+    """One `struct walk`. Past `budget_bytes` of tables, its calls raise `Unreadable`."""
+
+    def __init__(self, memory: Memory, budget_bytes: int, cache_lines: int) -> None:
+        self._error: BaseException | None = None
+
+        def read(address: int, into: int, size_bytes: int) -> int:
+            return memory.read_anonymous(address, _bytes_at(into, size_bytes))
+
+        def residency(address: int, into: int, pages: int) -> int:
+            ctypes.memmove(into, memory.residency(address, pages), pages)
+            return 0
+
+        sources = (_Read(self.callback(each)) for each in (read, residency))
+        self._settings = _Settings(*sources, budget_bytes, cache_lines)
+        self.pointer = c_void_p(library().walk_open(byref(self._settings)))
+        if not self.pointer:
+            raise Unreadable("too-large")
+
+    def callback(self, function: Callable[..., int]) -> Callable[..., int]:
+        """An exception cannot pass through C, so it waits here until the call has returned."""
+
+        def guarded(*arguments: object) -> int:
+            try:
+                return function(*arguments)
+            except BaseException as error:
+                self._error = error
+                return -1
+
+        return guarded
+
+    def call(self, name: str, *arguments: object) -> int:
+        """Calls an exported function. Integers are passed as 64 bits."""
+        wide = (c_uint64(each) if isinstance(each, int) else each for each in arguments)
+        result: int = _function(name)(self.pointer, *wide)
+        if self._error:
+            raise self._error
+        if result < 0:
+            raise Unreadable(_FAILURES[result])
+        return result
+
+    def close(self) -> None:
+        if self.pointer:
+            library().walk_close(self.pointer)
+            self.pointer = c_void_p()

@@ -1,0 +1,137 @@
+"""An address space that can be read, whatever it is read from."""
+
+import bisect
+import struct
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from memwhy.probes import proc
+from memwhy.probes.pagemap import PAGE_BYTES
+
+CACHED_PAGES = 1024
+MAX_ADDRESS = 1 << 56
+_ANONYMOUS = ("[heap]", "[stack]", "[anon:", "/anon_hugepage", "/dev/zero")
+
+
+class Unreadable(Exception):
+    """The heap cannot be read. `cause` is one word, which diagnose/ has the sentences for."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    path: str
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.permissions[3] == "p" and (not self.path or self.path.startswith(_ANONYMOUS))
+
+    @property
+    def is_private_file(self) -> bool:
+        is_file = self.path.startswith("/") and not self.path.startswith(("/dev/", "/sys/"))
+        return is_file and self.permissions[3] == "p"
+
+
+class Memory(ABC):
+    """What cannot be read reads as zeros. Any method may raise `Unreadable`."""
+
+    def __init__(self) -> None:
+        self.mappings: list[Mapping] = []
+        self._starts: list[int] = []
+        self._pages: dict[int, bytes] = {}
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _list_mappings(self) -> list[Mapping]: ...
+
+    @abstractmethod
+    def _read_page(self, page: int) -> bytes:
+        """One page of any kind, or nothing."""
+
+    @abstractmethod
+    def read_anonymous(self, address: int, into: memoryview) -> int:
+        """Fills `into` with whole pages. Pages of files read as zeros, since they hold no pointers
+        to the heap. Returns how many pages were left out because they are in swap."""
+
+    @abstractmethod
+    def residency(self, address: int, pages: int) -> bytes:
+        """A byte for each page: 1 if it is anonymous memory that is resident or in swap."""
+
+    @abstractmethod
+    def main_heap(self) -> tuple[int, int] | None:
+        """The range that `brk` manages."""
+
+    @abstractmethod
+    def stack_pointers(self) -> list[int]:
+        """Of the threads for which they are known."""
+
+    @abstractmethod
+    def program(self) -> str | None:
+        """The path of the executable, as the mappings give it."""
+
+    @abstractmethod
+    def command(self) -> list[str]: ...
+
+    @abstractmethod
+    def local_path(self, path: str) -> str:
+        """Where we can open a file that the process knows by this path."""
+
+    @abstractmethod
+    def mapped_file(self, mapping: Mapping) -> str | None:
+        """Where we can open a mapping's file, even if it has been deleted."""
+
+    def refresh(self) -> None:
+        """Lists the mappings again, and empties the page cache."""
+        self.forget()
+        self.mappings = self._list_mappings()
+        self._starts = [mapping.start for mapping in self.mappings]
+        if not self.mappings:
+            raise Unreadable("gone")
+
+    def forget(self) -> None:
+        self._pages.clear()
+
+    def mapping_at(self, address: int) -> Mapping | None:
+        index = bisect.bisect_right(self._starts, address) - 1
+        return self.mappings[index] if index >= 0 and address < self.mappings[index].end else None
+
+    def is_resident(self, address: int) -> bool:
+        return address < MAX_ADDRESS and self.residency(address, 1) == b"\1"
+
+    def _page(self, page: int) -> bytes:
+        data = self._pages.get(page)
+        if data is None:
+            data = self._read_page(page) if 0 < page < MAX_ADDRESS else b""
+            if len(self._pages) >= CACHED_PAGES:
+                self.forget()
+            data = self._pages[page] = data.ljust(PAGE_BYTES, b"\0")
+        return data
+
+    def read(self, address: int, size_bytes: int) -> bytes:
+        offset = address % PAGE_BYTES
+        first = address - offset
+        if offset + size_bytes <= PAGE_BYTES:
+            return self._page(first)[offset : offset + max(0, size_bytes)]
+        pages = map(self._page, range(first, address + size_bytes, PAGE_BYTES))
+        return b"".join(pages)[offset : offset + size_bytes]
+
+    def word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 8), "little")
+
+    def signed(self, address: int, size_bytes: int = 8) -> int:
+        return int.from_bytes(self.read(address, size_bytes), "little", signed=True)
+
+    def words(self, address: int, count: int) -> tuple[int, ...]:
+        count = max(0, count)
+        return struct.unpack(f"<{count}Q", self.read(address, 8 * count))
+
+    def c_string(self, address: int, most_bytes: int = 256) -> str:
+        return proc.text(self.read(address, most_bytes).partition(b"\0")[0])

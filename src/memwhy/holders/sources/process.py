@@ -1,0 +1,189 @@
+"""The memory of a live process, read so that the process cannot tell. This is the only reader.
+
+`/proc/PID/mem` leaves pages shared across a fork as they are, which `process_vm_readv` does not.
+Only resident pages are read, so none is faulted in, and never those of a device.
+"""
+
+import errno
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from enum import IntEnum
+
+from memwhy.holders.sources.memory import Mapping, Memory, Unreadable
+from memwhy.probes import proc
+from memwhy.probes.pagemap import EXCLUSIVE, FILE_OR_SHARED, GUARD, PAGE_BYTES, PRESENT, SWAPPED
+
+_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (....) ([0-9a-f]+) \S+ \d+ *(.*)$", re.MULTILINE)
+_START_BRK_FIELD = 44  # of `stat`, counted from the one after the name
+
+# Opens a process's `mem` on our behalf, where only an ancestor may.
+Opener = Callable[[int], int]
+
+
+class _Page(IntEnum):
+    ABSENT = 0
+    OWN = 1  # anonymous, and this process's alone: ordinary memory, whatever its mapping
+    INHERITED = 2  # shared across a fork. A device's page has the same flags
+    FILE = 3
+    SWAPPED = 4
+
+
+def _page_state(flags: int) -> _Page:
+    if not flags & PRESENT:
+        return _Page.SWAPPED if flags & (SWAPPED | GUARD) == SWAPPED else _Page.ABSENT
+    if flags & FILE_OR_SHARED:
+        return _Page.FILE
+    return _Page.OWN if flags & EXCLUSIVE else _Page.INHERITED
+
+
+_STATE_OF_FLAGS = bytes(map(_page_state, range(256)))
+_IS_RESIDENT = bytes(x in (_Page.OWN, _Page.INHERITED, _Page.SWAPPED) for x in range(256))
+_OWN, _RUN_OF_READABLE = bytes([_Page.OWN]), re.compile(b"\1+")
+
+
+def _why_refused(pid: int) -> str:
+    if os.geteuid() == 0:
+        return "no-capability"
+    if proc.owner_of(pid) != os.geteuid():
+        status = proc.read(f"/proc/{pid}/status") or b""
+        is_ours = re.search(rb"\nUid:(\t%d){4}\n" % os.geteuid(), status)
+        return "not-dumpable" if is_ours else "other-user"
+    scope = int(proc.read("/proc/sys/kernel/yama/ptrace_scope") or 0)
+    return {0: "no-capability", 1: "yama", 2: "yama-admin"}.get(scope, "yama-off")
+
+
+def open_memory(pid: int, folder: str | None = None, opener: Opener | None = None) -> int:
+    """A descriptor, which reads as empty once the process has ended or called exec."""
+    try:
+        try:
+            return os.open(f"{folder or f'/proc/{pid}'}/mem", os.O_RDONLY)
+        except PermissionError:
+            if opener is None:
+                raise
+            return opener(pid)
+    except OSError as error:
+        is_gone = error.errno in (errno.ENOENT, errno.ESRCH)
+        raise Unreadable("gone" if is_gone else _why_refused(pid)) from None
+
+
+class LiveProcess(Memory):
+    def __init__(self, folder: str, fd: int) -> None:
+        """`folder` is the process's own in /proc. This takes over `fd`, which is its `mem`."""
+        super().__init__()
+        self.folder, self._fd = folder, fd
+        try:
+            self._pagemap_fd = os.open(f"{folder}/pagemap", os.O_RDONLY)
+        except OSError:
+            os.close(fd)
+            raise Unreadable("no-pagemap" if os.path.exists(f"{folder}/maps") else "gone") from None
+
+    @classmethod
+    def open(cls, pid: int, folder: str = "", opener: Opener | None = None) -> "LiveProcess":
+        folder = folder or f"/proc/{pid}"
+        return cls(folder, open_memory(pid, folder, opener))
+
+    def close(self) -> None:
+        os.close(self._fd)
+        os.close(self._pagemap_fd)
+
+    def _list_mappings(self) -> list[Mapping]:
+        return [
+            Mapping(int(start, 16), int(end, 16), mode.decode(), int(offset, 16), os.fsdecode(path))
+            for start, end, mode, offset, path in _MAPPING.findall(
+                proc.read(f"{self.folder}/maps") or b""
+            )
+        ]
+
+    def _states(self, address: int, pages: int) -> bytes:
+        entries = os.pread(self._pagemap_fd, 8 * pages, address // PAGE_BYTES * 8)
+        # While the process lives, only an address that no process can have gives nothing.
+        if not entries and (self.mapping_at(address) or not os.pread(self._pagemap_fd, 8, 0)):
+            raise Unreadable("gone")
+        return entries[7::8].translate(_STATE_OF_FLAGS).ljust(pages, b"\0")
+
+    def residency(self, address: int, pages: int) -> bytes:
+        return self._states(address, pages).translate(_IS_RESIDENT)
+
+    def _is_ordinary(self, page: int) -> bool:
+        """Whether the page's mapping shows that it is no device's."""
+        if not self.mappings:
+            self.refresh()
+        mapping = self.mapping_at(page)
+        return mapping is not None and (mapping.is_anonymous or mapping.is_private_file)
+
+    def _copy(self, address: int, into: memoryview) -> None:
+        try:
+            if not (done := os.preadv(self._fd, [into], address)):
+                raise Unreadable("gone")
+        except OSError:
+            done = 0  # it was unmapped just now
+        if done < len(into):
+            into[done:] = bytes(len(into) - done)
+
+    def read_anonymous(self, address: int, into: memoryview) -> int:
+        pages = len(into) // PAGE_BYTES
+        states = self._states(address, pages)
+        if states == _OWN * pages:
+            self._copy(address, into)
+            return 0
+        into[:] = bytes(len(into))
+        readable = bytes(
+            state == _Page.OWN or (state == _Page.INHERITED and self._is_ordinary(page))
+            for page, state in zip(range(address, 1 << 65, PAGE_BYTES), states, strict=False)
+        )
+        for run in _RUN_OF_READABLE.finditer(readable):
+            start, end = run.start() * PAGE_BYTES, run.end() * PAGE_BYTES
+            self._copy(address + start, into[start:end])
+        return states.count(_Page.SWAPPED)
+
+    def _read_page(self, page: int) -> bytes:
+        state = self._states(page, 1)[0]
+        is_present = state in (_Page.INHERITED, _Page.FILE)
+        if state == _Page.OWN or (is_present and self._is_ordinary(page)):
+            data = bytearray(PAGE_BYTES)
+            self._copy(page, memoryview(data))
+            return bytes(data)
+        # A page of a file that the process has not touched is as the file has it.
+        mapping = self.mapping_at(page)
+        if mapping and mapping.is_private_file and (path := self.mapped_file(mapping)):
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), PAGE_BYTES, mapping.offset + page - mapping.start)
+        return b""
+
+    def main_heap(self) -> tuple[int, int] | None:
+        # The kernel may list it in parts, or as one with the program's own data.
+        parts = [mapping for mapping in self.mappings if mapping.path == "[heap]"]
+        fields = (proc.read(f"{self.folder}/stat") or b"").rpartition(b") ")[2].split()
+        if not parts or len(fields) <= _START_BRK_FIELD:
+            return None
+        return max(parts[0].start, int(fields[_START_BRK_FIELD]) + 15 & ~15), parts[-1].end
+
+    def stack_pointers(self) -> list[int]:
+        # The kernel shows those of threads that wait in it, and none for a thread that runs.
+        tasks = f"{self.folder.partition('/task/')[0]}/task"
+        try:
+            lines = [proc.read(f"{tasks}/{each}/syscall") or b"" for each in os.listdir(tasks)]
+        except OSError:
+            return []
+        return [int(fields[-2], 16) for fields in map(bytes.split, lines) if len(fields) > 2]
+
+    def resident_bytes(self) -> int:
+        return int((proc.read(f"{self.folder}/statm") or b"0 0").split()[1]) * PAGE_BYTES
+
+    def program(self) -> str | None:
+        return proc.read_link(f"{self.folder}/exe")
+
+    def command(self) -> list[str]:
+        return proc.text(proc.read(f"{self.folder}/cmdline") or b"").split("\0")
+
+    def local_path(self, path: str) -> str:
+        return f"{self.folder}/root{path}" if os.path.isabs(path) else f"{self.folder}/cwd/{path}"
+
+    def mapped_file(self, mapping: Mapping) -> str | None:
+        paths = [f"{self.folder}/map_files/{mapping.start:x}-{mapping.end:x}"]
+        if self.program() == mapping.path:
+            paths.append(f"{self.folder}/exe")
+        paths += [self.local_path(mapping.path), mapping.path]
+        return next((x for x in paths if os.path.isfile(x) and os.access(x, os.R_OK)), None)
