@@ -6,6 +6,8 @@ import re
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+# No real size is larger. A damaged record may claim one, which would overflow in calculations.
+MAX_SIZE_BYTES = 2.0**50
 HOUR_S = 3600
 DAY_S = 24 * HOUR_S
 

@@ -15,7 +15,7 @@ from support.synthetic import MIB, T, host, process, recording, site
 
 from memwhy.diagnose import diagnose
 from memwhy.diagnose.findings.holders.attach import suspect_package
-from memwhy.model.holders import Holder
+from memwhy.holder import Holder
 from memwhy.model.recording import Environment, Limit, Recording
 from memwhy.model.sites import Frame, Site
 from memwhy.render.description import describe

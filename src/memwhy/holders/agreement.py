@@ -6,13 +6,14 @@ and the blocks of the next span. A holder counts if it kept the old ones and too
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from memwhy.holder import Holder
 from memwhy.holders import grouping
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.heap import Sample
 from memwhy.holders.paths import Path
-from memwhy.store.held import Held
 
 # A smaller share may be a handful of stale pointers.
 LEAST_SHARE = 0.05
@@ -107,16 +108,16 @@ def _rebuilt_bytes(old: Group, new: Group) -> int:
     return sum(sizes[1]) - sum(sizes[0]) if is_few and is_kept else 0
 
 
-def _with_pace(held: Held, counts: Mapping[int, tuple[int, int]], apart_s: float) -> Held:
+def _with_pace(held: Holder, counts: Mapping[int, tuple[int, int]], apart_s: float) -> Holder:
     if held.entries is not None and counts:
         gains = [now - then for then, now in counts.values()]
-        held.entries_per_second = sum(gains) / len(gains) / apart_s
+        held = replace(held, entries_per_second=sum(gains) / len(gains) / apart_s)
     if len(counts) > 1:
-        held.capacity = None  # each has its own, and how many there are is not known
+        held = replace(held, capacity=None)  # each has its own, and how many there are is not known
     return held
 
 
-def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) -> list[Held]:
+def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) -> list[Holder]:
     """`second.paths` has the first's samples too. Largest first."""
     second = _without_tended(first, second)
     grown = _growth(first, second)
@@ -143,6 +144,10 @@ def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) 
     keys = sorted(large, key=lambda key: -rates[key])
     apart_s = second.counted_s - first.counted_s
     return [
-        _with_pace(grouping.held_by(news[key], package_of, rates[key]), grown.get(key, {}), apart_s)
+        _with_pace(
+            replace(grouping.holder_of(news[key], package_of), bytes_per_second=rates[key]),
+            grown.get(key, {}),
+            apart_s,
+        )
         for key in keys[:MAX_HOLDERS]
     ]

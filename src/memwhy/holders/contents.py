@@ -6,13 +6,15 @@ Each block belongs to the root that is nearest to it, so it is counted once.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
+from memwhy.holder import Holder
 from memwhy.holders import grouping
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.paths import NATIVE
 from memwhy.holders.walk import Look
-from memwhy.model.contents import Keeper, ProcessContents, TypeTotal
+from memwhy.model.contents import ProcessContents, TypeTotal
 from memwhy.probes import cgroup, proc
 
 # A holder of a tenth of the heap is then measured to within about a tenth.
@@ -56,22 +58,14 @@ def _by_holder(members: Sequence[Found]) -> list[Group]:
     return [*groups.values()]
 
 
-def _keepers(
+def _holders(
     inquiry: Inquiry, look: Look, groups: Sequence[Group], scale: float
-) -> Iterator[Keeper]:
+) -> Iterator[Holder]:
     for group in groups:
-        held = grouping.held_by(group, lambda found: inquiry.package_of(look, found))
-        if held.state != "unsure":
-            yield Keeper(
-                state=held.state,
-                path=held.path,
-                container_type=held.container_type,
-                entries=held.entries,
-                capacity=held.capacity,
-                object_type=held.object_type,
-                package=held.package,
-                retained_bytes=int(group.bytes * scale),
-            )
+        holder = grouping.holder_of(group, lambda found: inquiry.package_of(look, found))
+        size_bytes = int(group.bytes * scale)
+        share = round(size_bytes / max(1, look.heap.totals.live_bytes), 3)
+        yield replace(holder, retained_bytes=size_bytes, share=share)
 
 
 def contents_of(pid: int) -> ProcessContents:
@@ -90,7 +84,7 @@ def contents_of(pid: int) -> ProcessContents:
             scale = totals.live_bytes / max(1, sampled_bytes)
             ranked = sorted(_by_holder(members), key=lambda group: -group.bytes)
             large = [each for each in ranked[:LISTED] if each.bytes > LEAST_SHARE * sampled_bytes]
-            keepers = tuple(_keepers(inquiry, look, large, scale))
+            holders = tuple(_holders(inquiry, look, large, scale))
             types = tuple(_types(look, members))
         placed_bytes = min(totals.live_bytes, round(scale * sum(each.bytes for each in ranked)))
         stat = proc.read_stat(pid)
@@ -100,8 +94,8 @@ def contents_of(pid: int) -> ProcessContents:
             rss_bytes=inquiry.resident_bytes()[0],
             live_bytes=totals.live_bytes + totals.opaque_bytes,
             free_bytes=totals.free_bytes,
-            holders=keepers,
-            other_bytes=placed_bytes - sum(keeper.retained_bytes for keeper in keepers),
+            holders=holders,
+            other_bytes=placed_bytes - sum(each.retained_bytes or 0 for each in holders),
             unplaced_bytes=totals.live_bytes - placed_bytes + totals.opaque_bytes,
             types=types,
         )

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
+from memwhy.holder import SHARED, Holder
 from memwhy.holders.heap import Sample
 from memwhy.holders.objects.native import UNCOUNTED
-from memwhy.holders.paths import ELEMENTS, NATIVE, SHARED, Path, Step, name_of, words_for
-from memwhy.store.held import Held
+from memwhy.holders.paths import ELEMENTS, NATIVE, Path, Step, name_of, words_for
 
 MAX_WORDS = 12
 # Alike objects under this many names, such as a few servers' tables, are still one holder.
@@ -150,12 +150,11 @@ def _traits(path: Path, cut: int) -> Iterator[str | None]:
             yield f"no-gc:{step.full_type}"
 
 
-def held_by(group: Group, package_of: Callable[[Found], str | None], rate: float = 0) -> Held:
+def holder_of(group: Group, package_of: Callable[[Found], str | None]) -> Holder:
     found = group.typical
     path, steps = found.path, found.path.steps
-    held = Held(
+    holder = Holder(
         state=path.state,
-        bytes_per_second=rate,
         path=_words_of(found),
         types=tuple(dict.fromkeys(step.full_type for step in steps)),
         object_type=_object_type_of(path),
@@ -163,11 +162,11 @@ def held_by(group: Group, package_of: Callable[[Found], str | None], rate: float
         package=package_of(found),
         traits=tuple(dict.fromkeys(filter(None, _traits(path, found.cut)))),
     )
-    if path.state == "kept" and (holder := steps[found.cut]).entries is not None:
-        held.container_type = holder.full_type.removeprefix("__main__.")
-        if holder.type not in UNCOUNTED:
-            held.entries, held.capacity = holder.entries, holder.capacity
+    if path.state == "kept" and (step := steps[found.cut]).entries is not None:
+        holder = replace(holder, container_type=step.full_type.removeprefix("__main__."))
+        if step.type not in UNCOUNTED:
+            holder = replace(holder, entries=step.entries, capacity=step.capacity)
     shared = Group([each for each in group.members if each.path.trait == SHARED])
-    if held.capacity is not None and shared.bytes >= LEAST_SHARED_SHARE * group.bytes:
-        held.traits = (*held.traits, SHARED)
-    return held
+    if holder.capacity is not None and shared.bytes >= LEAST_SHARED_SHARE * group.bytes:
+        holder = replace(holder, traits=(*holder.traits, SHARED))
+    return holder

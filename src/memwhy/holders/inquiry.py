@@ -6,6 +6,7 @@ from contextlib import closing
 from types import TracebackType
 from typing import Self
 
+from memwhy.holder import Holder
 from memwhy.holders.agreement import Walk, agree
 from memwhy.holders.grouping import Found
 from memwhy.holders.heap import Heap, Sample
@@ -18,7 +19,6 @@ from memwhy.probes import proc
 from memwhy.probes.code import origins
 from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.tracer.table import Table
-from memwhy.store.held import Held
 
 SAMPLES = 200
 CRUMB_SHARE = 0.02 / SAMPLES
@@ -85,7 +85,7 @@ class Inquiry:
 
     def look(
         self, since_s: float | None = None, room_bytes: int | None = None
-    ) -> list[Held] | None:
+    ) -> list[Holder] | None:
         """None until there are two walks to compare. That takes three looks, or two if the tracer
         has samples from `since_s` on. `room_bytes` is how much memory may be taken at most."""
         samples: Sequence[Sample] = []
@@ -94,7 +94,7 @@ class Inquiry:
             samples = self._traced(since_s)
         look = self.census(room_bytes)
         earlier, self._earlier = self._earlier, (look.heap, look.time_s)
-        pooled: list[Held] = []
+        pooled: list[Holder] = []
         if earlier:
             with closing(earlier[0]) as heap:
                 start_s, now, then = earlier[1], look.heap.totals, heap.totals
@@ -102,7 +102,7 @@ class Inquiry:
                 pool_bytes = now.opaque_bytes - then.opaque_bytes
                 if pool_bytes > max(0, now.live_bytes - then.live_bytes):
                     rate = pool_bytes / (look.time_s - start_s)
-                    pooled = [Held(state="unsure", bytes_per_second=rate, traits=("allocator",))]
+                    pooled = [Holder(state="unsure", bytes_per_second=rate, traits=("allocator",))]
                 samples = look.heap.sample(SAMPLES, heap, with_opaque=not pooled)
         try:
             held = self._walk(look, samples, start_s) if samples or earlier else None
@@ -110,7 +110,7 @@ class Inquiry:
             look.heap.rest()
         return held if held is None else pooled + held
 
-    def _walk(self, look: Look, samples: Sequence[Sample], start_s: float) -> list[Held] | None:
+    def _walk(self, look: Look, samples: Sequence[Sample], start_s: float) -> list[Holder] | None:
         first, samples = self.walk, _without_crumbs(samples)
         addresses = [each.address for each in (*samples, *(first.samples if first else ()))]
         paths = look.paths(addresses)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from memwhy.holder import State
 
 NATIVE = "native memory"
-# The trait of a path through a bounded container, if something else refers to the entry too.
-SHARED = "shared"
 # Links that a container has many of. Every other link is a name, or empty.
 ELEMENTS = ("item", "key", "value")
 
@@ -48,7 +48,7 @@ class Step:
 class Path(NamedTuple):
     """A `lost` path begins at the block that nothing points to, and a `cycle` is one round."""
 
-    state: Literal["kept", "lost", "cycle", "unsure"]
+    state: State
     steps: tuple[Step, ...] = ()
     trait: str | None = None
 

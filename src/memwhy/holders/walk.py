@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from memwhy.holder import SHARED
 from memwhy.holders import heap
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
@@ -14,7 +15,7 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.paths import PythonPaths
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.objects.python.shapes import Shapes
-from memwhy.holders.paths import NATIVE, SHARED, Path, Step
+from memwhy.holders.paths import NATIVE, Path, Step
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 from memwhy.holders.sources.regions import Use, regions_of

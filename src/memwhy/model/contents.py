@@ -1,23 +1,10 @@
 """What one look finds in a process's heap. Its fields are the JSON's: see docs/holders.md."""
 
 from dataclasses import dataclass
-from typing import Literal
+
+from memwhy.holder import Holder
 
 FORMAT = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Keeper:
-    """A container or a root, or else all that is lost, or in cycles. Its bytes are estimated."""
-
-    state: Literal["kept", "lost", "cycle"]
-    path: tuple[str, ...]
-    container_type: str | None
-    entries: int | None
-    capacity: int | None
-    object_type: str | None
-    package: str | None
-    retained_bytes: int
 
 
 @dataclass(frozen=True)
@@ -38,7 +25,7 @@ class ProcessContents:
     rss_bytes: int
     live_bytes: int
     free_bytes: int
-    holders: tuple[Keeper, ...]
+    holders: tuple[Holder, ...]
     other_bytes: int
     unplaced_bytes: int
     types: tuple[TypeTotal, ...]

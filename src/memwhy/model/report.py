@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from memwhy.holder import Holder
 from memwhy.model.ending import Ending
-from memwhy.model.holders import Holder
 
 FORMAT = 1
 

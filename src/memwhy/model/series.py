@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from memwhy.model.sites import Site
 
 Array = NDArray[np.float64]
-# No real size is larger. A damaged record may claim one, which would overflow in calculations.
-MAX_SIZE_BYTES = 2.0**50
 
 
 def _nothing() -> Array:

@@ -7,7 +7,7 @@ from memwhy.comparison import standing
 from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.model.holders import Holder
+from memwhy.holder import Holder
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, ReportedSite
 from memwhy.model.sites import Site

@@ -10,9 +10,9 @@ import pytest
 from memwhy.comparison.side import Side
 from memwhy.diagnose.findings.holders.attach import describe
 from memwhy.errors import MemwhyError
+from memwhy.holder import Holder
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.sources.memory import Unreadable
-from memwhy.model.holders import Holder
 from memwhy.pytest_plugin import MARKER
 from memwhy.pytest_plugin.complaints import Measured, complaints
 from memwhy.pytest_plugin.inner import LEAST_STEPS

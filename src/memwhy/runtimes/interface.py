@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from memwhy.model.holders import Holder
+from memwhy.holder import Holder
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch
 from memwhy.model.series import Series

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from memwhy.model.series import MAX_SIZE_BYTES, Array, Readings, Shares
+from memwhy.model.series import Array, Readings, Shares
 from memwhy.model.sites import Site
 from memwhy.store.records import Row, ShareRow
+from memwhy.units import MAX_SIZE_BYTES
 
 R = TypeVar("R", Row, ShareRow)
 G = TypeVar("G", bound=Readings)

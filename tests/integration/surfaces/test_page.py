@@ -15,9 +15,9 @@ from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
 from memwhy.diagnose import diagnose_job
 from memwhy.diagnose.accounting.job import Job
+from memwhy.holder import Holder
 from memwhy.model.gauges import GpuUsage
 from memwhy.model.gpu import Gpu
-from memwhy.model.holders import Holder
 from memwhy.model.recording import Environment, Limit, Recording, Segment
 from memwhy.model.sites import Frame, Site
 from memwhy.render.comparison import comparison_sections

@@ -26,7 +26,7 @@ from memwhy.comparison.verdict import compare
 from memwhy.diagnose import diagnose_job
 from memwhy.diagnose.accounting.job import Job
 from memwhy.errors import MemwhyError
-from memwhy.model.holders import Holder
+from memwhy.holder import Holder
 from memwhy.model.pasted import NO_HINTS
 from memwhy.model.recording import Recording
 from memwhy.model.sites import Frame, Site

@@ -116,16 +116,15 @@ struct type {
 };
 
 /* Where CPython keeps its fields. ../objects/python/ fills these in by name. */
-#define PYTHON_FIELDS(X)                                                                           \
-    X(type_type)                                                                                   \
-    X(object_type)                                                                                 \
-    X(object_size) X(type_flags) X(type_base) X(is_heap_type) X(is_metatype) X(static_type_bytes)  \
-        X(managed_dict_offset) X(text_state) X(is_compact) X(is_ascii) X(list_items) X(list_bytes) \
-            X(dict_keys) X(dict_values) X(dict_bytes) X(keys_sizes) X(keys_count) X(keys_index)    \
-                X(has_typed_keys) X(has_values_header) X(set_mask) X(set_table) X(set_bytes)       \
-                    X(deque_left) X(deque_left_index) X(deque_block_items) X(weak_callback)        \
-                        X(weak_bytes) X(ndarray_data) X(ndarray_base) X(ndarray_dtype)             \
-                            X(dtype_kind)
+/* clang-format off */
+#define PYTHON_FIELDS(X) \
+    X(type_type) X(object_type) X(object_size) X(type_flags) X(type_base) X(is_heap_type) \
+    X(is_metatype) X(static_type_bytes) X(managed_dict_offset) X(text_state) X(is_compact) \
+    X(is_ascii) X(list_items) X(list_bytes) X(dict_keys) X(dict_values) X(dict_bytes) \
+    X(keys_sizes) X(keys_count) X(keys_index) X(has_typed_keys) X(has_values_header) X(set_mask) \
+    X(set_table) X(set_bytes) X(deque_left) X(deque_left_index) X(deque_block_items) \
+    X(weak_callback) X(weak_bytes) X(ndarray_data) X(ndarray_base) X(ndarray_dtype) X(dtype_kind)
+/* clang-format on */
 #define AS_MEMBER(name) uint64_t name;
 
 struct python {

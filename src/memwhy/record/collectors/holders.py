@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from memwhy.holder import Walked
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import open_memory
 from memwhy.record.collectors.collector import Collector, Context
 from memwhy.record.collectors.rising import Rise, Rising
 from memwhy.record.helpers.walker import Order, Walker
 from memwhy.record.processes.member import Member
-from memwhy.store.held import Walked
 
 TOPIC, GAP = "holders", "holders:"
 CHECK_S = 0.25
@@ -57,7 +57,7 @@ class Holders(Collector):
                 self._note_failure(member, answer.failure)
                 continue
             before_s, after_s = (time.monotonic() - each for each in answer.span_s)
-            body = Walked(began_ago_s=before_s, ended_ago_s=after_s, holders=answer.holders)
+            body = Walked(began_ago_s=before_s, ended_ago_s=after_s, holders=(*answer.holders,))
             self.context.note(member, TOPIC, body)
             subject.has_answer = True
             member.info.gaps = [gap for gap in member.info.gaps if not gap.startswith(GAP)]

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import msgspec
 
+from memwhy.holder import Holder
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.record.launch import sacrifice, spawn
-from memwhy.store.held import Held
 
 MEMORY_FD = 3
 ANSWERS = 2  # a third would seldom differ, and the next helper comes soon enough
@@ -37,7 +37,7 @@ class Order(msgspec.Struct, kw_only=True):
 
 class Answer(msgspec.Struct, kw_only=True):
     span_s: tuple[float, float] = (0, 0)
-    holders: list[Held] = []
+    holders: list[Holder] = []
     failure: str | None = None
 
 

@@ -1,25 +1,26 @@
 """What `ps --holders` says of a process."""
 
-from memwhy.model.contents import Keeper, ProcessContents
+from memwhy.holder import Holder
+from memwhy.model.contents import ProcessContents
 from memwhy.render.parts import Headline, Paragraph, Section, Table
 from memwhy.units import format_size
 
 
-def _name(keeper: Keeper) -> str:
-    if keeper.state == "kept":
-        return keeper.path[0] + f" (in {keeper.package})" * bool(keeper.package)
-    what = "nothing: lost" if keeper.state == "lost" else "cycles that nothing else points to"
-    return what + f", mostly {keeper.object_type}" * bool(keeper.object_type)
+def _name(holder: Holder) -> str:
+    if holder.state == "kept":
+        return holder.path[0] + f" (in {holder.package})" * bool(holder.package)
+    what = "nothing: lost" if holder.state == "lost" else "cycles that nothing else points to"
+    return what + f", mostly {holder.object_type}" * bool(holder.object_type)
 
 
-def _container(keeper: Keeper) -> str:
-    entries = "" if keeper.entries is None else f" of {keeper.entries:,}"
-    limit = "" if keeper.capacity is None else f", at most {keeper.capacity:,}"
-    return f"{keeper.container_type or ''}{entries}{limit}"
+def _container(holder: Holder) -> str:
+    entries = "" if holder.entries is None else f" of {holder.entries:,}"
+    limit = "" if holder.capacity is None else f", at most {holder.capacity:,}"
+    return f"{holder.container_type or ''}{entries}{limit}"
 
 
 def contents_section(contents: ProcessContents) -> Section:
-    rows = [(_name(each), _container(each), each.retained_bytes) for each in contents.holders]
+    rows = [(_name(each), _container(each), each.retained_bytes or 0) for each in contents.holders]
     rows += [("smaller holders", "", contents.other_bytes)]
     rows += [("could not be placed", "", contents.unplaced_bytes)]
     whole_bytes = max(1, contents.live_bytes)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from memwhy.model.holders import Holder
+from memwhy.holder import Holder
 from memwhy.render.parts import Chain, Section
 from memwhy.units import HOUR_S, format_size
 

@@ -10,7 +10,7 @@ from typing import TypedDict
 
 import msgspec
 
-from memwhy.model.holders import Holder
+from memwhy.holder import Holder
 from memwhy.model.recording import Process
 from memwhy.model.sites import Frame, Site
 from memwhy.runtimes.jvm.counters import jcmd
@@ -100,9 +100,7 @@ def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
             path=path,
             container_type=_type_name(container.type) if container else None,
             entries=container.entries if container else None,
-            capacity=None,
             object_type=_type_name(Counter(type_ for type_, _ in found).most_common(1)[0][0]),
-            package=None,
             share=len(found) / len(samples),
             processes=(process.id,),
         )

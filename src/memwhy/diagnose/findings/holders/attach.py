@@ -1,9 +1,7 @@
 """Puts holders and their cure into a finding."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-
-import msgspec
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.growth import Cause
@@ -14,7 +12,7 @@ from memwhy.diagnose.findings.growth.common import largest_sites
 from memwhy.diagnose.findings.holders import bounded, choice, cures
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import MINOR_SHARE
-from memwhy.model.holders import SHARED, Held, Holder
+from memwhy.holder import SHARED, Holder
 from memwhy.model.report import Finding, ReportedSite
 
 _GROWING = ("leak", UNSETTLED)
@@ -23,39 +21,27 @@ _WALKED = (*_GROWING, "out-of-memory", "levelled-off")
 _MAKERS_FOR_OTHERS = ("numpy",)
 
 
-def _holder(held: Held, share: float, processes: tuple[str, ...]) -> Holder:
-    return Holder(
-        state=held.state,
-        path=held.path,
-        container_type=held.container_type,
-        entries=held.entries,
-        entries_per_second=held.entries_per_second,
-        capacity=held.capacity,
-        object_type=held.object_type,
-        block_bytes=held.block_bytes,
-        package=held.package,
-        share=round(share, 3),
-        processes=processes,
-    )
+def _holder(holder: Holder, share: float, processes: tuple[str, ...]) -> Holder:
+    return replace(holder, share=round(share, 3), processes=processes)
 
 
-def _facts_of_holder(held: Held) -> dict[str, str]:
-    if held.state == "unsure":
+def _facts_of_holder(holder: Holder) -> dict[str, str]:
+    if holder.state == "unsure":
         return {}
-    has_room = held.capacity is not None and held.entries != held.capacity
-    no_gc = (f"`{each.removeprefix('no-gc:')}`" for each in held.traits if "no-gc:" in each)
+    has_room = holder.capacity is not None and holder.entries != holder.capacity
+    no_gc = (f"`{each.removeprefix('no-gc:')}`" for each in holder.traits if "no-gc:" in each)
     return {
-        "state": held.state,
-        "name": "".join(held.path[:1]),
-        "container": held.container_type or "",
-        "types": " ".join(held.types),
-        "traits": " ".join(held.traits),
-        "package": held.package or "",
-        "capacity": str(held.capacity or ""),
-        "bound": "bounded" if has_room and SHARED not in held.traits else "",
-        "object": held.object_type or "",
-        "python": "yes" * ("python" in held.traits),
-        "hidden": next(no_gc, "native code" * ("native" in held.traits)),
+        "state": holder.state,
+        "name": "".join(holder.path[:1]),
+        "container": holder.container_type or "",
+        "types": " ".join(holder.types),
+        "traits": " ".join(holder.traits),
+        "package": holder.package or "",
+        "capacity": str(holder.capacity or ""),
+        "bound": "bounded" if has_room and SHARED not in holder.traits else "",
+        "object": holder.object_type or "",
+        "python": "yes" * ("python" in holder.traits),
+        "hidden": next(no_gc, "native code" * ("native" in holder.traits)),
     }
 
 
@@ -83,15 +69,19 @@ def _loser_at(site: ReportedSite, job: Job, finding: Finding) -> str | None:
     return next((each for each in packages if each not in _MAKERS_FOR_OTHERS), site.package)
 
 
-def _with_loser(job: Job, finding: Finding, held: Held) -> Held:
-    if held.state != "lost" or not finding.sites:
-        return held
+def _with_loser(job: Job, finding: Finding, holder: Holder) -> Holder:
+    if holder.state != "lost" or not finding.sites:
+        return holder
     # A C method is mostly looked up by its own library, whoever made the object that it pins.
-    is_method = held.path[:1] == ("builtin_function_or_method",)
-    if is_method and held.package and any(site.package == held.package for site in finding.sites):
-        return held
+    is_method = holder.path[:1] == ("builtin_function_or_method",)
+    if (
+        is_method
+        and holder.package
+        and any(site.package == holder.package for site in finding.sites)
+    ):
+        return holder
     losers = (_loser_at(site, job, finding) for site in finding.sites[:2])
-    return replace(held, package=next(filter(None, losers), held.package))
+    return replace(holder, package=next(filter(None, losers), holder.package))
 
 
 def _with_advice(finding: Finding, advice: str | None) -> Finding:
@@ -120,7 +110,7 @@ def _seen(job: Job, finding: Finding) -> list[choice.Seen]:
     if finding.kind == "levelled-off":  # garbage that has been collected since is no news
         least_bytes = MAIN_SHARE * (finding.growth_bytes or 0) / len(finding.processes)
         kept = (each for each in seen if each.holders[0].entries is not None)
-        return [s for s in kept if s.holders[0].bytes_per_second * s.process.end_s >= least_bytes]
+        return [s for s in kept if s.holders[0].rate * s.process.end_s >= least_bytes]
     return [each for each in seen if each.holders[0].state != "unsure"] or seen
 
 
@@ -142,7 +132,8 @@ def _is_runtimes_own(job: Job, finding: Finding) -> bool:
 def _attached(job: Job, finding: Finding, seen: Sequence[choice.Seen]) -> Finding:
     facts = _facts_of_finding(job, finding)
     found = [
-        (_with_loser(job, finding, held), share, ids) for held, share, ids in choice.merged(seen)
+        (_with_loser(job, finding, holder), share, ids)
+        for holder, share, ids in choice.merged(seen)
     ]
     if found:  # else a runtime may have named its own
         finding = replace(finding, holders=tuple(_holder(*each) for each in found))
@@ -171,10 +162,9 @@ def with_holders(job: Job, finding: Finding) -> list[Finding]:
     return [_attached(job, *part) for part in parts]
 
 
-def describe(holders: Iterable[object], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
+def describe(holders: Sequence[Holder], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
     """The holders that `Inquiry.look` has returned, as a report has them, and their cure."""
-    helds = msgspec.convert(list(holders), list[Held], from_attributes=True)
-    total = sum(held.bytes_per_second for held in helds)
-    described = tuple(_holder(held, held.bytes_per_second / total, (process_id,)) for held in helds)
-    facts = _facts_of_holder(helds[0]) if helds else {}
+    total = sum(holder.rate for holder in holders)
+    described = tuple(_holder(each, each.rate / total, (process_id,)) for each in holders)
+    facts = _facts_of_holder(holders[0]) if holders else {}
     return described, cures.advice_from(cures.OF_HOLDERS, facts) if facts else None

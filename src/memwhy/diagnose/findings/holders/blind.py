@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.next_steps import UNSETTLED
-from memwhy.model.holders import Walked
+from memwhy.holder import Walked
 from memwhy.model.naming import name_processes
 from memwhy.model.notes import notes_on
 from memwhy.model.recording import Process
@@ -86,8 +86,8 @@ def _causes(process: Process) -> Iterator[str]:
     walks = [note.body for note in notes_on(process.notes, "holders", Walked)]
     if runtimes.heaps_of(process):
         return  # what it gains in its runtime's own heaps is told of elsewhere
-    if not any(held.state != "unsure" for walk in walks for held in walk.holders[:1]):
-        yield from {each for walk in walks for held in walk.holders[:1] for each in held.traits}
+    if not any(holder.state != "unsure" for walk in walks for holder in walk.holders[:1]):
+        yield from {each for walk in walks for holder in walk.holders[:1] for each in holder.traits}
 
 
 def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:

@@ -14,7 +14,7 @@ from memwhy.diagnose.findings.growth.common import describe, gain_phrase
 from memwhy.diagnose.findings.growth.judgement import judge
 from memwhy.diagnose.findings.holders.choice import Seen, merged
 from memwhy.diagnose.findings.next_steps import UNSETTLED
-from memwhy.model.holders import SHARED, Held
+from memwhy.holder import SHARED, Holder
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
 from memwhy.model.sites import Site
@@ -31,27 +31,27 @@ RATE_MATCH_FACTOR = 1.6
 Part = tuple[Finding, Sequence[Seen]]
 
 
-def _has_room(held: Held) -> bool:
+def _has_room(holder: Holder) -> bool:
     """Whether its container has a capacity, and is on its way there."""
-    if held.capacity is None or held.entries is None:
+    if holder.capacity is None or holder.entries is None:
         return False
-    return (held.entries_per_second or 0) > 0
+    return (holder.entries_per_second or 0) > 0
 
 
-def _is_filling(held: Held) -> bool:
-    return _has_room(held) and SHARED not in held.traits
+def _is_filling(holder: Holder) -> bool:
+    return _has_room(holder) and SHARED not in holder.traits
 
 
 def _filling(seen: Seen) -> Seen:
-    holders = [held for held in seen.holders if _is_filling(held)]
-    return seen._replace(holders=holders, rate=sum(held.bytes_per_second for held in holders))
+    holders = [holder for holder in seen.holders if _is_filling(holder)]
+    return seen._replace(holders=holders, rate=sum(holder.rate for holder in holders))
 
 
 def _rest(seen: Seen) -> Seen:
     """The other holders. Their rate includes what no holder explains, unless that is noise."""
-    holders = [held for held in seen.holders if not _is_filling(held)]
-    named = [held for held in holders if held.state != "unsure"]
-    named_rate = sum(held.bytes_per_second for held in named)
+    holders = [holder for holder in seen.holders if not _is_filling(holder)]
+    named = [holder for holder in holders if holder.state != "unsure"]
+    named_rate = sum(holder.rate for holder in named)
     unnamed_rate = seen.whole_rate - _filling(seen).rate - named_rate
     if unnamed_rate <= UNNAMED_TOLERANCE * seen.whole_rate:
         return seen._replace(holders=named, rate=named_rate)
@@ -61,9 +61,9 @@ def _rest(seen: Seen) -> Seen:
 def _ceiling_bytes(filling: Seen) -> float:
     """The process's size once these containers are full."""
     size_bytes = filling.process.rss.at(filling.time_s)
-    for held in filling.holders:
-        entry_bytes = held.bytes_per_second / (held.entries_per_second or 1)
-        size_bytes += ((held.capacity or 0) - (held.entries or 0)) * entry_bytes
+    for holder in filling.holders:
+        entry_bytes = holder.rate / (holder.entries_per_second or 1)
+        size_bytes += ((holder.capacity or 0) - (holder.entries or 0)) * entry_bytes
     return size_bytes
 
 
@@ -122,7 +122,7 @@ def _as_filling(job: Job, finding: Finding, seen: Sequence[Seen], is_alone: bool
         to_come = sum(max(0, each_bytes - process.rss.at(time_s)) for process in there)
         if (limit := job.tightest(host, time_s, there)) and to_come >= limit.room_at(time_s):
             reached = limit.limit.id
-    held, _, _ = merged(seen)[0]
+    holder, _, _ = merged(seen)[0]
     each = " each" if len(processes) > 1 else ""
     apart = "" if is_alone else ", leaving other growth aside"
     return replace(
@@ -133,20 +133,20 @@ def _as_filling(job: Job, finding: Finding, seen: Sequence[Seen], is_alone: bool
         limit=(finding.limit or reached) if reached else None,
         seconds_to_limit=finding.seconds_to_limit if reached else None,
         summary=f"{name_processes(processes, with_pid=True)} will grow to about "
-        f"{format_size(each_bytes)}{each}{apart}, as `{held.path[0]}` fills to its limit of "
-        f"{held.capacity:,} entries.",
+        f"{format_size(each_bytes)}{each}{apart}, as `{holder.path[0]}` fills to its limit of "
+        f"{holder.capacity:,} entries.",
     )
 
 
 def _doubt(rest: Sequence[Seen]) -> tuple[str, str] | None:
     """Why the growth beside or inside a bounded container is not surely a leak."""
-    named = [held for each in rest for held in each.holders if held.state != "unsure"]
+    named = [holder for each in rest for holder in each.holders if holder.state != "unsure"]
     if not named:
         return (
             "beside a container that is filling up to its limit",
             "It may end when that container is full: {} to see.",
         )
-    if _has_room(max(named, key=lambda held: held.bytes_per_second)):
+    if _has_room(max(named, key=lambda holder: holder.rate)):
         return (
             "in a container with a limit, whose entries have other references too",
             "It is a leak if it goes on once the container is full: {} to see.",

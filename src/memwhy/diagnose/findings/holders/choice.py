@@ -9,7 +9,7 @@ import numpy as np
 
 from memwhy.diagnose.accounting.ledger import between_readings
 from memwhy.diagnose.series.phases import working_life
-from memwhy.model.holders import Held, Walked
+from memwhy.holder import Holder, Walked
 from memwhy.model.notes import Note, notes_on
 from memwhy.model.recording import Process
 
@@ -28,41 +28,41 @@ class Seen(NamedTuple):
     process: Process
     time_s: float
     answered_s: float
-    holders: Sequence[Held]
+    holders: Sequence[Holder]
     rate: float = 0  # of the growth that the holders should explain
 
     @property
     def whole_rate(self) -> float:
         """What the holders' shares are of. A walk may also find more than the process gained."""
-        return max(self.rate, sum(held.bytes_per_second for held in self.holders))
+        return max(self.rate, sum(holder.rate for holder in self.holders))
 
 
-def key_of(held: Held) -> Hashable:
-    return held.state, held.path[:1] if held.state == "kept" else None
+def key_of(holder: Holder) -> Hashable:
+    return holder.state, holder.path[:1] if holder.state == "kept" else None
 
 
-def _with_pooled(holders: Sequence[Held]) -> Sequence[Held]:
+def _with_pooled(holders: Sequence[Holder]) -> Sequence[Holder]:
     """A pool's pages cannot be followed, but the objects that own its buffers can."""
     if not (holders and holders[0].state == "unsure" and "allocator" in holders[0].traits):
         return holders
-    for held in holders:
-        if (held.entries_per_second or 0) > 0 and any(map(_IN_POOLS.match, held.types)):
-            rate = held.bytes_per_second + holders[0].bytes_per_second
-            owner = replace(held, bytes_per_second=rate, traits=(*held.traits, "pooled"))
-            return [owner, *(each for each in holders[1:] if each is not held)]
+    for holder in holders:
+        if (holder.entries_per_second or 0) > 0 and any(map(_IN_POOLS.match, holder.types)):
+            rate = holder.rate + holders[0].rate
+            owner = replace(holder, bytes_per_second=rate, traits=(*holder.traits, "pooled"))
+            return [owner, *(each for each in holders[1:] if each is not holder)]
     return holders
 
 
-def _named_rate(holders: Sequence[Held]) -> float:
-    return sum(held.bytes_per_second for held in holders if held.state != "unsure")
+def _named_rate(holders: Sequence[Holder]) -> float:
+    return sum(holder.rate for holder in holders if holder.state != "unsure")
 
 
-def with_remainder(holders: Sequence[Held], rate: float) -> list[Held]:
+def with_remainder(holders: Sequence[Holder], rate: float) -> list[Holder]:
     """Largest first, with what of the growth they fall far short of."""
-    missing = rate - sum(held.bytes_per_second for held in holders)
+    missing = rate - sum(holder.rate for holder in holders)
     is_short = not holders or missing > (1 - LEAST_NAMED_SHARE) * rate
-    rest = [Held(state="unsure", bytes_per_second=max(1, missing))] * is_short
-    return sorted([*holders, *rest], key=lambda held: -held.bytes_per_second)
+    rest = [Holder(state="unsure", bytes_per_second=max(1, missing))] * is_short
+    return sorted([*holders, *rest], key=lambda holder: -holder.rate)
 
 
 def _rate_during(process: Process, note: Note[Walked], rate: float) -> float:
@@ -96,26 +96,26 @@ def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None
         last_s = min(life.end_s[-1], process.end_s - SHUTDOWN_S)
         telling = [walk for walk in telling if walk.answered_s < last_s] or telling
     *earlier, latest = (telling or walks)[-COMPARED_WALKS:]
-    known = {key_of(held) for walk in earlier for held in walk.holders}
-    lasting = [held for held in latest.holders if key_of(held) in known]
+    known = {key_of(holder) for walk in earlier for holder in walk.holders}
+    lasting = [holder for holder in latest.holders if key_of(holder) in known]
     is_enough = (
         len(earlier) == COMPARED_WALKS - 1 and _named_rate(lasting) > LEAST_NAMED_SHARE * rate
     )
     return latest._replace(holders=with_remainder(lasting if is_enough else latest.holders, rate))
 
 
-def merged(seen: Sequence[Seen]) -> list[tuple[Held, float, tuple[str, ...]]]:
+def merged(seen: Sequence[Seen]) -> list[tuple[Holder, float, tuple[str, ...]]]:
     """Each holder over all the walked processes, with its share of the growth and their ids.
     Largest first."""
-    groups: dict[Hashable, list[tuple[Held, str]]] = {}
+    groups: dict[Hashable, list[tuple[Holder, str]]] = {}
     for each in seen:
-        for held in each.holders:
-            groups.setdefault(key_of(held), []).append((held, each.process.id))
+        for holder in each.holders:
+            groups.setdefault(key_of(holder), []).append((holder, each.process.id))
     total = sum(each.whole_rate for each in seen)
     found = []
     for group in groups.values():
-        largest = max((held for held, _ in group), key=lambda held: held.bytes_per_second)
-        rate = sum(held.bytes_per_second for held, _ in group)
+        largest = max((holder for holder, _ in group), key=lambda holder: holder.rate)
+        rate = sum(holder.rate for holder, _ in group)
         ids = tuple(dict.fromkeys(id_ for _, id_ in group))
         found.append((largest, rate / total, ids))
     return sorted(found, key=lambda each: -each[1])

@@ -1,0 +1,55 @@
+"""What keeps memory, from the walker to the report. The field names are on disk and in the JSON."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from memwhy.units import MAX_SIZE_BYTES
+
+State = Literal["kept", "lost", "cycle", "unsure"]
+# A note with a size or a rate outside these bounds is damaged, and is skipped.
+Amount = Annotated[float, Meta(ge=-MAX_SIZE_BYTES, le=MAX_SIZE_BYTES)]
+Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
+
+# The trait of a container with a capacity whose entries have other references too.
+SHARED = "shared"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holder:
+    """What points to a set of blocks. The path is names from the code, root first.
+
+    If they are `kept`, the path's first string names the container, or else the variable.
+    """
+
+    state: State
+    path: tuple[str, ...] = ()
+    container_type: str | None = None
+    entries: Count | None = None
+    entries_per_second: Amount | None = None
+    capacity: int | None = None
+    object_type: str | None = None
+    block_bytes: Count | None = None
+    package: str | None = None
+    retained_bytes: Count | None = None
+    bytes_per_second: Amount | None = None
+    types: tuple[str, ...] = ()  # of every object from the root on, each with its module
+    traits: tuple[str, ...] = ()  # what else the walk saw that bears on the cure
+    share: float = 0  # of a finding's growth, or of the heap
+    processes: tuple[str, ...] = ()
+
+    @property
+    def rate(self) -> float:
+        """`bytes_per_second` for sums and ranking, where an unknown one adds nothing."""
+        return self.bytes_per_second or 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Walked:
+    """The body of a `holders` note: what grew in one span, which began and ended so long before
+    the note was written. Fastest first."""
+
+    began_ago_s: float
+    ended_ago_s: float
+    holders: tuple[Holder, ...]
