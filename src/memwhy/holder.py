@@ -14,6 +14,8 @@ Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
 
 # The trait of a container with a capacity whose entries have other references too.
 SHARED = "shared"
+# The trait of a holder that keeps the same objects as the one before it, and so adds no bytes.
+SAME_OBJECTS = "same-objects"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +27,13 @@ class Holder:
 
     state: State
     path: tuple[str, ...] = ()
+    native_path: tuple[str, ...] = ()  # the whole way, where `path` leaves out an extension's part
     container_type: str | None = None
     entries: Count | None = None
     entries_per_second: Amount | None = None
+    has_removals: bool | None = None  # None if the container was not watched
     capacity: int | None = None
+    is_capacity_inferred: bool = False  # from the name of an integer beside the container
     object_type: str | None = None
     block_bytes: Count | None = None
     package: str | None = None
@@ -43,6 +48,16 @@ class Holder:
     def rate(self) -> float:
         """`bytes_per_second` for sums and ranking, where an unknown one adds nothing."""
         return self.bytes_per_second or 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypeGrowth:
+    """A type that gained objects from census to census. Its bytes are the objects' own."""
+
+    name: str
+    count: Count
+    objects_per_second: Amount
+    bytes_per_second: Amount
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,91 +1,56 @@
 """What two walks agree on. Each reads a heap that changes under it, so neither is believed alone.
 
-The first walk follows the blocks that one span of time has added. The second follows those again,
-and the blocks of the next span. A holder counts if it kept the old ones and took on new ones.
+A holder counts if it took on new blocks in both spans. Its rate is net: what it retains now, less
+what it retained before. Where it could not be weighed twice, the samples estimate that, by whether
+those of the first span have stayed.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from memwhy.holder import Holder
-from memwhy.holders import grouping
-from memwhy.holders.grouping import Found, Group
-from memwhy.holders.heap import Sample
-from memwhy.holders.paths import Path
+from memwhy.holders.evidence import Walk, Weight
+from memwhy.holders.grouping import Found, Group, Sorter
+from memwhy.holders.objects.native import UNCOUNTED
+from memwhy.holders.paths import ANY_ELEMENT, STALE, Path
 
-# A smaller share may be a handful of stale pointers.
-LEAST_SHARE = 0.05
-MAX_HOLDERS = 5
 # The first span's rate may rest on few samples, so it only bounds the second's, by this factor.
 RATE_SLACK = 2
 # A value that is built anew each time, as by `+=` or `concat`, is a few large blocks.
 REBUILT_BLOCKS, REBUILT_BYTES = 64, 32 << 10
+# A container that replaces its entries varies in size by chance, but seldom by this share.
+LEAST_SWELLING = 0.1
+SLOT_BYTES = 8  # what an entry takes at least
 
 
-class Walk(NamedTuple):
-    start_s: float
-    end_s: float
-    counted_s: float  # when its containers' entries were read
-    samples: Sequence[Sample]
-    paths: Mapping[int, Path]
+@dataclass(kw_only=True)
+class Growth:
+    """One holder over the second span."""
 
-    def rate(self, size_bytes: int) -> float:
-        return size_bytes / (self.end_s - self.start_s)
-
-
-def _growth(first: Walk, second: Walk) -> dict[Hashable, dict[int, tuple[int, int]]]:
-    """The containers that gained entries between the walks: by mark and address, then and now."""
-    counts: dict[Hashable, dict[int, tuple[int, int]]] = defaultdict(dict)
-    for path in first.paths.values():
-        for index, step in enumerate(path.steps if path.state == "kept" else ()):
-            if step.entries is not None and step.recount:
-                seen = counts[grouping.mark_of(path.steps, index)]
-                if step.address not in seen:
-                    seen[step.address] = step.entries, step.recount() or 0
-    for mark, now in _containers(second.paths.values()).items():
-        if len(now) == 1 and len(counts.get(mark, ())) == 1:  # it may have been built anew
-            [(address, entries)], [(then, _)] = now.items(), counts[mark].values()
-            counts[mark] = {address: (then, entries)}
-    return {
-        mark: seen
-        for mark, seen in counts.items()
-        if 2 * sum(now > then for then, now in seen.values()) > len(seen)
-    }
+    key: Hashable
+    group: Group  # its samples in that span
+    has_grown: bool  # in entries
+    bytes_per_second: float = 0
+    paces: tuple[float, ...] = ()  # of each of its containers, in entries a second
+    gate: int = 0  # the address of the object that was weighed
+    weight: Weight | None = None
+    limit: int | None = None
 
 
-def _containers(paths: Iterable[Path]) -> dict[Hashable, dict[int, int]]:
-    found: dict[Hashable, dict[int, int]] = defaultdict(dict)
-    for path in paths:
-        for index, step in enumerate(path.steps if path.state == "kept" else ()):
-            if step.entries is not None:
-                found[grouping.mark_of(path.steps, index)][step.address] = step.entries
-    return found
-
-
-def _sorted(
-    samples: Sequence[Sample], paths: Mapping[int, Path], grown: Mapping[Hashable, object]
-) -> list[Found]:
-    """The holder is the innermost container that grew, or else where the paths part."""
-    fan = grouping.fans_out(paths.values())
-
-    def cut(path: Path) -> int:
-        if path.state != "kept":
-            return 0
-        places = [index for index, step in enumerate(path.steps) if step.entries is not None]
-        growing = (each for each in reversed(places) if grouping.mark_of(path.steps, each) in grown)
-        return next(growing, fan(path))
-
-    pairs = ((sample, paths.get(sample.address)) for sample in samples)
-    return [Found(sample, path, cut(path)) for sample, path in pairs if path]
-
-
-def _has_stayed(then: Found, now: Found | None) -> bool:
-    """A chain whose newest link escaped both walks would seem lost, but with another head."""
-    if now is None or grouping.key_of(then) != grouping.key_of(now):
-        return False
-    return then.path.state != "lost" or then.path.steps[0].address == now.path.steps[0].address
+def paces_of(first: Walk | None, second: Walk, sorter: Sorter) -> dict[int, float]:
+    """Entries gained a second, by address. The census lists only Python's plain containers, so
+    the lengths of others come from the paths."""
+    paces: dict[int, float] = {}
+    before = sorter.containers(first.paths.values() if first else ())
+    apart_s = second.counted_s - first.counted_s if first else 0
+    rebuilt: dict[int, float] = {}
+    own = (second.paths[each.address] for each in second.samples if each.address in second.paths)
+    for key, now in sorter.containers(own).items():
+        then = before.get(key, {})
+        paces |= {each: (now[each] - then[each]) / apart_s for each in now.keys() & then.keys()}
+        if len(now) == len(then) == 1 and now.keys() != then.keys():
+            rebuilt |= dict.fromkeys(now, (sum(now.values()) - sum(then.values())) / apart_s)
+    return paces | dict(second.paces) | rebuilt
 
 
 def _without_tended(first: Walk, second: Walk) -> Walk:
@@ -98,7 +63,7 @@ def _without_tended(first: Walk, second: Walk) -> Walk:
         if (path := second.paths.get(each.address)) and path.state == "lost"
         if each.address != path.steps[0].address and path.steps[0].address in heads
     )
-    return second._replace(paths={**second.paths, **dict.fromkeys(tended, Path("unsure"))})
+    return replace(second, paths={**second.paths, **dict.fromkeys(tended, Path("unsure"))})
 
 
 def _rebuilt_bytes(old: Group, new: Group) -> int:
@@ -108,46 +73,108 @@ def _rebuilt_bytes(old: Group, new: Group) -> int:
     return sum(sizes[1]) - sum(sizes[0]) if is_few and is_kept else 0
 
 
-def _with_pace(held: Holder, counts: Mapping[int, tuple[int, int]], apart_s: float) -> Holder:
-    if held.entries is not None and counts:
-        gains = [now - then for then, now in counts.values()]
-        held = replace(held, entries_per_second=sum(gains) / len(gains) / apart_s)
-    if len(counts) > 1:
-        held = replace(held, capacity=None)  # each has its own, and how many there are is not known
-    return held
+def _weight_of(group: Group, address: int, weights: Mapping[int, Weight]) -> Weight | None:
+    """None if its blocks have another way to a root, or the object died before it was weighed."""
+    weight = weights.get(address)
+    return weight if weight and 2 * group.bytes_among(weight.retained) >= group.bytes else None
 
 
-def agree(first: Walk, second: Walk, package_of: Callable[[Found], str | None]) -> list[Holder]:
-    """`second.paths` has the first's samples too. Largest first."""
-    second = _without_tended(first, second)
-    grown = _growth(first, second)
-    olds = grouping.grouped(_sorted(first.samples, first.paths, grown))
-    again = {found.sample: found for found in _sorted(first.samples, second.paths, grown)}
-    news = grouping.grouped(_sorted(second.samples, second.paths, grown))
-    rates: dict[Hashable, float] = {}
-    for key in olds.keys() & news.keys():
-        old, new = olds[key], news[key]
-        if key not in grown and not Group(old.members + new.members).has_one_name:
-            continue
-        stayed = Group([each for each in old.members if _has_stayed(each, again.get(each.sample))])
+class Agreement:
+    """`second.paths` has the first's samples too."""
+
+    def __init__(self, first: Walk, second: Walk) -> None:
+        self.first, self.second = first, _without_tended(first, second)
+        self.sorter = sorter = Sorter([*first.paths.values(), *self.second.paths.values()])
+        self._paces = paces_of(first, self.second, sorter)
+        own = (self.second.paths.get(each.address) for each in second.samples)
+        sorter.note_growth(filter(None, own), self._paces)
+        self._olds = sorter.groups(first.samples, first.paths)
+        self._again = {each.sample: each for each in sorter.sort(first.samples, self.second.paths)}
+        self.groups = sorter.groups(second.samples, self.second.paths)
+
+    def _has_stayed(self, then: Found) -> bool:
+        """A chain whose newest link escaped both walks would seem lost, but with another head."""
+        now = self._again.get(then.sample)
+        if now is None or self.sorter.key_of(then) != self.sorter.key_of(now):
+            return False
+        return then.path.state != "lost" or then.path.steps[0].address == now.path.steps[0].address
+
+    def _estimate(self, growth: Growth) -> float:
+        old, new = self._olds[growth.key], growth.group
+        if growth.paces and not growth.has_grown:
+            return 0  # a new entry that takes an old one's address would seem to have stayed
+        stayed = Group([each for each in old.members if self._has_stayed(each)])
         # A queue may have passed the old blocks on, and a list has moved its own to grow.
-        kept_bytes = old.bytes if key in grown else stayed.bytes
-        rate = min(second.rate(new.bytes), RATE_SLACK * first.rate(kept_bytes))
+        kept_bytes = old.bytes if growth.has_grown else stayed.bytes
+        rate = min(self.second.rate(new.bytes), RATE_SLACK * self.first.rate(kept_bytes))
         if not stayed.members or len(new.members) == 1:
-            rebuilt = second.rate(_rebuilt_bytes(old, new))
+            rebuilt = self.second.rate(_rebuilt_bytes(old, new))
             rate = min(rate, rebuilt) if rate and rebuilt > 0 else max(rate, rebuilt)
-        rates[key] = rate
-    # A container that gained entries is no stale pointer, and a filling cache must not hide it.
-    unbounded_rate = sum(rate for key, rate in rates.items() if not news[key].is_bounded)
-    totals = {key: unbounded_rate if key in grown else sum(rates.values()) for key in rates}
-    large = (key for key in rates if rates[key] >= max(1.0, LEAST_SHARE * totals[key]))
-    keys = sorted(large, key=lambda key: -rates[key])
-    apart_s = second.counted_s - first.counted_s
-    return [
-        _with_pace(
-            replace(grouping.holder_of(news[key], package_of), bytes_per_second=rates[key]),
-            grown.get(key, {}),
-            apart_s,
-        )
-        for key in keys[:MAX_HOLDERS]
-    ]
+        return rate
+
+    def _earlier_weight(self, growth: Growth, now: Weight) -> Weight | None:
+        """Of the same object, or of the one that the same variable had."""
+        weights = self.first.weights
+        named = [address for address, each in weights.items() if each.name == now.name]
+        is_variable = len(named) == 1 and ANY_ELEMENT not in now.name
+        address = named[0] if is_variable else growth.gate
+        return _weight_of(self._olds[growth.key], address, weights)
+
+    def _net(self, growth: Growth, net_bytes: float, now: Weight) -> float:
+        """The rate that a change in weight stands for."""
+        gross_bytes, step = growth.group.bytes, growth.group.gate[-1]
+        if self._paces.get(growth.gate, 0) > 0:
+            # More than the process gained was there before, and had another holder then.
+            most_bytes = RATE_SLACK * sum(each.weight_bytes for each in self.second.samples)
+            slots = 0 if step.type in UNCOUNTED else SLOT_BYTES * self._paces[growth.gate]
+            return max(self.second.rate(min(net_bytes, most_bytes)), slots)
+        has_turnover = 2 * net_bytes < gross_bytes or self.second.removals.get(growth.gate)
+        if step.entries is not None and has_turnover:
+            net_bytes *= net_bytes >= LEAST_SWELLING * now.size_bytes
+        return self.second.rate(min(net_bytes, RATE_SLACK * gross_bytes))
+
+    def _candidates(self) -> Iterator[Growth]:
+        for key, new in self.groups.items():
+            has_grown = key in self.sorter.grown
+            if key in self._olds and (
+                has_grown or Group(self._olds[key].members + new.members).has_one_name
+            ):
+                steps = filter(None, (found.holder_step for found in new.members))
+                containers = {step.address for step in steps} & self._paces.keys()
+                address = gate[-1].address if (gate := new.gate) else 0
+                yield Growth(
+                    key=key,
+                    group=new,
+                    has_grown=has_grown,
+                    paces=tuple(self._paces[each] for each in containers),
+                    gate=address,
+                    weight=_weight_of(new, address, self.second.weights),
+                )
+
+    def _limit_of(self, growth: Growth) -> int | None:
+        """An integer that changes is a counter, whatever its name."""
+        then, now = (walk.weights.get(growth.gate) for walk in (self.first, self.second))
+        return now.limit if then and now and then.limit == now.limit else None
+
+    def growths(self) -> list[Growth]:
+        """Each holder that gained. What one inside another gained counts for the inner alone."""
+        growths = sorted(self._candidates(), key=lambda g: g.weight.size_bytes if g.weight else 0)
+        gross: Counter[int] = Counter()
+        for growth in growths:
+            gross[growth.gate] += growth.group.bytes + 1
+        span_s = self.second.end_s - self.second.start_s
+        for growth in growths:
+            now, growth.limit = growth.weight, self._limit_of(growth)
+            if now and (then := self._earlier_weight(growth, now)):
+                inner = (g for g in growths if g.gate != growth.gate and g.gate in now.retained)
+                inner_bytes = span_s * sum(max(0, each.bytes_per_second) for each in inner)
+                share = (growth.group.bytes + 1) / gross[growth.gate]
+                net_bytes = share * (now.size_bytes - then.size_bytes - inner_bytes)
+                growth.bytes_per_second = self._net(growth, net_bytes, now)
+            else:
+                growth.bytes_per_second = self._estimate(growth)
+        # Only the second walk can tell a stale pointer, so this is in no group of the first.
+        if (key := ("unsure", STALE)) in self.groups and key not in self._olds:
+            stale = Growth(key=key, group=self.groups[key], has_grown=False)
+            growths.append(replace(stale, bytes_per_second=self.second.rate(stale.group.bytes)))
+        return [each for each in growths if each.bytes_per_second > 0]

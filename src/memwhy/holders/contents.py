@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from memwhy.holder import Holder
 from memwhy.holders import grouping
-from memwhy.holders.grouping import Found, Group
+from memwhy.holders.description import holder_of
+from memwhy.holders.grouping import Found, Group, Sorter
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.paths import NATIVE
 from memwhy.holders.walk import Look
@@ -38,9 +39,8 @@ def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
     for shape in sorted(look.shapes.counted() if look.shapes else (), key=lambda each: -each.bytes)[
         :LISTED
     ]:
-        if look.python and look.objects and shape.count:
-            module, name = look.python.class_names(look.objects.as_type(shape.address))
-            name = f"{module}.{name}" if module not in ("", "builtins", "__main__") else name
+        if shape.count:
+            name = look.type_name(shape.address)
             counts[name] += shape.count
             sizes[name] += shape.bytes
     for sample, path, _ in members:
@@ -54,7 +54,8 @@ def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
 def _by_holder(members: Sequence[Found]) -> list[Group]:
     """Things of one shape, such as the code of every function, have each its own name."""
     placed = (found for found in members if found.path.state != "unsure")
-    groups = grouping.grouped(placed, lambda found: (grouping.key_of(found), found.holder_name))
+    key_of = Sorter(()).key_of
+    groups = grouping.grouped(placed, lambda found: (key_of(found), found.holder_name))
     return [*groups.values()]
 
 
@@ -62,7 +63,7 @@ def _holders(
     inquiry: Inquiry, look: Look, groups: Sequence[Group], scale: float
 ) -> Iterator[Holder]:
     for group in groups:
-        holder = grouping.holder_of(group, lambda found: inquiry.package_of(look, found))
+        holder = holder_of(group, lambda found: inquiry.package_of(look, found))
         size_bytes = int(group.bytes * scale)
         share = round(size_bytes / max(1, look.heap.totals.live_bytes), 3)
         yield replace(holder, retained_bytes=size_bytes, share=share)

@@ -1,20 +1,15 @@
-"""Sorts paths by their holder, and describes each holder."""
+"""Sorts the paths to sampled blocks by their holder."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from memwhy.holder import SHARED, Holder
 from memwhy.holders.heap import Sample
-from memwhy.holders.objects.native import UNCOUNTED
 from memwhy.holders.paths import ELEMENTS, NATIVE, Path, Step, name_of, words_for
 
-MAX_WORDS = 12
-# Alike objects under this many names, such as a few servers' tables, are still one holder.
+# Alike objects under a few names are a holder each. Under more, they are things of one shape.
 MOST_NAMES = 4
-# A few of a container's entries are in use at any moment, and have other references for that.
-LEAST_SHARED_SHARE = 0.2
 T = TypeVar("T", bound=Hashable)
 
 
@@ -27,6 +22,10 @@ class Found(NamedTuple):
     def holder_name(self) -> str:
         """Empty unless something keeps it."""
         return name_of(self.path.steps[: self.cut + 1]) if self.path.state == "kept" else ""
+
+    @property
+    def holder_step(self) -> Step | None:
+        return self.path.steps[self.cut] if self.path.state == "kept" else None
 
 
 def mark_of(steps: Sequence[Step], index: int) -> Hashable:
@@ -43,6 +42,12 @@ def mark_of(steps: Sequence[Step], index: int) -> Hashable:
     slot = steps[0].address if steps[first].is_native and not first else None
     own = [step.label[1:] if step.anchor else step.label for step in steps[first : index + 1]]
     return owner and owner.label[1:], slot, *own
+
+
+def containers_on(path: Path) -> Iterator[int]:
+    """Their places among the steps."""
+    steps = path.steps if path.state == "kept" else ()
+    return (index for index, step in enumerate(steps) if step.entries is not None)
 
 
 def fans_out(paths: Iterable[Path]) -> Callable[[Path], int]:
@@ -67,13 +72,6 @@ def fans_out(paths: Iterable[Path]) -> Callable[[Path], int]:
     return cut
 
 
-def key_of(found: Found) -> Hashable:
-    path = found.path
-    if path.state == "kept":
-        return mark_of(path.steps, found.cut)
-    return path.state, path.trait if path.state == "unsure" else None
-
-
 @dataclass
 class Group:
     members: list[Found] = field(default_factory=list)
@@ -83,16 +81,14 @@ class Group:
         return sum(found.sample.weight_bytes for found in self.members)
 
     @property
-    def is_bounded(self) -> bool:
-        """Whether its holder has a capacity."""
-        path, cut = self.members[0].path, self.members[0].cut
-        return path.state == "kept" and path.steps[cut].capacity is not None
-
-    @property
     def has_one_name(self) -> bool:
         """Imports add things of one shape, such as docstrings, each under a name of its own."""
         named = grouped(self.members, lambda found: found.holder_name).values()
         return MOST_NAMES * max(group.bytes for group in named) >= self.bytes
+
+    def bytes_among(self, addresses: Iterable[int]) -> int:
+        among = set(addresses)
+        return Group([each for each in self.members if each.sample.address in among]).bytes
 
     def _heaviest(self, of: Callable[[Found], T]) -> T:
         weights: Counter[T] = Counter()
@@ -113,60 +109,73 @@ class Group:
         sized = (found for found in alike.members if found.sample.size_bytes == size_bytes)
         return min(sized, key=lambda found: found.cut)
 
+    @property
+    def gate(self) -> tuple[Step, ...]:
+        """The way to the last object, up to the holder, that all its paths pass. That is the one
+        to weigh. Empty if they share only a module or a frame, which everything leads to."""
+        ways = [each.path.steps[: each.cut + 1] for each in self.members if each.holder_step]
+        shared = set.intersection(*({step.address for step in way} for way in ways or [()]))
+        way = min(ways, key=len, default=())
+        while way and not (way[-1].address in shared and way[-1].can_be_weighed):
+            way = way[:-1]
+        return way
 
-def grouped(
-    members: Iterable[Found], key: Callable[[Found], Hashable] = key_of
-) -> dict[Hashable, Group]:
+
+def grouped(members: Iterable[Found], key: Callable[[Found], Hashable]) -> dict[Hashable, Group]:
     groups: dict[Hashable, Group] = defaultdict(Group)
     for found in members:
         groups[key(found)].members.append(found)
     return dict(groups)
 
 
-def _words_of(found: Found) -> tuple[str, ...]:
-    steps = found.path.steps
-    if found.path.state == "kept":
-        words = [found.holder_name, *words_for(steps[found.cut + 1 :])]
-    else:
-        words = [*filter(NATIVE.__ne__, [step.type for step in steps[:1]]), *words_for(steps[1:])]
-    half = MAX_WORDS // 2
-    return tuple(words if len(words) <= MAX_WORDS else [*words[:half], "...", *words[-half:]])
+class Sorter:
+    """Gives each holder a key that is the same in every walk whose paths it was made from."""
 
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._names: dict[Hashable, set[str]] = defaultdict(set)
+        self.grown: set[Hashable] = set()
+        for path in paths:
+            for index in containers_on(path):
+                self._names[mark_of(path.steps, index)].add(name_of(path.steps[: index + 1]))
 
-def _object_type_of(path: Path) -> str | None:
-    """What piles up: of lost blocks the one that holds the rest, of others the last with a type."""
-    steps = path.steps if path.state == "kept" else path.steps[::-1]
-    named = [s for s in steps if s.type != NATIVE and not (s.is_native and s.entries is not None)]
-    return named[-1].type if named else None
+    def key_at(self, path: Path, index: int) -> Hashable:
+        mark = mark_of(path.steps, index)
+        has_few_names = 1 < len(self._names.get(mark, ())) <= MOST_NAMES
+        return mark, name_of(path.steps[: index + 1]) if has_few_names else None
 
+    def key_of(self, found: Found) -> Hashable:
+        path = found.path
+        if path.state == "kept":
+            return self.key_at(path, found.cut)
+        return path.state, path.trait if path.state == "unsure" else None
 
-def _traits(path: Path, cut: int) -> Iterator[str | None]:
-    yield None if path.trait == SHARED else path.trait
-    for step in path.steps[cut:]:
-        yield "native" if step.is_native else "python"
-        if step.trait != "no-gc":
-            yield step.trait
-        elif path.state == "cycle":
-            yield f"no-gc:{step.full_type}"
+    def containers(self, paths: Iterable[Path]) -> dict[Hashable, dict[int, int]]:
+        """By key, the entries of the container at each address."""
+        found: dict[Hashable, dict[int, int]] = defaultdict(dict)
+        for path in paths:
+            for index in containers_on(path):
+                step = path.steps[index]
+                found[self.key_at(path, index)][step.address] = step.entries or 0
+        return found
 
+    def note_growth(self, paths: Iterable[Path], paces: Mapping[int, float]) -> None:
+        """A key has grown if most of its containers have gained entries."""
+        self.grown = {
+            key
+            for key, containers in self.containers(paths).items()
+            if 2 * sum(paces.get(address, 0) > 0 for address in containers) > len(containers)
+        }
 
-def holder_of(group: Group, package_of: Callable[[Found], str | None]) -> Holder:
-    found = group.typical
-    path, steps = found.path, found.path.steps
-    holder = Holder(
-        state=path.state,
-        path=_words_of(found),
-        types=tuple(dict.fromkeys(step.full_type for step in steps)),
-        object_type=_object_type_of(path),
-        block_bytes=found.sample.size_bytes,
-        package=package_of(found),
-        traits=tuple(dict.fromkeys(filter(None, _traits(path, found.cut)))),
-    )
-    if path.state == "kept" and (step := steps[found.cut]).entries is not None:
-        holder = replace(holder, container_type=step.full_type.removeprefix("__main__."))
-        if step.type not in UNCOUNTED:
-            holder = replace(holder, entries=step.entries, capacity=step.capacity)
-    shared = Group([each for each in group.members if each.path.trait == SHARED])
-    if holder.capacity is not None and shared.bytes >= LEAST_SHARED_SHARE * group.bytes:
-        holder = replace(holder, traits=(*holder.traits, SHARED))
-    return holder
+    def sort(self, samples: Iterable[Sample], paths: Mapping[int, Path]) -> list[Found]:
+        """The holder is the innermost container that grew, or else where the paths part."""
+        fan = fans_out(paths.values())
+
+        def cut(path: Path) -> int:
+            grown = [each for each in containers_on(path) if self.key_at(path, each) in self.grown]
+            return grown[-1] if grown else fan(path) if path.state == "kept" else 0
+
+        pairs = ((sample, paths.get(sample.address)) for sample in samples)
+        return [Found(sample, path, cut(path)) for sample, path in pairs if path]
+
+    def groups(self, samples: Iterable[Sample], paths: Mapping[int, Path]) -> dict[Hashable, Group]:
+        return grouped(self.sort(samples, paths), self.key_of)

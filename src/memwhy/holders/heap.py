@@ -46,7 +46,7 @@ class Trail(NamedTuple):
 
 class LengthChange(NamedTuple):
     address: int  # of a container
-    before: int | None  # None if the earlier census did not list it
+    before: int
     after: int
 
 
@@ -108,14 +108,16 @@ class Heap:
         """Whether a block that was in use at the census spans the address."""
         return bool(self._call("walk_had_block", address))
 
-    def grown_containers(self, since: "Heap", count: int, are_new: bool) -> list[LengthChange]:
-        """Those that gained the most entries, or with `are_new` the longest of the new ones."""
+    def container_length(self, address: int) -> int | None:
+        """At the census. None if it did not list the container."""
+        found = self._call("walk_container_length", address)
+        return found - 1 if found else None
+
+    def grown_containers(self, since: "Heap", count: int) -> list[LengthChange]:
+        """Those that gained the most entries, in that order."""
         rows = (c_int64 * (3 * count))()
-        found = self._call("walk_grown_containers", since.scanner.pointer, are_new, rows, count)
-        return [
-            LengthChange(address, None if are_new else before, after)
-            for address, before, after in _rows(rows, found, 3)
-        ]
+        found = self._call("walk_grown_containers", since.scanner.pointer, rows, count)
+        return [LengthChange(*row) for row in _rows(rows, found, 3)]
 
     def sample(self, count: int, since: "Heap | None", with_opaque: bool = False) -> list[Sample]:
         """Of the bytes that have come into use since an earlier census, or else of all."""

@@ -1,38 +1,72 @@
-"""Looks at one process again and again, and says what keeps the blocks that it gains."""
+"""Looks at one process again and again, and says what grows in it and what keeps that."""
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
+from itertools import chain, islice, zip_longest
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
-from memwhy.holder import Holder
-from memwhy.holders.agreement import Walk, agree
+from memwhy.holder import Holder, TypeGrowth
+from memwhy.holders import ranking
+from memwhy.holders.agreement import Agreement
+from memwhy.holders.counts import Census, Counts, Tally
+from memwhy.holders.evidence import Walk
 from memwhy.holders.grouping import Found
 from memwhy.holders.heap import Heap, Sample
+from memwhy.holders.objects.python.entries import Entries
 from memwhy.holders.objects.python.layouts import Python, find_python
+from memwhy.holders.objects.python.objects import Objects
+from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.paths import ELEMENTS
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.process import LiveProcess, open_memory
+from memwhy.holders.stale import Fingerprints
+from memwhy.holders.survey import Survey, for_later
 from memwhy.holders.walk import Look
 from memwhy.probes import proc
 from memwhy.probes.code import origins
 from memwhy.probes.pagemap import PAGE_BYTES
-from memwhy.probes.tracer.table import Table
+from memwhy.probes.tracer.table import LiveSample, Table
 
-SAMPLES = 200
+SAMPLES, TRACED_SAMPLES, CHANGES = 200, 96, 256
 CRUMB_SHARE = 0.02 / SAMPLES
-# With fewer of the tracer's samples, the first look only notes which blocks there are.
-LEAST_TRACED_SAMPLES = 8
+LISTED_TYPES = 10
 # What a walk's tables may take. The helper's Python and the earlier census need the rest of the
 # 10% of the process and 50 MiB that are promised.
 TABLES_SHARE, TABLES_BYTES = 0.095, 16 << 20
+
+
+class Answer(NamedTuple):
+    """What two walks agreed on."""
+
+    span_s: tuple[float, float]  # on the clock of `time.monotonic`
+    holders: list[Holder]
+    containers: list[int | None]  # the address of each holder that is one container
+    allocations: list[tuple[int, int, int]]  # a holder's place, a site's hash, and bytes
+    types: list[TypeGrowth]
 
 
 def _without_crumbs(samples: Sequence[Sample]) -> list[Sample]:
     """A walk ends once it has found every sample, so one that cannot matter only prolongs it."""
     least_bytes = CRUMB_SHARE * sum(each.weight_bytes for each in samples)
     return [each for each in samples if each.weight_bytes >= least_bytes]
+
+
+def _from_every_site(samples: Sequence[LiveSample]) -> Iterator[LiveSample]:
+    """Some of each site's, weighted to stand for the rest. A small leak may have only one."""
+    by_site = defaultdict(list)
+    for sample in sorted(samples, key=lambda each: each.born_s):
+        by_site[sample.site_hash].append(sample)
+    sites = sorted(by_site.values(), key=len, reverse=True)[:TRACED_SAMPLES]
+    turns = chain.from_iterable(zip_longest(*([index] * len(x) for index, x in enumerate(sites))))
+    taken = [*islice((index for index in turns if index is not None), TRACED_SAMPLES)]
+    for index, site in enumerate(sites):
+        count, whole_bytes = taken.count(index), sum(each.weight_bytes for each in site)
+        for place in range(count):
+            yield site[place * len(site) // count]._replace(weight_bytes=whole_bytes // count)
 
 
 class Inquiry:
@@ -43,81 +77,148 @@ class Inquiry:
     ) -> None:
         folder = folder or f"/proc/{pid}"
         self.memory = LiveProcess(folder, open_memory(pid, folder) if fd is None else fd)
-        self.walk: Walk | None = None
+        self.libraries = Libraries(self.memory)
+        self.counts = Counts()
+        self.answer: Answer | None = None  # of the latest look
         self._table_path = table_path
-        self._libraries = Libraries(self.memory)
         self._python: Python | None = None
         self._earlier: tuple[Heap, float] | None = None
+        self._previous: tuple[Walk, Fingerprints | None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.begin_anew()
+        self.memory.close()
+
+    def begin_anew(self) -> None:
+        """Forgets every census, so that nothing is compared with what came before."""
         if self._earlier:
             self._earlier[0].close()
-        self.memory.close()
+        self._earlier = self._previous = self.answer = None
+        self.counts = Counts()
 
     def resident_bytes(self) -> tuple[int, int]:
         """All of it, and the anonymous part."""
         fields = (proc.read(f"{self.memory.folder}/statm") or b"0 0 0").split()
         return int(fields[1]) * PAGE_BYTES, (int(fields[1]) - int(fields[2])) * PAGE_BYTES
 
-    def census(self, room_bytes: int | None = None) -> Look:
+    def _refresh(self) -> None:
         self.memory.refresh()
-        self._libraries.refresh()
-        self._python = self._python or find_python(self.memory, self._libraries)
+        self.libraries.refresh()
+        self._python = self._python or find_python(self.memory, self.libraries)
+
+    def python_roots(self) -> Roots | None:
+        self._refresh()
+        return Roots(Objects(self.memory, self._python)) if self._python else None
+
+    def census(self, room_bytes: int | None = None) -> Look:
+        self._refresh()
         budget_bytes = int(TABLES_SHARE * self.resident_bytes()[0]) + TABLES_BYTES
         most_bytes = budget_bytes if room_bytes is None else min(budget_bytes, room_bytes)
-        return Look(self.memory, self._libraries, self._python, most_bytes)
+        return Look(self.memory, self.libraries, self._python, most_bytes)
 
-    def _traced(self, since_s: float) -> list[Sample]:
+    @property
+    def awaits_second_walk(self) -> bool:
+        return self._previous is not None and self.answer is None
+
+    def poll(self) -> None:
+        """Reads the lengths of the watched containers, which takes a page or two for each."""
+        self.memory.forget()
+        self.counts.poll()
+        self.memory.forget()
+
+    def _count(self, look: Look, earlier: Heap | None) -> None:
+        shapes = look.shapes.counted() if look.shapes else ()
+        types = {each.address: Tally(each.count, each.bytes) for each in shapes if each.count}
+        changes = look.heap.grown_containers(earlier, CHANGES) if earlier else ()
+        self.counts.add(Census(look.time_s, look.heap.totals.live_bytes, types), changes)
+        if objects := look.objects:
+            read = Entries(objects).length
+            self.counts.watch(
+                {x: partial(read, x, objects.type_of(x).address) for x in self.counts.steady}
+            )
+
+    def look(self, room_bytes: int | None = None, must_walk: bool = True) -> list[Holder] | None:
+        """None until there are two walks to compare, which takes three looks. Unless it must, a
+        look walks only if the counts show growth. `room_bytes` is the most memory it may take."""
+        must_walk |= self.awaits_second_walk
+        look = self.census(room_bytes)
+        earlier, self._earlier = self._earlier, (look.heap, look.time_s)
+        previous, self._previous, self.answer = self._previous, None, None
+        try:
+            self._count(look, earlier[0] if earlier else None)
+            if earlier and (must_walk or self.counts.shows_growth):
+                self._walk(look, *earlier, previous)
+        finally:
+            look.heap.rest()
+            self.memory.forget()
+            if earlier:
+                earlier[0].close()
+        return self.answer.holders if self.answer else None
+
+    def _traced(self, since_s: float, until_s: float) -> list[LiveSample]:
         try:
             with closing(Table(self._table_path or "")) as table:
                 live = table.live_samples()
         except OSError:
             return []
-        young = [
-            each for each in live if each.born_s >= since_s and each.kind in ("block", "object")
+        young = (each for each in live if since_s <= each.born_s <= until_s)
+        return [*_from_every_site([each for each in young if each.kind in ("block", "object")])]
+
+    def _walk(
+        self,
+        look: Look,
+        earlier: Heap,
+        start_s: float,
+        previous: tuple[Walk, Fingerprints | None] | None,
+    ) -> None:
+        now, then = look.heap.totals, earlier.totals
+        # Where pools take most, what grows beside them may show who holds their buffers.
+        pool_bytes = now.opaque_bytes - then.opaque_bytes
+        is_pooled = pool_bytes > max(0, now.live_bytes - then.live_bytes)
+        samples = _without_crumbs(look.heap.sample(SAMPLES, earlier, with_opaque=not is_pooled))
+        traced = self._traced(self.counts.began_s, look.time_s) if previous else []
+        survey = Survey(look, earlier, start_s)
+        walk = survey.walk(samples, self.counts.grown, [each.address for each in traced], previous)
+        self.counts.watch(survey.readers)
+        self._previous = for_later(walk), survey.fingerprints
+        if not previous:
+            return
+        self.poll()
+        agreement = Agreement(previous[0], walk.with_removals(self.counts.removals))
+        ranked = ranking.rank(agreement, partial(self.package_of, look))
+        ways = [
+            (walk.paths[each.address], each.site_hash, each.weight_bytes)
+            for each in traced
+            if each.address in walk.paths
         ]
-        step = len(young) // SAMPLES + 1
-        samples = [Sample(s.address, s.size_bytes, s.weight_bytes * step) for s in young[::step]]
-        return samples if len(samples) >= LEAST_TRACED_SAMPLES else []
+        allocations = ranking.allocations_of(ranked, agreement, ways)
+        pool = Holder(state="unsure", bytes_per_second=walk.rate(pool_bytes), traits=("allocator",))
+        self.answer = Answer(
+            span_s=(walk.start_s, walk.end_s),
+            holders=[pool] * is_pooled + [each.holder for each in ranked],
+            containers=[*[None] * is_pooled, *(each.container for each in ranked)],
+            allocations=[(at + is_pooled, site, size) for (at, site), size in allocations.items()],
+            types=self._type_growth(look),
+        )
 
-    def look(
-        self, since_s: float | None = None, room_bytes: int | None = None
-    ) -> list[Holder] | None:
-        """None until there are two walks to compare. That takes three looks, or two if the tracer
-        has samples from `since_s` on. `room_bytes` is how much memory may be taken at most."""
-        samples: Sequence[Sample] = []
-        start_s = since_s or 0.0
-        if since_s is not None and not self._earlier:
-            samples = self._traced(since_s)
-        look = self.census(room_bytes)
-        earlier, self._earlier = self._earlier, (look.heap, look.time_s)
-        pooled: list[Holder] = []
-        if earlier:
-            with closing(earlier[0]) as heap:
-                start_s, now, then = earlier[1], look.heap.totals, heap.totals
-                # Where pools take most, what grows beside them may show who holds their buffers.
-                pool_bytes = now.opaque_bytes - then.opaque_bytes
-                if pool_bytes > max(0, now.live_bytes - then.live_bytes):
-                    rate = pool_bytes / (look.time_s - start_s)
-                    pooled = [Holder(state="unsure", bytes_per_second=rate, traits=("allocator",))]
-                samples = look.heap.sample(SAMPLES, heap, with_opaque=not pooled)
-        try:
-            held = self._walk(look, samples, start_s) if samples or earlier else None
-        finally:
-            look.heap.rest()
-        return held if held is None else pooled + held
-
-    def _walk(self, look: Look, samples: Sequence[Sample], start_s: float) -> list[Holder] | None:
-        first, samples = self.walk, _without_crumbs(samples)
-        addresses = [each.address for each in (*samples, *(first.samples if first else ()))]
-        paths = look.paths(addresses)
-        second = Walk(start_s, look.time_s, look.counted_s, samples, paths)
-        own = {each.address: paths[each.address] for each in samples if each.address in paths}
-        self.walk = second._replace(paths=own)
-        return first and agree(first, second, lambda found: self.package_of(look, found))
+    def _type_growth(self, look: Look) -> list[TypeGrowth]:
+        gains = sorted(self.counts.type_gains().items(), key=lambda item: -item[1].size_bytes)
+        first, last = self.counts.censuses[0], self.counts.censuses[-1]
+        return [
+            TypeGrowth(
+                name=look.type_name(kind),
+                count=last.types[kind].objects,
+                objects_per_second=gain.objects / (last.time_s - first.time_s),
+                bytes_per_second=gain.size_bytes / (last.time_s - first.time_s),
+            )
+            for kind, gain in gains[:LISTED_TYPES]
+        ]
 
     def package_of(self, look: Look, found: Found) -> str | None:
         """Of a container, the distribution whose code named it, past the standard library's own

@@ -9,6 +9,9 @@ from memwhy.holder import State
 NATIVE = "native memory"
 # Links that a container has many of. Every other link is a name, or empty.
 ELEMENTS = ("item", "key", "value")
+ANY_ELEMENT = "[...]"
+# The trait of a path that is unsure because it passes a pointer older than its target.
+STALE = "stale"
 
 
 class Anchor(NamedTuple):
@@ -16,6 +19,15 @@ class Anchor(NamedTuple):
 
     name: str
     place: str = ""  # as in `jobs in main()`
+
+
+class Length(NamedTuple):
+    """One reading of a container, with what would show at the next that it lost an entry."""
+
+    entries: int
+    holes: int = 0  # that removed entries have left in a hash table
+    oldest: tuple[int, ...] = ()  # the addresses at the front of a sequence
+    newest: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,14 +43,22 @@ class Step:
     maker: Callable[[], str | None] | None = None
     entries: int | None = None
     capacity: int | None = None
-    # Its entries now, at a later look, if it is still there.
-    recount: Callable[[], int | None] | None = None
+    # Reads a container again at any later time. None if it is gone.
+    read_length: Callable[[], Length | None] | None = None
+    size_bytes: int = 0  # of a native container's header or a global, which is not a block
     is_native: bool = False
     trait: str | None = None
 
     @property
     def label(self) -> tuple[str, str, Anchor | None]:
         return self.link, self.type, self.anchor
+
+    @property
+    def can_be_weighed(self) -> bool:
+        """Modules, classes and running frames are roots that much else leads to."""
+        if self.is_native:
+            return bool(self.size_bytes) or not self.anchor
+        return bool(self.address) and self.type not in ("module", "class")
 
     @property
     def full_type(self) -> str:
@@ -61,7 +81,7 @@ def name_of(steps: tuple[Step, ...]) -> str:
         if step.link.startswith("."):
             name = f"{name}{step.link}" if name else step.link[1:]
         elif step.link in ELEMENTS:
-            name += "[...]"
+            name += ANY_ELEMENT
         elif step.type != NATIVE and not (step.is_native and step is steps[-1]):
             name = f"{name} > {step.type}" if name else step.type
     return f"{name} in {place}" if name and place else name or place or steps[first].type

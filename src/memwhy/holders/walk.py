@@ -3,19 +3,21 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from memwhy.holder import SHARED
 from memwhy.holders import heap
+from memwhy.holders.evidence import Weight
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
 from memwhy.holders.objects.python.bounds import Bounds
 from memwhy.holders.objects.python.layouts import Python
+from memwhy.holders.objects.python.limits import Limits
 from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.paths import PythonPaths
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.objects.python.shapes import Shapes
-from memwhy.holders.paths import NATIVE, Path, Step
+from memwhy.holders.paths import NATIVE, Path, Step, name_of
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 from memwhy.holders.sources.regions import Use, regions_of
@@ -32,7 +34,7 @@ class Look:
     def __init__(
         self, memory: Memory, libraries: Libraries, python: Python | None, budget_bytes: int
     ) -> None:
-        self._memory = memory
+        self.memory = memory
         self._regions = regions_of(memory, libraries)
         self._native = NativePaths(memory, libraries)
         self.objects = Objects(memory, python) if python else None
@@ -45,6 +47,7 @@ class Look:
         if self.objects and self._roots and self._bounds:
             self.shapes = Shapes(self.objects, self.heap.scanner, self._bounds.may_have_capacity)
             self.python = PythonPaths(self._roots, self._bounds, self.shapes, self.heap)
+        self.trails: dict[int, Trail] = {}  # of the blocks that `paths` found
         self._has_escaped = False  # a container that was rebuilt faster than it could be read
         began_s = time.monotonic()
         try:
@@ -83,7 +86,7 @@ class Look:
         for registry in registries:
             self.heap.defer(registry)
         yield Strength.STRONG
-        self._memory.forget()
+        self.memory.forget()
         for frame in roots.frames:
             self.heap.add_roots(frame.slots, frame.locals_end, True)
             yield Strength.STRONG
@@ -214,9 +217,71 @@ class Look:
             missing = self.heap.spread(Strength.INTERIOR)
             self._has_escaped = missing >= LEAST_MISSING and 2 * self.heap.count_strays() > missing
             self.heap.sort_orphans()
+        self.trails = self._trails(addresses)
+        self.counted_s = time.monotonic()
+        return {address: self._path(trail) for address, trail in self.trails.items()}
+
+    def _trails(self, addresses: Sequence[int]) -> dict[int, Trail]:
         trails = {address: trail for address in addresses if (trail := self.heap.trail(address))}
         if self.python:
             self.python.prepare(trails.values())
-        self._memory.forget()
-        self.counted_s = time.monotonic()
-        return {address: self._path(trail) for address, trail in trails.items()}
+        self.memory.forget()
+        return trails
+
+    def _reach_all_but(self, gates: Sequence[Step]) -> list[int]:
+        """Traverses the heap again, and stops at the gates. Returns their numbers.
+
+        Stacks and opaque memory are no roots here: their stale pointers would make weights vary.
+        """
+        self.heap.restart()
+        numbers = [self.heap.close_gate(each.address, each.size_bytes) for each in gates]
+        bounded = self._bounded - {each.address for each in gates}
+        for container in bounded:
+            self.heap.defer(container)
+        if roots := self._roots:
+            for registry in roots.weak_registries():
+                self.heap.ignore(registry)
+            self.heap.add_modules(list(roots.modules))
+            for frame in roots.running_frames():
+                self.heap.add_roots(frame.slots, frame.locals_end, True)
+            self.heap.spread(Strength.NATIVE)
+        if any(each.is_native for each in gates):
+            for start, end in self._native.data_ranges():
+                self.heap.add_roots(start, end)
+            self.heap.spread(Strength.INTERIOR)
+        # One that is not reached lies behind a gate, and its entries count for that.
+        for container in [each for each in bounded if not self.heap.has_reached(each)]:
+            self.heap.resume(container)
+        return numbers
+
+    def _limit(self, way: Sequence[Step], gate: int) -> int | None:
+        step = way[-1]
+        if not self.objects or step.is_native or step.entries is None or step.capacity is not None:
+            return None
+        owners = [each.address for each in way[-2:-1]]
+        owners += chain.from_iterable(self.heap.referrers(gate))
+        return Limits(self.objects).of(step.address, owners)
+
+    def weigh(self, ways: Sequence[tuple[Step, ...]], samples: Sequence[int]) -> dict[int, Weight]:
+        """What only the last step of each way leads to, up to the next such step. It follows
+        `paths`. What a bounded container shares with one of them counts for that one."""
+        gates = [way[-1] for way in ways]
+        numbers = self._reach_all_but(gates)
+        addresses = [*samples, *(each.address for each in gates)]
+        weights = {}
+        for way, number in zip(ways, numbers, strict=True):
+            size_bytes, retained = self.heap.weigh(number, addresses)
+            limit = self._limit(way, number)
+            weights[way[-1].address] = Weight(name_of(way), size_bytes, frozenset(retained), limit)
+        return weights
+
+    def detours(self, addresses: Sequence[int]) -> dict[int, Path]:
+        """After `weigh`, the paths to blocks that it reached without passing a gate."""
+        paths = {address: self._path(trail) for address, trail in self._trails(addresses).items()}
+        return {address: path for address, path in paths.items() if path.state == "kept"}
+
+    def type_name(self, address: int) -> str:
+        if not (self.python and self.objects):
+            return ""
+        module, name = self.python.class_names(self.objects.as_type(address))
+        return name if module in ("", "builtins", "__main__") else f"{module}.{name}"

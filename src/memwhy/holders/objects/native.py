@@ -4,11 +4,11 @@ import os
 import re
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from memwhy.holders.heap import Node
-from memwhy.holders.paths import NATIVE, Anchor, Step
+from memwhy.holders.paths import NATIVE, Anchor, Length, Step
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory
 from memwhy.probes.code import origins, symbols
@@ -66,20 +66,32 @@ def _counted_array(room_at: int, count_at: int, memory: Memory, pointer: int) ->
     return count if room // 2 <= count <= room < MAX_ENTRIES else None
 
 
-# The name, the probe, how far into the header its pointers stand, and whether it counts entries.
+class _Layout(NamedTuple):
+    name: str
+    probe: Probe
+    pointers: tuple[int, ...]  # how far into the header its pointers stand
+    header_bytes: int
+    counts_entries: bool = True
+
+
 # The first five are libstdc++'s. Rust and C put an array's room and length on either side.
-_CONTAINERS: tuple[tuple[str, Probe, tuple[int, ...], bool], ...] = (
-    ("std::map or set", _tree, (8, 16, 24), True),
-    ("std::unordered_map or set", _hash_table, (0, 16), True),
-    ("std::list", _list, (0, 8), True),
-    ("std::deque", _deque_blocks, (0, 16, 24, 48, 56), False),
-    ("std::vector", _vector_bytes, (0,), False),
-    ("hash map", _swiss_table, (0,), True),
-    ("vector", partial(_counted_array, -8, 8), (0,), True),
-    ("vector", partial(_counted_array, 8, 16), (0,), True),
-    ("vector", partial(_counted_array, 16, 8), (0,), True),
+_CONTAINERS = (
+    _Layout("std::map or set", _tree, (8, 16, 24), 40),
+    _Layout("std::unordered_map or set", _hash_table, (0, 16), 56),
+    _Layout("std::list", _list, (0, 8), 24),
+    _Layout("std::deque", _deque_blocks, (0, 16, 24, 48, 56), 80, counts_entries=False),
+    _Layout("std::vector", _vector_bytes, (0,), 24, counts_entries=False),
+    _Layout("hash map", _swiss_table, (0,), 32),
+    _Layout("vector", partial(_counted_array, -8, 8), (0,), 8),
+    _Layout("vector", partial(_counted_array, 8, 16), (0,), 8),
+    _Layout("vector", partial(_counted_array, 16, 8), (0,), 8),
 )
-UNCOUNTED = {name for name, _, _, counts in _CONTAINERS if not counts}
+UNCOUNTED = {each.name for each in _CONTAINERS if not each.counts_entries}
+
+
+def _length(probe: Probe, memory: Memory, header: int) -> Length | None:
+    count = probe(memory, header)
+    return None if count is None else Length(count)
 
 
 class NativePaths:
@@ -112,7 +124,7 @@ class NativePaths:
     def root(self, address: int, is_on_stack: bool) -> Step | None:
         """None for memory of an unknown kind, whose pointers may well be stale."""
         if library := self._libraries.at(address):
-            name, start, _ = library.symbol_at(address) or ("", address, 0)
+            name, start, end = library.symbol_at(address) or ("", address, address + 8)
             file = os.path.basename(library.path)
             if origins.of_binary(library.path) == origins.INTERPRETER:
                 anchor = Anchor(name if name and name != "_PyRuntime" else "Python's own state")
@@ -122,7 +134,13 @@ class NativePaths:
                     if name
                     else Anchor("a global", file)
                 )
-            return Step(start, anchor=anchor, maker=lambda: library.path, is_native=True)
+            return Step(
+                start,
+                anchor=anchor,
+                maker=lambda: library.path,
+                size_bytes=end - start,
+                is_native=True,
+            )
         if is_on_stack:
             mapping = self._memory.mapping_at(address)
             thread = "the main thread" if mapping and mapping.path == "[stack]" else "a thread"
@@ -153,12 +171,17 @@ class NativePaths:
         return Step(node.address, is_native=True)
 
     def _container(self, pointer: int) -> Step | None:
-        for name, probe, offsets, _ in _CONTAINERS:
+        for name, probe, offsets, header_bytes, _ in _CONTAINERS:
             for header in (pointer - offset for offset in offsets):
                 if (count := probe(self._memory, header)) and count < MAX_ENTRIES * PAGE_BYTES:
-                    recount = partial(probe, self._memory, header)
-                    step = Step(header, type=name, is_native=True)
-                    return replace(step, entries=count, recount=recount)
+                    return Step(
+                        header,
+                        type=name,
+                        entries=count,
+                        read_length=partial(_length, probe, self._memory, header),
+                        size_bytes=header_bytes,
+                        is_native=True,
+                    )
         return None
 
     def container_at(self, pointer: int) -> Step | None:

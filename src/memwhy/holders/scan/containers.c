@@ -7,7 +7,7 @@ enum { MAX_CONTAINERS = 1 << 17, DRAWS = 1 << 24 };
 
 struct change {
     uint64_t address;
-    int64_t then, now; /* `then` is -1 if it was not listed */
+    int64_t then, now;
 };
 
 static bool is_drawn(const struct walk *walk, struct container container) {
@@ -37,20 +37,28 @@ static void keep_largest(struct change *changes, size_t room, size_t *count, str
         changes[at] = change;
 }
 
-/* Writes the containers that have gained the most since an earlier census, or with `are_new` the
- * longest of those that it did not list. Returns how many it wrote. Both lists are in order. */
+/* The length of a container at this census, plus one. 0 if it was not listed. */
+EXPORT int64_t walk_container_length(const struct walk *walk, uint64_t address) {
+    const struct container *found = walk->containers.at;
+    for (size_t count = walk->containers.count; count > 1; count -= count / 2)
+        found += found[count / 2].address <= address ? count / 2 : 0;
+    return walk->containers.count && found->address == address ? found->length + 1 : 0;
+}
+
+/* Writes the containers that have gained the most since an earlier census, and returns how many it
+ * wrote. Both lists are in order. */
 EXPORT int64_t walk_grown_containers(const struct walk *walk, const struct walk *earlier,
-                                     uint64_t are_new, struct change *changes, size_t room) {
+                                     struct change *changes, size_t room) {
+    const struct container *olds = earlier->containers.at;
     size_t count = 0, old = 0;
     for (size_t index = 0; index < walk->containers.count; index++) {
         struct container now = walk->containers.at[index];
-        const struct container *olds = earlier->containers.at;
         while (old < earlier->containers.count && olds[old].address < now.address)
             old++;
-        bool is_new = old == earlier->containers.count || olds[old].address != now.address;
-        struct change change = {now.address, is_new ? -1 : (int64_t)olds[old].length, now.length};
-        if (is_new == !!are_new && change.now > MAX(change.then, 0))
-            keep_largest(changes, room, &count, change);
+        if (old < earlier->containers.count && olds[old].address == now.address &&
+            olds[old].length < now.length)
+            keep_largest(changes, room, &count,
+                         (struct change){now.address, olds[old].length, now.length});
     }
     return count;
 }

@@ -93,9 +93,9 @@ def _inquire(order: Order) -> None:
         gap_s, answers = order.gap_s, 0
         while True:
             began_s, size_bytes = time.monotonic(), inquiry.resident_bytes()[1]
-            holders = inquiry.look(order.since_s, order.room_bytes)
-            if holders is not None and inquiry.walk:
-                _tell(Answer(span_s=(inquiry.walk.start_s, inquiry.walk.end_s), holders=holders))
+            holders = inquiry.look(order.room_bytes)
+            if holders is not None and inquiry.answer:
+                _tell(Answer(span_s=inquiry.answer.span_s, holders=holders))
                 answers, gap_s = answers + 1, gap_s * LATER_GAP_FACTOR
             if answers == ANSWERS:
                 return

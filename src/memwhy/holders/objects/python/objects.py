@@ -68,11 +68,11 @@ class Objects:
         is_weak = self.type_of(reference).form == Form.WEAK
         return self.memory.word(reference + offsets.WEAK_REFERENT) if is_weak else 0
 
-    def members(self, set_: int) -> list[int]:
+    def members(self, set_: int, most_slots: int = MAX_ITEMS) -> list[int]:
         if self.type_of(set_).form != Form.SET:
             return []
         mask, table = self.memory.words(set_ + offsets.SET_MASK, 2)
-        return [*filter(None, self.memory.words(table, 2 * min(mask + 1, MAX_ITEMS))[::2])]
+        return [*filter(None, self.memory.words(table, 2 * min(mask + 1, most_slots))[::2])]
 
     def items(self, address: int) -> tuple[int, ...]:
         """Of a tuple or a list."""

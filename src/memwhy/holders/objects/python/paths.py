@@ -10,6 +10,7 @@ from itertools import islice, pairwise
 from memwhy.holders.heap import Heap, Kind, Node, Trail
 from memwhy.holders.objects.python import offsets, types
 from memwhy.holders.objects.python.bounds import CACHE, Bounds
+from memwhy.holders.objects.python.entries import Entries
 from memwhy.holders.objects.python.names import Names
 from memwhy.holders.objects.python.objects import SIMPLE_QUEUE, Objects
 from memwhy.holders.objects.python.roots import Frame, Roots
@@ -38,6 +39,7 @@ class PythonPaths:
         self._roots, self._bounds = roots, bounds
         self._names = Names(objects, roots, shapes.listed)
         self._variables = Variables(objects, heap.has_reached, self._describe)
+        self._entries = Entries(objects)
         self._keys: set[tuple[int, int]] = set()
         self._steps: dict[int, Step] = {}
 
@@ -54,14 +56,6 @@ class PythonPaths:
     def class_names(self, kind: types.Type) -> tuple[str, str]:
         """A class's module and name, as they may be recorded."""
         return self._names.of_class(kind)
-
-    def _recount(self, address: int, type_address: int, in_dict: bool) -> int | None:
-        """This runs at a later look, so it relies on nothing that was read before."""
-        if self._memory.word(address + 8) != type_address or not self._memory.signed(address, 4):
-            return None
-        return self._objects.length(
-            self._memory.word(address + offsets.CACHE_DICT) if in_dict else address
-        )
 
     def _frame_in(self, address: int) -> Frame | None:
         builtin, layout = self._objects.type_of(address).builtin, self._layout
@@ -101,10 +95,11 @@ class PythonPaths:
     def _describe(self, address: int) -> Step:
         objects, kind = self._objects, self._objects.type_of(address)
         module, name = self.class_names(kind)
-        is_cache = kind.builtin == CACHE
-        recount = partial(self._recount, address, kind.address, is_cache)
-        step = Step(address, "", name, module, entries=recount(), recount=recount)
-        if is_cache:
+        step = Step(address, "", name, module)
+        if (entries := self._entries.count(address)) is not None:
+            read = partial(self._entries.length, address, kind.address)
+            step = replace(step, entries=entries, read_length=read)
+        if kind.builtin == CACHE:
             return self._as_cache(step)
         if kind.form == Form.DEQUE:
             return replace(step, capacity=self._bounds.own_capacity(address))

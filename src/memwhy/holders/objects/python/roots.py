@@ -122,10 +122,17 @@ class Roots:
                 yield frame
             address = self._memory.word(address + self._layout.frame_back)
 
-    @cached_property
-    def frames(self) -> list[Frame]:
+    def running_frames(self) -> list[Frame]:
         """Outermost first, since those last longest."""
         return [frame for each in self.threads for frame in reversed([*self._frames_of(each)])]
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        return self.running_frames()
+
+    def is_importing(self) -> bool:
+        files = (self.objects.code_text(each.code, self._layout.code_file) for each in self.frames)
+        return any(file.startswith("<frozen importlib") for file in files)
 
     @cached_property
     def exit_callbacks(self) -> list[int]:

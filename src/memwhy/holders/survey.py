@@ -1,0 +1,155 @@
+"""Gathers the evidence of one walk: which blocks to follow, their paths, and what holders weigh."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from memwhy.holders.agreement import paces_of
+from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
+from memwhy.holders.grouping import Group, Sorter, containers_on
+from memwhy.holders.heap import Heap, Sample
+from memwhy.holders.objects.python.entries import Entries
+from memwhy.holders.paths import STALE, Length, Path, Step
+from memwhy.holders.stale import Fingerprints
+from memwhy.holders.walk import Look
+
+MAX_PROBED, PROBED_ENTRIES = 32, 4
+MAX_GATES, MAX_DETOURS = 12, 8
+
+
+def _with_inner(weights: Mapping[int, Weight]) -> dict[int, Weight]:
+    """Weighing one object stops at the next. What that one retains is added here."""
+    whole = {}
+    for address, weight in weights.items():
+        inside = [address]
+        for each in inside:
+            inside += (weights[each].retained & weights.keys()) - set(inside)
+        whole[address] = weight._replace(
+            size_bytes=sum(weights[each].size_bytes for each in inside),
+            retained=frozenset().union(*(weights[each].retained for each in inside)),
+        )
+    return whole
+
+
+class Survey:
+    """Of the span between an earlier census and a look."""
+
+    def __init__(self, look: Look, earlier: Heap, start_s: float) -> None:
+        self._look, self._earlier, self._start_s = look, earlier, start_s
+        self._referents: dict[int, Sequence[int]] = {}
+        self.fingerprints: Fingerprints | None = None
+        # The containers that were weighed, and how to read each again.
+        self.readers: dict[int, Callable[[], Length | None]] = {}
+
+    def _is_new(self, address: int) -> bool:
+        return self._look.heap.had_block(address) and not self._earlier.had_block(address)
+
+    def _probes(self, containers: Sequence[int]) -> dict[int, int]:
+        """A slow leak may have no sample among all that merely turns over. So each container that
+        grew is followed itself, with its newest entries. Returns their weights by address."""
+        if not self._look.objects:
+            return {}
+        entries, probes = Entries(self._look.objects), dict[int, int]()
+        for container in containers[:MAX_PROBED]:
+            newest = entries.newest(container)
+            referents = entries.weak_referents(newest)
+            if referents := [*islice(filter(self._is_new, referents), PROBED_ENTRIES)]:
+                self._referents[container] = referents
+            new = islice(filter(self._is_new, newest), PROBED_ENTRIES)
+            probes |= dict.fromkeys((*new, *referents), ENTRY_WEIGHT)
+            probes[container] = CONTAINER_WEIGHT
+        return probes
+
+    def _paces(self, paths: Iterable[Path]) -> dict[int, float]:
+        containers = {path.steps[at].address for path in paths for at in containers_on(path)}
+        heaps, paces = (self._earlier, self._look.heap), {}
+        for address in containers:
+            then, now = (heap.container_length(address) for heap in heaps)
+            if then is not None and now is not None:
+                paces[address] = (now - then) / (self._look.time_s - self._start_s)
+        return paces
+
+    def _without_stale(
+        self, paths: dict[int, Path], samples: Sequence[Sample], earlier: Fingerprints | None
+    ) -> dict[int, Path]:
+        trails = self._look.trails
+        addresses = (each.address for each in samples if each.address in paths)
+        ways = {address: (trails[address], paths[address]) for address in addresses}
+        stale = earlier.stale_among(ways, self._is_new) if earlier else ()
+        self.fingerprints = Fingerprints(self._look.memory, ways.values())
+        return paths | dict.fromkeys(stale, Path("unsure", trait=STALE))
+
+    def _gates(self, groups: Iterable[Group], paces: Mapping[int, float]) -> list[tuple[Step, ...]]:
+        """The containers that grew come first, and then whatever has the most samples."""
+        ways = [(way, group.bytes) for group in groups if (way := group.gate)]
+        ways.sort(key=lambda pair: -pair[1])
+        grown = [way for way, _ in ways if paces.get(way[-1].address, 0) > 0]
+        ordered = [*grown[: MAX_GATES * 2 // 3], *(way for way, _ in ways)]
+        return [*{way[-1].address: way for way in ordered}.values()][:MAX_GATES]
+
+    def _weighed(self, walk: Walk, previous: Walk | None) -> Walk:
+        sorter = Sorter(walk.paths.values())
+        paces = paces_of(previous, walk, sorter)
+        own = (walk.paths.get(each.address) for each in walk.samples)
+        sorter.note_growth(filter(None, own), paces)
+        groups = sorter.groups(walk.samples, walk.paths).values()
+        if not (gates := self._gates(groups, paces)):
+            return walk
+        weights = self._look.weigh(gates, [each.address for each in walk.samples])
+        self.readers = {way[-1].address: read for way in gates if (read := way[-1].read_length)}
+        # What a growing container does not keep alone has a second holder.
+        shared: list[int] = []
+        for group in groups:
+            gate = way[-1].address if (way := group.gate) else 0
+            if gate in weights and paces.get(gate, 0) > 0:
+                samples = (found.sample for found in group.members if found.sample.weight_bytes)
+                reached = [s.address for s in samples if self._look.heap.has_reached(s.address)]
+                if 2 * group.bytes_among(reached) > group.bytes:
+                    shared += reached[:MAX_DETOURS]
+        return replace(walk, weights=_with_inner(weights), detours=self._look.detours(shared))
+
+    def walk(
+        self,
+        samples: Sequence[Sample],
+        containers: Sequence[int],
+        others: Iterable[int],
+        previous: tuple[Walk, Fingerprints | None] | None,
+    ) -> Walk:
+        """`containers` are those that grew, and `others` more addresses to find paths to."""
+        look = self._look
+        first, fingerprints = previous or (None, None)
+        probes = self._probes(containers)
+        again = first.samples if first else ()
+        paths = look.paths([*(each.address for each in (*samples, *again)), *probes, *others])
+        sampled = {each.address for each in samples}
+        found = (each for each in probes if each in paths and each not in sampled)
+        samples = [
+            *samples,
+            *(Sample(x, look.trails[x].nodes[-1].size_bytes, probes[x]) for x in found),
+        ]
+        paths = self._without_stale(paths, samples, fingerprints)
+        walk = Walk(
+            start_s=self._start_s,
+            end_s=look.time_s,
+            counted_s=look.counted_s,
+            samples=samples,
+            paths=paths,
+            paces=self._paces(paths.values()),
+            referents=self._referents,
+        )
+        return self._weighed(walk, first)
+
+
+def for_later(walk: Walk) -> Walk:
+    """What the next walk compares itself with. A step's callbacks would keep its look alive."""
+
+    def bare(path: Path) -> Path:
+        steps = (replace(step, maker=None, read_length=None) for step in path.steps)
+        return path._replace(steps=tuple(steps))
+
+    own = (each.address for each in walk.samples if each.address in walk.paths)
+    return replace(
+        walk,
+        paths={address: bare(walk.paths[address]) for address in own},
+        detours={address: bare(path) for address, path in walk.detours.items()},
+    )
