@@ -16,6 +16,8 @@ Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
 SHARED = "shared"
 # The trait of a holder that keeps the same objects as the one before it, and so adds no bytes.
 SAME_OBJECTS = "same-objects"
+# A growing container's length is recorded under this name, with a number.
+ENTRIES_GAUGE = "entries-{}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +63,15 @@ class TypeGrowth:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Allocation:
+    """Of the bytes that one site has allocated since start-up, those that one holder keeps."""
+
+    holder: int  # a place among the note's holders
+    site: int  # and among its sites
+    size_bytes: Count
+
+
+@dataclass(frozen=True, kw_only=True)
 class Walked:
     """The body of a `holders` note: what grew in one span, which began and ended so long before
     the note was written. Fastest first."""
@@ -68,3 +79,15 @@ class Walked:
     began_ago_s: float
     ended_ago_s: float
     holders: tuple[Holder, ...]
+    series: tuple[int | None, ...] = ()  # for each holder, the number of its `ENTRIES_GAUGE`
+    allocations: tuple[Allocation, ...] = ()
+    types: tuple[TypeGrowth, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Births:
+    """The body of an `ages` note. For each of the note's sites, the live bytes that were born in
+    each of several equal parts of the span before it, oldest first."""
+
+    span_s: float
+    born_bytes: tuple[tuple[Count, ...], ...]

@@ -14,9 +14,10 @@ from memwhy.holders.heap import LengthChange
 from memwhy.holders.paths import Length
 
 MAX_WATCHED = 16
-# A type's count or the heap's size must rise over this many spans. A container needs only two,
-# since few of them change at all.
-RISING_SPANS = 3
+# What has gained in this many spans in a row gains steadily.
+STEADY_SPANS = 2
+# Before a walk has named any holder, this many of the steady containers are watched.
+MAX_SUSPECTS = 4
 
 
 class Tally(NamedTuple):
@@ -52,7 +53,7 @@ class Watched:
 
 class Counts:
     def __init__(self) -> None:
-        self.censuses: deque[Census] = deque(maxlen=RISING_SPANS + 1)
+        self.censuses: deque[Census] = deque(maxlen=STEADY_SPANS + 1)
         self.began_s = 0.0  # the time of the first census
         self.watched: dict[int, Watched] = {}
         self.grown: list[int] = []  # the containers that gained in the last span, best first
@@ -63,12 +64,12 @@ class Counts:
         self.began_s = self.began_s if self.censuses else census.time_s
         self.censuses.append(census)
         self._streaks = {each.address: self._streaks.get(each.address, 0) + 1 for each in changes}
-        self.grown = sorted(self._streaks, key=lambda address: -min(2, self._streaks[address]))
+        self.grown = sorted(self._streaks, key=lambda each: self._streaks[each] < STEADY_SPANS)
 
     @property
     def steady(self) -> list[int]:
-        """The containers that gained in each of the last two spans."""
-        return [address for address in self.grown if self._streaks[address] > 1]
+        """Those of them that gained the most, among the ones that gain steadily."""
+        return [each for each in self.grown if self._streaks[each] >= STEADY_SPANS][:MAX_SUSPECTS]
 
     def type_gains(self) -> dict[int, Tally]:
         """Over the censuses that are kept, of the types that gained objects in every span."""
@@ -85,11 +86,16 @@ class Counts:
     @property
     def shows_growth(self) -> bool:
         """Whether anything has gained steadily."""
-        if len(self.censuses) > RISING_SPANS and (
-            _rises(each.live_bytes for each in self.censuses) or self.type_gains()
-        ):
-            return True
-        return bool(self.steady)
+        if len(self.censuses) <= STEADY_SPANS:
+            return False
+        is_larger = _rises(each.live_bytes for each in self.censuses)
+        return is_larger or bool(self.steady or self.type_gains())
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the last span added nothing."""
+        sizes = [each.live_bytes for each in self.censuses][-2:]
+        return len(sizes) > 1 and not (self.grown or _rises(sizes))
 
     def watch(self, readers: Mapping[int, Callable[[], Length | None]]) -> None:
         """Watches the first few of these containers, and then those that it watched before."""

@@ -1,147 +1,284 @@
-"""Decides which growing processes to walk, and when, and records what the walks find."""
+"""Chooses the processes whose heaps the helper looks at, and records what it finds."""
 
+import itertools
+import os
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from memwhy.holder import Walked
+from memwhy.holder import ENTRIES_GAUGE, Allocation, Walked
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import open_memory
 from memwhy.record.collectors.collector import Collector, Context
 from memwhy.record.collectors.rising import Rise, Rising
-from memwhy.record.helpers.walker import Order, Walker
+from memwhy.record.collectors.schedule import Schedule, count_budget_s, is_fast
+from memwhy.record.helpers.walker import Drop, Lengths, Look, Looked, Outcome, Walker
 from memwhy.record.processes.member import Member
 
 TOPIC, GAP = "holders", "holders:"
 CHECK_S = 0.25
-WALKERS = 2
+MAX_FOLLOWED = 8
 # Of the processes that run the same command at a like pace, this many stand for the rest.
-ALIKE_WALKED, ALIKE_FACTOR = 2, 2
-# Looks are this share of the growth's age apart, within these bounds.
-GAP_AGE_SHARE, LEAST_GAP_S, MOST_GAP_S = 1 / 8, 1.5, 30
-# A process rests for this share of its growth's age, so walks grow rarer. Once the run is under
-# way, all of them together take the smaller share of a core.
-REST_AGE_SHARE, CPU_SHARE, EARLY_PAUSE_SHARE = 0.5, 0.005, 0.2
+ALIKE_FOLLOWED, ALIKE_FACTOR = 2, 2
+LEAST_COUNTED_BYTES = 2 << 20
 # The helper needs this much before it has any tables, and may take only this share of what is free.
 HELPER_BYTES, FREE_SHARE = 32 << 20, 0.5
 # It is stopped when the job could use up what is left before the next readings.
 LAST_SECONDS = 3
+# With no fast rise to explain, it runs only while this much is free, and this share of the process.
+AMPLE_BYTES, AMPLE_SHARE = 128 << 20, 0.25
+_PASSING_FAILURES = ("too-large", "torn", "failed")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Subject:
+    member: Member
     rising: Rising
-    rise: Rise | None = None  # when it was last walked
-    due_s: float = 0
+    schedule: Schedule
+    size_bytes: int = 0
+    rise: Rise | None = None
+    number: int | None = None  # by which the helper knows it, while it is followed
+    activity: tuple[int, int] = (0, 0)  # its CPU time and size at the last look
     has_answer: bool = False
+    is_unreadable: bool = False
+
+    @property
+    def is_fast(self) -> bool:
+        return is_fast(self.rise, self.size_bytes)
+
+    @property
+    def urgency(self) -> int:
+        if not self.rise:
+            return 0
+        return 1 + self.is_fast + 2 * self.schedule.is_owed_answers
+
+    def is_like(self, other: "_Subject") -> bool:
+        if other.member.info.command != self.member.info.command:
+            return False
+        if self.rise and other.rise:
+            ratio = self.rise.bytes_per_second / other.rise.bytes_per_second
+            return 1 / ALIKE_FACTOR < ratio < ALIKE_FACTOR
+        return not self.rise
+
+    def set_gap(self, cause: str | None) -> None:
+        """Why no holder is known yet."""
+        info = self.member.info
+        gaps = [gap for gap in info.gaps if not gap.startswith(GAP)]
+        info.gaps = [*gaps, GAP + cause] if cause and not self.has_answer else gaps
 
 
 class Holders(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._subjects: dict[Member, _Subject] = {}
-        self._walkers: dict[Member, Walker] = {}
-        self._checked_s = self._due_s = 0.0
+        self._followed: dict[int, _Subject] = {}
+        self._numbers = itertools.count()
+        self._walker: Walker | None = None
+        self._open_look: tuple[int, float, bool] | None = None  # whose, since when, and if fast
+        self._series: set[int] = set()  # that have been declared
+        self._checked_s = self._counting_cost_s = 0.0
 
-    def _note_failure(self, member: Member, cause: str) -> None:
-        subject = self._subjects.get(member)
-        if subject and cause != "gone" and not subject.has_answer:
-            member.add_gap(GAP + cause)
-            if cause not in ("too-large", "torn", "failed"):
-                subject.due_s = float("inf")
+    def _drop(self, subject: _Subject) -> None:
+        if subject.number is not None:
+            del self._followed[subject.number]
+            if self._walker:
+                self._walker.send(Drop(subject.number))
+        subject.number = None
 
-    def _listen(self, member: Member, now_s: float) -> None:
-        walker, subject = self._walkers[member], self._subjects[member]
-        for answer in walker.answers():
-            if answer.failure:
-                self._note_failure(member, answer.failure)
-                continue
-            before_s, after_s = (time.monotonic() - each for each in answer.span_s)
-            body = Walked(began_ago_s=before_s, ended_ago_s=after_s, holders=(*answer.holders,))
-            self.context.note(member, TOPIC, body)
-            subject.has_answer = True
-            member.info.gaps = [gap for gap in member.info.gaps if not gap.startswith(GAP)]
-        if walker.cpu_s is not None:
-            del self._walkers[member]
-            if walker.has_crashed:
-                self._note_failure(member, "failed")
-            age_s = now_s - subject.rise.since_s if subject.rise else 0
-            subject.due_s = max(subject.due_s, now_s + REST_AGE_SHARE * age_s)
-            self._due_s = now_s + min(walker.cpu_s / CPU_SHARE, EARLY_PAUSE_SHARE * now_s)
+    def _stop(self) -> None:
+        if self._walker:
+            self._walker.stop()
+        self._walker = self._open_look = None
+        for subject in list(self._followed.values()):
+            self._drop(subject)
 
-    def _is_stood_for(self, member: Member, rise: Rise, now_s: float) -> bool:
-        alike = (
-            subject.rise.bytes_per_second / rise.bytes_per_second
-            for other, subject in self._subjects.items()
-            if subject.rise and other.info.command == member.info.command
-            if other in self._walkers or (subject.has_answer and now_s < subject.due_s)
+    def _note_failure(self, subject: _Subject, cause: str, now_s: float) -> None:
+        self._drop(subject)
+        subject.schedule.note(Outcome.FAILED, now_s, subject.schedule.cost_s, has_named=False)
+        subject.is_unreadable = cause not in (*_PASSING_FAILURES, "gone")
+        if cause != "gone":
+            subject.set_gap(cause)
+
+    def _note_answer(self, subject: _Subject, looked: Looked) -> None:
+        image = subject.member.image
+        hashes = {site for _, site, _ in looked.allocations}
+        ids = image.site_ids(hashes) if image else {}
+        sites = list(dict.fromkeys(ids.values()))
+        before_s, after_s = (time.monotonic() - each for each in looked.span_s)
+        body = Walked(
+            began_ago_s=before_s,
+            ended_ago_s=after_s,
+            holders=tuple(looked.holders),
+            series=tuple(looked.series),
+            allocations=tuple(
+                Allocation(holder=place, site=sites.index(ids[site]), size_bytes=size_bytes)
+                for place, site, size_bytes in looked.allocations
+                if site in ids
+            ),
+            types=tuple(looked.types),
         )
-        return sum(1 / ALIKE_FACTOR < ratio < ALIKE_FACTOR for ratio in alike) >= ALIKE_WALKED
+        self.context.note(subject.member, TOPIC, body, sites)
+        subject.has_answer = True
+        subject.set_gap(None)
 
-    def _start(self, member: Member, rise: Rise, now_s: float) -> None:
-        subject, handle = self._subjects[member], member.handle
-        age_s = now_s - rise.since_s
-        subject.rise, subject.due_s = rise, now_s + REST_AGE_SHARE * age_s
-        free_bytes = self.context.free_bytes() - LAST_SECONDS * rise.bytes_per_second
-        room_bytes = int(FREE_SHARE * free_bytes / (1 + len(self._walkers))) - HELPER_BYTES
-        gap_s = max(rise.span_s, min(max(LEAST_GAP_S, GAP_AGE_SHARE * age_s), MOST_GAP_S))
-        order = Order(
-            pid=handle.pid,
-            folder=handle.folder,
-            table=member.image.table.path if member.image else None,
-            since_s=time.monotonic() - min(age_s, 2 * gap_s),
-            gap_s=gap_s,
-            room_bytes=room_bytes,
-        )
+    def _note_look(self, looked: Looked, now_s: float) -> None:
+        (_, began_s, was_fast), self._open_look = self._open_look or (0, now_s, False), None
+        self._counting_cost_s += 0 if was_fast else looked.cpu_s
+        if not (subject := self._followed.get(looked.subject)):
+            return
+        has_named = any(each.state != "unsure" for each in looked.holders)
+        if looked.outcome == Outcome.FAILED:
+            self._note_failure(subject, looked.failure, now_s)
+            return
+        subject.schedule.note(looked.outcome, began_s, looked.cpu_s, has_named)
+        if looked.outcome == Outcome.ANSWERED:
+            self._note_answer(subject, looked)
+        elif looked.outcome == Outcome.MANAGED:
+            self._drop(subject)
+
+    def _note_lengths(self, lengths: Lengths) -> None:
+        subject = self._followed.get(lengths.subject)
+        for series, entries, has_removals in lengths.readings:
+            gauge = ENTRIES_GAUGE.format(series)
+            if series not in self._series:
+                self._series.add(series)
+                self.context.writer.declare(gauge, ("entries", "removed"))
+            if subject:
+                self.context.reading(subject.member, gauge, (entries, int(has_removals)))
+
+    def _listen(self, now_s: float) -> None:
+        for reply in self._walker.replies() if self._walker else ():
+            if isinstance(reply, Looked):
+                self._note_look(reply, now_s)
+            else:
+                self._note_lengths(reply)
+        if self._walker and self._walker.has_ended:
+            looked_at = self._followed.get(self._open_look[0]) if self._open_look else None
+            self._stop()
+            if looked_at:
+                self._note_failure(looked_at, "failed", now_s)
+
+    def _free_bytes(self) -> float:
+        """What will be left by the next readings."""
+        rises = (each.rise for each in self._followed.values() if each.rise)
+        return self.context.free_bytes() - LAST_SECONDS * sum(x.bytes_per_second for x in rises)
+
+    def _make_room(self, now_s: float) -> None:
+        followed = list(self._followed.values())
+        has_rise = any(each.rise for each in followed)
+        if self._free_bytes() < (HELPER_BYTES if has_rise else AMPLE_BYTES - HELPER_BYTES):
+            self._stop()
+            for subject in followed:
+                self._note_failure(subject, "too-large", now_s)
+        elif not followed:
+            self._stop()
+
+    def _update(self, now_s: float) -> None:
+        for member in self.context.tree.members.values():
+            if member.is_kept and member.memory:
+                if member not in self._subjects:
+                    self._subjects[member] = _Subject(member, Rising(now_s), Schedule(now_s))
+                subject = self._subjects[member]
+                subject.size_bytes = member.memory.anonymous + member.memory.swapped
+                subject.rising.add(now_s, subject.size_bytes)
+                subject.rise = subject.rising.rise(now_s)
+                subject.schedule.note_rise(subject.rise)
+                has_reason = any(gap.startswith(GAP) for gap in member.info.gaps)
+                if subject.rise and not (subject.has_answer or has_reason):
+                    subject.set_gap("waiting")
+
+    def _is_due(self, subject: _Subject, now_s: float) -> bool:
+        schedule, size_bytes = subject.schedule, subject.size_bytes
+        if subject.is_unreadable:
+            return False
+        if subject.rise and subject.is_fast:
+            return now_s >= schedule.fast_due_s(subject.rise, now_s, len(self._followed) or 1)
+        if now_s < schedule.count_due_s() or size_bytes < LEAST_COUNTED_BYTES:
+            return False
+        is_idle = subject.activity == (subject.member.cpu_ms, size_bytes)
+        cost_s = self._counting_cost_s + schedule.expected_cost_s(size_bytes)
+        is_ample = self._free_bytes() > AMPLE_BYTES + AMPLE_SHARE * size_bytes
+        return not is_idle and cost_s <= count_budget_s(now_s) and (is_ample or bool(subject.rise))
+
+    def _has_place(self, subject: _Subject) -> bool:
+        """It may take that of a process that needs it less."""
+        if subject.number is not None:
+            return True
+        followed = self._followed.values()
+        if sum(map(subject.is_like, followed)) >= ALIKE_FOLLOWED:
+            return False
+        if len(followed) < MAX_FOLLOWED:
+            return True
+        least = min(followed, key=lambda each: (each.urgency, each.size_bytes))
+        if (subject.urgency, subject.size_bytes) <= (
+            least.urgency,
+            ALIKE_FACTOR * least.size_bytes,
+        ):
+            return False
+        self._drop(least)
+        return True
+
+    def _order(self, subject: _Subject, now_s: float) -> None:
+        member, fd = subject.member, None
+        pace = subject.rise.bytes_per_second if subject.rise and subject.number is None else 0
+        room_bytes = FREE_SHARE * (self._free_bytes() - LAST_SECONDS * pace) - HELPER_BYTES
+        if room_bytes <= 0:
+            raise Unreadable("too-large")
+        if subject.number is None:
+            fd = open_memory(member.handle.pid, member.handle.folder, self.context.open_memory)
+            subject.number = next(self._numbers)
+            self._followed[subject.number] = subject
         try:
-            if room_bytes <= 0:
-                raise Unreadable("too-large")
-            fd = open_memory(handle.pid, handle.folder, self.context.open_memory)
-            self._walkers[member] = Walker(order, fd)
-        except Unreadable as error:
-            self._note_failure(member, error.cause)
-        except OSError:
-            self._note_failure(member, "failed")
+            self._walker = self._walker or Walker()
+            order = Look(
+                subject=subject.number,
+                pid=member.handle.pid,
+                folder=member.handle.folder,
+                table=member.image.table.path if member.image else None,
+                room_bytes=int(room_bytes),
+                must_walk=subject.rise is not None,
+            )
+            self._walker.send(order, fd)
+        finally:
+            if fd is not None:
+                os.close(fd)
+        if not subject.schedule.outcome:
+            subject.set_gap("waiting")
+        subject.activity = member.cpu_ms, subject.size_bytes
+        self._open_look = subject.number, now_s, subject.is_fast
 
-    def _make_room(self) -> None:
-        rises = filter(None, (self._subjects[member].rise for member in self._walkers))
-        pace = sum(rise.bytes_per_second for rise in rises)
-        if self.context.free_bytes() < HELPER_BYTES + LAST_SECONDS * pace:
-            for member, walker in self._walkers.items():
-                walker.stop()
-                self._note_failure(member, "too-large")
+    def _look_at_next(self, now_s: float) -> None:
+        def precedence(subject: _Subject) -> tuple[int, bool, int]:
+            return subject.urgency, subject.number is not None, subject.size_bytes
+
+        due = (each for each in self._subjects.values() if self._is_due(each, now_s))
+        if subject := next(filter(self._has_place, sorted(due, key=precedence)[::-1]), None):
+            try:
+                self._order(subject, now_s)
+            except Unreadable as error:
+                self._note_failure(subject, error.cause, now_s)
+            except OSError:
+                self._note_failure(subject, "failed", now_s)
 
     def advance(self, now_s: float) -> float:
         if not self.context.holders or now_s - self._checked_s < CHECK_S:
             return 0
         self._checked_s = now_s
-        self._make_room()
-        for member in list(self._walkers):
-            self._listen(member, now_s)
-        due: dict[Member, Rise] = {}
-        for member in self.context.tree.members.values():
-            if member.is_kept and member.memory:
-                if member not in self._subjects:
-                    self._subjects[member] = _Subject(Rising(now_s))
-                subject = self._subjects[member]
-                subject.rising.add(now_s, member.memory.anonymous + member.memory.swapped)
-                is_due = now_s >= max(self._due_s, subject.due_s) and member not in self._walkers
-                if is_due and (rise := subject.rising.rise(now_s)):
-                    due[member] = rise
-        for member in sorted(due, key=lambda each: -due[each].bytes_per_second):
-            if len(self._walkers) < WALKERS and not self._is_stood_for(member, due[member], now_s):
-                self._start(member, due[member], now_s)
+        self._listen(now_s)
+        self._update(now_s)
+        self._make_room(now_s)
+        if not self._open_look:
+            self._look_at_next(now_s)
         return 0
 
     def note_end(self, member: Member) -> None:
-        if member in self._walkers:
-            self._walkers[member].stop()
-            self._listen(member, self._checked_s)
-        self._subjects.pop(member, None)
+        if (subject := self._subjects.pop(member, None)) and subject.number is not None:
+            self._listen(self._checked_s)
+            self._drop(subject)
 
     note_exec = note_end
 
     def close(self) -> Iterable[str]:
-        for member in list(self._walkers):
-            self.note_end(member)
+        self._listen(self._checked_s)
+        self._stop()
         return ()

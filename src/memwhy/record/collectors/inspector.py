@@ -155,7 +155,7 @@ class Inspector:
 
     def note_window(self, member: Member, event: Event) -> None:
         member.has_window = True
-        site = member.image.site_id(event.extra) if member.image else None
+        site = member.image.site_ids([event.extra]).get(event.extra) if member.image else None
         window = records.Window(
             key=member.key,
             time_ms=self._now_ms(),

@@ -1,5 +1,6 @@
 """The collectors that every recorder runs, in this order. A new one is one line here."""
 
+from memwhy.record.collectors.ages import Ages
 from memwhy.record.collectors.collector import Collector
 from memwhy.record.collectors.dask import DaskWorkers
 from memwhy.record.collectors.free_heap import FreeHeap
@@ -18,5 +19,6 @@ COLLECTORS: tuple[type[Collector], ...] = (
     Sandboxes,
     Gpus,
     FreeHeap,
+    Ages,
     Holders,
 )

@@ -1,121 +1,109 @@
-"""Walks one growing process a few times, in a short-lived process that gives way to the job."""
+"""Counts and walks heaps in a helper process, so that no heap can hold up or crash the recorder.
+
+It keeps each process's last census, makes one look at a time as it is told, and in between reads
+the lengths of the containers that grow.
+"""
 
 import os
 import resource
 import signal
-import sys
-import time
+import socket
 from contextlib import suppress
+from enum import StrEnum
 
 import msgspec
 
-from memwhy.holder import Holder
-from memwhy.holders.sources.memory import Unreadable
+from memwhy.holder import Holder, TypeGrowth
 from memwhy.record.launch import sacrifice, spawn
 
-MEMORY_FD = 3
-ANSWERS = 2  # a third would seldom differ, and the next helper comes soon enough
-LATER_GAP_FACTOR = 1.5
-# A look is not worth its cost before the process has gained this much. If that takes this many
-# gaps, it has stopped growing.
-LEAST_GAIN_BYTES, PATIENCE_GAPS = 128 << 10, 4
-POLL_S = 0.2
-MAX_CPU_S = 900
-MAX_ANSWER_BYTES = 1 << 16
+SOCKET_FD = 3
+MAX_MESSAGE_BYTES = 192 << 10
 
 
-class Order(msgspec.Struct, kw_only=True):
-    """Times are those of `time.monotonic`."""
+class Outcome(StrEnum):
+    STARTING = "starting"  # it is still importing, so no census was taken
+    MANAGED = "managed"  # its objects are in a runtime's own heap, so none was taken
+    QUIET = "quiet"  # nothing has gained since the last census
+    COUNTED = "counted"  # something has, or this was the first census
+    WALKED = "walked"  # once, which needs a second walk to confirm it
+    ANSWERED = "answered"
+    FAILED = "failed"
 
+
+class Look(msgspec.Struct, tag=True, kw_only=True):
+    """The first for a subject comes with the descriptor of its memory."""
+
+    subject: int
     pid: int
     folder: str
     table: str | None
-    since_s: float
-    gap_s: float
     room_bytes: int
+    must_walk: bool
 
 
-class Answer(msgspec.Struct, kw_only=True):
+class Drop(msgspec.Struct, tag=True):
+    subject: int
+
+
+class Looked(msgspec.Struct, tag=True, kw_only=True):
+    """The fields from `span_s` on are those of `inquiry.Answer`."""
+
+    subject: int
+    outcome: Outcome
+    cpu_s: float = 0
+    failure: str = ""
     span_s: tuple[float, float] = (0, 0)
     holders: list[Holder] = []
-    failure: str | None = None
+    series: list[int | None] = []  # for each holder, the number under which its length is sent
+    allocations: list[tuple[int, int, int]] = []
+    types: list[TypeGrowth] = []
+
+
+class Lengths(msgspec.Struct, tag=True):
+    subject: int
+    readings: list[tuple[int, int, bool]]  # a series, its entries, and whether any was removed
 
 
 class Walker:
-    """The recorder's side. It takes over the descriptor of the process's memory."""
+    """The recorder's side. No call blocks."""
 
-    def __init__(self, order: Order, memory_fd: int) -> None:
-        self.cpu_s: float | None = None  # once it has ended
-        self.has_crashed = False
-        self._unread = b""
-        ours = [memory_fd]
+    def __init__(self) -> None:
+        self.has_ended = False
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            try:
+                self._pid = spawn.start_helper(__name__, descriptors={SOCKET_FD: theirs.fileno()})
+            except OSError:
+                self._socket.close()
+                raise
+        self._socket.setblocking(False)
+
+    def send(self, order: Look | Drop, memory_fd: int | None = None) -> None:
+        fds = [] if memory_fd is None else [memory_fd]
         try:
-            self._pipe, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            ours.append(writing)
-            encoded = msgspec.json.encode(order).decode()
-            descriptors = {1: writing, MEMORY_FD: memory_fd}
-            self._pid = spawn.start_helper(__name__, encoded, descriptors=descriptors)
-        finally:
-            for fd in ours:
-                os.close(fd)
+            socket.send_fds(self._socket, [msgspec.json.encode(order)], fds)
+        except OSError:
+            self.has_ended = True
 
-    def _reap(self, options: int) -> None:
-        pid, status, usage = os.wait4(self._pid, options)
-        if pid:
-            self.cpu_s, self.has_crashed = usage.ru_utime + usage.ru_stime, bool(status)
+    def replies(self) -> list[Looked | Lengths]:
+        found: list[Looked | Lengths] = []
+        with suppress(BlockingIOError):
+            with suppress(ConnectionError):
+                while message := self._socket.recv(MAX_MESSAGE_BYTES):
+                    found.append(msgspec.json.decode(message, type=Looked | Lengths))
+            self.has_ended = True
+        return found
 
     def stop(self) -> None:
-        if self.cpu_s is None:
-            os.kill(self._pid, signal.SIGKILL)
-            self._reap(0)
-            self.has_crashed = False
-
-    def answers(self) -> list[Answer]:
-        """Those that have come since. Not to be called again once it has been seen to end."""
-        if self.cpu_s is None:
-            self._reap(os.WNOHANG)
-        with suppress(BlockingIOError):
-            self._unread += os.read(self._pipe, ANSWERS * MAX_ANSWER_BYTES)
-        if self.cpu_s is not None:
-            os.close(self._pipe)
-        *lines, self._unread = self._unread.split(b"\n")
-        return [msgspec.json.decode(line, type=Answer) for line in lines]
-
-
-def _tell(answer: Answer) -> None:
-    os.write(1, msgspec.json.encode(answer) + b"\n")
-
-
-def _inquire(order: Order) -> None:
-    from memwhy.holders.inquiry import Inquiry
-
-    with Inquiry(order.pid, order.table, MEMORY_FD, order.folder) as inquiry:
-        gap_s, answers = order.gap_s, 0
-        while True:
-            began_s, size_bytes = time.monotonic(), inquiry.resident_bytes()[1]
-            holders = inquiry.look(order.room_bytes)
-            if holders is not None and inquiry.answer:
-                _tell(Answer(span_s=inquiry.answer.span_s, holders=holders))
-                answers, gap_s = answers + 1, gap_s * LATER_GAP_FACTOR
-            if answers == ANSWERS:
-                return
-            time.sleep(max(0, began_s + gap_s - time.monotonic()))
-            last_s = time.monotonic() + PATIENCE_GAPS * gap_s
-            while inquiry.resident_bytes()[1] < size_bytes + LEAST_GAIN_BYTES:
-                if time.monotonic() > last_s or not inquiry.resident_bytes()[0]:
-                    return
-                time.sleep(POLL_S)
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+        self._socket.close()
 
 
 def main() -> None:
-    os.nice(5)
+    from memwhy.record.helpers.walk_service import serve
+
     sacrifice.volunteer()
-    _, most_s = resource.getrlimit(resource.RLIMIT_CPU)
-    if most_s == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_S, MAX_CPU_S))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core would hold the job's data
-    os.set_blocking(1, True)
-    try:
-        _inquire(msgspec.json.decode(sys.argv[1], type=Order))
-    except Unreadable as error:
-        _tell(Answer(failure=error.cause))
+    with suppress(ConnectionError):
+        serve(socket.socket(fileno=SOCKET_FD))

@@ -1,7 +1,7 @@
 """Turns one tracer's table into totals by site. A process has a new table after each exec."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from memwhy.probes.code.program import Program
@@ -183,10 +183,11 @@ class Image:
         header = self.read_header()
         return self.table.sites(self.table.raw_sites(header), header, with_idle) if header else []
 
-    def site_id(self, hash_: int) -> int | None:
-        sites = (self._site(each) for each in self._entries(with_idle=False) if each.hash == hash_)
-        site = next(sites, None)
-        return self._catalog.report(site) if site else None
+    def site_ids(self, hashes: Collection[int]) -> dict[int, int]:
+        """By hash, the id under which each of these stacks is recorded, if it still has blocks."""
+        entries = (each for each in self._entries(with_idle=False) if each.hash in hashes)
+        sites = {entry.hash: self._site(entry) for entry in entries}
+        return {hash_: self._catalog.report(site) for hash_, site in sites.items() if site}
 
     def shared_bytes(self) -> int:
         """The size of its writable shared mappings, touched or not."""

@@ -1,0 +1,134 @@
+"""The helper's side of `walker`."""
+
+import select
+import signal
+import socket
+import time
+
+import msgspec
+
+from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.objects.managed import managed_runtime
+from memwhy.holders.sources.memory import Unreadable
+from memwhy.record.helpers.walker import MAX_MESSAGE_BYTES, Drop, Lengths, Look, Looked, Outcome
+
+POLL_S, POLL_CPU_SHARE = 1.0, 0.001
+MAX_LOOK_CPU_S = 900
+# A job that never stops importing is looked at all the same, after this many tries.
+MAX_POSTPONEMENTS = 60
+MAX_SERIES = 32
+
+
+class _Subject:
+    def __init__(self, order: Look, memory_fd: int) -> None:
+        self.inquiry = Inquiry(order.pid, order.table, memory_fd, order.folder)
+        self._series: dict[int, int] = {}  # by the address of a container
+        self._modules = self._postponements = 0
+
+    def _postponement(self, must_walk: bool) -> Outcome | None:
+        """A job whose work runs inside an import loads no more modules, and is not starting."""
+        roots = self.inquiry.python_roots()
+        if roots is None:
+            is_managed = not must_walk and managed_runtime(self.inquiry.libraries)
+            return Outcome.MANAGED if is_managed else None
+        if self._postponements < MAX_POSTPONEMENTS and (roots.is_importing() or not roots.threads):
+            before, self._modules = self._modules, len(roots.modules)
+            if before != self._modules or not self._modules:
+                self._postponements += 1
+                self.inquiry.begin_anew()
+                return Outcome.STARTING
+        return None
+
+    def _number(self, container: int | None) -> int | None:
+        if container in self.inquiry.counts.watched and len(self._series) < MAX_SERIES:
+            self._series.setdefault(container or 0, len(self._series))
+        return self._series.get(container or 0)
+
+    def look(self, order: Look) -> Looked:
+        inquiry = self.inquiry
+        if outcome := self._postponement(order.must_walk):
+            return Looked(subject=order.subject, outcome=outcome)
+        inquiry.look(order.room_bytes, order.must_walk)
+        if not (answer := inquiry.answer):
+            outcome = Outcome.QUIET if inquiry.counts.is_quiet else Outcome.COUNTED
+            outcome = Outcome.WALKED if inquiry.awaits_second_walk else outcome
+            return Looked(subject=order.subject, outcome=outcome)
+        self._postponements = MAX_POSTPONEMENTS  # a later import is no start-up
+        return Looked(
+            subject=order.subject,
+            outcome=Outcome.ANSWERED,
+            span_s=answer.span_s,
+            holders=answer.holders,
+            series=[self._number(each) for each in answer.containers],
+            allocations=answer.allocations,
+            types=answer.types,
+        )
+
+    def lengths(self) -> list[tuple[int, int, bool]]:
+        self.inquiry.poll()
+        return [
+            (self._series[address], each.latest.entries, bool(each.has_removals))
+            for address, each in self.inquiry.counts.watched.items()
+            if address in self._series
+        ]
+
+
+class _Service:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._subjects: dict[int, _Subject] = {}
+        self._charged_s = 0.0
+
+    def _send(self, reply: Looked | Lengths) -> None:
+        self._connection.send(msgspec.json.encode(reply))
+
+    def _drop(self, subject: int) -> None:
+        if found := self._subjects.pop(subject, None):
+            found.inquiry.close()
+
+    def _look(self, order: Look, fds: list[int]) -> None:
+        signal.setitimer(signal.ITIMER_PROF, MAX_LOOK_CPU_S)  # its signal ends the helper
+        try:
+            if fds:
+                self._subjects[order.subject] = _Subject(order, fds[0])
+            looked = self._subjects[order.subject].look(order)
+        except Unreadable as error:
+            self._drop(order.subject)
+            looked = Looked(subject=order.subject, outcome=Outcome.FAILED, failure=error.cause)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        looked.cpu_s = time.process_time() - self._charged_s
+        self._charged_s += looked.cpu_s
+        self._send(looked)
+
+    def obey(self) -> bool:
+        """Carries out one order. False once the recorder has gone."""
+        message, fds, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE_BYTES, 1)
+        match message and msgspec.json.decode(message, type=Look | Drop):
+            case Look() as order:
+                self._look(order, fds)
+            case Drop(subject):
+                self._drop(subject)
+        return bool(message)
+
+    def poll(self) -> float:
+        """Returns how long to wait until the next time."""
+        before_s = time.process_time()
+        for number, subject in self._subjects.items():
+            try:
+                if readings := subject.lengths():
+                    self._send(Lengths(number, readings))
+            except Unreadable:
+                subject.inquiry.begin_anew()  # it has ended, which the recorder sees too
+        cpu_s = time.process_time() - before_s
+        self._charged_s += cpu_s
+        return max(POLL_S, cpu_s / POLL_CPU_SHARE)
+
+
+def serve(connection: socket.socket) -> None:
+    service, due_s = _Service(connection), 0.0
+    while True:
+        if time.monotonic() >= due_s:
+            due_s = service.poll() + time.monotonic()
+        has_order, _, _ = select.select([connection], [], [], max(0, due_s - time.monotonic()))
+        if has_order and not service.obey():
+            return
