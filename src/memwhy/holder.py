@@ -39,6 +39,7 @@ class Holder:
     object_type: str | None = None
     block_bytes: Count | None = None
     package: str | None = None
+    allocated_at: str | None = None  # the file and line that allocated most of what it gained
     retained_bytes: Count | None = None
     bytes_per_second: Amount | None = None
     types: tuple[str, ...] = ()  # of every object from the root on, each with its module

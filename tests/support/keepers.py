@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import threading
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -13,6 +15,7 @@ from memwhy.holders.sources.memory import Unreadable
 from support import PROGRAMS
 
 SCRIPT = PROGRAMS / "keepers.py"
+ROUND_S = 0.2
 ENTRIES = 800  # by the last look
 
 # The state, the path, and the container's type and capacity.
@@ -96,6 +99,27 @@ def keeper(*command):
             yield Keeper(process)
         finally:
             process.kill()
+
+
+@contextmanager
+def steady_work(pipe):
+    """Asks a keeper for a round of leaking at an even pace."""
+    is_over = threading.Event()
+
+    def feed():
+        start, rounds = time.monotonic(), 0
+        while not is_over.wait(max(0, start + rounds * ROUND_S - time.monotonic())):
+            with suppress(OSError):
+                pipe.buffer.raw.write(b"\n") if hasattr(pipe, "buffer") else pipe.write(b"\n")
+            rounds += 1
+
+    feeder = threading.Thread(target=feed)
+    feeder.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        feeder.join()
 
 
 def check_python_leak(python, leak):

@@ -22,9 +22,12 @@ def holder(name, mib_per_second, capacity=None, traits=()):
     }
 
 
-def report_of(rates, *holders):
+def report_of(rates, *holders, allocations=()):
+    """Each allocation is a holder's place and a site's."""
     sites = {line: rate * T for line, rate in rates.items()}
-    walk = Note("holders", 58, {"began_ago_s": 3, "ended_ago_s": 1, "holders": list(holders)})
+    body = {"began_ago_s": 3, "ended_ago_s": 1, "holders": list(holders)}
+    body["allocations"] = [{"holder": a, "site": b, "size_bytes": MIB} for a, b in allocations]
+    walk = Note("holders", 58, body, tuple(rates))
     return diagnose(
         recording(process(20 + sum(sites.values()), sites, cpu_ms=500 * T, notes=(walk,)))
     )
@@ -44,6 +47,40 @@ def test_a_small_leak_beside_a_filling_cache_gets_its_own_line_holder_and_rate()
     assert (leak.severity, leak.kind, cache.kind) == ("problem", "leak", "filling-reserve")
     assert (leak.holders[0].path, leak.sites[0].caller.line) == (("history",), 40)
     assert leak.bytes_per_second == pytest.approx(0.6 * MIB, rel=0.05)
+
+
+@pytest.mark.parametrize("lines", [(22, 40), (40, 22)])
+def test_holders_of_equal_rates_get_the_lines_that_the_walk_recorded(lines):
+    holders = holder("cache", 2, capacity=2000), holder("history", 2)
+    rates = {site(line): 2 for line in lines}
+    findings = report_of(rates, *holders, allocations=[(0, 0), (1, 1)]).findings
+    assert [each.sites[0].caller.line for each in findings] == [lines[1], lines[0]]
+    assert findings[0].holders[0].allocated_at == f"job.py:{lines[1]}"
+
+
+def test_a_bounded_container_bounds_nothing_that_an_unbounded_one_keeps_too():
+    second = holder("recent", 5, capacity=2000, traits=["same-objects"])
+    [leak] = report_of({LEAKED: 5}, holder("history", 5), second).findings
+    assert (leak.severity, leak.kind) == ("problem", "leak")
+    assert [(each.path, each.share) for each in leak.holders] == [
+        (("history",), 1),
+        (("recent",), 1),
+    ]
+
+
+def test_two_unbounded_holders_of_the_same_objects_are_both_in_the_cure():
+    second = holder("index", 5, traits=["same-objects"])
+    [leak] = report_of({LEAKED: 5}, holder("history", 5), second).findings
+    assert "`history` and `index`" in leak.advice
+
+
+@pytest.mark.parametrize(("gaps", "why"), [(("holders:waiting",), "walked twice"), ((), "agreed")])
+def test_a_leak_with_no_holder_says_why(gaps, why):
+    walks = (
+        () if gaps else (Note("holders", 58, {"began_ago_s": 3, "ended_ago_s": 1, "holders": []}),)
+    )
+    job = process(20 + 5 * T, {LEAKED: 5 * T}, cpu_ms=500 * T, gaps=gaps, notes=walks)
+    assert any(why in each.summary for each in diagnose(recording(job)).blind_spots)
 
 
 def test_growth_that_no_holder_explains_is_not_excused():

@@ -1,15 +1,24 @@
 """One look at what processes really cost, and how many more would fit."""
 
+from __future__ import annotations
+
 import argparse
 import gc
 import sys
 
 from memwhy.cli import report
-from memwhy.cli.arguments import pid, require_linux
+from memwhy.cli.arguments import duration, pid, require_linux
 from memwhy.cli.output import print_json
 from memwhy.errors import MemwhyError
 
-EXAMPLE = "examples:\n  memwhy ps --name marian-server\n  memwhy ps --holders 4121"
+TYPE_CHECKING = False  # the help is printed without these
+if TYPE_CHECKING:
+    from memwhy.model.contents import Contents, ProcessContents, ProcessGains
+
+EXAMPLE = (
+    "examples:\n  memwhy ps --name marian-server\n  memwhy ps --holders 4121\n"
+    "  memwhy ps --holders --for 30s 4121"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,31 +26,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("pids", nargs="*", metavar="PID", type=pid, help="the processes (default: all your own)")
     add("--name", metavar="PATTERN", help="a regular expression over the command line")
     add("--holders", action="store_true", help="list what keeps the most memory in each process")
+    add("--for", dest="for_s", metavar="TIME", type=duration, help="with --holders: what grows")
     add("--json", action="store_true", help="print the report as JSON")
 
 
-def _show_holders(arguments: argparse.Namespace) -> None:
+def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
     from memwhy.holders.contents import contents_of
+    from memwhy.holders.gains import gains_of
     from memwhy.holders.sources.memory import Unreadable
     from memwhy.model.contents import Contents
+
+    found: list[ProcessContents | ProcessGains] = []
+    try:
+        found += gains_of(pids, for_s) if for_s else ()
+        for each in () if for_s else pids:
+            found.append(contents_of(each))
+    except Unreadable as error:
+        from memwhy.diagnose.findings.holders.blind import CAUSES
+
+        why, remedy = CAUSES.get(error.cause, ("it has ended", "Give a pid that is running."))
+        unread = error.pid or pids[len(found)]
+        raise MemwhyError(f"cannot read the heap of pid {unread}: {why}. {remedy}") from None
+    return Contents(processes=tuple(found))
+
+
+def _show_holders(arguments: argparse.Namespace) -> None:
     from memwhy.record.processes.selection import Selection
 
-    processes = []
-    for each in Selection(arguments.pids, arguments.name, None, with_children=False).members:
-        try:
-            processes.append(contents_of(each))
-        except Unreadable as error:
-            from memwhy.diagnose.findings.holders.blind import CAUSES
-
-            why, remedy = CAUSES.get(error.cause, ("it has ended", "Give a pid that is running."))
-            raise MemwhyError(f"cannot read the heap of pid {each}: {why}. {remedy}") from None
+    selection = Selection(arguments.pids, arguments.name, None, with_children=False)
+    contents = _read_heaps(list(selection.members), arguments.for_s)
     if arguments.json:
-        print_json(Contents(processes=tuple(processes)))
+        print_json(contents)
         return
-    from memwhy.render.description.contents import contents_section
+    from memwhy.render.description.contents import section_of
     from memwhy.render.terminal import print_sections
 
-    print_sections(map(contents_section, processes), sys.stdout)
+    print_sections(map(section_of, contents.processes), sys.stdout)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -49,6 +69,8 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.parser.error("give pids or --name, not both")
     if arguments.holders and not arguments.pids and arguments.name is None:
         arguments.parser.error("--holders reads a whole heap, so say whose: give a pid or --name")
+    if arguments.for_s and not arguments.holders:
+        arguments.parser.error("--for needs --holders. To record for a time, use `memwhy watch`")
     require_linux()
     if arguments.holders:
         _show_holders(arguments)

@@ -13,6 +13,7 @@ from memwhy.holders import grouping
 from memwhy.holders.description import holder_of
 from memwhy.holders.grouping import Found, Group, Sorter
 from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.objects.managed import managed_runtime
 from memwhy.holders.paths import NATIVE
 from memwhy.holders.walk import Look
 from memwhy.model.contents import ProcessContents, TypeTotal
@@ -25,12 +26,17 @@ LEAST_SHARE = 0.005
 FREE_SHARE = 0.5  # of the memory that is left, the walk may take this
 
 
-def _room_bytes() -> int | None:
+def room_bytes() -> int | None:
     rooms = [proc.read_meminfo().get("MemAvailable")]
     ours = cgroup.find("/proc/self")
     if ours and ours.limit_bytes and (usage := ours.usage()):
         rooms.append(ours.limit_bytes - usage[1])
     return min((int(FREE_SHARE * room) for room in rooms if room is not None), default=None)
+
+
+def managed_heap_of(inquiry: Inquiry) -> str | None:
+    """The runtime that has the process's objects, unless they are Python's."""
+    return None if inquiry.python_roots() else managed_runtime(inquiry.libraries)
 
 
 def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
@@ -72,9 +78,12 @@ def _holders(
 def contents_of(pid: int) -> ProcessContents:
     """Raises `Unreadable`."""
     with Inquiry(pid) as inquiry:
-        look = inquiry.census(_room_bytes())
+        managed_heap = managed_heap_of(inquiry)
+        look = inquiry.census(room_bytes())
         with closing(look.heap):
-            totals, samples = look.heap.totals, look.heap.sample(SAMPLES, None)
+            totals = look.heap.totals
+            # A runtime's own tables say nothing of what the program keeps.
+            samples = [] if managed_heap else look.heap.sample(SAMPLES, None)
             paths = look.paths([sample.address for sample in samples])
             cut = grouping.fans_out(paths.values())
             pairs = [(sample, paths[sample.address]) for sample in samples]
@@ -92,6 +101,7 @@ def contents_of(pid: int) -> ProcessContents:
         return ProcessContents(
             pid=pid,
             name=stat.name if stat else "",
+            managed_heap=managed_heap,
             rss_bytes=inquiry.resident_bytes()[0],
             live_bytes=totals.live_bytes + totals.opaque_bytes,
             free_bytes=totals.free_bytes,

@@ -244,6 +244,8 @@ class Look:
             self.heap.add_modules(list(roots.modules))
             for frame in roots.running_frames():
                 self.heap.add_roots(frame.slots, frame.locals_end, True)
+            self.heap.spread(Strength.STRONG)
+            self.heap.explain_objects()
             self.heap.spread(Strength.NATIVE)
         if any(each.is_native for each in gates):
             for start, end in self._native.data_ranges():

@@ -1,8 +1,8 @@
-"""What one look finds in a process's heap. Its fields are the JSON's: see docs/holders.md."""
+"""What `ps --holders` finds in a process's heap. Its fields are the JSON's: see docs/holders.md."""
 
 from dataclasses import dataclass
 
-from memwhy.holder import Holder
+from memwhy.holder import Holder, TypeGrowth
 
 FORMAT = 1
 
@@ -22,6 +22,7 @@ class ProcessContents:
 
     pid: int
     name: str
+    managed_heap: str | None  # the runtime whose own heap, which cannot be read, has its objects
     rss_bytes: int
     live_bytes: int
     free_bytes: int
@@ -32,6 +33,20 @@ class ProcessContents:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProcessGains:
+    """What gained in both halves of some time."""
+
+    pid: int
+    name: str
+    managed_heap: str | None
+    rss_bytes: int
+    seconds: float
+    gained_bytes: int  # of heap in use, whoever has it
+    holders: tuple[Holder, ...]
+    types: tuple[TypeGrowth, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Contents:
     format: int = FORMAT
-    processes: tuple[ProcessContents, ...]
+    processes: tuple[ProcessContents | ProcessGains, ...]

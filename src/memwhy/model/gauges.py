@@ -100,3 +100,17 @@ class GpuUsage(Readings):
     free = Column()
     outside = Column()
     unknown = Column()
+
+
+class Entries(Readings):
+    """A growing container's length, and 1 from when it was first seen to lose an entry."""
+
+    entries = Column()
+    removed = Column()
+
+
+class Malloc(Readings):
+    """Resident bytes in the heaps of glibc's malloc, from a sample of their chunk headers."""
+
+    free = Column()
+    live = Column()

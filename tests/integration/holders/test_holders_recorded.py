@@ -4,39 +4,17 @@ import json
 import signal
 import subprocess
 import sys
-import threading
-import time
-from contextlib import contextmanager, suppress
 
 import pytest
-from support import MEMWHY, after, memwhy, needs, report_of, wait_for_recording
-from support.keepers import SCRIPT, keeper
+from support import MEMWHY, PROGRAMS, after, memwhy, needs, report_of, wait_for_recording
+from support.keepers import ROUND_S, SCRIPT, keeper, steady_work
 
+from memwhy.diagnose.accounting.holders import walks_of
+from memwhy.holder import Births
+from memwhy.model.notes import notes_on
 from memwhy.sources import read_recording
 
-ROUND_S = 0.2
 LONG_ENOUGH_S = 13
-
-
-@contextmanager
-def steady_work(pipe):
-    """Asks a keeper for a round of leaking at an even pace."""
-    is_over = threading.Event()
-
-    def feed():
-        start, rounds = time.monotonic(), 0
-        while not is_over.wait(max(0, start + rounds * ROUND_S - time.monotonic())):
-            with suppress(OSError):
-                pipe.buffer.raw.write(b"\n") if hasattr(pipe, "buffer") else pipe.write(b"\n")
-            rounds += 1
-
-    feeder = threading.Thread(target=feed)
-    feeder.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        feeder.join()
 
 
 def has_walks(recording):
@@ -59,6 +37,54 @@ def test_run_names_the_holder_and_records_no_key_or_value(start, finish, tmp_pat
     assert "bisect" not in run.stderr
     assert "hunter2" not in repr([each.notes for each in run.recording.processes.values()])
     assert "hunter2" not in json.dumps(run.report) + run.stderr
+
+
+def has_lengths(recording):
+    walks = [walk for each in recording.processes.values() for walk in walks_of(each)]
+    return any(len(entries) > 2 for walk in walks for entries in walk.entries.values())
+
+
+def test_a_slow_leak_is_counted_with_its_length_over_time(start, finish, tmp_path):
+    supervisor = start(sys.executable, PROGRAMS / "slow_keepers.py", "plain")
+    with steady_work(supervisor.stdin):
+        wait_for_recording(tmp_path / "recording", has_lengths)
+    [process] = finish(supervisor).recording.processes.values()
+    walk = walks_of(process)[-1]
+    assert [each.path[0] for each in walk.holders] == ["audit"]
+    [entries] = walk.entries.values()
+    assert entries.entries.low[-1] > entries.entries.low[0]
+    assert not entries.removed.peak
+
+
+AGING = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+void *ring[40], *volatile latest;
+int main(void) {
+    for (int n = 0; getchar() != EOF;)
+        for (int turn = 0; turn < 10; turn++, n++) {
+            latest = memset(malloc(100000), 1, 100000);
+            free(ring[n % 40]), ring[n % 40] = memset(malloc(100000), 1, 100000);
+        }
+}
+"""
+
+
+def test_ages_tell_a_leak_from_a_full_cache_in_native_code(start, finish, tmp_path):
+    def births_in(recording):
+        notes = [note for each in recording.processes.values() for note in each.notes]
+        return [*notes_on(notes, "ages", Births)]
+
+    (tmp_path / "aging.c").write_text(AGING)
+    subprocess.run(["cc", "-g", "-o", tmp_path / "aging", tmp_path / "aging.c"], check=True)
+    supervisor = start(tmp_path / "aging")
+    with steady_work(supervisor.stdin):
+        wait_for_recording(tmp_path / "recording", births_in)
+    note = births_in(finish(supervisor).recording)[0]
+    born = dict(zip((each.place.line for each in note.sites), note.body.born_bytes, strict=True))
+    leak, cache = born[9], born[10]
+    assert (sum(map(bool, leak)) >= 6, any(cache[:4]), any(cache[4:])) == (True, False, True)
 
 
 def test_watch_gives_a_bounded_container_its_ceiling(tmp_path):

@@ -28,7 +28,7 @@ FLAGS = {
     "": "--version --completion",
     "run": f"{RECORDING} --follow --job-id --no-trace --jfr",
     "watch": f"{RECORDING} --name --cgroup",
-    "ps": "--name --holders --json",
+    "ps": "--name --holders --for --json",
     "report": f"{READING} --json --html --no-mask --live -v --verbose",
     "compare": f"{READING} --json --html --no-mask",
     "bisect": "",

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from memwhy import runtimes
-from memwhy.model.malloc import Malloc
+from memwhy.model.gauges import Malloc
 from memwhy.model.recording import Process
 from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site

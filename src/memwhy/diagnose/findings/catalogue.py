@@ -28,7 +28,7 @@ from memwhy.diagnose.findings.growth import (
     start_up,
     threads,
 )
-from memwhy.diagnose.findings.holders import with_holders
+from memwhy.diagnose.findings.holders import with_counted, with_holders
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.model.report import Finding
 
@@ -63,6 +63,19 @@ def _is_creep(finding: Finding) -> bool:
     return finding.severity == "note" and finding.kind in ("leak", "fragmentation")
 
 
+def _is_own_event(peak: Finding, findings: Iterable[Finding]) -> bool:
+    """A spike is told beside a leak only if another line made it, and it outweighs the leak."""
+    lines = {site.caller for site in peak.sites[:1]}
+    return all(
+        each.kind == "leak"
+        and (each.growth_bytes or 0) < (peak.growth_bytes or 0)
+        and lines - {site.caller for site in each.sites}
+        for each in findings
+        if not (_is_creep(each) or _explained([each]).isdisjoint(peak.processes))
+        if each.kind not in ("levelled-off", "file-cache", "duplicated")
+    )
+
+
 def _of_run(job: Job) -> list[Finding]:
     found = [finding for find in OF_GROWTH * job.is_long_enough for finding in find(job)]
     problems = [finding for finding in found if finding.severity == "problem"]
@@ -78,8 +91,8 @@ def _of_run(job: Job) -> list[Finding]:
     if job.is_long_enough:
         creeping = _explained(filter(_is_creep, found))
         found += [*levelled_off.find(job, explained, creeping), *file_cache.find(job)]
-        notes = (*spike.find(job), *duplicated.find(job))
-        found += [note for note in notes if explained.isdisjoint(note.processes)]
+        found += [note for note in duplicated.find(job) if explained.isdisjoint(note.processes)]
+        found += [note for note in spike.find(job) if _is_own_event(note, found)]
     else:
         found += [note for note in spike.find(job) if explained.isdisjoint(note.processes)]
         found += short_run.find_growth(job, _explained(found))
@@ -107,6 +120,6 @@ def findings_of(job: Job) -> list[Finding]:
         is_live = job.recording.mode == "ps"
         found = [*gpu_hoarding.find(job), *duplicated.find(job)] if is_live else []
     else:
-        parts = (part for finding in _of_run(job) for part in with_holders(job, finding))
-        found = [_with_warning(job, part) for part in parts]
+        parts = [part for finding in _of_run(job) for part in with_holders(job, finding)]
+        found = [_with_warning(job, part) for part in with_counted(job, parts)]
     return [*pasted_death.find(job), *sorted(found, key=_importance, reverse=True)]

@@ -19,6 +19,7 @@ class Unreadable(Exception):
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
         self.cause = cause
+        self.pid: int | None = None  # set by a caller that reads several processes
 
 
 class Mapping(NamedTuple):

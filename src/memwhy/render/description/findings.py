@@ -80,7 +80,7 @@ class FindingDescriber:
             yield Paragraph(f"{word}{'s' * (len(pids) > 1)} {listed}{more}", style="dim")
 
     def _holders(self, finding: Finding) -> Section:
-        section = holder_parts(finding.holders)
+        section = holder_parts(finding.holders, self._verbose)
         walked = dict.fromkeys(id_ for holder in finding.holders for id_ in holder.processes)
         if section and walked and len(finding.processes) > 1:
             names = name_processes([self._recording.processes[id_] for id_ in walked])

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.growth import Cause
+from memwhy.diagnose.accounting.holders import key_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lines import MAIN_SHARE
 from memwhy.diagnose.findings.growth.common import largest_sites
-from memwhy.diagnose.findings.holders import bounded, choice, cures
+from memwhy.diagnose.findings.holders import bounded, choice, counted, cures
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import MINOR_SHARE
-from memwhy.holder import SHARED, Holder
+from memwhy.holder import SAME_OBJECTS, SHARED, Holder
 from memwhy.model.report import Finding, ReportedSite
 
 _GROWING = ("leak", UNSETTLED)
@@ -21,22 +23,23 @@ _WALKED = (*_GROWING, "out-of-memory", "levelled-off")
 _MAKERS_FOR_OTHERS = ("numpy",)
 
 
-def _holder(holder: Holder, share: float, processes: tuple[str, ...]) -> Holder:
-    return replace(holder, share=round(share, 3), processes=processes)
-
-
-def _facts_of_holder(holder: Holder) -> dict[str, str]:
+def _facts_of_holders(holders: Sequence[Holder]) -> dict[str, str]:
+    holder, *others = holders
     if holder.state == "unsure":
         return {}
+    seconds = takewhile(lambda each: SAME_OBJECTS in each.traits, others)
     has_room = holder.capacity is not None and holder.entries != holder.capacity
     no_gc = (f"`{each.removeprefix('no-gc:')}`" for each in holder.traits if "no-gc:" in each)
     return {
         "state": holder.state,
         "name": "".join(holder.path[:1]),
+        "second": next(("".join(each.path[:1]) for each in seconds if each.capacity is None), ""),
         "container": holder.container_type or "",
         "types": " ".join(holder.types),
         "traits": " ".join(holder.traits),
         "package": holder.package or "",
+        "inferred": "yes" * holder.is_capacity_inferred,
+        "removals": "yes" * bool(holder.has_removals),
         "capacity": str(holder.capacity or ""),
         "bound": "bounded" if has_room and SHARED not in holder.traits else "",
         "object": holder.object_type or "",
@@ -131,15 +134,12 @@ def _is_runtimes_own(job: Job, finding: Finding) -> bool:
 
 def _attached(job: Job, finding: Finding, seen: Sequence[choice.Seen]) -> Finding:
     facts = _facts_of_finding(job, finding)
-    found = [
-        (_with_loser(job, finding, holder), share, ids)
-        for holder, share, ids in choice.merged(seen)
-    ]
+    found = [_with_loser(job, finding, holder) for holder in choice.merged(seen)]
     if found:  # else a runtime may have named its own
-        finding = replace(finding, holders=tuple(_holder(*each) for each in found))
+        finding = replace(finding, holders=tuple(found))
     if finding.kind in _GROWING and _is_runtimes_own(job, finding):
         return finding
-    of_holder = _facts_of_holder(found[0][0]) if found else {}
+    of_holder = _facts_of_holders(found) if found else {}
     if finding.kind != "filling-reserve":
         of_holder.pop("bound", None)
     own = cures.advice_from(cures.OF_HOLDERS, facts | of_holder) if of_holder else None
@@ -162,9 +162,30 @@ def with_holders(job: Job, finding: Finding) -> list[Finding]:
     return [_attached(job, *part) for part in parts]
 
 
+def with_counted(job: Job, findings: Sequence[Finding]) -> list[Finding]:
+    """Adds the leaks that only counts show. Counts are surer than sizes, so such a problem takes
+    the place of the notes on its process's growth."""
+    found = list(findings)
+    for finding, seen in counted.find(job):
+        ids, key = set(finding.processes), key_of(seen[0].holders[0])
+        own = [x for x in found if ids.intersection(x.processes) and x.kind in _WALKED]
+        is_told = any(key in map(key_of, each.holders) for each in own)
+        if any(each.severity == "problem" and each.memory == "heap" for each in own):
+            continue
+        if finding.severity == "problem":
+            outdone = [x for x in own if x.memory == "heap" and ids.issuperset(x.processes)]
+            found = [each for each in found if each not in outdone]
+        if finding.severity == "problem" or not is_told:
+            found.append(_attached(job, finding, seen))
+    return found
+
+
 def describe(holders: Sequence[Holder], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
     """The holders that `Inquiry.look` has returned, as a report has them, and their cure."""
-    total = sum(holder.rate for holder in holders)
-    described = tuple(_holder(each, each.rate / total, (process_id,)) for each in holders)
-    facts = _facts_of_holder(holders[0]) if holders else {}
+    total = sum(each.rate for each in holders if SAME_OBJECTS not in each.traits)
+    described = tuple(
+        replace(each, share=round(min(1, each.rate / total), 3), processes=(process_id,))
+        for each in holders
+    )
+    facts = _facts_of_holders(holders) if holders else {}
     return described, cures.advice_from(cures.OF_HOLDERS, facts) if facts else None

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from memwhy import runtimes
+from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.next_steps import UNSETTLED
-from memwhy.holder import Walked
 from memwhy.model.naming import name_processes
-from memwhy.model.notes import notes_on
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding
 
@@ -61,6 +60,18 @@ CAUSES = {
         "its heap changed too fast to be read, or is damaged",
         "Record it for longer, to give the walk another try.",
     ),
+    "waiting": (
+        "the recording ended before its heap had been walked twice",
+        "Record it for longer, or while the machine is less busy.",
+    ),
+    "disagreed": (
+        "no two walks of its heap agreed on a holder of this growth",
+        "Record it for longer, to give the walk more tries.",
+    ),
+    "stale": (
+        "the only pointers to its new blocks are older than they are, so the blocks may be lost",
+        "Check that the line which allocates them frees them on every path.",
+    ),
     "failed": (
         "the helper that walks its heap failed or was killed",
         "Record it again. If this repeats, please report it.",
@@ -80,30 +91,40 @@ CAUSES = {
     ),
 }
 
+# These say nothing of a finding that is not about a growing heap.
+_OF_HEAP_GROWTH = ("waiting", "disagreed")
+
 
 def _causes(process: Process) -> Iterator[str]:
-    yield from (gap.removeprefix(GAP) for gap in process.gaps if gap.startswith(GAP))
-    walks = [note.body for note in notes_on(process.notes, "holders", Walked)]
-    if runtimes.heaps_of(process):
-        return  # what it gains in its runtime's own heaps is told of elsewhere
-    if not any(holder.state != "unsure" for walk in walks for holder in walk.holders[:1]):
-        yield from {each for walk in walks for holder in walk.holders[:1] for each in holder.traits}
+    gaps = [gap.removeprefix(GAP) for gap in process.gaps if gap.startswith(GAP)]
+    if runtimes.heaps_of(process):  # what it gains in its runtime's own heaps is told of elsewhere
+        yield from (gap for gap in gaps if gap != "waiting")
+        return
+    yield from gaps
+    walks = walks_of(process)
+    firsts = [holder for walk in walks for holder in walk.holders[:1]]
+    traits = {trait for holder in firsts for trait in holder.traits} & CAUSES.keys()
+    if traits and all(holder.state == "unsure" for holder in firsts):
+        yield from traits
+    elif walks:
+        yield "disagreed"
 
 
 def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
     """Only where something piles up: a job that loads its data is walked too."""
-    ids = {
-        id_
-        for finding in findings
-        if finding.severity == "problem" or (finding.kind == UNSETTLED and job.is_long_enough)
-        if not (finding.holders and finding.holders[0].state != "unsure")
-        for id_ in finding.processes
-    }
-    affected = defaultdict(list)
-    for process in (each for each in job.processes if each.id in ids):
-        for cause in _causes(process):
-            affected[cause].append(process)
+    affected: dict[str, list[Process]] = defaultdict(list)
+    for finding in findings:
+        is_open = finding.severity == "problem" or (
+            finding.kind == UNSETTLED and job.is_long_enough
+        )
+        if not is_open or (finding.holders and finding.holders[0].state != "unsure"):
+            continue
+        is_walkable = finding.memory == "heap" and finding.kind in ("leak", UNSETTLED)
+        for process in map(job.recording.processes.__getitem__, finding.processes):
+            for cause in _causes(process):
+                if (is_walkable or cause not in _OF_HEAP_GROWTH) and process not in affected[cause]:
+                    affected[cause].append(process)
     for cause, (why, remedy) in CAUSES.items():
-        if cause in affected:
+        if affected[cause]:
             names = name_processes(affected[cause])
             yield BlindSpot(f"What keeps the memory of {names} is not known: {why}.", remedy)

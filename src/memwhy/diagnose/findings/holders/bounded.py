@@ -3,12 +3,13 @@
 Its capacity excuses only the bytes that it alone keeps. What else grows is judged by itself.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 from memwhy.diagnose.accounting.attribution import by_line, line_of
 from memwhy.diagnose.accounting.growth import Cause, Growth
+from memwhy.diagnose.accounting.holders import key_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.growth.common import describe, gain_phrase
 from memwhy.diagnose.findings.growth.judgement import judge
@@ -24,8 +25,6 @@ from memwhy.units import format_size
 UNNAMED_TOLERANCE = 0.15
 # A process that is this much above its ceiling already has shown it to be wrong.
 OVERSHOOT_FACTOR = 1.15
-# Lines are matched to holders by their rates, of which a walk's is good to this factor.
-RATE_MATCH_FACTOR = 1.6
 
 # A finding, and the walks' holders of the growth that it is about.
 Part = tuple[Finding, Sequence[Seen]]
@@ -76,41 +75,43 @@ def _has_ceiling(seen: Seen) -> bool:
     return bool(rss.low[-1] - others_bytes <= OVERSHOOT_FACTOR * _ceiling_bytes(filling))
 
 
-def _lines_with_share(sites: Mapping[Site, float], share: float) -> dict[Site, float] | None:
-    """The largest or the smallest lines, if they have this share of the growth and the others
-    clearly do not. Which line filled which holder is not recorded, so only the rates can tell."""
-
-    def fits(part: float) -> bool:
-        return share / RATE_MATCH_FACTOR < part < share * RATE_MATCH_FACTOR
-
-    lines, total = by_line(sites), sum(sites.values())
-    ranked = sorted(lines, key=lines.__getitem__, reverse=share > 1 / 2)
-    parts = list(accumulate(lines[line] / total for line in ranked[:-1]))
-    last = min(range(len(parts)), key=lambda index: abs(parts[index] - share), default=None)
-    if last is None or not fits(parts[last]) or fits(1 - parts[last]):
-        return None
-    return {site: size for site, size in sites.items() if line_of(site) in ranked[: last + 1]}
+def _own_shares(filling: Sequence[Seen]) -> dict[Hashable, float]:
+    """Of each line's blocks that any holder keeps, the share that these containers do."""
+    own: list[Mapping[Site, float]] = []
+    every: list[Mapping[Site, float]] = []
+    for seen in filling:
+        own += (seen.walk.sites.get(key_of(holder), {}) for holder in seen.holders)
+        every += seen.walk.sites.values()
+    own_lines, lines = (
+        sum((Counter(by_line(x)) for x in each), Counter()) for each in (own, every)
+    )
+    return {line: own_lines[line] / size for line, size in lines.items()} if own_lines else {}
 
 
-def _portion(growth: Growth, share: float, sites: Mapping[Site, float] | None) -> Growth:
+def _portion(growth: Growth, share: float, sites: Mapping[Site, float]) -> Growth:
     unexplained_bytes = growth.unexplained_bytes
     return replace(
         growth,
         trend=growth.trend.scaled(share),
         share=growth.share * share,
-        sites=sites or {site: size * share for site, size in growth.sites.items()},
+        sites={site: size for site, size in sites.items() if size > 0},
         unexplained_bytes=unexplained_bytes and unexplained_bytes * share,
     )
 
 
-def _divided(growth: Growth, rest_share: float) -> tuple[Growth, Growth]:
-    """The containers' part of a growth, and the rest."""
-    rest_sites = _lines_with_share(growth.sites, rest_share)
-    own_sites = None
-    if rest_sites:  # the tracer has far more samples than a walk, so its share is the better
-        rest_share = sum(rest_sites.values()) / sum(growth.sites.values())
-        own_sites = {site: size for site, size in growth.sites.items() if site not in rest_sites}
-    return _portion(growth, 1 - rest_share, own_sites), _portion(growth, rest_share, rest_sites)
+def _divided(
+    growth: Growth, rest_share: float, own_shares: Mapping[Hashable, float]
+) -> tuple[Growth, Growth]:
+    """The containers' part of a growth, and the rest. If the walk recorded no lines, the largest
+    line goes to the part that has most of the growth."""
+    lines = by_line(growth.sites)
+    if not own_shares and len(lines) > 1:
+        largest = max(lines, key=lines.__getitem__)
+        own_shares = {line: (line == largest) == (rest_share < 1 / 2) for line in lines}
+    usual = 0 if own_shares else 1 - rest_share
+    own = {x: size * own_shares.get(line_of(x), usual) for x, size in growth.sites.items()}
+    rest = {site: size - own[site] for site, size in growth.sites.items()}
+    return _portion(growth, 1 - rest_share, own), _portion(growth, rest_share, rest)
 
 
 def _as_filling(job: Job, finding: Finding, seen: Sequence[Seen], is_alone: bool) -> Finding:
@@ -122,8 +123,9 @@ def _as_filling(job: Job, finding: Finding, seen: Sequence[Seen], is_alone: bool
         to_come = sum(max(0, each_bytes - process.rss.at(time_s)) for process in there)
         if (limit := job.tightest(host, time_s, there)) and to_come >= limit.room_at(time_s):
             reached = limit.limit.id
-    holder, _, _ = merged(seen)[0]
+    holder = merged(seen)[0]
     each = " each" if len(processes) > 1 else ""
+    limit_words = "what seems to be its limit" if holder.is_capacity_inferred else "its limit"
     apart = "" if is_alone else ", leaving other growth aside"
     return replace(
         finding,
@@ -133,7 +135,7 @@ def _as_filling(job: Job, finding: Finding, seen: Sequence[Seen], is_alone: bool
         limit=(finding.limit or reached) if reached else None,
         seconds_to_limit=finding.seconds_to_limit if reached else None,
         summary=f"{name_processes(processes, with_pid=True)} will grow to about "
-        f"{format_size(each_bytes)}{each}{apart}, as `{holder.path[0]}` fills to its limit of "
+        f"{format_size(each_bytes)}{each}{apart}, as `{holder.path[0]}` fills to {limit_words} of "
         f"{holder.capacity:,} entries.",
     )
 
@@ -185,7 +187,10 @@ def split(job: Job, finding: Finding, seen: Sequence[Seen]) -> list[Part]:
     if not growths:
         return [(finding, seen)]
     rest_share = rest_rate / (rest_rate + sum(each.rate for each in filling))
-    own, others = zip(*(_divided(growth, rest_share) for growth in growths), strict=True)
+    own_shares = _own_shares(filling)
+    own, others = zip(
+        *(_divided(growth, rest_share, own_shares) for growth in growths), strict=True
+    )
     parts = list(_judged(job, finding, others, rest))
     note = describe(job, own, kind=finding.kind, memory="heap", summary="", advice=finding.advice)
     note = replace(note, limit=finding.limit, seconds_to_limit=finding.seconds_to_limit)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 #   types      all on its path              traits     what else the walk saw
 #   package    the holder's                 capacity   the container's, if it has one
 #   bound      "bounded" if the growth ends when the container is full
+#   inferred   set if the capacity is       removals   set if an entry was seen to be removed
+#   second     the name of an unbounded holder that keeps the same objects
 #   object     the type that piles up       python     set if that is a Python object
 #   hidden     what in a cycle the collector cannot see into
 #   stack      files and functions of the leading site
@@ -52,6 +54,12 @@ OF_HOLDERS = (
         "`{name}` has a limit, but something else refers to its entries too, so dropping one may "
         "free nothing. Look for native code that is given them.",
         traits=r"\bshared\b",
+    ),
+    _cure(
+        "An attribute beside `{name}` is named like a limit on it. If the code keeps to that, this "
+        "is no leak: lower that limit, or make the entries smaller, to use less.",
+        bound="bounded",
+        inferred=".",
     ),
     _cure(
         "`{name}` has a limit, so this is no leak. Lower that limit, or make its entries smaller, "
@@ -180,8 +188,19 @@ OF_HOLDERS = (
     _cure(
         "The values refer to their own keys, so this weak dictionary never drops them. Have the "
         "value hold only a weak reference to its key.",
-        state="kept",
+        traits="own-keys",
         types=r"weakref\.WeakKeyDictionary",
+        package="^$",
+    ),
+    _cure(
+        "`{name}` refers to its objects weakly, so something else keeps them alive. Look for where "
+        "they are stored.",
+        traits=r"\bweak\b",
+    ),
+    _cure(
+        "`{name}` and `{second}` keep the same objects, so neither frees them alone. Remove each "
+        "from both when its work is done, or give both a limit.",
+        second=".",
         package="^$",
     ),
     _cure(
@@ -208,8 +227,18 @@ OF_HOLDERS = (
         types=r"\btorch\.Tensor\b",
     ),
     _cure(
-        "Entries are added to `{name}` faster than they are removed. Remove each when its work is "
-        "done, or give it a limit.",
+        "An element keeps all its children, even while a parser streams them. Call `clear()` on "
+        "`{name}`, or `remove` each child, once you have read it.",
+        container=r"^xml\.etree\.ElementTree\.Element$",
+    ),
+    _cure(
+        "Entries are added to `{name}` faster than they are removed. If they expire, it levels off "
+        "once the oldest do. Otherwise remove each when its work is done, or give it a limit.",
+        state="kept",
+        removals=".",
+    ),
+    _cure(
+        "Remove each entry from `{name}` when its work is done, or give it a limit.",
         state="kept",
         container=".",
     ),

@@ -1,0 +1,95 @@
+"""What the walks recorded of a process's holders: their rates, their lines and their lengths."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from memwhy.holder import ENTRIES_GAUGE, SAME_OBJECTS, Holder, Walked
+from memwhy.model.gauges import Entries
+from memwhy.model.notes import Note, notes_on
+from memwhy.model.recording import Process
+from memwhy.model.sites import Site
+
+_IN_POOLS = re.compile(r"(pyarrow|polars)\.|(builtins\.)?Py(DataFrame|Series)$")
+
+
+def key_of(holder: Holder) -> Hashable:
+    """What a holder is known by, from walk to walk and from process to process."""
+    return holder.state, holder.path[:1] if holder.state == "kept" else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Walk:
+    """What two walks agreed on. Each mapping is by `key_of` a holder."""
+
+    start_s: float
+    end_s: float
+    answered_s: float
+    holders: Sequence[Holder]  # whose rates add up, since each block counts once
+    # Those that keep the same objects as one of them.
+    seconds: Mapping[Hashable, Sequence[Holder]] = field(default_factory=dict)
+    sites: Mapping[Hashable, Mapping[Site, float]] = field(default_factory=dict)
+    entries: Mapping[Hashable, Entries] = field(default_factory=dict)
+
+    def holder(self, key: Hashable) -> Holder | None:
+        return next((each for each in self.holders if key_of(each) == key), None)
+
+
+def _with_pooled(holders: Sequence[Holder]) -> Sequence[Holder]:
+    """A pool's pages cannot be followed, but the objects that own its buffers can."""
+    if not (holders and holders[0].state == "unsure" and "allocator" in holders[0].traits):
+        return holders
+    for holder in holders:
+        if (holder.entries_per_second or 0) > 0 and any(map(_IN_POOLS.match, holder.types)):
+            rate = holder.rate + holders[0].rate
+            owner = replace(holder, bytes_per_second=rate, traits=(*holder.traits, "pooled"))
+            return [owner, *(each for each in holders[1:] if each is not holder)]
+    return holders
+
+
+def _with_facts(holder: Holder, sites: Mapping[Site, float], entries: Entries | None) -> Holder:
+    """With its main line, and with removals that were seen after the walk too."""
+    place = max(sites, key=sites.__getitem__).place if sites else None
+    if place and place.file and place.line:
+        holder = replace(holder, allocated_at=f"{place.file.rpartition('/')[2]}:{place.line}")
+    if entries and len(entries) > 1:
+        holder = replace(holder, has_removals=holder.has_removals or entries.removed.peak > 0)
+    return holder
+
+
+def _walk(process: Process, note: Note[Walked]) -> Walk:
+    body = note.body
+    keys = dict(enumerate(map(key_of, body.holders)))
+    sites: dict[Hashable, dict[Site, float]] = defaultdict(dict)
+    for each in body.allocations:
+        if each.holder in keys and 0 <= each.site < len(note.sites):
+            sites[keys[each.holder]][note.sites[each.site]] = each.size_bytes
+    entries = {
+        key: process.gauge(ENTRIES_GAUGE.format(number), Entries)
+        for key, number in zip(keys.values(), body.series, strict=False)
+        if number is not None
+    }
+    holders: list[Holder] = []
+    seconds = defaultdict(list)
+    for key, recorded in zip(keys.values(), body.holders, strict=True):
+        holder = _with_facts(recorded, sites.get(key, {}), entries.get(key))
+        if holders and SAME_OBJECTS in holder.traits:
+            seconds[key_of(holders[-1])].append(holder)
+        else:
+            holders.append(holder)
+    return Walk(
+        start_s=note.time_s - body.began_ago_s,
+        end_s=note.time_s - body.ended_ago_s,
+        answered_s=note.time_s,
+        holders=_with_pooled(holders),
+        seconds=dict(seconds),
+        sites=dict(sites),
+        entries=entries,
+    )
+
+
+def walks_of(process: Process) -> list[Walk]:
+    """Oldest first."""
+    notes = notes_on(process.notes, "holders", Walked)
+    return [_walk(process, note) for note in notes if note.body.began_ago_s > note.body.ended_ago_s]

@@ -1,0 +1,118 @@
+"""A leak of a few kilobytes is named beside a full cache that turns over megabytes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support import PROGRAMS, memwhy, needs
+from support.keepers import keeper, steady_work
+
+from memwhy.diagnose.findings.holders import describe
+from memwhy.holders.inquiry import Inquiry
+
+SCRIPT = PROGRAMS / "slow_keepers.py"
+# The names of the holders, in their order.
+WAYS = {
+    "plain": ["audit"],
+    "spread": ["by_user[...]"],
+    "chain": ["head"],
+    "made_later": ["service.late"],
+    "weak_keys": ["audit"],
+    "own_keys": ["by_session.data"],
+    "hand_written_limit": ["store.entries"],
+    "elements": ["root"],
+}
+
+
+def holders_of(way):
+    with keeper(sys.executable, SCRIPT, way) as job:
+        return job.holders()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_leak_is_named_and_the_cache_is_not(way):
+    assert [each.path[0] for each in holders_of(way)] == WAYS[way]
+
+
+def test_a_holder_retains_its_entries():
+    [holder] = holders_of("plain")
+    assert holder.retained_bytes == pytest.approx(holder.entries * 560, rel=0.1)
+    assert holder.rate / holder.entries_per_second == pytest.approx(560, rel=0.1)
+    assert holder.has_removals is False
+
+
+def test_both_holders_of_the_same_objects_are_named_in_the_cure():
+    holders, advice = describe(holders_of("two_containers"), "p")
+    assert {each.path[0] for each in holders} == {"audit", "index"}
+    assert "keep the same objects" in advice
+
+
+def test_only_values_that_refer_to_their_keys_get_that_cure():
+    cures = [describe(holders_of(way), "p")[1] for way in ("own_keys", "weak_keys")]
+    assert ["their own keys" in each for each in cures] == [True, False]
+
+
+def test_a_limit_is_inferred_only_where_it_is_clear_what_it_limits():
+    [clear], [unclear] = holders_of("hand_written_limit"), holders_of("unclear_limit")
+    assert (clear.capacity, clear.is_capacity_inferred, unclear.capacity) == (9000, True, None)
+
+
+def test_removals_show_while_a_queue_still_grows():
+    assert holders_of("time_to_live")[0].has_removals
+
+
+def test_a_quiet_process_is_counted_but_not_walked():
+    with keeper(sys.executable, "-c", "input('\\n'); input()") as job, Inquiry(job.pid) as inquiry:
+        job.process.stdout.readline()
+        assert [inquiry.look(must_walk=False) for _ in range(4)] == [None] * 4
+        assert inquiry.counts.is_quiet
+        assert not inquiry.awaits_second_walk
+
+
+STALE = """
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+std::vector<void *> rows;
+void *volatile latest;
+int main() {
+    puts(""), fflush(stdout), ungetc(getchar(), stdin), rows.reserve(3000);
+    for (int n = 0; n < 3000; n++) rows.push_back(malloc(4000));
+    for (void *row : rows) free(row);
+    rows.clear();
+    for (getchar(); getchar() != EOF; puts(""), fflush(stdout))
+        for (int n = 0; n < 200; n++) latest = memset(malloc(4000), 1, 4000);
+}
+"""
+
+
+def test_an_empty_vector_is_not_blamed_for_blocks_at_its_old_addresses(tmp_path):
+    program = tmp_path / "stale"
+    subprocess.run(["c++", "-xc++", "-", "-o", program], input=STALE, text=True, check=True)
+    with keeper(program) as job:
+        assert [(each.state, each.traits) for each in job.holders()] == [("unsure", ("stale",))]
+
+
+def test_ps_gives_what_grew_by_holder_and_by_type():
+    with keeper(sys.executable, SCRIPT, "chain") as job:
+        job.leak()
+        with steady_work(job.process.stdin):
+            text = memwhy("ps", "--holders", "--for", "3s", job.pid).stdout
+            result = memwhy("ps", "--holders", "--for", "3s", "--json", job.pid)
+    [found] = json.loads(result.stdout)["processes"]
+    assert found["holders"][0]["path"][0] == "head"
+    assert "Node" in [each["name"] for each in found["types"]]
+    assert "head" in text
+    assert "Node" in text
+
+
+def test_ps_says_first_that_it_cannot_read_a_managed_heap():
+    needs("node")
+    with keeper("node", "-e", "console.log(); process.stdin.resume()") as job:
+        job.process.stdout.readline()
+        text = memwhy("ps", "--holders", job.pid).stdout
+        [found] = json.loads(memwhy("ps", "--holders", "--json", job.pid).stdout)["processes"]
+    assert "is Node" in text.strip().splitlines()[0]
+    assert (found["managed_heap"], found["holders"]) == ("node", [])

@@ -1,0 +1,68 @@
+"""A leak that is too slow to show in a process's size is found by its holder's counts."""
+
+import numpy as np
+import pytest
+from support.synthetic import T, process, recording
+
+from memwhy.diagnose import diagnose
+from memwhy.model.notes import Note
+from memwhy.model.series import Readings
+
+ANSWERED_S = 15
+AUDIT = {
+    "state": "kept",
+    "path": ["AUDIT"],
+    "container_type": "list",
+    "entries": 60,
+    "entries_per_second": 4,
+    "bytes_per_second": 12_000,
+}
+LOST = {"state": "lost", "bytes_per_second": 12_000}
+
+
+def report_of(*walks, entries=None, removed=0, **fields):
+    """Each walk is its time and its one holder."""
+    series = [] if entries is None else [0]
+    notes = tuple(
+        Note("holders", at, {"began_ago_s": 4, "ended_ago_s": 0, "holders": [x], "series": series})
+        for at, x in walks
+    )
+    gauges = {}
+    if entries is not None:
+        times = T[T >= ANSWERED_S]
+        values = np.stack([entries(times), np.full_like(times, removed)], axis=1)
+        gauges["entries-0"] = Readings(("entries", "removed"), times, times, values, values)
+    return diagnose(recording(process(200, cpu_ms=50 * T, notes=notes, gauges=gauges, **fields)))
+
+
+def test_a_list_that_gains_and_never_loses_is_a_leak_though_the_size_is_flat():
+    [leak] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t).findings
+    assert (leak.severity, leak.holders[0].path) == ("problem", ("AUDIT",))
+    assert leak.bytes_per_second == pytest.approx(12_000)
+
+
+@pytest.mark.parametrize(
+    "entries", [lambda t: np.minimum(4 * t, 140), lambda t: 150 * (1 - np.exp(-t / 25))]
+)
+def test_a_container_that_levels_off_is_none(entries):
+    assert not report_of((ANSWERED_S, AUDIT), entries=entries).findings
+
+
+def test_one_that_loses_entries_too_may_have_a_time_to_live():
+    [note] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, removed=1).findings
+    assert (note.severity, note.holders[0].has_removals) == ("note", True)
+
+
+def test_one_with_a_capacity_is_none():
+    assert not report_of((ANSWERED_S, AUDIT | {"capacity": 900}), entries=lambda t: 4 * t).findings
+
+
+def test_a_job_that_ended_well_has_shown_all_that_it_needs():
+    report = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, status=0, has_ended=True)
+    assert (report.verdict, report.findings) == ("healthy", ())
+
+
+def test_lost_blocks_need_two_answers_at_a_like_pace():
+    assert report_of((15, LOST), (50, LOST)).verdict == "problem"
+    assert not report_of((50, LOST)).findings
+    assert not report_of((15, LOST), (50, LOST | {"bytes_per_second": 900})).findings
