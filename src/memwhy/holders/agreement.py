@@ -5,8 +5,8 @@ what it retained before. Where it could not be weighed twice, the samples estima
 those of the first span have stayed.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from memwhy.holders.evidence import Walk, Weight
@@ -79,6 +79,18 @@ def _weight_of(group: Group, address: int, weights: Mapping[int, Weight]) -> Wei
     return weight if weight and 2 * group.bytes_among(weight.retained) >= group.bytes else None
 
 
+def _main_ones(growths: Iterable[Growth]) -> list[Growth]:
+    """An object's gain goes to the containers in it that grew, or else to its largest part."""
+    by_gate = defaultdict(list)
+    for growth in growths:
+        by_gate[growth.gate if growth.weight else None].append(growth)
+    found = by_gate.pop(None, [])
+    for parts in by_gate.values():
+        largest = max(parts, key=lambda each: (each.group.bytes, -each.group.typical.cut))
+        found += [each for each in parts if each.has_grown] or [largest]
+    return found
+
+
 class Agreement:
     """`second.paths` has the first's samples too."""
 
@@ -123,15 +135,17 @@ class Agreement:
     def _net(self, growth: Growth, net_bytes: float, now: Weight) -> float:
         """The rate that a change in weight stands for."""
         gross_bytes, step = growth.group.bytes, growth.group.gate[-1]
+        # More than the process gained was there before, and had another holder then.
+        net_bytes = min(net_bytes, RATE_SLACK * sum(x.weight_bytes for x in self.second.samples))
         if self._paces.get(growth.gate, 0) > 0:
-            # More than the process gained was there before, and had another holder then.
-            most_bytes = RATE_SLACK * sum(each.weight_bytes for each in self.second.samples)
             slots = 0 if step.type in UNCOUNTED else SLOT_BYTES * self._paces[growth.gate]
-            return max(self.second.rate(min(net_bytes, most_bytes)), slots)
-        has_turnover = 2 * net_bytes < gross_bytes or self.second.removals.get(growth.gate)
-        if step.entries is not None and has_turnover:
+            return max(self.second.rate(net_bytes), slots)
+        if step.entries is None:
+            return self.second.rate(net_bytes)
+        if 2 * net_bytes < gross_bytes or self.second.removals.get(growth.gate):
             net_bytes *= net_bytes >= LEAST_SWELLING * now.size_bytes
-        return self.second.rate(min(net_bytes, RATE_SLACK * gross_bytes))
+        most_bytes = net_bytes if growth.has_grown else RATE_SLACK * gross_bytes
+        return self.second.rate(min(net_bytes, most_bytes))
 
     def _candidates(self) -> Iterator[Growth]:
         for key, new in self.groups.items():
@@ -158,7 +172,8 @@ class Agreement:
 
     def growths(self) -> list[Growth]:
         """Each holder that gained. What one inside another gained counts for the inner alone."""
-        growths = sorted(self._candidates(), key=lambda g: g.weight.size_bytes if g.weight else 0)
+        growths = _main_ones(self._candidates())
+        growths.sort(key=lambda each: each.weight.size_bytes if each.weight else 0)
         gross: Counter[int] = Counter()
         for growth in growths:
             gross[growth.gate] += growth.group.bytes + 1

@@ -72,7 +72,8 @@ class Counts:
         return [each for each in self.grown if self._streaks[each] >= STEADY_SPANS][:MAX_SUSPECTS]
 
     def type_gains(self) -> dict[int, Tally]:
-        """Over the censuses that are kept, of the types that gained objects in every span."""
+        """Over the censuses that are kept, of the types that gained objects in every span.
+        Those that gained the most bytes come first."""
         gains = {}
         for kind, last in self.censuses[-1].types.items():
             tallies = [each.types.get(kind, Tally(0, 0)) for each in self.censuses]
@@ -81,7 +82,7 @@ class Counts:
                 gains[kind] = Tally(
                     last.objects - first.objects, last.size_bytes - first.size_bytes
                 )
-        return gains
+        return dict(sorted(gains.items(), key=lambda item: -item[1].size_bytes))
 
     @property
     def shows_growth(self) -> bool:

@@ -119,6 +119,14 @@ class Heap:
         found = self._call("walk_grown_containers", since.scanner.pointer, rows, count)
         return [LengthChange(*row) for row in _rows(rows, found, 3)]
 
+    def new_objects(self, since: "Heap", types: Sequence[int], each: int) -> list[int]:
+        """Up to `each` instances of every type, in blocks that an earlier census had free."""
+        found = array_of([0] * (len(types) * each))
+        self._call(
+            "walk_new_objects", since.scanner.pointer, array_of(types), len(types), found, each
+        )
+        return [address for address in found if address]
+
     def sample(self, count: int, since: "Heap | None", with_opaque: bool = False) -> list[Sample]:
         """Of the bytes that have come into use since an earlier census, or else of all."""
         samples, priorities = (c_uint64 * (3 * count))(), (c_double * count)()

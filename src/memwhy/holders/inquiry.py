@@ -184,7 +184,7 @@ class Inquiry:
         samples = _without_crumbs(look.heap.sample(SAMPLES, earlier, with_opaque=not is_pooled))
         traced = self._traced(self.counts.began_s, look.time_s) if previous else []
         survey = Survey(look, earlier, start_s)
-        walk = survey.walk(samples, self.counts.grown, [each.address for each in traced], previous)
+        walk = survey.walk(samples, self.counts, [each.address for each in traced], previous)
         self.counts.watch(survey.readers)
         self._previous = for_later(walk), survey.fingerprints
         if not previous:
@@ -208,7 +208,7 @@ class Inquiry:
         )
 
     def _type_growth(self, look: Look) -> list[TypeGrowth]:
-        gains = sorted(self.counts.type_gains().items(), key=lambda item: -item[1].size_bytes)
+        gains = [*self.counts.type_gains().items()]
         first, last = self.counts.censuses[0], self.counts.censuses[-1]
         return [
             TypeGrowth(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from memwhy.holders.agreement import paces_of
+from memwhy.holders.counts import Counts
 from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
 from memwhy.holders.grouping import Group, Sorter, containers_on
 from memwhy.holders.heap import Heap, Sample
@@ -13,7 +14,7 @@ from memwhy.holders.paths import STALE, Length, Path, Step
 from memwhy.holders.stale import Fingerprints
 from memwhy.holders.walk import Look
 
-MAX_PROBED, PROBED_ENTRIES = 32, 4
+MAX_PROBED, MAX_PROBED_TYPES, PROBED_ENTRIES = 32, 12, 4
 MAX_GATES, MAX_DETOURS = 12, 8
 
 
@@ -44,12 +45,17 @@ class Survey:
     def _is_new(self, address: int) -> bool:
         return self._look.heap.had_block(address) and not self._earlier.had_block(address)
 
-    def _probes(self, containers: Sequence[int]) -> dict[int, int]:
+    def _probes(self, containers: Sequence[int], types: Sequence[int]) -> dict[int, int]:
         """A slow leak may have no sample among all that merely turns over. So each container that
-        grew is followed itself, with its newest entries. Returns their weights by address."""
+        grew is followed itself, with its newest entries, and so are new objects of each type that
+        gained. Returns their weights by address."""
         if not self._look.objects:
             return {}
-        entries, probes = Entries(self._look.objects), dict[int, int]()
+        entries = Entries(self._look.objects)
+        instances = self._look.heap.new_objects(
+            self._earlier, types[:MAX_PROBED_TYPES], PROBED_ENTRIES
+        )
+        probes = dict.fromkeys(instances, ENTRY_WEIGHT)
         for container in containers[:MAX_PROBED]:
             newest = entries.newest(container)
             referents = entries.weak_referents(newest)
@@ -111,14 +117,14 @@ class Survey:
     def walk(
         self,
         samples: Sequence[Sample],
-        containers: Sequence[int],
+        counts: Counts,
         others: Iterable[int],
         previous: tuple[Walk, Fingerprints | None] | None,
     ) -> Walk:
-        """`containers` are those that grew, and `others` more addresses to find paths to."""
+        """`others` are more addresses to find paths to."""
         look = self._look
         first, fingerprints = previous or (None, None)
-        probes = self._probes(containers)
+        probes = self._probes(counts.grown, [*counts.type_gains()])
         again = first.samples if first else ()
         paths = look.paths([*(each.address for each in (*samples, *again)), *probes, *others])
         sampled = {each.address for each in samples}

@@ -56,8 +56,7 @@ def spread():
 
 
 def chain():
-    global head
-    head = Node(head)
+    globals()["head"] = Node(head)
 
 
 def made_later():

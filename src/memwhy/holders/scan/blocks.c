@@ -186,3 +186,25 @@ EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sampl
             samples[index].weight_bytes = MAX(samples[index].weight_bytes, priorities[0]);
     return 0;
 }
+
+/* Finds objects that are new since an earlier census: up to `each` of every one of these types.
+ * Those of the first type come first, and places that are left over stay 0. */
+EXPORT int64_t walk_new_objects(struct walk *walk, struct walk *earlier, const uint64_t *types,
+                                size_t type_count, uint64_t *objects, size_t each) {
+    GUARD(walk);
+    struct block block = {0};
+    size_t left = type_count * each;
+    for (size_t index = 0; left && next_block(walk, &block, &index);) {
+        if (kind_of(walk, block.id) < OBJECT || walk_had_block(earlier, block.start))
+            continue;
+        uint64_t object = object_in(walk, block);
+        uint64_t type = word_at(walk, object + walk->python.object_type);
+        for (size_t place = 0; place < type_count * each; place++)
+            if (types[place / each] == type && !objects[place]) {
+                objects[place] = object;
+                left--;
+                break;
+            }
+    }
+    return 0;
+}

@@ -6,8 +6,9 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.types import Form
 from memwhy.holders.paths import Length
 
-# How many entries are read at either end.
-END_ENTRIES = 64
+# How many entries are read at either end, and how many of the oldest are remembered. A removed
+# entry's address soon goes to a new one, so those are few.
+END_ENTRIES, OLDEST_ENTRIES = 64, 8
 
 
 class Entries:
@@ -92,5 +93,6 @@ class Entries:
                 return Length(entries, holes=max(0, word(address + offsets.SET_FILL) - entries))
             case Form.LIST | Form.DEQUE as form:
                 read = self._of_list if form == Form.LIST else self._of_deque
-                return Length(entries, oldest=read(address, False), newest=read(address, True)[-1:])
+                oldest, newest = read(address, False)[:OLDEST_ENTRIES], read(address, True)[-1:]
+                return Length(entries, oldest=oldest, newest=newest)
         return Length(entries)
