@@ -6,7 +6,7 @@ those of the first span have stayed.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from memwhy.holders.evidence import Walk, Weight
@@ -20,6 +20,9 @@ RATE_SLACK = 2
 REBUILT_BLOCKS, REBUILT_BYTES = 64, 32 << 10
 # A container that replaces its entries varies in size by chance, but seldom by this share.
 LEAST_SWELLING = 0.1
+# A weight counts if it includes this share of the holder's samples. Entries that were replaced
+# since the census weigh nothing, which in a level container would pass for a change in size.
+RETAINED_SHARE, LEVEL_RETAINED_SHARE = 0.5, 0.95
 SLOT_BYTES = 8  # what an entry takes at least
 
 
@@ -35,6 +38,11 @@ class Growth:
     gate: int = 0  # the address of the object that was weighed
     weight: Weight | None = None
     limit: int | None = None
+
+    @property
+    def is_level(self) -> bool:
+        """Whether it is a container that has gained no entries."""
+        return bool(self.paces) and not self.has_grown
 
 
 def paces_of(first: Walk | None, second: Walk, sorter: Sorter) -> dict[int, float]:
@@ -73,10 +81,10 @@ def _rebuilt_bytes(old: Group, new: Group) -> int:
     return sum(sizes[1]) - sum(sizes[0]) if is_few and is_kept else 0
 
 
-def _weight_of(group: Group, address: int, weights: Mapping[int, Weight]) -> Weight | None:
-    """None if its blocks have another way to a root, or the object died before it was weighed."""
-    weight = weights.get(address)
-    return weight if weight and 2 * group.bytes_among(weight.retained) >= group.bytes else None
+def _weight_of(group: Group, weight: Weight | None, is_level: bool) -> Weight | None:
+    """None if its blocks have another way to a root, or died before they were weighed."""
+    least_bytes = group.bytes * (LEVEL_RETAINED_SHARE if is_level else RETAINED_SHARE)
+    return weight if weight and group.bytes_among(weight.retained) >= least_bytes else None
 
 
 def _main_ones(growths: Iterable[Growth]) -> list[Growth]:
@@ -113,9 +121,11 @@ class Agreement:
 
     def _estimate(self, growth: Growth) -> float:
         old, new = self._olds[growth.key], growth.group
-        if growth.paces and not growth.has_grown:
+        if growth.is_level:
             return 0  # a new entry that takes an old one's address would seem to have stayed
         stayed = Group([each for each in old.members if self._has_stayed(each)])
+        if old.members[0].path.state == "lost" and 2 * stayed.bytes < old.bytes:
+            return 0  # what is really lost stays so
         # A queue may have passed the old blocks on, and a list has moved its own to grow.
         kept_bytes = old.bytes if growth.has_grown else stayed.bytes
         rate = min(self.second.rate(new.bytes), RATE_SLACK * self.first.rate(kept_bytes))
@@ -130,7 +140,7 @@ class Agreement:
         named = [address for address, each in weights.items() if each.name == now.name]
         is_variable = len(named) == 1 and ANY_ELEMENT not in now.name
         address = named[0] if is_variable else growth.gate
-        return _weight_of(self._olds[growth.key], address, weights)
+        return _weight_of(self._olds[growth.key], weights.get(address), growth.is_level)
 
     def _net(self, growth: Growth, net_bytes: float, now: Weight) -> float:
         """The rate that a change in weight stands for."""
@@ -150,20 +160,23 @@ class Agreement:
     def _candidates(self) -> Iterator[Growth]:
         for key, new in self.groups.items():
             has_grown = key in self.sorter.grown
+            if key == ("unsure", None):
+                continue  # most of these died during the walk, so they are no evidence of growth
             if key in self._olds and (
                 has_grown or Group(self._olds[key].members + new.members).has_one_name
             ):
                 steps = filter(None, (found.holder_step for found in new.members))
                 containers = {step.address for step in steps} & self._paces.keys()
                 address = gate[-1].address if (gate := new.gate) else 0
-                yield Growth(
+                growth = Growth(
                     key=key,
                     group=new,
                     has_grown=has_grown,
                     paces=tuple(self._paces[each] for each in containers),
                     gate=address,
-                    weight=_weight_of(new, address, self.second.weights),
                 )
+                growth.weight = _weight_of(new, self.second.weights.get(address), growth.is_level)
+                yield growth
 
     def _limit_of(self, growth: Growth) -> int | None:
         """An integer that changes is a counter, whatever its name."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from memwhy.holders.checksums import Contents
 from memwhy.holders.heap import Sample
 from memwhy.holders.paths import Path
 
@@ -36,6 +37,8 @@ class Walk:
     referents: Mapping[int, Sequence[int]] = field(default_factory=dict)
     # Second paths to samples, which avoid every weighed object.
     detours: Mapping[int, Path] = field(default_factory=dict)
+    # How each sample's block began, before the traversal.
+    contents: Contents = field(default_factory=dict)
     # Whether each container that was watched has been seen to lose an entry.
     removals: Mapping[int, bool] = field(default_factory=dict)
 

@@ -108,6 +108,10 @@ class Heap:
         """Whether a block that was in use at the census spans the address."""
         return bool(self._call("walk_had_block", address))
 
+    def object_at(self, address: int) -> int:
+        """The Python object in the block that spans the address, or 0."""
+        return self._call("walk_object_at", address)
+
     def container_length(self, address: int) -> int | None:
         """At the census. None if it did not list the container."""
         found = self._call("walk_container_length", address)

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 from memwhy.holder import Holder, TypeGrowth
 from memwhy.holders import ranking
 from memwhy.holders.agreement import Agreement
+from memwhy.holders.checksums import Fingerprints
 from memwhy.holders.counts import Census, Counts, Tally
 from memwhy.holders.evidence import Walk
 from memwhy.holders.grouping import Found
@@ -23,7 +24,6 @@ from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.paths import ELEMENTS
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.process import LiveProcess, open_memory
-from memwhy.holders.stale import Fingerprints
 from memwhy.holders.survey import Survey, for_later
 from memwhy.holders.walk import Look
 from memwhy.probes import proc

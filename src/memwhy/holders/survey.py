@@ -1,17 +1,17 @@
 """Gathers the evidence of one walk: which blocks to follow, their paths, and what holders weigh."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from memwhy.holders.agreement import paces_of
+from memwhy.holders.checksums import Contents, Fingerprints, changed_among, contents_of
 from memwhy.holders.counts import Counts
 from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
 from memwhy.holders.grouping import Group, Sorter, containers_on
 from memwhy.holders.heap import Heap, Sample
 from memwhy.holders.objects.python.entries import Entries
 from memwhy.holders.paths import STALE, Length, Path, Step
-from memwhy.holders.stale import Fingerprints
 from memwhy.holders.walk import Look
 
 MAX_PROBED, MAX_PROBED_TYPES, PROBED_ENTRIES = 32, 12, 4
@@ -93,26 +93,42 @@ class Survey:
         ordered = [*grown[: MAX_GATES * 2 // 3], *(way for way, _ in ways)]
         return [*{way[-1].address: way for way in ordered}.values()][:MAX_GATES]
 
+    def _shared(self, groups: Iterable[Group], grown: Container[int]) -> Iterator[int]:
+        """Samples that a growing container does not keep alone, and so have a second holder."""
+        for group in groups:
+            if (way := group.gate) and way[-1].address in grown:
+                samples = (each.sample for each in group.members if each.sample.weight_bytes)
+                reached = [each.address for each in samples if self._look.is_reached(each.address)]
+                if 2 * group.bytes_among(reached) > group.bytes:
+                    yield from reached[:MAX_DETOURS]
+
+    def _rechecked(self, walk: Walk, orphans: Sequence[int], before: Contents) -> Walk:
+        """A block is lost only if a second traversal misses it too, and it has not changed. One
+        that was freed or reused during the walk has no pointer for a moment, and fails that."""
+        self._look.open_gates(walk.weights)
+        weighed = set[int]().union(*(each.retained for each in walk.weights.values()))
+        self._look.memory.forget()
+        changed = changed_among(self._look.memory, {x: before[x] for x in orphans if x in before})
+        doubted = dict.fromkeys(changed | weighed.intersection(orphans), Path("unsure"))
+        return replace(walk, paths={**walk.paths, **doubted, **self._look.paths_again(orphans)})
+
     def _weighed(self, walk: Walk, previous: Walk | None) -> Walk:
         sorter = Sorter(walk.paths.values())
         paces = paces_of(previous, walk, sorter)
         own = (walk.paths.get(each.address) for each in walk.samples)
         sorter.note_growth(filter(None, own), paces)
         groups = sorter.groups(walk.samples, walk.paths).values()
-        if not (gates := self._gates(groups, paces)):
+        gates = self._gates(groups, paces)
+        orphans = [each for each, path in walk.paths.items() if path.state == "lost"]
+        if not (gates or orphans):
             return walk
-        weights = self._look.weigh(gates, [each.address for each in walk.samples])
+        weights = self._look.weigh(gates, [*(each.address for each in walk.samples), *orphans])
         self.readers = {way[-1].address: read for way in gates if (read := way[-1].read_length)}
-        # What a growing container does not keep alone has a second holder.
-        shared: list[int] = []
-        for group in groups:
-            gate = way[-1].address if (way := group.gate) else 0
-            if gate in weights and paces.get(gate, 0) > 0:
-                samples = (found.sample for found in group.members if found.sample.weight_bytes)
-                reached = [s.address for s in samples if self._look.heap.has_reached(s.address)]
-                if 2 * group.bytes_among(reached) > group.bytes:
-                    shared += reached[:MAX_DETOURS]
-        return replace(walk, weights=_with_inner(weights), detours=self._look.detours(shared))
+        grown = {address for address in weights if paces.get(address, 0) > 0}
+        detours = self._look.paths_again([*self._shared(groups, grown)])
+        walk = replace(walk, weights=_with_inner(weights), detours=detours)
+        before = {**walk.contents, **(previous.contents if previous else {})}
+        return self._rechecked(walk, orphans, before) if orphans else walk
 
     def walk(
         self,
@@ -126,6 +142,7 @@ class Survey:
         first, fingerprints = previous or (None, None)
         probes = self._probes(counts.grown, [*counts.type_gains()])
         again = first.samples if first else ()
+        contents = contents_of(look.memory, look.heap, samples)
         paths = look.paths([*(each.address for each in (*samples, *again)), *probes, *others])
         sampled = {each.address for each in samples}
         found = (each for each in probes if each in paths and each not in sampled)
@@ -142,6 +159,7 @@ class Survey:
             paths=paths,
             paces=self._paces(paths.values()),
             referents=self._referents,
+            contents=contents,
         )
         return self._weighed(walk, first)
 

@@ -1,7 +1,7 @@
 """One look at a process: a census of its blocks, then the paths to some of them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, takewhile
 
@@ -277,10 +277,23 @@ class Look:
             weights[way[-1].address] = Weight(name_of(way), size_bytes, frozenset(retained), limit)
         return weights
 
-    def detours(self, addresses: Sequence[int]) -> dict[int, Path]:
-        """After `weigh`, the paths to blocks that it reached without passing a gate."""
-        paths = {address: self._path(trail) for address, trail in self._trails(addresses).items()}
+    def is_reached(self, sample: int) -> bool:
+        return self.heap.has_reached(self.trails[sample].nodes[-1].address)
+
+    def paths_again(self, samples: Sequence[int]) -> dict[int, Path]:
+        """To those of the samples that the second traversal has reached."""
+        trails = self._trails([each for each in samples if self.is_reached(each)])
+        paths = {address: self._path(trail) for address, trail in trails.items()}
         return {address: path for address, path in paths.items() if path.state == "kept"}
+
+    def open_gates(self, gates: Iterable[int]) -> None:
+        """After `weigh`, lets the second traversal go on to all that it left out."""
+        for address in {*gates, *self._bounded}:
+            self.heap.resume(address)
+        self.heap.spread(Strength.NATIVE)
+        for start, end in self._native.data_ranges():
+            self.heap.add_roots(start, end)
+        self.heap.spread(Strength.INTERIOR)
 
     def type_name(self, address: int) -> str:
         if not (self.python and self.objects):

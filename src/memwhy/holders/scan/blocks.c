@@ -137,6 +137,13 @@ EXPORT int64_t walk_had_block(struct walk *walk, uint64_t address) {
     return block_at(walk, address, &block) && kind_of(walk, block.id) != FREE;
 }
 
+/* The address of the Python object in the block that spans this address, or 0. */
+EXPORT int64_t walk_object_at(struct walk *walk, uint64_t address) {
+    struct block block;
+    bool is_object = block_at(walk, address, &block) && kind_of(walk, block.id) >= OBJECT;
+    return is_object ? object_in(walk, block) : 0;
+}
+
 /* What a block has gained since an earlier census. One that took over the place of another has
  * gained nothing, so memory that only turns over weighs little. */
 static uint64_t gain_of(struct walk *earlier, struct block block, uint64_t weight) {

@@ -22,9 +22,18 @@ class Objects:
         self.memory, self.python, self.layout = memory, python, python.layout
         self._types: dict[int, Type] = {}
 
+    def _is_type(self, address: int) -> bool:
+        metatype = self.memory.word(address + offsets.OBJECT_TYPE)
+        if not self.memory.word(metatype + offsets.TYPE_FLAGS) & offsets.IS_METATYPE:
+            return False
+        bases = Type(self.memory, self.layout, metatype).bases
+        return any(base.address == self.python.type_type for base in bases)
+
     def as_type(self, address: int) -> Type:
+        """A freed object's type may point at the job's data, which must not be read as a name. So
+        what is no type becomes one at address 0, which has no name and no fields."""
         if address not in self._types:
-            self._types[address] = Type(self.memory, self.layout, address)
+            self._types[address] = Type(self.memory, self.layout, address * self._is_type(address))
         return self._types[address]
 
     def type_of(self, address: int) -> Type:

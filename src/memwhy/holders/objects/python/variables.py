@@ -69,7 +69,11 @@ class Variables:
             ]
             if len(found) == 1:
                 return found[0]
-        return 0
+        # The walk may have read the variable again, and so have seen its latest value too.
+        alike = [
+            key for key, each in first.items() if objects.type_of(each).address == type_address
+        ]
+        return alike[0] if len(alike) == 1 and type_address else 0
 
     def has_value(self, home: Home, value: int) -> bool:
         return value in self._keys_by_value(home)

@@ -1,4 +1,4 @@
-"""Tells stale pointers from holders: a holder of growth must itself have changed.
+"""Checksums that tell what has changed: a holder of growth must have, and a lost block cannot.
 
 Native memory has no types, so an array's unused capacity cannot be told from its entries. But a
 block that is the same as at the last walk had its pointers before the new blocks were born.
@@ -8,15 +8,37 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from memwhy.holders.heap import Kind, Trail
+from memwhy.holders.heap import Heap, Kind, Sample, Trail
+from memwhy.holders.objects.python import offsets
 from memwhy.holders.paths import Path
 from memwhy.holders.sources.memory import Memory
 
 MAX_SPANS, MAX_SPAN_BYTES = 16, 4 << 20
 # One stale word keeps one block, which the agreement of two walks rules out.
 LEAST_TARGETS = 2
+# An allocator may keep the next block's header in a block's last bytes.
+CHECKED_BYTES, NEXT_HEADER_BYTES = 256, 16
 
 Span = tuple[int, int]  # an address and a size
+Contents = Mapping[int, tuple[Span, int]]  # by block, a part of it and its checksum
+
+
+def _checksum(memory: Memory, span: Span) -> int:
+    return zlib.crc32(memory.read(*span))
+
+
+def contents_of(memory: Memory, heap: Heap, samples: Iterable[Sample]) -> Contents:
+    """Without an object's reference count and the collector's links, which change by themselves."""
+    found = {}
+    for address, size_bytes, _ in samples:
+        start = object_ + offsets.OBJECT_TYPE if (object_ := heap.object_at(address)) else address
+        span = start, min(address + size_bytes - NEXT_HEADER_BYTES - start, CHECKED_BYTES)
+        found[address] = span, _checksum(memory, span)
+    return found
+
+
+def changed_among(memory: Memory, contents: Contents) -> set[int]:
+    return {address for address, (span, crc) in contents.items() if _checksum(memory, span) != crc}
 
 
 def _pointers(trail: Trail, path: Path) -> Iterator[tuple[Span, int]]:
@@ -41,19 +63,18 @@ class Fingerprints:
                 targets[span].add(target)
         spans = sorted(targets, key=lambda span: -len(targets[span]))[:MAX_SPANS]
         self._sums = {
-            span: self._sum(span)
+            span: _checksum(memory, span)
             for span in spans
             if span[1] <= MAX_SPAN_BYTES and len(targets[span]) >= LEAST_TARGETS
         }
-
-    def _sum(self, span: Span) -> int:
-        return zlib.crc32(self._memory.read(*span))
 
     def stale_among(
         self, ways: Mapping[int, tuple[Trail, Path]], is_new: Callable[[int], bool]
     ) -> set[int]:
         """The samples of a later walk whose way leads from unchanged memory to a new block."""
-        unchanged = {span for span, crc in self._sums.items() if self._sum(span) == crc}
+        unchanged = {
+            span for span, crc in self._sums.items() if _checksum(self._memory, span) == crc
+        }
         return {
             address
             for address, way in ways.items()
