@@ -42,7 +42,8 @@ static inline uint64_t hash_mix(uint64_t hash, uint64_t word) {
 /* sampler.c: which allocations are sampled, and what each stands for. */
 struct countdown {
     uint64_t left_bytes;
-    uint64_t interval_bytes; /* the mean that `left_bytes` was drawn with; 0 before any draw */
+    uint64_t beyond_bytes;   /* the rest of a long distance, which is counted down in legs */
+    uint64_t interval_bytes; /* the mean that the distance was drawn with; 0 before any draw */
 };
 
 enum { CHARGE_BYTES = 16 }; /* added to each request, so that tiny blocks are sampled too */
@@ -50,6 +51,10 @@ enum { CHARGE_BYTES = 16 }; /* added to each request, so that tiny blocks are sa
 static inline bool countdown_ends(struct countdown *countdown, size_t size) {
     return __builtin_sub_overflow(countdown->left_bytes, size + CHARGE_BYTES,
                                   &countdown->left_bytes);
+}
+
+static inline uint64_t countdown_distance(const struct countdown *countdown) {
+    return countdown->left_bytes + countdown->beyond_bytes;
 }
 
 void sampler_configure(void);

@@ -66,9 +66,10 @@ static void *find(void **known, const char *name, void *fallback) {
 #define HOOK_NEW(name, fallback)                                                                   \
     EXPORT void *name(size_t size, uintptr_t second, uintptr_t third) {                            \
         void *(*real)(size_t, uintptr_t, uintptr_t) = find(&real_##name, #name, fallback);         \
-        uint64_t left_bytes = self.countdown.left_bytes;                                           \
+        uint64_t distance = countdown_distance(&self.countdown);                                   \
         void *block = real(size, second, third);                                                   \
-        return left_bytes == self.countdown.left_bytes ? block_counted(block, size) : block;       \
+        return distance == countdown_distance(&self.countdown) ? block_counted(block, size)        \
+                                                               : block;                            \
     }
 
 #define HOOK_DELETE(name)                                                                          \

@@ -17,10 +17,13 @@ enum {
     FINE_INTERVAL_BYTES = 32 << 10,
     /* At a few microseconds each, this many samples cost under 0.1% of a core. */
     TARGET_SAMPLES_PER_S = 250,
-    /* Finer sampling stops where it would keep more than this many small samples alive. */
+    /* Finer sampling stops once it keeps this many more small samples alive than coarse would. */
     TARGET_LIVE_SAMPLES = 1024,
     TUNE_AFTER_SAMPLES = 64,
     TUNE_AFTER_NS = 200 * 1000 * 1000,
+    /* A countdown stops this often to see whether the job has had no sample for this long. */
+    LEG_BYTES = 128 << 10,
+    QUIET_AFTER_NS = 1000 * 1000 * 1000,
     /* Making a table costs about as much as running a small command, and most of those never come
      * to hold this much. So up to this much of a process goes unsampled. */
     UNSAMPLED_BYTES = 2 << 20,
@@ -50,6 +53,14 @@ uint64_t sampler_random(void) {
                                __atomic_add_fetch(&threads, 1, __ATOMIC_RELAXED));
     self.random += 0x9E3779B97F4A7C15ULL;
     return hash_mix(hash_mix(self.random >> 29, self.random), 0);
+}
+
+static uint64_t larger(uint64_t a, uint64_t b) {
+    return a > b ? a : b;
+}
+
+static uint64_t smaller(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
 }
 
 /* The tracer links no libm: one more library would slow every process's start. */
@@ -82,11 +93,44 @@ uint64_t sampler_first_interval(void) {
     return fixed_interval_bytes ? fixed_interval_bytes : COARSE_INTERVAL_BYTES;
 }
 
-static void draw(struct countdown *countdown) {
-    uint64_t interval = table ? LOAD(table->header.interval_bytes) : sampler_first_interval();
+static void start_leg(struct countdown *countdown, uint64_t bytes) {
+    countdown->left_bytes = smaller(bytes, LEG_BYTES);
+    countdown->beyond_bytes = bytes - countdown->left_bytes;
+}
+
+static void draw_with(struct countdown *countdown, uint64_t interval) {
     double uniform = (double)((sampler_random() >> 11) + 1) * 0x1p-53;
-    countdown->left_bytes = (uint64_t)(-natural_log(uniform) * (double)interval);
+    start_leg(countdown, (uint64_t)(-natural_log(uniform) * (double)interval));
     countdown->interval_bytes = interval;
+}
+
+static void draw(struct countdown *countdown) {
+    uint64_t interval = table ? LOAD(table->state.drawn_interval_bytes) : 0;
+    draw_with(countdown, interval ? interval : sampler_first_interval());
+}
+
+/* The interval is tuned only at samples. A job that has gone quiet after a busy start would wait
+ * minutes for its next one, and a slow leak would have no line. */
+static bool is_quiet(void) {
+    if (!traced_pid || !calls_begin())
+        return false;
+    bool is_overdue = monotonic_ns() > LOAD(table->state.tuned_ns) + QUIET_AFTER_NS;
+    calls_end();
+    return is_overdue;
+}
+
+/* Whether a countdown that has run out was only at the end of a leg. The distances have no memory,
+ * so the rest of one may be drawn anew with another mean. */
+static bool goes_on(struct countdown *countdown) {
+    uint64_t over_bytes = -countdown->left_bytes;
+    if (over_bytes > countdown->beyond_bytes)
+        return false;
+    uint64_t interval = table ? LOAD(table->state.quiet_interval_bytes) : 0;
+    if (interval && interval < countdown->interval_bytes && is_quiet())
+        draw_with(countdown, interval);
+    else
+        start_leg(countdown, countdown->beyond_bytes - over_bytes);
+    return true;
 }
 
 void sampler_init(void) {
@@ -123,17 +167,11 @@ double sampler_restart(struct countdown *countdown, size_t size) {
         if (!countdown_ends(countdown, size))
             return 0;
     }
+    if (goes_on(countdown))
+        return 0;
     double chance = sampler_chance(size + CHARGE_BYTES, countdown->interval_bytes);
     draw(countdown);
     return chance;
-}
-
-static uint64_t larger(uint64_t a, uint64_t b) {
-    return a > b ? a : b;
-}
-
-static uint64_t smaller(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
 }
 
 /* Below an earlier peak only the samples show growth, and only beyond their own noise. */
@@ -158,7 +196,8 @@ static bool is_level(void) {
 /* Called for each sample, with the table locked. */
 void sampler_tune(uint64_t now) {
     struct state *state = &table->state;
-    uint64_t interval = table->header.interval_bytes, samples = ++state->tuned_samples;
+    uint64_t interval = state->drawn_interval_bytes, samples = ++state->tuned_samples;
+    interval = interval ? interval : sampler_first_interval();
     uint64_t elapsed = now - state->tuned_ns;
     uint64_t most_bytes = is_level() ? LEVEL_INTERVAL_BYTES : COARSE_INTERVAL_BYTES;
     bool is_too_sparse = interval > larger(most_bytes, state->least_interval_bytes);
@@ -166,11 +205,19 @@ void sampler_tune(uint64_t now) {
         return;
     double rate = (double)samples * 1e9 / (double)(elapsed + 1);
     interval = (uint64_t)((double)interval * rate / TARGET_SAMPLES_PER_S);
-    uint64_t crowded_bytes = state->small_bytes / TARGET_LIVE_SAMPLES;
-    interval = larger(smaller(interval, most_bytes), smaller(crowded_bytes, COARSE_INTERVAL_BYTES));
-    interval = fixed_interval_bytes ? fixed_interval_bytes : larger(interval, FINE_INTERVAL_BYTES);
-    STORE(table->header.interval_bytes, larger(interval, state->least_interval_bytes));
-    state->tuned_ns = now;
+    uint64_t crowded_bytes =
+        smaller(state->small_bytes / TARGET_LIVE_SAMPLES, COARSE_INTERVAL_BYTES);
+    bool is_crowded =
+        state->pool_live[0] > state->small_bytes / COARSE_INTERVAL_BYTES + TARGET_LIVE_SAMPLES;
+    uint64_t finest = larger(FINE_INTERVAL_BYTES, is_crowded ? crowded_bytes : 0);
+    finest =
+        larger(fixed_interval_bytes ? fixed_interval_bytes : finest, state->least_interval_bytes);
+    interval = fixed_interval_bytes ? finest : larger(smaller(interval, most_bytes), finest);
+    STORE(state->drawn_interval_bytes, interval);
+    STORE(state->quiet_interval_bytes, finest);
+    /* Readers take their errors from this, and most of a large heap was sampled coarsely. */
+    STORE(table->header.interval_bytes, larger(interval, fixed_interval_bytes ? 0 : crowded_bytes));
+    STORE(state->tuned_ns, now);
     state->tuned_samples = 0;
     if (now - state->limits_read_ns > TUNE_AFTER_NS) { /* a program may set one at any time */
         state->limits_read_ns = now;

@@ -244,6 +244,8 @@ void samples_note_drop(const void *address, size_t size) {
 static void thin_out(void) {
     uint64_t interval = 2 * table->header.interval_bytes;
     STORE(table->header.interval_bytes, interval);
+    STORE(table->state.drawn_interval_bytes, interval);
+    STORE(table->state.quiet_interval_bytes, interval);
     table->state.least_interval_bytes = interval;
     table->header.is_thinned = 1;
     for (unsigned pool = 0; pool < 2; pool++) {

@@ -49,7 +49,7 @@ enum frame_kind { FRAME_UNKNOWN, FRAME_NATIVE, FRAME_PYTHON, FRAME_PYTHON_ENTRY 
 struct header {
     uint64_t magic;
     uint64_t own_bytes;      /* resident size of this table */
-    uint64_t interval_bytes; /* mean distance between samples */
+    uint64_t interval_bytes; /* mean distance between samples; the latest may be closer */
     uint64_t lost_samples;
     uint64_t lost_stacks; /* the samples are counted, at a site with no stack */
     uint64_t is_thinned;  /* the samples filled their array, so they are sparser now */
@@ -167,6 +167,7 @@ struct state {
     uint64_t backed_bytes[ARRAYS], room_bytes[ARRAYS];
     uint64_t live_bytes, live_bytes_at_peak, small_bytes, faults_at_reading;
     uint64_t tuned_ns, tuned_samples, least_interval_bytes, limits_read_ns;
+    uint64_t drawn_interval_bytes, quiet_interval_bytes; /* 0 until they are first tuned */
     /* What the process had when it last grew, and the samples since. */
     uint64_t grown_live_bytes, grown_high_water_bytes, level_samples, false_levels;
     int64_t heap_bytes, heap_bytes_at_peak; /* malloc's blocks and Python's arenas */
