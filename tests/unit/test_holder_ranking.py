@@ -199,20 +199,21 @@ def test_each_traced_block_gives_its_site_to_its_holder():
     assert found == {(0, 15): 700, (1, 11): 80}
 
 
-def described(*native, cut):
+def described(*native):
     owner = replace(Container(".db", "Connection", entries=None).steps[-1], module="duckdb")
     steps = (MAIN, owner, *(replace(each, is_native=True) for each in native))
-    found = Found(Sample(address(), 64, 64), Path("kept", steps), cut)
-    return holder_of(Group([found]), lambda found: "duckdb")
+    sample = Sample(address(), 64, 64)
+    found = Sorter(()).sort([sample], {sample.address: Path("kept", steps)})
+    return holder_of(Group(found), lambda found: "duckdb")
 
 
 def test_a_path_through_an_extension_keeps_to_pythons_names():
     context, table = Step(1, type="duckdb::ClientContext"), Step(2, type="std::list", entries=9)
-    holder = described(context, table, Step(3, type="duckdb::Entry"), cut=3)
+    holder = described(context, table, Step(3, type="duckdb::Entry"))
     assert (holder.path, holder.container_type) == (("db",), None)
-    assert "duckdb::ClientContext" in holder.native_path[0]
+    assert "duckdb::ClientContext" in holder.native_path
 
 
 def test_an_object_written_in_c_keeps_its_python_types_name():
-    holder = described(Step(1), Step(2, type="vector", entries=9), cut=3)
+    holder = described(Step(1), Step(2, type="vector", entries=9))
     assert (holder.container_type, holder.entries) == ("duckdb.Connection", 9)

@@ -52,11 +52,13 @@ def paces_of(first: Walk | None, second: Walk, sorter: Sorter) -> dict[int, floa
     before = sorter.containers(first.paths.values() if first else ())
     apart_s = second.counted_s - first.counted_s if first else 0
     rebuilt: dict[int, float] = {}
-    own = (second.paths[each.address] for each in second.samples if each.address in second.paths)
+    own = [second.paths[each.address] for each in second.samples if each.address in second.paths]
+    # A native container is known only by its shape, so another address is another container.
+    native = {step.address for path in own for step in path.steps if step.is_native}
     for key, now in sorter.containers(own).items():
         then = before.get(key, {})
         paces |= {each: (now[each] - then[each]) / apart_s for each in now.keys() & then.keys()}
-        if len(now) == len(then) == 1 and now.keys() != then.keys():
+        if len(now) == len(then) == 1 and now.keys().isdisjoint({*then, *native}):
             rebuilt |= dict.fromkeys(now, (sum(now.values()) - sum(then.values())) / apart_s)
     return paces | dict(second.paces) | rebuilt
 

@@ -49,7 +49,7 @@ def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
             name = look.type_name(shape.address)
             counts[name] += shape.count
             sizes[name] += shape.bytes
-    for sample, path, _ in members:
+    for sample, path, *_ in members:
         last = path.steps[-1] if path.steps else None
         if last and last.is_native and last.address == sample.address and last.type != NATIVE:
             counts[last.type] += round(sample.weight_bytes / sample.size_bytes)
@@ -88,7 +88,12 @@ def contents_of(pid: int) -> ProcessContents:
             cut = grouping.fans_out(paths.values())
             pairs = [(sample, paths[sample.address]) for sample in samples]
             members = [
-                Found(s, path, cut(path) if path.state == "kept" else 0) for s, path in pairs
+                Found(
+                    s,
+                    path,
+                    grouping.outside_extensions(path, cut(path)) if path.state == "kept" else 0,
+                )
+                for s, path in pairs
             ]
             sampled_bytes = sum(sample.weight_bytes for sample in samples)
             scale = totals.live_bytes / max(1, sampled_bytes)

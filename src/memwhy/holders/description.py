@@ -6,7 +6,7 @@ from dataclasses import replace
 from memwhy.holder import SHARED, Holder
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.objects.native import UNCOUNTED
-from memwhy.holders.paths import NATIVE, Path, Step, name_of, words_for
+from memwhy.holders.paths import NATIVE, Path, Step, words_for
 
 MAX_WORDS = 12
 # A few of a container's entries are in use at any moment, and have other references for that.
@@ -55,20 +55,18 @@ def _with_container(holder: Holder, step: Step, type_name: str) -> Holder:
 
 
 def _in_pythons_terms(holder: Holder, found: Found) -> Holder:
-    """Python code cannot touch what an extension keeps inside its objects. So the path has only
-    Python's names, and the whole way is kept beside it."""
-    steps, cut = found.path.steps, found.cut
-    above = tuple(step for step in steps[: cut + 1] if not step.is_native)
-    below = tuple(step for step in steps[cut + 1 :] if not step.is_native)
-    path = _shortened([name_of(above), *words_for(below)])
-    classes = [step.type for step in steps if step.is_native and step.entries is None]
-    has_classes = any(name != NATIVE for name in classes)
+    """The path has only Python's names. The way through an extension's classes goes beside it."""
+    step, rest = found.path.steps[found.cut], found.path.steps[found.cut + 1 :]
+    below = tuple(each for each in rest if not each.is_native)
+    has_classes = any(x.is_native and x.entries is None and x.type != NATIVE for x in rest)
+    path = _shortened([found.holder_name, *words_for(below)])
     holder = replace(holder, path=path, native_path=holder.path if has_classes else ())
-    if not steps[cut].is_native:
-        return _with_container(holder, steps[cut], steps[cut].full_type)
-    # An object that is written in C may itself be the container, as an XML element is.
-    is_own = all(step.type == NATIVE for step in steps[len(above) : cut])
-    return _with_container(holder, steps[cut], above[-1].full_type) if is_own else holder
+    # An object that is written in C may itself be a container, as an XML element is.
+    first = next((each for each in rest if each.type != NATIVE), step)
+    is_own = (
+        step.entries is None and bool(step.module) and first.is_native and first.entries is not None
+    )
+    return _with_container(holder, first if is_own else step, step.full_type)
 
 
 def holder_of(group: Group, package_of: PackageOf) -> Holder:
@@ -83,7 +81,7 @@ def holder_of(group: Group, package_of: PackageOf) -> Holder:
         package=package_of(found),
         traits=tuple(dict.fromkeys(filter(None, _traits(path, found.cut)))),
     )
-    if step and path.steps[0].is_native:
+    if step and step.is_native:
         holder = _with_container(holder, step, step.full_type)
     elif step:
         holder = _in_pythons_terms(holder, found)

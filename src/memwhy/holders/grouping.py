@@ -17,6 +17,7 @@ class Found(NamedTuple):
     sample: Sample
     path: Path
     cut: int = 0  # the holder's place among the steps
+    inner: int = 0  # that of a native container inside it, if one grew
 
     @property
     def holder_name(self) -> str:
@@ -70,6 +71,11 @@ def fans_out(paths: Iterable[Path]) -> Callable[[Path], int]:
         return len(labels) - 1
 
     return cut
+
+
+def outside_extensions(path: Path, cut: int) -> int:
+    """Python code cannot touch what an extension keeps inside an object, so that is the holder."""
+    return next((at for at in range(cut, 0, -1) if not path.steps[at].is_native), cut)
 
 
 @dataclass
@@ -170,12 +176,14 @@ class Sorter:
         """The holder is the innermost container that grew, or else where the paths part."""
         fan = fans_out(paths.values())
 
-        def cut(path: Path) -> int:
+        def place(sample: Sample, path: Path) -> Found:
             grown = [each for each in containers_on(path) if self.key_at(path, each) in self.grown]
-            return grown[-1] if grown else fan(path) if path.state == "kept" else 0
+            if path.state != "kept":
+                return Found(sample, path)
+            cut = outside_extensions(path, grown[-1] if grown else fan(path))
+            return Found(sample, path, cut, grown[-1] if grown and grown[-1] > cut else 0)
 
-        pairs = ((sample, paths.get(sample.address)) for sample in samples)
-        return [Found(sample, path, cut(path)) for sample, path in pairs if path]
+        return [place(each, paths[each.address]) for each in samples if each.address in paths]
 
     def groups(self, samples: Iterable[Sample], paths: Mapping[int, Path]) -> dict[Hashable, Group]:
         return grouped(self.sort(samples, paths), self.key_of)

@@ -225,7 +225,11 @@ class Inquiry:
         wrappers. Of a lost C++ object, the one that has its class."""
         from memwhy.probes.code import packages
 
-        steps = found.path.steps[: found.cut + 1] if found.path.state != "cycle" else ()
+        steps = (
+            found.path.steps[: (found.inner or found.cut) + 1]
+            if found.path.state != "cycle"
+            else ()
+        )
         for step in reversed(steps):
             if not step.maker or (step.link in ELEMENTS and not step.anchor):
                 continue

@@ -19,15 +19,18 @@ MAX_GATES, MAX_DETOURS = 12, 8
 
 
 def _with_inner(weights: Mapping[int, Weight]) -> dict[int, Weight]:
-    """Weighing one object stops at the next. What that one retains is added here."""
-    whole = {}
+    """Weighing one object stops at the next, so what that one retains is added here. One that has
+    mostly the same blocks is a second holder, and no part of the first."""
+    whole, blocks = {}, {each: weights[each].retained - weights.keys() for each in weights}
     for address, weight in weights.items():
+        same = {x for x in weights if 2 * len(blocks[x] & weight.retained) > len(blocks[x])}
+        same.discard(address)
         inside = [address]
         for each in inside:
-            inside += (weights[each].retained & weights.keys()) - set(inside)
+            inside += (weights[each].retained & weights.keys()) - {*inside, *same}
         whole[address] = weight._replace(
             size_bytes=sum(weights[each].size_bytes for each in inside),
-            retained=frozenset().union(*(weights[each].retained for each in inside)),
+            retained=frozenset().union(*(weights[each].retained for each in inside)) - same,
         )
     return whole
 

@@ -4,6 +4,7 @@ round of work for each line on its input."""
 import collections
 import functools
 import itertools
+import logging
 import sys
 import weakref
 from xml.etree import ElementTree
@@ -91,6 +92,10 @@ def unclear_limit():
 def time_to_live():
     expiring.extend((row(), row()))
     expiring.popleft()
+
+
+def loggers():
+    logging.getLogger(f"jobs.{next(numbers)}").details = row()
 
 
 def elements():

@@ -131,6 +131,31 @@ def test_a_chain_is_not_lost_when_its_newest_links_lie_beyond_the_census(tmp_pat
     assert roots == {("kept", "head")}
 
 
+MOVED = r"""
+#include <stdio.h>
+#include <stdlib.h>
+struct { void **rows; } *table;
+int main(void) {
+    table = calloc(1, 8), table->rows = malloc(1 << 20);
+    for (int n = 0; n < 2000; n++) table->rows[n] = calloc(1, 1000);
+    for (size_t size = 1 << 20; getchar() != EOF; puts(""), fflush(stdout))
+        table->rows = realloc(table->rows, size *= 16);
+}
+"""
+
+
+def test_entries_are_not_lost_when_their_array_moves_to_a_new_mapping(tmp_path):
+    program = tmp_path / "moved"
+    subprocess.run(["cc", "-xc", "-", "-o", program], input=MOVED, text=True, check=True)
+    with keeper(program) as job, Inquiry(job.pid) as inquiry:
+        job.leak()
+        look = inquiry.census()
+        samples = [each.address for each in look.heap.sample(20, None) if each.size_bytes < 1100]
+        job.leak()
+        roots = {(path.state, name_of(path.steps[:1])) for path in look.paths(samples).values()}
+    assert roots == {("kept", "table")}
+
+
 def test_what_gains_parts_is_not_called_lost():
     with keeper(sys.executable, SCRIPT, "disguised") as job:
         assert {each.state for each in job.holders()} <= {"unsure"}

@@ -21,6 +21,10 @@ WAYS = {
     "weak_keys": ["audit"],
     "own_keys": ["by_session.data"],
     "hand_written_limit": ["store.entries"],
+    "loggers": [
+        "logging.Logger.manager.loggerDict",
+        "logging.Logger.manager.loggerDict[...].loggerMap",
+    ],
     "elements": ["root"],
 }
 

@@ -266,6 +266,9 @@ void expand(struct walk *walk, uint32_t id) {
         expand_object(walk, block);
         return;
     }
+    if (block.end - block.start >= LARGE_BYTES && block.start % STEP_BYTES == GRAIN &&
+        !live_block_end(walk, block.start))
+        note_changed(walk, id); /* its mapping has moved since its owner was read */
     uint64_t before = walk->pointers_met;
     scan_words(walk, id, block.start, block.end);
     /* Each page that is read holds up the job's own mapping calls, so plain data is read once. */

@@ -128,6 +128,8 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
         return pointer < block.end - GRAIN && (is_aligned || pointer >> 32) ? block.id : 0;
     }
     bool is_in_heap = kind == FREE || (kind < 0 && is_aligned && may_be_new_heap(walk, pointer));
+    /* realloc moves a large array to a mapping of its own, which may be younger than the census. */
+    is_in_heap |= kind <= OPAQUE && pointer % STEP_BYTES == GRAIN;
     if (kind >= OBJECT || !is_aligned || !(is_in_heap || is_from_object))
         return 0;
     uint32_t id = late_block(walk, pointer, is_in_heap || !region_of(walk, pointer));

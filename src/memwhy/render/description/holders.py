@@ -42,7 +42,7 @@ def _container(holder: Holder) -> str:
     if not kind:
         return _inside(holder) if holder.native_path else where.strip()
     is_unbounded = holder.capacity is None and bool(_CAN_BE_BOUNDED.search(kind))
-    article = "an" if kind[0] in "aeioAEIO" else "a"
+    article = "an" if re.match("(?i)[aeio]|xml", kind) else "a"
     return f"{article} {kind}{where}{' with no limit' * is_unbounded}{_entries(holder)}"
 
 

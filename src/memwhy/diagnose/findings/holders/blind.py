@@ -101,13 +101,9 @@ def _causes(process: Process) -> Iterator[str]:
         yield from (gap for gap in gaps if gap != "waiting")
         return
     yield from gaps
-    walks = walks_of(process)
-    firsts = [holder for walk in walks for holder in walk.holders[:1]]
-    traits = {trait for holder in firsts for trait in holder.traits} & CAUSES.keys()
-    if traits and all(holder.state == "unsure" for holder in firsts):
-        yield from traits
-    elif walks:
-        yield "disagreed"
+    for walk in walks_of(process)[-1:]:
+        unsure = (holder for holder in walk.holders[:1] if holder.state == "unsure")
+        yield from [x for holder in unsure for x in holder.traits if x in CAUSES] or ["disagreed"]
 
 
 def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:

@@ -73,6 +73,7 @@ OF_HOLDERS = (
         "part that you need.",
         state="kept",
         traits="view",
+        package="^$",
     ),
     _cure(
         "The logging module keeps every logger for good. Call `getLogger` with a few fixed names, "
