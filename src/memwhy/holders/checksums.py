@@ -13,7 +13,7 @@ from memwhy.holders.objects.python import offsets
 from memwhy.holders.paths import Path
 from memwhy.holders.sources.memory import Memory
 
-MAX_SPANS, MAX_SPAN_BYTES = 16, 4 << 20
+MAX_SPANS, MAX_SPAN_BYTES = 16, 1 << 20
 # One stale word keeps one block, which the agreement of two walks rules out.
 LEAST_TARGETS = 2
 # An allocator may keep the next block's header in a block's last bytes.
@@ -41,7 +41,7 @@ def changed_among(memory: Memory, contents: Contents) -> set[int]:
     return {address for address, (span, crc) in contents.items() if _checksum(memory, span) != crc}
 
 
-def _pointers(trail: Trail, path: Path) -> Iterator[tuple[Span, int]]:
+def pointers_on(trail: Trail, path: Path) -> Iterator[tuple[Span, int]]:
     """Each native block or global on the way, with the block that it points to."""
     if path.state != "kept":
         return
@@ -59,7 +59,7 @@ class Fingerprints:
         self._memory = memory
         targets = defaultdict(set)
         for trail, path in ways:
-            for span, target in _pointers(trail, path):
+            for span, target in pointers_on(trail, path):
                 targets[span].add(target)
         spans = sorted(targets, key=lambda span: -len(targets[span]))[:MAX_SPANS]
         self._sums = {
@@ -68,15 +68,12 @@ class Fingerprints:
             if span[1] <= MAX_SPAN_BYTES and len(targets[span]) >= LEAST_TARGETS
         }
 
-    def stale_among(
-        self, ways: Mapping[int, tuple[Trail, Path]], is_new: Callable[[int], bool]
-    ) -> set[int]:
-        """The samples of a later walk whose way leads from unchanged memory to a new block."""
-        unchanged = {
-            span for span, crc in self._sums.items() if _checksum(self._memory, span) == crc
-        }
+    def stale_pointers(self, is_new: Callable[[int], bool]) -> set[tuple[Span, int]]:
+        """At a later walk, the pointers from memory that has not changed to blocks that are new."""
         return {
-            address
-            for address, way in ways.items()
-            if any(span in unchanged and is_new(target) for span, target in _pointers(*way))
+            (span, target)
+            for span, crc in self._sums.items()
+            if _checksum(self._memory, span) == crc
+            for target in set(self._memory.words(span[0], span[1] // 8))
+            if is_new(target)
         }

@@ -69,6 +69,10 @@ class Heap:
         """Frees all but what a later census needs to tell which blocks are new."""
         self._call("walk_rest")
 
+    def forget_blocks(self) -> None:
+        """After `rest`, frees all but the lengths of containers."""
+        self._call("walk_forget_blocks")
+
     def close(self) -> None:
         self.scanner.close()
 

@@ -36,7 +36,7 @@ CRUMB_SHARE = 0.02 / SAMPLES
 LISTED_TYPES = 10
 # What a walk's tables may take. The helper's Python and the earlier census need the rest of the
 # 10% of the process and 50 MiB that are promised.
-TABLES_SHARE, TABLES_BYTES = 0.095, 16 << 20
+TABLES_SHARE, TABLES_BYTES = 0.1, 16 << 20
 
 
 class Answer(NamedTuple):

@@ -1,18 +1,27 @@
 """Gathers the evidence of one walk: which blocks to follow, their paths, and what holders weigh."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import islice
 
 from memwhy.holders.agreement import paces_of
-from memwhy.holders.checksums import Contents, Fingerprints, changed_among, contents_of
+from memwhy.holders.checksums import (
+    Contents,
+    Fingerprints,
+    Span,
+    changed_among,
+    contents_of,
+    pointers_on,
+)
 from memwhy.holders.counts import Counts
 from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
 from memwhy.holders.grouping import Group, Sorter, containers_on
 from memwhy.holders.heap import Heap, Sample
 from memwhy.holders.objects.python.entries import Entries
 from memwhy.holders.paths import STALE, Length, Path, Step
+from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.walk import Look
+from memwhy.holders.weighing import Weighing
 
 MAX_PROBED, MAX_PROBED_TYPES, PROBED_ENTRIES = 32, 12, 4
 MAX_GATES, MAX_DETOURS = 12, 8
@@ -40,6 +49,7 @@ class Survey:
 
     def __init__(self, look: Look, earlier: Heap, start_s: float) -> None:
         self._look, self._earlier, self._start_s = look, earlier, start_s
+        self._weighing = Weighing(look)
         self._referents: dict[int, Sequence[int]] = {}
         self.fingerprints: Fingerprints | None = None
         # The containers that were weighed, and how to read each again.
@@ -79,14 +89,14 @@ class Survey:
         return paces
 
     def _without_stale(
-        self, paths: dict[int, Path], samples: Sequence[Sample], earlier: Fingerprints | None
+        self, paths: dict[int, Path], samples: Sequence[Sample], stale: Set[tuple[Span, int]]
     ) -> dict[int, Path]:
         trails = self._look.trails
         addresses = (each.address for each in samples if each.address in paths)
         ways = {address: (trails[address], paths[address]) for address in addresses}
-        stale = earlier.stale_among(ways, self._is_new) if earlier else ()
         self.fingerprints = Fingerprints(self._look.memory, ways.values())
-        return paths | dict.fromkeys(stale, Path("unsure", trait=STALE))
+        doubted = (x for x, way in ways.items() if not stale.isdisjoint(pointers_on(*way)))
+        return paths | dict.fromkeys(doubted, Path("unsure", trait=STALE))
 
     def _gates(self, groups: Iterable[Group], paces: Mapping[int, float]) -> list[tuple[Step, ...]]:
         """The containers that grew come first, and then whatever has the most samples."""
@@ -101,19 +111,21 @@ class Survey:
         for group in groups:
             if (way := group.gate) and way[-1].address in grown:
                 samples = (each.sample for each in group.members if each.sample.weight_bytes)
-                reached = [each.address for each in samples if self._look.is_reached(each.address)]
+                reached = [
+                    each.address for each in samples if self._weighing.is_reached(each.address)
+                ]
                 if 2 * group.bytes_among(reached) > group.bytes:
                     yield from reached[:MAX_DETOURS]
 
     def _rechecked(self, walk: Walk, orphans: Sequence[int], before: Contents) -> Walk:
         """A block is lost only if a second traversal misses it too, and it has not changed. One
         that was freed or reused during the walk has no pointer for a moment, and fails that."""
-        self._look.open_gates(walk.weights)
+        self._weighing.open_gates(walk.weights)
         weighed = set[int]().union(*(each.retained for each in walk.weights.values()))
         self._look.memory.forget()
         changed = changed_among(self._look.memory, {x: before[x] for x in orphans if x in before})
         doubted = dict.fromkeys(changed | weighed.intersection(orphans), Path("unsure"))
-        return replace(walk, paths={**walk.paths, **doubted, **self._look.paths_again(orphans)})
+        return replace(walk, paths={**walk.paths, **doubted, **self._weighing.paths_again(orphans)})
 
     def _weighed(self, walk: Walk, previous: Walk | None) -> Walk:
         sorter = Sorter(walk.paths.values())
@@ -125,10 +137,10 @@ class Survey:
         orphans = [each for each, path in walk.paths.items() if path.state == "lost"]
         if not (gates or orphans):
             return walk
-        weights = self._look.weigh(gates, [*(each.address for each in walk.samples), *orphans])
+        weights = self._weighing.weigh(gates, [*(each.address for each in walk.samples), *orphans])
         self.readers = {way[-1].address: read for way in gates if (read := way[-1].read_length)}
         grown = {address for address in weights if paces.get(address, 0) > 0}
-        detours = self._look.paths_again([*self._shared(groups, grown)])
+        detours = self._weighing.paths_again([*self._shared(groups, grown)])
         walk = replace(walk, weights=_with_inner(weights), detours=detours)
         before = {**walk.contents, **(previous.contents if previous else {})}
         return self._rechecked(walk, orphans, before) if orphans else walk
@@ -145,6 +157,8 @@ class Survey:
         first, fingerprints = previous or (None, None)
         probes = self._probes(counts.grown, [*counts.type_gains()])
         again = first.samples if first else ()
+        stale = fingerprints.stale_pointers(self._is_new) if fingerprints else set()
+        self._earlier.forget_blocks()  # the traversal needs the room
         contents = contents_of(look.memory, look.heap, samples)
         paths = look.paths([*(each.address for each in (*samples, *again)), *probes, *others])
         sampled = {each.address for each in samples}
@@ -153,7 +167,7 @@ class Survey:
             *samples,
             *(Sample(x, look.trails[x].nodes[-1].size_bytes, probes[x]) for x in found),
         ]
-        paths = self._without_stale(paths, samples, fingerprints)
+        paths = self._without_stale(paths, samples, stale)
         walk = Walk(
             start_s=self._start_s,
             end_s=look.time_s,
@@ -164,7 +178,12 @@ class Survey:
             referents=self._referents,
             contents=contents,
         )
-        return self._weighed(walk, first)
+        try:
+            return self._weighed(walk, first)
+        except Unreadable as error:
+            if error.cause != "too-large":
+                raise
+            return walk  # its samples still give an estimate
 
 
 def for_later(walk: Walk) -> Walk:

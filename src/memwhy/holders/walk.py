@@ -1,23 +1,21 @@
 """One look at a process: a census of its blocks, then the paths to some of them."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import takewhile
 
 from memwhy.holder import SHARED
 from memwhy.holders import heap
-from memwhy.holders.evidence import Weight
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
 from memwhy.holders.objects.python.bounds import Bounds
 from memwhy.holders.objects.python.layouts import Python
-from memwhy.holders.objects.python.limits import Limits
 from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.paths import PythonPaths
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.objects.python.shapes import Shapes
-from memwhy.holders.paths import NATIVE, Path, Step, name_of
+from memwhy.holders.paths import NATIVE, Path, Step
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 from memwhy.holders.sources.regions import Use, regions_of
@@ -36,17 +34,17 @@ class Look:
     ) -> None:
         self.memory = memory
         self._regions = regions_of(memory, libraries)
-        self._native = NativePaths(memory, libraries)
+        self.native = NativePaths(memory, libraries)
         self.objects = Objects(memory, python) if python else None
-        self._roots = Roots(self.objects) if self.objects else None
+        self.roots = Roots(self.objects) if self.objects else None
         self._bounds = Bounds(self.objects) if self.objects else None
-        self._bounded: set[int] = set()  # the containers with a capacity that the walk put off
+        self.bounded: set[int] = set()  # the containers with a capacity that the walk put off
         self.heap = Heap(memory, budget_bytes)
         self.python: PythonPaths | None = None
         self.shapes: Shapes | None = None
-        if self.objects and self._roots and self._bounds:
+        if self.objects and self.roots and self._bounds:
             self.shapes = Shapes(self.objects, self.heap.scanner, self._bounds.may_have_capacity)
-            self.python = PythonPaths(self._roots, self._bounds, self.shapes, self.heap)
+            self.python = PythonPaths(self.roots, self._bounds, self.shapes, self.heap)
         self.trails: dict[int, Trail] = {}  # of the blocks that `paths` found
         self._has_escaped = False  # a container that was rebuilt faster than it could be read
         began_s = time.monotonic()
@@ -78,11 +76,11 @@ class Look:
             if self._bounds and self.shapes
             else []
         )
-        self._bounded = set(bounded)
+        self.bounded = set(bounded)
         for container in bounded:
             self.heap.defer(container)
         self.heap.add_modules(list(roots.modules))
-        registries = set(roots.thread_registries()) - self._bounded
+        registries = set(roots.thread_registries()) - self.bounded
         for registry in registries:
             self.heap.defer(registry)
         yield Strength.STRONG
@@ -111,9 +109,9 @@ class Look:
 
     def _roots_by_preference(self) -> Iterator[Strength]:
         """Adds one class of roots at a time, and says how weak a pointer to follow after it."""
-        if self._roots and self.objects:
-            yield from self._python_roots(self._roots, self.objects)
-        for start, end in self._native.data_ranges():
+        if self.roots and self.objects:
+            yield from self._python_roots(self.roots, self.objects)
+        for start, end in self.native.data_ranges():
             self.heap.add_roots(start, end)
         yield Strength.INTERIOR
         for _ in range(CATCH_UPS):
@@ -122,7 +120,7 @@ class Look:
             self.heap.catch_up(Strength.INTERIOR)
         for start, end, kind in self._regions:
             if kind == Use.STACK:
-                self.heap.add_roots(*self._native.live_part(start, end))
+                self.heap.add_roots(*self.native.live_part(start, end))
         yield Strength.INTERIOR
         self.heap.add_opaque_roots()
         yield Strength.INTERIOR
@@ -148,8 +146,8 @@ class Look:
                 if has_container and "::map" in steps[-1].type:
                     run = MAX_NATIVE_OWNERS + 1
                 if owner and run <= MAX_NATIVE_OWNERS:
-                    steps += filter(None, [self._native.container_between(owner, node)])
-                step = self._native.step(node)
+                    steps += filter(None, [self.native.container_between(owner, node)])
+                step = self.native.step(node)
                 if run == 1 or (step.type != NATIVE and step.type != steps[-1].type):
                     steps.append(step)
             index += passed
@@ -174,7 +172,7 @@ class Look:
         if all(step.is_native and SHARED_POINTER not in step.type for step in steps):
             return Path("lost", (replace(steps[0], address=0),))
         is_off = (
-            self._roots and not all(s.is_native for s in steps) and self._roots.is_collector_off()
+            self.roots and not all(s.is_native for s in steps) and self.roots.is_collector_off()
         )
         return Path("cycle", steps, "collector-off" if is_off else None)
 
@@ -185,7 +183,7 @@ class Look:
         """Whether the reference counts show that nothing but a bounded container keeps the block.
         Another reference may be native code's, or one that was never released."""
         objects = [node.address for node in trail.nodes if node.kind == Kind.OBJECT]
-        below = list(takewhile(lambda address: address not in self._bounded, reversed(objects)))
+        below = list(takewhile(lambda address: address not in self.bounded, reversed(objects)))
         return len(below) < len(objects) and all(map(self.heap.is_explained, below))
 
     def _path(self, trail: Trail) -> Path:
@@ -203,9 +201,9 @@ class Look:
                 "kept", self.python.through_output_cache(steps), SHARED if is_shared else None
             )
         is_on_stack = any(a <= trail.root < b and k == Use.STACK for a, b, k in self._regions)
-        if not (root := self._native.root(trail.root, is_on_stack)):
+        if not (root := self.native.root(trail.root, is_on_stack)):
             return Path("unsure", trait="allocator")
-        container = self._native.container_at(trail.root)
+        container = self.native.container_at(trail.root)
         if container:
             root = replace(container, anchor=root.anchor, maker=root.maker, trait=root.trait)
         return Path("kept", self._follow([root], trail.nodes, 0))
@@ -217,83 +215,19 @@ class Look:
             missing = self.heap.spread(Strength.INTERIOR)
             self._has_escaped = missing >= LEAST_MISSING and 2 * self.heap.count_strays() > missing
             self.heap.sort_orphans()
-        self.trails = self._trails(addresses)
+        self.trails = self.trails_to(addresses)
         self.counted_s = time.monotonic()
-        return {address: self._path(trail) for address, trail in self.trails.items()}
+        return self.paths_of(self.trails)
 
-    def _trails(self, addresses: Sequence[int]) -> dict[int, Trail]:
+    def paths_of(self, trails: Mapping[int, Trail]) -> dict[int, Path]:
+        return {address: self._path(trail) for address, trail in trails.items()}
+
+    def trails_to(self, addresses: Sequence[int]) -> dict[int, Trail]:
         trails = {address: trail for address in addresses if (trail := self.heap.trail(address))}
         if self.python:
             self.python.prepare(trails.values())
         self.memory.forget()
         return trails
-
-    def _reach_all_but(self, gates: Sequence[Step]) -> list[int]:
-        """Traverses the heap again, and stops at the gates. Returns their numbers.
-
-        Stacks and opaque memory are no roots here: their stale pointers would make weights vary.
-        """
-        self.heap.restart()
-        numbers = [self.heap.close_gate(each.address, each.size_bytes) for each in gates]
-        bounded = self._bounded - {each.address for each in gates}
-        for container in bounded:
-            self.heap.defer(container)
-        if roots := self._roots:
-            for registry in roots.weak_registries():
-                self.heap.ignore(registry)
-            self.heap.add_modules(list(roots.modules))
-            for frame in roots.running_frames():
-                self.heap.add_roots(frame.slots, frame.locals_end, True)
-            self.heap.spread(Strength.STRONG)
-            self.heap.explain_objects()
-            self.heap.spread(Strength.NATIVE)
-        if any(each.is_native for each in gates):
-            for start, end in self._native.data_ranges():
-                self.heap.add_roots(start, end)
-            self.heap.spread(Strength.INTERIOR)
-        # One that is not reached lies behind a gate, and its entries count for that.
-        for container in [each for each in bounded if not self.heap.has_reached(each)]:
-            self.heap.resume(container)
-        return numbers
-
-    def _limit(self, way: Sequence[Step], gate: int) -> int | None:
-        step = way[-1]
-        if not self.objects or step.is_native or step.entries is None or step.capacity is not None:
-            return None
-        owners = [each.address for each in way[-2:-1]]
-        owners += chain.from_iterable(self.heap.referrers(gate))
-        return Limits(self.objects).of(step.address, owners)
-
-    def weigh(self, ways: Sequence[tuple[Step, ...]], samples: Sequence[int]) -> dict[int, Weight]:
-        """What only the last step of each way leads to, up to the next such step. It follows
-        `paths`. What a bounded container shares with one of them counts for that one."""
-        gates = [way[-1] for way in ways]
-        numbers = self._reach_all_but(gates)
-        addresses = [*samples, *(each.address for each in gates)]
-        weights = {}
-        for way, number in zip(ways, numbers, strict=True):
-            size_bytes, retained = self.heap.weigh(number, addresses)
-            limit = self._limit(way, number)
-            weights[way[-1].address] = Weight(name_of(way), size_bytes, frozenset(retained), limit)
-        return weights
-
-    def is_reached(self, sample: int) -> bool:
-        return self.heap.has_reached(self.trails[sample].nodes[-1].address)
-
-    def paths_again(self, samples: Sequence[int]) -> dict[int, Path]:
-        """To those of the samples that the second traversal has reached."""
-        trails = self._trails([each for each in samples if self.is_reached(each)])
-        paths = {address: self._path(trail) for address, trail in trails.items()}
-        return {address: path for address, path in paths.items() if path.state == "kept"}
-
-    def open_gates(self, gates: Iterable[int]) -> None:
-        """After `weigh`, lets the second traversal go on to all that it left out."""
-        for address in {*gates, *self._bounded}:
-            self.heap.resume(address)
-        self.heap.spread(Strength.NATIVE)
-        for start, end in self._native.data_ranges():
-            self.heap.add_roots(start, end)
-        self.heap.spread(Strength.INTERIOR)
 
     def type_name(self, address: int) -> str:
         if not (self.python and self.objects):

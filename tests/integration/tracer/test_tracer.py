@@ -1,10 +1,24 @@
 """The tracer names the right code, and the job does not notice it."""
 
+import subprocess
 import sys
+from contextlib import closing
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
-from support import MIB, PYTHON, conda_environment, find_library, find_python, functions, site_in
+from support import (
+    MIB,
+    PYTHON,
+    conda_environment,
+    find_library,
+    find_python,
+    functions,
+    site_in,
+    wait_for_process,
+)
+
+from memwhy.probes.tracer.table import Table
 
 PYTHONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13"]
 NEWEST = ["3.14", "3.15"]  # from conda-forge
@@ -258,3 +272,34 @@ def test_an_arena_of_huge_pages_size_is_pythons_own(hold, script):
     """)
     waiting = hold(*job, least_bytes=19e6).waiting
     assert waiting.heap.pymalloc.peak > 80 * MIB
+
+
+QUIET = r"""
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+void *volatile latest;
+int main(void) {
+    for (int n = 0; n < 200000; n++) latest = memset(malloc(1000), 1, 1000);
+    for (int n = 0; n < 400; n++, poll(NULL, 0, n < 10 ? 200 : 0))
+        latest = memset(malloc(3000), 1, 3000);
+    puts(""), fflush(stdout);
+    return getchar() != EOF;
+}
+"""
+
+
+def test_a_job_that_goes_quiet_after_a_busy_start_is_sampled_finely(start, finish, tmp_path):
+    """Its 1.2 MB would get a few samples at the start's interval, and get thirty at the finest."""
+    program = tmp_path / "quiet"
+    subprocess.run(["cc", "-g", "-xc", "-", "-o", program], input=QUIET, text=True, check=True)
+    supervisor = start(program)
+    supervisor.stdout.readline()
+    pid = wait_for_process(tmp_path / "recording", lambda process: process.traced).pid
+    mappings = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    [path] = {line.split()[5] for line in mappings if " rw-s " in line}
+    with closing(Table(path)) as table:
+        slow = [each for each in table.live_samples() if each.size_bytes > 3000]
+    finish(supervisor)
+    assert len(slow) > 13

@@ -188,12 +188,19 @@ EXPORT int64_t walk_rest(struct walk *walk) {
     return 0;
 }
 
+/* Of a census that is at rest, frees all but the lengths of its containers. */
+EXPORT int64_t walk_forget_blocks(struct walk *walk) {
+    release(&walk->extents.at);
+    release(&walk->starts.at);
+    release(&walk->ranks.at);
+    release(&walk->states.at);
+    walk->extents.count = 0;
+    return 0;
+}
+
 EXPORT void walk_close(struct walk *walk) {
     walk_rest(walk);
-    free(walk->extents.at);
-    free(walk->starts.at);
-    free(walk->ranks.at);
-    free(walk->states.at);
+    walk_forget_blocks(walk);
     free(walk->containers.at);
     free(walk);
 }
