@@ -5,6 +5,7 @@ what it retained before. Where it could not be weighed twice, the samples estima
 those of the first span have stayed.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -18,8 +19,9 @@ from memwhy.holders.paths import ANY_ELEMENT, STALE, Path
 RATE_SLACK = 2
 # A value that is built anew each time, as by `+=` or `concat`, is a few large blocks.
 REBUILT_BLOCKS, REBUILT_BYTES = 64, 32 << 10
-# A container that replaces its entries varies in size by chance, but seldom by this share.
-LEAST_SWELLING = 0.1
+# A container that replaces its entries varies in size by chance, but seldom by this share. A
+# small cache does, as other holders come to share its entries or cease to.
+LEAST_SWELLING, LEAST_CACHE_SWELLING_BYTES = 0.1, 1 << 20
 # A weight counts if it includes this share of the holder's samples. Entries that were replaced
 # since the census weigh nothing, which in a level container would pass for a change in size.
 RETAINED_SHARE, LEVEL_RETAINED_SHARE = 0.5, 0.95
@@ -153,9 +155,15 @@ class Agreement:
             slots = 0 if step.type in UNCOUNTED else SLOT_BYTES * self._paces[growth.gate]
             return max(self.second.rate(net_bytes), slots)
         if step.entries is None:
-            return self.second.rate(net_bytes)
-        if 2 * net_bytes < gross_bytes or self.second.removals.get(growth.gate):
-            net_bytes *= net_bytes >= LEAST_SWELLING * now.size_bytes
+            # A native pointer may be malloc's own, to blocks that were freed since the census.
+            most = RATE_SLACK * self._estimate(growth) if step.is_native else math.inf
+            return min(self.second.rate(net_bytes), most)
+        is_cache = step.capacity is not None or self.second.removals.get(growth.gate, False)
+        if is_cache or 2 * net_bytes < gross_bytes:
+            least_bytes = max(
+                LEAST_SWELLING * now.size_bytes, LEAST_CACHE_SWELLING_BYTES * is_cache
+            )
+            net_bytes *= net_bytes >= least_bytes
         most_bytes = net_bytes if growth.has_grown else RATE_SLACK * gross_bytes
         return self.second.rate(min(net_bytes, most_bytes))
 

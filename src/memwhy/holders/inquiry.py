@@ -82,6 +82,7 @@ class Inquiry:
         self.answer: Answer | None = None  # of the latest look
         self._table_path = table_path
         self._python: Python | None = None
+        self._was_pooled = False
         self._earlier: tuple[Heap, float] | None = None
         self._previous: tuple[Walk, Fingerprints | None] | None = None
 
@@ -187,8 +188,11 @@ class Inquiry:
         walk = survey.walk(samples, self.counts, [each.address for each in traced], previous)
         self.counts.watch(survey.readers)
         self._previous = for_later(walk), survey.fingerprints
+        was_pooled, self._was_pooled = self._was_pooled, is_pooled
         if not previous:
             return
+        # What the job changes during a census is opaque too, so one span proves nothing.
+        is_pooled &= was_pooled
         self.poll()
         agreement = Agreement(previous[0], walk.with_removals(self.counts.removals))
         ranked = ranking.rank(agreement, partial(self.package_of, look))

@@ -44,6 +44,17 @@ def _with_inner(weights: Mapping[int, Weight]) -> dict[int, Weight]:
     return whole
 
 
+def _in_native_containers(walk: Walk) -> Iterator[int]:
+    """A sample in each that was weighed. No census lists them, so this finds them again."""
+    seen: set[int] = set()
+    for sample in walk.samples:
+        steps = path.steps if (path := walk.paths.get(sample.address)) else ()
+        gates = {each.address for each in steps if each.is_native and each.entries is not None}
+        if new := gates & walk.weights.keys() - seen:
+            seen |= new
+            yield sample.address
+
+
 class Survey:
     """Of the span between an earlier census and a look."""
 
@@ -156,6 +167,7 @@ class Survey:
         look = self._look
         first, fingerprints = previous or (None, None)
         probes = self._probes(counts.grown, [*counts.type_gains()])
+        probes |= dict.fromkeys(_in_native_containers(first) if first else (), CONTAINER_WEIGHT)
         again = first.samples if first else ()
         stale = fingerprints.stale_pointers(self._is_new) if fingerprints else set()
         self._earlier.forget_blocks()  # the traversal needs the room

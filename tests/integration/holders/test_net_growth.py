@@ -74,6 +74,18 @@ def test_a_quiet_process_is_counted_but_not_walked():
         assert not inquiry.awaits_second_walk
 
 
+def test_tuples_on_pythons_free_list_are_not_sampled():
+    code = "t = [(n, n, n) for n in range(2000)]; input('\\n'); del t; input('\\n')"
+    with keeper(sys.executable, "-c", code) as job, Inquiry(job.pid) as inquiry:
+        job.process.stdout.readline()
+        job.leak()
+        look = inquiry.census()
+        samples = [each for each in look.heap.sample(5000, None) if each.size_bytes == 64]
+        paths = look.paths([each.address for each in samples])
+    lost = (each.weight_bytes for each in samples if paths[each.address].state == "lost")
+    assert sum(lost) < 200 * 64
+
+
 STALE = """
 #include <cstdio>
 #include <cstdlib>

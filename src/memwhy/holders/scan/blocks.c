@@ -175,7 +175,9 @@ EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sampl
     for (size_t index = 0; next_block(walk, &block, &index);) {
         int kind = kind_of(walk, block.id);
         uint64_t gain = 0;
-        if (kind > (with_opaque ? FREE : OPAQUE))
+        /* An object that waits on one of Python's free lists has no pointer, and is not lost. */
+        bool is_spare = kind == RAW && walk->states.at[block.id] & LEAF;
+        if (kind > (with_opaque ? FREE : OPAQUE) && !is_spare)
             gain = gain_of(earlier, block, weight_of(&walk->extents.at[index], block));
         if (!gain)
             continue;

@@ -13,11 +13,13 @@ from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.holders.choice import Seen
+from memwhy.diagnose.findings.next_steps import way_to_stacks
 from memwhy.holder import Holder
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
 from memwhy.model.series import Series
+from memwhy.model.sites import Site
 from memwhy.units import DAY_S
 
 # A pace is steady if its later part is at least this share of its earlier part.
@@ -67,19 +69,27 @@ def _pace_by_walks(key: Hashable, walks: Sequence[Walk]) -> tuple[float, float] 
 def _counted(process: Process) -> Iterator[_Counted]:
     """Garbage in cycles comes and goes with the collector, and a bound ends a growth."""
     walks = walks_of(process)
-    for holder in walks[-1].holders if walks else ():
+    found = {key_of(holder): (holder, walk) for walk in walks for holder in walk.holders}
+    for key, (holder, walk) in found.items():
         if holder.state not in ("kept", "lost") or holder.capacity is not None:
             continue
-        key, latest = key_of(holder), walks[-1]
-        absent = [index for index, walk in enumerate(walks) if not walk.holder(key)]
-        run = walks[max(absent, default=-1) + 1 :]
-        entries = latest.entries[key].entries if key in latest.entries else Series()
-        pace = (
-            _pace_by_entries(holder, latest, entries) if len(entries) else _pace_by_walks(key, run)
-        )
+        if len(entries := walk.entries[key].entries if key in walk.entries else Series()):
+            run = [each for each in walks if each.holder(key)]
+            pace = _pace_by_entries(holder, walk, entries)
+        else:
+            absent = [index for index, each in enumerate(walks) if not each.holder(key)]
+            run = walks[max(absent, default=-1) + 1 :]
+            pace = _pace_by_walks(key, run) if run else None
         if pace and process.end_s - pace[1] < RECENT_SHARE * (process.end_s - process.start_s):
             steady = replace(holder, bytes_per_second=pace[0])
-            yield _Counted(Seen(process, latest, [steady], pace[0]), run[0].start_s, pace[1])
+            yield _Counted(Seen(process, walk, [steady], pace[0]), run[0].start_s, pace[1])
+
+
+def _sites(counted: _Counted) -> dict[Site, float]:
+    """What its lines had allocated by the walk, carried on to the end of the evidence."""
+    walk = counted.seen.walk
+    factor = (counted.end_s - counted.start_s) / (walk.end_s - counted.start_s)
+    return {x: size * factor for x, size in walk.sites.get(key_of(counted.holder), {}).items()}
 
 
 def _finding(job: Job, counts: Sequence[_Counted]) -> Finding | None:
@@ -96,9 +106,7 @@ def _finding(job: Job, counts: Sequence[_Counted]) -> Finding | None:
     gains = "gains" if len(processes) == 1 else "gain"
     summary = f"{name_processes(processes, with_pid=True)} {gains} {pace_phrase(job, rate, 'heap')}"
     doubt = "At this pace it does no harm for a day." if is_sure else "It may yet level off."
-    sites = [(each.seen, each.seen.walk.sites.get(key_of(each.holder), {})) for each in counts]
     growth_bytes = sum(each.seen.rate * (each.end_s - each.start_s) for each in counts)
-    traced_bytes = sum(sum(sizes.values()) for _, sizes in sites)
     return Finding(
         severity="problem" if is_problem else "note",
         kind="leak",
@@ -110,11 +118,8 @@ def _finding(job: Job, counts: Sequence[_Counted]) -> Finding | None:
         limit=ceiling.limit.id if ceiling else None,
         seconds_to_limit=room_bytes / rate if ceiling else None,
         summary=summary + " between them" * (len(processes) > 1) + ".",
-        advice="Look at what adds to it." if is_problem else doubt,
-        sites=report_sites(
-            (seen.process, {site: x * growth_bytes / traced_bytes for site, x in sizes.items()})
-            for seen, sizes in sites
-        ),
+        advice=f"To get its line, {way_to_stacks(job, processes[0])}." if is_problem else doubt,
+        sites=report_sites((each.seen.process, _sites(each)) for each in counts),
     )
 
 

@@ -33,6 +33,7 @@ _FORMS = {
     ),
 }
 _LEAVES = {"int", "float", "complex", "bytes", "bool", "NoneType"}
+_NUMPY_RECORDS = ("numpy.void", "record")  # the scalars that may point to an array
 _LENGTH_OFFSETS = {
     **dict.fromkeys((Form.LIST, Form.DICT, Form.DEQUE), offsets.OBJECT_SIZE),
     Form.SET: offsets.SET_USED,
@@ -94,7 +95,8 @@ class Type:
 
     @cached_property
     def form(self) -> Form:
-        if self.builtin in _LEAVES and not self.flags & offsets.HAS_GC:
+        is_scalar = self.builtin == "numpy.generic" and self.c_name not in _NUMPY_RECORDS
+        if (self.builtin in _LEAVES or is_scalar) and not self.flags & offsets.HAS_GC:
             return Form.LEAF
         return _FORMS.get(self.builtin, Form.PLAIN)
 
