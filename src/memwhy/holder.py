@@ -16,6 +16,8 @@ Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
 SHARED = "shared"
 # The trait of a holder that keeps the same objects as the one before it, and so adds no bytes.
 SAME_OBJECTS = "same-objects"
+# The trait of a native global with room for many pointers, which is how a fixed-size cache looks.
+STATIC_TABLE = "static-table"
 # A growing container's length is recorded under this name, with a number.
 ENTRIES_GAUGE = "entries-{}"
 

@@ -20,7 +20,7 @@ AUDIT = {
 LOST = {"state": "lost", "bytes_per_second": 12_000}
 
 
-def report_of(*walks, entries=None, removed=0, **fields):
+def report_of(*walks, entries=None, removed=0, until_s=60, **fields):
     """Each walk is its time and its one holder."""
     series = [] if entries is None else [0]
     notes = tuple(
@@ -29,7 +29,7 @@ def report_of(*walks, entries=None, removed=0, **fields):
     )
     gauges = {}
     if entries is not None:
-        times = T[T >= ANSWERED_S]
+        times = T[(T >= ANSWERED_S) & (until_s >= T)]
         values = np.stack([entries(times), np.full_like(times, removed)], axis=1)
         gauges["entries-0"] = Readings(("entries", "removed"), times, times, values, values)
     return diagnose(recording(process(200, cpu_ms=50 * T, notes=notes, gauges=gauges, **fields)))
@@ -48,6 +48,10 @@ def test_a_container_that_levels_off_is_none(entries):
     assert not report_of((ANSWERED_S, AUDIT), entries=entries).findings
 
 
+def test_a_container_that_was_replaced_is_none():
+    assert not report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, until_s=48).findings
+
+
 def test_one_that_loses_entries_too_may_have_a_time_to_live():
     [note] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, removed=1).findings
     assert (note.severity, note.holders[0].has_removals) == ("note", True)
@@ -55,6 +59,13 @@ def test_one_that_loses_entries_too_may_have_a_time_to_live():
 
 def test_one_with_a_capacity_is_none():
     assert not report_of((ANSWERED_S, AUDIT | {"capacity": 900}), entries=lambda t: 4 * t).findings
+
+
+def test_a_static_table_that_fills_is_none():
+    table = {"state": "kept", "path": ["datacache"], "bytes_per_second": 25_000}
+    assert report_of((15, table), (50, table)).findings
+    table["traits"] = ["static-table"]
+    assert not report_of((15, table), (50, table)).findings
 
 
 def test_a_job_that_ended_well_has_shown_all_that_it_needs():

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from memwhy.holder import SHARED, Holder
+from memwhy.holder import SHARED, STATIC_TABLE, Holder
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.objects.native import UNCOUNTED
 from memwhy.holders.paths import NATIVE, Path, Step, words_for
 
 MAX_WORDS = 12
+TABLE_BYTES = 512
 # A few of a container's entries are in use at any moment, and have other references for that.
 LEAST_SHARED_SHARE = 0.2
 
@@ -37,6 +38,8 @@ def _object_type_of(path: Path) -> str | None:
 
 def _traits(path: Path, cut: int) -> Iterator[str | None]:
     yield None if path.trait == SHARED else path.trait
+    if any(x.entries is None and x.size_bytes >= TABLE_BYTES for x in path.steps[cut : cut + 1]):
+        yield STATIC_TABLE
     for step in path.steps[cut:]:
         yield "native" if step.is_native else "python"
         if step.trait != "no-gc":
@@ -47,7 +50,7 @@ def _traits(path: Path, cut: int) -> Iterator[str | None]:
 
 def _with_container(holder: Holder, step: Step, type_name: str) -> Holder:
     if step.entries is None:
-        return holder
+        return replace(holder, capacity=step.capacity)  # as of the links of a cachetools cache
     holder = replace(holder, container_type=type_name.removeprefix("__main__."))
     if step.type in UNCOUNTED:
         return holder

@@ -13,6 +13,8 @@ from memwhy.holders.paths import Path
 # A smaller share may be a handful of stale pointers.
 LEAST_SHARE = 0.05
 MAX_HOLDERS = 6
+# A second holder keeps this share of what the first does. Less may be just a key that both use.
+LEAST_SHARED_SHARE = 0.25
 
 
 @dataclass
@@ -94,10 +96,12 @@ def _has_same_objects(later: Growth, earlier: Growth, walk: Walk) -> bool:
         return False
     if later.gate in earlier.weight.retained or earlier.gate in later.weight.retained:
         return False
-    own = [each for each in walk.samples if each.address in later.weight.retained]
-    shared = [each for each in own if each.address in earlier.weight.retained]
-    sizes = [sum(each.weight_bytes for each in samples) for samples in (shared, own)]
-    return 2 * sizes[0] >= sizes[1] > 0
+    one, other = later.weight.retained, earlier.weight.retained
+    own_bytes, others_bytes, shared_bytes = (
+        sum(each.weight_bytes for each in walk.samples if each.address in among)
+        for among in (one, other, one & other)
+    )
+    return shared_bytes >= max(1, own_bytes / 2, LEAST_SHARED_SHARE * others_bytes)
 
 
 def _second_holder(ranked: Ranked, agreement: Agreement, package_of: PackageOf) -> Ranked | None:

@@ -39,6 +39,7 @@ class _Subject:
     rise: Rise | None = None
     number: int | None = None  # by which the helper knows it, while it is followed
     activity: tuple[int, int] = (0, 0)  # its CPU time and size at the last look
+    next_series: int = 0
     has_answer: bool = False
     is_unreadable: bool = False
 
@@ -93,6 +94,7 @@ class Holders(Collector):
             self._drop(subject)
 
     def _note_failure(self, subject: _Subject, cause: str, now_s: float) -> None:
+        self.context.failures.log("no look at pid %s: %s", subject.member.handle.pid, cause)
         self._drop(subject)
         subject.schedule.note(Outcome.FAILED, now_s, subject.schedule.cost_s, has_named=False)
         subject.is_unreadable = cause not in (*_PASSING_FAILURES, "gone")
@@ -118,6 +120,8 @@ class Holders(Collector):
             types=tuple(looked.types),
         )
         self.context.note(subject.member, TOPIC, body, sites)
+        numbers = (each + 1 for each in looked.series if each is not None)
+        subject.next_series = max([subject.next_series, *numbers])
         subject.has_answer = True
         subject.set_gap(None)
 
@@ -237,6 +241,7 @@ class Holders(Collector):
                 table=member.image.table.path if member.image else None,
                 room_bytes=int(room_bytes),
                 must_walk=subject.rise is not None,
+                next_series=subject.next_series,
             )
             self._walker.send(order, fd)
         finally:

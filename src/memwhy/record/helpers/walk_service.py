@@ -16,13 +16,14 @@ POLL_S, POLL_CPU_SHARE = 1.0, 0.001
 MAX_LOOK_CPU_S = 900
 # A job that never stops importing is looked at all the same, after this many tries.
 MAX_POSTPONEMENTS = 60
-MAX_SERIES = 32
+MAX_SERIES = 64
 
 
 class _Subject:
     def __init__(self, order: Look, memory_fd: int) -> None:
         self.inquiry = Inquiry(order.pid, order.table, memory_fd, order.folder)
         self._series: dict[int, int] = {}  # by the address of a container
+        self._next_series = order.next_series
         self._modules = self._postponements = 0
 
     def _postponement(self, must_walk: bool) -> Outcome | None:
@@ -40,9 +41,12 @@ class _Subject:
         return None
 
     def _number(self, container: int | None) -> int | None:
-        if container in self.inquiry.counts.watched and len(self._series) < MAX_SERIES:
-            self._series.setdefault(container or 0, len(self._series))
-        return self._series.get(container or 0)
+        if container is None or container not in self.inquiry.counts.watched:
+            return None
+        if container not in self._series and self._next_series < MAX_SERIES:
+            self._series[container] = self._next_series
+            self._next_series += 1
+        return self._series.get(container)
 
     def look(self, order: Look) -> Looked:
         inquiry = self.inquiry
@@ -66,10 +70,12 @@ class _Subject:
 
     def lengths(self) -> list[tuple[int, int, bool]]:
         self.inquiry.poll()
+        watched = self.inquiry.counts.watched
+        # Another container may come to have a dead one's address.
+        self._series = {each: self._series[each] for each in self._series.keys() & watched.keys()}
         return [
-            (self._series[address], each.latest.entries, bool(each.has_removals))
-            for address, each in self.inquiry.counts.watched.items()
-            if address in self._series
+            (number, watched[each].latest.entries, bool(watched[each].has_removals))
+            for each, number in self._series.items()
         ]
 
 

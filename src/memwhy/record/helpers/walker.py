@@ -39,6 +39,7 @@ class Look(msgspec.Struct, tag=True, kw_only=True):
     table: str | None
     room_bytes: int
     must_walk: bool
+    next_series: int  # the lowest number that none of the process's containers has had
 
 
 class Drop(msgspec.Struct, tag=True):

@@ -14,7 +14,7 @@ from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.holders.choice import Seen
 from memwhy.diagnose.findings.next_steps import way_to_stacks
-from memwhy.holder import Holder
+from memwhy.holder import STATIC_TABLE, Holder
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
@@ -24,12 +24,18 @@ from memwhy.units import DAY_S
 
 # A pace is steady if its later part is at least this share of its earlier part.
 STEADY_SHARE = 0.6
-# The evidence must reach into this last part of the process's life.
-RECENT_SHARE = 0.4
+# The readings of a length, or else the walks, must reach into this last part of the process's life.
+READ_SHARE, WALKED_SHARE, SLACK_S = 0.1, 0.5, 3
 # Until it has lasted this long, it may be a service that is warming up.
 LASTING_S = 30
 # It is worth a note if a day would add this share of the job.
 NOTABLE_SHARE = 0.1
+
+
+class _Evidence(NamedTuple):
+    rate: float
+    start_s: float
+    end_s: float
 
 
 class _Counted(NamedTuple):
@@ -42,47 +48,49 @@ class _Counted(NamedTuple):
         return self.seen.holders[0]
 
 
-def _pace_by_entries(holder: Holder, walk: Walk, entries: Series) -> tuple[float, float] | None:
-    """Its rate, and until when it was read, if its length went on rising as it did at the walk."""
+def _by_entries(holder: Holder, walks: Sequence[Walk], entries: Series) -> _Evidence | None:
+    """If its length went on rising as it did at the last of the walks that found it."""
     at_walk = holder.entries_per_second or 0
-    end_s = float(entries.start_s[-1])
-    middle_s = (float(entries.start_s[0]) + end_s) / 2
-    first, middle, last = np.interp(
-        (entries.start_s[0], middle_s, end_s), entries.start_s, entries.low
-    )
-    if not (
-        at_walk > 0 and end_s > middle_s and last - middle >= STEADY_SHARE * (middle - first) > 0
-    ):
+    start_s, end_s = float(entries.start_s[0]), float(entries.start_s[-1])
+    first, middle, last = np.interp(np.linspace(start_s, end_s, 3), entries.start_s, entries.low)
+    if not (at_walk > 0 and last - middle >= STEADY_SHARE * (middle - first) > 0):
         return None
-    pace = (last - first) / (2 * (end_s - middle_s))
-    return (holder.rate * pace / at_walk, end_s) if pace >= STEADY_SHARE * at_walk else None
+    pace = (last - first) / (end_s - start_s)
+    # Under the same name there may have been another container before.
+    own = next((each for each in walks if each.answered_s >= start_s - SLACK_S), walks[-1])
+    evidence = _Evidence(holder.rate * pace / at_walk, own.start_s, end_s)
+    return evidence if pace >= STEADY_SHARE * at_walk else None
 
 
-def _pace_by_walks(key: Hashable, walks: Sequence[Walk]) -> tuple[float, float] | None:
-    """The same for a holder with no length, which several walks in a row must have found."""
-    rates = [holder.rate for walk in walks if (holder := walk.holder(key))]
-    is_steady = len(rates) > 1 and min(rates[-2:]) >= STEADY_SHARE * max(rates[-2:])
-    spans_s = [walk.end_s - walk.start_s for walk in walks]
-    return (float(np.average(rates, weights=spans_s)), walks[-1].end_s) if is_steady else None
+def _by_walks(key: Hashable, walks: Sequence[Walk]) -> _Evidence | None:
+    """For a holder with no length: the last walks in a row must have found it, at a like pace."""
+    absent = [index for index, each in enumerate(walks) if not each.holder(key)]
+    run = walks[max(absent, default=-1) + 1 :]
+    rates = [holder.rate for walk in run if (holder := walk.holder(key))]
+    if len(rates) < 2 or min(rates[-2:]) < STEADY_SHARE * max(rates[-2:]):
+        return None
+    rate = np.average(rates, weights=[walk.end_s - walk.start_s for walk in run])
+    return _Evidence(float(rate), run[0].start_s, run[-1].end_s)
 
 
 def _counted(process: Process) -> Iterator[_Counted]:
     """Garbage in cycles comes and goes with the collector, and a bound ends a growth."""
-    walks = walks_of(process)
+    walks, life_s = walks_of(process), process.end_s - process.start_s
     found = {key_of(holder): (holder, walk) for walk in walks for holder in walk.holders}
     for key, (holder, walk) in found.items():
-        if holder.state not in ("kept", "lost") or holder.capacity is not None:
+        is_bounded = holder.capacity is not None or STATIC_TABLE in holder.traits
+        if holder.state not in ("kept", "lost") or is_bounded:
             continue
         if len(entries := walk.entries[key].entries if key in walk.entries else Series()):
-            run = [each for each in walks if each.holder(key)]
-            pace = _pace_by_entries(holder, walk, entries)
+            evidence = _by_entries(holder, [each for each in walks if each.holder(key)], entries)
+            # Its readings stop when it is freed or replaced.
+            is_recent = process.end_s - entries.end_s[-1] < max(SLACK_S, READ_SHARE * life_s)
         else:
-            absent = [index for index, each in enumerate(walks) if not each.holder(key)]
-            run = walks[max(absent, default=-1) + 1 :]
-            pace = _pace_by_walks(key, run) if run else None
-        if pace and process.end_s - pace[1] < RECENT_SHARE * (process.end_s - process.start_s):
-            steady = replace(holder, bytes_per_second=pace[0])
-            yield _Counted(Seen(process, walk, [steady], pace[0]), run[0].start_s, pace[1])
+            evidence = _by_walks(key, walks)
+            is_recent = process.end_s - walk.end_s < WALKED_SHARE * life_s
+        if evidence and is_recent:
+            steady = replace(holder, bytes_per_second=evidence.rate)
+            yield _Counted(Seen(process, walk, [steady], evidence.rate), *evidence[1:])
 
 
 def _sites(counted: _Counted) -> dict[Site, float]:

@@ -148,7 +148,8 @@ class Names:
 
     def of_slot(self, owner: int, offset: int) -> str | None:
         kind = self._objects.type_of(owner)
-        name = kind.members[offset]
+        if not (name := kind.members.get(offset)):
+            return None  # another object has taken its place since it was read
         declaring = next(base for base in reversed(kind.bases) if offset in base.members)
         return (
             name if self._is_written_in_c(declaring) else self._checked(name, self._files_of(owner))
