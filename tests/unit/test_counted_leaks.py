@@ -68,9 +68,16 @@ def test_a_static_table_that_fills_is_none():
     assert not report_of((15, table), (50, table)).findings
 
 
-def test_a_job_that_ended_well_has_shown_all_that_it_needs():
-    report = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, status=0, has_ended=True)
-    assert (report.verdict, report.findings) == ("healthy", ())
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"status": 0, "has_ended": True},
+        {"status": 1 << 8, "has_ended": True},
+        {"settings": {"SLURM_JOB_END_TIME": "600"}},
+    ],
+)
+def test_a_job_that_ends_by_itself_or_soon_has_shown_all_that_it_needs(fields):
+    assert not report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, **fields).findings
 
 
 def test_lost_blocks_need_two_answers_at_a_like_pace():

@@ -7,7 +7,7 @@ from memwhy.comparison import standing
 from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.holder import Holder
+from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, ReportedSite
 from memwhy.model.sites import Site
@@ -51,7 +51,8 @@ def _sites(process: Process, measured: Measured, start_s: float, end_s: float) -
 
 def _stays_below(measured: Measured, growth: Growth[Line], limit_bytes: int) -> bool:
     """Whether it is only a container with a limit that is still filling, and will fit."""
-    bounded = [each for each in measured.holders if each.capacity is not None and each.entries]
+    own = (each for each in measured.holders if SAME_OBJECTS not in each.traits)
+    bounded = [each for each in own if each.capacity is not None and each.entries]
     gained_bytes = sum(growth.lines.values())
     # All that it gained went into the entries that it has, so this is the least that each takes.
     ceilings = (x.share * gained_bytes * (x.capacity or 0) / (x.entries or 1) for x in bounded)

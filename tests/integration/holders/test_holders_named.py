@@ -119,16 +119,20 @@ int main(void) {
 """
 
 
-def test_a_chain_is_not_lost_when_its_newest_links_lie_beyond_the_census(tmp_path):
-    program = tmp_path / "chain"
-    subprocess.run(["cc", "-xc", "-", "-o", program], input=CHAIN, text=True, check=True)
+def roots_after_a_change(source, folder):
+    """Of some small blocks, when the program does a round of work between census and traversal."""
+    program = folder / "program"
+    subprocess.run(["cc", "-xc", "-", "-o", program], input=source, text=True, check=True)
     with keeper(program) as job, Inquiry(job.pid) as inquiry:
         job.leak()
         look = inquiry.census()
         samples = [each.address for each in look.heap.sample(20, None) if each.size_bytes < 1100]
         job.leak()
-        roots = {(path.state, name_of(path.steps[:1])) for path in look.paths(samples).values()}
-    assert roots == {("kept", "head")}
+        return {(path.state, name_of(path.steps[:1])) for path in look.paths(samples).values()}
+
+
+def test_a_chain_is_not_lost_when_its_newest_links_lie_beyond_the_census(tmp_path):
+    assert roots_after_a_change(CHAIN, tmp_path) == {("kept", "head")}
 
 
 MOVED = r"""
@@ -145,15 +149,7 @@ int main(void) {
 
 
 def test_entries_are_not_lost_when_their_array_moves_to_a_new_mapping(tmp_path):
-    program = tmp_path / "moved"
-    subprocess.run(["cc", "-xc", "-", "-o", program], input=MOVED, text=True, check=True)
-    with keeper(program) as job, Inquiry(job.pid) as inquiry:
-        job.leak()
-        look = inquiry.census()
-        samples = [each.address for each in look.heap.sample(20, None) if each.size_bytes < 1100]
-        job.leak()
-        roots = {(path.state, name_of(path.steps[:1])) for path in look.paths(samples).values()}
-    assert roots == {("kept", "table")}
+    assert roots_after_a_change(MOVED, tmp_path) == {("kept", "table")}
 
 
 def test_what_gains_parts_is_not_called_lost():

@@ -1,5 +1,6 @@
 """What every kind of finding needs to know about the job as a whole."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -60,6 +61,11 @@ class Job:
         """Whether it came to the end of its work by itself."""
         is_root_done = process.status is None and process.has_ended and self.recording.status == 0
         return (process.status == 0 or is_root_done) and self.host_of(process).stopped_s is None
+
+    def time_left_s(self, process: Process, time_s: float) -> float:
+        """Until the scheduler ends it."""
+        end = process.settings.get("SLURM_JOB_END_TIME", "")
+        return int(end) - self.recording.started_wall_s - time_s if end.isdecimal() else math.inf
 
     def tightest(
         self, host: str, time_s: float, processes: Sequence[Process] = ()

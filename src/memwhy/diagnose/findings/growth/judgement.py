@@ -49,8 +49,7 @@ def _ahead_bytes(job: Job, growth: Growth, surely: bool) -> float:
     """What it will add, as far as the evidence carries and the job is allowed to run."""
     trend = growth.trend
     far_s = FAR_REACH * trend.lasted_s * (not growth.is_slack and not job.recording.in_steps)
-    if (end := growth.process.settings.get("SLURM_JOB_END_TIME", "")).isdecimal():
-        far_s = min(far_s, int(end) - job.recording.started_wall_s - trend.end_s)
+    far_s = min(far_s, job.time_left_s(growth.process, trend.end_s))
     far_pace = trend.sure_pace if surely else trend.pace
     return max(NEAR_REACH * trend.lasted_s * trend.pace, far_s * far_pace)
 

@@ -168,7 +168,7 @@ def with_counted(job: Job, findings: Sequence[Finding]) -> list[Finding]:
     found = list(findings)
     for finding, seen in counted.find(job):
         ids, key = set(finding.processes), key_of(seen[0].holders[0])
-        own = [x for x in found if ids.intersection(x.processes) and x.kind in _WALKED]
+        own = [x for x in findings if ids.intersection(x.processes) and x.kind in _WALKED]
         is_told = any(key in map(key_of, each.holders) for each in own)
         if any(each.severity == "problem" and each.memory == "heap" for each in own):
             continue

@@ -28,7 +28,7 @@ STEADY_SHARE = 0.6
 READ_SHARE, WALKED_SHARE, SLACK_S = 0.1, 0.5, 3
 # Until it has lasted this long, it may be a service that is warming up.
 LASTING_S = 30
-# It is worth a note if a day would add this share of the job.
+# It is worth a note if a day, or the time that its scheduler leaves it, would add this share.
 NOTABLE_SHARE = 0.1
 
 
@@ -101,19 +101,19 @@ def _sites(counted: _Counted) -> dict[Site, float]:
 
 
 def _finding(job: Job, counts: Sequence[_Counted]) -> Finding | None:
-    """A job that ends by itself has shown all that it needs, so only one that runs on can leak."""
     processes = [each.seen.process for each in counts]
     rate, first = sum(each.seen.rate for each in counts), counts[0]
     size_bytes = job.peaks[processes[0].host].size_bytes or processes[0].peak_rss_bytes
     ceiling = job.tightest(processes[0].host, first.end_s, processes)
     room_bytes = ceiling.room_at(first.end_s) if ceiling else np.inf
-    if all(map(job.has_succeeded, processes)) or rate * DAY_S < NOTABLE_SHARE * size_bytes:
+    ahead_bytes = rate * min(DAY_S, job.time_left_s(processes[0], first.end_s))
+    if ahead_bytes < NOTABLE_SHARE * size_bytes:
         return None
     is_sure = first.end_s - first.start_s >= LASTING_S and not first.holder.has_removals
-    is_problem = is_sure and rate * DAY_S >= min(size_bytes, room_bytes)
+    is_problem = is_sure and ahead_bytes >= min(size_bytes, room_bytes)
     gains = "gains" if len(processes) == 1 else "gain"
     summary = f"{name_processes(processes, with_pid=True)} {gains} {pace_phrase(job, rate, 'heap')}"
-    doubt = "At this pace it does no harm for a day." if is_sure else "It may yet level off."
+    doubt = "At this pace it does no harm for now." if is_sure else "It may yet level off."
     growth_bytes = sum(each.seen.rate * (each.end_s - each.start_s) for each in counts)
     return Finding(
         severity="problem" if is_problem else "note",
@@ -134,7 +134,9 @@ def _finding(job: Job, counts: Sequence[_Counted]) -> Finding | None:
 def find(job: Job) -> Iterator[tuple[Finding, Sequence[Seen]]]:
     by_holder = defaultdict(list)
     for process in job.processes:
-        if not is_bounded_by_its_life(job, process):
+        # One that ends by itself has shown all that it needs.
+        is_cut_short = process.signal is not None or job.host_of(process).stopped_s is not None
+        if (is_cut_short or not process.has_ended) and not is_bounded_by_its_life(job, process):
             for counted in _counted(process):
                 by_holder[process.host, key_of(counted.holder)].append(counted)
     for counts in sorted(by_holder.values(), key=lambda x: -sum(each.seen.rate for each in x)):
