@@ -17,7 +17,7 @@ class Found(NamedTuple):
     sample: Sample
     path: Path
     cut: int = 0  # the holder's place among the steps
-    inner: int = 0  # that of a native container inside it, if one grew
+    inner: int = 0  # that of an extension's own part which grew or keeps Python's objects
 
     @property
     def holder_name(self) -> str:
@@ -180,8 +180,10 @@ class Sorter:
             grown = [each for each in containers_on(path) if self.key_at(path, each) in self.grown]
             if path.state != "kept":
                 return Found(sample, path)
-            cut = outside_extensions(path, grown[-1] if grown else fan(path))
-            return Found(sample, path, cut, grown[-1] if grown and grown[-1] > cut else 0)
+            inner = grown[-1] if grown else fan(path)
+            cut = outside_extensions(path, inner)
+            keeps_objects = not all(step.is_native for step in path.steps[inner:])
+            return Found(sample, path, cut, inner if grown or keeps_objects else 0)
 
         return [place(each, paths[each.address]) for each in samples if each.address in paths]
 

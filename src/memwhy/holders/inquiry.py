@@ -197,9 +197,9 @@ class Inquiry:
         agreement = Agreement(previous[0], walk.with_removals(self.counts.removals))
         ranked = ranking.rank(agreement, partial(self.package_of, look))
         ways = [
-            (walk.paths[each.address], each.site_hash, each.weight_bytes)
+            (survey.other_paths[each.address], each.site_hash, each.weight_bytes)
             for each in traced
-            if each.address in walk.paths
+            if each.address in survey.other_paths
         ]
         allocations = ranking.allocations_of(ranked, agreement, ways)
         pool = Holder(state="unsure", bytes_per_second=walk.rate(pool_bytes), traits=("allocator",))

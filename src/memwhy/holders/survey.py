@@ -62,6 +62,7 @@ class Survey:
         self._look, self._earlier, self._start_s = look, earlier, start_s
         self._weighing = Weighing(look)
         self._referents: dict[int, Sequence[int]] = {}
+        self.other_paths: dict[int, Path] = {}
         self.fingerprints: Fingerprints | None = None
         # The containers that were weighed, and how to read each again.
         self.readers: dict[int, Callable[[], Length | None]] = {}
@@ -160,10 +161,10 @@ class Survey:
         self,
         samples: Sequence[Sample],
         counts: Counts,
-        others: Iterable[int],
+        others: Sequence[int],
         previous: tuple[Walk, Fingerprints | None] | None,
     ) -> Walk:
-        """`others` are more addresses to find paths to."""
+        """`others` are addresses whose paths go to `other_paths`, and bear on no holder."""
         look = self._look
         first, fingerprints = previous or (None, None)
         probes = self._probes(counts.grown, [*counts.type_gains()])
@@ -172,7 +173,10 @@ class Survey:
         stale = fingerprints.stale_pointers(self._is_new) if fingerprints else set()
         self._earlier.forget_blocks()  # the traversal needs the room
         contents = contents_of(look.memory, look.heap, samples)
-        paths = look.paths([*(each.address for each in (*samples, *again)), *probes, *others])
+        own = {*(each.address for each in (*samples, *again)), *probes}
+        found_paths = look.paths([*own, *others])
+        self.other_paths = {each: found_paths[each] for each in others if each in found_paths}
+        paths = {each: path for each, path in found_paths.items() if each in own}
         sampled = {each.address for each in samples}
         found = (each for each in probes if each in paths and each not in sampled)
         samples = [

@@ -55,6 +55,13 @@ recent = __import__("collections").deque(maxlen=200)
 def test_bounded():
     recent.append(bytes(100_000))
 
+history = []
+
+@pytest.mark.memwhy(repeat=14)
+def test_twins():
+    recent.append(bytes(100_000))
+    history.append(recent[-1])
+
 def test_unmarked():
     import sys
     assert not {"numpy", "rich", "memwhy.store", "memwhy.pytest_plugin.outer"} & set(sys.modules)
@@ -90,6 +97,11 @@ def test_a_short_test_that_keeps_a_little(run_test):
     assert status == 1
     assert "98 KiB more is kept each time" in text
     assert re.search(r"Kept by \S*kept, a list \(", text), text
+
+
+def test_a_bounded_container_does_not_excuse_what_an_unbounded_one_keeps_too(run_test):
+    status, text = run_test("-k", "twins")
+    assert (status, bool(re.search(r"Kept by \S*history", text))) == (1, True), text
 
 
 def test_a_test_that_cannot_be_traced_does_not_pass(run_test, tmp_path):
