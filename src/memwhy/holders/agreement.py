@@ -170,8 +170,9 @@ class Agreement:
     def _candidates(self) -> Iterator[Growth]:
         for key, new in self.groups.items():
             has_grown = key in self.sorter.grown
-            if key == ("unsure", None):
-                continue  # most of these died during the walk, so they are no evidence of growth
+            # Most of the first kind died during the walk, and are no evidence of growth.
+            if key in (("unsure", None), ("unsure", STALE)):
+                continue
             if key in self._olds and (
                 has_grown or Group(self._olds[key].members + new.members).has_one_name
             ):
@@ -211,8 +212,8 @@ class Agreement:
                 growth.bytes_per_second = self._net(growth, net_bytes, now)
             else:
                 growth.bytes_per_second = self._estimate(growth)
-        # Only the second walk can tell a stale pointer, so this is in no group of the first.
-        if (key := ("unsure", STALE)) in self.groups and key not in self._olds:
+        # It has taken both walks to tell a stale pointer already.
+        if (key := ("unsure", STALE)) in self.groups:
             stale = Growth(key=key, group=self.groups[key], has_grown=False)
             growths.append(replace(stale, bytes_per_second=self.second.rate(stale.group.bytes)))
         return [each for each in growths if each.bytes_per_second > 0]

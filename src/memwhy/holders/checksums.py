@@ -5,10 +5,11 @@ block that is the same as at the last walk had its pointers before the new block
 """
 
 import zlib
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from memwhy.holders.heap import Heap, Kind, Sample, Trail
+from memwhy.holders.heap import Heap, Kind, Node, Sample, Trail
 from memwhy.holders.objects.python import offsets
 from memwhy.holders.paths import Path
 from memwhy.holders.sources.memory import Memory
@@ -21,6 +22,7 @@ CHECKED_BYTES, NEXT_HEADER_BYTES = 256, 16
 
 Span = tuple[int, int]  # an address and a size
 Contents = Mapping[int, tuple[Span, int]]  # by block, a part of it and its checksum
+StalePointers = Mapping[Span, Sequence[int]]  # in order
 
 
 def _checksum(memory: Memory, span: Span) -> int:
@@ -41,15 +43,15 @@ def changed_among(memory: Memory, contents: Contents) -> set[int]:
     return {address for address, (span, crc) in contents.items() if _checksum(memory, span) != crc}
 
 
-def pointers_on(trail: Trail, path: Path) -> Iterator[tuple[Span, int]]:
+def _pointers_on(trail: Trail, path: Path) -> Iterator[tuple[Span, Node]]:
     """Each native block or global on the way, with the block that it points to."""
     if path.state != "kept":
         return
     if (root := path.steps[0]).size_bytes:
-        yield (root.address, root.size_bytes), trail.nodes[0].address
+        yield (root.address, root.size_bytes), trail.nodes[0]
     for owner, node in zip(trail.nodes, trail.nodes[1:], strict=False):
         if owner.kind == Kind.RAW:
-            yield (owner.address, owner.size_bytes), node.address
+            yield (owner.address, owner.size_bytes), node
 
 
 class Fingerprints:
@@ -59,8 +61,8 @@ class Fingerprints:
         self._memory = memory
         targets = defaultdict(set)
         for trail, path in ways:
-            for span, target in pointers_on(trail, path):
-                targets[span].add(target)
+            for span, target in _pointers_on(trail, path):
+                targets[span].add(target.address)
         spans = sorted(targets, key=lambda span: -len(targets[span]))[:MAX_SPANS]
         self._sums = {
             span: _checksum(memory, span)
@@ -68,12 +70,19 @@ class Fingerprints:
             if span[1] <= MAX_SPAN_BYTES and len(targets[span]) >= LEAST_TARGETS
         }
 
-    def stale_pointers(self, is_new: Callable[[int], bool]) -> set[tuple[Span, int]]:
-        """At a later walk, the pointers from memory that has not changed to blocks that are new."""
+    def stale_pointers(self, is_new: Callable[[int], bool]) -> StalePointers:
+        """At a later walk, the pointers from old memory that has not changed to new blocks."""
         return {
-            (span, target)
+            span: sorted(filter(is_new, set(self._memory.words(span[0], span[1] // 8))))
             for span, crc in self._sums.items()
-            if _checksum(self._memory, span) == crc
-            for target in set(self._memory.words(span[0], span[1] // 8))
-            if is_new(target)
+            if not is_new(span[0]) and _checksum(self._memory, span) == crc
         }
+
+
+def is_stale(trail: Trail, path: Path, stale: StalePointers) -> bool:
+    """Whether the way passes one of those pointers. It may lead into the middle of a block."""
+    return any(
+        bisect_left(pointers, node.address) < bisect_left(pointers, node.address + node.size_bytes)
+        for span, node in _pointers_on(trail, path)
+        if (pointers := stale.get(span))
+    )

@@ -1,6 +1,6 @@
 """Gathers the evidence of one walk: which blocks to follow, their paths, and what holders weigh."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -8,10 +8,10 @@ from memwhy.holders.agreement import paces_of
 from memwhy.holders.checksums import (
     Contents,
     Fingerprints,
-    Span,
+    StalePointers,
     changed_among,
     contents_of,
-    pointers_on,
+    is_stale,
 )
 from memwhy.holders.counts import Counts
 from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
@@ -101,13 +101,13 @@ class Survey:
         return paces
 
     def _without_stale(
-        self, paths: dict[int, Path], samples: Sequence[Sample], stale: Set[tuple[Span, int]]
+        self, paths: dict[int, Path], samples: Sequence[Sample], stale: StalePointers
     ) -> dict[int, Path]:
         trails = self._look.trails
         addresses = (each.address for each in samples if each.address in paths)
         ways = {address: (trails[address], paths[address]) for address in addresses}
         self.fingerprints = Fingerprints(self._look.memory, ways.values())
-        doubted = (x for x, way in ways.items() if not stale.isdisjoint(pointers_on(*way)))
+        doubted = (x for x, way in ways.items() if is_stale(*way, stale))
         return paths | dict.fromkeys(doubted, Path("unsure", trait=STALE))
 
     def _gates(self, groups: Iterable[Group], paces: Mapping[int, float]) -> list[tuple[Step, ...]]:
@@ -170,7 +170,7 @@ class Survey:
         probes = self._probes(counts.grown, [*counts.type_gains()])
         probes |= dict.fromkeys(_in_native_containers(first) if first else (), CONTAINER_WEIGHT)
         again = first.samples if first else ()
-        stale = fingerprints.stale_pointers(self._is_new) if fingerprints else set()
+        stale = fingerprints.stale_pointers(self._is_new) if fingerprints else {}
         self._earlier.forget_blocks()  # the traversal needs the room
         contents = contents_of(look.memory, look.heap, samples)
         own = {*(each.address for each in (*samples, *again)), *probes}

@@ -93,21 +93,23 @@ STALE = """
 #include <vector>
 std::vector<void *> rows;
 void *volatile latest;
-int main() {
+int main(int count, char **) {
     puts(""), fflush(stdout), ungetc(getchar(), stdin), rows.reserve(3000);
     for (int n = 0; n < 3000; n++) rows.push_back(malloc(4000));
     for (void *row : rows) free(row);
     rows.clear();
+    if (count > 1) latest = malloc(2000); // the old pointers then lead into the new blocks
     for (getchar(); getchar() != EOF; puts(""), fflush(stdout))
         for (int n = 0; n < 200; n++) latest = memset(malloc(4000), 1, 4000);
 }
 """
 
 
-def test_an_empty_vector_is_not_blamed_for_blocks_at_its_old_addresses(tmp_path):
+@pytest.mark.parametrize("arguments", [(), ("shifted",)])
+def test_an_empty_vector_is_not_blamed_for_blocks_at_its_old_addresses(tmp_path, arguments):
     program = tmp_path / "stale"
     subprocess.run(["c++", "-xc++", "-", "-o", program], input=STALE, text=True, check=True)
-    with keeper(program) as job:
+    with keeper(program, *arguments) as job:
         assert [(each.state, each.traits) for each in job.holders()] == [("unsure", ("stale",))]
 
 

@@ -95,14 +95,16 @@ CAUSES = {
 _OF_HEAP_GROWTH = ("waiting", "disagreed")
 
 
-def _causes(process: Process) -> Iterator[str]:
+def _causes(process: Process, finding: Finding) -> Iterator[str]:
     gaps = [gap.removeprefix(GAP) for gap in process.gaps if gap.startswith(GAP)]
     if runtimes.heaps_of(process):  # what it gains in its runtime's own heaps is told of elsewhere
         yield from (gap for gap in gaps if gap != "waiting")
         return
     yield from gaps
     for walk in walks_of(process)[-1:]:
-        unsure = (holder for holder in walk.holders[:1] if holder.state == "unsure")
+        unsure = (
+            holder for holder in (finding.holders or walk.holders)[:1] if holder.state == "unsure"
+        )
         yield from [x for holder in unsure for x in holder.traits if x in CAUSES] or ["disagreed"]
 
 
@@ -117,7 +119,7 @@ def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
             continue
         is_walkable = finding.memory == "heap" and finding.kind in ("leak", UNSETTLED)
         for process in map(job.recording.processes.__getitem__, finding.processes):
-            for cause in _causes(process):
+            for cause in _causes(process, finding):
                 if (is_walkable or cause not in _OF_HEAP_GROWTH) and process not in affected[cause]:
                     affected[cause].append(process)
     for cause, (why, remedy) in CAUSES.items():
