@@ -113,5 +113,11 @@ def test_a_slow_leak_has_two_answers_within_a_minute_and_a_quiet_job_few_counts(
     assert look_times(quiet, lambda each, _: each.count_due_s())[-1] > 600
 
 
+def test_a_leak_that_begins_after_a_quiet_time_is_answered_as_quickly():
+    outcomes = [Outcome.COUNTED, *[Outcome.QUIET] * 6, *FIRST_ANSWER]
+    *_, seen_s, _, answered_s = look_times(outcomes, lambda each, _: each.count_due_s())
+    assert answered_s - seen_s < 10
+
+
 def test_counts_settle_at_well_under_half_a_percent_of_a_core():
     assert count_budget_s(3600) < 0.0035 * 3600

@@ -20,7 +20,7 @@ CHECK_S = 0.25
 MAX_FOLLOWED = 8
 # Of the processes that run the same command at a like pace, this many stand for the rest.
 ALIKE_FOLLOWED, ALIKE_FACTOR = 2, 2
-LEAST_COUNTED_BYTES = 2 << 20
+LEAST_COUNTED_BYTES, NOTABLE_BYTES = 2 << 20, 64 << 10
 # The helper needs this much before it has any tables, and may take only this share of what is free.
 HELPER_BYTES, FREE_SHARE = 32 << 20, 0.5
 # It is stopped when the job could use up what is left before the next readings.
@@ -197,7 +197,8 @@ class Holders(Collector):
             return False
         if subject.rise and subject.is_fast:
             return now_s >= schedule.fast_due_s(subject.rise, now_s, len(self._followed) or 1)
-        if now_s < schedule.count_due_s() or size_bytes < LEAST_COUNTED_BYTES:
+        is_larger = size_bytes > subject.activity[1] + NOTABLE_BYTES
+        if now_s < schedule.count_due_s(is_larger) or size_bytes < LEAST_COUNTED_BYTES:
             return False
         is_idle = subject.activity == (subject.member.cpu_ms, size_bytes)
         cost_s = self._counting_cost_s + schedule.expected_cost_s(size_bytes)

@@ -44,12 +44,14 @@ class Schedule:
     outcome: Outcome | None = None  # of its last look
     looked_s: float = -math.inf  # when that began
     cost_s: float = 0
-    began_s: float | None = None  # its first census after start-up
+    began_s: float | None = None  # its first census after start-up, or after a quiet time
     # Since its present rise began: the looks, and those that named a holder.
     quick_looks: int = 0
     answers: int = 0
 
     def note(self, outcome: Outcome, began_s: float, cost_s: float, has_named: bool) -> None:
+        if self.outcome == Outcome.QUIET != outcome:
+            self.began_s = None  # whatever has begun to gain is young, however old the process
         self.outcome, self.looked_s, self.cost_s = outcome, began_s, cost_s
         if outcome == Outcome.STARTING:
             self.began_s, self.quick_looks, self.answers = None, 0, 0
@@ -80,7 +82,8 @@ class Schedule:
             gap_s = max(gap_s, REST_AGE_SHARE * age_s, rest_s)
         return self.looked_s + gap_s
 
-    def count_due_s(self) -> float:
+    def count_due_s(self, is_larger: bool = False) -> float:
+        """`is_larger` says that the process has grown since its last look."""
         match self.outcome:
             case None:
                 return self.seen_s + FIRST_COUNT_S
@@ -89,7 +92,8 @@ class Schedule:
             case Outcome.MANAGED:
                 return math.inf
         age_s = self.looked_s - (self.began_s or 0)
-        share = QUIET_AGE_SHARE if self.outcome == Outcome.QUIET else COUNT_AGE_SHARE
+        is_quiet = self.outcome == Outcome.QUIET and not is_larger
+        share = QUIET_AGE_SHARE if is_quiet else COUNT_AGE_SHARE
         share = share / 2 if self.outcome == Outcome.WALKED else share
         return self.looked_s + min(max(LEAST_COUNT_S, share * age_s), MOST_COUNT_S)
 
