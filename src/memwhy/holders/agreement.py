@@ -155,8 +155,9 @@ class Agreement:
             slots = 0 if step.type in UNCOUNTED else SLOT_BYTES * self._paces[growth.gate]
             return max(self.second.rate(net_bytes), slots)
         if step.entries is None:
-            # A native pointer may be malloc's own, to blocks that were freed since the census.
-            most = RATE_SLACK * self._estimate(growth) if step.is_native else math.inf
+            # A native pointer may be stale, or malloc's own to blocks that were freed since.
+            is_native = any(each.is_native for each in growth.group.gate)
+            most = RATE_SLACK * self._estimate(growth) if is_native else math.inf
             return min(self.second.rate(net_bytes), most)
         is_cache = step.capacity is not None or self.second.removals.get(growth.gate, False)
         if is_cache or 2 * net_bytes < gross_bytes:

@@ -160,8 +160,9 @@ def _regions(memory: Memory) -> Iterator[Region]:
     if main := memory.main_heap():
         yield Region(*main, Use.HEAP)
     for mapping in memory.mappings:
-        is_aligned = mapping.start % glibc.LEAST_HEAP_ALIGNMENT == 0
-        if is_aligned and mapping.is_anonymous and "w" in mapping.permissions:
+        # The kernel joins a thread's heap to a mapping that ends where the heap begins.
+        may_have_heap = mapping.start + -mapping.start % glibc.LEAST_HEAP_ALIGNMENT < mapping.end
+        if may_have_heap and mapping.is_anonymous and "w" in mapping.permissions:
             yield Region(mapping.start, mapping.end, Use.ANONYMOUS)
 
 
