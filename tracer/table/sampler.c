@@ -126,7 +126,9 @@ static bool goes_on(struct countdown *countdown) {
     if (over_bytes > countdown->beyond_bytes)
         return false;
     uint64_t interval = table ? LOAD(table->state.quiet_interval_bytes) : 0;
-    if (interval && interval < countdown->interval_bytes && is_quiet())
+    if (interval && interval < countdown->interval_bytes && !is_quiet())
+        interval = LOAD(table->state.drawn_interval_bytes); /* it may have been tuned since */
+    if (interval && interval < countdown->interval_bytes)
         draw_with(countdown, interval);
     else
         start_leg(countdown, countdown->beyond_bytes - over_bytes);

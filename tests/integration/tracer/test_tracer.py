@@ -282,7 +282,7 @@ QUIET = r"""
 void *volatile latest;
 int main(void) {
     for (int n = 0; n < 200000; n++) latest = memset(malloc(1000), 1, 1000);
-    for (int n = 0; n < 400; n++, poll(NULL, 0, n < 10 ? 200 : 0))
+    for (int n = 0; n < 1200; n++, poll(NULL, 0, n < 10 ? 200 : 0))
         latest = memset(malloc(3000), 1, 3000);
     puts(""), fflush(stdout);
     return getchar() != EOF;
@@ -291,7 +291,7 @@ int main(void) {
 
 
 def test_a_job_that_goes_quiet_after_a_busy_start_is_sampled_finely(start, finish, tmp_path):
-    """Its 1.2 MB would get a few samples at the start's interval, and get thirty at the finest."""
+    """Its 3.6 MB would get about seven samples at the interval of its start."""
     program = tmp_path / "quiet"
     subprocess.run(["cc", "-g", "-xc", "-", "-o", program], input=QUIET, text=True, check=True)
     supervisor = start(program)
@@ -302,4 +302,4 @@ def test_a_job_that_goes_quiet_after_a_busy_start_is_sampled_finely(start, finis
     with closing(Table(path)) as table:
         slow = [each for each in table.live_samples() if each.size_bytes > 3000]
     finish(supervisor)
-    assert len(slow) > 13
+    assert len(slow) > 20
