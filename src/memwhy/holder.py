@@ -1,6 +1,7 @@
 """What keeps memory, from the walker to the report. The field names are on disk and in the JSON."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -53,6 +54,12 @@ class Holder:
     def rate(self) -> float:
         """`bytes_per_second` for sums and ranking, where an unknown one adds nothing."""
         return self.bytes_per_second or 0.0
+
+
+def with_shares(holders: Sequence[Holder]) -> tuple[Holder, ...]:
+    """Each with its share of what they gain together, in which every object counts once."""
+    total = sum(each.rate for each in holders if SAME_OBJECTS not in each.traits)
+    return tuple(replace(each, share=round(min(1, each.rate / total), 3)) for each in holders)
 
 
 @dataclass(frozen=True, kw_only=True)

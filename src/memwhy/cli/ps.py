@@ -38,9 +38,11 @@ def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
 
     found: list[ProcessContents | ProcessGains] = []
     try:
-        found += gains_of(pids, for_s) if for_s else ()
-        for each in () if for_s else pids:
-            found.append(contents_of(each))
+        if for_s:
+            found += gains_of(pids, for_s)
+        else:
+            for each in pids:
+                found.append(contents_of(each))
     except Unreadable as error:
         from memwhy.diagnose.findings.holders.blind import CAUSES
 

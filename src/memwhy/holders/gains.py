@@ -3,9 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
-from memwhy.holder import SAME_OBJECTS
+from memwhy.holder import with_shares
 from memwhy.holders.contents import managed_heap_of, room_bytes
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.sources.memory import Unreadable
@@ -18,8 +17,6 @@ POLL_S = 1
 def _gains(pid: int, inquiry: Inquiry) -> ProcessGains:
     answer, stat = inquiry.answer, proc.read_stat(pid)
     first, *_, last = inquiry.counts.censuses
-    holders = answer.holders if answer else []
-    total = sum(each.rate for each in holders if SAME_OBJECTS not in each.traits)
     return ProcessGains(
         pid=pid,
         name=stat.name if stat else "",
@@ -27,7 +24,7 @@ def _gains(pid: int, inquiry: Inquiry) -> ProcessGains:
         rss_bytes=inquiry.resident_bytes()[0],
         seconds=last.time_s - first.time_s,
         gained_bytes=last.live_bytes - first.live_bytes,
-        holders=tuple(replace(x, share=round(min(1, x.rate / total), 3)) for x in holders),
+        holders=with_shares(answer.holders if answer else ()),
         types=tuple(answer.types if answer else ()),
     )
 

@@ -34,8 +34,8 @@ from memwhy.probes.tracer.table import LiveSample, Table
 SAMPLES, TRACED_SAMPLES, CHANGES = 200, 96, 256
 CRUMB_SHARE = 0.02 / SAMPLES
 LISTED_TYPES = 10
-# What a walk's tables may take. The helper's Python and the earlier census need the rest of the
-# 10% of the process and 50 MiB that are promised.
+# What a walk's tables may take. The helper's Python needs the rest of the 10% of the process and
+# 50 MiB that are promised. The earlier census is freed before the traversal.
 TABLES_SHARE, TABLES_BYTES = 0.1, 16 << 20
 
 

@@ -14,7 +14,7 @@ from memwhy.diagnose.findings.growth.common import largest_sites
 from memwhy.diagnose.findings.holders import bounded, choice, counted, cures
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import MINOR_SHARE
-from memwhy.holder import SAME_OBJECTS, SHARED, Holder
+from memwhy.holder import SAME_OBJECTS, SHARED, Holder, with_shares
 from memwhy.model.report import Finding, ReportedSite
 
 _GROWING = ("leak", UNSETTLED)
@@ -182,10 +182,6 @@ def with_counted(job: Job, findings: Sequence[Finding]) -> list[Finding]:
 
 def describe(holders: Sequence[Holder], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
     """The holders that `Inquiry.look` has returned, as a report has them, and their cure."""
-    total = sum(each.rate for each in holders if SAME_OBJECTS not in each.traits)
-    described = tuple(
-        replace(each, share=round(min(1, each.rate / total), 3), processes=(process_id,))
-        for each in holders
-    )
+    described = tuple(replace(each, processes=(process_id,)) for each in with_shares(holders))
     facts = _facts_of_holders(holders) if holders else {}
     return described, cures.advice_from(cures.OF_HOLDERS, facts) if facts else None
