@@ -114,6 +114,7 @@ extern char table_folder[MAX_FOLDER_BYTES];
 extern pid_t traced_pid; /* 0 if this process is not traced */
 
 void table_leave_parent(void);
+void table_note_arguments(int argc, char **argv);
 /* Brackets all work on the table. False in a nested call, with no table of its own, or
  * under a seccomp filter. */
 bool tracer_enter(bool create_table);

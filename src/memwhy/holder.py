@@ -21,6 +21,7 @@ SAME_OBJECTS = "same-objects"
 STATIC_TABLE = "static-table"
 # A growing container's length is recorded under this name, with a number.
 ENTRIES_GAUGE = "entries-{}"
+CENSUS_GAUGE = "census"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,16 @@ def parse_time(text: str) -> float:
     return float(match[1]) * _TIME_UNITS_S[match[2]]
 
 
+def parse_rate(text: str) -> float:
+    """Bytes a second, from such as `10M/h` or `500 MB/day`."""
+    size, _, span = text.lower().partition("/")
+    span = re.sub(r"(sec|second|minute|hr|hour|day)s?$", lambda word: word[0][0], span.strip())
+    try:
+        return parse_size(size) / parse_time(span if span[:1].isdigit() else f"1{span or '?'}")
+    except ValueError:
+        raise ValueError(f"{text!r} is not a rate. Write it like 10M/h, 1G/d or 500K/s") from None
+
+
 def _short(number: float) -> str:
     return f"{number:.1f}".removesuffix(".0") if abs(number) < 10 else f"{number:.0f}"
 

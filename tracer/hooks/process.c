@@ -132,8 +132,10 @@ void tracer_start(void) {
 static void construct(int argc, char **argv) {
     int saved_errno = errno;
     next_resolve();
-    if (on_exit) /* musl has none, and passes no arguments to a constructor */
+    if (on_exit) { /* musl has none, and passes no arguments to a constructor */
         hide_tracer(argv + argc + 1);
+        table_note_arguments(argc, argv);
+    }
     if (operators_resolve)
         operators_resolve();
     is_constructed = true;

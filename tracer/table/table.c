@@ -18,6 +18,7 @@ struct table *table;
 char table_folder[MAX_FOLDER_BYTES];
 pid_t traced_pid;
 static bool creation_tried;
+static char arguments[sizeof table->state.arguments];
 /* True in the process that made the table, on a page that the kernel clears in any fork. */
 static bool *is_owner;
 
@@ -84,10 +85,28 @@ static bool is_own_table(void) {
     return mark && table ? LOAD(*mark) : own_pid() == traced_pid;
 }
 
+static void copy_arguments(struct table *into) {
+    if (into)
+        memcpy(into->state.arguments, arguments, sizeof arguments);
+}
+
+/* A server such as Redis overwrites its arguments with a title before its table is made, and its
+ * settings would be lost. A cut command could mislead, so one that is too long is left out. */
+void table_note_arguments(int argc, char **argv) {
+    size_t bytes = 0;
+    for (int index = 0; index < argc && argv[index] && bytes <= sizeof arguments; index++)
+        bytes += strlen(argv[index]) + 1;
+    for (char *end = arguments; bytes <= sizeof arguments && end < arguments + bytes; argv++)
+        end = stpcpy(end, *argv) + 1;
+    copy_arguments(table);
+}
+
 static NOINLINE void create(void) {
     bool may_retry;
     mark_owner();
-    PUBLISH(table, table_create(&may_retry));
+    struct table *created = table_create(&may_retry);
+    copy_arguments(created);
+    PUBLISH(table, created);
     PUBLISH(creation_tried, !may_retry);
     if (table && table_lock()) {
         libc_examine();

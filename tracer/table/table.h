@@ -162,6 +162,9 @@ struct touches {
 
 /* What only the tracer reads. It lives in the file so that its cost is known exactly. */
 struct state {
+    /* Each ends with a NUL. The recorder reads this field too. The tracer keeps a copy, and with a
+     * larger one its variables would take a second page in every process. */
+    char arguments[576];
     char path[512];
     _Alignas(8) char scratch[8192];
     uint64_t backed_bytes[ARRAYS], room_bytes[ARRAYS];

@@ -53,6 +53,25 @@ def require_linux() -> None:
 
 size = _explained(units.parse_size)
 duration = _explained(units.parse_time)
+rate = _explained(units.parse_rate)
+
+
+def allowance(text: str) -> tuple[str, int]:
+    name, _, given = text.rpartition("=")
+    if not name.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SIZE. Write it like shop.CACHE=2G")
+    return name.strip(), int(size(given))
+
+
+def add_allow(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow",
+        metavar="NAME=SIZE",
+        type=allowance,
+        action="append",
+        default=[],
+        help="a holder or a role that may grow to this size; may be repeated",
+    )
 
 
 def recording_size(text: str) -> float:

@@ -3,7 +3,7 @@
 import argparse
 
 from memwhy.cli import alerting
-from memwhy.cli.arguments import duration, recording_size, require_linux, size
+from memwhy.cli.arguments import add_allow, duration, recording_size, require_linux, size
 from memwhy.errors import MemwhyError
 
 EXAMPLE = "example:\n  memwhy run -o recording -- mpiexec -n 4 python job.py"
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="DIR", help="where to record (default: memwhy-NAME-TIMESTAMP)")
     add("--for", dest="for_s", metavar="TIME", type=duration, help="end the job after this long")
     add("--limit", metavar="SIZE", type=size, help="a memory limit that memwhy cannot see")
+    add_allow(parser)
     add("--follow", action="store_true", help="go on while any descendant lives, as for a daemon")
     alerting.add_arguments(parser)
     add("--job-id", metavar="ID", help="recorders with the same id and DIR share one run")
@@ -52,6 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
         output=arguments.output,
         for_s=arguments.for_s,
         limit_bytes=arguments.limit,
+        allowed=dict(arguments.allow),
         job_id=arguments.job_id,
         trace=not arguments.no_trace,
         holders=not arguments.no_holders,

@@ -5,7 +5,7 @@ import os
 import sys
 
 from memwhy.cli import alerting, report
-from memwhy.cli.arguments import duration, pid, recording_size, require_linux, size
+from memwhy.cli.arguments import add_allow, duration, pid, recording_size, require_linux, size
 from memwhy.errors import MemwhyError
 
 EXAMPLE = "example:\n  memwhy watch --for 10m --name 'gunicorn.*shop'"
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="DIR", help="where to record (default: memwhy-watch-TIMESTAMP)")
     add("--for", dest="for_s", metavar="TIME", type=duration, help="stop watching after this long")
     add("--limit", metavar="SIZE", type=size, help="a memory limit that memwhy cannot see")
+    add_allow(parser)
     add("pids", nargs="*", metavar="PID", type=pid, help="the processes to watch")
     add("--name", metavar="PATTERN", help="a regular expression over the command line")
     add("--cgroup", metavar="PATH", help="a cgroup, with all below it")
@@ -58,6 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.limit,
         not arguments.no_holders,
         arguments.max_size,
+        dict(arguments.allow),
     )
     report.show([os.path.join(recording, os.path.basename(os.path.dirname(folder)))], as_json=False)
     if alerts:

@@ -85,9 +85,13 @@ class Counts:
         return dict(sorted(gains.items(), key=lambda item: -item[1].size_bytes))
 
     @property
+    def has_enough_censuses(self) -> bool:
+        return len(self.censuses) > STEADY_SPANS
+
+    @property
     def shows_growth(self) -> bool:
         """Whether anything has gained steadily."""
-        if len(self.censuses) <= STEADY_SPANS:
+        if not self.has_enough_censuses:
             return False
         is_larger = _rises(each.live_bytes for each in self.censuses)
         return is_larger or bool(self.steady or self.type_gains())

@@ -109,6 +109,14 @@ class Entries(Readings):
     removed = Column()
 
 
+class Census(Readings):
+    """Each count of a heap's blocks. It is `conclusive`, or 1, if a steady gain would have been
+    named by then."""
+
+    live = Column()
+    conclusive = Column()
+
+
 class Malloc(Readings):
     """Resident bytes in the heaps of glibc's malloc, from a sample of their chunk headers."""
 

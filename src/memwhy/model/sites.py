@@ -30,6 +30,7 @@ class Frame:
     version: str | None = None
     source: str | None = None
     is_outdated: bool = False  # its file changed after its process started
+    is_looped: bool | None = None  # whether the line is inside a loop; None if that is unknown
 
     @property
     def is_python(self) -> bool:
@@ -78,6 +79,21 @@ class Site:
         return any((frame.file or "").startswith("<frozen importlib") for frame in below) or (
             (source or "").startswith(("import ", "from "))
         )
+
+    @cached_property
+    def call_path(self) -> tuple[Frame, ...]:
+        """The frames from the caller outwards, by which one use of a line differs from another."""
+        start = self.stack.index(self.caller) if self.caller else 0
+        return tuple(frame for frame in self.stack[start:] if not frame.is_plumbing)
+
+    @cached_property
+    def is_straight_line(self) -> bool:
+        """Whether the user's script reaches the caller's line once: through no loop, recursion or
+        library. What that line calls may still loop."""
+        path = [frame for frame in self.call_path if frame.is_python and frame.origin != "standard"]
+        is_direct = all(frame.is_looped is False for frame in self.call_path[: len(path)])
+        is_from_top = [frame.function for frame in path[-1:]] == ["<module>"]
+        return is_direct and is_from_top and len(set(path)) == len(path)
 
     @cached_property
     def owner(self) -> Frame | None:

@@ -169,6 +169,7 @@ class Frame(Record, tag="frame"):
     origin: str | None = None
     source: str | None = None
     is_outdated: bool = False  # the file changed after the process started, so it has no `source`
+    is_looped: bool | None = None  # whether the line is inside a loop of its file
 
 
 class Site(Record, tag="site"):

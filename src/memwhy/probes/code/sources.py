@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from memwhy.masking.python_source import mask_python_line
 from memwhy.masking.secrets import mask_and_cut
-from memwhy.probes.code import names
+from memwhy.probes.code import loops, names
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LINE_CHARS = 200
@@ -54,6 +54,11 @@ def _python_lines(path: str, version: Version) -> list[str]:
         return decode_source(Path(path).read_bytes()).split("\n")
     except (OSError, SyntaxError, ValueError):
         return []
+
+
+@functools.lru_cache(maxsize=MOST_CACHED_FILES)
+def looped_lines(path: str, version: Version) -> frozenset[int] | None:
+    return loops.looped_lines("\n".join(_python_lines(path, version)))
 
 
 def _defines(lines: Sequence[str], function: str) -> bool:

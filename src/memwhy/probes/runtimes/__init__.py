@@ -4,10 +4,11 @@ It may import the other probes."""
 from memwhy.probes.runtimes.go import GoCollector
 from memwhy.probes.runtimes.jvm import JvmCounters
 from memwhy.probes.runtimes.probe import Probe
+from memwhy.probes.runtimes.servers import ServerBound
 from memwhy.probes.runtimes.stacks import StackLimit
 from memwhy.probes.runtimes.threads import Threads
 
-PROBES: tuple[type[Probe], ...] = (JvmCounters, GoCollector, StackLimit, Threads)
+PROBES: tuple[type[Probe], ...] = (JvmCounters, GoCollector, ServerBound, StackLimit, Threads)
 
 
 def is_own_heap(name: str) -> bool:

@@ -13,6 +13,7 @@ class Target(NamedTuple):
 
     folder: str  # in /proc
     command: Sequence[str]
+    first_command: Sequence[str]  # unmasked, and from before the program set a title of its own
     environment: Mapping[str, str]
     smaps: Smaps
     threads: int

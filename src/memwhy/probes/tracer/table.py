@@ -41,6 +41,7 @@ _SAMPLE = struct.Struct("<5Q4xH2x")
 _STRING = struct.Struct("<HH4x")
 _WORD = struct.Struct("<Q")
 _LAST_WORDS_BYTES = 16
+_ARGUMENTS, _ARGUMENTS_BYTES = 256, 576
 _STACK_BYTES = 512
 _SITES = 1 << 18
 _STACKS = _SITES + _MAX_SITES * _SITE.size
@@ -179,6 +180,11 @@ class Table:
         header = self.header()
         is_kept = header and header.has_last_words
         return self._read(_HEADER.size, _LAST_WORDS_BYTES) if is_kept else None
+
+    def arguments(self) -> list[str]:
+        """Those that the program was started with, or none if they are too long to be kept."""
+        data = self._read(_ARGUMENTS, _ARGUMENTS_BYTES)
+        return [os.fsdecode(each) for each in data.split(b"\0") if each]
 
     def raw_sites(self, header: Header) -> bytes:
         return self._read(_SITES, min(header.site_count, _MAX_SITES) * _SITE.size)

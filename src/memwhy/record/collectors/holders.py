@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from memwhy.holder import ENTRIES_GAUGE, Allocation, Walked
+from memwhy.holder import CENSUS_GAUGE, ENTRIES_GAUGE, Allocation, Walked
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import open_memory
 from memwhy.record.collectors.collector import Collector, Context
@@ -69,6 +69,8 @@ class _Subject:
 
 
 class Holders(Collector):
+    gauges = {CENSUS_GAUGE: ("live", "conclusive")}  # noqa: RUF012
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._subjects: dict[Member, _Subject] = {}
@@ -135,6 +137,9 @@ class Holders(Collector):
             self._note_failure(subject, looked.failure, now_s)
             return
         subject.schedule.note(looked.outcome, began_s, looked.cpu_s, has_named)
+        if looked.live_bytes:
+            counted = looked.live_bytes, int(looked.is_conclusive)
+            self.context.reading(subject.member, CENSUS_GAUGE, counted)
         if looked.outcome == Outcome.ANSWERED:
             self._note_answer(subject, looked)
         elif looked.outcome == Outcome.MANAGED:

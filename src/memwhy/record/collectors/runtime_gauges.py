@@ -41,6 +41,7 @@ class Runtimes(Collector):
         return Target(
             folder=member.handle.folder,
             command=member.info.command,
+            first_command=member.first_command,
             environment=member.environment,
             smaps=member.smaps,
             threads=member.memory.threads if member.memory else 0,

@@ -4,6 +4,7 @@ import select
 import signal
 import socket
 import time
+from functools import partial
 
 import msgspec
 
@@ -53,13 +54,18 @@ class _Subject:
         if outcome := self._postponement(order.must_walk):
             return Looked(subject=order.subject, outcome=outcome)
         inquiry.look(order.room_bytes, order.must_walk)
-        if not (answer := inquiry.answer):
-            outcome = Outcome.QUIET if inquiry.counts.is_quiet else Outcome.COUNTED
-            outcome = Outcome.WALKED if inquiry.awaits_second_walk else outcome
-            return Looked(subject=order.subject, outcome=outcome)
-        self._postponements = MAX_POSTPONEMENTS  # a later import is no start-up
-        return Looked(
+        counts = inquiry.counts
+        looked = partial(
+            Looked,
             subject=order.subject,
+            live_bytes=counts.censuses[-1].live_bytes,
+            is_conclusive=counts.has_enough_censuses and not inquiry.awaits_second_walk,
+        )
+        if not (answer := inquiry.answer):
+            outcome = Outcome.QUIET if counts.is_quiet else Outcome.COUNTED
+            return looked(outcome=Outcome.WALKED if inquiry.awaits_second_walk else outcome)
+        self._postponements = MAX_POSTPONEMENTS  # a later import is no start-up
+        return looked(
             outcome=Outcome.ANSWERED,
             span_s=answer.span_s,
             holders=answer.holders,

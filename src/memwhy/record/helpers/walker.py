@@ -53,6 +53,8 @@ class Looked(msgspec.Struct, tag=True, kw_only=True):
     outcome: Outcome
     cpu_s: float = 0
     failure: str = ""
+    live_bytes: int = 0  # by its census
+    is_conclusive: bool = False  # a steady gain would have been named by now
     span_s: tuple[float, float] = (0, 0)
     holders: list[Holder] = []
     series: list[int | None] = []  # for each holder, the number under which its length is sent

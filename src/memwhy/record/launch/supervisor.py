@@ -101,6 +101,7 @@ def run(
     output: str | None,
     for_s: float | None = None,
     limit_bytes: int | None = None,
+    allowed: dict[str, int] | None = None,
     job_id: str | None = None,
     trace: bool = True,
     holders: bool = True,
@@ -167,6 +168,7 @@ def run(
         "command": _shortened(command),
         "job_id": job_id,
         "limit_bytes": limit_bytes,
+        "allowed": allowed or {},
         "started": seat.started,
         "started_wall": seat.started_wall,
     }

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from memwhy.probes.code.program import Program
@@ -75,6 +76,10 @@ class Image:
         self.statics: dict[Site, Share] = {}
         self._inside_pool: tuple[int, ...] = ()
         self._settled: tuple[bytes, Snapshot] | None = None
+
+    @cached_property
+    def first_command(self) -> list[str]:
+        return self.table.arguments()
 
     def read_header(self) -> table.Header | None:
         self.header = self.table.header() or self.header

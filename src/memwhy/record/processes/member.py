@@ -62,6 +62,11 @@ class Member:
     def is_kept(self) -> bool:
         return self.backlog is None
 
+    @property
+    def first_command(self) -> list[str]:
+        """Redis overwrites its arguments before they can be read, so the tracer keeps a copy."""
+        return (self.image and self.image.first_command) or self._raw_command
+
     def write(self, action: Callable[[], None]) -> None:
         if self.backlog is None:
             action()

@@ -20,6 +20,7 @@ def _recorder(
     limit_bytes: int | None = None,
     holders: bool = False,
     max_size_bytes: int | None = None,
+    allowed: Mapping[str, int] | None = None,
 ) -> Recorder:
     prepare_process()
     first = next(iter(selection.members.values()))
@@ -28,6 +29,7 @@ def _recorder(
         mode=mode,
         command=first.info.command,
         limit_bytes=limit_bytes,
+        allowed=dict(allowed or {}),
         holders=holders,
         max_size_bytes=max_size_bytes,
         started=selection.started,
@@ -43,10 +45,11 @@ def watch(
     limit_bytes: int | None,
     holders: bool,
     max_size_bytes: int | None,
+    allowed: Mapping[str, int],
 ) -> None:
     """Ends when the time is up, the processes have gone, or a signal says so."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
-    recorder = _recorder(selection, folder, "watch", limit_bytes, holders, max_size_bytes)
+    recorder = _recorder(selection, folder, "watch", limit_bytes, holders, max_size_bytes, allowed)
     end = selection.started + for_s if for_s else float("inf")
     patience_s = (for_s or RESTART_WAIT_S) if selection.takes_newcomers else 0
     last_seen = time.monotonic()

@@ -64,6 +64,7 @@ class Settings(msgspec.Struct, kw_only=True):
     limit_bytes: int | None
     started: float
     started_wall: float
+    allowed: dict[str, int] = {}  # by `--allow`
     home: str | None = None  # where the recording goes at the end, if it is staged until then
     mode: str = "run"
     job_id: str | None = None
@@ -137,6 +138,8 @@ class Recorder:
             writer.declare(gauge, columns)
         for limit in self._host.limits(given.limit_bytes):
             writer.fact(limit)
+        if given.allowed:
+            context.note(None, "allowed", given.allowed)
         writer.flush(0)
         self._collectors.start(COLLECTORS, context)
         self.failures.log(
