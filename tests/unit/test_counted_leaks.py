@@ -77,10 +77,10 @@ def test_a_static_table_that_fills_is_none():
     ],
 )
 def test_a_job_that_ends_by_itself_or_soon_has_shown_all_that_it_needs(fields):
-    assert not report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, **fields).findings
+    assert report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, **fields).verdict == "healthy"
 
 
 def test_lost_blocks_need_two_answers_at_a_like_pace():
     assert report_of((15, LOST), (50, LOST)).verdict == "problem"
-    assert not report_of((50, LOST)).findings
-    assert not report_of((15, LOST), (50, LOST | {"bytes_per_second": 900})).findings
+    assert report_of((50, LOST)).verdict != "problem"
+    assert report_of((15, LOST), (50, LOST | {"bytes_per_second": 900})).verdict == "healthy"

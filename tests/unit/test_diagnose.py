@@ -270,20 +270,18 @@ def test_short_lived_siblings_do_not_excuse_a_leak():
     assert ("problem", "leak", "heap") in summary(leaking(group="w", has_ended=True), *helpers)
 
 
-def test_a_compiler_grows_from_many_stacks_and_then_ends():
+def test_uneven_growth_is_a_leak_only_if_the_same_stacks_gain_throughout():
     def stack(n):
         calls = ("allocate", f"pass{n}")
         return Site(
             "block", tuple(Frame(name, library="/usr/bin/cc1", address=n) for name in calls)
         )
 
-    def kinds(gained, status):
-        sites = {stack(n): gained / 30 for n in range(30)}
-        return summary(process(20 + gained, sites, status=status))
-
-    in_stages = 3 * T + 6 * np.sin(T / 3)
-    assert kinds(in_stages, 0) == [("note", "grew", "heap")]
-    assert kinds(in_stages, 15) == kinds(3 * T, 0) == [("problem", "leak", "heap")]
+    gained = 3 * T + 6 * np.sin(T / 3)
+    in_turn = {stack(n): (gained - 6 * n).clip(0, 6) for n in range(32)}
+    at_once = {stack(n): gained / 30 for n in range(30)}
+    assert summary(process(20 + gained, in_turn, status=0)) == [("note", "grew", "heap")]
+    assert summary(process(20 + gained, at_once, status=0)) == [("problem", "leak", "heap")]
 
 
 @pytest.mark.parametrize(("rate", "severity"), [(0.07, "note"), (0.3, "problem")])
@@ -311,7 +309,7 @@ def test_a_jvm_that_fills_its_heap_is_no_leak_but_a_rising_floor_is():
 
 def short(survivors, **options):
     t = T[:15]
-    job = process(20 + 40 * t, {LINE: 40 * t}, times=t, survivors=survivors)
+    job = process(20 + 40 * t, {LINE: 40 * t}, times=t, survivors=survivors, has_ended=True)
     return diagnose(recording(job, **options))
 
 

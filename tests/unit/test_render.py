@@ -14,7 +14,7 @@ from support import MEMWHY, ROOT
 from support.synthetic import MIB, T, host, process, recording, site
 
 from memwhy.diagnose import diagnose
-from memwhy.diagnose.findings.holders.attach import suspect_package
+from memwhy.diagnose.findings.holders.advice import suspect_package
 from memwhy.holder import Holder
 from memwhy.model.recording import Environment, Limit, Recording
 from memwhy.model.sites import Frame, Site

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support.synthetic import process, recording
 
 from memwhy.diagnose import diagnose
+from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.phases import working_life
-from memwhy.diagnose.series.trend import Shape, find_trend
 from memwhy.model.series import Series
 
 SEEDS = st.integers(0, 2**32)
@@ -66,8 +66,8 @@ def generate(shape, seed):
 
 
 def growing(t, values):
-    trend = find_trend(Series.of_points(t, values), least=1)
-    return trend if trend and trend.shape is Shape.GROWING else None
+    trend = estimate(Series.of_points(t, values), Work(), noise=1)
+    return trend if trend and trend.is_steady else None
 
 
 @pytest.mark.parametrize("shape", BOUNDED)
@@ -79,7 +79,7 @@ def test_bounded_shapes_never_grow(shape):
 def test_leaks_are_found_with_their_rate(shape):
     trends = [growing(*generate(shape, seed)) for seed in range(200)]
     assert sum(trend is None for trend in trends) <= 2
-    assert np.median([trend.rate for trend in trends if trend]) == pytest.approx(100, rel=0.05)
+    assert np.median([trend.mid for trend in trends if trend]) == pytest.approx(100, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_interval_covers_the_true_rate_about_95_times_in_100(grow):
     rngs = [np.random.default_rng(seed) for seed in range(400)]
     trends = [trend for rng in rngs if (trend := growing(t := times(rng), grow(rng, t)))]
     assert len(trends) > 380
-    assert 0.91 < np.mean([abs(trend.rate - 100) <= trend.rate_error for trend in trends]) < 0.99
+    assert 0.91 < np.mean([abs(trend.mid - 100) <= trend.error for trend in trends]) < 0.99
 
 
 def kinds(*processes):
@@ -133,8 +133,8 @@ def test_a_shutdown_does_not_hide_a_climb_with_passing_copies():
     times = np.arange(80.0)
     values = (60 + times) * np.where(times % 3 == 1, 1.5, 1)
     values[-4:] = 200, 135, 160, 50
-    trend = find_trend(Series.of_points(times, values), 1)
-    assert (trend.shape, trend.rate) == (Shape.GROWING, pytest.approx(1, rel=0.1))
+    trend = estimate(Series.of_points(times, values), Work(), 1)
+    assert (trend.is_steady, trend.mid) == (True, pytest.approx(1, rel=0.1))
 
 
 @pytest.mark.parametrize(

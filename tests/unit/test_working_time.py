@@ -49,8 +49,10 @@ def test_growth_that_is_all_of_the_work_is_no_last_stage():
     assert finished(slow_job(ramp(20, 58, 60), imports_s=58)).verdict == "inconclusive"
 
 
-def test_a_run_that_is_nearly_all_imports_is_too_short():
-    report = finished(slow_job(0 * T, imports_s=20, shutdown_s=34))
+def test_a_run_that_is_nearly_all_imports_is_too_short_unless_it_finished():
+    job = slow_job(0 * T, imports_s=20, shutdown_s=34)
+    assert finished(job).verdict == "healthy"
+    report = finished(job, stopped_s=34)
     assert (report.verdict, "of work, which is too short" in report.summary) == (
         "inconclusive",
         True,

@@ -1,10 +1,10 @@
-"""A gate for CI. Exits 1 on a problem, a higher peak or a regression, and 2 if it cannot tell."""
+"""A gate for CI. Exits 1 on a problem, too high a peak or growth, or a regression, and 2 if it cannot tell."""
 
 import argparse
 import sys
 
 from memwhy.cli import hints, output, period
-from memwhy.cli.arguments import size
+from memwhy.cli.arguments import add_allow, rate, size
 
 EXAMPLE = "example:\n  memwhy check recording --max-peak 2G --baseline last-release"
 
@@ -13,6 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a recording, or pasted text (- for stdin)")
     add("--max-peak", metavar="SIZE", type=size, help="fail if the job's peak is above this")
+    add("--max-growth", metavar="RATE", type=rate, help="fail on growth above this, such as 10M/h")
+    add_allow(parser)
     add("--baseline", metavar="SOURCE", help="fail on a regression from this")
     period.add_arguments(parser)
     hints.add_arguments(parser)
@@ -27,12 +29,13 @@ def execute(arguments: argparse.Namespace) -> int:
     from memwhy.sources import load
 
     def side_of(source: str) -> Side:
-        return Side(period.apply(load([source], hints.given(arguments)), arguments))
+        recording = period.apply(load([source], hints.given(arguments)), arguments)
+        return Side(recording.allowing(dict(arguments.allow)))
 
     with busy("Checking"):
         side = side_of(arguments.source)
         baseline = None if arguments.baseline is None else side_of(arguments.baseline)
-        gate = check(side, arguments.max_peak, baseline)
+        gate = check(side, arguments.max_peak, baseline, arguments.max_growth)
     try:
         runs = side.recording, baseline.recording if baseline else None
         print_sections(gate_sections(gate, *runs), sys.stdout)

@@ -5,6 +5,7 @@ import gc
 import sys
 
 from memwhy.cli import hints, output, period
+from memwhy.cli.arguments import add_allow
 
 EXAMPLE = "example:\n  memwhy report recording --html report.html\n  ps aux | memwhy report -"
 
@@ -21,13 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-v", "--verbose", action="store_true", help="show every finding, and the allocators' calls"
     )
+    parser.add_argument(
+        "--explain", action="store_true", help="list each account, and the rule that decided it"
+    )
+    add_allow(parser)
     period.add_arguments(parser)
     hints.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.live:
-        _follow(arguments.sources, shows=not arguments.json)
+        _follow(arguments.sources, dict(arguments.allow), shows=not arguments.json)
     gc.disable()  # it would walk every row many times over, and the process is about to end
     output.prepare_numpy()
     from memwhy.diagnose import diagnose_job
@@ -37,8 +42,9 @@ def execute(arguments: argparse.Namespace) -> int:
     from memwhy.sources import load
 
     with busy("Reading"):
-        job = Job(period.apply(load(arguments.sources, hints.given(arguments)), arguments))
-        report = diagnose_job(job)
+        recording = period.apply(load(arguments.sources, hints.given(arguments)), arguments)
+        job = Job(recording.allowing(dict(arguments.allow)))
+        report = diagnose_job(job, arguments.explain)
         if arguments.html is not None:
             from memwhy.render.page.report import report_page
 
@@ -51,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _follow(sources: list[str], shows: bool) -> None:
+def _follow(sources: list[str], allowed: dict[str, int], shows: bool) -> None:
     output.prepare_numpy()
     from memwhy.diagnose import diagnose
     from memwhy.render.live import LiveView
@@ -60,7 +66,7 @@ def _follow(sources: list[str], shows: bool) -> None:
     try:
         with LiveView(sys.stdout if shows else sys.stderr) as view:
             for recording in follow(sources):
-                view.show(diagnose(recording), recording)
+                view.show(diagnose(recording.allowing(allowed)), recording)
     except KeyboardInterrupt:
         pass  # the report so far follows
 

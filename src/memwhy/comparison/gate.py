@@ -6,11 +6,18 @@ from memwhy.comparison import standing
 from memwhy.comparison.peaks import cause_of
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
+from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.decide import State
+from memwhy.diagnose.detection import detection_floor
+from memwhy.diagnose.findings.next_steps import longer_run
+from memwhy.diagnose.judge import causes_of
 from memwhy.model.comparison import Comparison, PeakChange
 from memwhy.model.report import Finding, Report, ReportedSite
-from memwhy.units import format_size
+from memwhy.units import format_rate, format_size, format_time
 
 PASSED, FAILED, UNDECIDED = 0, 1, 2
+# The floor is found in steps, and the next run will be a little noisier or quieter.
+LENGTH_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,41 @@ def _undecided(word: str, text: str, way_out: str) -> Gate:
     return Gate(UNDECIDED, (Reason(word, text), Reason("next", way_out)))
 
 
-def check(side: Side, max_peak_bytes: int | None, baseline: Side | None) -> Gate:
+def _growth(side: Side) -> tuple[float, tuple[ReportedSite, ...]]:
+    """How fast the job grows steadily with no bound, where that is no problem, and its lines."""
+    accounts = [
+        account
+        for cause in causes_of(side.job.while_running)
+        for account, decision in cause.decisions.items()
+        if decision.state in (State.SLIGHT, State.HARMLESS)
+        if account.rate.is_steady and account.is_repeated
+    ]
+    sites = report_sites((account.process, account.sites) for account in accounts)
+    return sum(account.rate.mid for account in accounts), sites
+
+
+def _growth_unknown(side: Side, max_growth: float) -> Gate | None:
+    job, report = side.job.while_running, side.report
+    if job.recording.in_steps:
+        text = "The text has steps and no times, so it has no rate to hold to --max-growth."
+        return _undecided("growth", text, "Give a recording, or a series with times.")
+    if report.verdict != "healthy":
+        return _undecided(report.verdict, report.summary, f"To settle that, {longer_run(job)}.")
+    floor = detection_floor(job)
+    if floor.rate <= max_growth:
+        return None
+    text = (
+        f"A leak of {format_rate(max_growth)} would not have shown: the slowest that would is "
+        f"{format_rate(floor.rate)}."
+    )
+    length = format_time(LENGTH_MARGIN * floor.span_s * floor.rate / max_growth)
+    verb = "Give it enough work to run" if job.ends_by_itself else "Record"
+    return _undecided("growth", text, f"{verb} for {length} or more.")
+
+
+def check(
+    side: Side, max_peak_bytes: int | None, baseline: Side | None, max_growth: float | None = None
+) -> Gate:
     """What was seen can fail a run however it ended. Only a whole run can pass."""
     report = side.report
     failures = [_problem(each) for each in report.findings if each.severity == "problem"]
@@ -62,6 +103,14 @@ def check(side: Side, max_peak_bytes: int | None, baseline: Side | None) -> Gate
             failures.append(_over(text, report, comparison.peak if comparison else None))
         else:
             passes.append(Reason("peak", text))
+    if max_growth and not side.recording.in_steps:
+        rate, sites = _growth(side)
+        limit = f"the limit of {format_rate(max_growth)}"
+        if rate > max_growth:
+            text = f"The job gains {format_rate(rate)}, which is over {limit}."
+            failures.append(Reason("growth", text, sites))
+        else:
+            passes.append(Reason("growth", f"Its growth is within {limit}."))
     if comparison and comparison.verdict == "regression":
         failures.append(_regression(comparison))
     if failures:
@@ -77,8 +126,10 @@ def check(side: Side, max_peak_bytes: int | None, baseline: Side | None) -> Gate
     if max_peak_bytes and (why := standing.peak_to_come(side, max_peak_bytes)):
         text = f"{why} Its peak of {format_size(report.peak_bytes or 0)} is only a lower bound."
         return _undecided("peak", text, "Record the whole job, until it ends or levels off.")
+    if max_growth and (unknown := _growth_unknown(side, max_growth)):
+        return unknown
     if report.verdict == "inconclusive" and not (max_peak_bytes or baseline):
-        way_out = "Record for longer, or give --max-peak or --baseline."
+        way_out = f"Give --max-peak or --baseline, or {longer_run(side.job)}."
         return _undecided(report.verdict, report.summary, way_out)
     if comparison:
         passes.append(Reason(comparison.verdict, comparison.summary))

@@ -9,7 +9,7 @@ from memwhy.model.comparison import PeakChange
 from memwhy.units import format_size
 
 # A line is named as the cause from this share of the change on.
-MAIN_SHARE = 0.25
+CAUSE_SHARE = 0.25
 
 
 def _parts(side: Side) -> Counter[str]:
@@ -31,7 +31,7 @@ def peak_change(before: Side, after: Side) -> PeakChange | None:
 def cause_of(peak: PeakChange) -> str:
     """A sentence on the line that made it larger, or nothing."""
     rise_bytes = peak.after_bytes - peak.before_bytes
-    if not (peak.sites and peak.sites[0].bytes >= MAIN_SHARE * rise_bytes > 0):
+    if not (peak.sites and peak.sites[0].bytes >= CAUSE_SHARE * rise_bytes > 0):
         return ""
     site = peak.sites[0]
     return f" At the peak, {name_line(site)} holds {format_size(site.bytes)} more."

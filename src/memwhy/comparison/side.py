@@ -13,17 +13,23 @@ from memwhy.diagnose.accounting.composition import (
     own_cost_bytes,
     settled_s,
 )
-from memwhy.diagnose.accounting.growth import Cause
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak
 from memwhy.diagnose.accounting.pools import with_pools
-from memwhy.diagnose.series.trend import Shape
+from memwhy.diagnose.judge import growing_accounts
+from memwhy.diagnose.series.rate import Shape
 from memwhy.model.recording import Process, Recording
 from memwhy.model.series import median
 from memwhy.model.sites import Site
 
 # With fewer readings than this a process has no level to speak of, only a peak.
 LEAST_READINGS, LEAST_LIFE_S = 8, 1.5
+# The accounts of a process's private memory, without the work that runs only once.
+_GROWING_KINDS = (
+    *(Kind.TRACED, Kind.HOLDER, Kind.RESERVE, Kind.UNEXPLAINED),
+    *(Kind.STACKS, Kind.RUNTIME, Kind.FREE_HEAP, Kind.FREE_ARENAS),
+)
 
 
 class Role:
@@ -36,12 +42,11 @@ class Role:
         longest_s = max(process.end_s - process.start_s for process in processes)
         self.processes = [p for p in processes if p.end_s - p.start_s >= longest_s / 4]
         self._gpus = job.gpus
-        self._growths = [
-            growth
-            for growth in job.growths()
-            if growth.process in self.processes
-            if growth.trend.shape in (Shape.GROWING, Shape.SLOWING)
-            if growth.cause not in (Cause.RECLAIMABLE, Cause.START_UP)
+        self._accounts = [
+            account
+            for account in growing_accounts(job)
+            if account.process in self.processes and account.rate.shape is not Shape.UNEVEN
+            if account.kind in _GROWING_KINDS
         ]
 
     @property
@@ -56,7 +61,7 @@ class Role:
     @property
     def rate(self) -> float:
         """The mean growth of an instance, per second or per step."""
-        return sum(growth.trend.rate for growth in self._growths) / len(self.processes)
+        return sum(account.rate.mid for account in self._accounts) / len(self.processes)
 
     @property
     def has_kinds(self) -> bool:
@@ -115,9 +120,9 @@ class Role:
 
     def site_rates(self) -> dict[Site, float]:
         rates: dict[Site, float] = defaultdict(float)
-        for growth in self._growths:
-            for site, size in growth.sites.items():
-                span_s = growth.trend.end_s - growth.trend.start_s
+        for account in (each for each in self._accounts if each.kind is not Kind.STACKS):
+            for site, size in account.sites.items():
+                span_s = account.rate.end_s - account.rate.start_s
                 rates[site] += size / span_s / len(self.processes)
         return rates
 

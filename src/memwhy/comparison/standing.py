@@ -6,7 +6,7 @@ So it can be shown to be too large, but never to be small enough.
 
 from memwhy.comparison.groups import SAME_LENGTH_FACTOR
 from memwhy.comparison.side import Side
-from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.model.recording import Host
@@ -44,7 +44,7 @@ def _was_rising(host: Host) -> bool:
     end_s = host.end_s if host.stopped_s is None else host.stopped_s
     total = host.job.total
     earlier, late = total.between(0, 2 / 3 * end_s), total.between(2 / 3 * end_s, end_s)
-    return bool(len(total) > 1 and late.peak - earlier.peak > LEAST_GROWTH_BYTES)
+    return bool(len(total) > 1 and late.peak - earlier.peak > NOISE_BYTES)
 
 
 def peak_to_come(side: Side, max_peak_bytes: int) -> str | None:
@@ -55,7 +55,7 @@ def peak_to_come(side: Side, max_peak_bytes: int) -> str | None:
     if report.ending.how in _ENDS_BY_ITSELF or (period and not period.has_end):
         return None
     if report.verdict != "healthy":
-        running = side.job.while_running()
+        running = side.job.while_running
         is_growing = any(f.kind == UNSETTLED and f.bytes_per_second for f in report.findings)
         if is_growing or any(map(_was_rising, running.hosts.values())):
             return "The job was still growing when the recording ended."

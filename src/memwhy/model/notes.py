@@ -10,6 +10,8 @@ import msgspec
 from memwhy.model.sites import Site
 
 T = TypeVar("T")
+# The topic of a host's note that maps the names given to `--allow` to their sizes.
+ALLOWED = "allowed"
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """What was recorded of one run. Times are seconds since its first recorder started."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
 from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.gpu import Gpu
-from memwhy.model.notes import Note
+from memwhy.model.notes import ALLOWED, Note
 from memwhy.model.pasted import Pasted
 from memwhy.model.series import Readings, Series, Shares
 from memwhy.model.sites import Site
@@ -210,6 +210,12 @@ class Recording:
     @cached_property
     def processes(self) -> Mapping[str, Process]:
         return {process.id: process for host in self.hosts for process in host.processes}
+
+    def allowing(self, sizes: Mapping[str, int]) -> "Recording":
+        """With what `--allow` gives now, which counts over what it gave when the job was run."""
+        *others, last = self.hosts
+        last = replace(last, notes=(*last.notes, Note(ALLOWED, last.end_s, dict(sizes))))
+        return replace(self, hosts=(*others, last)) if sizes else self
 
     @property
     def duration_s(self) -> float:

@@ -193,6 +193,20 @@ class ReportedGpu:
     outsiders: tuple[GpuOutsider, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReportedAccount:
+    """One owner's part of a process, and the rule that decided its `state`."""
+
+    process: str
+    kind: str
+    owner: str | None
+    bytes: int
+    bytes_per_second: float | None  # None if it does not grow
+    evidence: str
+    state: str
+    rule: str
+
+
 @dataclass(frozen=True)
 class BlindSpot:
     """Something that could not be seen, and how to see it."""
@@ -208,6 +222,9 @@ class Report:
     format: int = FORMAT
     verdict: Verdict
     summary: str
+    # The slowest steady leak that would have shown, if the job is healthy.
+    detection_floor_bytes_per_second: float | None = None
+    detection_floor_bytes_per_step: float | None = None  # for a series that has steps and no times
     command: tuple[str, ...]
     duration_seconds: float | None
     ending: Ending
@@ -225,3 +242,4 @@ class Report:
     groups: tuple[Group, ...]
     segments: tuple[ReportedSegment, ...]
     gpus: tuple[ReportedGpu, ...]
+    accounts: tuple[ReportedAccount, ...] = ()  # only with `--explain`

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from memwhy.model.sites import Site
 
 Array = NDArray[np.float64]
+# The readings of one look are this far apart at most. The job's follows those of its processes.
+LOOK_S = 0.02
 
 
 def _nothing() -> Array:

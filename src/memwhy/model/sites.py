@@ -81,9 +81,13 @@ class Site:
         )
 
     @cached_property
+    def is_python(self) -> bool:
+        return any(frame.is_python for frame in self.stack)
+
+    @cached_property
     def call_path(self) -> tuple[Frame, ...]:
-        """The frames from the caller outwards, by which one use of a line differs from another."""
-        start = self.stack.index(self.caller) if self.caller else 0
+        """The frames from its place outwards, by which one use of a line differs from another."""
+        start = self.stack.index(self.place) if self.place else 0
         return tuple(frame for frame in self.stack[start:] if not frame.is_plumbing)
 
     @cached_property

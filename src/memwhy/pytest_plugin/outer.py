@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from memwhy.comparison.side import Side
-from memwhy.diagnose.findings.holders.attach import describe
+from memwhy.diagnose.findings.holders import describe
 from memwhy.errors import MemwhyError
 from memwhy.holder import Holder
 from memwhy.holders.inquiry import Inquiry

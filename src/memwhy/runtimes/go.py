@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
-from memwhy.runtimes import floor
+from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size
 from memwhy.runtimes.curves import calls, traced, without
 from memwhy.runtimes.interface import Bound, Heap, Runtime
 from memwhy.units import MIB
@@ -52,21 +53,20 @@ def _resident(process: Process) -> Series:
     return without(process.private, native)
 
 
-def _by_size(process: Process, resident: Series) -> floor.Judged:
-    setting = process.settings.get("GOGC", str(DEFAULT_PERCENT))
+def _by_size(process: Process, heap: Heap) -> Heap:
+    setting, used = process.settings.get("GOGC", str(DEFAULT_PERCENT)), heap.resident
     factor = (1 + int(setting[:9]) / 100) * (1 + SLACK_SHARE) if setting.isdecimal() else 1e9
-    left = floor.left_by_size(resident, lambda size_bytes: (size_bytes - SLACK_BYTES) / factor)
-    due_bytes = factor * resident.at(resident.start_s[0] + floor.LOADING_S) + SLACK_BYTES
-    return floor.judged(WORDS, left, resident, due_bytes, FORCED_COLLECTION_S)
+    left = left_by_size(used, lambda size_bytes: (size_bytes - SLACK_BYTES) / factor)
+    due_bytes = factor * used.at(used.start_s[0] + LOADING_S) + SLACK_BYTES
+    return replace(heap, used=used, left=left, due_bytes=due_bytes)
 
 
-def _by_collector(collector: Collector) -> floor.Judged:
-    marked, used = collector.marked, collector.used
+def _by_collector(collector: Collector, heap: Heap) -> Heap:
+    marked, counts = collector.marked, collector.collections
     # The first reading may come after a collection, which then stands for all before it.
-    counts = collector.collections
-    left = floor.at_changes(marked, counts, is_first_one=bool(counts.low[0]))
+    left = at_changes(marked, counts, is_first_one=bool(counts.low[0]))
     due_bytes = collector.goal.at(marked.end_s[-1]) or float("inf")
-    return floor.judged(WORDS, left, used, due_bytes, FORCED_COLLECTION_S)
+    return replace(heap, used=collector.used, left=left, due_bytes=due_bytes)
 
 
 def _limit_bytes(process: Process) -> int:
@@ -80,14 +80,15 @@ class Go(Runtime):
     def heaps(self, process: Process) -> Iterator[Heap]:
         if _is_go(process) and (resident := _resident(process)):
             collector = process.gauge("go", Collector)
-            yield Heap(
+            heap = Heap(
                 name=HEAP,
                 words=WORDS,
                 resident=resident,
                 limit=HEAP,
                 cure=_CURE,
-                **(_by_collector(collector) if collector else _by_size(process, resident)),
+                most_wait_s=FORCED_COLLECTION_S,
             )
+            yield _by_collector(collector, heap) if collector else _by_size(process, heap)
 
     def heap_of(self, site: Site) -> str | None:
         return HEAP if calls(site, _MAPS_FOR_GO) else None

@@ -1,5 +1,6 @@
 """What a runtime can say about itself. Each answer has a default that says nothing."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,6 +10,7 @@ from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
+from memwhy.units import MIB
 
 # Evidence of a death must come this close to it: the host is read once a second.
 NEAR_S = 2.5
@@ -16,6 +18,8 @@ NEAR_S = 2.5
 AFTER_REFUSAL_S = 10
 # A limit counts as reached at this share of it: the last reading comes a little before the end.
 FULL_SHARE = 0.95
+# A runtime's caches of code and types settle by about this much.
+SLACK_BYTES = 2 * MIB
 
 
 @dataclass(frozen=True)
@@ -30,16 +34,20 @@ class Unseen:
 class Heap:
     """Memory that a runtime hands out and collects by itself. It is a column of the ledger.
 
-    Its size says nothing of a leak, as garbage waits for the collector. Only `live` does. With
-    no `live`, `hidden` says why if it could be filling, and is None if it needs no judging.
+    Its size says nothing of a leak, as garbage waits for the collector. Only what each
+    collection `left` does. A heap with no `used` needs no judging, unless it is `hidden`.
     """
 
     name: str  # such as "java-heap"
     words: str  # such as "Java heap"
     resident: Series
     pages: Literal["anonymous", "shared"] = "anonymous"
-    live: Series | None = None  # its floor is what collections leave
-    hidden: Unseen | None = None
+    used: Series = field(default_factory=Series)  # with its garbage
+    left: Series = field(default_factory=Series)  # just after each collection
+    due_bytes: float = math.inf  # the size at which the next collection comes
+    most_wait_s: float = math.inf  # or the time after which it does
+    slack_bytes: float = SLACK_BYTES  # by which `used` may rise without filling
+    hidden: Unseen | None = None  # why its collections cannot be seen
     limit: str | None = None  # the source of its own limit
     cure: str = ""
     is_malloced: bool = False  # a finding's `memory` is then "heap", as for any native blocks

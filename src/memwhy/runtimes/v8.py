@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch, script_role
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
-from memwhy.runtimes import floor
+from memwhy.runtimes.collections import LOADING_S, left_by_size
 from memwhy.runtimes.curves import calls, most_traced, shares_of_gain, traced
 from memwhy.runtimes.interface import Bound, Heap, Runtime
 from memwhy.units import GIB, MIB
@@ -98,14 +99,18 @@ def _limit(process: Process, host: Host) -> tuple[str, int | None]:
     )
 
 
-def _judged(words: str, used: Series, slack_bytes: float, limit_bytes: int | None) -> floor.Judged:
+def _with_collections(
+    heap: Heap, used: Series, slack_bytes: float, limit_bytes: int | None
+) -> Heap:
     def least_left(size_bytes: float) -> float:
         size_bytes -= slack_bytes
         return max(size_bytes / MOST_GROWTH_FACTOR, 2 * size_bytes - (limit_bytes or np.inf))
 
-    left = floor.left_by_size(used, least_left)
-    settled_bytes = max([used.at(used.start_s[0] + floor.LOADING_S), *left.low[-1:]])
-    return floor.judged(words, left, used, MOST_GROWTH_FACTOR * settled_bytes + slack_bytes)
+    left = left_by_size(used, least_left)
+    settled_bytes = max([used.at(used.start_s[0] + LOADING_S), *left.low[-1:]])
+    return replace(
+        heap, used=used, left=left, due_bytes=MOST_GROWTH_FACTOR * settled_bytes + slack_bytes
+    )
 
 
 def _young_bytes(process: Process) -> float:
@@ -125,24 +130,24 @@ class V8(Runtime):
         pages = traced(process, lambda site: _heap_of(site) == HEAP)
         flag, mib = _given_limit(process)
         limit_bytes = round(mib * MIB) if pages and flag != _PERCENTAGE else None
-        yield Heap(
+        heap = Heap(
             name=HEAP,
             words="JavaScript heap" if pages else "JavaScript heap or native memory",
             resident=pages or process.private,
             limit=HEAP,
             cure=f"Something still refers to these objects. {_SNAPSHOT}",
-            **_judged("JavaScript heap", _old_space(process), _young_bytes(process), limit_bytes),
         )
+        yield _with_collections(heap, _old_space(process), _young_bytes(process), limit_bytes)
         if buffers := traced(process, lambda site: _heap_of(site) == BUFFERS):
-            yield Heap(
+            heap = Heap(
                 name=BUFFERS,
                 words="Buffer memory",
                 resident=buffers,
                 cure=f"Something still refers to these Buffers or ArrayBuffers. {_SNAPSHOT}",
                 is_malloced=True,
                 sites=shares_of_gain(process, lambda site: _heap_of(site) == BUFFERS),
-                **_judged("Buffer memory", buffers, BUFFER_SLACK_BYTES, None),
             )
+            yield _with_collections(heap, buffers, BUFFER_SLACK_BYTES, None)
 
     def heap_of(self, site: Site) -> str | None:
         return _heap_of(site)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memwhy.diagnose.series.trend import Trend
+from memwhy.diagnose.series.rate import Rate
 from memwhy.model.series import Array, Series, Shares
 from memwhy.model.sites import Site
 
@@ -52,10 +52,10 @@ class Stretch:
     floor_s: float = 0
 
     @classmethod
-    def of(cls, trend: Trend) -> "Stretch":
-        length_s = trend.end_s - trend.start_s
-        floor_s = min(max(trend.spacing_s, length_s * FLOOR_SHARE), length_s / 3)
-        return cls(trend.start_s, trend.end_s, floor_s)
+    def of(cls, rate: Rate) -> "Stretch":
+        length_s = rate.end_s - rate.start_s
+        floor_s = min(max(rate.spacing_s, length_s * FLOOR_SHARE), length_s / 3)
+        return cls(rate.start_s, rate.end_s, floor_s)
 
     def gains(self, times_s: Array, values: Array) -> Array:
         """How the floor of each column rose early on, in the middle, and late."""

@@ -1,18 +1,19 @@
 """What a process's memory is made of, once it has settled."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from memwhy import runtimes
-from memwhy.diagnose.accounting.ledger import Kind, Part, ledger_of, once_a_process
+from memwhy.diagnose.accounting.ledger import Kind, ledger_of, once_a_process
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.recording import Process
 from memwhy.model.report import Library
-from memwhy.model.series import Series
 
 SETTLED_SHARE = 0.25
+_NAMES = {Kind.STACKS: "stack", Kind.FILE: "file", Kind.SHARED: "shared"}
 
 
 @once_a_process
@@ -34,46 +35,27 @@ def own_cost_bytes(process: Process, time_s: float) -> float:
     return max(0.0, anonymous - inherited.at(time_s)) if len(inherited) else 0
 
 
-def resident_kinds(process: Process) -> dict[str, Series]:
-    memory = process.memory
-    return {
-        "heap": memory.anonymous,
-        "file": memory.file,
-        "shared": memory.shared,
-        "swapped": memory.swapped,
-    }
-
-
 def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
-    """Each shared page is divided among those that map it, so processes can be added up."""
+    """Its ledger, with each shared page divided among those that map it, so that processes can be
+    added up."""
     if not len(process.memory) or "rss-only" in process.gaps:
         return {}
-    detail = process.detail
-    parts = {kind: series.at(time_s) for kind, series in resident_kinds(process).items()}
-    if len(process.detail):
-        total, anonymous, shared = (
-            detail.pss.at(time_s),
-            detail.anonymous_pss.at(time_s),
-            detail.shared_pss.at(time_s),
-        )
-        stacks = min(detail.stacks.at(time_s), anonymous)
-        parts |= {"heap": anonymous - stacks, "stack": stacks, "shared": shared}
-        parts["file"] = max(0.0, total - anonymous - shared)
-    driver, pinned = detail.gpu_driver.at(time_s), detail.gpu_pinned.at(time_s)
-    if driver or pinned:
-        parts |= {"cuda-driver": driver, "file": max(0.0, parts["file"] - driver)}
-        parts |= {"cuda-pinned": pinned, "shared": max(0.0, parts["shared"] - pinned)}
-    ledger = ledger_of(process)
-    if ledger.heaps:
-        table = ledger.at(np.array([time_s]))
-        own: list[tuple[str, str, float]] = [
-            (h.name, h.pages, table.get(Part(Kind.RUNTIME, h.name), [0])[0]) for h in ledger.heaps
-        ]
-        own += [(k, "", size) for k, size in runtimes.kinds_of(held_at(process, time_s)).items()]
-        for name, pages, size in own:
-            whole = "shared" if pages == "shared" else "heap"
-            parts[name] = min(float(size), parts[whole])
-            parts[whole] -= parts[name]
+    memory, detail = process.memory, process.detail
+    sizes = memory.anonymous.at(time_s), memory.file.at(time_s), memory.shared.at(time_s)
+    if detail:
+        anonymous, shared = detail.anonymous_pss.at(time_s), detail.shared_pss.at(time_s)
+        sizes = anonymous, max(0.0, detail.pss.at(time_s) - anonymous - shared), shared
+    table = ledger_of(process).divide(np.array([time_s]), *np.reshape(sizes, (-1, 1)))
+    parts: dict[str, float] = defaultdict(float, swapped=memory.swapped.at(time_s))
+    for part, (size,) in table.items():
+        parts[(part.kind is Kind.RUNTIME and part.name) or _NAMES.get(part.kind, "heap")] += size
+    # These have names of their own, but are not columns of the ledger.
+    named = [("heap", *pair) for pair in runtimes.kinds_of(held_at(process, time_s)).items()]
+    named += [("file", "cuda-driver", round(detail.gpu_driver.at(time_s)))]
+    named += [("shared", "cuda-pinned", round(detail.gpu_pinned.at(time_s)))]
+    for whole, name, size in (each for each in named if each[-1]):
+        parts[name] = min(size, parts[whole])
+        parts[whole] -= parts[name]
     return {kind: round(size) for kind, size in parts.items()}
 
 

@@ -4,18 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from signal import SIGHUP, SIGINT, SIGTERM
 
-from memwhy.diagnose.accounting.growth import Cause, Growth, private_growths
+from memwhy import statuses
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.limits import Ceiling, ceilings_of
 from memwhy.diagnose.accounting.pauses import RunningClock
 from memwhy.diagnose.accounting.peak import HostPeak, peak_of
-from memwhy.diagnose.accounting.work import Work
-from memwhy.diagnose.accounting.working_time import WorkingTime, working_time_of
+from memwhy.diagnose.accounting.working_time import working_time_of
+from memwhy.diagnose.estimate import Work
 from memwhy.diagnose.series.phases import LEAST_POINTS
-from memwhy.diagnose.series.trend import Trend
+from memwhy.diagnose.series.rate import Rate
+from memwhy.model.notes import ALLOWED, notes_on
 from memwhy.model.recording import Host, Process, Recording
-from memwhy.model.series import Series
+from memwhy.model.series import LOOK_S, Series
 from memwhy.units import count_of, format_time
 
 # Less than this cannot tell a leak from a program that is loading.
@@ -25,6 +27,11 @@ ENOUGH_STEPS = 10
 _SLACK = 0.98
 # These count something other than the pages that a process has in memory.
 _OTHER_COUNTS = ("shm", "mappings", "address-space", "gpu")
+_ORDERLY_SIGNALS = (None, SIGHUP, SIGINT, SIGTERM)
+
+
+def died(process: Process) -> bool:
+    return process.signal not in _ORDERLY_SIGNALS or process.refusal is not None
 
 
 class Job:
@@ -32,7 +39,7 @@ class Job:
         self.recording = recording
         self.hosts = {host.name: host for host in recording.hosts}
         self.processes = list(recording.processes.values())
-        self._working_times: dict[str, WorkingTime] = {}
+        self._work: dict[str, Work] = {}
         self.gpus = [gpu for host in recording.hosts for gpu in host.gpus]
         self.peaks: dict[str, HostPeak] = {
             host.name: peak_of(host, recording.mode == "run") for host in recording.hosts
@@ -47,6 +54,7 @@ class Job:
     def clock(self) -> RunningClock:
         return RunningClock(self.recording)
 
+    @cached_property
     def while_running(self) -> "Job":
         """The same job without the time in which it was stopped. Growth is judged on that."""
         return Job(self.clock.without_pauses(self.recording)) if self.clock.pauses else self
@@ -59,8 +67,19 @@ class Job:
 
     def has_succeeded(self, process: Process) -> bool:
         """Whether it came to the end of its work by itself."""
-        is_root_done = process.status is None and process.has_ended and self.recording.status == 0
-        return (process.status == 0 or is_root_done) and self.host_of(process).stopped_s is None
+        is_done = process.status == 0 or (process.has_ended and self.recording.status == 0)
+        return is_done and not died(process) and self.host_of(process).stopped_s is None
+
+    def runs_on(self, process: Process) -> bool:
+        """Whether it is still running, or would be if it had not been stopped from outside."""
+        is_stopped = process.signal is not None or self.host_of(process).stopped_s is not None
+        return is_stopped or not process.has_ended
+
+    @property
+    def ends_by_itself(self) -> bool:
+        status, hosts = self.recording.status, self.hosts.values()
+        is_exit = status is not None and statuses.signal_of(status) is None
+        return is_exit and all(host.stopped_s is None and not host.is_live for host in hosts)
 
     def time_left_s(self, process: Process, time_s: float) -> float:
         """Until the scheduler ends it."""
@@ -89,8 +108,8 @@ class Job:
         counts = max((host.job.steps for host in self.hosts.values()), key=lambda s: s.peak)
         return counts if counts.peak >= 2 else None
 
-    def steps_during(self, trend: Trend) -> float:
-        return self.steps.at(trend.end_s + 0.02) - self.steps.at(trend.start_s) if self.steps else 0
+    def steps_during(self, rate: Rate) -> float:
+        return self.steps.at(rate.end_s + LOOK_S) - self.steps.at(rate.start_s) if self.steps else 0
 
     @cached_property
     def has_enough_steps(self) -> bool:
@@ -99,21 +118,24 @@ class Job:
             steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= LEAST_POINTS + 2
         )
 
-    def working_time(self, process: Process) -> WorkingTime:
-        if process.id not in self._working_times:
-            self._working_times[process.id] = working_time_of(process)
-        return self._working_times[process.id]
-
     def work_of(self, process: Process) -> Work:
-        steps = self.steps if self.has_enough_steps else None
-        return Work(steps or Series(), process.memory.cpu_ms, self.working_time(process))
+        if process.id not in self._work:
+            steps = self.steps if self.steps and self.has_enough_steps else Series()
+            self._work[process.id] = Work(steps, process.memory.cpu_ms, *working_time_of(process))
+        return self._work[process.id]
+
+    @cached_property
+    def allowed(self) -> dict[str, int]:
+        """The sizes that `--allow` gave, by name. Those given later count."""
+        notes = (x for h in self.hosts.values() for x in notes_on(h.notes, ALLOWED, dict[str, int]))
+        return {name: size_bytes for note in notes for name, size_bytes in note.body.items()}
 
     @cached_property
     def points(self) -> int:
         own = (each for gpu in self.gpus for each in (gpu.used, *gpu.held.values()))
         totals = [host.job.total for host in self.hosts.values()]
         only_heaps = (p for p in self.processes if not len(p.memory))
-        heaps = (heap.live for p in only_heaps for heap in ledger_of(p).heaps if heap.live)
+        heaps = (heap.used for p in only_heaps for heap in ledger_of(p).heaps if len(heap.left) > 1)
         return max(map(len, [*totals, *own, *heaps]))
 
     @property
@@ -135,11 +157,3 @@ class Job:
         for process in self.processes:
             groups[process.host, process.group].append(process)
         return groups
-
-    @cached_property
-    def _growths(self) -> list[Growth]:
-        measured = (process for process in self.processes if len(process.memory) > 1)
-        return [growth for p in measured for growth in private_growths(p, self.work_of(p))]
-
-    def growths(self, *causes: Cause) -> list[Growth]:
-        return [growth for growth in self._growths if not causes or growth.cause in causes]

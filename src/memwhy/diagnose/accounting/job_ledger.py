@@ -20,10 +20,8 @@ from memwhy.diagnose.accounting.ledger import (
 from memwhy.diagnose.accounting.peak import HostPeak, holders
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import PeakPart
+from memwhy.model.series import LOOK_S
 from memwhy.model.sites import Site
-
-# The job's reading follows those of its processes by up to this much.
-LOOK_S = 0.02
 
 
 def job_peak(job: Job) -> tuple[int | None, float]:

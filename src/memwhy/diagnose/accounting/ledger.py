@@ -34,6 +34,15 @@ class Kind(StrEnum):
     UNEXPLAINED = "unexplained"
     FILE = "file"
     SHARED = "shared"
+    # The rest are kinds of account that have no column: parts of one, or memory of another sort.
+    HOLDER = "holder"
+    ONCE = "once"
+    RESERVE = "reserve"
+    FREE_ARENAS = "free-arenas"
+    COPIED = "copied"
+    SEGMENTS = "segments"
+    PROCESSES = "processes"
+    GPU = "gpu"
 
 
 class Part(NamedTuple):

@@ -1,6 +1,6 @@
 """Growth that ends with its process, because that is replaced or is one step of the job."""
 
-from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.job import Job, died
 from memwhy.model.recording import Process
 
 # A process that ends well before the job does has given its memory back.
@@ -10,11 +10,6 @@ MAJOR_LIFE_SHARE = 0.5
 RECYCLED_SIZE_FACTOR = 1.3
 # A worker's successor may start this share of a life before it ends.
 HANDOVER_SHARE = 0.25
-_ORDERLY_SIGNALS = (None, 1, 2, 15)
-
-
-def died(process: Process) -> bool:
-    return process.signal not in _ORDERLY_SIGNALS or process.refusal is not None
 
 
 def _life_s(process: Process) -> float:

@@ -1,23 +1,18 @@
 """The ceilings that a job can hit. Each counts memory in its own way."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from memwhy import runtimes
-from memwhy.diagnose.accounting.attribution import Stretch
-from memwhy.diagnose.accounting.growth import Growth
-from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.report import ReportedLimit
-from memwhy.model.series import Series
+from memwhy.model.series import LOOK_S, Series
 from memwhy.runtimes.curves import taken
 from memwhy.units import MIB, format_size
 
 FAR_ABOVE_FACTOR, FAR_ABOVE_BYTES = 1.5, 100 * MIB
-# glibc gives a block of this size a mapping of its own.
-MAPPED_BLOCK_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ def summed_rss(host: Host) -> Series:
     total = np.zeros(len(times_s))
     for rss in (process.rss for process in host.processes):
         if len(rss):
-            is_alive = (times_s >= rss.start_s[0]) & (times_s <= rss.end_s[-1] + 0.02)
+            is_alive = (times_s >= rss.start_s[0]) & (times_s <= rss.end_s[-1] + LOOK_S)
             total += is_alive * np.interp(times_s, rss.start_s, rss.high)
     return Series.of_points(times_s, total)
 
@@ -158,66 +153,3 @@ def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
             yield Ceiling(
                 ReportedLimit(gpu.limit_id, host.name, None, "gpu", "bytes", total, peak, None), use
             )
-
-
-def _takes_up(source: str, growths: Sequence[Growth], memory: str) -> bool:
-    """Whether this growth comes as threads, or as mappings. Another beside it may."""
-    if source != "mappings" or memory != "heap":
-        return memory == "stack" or (source == "mappings" and memory == "shared")
-    sites = [site for growth in growths for site in growth.sites]
-    return not sites or any(
-        site.kind not in ("block", "object") or (site.block_bytes or 0) >= MAPPED_BLOCK_BYTES
-        for site in sites
-    )
-
-
-def _pace(ceiling: Ceiling, growths: Sequence[Growth], memory: str) -> float:
-    """How fast this growth uses up the limit."""
-    limit = ceiling.limit
-    if "gpu" in (memory, limit.source):
-        return sum(g.trend.rate for g in growths if g.gpu and g.gpu.limit_id == limit.id)
-    growths = [
-        growth
-        for growth in growths
-        if growth.process.host == limit.host and limit.process in (None, growth.process.id)
-    ]
-    if not growths or ceiling.heap not in (None, memory):
-        return 0
-    rate = sum(growth.trend.rate for growth in growths)
-    if limit.source not in ("shm", "address-space") and limit.unit == "bytes":
-        return rate * (ceiling.bound.counted_share if ceiling.bound else 1)
-    if limit.unit != "bytes" and not _takes_up(limit.source, growths, memory):
-        return 0
-    # These count something other than resident memory, so their own series gives the pace.
-    stretch = Stretch.of(growths[0].trend)
-    own = stretch.steady_gain(ceiling.use) / (stretch.end_s - stretch.start_s)
-    if limit.source == "shm":
-        return min(own, rate) if memory == "shared" else 0
-    return max(own, rate) if limit.source == "address-space" else own
-
-
-def _untouched_bytes(growth: Growth, own: Ceiling) -> float:
-    heaps = (heap for heap in ledger_of(growth.process).heaps if heap.name == own.heap)
-    is_hard = bool(own.bound and own.bound.death)
-    return own.limit.value - sum(heap.resident.peak for heap in heaps) if is_hard else np.inf
-
-
-def nearest(
-    ceilings: Sequence[Ceiling], growths: Sequence[Growth], memory: str
-) -> tuple[Ceiling, float] | None:
-    """The limit that this growth reaches first, and how many seconds after the evidence ends."""
-    end_s = max(growth.trend.end_s for growth in growths)
-    by_host: dict[str, list[Growth]] = {}
-    for growth in growths:
-        by_host.setdefault(growth.process.host, []).append(growth)
-    # A heap stops at its own limit. A wider one comes first only if it has less room than the
-    # heap has yet to touch.
-    own = {each.limit.process: each for each in ceilings if each.heap == memory}
-    untouched_bytes = sum(
-        _untouched_bytes(growth, own[growth.process.id]) if growth.process.id in own else np.inf
-        for growth in growths
-    )
-    reachable = [each for each in ceilings if each.heap or each.room_at(end_s) < untouched_bytes]
-    paces = [(each, _pace(each, by_host.get(each.limit.host, ()), memory)) for each in reachable]
-    times = [(ceiling, ceiling.room_at(end_s) / pace) for ceiling, pace in paces if pace > 0]
-    return min(times, key=lambda pair: pair[1], default=None)

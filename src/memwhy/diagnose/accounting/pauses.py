@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES
-from memwhy.diagnose.accounting.work import IDLE_CPU_MS
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.estimate import IDLE_CPU_MS
 from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.recording import Host, Process, Recording
 from memwhy.model.series import Readings, Series, Shares
@@ -54,8 +54,7 @@ def _stood_still(processes: Sequence[Process], span: Span) -> bool:
     alive = [each for each in processes if each.start_s < span[1] and each.end_s > span[0]]
     most_cpu_ms = IDLE_CPU_MS * (span[1] - span[0])
     return any(len(each.memory.cpu_ms) for each in alive) and all(
-        _gain(each.memory.cpu_ms, span) < most_cpu_ms
-        and _gain(each.private, span) < LEAST_GROWTH_BYTES
+        _gain(each.memory.cpu_ms, span) < most_cpu_ms and _gain(each.private, span) < NOISE_BYTES
         for each in alive
     )
 

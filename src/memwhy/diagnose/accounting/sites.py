@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from memwhy.diagnose.accounting.attribution import line_of
-from memwhy.diagnose.accounting.lines import MAIN_SHARE, sample_interval_bytes
+from memwhy.diagnose.accounting.lines import sample_interval_bytes
+from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.recording import Process
 from memwhy.model.report import Caller, ReportedSite, StackFrame
 from memwhy.model.sites import Site
@@ -115,7 +116,7 @@ def report_sites(
         if merged and line_of(merged[0].main) != line_of(lines[0].main):
             merged = _merge(held, key)
     total = sum(entry.size for entry in merged)
-    is_spread = sum(entry.size for entry in lines[:MOST_SITES]) < MAIN_SHARE * total
+    is_spread = not is_majority(sum(entry.size for entry in lines[:MOST_SITES]), total)
     if is_spread and bytes_per_count is None:
         files = _merge(held, _by_file)[:MOST_SITES]
         return tuple(_of_file(entry) for entry in files if entry.size >= LEAST_SHARE * total)

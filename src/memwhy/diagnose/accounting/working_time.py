@@ -4,11 +4,9 @@ Imports come before it and the interpreter's shutdown after it. With a large lib
 machine they take most of a run, and neither says whether the work's memory levels off.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from memwhy.diagnose.accounting.lines import LEAST_GROWTH_BYTES, start_up_sites
+from memwhy.diagnose.accounting.lines import NOISE_BYTES, start_up_sites
 from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.recording import Process
 
@@ -17,17 +15,12 @@ from memwhy.model.recording import Process
 UNSEEN_SHARE = 1 / 3
 
 
-class WorkingTime(NamedTuple):
-    start_s: float = -np.inf
-    end_s: float = np.inf  # unless a shutdown was seen
-
-
 def _start_up_end_s(process: Process) -> float:
     """The knee at which loading code falls below its mean pace. Code must have been loaded in each
     third of the time until then, so a late import does not count."""
     shares, loading = process.sites, start_up_sites(process.sites)
     loaded = shares.series([column for column, site in enumerate(shares.sites) if site in loading])
-    if loaded.peak <= LEAST_GROWTH_BYTES or process.end_s <= process.start_s:
+    if loaded.peak <= NOISE_BYTES or process.end_s <= process.start_s:
         return process.start_s
     ages_s, sizes = np.append(0, loaded.start_s - process.start_s), np.append(0, loaded.low)
     thirds = np.diff(np.interp(np.outer(ages_s, np.linspace(0, 1, 4)), ages_s, sizes))
@@ -46,6 +39,7 @@ def _shutdown_start_s(process: Process) -> float:
     return min(seen_s, max(float(by_cpu_s), seen_s - UNSEEN_SHARE * (process.end_s - seen_s)))
 
 
-def working_time_of(process: Process) -> WorkingTime:
+def working_time_of(process: Process) -> tuple[float, float]:
+    """Its start, and its end, which is infinite unless a shutdown was seen."""
     end_s = _shutdown_start_s(process)
-    return WorkingTime(min(_start_up_end_s(process), end_s), end_s)
+    return min(_start_up_end_s(process), end_s), end_s

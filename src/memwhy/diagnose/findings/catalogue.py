@@ -1,6 +1,6 @@
 """Every kind of finding, in the order in which they are looked for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from memwhy import runtimes
@@ -8,50 +8,19 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings import (
     duplicated,
     file_cache,
+    garbage,
+    growth,
     levelled_off,
     out_of_memory,
     pasted_death,
-    short_run,
     spike,
     unshared_window,
 )
 from memwhy.diagnose.findings.gpu import gpu_growth, gpu_hoarding
-from memwhy.diagnose.findings.growth import (
-    children,
-    copy_on_write,
-    filling_reserve,
-    fragmentation,
-    leak,
-    restarts,
-    runtime_heaps,
-    shared,
-    start_up,
-    threads,
-)
-from memwhy.diagnose.findings.holders import with_counted, with_holders
+from memwhy.diagnose.findings.growth import bounded, copy_on_write, restarts
+from memwhy.diagnose.findings.holders import with_cure, with_holders
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.model.report import Finding
-
-Finder = Callable[[Job], Iterable[Finding]]
-
-# These need a run that is long enough for a trend.
-OF_GROWTH: tuple[Finder, ...] = (
-    leak.find,
-    runtime_heaps.find,
-    threads.find,
-    children.find,
-    shared.find,
-    fragmentation.find,
-    copy_on_write.find,
-    filling_reserve.find,
-    start_up.find,
-    restarts.find,
-    gpu_growth.find,
-)
-OF_ANY_RUN: tuple[Finder, ...] = (
-    unshared_window.find,
-    gpu_hoarding.find,
-)
 
 
 def _explained(findings: Iterable[Finding]) -> set[str]:
@@ -72,31 +41,31 @@ def _is_own_event(peak: Finding, findings: Iterable[Finding]) -> bool:
         and lines - {site.caller for site in each.sites}
         for each in findings
         if not (_is_creep(each) or _explained([each]).isdisjoint(peak.processes))
-        if each.kind not in ("levelled-off", "file-cache", "duplicated")
     )
 
 
-def _of_run(job: Job) -> list[Finding]:
-    found = [finding for find in OF_GROWTH * job.is_long_enough for finding in find(job)]
-    problems = [finding for finding in found if finding.severity == "problem"]
-    lost = list(short_run.find_leaks(job, _explained(problems)))
-    settled = _explained(lost)
-    found = [
-        finding
-        for finding in found
-        if finding.severity == "problem" or not settled.issuperset(finding.processes)
+def _on_levels(job: Job, found: list[Finding]) -> list[Finding]:
+    """Notes on what the job holds, where that does not grow. They need a run of some length."""
+    stopped = [*copy_on_write.find_stopped(job), *bounded.full_segments(job)]
+    explained = _explained(each for each in found + stopped if not _is_creep(each))
+    return [
+        *stopped,
+        *restarts.find(job),
+        *gpu_growth.find_warm_ups(job),
+        *levelled_off.find(job, explained, _explained(filter(_is_creep, found))),
+        *file_cache.find(job),
+        *(note for note in duplicated.find(job) if explained.isdisjoint(note.processes)),
     ]
-    found = out_of_memory.lead_with(list(out_of_memory.find(job)), found + lost)
-    explained = _explained(finding for finding in found if not _is_creep(finding))
-    if job.is_long_enough:
-        creeping = _explained(filter(_is_creep, found))
-        found += [*levelled_off.find(job, explained, creeping), *file_cache.find(job)]
-        found += [note for note in duplicated.find(job) if explained.isdisjoint(note.processes)]
-        found += [note for note in spike.find(job) if _is_own_event(note, found)]
-    else:
-        found += [note for note in spike.find(job) if explained.isdisjoint(note.processes)]
-        found += short_run.find_growth(job, _explained(found))
-    return found + [finding for find in OF_ANY_RUN for finding in find(job)]
+
+
+def _of_run(job: Job) -> list[Finding]:
+    deaths = [with_cure(job, with_holders(job, each)) for each in out_of_memory.find(job)]
+    found = out_of_memory.lead_with(deaths, list(growth.find(job)))
+    found += [with_cure(job, note) for note in garbage.find(job, found)]
+    notes = _on_levels(job, found) if job.is_long_enough else []
+    notes += [note for note in spike.find(job) if _is_own_event(note, found)]
+    found += [with_cure(job, with_holders(job, note)) for note in notes]
+    return [*found, *unshared_window.find(job), *gpu_hoarding.find(job)]
 
 
 def _with_warning(job: Job, finding: Finding) -> Finding:
@@ -120,6 +89,5 @@ def findings_of(job: Job) -> list[Finding]:
         is_live = job.recording.mode == "ps"
         found = [*gpu_hoarding.find(job), *duplicated.find(job)] if is_live else []
     else:
-        parts = [part for finding in _of_run(job) for part in with_holders(job, finding)]
-        found = [_with_warning(job, part) for part in with_counted(job, parts)]
+        found = [_with_warning(job, finding) for finding in _of_run(job)]
     return [*pasted_death.find(job), *sorted(found, key=_importance, reverse=True)]

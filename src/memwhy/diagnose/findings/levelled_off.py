@@ -10,11 +10,13 @@ from memwhy.diagnose.accounting.attribution import by_line
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import TRACED, UNEXPLAINED, Kind, Part, ledger_of
 from memwhy.diagnose.accounting.lifetimes import has_finished, is_recycled
-from memwhy.diagnose.accounting.lines import MAIN_SHARE, start_up_sites
+from memwhy.diagnose.accounting.lines import start_up_sites
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import size_phrase
+from memwhy.diagnose.judge import growing_accounts
+from memwhy.diagnose.series.floor import is_majority
 from memwhy.diagnose.series.phases import LEAST_POINTS, working_life
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
@@ -35,13 +37,13 @@ TIED_SHARE = 0.8
 _ENDINGS = {
     "stopped": (
         "and then stopped",
-        "This is no leak. To use less, keep less of what this line makes.",
+        "That rise is over. To use less, keep less of what this line makes.",
     ),
     "slowed": (
         "and then slowed to a creep",
         "That rise is over. To use less, keep less of what this line makes.",
     ),
-    "given back": ("and gave it back", "This is no leak: it returns to the same level."),
+    "given back": ("and gave it back", "It returns to the same level each time."),
     "recycled": (
         "before being replaced",
         "Replacing the workers bounds this; one that lived longer might go on growing.",
@@ -49,22 +51,17 @@ _ENDINGS = {
     "finished": ("and then finished", "It gave the memory back when it ended."),
     "freed": (
         "and then freed most of it",
-        "This is no leak: the allocator keeps the freed memory for later use. To use less, have "
+        "The allocator keeps the freed memory for later use. To use less, have "
         "this line hold less at one time.",
     ),
     "offered": (
         "and offered it back to the kernel",
         "No cure is needed: the kernel takes these pages when memory is short.",
     ),
-    "unjudged": (
-        "as its runtime filled its own heap",
-        "A runtime fills its heap with garbage before it collects, so this alone is no sign of a "
-        "leak. The blind spot below says what would tell.",
-    ),
     "collected": (
         "as its runtime filled its own heap",
-        "This is no leak: a runtime takes what its heap's limit allows before it collects harder. "
-        "Lower that limit to use less.",
+        "A runtime takes what its heap's limit allows before it collects harder, so this alone is "
+        "no sign of a leak. Lower that limit to use less.",
     ),
 }
 
@@ -95,8 +92,8 @@ def _ending(job: Job, process: Process, life: Series, growth_bytes: float) -> st
 
 def _main_part(process: Process, span_s: Array, growth_bytes: float) -> Part:
     """The ledger's column that took most of the growth."""
-    table, least_bytes = ledger_of(process).at(span_s), MAIN_SHARE * growth_bytes
-    return next((part for part, (a, b) in table.items() if b - a >= least_bytes), UNEXPLAINED)
+    gains = ((part, last - first) for part, (first, last) in ledger_of(process).at(span_s).items())
+    return next((part for part, gain in gains if is_majority(gain, growth_bytes)), UNEXPLAINED)
 
 
 def _gains(process: Process, from_s: float, to_s: float) -> dict[Site, float]:
@@ -123,21 +120,19 @@ def _rise(job: Job, process: Process) -> _Rise | None:
     first_bytes, from_s = float(life.low[lowest]), float(life.start_s[lowest])
     part = _main_part(process, life.start_s[[lowest, reached]], growth_bytes)
     if part.kind is Kind.RUNTIME and part.name:
-        is_hidden = any(heap.hidden for heap in ledger_of(process).heaps)
-        ending = "unjudged" if is_hidden else "collected"
-        return _Rise(process, first_bytes, top, {}, ending, part.name)
+        return _Rise(process, first_bytes, top, {}, "collected", part.name)
     if part.kind is Kind.RECLAIMABLE:
         return _Rise(process, first_bytes, top, {}, "offered")
     sites = _gains(process, from_s, float(life.end_s[reached]))
     ending, shares = _ending(job, process, life, growth_bytes), process.sites
     traced = ledger_of(process).claims.get(TRACED, Series()).between(from_s, life.end_s[reached])
-    if len(traced) and sum(sites.values()) < MAIN_SHARE * min(growth_bytes, np.ptp(traced.high)):
+    if len(traced) and not is_majority(sum(sites.values()), min(growth_bytes, np.ptp(traced.high))):
         sites = _gains(process, from_s, float(traced.end_s[np.argmax(traced.high)]))
         ending = "freed" if ending == "stopped" else ending
     loading = start_up_sites(shares)
     imported_bytes = sum(size for site, size in sites.items() if site in loading)
     if (
-        imported_bytes > MAIN_SHARE * sum(sites.values())
+        is_majority(imported_bytes, sum(sites.values()))
         or growth_bytes - imported_bytes < LEAST_BYTES
     ):
         return None
@@ -147,14 +142,14 @@ def _rise(job: Job, process: Process) -> _Rise | None:
 def _before_creep(rise: _Rise, rate: float) -> _Rise | None:
     """That rise, unless the creep, had it gone on from the start, would be most of it."""
     crept_bytes = rate * (rise.process.end_s - rise.process.start_s)
-    is_apart = 0 < crept_bytes < MAIN_SHARE * (rise.top_bytes - rise.first_bytes)
+    is_apart = crept_bytes and not is_majority(crept_bytes, rise.top_bytes - rise.first_bytes)
     return replace(rise, ending="slowed") if is_apart and rise.ending == "stopped" else None
 
 
 def _rises(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[_Rise]:
     rates: dict[Process, float] = defaultdict(float)
-    for growth in job.growths():
-        rates[growth.process] += growth.trend.rate
+    for account in growing_accounts(job):
+        rates[account.process] += account.rate.mid
     for process in job.processes:
         rise = None if process.id in explained else _rise(job, process)
         if rise and process.id in creeping:
@@ -171,7 +166,7 @@ def _leading_lines(rise: _Rise) -> list[Hashable]:
 
 
 def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[Finding]:
-    to_come = {growth.process: growth.trend.still_to_come or 0 for growth in job.growths()}
+    to_come = {x.process: x.rate.still_to_come or 0 for x in growing_accounts(job) if not x.gpu}
     groups: dict[tuple[str, Hashable], list[_Rise]] = defaultdict(list)
     for rise in _rises(job, explained, creeping):
         leading = _leading_lines(rise) or [rise.process.group]

@@ -1,15 +1,21 @@
 """What to do when the evidence falls short."""
 
-from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.job import ENOUGH_S, Job
 from memwhy.model.naming import shell_line
 from memwhy.model.recording import Process
 
 # The kind of a finding whose cause is open. While one is a note, the job is not healthy.
 UNSETTLED = "grew"
+# A run that is to settle a doubt should be this many times as long.
+LONGER_FACTOR = 3
 
 
-def longer_run(job: Job) -> str:
-    return f"record for {job.length(max(3 * job.recording.duration_s, 30))} or more"
+def longer_run(job: Job, least_s: float = 0) -> str:
+    """A job that ends by itself cannot be recorded for longer."""
+    if job.ends_by_itself:
+        return "give it more work to do"
+    length_s = max(least_s, LONGER_FACTOR * max(job.recording.duration_s, ENOUGH_S))
+    return f"record for {job.length(length_s)} or more"
 
 
 def way_to_stacks(job: Job, process: Process) -> str:

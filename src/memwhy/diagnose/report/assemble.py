@@ -7,9 +7,11 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.job_ledger import job_peak, parts_at_peak
 from memwhy.diagnose.accounting.peak import holders
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.detection import detection_floor
 from memwhy.diagnose.findings.catalogue import findings_of
+from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.holders import blind
-from memwhy.diagnose.report import gpu_inventory, inventory, pasted, verdict
+from memwhy.diagnose.report import explanation, gpu_inventory, inventory, pasted, verdict
 from memwhy.diagnose.report.blind_spots import blind_spots_of
 from memwhy.diagnose.report.ending import ending_of
 from memwhy.diagnose.report.request import requests
@@ -31,13 +33,16 @@ def diagnose(recording: Recording) -> Report:
     return diagnose_job(Job(recording))
 
 
-def diagnose_job(job: Job) -> Report:
+def diagnose_job(job: Job, explains: bool = False) -> Report:
     recording, hosts = job.recording, job.recording.hosts
-    running = job.while_running()
+    running = job.while_running
     findings = [_on_recorded_clock(job, finding) for finding in findings_of(running)]
     peak_bytes, peak_s = job_peak(job)
     ending = ending_of(recording, findings)
     word, summary = verdict.verdict_of(running, findings, ending, peak_bytes)
+    floor = detection_floor(running).rate if word == "healthy" else None
+    if floor:
+        summary += f" Any steady leak above {pace_phrase(job, floor, '')} would have shown."
     if job.clock.pauses:
         summary += f" It was stopped for {format_time(job.clock.paused_s)}, which does not count."
     request_bytes, request_per_rank_bytes = requests(job, findings, ending, word)
@@ -46,6 +51,8 @@ def diagnose_job(job: Job) -> Report:
     report = Report(
         verdict=word,
         summary=summary,
+        detection_floor_bytes_per_second=None if recording.in_steps else floor,
+        detection_floor_bytes_per_step=floor if recording.in_steps else None,
         command=recording.command,
         duration_seconds=None if recording.in_steps else recording.duration_s,
         ending=ending,
@@ -59,7 +66,7 @@ def diagnose_job(job: Job) -> Report:
             *blind_spots_of(job),
             *blind.blind_spots(job, findings),
             *pools.blind_spots(peak_parts),
-            *verdict.blind_spots(job, findings),
+            *verdict.blind_spots(running, findings),
             *gpu_inventory.blind_spots(job),
             *pasted.blind_spots(job),
         ),
@@ -67,6 +74,7 @@ def diagnose_job(job: Job) -> Report:
         peak_sites=report_sites(
             held for host in hosts for held in holders(host, job.peaks[host.name])
         ),
+        accounts=tuple(explanation.accounts_of(running)) if explains else (),
         hosts=tuple(inventory.host_of(job, host) for host in hosts),
         limits=tuple(ceiling.limit for ceiling in job.ceilings),
         processes=tuple(processes.values()),

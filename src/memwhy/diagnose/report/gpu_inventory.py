@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from memwhy.diagnose.accounting.composition import settled_s
+from memwhy.diagnose.accounting.gpu_visibility import is_hidden
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.findings.gpu.visibility import is_hidden
 from memwhy.model.gpu import UNSEEN, Gpu
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, GpuOutsider, ReportedGpu

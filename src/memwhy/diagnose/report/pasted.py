@@ -1,5 +1,6 @@
 """What pasted text can and cannot show."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -185,9 +186,11 @@ def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -
         findings = tuple(_in_shares(job, each) for each in judged.findings)
         is_told = any(each.summary in judged.summary for each in judged.findings)
         summary = findings[0].summary if is_told else judged.summary
+        # The floor is in the bytes that stand for the shares.
+        summary = summary.partition(" Any steady leak")[0]
         return replace(report, verdict=judged.verdict, summary=summary, findings=findings)
     if pasted.measure == "rise":
-        summary = report.summary.partition(" The job peaked")[0]
+        summary = re.sub(r" The job peaked at [\d.]+ \w+\.", "", report.summary)
         report = replace(report, summary=summary, peak_bytes=None, peak_seconds=None, peak_parts=())
     if pasted.measure in ("rise", "use", "size", "heap"):
         return replace(report, request_bytes=None, request_per_rank_bytes=None)

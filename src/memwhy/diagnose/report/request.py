@@ -7,11 +7,12 @@ import numpy as np
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import between_readings
-from memwhy.diagnose.accounting.lines import MAIN_SHARE, is_programs_buffer
+from memwhy.diagnose.accounting.lines import is_programs_buffer
 from memwhy.diagnose.accounting.peak import PEAK_TOLERANCE, counts_pages_twice
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.diagnose.report.verdict import hidden_heaps
+from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.ending import Ending
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import Finding, Verdict
@@ -62,7 +63,7 @@ def _sharers(job: Job, ids: Sequence[str], ceiling_bytes: int) -> set[str]:
         id_
         for host in job.hosts.values()
         for segment in host.segments
-        if segment.size_bytes > MAIN_SHARE * ceiling_bytes and {*ids} & {*segment.processes}
+        if is_majority(segment.size_bytes, ceiling_bytes) and {*ids} & {*segment.processes}
         for id_ in segment.processes
     }
 
@@ -99,7 +100,7 @@ def requests(
     is_whole = ending.how == "success" and is_seen
     has_ceiling = verdict == "healthy" and any(finding.ceiling_bytes for finding in findings)
     is_unsettled = any(each.kind == UNSETTLED for each in findings)
-    is_open = job.is_long_enough and (is_unsettled or hidden_heaps(job, findings))
+    is_open = job.is_long_enough and (is_unsettled or hidden_heaps(job.while_running, findings))
     if verdict == "problem" or not (has_ceiling or (is_whole and not is_open)):
         return None, None
     to_come = _to_come(job, findings, is_whole)

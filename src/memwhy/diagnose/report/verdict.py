@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from memwhy import statuses
 from memwhy.diagnose.accounting import pauses
+from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, is_bounded_by_its_life
-from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.diagnose.accounts.bounds import is_name_of
+from memwhy.diagnose.accounts.runtime_heaps import seldom_collected
+from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
 from memwhy.diagnose.report import pasted
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.diagnose.series.floor import MINOR_SHARE
@@ -16,6 +19,8 @@ from memwhy.diagnose.series.phases import LEAST_POINTS
 from memwhy.model.ending import Ending
 from memwhy.model.naming import name_processes
 from memwhy.model.report import BlindSpot, Finding, Verdict
+from memwhy.runtimes import Heap, Unseen
+from memwhy.runtimes.collections import late_gain
 from memwhy.units import count_of, format_size
 
 _BY_THE_CLOCK = BlindSpot(
@@ -25,18 +30,50 @@ _BY_THE_CLOCK = BlindSpot(
 )
 
 
+def _too_few_collections(job: Job, heap: Heap) -> Unseen:
+    used, gain_bytes = heap.used, late_gain(heap.used)
+    life_s = float(used.start_s[-1] - used.start_s[0])
+    wait_s = (heap.due_bytes - used.low[-1]) * life_s / 2 / gain_bytes if gain_bytes > 0 else 0
+    # It takes two more collections to compare.
+    step = longer_run(job, life_s + 2 * min(wait_s, heap.most_wait_s))
+    return Unseen(
+        f"Too few collections of the {heap.words} ({format_size(used.low[-1])}) were seen to tell "
+        "garbage from a leak.",
+        f"{step[0].upper()}{step[1:]} under the same load.",
+    )
+
+
 def hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
     """One that ended with a step of the job, or whose death is explained, can fill no more."""
     victims = {id_ for finding in findings for id_ in finding.victims}
     hidden = defaultdict(list)
-    for process in job.processes:
-        for unseen in filter(None, (heap.hidden for heap in ledger_of(process).heaps)):
+    for process in (each for each in job.processes if ledger_of(each).heaps):
+        seldom = (
+            _too_few_collections(job, x) for x in seldom_collected(process, job.work_of(process))
+        )
+        for unseen in filter(None, [*(heap.hidden for heap in ledger_of(process).heaps), *seldom]):
             if process.id not in victims and not is_bounded_by_its_life(job, process):
                 hidden[unseen].append(process)
     return [
         BlindSpot(f"{name_processes(processes)}: {unseen.summary}", unseen.advice)
         for unseen, processes in hidden.items()
     ]
+
+
+def _unused_allowances(job: Job) -> Iterator[BlindSpot]:
+    roles = {name for process in job.processes for name in (process.group, process.label)}
+    for name in job.allowed.keys() - roles:
+        holders = (
+            x for process in job.processes for walk in walks_of(process) for x in walk.holders
+        )
+        if not any(is_name_of(name, holder) for holder in holders):
+            groups = ", ".join(
+                f"`{group}`" for group in dict.fromkeys(p.group for p in job.processes)
+            )
+            yield BlindSpot(
+                f"`--allow` names `{name}`, which is no role, and no holder that was seen to grow.",
+                f"Spell a holder as `Kept by` does. The roles are {groups}.",
+            )
 
 
 def blind_spots(job: Job, findings: Sequence[Finding]) -> Iterator[BlindSpot]:
@@ -46,6 +83,7 @@ def blind_spots(job: Job, findings: Sequence[Finding]) -> Iterator[BlindSpot]:
     has_work = job.has_enough_steps or any(len(each.memory.cpu_ms) for each in job.processes)
     if job.recording.mode in ("run", "watch") and job.is_long_enough and not has_work:
         yield _BY_THE_CLOCK
+    yield from _unused_allowances(job)
 
 
 def _died(job: Job, ending: Ending) -> bool:
@@ -65,38 +103,34 @@ def _stopped_alone(job: Job) -> Iterator[str]:
             )
 
 
-def _hardly_worked(job: Job) -> Iterator[str]:
-    """The same job would be too short to judge on a machine that imports faster."""
-    times = {process: job.working_time(process) for process in pauses.sizeable(job.processes)}
-    if not times or job.has_enough_steps or job.recording.mode != "run":
-        return
-    last_s = max(min(time.end_s, process.end_s) for process, time in times.items())
-    worked_s = last_s - min(time.start_s for time in times.values())
-    if worked_s < min(ENOUGH_S, MAJOR_LIFE_SHARE * job.recording.duration_s):
-        yield (
-            f"Starting up and shutting down left only {job.length(worked_s)} of work, which is too "
-            f"short to judge: that takes {ENOUGH_S} s, or {ENOUGH_STEPS} marked steps."
-        )
+def _too_short(job: Job) -> Iterator[str]:
+    """Of a job that did not come to its end, so that its peak is not known."""
+    needed = f"too short to judge: that takes {ENOUGH_S} s, or {ENOUGH_STEPS} marked steps."
+    works = {process: job.work_of(process) for process in pauses.sizeable(job.processes)}
+    last_s = max((min(work.end_s, process.end_s) for process, work in works.items()), default=0)
+    worked_s = last_s - min((work.start_s for work in works.values()), default=-ENOUGH_S)
+    if not job.is_long_enough:
+        yield f"{job.length(job.recording.duration_s)} is {needed}"
+    if job.points < LEAST_POINTS:
+        yield "Too few readings were recorded to judge."
+    # The same job would be too short on a machine that imports faster.
+    is_brief = worked_s < min(ENOUGH_S, MAJOR_LIFE_SHARE * job.recording.duration_s)
+    if is_brief and job.recording.mode == "run" and not job.has_enough_steps:
+        yield f"Starting up and shutting down left only {job.length(worked_s)} of work, which is {needed}"
 
 
 def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[str]:
     """Each reason why the job cannot be called healthy, the plainest first."""
-    duration = job.length(job.recording.duration_s)
     if job.recording.mode == "pasted" and (job.is_one_look or not job.is_long_enough):
         yield pasted.too_little(job)
     if any(unseen_parts(job)):
         yield "Part of the job could not be seen, and no problem showed in the rest."
     if not all(host.is_covered for host in job.hosts.values()):
         yield "The readings stop before the job does, and no problem showed until then."
-    if not job.is_long_enough:
-        yield (
-            f"{duration} is too short to judge: that takes {ENOUGH_S} s, or {ENOUGH_STEPS} marked "
-            "steps."
-        )
-    if job.points < LEAST_POINTS:
-        yield "Too few readings were recorded to judge."
+    is_left = any(process.is_left_running for process in job.processes)
+    if ending.how != "success" or is_left or job.recording.period:
+        yield from _too_short(job)
     yield from (finding.summary for finding in findings if finding.kind == UNSETTLED)
-    yield from _hardly_worked(job)
     yield from _stopped_alone(job)
     if hidden_heaps(job, findings):
         yield "No problem showed, but a heap that could be filling cannot be judged yet."

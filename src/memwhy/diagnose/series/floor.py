@@ -1,8 +1,10 @@
 """The floor of a curve: what it does not give back, however high it climbs meanwhile."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 
@@ -14,12 +16,23 @@ LEAST_STEPS = 3
 BINS = (24, 12, 8, 6, 4)
 # A part of the growth that is smaller than this share of it is no more than noise or a tail.
 MINOR_SHARE = 0.1
-# Rises are alike beyond chance from this value of Student's t, which is 1% for five of them.
-STEADY_T = 4.5
+# Rises are alike beyond chance at this confidence. Neighbouring ones are not independent, so
+# however many there are, they count as no more than this many.
+STEADY_CONFIDENCE, INDEPENDENT_RISES = 0.99, 5
+# The interval of a rate has this confidence, and comes from the spread between this many batches.
+RATE_CONFIDENCE, BATCHES = 0.95, 8
 # A rise of this many times the usual is a one-off, such as a new stage, if there are few.
 JUMP_FACTOR = 4
-# Two-sided 95% quantiles of Student's t, by degrees of freedom.
-_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36)
+
+
+def is_majority(part: float, whole: float) -> bool:
+    return part > whole - part
+
+
+def student_t(confidence: float, samples: int) -> float:
+    """The two-sided quantile, by Wallace's approximation, which errs high for very few samples."""
+    freedom, z = samples - 1, NormalDist().inv_cdf((1 + confidence) / 2)
+    return math.sqrt(freedom * math.expm1(z * z / (freedom - 0.5)))
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Floor:
     @property
     def is_steady(self) -> bool:
         slopes = self.slopes
-        needed = STEADY_T * max(1, _T_95[min(len(slopes) - 2, 4)] / _T_95[4]) ** 2
+        needed = student_t(STEADY_CONFIDENCE, min(len(slopes), INDEPENDENT_RISES))
         return bool(slopes.mean() * np.sqrt(len(slopes)) > needed * slopes.std(ddof=1))
 
     def gains(self, parts: int) -> Array:
@@ -58,10 +71,10 @@ class Floor:
     @property
     def rate_error(self) -> float:
         """Half the 95% interval. The spread between batches holds even where noise adds up."""
-        count = min(len(_T_95) + 1, len(self.times) - 1)
+        count = min(BATCHES, len(self.times) - 1)
         edges = np.linspace(0, len(self.times) - 1, count + 1).round().astype(int)
         slopes = np.diff(self.values[edges]) / np.diff(self.times[edges])
-        return _T_95[count - 2] * float(slopes.std(ddof=1)) / float(np.sqrt(count))
+        return student_t(RATE_CONFIDENCE, count) * float(slopes.std(ddof=1)) / math.sqrt(count)
 
     @property
     def slope_noise(self) -> float:

@@ -5,7 +5,7 @@ import numpy as np
 from memwhy.diagnose.series.floor import MINOR_SHARE, lasting
 from memwhy.model.series import Series
 
-LEAST_POINTS = 6
+LEAST_POINTS, EVEN_POINTS = 6, 32
 # Giving everything back at the end may take this share of a life.
 TEARDOWN_SHARE = 0.2
 
@@ -36,6 +36,12 @@ def working_life(series: Series) -> Series:
             return series.between(times[0], times[_level_until(series, top)])
         first = top + 1  # it rose again, so that top was only a passing one
     return series
+
+
+def evenly(series: Series) -> Series:
+    """For a quantity that is read seldom, and changes smoothly between its readings."""
+    times_s = np.linspace(series.start_s[0], series.start_s[-1], max(EVEN_POINTS, len(series)))
+    return Series.of_points(times_s, np.interp(times_s, series.start_s, series.low))
 
 
 def last_rise_s(series: Series, least: float) -> float:

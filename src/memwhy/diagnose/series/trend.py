@@ -4,8 +4,7 @@ Every rule is in fractions of the curve's own length and growth, so neither the 
 constant offset changes the answer.
 """
 
-from dataclasses import dataclass, replace
-from enum import Enum
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from memwhy.diagnose.series.floor import (
     troughs,
 )
 from memwhy.diagnose.series.phases import LEAST_POINTS, working_life
+from memwhy.diagnose.series.rate import Rate, Shape
 from memwhy.model.series import Series
 
 # Growth is looked for in these last parts of a curve, the longest first.
@@ -29,63 +29,6 @@ SLOWING_RATIO = 0.75
 FILLING_RATIO = 0.5
 # Longer curves are thinned to this many minima, which keeps the floor and bounds the work.
 MOST_POINTS = 4000
-
-
-class Shape(Enum):
-    GROWING = "growing"
-    SLOWING = "slowing"
-    UNEVEN = "uneven"  # it is not level, and has no pace to go by
-
-
-@dataclass(frozen=True)
-class Trend:
-    """Growth that goes on to the end of the evidence. Units are those of the series."""
-
-    shape: Shape
-    start_s: float  # the rate is taken from here on
-    end_s: float
-    rate: float
-    rate_error: float  # half the width of the 95% interval
-    late_rate: float  # over the second half
-    level: float
-    spacing_s: float  # how long one must watch to see the floor
-    onset_s: float  # since when it has gone on at about this pace
-    steps: int | None = None  # set if it came in separate steps
-    still_to_come: float | None = None  # set if it slows so fast that it has a ceiling
-    idle_s: float = 0  # how long there has been no work since `end_s`
-
-    @property
-    def growth(self) -> float:
-        return self.rate * (self.end_s - self.start_s)
-
-    @property
-    def lasted_s(self) -> float:
-        return self.end_s - self.onset_s
-
-    @property
-    def total_growth(self) -> float:
-        return self.rate * self.lasted_s
-
-    @property
-    def sure_pace(self) -> float:
-        """What it surely keeps up. A few steps, or an uneven climb, promise nothing."""
-        if self.shape is Shape.UNEVEN or (self.steps and self.steps < 2 * LEAST_STEPS):
-            return 0
-        return max(0.0, self.pace - self.rate_error)
-
-    @property
-    def pace(self) -> float:
-        """The rate to look ahead with."""
-        return self.late_rate if self.shape is Shape.SLOWING else self.rate
-
-    def scaled(self, factor: float) -> "Trend":
-        return replace(
-            self,
-            rate=self.rate * factor,
-            rate_error=self.rate_error * factor,
-            late_rate=self.late_rate * factor,
-            still_to_come=self.still_to_come and self.still_to_come * factor,
-        )
 
 
 def _to_the_end(floor: Floor, end_s: float) -> Floor | None:
@@ -130,21 +73,20 @@ def _still_to_come(floor: Floor) -> float | None:
     return 0 if last <= MINOR_SHARE * floor.growth else None
 
 
-def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Trend:
+def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Rate:
     onset_s = _onset_s(life, start_s, floor.growth / floor.length)
     is_later = floor.times >= onset_s
-    is_knee = shape is Shape.GROWING and onset_s > start_s and is_later.sum() > LEAST_STEPS
+    is_knee = shape is Shape.STEADY and onset_s > start_s and is_later.sum() > LEAST_STEPS
     if is_knee and floor.values[is_later][0] < floor.values[-1]:
         floor, start_s = Floor(floor.times[is_later], floor.values[is_later], floor.steps), onset_s
     rate, end_s = floor.growth / floor.length, float(life.start_s[-1])
-    return Trend(
+    return Rate(
         shape=shape,
         start_s=start_s,
         end_s=end_s,
-        rate=rate,
-        rate_error=floor.rate_error if shape is not Shape.SLOWING else 2 * floor.slope_noise,
-        late_rate=2 * float(floor.gains(2)[1]) / floor.length,
-        level=float(life.low[life.start_s >= start_s].min()) + rate * (end_s - start_s),
+        mid=rate,
+        error=floor.rate_error if shape is not Shape.SLOWING else 2 * floor.slope_noise,
+        late_share=2 * float(floor.gains(2)[1]) / floor.growth if shape is Shape.SLOWING else 1,
         spacing_s=0 if floor.steps else floor.length / (len(floor.times) - 1),
         onset_s=min(onset_s, start_s),
         steps=floor.steps,
@@ -170,8 +112,8 @@ def _last(life: Series, share: float) -> Series:
     return life.between(end_s - share * (end_s - life.start_s[0]), end_s)
 
 
-def _paced(life: Series, least: float, windows: tuple[float, ...]) -> Trend | None:
-    slowing: Trend | None = None
+def _paced(life: Series, least: float, windows: tuple[float, ...]) -> Rate | None:
+    slowing: Rate | None = None
     decay = 0.0  # of the pace, per whole life, as a longer window showed it
     for window in windows:
         part = _last(life, window)
@@ -191,15 +133,15 @@ def _paced(life: Series, least: float, windows: tuple[float, ...]) -> Trend | No
         else:
             is_slowing &= first - second > 2 * error
         if floor:
-            trend = _trend(life, floor, Shape.SLOWING if is_slowing else Shape.GROWING, start_s)
+            trend = _trend(life, floor, Shape.SLOWING if is_slowing else Shape.STEADY, start_s)
             if window < WINDOWS[0] and _has_precedent(life, trend.onset_s, trend.total_growth):
                 # One earlier peak is too little to make so long a climb a cycle.
                 is_long = trend.lasted_s > np.ptp(life.start_s) / LEAST_STEPS
                 if is_long and len(troughs(life.low)) < 2 and not is_slowing:
-                    slowing = slowing or replace(trend, shape=Shape.UNEVEN)
+                    slowing = slowing or Rate.uneven(trend.total_growth, trend.onset_s, end_s)
                 continue
             if not is_slowing:
-                is_same = slowing and trend.rate >= FILLING_RATIO * slowing.rate
+                is_same = slowing and trend.mid >= FILLING_RATIO * slowing.mid
                 return replace(trend, onset_s=slowing.onset_s) if slowing and is_same else trend
             slowing = slowing or (None if decay else trend)
         if is_slowing and not decay:
@@ -208,13 +150,7 @@ def _paced(life: Series, least: float, windows: tuple[float, ...]) -> Trend | No
     return slowing
 
 
-def _uneven(life: Series, start_s: float, growth: float) -> Trend:
-    end_s, level = float(life.start_s[-1]), float(life.low[-1])
-    rate = growth / (end_s - start_s)
-    return Trend(Shape.UNEVEN, start_s, end_s, rate, rate, rate, level, 0, start_s)
-
-
-def _unsettled(life: Series, least: float, known: Trend | None) -> Trend | None:
+def _unsettled(life: Series, least: float, known: Rate | None) -> Rate | None:
     """It keeps reaching new heights and staying there, or has only just reached one, at over
     twice the pace that is known already."""
     times, values, floor = life.start_s, life.low, lasting(life.low)
@@ -226,7 +162,7 @@ def _unsettled(life: Series, least: float, known: Trend | None) -> Trend | None:
         gains = np.diff(floor[cuts])
         new = float(values[-1] - values[: cuts[0] + 1].max())
         is_throughout = gains.min() > MINOR_SHARE * gains.sum()
-        known_pace = known.late_rate if known and known.start_s <= cuts_s[1] else 0
+        known_pace = known.pace if known and known.start_s <= cuts_s[1] else 0
         is_faster = gains[-1] * LEAST_STEPS >= 2 * known_pace * (times[-1] - cuts_s[0])
         is_new = new >= max(least, gains.sum() / 2) and (is_faster or not is_throughout)
         if is_new and (is_throughout or window == WINDOWS[-1]):
@@ -234,7 +170,7 @@ def _unsettled(life: Series, least: float, known: Trend | None) -> Trend | None:
             if not is_throughout:
                 start_s = float(times[np.argmax(floor > floor[cuts[0]] + MINOR_SHARE * new) - 1])
             if not _has_precedent(life, start_s, float(gains.sum())):
-                return _uneven(life, start_s, new)
+                return Rate.uneven(new, start_s, float(times[-1]))
     return None
 
 
@@ -247,7 +183,7 @@ def _thinned(life: Series) -> Series:
     )
 
 
-def find_trend(series: Series, least: float, windows: tuple[float, ...] = WINDOWS) -> Trend | None:
+def find_trend(series: Series, least: float) -> Rate | None:
     """Growth of at least `least` that has not stopped. None if the curve ends level, or in a
     cycle that it has been through before."""
     if len(series) < LEAST_POINTS or np.ptp(series.low) < least:
@@ -255,15 +191,15 @@ def find_trend(series: Series, least: float, windows: tuple[float, ...] = WINDOW
     life = _thinned(working_life(series))
     if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
-    paced = _paced(life, least, windows)
+    paced = _paced(life, least, WINDOWS)
     unsettled = _unsettled(life, least, paced)
-    if paced and paced.shape is Shape.GROWING:
+    if paced and paced.shape is Shape.STEADY:
         is_dwarfed = unsettled and paced.total_growth < MINOR_SHARE * unsettled.total_growth
         return unsettled if is_dwarfed else paced
     if unsettled:
         # A slow cycle or a few steps may take the whole curve to show that they repeat.
         whole = None if paced else _paced(life, least, (1,))
-        if whole and whole.shape is Shape.GROWING:
+        if whole and whole.shape is Shape.STEADY:
             return whole
         has_ceiling = paced and paced.still_to_come is not None
         if not paced or has_ceiling or unsettled.total_growth > paced.total_growth:

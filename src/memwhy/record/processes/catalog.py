@@ -28,6 +28,7 @@ class Site:
     python: tuple[int, ...]
     is_folded: bool
     name: str | None = None
+    is_import: bool = False
     block_bytes: int | None = None
     told_bytes: int = 0  # the size of its large blocks that the recording has
     # Where its bytes are counted when it is not among the largest: a coarser view of it.
@@ -126,6 +127,7 @@ class Catalog:
         if site is None:
             site = self._sites[key] = Site(next(self._ids), kind, native, python, is_folded)
             site.fold = self._fold_of(site)
+            site.is_import = bool(python) and len(self._caller(python)) > 1
         return site
 
     def region(self, kind: str, name: str) -> int:

@@ -15,6 +15,8 @@ from memwhy.store.ageing.spans import Share, Shares
 
 # How many sites of each coarseness a reading lists: whole stacks, then three levels of folds.
 LISTED_SITES = (32, 16, 12, 4)
+# Imports fill hundreds of stacks, and would crowd out a small one of the job's own work.
+IMPORT_WEIGHT = 0.1
 MAKERS = ("thread", "spawn", "segment", "window")
 # The others are either counts, or lie beneath sites of these kinds.
 HELD_KINDS = ("block", "object", "mapping", "reservation", "shared")
@@ -131,7 +133,7 @@ class Image:
         """The largest stacks one by one, and the rest folded into ever coarser sites."""
         shares: Shares = {}
         for count in (*LISTED_SITES, len(totals)):
-            ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+            ranked = sorted(totals.items(), key=_precedence, reverse=True)
             totals = {}
             for rank, (site, share) in enumerate(ranked):
                 if rank < count or site.fold is None:
@@ -288,6 +290,11 @@ class Image:
                 resident = max(0, entry.live_bytes - missing[entry.slot])
                 totals[site] = _sum(totals.get(site), (resident, entry.blocks))
         return {site: (int(a), int(b)) for site, (a, b) in self._largest(totals).items()}
+
+
+def _precedence(item: tuple[Site, Share]) -> tuple[float, float]:
+    site, (resident_bytes, reserved_bytes) = item
+    return resident_bytes * (IMPORT_WEIGHT if site.is_import else 1), reserved_bytes
 
 
 def _sum(total: Share | None, share: Share) -> Share:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memwhy import runtimes
+from memwhy.diagnose.accounts.runtime_heaps import live_of
 from memwhy.model.naming import name_with_pid
 from memwhy.model.recording import Process, Recording
 from memwhy.model.report import Finding
@@ -26,8 +27,8 @@ def curve_of(name: str, series: Series, points: int = CURVE_POINTS) -> Curve:
 
 
 def _own_series(process: Process, memory: str) -> Series:
-    live = (heap.live for heap in runtimes.heaps_of(process) if heap.name == memory)
-    return next(filter(None, live), process.rss)
+    heaps = (heap for heap in runtimes.heaps_of(process) if heap.name == memory)
+    return next(filter(None, map(live_of, heaps)), process.rss)
 
 
 def _series(finding: Finding, recording: Recording) -> Iterator[tuple[str, Series]]:

@@ -101,7 +101,7 @@ class FindingDescriber:
         shown = sites.leading(finding.sites, len(finding.sites) if self._verbose else SHOWN_SITES)
         listed_bytes, growth_bytes = sum(x.bytes for x in finding.sites), finding.growth_bytes or 0
         whole_bytes = max(growth_bytes, listed_bytes)
-        is_shares = growth_bytes > 0 and shown[0].count is None
+        is_shares = growth_bytes > 0 and shown[0].count is None and finding.kind != "fragmentation"
         places = sites.places_of(
             shown,
             (lambda size: f"{size / whole_bytes:.0%}") if is_shares else format_size,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from memwhy.model.naming import name_processes, name_with_pid
 from memwhy.model.recording import Recording
 from memwhy.model.report import Finding, Report
-from memwhy.render.description import fleet, peak, snapshot
+from memwhy.render.description import accounts, fleet, peak, snapshot
 from memwhy.render.description.findings import FindingDescriber
 from memwhy.render.parts import Headline, Paragraph, Part, Section
 from memwhy.units import count_of
@@ -25,6 +25,7 @@ class Description:
     answers: list[Section]  # the problems, or else the verdict
     notes: list[Section] = field(default_factory=list)
     blind_spots: list[Section] = field(default_factory=list)
+    accounts: list[Section] = field(default_factory=list)
     context: Section = field(default_factory=list)
     lesser: list[Section] = field(default_factory=list)  # findings that would crowd a screen
     closing: Section = field(default_factory=list)  # where the recording is
@@ -33,13 +34,20 @@ class Description:
         """In the order of the text."""
         more = f"`memwhy report --verbose` shows {count_of(len(self.lesser), 'more finding')}."
         closing = [Paragraph(more, 0, "dim")] * bool(self.lesser) + self.closing * has_closing
-        return [*self.answers, *self.notes, *self.blind_spots, self.context, closing]
+        return [
+            *self.answers,
+            *self.notes,
+            *self.blind_spots,
+            *self.accounts,
+            self.context,
+            closing,
+        ]
 
 
 def _is_worth_a_note(finding: Finding, report: Report, recording: Recording) -> bool:
     return (
         recording.mode == "pasted"  # it is usually there because someone saw one process grow
-        or finding.kind in ("leak", "grew", "gpu-hoarding")
+        or finding.kind in ("leak", "grew", "gpu-hoarding", "uncollected")
         or (finding.growth_bytes or 0) >= LEAST_NOTE_SHARE * (report.peak_bytes or 0)
     )
 
@@ -144,6 +152,7 @@ def describe(report: Report, recording: Recording, verbose: bool = False) -> Des
             [Headline("BLIND SPOT", "magenta", spot.summary), Paragraph(spot.advice)]
             for spot in report.blind_spots
         ],
+        accounts=list(accounts.sections(report, recording)),
         context=list(_context(report, recording)) if is_recorded else [],
         lesser=[
             describer.problem(each) if each.severity == "problem" else describer.note(each)

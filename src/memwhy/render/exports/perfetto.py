@@ -7,6 +7,7 @@ from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as protos
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounts.runtime_heaps import live_of
 from memwhy.model.recording import Process
 from memwhy.model.report import Report
 from memwhy.model.series import Series
@@ -56,7 +57,7 @@ class _Trace:
         self.counter("pss", track, process.detail.pss)
         for heap in runtimes.heaps_of(process):
             self.counter(heap.words, track, heap.resident)
-            self.counter(f"{heap.words} in use", track, heap.live or Series())
+            self.counter(f"{heap.words} in use", track, live_of(heap))
         return track
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message, message_factory
 
-from memwhy.diagnose.accounting.history import sites_at_peak, sites_of_growth
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.report.history import sites_at_peak, sites_of_growth
 from memwhy.errors import MemwhyError
 from memwhy.model.report import Report, StackFrame
 from memwhy.model.sites import Frame

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memwhy.diagnose.accounting.history import values_at
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.report.history import values_at
 from memwhy.model.recording import Process
 from memwhy.model.series import Array, Series
 from memwhy.render.mask import NoMask

@@ -1,7 +1,7 @@
 """The page of one report."""
 
-from memwhy.diagnose.accounting.history import sites_at_peak, sites_of_growth
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.report.history import sites_at_peak, sites_of_growth
 from memwhy.model.report import Report
 from memwhy.render import markdown
 from memwhy.render.description import describe, inventory

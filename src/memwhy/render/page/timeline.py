@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from memwhy.diagnose.accounting.history import highest_in_each
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.report.history import highest_in_each
 from memwhy.model.naming import name_limit, name_with_pid
 from memwhy.model.recording import Process
 from memwhy.model.report import Report

@@ -1,6 +1,7 @@
 """The JVM's four heaps, and what collections leave in each."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
-from memwhy.runtimes import floor
+from memwhy.runtimes.collections import SURVIVING_SHARE, at_changes, late_gain, recent, troughs
 from memwhy.runtimes.curves import at_most, shares_of_gain, traced
 from memwhy.runtimes.interface import Heap, Unseen
 from memwhy.runtimes.jvm import native, old_objects
@@ -27,6 +28,9 @@ from memwhy.units import MIB
 
 # Classes and their caches settle by a few MiB, and G1 counts in regions of about as much.
 LEAST_BYTES = 8 * MIB
+# This many collections in the later half of a life show its troughs by themselves.
+MANY_COLLECTIONS = 8
+LEAST_RISES = 3
 # Classes from ever new loaders spend at least this share of their memory on those.
 LOADERS_SHARE = 0.02
 # No application takes longer than this to load its classes.
@@ -49,7 +53,7 @@ def _without_garbage(old: Series) -> Series | None:
     falls = np.flatnonzero(changes < 0)
     if not len(falls):
         return old
-    if -changes[falls].sum() > (1 - floor.SURVIVING_SHARE) * changes.clip(min=0).sum():
+    if -changes[falls].sum() > (1 - SURVIVING_SHARE) * changes.clip(min=0).sum():
         return None
     # A collection that lowered it also promoted what each one does.
     taken = (changes < 0) * (np.median(changes[changes > 0]) - changes)
@@ -63,9 +67,9 @@ def _without_garbage(old: Series) -> Series | None:
 
 def _after_old_collections(left: Series) -> Series:
     """No more than the first reading was live then, so a rise that goes on from it is real."""
-    bottoms = floor.troughs(left)
+    bottoms = troughs(left)
     sizes = np.append(left.low[0], bottoms.low)
-    if len(bottoms) >= floor.LEAST_RISES and (np.diff(sizes) > 0).all():
+    if len(bottoms) >= LEAST_RISES and (np.diff(sizes) > 0).all():
         return Series.of_points(np.append(left.start_s[0], bottoms.start_s), sizes)
     return bottoms or left
 
@@ -74,9 +78,9 @@ def _left_in_generations(counters: Counters) -> Series:
     """What has outlived a young collection counts as live, until an old one shows otherwise."""
     kept = (counters.old_used + counters.survivors) or counters.old_used
     if not counters.collections:
-        return _without_garbage(floor.at_changes(kept, kept)) or kept
-    left = floor.at_changes(kept, counters.collections)
-    old = floor.at_changes(counters.old_used, counters.collections)
+        return _without_garbage(at_changes(kept, kept)) or kept
+    left = at_changes(kept, counters.collections)
+    old = at_changes(counters.old_used, counters.collections)
     live = _without_garbage(old)
     if live is None:
         return left if np.ptp(left.low) < LEAST_BYTES else _after_old_collections(left)
@@ -85,12 +89,12 @@ def _left_in_generations(counters: Counters) -> Series:
 
 def _left_in_one(counters: Counters) -> Series:
     """ZGC and Shenandoah collect while the program runs, so a reading may come at any point."""
-    marked = floor.at_changes(counters.marked, counters.collections)
+    marked = at_changes(counters.marked, counters.collections)
     if marked.peak > 0:
         return Series.of_points(marked.start_s[marked.low > 0], marked.low[marked.low > 0])
-    left = floor.at_changes(counters.used, counters.collections)
-    is_dense = len(floor.recent(left, counters.used)) >= floor.MANY_COLLECTIONS
-    return left if is_dense else floor.troughs(counters.used)
+    left = at_changes(counters.used, counters.collections)
+    is_dense = len(recent(left, counters.used)) >= MANY_COLLECTIONS
+    return left if is_dense else troughs(counters.used)
 
 
 def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
@@ -102,7 +106,7 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
             f"Run it without `{given[-1]}`." if given else remedy,
         )
     is_zgcs = not (counters.has_generations or counters.full_collections.peak)
-    least_bytes = min(floor.recent(counters.used, counters.used).low, default=0)
+    least_bytes = min(recent(counters.used, counters.used).low, default=0)
     if is_zgcs and counters.marked.peak <= 0 and 0 < counters.maximum.peak / 2 < least_bytes:
         return Unseen(
             "ZGC's counters show the Java heap mostly full, and do not tell garbage from the rest.",
@@ -111,15 +115,17 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
     return None
 
 
-def _live_heap(process: Process, resident: Series) -> floor.Judged:
+def _with_collections(process: Process, heap: Heap) -> Heap:
     counters = counters_of(process)
     if hidden := _why_hidden(process, counters):
-        return floor.Judged(live=None, hidden=hidden)
+        return replace(heap, hidden=hidden)
     left = (_left_in_generations if counters.has_generations else _left_in_one)(counters)
     # Some collectors bring their counters up to date only when they collect.
-    is_stale = not floor.late_gain(counters.used) and not floor.late_gain(counters.collections)
-    used = resident if is_stale and resident and counters.collections else counters.used
-    return floor.judged("Java heap", left, used, counters.committed.peak, least_bytes=LEAST_BYTES)
+    is_stale = not late_gain(counters.used) and not late_gain(counters.collections)
+    used = heap.resident if is_stale and heap.resident and counters.collections else counters.used
+    return replace(
+        heap, used=used, left=left, due_bytes=counters.committed.peak, slack_bytes=LEAST_BYTES
+    )
 
 
 def _java_heap(process: Process) -> Heap:
@@ -128,15 +134,15 @@ def _java_heap(process: Process) -> Heap:
     resident = regions.series(in_file) if in_file else traced(process, partial(is_of, HEAP))
     # Up to about 30 GiB it lies at low addresses, so that its pointers fit in 32 bits.
     resident = resident or at_most(low if low.peak else process.private, process.jvm.committed)
-    return Heap(
+    heap = Heap(
         name=HEAP,
         words="Java heap",
         resident=resident,
         pages="shared" if in_file else "anonymous",
         limit=HEAP,
         **old_objects.explain(process),
-        **_live_heap(process, resident),
     )
+    return _with_collections(process, heap)
 
 
 def _metaspace(process: Process) -> Heap | None:
@@ -147,16 +153,12 @@ def _metaspace(process: Process) -> Heap | None:
         resident = counters.metaspace_committed or counters.metaspace or resident
     if not resident:
         return None
-    left = floor.at_changes(resident, counters.old_collections or counters.full_collections)
-    judged = floor.judged("metaspace", left, resident, 2 * resident.peak, least_bytes=LEAST_BYTES)
     shares = shares_of_gain(process, is_class)
     has_new_loaders = (
         sum(shares[site] for site in shares if native.is_loader(site)) >= LOADERS_SHARE
     )
     is_starting = shares and not has_new_loaders and process.end_s - process.start_s < STARTING_S
-    if is_starting and floor.late_gain(resident) >= LEAST_BYTES:
-        loading = Unseen("The JVM was still loading classes.", "Record until it has started up.")
-        judged = floor.Judged(live=None, hidden=loading)
+    loading = Unseen("The JVM was still loading classes.", "Let it run until it has started up.")
     return Heap(
         name=METASPACE,
         words="metaspace",
@@ -164,7 +166,11 @@ def _metaspace(process: Process) -> Heap | None:
         limit=METASPACE,
         cure="Classes are defined again and again, and something still refers to their loaders. "
         f"{jcmd(process, 'VM.classloader_stats')} lists those; a heap dump shows what does.",
-        **judged,
+        used=resident,
+        left=at_changes(resident, counters.old_collections or counters.full_collections),
+        due_bytes=2 * resident.peak,
+        slack_bytes=LEAST_BYTES,
+        hidden=loading if is_starting and late_gain(resident) >= LEAST_BYTES else None,
     )
 
 
@@ -173,7 +179,6 @@ def _direct_buffers(process: Process) -> Heap | None:
     resident = traced(process, is_direct)
     if not resident:
         return None
-    left = floor.at_changes(resident, counters.collections)
     return Heap(
         name=DIRECT,
         words="direct buffer memory",
@@ -182,7 +187,9 @@ def _direct_buffers(process: Process) -> Heap | None:
         cure=DIRECT_CURE,
         is_malloced=True,
         sites=shares_of_gain(process, is_direct),
-        **floor.judged("direct buffers", left, resident, counters.maximum.peak),
+        used=resident,
+        left=at_changes(resident, counters.collections),
+        due_bytes=counters.maximum.peak,
     )
 
 

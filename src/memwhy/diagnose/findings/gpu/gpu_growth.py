@@ -1,39 +1,24 @@
-"""`leak` of `gpu` memory, by the rules for the host's, and the note for a cache that fills."""
+"""`leak` of `gpu` memory, and the note for a cache that fills."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
-from memwhy.diagnose.accounting.growth import Growth
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.accounts.gpu import WHOLE_DEVICE, in_use
 from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
-from memwhy.diagnose.findings.gpu.visibility import is_hidden, unclaimed
-from memwhy.diagnose.findings.growth.common import (
-    by_cause,
-    describe,
-    gain_phrase,
-    pace_phrase,
-    size_phrase,
-)
-from memwhy.diagnose.findings.growth.judgement import judge
-from memwhy.diagnose.series.phases import last_rise_s, working_life
-from memwhy.diagnose.series.trend import Shape, Trend, find_trend
-from memwhy.model.gpu import Gpu
+from memwhy.diagnose.findings.growth.common import describe, gain_phrase, pace_phrase, size_phrase
+from memwhy.diagnose.judge import Cause, growing_accounts
+from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_processes
-from memwhy.model.recording import Process
 from memwhy.model.report import Finding
-from memwhy.model.series import Series
 from memwhy.units import MIB
 
-# Drivers hand out memory in pieces of 2 MiB, and frameworks ask for 20 MiB at a time.
-LEAST_BYTES = 16 * MIB
 LEAST_NOTED_BYTES = 64 * MIB
-# Above this share at the start, someone else may be using the device too.
-IDLE_SHARE = 0.05
 
 
-def _advice(growth: Growth) -> str:
-    if "PyTorch" in frameworks_of(growth.process):
+def _advice(account: Account) -> str:
+    if "PyTorch" in frameworks_of(account.process):
         return (
             "Look for tensors that are kept from step to step, such as a loss that is stored "
             "without `.item()`; `torch.cuda.memory._record_memory_history()` gives their lines."
@@ -44,49 +29,21 @@ def _advice(growth: Growth) -> str:
     )
 
 
-def _in_use(series: Series) -> Series:
-    """From the first memory that it got to the last."""
-    times_s = series.start_s[series.high > 0]
-    return series.between(times_s[0], times_s[-1]) if len(times_s) else Series()
-
-
-def _of_device(job: Job, gpu: Gpu) -> Iterator[Finding]:
-    """All that there is to go by where the figures for each process are hidden."""
-    trend = find_trend(unclaimed(gpu), LEAST_BYTES)
-    users = [job.recording.processes[id_] for id_ in gpu.opened]
-    suspects = users or [process for process in job.hosts[gpu.host].processes if process.is_root]
-    if not (trend and trend.shape is Shape.GROWING and suspects):
-        return
-    growths = [Growth(suspects[0], trend, {}, gpu=gpu)]
-    while_open = f", while {name_processes(users)} had it open" if users else ""
-    finding = describe(
-        job,
-        growths,
-        kind="leak",
-        memory="gpu",
-        summary=f"{gpu.label} as a whole gains {pace_phrase(job, trend.rate, 'memory')}"
-        f"{while_open}.",
-        advice="Which process holds it is hidden here, and it may be one outside the job: check "
-        "with `nvidia-smi` on the host, then look for arrays that are kept from step to step.",
-    )
-    is_alone = not (gpu.outsiders or gpu.hides_neighbours)
-    was_idle = is_alone and gpu.used.low[0] < IDLE_SHARE * (gpu.total_bytes or 0)
-    finding = replace(finding, processes=tuple(process.id for process in suspects))
-    doubt = "and who holds that is hidden", finding.advice
-    if users or not gpu.shows_opening:
-        yield from judge(job, growths, finding, None if users and was_idle else doubt)
-
-
-def _until_near_the_end(process: Process, life: Series) -> Trend | None:
-    """Where nothing shows when a process began to shut down, a level stretch at its end may be
-    just that. It shows that growth is over only if it is longer than the growth was."""
-    if not (process.has_ended and process.shutdown_s is None and len(life)):
-        return None
-    top_s = last_rise_s(life, LEAST_BYTES / 2)
-    trend = find_trend(life.between(life.start_s[0], top_s), LEAST_BYTES)
-    if trend and trend.shape is Shape.GROWING and life.start_s[-1] - top_s < trend.lasted_s:
-        return replace(trend, shape=Shape.UNEVEN)
-    return None
+def of_gpu(job: Job, cause: Cause) -> Finding:
+    accounts, first = cause.accounts, cause.accounts[0]
+    devices = list(dict.fromkeys(each.gpu for each in accounts if each.gpu))
+    where = devices[0].label if len(devices) == 1 else f"{len(devices)} GPUs"
+    summary, advice = f"{gain_phrase(job, accounts, 'memory')} on {where}.", _advice(first)
+    if first.owner == WHOLE_DEVICE:
+        users = [job.recording.processes[id_] for id_ in devices[0].opened]
+        while_open = f", while {name_processes(users)} had it open" if users else ""
+        pace = pace_phrase(job, sum(each.rate.mid for each in accounts), "memory")
+        summary = f"{where} as a whole gains {pace}{while_open}."
+        advice = (
+            "Which process holds it is hidden here, and it may be one outside the job: check with "
+            "`nvidia-smi` on the host, then look for arrays that are kept from step to step."
+        )
+    return describe(job, cause, kind="leak", summary=summary, advice=advice)
 
 
 def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
@@ -105,28 +62,14 @@ def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
     )
 
 
-def find(job: Job) -> Iterator[Finding]:
-    growing, rises = [], defaultdict(list)
+def find_warm_ups(job: Job) -> Iterator[Finding]:
+    growing = {(x.gpu, x.process) for x in growing_accounts(job) if x.rate.still_to_come is None}
+    rises = defaultdict(list)
     for gpu in job.gpus:
-        if is_hidden(gpu) and not gpu.held:
-            yield from _of_device(job, gpu)
         for id_, held in gpu.held.items():
             process = job.recording.processes[id_]
-            work = job.work_of(process)
-            life = working_life(work.until_shutdown(_in_use(held)))
-            trend = work.trend(_in_use(held), LEAST_BYTES)
-            if not trend or trend.still_to_come is not None:
-                trend = _until_near_the_end(process, life) or trend
-            if trend and trend.still_to_come is None:
-                growing.append(Growth(process, trend, {}, gpu=gpu))
-            elif len(life) and life.peak - life.low[0] >= LEAST_NOTED_BYTES:
-                rises[process.group].append((id_, float(life.low[0]), life.peak))
-    for growths in by_cause(job, growing):
-        devices = list(dict.fromkeys(growth.gpu for growth in growths if growth.gpu))
-        where = devices[0].label if len(devices) == 1 else f"{len(devices)} GPUs"
-        summary = f"{gain_phrase(job, growths, 'memory')} on {where}."
-        finding = describe(
-            job, growths, kind="leak", memory="gpu", summary=summary, advice=_advice(growths[0])
-        )
-        yield from judge(job, growths, finding)
-    yield from (_levelled_off(job, found) for found in rises.values())
+            life = working_life(job.work_of(process).until_shutdown(in_use(held)))
+            rise_bytes = life.peak - life.at(0)
+            if rise_bytes >= LEAST_NOTED_BYTES and (gpu, process) not in growing:
+                rises[process.group].append((id_, life.at(0), life.peak))
+    return (_levelled_off(job, found) for found in rises.values())

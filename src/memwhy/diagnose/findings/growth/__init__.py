@@ -1,2 +1,84 @@
-"""Findings about memory that grows, one cause a file.
-They may import `accounting` and `series`."""
+"""A decision in, words and a cure out. Nothing here judges."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.decide import State
+from memwhy.diagnose.findings.gpu import gpu_growth
+from memwhy.diagnose.findings.growth import (
+    bounded,
+    children,
+    copy_on_write,
+    fragmentation,
+    leak,
+    shared,
+    threads,
+)
+from memwhy.diagnose.findings.holders import with_cure
+from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
+from memwhy.diagnose.judge import Cause, causes_of
+from memwhy.model.report import Finding
+
+_WORDS: dict[Kind, Callable[[Job, Cause], Finding]] = {
+    Kind.TRACED: leak.of_lines,
+    Kind.HOLDER: leak.of_lines,
+    Kind.ONCE: leak.of_stages,
+    Kind.UNEXPLAINED: leak.of_unexplained,
+    Kind.RUNTIME: leak.of_runtime_heap,
+    Kind.FREE_HEAP: fragmentation.of_free_space,
+    Kind.FREE_ARENAS: fragmentation.of_free_space,
+    Kind.STACKS: threads.of_stacks,
+    Kind.PROCESSES: children.of_pile,
+    Kind.SEGMENTS: shared.of_segments,
+    Kind.SHARED: shared.of_mappings,
+    Kind.COPIED: copy_on_write.of_copies,
+    Kind.GPU: gpu_growth.of_gpu,
+}
+
+
+def _is_worth_telling(cause: Cause) -> bool:
+    """Growth that slows to a ceiling has levelled off, and that has a note of its own."""
+    if cause.decision.state is State.BOUNDED:
+        return any(x.bound and x.rate.total_growth >= NOISE_BYTES for x in cause.accounts)
+    if cause.decision.state is State.HARMLESS:
+        return any(x.rate.is_steady and x.is_repeated for x in cause.accounts)
+    return cause.decision.state > State.HARMLESS
+
+
+def _with_limit(job: Job, cause: Cause, finding: Finding) -> Finding:
+    if not cause.ceiling or cause.decision.state is State.BOUNDED:
+        return finding
+    pace = sum(account.rate.pace for account in cause.accounts)
+    seconds = None if job.recording.in_steps or pace <= 0 else cause.room_bytes / pace
+    return replace(finding, limit=cause.ceiling.limit.id, seconds_to_limit=seconds)
+
+
+def _with_decision(job: Job, cause: Cause, finding: Finding) -> Finding:
+    """The cure stays, whatever the verdict."""
+    decision = cause.decision
+    if decision.state is State.HARMLESS:
+        advice = f"At this pace it does no harm for a long time. {finding.advice}"
+        return replace(finding, advice=advice.strip())
+    if not decision.doubt:
+        return finding
+    rate = max(cause.decisions, key=lambda account: cause.decisions[account].state).rate
+    reason = decision.doubt.reason.format(
+        lasted=job.length(rate.lasted_s), idle=job.length(rate.idle_s)
+    )
+    advice = f"{finding.advice} {decision.doubt.advice.format(longer=longer_run(job))}"
+    summary = f"{finding.summary.removesuffix('.')}, {reason}."
+    return replace(finding, kind=UNSETTLED, summary=summary, advice=advice.strip())
+
+
+def find(job: Job) -> Iterator[Finding]:
+    for cause in filter(_is_worth_telling, causes_of(job)):
+        is_bounded = cause.decision.state in (State.BOUNDED, State.OVER_LIMIT)
+        words = _WORDS.get(cause.accounts[0].kind, bounded.of_bound)
+        finding = (bounded.of_bound if is_bounded and cause.accounts[0].bound else words)(
+            job, cause
+        )
+        finding = with_cure(job, _with_limit(job, cause, finding), cause.accounts[0].largest_sites)
+        yield _with_decision(job, cause, finding)

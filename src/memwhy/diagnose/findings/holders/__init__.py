@@ -1,6 +1,7 @@
-"""Gives each finding the holders that the walks found during its growth, and the cure that fits
-them. It may import the model and accounting/."""
+"""The cure that fits a finding and its holders, and why a holder could not be found. It may import
+the model, accounting/ and accounts/."""
 
-from memwhy.diagnose.findings.holders.attach import describe, with_counted, with_holders
+from memwhy.diagnose.findings.holders.advice import describe, with_cure
+from memwhy.diagnose.findings.holders.settled import with_holders
 
-__all__ = ["describe", "with_counted", "with_holders"]
+__all__ = ["describe", "with_cure", "with_holders"]

@@ -58,15 +58,15 @@ CAUSES = {
     ),
     "torn": (
         "its heap changed too fast to be read, or is damaged",
-        "Record it for longer, to give the walk another try.",
+        "Let it work for longer, to give the walk another try.",
     ),
     "waiting": (
         "the recording ended before its heap had been walked twice",
-        "Record it for longer, or while the machine is less busy.",
+        "Let it work for longer, or while the machine is less busy.",
     ),
     "disagreed": (
         "no two walks of its heap agreed on a holder of this growth",
-        "Record it for longer, to give the walk more tries.",
+        "Let it work for longer, to give the walk more tries.",
     ),
     "stale": (
         "the only pointers to its new blocks are older than they are, so the blocks may be lost",

@@ -16,7 +16,7 @@ from typing import NamedTuple
 #   object     the type that piles up       python     set if that is a Python object
 #   hidden     what in a cycle the collector cannot see into
 #   stack      files and functions of the leading site
-#   group      and command, of the process
+#   group      and command, of the process  declared   the setting that bounds it, if it has one
 Facts = Mapping[str, str]
 
 
@@ -291,6 +291,13 @@ OF_HOLDERS = (
         python=".",
     ),
     _cure(
+        "Native code that this Python calls has lost them, and nothing in your Python can free "
+        "them. Look for a release of that library that fixes it.",
+        state="lost",
+        kind="fragmentation",
+        stack=r"\.py ",
+    ),
+    _cure(
         "The last pointer to each was dropped before it was freed. Free it on every path, errors "
         "included, or give it an owner such as a `unique_ptr`.",
         state="lost",
@@ -331,7 +338,9 @@ OF_LIBRARIES = (
     # redis.conf, "Memory management"
     _cure(
         "Redis keeps every key until it is given a limit. Set `maxmemory` below what the machine "
-        "has, with `maxmemory-policy allkeys-lru` if it is a cache.",
+        "has, with `maxmemory-policy allkeys-lru` if it is a cache. If a limit was set out of "
+        "memwhy's sight, give it as `--allow`.",
+        declared="^$",
         kind="^(leak|grew|levelled-off|out-of-memory)$",
         group=r"^(redis|valkey)-server\b",
     ),
@@ -339,7 +348,7 @@ OF_LIBRARIES = (
     _cure(
         "memcached fills the memory that it was given, and then evicts. Set `--memory-limit` to "
         "what you can spare.",
-        kind="^(leak|grew|levelled-off)$",
+        kind="^levelled-off$",
         group=r"^memcached\b",
     ),
 )

@@ -6,7 +6,9 @@ import numpy as np
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.peak import held_at, holders
+from memwhy.diagnose.judge import growing_accounts
 from memwhy.model.report import Report
 from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site
@@ -47,8 +49,8 @@ def sites_of_growth(job: Job, report: Report) -> dict[Site, float]:
     """What the findings are about: the problems if there are any, and else the notes."""
     problems = [each for each in report.findings if each.severity == "problem"]
     ids = {id_ for each in problems or report.findings if each.sites for id_ in each.processes}
-    growths = [each for each in job.growths() if each.process.id in ids and each.sites]
-    gains = [growth.sites for growth in growths]
+    growths = [each for each in growing_accounts(job) if each.process.id in ids and each.sites]
+    gains = [account.sites for account in growths if account.kind is not Kind.STACKS]
     for process in (job.recording.processes[id_] for id_ in ids - {g.process.id for g in growths}):
         early = held_at(
             process, process.start_s + WARM_UP_SHARE * (process.end_s - process.start_s)

@@ -1,5 +1,6 @@
-"""Which of a process's walks speak for a finding, and what they say."""
+"""Which of a process's walks speak for a growth, and what they say."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,14 +9,13 @@ import numpy as np
 
 from memwhy.diagnose.accounting.holders import Walk, key_of, walks_of
 from memwhy.diagnose.accounting.ledger import between_readings
+from memwhy.diagnose.series.floor import is_majority
 from memwhy.diagnose.series.phases import working_life
-from memwhy.holder import Holder
+from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.recording import Process
 
 # A holder that shows in only one of this many walks was passing work.
 COMPARED_WALKS = 3
-# The start of a growth is known only roughly, so this share of a walk's span may lie before it.
-EARLY_SHARE = 0.5
 # A walk that names less than this share of the growth has missed its main cause.
 LEAST_NAMED_SHARE = 1 / 3
 # A walk that ends this near the process's end may have read names that were being torn down.
@@ -25,7 +25,7 @@ SHUTDOWN_S = 1
 class Seen(NamedTuple):
     process: Process
     walk: Walk
-    holders: Sequence[Holder]  # those of the walk's that bear on the finding
+    holders: Sequence[Holder]  # those of the walk's that bear on the growth
     rate: float = 0  # of the growth that the holders should explain
 
     @property
@@ -36,6 +36,14 @@ class Seen(NamedTuple):
     def whole_rate(self) -> float:
         """What the holders' shares are of. A walk may also find more than the process gained."""
         return max(self.rate, sum(holder.rate for holder in self.holders))
+
+    def described(self) -> tuple[Holder, ...]:
+        """Each with its share and its process, and followed by those that keep the same objects."""
+        return tuple(
+            replace(each, share=holder.rate / (self.whole_rate or 1), processes=(self.process.id,))
+            for holder in self.holders
+            for each in (holder, *self.walk.seconds.get(key_of(holder), ()))
+        )
 
 
 def _named_rate(holders: Sequence[Holder]) -> float:
@@ -51,18 +59,18 @@ def with_remainder(holders: Sequence[Holder], rate: float) -> list[Holder]:
 
 
 def _rate_during(process: Process, walk: Walk, rate: float) -> float:
-    """The finding's rate, or the process's during this walk's span if it grew more slowly then."""
+    """The growth's rate, or the process's during this walk's span if it grew more slowly then."""
     first, last = between_readings(process.private, np.array([walk.start_s, walk.end_s]))
     own_rate = float(last - first) / (walk.end_s - walk.start_s) if last > first else rate
     return min(rate, own_rate)
 
 
-def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None:
+def seen_in(process: Process, began_s: float, rate: float) -> Seen | None:
     """The latest walk during the growth that accounts for it, or else the latest."""
     walks = [
         Seen(process, walk, walk.holders, _rate_during(process, walk, rate))
         for walk in walks_of(process)
-        if walk.start_s + EARLY_SHARE * (walk.end_s - walk.start_s) >= (began_s or 0)
+        if is_majority(walk.end_s - began_s, walk.end_s - walk.start_s)
     ]
     if not walks:
         return None
@@ -79,19 +87,24 @@ def seen_in(process: Process, began_s: float | None, rate: float) -> Seen | None
     return latest._replace(holders=with_remainder(lasting if is_enough else latest.holders, rate))
 
 
-def merged(seen: Sequence[Seen]) -> list[Holder]:
-    """Each holder over all the walked processes, with its share of the growth and their ids.
+def merged(accounts: Sequence[tuple[Sequence[Holder], float]]) -> tuple[Holder, ...]:
+    """The holders of several accounts, each given with its rate, with their shares of the sum.
     Largest first, and each followed by those that keep the same objects."""
-    groups: dict[Hashable, list[tuple[Holder, Seen]]] = {}
-    for each in seen:
-        for holder in each.holders:
-            groups.setdefault(key_of(holder), []).append((holder, each))
-    total = sum(each.whole_rate for each in seen) or 1
-    rates = {key: sum(holder.rate for holder, _ in group) for key, group in groups.items()}
+    groups: dict[Hashable, list[tuple[float, Holder]]] = defaultdict(list)
+    seconds: dict[Hashable, dict[Hashable, Holder]] = defaultdict(dict)
+    total = sum(rate for holders, rate in accounts if holders)
+    for holders, rate in accounts:
+        key = None
+        for holder in holders:
+            if SAME_OBJECTS in holder.traits:
+                seconds[key][key_of(holder)] = holder
+            else:
+                groups[key := key_of(holder)].append((holder.share * rate / total, holder))
+    shares = {key: sum(share for share, _ in group) for key, group in groups.items()}
     found = []
-    for key in sorted(groups, key=lambda key: -rates[key]):
-        largest, source = max(groups[key], key=lambda pair: pair[0].rate)
-        ids = tuple(dict.fromkeys(each.process.id for _, each in groups[key]))
-        for holder in (largest, *source.walk.seconds.get(key, ())):
-            found.append(replace(holder, share=round(rates[key] / total, 3), processes=ids))
-    return found
+    for key in sorted(groups, key=lambda key: -shares[key]):
+        largest = max((holder for _, holder in groups[key]), key=lambda holder: holder.rate)
+        ids = tuple(dict.fromkeys(id_ for _, each in groups[key] for id_ in each.processes))
+        for holder in (largest, *seconds[key].values()):
+            found.append(replace(holder, share=round(shares[key], 3), processes=ids))
+    return tuple(found)

@@ -1,0 +1,36 @@
+"""Builds the accounts that grow, with one builder for each source of evidence. A builder
+estimates, and decides nothing. It may import `estimate` and `accounting`."""
+
+from collections.abc import Iterator
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounts import (
+    bounds,
+    brief,
+    children,
+    copies,
+    gpu,
+    holders,
+    private,
+    runtime_heaps,
+    shared,
+    threads,
+)
+from memwhy.diagnose.accounts.account import Account
+from memwhy.model.recording import Process
+
+
+def _of_process(job: Job, process: Process) -> Iterator[Account]:
+    work = job.work_of(process)
+    sized = threads.with_threads(process, work, private.accounts(process, work))
+    sized = brief.with_last_moments(job, process, sized)
+    yield from holders.divided(process, work, sized, job.allowed)
+    yield from runtime_heaps.accounts(process, work)
+
+
+def accounts_of(job: Job) -> list[Account]:
+    found = [account for process in job.processes for account in _of_process(job, process)]
+    for host in job.hosts.values():
+        found += [*children.accounts(job, host), *shared.accounts(job, host)]
+    found += [*copies.accounts(job), *gpu.accounts(job)]
+    return [bounds.with_declared_bound(job, account) for account in found]

@@ -1,0 +1,45 @@
+"""Children that pile up, though none of them grows."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from memwhy.diagnose.accounting.composition import own_cost_bytes
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.accounting.peak import TOGETHER_S
+from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.estimate import Work, estimate
+from memwhy.model.recording import Host
+
+# A handful of servers that start one after another is a fleet coming up, not a pile.
+LEAST_PROCESSES = 5
+
+
+def accounts(job: Job, host: Host) -> Iterator[Account]:
+    """It is the account of the parent that started most of them, and is owned by their role."""
+    if not (rate := estimate(host.job.processes, Work(), LEAST_PROCESSES)):
+        return
+    late_s = rate.end_s - TOGETHER_S
+    piled = [
+        p for p in host.processes if rate.onset_s <= p.start_s < rate.end_s and p.end_s >= late_s
+    ]
+    names = Counter(process.group for process in piled)
+    # A system that starts one each of many programs is coming up too.
+    if max(names.values(), default=0) < LEAST_PROCESSES and len(piled) < LEAST_PROCESSES**2:
+        return
+    each_bytes = float(np.mean([own_cost_bytes(process, rate.end_s) for process in piled]))
+    starters = Counter(process.parent for process in piled if process.parent).most_common()
+    parents = (job.recording.processes[id_] for id_, _ in starters)
+    first, *members = dict.fromkeys([*(each for each in parents if each not in piled), *piled])
+    if each_bytes * rate.growth >= NOISE_BYTES:
+        yield Account(
+            process=first,
+            kind=Kind.PROCESSES,
+            size=host.job.total,
+            rate=rate.scaled(each_bytes),
+            owner=names.most_common(1)[0][0],
+            members=tuple(members),
+        )

@@ -1,0 +1,155 @@
+"""Which of a process's traced lines gain beyond what sampling gives by chance, and which of them
+do so only once."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from memwhy.diagnose.accounting.attribution import Stretch, lines_of, site_gains
+from memwhy.diagnose.accounting.ledger import TRACED, Kind, between_readings, ledger_of
+from memwhy.diagnose.accounting.lines import (
+    NOISE_BYTES,
+    is_programs_buffer,
+    sample_interval_bytes,
+    start_up_sites,
+    with_folds,
+)
+from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.series.floor import LEAST_STEPS, is_majority
+from memwhy.diagnose.series.rate import Rate
+from memwhy.diagnose.series.trend import WINDOWS
+from memwhy.model.recording import Process
+from memwhy.model.sites import Site
+
+SIGNIFICANT_ERRORS = 3
+# Blocks of this many sampling intervals are all sampled, so their total has no error.
+EXACT_INTERVALS = 4
+MOST_LINES_TRIED = 4
+# The lines that gain throughout stand for all that gained, if they have this share of that.
+THROUGHOUT_SHARE = 0.75
+# A buffer is a reserve if it had this share of its size while under that share of it was touched.
+# One that grows by doubling is half touched as soon as it is made.
+RESERVE_MADE_SHARE, RESERVE_TOUCHED_SHARE = 0.9, 0.4
+
+
+def _is_reserve(process: Process, column: int) -> bool:
+    """Whether its buffers were allocated at once, and are being touched little by little."""
+    resident, reserved = process.sites.low[:, column], process.sites.reserved[:, column]
+    if (reserved - resident).max() <= NOISE_BYTES:
+        return False
+    when_made = resident[np.argmax(reserved >= RESERVE_MADE_SHARE * reserved.max())]
+    is_gradual = when_made < RESERVE_TOUCHED_SHARE * resident.max()
+    return bool(is_gradual) and is_programs_buffer(process.sites.sites[column])
+
+
+def _path_of(site: Site) -> Hashable:
+    """Stacks with one path are one use of a line. Code with no line of the user's has only its
+    whole stacks to go by."""
+    return site.call_path if site.caller or site.is_python else site.stack, site.is_folded
+
+
+class Lines:
+    def __init__(self, process: Process) -> None:
+        self._process, self._shares = process, process.sites
+        traced = ledger_of(process).site_columns.get(TRACED, [])
+        self.reserves = [column for column in traced if _is_reserve(process, column)]
+        self._columns = [column for column in traced if column not in self.reserves]
+        self._interval_bytes = sample_interval_bytes(process)
+
+    def _error_bytes(self, columns: list[int], level_bytes: float) -> float:
+        """The standard error of the difference between two independent samplings of a line."""
+        smallest = min(self._shares.sites[column].block_bytes or 0 for column in columns)
+        is_exact = smallest > EXACT_INTERVALS * self._interval_bytes
+        return 0 if is_exact else float(np.sqrt(2 * level_bytes * self._interval_bytes))
+
+    def _beyond_chance(self, sites: Mapping[Site, float], rate: Rate) -> dict[Site, float]:
+        """The samples of a full cache come and go, so its total wanders."""
+        shares, kept = self._shares, dict[Site, float]()
+        for columns in lines_of(shares, self._columns).values():
+            if own := {s: sites[s] for s in (shares.sites[c] for c in columns) if s in sites}:
+                sizes = shares.series(columns).between(rate.start_s, rate.end_s).low
+                wandering = np.sqrt(2 * np.sum(np.diff(sizes).clip(max=0) ** 2))
+                error = min(wandering, self._error_bytes(columns, min(sizes, default=0)))
+                if sum(own.values()) > SIGNIFICANT_ERRORS * error:
+                    kept |= own
+        return kept
+
+    def gained(self, rate: Rate) -> dict[Site, float]:
+        """The lines that gained throughout, or if those are not enough, all that gained."""
+        gains = site_gains(self._shares, self._columns, Stretch.of(rate))
+        enough = THROUGHOUT_SHARE * min(rate.growth, sum(gains.all_sites.values()))
+        telling = (each for each in (gains.firm, gains.sites) if sum(each.values()) >= enough)
+        return self._beyond_chance(next(telling, gains.all_sites), rate)
+
+    def _paths(self, sites: Iterable[Site]) -> Iterable[list[int]]:
+        paths, wanted = defaultdict(list), set(sites)
+        for column in (each for each in self._columns if self._shares.sites[each] in wanted):
+            paths[_path_of(self._shares.sites[column])].append(column)
+        return paths.values()
+
+    def _stages(self, sites: Iterable[Site], rate: Rate) -> Iterator[Site]:
+        """One use of a line ran once if no loop leads to it, unless that one call is all of the
+        growth. It also did if its gain came in a leap or two, where many readings could show more.
+        """
+        stretch = Stretch.of(rate)
+        for columns in self._paths(sites):
+            own, series = [self._shares.sites[c] for c in columns], self._shares.series(columns)
+            leaps = np.diff(series.between(rate.onset_s, rate.end_s).low).clip(min=0)
+            is_seen = len(leaps) > LEAST_STEPS**2 and leaps.sum() > NOISE_BYTES
+            is_sudden = is_seen and leaps.sum() ** 2 < (LEAST_STEPS - 1 / 2) * (leaps @ leaps)
+            is_passing = own[0].is_straight_line and not stretch.steady_gain(series)
+            yield from own * bool(is_sudden or is_passing)
+
+    def run_once(self, sites: Iterable[Site], rate: Rate) -> set[Site]:
+        """Imports and compilation, and the stages of a script."""
+        stages = with_folds(self._shares, set(self._stages(sites, rate)))
+        return start_up_sites(self._shares) | stages
+
+    def recurs(self, sites: Mapping[Site, float], rate: Rate) -> bool:
+        """Whether most of the gain is from uses of a line that gain both early and late. A fold
+        of native stacks cannot show that, as different ones pass through it."""
+        whole = (site for site in sites if site.is_python or not site.is_folded)
+        stretch = Stretch.of(rate)
+        steady = (stretch.steady_gain(self._shares.series(each)) for each in self._paths(whole))
+        return is_majority(sum(steady), sum(sites.values()))
+
+    def _steady_rate(self, columns: list[int], work: Work) -> Rate | None:
+        series = self._shares.series(columns)
+        error = self._error_bytes(columns, float(np.median(series.low[-LEAST_STEPS:])))
+        rate = estimate(series, work, max(NOISE_BYTES, SIGNIFICANT_ERRORS * error))
+        return rate if rate and rate.is_steady and (rate.steps or rate.low) else None
+
+    def _has_room(self, rate: Rate) -> bool:
+        """Whether the process's pages could hold that gain. If not, its frees were not seen."""
+        process, ledger = self._process, ledger_of(self._process)
+        during = process.private.between(rate.start_s, rate.end_s)
+        ends_s = np.array([rate.start_s, rate.end_s])
+        table = ledger.at(ends_s)
+        slack = sum(s[0] for p, s in table.items() if p.kind in (Kind.FREE_HEAP, Kind.UNEXPLAINED))
+        # A fork may be replacing blocks that it inherited, which have no samples.
+        room_bytes = slack * (not process.is_fork) + during.peak - min(during.low, default=0)
+        excess_bytes = between_readings(ledger.claims[TRACED], ends_s)[1] - during.peak
+        return is_majority(room_bytes, rate.growth) and not is_majority(excess_bytes, rate.growth)
+
+    def hidden(self, work: Work) -> tuple[Rate, Mapping[Site, float]] | None:
+        """Lines that keep gaining, though something larger hides that in the process's size."""
+        shares = self._shares
+        if not (shares and self._columns):
+            return None
+        early_s = shares.start_s[-1] - WINDOWS[0] * float(np.ptp(shares.start_s))
+        lines = [columns for line, columns in lines_of(shares, self._columns).items() if line]
+        reach = [(series := shares.series(each)).peak - series.at(early_s) for each in lines]
+        columns = [
+            column
+            for index in np.argsort(reach)[::-1][:MOST_LINES_TRIED]
+            if reach[index] >= NOISE_BYTES and self._steady_rate(lines[index], work)
+            for column in lines[index]
+        ]
+        rate = self._steady_rate(columns, work) if columns else None
+        if not (rate and self._has_room(rate)):
+            return None
+        stretch = Stretch.of(rate)
+        if is_majority(site_gains(shares, self._columns, stretch).drained, rate.growth):
+            return None  # the memory only moved from one line to another
+        return rate, site_gains(shares, columns, stretch).all_sites

@@ -1,0 +1,226 @@
+"""Divides the growth of one process's private memory among the columns of its ledger.
+
+The process's size is exact and its sites are samples, so the size gives the rate and the columns
+give the shares.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from memwhy.diagnose.accounting.attribution import Stretch, site_gains
+from memwhy.diagnose.accounting.ledger import FREE_HEAP, TRACED, Kind, ledger_of, settle
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.accounting.peak import scaled_to
+from memwhy.diagnose.accounting.pools import without_first_users
+from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
+from memwhy.diagnose.accounts.lines import Lines
+from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.series.floor import MINOR_SHARE, deepest_fall, is_majority
+from memwhy.diagnose.series.rate import Rate
+from memwhy.model.recording import Process
+from memwhy.model.series import Series
+from memwhy.model.sites import Site
+
+# A second cause has an account of its own from this share on. Below it, it is the first's overhead.
+SECOND_SHARE = 0.25
+FREE_KINDS = (Kind.FREE_HEAP, Kind.FREE_ARENAS)
+MALLOC_REGIONS = {"[heap]": "malloc's main heap", "[thread heaps]": "malloc's thread heaps"}
+_OTHER_MALLOC = re.compile(r"/lib(jemalloc|tcmalloc|mimalloc)[^/]*$")
+# These end by themselves, or are judged apart, so they never count toward another's rate.
+_APART = (Kind.RESERVE, Kind.ONCE, Kind.RUNTIME, Kind.RECLAIMABLE)
+_STARTING = Doubt(
+    "as it is starting up or going through stages",
+    "Loading and the stages of a script belong to the peak: {longer} to see what comes after them.",
+)
+_SCATTERED = Doubt(
+    "from one part of its code after another", "A job in stages does so too: {longer} to be sure."
+)
+_RATCHET = Doubt(
+    "by fits and starts",
+    "A heap also steps up with each temporary block that is the largest yet: {longer} to see it "
+    "stop.",
+)
+
+
+def _has_sites_during(process: Process, rate: Rate) -> bool:
+    return len(process.sites.series([]).between(rate.start_s, rate.end_s)) > 1
+
+
+def is_traced_during(process: Process, rate: Rate) -> bool:
+    """A tracer that has sampled nothing has no readings."""
+    return process.traced and (_has_sites_during(process, rate) or not process.heap)
+
+
+def growing_region(process: Process, rate: Rate, kind: str) -> str | None:
+    regions, stretch = process.regions, Stretch.of(rate)
+    gains = ((regions.sites[c], stretch.gain(regions.series([c]))) for c in regions.columns(kind))
+    return next((site.name for site, gain in gains if is_majority(gain, rate.growth)), None)
+
+
+def is_in_malloc(account: Account) -> bool:
+    return account.owner in MALLOC_REGIONS or any(
+        map(_OTHER_MALLOC.search, account.process.libraries)
+    )
+
+
+def _place_of_free(account: Account) -> str:
+    detail, stretch = account.process.detail, Stretch.of(account.rate)
+    places = {
+        "Python's arenas": account.kind is Kind.FREE_ARENAS,
+        "the allocator's pools": "foreign-malloc" in account.process.gaps,
+        "per-thread arenas": stretch.gain(detail.thread_heaps) > stretch.gain(detail.main_heap),
+    }
+    return next((place for place, applies in places.items() if applies), "the main heap")
+
+
+def _inferred_kind(process: Process, rate: Rate, rest_bytes: float) -> Kind:
+    """Free space, if an allocator's own regions grow and the blocks alive in them do not."""
+    stretch, heap, detail = Stretch.of(rate), process.heap, process.detail
+    free = ledger_of(process).claims.get(FREE_HEAP, Series())
+    is_measured = len(free.between(rate.start_s, rate.end_s)) > 1
+    is_in_heaps = is_majority(stretch.gain(detail.main_heap + detail.thread_heaps), rest_bytes)
+    if not _has_sites_during(process, rate):
+        return Kind.UNEXPLAINED
+    if is_majority(stretch.gain(heap.pymalloc) - stretch.gain(heap.objects), rest_bytes):
+        return Kind.FREE_ARENAS
+    is_free = not is_measured and (is_in_heaps or "foreign-malloc" in process.gaps)
+    return Kind.FREE_HEAP if is_free else Kind.UNEXPLAINED
+
+
+def _gains(
+    process: Process, lines: Lines, rate: Rate
+) -> tuple[dict[Kind, float], dict[Kind, dict[Site, float]]]:
+    """What each kind brought, which adds up to the growth, and the sites of those that have any."""
+    ledger, stretch = ledger_of(process), Stretch.of(rate)
+    gained = without_first_users(process.sites, lines.gained(rate), rate.start_s)
+    once = lines.run_once(gained, rate)
+    sites = {
+        Kind.RESERVE: site_gains(process.sites, lines.reserves, stretch).all_sites,
+        Kind.ONCE: {site: size for site, size in gained.items() if site in once},
+        Kind.TRACED: {site: size for site, size in gained.items() if site not in once},
+    }
+    traced_bytes = sum(sum(each.values()) for each in sites.values())
+    # Another allocator's pools hold the traced blocks, and its slack.
+    left_out = (Kind.POOL,) * ("foreign-malloc" in process.gaps)
+    claims = {p: stretch.gain(x) for p, x in ledger.claims.items() if p.kind not in left_out}
+    table = settle(np.array([rate.growth]), claims | {TRACED: traced_bytes})
+    sizes, factor = dict.fromkeys(Kind, 0.0), float(table.pop(TRACED)[0]) / (traced_bytes or 1)
+    sizes |= {kind: factor * sum(each.values()) for kind, each in sites.items()}
+    for part, (size,) in table.items():
+        sizes[part.kind] += float(size)
+        if part.kind is Kind.POOL and size:
+            pools = site_gains(process.sites, ledger.site_columns[part], stretch)
+            sites[Kind.TRACED] |= pools.all_sites
+    sizes[Kind.TRACED] += sizes.pop(Kind.POOL)
+    return sizes, sites
+
+
+def _main_kinds(process: Process, rate: Rate, gains: Mapping[Kind, float]) -> dict[Kind, float]:
+    """Those that get an account, with what is too small for one added to the largest."""
+    apart = {kind: gains[kind] for kind in _APART if gains[kind] >= SECOND_SHARE * rate.growth}
+    own = {kind: size for kind, size in gains.items() if kind not in _APART}
+    whole_bytes, rest_bytes = sum(own.values()), own.pop(Kind.UNEXPLAINED)
+    found = {kind: size for kind, size in own.items() if size >= SECOND_SHARE * whole_bytes > 0}
+    # Loading code and running a heap take pages of their own, which no site shows.
+    is_theirs = Kind.RESERVE not in apart and is_majority(sum(apart.values()), rest_bytes)
+    is_slight = not is_majority(whole_bytes, max(NOISE_BYTES, SECOND_SHARE * rate.growth))
+    if is_slight or (is_theirs and not found):
+        return apart
+    found = found or {_inferred_kind(process, rate, whole_bytes): whole_bytes}
+    found[max(found, key=found.__getitem__)] += whole_bytes - sum(found.values())
+    return apart | found
+
+
+def _is_ratchet(process: Process, rate: Rate) -> bool:
+    """Free heap that is used now and then follows the largest temporary, unless its pace is even."""
+    live = process.heap.blocks.between(rate.start_s, rate.end_s)
+    is_reused = is_majority(deepest_fall(live.high), rate.growth)
+    is_even = rate.steps is None and is_majority(rate.low, rate.mid)
+    return not is_even if is_reused else not (rate.steps or rate.low)
+
+
+def _with_facts(account: Account, lines: Lines) -> Account:
+    """What the kind of an account, and its sites, say of its future."""
+    process, rate = account.process, account.rate
+    match account.kind:
+        case Kind.RESERVE:
+            shares = process.sites
+            untouched = (shares.reserved - shares.low)[shares.index_at(rate.end_s), lines.reserves]
+            room_bytes = float(untouched.sum())
+            if room_bytes < NOISE_BYTES:  # it has been filled, which was a stage
+                return replace(account, kind=Kind.ONCE, doubt=_STARTING, is_repeated=False)
+            return replace(account, bound=Bound(Cap.BUFFER, "", room_bytes, room_bytes))
+        case Kind.ONCE:
+            return replace(account, doubt=_STARTING, is_repeated=False, is_slack=True)
+        case Kind.FREE_HEAP | Kind.FREE_ARENAS:
+            rate, place = rate.without_slight_slowing(), _place_of_free(account)
+            account = replace(account, rate=rate, owner=place, is_slack=True)
+            if _is_ratchet(process, account.rate):
+                return replace(account, doubt=_RATCHET, is_repeated=False)
+        case Kind.UNEXPLAINED:
+            account = replace(account, owner=growing_region(process, rate, "anonymous-region"))
+            is_allocators = (
+                is_in_malloc(account) or Stretch.of(rate).gain(process.heap.pymalloc) > 0
+            )
+            return replace(account, is_slack=is_allocators and is_traced_during(process, rate))
+        case Kind.TRACED:
+            is_traced = is_majority(sum(account.sites.values()), rate.growth)
+            account = replace(account, is_slack=not is_traced)
+            if rate.error > MINOR_SHARE * rate.mid and not lines.recurs(account.sites, rate):
+                return replace(account, doubt=_SCATTERED)
+    return account
+
+
+def _divided(whole: Account, lines: Lines) -> Iterator[Account]:
+    process, rate = whole.process, whole.rate
+    gains, sites = _gains(process, lines, rate)
+    for kind, size in _main_kinds(process, rate, gains).items():
+        own = sites.get(Kind.TRACED if kind is Kind.UNEXPLAINED else kind, {})
+        part = whole.portion(size / rate.growth, scaled_to(own, size))
+        is_inferred = not is_majority(gains[kind], SECOND_SHARE * size)
+        yield _with_facts(replace(part, kind=kind, is_inferred=is_inferred), lines)
+
+
+def _with_pinned_space(accounts: dict[Kind, Account]) -> dict[Kind, Account]:
+    """Blocks that pile up leave holes between them. Those are part of the leak."""
+    leak, free = accounts.get(Kind.TRACED), accounts.get(Kind.FREE_HEAP)
+    if leak and free and leak.rate.is_steady and any(site.kind == "block" for site in leak.sites):
+        own_share = leak.rate.mid / (leak.rate.mid + free.rate.mid)
+        if own_share >= MINOR_SHARE:
+            whole = replace(leak.portion(1 / own_share, leak.sites), pinned_share=1 - own_share)
+            del accounts[Kind.FREE_HEAP]
+            accounts[Kind.TRACED] = replace(whole, share=min(1.0, leak.share + free.share))
+    return accounts
+
+
+def _hidden(process: Process, work: Work, lines: Lines) -> Account | None:
+    if not (found := lines.hidden(work)):
+        return None
+    rate, sites = found
+    once = lines.run_once(sites, rate)
+    if is_majority(sum(sites[site] for site in once & sites.keys()), rate.growth):
+        return None
+    size = process.sites.series([c for c, site in enumerate(process.sites.sites) if site in sites])
+    return Account(process=process, kind=Kind.TRACED, size=size, rate=rate, sites=sites)
+
+
+def accounts(process: Process, work: Work) -> list[Account]:
+    lines, found = Lines(process), dict[Kind, Account]()
+    if rate := estimate(process.private, work, NOISE_BYTES):
+        whole = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=rate)
+        found = {account.kind: account for account in _divided(whole, lines)}
+    traced = found.get(Kind.TRACED)
+    is_plain = (traced and traced.rate.is_steady) or Kind.RECLAIMABLE in found
+    if not is_plain and (hidden := _hidden(process, work, lines)):
+        # What the process's size showed less clearly is the same growth, unless it is far larger.
+        found.pop(Kind.UNEXPLAINED, None)
+        found[Kind.TRACED] = hidden
+        if traced and not is_majority(hidden.rate.growth, traced.rate.growth):
+            others = {site: size for site, size in traced.sites.items() if site not in hidden.sites}
+            found[Kind.UNEXPLAINED] = replace(traced, sites=others)
+    # The kernel takes reclaimable pages back, and a runtime's heap has a builder of its own.
+    judged_elsewhere = (Kind.RECLAIMABLE, Kind.RUNTIME)
+    return [x for x in _with_pinned_space(found).values() if x.kind not in judged_elsewhere]

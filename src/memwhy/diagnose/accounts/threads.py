@@ -1,0 +1,57 @@
+"""Threads that pile up, each with the part of its stack that it has touched and its own heap."""
+
+from dataclasses import replace
+
+from memwhy.diagnose.accounting.attribution import Stretch, line_of, site_gains
+from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.accounts.private import SECOND_SHARE
+from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.series.floor import LEAST_STEPS
+from memwhy.model.recording import Process
+
+# A pool that follows its load moves by fewer than this.
+LEAST_THREADS = 64
+_MAINS = ("main", "<module>")
+
+
+def _by_count(process: Process, work: Work) -> Account | None:
+    """Something larger may hide their stacks in the process's size."""
+    stacks, rate = process.detail.stacks, estimate(process.memory.threads, work, LEAST_THREADS)
+    if not (
+        rate and rate.is_steady and (gain_bytes := Stretch.of(rate).gain(stacks)) > NOISE_BYTES
+    ):
+        return None
+    rate = rate.scaled(gain_bytes / rate.growth)
+    return Account(process=process, kind=Kind.STACKS, size=stacks, rate=rate)
+
+
+def _with_their_heap(stacks: Account, heap: Account) -> list[Account]:
+    """New threads bring all of the heap but what the main thread's other lines take."""
+    makers = stacks.process.makers
+    starts = {line_of(makers.sites[column]) for column in makers.columns("thread")}
+    others = {
+        site: size
+        for site, size in heap.sites.items()
+        if site.caller and line_of(site) not in starts
+        if any(frame.function in _MAINS for frame in site.stack)
+    }
+    rest = heap.portion(sum(others.values()) / (sum(heap.sites.values()) or 1), others)
+    whole = stacks.rate.mid + heap.rate.mid
+    kept = [rest] * (rest.rate.mid >= SECOND_SHARE * whole)
+    return [stacks.portion((whole - sum(x.rate.mid for x in kept)) / stacks.rate.mid, {}), *kept]
+
+
+def with_threads(process: Process, work: Work, accounts: list[Account]) -> list[Account]:
+    """The sites of the account for stacks are counts of the threads that each line started."""
+    by_kind = {account.kind: account for account in accounts}
+    stacks, heap = by_kind.get(Kind.STACKS), by_kind.get(Kind.TRACED)
+    others = [account for account in accounts if account is not stacks]
+    if stacks and heap and Stretch.of(stacks.rate).gain(process.memory.threads) >= LEAST_STEPS:
+        stacks, *rest = _with_their_heap(stacks, heap)
+        others = [account for account in others if account is not heap] + rest
+    if not (stacks := stacks or _by_count(process, work)):
+        return accounts
+    started = site_gains(process.makers, process.makers.columns("thread"), Stretch.of(stacks.rate))
+    return [*others, replace(stacks, sites=started.sites or started.passing)]

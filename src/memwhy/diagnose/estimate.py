@@ -1,0 +1,96 @@
+"""The only test for growth. It measures against work: marks if there are any, else CPU time, and
+else the clock. It may import `series`."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from memwhy.diagnose.series.floor import MINOR_SHARE
+from memwhy.diagnose.series.phases import LEAST_POINTS, last_rise_s, usual_pace, working_life
+from memwhy.diagnose.series.rate import Rate
+from memwhy.diagnose.series.trend import WINDOWS, find_trend
+from memwhy.model.series import LOOK_S, Series
+
+# Timers and heartbeats keep an idle process under this many milliseconds of CPU a second.
+IDLE_CPU_MS = 10
+# A curve has reached its top when it is within this share of its range.
+TOP_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Work:
+    """Running counts of what a process has done. One that was not recorded is empty."""
+
+    steps: Series = field(default_factory=Series)
+    cpu_ms: Series = field(default_factory=Series)
+    start_s: float = -np.inf  # the end of its start-up
+    end_s: float = np.inf  # the start of its shutdown, if one was seen
+
+    def was_idle(self, idle: tuple[float, float], busy: tuple[float, float]) -> bool:
+        """Whether it did next to nothing in the first span, by the measure of the second."""
+        if idle[1] <= idle[0] or busy[1] <= busy[0]:
+            return False
+        if len(self.steps):
+            return self.steps.at(idle[1]) - self.steps.at(idle[0]) <= 1
+        busy_pace = np.diff(np.interp(busy, self.cpu_ms.start_s, self.cpu_ms.low)) / np.diff(busy)
+        return usual_pace(self.cpu_ms, *idle) < min(IDLE_CPU_MS, MINOR_SHARE * float(busy_pace[0]))
+
+    def until_shutdown(self, series: Series) -> Series:
+        return series.between(-np.inf, self.end_s)
+
+
+def _steady(series: Series, noise: float) -> Rate | None:
+    rate = find_trend(series, noise)
+    return rate if rate and rate.is_steady else None
+
+
+def _by_step(life: Series, steps: Series, noise: float) -> Rate | None:
+    """Steps that take ever longer, or come in fits, hide a leak from the clock."""
+    counts = steps.low[np.searchsorted(steps.start_s, life.end_s + LOOK_S, "right") - 1]
+    counts, first = np.unique(np.maximum.accumulate(counts), return_index=True)
+    if not (rate := _steady(Series.of_points(counts, life.low[first]), noise)):
+        return None
+    places = rate.onset_s, rate.start_s, rate.end_s
+    onset_s, start_s, end_s = map(float, np.interp(places, counts, life.start_s[first]))
+    steps_a_second = (rate.end_s - rate.start_s) / (end_s - start_s)
+    return replace(
+        rate.scaled(steps_a_second),
+        onset_s=onset_s,
+        start_s=start_s,
+        end_s=end_s,
+        spacing_s=rate.spacing_s / steps_a_second,
+    )
+
+
+def _until_idle(life: Series, work: Work, noise: float) -> Rate | None:
+    """Growth that stopped only because the work did."""
+    first_s, end_s = float(life.start_s[0]), float(life.start_s[-1])
+    top_s = last_rise_s(life, max(noise, TOP_SHARE * float(np.ptp(life.low))))
+    rate = _steady(life.between(first_s, top_s), noise)
+    if rate and work.was_idle((top_s, end_s), ((rate.start_s + top_s) / 2, top_s)):
+        return replace(rate, idle_s=end_s - top_s)
+    return None
+
+
+def _against_work(series: Series, work: Work, noise: float) -> Rate | None:
+    if len(series) < LEAST_POINTS or np.ptp(series.low) < noise:
+        return None
+    life = working_life(series)
+    rate = (work.steps and _by_step(life, work.steps, noise)) or find_trend(series, noise)
+    if (rate and rate.is_steady) or not work.cpu_ms:
+        return rate
+    return _until_idle(life, work, noise) or rate
+
+
+def estimate(series: Series, work: Work, noise: float) -> Rate | None:
+    """Growth of at least `noise` that has not stopped, in the series' own units.
+
+    None if the series ends level, or in a cycle that it has been through before.
+    """
+    life = work.until_shutdown(series)
+    rate = _against_work(life, work, noise)
+    if not life or life.start_s[-1] - work.start_s >= WINDOWS[0] * np.ptp(life.start_s):
+        return rate
+    # A start-up that reaches into the longest window makes what follows it look like its tail.
+    later = _against_work(life.between(work.start_s, np.inf), work, noise)
+    return max(filter(None, (later, rate)), key=lambda each: each.is_steady, default=None)

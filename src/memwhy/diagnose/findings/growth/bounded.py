@@ -1,0 +1,82 @@
+"""`filling-reserve`: memory fills up to a bound that is known."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from memwhy import runtimes
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounts.account import Cap
+from memwhy.diagnose.findings.growth.common import describe, gain_phrase, size_phrase
+from memwhy.diagnose.judge import Cause
+from memwhy.model.naming import name_processes
+from memwhy.model.report import Finding
+from memwhy.units import format_size
+
+_FILLS = "{gain} by filling {what}, and will stop at {ceiling}."
+_GROWS_TO = "{names} will grow to about {each}{apart}, as "
+_WORDS = {
+    Cap.BUFFER: (
+        _FILLS,
+        "This is no leak: plan for the buffer's full size, or allocate a smaller one.",
+    ),
+    Cap.SEGMENT: (
+        _FILLS,
+        "This is no leak: the segment has a fixed size, and its pages count only once.",
+    ),
+    Cap.CAPACITY: (_GROWS_TO + "`{name}` fills to {its_limit} of {entries} entries.", ""),
+    Cap.SETTING: (
+        _GROWS_TO + "it fills its `{name}` of {size}.",
+        "This is no leak: it fills what it was given. To use less, lower `{name}`.",
+    ),
+    Cap.ALLOWED: (
+        _GROWS_TO + "`{name}` takes the {size} that `--allow` gives it.",
+        "This rests on your word. Growth beyond that size is judged like any other.",
+    ),
+}
+
+
+def of_bound(job: Job, cause: Cause) -> Finding:
+    accounts, first = cause.accounts, cause.accounts[0]
+    bounds = [(each, each.bound) for each in accounts if each.bound]
+    ceilings = [x.process.rss.at(x.rate.end_s) + bound.room_bytes for x, bound in bounds]
+    bound = bounds[0][1]
+    known, is_inferred = (
+        runtimes.segment(bound.name),
+        any(x.is_capacity_inferred for x in first.holders),
+    )
+    unnamed = (
+        "a shared segment" if bound.cap is Cap.SEGMENT else "a buffer that was allocated earlier"
+    )
+    facts = {
+        "gain": gain_phrase(job, accounts, "memory"),
+        "names": name_processes([each.process for each in accounts], with_pid=True),
+        "what": known.words if known else bound.name or unnamed,
+        "ceiling": format_size(sum(ceilings)),
+        "each": size_phrase(ceilings),
+        "apart": ", leaving other growth aside" if first.share < 1 and first.holders else "",
+        "its_limit": "what seems to be its limit" if is_inferred else "its limit",
+        "name": bound.name,
+        "entries": f"{bound.value:,.0f}",
+        "size": format_size(bound.value),
+    }
+    summary, advice = (text.format_map(facts) for text in _WORDS[bound.cap])
+    advice = known.cure if known else advice
+    finding = describe(job, cause, kind="filling-reserve", summary=summary, advice=advice)
+    return replace(finding, ceiling_bytes=round(sum(ceilings)))
+
+
+def full_segments(job: Job) -> Iterator[Finding]:
+    for segment in (segment for host in job.hosts.values() for segment in host.segments):
+        known = runtimes.segment(segment.name)
+        if known and segment.resident_bytes >= known.full_share * segment.size_bytes > 0:
+            yield Finding(
+                severity="note",
+                kind="filling-reserve",
+                memory="shared",
+                processes=segment.processes,
+                growth_bytes=segment.resident_bytes,
+                ceiling_bytes=segment.size_bytes,
+                summary=f"{known.words} has filled {format_size(segment.resident_bytes)} of "
+                f"its {format_size(segment.size_bytes)}.",
+                advice=known.cure,
+            )

@@ -1,0 +1,27 @@
+"""The holders of growth that is over, as it levelled off or ended in a death."""
+
+from dataclasses import replace
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounts.walks import Seen, merged, seen_in
+from memwhy.diagnose.series.floor import is_majority
+from memwhy.model.report import Finding
+
+
+def _explains(finding: Finding, seen: Seen) -> bool:
+    """Of a level, only a container that took most of the rise is news."""
+    first, each_bytes = seen.holders[0], (finding.growth_bytes or 0) / len(finding.processes)
+    is_main = first.entries is not None and is_majority(first.rate * seen.process.end_s, each_bytes)
+    return is_main or finding.kind == "out-of-memory"
+
+
+def with_holders(job: Job, finding: Finding) -> Finding:
+    if finding.kind not in ("out-of-memory", "levelled-off") or finding.memory != "heap":
+        return finding
+    processes = map(job.recording.processes.__getitem__, finding.processes)
+    # What a runtime's own heap refers to cannot be walked.
+    found = (seen_in(each, 0, 0) for each in processes if not ledger_of(each).heaps)
+    seen = [each for each in found if each and _explains(finding, each)]
+    holders = merged([(each.described(), each.whole_rate) for each in seen])
+    return replace(finding, holders=holders or finding.holders)

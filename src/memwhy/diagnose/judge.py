@@ -1,0 +1,113 @@
+"""Groups a job's accounts by cause, and has each decided against the limits that it is under."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from memwhy.diagnose.accounting.job import Job, died
+from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, is_bounded_by_its_life
+from memwhy.diagnose.accounting.limits import Ceiling
+from memwhy.diagnose.accounts import accounts_of
+from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.accounts.headroom import nearest
+from memwhy.diagnose.decide import NEAR_REACH, Decision, Fate, Limits, decide
+from memwhy.diagnose.series.trend import WINDOWS
+from memwhy.model.recording import Process
+
+# Growth must last half of its process's life, within these bounds: seconds, or marked steps.
+LEAST_LASTING, MOST_LASTING = 5, 8
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The accounts of the processes that grow for one reason, each with its decision."""
+
+    decisions: dict[Account, Decision]
+    ceiling: Ceiling | None  # the limit that they reach first
+    room_bytes: float
+    size_bytes: float  # of the job, or of its part on their GPUs
+
+    @property
+    def accounts(self) -> list[Account]:
+        return list(self.decisions)
+
+    @property
+    def decision(self) -> Decision:
+        return max(self.decisions.values(), key=lambda each: each.state)
+
+
+def _fate(job: Job, process: Process) -> Fate:
+    fates = {
+        Fate.REPLACED: is_bounded_by_its_life(job, process),
+        Fate.FINISHED: job.has_succeeded(process),
+        Fate.RUNS_ON: job.runs_on(process),
+    }
+    return next((fate for fate, applies in fates.items() if applies), Fate.FAILED)
+
+
+def _lasting_s(job: Job, account: Account) -> float:
+    process, rate = account.process, account.rate
+    life_s = rate.end_s + rate.idle_s - process.start_s
+    lasting_s = float(np.clip(MAJOR_LIFE_SHARE * life_s, LEAST_LASTING, MOST_LASTING))
+    # A young process of a long job may only be starting.
+    lasting_s = max(lasting_s, WINDOWS[-1] * job.host_of(process).end_s * (not died(process)))
+    if job.has_enough_steps and (steps := job.steps_during(rate)):
+        return min(lasting_s, MOST_LASTING * (rate.end_s - rate.start_s) / steps)
+    return lasting_s
+
+
+def _size_bytes(job: Job, accounts: Sequence[Account]) -> float:
+    """Of what they must not double."""
+    if gpus := {account.gpu for account in accounts if account.gpu}:
+        return sum(sum(held.peak for held in gpu.held.values()) or gpu.used.peak for gpu in gpus)
+    hosts = {account.process.host for account in accounts}
+    size_bytes = sum(job.peaks[host].size_bytes or 0 for host in hosts)
+    # The user's own line in a small worker is no housekeeping, however large the other processes.
+    if all(any(site.caller for site in each.largest_sites[:1]) for each in accounts):
+        return min(size_bytes, NEAR_REACH * sum(each.process.peak_rss_bytes for each in accounts))
+    return size_bytes or sum(account.size.peak for account in accounts)
+
+
+def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) -> Limits:
+    process = account.process
+    return Limits(
+        size_bytes=size_bytes,
+        room_bytes=room_bytes,
+        time_left_s=job.time_left_s(process, account.rate.end_s),
+        fate=_fate(job, process),
+        is_too_short=not job.is_long_enough,
+        lasting_s=_lasting_s(job, account),
+        start_s=max(process.start_s, min(job.work_of(process).start_s, account.rate.onset_s)),
+    )
+
+
+def judge(job: Job, accounts: Sequence[Account]) -> Cause:
+    """They use up the job's room together, each by its share of their rate."""
+    rate = sum(account.rate.mid for account in accounts)
+    ceiling, seconds = nearest(job.ceilings, accounts) or (None, math.inf)
+    size_bytes, decisions = _size_bytes(job, accounts), {}
+    for each in accounts:
+        limits = limits_on(job, each, size_bytes * each.rate.mid / rate, seconds * each.rate.mid)
+        decisions[each] = decide(each, each.rate, limits)
+    return Cause(decisions, ceiling, seconds * rate, size_bytes)
+
+
+_judged: WeakKeyDictionary[Job, list[Cause]] = WeakKeyDictionary()
+
+
+def causes_of(job: Job) -> list[Cause]:
+    """Every account of the job that grows."""
+    if job not in _judged:
+        groups: dict[Hashable, list[Account]] = defaultdict(list)
+        for account in accounts_of(job):
+            groups[account.cause, is_bounded_by_its_life(job, account.process)].append(account)
+        _judged[job] = [judge(job, accounts) for accounts in groups.values()]
+    return _judged[job]
+
+
+def growing_accounts(job: Job) -> list[Account]:
+    return [account for cause in causes_of(job) for account in cause.accounts]
