@@ -17,7 +17,7 @@ FORCED_COLLECTION_S = 120
 DEFAULT_PERCENT = 100
 # Beside the heap's objects lie stacks, the runtime's tables, and the free ends of spans.
 SLACK_SHARE, SLACK_BYTES = 0.1, 16 * MIB
-_MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)")
+_MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)|^runtime/cgo\(")
 _CGO = re.compile(r"^_cgo_[0-9a-f]+_Cfunc_+(\w+)")
 _SIZE = re.compile(r"(\d{1,19})(?:([KMGT])i)?B?")
 _CURE = (
@@ -38,11 +38,15 @@ def _is_go(process: Process) -> bool:
     return process.facts.get("runtime") == "go"
 
 
+def _is_mapped_by_go(site: Site) -> bool:
+    return site.kind != "block" and calls(site, _MAPS_FOR_GO)
+
+
 def _is_own(site: Site) -> bool:
     """With cgo, Go maps its heap through libc. In a stripped program that frame has no name, but
     the stack ends there, as it cannot be followed into Go's own."""
     is_nameless = 0 < len(site.stack) <= 2 and not any(frame.function for frame in site.stack)
-    return calls(site, _MAPS_FOR_GO) or (is_nameless and site.kind == "reservation")
+    return _is_mapped_by_go(site) or (is_nameless and site.kind == "reservation")
 
 
 def _resident(process: Process) -> Series:
@@ -91,7 +95,7 @@ class Go(Runtime):
             yield _by_collector(collector, heap) if collector else _by_size(process, heap)
 
     def heap_of(self, site: Site) -> str | None:
-        return HEAP if calls(site, _MAPS_FOR_GO) else None
+        return HEAP if _is_mapped_by_go(site) else None
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         if not _is_go(process):

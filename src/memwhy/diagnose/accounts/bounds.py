@@ -10,7 +10,7 @@ from memwhy.holder import SHARED, Holder
 from memwhy.runtimes.servers import declared_bound
 
 # A walk's rate and the process's differ by up to this share, even where one holder has it all. A
-# bound is outgrown when the process is this share of its size beyond it.
+# bound is outgrown when growth has passed it by this share of the whole.
 TOLERANCE = 0.15
 # A server has set itself up by this age. What it holds then is no part of its cache.
 SET_UP_S = 2

@@ -12,7 +12,7 @@ import numpy as np
 
 from memwhy.diagnose.accounting.attribution import by_line, line_of
 from memwhy.diagnose.accounting.holders import Walk, key_of, walks_of
-from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.ledger import Kind, ledger_of
 from memwhy.diagnose.accounts.account import Account, Doubt, Evidence
 from memwhy.diagnose.accounts.bounds import TOLERANCE, bound_of, has_room, unless_outgrown
 from memwhy.diagnose.accounts.private import FREE_KINDS
@@ -136,13 +136,13 @@ def _split(heap: Account, seen: Seen, allowed: Mapping[str, int]) -> list[Accoun
         next(iter(bounds.values()), None),
         sum(x.room_bytes for x in bounds.values()),
     )
-    gained_bytes, size_bytes = share * heap.rate.pace * since_s, heap.process.peak_rss_bytes
+    gained_bytes, whole_bytes = share * heap.rate.pace * since_s, heap.rate.total_growth
     bound = bound and unless_outgrown(
-        bound._replace(room_bytes=room_bytes), gained_bytes, size_bytes
+        bound._replace(room_bytes=room_bytes), gained_bytes, whole_bytes
     )
-    if not bound:
-        return [_with_holders(heap, seen)]
     named = [holder for holder in seen.holders if holder not in bounds and holder.state != "unsure"]
+    if not bound:  # any that were filling at the walk have been full for long
+        return [_with_holders(heap, seen._replace(holders=named) if bounds and named else seen)]
     named_share = sum(holder.rate for holder in named) / seen.whole_rate
     rest_share = 1 - share if 1 - share - named_share > TOLERANCE else named_share
     share /= share + rest_share
@@ -211,7 +211,8 @@ def _parts(account: Account, allowed: Mapping[str, int]) -> list[Account]:
 def divided(
     process: Process, work: Work, sized: Sequence[Account], allowed: Mapping[str, int]
 ) -> Iterator[Account]:
-    counted = list(_counted(process, work, allowed))
+    # What a runtime's own heap refers to cannot be walked, so its holders would be guesses.
+    counted = [] if ledger_of(process).heaps else list(_counted(process, work, allowed))
     for part in (each for account in sized for each in _parts(account, allowed)):
         own = [each for each in counted if _is_part_of(each, part)]
         counted = [each for each in counted if each not in own]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.decide import State
 from memwhy.diagnose.findings.gpu import gpu_growth
 from memwhy.diagnose.findings.growth import (
@@ -39,12 +40,18 @@ _WORDS: dict[Kind, Callable[[Job, Cause], Finding]] = {
 }
 
 
+def _is_measured(account: Account) -> bool:
+    """Bytes that only walks found, in no container and not lost, are too little to go on."""
+    is_counted = any(each.entries is not None or each.state == "lost" for each in account.holders)
+    return is_counted or account.kind is not Kind.HOLDER
+
+
 def _is_worth_telling(cause: Cause) -> bool:
     """Growth that slows to a ceiling has levelled off, and that has a note of its own."""
     if cause.decision.state is State.BOUNDED:
         return any(x.bound and x.rate.total_growth >= NOISE_BYTES for x in cause.accounts)
     if cause.decision.state is State.HARMLESS:
-        return any(x.rate.is_steady and x.is_repeated for x in cause.accounts)
+        return any(x.rate.is_steady and x.is_repeated and _is_measured(x) for x in cause.accounts)
     return cause.decision.state > State.HARMLESS
 
 
