@@ -4,7 +4,7 @@ BIN := .venv/bin
 C_SOURCES := $(shell find launcher tracer src -name '*.[ch]')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test check format accuracy curves overhead peers guest budgets lock
+.PHONY: demo test check format accuracy replay curves overhead peers guest budgets lock
 .PHONY: systems gpu wheel fuzz schemas
 
 demo: .venv/installed
@@ -55,6 +55,9 @@ curves: .venv/installed
 
 accuracy: .venv/installed
 	$(BIN)/python benchmarks/accuracy.py $(or $(CASES),benchmarks/cases/*)
+
+replay: .venv/installed
+	$(BIN)/python benchmarks/replay.py $(or $(KEPT),benchmarks/corpus)
 
 # Installs the peers too; heaptrack comes from the system's packages.
 peers: .venv/installed

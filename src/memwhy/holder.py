@@ -22,6 +22,8 @@ STATIC_TABLE = "static-table"
 # A growing container's length is recorded under this name, with a number.
 ENTRIES_GAUGE = "entries-{}"
 CENSUS_GAUGE = "census"
+# The topic of the notes whose body is `Births`.
+AGES = "ages"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,8 +36,9 @@ def neutral(value):
     return list(map(neutral, value)) if isinstance(value, list) else value
 
 
-def keep(source, name, kind, memory=None):
-    folder, count = Path(__file__).with_name(name), 0
+def copy_neutral(source, folder):
+    """Returns the number of records. Libraries' source lines are not ours to keep."""
+    count = 0
     for number, recorder in enumerate(find_run(source).recorders):
         (copy := folder / "run-1" / f"node.{number}").mkdir(parents=True)
         for path in (path for paths in files_of(recorder) for path in paths):
@@ -45,11 +46,19 @@ def keep(source, name, kind, memory=None):
             for record in found:
                 if isinstance(record, records.Start):
                     record.host, record.system = "node", {}
+                if isinstance(record, records.Frame) and record.origin != "user":
+                    record.source = None
                 if isinstance(record, records.Environment):
                     record.pip = {k: v for k, v in record.pip.items() if k in ("numpy", "mpi4py")}
             plain = msgspec.msgpack.decode(msgspec.msgpack.encode(found))
             BlockWriter(str(copy / path.name)).write(neutral(plain))
             count += len(found)
+    return count
+
+
+def keep(source, name, kind, memory=None):
+    folder = Path(__file__).with_name(name)
+    count = copy_neutral(source, folder)
     report = json.loads(render_json(memwhy.open(folder)))
     finding = next(
         f for f in report["findings"] if f["kind"] == kind and memory in (None, f["memory"])

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from memwhy.diagnose.decide import State
 from memwhy.pytest_plugin.steps import SAMPLE_BYTES, Look, growth_in
 
 STEPS = 30
@@ -30,8 +31,8 @@ def looks(seed, block_bytes, kept, dropped=lambda step: 0, at_first=0):
 def test_30_kb_a_step_is_a_leak(block_bytes, count):
     for seed in range(20):
         growth = growth_in([*looks(seed, block_bytes, lambda _: count)])
-        assert growth.is_steady
-        assert growth.bytes_per_step == pytest.approx(block_bytes * count, rel=0.35)
+        assert growth.state() is State.LEAKING
+        assert growth.rate.mid == pytest.approx(block_bytes * count, rel=0.35)
 
 
 @pytest.mark.parametrize("turnover", [100, 2000])
@@ -46,9 +47,9 @@ def test_a_cache_that_has_filled_is_none():
 
 
 def test_growth_that_begins_late_is_not_passed():
-    assert not growth_in([*looks(0, 100_000, lambda step: step > 24)]).is_steady
+    assert growth_in([*looks(0, 100_000, lambda step: step > 24)]).state() is State.UNSETTLED
 
 
 def test_growth_that_no_line_explains():
     growth = growth_in([Look({}, step << 20) for step in range(STEPS)])
-    assert (growth.bytes_per_step, growth.lines) == (1 << 20, {})
+    assert (growth.rate.mid, growth.lines) == (pytest.approx(1 << 20), {})

@@ -1,4 +1,4 @@
-"""A gate for CI. Exits 1 on a problem, too high a peak or growth, or a regression, and 2 if it cannot tell."""
+"""A gate for CI. Exits 1 on a problem, a regression or a limit passed, and 2 if unsure."""
 
 import argparse
 import sys

@@ -110,18 +110,17 @@ def _ahead_bytes(account: Account, rate: Rate, limits: Limits) -> tuple[float, f
     return sure_bytes, max(sure_bytes, far_s * rate.pace * has_pace)
 
 
-def _doubt(account: Account, rate: Rate, limits: Limits) -> Doubt | None:
+def _doubt(rate: Rate, limits: Limits) -> Doubt | None:
     """Why growth that matters is not surely going on."""
     has_waited = rate.onset_s - limits.start_s > IDLE_SHARE * rate.lasted_s
     is_loading = rate.idle_s > IDLE_SHARE * rate.lasted_s and not (rate.steps or has_waited)
-    doubts = (
-        (account.doubt, True),
-        (_SLOWS, rate.is_slowing),
-        (_BRIEF, rate.lasted_s < limits.lasting_s),
-        (_UNEVEN, rate.shape is Shape.UNEVEN),
-        (_IDLE, is_loading),
-    )
-    return next((doubt for doubt, applies in doubts if doubt and applies), None)
+    if rate.is_slowing:
+        return _SLOWS
+    if rate.lasted_s < limits.lasting_s:
+        return _BRIEF
+    if rate.shape is Shape.UNEVEN:
+        return _UNEVEN
+    return _IDLE if is_loading else None
 
 
 def _is_stage(account: Account, rate: Rate, limits: Limits) -> bool:
@@ -148,7 +147,7 @@ def decide(account: Account, rate: Rate, limits: Limits) -> Decision:
     if limits.is_too_short and likely_bytes >= stake_bytes:
         return Decision(State.UNSETTLED, "it matters, but the run is too short", _SHORT)
     if to_come_bytes is not None:
-        if min(to_come_bytes, FAR_REACH * likely_bytes) >= limits.room_bytes:
+        if to_come_bytes >= limits.room_bytes and likely_bytes >= MINOR_SHARE * stake_bytes:
             return Decision(State.OVER_LIMIT, "a limit comes before its bound")
         return Decision(State.BOUNDED, "its bound comes before any limit")
     if likely_bytes < MINOR_SHARE * stake_bytes:
@@ -160,6 +159,6 @@ def decide(account: Account, rate: Rate, limits: Limits) -> Decision:
     # Whatever it is, there is no time to find out if it has less room left than it just took.
     if limits.room_bytes <= rate.low * rate.lasted_s and not rate.idle_s:
         return Decision(State.LEAKING, "it has less room left than it has just taken")
-    if doubt := _doubt(account, rate, limits):
+    if doubt := account.doubt or _doubt(rate, limits):
         return Decision(State.UNSETTLED, "it matters, but may not go on", doubt)
     return Decision(State.LEAKING, "it grows with repeated work, has no bound, and matters")

@@ -1,35 +1,39 @@
 """The detection floor: the slowest steady leak that would have shown.
 
-It is found by trial. A leak is added to each recorded series, and made faster until `estimate` and
-`decide` no longer pass it.
+It is found by trial. A leak is added to what was recorded, and made faster until the accounts that
+are built from that are no longer passed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
+from memwhy.diagnose.accounting.attribution import Stretch
 from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, Kind, ledger_of
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
-from memwhy.diagnose.accounts import brief, gpu, runtime_heaps
+from memwhy.diagnose.accounts import brief, gpu, of_private_memory, runtime_heaps
 from memwhy.diagnose.accounts.account import Account, Evidence
+from memwhy.diagnose.accounts.bounds import with_declared_bound
 from memwhy.diagnose.decide import FAR_REACH, NEAR_REACH, State, horizon_s
 from memwhy.diagnose.estimate import estimate
 from memwhy.diagnose.judge import judge, limits_on
-from memwhy.diagnose.series.floor import MINOR_SHARE
+from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
 from memwhy.diagnose.series.rate import Rate
 from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.holder import CENSUS_GAUGE
 from memwhy.model.gauges import Census
 from memwhy.model.recording import Process
 from memwhy.model.series import LOOK_S, Series
+from memwhy.units import DAY_S
 
-# Each trial's leak is this many times as fast as the one before.
-STEP_FACTOR = 1.5
-# The first is just fast enough to matter, and to stand out from the noise.
-FIRST_FACTOR = 1.01
+# The first trial's leak is just fast enough to matter, and each next one this many times as fast.
+FIRST_FACTOR, STEP_FACTOR = 1.01, 1.5
 
 
 class Floor(NamedTuple):
@@ -38,65 +42,91 @@ class Floor(NamedTuple):
 
 
 class _Subject(NamedTuple):
-    """A series in which a leak could lie, as the account that it would make."""
+    """Somewhere a leak could lie."""
 
-    account: Account
+    account: Account  # that it would be part of
     noise_bytes: float
-    slack_bytes: float = 0  # that a leak could take before the series shows it
+    with_leak: Callable[[float], list[Account]]  # the accounts that one of this rate would give
 
 
 def _is_counted(process: Process) -> bool:
-    """Whether a census, after its start, of its whole heap would have found a container or blocks that gain."""
-    conclusive = process.gauge(CENSUS_GAUGE, Census).conclusive
-    ledger, life_s = ledger_of(process), process.end_s - process.start_s
-    counted_s = conclusive.end_s[conclusive.high > 0].max(initial=0) - process.start_s
+    """Whether censuses of its whole heap would have found a container or blocks that gain. They
+    must have come after any large rise, and have left no growth unexplained."""
+    census, ledger = process.gauge(CENSUS_GAUGE, Census).conclusive, ledger_of(process)
     pools = (size.peak for part, size in ledger.claims.items() if part.kind is Kind.POOL)
-    is_readable = not (ledger.heaps or any(pools) or "foreign-malloc" in process.gaps)
-    is_unsure = any(
-        x.state == "unsure" for walk in walks_of(process)[-1:] for x in walk.holders[:1]
+    if not census.at(np.inf) or ledger.heaps or any(pools) or "foreign-malloc" in process.gaps:
+        return False
+    first_s, last_s = float(census.start_s[-LEAST_STEPS:][0]), float(census.end_s[-1])
+    is_late = process.end_s - last_s < WINDOWS[0] * (process.end_s - process.start_s)
+    since = Stretch(first_s, process.end_s, MINOR_SHARE * (process.end_s - first_s))
+    latest = (walk for walk in walks_of(process)[-1:] if walk.answered_s + LOOK_S >= last_s)
+    unbounded = sum(x.rate for walk in latest for x in walk.holders if x.capacity is None)
+    return (
+        is_late
+        and since.gain(process.private) < NOISE_BYTES
+        and unbounded * DAY_S < process.peak_rss_bytes
     )
-    return life_s - counted_s < WINDOWS[0] * life_s and is_readable and not is_unsure
+
+
+def _in_process(job: Job, process: Process, rate: float) -> list[Account]:
+    """The leak has no samples and no holder, which is the hardest kind to see. If the process has
+    none either, a leak first fills its free heap."""
+    memory, free = process.memory, ledger_of(process).claims.get(FREE_HEAP, Series())
+    unseen_bytes = 0 if process.traced else free.at(process.end_s)
+    sizes = (rate * (memory.start_s - memory.start_s[0]) - unseen_bytes).clip(0)
+    leaked = np.outer(sizes, np.array(memory.names) == "anonymous")
+    memory = replace(memory, low=memory.low + leaked, high=memory.high + leaked)
+    accounts = of_private_memory(job, replace(process, memory=memory))
+    return [with_declared_bound(job, account) for account in accounts]
+
+
+def _in_series(job: Job, account: Account, noise_bytes: float, rate: float) -> list[Account]:
+    leaked = rate * (account.size.start_s - account.process.start_s)
+    size = replace(account.size, low=account.size.low + leaked, high=account.size.high + leaked)
+    found = estimate(size, job.work_of(account.process), noise_bytes)
+    return [replace(account, size=size, rate=found)] if found else []
 
 
 def _subjects(job: Job, process: Process) -> Iterator[_Subject]:
+    def of_series(noise_bytes: float, account: Account) -> _Subject:
+        return _Subject(account, noise_bytes, partial(_in_series, job, account, noise_bytes))
+
     whole_life = Rate.uneven(1, process.start_s, process.end_s + LOOK_S)
     account = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=whole_life)
     if _is_counted(process):
-        size = Series.of_points(process.memory.start_s, 0 * process.memory.start_s)
-        yield _Subject(replace(account, size=size, evidence=Evidence.COUNTS), 1)
+        no_entries = Series.of_points(process.memory.start_s, 0 * process.memory.start_s)
+        yield of_series(1, replace(account, size=no_entries, evidence=Evidence.COUNTS))
     elif process.private:
-        # With no samples, a leak that fills free heap shows nowhere.
-        free = ledger_of(process).claims.get(FREE_HEAP, Series())
-        yield _Subject(account, NOISE_BYTES, free.at(process.end_s) * (not process.traced))
+        yield _Subject(account, NOISE_BYTES, partial(_in_process, job, process))
     for heap in runtime_heaps.judged_heaps(process):
-        size = runtime_heaps.live_of(heap)
-        own = replace(account, kind=Kind.RUNTIME, owner=heap.name, size=size)
-        yield _Subject(own, runtime_heaps.NOISE_BYTES)
+        own = replace(account, kind=Kind.RUNTIME, owner=heap.name, size=runtime_heaps.live_of(heap))
+        yield of_series(runtime_heaps.NOISE_BYTES, own)
     for device in (each for each in job.gpus if process.id in each.held):
-        size = gpu.in_use(device.held[process.id])
-        yield _Subject(replace(account, kind=Kind.GPU, size=size, gpu=device), gpu.NOISE_BYTES)
+        own = replace(account, kind=Kind.GPU, size=gpu.in_use(device.held[process.id]), gpu=device)
+        yield of_series(gpu.NOISE_BYTES, own)
 
 
-def _shows(job: Job, subject: _Subject, bytes_per_second: float) -> bool:
-    account, size = subject.account, subject.account.size
-    leaked = (bytes_per_second * (size.start_s - size.start_s[0]) - subject.slack_bytes).clip(0)
-    size = replace(size, low=size.low + leaked, high=size.high + leaked)
-    rate = estimate(size, job.work_of(account.process), subject.noise_bytes)
-    cause = rate and judge(job, [replace(account, size=size, rate=rate)])
-    return bool(cause and cause.decision.state >= State.UNSETTLED)
+def _shows(job: Job, subject: _Subject, rate: float) -> bool:
+    """A faster leak may be charged to another account than a slower one, so both are tried."""
+    return all(
+        any(
+            judge(job, [each]).decision.state >= State.UNSETTLED for each in subject.with_leak(pace)
+        )
+        for pace in (rate, 2 * rate)
+    )
 
 
 def _floor(job: Job, subject: _Subject, least: Floor) -> Floor:
-    """At least `least`. A series that is too short for any leak to show in it has only its peak."""
+    """At least `least`. A process with too few readings for a curve has only its peak."""
     account = subject.account
     cause, life_s = judge(job, [account]), account.rate.lasted_s
     limits = limits_on(job, account, cause.size_bytes, cause.room_bytes)
     ahead_s = max(horizon_s(account, account.rate, limits), life_s)
-    mattering = FIRST_FACTOR * min(limits.size_bytes, limits.room_bytes) / ahead_s
-    rate = max(least.rate, mattering, FIRST_FACTOR * subject.noise_bytes / life_s)
+    mattering = min(limits.size_bytes, limits.room_bytes) / ahead_s
+    rate = max(least.rate, FIRST_FACTOR * max(mattering, subject.noise_bytes / life_s))
     if brief.has_curve(job, account.process):
         most = NEAR_REACH * max(cause.size_bytes, brief.LEAST_BYTES) / life_s
-        while account.size and rate < most and not _shows(job, subject, rate):
+        while rate < most and not _shows(job, subject, rate):
             rate *= STEP_FACTOR
     else:
         rate = max(rate, brief.LEAST_BYTES / life_s)
@@ -109,17 +139,26 @@ def _was_at_work(process: Process) -> bool:
     return not cpu_ms or cpu_ms.peak > cpu_ms.at((process.start_s + process.end_s) / 2)
 
 
-def detection_floor(job: Job) -> Floor:
-    """That of whichever of the job's lasting processes hides most."""
+def _hardest_to_see(job: Job) -> list[Process]:
+    """Of each role's lasting processes, one that was not counted, and whose size swings most."""
+
+    def obscurity(process: Process) -> tuple[bool, float]:
+        return not _is_counted(process), float(np.abs(np.diff(process.private.low)).sum())
+
     least_s = MINOR_SHARE * job.recording.duration_s
     lasting = [
         process
         for process in job.processes
         if process.end_s - process.start_s >= least_s and not is_bounded_by_its_life(job, process)
     ]
+    chosen = [*filter(_was_at_work, lasting)] or lasting or job.processes
+    return list({process.group: process for process in sorted(chosen, key=obscurity)}.values())
+
+
+def detection_floor(job: Job) -> Floor:
     duration_s = max(job.recording.duration_s, LOOK_S)
     floor = Floor(0, duration_s)
-    for process in [*filter(_was_at_work, lasting)] or lasting or job.processes:
+    for process in _hardest_to_see(job):
         for subject in _subjects(job, process):
             floor = _floor(job, subject, floor)
     return floor if floor.rate else Floor(brief.LEAST_BYTES / duration_s, duration_s)

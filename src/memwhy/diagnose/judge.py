@@ -41,12 +41,11 @@ class Cause:
 
 
 def _fate(job: Job, process: Process) -> Fate:
-    fates = {
-        Fate.REPLACED: is_bounded_by_its_life(job, process),
-        Fate.FINISHED: job.has_succeeded(process),
-        Fate.RUNS_ON: job.runs_on(process),
-    }
-    return next((fate for fate, applies in fates.items() if applies), Fate.FAILED)
+    if is_bounded_by_its_life(job, process):
+        return Fate.REPLACED
+    if job.has_succeeded(process):
+        return Fate.FINISHED
+    return Fate.RUNS_ON if job.runs_on(process) else Fate.FAILED
 
 
 def _lasting_s(job: Job, account: Account) -> float:

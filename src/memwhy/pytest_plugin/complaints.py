@@ -7,6 +7,8 @@ from memwhy.comparison import standing
 from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.accounts.account import Bound, Cap
+from memwhy.diagnose.decide import State
 from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, ReportedSite
@@ -49,21 +51,26 @@ def _sites(process: Process, measured: Measured, start_s: float, end_s: float) -
         yield found if found and is_telling else own or Site("block")
 
 
-def _stays_below(measured: Measured, growth: Growth[Line], limit_bytes: int) -> bool:
-    """Whether it is only a container with a limit that is still filling, and will fit."""
+def _bound(measured: Measured, growth: Growth[Line]) -> Bound | None:
+    """If it is only containers with a limit that are still filling."""
     own = (each for each in measured.holders if SAME_OBJECTS not in each.traits)
     bounded = [each for each in own if each.capacity is not None and each.entries]
     gained_bytes = sum(growth.lines.values())
     # All that it gained went into the entries that it has, so this is the least that each takes.
-    ceilings = (x.share * gained_bytes * (x.capacity or 0) / (x.entries or 1) for x in bounded)
-    return sum(each.share for each in bounded) >= BOUNDED_SHARE and sum(ceilings) < limit_bytes
+    full = sum(x.share * gained_bytes * (x.capacity or 0) / (x.entries or 1) for x in bounded)
+    is_bounded = sum(each.share for each in bounded) >= BOUNDED_SHARE
+    return (
+        Bound(Cap.CAPACITY, bounded[0].path[0], bounded[0].capacity or 0, full)
+        if is_bounded
+        else None
+    )
 
 
 def _leak(growth: Growth[Line], measured: Measured, sites: tuple[ReportedSite, ...]) -> Section:
-    size = format_size(growth.bytes_per_step / measured.calls_per_step)
-    if not growth.is_steady:
+    size = format_size(growth.rate.mid / measured.calls_per_step)
+    if growth.state() is State.UNSETTLED:
         text = (
-            f"Memory grew late in the repetitions, by {size} a time on average, but not "
+            f"Memory grew late in the repetitions, by {size} a time, but not steadily "
             "all along. Give the marker a larger `repeat`, to tell a leak from a cache."
         )
         return [Headline("INCONCLUSIVE", "yellow", text), *site_parts(sites, SHOWN_SITES)]
@@ -91,7 +98,8 @@ def complaints(side: Side, measured: Measured, max_peak_bytes: int | None) -> li
     sections: list[Section] = []
     marks_s = [time_s for time_s, _ in host.marks] or [0]
     limits = [each.value for each in report.limits if each.source in ("host", "cgroup")]
-    if growth and not _stays_below(measured, growth, max_peak_bytes or min(limits, default=0)):
+    room_bytes = max_peak_bytes or min(limits, default=0)
+    if growth and growth.state(_bound(measured, growth), room_bytes) is not State.BOUNDED:
         sites: tuple[ReportedSite, ...] = ()
         if process:
             found = _sites(process, measured, marks_s[:2][-1], marks_s[-1])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from memwhy.comparison.side import Side
+from memwhy.diagnose.decide import State
 from memwhy.diagnose.findings.holders import describe
 from memwhy.errors import MemwhyError
 from memwhy.holder import Holder
@@ -64,7 +65,7 @@ def _measure(trial: Trial) -> Measured:
                 trial.go_on()
                 looks.append(looker.look())
             growth = growth_in(looks)
-            if growth is None or growth.is_steady:
+            if growth is None or growth.state() is State.LEAKING:
                 break
         sites = {line: looker.site_of(line) for line in (growth.lines if growth else ())}
     holders, advice = _holders(trial, pid, plan["steps"]) if growth else ((), None)

@@ -1,26 +1,28 @@
-"""Decides from the tracer's samples after each step whether a test leaks. It reads nothing.
-
-The steps are cut into thirds. A leak gains in each, where a cache that fills has stopped by the
-last, and one that is merely refilled gains no more than sampling explains.
-"""
+"""Turns the tracer's samples after each step into an account, and has that decided. It reads
+nothing."""
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
-from memwhy.units import KIB, MIB
+import numpy as np
+
+from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.accounts.account import Account, Bound
+from memwhy.diagnose.accounts.lines import SIGNIFICANT_ERRORS
+from memwhy.diagnose.decide import Limits, State, decide
+from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.series.rate import Rate
+from memwhy.model.recording import Process
+from memwhy.model.series import Series
+from memwhy.units import KIB
 
 SAMPLE_BYTES = 8 * KIB
-# In each third. Python's own free lists and tables wander by less.
-LEAST_TRACED_BYTES = 32 * KIB
-# Resident memory also moves with the allocator's arenas, a MiB at a time.
-LEAST_RESIDENT_BYTES = 2 * MIB
-ERRORS = 3
-# Memory that goes up and down from step to step must gain this many of its largest falls.
-FALLS = 4
+# Python's own free lists and tables wander by less.
+TRACED_NOISE_BYTES = 64 * KIB
 
 Line = TypeVar("Line", bound=Hashable)
 # A sample's identity, and the bytes that it stands for and has itself.
@@ -37,23 +39,22 @@ class Look(Generic[Line]):
 
 @dataclass(frozen=True)
 class Growth(Generic[Line]):
-    """If it is not `is_steady`, it showed at the end and not all along."""
-
-    bytes_per_step: float
-    is_steady: bool
+    size: Series  # by step
+    rate: Rate
     lines: Mapping[Line, int]  # what each gained in all; empty if no traced call explains it
 
-
-def _thirds(count: int) -> list[tuple[int, int]]:
-    return list(pairwise(round(third * (count - 1) / 3) for third in range(4)))
-
-
-def _gains(sizes: Sequence[int], least_bytes: Sequence[float]) -> list[bool]:
-    """For each third, whether it gained."""
-    fall_bytes = max(top - size for top, size in zip(accumulate(sizes, max), sizes, strict=True))
-    is_clear = sizes[-1] - sizes[0] > FALLS * fall_bytes
-    thirds = zip(_thirds(len(sizes)), least_bytes, strict=True)
-    return [is_clear and sizes[last] - sizes[first] > least for (first, last), least in thirds]
+    def state(self, bound: Bound | None = None, room_bytes: float = math.inf) -> State:
+        """A test stands for work that is repeated without end, so any growth matters. It must
+        have gone on for half of the steps."""
+        steps = float(self.size.start_s[-1])
+        test = Process(
+            id="test", host="", pid=0, label="test", group="test", start_s=0, end_s=steps
+        )
+        account = Account(
+            process=test, kind=Kind.TRACED, size=self.size, rate=self.rate, bound=bound
+        )
+        limits = Limits(size_bytes=0, room_bytes=room_bytes, lasting_s=steps / 2)
+        return decide(account, self.rate, limits).state
 
 
 def _total(samples: Samples) -> int:
@@ -66,33 +67,32 @@ def _error_bytes(before: Samples, after: Samples) -> float:
     return math.sqrt(sum(weight * max(0, weight - size) for weight, size in changed))
 
 
-def _traced_gains(steps: Sequence[Samples]) -> list[bool]:
-    errors = [_error_bytes(steps[first], steps[last]) for first, last in _thirds(len(steps))]
-    least = [max(LEAST_TRACED_BYTES, ERRORS * error) for error in errors]
-    return _gains([*map(_total, steps)], least)
+def _growth(
+    sizes: Sequence[int], noise_bytes: float, lines: Mapping[Line, int]
+) -> Growth[Line] | None:
+    size = Series.of_points(np.arange(len(sizes), dtype=float), np.array(sizes, float))
+    rate = estimate(size, Work(), noise_bytes)
+    growth = Growth(size, rate, lines) if rate else None
+    return growth if growth and growth.state() >= State.UNSETTLED else None
 
 
-def _candidates(looks: Sequence[Look[Line]]) -> Iterator[tuple[list[bool], dict[Line, int]]]:
-    """Each line alone, as another's ups and downs may hide it, and then all lines together."""
-    gained: dict[Line, int] = defaultdict(int)
-    for sign, look in ((1, looks[-1]), (-1, looks[0])):
-        for line, samples in look.lines.items():
-            gained[line] += sign * _total(samples)
-    for line, size in gained.items():
-        if size > LEAST_TRACED_BYTES:
-            yield _traced_gains([look.lines.get(line, {}) for look in looks]), {line: size}
-    whole = [{k: v for each in look.lines.values() for k, v in each.items()} for look in looks]
-    yield _traced_gains(whole), {line: size for line, size in gained.items() if size > 0}
+def _of_lines(looks: Sequence[Look[Line]], lines: Mapping[Line, int]) -> Growth[Line] | None:
+    steps = [{k: v for x in lines for k, v in look.lines.get(x, {}).items()} for look in looks]
+    error_bytes = _error_bytes(steps[0], steps[-1])
+    noise_bytes = max(TRACED_NOISE_BYTES, SIGNIFICANT_ERRORS * error_bytes)
+    return _growth([*map(_total, steps)], noise_bytes, {k: v for k, v in lines.items() if v > 0})
 
 
 def growth_in(looks: Sequence[Look[Line]]) -> Growth[Line] | None:
-    """None if the test kept nothing in its last third."""
-    steps, found = len(looks) - 1, list(_candidates(looks))
-    if lines := {k: v for gains, each in found if all(gains) for k, v in each.items()}:
-        return Growth(sum(lines.values()) / steps, True, lines)
-    resident = [look.resident_bytes for look in looks]
-    if all(_gains(resident, [LEAST_RESIDENT_BYTES] * 3)):
-        return Growth((resident[-1] - resident[0]) / steps, True, {})
-    if lines := {k: v for gains, each in found if gains[-1] for k, v in each.items()}:
-        return Growth(sum(lines.values()) / steps, False, lines)
-    return None
+    """The worst of: the lines that leak, which others' ups and downs may hide, all lines together,
+    and resident memory. None if the test's memory ends level."""
+    gained = dict.fromkeys((line for look in looks for line in look.lines), 0)
+    for line in gained:
+        gained[line] = _total(looks[-1].lines.get(line, {})) - _total(looks[0].lines.get(line, {}))
+    alone = (_of_lines(looks, {x: size}) for x, size in gained.items() if size > TRACED_NOISE_BYTES)
+    by_state: dict[State, dict[Line, int]] = defaultdict(dict)
+    for each in filter(None, alone):
+        by_state[each.state()] |= each.lines
+    found = [_of_lines(looks, lines) for lines in (*by_state.values(), gained)]
+    found.append(_growth([look.resident_bytes for look in looks], NOISE_BYTES, {}))
+    return max(filter(None, found), key=Growth.state, default=None)

@@ -5,6 +5,8 @@ import numpy as np
 from memwhy import runtimes
 from memwhy.diagnose.accounting.attribution import lines_of
 from memwhy.diagnose.series.floor import is_majority
+from memwhy.holder import AGES, Births
+from memwhy.model.notes import notes_on
 from memwhy.model.recording import Process
 from memwhy.model.series import Shares
 from memwhy.model.sites import Site
@@ -33,6 +35,17 @@ def with_folds(shares: Shares, found: set[Site]) -> set[Site]:
 def start_up_sites(shares: Shares) -> set[Site]:
     """Those that import, load classes or compile."""
     return with_folds(shares, {x for x in shares.sites if x.is_import or runtimes.is_start_up(x)})
+
+
+def of_every_age(process: Process) -> set[Site]:
+    """The sites whose live blocks were born all through its life, as a leak's are. Those of a stage
+    are all of one age, and those of a full cache are young."""
+    return {
+        site
+        for note in [*notes_on(process.notes, AGES, Births)][-1:]
+        for site, born_bytes in zip(note.sites, note.body.born_bytes, strict=False)
+        if is_majority(sum(map(bool, born_bytes)), len(born_bytes))
+    }
 
 
 def is_programs_buffer(site: Site) -> bool:

@@ -20,16 +20,18 @@ from memwhy.diagnose.accounts.account import Account
 from memwhy.model.recording import Process
 
 
-def _of_process(job: Job, process: Process) -> Iterator[Account]:
+def of_private_memory(job: Job, process: Process) -> Iterator[Account]:
     work = job.work_of(process)
     sized = threads.with_threads(process, work, private.accounts(process, work))
     sized = brief.with_last_moments(job, process, sized)
-    yield from holders.divided(process, work, sized, job.allowed)
-    yield from runtime_heaps.accounts(process, work)
+    return holders.divided(process, work, sized, job.allowed)
 
 
 def accounts_of(job: Job) -> list[Account]:
-    found = [account for process in job.processes for account in _of_process(job, process)]
+    found: list[Account] = []
+    for process in job.processes:
+        found += of_private_memory(job, process)
+        found += runtime_heaps.accounts(process, job.work_of(process))
     for host in job.hosts.values():
         found += [*children.accounts(job, host), *shared.accounts(job, host)]
     found += [*copies.accounts(job), *gpu.accounts(job)]

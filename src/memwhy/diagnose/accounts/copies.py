@@ -55,7 +55,7 @@ def _of_family(job: Job, copies: dict[Process, Series]) -> list[Account]:
     ]
     # When a parent ends or frees its copy, pages become private with no copying at all.
     gains = (Stretch.of(x.rate).gain(job.host_of(x.process).job.total) for x in growing[:1])
-    return growing * is_majority(sum(gains), sum(account.rate.growth for account in growing))
+    return growing if is_majority(sum(gains), sum(each.rate.growth for each in growing)) else []
 
 
 def accounts(job: Job) -> list[Account]:

@@ -58,7 +58,9 @@ def _retained(process: Process, key: Hashable, walks: Sequence[Walk]) -> Series:
 def _by_length(holder: Holder, walks: Sequence[Walk], entries: Series) -> Series:
     """Its entries' bytes, from the start of the walk after which its length was first read."""
     pace, first_s = holder.entries_per_second or 1, float(entries.start_s[0])
-    start_s = max((walk.start_s for walk in walks if walk.start_s < first_s), default=first_s - 1)
+    start_s = max(
+        (walk.start_s for walk in walks if 0 <= walk.start_s < first_s), default=first_s - 1
+    )
     counts = np.append(entries.low[0] - pace * (first_s - start_s), entries.low)
     return evenly(
         Series.of_points(np.append(start_s, entries.start_s), counts * holder.rate / pace)
@@ -67,7 +69,11 @@ def _by_length(holder: Holder, walks: Sequence[Walk], entries: Series) -> Series
 
 def _counted(process: Process, work: Work, allowed: Mapping[str, int]) -> Iterator[Account]:
     """Garbage in cycles comes and goes with the collector, and a static table has a fixed size."""
-    walks = [walk for walk in walks_of(process) if walk.start_s >= work.start_s]
+    walks = [  # a part of a run has the walks of the whole
+        walk
+        for walk in walks_of(process)
+        if not process.start_s <= walk.start_s < work.start_s and walk.end_s <= process.end_s
+    ]
     life_s = min(process.end_s, work.end_s) - process.start_s
     latest = {key_of(holder): (holder, walk) for walk in walks for holder in walk.holders}
     for key, (holder, walk) in latest.items():

@@ -11,6 +11,7 @@ from memwhy.diagnose.accounting.ledger import TRACED, Kind, between_readings, le
 from memwhy.diagnose.accounting.lines import (
     NOISE_BYTES,
     is_programs_buffer,
+    of_every_age,
     sample_interval_bytes,
     start_up_sites,
     with_folds,
@@ -56,6 +57,7 @@ class Lines:
         self.reserves = [column for column in traced if _is_reserve(process, column)]
         self._columns = [column for column in traced if column not in self.reserves]
         self._interval_bytes = sample_interval_bytes(process)
+        self._of_every_age = of_every_age(process)
 
     def _error_bytes(self, columns: list[int], level_bytes: float) -> float:
         """The standard error of the difference between two independent samplings of a line."""
@@ -97,9 +99,12 @@ class Lines:
             own, series = [self._shares.sites[c] for c in columns], self._shares.series(columns)
             leaps = np.diff(series.between(rate.onset_s, rate.end_s).low).clip(min=0)
             is_seen = len(leaps) > LEAST_STEPS**2 and leaps.sum() > NOISE_BYTES
+            # A stack also leaps when it becomes large enough to be listed by itself.
+            is_seen &= self._of_every_age.isdisjoint(own)
             is_sudden = is_seen and leaps.sum() ** 2 < (LEAST_STEPS - 1 / 2) * (leaps @ leaps)
             is_passing = own[0].is_straight_line and not stretch.steady_gain(series)
-            yield from own * bool(is_sudden or is_passing)
+            if is_sudden or is_passing:
+                yield from own
 
     def run_once(self, sites: Iterable[Site], rate: Rate) -> set[Site]:
         """Imports and compilation, and the stages of a script."""
@@ -109,10 +114,11 @@ class Lines:
     def recurs(self, sites: Mapping[Site, float], rate: Rate) -> bool:
         """Whether most of the gain is from uses of a line that gain both early and late. A fold
         of native stacks cannot show that, as different ones pass through it."""
-        whole = (site for site in sites if site.is_python or not site.is_folded)
+        old = self._of_every_age & sites.keys()
+        whole = (site for site in sites.keys() - old if site.is_python or not site.is_folded)
         stretch = Stretch.of(rate)
         steady = (stretch.steady_gain(self._shares.series(each)) for each in self._paths(whole))
-        return is_majority(sum(steady), sum(sites.values()))
+        return is_majority(sum(steady) + sum(sites[site] for site in old), sum(sites.values()))
 
     def _steady_rate(self, columns: list[int], work: Work) -> Rate | None:
         series = self._shares.series(columns)

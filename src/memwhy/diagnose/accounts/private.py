@@ -60,20 +60,25 @@ def growing_region(process: Process, rate: Rate, kind: str) -> str | None:
     return next((site.name for site, gain in gains if is_majority(gain, rate.growth)), None)
 
 
-def is_in_malloc(account: Account) -> bool:
-    return account.owner in MALLOC_REGIONS or any(
-        map(_OTHER_MALLOC.search, account.process.libraries)
-    )
+def is_in_malloc(process: Process, region: str | None) -> bool:
+    return region in MALLOC_REGIONS or any(map(_OTHER_MALLOC.search, process.libraries))
+
+
+def _is_allocators(account: Account, region: str | None) -> bool:
+    """Whether growth that has no samples is an allocator's own, where samples were being taken."""
+    process, rate = account.process, account.rate
+    is_in_arenas = Stretch.of(rate).gain(process.heap.pymalloc) > 0
+    return is_traced_during(process, rate) and (is_in_arenas or is_in_malloc(process, region))
 
 
 def _place_of_free(account: Account) -> str:
     detail, stretch = account.process.detail, Stretch.of(account.rate)
-    places = {
-        "Python's arenas": account.kind is Kind.FREE_ARENAS,
-        "the allocator's pools": "foreign-malloc" in account.process.gaps,
-        "per-thread arenas": stretch.gain(detail.thread_heaps) > stretch.gain(detail.main_heap),
-    }
-    return next((place for place, applies in places.items() if applies), "the main heap")
+    if account.kind is Kind.FREE_ARENAS:
+        return "Python's arenas"
+    if "foreign-malloc" in account.process.gaps:
+        return "the allocator's pools"
+    is_main = stretch.gain(detail.main_heap) >= stretch.gain(detail.thread_heaps)
+    return "the main heap" if is_main else "per-thread arenas"
 
 
 def _inferred_kind(process: Process, rate: Rate, rest_bytes: float) -> Kind:
@@ -135,7 +140,7 @@ def _main_kinds(process: Process, rate: Rate, gains: Mapping[Kind, float]) -> di
 
 
 def _is_ratchet(process: Process, rate: Rate) -> bool:
-    """Free heap that is used now and then follows the largest temporary, unless its pace is even."""
+    """Free heap that gets used follows the largest temporary, unless its pace is even."""
     live = process.heap.blocks.between(rate.start_s, rate.end_s)
     is_reused = is_majority(deepest_fall(live.high), rate.growth)
     is_even = rate.steps is None and is_majority(rate.low, rate.mid)
@@ -162,13 +167,11 @@ def _with_facts(account: Account, lines: Lines) -> Account:
                 return replace(account, doubt=_RATCHET, is_repeated=False)
         case Kind.UNEXPLAINED:
             account = replace(account, owner=growing_region(process, rate, "anonymous-region"))
-            is_allocators = (
-                is_in_malloc(account) or Stretch.of(rate).gain(process.heap.pymalloc) > 0
-            )
-            return replace(account, is_slack=is_allocators and is_traced_during(process, rate))
+            return replace(account, is_slack=_is_allocators(account, account.owner))
         case Kind.TRACED:
             is_traced = is_majority(sum(account.sites.values()), rate.growth)
-            account = replace(account, is_slack=not is_traced)
+            region = None if is_traced else growing_region(process, rate, "anonymous-region")
+            account = replace(account, is_slack=not is_traced and _is_allocators(account, region))
             if rate.error > MINOR_SHARE * rate.mid and not lines.recurs(account.sites, rate):
                 return replace(account, doubt=_SCATTERED)
     return account

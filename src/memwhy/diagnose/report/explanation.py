@@ -15,6 +15,7 @@ from memwhy.diagnose.accounting.ledger import (
     Part,
     ledger_of,
 )
+from memwhy.diagnose.accounting.lines import of_every_age
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.decide import Decision
 from memwhy.diagnose.judge import causes_of
@@ -38,7 +39,8 @@ _RULES = dict.fromkeys((Kind.FILE, Kind.RECLAIMABLE), "the kernel can take these
 def _evidence(job: Job, account: Account) -> str:
     rate, bound, place = account.rate, account.bound, [*account.largest_sites[:1]]
     facts = [f"by {account.evidence}", f"{rate.shape} for {job.length(rate.lasted_s)}"]
-    facts += [f"in {rate.steps} steps"] * bool(rate.steps)
+    facts += [f"in {rate.steps} steps"] if rate.steps else []
+    facts += ["with survivors of every age" for x in place if x in of_every_age(account.process)]
     facts += [f"kept by {each.path[0]}" for each in account.holders[:1] if each.path]
     lines = (site.caller for site in place if site.caller and site.caller.line)
     facts += [f"from {(each.file or '').rpartition('/')[2]}:{each.line}" for each in lines]

@@ -116,7 +116,8 @@ def _too_short(job: Job) -> Iterator[str]:
     # The same job would be too short on a machine that imports faster.
     is_brief = worked_s < min(ENOUGH_S, MAJOR_LIFE_SHARE * job.recording.duration_s)
     if is_brief and job.recording.mode == "run" and not job.has_enough_steps:
-        yield f"Starting up and shutting down left only {job.length(worked_s)} of work, which is {needed}"
+        left = job.length(worked_s)
+        yield f"Starting up and shutting down left only {left} of work, which is {needed}"
 
 
 def _doubts(job: Job, findings: Sequence[Finding], ending: Ending) -> Iterator[str]:

@@ -30,7 +30,9 @@ def is_majority(part: float, whole: float) -> bool:
 
 
 def student_t(confidence: float, samples: int) -> float:
-    """The two-sided quantile, by Wallace's approximation, which errs high for very few samples."""
+    """The two-sided quantile, by Wallace's approximation, which errs high for three samples."""
+    if samples == 2:
+        return math.tan(confidence * math.pi / 2)
     freedom, z = samples - 1, NormalDist().inv_cdf((1 + confidence) / 2)
     return math.sqrt(freedom * math.expm1(z * z / (freedom - 0.5)))
 
@@ -115,7 +117,7 @@ def bin_minima(times: Array, values: Array, bins: int) -> Floor:
     return Floor(times[least], values[least])
 
 
-def troughs(values: Array) -> list[int]:
+def _troughs(values: Array) -> list[int]:
     """The lowest point after each deep fall, once the curve has climbed out of it again."""
     depth = deepest_fall(values) / 2
     found: list[int] = []
@@ -150,7 +152,7 @@ def rising_floors(times: Array, values: Array, least: float) -> Iterator[Floor]:
             yield floor
     # On a slope, a cycle need not fall at all: it shows once the slope is taken off.
     slope = np.polyfit(times - times[0], values, 1)[0]
-    if slope > 0 and len(corners := troughs(values - slope * times)) >= LEAST_STEPS:
+    if slope > 0 and len(corners := _troughs(values - slope * times)) >= LEAST_STEPS:
         floor = Floor(times[corners], values[corners])
         if floor.growth >= least and floor.is_steady:
             yield floor

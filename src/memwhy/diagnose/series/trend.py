@@ -4,8 +4,6 @@ Every rule is in fractions of the curve's own length and growth, so neither the 
 constant offset changes the answer.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from memwhy.diagnose.series.floor import (
@@ -15,7 +13,6 @@ from memwhy.diagnose.series.floor import (
     bin_minima,
     lasting,
     rising_floors,
-    troughs,
 )
 from memwhy.diagnose.series.phases import LEAST_POINTS, working_life
 from memwhy.diagnose.series.rate import Rate, Shape
@@ -112,7 +109,7 @@ def _last(life: Series, share: float) -> Series:
     return life.between(end_s - share * (end_s - life.start_s[0]), end_s)
 
 
-def _paced(life: Series, least: float, windows: tuple[float, ...]) -> Rate | None:
+def _paced(life: Series, least: float, windows: tuple[float, ...] = WINDOWS) -> Rate | None:
     slowing: Rate | None = None
     decay = 0.0  # of the pace, per whole life, as a longer window showed it
     for window in windows:
@@ -136,13 +133,11 @@ def _paced(life: Series, least: float, windows: tuple[float, ...]) -> Rate | Non
             trend = _trend(life, floor, Shape.SLOWING if is_slowing else Shape.STEADY, start_s)
             if window < WINDOWS[0] and _has_precedent(life, trend.onset_s, trend.total_growth):
                 # One earlier peak is too little to make so long a climb a cycle.
-                is_long = trend.lasted_s > np.ptp(life.start_s) / LEAST_STEPS
-                if is_long and len(troughs(life.low)) < 2 and not is_slowing:
+                if trend.is_steady and trend.lasted_s > np.ptp(life.start_s) / LEAST_STEPS:
                     slowing = slowing or Rate.uneven(trend.total_growth, trend.onset_s, end_s)
                 continue
             if not is_slowing:
-                is_same = slowing and trend.mid >= FILLING_RATIO * slowing.mid
-                return replace(trend, onset_s=slowing.onset_s) if slowing and is_same else trend
+                return trend
             slowing = slowing or (None if decay else trend)
         if is_slowing and not decay:
             slowing = slowing or _trend(life, rising, Shape.SLOWING, start_s)
@@ -186,23 +181,17 @@ def _thinned(life: Series) -> Series:
 def find_trend(series: Series, least: float) -> Rate | None:
     """Growth of at least `least` that has not stopped. None if the curve ends level, or in a
     cycle that it has been through before."""
-    if len(series) < LEAST_POINTS or np.ptp(series.low) < least:
-        return None
     life = _thinned(working_life(series))
     if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
-    paced = _paced(life, least, WINDOWS)
+    paced = _paced(life, least)
     unsettled = _unsettled(life, least, paced)
-    if paced and paced.shape is Shape.STEADY:
-        is_dwarfed = unsettled and paced.total_growth < MINOR_SHARE * unsettled.total_growth
-        return unsettled if is_dwarfed else paced
-    if unsettled:
-        # A slow cycle or a few steps may take the whole curve to show that they repeat.
-        whole = None if paced else _paced(life, least, (1,))
-        if whole and whole.shape is Shape.STEADY:
-            return whole
-        has_ceiling = paced and paced.still_to_come is not None
-        if not paced or has_ceiling or unsettled.total_growth > paced.total_growth:
-            return unsettled
-    has_stopped = paced and paced.still_to_come is not None and paced.still_to_come < least
-    return None if has_stopped else paced
+    # A slow cycle or a few steps may take the whole curve to show that they repeat.
+    if unsettled and not paced and (whole := _paced(life, least, (1,))) and whole.is_steady:
+        return whole
+    if not (paced and unsettled):
+        return paced or unsettled
+    # A steady pace gives way only to a rise that dwarfs it, and a ceiling to any.
+    weight = MINOR_SHARE if paced.is_steady else 1
+    is_outdone = paced.total_growth < weight * unsettled.total_growth
+    return unsettled if is_outdone or paced.still_to_come is not None else paced

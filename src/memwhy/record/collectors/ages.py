@@ -4,12 +4,11 @@ cache only young ones. The tracer's samples show that for native code too, with 
 import time
 from collections import defaultdict
 
-from memwhy.holder import Births
+from memwhy.holder import AGES, Births
 from memwhy.record.collectors.budget import Budget
 from memwhy.record.collectors.collector import Collector, Context
 from memwhy.record.processes.member import Member
 
-TOPIC = "ages"
 CPU_SHARE = 0.0005
 BUCKETS, SITES = 8, 12
 # A process's ages are recorded again after this share of its own age, within these bounds.
@@ -34,7 +33,7 @@ class Ages(Collector):
         ranked = sorted(by_site, key=lambda site: (sum(by_site[site][1:]), by_site[site][0]))
         if ids := member.image.site_ids(ranked[-SITES:]):
             body = Births(span_s=age_s, born_bytes=tuple((*by_site[each],) for each in ids))
-            self.context.note(member, TOPIC, body, list(ids.values()))
+            self.context.note(member, AGES, body, list(ids.values()))
 
     def visit(self, member: Member) -> None:
         now_s = self.context.now_ms() / 1000

@@ -53,7 +53,7 @@ def of_lines(job: Job, cause: Cause) -> Finding:
 def of_stages(job: Job, cause: Cause) -> Finding:
     """Imports, compilation and a script's stages are no leak, even where they reach a limit."""
     summary = f"{gain_phrase(job, cause.accounts, 'heap')}."
-    advice = "It ends by itself: allow for it in the job's limit." * (not cause.decision.doubt)
+    advice = "" if cause.decision.doubt else "It ends by itself: allow for it in the job's limit."
     return describe(job, cause, kind=UNSETTLED, summary=summary, advice=advice)
 
 
@@ -78,10 +78,10 @@ def of_unexplained(job: Job, cause: Cause) -> Finding:
     advice = f"There are no stacks to say which line takes it: {to_lines} to get the line."
     if is_traced_during(process, first.rate):
         summary, advice = f"{gain} that no traced call explains{where}.", _BYPASSED
-    elif is_in_malloc(first) and not (
+    elif is_in_malloc(process, region) and not (
         region in MALLOC_REGIONS and FREE_HEAP in ledger_of(process).claims
     ):
         kind = UNSETTLED if cause.decision.severity == "problem" else kind
         advice = f"This may be a leak or fragmentation: {to_lines} to tell them apart."
-    advice *= cause.decision.severity == "problem"
+    advice = advice if cause.decision.severity == "problem" else ""
     return with_unexplained(describe(job, cause, kind=kind, summary=summary, advice=advice), cause)

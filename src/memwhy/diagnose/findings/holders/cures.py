@@ -230,7 +230,8 @@ OF_HOLDERS = (
     _cure(
         "An element keeps all its children, even while a parser streams them. Call `clear()` on "
         "`{name}`, or `remove` each child, once you have read it.",
-        container=r"^xml\.etree\.ElementTree\.Element$",
+        state="kept",
+        types=r"\bxml\.etree\.ElementTree\.Element native memory",
     ),
     _cure(
         "Entries are added to `{name}` faster than they are removed. If they expire, it levels off "

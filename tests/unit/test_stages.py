@@ -1,0 +1,89 @@
+"""Only repeated work can leak. A stage that runs once belongs to the peak."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.synthetic import MIB, T, process, recording
+
+from memwhy.diagnose import diagnose
+from memwhy.model.notes import Note
+from memwhy.model.sites import Frame, Site
+from memwhy.probes.code.loops import looped_lines
+
+TABLES = 8
+
+
+def fetched_from(line, is_looped):
+    """A function's one line, called from a line of the script."""
+    inner = Frame("fetch", "/home/job.py", 3, origin="user", is_looped=is_looped and False)
+    outer = Frame("<module>", "/home/job.py", line, origin="user", is_looped=is_looped)
+    return Site("block", (inner, outer), block_bytes=4096)
+
+
+def report_of(sites, times=T, status=0, notes=(), **options):
+    sizes = 40 + sum(sites.values())
+    job = process(sizes, sites, times=times, cpu_ms=500 * times, notes=notes)
+    job = replace(job, status=status, has_ended=True, is_root=True)
+    return diagnose(replace(recording(job, **options), status=status))
+
+
+def tables(fill_share, is_looped):
+    """Each table is read during this share of its turn."""
+    turns = T / T[-1] * TABLES
+    return {
+        fetched_from(10 + n, is_looped): 30 * ((turns - n) / fill_share).clip(0, 1)
+        for n in range(TABLES)
+    }
+
+
+@pytest.mark.parametrize("length_s", [2, 20, 200, 2000])
+@pytest.mark.parametrize("fill_share", [0.01, 1])
+def test_a_script_that_loads_tables_is_healthy_at_any_speed(length_s, fill_share):
+    report = report_of(tables(fill_share, is_looped=False), T * length_s / 60)
+    assert (report.verdict, report.request_bytes) == ("healthy", 352 * MIB)
+
+
+def test_sudden_stages_need_no_source():
+    assert report_of(tables(0.01, is_looped=None)).verdict == "healthy"
+
+
+def test_a_leap_of_a_stack_whose_blocks_have_every_age_is_no_stage():
+    sites = tables(0.01, is_looped=None)
+    ages = Note("ages", 59, {"span_s": 59, "born_bytes": [[MIB] * 8] * TABLES}, tuple(sites))
+    assert report_of(sites, notes=(ages,)).verdict == "problem"
+
+
+def test_growth_that_passes_from_loop_to_loop_is_a_leak():
+    assert report_of(tables(1, is_looped=True)).verdict == "problem"
+
+
+def test_one_call_that_gains_throughout_may_loop_inside():
+    assert report_of({fetched_from(10, is_looped=False): 4 * T}).verdict == "problem"
+
+
+def test_a_job_that_is_stopped_among_its_stages_has_not_shown_its_peak():
+    report = report_of(tables(1, is_looped=False), status=15, stopped_s=60)
+    assert (report.verdict, report.request_bytes) == ("inconclusive", None)
+    assert "record for 3 min" in report.findings[0].advice
+
+
+@pytest.mark.parametrize("readings", [3, 100])
+def test_a_short_job_that_gains_in_a_loop_is_not_told_to_record_for_longer(readings):
+    times = np.linspace(0, readings / 20, readings)
+    report = report_of({fetched_from(10, is_looped=True): 100 * times / times[-1]}, times)
+    assert report.verdict == "inconclusive"
+    assert "give it more work" in report.findings[0].advice
+
+
+def test_a_job_that_is_stopped_early_is_inconclusive():
+    report = report_of({fetched_from(10, False): 50 + 0 * T}, T / 10, status=15, stopped_s=6)
+    assert (report.verdict, report.detection_floor_bytes_per_second) == ("inconclusive", None)
+
+
+def test_the_lines_inside_loops():
+    source = (
+        "a = f()\nfor x in a:\n    g(x)\nb = [\n    h(x) for x in a]\nwhile b: b.pop()\nc = 1\n"
+    )
+    assert looped_lines(source) == {2, 3, 4, 5, 6}
+    assert looped_lines("print 'two'") is None
