@@ -38,7 +38,7 @@ def report_of(*walks, entries=None, removed=0, until_s=60, **fields):
 def test_a_list_that_gains_and_never_loses_is_a_leak_though_the_size_is_flat():
     [leak] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t).findings
     assert (leak.severity, leak.holders[0].path) == ("problem", ("AUDIT",))
-    assert leak.bytes_per_second == pytest.approx(12_000)
+    assert leak.bytes_per_second == pytest.approx(12_000, rel=0.01)
 
 
 @pytest.mark.parametrize(

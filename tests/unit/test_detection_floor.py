@@ -76,7 +76,7 @@ def gate(job, rate):
 
 
 def test_growth_that_is_no_problem_can_still_be_over_the_limit():
-    creep = process(9000 + 0.2 * T, {site(7): 0.2 * T}, cpu_ms=50 * T)
+    creep = process(9000 + 0.2 * T, {site(7): 0.2 * T, site(2): 8990}, cpu_ms=50 * T)
     failed = gate(creep, "10M/h")
     assert (failed.status, failed.reasons[0].sites[0].caller.line) == (FAILED, 7)
     assert gate(creep, "10M/s").status == PASSED

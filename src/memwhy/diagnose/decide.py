@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
-from memwhy.diagnose.accounts.account import Account, Doubt, Evidence
+from memwhy.diagnose.accounts.account import COUNTED_S, Account, Doubt, Evidence
 from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
 from memwhy.diagnose.series.rate import Rate, Shape
 from memwhy.model.report import Severity
@@ -14,8 +14,6 @@ from memwhy.units import DAY_S
 FAR_REACH, NEAR_REACH = 100, 5
 # Fewer separate steps than this have no pace to count on.
 REGULAR_STEPS = 6
-# A service's containers may still be warming up for this long, so counts carry no further yet.
-COUNTED_S = 30
 # Idle time that is this share of the growth's length leaves open whether it was only loading.
 IDLE_SHARE = 0.25
 
@@ -94,18 +92,21 @@ def horizon_s(account: Account, rate: Rate, limits: Limits) -> float:
     return far_s if account.evidence is Evidence.SIZE else max(far_s, DAY_S)
 
 
+def _is_proven(account: Account, rate: Rate) -> bool:
+    """Whether its blocks are lost, or its container has gained for a while and lost no entry."""
+    has_removals = any(holder.has_removals for holder in account.holders[:1])
+    is_counted = account.evidence is Evidence.COUNTS and rate.lasted_s >= COUNTED_S
+    return account.evidence is Evidence.LOST or (is_counted and rate.is_steady and not has_removals)
+
+
 def _ahead_bytes(account: Account, rate: Rate, limits: Limits) -> tuple[float, float]:
     """What it will add within the horizon: surely, and likely."""
     near_bytes, far_s = NEAR_REACH * rate.total_growth, horizon_s(account, rate, limits)
     if account.is_slack or rate.shape is Shape.UNEVEN:
         return near_bytes, near_bytes
-    has_removals = any(holder.has_removals for holder in account.holders[:1])
-    is_proven = account.evidence is Evidence.LOST or (
-        rate.lasted_s >= COUNTED_S and not has_removals
-    )
-    sure_s = far_s if is_proven else min(far_s, FAR_REACH * rate.lasted_s)
     is_regular = (rate.steps or REGULAR_STEPS) >= REGULAR_STEPS
-    sure_bytes = max(near_bytes, sure_s * rate.low * is_regular)
+    far_bytes = min(far_s, FAR_REACH * rate.lasted_s) * rate.low * is_regular
+    sure_bytes = max(near_bytes, far_s * rate.pace if _is_proven(account, rate) else far_bytes)
     has_pace = rate.is_steady and rate.lasted_s >= limits.lasting_s
     return sure_bytes, max(sure_bytes, far_s * rate.pace * has_pace)
 

@@ -12,6 +12,8 @@ from memwhy.runtimes.interface import SLACK_BYTES
 SURVIVING_SHARE = 2 / 3
 # A heap that shrinks by less than this share may only have given back spare pages.
 FALL_SHARE = 0.05
+# This many collections in the later half of a life show its troughs by themselves.
+MANY_COLLECTIONS = 8
 # A program has loaded its data by this age.
 LOADING_S = 10
 
@@ -53,7 +55,7 @@ def left_by_size(sizes: Series, least_left: Callable[[float], float]) -> Series:
     if not (len(reached) and reached[0]):
         return left
     last_s = since.start_s[reached[0]]
-    times_s = np.array([(since.start_s[0] + last_s) / 2, last_s])
+    times_s = np.linspace((since.start_s[0] + last_s) / 2, last_s, 3)
     return Series.of_points(
         np.append(left.start_s, times_s),
         np.append(left.low, np.interp(times_s, since.start_s, since.low)),

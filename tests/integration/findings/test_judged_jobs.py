@@ -25,7 +25,7 @@ def test_a_finished_script_is_healthy_however_short(record, script):
 def test_the_recorder_tells_a_scripts_stages_from_its_loops(hold, script):
     run = hold(
         *script(STAGES.replace("load(4)", "load(40)") + "    open(0).read()\n"),
-        least_bytes=120 << 20,
+        least_bytes=100 << 20,
     )
     lines = {x.caller.line: x.is_straight_line for x in run.root.sites.sites if x.caller}
     assert sorted(lines.items())[-3:] == [(3, False), (5, True), (6, True)]

@@ -10,7 +10,7 @@ from memwhy.diagnose.accounts import (
     children,
     copies,
     gpu,
-    holders,
+    heap,
     private,
     runtime_heaps,
     shared,
@@ -24,7 +24,7 @@ def of_private_memory(job: Job, process: Process) -> Iterator[Account]:
     work = job.work_of(process)
     sized = threads.with_threads(process, work, private.accounts(process, work))
     sized = brief.with_last_moments(job, process, sized)
-    return holders.divided(process, work, sized, job.allowed)
+    return heap.divided(process, work, sized, job.allowed)
 
 
 def accounts_of(job: Job) -> list[Account]:

@@ -16,6 +16,8 @@ from memwhy.model.sites import Site
 
 # A line leads an account from this share on. Below it, which line is the largest is mere chance.
 LEADING_SHARE = 0.2
+# A service's containers may still be warming up for this long, so counts carry no further yet.
+COUNTED_S = 30
 _MEMORY = {
     Kind.STACKS: "stack",
     Kind.SHARED: "shared",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounts.account import Account, Bound, Cap
 from memwhy.holder import SHARED, Holder
 from memwhy.runtimes.servers import declared_bound
@@ -40,7 +41,7 @@ def bound_of(holder: Holder, allowed: Mapping[str, int]) -> Bound | None:
 
 def unless_outgrown(bound: Bound, gained_bytes: float, size_bytes: float) -> Bound | None:
     room_bytes = bound.room_bytes - gained_bytes
-    is_outgrown = -room_bytes > TOLERANCE * size_bytes
+    is_outgrown = -room_bytes > TOLERANCE * size_bytes + NOISE_BYTES
     return None if is_outgrown else bound._replace(room_bytes=max(0.0, room_bytes))
 
 

@@ -19,7 +19,7 @@ from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
 from memwhy.diagnose.accounts.lines import Lines
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import MINOR_SHARE, deepest_fall, is_majority
-from memwhy.diagnose.series.rate import Rate
+from memwhy.diagnose.series.rate import Rate, Shape
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
@@ -172,6 +172,10 @@ def _with_facts(account: Account, lines: Lines) -> Account:
             is_traced = is_majority(sum(account.sites.values()), rate.growth)
             region = None if is_traced else growing_region(process, rate, "anonymous-region")
             account = replace(account, is_slack=not is_traced and _is_allocators(account, region))
+            live = ledger_of(process).claims.get(TRACED, Series())
+            *_, late_bytes = Stretch.of(rate).gains(live.start_s, live.low)
+            if rate.shape is Shape.UNEVEN and late_bytes <= 0 < len(live):
+                return replace(account, doubt=_RATCHET, is_repeated=False)
             if rate.error > MINOR_SHARE * rate.mid and not lines.recurs(account.sites, rate):
                 return replace(account, doubt=_SCATTERED)
     return account
@@ -219,11 +223,11 @@ def accounts(process: Process, work: Work) -> list[Account]:
     is_plain = (traced and traced.rate.is_steady) or Kind.RECLAIMABLE in found
     if not is_plain and (hidden := _hidden(process, work, lines)):
         # What the process's size showed less clearly is the same growth, unless it is far larger.
-        found.pop(Kind.UNEXPLAINED, None)
+        sized = found.pop(Kind.TRACED, None) or found.pop(Kind.UNEXPLAINED, None)
         found[Kind.TRACED] = hidden
-        if traced and not is_majority(hidden.rate.growth, traced.rate.growth):
-            others = {site: size for site, size in traced.sites.items() if site not in hidden.sites}
-            found[Kind.UNEXPLAINED] = replace(traced, sites=others)
+        if sized and not is_majority(hidden.rate.growth, sized.rate.growth):
+            others = {site: size for site, size in sized.sites.items() if site not in hidden.sites}
+            found[Kind.UNEXPLAINED] = replace(sized, sites=others)
     # The kernel takes reclaimable pages back, and a runtime's heap has a builder of its own.
     judged_elsewhere = (Kind.RECLAIMABLE, Kind.RUNTIME)
     return [x for x in _with_pinned_space(found).values() if x.kind not in judged_elsewhere]

@@ -12,12 +12,13 @@ from memwhy.diagnose.accounting.job import ENOUGH_S
 from memwhy.diagnose.accounting.ledger import Kind, ledger_of
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import LEAST_STEPS
+from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.runtimes import Heap
-from memwhy.runtimes.collections import SURVIVING_SHARE, late_gain, recent
+from memwhy.runtimes.collections import MANY_COLLECTIONS, SURVIVING_SHARE, late_gain, recent
+from memwhy.runtimes.curves import values_at
 from memwhy.units import MIB
 
 # What a runtime keeps for itself settles by a few MiB, and G1 counts in regions of about as much.
@@ -26,12 +27,21 @@ NOISE_BYTES = 8 * MIB
 REACH_FACTOR = 5
 
 
+def _later_half(heap: Heap) -> int:
+    """Where the collections of the later half of their span start. There are at least two."""
+    middle_s = (heap.used.start_s[0] + heap.left.start_s[-1]) / 2
+    return min(heap.left.index_at(middle_s), len(heap.left) - 2)
+
+
 def live_of(heap: Heap) -> Series:
-    """What collections left. Growth goes on at its pace after the last, as far as the heap did."""
+    """What collections left. If they are few, growth goes on at its pace between them and
+    after the last, as far as the heap did."""
     left, times_s = heap.left, heap.used.start_s
     if len(left) <= 1:
         return Series.of_points(times_s, np.full(len(times_s), left.peak))
-    first = min(left.index_at((times_s[0] + left.start_s[-1]) / 2), len(left) - 2)
+    if len(recent(left, heap.used)) >= MANY_COLLECTIONS:
+        return Series.of_points(times_s, values_at(left, times_s))
+    first = _later_half(heap)
     gain_bytes, span_s = left.low[-1] - left.low[first], left.start_s[-1] - left.start_s[first]
     pace = gain_bytes / span_s if gain_bytes > NOISE_BYTES else 0
     sizes = np.interp(times_s, left.start_s, left.low) + pace * (times_s - left.start_s[-1]).clip(0)
@@ -39,15 +49,21 @@ def live_of(heap: Heap) -> Series:
 
 
 def _is_shown(heap: Heap, rate: Rate) -> bool:
-    """Whether collections after start-up show this growth: several that each left more, or any
+    """Whether collections after start-up show this growth: three that each left more, or two
     that nearly everything survived."""
     left, used = heap.left, heap.used
     rises = np.diff(left.low[left.index_at(rate.onset_s) :])
+    if len(recent(left, used)) >= MANY_COLLECTIONS:
+        return True
+    if not len(rises) or np.diff(left.low[_later_half(heap) :]).min() < 0:
+        return False
     freed = -np.diff(used.between(rate.onset_s, left.start_s[-1]).low).clip(max=0).sum()
     is_kept = rises.sum() > SURVIVING_SHARE * (rises.sum() + freed)
     span_s = left.start_s[-1] - used.start_s[0]
     is_late = span_s >= max(ENOUGH_S, np.ptp(used.start_s) / REACH_FACTOR)
-    return bool(is_late and (is_kept or np.count_nonzero(rises > 0) >= LEAST_STEPS))
+    return bool(
+        is_late and np.count_nonzero(rises > MINOR_SHARE * rises.mean()) >= LEAST_STEPS - is_kept
+    )
 
 
 def _reading(heap: Heap, work: Work) -> tuple[Rate | None, bool]:

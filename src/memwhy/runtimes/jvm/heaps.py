@@ -9,7 +9,14 @@ import numpy as np
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
-from memwhy.runtimes.collections import SURVIVING_SHARE, at_changes, late_gain, recent, troughs
+from memwhy.runtimes.collections import (
+    MANY_COLLECTIONS,
+    SURVIVING_SHARE,
+    at_changes,
+    late_gain,
+    recent,
+    troughs,
+)
 from memwhy.runtimes.curves import at_most, shares_of_gain, traced
 from memwhy.runtimes.interface import Heap, Unseen
 from memwhy.runtimes.jvm import native, old_objects
@@ -28,8 +35,6 @@ from memwhy.units import MIB
 
 # Classes and their caches settle by a few MiB, and G1 counts in regions of about as much.
 LEAST_BYTES = 8 * MIB
-# This many collections in the later half of a life show its troughs by themselves.
-MANY_COLLECTIONS = 8
 LEAST_RISES = 3
 # Classes from ever new loaders spend at least this share of their memory on those.
 LOADERS_SHARE = 0.02
@@ -133,7 +138,9 @@ def _java_heap(process: Process) -> Heap:
     in_file = [c for c, site in enumerate(regions.sites) if "memfd:java_heap" in (site.name or "")]
     resident = regions.series(in_file) if in_file else traced(process, partial(is_of, HEAP))
     # Up to about 30 GiB it lies at low addresses, so that its pointers fit in 32 bits.
-    resident = resident or at_most(low if low.peak else process.private, process.jvm.committed)
+    # Those pages are counted whole, where a sample may miss the part of the heap that is in use.
+    if not (in_file or resident.peak > low.peak):
+        resident = at_most(low if low.peak else process.private, process.jvm.committed)
     heap = Heap(
         name=HEAP,
         words="Java heap",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from memwhy.diagnose.accounting.holders import key_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
@@ -80,8 +81,18 @@ def _with_decision(job: Job, cause: Cause, finding: Finding) -> Finding:
     return replace(finding, kind=UNSETTLED, summary=summary, advice=advice.strip())
 
 
+def _is_named_in(cause: Cause, other: Cause) -> bool:
+    """Whether a counted holder is listed as part of a larger growth that is at least as bad."""
+    own, others = (
+        {(x.process, key_of(h)) for x in c.accounts for h in x.holders} for c in (cause, other)
+    )
+    is_part = cause.accounts[0].kind is Kind.HOLDER and other.accounts[0].kind is not Kind.HOLDER
+    return is_part and bool(own & others) and other.decision.state >= cause.decision.state
+
+
 def find(job: Job) -> Iterator[Finding]:
-    for cause in filter(_is_worth_telling, causes_of(job)):
+    told = [*filter(_is_worth_telling, causes_of(job))]
+    for cause in (each for each in told if not any(_is_named_in(each, x) for x in told)):
         is_bounded = cause.decision.state in (State.BOUNDED, State.OVER_LIMIT)
         words = _WORDS.get(cause.accounts[0].kind, bounded.of_bound)
         finding = (bounded.of_bound if is_bounded and cause.accounts[0].bound else words)(

@@ -1,0 +1,143 @@
+"""Holders whose counts rise. Each is an account however little shows in its process's size."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from memwhy.diagnose.accounting.holders import Walk, key_of, walks_of
+from memwhy.diagnose.accounting.ledger import Kind, ledger_of
+from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
+from memwhy.diagnose.accounts.bounds import bound_of, unless_outgrown
+from memwhy.diagnose.accounts.walks import Seen
+from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.series.floor import MINOR_SHARE, is_majority
+from memwhy.diagnose.series.phases import evenly
+from memwhy.diagnose.series.rate import Rate
+from memwhy.holder import CENSUS_GAUGE, STATIC_TABLE, Holder
+from memwhy.model.gauges import Census
+from memwhy.model.recording import Process
+from memwhy.model.series import Series
+from memwhy.units import KIB
+
+# A few entries may come and go at any time.
+NOISE_BYTES = 4 * KIB
+# The last reading of a length may be this long before the end of its process.
+READ_S = 3
+
+
+class Counted(NamedTuple):
+    """A holder as the last walk that found it gave it, and its bytes over time."""
+
+    holder: Holder
+    walk: Walk
+    size: Series
+    has_length: bool
+    is_confirmed: bool  # the walk before found it too, at half its pace or more
+
+
+def _by_walks(process: Process, key: Hashable, walks: Sequence[Walk]) -> Series:
+    """What a holder with no length has gained, by its rate at each walk from the first that found
+    it. That walk agreed with one before it, and a later census that gained nothing ends it."""
+    walks = walks[next(index for index, walk in enumerate(walks) if walk.holder(key)) :]
+    census = process.gauge(CENSUS_GAUGE, Census).live
+    before_s = census.between(0, walks[0].start_s).start_s[-2:][:1]
+    edges_s = [min([*before_s, walks[0].start_s]), *(walk.end_s for walk in walks)]
+    rates = [(walk.holder(key) or Holder(state="unsure")).rate for walk in walks]
+    later_s = census.between(walks[-1].answered_s, np.inf).start_s[1:]
+    sizes = np.cumsum([0, *(np.diff(edges_s) * rates), *(0 * later_s)])
+    return evenly(Series.of_points(np.append(edges_s, later_s), sizes))
+
+
+def _by_length(key: Hashable, walks: Sequence[Walk], entries: Series) -> Series:
+    """Its entries' bytes, from the start of the walk after which its length was first read."""
+    found = [
+        (x, walk) for walk in walks if (x := walk.holder(key)) and (x.entries_per_second or 0) > 0
+    ]
+    entry_bytes = np.median([x.rate / (x.entries_per_second or 1) for x, _ in found])
+    first_s = float(entries.start_s[0])
+    holder, walk = min(found, key=lambda pair: abs(pair[1].answered_s - first_s))
+    start_s = float(np.clip(walk.start_s, 0, first_s - 1))
+    counts = np.append(
+        entries.low[0] - (holder.entries_per_second or 0) * (first_s - start_s), entries.low
+    )
+    return evenly(Series.of_points(np.append(start_s, entries.start_s), counts * entry_bytes))
+
+
+def counted_in(process: Process, work: Work) -> Iterator[Counted]:
+    """Garbage in cycles comes and goes with the collector, and a static table has a fixed size.
+    What a runtime's own heap refers to cannot be walked."""
+    walks = [  # a part of a run has the walks of the whole
+        walk
+        for walk in walks_of(process)
+        if not process.start_s <= walk.start_s < work.start_s and walk.end_s <= process.end_s
+    ]
+    latest = {key_of(x): (x, index) for index, walk in enumerate(walks) for x in walk.holders}
+    for key, (found, index) in {} if ledger_of(process).heaps else latest.items():
+        if found.state in ("kept", "lost") and STATIC_TABLE not in found.traits:
+            walk, is_confirmed = (
+                walks[index],
+                any(
+                    is_majority(x.rate, found.rate)
+                    for each in walks[:index][-1:]
+                    if (x := each.holder(key))
+                ),
+            )
+            # One that took another's place under the same name has lost all of that one's entries.
+            firsts = {x.entries[key].start_s[0] for x in walks if x.entries.get(key)}
+            holder = replace(found, has_removals=True) if len(firsts) > 1 else found
+            if (lengths := walk.entries.get(key)) and (holder.entries_per_second or 0) > 0:
+                yield Counted(
+                    holder, walk, _by_length(key, walks, lengths.entries), True, is_confirmed
+                )
+            else:
+                yield Counted(holder, walk, _by_walks(process, key, walks), False, is_confirmed)
+
+
+def _is_current(process: Process, work: Work, counted: Counted) -> bool:
+    """A length's readings stop when its container is freed or replaced. Bytes that something keeps
+    are no count, so one answer may have been passing work."""
+    life_s = min(process.end_s, work.end_s) - process.start_s
+    seen_s = float(counted.size.end_s[-1]) - process.start_s
+    if counted.has_length:
+        return seen_s + READ_S > (1 - MINOR_SHARE) * life_s
+    return (counted.is_confirmed or counted.holder.state == "lost") and is_majority(seen_s, life_s)
+
+
+def _rate(size: Series, work: Work) -> Rate | None:
+    """Entries come with requests. When those ease off, the clock shows growth that slows, and CPU
+    time does not."""
+    rate = estimate(size, work, NOISE_BYTES)
+    if rate and rate.is_steady and rate.lasted_s >= COUNTED_S:
+        return rate
+    by_work = estimate(size, replace(work, steps=work.cpu_ms), NOISE_BYTES)
+    return by_work if by_work and by_work.is_steady and by_work.lasted_s >= COUNTED_S else rate
+
+
+def account_of(
+    process: Process, work: Work, counted: Counted, allowed: Mapping[str, int]
+) -> Account | None:
+    holder, walk, size = counted.holder, counted.walk, counted.size
+    bound = bound_of(holder, allowed)
+    if (holder.capacity is not None and not bound) or not _is_current(process, work, counted):
+        return None
+    if not (rate := _rate(size, work)):
+        return None
+    # What its lines had allocated by the walk is carried on to the end of the evidence.
+    sites, is_lost = (
+        walk.sites.get(key_of(holder), {}),
+        holder.state == "lost" and counted.is_confirmed,
+    )
+    return Account(
+        process=process,
+        kind=Kind.HOLDER,
+        size=size,
+        rate=rate,
+        owner="".join(holder.path[:1]) or None,
+        sites={x: rate.growth * part / sum(sites.values()) for x, part in sites.items() if part},
+        holders=Seen(process, walk, [replace(holder, bytes_per_second=rate.mid)]).described(),
+        evidence=Evidence.LOST if is_lost else Evidence.COUNTS,
+        bound=bound
+        and unless_outgrown(bound, size.at(rate.end_s) - size.at(walk.end_s), size.peak),
+    )
