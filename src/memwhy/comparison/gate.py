@@ -13,7 +13,7 @@ from memwhy.diagnose.findings.next_steps import longer_run
 from memwhy.diagnose.judge import causes_of
 from memwhy.model.comparison import Comparison, PeakChange
 from memwhy.model.report import Finding, Report, ReportedSite
-from memwhy.units import format_rate, format_size, format_time
+from memwhy.units import HOUR_S, format_size, format_time
 
 PASSED, FAILED, UNDECIDED = 0, 1, 2
 # The floor is found in steps, and the next run will be a little noisier or quieter.
@@ -53,6 +53,11 @@ def _undecided(word: str, text: str, way_out: str) -> Gate:
     return Gate(UNDECIDED, (Reason(word, text), Reason("next", way_out)))
 
 
+def _hourly(bytes_per_second: float) -> str:
+    """Rates that are compared need one unit."""
+    return f"{format_size(bytes_per_second * HOUR_S)} an hour"
+
+
 def _growth(side: Side) -> tuple[float, tuple[ReportedSite, ...]]:
     """How fast the job grows steadily with no bound, where that is no problem, and its lines."""
     accounts = [
@@ -77,8 +82,8 @@ def _growth_unknown(side: Side, max_growth: float) -> Gate | None:
     if floor.rate <= max_growth:
         return None
     text = (
-        f"A leak of {format_rate(max_growth)} would not have shown: the slowest that would is "
-        f"{format_rate(floor.rate)}."
+        f"A leak of {_hourly(max_growth)} would not have shown: the slowest that would is "
+        f"{_hourly(floor.rate)}."
     )
     length = format_time(LENGTH_MARGIN * floor.span_s * floor.rate / max_growth)
     verb = "Give it enough work to run" if job.ends_by_itself else "Record"
@@ -105,9 +110,9 @@ def check(
             passes.append(Reason("peak", text))
     if max_growth and not side.recording.in_steps:
         rate, sites = _growth(side)
-        limit = f"the limit of {format_rate(max_growth)}"
+        limit = f"the limit of {_hourly(max_growth)}"
         if rate > max_growth:
-            text = f"The job gains {format_rate(rate)}, which is over {limit}."
+            text = f"The job gains {_hourly(rate)}, which is over {limit}."
             failures.append(Reason("growth", text, sites))
         else:
             passes.append(Reason("growth", f"Its growth is within {limit}."))

@@ -19,7 +19,7 @@ from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
 from memwhy.diagnose.accounts.lines import Lines
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import MINOR_SHARE, deepest_fall, is_majority
-from memwhy.diagnose.series.rate import Rate, Shape
+from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
@@ -172,10 +172,6 @@ def _with_facts(account: Account, lines: Lines) -> Account:
             is_traced = is_majority(sum(account.sites.values()), rate.growth)
             region = None if is_traced else growing_region(process, rate, "anonymous-region")
             account = replace(account, is_slack=not is_traced and _is_allocators(account, region))
-            live = ledger_of(process).claims.get(TRACED, Series())
-            *_, late_bytes = Stretch.of(rate).gains(live.start_s, live.low)
-            if rate.shape is Shape.UNEVEN and late_bytes <= 0 < len(live):
-                return replace(account, doubt=_RATCHET, is_repeated=False)
             if rate.error > MINOR_SHARE * rate.mid and not lines.recurs(account.sites, rate):
                 return replace(account, doubt=_SCATTERED)
     return account
