@@ -59,6 +59,12 @@ class Lines:
         self._interval_bytes = sample_interval_bytes(process)
         self._of_every_age = of_every_age(process)
 
+    def untouched_bytes(self, time_s: float) -> dict[int, float]:
+        """By column, for the reserves that still have room then."""
+        shares, row = self._shares, self._shares.index_at(time_s)
+        sizes = {c: float(shares.reserved[row, c] - shares.low[row, c]) for c in self.reserves}
+        return {column: size for column, size in sizes.items() if size >= NOISE_BYTES}
+
     def _error_bytes(self, columns: list[int], level_bytes: float) -> float:
         """The standard error of the difference between two independent samplings of a line."""
         smallest = min(self._shares.sites[column].block_bytes or 0 for column in columns)

@@ -102,9 +102,12 @@ def _gains(
     ledger, stretch = ledger_of(process), Stretch.of(rate)
     gained = without_first_users(process.sites, lines.gained(rate), rate.start_s)
     once = lines.run_once(gained, rate)
+    # Filling a buffer that is now full was a stage.
+    filling = lines.untouched_bytes(rate.end_s)
+    filled = site_gains(process.sites, [*{*lines.reserves} - filling.keys()], stretch).all_sites
     sites = {
-        Kind.RESERVE: site_gains(process.sites, lines.reserves, stretch).all_sites,
-        Kind.ONCE: {site: size for site, size in gained.items() if site in once},
+        Kind.RESERVE: site_gains(process.sites, list(filling), stretch).all_sites,
+        Kind.ONCE: {**filled, **{site: size for site, size in gained.items() if site in once}},
         Kind.TRACED: {site: size for site, size in gained.items() if site not in once},
     }
     traced_bytes = sum(sum(each.values()) for each in sites.values())
@@ -152,11 +155,7 @@ def _with_facts(account: Account, lines: Lines) -> Account:
     process, rate = account.process, account.rate
     match account.kind:
         case Kind.RESERVE:
-            shares = process.sites
-            untouched = (shares.reserved - shares.low)[shares.index_at(rate.end_s), lines.reserves]
-            room_bytes = float(untouched.sum())
-            if room_bytes < NOISE_BYTES:  # it has been filled, which was a stage
-                return replace(account, kind=Kind.ONCE, doubt=_STARTING, is_repeated=False)
+            room_bytes = sum(lines.untouched_bytes(rate.end_s).values())
             return replace(account, bound=Bound(Cap.BUFFER, "", room_bytes, room_bytes))
         case Kind.ONCE:
             return replace(account, doubt=_STARTING, is_repeated=False, is_slack=True)
