@@ -91,8 +91,9 @@ def test_mappings_that_the_tracer_never_saw(record, build):
 
 
 def test_a_leak_without_stacks(record, build):
-    run = record(build("grow.c"), "thread", SECONDS, flags=["--no-trace"])
-    assert "--no-trace" in only_problem(run, "leak", "heap")["advice"]
+    run = record(build("grow.c"), "thread", SECONDS, flags=["--no-trace", "--no-holders"])
+    leak = only_problem(run, "leak", "heap")
+    assert ("thread heaps" in leak["summary"], "--no-trace" in leak["advice"]) == (True, True)
 
 
 def test_shared_mappings(record, build):

@@ -203,7 +203,7 @@ def test_another_users_process(option, cause):
     )
 
 
-def test_watch_names_the_kind_and_the_mapping_of_a_childs_leak(spawn, build, tmp_path):
+def test_watch_names_the_kind_and_the_state_of_a_childs_leak(spawn, build, tmp_path):
     parent = spawn("sh", "-c", f"read go; {build('grow.c')} thread 13; true")
     command = [MEMWHY, "watch", "-o", tmp_path / "out", str(parent.pid)]
     watcher = spawn(*command)
@@ -213,8 +213,8 @@ def test_watch_names_the_kind_and_the_mapping_of_a_childs_leak(spawn, build, tmp
     report = json.loads(memwhy("report", "--json", tmp_path / "out").stdout)
     (leak,) = report["findings"]
     assert leak["bytes_per_second"] == pytest.approx(4e6, rel=0.1)
-    assert "thread heaps" in leak["summary"]
-    assert "memwhy run -- sh -c" in leak["advice"]
+    assert (leak["memory"], leak["holders"][0]["state"]) == ("heap", "lost")
+    assert any("memwhy run -- sh -c" in each["advice"] for each in report["blind_spots"])
 
 
 def test_watch_takes_later_matches_and_ends_on_ctrl_c(spawn, tmp_path):

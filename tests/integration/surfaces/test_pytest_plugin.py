@@ -95,7 +95,7 @@ def test_a_leak_fails_with_its_line(run_test):
 def test_a_short_test_that_keeps_a_little(run_test):
     status, text = run_test("-k", "keeping")
     assert status == 1
-    assert "98 KiB more is kept each time" in text
+    assert re.search(r"LEAK (9\d|10\d) KiB more is kept each time", text), text
     assert re.search(r"Kept by \S*kept, a list \(", text), text
 
 

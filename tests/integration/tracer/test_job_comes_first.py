@@ -29,7 +29,7 @@ def test_streams_are_the_jobs_and_the_report_is_on_stderr(record):
     run = record("sh", "-c", "cat; echo oops >&2", text="one\ntwo\n")
     assert run.stdout == "one\ntwo\n"
     assert run.stderr.startswith("oops\n")
-    assert "INCONCLUSIVE" in run.stderr
+    assert "HEALTHY" in run.stderr
 
 
 @pytest.mark.parametrize("code", [0, 1, 42, 255])

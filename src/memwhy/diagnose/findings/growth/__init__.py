@@ -7,7 +7,7 @@ from memwhy.diagnose.accounting.holders import key_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
-from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.accounts.account import Account, Cap
 from memwhy.diagnose.decide import State
 from memwhy.diagnose.findings.gpu import gpu_growth
 from memwhy.diagnose.findings.growth import (
@@ -48,9 +48,10 @@ def _is_measured(account: Account) -> bool:
 
 
 def _is_worth_telling(cause: Cause) -> bool:
-    """Growth that slows to a ceiling has levelled off, and that has a note of its own."""
+    """Growth that slows to a ceiling, or has filled its container, gets a `levelled-off` note."""
     if cause.decision.state is State.BOUNDED:
-        return any(x.bound and x.rate.total_growth >= NOISE_BYTES for x in cause.accounts)
+        bounds = (x.bound for x in cause.accounts if x.rate.total_growth >= NOISE_BYTES)
+        return any(each and (each.room_bytes or each.cap is not Cap.CAPACITY) for each in bounds)
     if cause.decision.state is State.HARMLESS:
         return any(x.rate.is_steady and x.is_repeated and _is_measured(x) for x in cause.accounts)
     return cause.decision.state > State.HARMLESS

@@ -32,7 +32,8 @@ def _taken_meanwhile(account: Account) -> dict[Site, float]:
     took blocks in it while it grew."""
     shares = account.process.sites
     during = shares.high[shares.index_at(account.rate.start_s) :]
-    gains = zip(shares.sites, np.ptp(during, axis=0).tolist() if shares else (), strict=True)
+    rises = (during - np.minimum.accumulate(during)).max(axis=0, initial=0)
+    gains = zip(shares.sites, rises.tolist(), strict=True)
     return {site: size for site, size in gains if size and site.place and not site.is_import}
 
 
