@@ -31,9 +31,9 @@ def parse_size(text: str) -> int:
     return size_bytes
 
 
-def parse_time(text: str) -> float:
+def parse_time(text: str, may_be_zero: bool = False) -> float:
     match = re.fullmatch(_NUMBER + "([a-z]*)", text.strip().lower())
-    if not match or match[2] not in _TIME_UNITS_S or not float(match[1]):
+    if not match or match[2] not in _TIME_UNITS_S or not (float(match[1]) or may_be_zero):
         raise ValueError(f"{text!r} is not a length of time. Write it like 90s, 5m or 2h")
     return float(match[1]) * _TIME_UNITS_S[match[2]]
 

@@ -1,47 +1,36 @@
-"""Decides what is worth an alert: each problem once, and each approach to a limit once."""
+"""Decides what sets off a hook: a problem that has lasted, its end, a death, and a near limit."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+from memwhy.alerts.incidents import FORGET_AFTER_S, Incidents, Page
 from memwhy.alerts.standing import Standing
-from memwhy.model.report import Finding, ReportedLimit
+from memwhy.model.report import ReportedLimit
 
 # A limit is near when this much of it is in use, or when it is this close in time: a verdict takes
 # a few seconds, and a checkpoint the rest.
 NEAR_SHARE, NEAR_S = 0.9, 15
-# A verdict may waver. A problem that comes back sooner than this is still the same one.
-FORGET_AFTER_S = 3600
 # Without a problem to explain it, the job must have gained this share of the limit between looks.
 RISE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class Event:
-    name: Literal["problem", "limit"]
-    finding: int | None = None  # its place in the report
+    name: Literal["problem", "limit", "resolved"]
+    finding: int | None = None  # a problem's place in the report
+    page: Page | None = None  # a death and a limit have none
 
 
 class Events:
-    def __init__(self) -> None:
-        self._seen_s: dict[tuple[str, ...], float] = {}
+    def __init__(self, incidents: Incidents) -> None:
+        self._incidents = incidents
+        self._seen_s: dict[str, float] = {}  # by the id of a victim or a limit
         self._job_bytes: int | None = None
 
-    def _is_new(self, keys: set[tuple[str, ...]], now_s: float) -> bool:
-        is_new = bool(keys - self._seen_s.keys())
-        self._seen_s |= dict.fromkeys(keys, now_s)
+    def _is_new(self, ids: set[str], now_s: float) -> bool:
+        is_new = bool(ids - self._seen_s.keys())
+        self._seen_s |= dict.fromkeys(ids, now_s)
         return is_new
-
-    @staticmethod
-    def _keys(finding: Finding, standing: Standing) -> set[tuple[str, ...]]:
-        """Workers that take each other's place have one problem, and so has growth whose cause
-        becomes clearer. Each death is news."""
-        if finding.victims:
-            return {("death", victim) for victim in finding.victims}
-        kind = finding.kind
-        if finding.bytes_per_second:
-            kind = "gpu-growth" if finding.memory == "gpu" else "growth"
-        groups = {p.group for p in standing.report.processes if p.id in finding.processes}
-        return {(kind, group) for group in groups or {""}}
 
     def _near(self, standing: Standing) -> list[ReportedLimit]:
         job_bytes = sum(part.bytes for part in standing.parts)
@@ -68,9 +57,12 @@ class Events:
         events = [
             Event("problem", index)
             for index, each in enumerate(standing.report.findings)
-            if each.severity == "problem" and self._is_new(self._keys(each, standing), now_s)
+            if each.severity == "problem" and self._is_new({*each.victims}, now_s)
         ]
+        changes = self._incidents.update(standing, now_s)
+        events += [Event("problem", index, each) for index, each in changes.paged.items()]
+        events += [Event("resolved", page=each) for each in changes.resolved]
         near = self._near(standing) if standing.is_live else []
-        if self._is_new({("limit", limit.id) for limit in near}, now_s):
+        if self._is_new({limit.id for limit in near}, now_s):
             events.append(Event("limit"))
         return events

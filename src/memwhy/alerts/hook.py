@@ -1,4 +1,4 @@
-"""Runs the user's --on-problem command. Whatever it does, the verdicts go on."""
+"""Runs the user's --on-problem and --on-resolved commands. Whatever they do, the verdicts go on."""
 
 import os
 import signal
@@ -15,19 +15,17 @@ SHOWN_BYTES = 1 << 16
 
 @dataclass
 class _Call:
+    option: str
     output: int
     deadline: float
     shown_bytes: int = 0
     unshown: bytes = b""
 
 
-class Hook:
-    """Its output is relayed, so that one that hangs cannot hold the job's stderr open."""
+class Hooks:
+    """Their output is relayed, so that one that hangs cannot hold the job's stderr open."""
 
-    def __init__(
-        self, command: str, environment: Mapping[str, str], say: Callable[[str], None]
-    ) -> None:
-        self._command = command
+    def __init__(self, environment: Mapping[str, str], say: Callable[[str], None]) -> None:
         self._environment = environment
         self._say = say
         self._calls: dict[int, _Call] = {}
@@ -36,7 +34,8 @@ class Hook:
     def is_busy(self) -> bool:
         return bool(self._calls)
 
-    def call(self, report: bytes, variables: dict[str, str]) -> None:
+    def call(self, option: str, command: str, report: bytes, variables: dict[str, str]) -> None:
+        """`option` names the command in messages."""
         if len(self._calls) >= MOST_AT_ONCE:
             next(iter(self._calls.values())).deadline = 0
         reading, writing = os.pipe()
@@ -49,17 +48,17 @@ class Hook:
                 streams = enumerate((given.fileno(), writing, writing))
                 pid = os.posix_spawn(
                     "/bin/sh",
-                    ["sh", "-c", self._command],
+                    ["sh", "-c", command],
                     {**self._environment, **variables},
                     file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in streams],
                     setpgroup=0,
                     setsigmask=(),
                     setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
                 )
-            self._calls[pid] = _Call(reading, time.monotonic() + LIMIT_S)
+            self._calls[pid] = _Call(option, reading, time.monotonic() + LIMIT_S)
         except OSError as error:
             os.close(reading)
-            self._say(f"cannot run the --on-problem command: {error.strerror}.")
+            self._say(f"cannot run the {option} command: {error.strerror}.")
         os.close(writing)
 
     def hurry(self, limit_s: float) -> None:
@@ -72,8 +71,8 @@ class Hook:
         *lines, call.unshown = (call.unshown + b"\n" * is_last).split(b"\n")
         for line in filter(None, lines):
             if call.shown_bytes < SHOWN_BYTES:
-                self._say(f"--on-problem: {line.decode(errors='replace')}")
-            call.shown_bytes = min(SHOWN_BYTES, call.shown_bytes + len(line) + len("--on-problem"))
+                self._say(f"{call.option}: {line.decode(errors='replace')}")
+            call.shown_bytes = min(SHOWN_BYTES, call.shown_bytes + len(line) + len(call.option))
         call.unshown = call.unshown[:SHOWN_BYTES]
 
     def tend(self) -> None:
@@ -92,6 +91,6 @@ class Hook:
         self._relay(call, is_last=True)
         os.close(call.output)
         if code == -signal.SIGKILL and time.monotonic() > call.deadline:
-            self._say("the --on-problem command took too long, and was killed.")
+            self._say(f"the {call.option} command took too long, and was killed.")
         elif code:
-            self._say(f"the --on-problem command failed with status {code}.")
+            self._say(f"the {call.option} command failed with status {code}.")

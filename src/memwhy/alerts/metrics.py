@@ -1,9 +1,10 @@
-"""The verdict so far as Prometheus metrics. No label holds a job's text, so all are bounded."""
+"""The verdict so far as Prometheus metrics. No label holds a job's data, and the number of
+series is bounded."""
 
 import os
 import socket
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from http.server import ThreadingHTTPServer
 from typing import get_args
@@ -12,11 +13,28 @@ from prometheus_client import CollectorRegistry, MetricsHandler, write_to_textfi
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from memwhy.alerts.causes import name_of
 from memwhy.alerts.standing import Standing
 from memwhy.model.report import Verdict
+from memwhy.render.text import printable
 
 # A client that connects and says nothing gives its thread back after this long.
 REQUEST_WAIT_S = 10
+MOST_HOLDERS, MOST_LABEL_CHARS = 10, 120
+
+
+def _holders_of(now: Standing) -> tuple[dict[str, float], dict[str, float]]:
+    """The growth of the fastest holders that are problems, and the entries of those that have any.
+    Each is known by its name in the code."""
+    rates, entries = defaultdict[str, float](float), dict[str, float]()
+    for finding in now.growing:
+        for holder in (each for each in finding.holders if each.state != "unsure"):
+            name = printable(name_of(holder) or holder.state)[:MOST_LABEL_CHARS]
+            rates[name] += holder.share * (finding.bytes_per_second or 0)
+            if (count := now.entries_of(holder)) is not None:
+                entries[name] = max(count, entries.get(name, 0))
+    shown = sorted(rates, key=rates.__getitem__, reverse=True)[:MOST_HOLDERS]
+    return {x: rates[x] for x in shown}, {x: entries[x] for x in shown if x in entries}
 
 
 class Metrics(Collector):
@@ -73,6 +91,16 @@ class Metrics(Collector):
             "When that growth reaches the nearest limit, and +Inf if it reaches none.",
             float("inf") if is_safe else now.seconds_to_limit,
         )
+        yield self._single(
+            "detection_floor_bytes_per_second",
+            "While healthy, the slowest steady leak that would have shown.",
+            now.report.detection_floor_bytes_per_second,
+        )
+        rates, entries = _holders_of(now)
+        text = "The growth of each holder that is a problem."
+        yield self._gauge("holder_growth_bytes_per_second", text, rates, "holder")
+        text = "Its entries, in the process that has most."
+        yield self._gauge("holder_entries", text, entries, "holder")
         yield self._single(
             "last_reading_timestamp_seconds", "The latest reading behind these.", now.read_wall_s
         )

@@ -12,8 +12,10 @@ import sys
 import time
 from contextlib import suppress
 
+from memwhy.alerts import handover
 from memwhy.alerts.events import Event, Events
-from memwhy.alerts.hook import Hook
+from memwhy.alerts.hook import Hooks
+from memwhy.alerts.incidents import Incidents
 from memwhy.alerts.metrics import Metrics
 from memwhy.alerts.standing import Standing, standing_of
 from memwhy.alerts.starter import LISTENER_FD
@@ -51,16 +53,27 @@ def pause_s(age_s: float, cost_s: float, seconds_to_limit: float | None) -> floa
 
 
 class _Sentry:
-    def __init__(self, folder: str, job_pid: str, hook: str, file: str, serves: str) -> None:
+    def __init__(
+        self,
+        folder: str,
+        job_pid: str,
+        on_problem: str,
+        on_resolved: str,
+        hold_s: str,
+        file: str,
+        serves: str,
+    ) -> None:
         self._folder = folder
-        self._has_hook = bool(hook)
+        self._commands = {"--on-problem": on_problem, "--on-resolved": on_resolved}
         environment = {os.fsdecode(k): os.fsdecode(v) for k, v in original_environment().items()}
-        self._hook = Hook(hook, environment | {"MEMWHY_PID": job_pid}, _say)
+        self._hooks = Hooks(environment | {"MEMWHY_PID": job_pid}, _say)
         listener = socket.socket(fileno=LISTENER_FD) if serves else None
         if listener:
             listener.set_inheritable(False)
         self._metrics = Metrics(file, listener)
-        self._events = Events()
+        self._incidents = Incidents(float(hold_s), pages_again=bool(on_resolved))
+        self._events = Events(self._incidents)
+        self._has_taken_over = False  # the pending problems of the run before
         self._complaints: set[str] = set()
         self._is_alone = False  # the process that started it has finished, or was killed
 
@@ -77,12 +90,18 @@ class _Sentry:
 
     def _announce(self, event: Event, standing: Standing) -> None:
         variables = {"MEMWHY_EVENT": event.name, "MEMWHY_RECORDING": os.path.dirname(self._folder)}
+        option, line = "--on-problem", None
+        if event.page:
+            variables["MEMWHY_PAGE"] = event.page.id
         if event.finding is not None:
             variables["MEMWHY_FINDING"] = str(event.finding)
-            if not self._is_alone:  # or the report is being printed
-                _say(f"PROBLEM: {standing.report.findings[event.finding].summary}")
-        if self._has_hook:
-            self._hook.call(render_json(standing.report), variables)
+            line = f"PROBLEM: {standing.report.findings[event.finding].summary}"
+        elif event.page:
+            option, line = "--on-resolved", f"RESOLVED: {event.page.summary}"
+        if line and not self._is_alone:  # or the report is being printed
+            _say(line)
+        if command := self._commands[option]:
+            self._hooks.call(option, command, render_json(standing.report), variables)
 
     def _judge(self) -> tuple[Standing | None, bool]:
         """Also returns whether there was news."""
@@ -95,7 +114,10 @@ class _Sentry:
                 self._complain("cannot give a verdict yet", error)
             return None, False
         self._publish(standing)
+        if not self._has_taken_over:
+            self._has_taken_over, self._incidents.known = True, handover.load(recording)
         events = self._events.of(standing, time.monotonic())
+        handover.save(self._folder, self._incidents.known)
         for event in events:
             self._announce(event, standing)
         return standing, bool(events)
@@ -103,14 +125,16 @@ class _Sentry:
     def _wait(self, limit_s: float, for_hooks: bool = False) -> None:
         """Returns early when the job has ended."""
         deadline = time.monotonic() + limit_s
-        while (left_s := deadline - time.monotonic()) > 0 and (self._hook.is_busy or not for_hooks):
-            left_s = min(left_s, TEND_S) if self._hook.is_busy else left_s
+        while (left_s := deadline - time.monotonic()) > 0 and (
+            self._hooks.is_busy or not for_hooks
+        ):
+            left_s = min(left_s, TEND_S) if self._hooks.is_busy else left_s
             if select.select([] if self._is_alone else [0], [], [], left_s)[0]:
                 if not (news := os.read(0, READ_BYTES)):
                     self._is_alone = True
                     return
                 self._folder = os.fsdecode(news.split(b"\0")[-2])
-            self._hook.tend()
+            self._hooks.tend()
 
     def run(self) -> None:
         started = time.monotonic()
@@ -128,10 +152,10 @@ class _Sentry:
             cost_s = time.process_time() - before_s
             self._wait(pause_s(time.monotonic() - started, cost_s, ahead_s))
         self._wait(LAST_HOOK_WAIT_S * has_news, for_hooks=True)
-        self._hook.tend()
+        self._hooks.tend()
         self._metrics.close()
         _let_go(0, 1)
-        self._hook.hurry(ORPHANED_HOOK_S)
+        self._hooks.hurry(ORPHANED_HOOK_S)
         self._wait(ORPHANED_HOOK_S + 1, for_hooks=True)
 
 

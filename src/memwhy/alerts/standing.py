@@ -1,10 +1,13 @@
 """How the job stands now: its report so far, and the figures that alerts go by."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from memwhy.diagnose import diagnose_job
+from memwhy.diagnose.accounting.holders import key_of, walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.job_ledger import parts_now
+from memwhy.holder import Holder
 from memwhy.model.recording import Recording
 from memwhy.model.report import Finding, PeakPart, Report, ReportedLimit
 
@@ -17,19 +20,25 @@ class Standing:
     running: frozenset[str]  # the ids of processes
     read_wall_s: float  # when the latest reading was taken
     is_live: bool
+    lengths: dict[tuple[str, Hashable], float]  # the latest, by process and holder
+
+    def entries_of(self, holder: Holder) -> float | None:
+        """A report has a container's length as the last walk found it."""
+        lengths = (self.lengths.get((id_, key_of(holder))) for id_ in holder.processes)
+        return max(filter(None, lengths), default=holder.entries)
 
     @property
     def problems(self) -> list[Finding]:
         return [each for each in self.report.findings if each.severity == "problem"]
 
+    def goes_on(self, finding: Finding) -> bool:
+        """False if its processes have ended, unless it was seen to pass from one to the next."""
+        is_running = not finding.processes or not self.running.isdisjoint(finding.processes)
+        return is_running or finding.carried_seconds is not None
+
     @property
     def growing(self) -> list[Finding]:
-        """The growth of a process that has since ended leads to no limit."""
-        return [
-            each
-            for each in self.problems
-            if each.bytes_per_second and (not each.processes or self.running & {*each.processes})
-        ]
+        return [each for each in self.problems if each.bytes_per_second and self.goes_on(each)]
 
     @property
     def seconds_to_limit(self) -> float | None:
@@ -42,8 +51,10 @@ def standing_of(recording: Recording) -> Standing:
     is_live = any(host.is_live for host in recording.hosts)
     # The last verdict is that of the whole run.
     running = frozenset(each.id for each in job.processes if not (is_live and each.has_ended))
+    report = diagnose_job(job)
+    named = {id_ for each in report.findings for x in each.holders for id_ in x.processes}
     return Standing(
-        report=diagnose_job(job),
+        report=report,
         parts=parts_now(job),
         uses={
             each.limit: float(each.use.high[-1])
@@ -53,4 +64,11 @@ def standing_of(recording: Recording) -> Standing:
         running=running,
         read_wall_s=recording.started_wall_s + recording.duration_s,
         is_live=is_live,
+        lengths={
+            (id_, key): float(lengths.entries.low[-1])
+            for id_ in named
+            for walk in walks_of(recording.processes[id_])
+            for key, lengths in walk.entries.items()
+            if lengths
+        },
     )

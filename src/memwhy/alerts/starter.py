@@ -43,8 +43,10 @@ def _check_file(path: str) -> None:
 
 
 class Alerts:
-    def __init__(self, hook: str | None, metrics: str | None) -> None:
-        self._hook = hook or ""
+    def __init__(
+        self, on_problem: str | None, on_resolved: str | None, hold_s: float, metrics: str | None
+    ) -> None:
+        self._paging = on_problem or "", on_resolved or "", str(hold_s)
         self._address = _address_of(metrics) if metrics else None
         self._file = os.path.abspath(metrics) if metrics and not self._address else ""
         self._listener: socket.socket | None = None
@@ -72,7 +74,7 @@ class Alerts:
         descriptors = {0: theirs.fileno(), 1: 2}
         if self._listener:
             descriptors[LISTENER_FD] = self._listener.fileno()
-        words = folder, str(job_pid), self._hook, self._file, "serves" * bool(self._listener)
+        words = folder, str(job_pid), *self._paging, self._file, "serves" * bool(self._listener)
         try:
             return spawn.start_helper("memwhy.alerts.sentry", *words, descriptors=descriptors)
         finally:

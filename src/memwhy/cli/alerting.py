@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import argparse
 
+from memwhy.cli.arguments import delay
+
 TYPE_CHECKING = False  # importing typing would delay the job
 if TYPE_CHECKING:
     from memwhy.alerts.starter import Alerts
 
+HOLD_S = 300
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--on-problem",
         metavar="CMD",
-        help="a shell command to run for each new problem, and when a limit is near",
+        help="a shell command to run for each problem that lasts, and when a limit is near",
     )
-    parser.add_argument(
-        "--metrics", metavar="FILE|HOST:PORT", help="keep Prometheus metrics of the verdict there"
-    )
+    add("--on-resolved", metavar="CMD", help="a shell command to run when such a problem has gone")
+    add("--hold", metavar="TIME", type=delay, help="how long a problem must last (default: 5m)")
+    add("--metrics", metavar="FILE|HOST:PORT", help="keep Prometheus metrics of the verdict there")
 
 
 def alerts_for(arguments: argparse.Namespace) -> Alerts | None:
-    if arguments.on_problem is None and arguments.metrics is None:
+    targets = arguments.on_problem, arguments.on_resolved, arguments.metrics
+    if "" in targets:
+        arguments.parser.error(
+            "--on-problem, --on-resolved or --metrics is empty. Is a variable unset?"
+        )
+    if not any(targets) and arguments.hold is None:
         return None
-    if "" in (arguments.on_problem, arguments.metrics):
-        arguments.parser.error("--on-problem or --metrics is empty. Is a variable unset?")
     from memwhy.alerts.starter import Alerts
 
-    return Alerts(arguments.on_problem, arguments.metrics)
+    hold_s = HOLD_S if arguments.hold is None else arguments.hold
+    return Alerts(arguments.on_problem, arguments.on_resolved, hold_s, arguments.metrics)

@@ -53,6 +53,7 @@ def require_linux() -> None:
 
 size = _explained(units.parse_size)
 duration = _explained(units.parse_time)
+delay = _explained(lambda text: units.parse_time(text, may_be_zero=True))
 rate = _explained(units.parse_rate)
 
 

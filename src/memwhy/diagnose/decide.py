@@ -95,7 +95,8 @@ def horizon_s(account: Account, rate: Rate, limits: Limits) -> float:
 def _is_proven(account: Account, rate: Rate) -> bool:
     """Whether its blocks are lost, or its container has gained for a while and lost no entry."""
     has_removals = any(holder.has_removals for holder in account.holders[:1])
-    is_counted = account.evidence is Evidence.COUNTS and rate.lasted_s >= COUNTED_S
+    is_long = rate.lasted_s + account.carried_s >= COUNTED_S
+    is_counted = account.evidence is Evidence.COUNTS and is_long
     return account.evidence is Evidence.LOST or (is_counted and rate.is_steady and not has_removals)
 
 

@@ -25,6 +25,7 @@ class Work:
     cpu_ms: Series = field(default_factory=Series)
     start_s: float = -np.inf  # the end of its start-up
     end_s: float = np.inf  # the start of its shutdown, if one was seen
+    ready_s: float = -np.inf  # when a service began to serve. Nothing before that is evidence
 
     def was_idle(self, idle: tuple[float, float], busy: tuple[float, float]) -> bool:
         """Whether it did next to nothing in the first span, by the measure of the second."""
@@ -35,8 +36,8 @@ class Work:
         busy_pace = np.diff(np.interp(busy, self.cpu_ms.start_s, self.cpu_ms.low)) / np.diff(busy)
         return usual_pace(self.cpu_ms, *idle) < min(IDLE_CPU_MS, MINOR_SHARE * float(busy_pace[0]))
 
-    def until_shutdown(self, series: Series) -> Series:
-        return series.between(-np.inf, self.end_s)
+    def in_service(self, series: Series) -> Series:
+        return series.between(self.ready_s, self.end_s)
 
 
 def _steady(series: Series, noise: float) -> Rate | None:
@@ -87,7 +88,7 @@ def estimate(series: Series, work: Work, noise: float) -> Rate | None:
 
     None if the series ends level, or in a cycle that it has been through before.
     """
-    life = work.until_shutdown(series)
+    life = work.in_service(series)
     rate = _against_work(life, work, noise)
     if not life or life.start_s[-1] - work.start_s >= WINDOWS[0] * np.ptp(life.start_s):
         return rate

@@ -73,6 +73,8 @@ def _size_bytes(job: Job, accounts: Sequence[Account]) -> float:
 
 def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) -> Limits:
     process = account.process
+    if account.carried_s:  # it is judged as one life that goes on
+        return Limits(size_bytes=size_bytes, room_bytes=room_bytes)
     return Limits(
         size_bytes=size_bytes,
         room_bytes=room_bytes,
@@ -87,7 +89,8 @@ def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) 
 def judge(job: Job, accounts: Sequence[Account]) -> Cause:
     """They use up the job's room together, each by its share of their rate."""
     rate = sum(account.rate.mid for account in accounts)
-    ceiling, seconds = nearest(job.ceilings, accounts) or (None, math.inf)
+    is_recycled = all(x.carried_s and is_bounded_by_its_life(job, x.process) for x in accounts)
+    ceiling, seconds = nearest([] if is_recycled else job.ceilings, accounts) or (None, math.inf)
     size_bytes, decisions = _size_bytes(job, accounts), {}
     for each in accounts:
         limits = limits_on(job, each, size_bytes * each.rate.mid / rate, seconds * each.rate.mid)
@@ -103,7 +106,8 @@ def causes_of(job: Job) -> list[Cause]:
     if job not in _judged:
         groups: dict[Hashable, list[Account]] = defaultdict(list)
         for account in accounts_of(job):
-            groups[account.cause, is_bounded_by_its_life(job, account.process)].append(account)
+            is_over = is_bounded_by_its_life(job, account.process) and not account.carried_s
+            groups[account.cause, is_over].append(account)
         _judged[job] = [judge(job, accounts) for accounts in groups.values()]
     return _judged[job]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.gpu import Gpu
@@ -193,6 +193,17 @@ class Period:
         return self.until_s >= self.run_s
 
 
+class EarlierRun(Protocol):
+    """It is read only if its evidence is needed, and is hashable so that it is read only once."""
+
+    @property
+    def path(self) -> str: ...
+
+    def read(self) -> "Recording": ...
+
+    def __hash__(self) -> int: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     hosts: tuple[Host, ...]
@@ -204,6 +215,7 @@ class Recording:
     in_steps: bool = False  # its "times" are step numbers, as in a pasted series
     trace: bool = True
     other_runs: tuple[str, ...] = ()
+    earlier_runs: tuple[EarlierRun, ...] = ()  # that it follows as a restart does, latest first
     pasted: Pasted = field(default_factory=Pasted)
     period: Period | None = None  # if this is only part of the run
 

@@ -60,6 +60,9 @@ class Finding:
     processes: tuple[str, ...]
     victims: tuple[str, ...] = ()
     began_seconds: float | None = None
+    carried_seconds: float | None = (
+        None  # its holder grew this long in its role's earlier processes
+    )
     growth_bytes: int | None = None
     bytes_per_second: float | None = None
     rate_interval: tuple[float, float] | None = None

@@ -81,6 +81,11 @@ class Site:
         )
 
     @cached_property
+    def is_under_import(self) -> bool:
+        """Whether any of its stack is an import, so that the user's line may be a module's body."""
+        return any((frame.file or "").startswith("<frozen importlib") for frame in self.stack)
+
+    @cached_property
     def is_python(self) -> bool:
         return any(frame.is_python for frame in self.stack)
 

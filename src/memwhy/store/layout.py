@@ -14,6 +14,8 @@ LOG = "log"
 SYMBOLS = "symbols"
 TAIL_PREFIX = "tail-"
 MARKS = "marks"
+# The problems that had yet to last long enough to page, for the service's next run.
+PENDING = "pending"
 # Empty files by which the wrappers of one job agree on their run, and on who reports it.
 PARTS, DONE, REPORTED, EXPLAINED = "parts", "done", "reported", "explained"
 # An empty file in a run whose job could not be started.

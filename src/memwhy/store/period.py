@@ -146,6 +146,7 @@ def within(whole: Recording, since_s: float, until_s: float) -> Recording:
         whole,
         hosts=tuple(cut.host(host) for host in whole.hosts if host.end_s >= since_s),
         started_wall_s=whole.started_wall_s and whole.started_wall_s + cut.since_s,
+        earlier_runs=() if cut.since_s else whole.earlier_runs,
         status=whole.status if has_end else None,
         period=Period(cut.since_s, min(until_s, whole.duration_s), whole.duration_s),
     )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from memwhy.model.recording import Host, Recording
 from memwhy.model.sites import Site
 from memwhy.store import records
 from memwhy.store.recorder_files import RecorderFiles
-from memwhy.store.runs import find_run, read_start
+from memwhy.store.runs import find_run, read_start, restarted_from
 
 # Launchers start their hosts up to this far apart.
 LEAST_SKEW_S = 2
@@ -96,6 +97,14 @@ def _has_wrong_clock(host: Host, start_s: float, earlier: list[Host]) -> bool:
     return start_s > end_s or abs(host.end_s - start_s - end_s) < start_s / 2
 
 
+class _EarlierRun(NamedTuple):
+    path: str
+    started_wall_s: float
+
+    def read(self) -> Recording:
+        return read_recording([self.path], detail_bytes=0)
+
+
 def _read(sources: Sequence[str], detail_bytes: int) -> Recording:
     runs = [find_run(source) for source in sources]
     folders = dict.fromkeys(folder.resolve() for run in runs for folder in run.recorders)
@@ -137,6 +146,7 @@ def _read(sources: Sequence[str], detail_bytes: int) -> Recording:
         mode=first.mode,
         trace=all(start.trace for start in starts.values()),
         other_runs=tuple(runs[0].others),
+        earlier_runs=tuple(_EarlierRun(*each) for each in restarted_from(runs[0], first)),
     )
 
 

@@ -3,8 +3,10 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ from memwhy.store.blocks import BlockReader
 WAY_OUT = "Give the folder that `memwhy run -o DIR` wrote."
 _OWN_RUN = re.compile(r"run-[0-9]+|job-.+")
 _NUMBERED = re.compile(r"(?:(run)-|(job-.+)\+)([0-9]{1,18})")
+# Kubernetes waits up to five minutes before it restarts a container.
+RESTART_GAP_S, MOST_RESTARTS = 360, 8
 
 
 class Run(NamedTuple):
@@ -62,6 +66,26 @@ def read_start(recorder: Path) -> records.Start | None:
             if isinstance(first := next(iter(BlockReader(str(path))), None), records.Start):
                 return first
     return None
+
+
+def restarted_from(run: Run, start: records.Start) -> Iterator[tuple[str, float]]:
+    """The path and start time of each earlier run of the same command that the next one followed
+    within minutes, latest first."""
+    path = (run.path.parent if run.path in run.recorders else run.path).absolute()
+    numbered = _NUMBERED.fullmatch(path.name)
+    if not (numbered and numbered[1] and start.mode == "run"):
+        return
+    with suppress(OSError, MemwhyError):  # it may have been removed, or be another user's
+        for number in range(int(numbered[3]) - 1, 0, -1)[:MOST_RESTARTS]:
+            recorders = _recorders_in(earlier := path.with_name(f"run-{number}"))
+            before = read_start(recorders[0]) if recorders else None
+            if not before or before.command != start.command:
+                return
+            ended_s = max(file.stat().st_mtime for file in chain(*files_of(recorders[0])))
+            if start.wall_s - ended_s > RESTART_GAP_S:
+                return
+            yield str(earlier), before.wall_s
+            start = before
 
 
 def newest(tails: list[Path], most_bytes: int) -> list[Path]:

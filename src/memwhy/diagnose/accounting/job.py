@@ -11,6 +11,7 @@ from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.limits import Ceiling, ceilings_of
 from memwhy.diagnose.accounting.pauses import RunningClock
 from memwhy.diagnose.accounting.peak import HostPeak, peak_of
+from memwhy.diagnose.accounting.service_life import ready_s_of, was_stopped
 from memwhy.diagnose.accounting.working_time import working_time_of
 from memwhy.diagnose.estimate import Work
 from memwhy.diagnose.series.phases import LEAST_POINTS
@@ -39,6 +40,7 @@ class Job:
         self.recording = recording
         self.hosts = {host.name: host for host in recording.hosts}
         self.processes = list(recording.processes.values())
+        self._stopped = {host.name for host in recording.hosts if was_stopped(host)}
         self._work: dict[str, Work] = {}
         self.gpus = [gpu for host in recording.hosts for gpu in host.gpus]
         self.peaks: dict[str, HostPeak] = {
@@ -68,18 +70,18 @@ class Job:
     def has_succeeded(self, process: Process) -> bool:
         """Whether it came to the end of its work by itself."""
         is_done = process.status == 0 or (process.has_ended and self.recording.status == 0)
-        return is_done and not died(process) and self.host_of(process).stopped_s is None
+        return is_done and not died(process) and process.host not in self._stopped
 
     def runs_on(self, process: Process) -> bool:
         """Whether it is still running, or would be if it had not been stopped from outside."""
-        is_stopped = process.signal is not None or self.host_of(process).stopped_s is not None
+        is_stopped = process.signal is not None or process.host in self._stopped
         return is_stopped or not process.has_ended
 
     @property
     def ends_by_itself(self) -> bool:
         status, hosts = self.recording.status, self.hosts.values()
         is_exit = status is not None and statuses.signal_of(status) is None
-        return is_exit and all(host.stopped_s is None and not host.is_live for host in hosts)
+        return is_exit and not self._stopped and not any(host.is_live for host in hosts)
 
     def time_left_s(self, process: Process, time_s: float) -> float:
         """Until the scheduler ends it."""
@@ -121,7 +123,12 @@ class Job:
     def work_of(self, process: Process) -> Work:
         if process.id not in self._work:
             steps = self.steps if self.steps and self.has_enough_steps else Series()
-            self._work[process.id] = Work(steps, process.memory.cpu_ms, *working_time_of(process))
+            start_s, end_s = working_time_of(process)
+            is_service = not (died(process) or self.ends_by_itself)
+            ready_s = ready_s_of(process, self.host_of(process)) if is_service else -math.inf
+            self._work[process.id] = Work(
+                steps, process.memory.cpu_ms, max(start_s, ready_s), end_s, ready_s
+            )
         return self._work[process.id]
 
     @cached_property

@@ -9,11 +9,13 @@ from memwhy.diagnose.accounts import (
     brief,
     children,
     copies,
+    generations,
     gpu,
     heap,
     private,
     runtime_heaps,
     shared,
+    starting,
     threads,
 )
 from memwhy.diagnose.accounts.account import Account
@@ -27,7 +29,7 @@ def of_private_memory(job: Job, process: Process) -> Iterator[Account]:
     return heap.divided(process, work, sized, job.allowed)
 
 
-def accounts_of(job: Job) -> list[Account]:
+def _of_this_run(job: Job) -> list[Account]:
     found: list[Account] = []
     for process in job.processes:
         found += of_private_memory(job, process)
@@ -35,4 +37,8 @@ def accounts_of(job: Job) -> list[Account]:
     for host in job.hosts.values():
         found += [*children.accounts(job, host), *shared.accounts(job, host)]
     found += [*copies.accounts(job), *gpu.accounts(job)]
-    return [bounds.with_declared_bound(job, account) for account in found]
+    return [starting.with_doubt(job, bounds.with_declared_bound(job, x)) for x in found]
+
+
+def accounts_of(job: Job) -> list[Account]:
+    return generations.carried_over(job, _of_this_run)

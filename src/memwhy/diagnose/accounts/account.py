@@ -70,6 +70,7 @@ class Account:
     evidence: Evidence = Evidence.SIZE
     bound: Bound | None = None
     doubt: Doubt | None = None
+    carried_s: float = 0  # how long its holder grew in the processes that its role had before
     is_repeated: bool = True  # False if the work that takes this memory is seen to run only once
     is_slack: bool = False  # an allocator's or a compiler's own, which settles
     is_inferred: bool = False  # its kind was not measured, but is what the others leave

@@ -106,9 +106,7 @@ def _gains(process: Process, from_s: float, to_s: float) -> dict[Site, float]:
 
 def _rise(job: Job, process: Process) -> _Rise | None:
     start_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
-    life = working_life(job.work_of(process).until_shutdown(process.private)).between(
-        start_s, np.inf
-    )
+    life = working_life(job.work_of(process).in_service(process.private)).between(start_s, np.inf)
     if len(life) < LEAST_POINTS // 2:
         return None
     top = float(np.percentile(life.high, TOP_PERCENTILE))

@@ -64,7 +64,7 @@ def _take(left: dict[Part, float], account: Account) -> float:
 def _of_process(
     job: Job, process: Process, decisions: Mapping[Account, Decision]
 ) -> Iterator[ReportedAccount]:
-    life = working_life(job.work_of(process).until_shutdown(process.private))
+    life = working_life(job.work_of(process).in_service(process.private))
     table = ledger_of(process).at(np.array([life.start_s.max(initial=process.start_s)]))
     left = {part: float(size) for part, (size,) in table.items()}
     for account, decision in decisions.items():

@@ -108,13 +108,16 @@ def _too_short(job: Job) -> Iterator[str]:
     needed = f"too short to judge: that takes {ENOUGH_S} s, or {ENOUGH_STEPS} marked steps."
     works = {process: job.work_of(process) for process in pauses.sizeable(job.processes)}
     last_s = max((min(work.end_s, process.end_s) for process, work in works.items()), default=0)
-    worked_s = last_s - min((work.start_s for work in works.values()), default=-ENOUGH_S)
+    # A server's first workers start after it. Later ones come and go beside those that serve.
+    half_s = MAJOR_LIFE_SHARE * job.recording.duration_s
+    first_s = min((work.start_s for work in works.values()), default=-ENOUGH_S)
+    worked_s = last_s - max([first_s, *(x.ready_s for p, x in works.items() if p.start_s < half_s)])
     if not job.is_long_enough:
         yield f"{job.length(job.recording.duration_s)} is {needed}"
     if job.points < LEAST_POINTS:
         yield "Too few readings were recorded to judge."
     # The same job would be too short on a machine that imports faster.
-    is_brief = worked_s < min(ENOUGH_S, MAJOR_LIFE_SHARE * job.recording.duration_s)
+    is_brief = worked_s < min(ENOUGH_S, half_s)
     if is_brief and job.recording.mode == "run" and not job.has_enough_steps:
         left = job.length(worked_s)
         yield f"Starting up and shutting down left only {left} of work, which is {needed}"

@@ -7,6 +7,7 @@ from memwhy.record.collectors.free_heap import FreeHeap
 from memwhy.record.collectors.gpus import Gpus
 from memwhy.record.collectors.holders import Holders
 from memwhy.record.collectors.peaks import Peaks
+from memwhy.record.collectors.readiness import Readiness
 from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.collectors.sandboxes import Sandboxes
 from memwhy.record.collectors.statics import Statics
@@ -17,6 +18,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     Statics,
     Peaks,
     Sandboxes,
+    Readiness,
     Gpus,
     FreeHeap,
     Ages,

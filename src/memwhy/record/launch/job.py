@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from memwhy import lifecycle
 from memwhy.record.launch.link import Link, say
 from memwhy.record.launch.signal_filter import SignalFilter
 from memwhy.record.launch.signal_wait import Received, wait_for_signal
@@ -127,6 +128,8 @@ class Job:
         else:
             is_shared = info.code == SI_KERNEL and number != signal.SIGHUP
         self.was_terminated |= number == signal.SIGTERM
+        if number in (signal.SIGTERM, signal.SIGINT) and info.sender != self.pid:
+            self._link.tell(f"{lifecycle.TOPIC} {lifecycle.STOPPING}")
         # A daemon has left its terminal. To nginx, a resized window would mean "stop the workers".
         is_key = number in (signal.SIGINT, signal.SIGQUIT)
         if self._status is not None and info.code == SI_KERNEL and not is_key:

@@ -34,6 +34,7 @@ class Relay:
         self._manager = b"\0" + manager[1:] if manager.startswith(b"@") else manager
         self._main_pid = 0
         self._on_helper: Callable[[int], None] = lambda pid: None
+        self._on_ready: Callable[[], None] | None = None
         self._to_helper: socket.socket | None = None
         # An abstract address stays within reach of a job that changes its user or its root.
         name = f"memwhy-notify-{os.urandom(12).hex()}".encode()
@@ -46,9 +47,12 @@ class Relay:
         fcntl.fcntl(self._inbox, fcntl.F_SETSIG, signal.SIGCHLD)
         fcntl.fcntl(self._inbox, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
-    def start(self, job_pid: int, on_helper: Callable[[int], None]) -> None:
-        """`on_helper` is given the helper's pid, if one is ever needed."""
-        self._main_pid, self._on_helper = job_pid, on_helper
+    def start(
+        self, job_pid: int, on_helper: Callable[[int], None], on_ready: Callable[[], None]
+    ) -> None:
+        """`on_helper` is given the helper's pid, if one is ever needed. `on_ready` is called at
+        the first `READY=1`: a later one follows a reload."""
+        self._main_pid, self._on_helper, self._on_ready = job_pid, on_helper, on_ready
 
     def _send(self, text: bytes, descriptors: Sequence[int]) -> None:
         try:
@@ -86,6 +90,9 @@ class Relay:
             pass
 
     def _relay(self, pid: int, text: bytes, descriptors: Sequence[int]) -> None:
+        if self._on_ready and b"READY=1" in text.split(b"\n"):
+            self._on_ready()
+            self._on_ready = None
         # The supervisor has to stay the main process, or systemd would lose the job's status.
         rest = b"\n".join(line for line in text.split(b"\n") if not line.startswith(b"MAINPID"))
         if pid != self._main_pid:

@@ -12,6 +12,7 @@ import resource
 import signal
 import time
 
+from memwhy import lifecycle
 from memwhy.errors import MemwhyError
 from memwhy.probes.launchers import find_place
 from memwhy.record.launch import report_election, spawn, workspace
@@ -155,11 +156,12 @@ def run(
     spawn.release_inherited_descriptors()
     job = Job(pid, link := Link(seat), follows)
     if relay:
-        relay.start(pid, link.add_helper)
+        relay.start(pid, link.add_helper, lambda: link.tell(f"{lifecycle.TOPIC} {lifecycle.READY}"))
         job.chores.append(relay.pass_on)
     settings: dict[str, object] = {
         "folder": seat.folder,
         "home": home,
+        "notifies": bool(relay),
         "workspace": seat.workspace,
         "tables": tables,
         "trace": trace,

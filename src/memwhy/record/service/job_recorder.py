@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import suppress
 
+from memwhy import lifecycle
 from memwhy.errors import MemwhyError
 from memwhy.probes import cgroup
 from memwhy.probes.tracer import events
@@ -44,6 +45,8 @@ class _Session:
                 self._tree.add_job(supervisor.pid, supervisor.job_pid)
             elif word == b"helper":
                 recorder.follower.dismiss(int(fields[0]))
+            elif word == lifecycle.TOPIC.encode():
+                recorder.note_stage(fields[0].decode())
             elif word == b"stopped":
                 recorder.note_stopped(float(fields[0]))
             elif word in (b"reaped", b"ended"):

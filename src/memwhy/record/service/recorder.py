@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from memwhy import __version__
+from memwhy import __version__, lifecycle
 from memwhy.probes import proc
 from memwhy.probes.cgroup import Cgroup
 from memwhy.record.collectors import inspector
@@ -66,6 +66,7 @@ class Settings(msgspec.Struct, kw_only=True):
     started_wall: float
     allowed: dict[str, int] = {}  # by `--allow`
     home: str | None = None  # where the recording goes at the end, if it is staged until then
+    notifies: bool = False  # its service manager waits for `READY=1`
     mode: str = "run"
     job_id: str | None = None
     trace: bool = False
@@ -140,6 +141,8 @@ class Recorder:
             writer.fact(limit)
         if given.allowed:
             context.note(None, "allowed", given.allowed)
+        if given.notifies:
+            self.note_stage(lifecycle.STARTING)
         writer.flush(0)
         self._collectors.start(COLLECTORS, context)
         self.failures.log(
@@ -229,6 +232,10 @@ class Recorder:
         self.resolver.move_to(folder)
         self._marks.move_to(os.path.join(folder, layout.MARKS))
         self._writer.move_to(folder)
+
+    def note_stage(self, stage: str) -> None:
+        """Of the whole job's life, in the words of `lifecycle`."""
+        self._context.note(None, lifecycle.TOPIC, stage)
 
     def note_stopped(self, monotonic_s: float) -> None:
         self._finish.stopped_ms = self._to_ms(monotonic_s)

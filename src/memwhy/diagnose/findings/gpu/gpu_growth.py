@@ -68,7 +68,7 @@ def find_warm_ups(job: Job) -> Iterator[Finding]:
     for gpu in job.gpus:
         for id_, held in gpu.held.items():
             process = job.recording.processes[id_]
-            life = working_life(job.work_of(process).until_shutdown(in_use(held)))
+            life = working_life(job.work_of(process).in_service(in_use(held)))
             rise_bytes = life.peak - life.at(0)
             if rise_bytes >= LEAST_NOTED_BYTES and (gpu, process) not in growing:
                 rises[process.group].append((id_, life.at(0), life.peak))

@@ -78,6 +78,7 @@ def describe(
     return replace(
         finding,
         began_seconds=min(each.onset_s for each in rates),
+        carried_seconds=max(each.carried_s for each in accounts) or None,
         bytes_per_second=rate,
         rate_interval=(max(0.0, rate - error), rate + error),
     )

@@ -44,6 +44,8 @@ def of_lines(job: Job, cause: Cause) -> Finding:
     summary = f"{gain_phrase(job, cause.accounts, 'heap')}."
     if first.pinned_share:
         summary += f" {first.pinned_share:.0%} of that is free space, which the leaked blocks pin."
+    if first.carried_s:
+        summary += " So did the processes before it: each restart hides the leak for a while."
     advice = _advice(job, first) if cause.decision.severity == "problem" else ""
     return with_unexplained(
         describe(job, cause, kind="leak", summary=summary, advice=advice), cause

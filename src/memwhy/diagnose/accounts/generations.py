@@ -1,0 +1,91 @@
+"""Carries a holder's evidence over from the processes that a role had before.
+
+A worker that is recycled, or a container that restarts, may not live long enough to tell a leak
+from a warm-up. One that gains in the same container all through life after life has a leak.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from memwhy.diagnose.accounting.holders import key_of
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.service_life import is_server
+from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
+from memwhy.diagnose.series.floor import LEAST_STEPS, is_majority
+from memwhy.errors import MemwhyError
+from memwhy.holder import Holder
+from memwhy.model.recording import EarlierRun, Process
+
+Builder = Callable[[Job], list[Account]]
+
+
+class _Life(NamedTuple):
+    key: Hashable  # of the role and the holder
+    grew_s: float
+
+
+def _is_worker(job: Job, process: Process, holder: Holder) -> bool:
+    """A program that runs to its end is a task, and so is a function whose variable is the holder.
+    What they gather ends with them."""
+    is_pooled = process.is_fork or "--multiprocessing-fork" in process.command
+    return not job.has_succeeded(process) or (
+        (is_pooled or is_server(process)) and holder.types[:1] != ("frame",)
+    )
+
+
+def _key(job: Job, account: Account) -> Hashable | None:
+    """None unless a service's account grew until its process's end, in a holder that never gave
+    anything back. A job that came to its end was bounded by its recycling."""
+    holder, rate, process = next(iter(account.holders), None), account.rate, account.process
+    if not holder or account.bound or account.doubt or not rate.is_steady or job.ends_by_itself:
+        return None
+    is_open = holder.state == "lost" or (holder.has_removals is False and holder.capacity is None)
+    is_lasting = is_open and not rate.idle_s and _is_worker(job, process, holder)
+    return (process.group, key_of(holder)) if is_lasting else None
+
+
+def _lives(job: Job, accounts: Iterable[Account]) -> list[_Life]:
+    return [_Life(key, each.rate.lasted_s) for each in accounts if (key := _key(job, each))]
+
+
+@lru_cache
+def _lives_in(run: EarlierRun, build: Builder) -> list[_Life]:
+    try:
+        job = Job(run.read()).while_running
+    except MemwhyError:
+        return []
+    return _lives(job, build(job))
+
+
+def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> Iterator[Account]:
+    """The latest of one holder's accounts stand for the rest, while they are recent."""
+    last_start_s = max(each.process.start_s for each in peers)
+    earlier = [each for each in peers if each.process.end_s <= last_start_s]
+    lives, key = _lives(job, earlier), _key(job, peers[0])
+    if all(each.rate.lasted_s < COUNTED_S for each in peers):
+        runs = job.recording.earlier_runs
+        lives += [life for run in runs for life in _lives_in(run, build) if life.key == key]
+    carried_s = sum(life.grew_s for life in lives)
+    for each in peers:
+        is_recent = is_majority(each.process.end_s, job.recording.duration_s)
+        is_enough = len(lives) + 1 >= LEAST_STEPS and each.rate.lasted_s + carried_s >= COUNTED_S
+        if is_recent and is_enough and each not in earlier:
+            evidence = Evidence.LOST if each.evidence is Evidence.LOST else Evidence.COUNTS
+            yield replace(each, carried_s=carried_s, evidence=evidence)
+        else:
+            yield each
+
+
+def carried_over(job: Job, build: Builder) -> list[Account]:
+    """The accounts that `build` gives."""
+    accounts, groups = build(job), defaultdict(list)
+    for account in accounts:
+        groups[_key(job, account)].append(account)
+    others = groups.pop(None, [])
+    return [
+        *(x for peers in groups.values() for x in _with_earlier_lives(job, peers, build)),
+        *others,
+    ]

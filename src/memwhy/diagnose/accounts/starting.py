@@ -1,0 +1,32 @@
+"""Growth in a service that has not begun to serve, which may only be loading."""
+
+from dataclasses import replace
+
+from memwhy.diagnose.accounting.job import Job, died
+from memwhy.diagnose.accounting.service_life import is_awaited
+from memwhy.diagnose.accounts.account import Account, Doubt
+from memwhy.diagnose.series.floor import is_majority
+
+# A process that is this old is judged like any other: it may never say that it is ready.
+LONGEST_START_UP_S = 600
+_NOT_READY = Doubt(
+    "but it is still starting up",
+    "What a service loads before it serves belongs to the peak: record until it has served for a "
+    "while.",
+)
+
+
+def _is_importing(account: Account) -> bool:
+    """A worker imports its application. Any other fork of a server has the listener too."""
+    sizes = account.sites
+    importing_bytes = sum(size for site, size in sizes.items() if site.is_under_import)
+    return not sizes or is_majority(importing_bytes, sum(sizes.values()))
+
+
+def with_doubt(job: Job, account: Account) -> Account:
+    process = account.process
+    is_young = process.end_s - process.start_s < LONGEST_START_UP_S
+    is_loading = is_awaited(process) and process.is_fork and _is_importing(account)
+    is_starting = is_young and (is_loading or is_awaited(job.host_of(process)))
+    is_service = not (died(process) or job.ends_by_itself)
+    return replace(account, doubt=_NOT_READY) if is_starting and is_service else account
