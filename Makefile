@@ -4,7 +4,7 @@ BIN := .venv/bin
 C_SOURCES := $(shell find launcher tracer src -name '*.[ch]')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test check format accuracy replay curves overhead peers guest budgets lock
+.PHONY: demo test check format accuracy replay soak curves overhead peers guest budgets lock
 .PHONY: systems gpu wheel fuzz schemas
 
 demo: .venv/installed
@@ -58,6 +58,9 @@ accuracy: .venv/installed
 
 replay: .venv/installed
 	$(BIN)/python benchmarks/replay.py $(or $(KEPT),benchmarks/corpus)
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak/soak.py --for $(or $(FOR),600) $(SERVICES)
 
 # Installs the peers too; heaptrack comes from the system's packages.
 peers: .venv/installed

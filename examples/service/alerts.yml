@@ -4,6 +4,8 @@ groups:
     rules:
       - alert: MemoryWillRunOut
         expr: memwhy_seconds_to_limit < 3600 and memwhy_recording == 1
+        # One verdict may be wrong. For a limit that is minutes away, use `--on-problem`.
+        for: 2m
         labels:
           severity: critical
         annotations:
@@ -27,6 +29,7 @@ groups:
           time() - last_over_time(memwhy_last_reading_timestamp_seconds[1d]) > 900
           and last_over_time(memwhy_recording[1d]) == 1
           and (memwhy_recording or up == 0)
+        for: 1m
         labels:
           severity: warning
         annotations:

@@ -56,7 +56,7 @@ def test_the_example_rule_fires_in_time_and_never_for_the_healthy_twin(start, sc
         name: start(
             *script(SERVICE),
             name,
-            flags=["-o", name, "--limit", "400M", "--metrics", f"127.0.0.1:{ports[name]}"],
+            flags=["-o", name, "--limit", "1G", "--metrics", f"127.0.0.1:{ports[name]}"],
         )
         for name in ("leaks", "steady")
     }
@@ -83,8 +83,8 @@ def test_the_example_rule_fires_in_time_and_never_for_the_healthy_twin(start, sc
     command.append(f"--web.listen-address=127.0.0.1:{ports['prometheus']}")
     with subprocess.Popen(command) as server:
         try:
-            wait_for(lambda: query('ALERTS{alertstate="firing"}'), limit_s=90)
-            assert query('sum by (job) (memwhy_memory_bytes{job="leaks"}) < 400 * 2^20')
+            wait_for(lambda: query('ALERTS{alertstate="firing"}'), limit_s=240)
+            assert query('sum by (job) (memwhy_memory_bytes{job="leaks"}) < 2^30')
             wait_for(lambda: query('min_over_time(memwhy_verdict{verdict="healthy"}[20s]) == 1'))
             ever = {(each["job"], each["alertname"]) for each in query("max_over_time(ALERTS[1h])")}
         finally:

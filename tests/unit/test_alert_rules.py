@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from support.synthetic import MIB, process, recording, site
 
-from memwhy.alerts.events import FORGET_AFTER_S, Events
+from memwhy.alerts.events import Events
+from memwhy.alerts.incidents import Incidents
 from memwhy.alerts.metrics import Metrics
-from memwhy.alerts.sentry import pause_s
+from memwhy.alerts.sentry import pause_s, quiet_pause_s
 from memwhy.alerts.standing import standing_of
 from memwhy.model.recording import Limit
 
@@ -32,33 +33,19 @@ def names(events, found, now_s=0):
 
 
 def test_a_leak_is_told_once_and_again_near_the_limit():
-    events = Events()
+    events = Events(Incidents(hold_s=0, pages_again=False))
     told = [names(events, standing(age_s, a=leak), age_s) for age_s in (5, 30, 60, 445, 470)]
     assert told == [[], ["problem"], [], ["limit"], []]
 
 
-def test_another_worker_of_a_role_is_no_news_and_another_role_is():
-    events = Events()
-    assert names(events, standing(60, a1=leak)) == ["problem"]
-    assert names(events, standing(60, a2=leak)) == []
-    assert names(events, standing(60, b=leak)) == ["problem"]
-
-
-def test_a_problem_that_returns_much_later_is_news():
-    events, found = Events(), standing(60, a=leak)
-    hours = [0, 0.9, 1.8, 3]
-    told = [names(events, found, share * FORGET_AFTER_S) for share in hours]
-    assert told == [["problem"], [], [], ["problem"]]
-
-
 def test_a_steady_job_near_its_limit_sets_off_nothing():
-    events = Events()
+    events = Events(Incidents(hold_s=0, pages_again=False))
     for age_s in (3, 6, 60):
         assert names(events, standing(age_s, a=lambda times: 950 + 0 * times)) == []
 
 
 def test_a_job_that_fills_its_limit_before_any_verdict_is_told():
-    events = Events()
+    events = Events(Incidents(hold_s=0, pages_again=False))
     told = [names(events, standing(age_s, a=lambda t: 20 + 150 * t)) for age_s in (5, 6)]
     assert told == [[], ["limit"]]
 
@@ -84,3 +71,10 @@ def test_verdicts_take_a_fixed_share_of_a_core_unless_a_limit_approaches():
     assert pause_s(month_s, 2, None) == 200
     assert pause_s(month_s, 0.2, 30) == 5
     assert pause_s(month_s, 2, 30) == 20
+
+
+def test_with_no_news_they_are_rarer_still_unless_the_hold_is_short():
+    month_s = 30 * 86400
+    assert quiet_pause_s(month_s, 0.08, None, hold_s=300) == 40
+    assert quiet_pause_s(month_s, 0.08, 60, hold_s=300) == 10
+    assert quiet_pause_s(month_s, 0.08, None, hold_s=10) == 2

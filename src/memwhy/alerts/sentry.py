@@ -4,23 +4,25 @@ Its stdin is a line to the process that started it, and its stdout is that one's
 """
 
 import gc
+import math
 import os
 import select
 import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from memwhy.alerts import handover
 from memwhy.alerts.events import Event, Events
 from memwhy.alerts.hook import Hooks
 from memwhy.alerts.incidents import Incidents
-from memwhy.alerts.metrics import Metrics
 from memwhy.alerts.standing import Standing, standing_of
 from memwhy.alerts.starter import LISTENER_FD
 from memwhy.record.launch.environment import original_environment
 from memwhy.record.launch.supervisor import adopt_orphans
+from memwhy.record.launch.trim import give_back_free_memory
 from memwhy.render.json import render_json
 from memwhy.render.text import printable
 from memwhy.store.reader import DETAIL_BYTES, read_recording
@@ -30,6 +32,8 @@ FIRST_PAUSE_S, STEADY_PAUSE_S, VERDICTS_PER_AGE = 1, 10, 30
 # Their share of a core: while the run is young or a limit approaches, and at all other times.
 URGENT_SHARE, STEADY_SHARE = 0.1, 0.01
 VERDICTS_BEFORE_LIMIT = 6
+# While the recorder has no news they take this share, but come this often in a hold and in the age.
+QUIET_SHARE, VERDICTS_PER_HOLD, QUIET_VERDICTS_PER_AGE = 0.002, 5, 4
 TEND_S = 0.1
 # When the job has ended: how long `run` waits for a hook that the last verdict set off, and how
 # long any hook may then go on alone.
@@ -52,6 +56,15 @@ def pause_s(age_s: float, cost_s: float, seconds_to_limit: float | None) -> floa
     return max(wanted_s, FIRST_PAUSE_S, cost_s / URGENT_SHARE)
 
 
+def quiet_pause_s(
+    age_s: float, cost_s: float, seconds_to_limit: float | None, hold_s: float
+) -> float:
+    """The pause that `pause_s` may be drawn out to."""
+    ahead_s = math.inf if seconds_to_limit is None else seconds_to_limit / VERDICTS_BEFORE_LIMIT
+    young_s = age_s / QUIET_VERDICTS_PER_AGE
+    return min(cost_s / QUIET_SHARE, hold_s / VERDICTS_PER_HOLD, young_s, ahead_s)
+
+
 class _Sentry:
     def __init__(
         self,
@@ -70,8 +83,14 @@ class _Sentry:
         listener = socket.socket(fileno=LISTENER_FD) if serves else None
         if listener:
             listener.set_inheritable(False)
-        self._metrics = Metrics(file, listener)
-        self._incidents = Incidents(float(hold_s), pages_again=bool(on_resolved))
+        self._metrics = None
+        if file or listener:
+            from memwhy.alerts.metrics import Metrics  # it loads OpenSSL, and takes 9 MiB
+
+            self._metrics = Metrics(file, listener)
+        self._hold_s = float(hold_s)
+        self._has_news = False
+        self._incidents = Incidents(self._hold_s, pages_again=bool(on_resolved))
         self._events = Events(self._incidents)
         self._has_taken_over = False  # the pending problems of the run before
         self._complaints: set[str] = set()
@@ -84,7 +103,8 @@ class _Sentry:
 
     def _publish(self, standing: Standing | None) -> None:
         try:
-            self._metrics.publish(standing)
+            if self._metrics:
+                self._metrics.publish(standing)
         except OSError as error:
             self._complain("cannot write the metrics", error)
 
@@ -104,7 +124,7 @@ class _Sentry:
             self._hooks.call(option, command, render_json(standing.report), variables)
 
     def _judge(self) -> tuple[Standing | None, bool]:
-        """Also returns whether there was news."""
+        """Also returns whether there were events."""
         try:
             recording = read_recording([self._folder], DETAIL_BYTES * self._is_alone)
             standing = standing_of(recording)
@@ -122,18 +142,18 @@ class _Sentry:
             self._announce(event, standing)
         return standing, bool(events)
 
-    def _wait(self, limit_s: float, for_hooks: bool = False) -> None:
+    def _wait(self, limit_s: float, until: Callable[[], bool] = lambda: False) -> None:
         """Returns early when the job has ended."""
         deadline = time.monotonic() + limit_s
-        while (left_s := deadline - time.monotonic()) > 0 and (
-            self._hooks.is_busy or not for_hooks
-        ):
+        while (left_s := deadline - time.monotonic()) > 0 and not until():
             left_s = min(left_s, TEND_S) if self._hooks.is_busy else left_s
             if select.select([] if self._is_alone else [0], [], [], left_s)[0]:
                 if not (news := os.read(0, READ_BYTES)):
                     self._is_alone = True
                     return
-                self._folder = os.fsdecode(news.split(b"\0")[-2])
+                # Each message is the recorder's new folder, or is empty.
+                self._folder = os.fsdecode(news.strip(b"\0").rpartition(b"\0")[2]) or self._folder
+                self._has_news = True
             self._hooks.tend()
 
     def run(self) -> None:
@@ -142,21 +162,27 @@ class _Sentry:
         self._wait(FIRST_PAUSE_S)
         while True:
             before_s = time.process_time()
-            standing, has_news = self._judge()
+            self._has_news = False
+            standing, has_events = self._judge()
             if self._is_alone and not (standing and standing.is_live):
                 break
             if self._is_alone:  # other ranks go on under the same recorder
                 _let_go(0)
             ahead_s = standing.seconds_to_limit if standing else None
-            gc.collect()
+            give_back_free_memory()
             cost_s = time.process_time() - before_s
-            self._wait(pause_s(time.monotonic() - started, cost_s, ahead_s))
-        self._wait(LAST_HOOK_WAIT_S * has_news, for_hooks=True)
+            pacing, was_alone = (time.monotonic() - started, cost_s, ahead_s), self._is_alone
+            self._wait(pause_s(*pacing))
+            if self._is_alone == was_alone:
+                rest_s = quiet_pause_s(*pacing, self._hold_s) - pause_s(*pacing)
+                self._wait(rest_s, lambda: self._has_news)
+        self._wait(LAST_HOOK_WAIT_S if has_events else 0, lambda: not self._hooks.is_busy)
         self._hooks.tend()
-        self._metrics.close()
+        if self._metrics:
+            self._metrics.close()
         _let_go(0, 1)
         self._hooks.hurry(ORPHANED_HOOK_S)
-        self._wait(ORPHANED_HOOK_S + 1, for_hooks=True)
+        self._wait(ORPHANED_HOOK_S + 1, lambda: not self._hooks.is_busy)
 
 
 def _let_go(*descriptors: int) -> None:
@@ -168,6 +194,7 @@ def main() -> None:
     # A scheduler signals every process of the job, and the last verdict is still to be given.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     adopt_orphans()  # or a hook's would be taken for the job's
+    sentry = _Sentry(*sys.argv[1:])
     gc.freeze()
-    _Sentry(*sys.argv[1:]).run()
+    sentry.run()
     os._exit(0)

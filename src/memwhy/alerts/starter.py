@@ -89,6 +89,10 @@ class Alerts:
         except OSError:
             pass
 
+    def wake(self) -> None:
+        """Asks for an early verdict."""
+        self.move_to("")
+
     def finish(self, limit_s: float = LAST_VERDICT_WAIT_S) -> None:
         """Asks for the last verdict, and waits that long for it at most."""
         if self._line:

@@ -60,6 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
         not arguments.no_holders,
         arguments.max_size,
         dict(arguments.allow),
+        alerts.wake if alerts else None,
     )
     report.show([os.path.join(recording, os.path.basename(os.path.dirname(folder)))], as_json=False)
     if alerts:

@@ -42,7 +42,7 @@ def test_a_leaking_job_gets_its_hook_and_checkpoints_before_the_limit(record, sc
         "cp m.prom $MEMWHY_EVENT.prom; cat >$MEMWHY_EVENT.json; echo $MEMWHY_EVENT >>events;"
         "test $MEMWHY_EVENT = problem || kill -USR1 $MEMWHY_PID"
     )
-    flags = ["--limit", "180M", "--on-problem", hook, "--metrics", "m.prom"]
+    flags = ["--limit", "180M", "--hold", "0s", "--on-problem", hook, "--metrics", "m.prom"]
     run = record(*script(LEAKS), "$(touch injected)", flags=flags)
     assert (run.status, int(run.stdout.split()[1]) < 160 * MIB) == (0, True)
     assert sorted((tmp_path / "events").read_text().split()) == ["limit", "problem"]
@@ -65,7 +65,7 @@ def test_a_leaking_job_gets_its_hook_and_checkpoints_before_the_limit(record, sc
 def test_a_hook_that_floods_and_hangs_harms_nothing(start, finish, script, tmp_path):
     port = free_port()
     hook = "(sleep 100 & echo $! >orphan); echo $$ >hook; exec yes"
-    flags = ["--on-problem", hook, "--metrics", f"127.0.0.1:{port}"]
+    flags = ["--hold", "0s", "--on-problem", hook, "--metrics", f"127.0.0.1:{port}"]
     with (tmp_path / "stderr").open("w") as stderr:
         supervisor = start(*script(LEAKS), flags=flags, stderr=stderr)
     hook_pid = int(wait_for(lambda: (path := tmp_path / "hook").exists() and path.read_text()))
@@ -88,10 +88,39 @@ def test_a_hook_that_floods_and_hangs_harms_nothing(start, finish, script, tmp_p
         os.killpg(hook_pid, signal.SIGKILL)
 
 
+STOPS_LEAKING = """
+    import os, time
+    kept = []
+    while not os.path.exists("resolved"):
+        kept.clear() if os.path.exists("problem") else kept.append(b"x" * 200_000)
+        sum(range(20_000))
+        time.sleep(0.05)
+"""
+
+
+def test_a_page_and_its_end_have_the_same_id(record, script, tmp_path):
+    hook = 'echo "$MEMWHY_PAGE" >>$MEMWHY_EVENT'
+    flags = ["--for", "120s", "--hold", "2s", "--on-problem", hook, "--on-resolved", hook]
+    run = record(*script(STOPS_LEAKING), flags=flags)
+    [page], [end] = ((tmp_path / name).read_text().split() for name in ("problem", "resolved"))
+    assert (page, run.stderr.count("memwhy: RESOLVED")) == (end, 1)
+
+
+def test_a_problem_that_has_not_lasted_sets_off_nothing(start, finish, script, tmp_path):
+    supervisor = start(*script(LEAKS), flags=["--on-problem", "touch paged", "--metrics", "m.prom"])
+    metrics = tmp_path / "m.prom"
+    wait_for(lambda: metrics.exists() and samples(metrics.read_text())["memwhy_verdict", "problem"])
+    supervisor.terminate()
+    assert (finish(supervisor).report["verdict"], (tmp_path / "paged").exists()) == (
+        "problem",
+        False,
+    )
+
+
 def test_watch_gives_verdicts_too(script, tmp_path):
     with subprocess.Popen(script(LEAKS), cwd=tmp_path, stdout=subprocess.DEVNULL) as job:
         hook = "cat >report.json; kill -USR1 $MEMWHY_PID; exit 7"
-        flags = ["--on-problem", hook, "--metrics", "m.prom"]
+        flags = ["--hold", "0s", "--on-problem", hook, "--metrics", "m.prom"]
         watch = memwhy("watch", "-o", "out", *flags, job.pid, cwd=tmp_path, timeout=120)
         job.kill()
     assert (watch.returncode, "failed with status 7" in watch.stderr) == (0, True)

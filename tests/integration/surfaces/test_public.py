@@ -24,6 +24,7 @@ from memwhy.store.records import Columns
 RECORDINGS = sorted(path.parent for path in ROOT.glob("tests/recordings/*/expected.json"))
 READING = "--since --until --column --unit --meaning --dates --decimal"
 RECORDING = "-o --output --for --limit --no-holders --max-size --on-problem --metrics"
+RECORDING += " --hold --on-resolved"
 FLAGS = {
     "": "--version --completion",
     "run": f"{RECORDING} --follow --job-id --no-trace --jfr",

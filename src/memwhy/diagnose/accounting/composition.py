@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from memwhy import runtimes
-from memwhy.diagnose.accounting.ledger import Kind, ledger_of, once_a_process
+from memwhy.diagnose.accounting.ledger import Kind, cached_weakly, ledger_of
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.recording import Process
@@ -16,7 +16,7 @@ SETTLED_SHARE = 0.25
 _NAMES = {Kind.STACKS: "stack", Kind.FILE: "file", Kind.SHARED: "shared"}
 
 
-@once_a_process
+@cached_weakly
 def settled_s(process: Process) -> float:
     """A time at which it had started up and had not begun to shut down."""
     life = working_life(process.private)

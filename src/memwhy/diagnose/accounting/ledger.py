@@ -20,6 +20,7 @@ from memwhy.model.recording import Process
 from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site
 
+K = TypeVar("K")
 T = TypeVar("T")
 ALLOCATED_KINDS = ("block", "object", "mapping", "reservation")
 
@@ -56,15 +57,15 @@ FREE_HEAP, UNEXPLAINED = Part(Kind.FREE_HEAP), Part(Kind.UNEXPLAINED)
 FILE, SHARED = Part(Kind.FILE), Part(Kind.SHARED)
 
 
-def once_a_process(compute: Callable[[Process], T]) -> Callable[[Process], T]:
-    """Keeps each result for as long as its process lives. A result must not refer to it."""
-    results: WeakKeyDictionary[Process, T] = WeakKeyDictionary()
+def cached_weakly(compute: Callable[[K], T]) -> Callable[[K], T]:
+    """Keeps each result for as long as its argument lives. A result must not refer to it."""
+    results: WeakKeyDictionary[K, T] = WeakKeyDictionary()
 
     @wraps(compute)
-    def remembered(process: Process) -> T:
-        if process not in results:
-            results[process] = compute(process)
-        return results[process]
+    def remembered(key: K) -> T:
+        if key not in results:
+            results[key] = compute(key)
+        return results[key]
 
     return remembered
 
@@ -83,6 +84,7 @@ def between_readings(series: Series, times_s: Array) -> Array:
     return np.interp(times_s, series.start_s, series.low) if len(series) else 0 * times_s
 
 
+@cached_weakly
 def part_of(site: Site) -> Part | None:
     """None if its memory is not anonymous, or is in a runtime's own column already."""
     if runtimes.heap_of(site):
@@ -158,4 +160,4 @@ def _measured(series: Series) -> Series:
     return Series.of_points(series.start_s[is_known], series.low[is_known])
 
 
-ledger_of = once_a_process(Ledger)
+ledger_of = cached_weakly(Ledger)

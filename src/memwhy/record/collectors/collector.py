@@ -30,6 +30,8 @@ class Context:
     to_ms: Callable[[float], int]  # from time.monotonic()
     keep: Callable[[Member], None]  # gives a process records of its own, however brief it is
     free_bytes: Callable[[], int]  # under the tightest limit
+    size_and_room_bytes: Callable[[], tuple[int, int]]  # of the job, with `--limit` counted too
+    has_news: bool = False  # something has happened that may change the verdict
 
     @property
     def may_read(self) -> bool:

@@ -1,9 +1,10 @@
 """Chooses the processes whose heaps the helper looks at, and records what it finds."""
 
 import itertools
+import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from memwhy.holder import CENSUS_GAUGE, ENTRIES_GAUGE, Allocation, Walked
@@ -27,7 +28,14 @@ HELPER_BYTES, FREE_SHARE = 32 << 20, 0.5
 LAST_SECONDS = 3
 # With no fast rise to explain, it runs only while this much is free, and this share of the process.
 AMPLE_BYTES, AMPLE_SHARE = 128 << 20, 0.25
+# A shorter life has no room for two walks and some readings of a length.
+LEAST_REPLACED_LIFE_S, MAX_ROLES = 6, 256
 _PASSING_FAILURES = ("too-large", "torn", "failed")
+
+
+def _role_of(member: Member) -> Hashable:
+    """What a worker has in common with the one that it replaces. Arguments may differ."""
+    return member.parent and member.parent.key, member.info.is_fork, member.info.executable
 
 
 @dataclass(eq=False)
@@ -79,6 +87,7 @@ class Holders(Collector):
         self._walker: Walker | None = None
         self._open_look: tuple[int, float, bool] | None = None  # whose, since when, and if fast
         self._series: set[int] = set()  # that have been declared
+        self._lives_s: dict[Hashable, float] = {}  # of the last that ended, by `_role_of`
         self._checked_s = self._counting_cost_s = 0.0
 
     def _drop(self, subject: _Subject) -> None:
@@ -124,7 +133,7 @@ class Holders(Collector):
         self.context.note(subject.member, TOPIC, body, sites)
         numbers = (each + 1 for each in looked.series if each is not None)
         subject.next_series = max([subject.next_series, *numbers])
-        subject.has_answer = True
+        subject.has_answer = self.context.has_news = True
         subject.set_gap(None)
 
     def _note_look(self, looked: Looked, now_s: float) -> None:
@@ -186,7 +195,8 @@ class Holders(Collector):
         for member in self.context.tree.members.values():
             if member.is_kept and member.memory:
                 if member not in self._subjects:
-                    self._subjects[member] = _Subject(member, Rising(now_s), Schedule(now_s))
+                    schedule = Schedule(now_s, self._lives_s.get(_role_of(member), math.inf))
+                    self._subjects[member] = _Subject(member, Rising(now_s), schedule)
                 subject = self._subjects[member]
                 subject.size_bytes = member.memory.anonymous + member.memory.swapped
                 subject.rising.add(now_s, subject.size_bytes)
@@ -208,7 +218,8 @@ class Holders(Collector):
         is_idle = subject.activity == (subject.member.cpu_ms, size_bytes)
         cost_s = self._counting_cost_s + schedule.expected_cost_s(size_bytes)
         is_ample = self._free_bytes() > AMPLE_BYTES + AMPLE_SHARE * size_bytes
-        return not is_idle and cost_s <= count_budget_s(now_s) and (is_ample or bool(subject.rise))
+        is_affordable = cost_s <= count_budget_s(now_s, schedule.is_hurried)
+        return not is_idle and is_affordable and (is_ample or bool(subject.rise))
 
     def _has_place(self, subject: _Subject) -> bool:
         """It may take that of a process that needs it less."""
@@ -283,11 +294,17 @@ class Holders(Collector):
         return 0
 
     def note_end(self, member: Member) -> None:
+        life_s = self._checked_s - member.info.start_ms / 1000
+        if life_s >= LEAST_REPLACED_LIFE_S:
+            self._lives_s[_role_of(member)] = life_s
+            if len(self._lives_s) > MAX_ROLES:
+                del self._lives_s[next(iter(self._lives_s))]
+        self.note_exec(member)
+
+    def note_exec(self, member: Member) -> None:
         if (subject := self._subjects.pop(member, None)) and subject.number is not None:
             self._listen(self._checked_s)
             self._drop(subject)
-
-    note_exec = note_end
 
     def close(self) -> Iterable[str]:
         self._listen(self._checked_s)

@@ -66,6 +66,10 @@ class Host:
             limits.append(records.Limit(source="mappings", value=int(count), unit="count"))
         return limits
 
+    def room_bytes(self, job_bytes: int, given_bytes: int | None) -> int:
+        limits_bytes = filter(None, (given_bytes, self._scheduler_bytes))
+        return max(0, min([self.free_bytes, *(each - job_bytes for each in limits_bytes)]))
+
     def warning(self, job_bytes: int, given_bytes: int | None) -> str | None:
         uses = [(job_bytes, given_bytes), (job_bytes, self._scheduler_bytes)]
         if job_bytes > OWN_SHARE * self._whole_bytes:

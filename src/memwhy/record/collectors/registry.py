@@ -6,6 +6,7 @@ from memwhy.record.collectors.dask import DaskWorkers
 from memwhy.record.collectors.free_heap import FreeHeap
 from memwhy.record.collectors.gpus import Gpus
 from memwhy.record.collectors.holders import Holders
+from memwhy.record.collectors.news import News
 from memwhy.record.collectors.peaks import Peaks
 from memwhy.record.collectors.readiness import Readiness
 from memwhy.record.collectors.runtime_gauges import Runtimes
@@ -23,4 +24,5 @@ COLLECTORS: tuple[type[Collector], ...] = (
     FreeHeap,
     Ages,
     Holders,
+    News,
 )

@@ -25,11 +25,15 @@ COUNT_AGE_SHARE, QUIET_AGE_SHARE = 0.75, 2
 COUNT_CPU_SHARE, EARLY_CPU_SHARE, ALLOWANCE_S = 0.0025, 0.06, 2
 CENSUS_S_PER_BYTE = 0.5 / GIB
 STARTING_S = 1
+# A worker that will soon be replaced gets this many looks, in the first half of its life. It takes
+# several such workers to show a leak, so their role has a larger allowance.
+BRIEF_LIFE_LOOKS, BRIEF_LIVES_ALLOWANCE_S = 5, 8
 
 
-def count_budget_s(now_s: float) -> float:
+def count_budget_s(now_s: float, has_brief_lives: bool = False) -> float:
     """The CPU time that all counts and their walks may have taken by now."""
-    return min(ALLOWANCE_S, EARLY_CPU_SHARE * now_s) + COUNT_CPU_SHARE * now_s
+    allowance_s = BRIEF_LIVES_ALLOWANCE_S if has_brief_lives else ALLOWANCE_S
+    return min(allowance_s, EARLY_CPU_SHARE * now_s) + COUNT_CPU_SHARE * now_s
 
 
 def is_fast(rise: Rise | None, size_bytes: int) -> bool:
@@ -41,6 +45,7 @@ class Schedule:
     """Of one process."""
 
     seen_s: float  # when it was first seen
+    life_s: float = math.inf  # of the process that it replaces
     outcome: Outcome | None = None  # of its last look
     looked_s: float = -math.inf  # when that began
     cost_s: float = 0
@@ -69,6 +74,12 @@ class Schedule:
     def is_owed_answers(self) -> bool:
         return self.answers < WANTED_ANSWERS and self.quick_looks < MOST_QUICK_LOOKS
 
+    @property
+    def is_hurried(self) -> bool:
+        """Whether it has yet to be counted, and would not live to be at the usual pace."""
+        is_owed = not self.answers and self.quick_looks < BRIEF_LIFE_LOOKS
+        return is_owed and self.life_s < MOST_COUNT_S and self.outcome != Outcome.QUIET
+
     def fast_due_s(self, rise: Rise, now_s: float, subjects: int) -> float:
         """`subjects` is how many processes share the helper."""
         if self.outcome == Outcome.STARTING:
@@ -84,13 +95,16 @@ class Schedule:
 
     def count_due_s(self, is_larger: bool = False) -> float:
         """`is_larger` says that the process has grown since its last look."""
+        hurried_s = max(STARTING_S, self.life_s / 2 / BRIEF_LIFE_LOOKS)
         match self.outcome:
             case None:
-                return self.seen_s + FIRST_COUNT_S
+                return self.seen_s + min(FIRST_COUNT_S, hurried_s)
             case Outcome.STARTING:
                 return self.looked_s + STARTING_S
             case Outcome.MANAGED:
                 return math.inf
+        if self.is_hurried:
+            return self.looked_s + hurried_s
         age_s = self.looked_s - (self.began_s or 0)
         is_quiet = self.outcome == Outcome.QUIET and not is_larger
         share = QUIET_AGE_SHARE if is_quiet else COUNT_AGE_SHARE
@@ -98,5 +112,7 @@ class Schedule:
         return self.looked_s + min(max(LEAST_COUNT_S, share * age_s), MOST_COUNT_S)
 
     def expected_cost_s(self, size_bytes: int) -> float:
-        """Of a count. A second walk is not held back, since the first is worthless without it."""
-        return -math.inf if self.outcome == Outcome.WALKED else CENSUS_S_PER_BYTE * size_bytes
+        """Of a count. A second walk is not held back, since the first is worthless without it.
+        Nor are the later looks at a process that will not be there to wait for them."""
+        is_begun = self.outcome == Outcome.WALKED or (self.is_hurried and self.quick_looks)
+        return -math.inf if is_begun else CENSUS_S_PER_BYTE * size_bytes

@@ -1,5 +1,6 @@
 """The helper's side of `walker`."""
 
+import gc
 import select
 import signal
 import socket
@@ -12,6 +13,7 @@ from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.managed import managed_runtime
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.record.helpers.walker import MAX_MESSAGE_BYTES, Drop, Lengths, Look, Looked, Outcome
+from memwhy.record.launch.trim import give_back_free_memory
 
 POLL_S, POLL_CPU_SHARE = 1.0, 0.001
 MAX_LOOK_CPU_S = 900
@@ -108,6 +110,7 @@ class _Service:
             self._drop(order.subject)
             looked = Looked(subject=order.subject, outcome=Outcome.FAILED, failure=error.cause)
         signal.setitimer(signal.ITIMER_PROF, 0)
+        give_back_free_memory()
         looked.cpu_s = time.process_time() - self._charged_s
         self._charged_s += looked.cpu_s
         self._send(looked)
@@ -137,6 +140,7 @@ class _Service:
 
 
 def serve(connection: socket.socket) -> None:
+    gc.freeze()  # so that collections pass over the modules
     service, due_s = _Service(connection), 0.0
     while True:
         if time.monotonic() >= due_s:

@@ -13,7 +13,7 @@ EVENTS_FD, LISTENER_FD = 3, 4
 # The recorder's last word. OTHERS means that it goes on for other supervisors.
 OTHERS, WRITTEN = "others", "written"
 # What it may say before. After CLOSED it has only the names of native code left to write.
-WARNING, MOVED, OPEN_MEMORY, CLOSED = "warning", "moved", "open-memory", "closed"
+WARNING, MOVED, NEWS, OPEN_MEMORY, CLOSED = "warning", "moved", "news", "open-memory", "closed"
 
 
 def say(message: str) -> None:
@@ -32,6 +32,7 @@ class Link:
         self.is_closed = False
         self.final_run: str | None = None  # where the run is, while it is not where it began
         self.when_moved: Callable[[str], None] = lambda folder: None
+        self.when_news: Callable[[], None] = lambda: None
         self._seat = seat
         self._line = seat.line
         self._heard = b""
@@ -114,6 +115,8 @@ class Link:
                 folder = os.fsdecode(bytes.fromhex(rest))
                 self.final_run = None if folder == self._seat.folder else os.path.dirname(folder)
                 self.when_moved(folder)
+            elif word == NEWS:
+                self.when_news()
             elif word == OPEN_MEMORY:
                 self._open_memory(int(rest))
             elif word == CLOSED:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         def prepare(self) -> None: ...
         def start(self, folder: str, job_pid: int) -> int: ...
         def move_to(self, folder: str) -> None: ...
+        def wake(self) -> None: ...
         def finish(self, limit_s: float) -> None: ...
 
 
@@ -161,6 +162,7 @@ def run(
     settings: dict[str, object] = {
         "folder": seat.folder,
         "home": home,
+        "has_companion": bool(companion),
         "notifies": bool(relay),
         "workspace": seat.workspace,
         "tables": tables,
@@ -184,7 +186,7 @@ def run(
         if companion:
             # A daemon's pid is not known, but signals to this one reach it.
             link.add_helper(companion.start(seat.folder, os.getpid() if follows else pid))
-            link.when_moved = companion.move_to
+            link.when_moved, link.when_news = companion.move_to, companion.wake
         if reports and (before := layout.cut_short_before(shown_run)):
             teller = spawn.start_helper("memwhy.alerts.last_run", before, descriptors={1: 2})
             link.add_helper(teller)

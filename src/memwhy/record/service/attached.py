@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from memwhy.record.launch.signal_wait import wait_for_signal
 from memwhy.record.processes.selection import Selection
@@ -46,6 +46,7 @@ def watch(
     holders: bool,
     max_size_bytes: int | None,
     allowed: Mapping[str, int],
+    when_news: Callable[[], None] | None = None,
 ) -> None:
     """Ends when the time is up, the processes have gone, or a signal says so."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
@@ -55,7 +56,10 @@ def watch(
     last_seen = time.monotonic()
     while (now := time.monotonic()) < end and (selection.members or now - last_seen < patience_s):
         last_seen = now if selection.members else last_seen
-        if wait_for_signal(_ENDING, min(recorder.step(), end - now)):
+        sleep_s = recorder.step()
+        if when_news and recorder.take_news():
+            when_news()
+        if wait_for_signal(_ENDING, min(sleep_s, end - now)):
             break
     recorder.last_look()
     recorder.finish()

@@ -114,6 +114,9 @@ class _Session:
                 for supervisor in finished:
                     supervisor.say(link.OTHERS)
                     supervisors.drop(supervisor)
+            if self._given.has_companion and self._recorder.take_news():
+                for supervisor in supervisors.present[:1]:
+                    supervisor.interrupt(link.NEWS)
             if text := self._recorder.take_warning():
                 self._warn(text)
             supervisors.wait(max(0, due - time.monotonic()))

@@ -66,6 +66,7 @@ class Settings(msgspec.Struct, kw_only=True):
     started_wall: float
     allowed: dict[str, int] = {}  # by `--allow`
     home: str | None = None  # where the recording goes at the end, if it is staged until then
+    has_companion: bool = False  # that gives verdicts while the job runs
     notifies: bool = False  # its service manager waits for `READY=1`
     mode: str = "run"
     job_id: str | None = None
@@ -122,6 +123,7 @@ class Recorder:
             to_ms=self._to_ms,
             keep=self._retention.keep,
             free_bytes=lambda: self._host.free_bytes,
+            size_and_room_bytes=self._size_and_room_bytes,
         )
         self.follower = Follower(
             context, self._inspector, self._retention, self._collectors, self._cells, given.tables
@@ -154,6 +156,10 @@ class Recorder:
 
     def _now_ms(self) -> int:
         return self._to_ms(time.monotonic())
+
+    def _size_and_room_bytes(self) -> tuple[int, int]:
+        size_bytes = self._total_bytes
+        return size_bytes, self._host.room_bytes(size_bytes, self._given.limit_bytes)
 
     def _write_frame(self, frame: records.Frame, pid: int) -> None:
         frame = self._cells.named(frame, pid)
@@ -243,6 +249,13 @@ class Recorder:
     def note_end(self, status: int, monotonic_s: float) -> None:
         self._finish.status = self._finish.status or status
         self._last_end_ms = self._to_ms(monotonic_s)
+
+    def take_news(self) -> bool:
+        """Whether an early verdict is called for. What calls for it has been written."""
+        has_news, self._context.has_news = self._context.has_news, False
+        if has_news:
+            self._writer.flush(self._now_ms())
+        return has_news
 
     def take_warning(self) -> str | None:
         """The one line that is printed while the job runs."""

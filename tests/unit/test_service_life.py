@@ -1,0 +1,111 @@
+"""A service's start-up is no evidence, and its evidence outlives its processes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.synthetic import T, process, recording, site
+
+from memwhy.diagnose import diagnose
+from memwhy.model.notes import Note
+from memwhy.model.series import Readings
+from memwhy.model.sites import Frame
+
+IMPORTED = replace(site(1), stack=(*site(1).stack, Frame("_load", "<frozen importlib._bootstrap>")))
+AUDIT = {
+    "state": "kept",
+    "path": ["AUDIT"],
+    "entries": 20,
+    "entries_per_second": 4,
+    "has_removals": False,
+    "bytes_per_second": 12_000,
+}
+
+
+def stages(**times_s):
+    return tuple(Note("lifecycle", time_s, stage) for stage, time_s in times_s.items())
+
+
+def loading(until_s, line=IMPORTED, **fields):
+    loaded = 5 * np.minimum(T, until_s)
+    return process(20 + loaded, {line: loaded}, cpu_ms=100 * T, **fields)
+
+
+def verdict(*processes, **fields):
+    return diagnose(recording(*processes, is_live=True, **fields)).verdict
+
+
+def test_what_a_server_loads_before_it_listens_is_no_problem():
+    assert verdict(loading(60)) == "problem"
+    assert verdict(loading(57, notes=stages(ready=57))) == "inconclusive"  # 3 s prove nothing
+    assert verdict(loading(45, notes=stages(ready=45))) == "healthy"
+    assert verdict(loading(45), notes=stages(starting=0, ready=45)) == "healthy"
+    assert verdict(loading(45), marks=((45, "request"),)) == "healthy"
+
+
+def test_a_leak_that_goes_on_after_start_up_is_one():
+    assert verdict(loading(60, notes=stages(ready=30))) == "problem"
+
+
+def test_a_service_that_has_yet_to_say_that_it_is_ready_is_in_doubt():
+    assert verdict(loading(60), notes=stages(starting=0)) == "inconclusive"
+
+
+def test_so_is_a_worker_that_imports_but_not_another_fork_of_a_server():
+    waiting = {"is_fork": True, "notes": stages(starting=0)}
+    assert verdict(loading(60, **waiting)) == "inconclusive"
+    assert verdict(loading(60, site(1), **waiting)) == "problem"
+
+
+def worker(start_s, end_s, holder=AUDIT, **fields):
+    """Its holder is found after 5 s, and gains all through its life."""
+    times = np.linspace(start_s, end_s, 100)
+    read = times[times >= start_s + 5]
+    lengths = np.stack([4 * (read - start_s), 0 * read], axis=1)
+    walked = {"began_ago_s": 2, "ended_ago_s": 0, "holders": [holder], "series": [0]}
+    return process(
+        200,
+        label=f"worker {start_s}",
+        group="worker",
+        times=times,
+        cpu_ms=50 * (times - start_s),
+        notes=(Note("holders", start_s + 5, walked),),
+        gauges={"entries-0": Readings(("entries", "removed"), read, read, lengths, lengths)},
+        **fields,
+    )
+
+
+def generations(count, holder=AUDIT, **fields):
+    ended = {"has_ended": True, "status": 0, "is_fork": True} | fields
+    earlier = [worker(15 * n, 15 * n + 15, holder, **ended) for n in range(count - 1)]
+    return [*earlier, worker(15 * count - 15, 15 * count, holder, is_fork=ended["is_fork"])]
+
+
+def test_a_leak_is_found_in_workers_that_are_recycled():
+    report = diagnose(recording(*generations(4), is_live=True))
+    [leak] = (each for each in report.findings if each.severity == "problem")
+    assert (leak.holders[0].path, leak.seconds_to_limit) == (("AUDIT",), None)
+    assert leak.bytes_per_second == pytest.approx(12_000, rel=0.05)
+    assert leak.carried_seconds == pytest.approx(36, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "workers",
+    [
+        generations(2),
+        generations(4, AUDIT | {"has_removals": True}),
+        generations(4, AUDIT | {"capacity": 500}),
+        generations(4, AUDIT | {"types": ["frame", "list"]}),  # a task's local variable
+        generations(4, is_fork=False),  # a program that runs to its end, again and again
+    ],
+)
+def test_but_not_from_too_few_lives_or_what_ends_by_itself(workers):
+    assert verdict(*workers) != "problem"
+
+
+def test_a_service_that_exits_well_when_it_is_told_to_stop_has_not_finished():
+    def judged(**fields):
+        ended = recording(worker(0, 60, has_ended=True, status=0), **fields)
+        return diagnose(replace(ended, status=0)).verdict
+
+    assert (judged(), judged(notes=stages(stopping=59))) == ("healthy", "problem")
