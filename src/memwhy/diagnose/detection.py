@@ -20,6 +20,7 @@ from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounts import brief, gpu, of_private_memory, runtime_heaps
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.accounts.bounds import with_declared_bound
+from memwhy.diagnose.accounts.private import has_other_malloc
 from memwhy.diagnose.decide import FAR_REACH, NEAR_REACH, State, horizon_s
 from memwhy.diagnose.estimate import estimate
 from memwhy.diagnose.judge import judge, limits_on
@@ -54,7 +55,7 @@ def _is_counted(process: Process) -> bool:
     must have come after any large rise, and have left no growth unexplained."""
     census, ledger = process.gauge(CENSUS_GAUGE, Census).conclusive, ledger_of(process)
     pools = (size.peak for part, size in ledger.claims.items() if part.kind is Kind.POOL)
-    if not census.at(np.inf) or ledger.heaps or any(pools) or "foreign-malloc" in process.gaps:
+    if not census.at(np.inf) or ledger.heaps or any(pools) or has_other_malloc(process):
         return False
     first_s, last_s = float(census.start_s[-LEAST_STEPS:][0]), float(census.end_s[-1])
     is_late = process.end_s - last_s < WINDOWS[0] * (process.end_s - process.start_s)
@@ -106,14 +107,20 @@ def _subjects(job: Job, process: Process) -> Iterator[_Subject]:
         yield of_series(gpu.NOISE_BYTES, own)
 
 
-def _shows(job: Job, subject: _Subject, rate: float) -> bool:
+def _shown_rate(job: Job, subject: _Subject, rate: float) -> float:
+    """The growth that shows once this leak is added, or 0. It has any drift in it that was already
+    there, which may be a leak just below the floor."""
+    found = subject.with_leak(rate)
+    return sum(x.rate.mid for x in found if judge(job, [x]).decision.state >= State.UNSETTLED)
+
+
+def _least_shown_rate(job: Job, subject: _Subject, rate: float, most: float) -> float:
     """A faster leak may be charged to another account than a slower one, so both are tried."""
-    return all(
-        any(
-            judge(job, [each]).decision.state >= State.UNSETTLED for each in subject.with_leak(pace)
-        )
-        for pace in (rate, 2 * rate)
-    )
+    while rate < most:
+        if (shown := _shown_rate(job, subject, rate)) and _shown_rate(job, subject, 2 * rate):
+            return max(rate, shown)
+        rate *= STEP_FACTOR
+    return rate
 
 
 def _floor(job: Job, subject: _Subject, least: Floor) -> Floor:
@@ -126,8 +133,7 @@ def _floor(job: Job, subject: _Subject, least: Floor) -> Floor:
     rate = max(least.rate, FIRST_FACTOR * max(mattering, subject.noise_bytes / life_s))
     if brief.has_curve(job, account.process):
         most = NEAR_REACH * max(cause.size_bytes, brief.LEAST_BYTES) / life_s
-        while rate < most and not _shows(job, subject, rate):
-            rate *= STEP_FACTOR
+        rate = _least_shown_rate(job, subject, rate, most)
     else:
         rate = max(rate, brief.LEAST_BYTES / life_s)
     return Floor(rate, max(ahead_s / FAR_REACH, life_s)) if rate > least.rate else least

@@ -60,6 +60,10 @@ def growing_region(process: Process, rate: Rate, kind: str) -> str | None:
     return next((site.name for site, gain in gains if is_majority(gain, rate.growth)), None)
 
 
+def has_other_malloc(process: Process) -> bool:
+    return "foreign-malloc" in process.gaps or any(map(_OTHER_MALLOC.search, process.libraries))
+
+
 def is_in_malloc(process: Process, region: str | None) -> bool:
     return region in MALLOC_REGIONS or any(map(_OTHER_MALLOC.search, process.libraries))
 

@@ -74,7 +74,9 @@ def _reading(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
     )
     has_recent = len(heap.left) > 1 and bool(recent(heap.left, heap.used))
     if rate and not _is_shown(heap, rate):
-        return None, not (has_recent or is_filling)
+        # Where collections are regular, one that leaves more came during a large request.
+        is_regular = len(recent(heap.left, heap.used)) > LEAST_STEPS
+        return None, is_regular or not (has_recent or is_filling)
     return rate, bool(rate) or has_recent or not is_filling
 
 

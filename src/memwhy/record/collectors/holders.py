@@ -257,7 +257,7 @@ class Holders(Collector):
                 folder=member.handle.folder,
                 table=member.image.table.path if member.image else None,
                 room_bytes=int(room_bytes),
-                must_walk=subject.rise is not None,
+                must_walk=subject.rise is not None or subject.schedule.has_no_time_to_count,
                 next_series=subject.next_series,
             )
             self._walker.send(order, fd)

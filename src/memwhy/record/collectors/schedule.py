@@ -80,6 +80,11 @@ class Schedule:
         is_owed = not self.answers and self.quick_looks < BRIEF_LIFE_LOOKS
         return is_owed and self.life_s < MOST_COUNT_S and self.outcome != Outcome.QUIET
 
+    @property
+    def has_no_time_to_count(self) -> bool:
+        """Whether its second look is to be a walk, though only a third would show steady gains."""
+        return self.is_hurried and self.outcome == Outcome.COUNTED
+
     def fast_due_s(self, rise: Rise, now_s: float, subjects: int) -> float:
         """`subjects` is how many processes share the helper."""
         if self.outcome == Outcome.STARTING:

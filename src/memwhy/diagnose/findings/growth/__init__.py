@@ -47,11 +47,16 @@ def _is_measured(account: Account) -> bool:
     return is_counted or account.kind is not Kind.HOLDER
 
 
+def _is_filling(account: Account) -> bool:
+    bound = account.bound
+    is_full = bound and bound.cap is Cap.CAPACITY and not bound.room_bytes
+    return bool(bound) and not (is_full and account.rate.is_slowing)
+
+
 def _is_worth_telling(cause: Cause) -> bool:
     """Growth that slows to a ceiling, or has filled its container, gets a `levelled-off` note."""
     if cause.decision.state is State.BOUNDED:
-        bounds = (x.bound for x in cause.accounts if x.rate.total_growth >= NOISE_BYTES)
-        return any(each and (each.room_bytes or each.cap is not Cap.CAPACITY) for each in bounds)
+        return any(_is_filling(x) and x.rate.total_growth >= NOISE_BYTES for x in cause.accounts)
     if cause.decision.state is State.HARMLESS:
         return any(x.rate.is_steady and x.is_repeated and _is_measured(x) for x in cause.accounts)
     return cause.decision.state > State.HARMLESS
