@@ -52,6 +52,10 @@ def test_a_container_that_was_replaced_is_none():
     assert not report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, until_s=48).findings
 
 
+def test_a_variable_that_was_bound_to_a_longer_list_is_none():
+    assert not report_of((55, AUDIT), entries=lambda t: 60 + 0 * t).findings
+
+
 def test_one_that_loses_entries_too_may_have_a_time_to_live():
     [note] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, removed=1).findings
     assert (note.severity, note.holders[0].has_removals) == ("note", True)

@@ -103,6 +103,13 @@ def test_but_not_from_too_few_lives_or_what_ends_by_itself(workers):
     assert verdict(*workers) != "problem"
 
 
+def test_the_floor_covers_a_servers_recycled_workers():
+    workers = [replace(x, notes=(*x.notes, *stages(ready=x.start_s))) for x in generations(2)]
+    master = process(30, cpu_ms=T, times=T / 2)
+    report = diagnose(recording(master, *workers, is_live=True))
+    assert (report.verdict, report.detection_floor_bytes_per_second > 12_000) == ("healthy", True)
+
+
 def test_a_service_that_exits_well_when_it_is_told_to_stop_has_not_finished():
     def judged(**fields):
         ended = recording(worker(0, 60, has_ended=True, status=0), **fields)

@@ -34,6 +34,8 @@ URGENT_SHARE, STEADY_SHARE = 0.1, 0.01
 VERDICTS_BEFORE_LIMIT = 6
 # While the recorder has no news they take this share, but come this often in a hold and in the age.
 QUIET_SHARE, VERDICTS_PER_HOLD, QUIET_VERDICTS_PER_AGE = 0.002, 5, 4
+# For this long after news, or after a change of verdict, the next verdict may well differ.
+SETTLING_S = 30
 TEND_S = 0.1
 # When the job has ended: how long `run` waits for a hook that the last verdict set off, and how
 # long any hook may then go on alone.
@@ -157,12 +159,13 @@ class _Sentry:
             self._hooks.tend()
 
     def run(self) -> None:
-        started = time.monotonic()
+        started = changed = time.monotonic()
+        verdict = None
         self._publish(None)
         self._wait(FIRST_PAUSE_S)
         while True:
             before_s = time.process_time()
-            self._has_news = False
+            had_news, self._has_news = self._has_news, False
             standing, has_events = self._judge()
             if self._is_alone and not (standing and standing.is_live):
                 break
@@ -173,7 +176,10 @@ class _Sentry:
             cost_s = time.process_time() - before_s
             pacing, was_alone = (time.monotonic() - started, cost_s, ahead_s), self._is_alone
             self._wait(pause_s(*pacing))
-            if self._is_alone == was_alone:
+            earlier, verdict = verdict, standing.report.verdict if standing else None
+            if had_news or verdict != earlier:
+                changed = time.monotonic()
+            if self._is_alone == was_alone and time.monotonic() - changed > SETTLING_S:
                 rest_s = quiet_pause_s(*pacing, self._hold_s) - pause_s(*pacing)
                 self._wait(rest_s, lambda: self._has_news)
         self._wait(LAST_HOOK_WAIT_S if has_events else 0, lambda: not self._hooks.is_busy)

@@ -4,7 +4,7 @@ It is found by trial. A leak is added to what was recorded, and made faster unti
 are built from that are no longer passed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.diagnose.accounting.attribution import Stretch
-from memwhy.diagnose.accounting.holders import walks_of
+from memwhy.diagnose.accounting.holders import Walk, walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, Kind, ledger_of
-from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life, is_recycled
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts import brief, gpu, of_private_memory, runtime_heaps
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.accounts.bounds import with_declared_bound
@@ -50,6 +51,10 @@ class _Subject(NamedTuple):
     with_leak: Callable[[float], list[Account]]  # the accounts that one of this rate would give
 
 
+def _unbounded_rate(walk: Walk) -> float:
+    return sum(each.rate for each in walk.holders if each.capacity is None)
+
+
 def _is_counted(process: Process) -> bool:
     """Whether censuses of its whole heap would have found a container or blocks that gain. They
     must have come after any large rise, and have left no growth unexplained."""
@@ -61,11 +66,10 @@ def _is_counted(process: Process) -> bool:
     is_late = process.end_s - last_s < WINDOWS[0] * (process.end_s - process.start_s)
     since = Stretch(first_s, process.end_s, MINOR_SHARE * (process.end_s - first_s))
     latest = (walk for walk in walks_of(process)[-1:] if walk.answered_s + LOOK_S >= last_s)
-    unbounded = sum(x.rate for walk in latest for x in walk.holders if x.capacity is None)
     return (
         is_late
         and since.gain(process.private) < NOISE_BYTES
-        and unbounded * DAY_S < process.peak_rss_bytes
+        and sum(map(_unbounded_rate, latest)) * DAY_S < process.peak_rss_bytes
     )
 
 
@@ -161,9 +165,23 @@ def _hardest_to_see(job: Job) -> list[Process]:
     return list({process.group: process for process in sorted(chosen, key=obscurity)}.values())
 
 
+def _in_recycled(workers: Sequence[Process]) -> float:
+    """Only a holder shows a leak in a server's recycled workers, and one that was found may have
+    yet to be proven. Where none was counted, a leak could take a worker's size in its life."""
+    if not any(each.gauge(CENSUS_GAUGE, Census).conclusive.peak for each in workers):
+        return min(each.peak_rss_bytes / max(LOOK_S, each.end_s - each.start_s) for each in workers)
+    walks = (walk for each in workers for walk in walks_of(each))
+    return LEAST_STEPS * max(map(_unbounded_rate, walks), default=0)
+
+
 def detection_floor(job: Job) -> Floor:
     duration_s = max(job.recording.duration_s, LOOK_S)
-    floor = Floor(0, duration_s)
+    roles = (
+        [each for each in group if is_server(each) and is_recycled(job, each)]
+        for group in job.groups.values()
+        if not job.ends_by_itself
+    )
+    floor = Floor(max(map(_in_recycled, filter(None, roles)), default=0), duration_s)
     for process in _hardest_to_see(job):
         for subject in _subjects(job, process):
             floor = _floor(job, subject, floor)

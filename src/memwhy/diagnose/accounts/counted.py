@@ -87,7 +87,10 @@ def counted_in(process: Process, work: Work) -> Iterator[Counted]:
             # One that took another's place under the same name has lost all of that one's entries.
             firsts = {x.entries[key].start_s[0] for x in walks if x.entries.get(key)}
             holder = replace(found, has_removals=True) if len(firsts) > 1 else found
-            if (lengths := walk.entries.get(key)) and (holder.entries_per_second or 0) > 0:
+            # A variable that is bound to a longer list now and then has a pace, but no list gains.
+            lengths = walk.entries.get(key)
+            has_gained = lengths and lengths.entries.low[-1] > lengths.entries.low[0]
+            if lengths and has_gained and (holder.entries_per_second or 0) > 0:
                 yield Counted(
                     holder, walk, _by_length(key, walks, lengths.entries), True, is_confirmed
                 )

@@ -9,6 +9,7 @@ from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, is_bounded_by_its_life
+from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts.bounds import is_name_of
 from memwhy.diagnose.accounts.runtime_heaps import seldom_collected
 from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
@@ -111,7 +112,8 @@ def _too_short(job: Job) -> Iterator[str]:
     # A server's first workers start after it. Later ones come and go beside those that serve.
     half_s = MAJOR_LIFE_SHARE * job.recording.duration_s
     first_s = min((work.start_s for work in works.values()), default=-ENOUGH_S)
-    worked_s = last_s - max([first_s, *(x.ready_s for p, x in works.items() if p.start_s < half_s)])
+    servers = (work for p, work in works.items() if is_server(p) and p.start_s < half_s)
+    worked_s = last_s - max([first_s, *(work.start_s for work in servers)])
     if not job.is_long_enough:
         yield f"{job.length(job.recording.duration_s)} is {needed}"
     if job.points < LEAST_POINTS:
