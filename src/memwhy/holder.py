@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -13,12 +14,30 @@ State = Literal["kept", "lost", "cycle", "unsure"]
 Amount = Annotated[float, Meta(ge=-MAX_SIZE_BYTES, le=MAX_SIZE_BYTES)]
 Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
 
-# The trait of a container with a capacity whose entries have other references too.
-SHARED = "shared"
-# The trait of a holder that keeps the same objects as the one before it, and so adds no bytes.
-SAME_OBJECTS = "same-objects"
-# The trait of a native global with room for many pointers, which is how a fixed-size cache looks.
-STATIC_TABLE = "static-table"
+
+class Trait(StrEnum):
+    """What a walk saw of a holder, or on the way to what it keeps."""
+
+    SHARED = "shared"  # it has a capacity, and its entries have other references too
+    SAME_OBJECTS = "same-objects"  # as the holder before it keeps, so it adds no bytes
+    STATIC_TABLE = "static-table"  # a native global with room for many pointers, as a cache has
+    PRIVATE = "private"  # the standard library or the interpreter made it, for its own use
+    QUEUE = "queue"
+    CACHED_METHOD = "cached-method"  # its keys hold `self`
+    WEAK = "weak"
+    OWN_KEYS = "own-keys"  # it is weak, but its values keep its keys alive
+    SMALL_VIEW = "small-view"  # a numpy array with under half of its base's elements
+    TENSOR_VIEW = "tensor-view"  # a tensor with under half of its storage's bytes
+    GRAD_FN = "grad-fn"
+    POOLED = "pooled"  # its objects' buffers lie in a library's own pool
+    COLLECTOR_OFF = "collector-off"
+    PYTHON = "python"  # a Python object is on the way
+    NATIVE = "native"
+
+
+SHARED, SAME_OBJECTS, STATIC_TABLE = Trait.SHARED, Trait.SAME_OBJECTS, Trait.STATIC_TABLE
+# With a type's name after it, the trait of a cycle through an object that the collector ignores.
+NO_GC = "no-gc:"
 # A growing container's length is recorded under this name, with a number.
 ENTRIES_GAUGE = "entries-{}"
 CENSUS_GAUGE = "census"

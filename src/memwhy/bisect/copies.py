@@ -114,6 +114,7 @@ class Copy:
             else:
                 self._make_venv(origin)
             template = self.prefix.with_suffix(f".template-{len(self._templates)}")
+            shutil.rmtree(template, ignore_errors=True)  # an earlier `Copy` of this path left it
             self._templates[origin.prefix] = self.prefix.rename(template)
         template = self._templates[origin.prefix]
         shutil.copytree(template, self.prefix, symlinks=True, copy_function=os.link)

@@ -163,3 +163,11 @@ def active(command: Sequence[str]) -> Environment:
     if not pythons:
         raise MemwhyError("there is no `python` on PATH. Activate the job's environment first.")
     return _ask(pythons[0])
+
+
+def fingerprint(command: Sequence[str]) -> object:
+    """What is installed where the command would run. A job need not have a Python."""
+    try:
+        return active(command).contents
+    except MemwhyError:
+        return None

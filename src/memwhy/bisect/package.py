@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -14,7 +15,7 @@ from memwhy.bisect.indexes.settings import indexes_of
 from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.search import Request, Search, trials_for
 from memwhy.bisect.tools import Failed
-from memwhy.bisect.workshop import open_workshop
+from memwhy.bisect.workshop import Workshop, open_workshop
 from memwhy.errors import MemwhyError
 from memwhy.model.comparison import Bisection, Culprit, Direction
 
@@ -133,21 +134,54 @@ def _origin(command: Sequence[str], name: str) -> environments.Environment:
     return environments.active(command)
 
 
+class Package:
+    """One package of the environment that a command runs in, and its releases."""
+
+    def __init__(self, command: Sequence[str], name: str) -> None:
+        self.origin = origin = _origin(command, name)
+        self.name = name = _checked(name, list(origin.conda))
+        self.is_condas = name in origin.conda and name not in origin.pip
+        self._indexes = indexes_of(origin.prefix)
+        own = origin.conda[name] if self.is_condas else origin.pip.get(name)
+        self.installed = own.version if own and _is_version(own.version) else None
+
+    @cached_property
+    def releases(self) -> _Releases:
+        name, origin = self.name, self.origin
+        try:
+            if self.is_condas:
+                found = dict.fromkeys(conda.releases(name, origin.conda), True)
+            else:
+                found = list_releases(name, origin.version, self._indexes)
+        except Failed as error:
+            raise MemwhyError(f"cannot list the releases of {name}: {error}.") from None
+        python = (
+            f"Python {'.'.join(map(str, origin.version[:2]))}" if origin.python else "this system"
+        )
+        own = {self.installed: True} if self.installed and found else {}
+        return _Releases(name, found | own, python)
+
+    def copy_in(self, shop: Workshop) -> Copy:
+        return Copy(shop.scratch / "env", self._indexes)
+
+    def stage(self, copy: Copy, version: str, command: Sequence[str], shop: Workshop) -> Stage:
+        protection = shop.protection
+        copy.reset_to(self.origin)
+        if version != self.installed and self.is_condas:
+            conda.install(copy.prefix, self.name, version, self.origin.conda)
+        elif version != self.installed:
+            copy.install(self.name, version, self.origin.pip)
+        return copy.stage(command, [self.origin], protection)
+
+
 def bisect_package(request: Request, name: str, good: str | None, bad: str | None) -> Bisection:
-    origin = _origin(request.command, name)
-    name, settings = _checked(name, list(origin.conda)), indexes_of(origin.prefix)
-    is_condas = name in origin.conda and name not in origin.pip
-    try:
-        if is_condas:
-            found = dict.fromkeys(conda.releases(name, origin.conda), True)
-        else:
-            found = list_releases(name, origin.version, settings)
-    except Failed as error:
-        raise MemwhyError(f"cannot list the releases of {name}: {error}.") from None
-    own = origin.conda[name] if is_condas else origin.pip.get(name)
-    installed = own.version if own and _is_version(own.version) else None
-    python = f"Python {'.'.join(map(str, origin.version[:2]))}" if origin.python else "this system"
-    releases = _Releases(name, found | ({installed: True} if installed and found else {}), python)
+    package = Package(request.command, name)
+    name, origin, installed, releases = (
+        package.name,
+        package.origin,
+        package.installed,
+        package.releases,
+    )
     good, bad = (text and releases.find(text) for text in (good, bad))
     start = bad or good or installed
     if not start:
@@ -164,17 +198,10 @@ def bisect_package(request: Request, name: str, good: str | None, bad: str | Non
         origin.contents,
         allows_unprotected=request.allows_unprotected,
     ) as shop:
-        copy = Copy(shop.scratch / "env", settings)
-
-        def prepare(version: str) -> Stage:
-            copy.reset_to(origin)
-            if version != installed and is_condas:
-                conda.install(copy.prefix, name, version, origin.conda)
-            elif version != installed:
-                copy.install(name, version, origin.pip)
-            return copy.stage(request.command, [origin], shop.protection)
-
-        search = Search(request, shop, prepare)
+        copy = package.copy_in(shop)
+        search = Search(
+            request, shop, lambda version: package.stage(copy, version, request.command, shop)
+        )
         if good and bad:
             return _search(search, name, releases, good, bad)
         others = releases.outwards(start)

@@ -85,7 +85,7 @@ class Search:
         except MemwhyError as error:
             attempt, side = Attempt(value, words=str(error)), None
         if side and stage:
-            _refuse_originals(side, stage)
+            refuse_originals(side, stage)
         self._results[value].append(result := _Result(attempt, side, len(self._trials)))
         self._trials.append(Trial(value, "unclear", ""))
         return result
@@ -273,7 +273,7 @@ class Search:
         )
 
 
-def _refuse_originals(side: Side, stage: Stage) -> None:
+def refuse_originals(side: Side, stage: Stage) -> None:
     """Without mounts, a job may have found its own way to them. Its figures are then theirs."""
     for process in side.recording.processes.values():
         modules = [path for path in process.libraries if "-packages/" in path]

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -26,8 +27,8 @@ class Attempt(msgspec.Struct):
 
 
 class Workshop:
-    def __init__(self, folder: Path, protection: confinement.Protection) -> None:
-        self.protection = protection
+    def __init__(self, folder: Path, allows_unprotected: bool) -> None:
+        self._allows_unprotected = allows_unprotected
         self.scratch = folder / SCRATCH
         self._folder = folder
         self._list = folder / "trials.json"
@@ -35,6 +36,11 @@ class Workshop:
             self._attempts = msgspec.json.decode(self._list.read_bytes(), type=list[Attempt])
         except (OSError, msgspec.DecodeError):
             self._attempts = []
+
+    @cached_property
+    def protection(self) -> confinement.Protection:
+        """Raises where there is none. A trial that needs no copy does not ask."""
+        return confinement.choose(self.scratch, self._allows_unprotected)
 
     def earlier(self, value: str, number: int) -> Attempt | None:
         attempts = [attempt for attempt in self._attempts if attempt.value == value]
@@ -47,7 +53,9 @@ class Workshop:
         draft.replace(self._list)
         return attempt
 
-    def record(self, value: str, stage: Stage, for_s: float | None) -> Attempt:
+    def record(
+        self, value: str, stage: Stage, for_s: float | None, holders: bool = False
+    ) -> Attempt:
         recording = self._folder / f"trial-{len(self._attempts)}"
         shutil.rmtree(recording, ignore_errors=True)
         # As `memwhy run`, but with no report, and with none of the job's modules in its way.
@@ -56,7 +64,7 @@ class Workshop:
             "from memwhy.record.launch.supervisor import run; "
             "from memwhy.bisect.isolation.confinement import Confinement; "
             f"sys.exit(run(sys.argv[2:], output=sys.argv[1], for_s={for_s}, reports=False, "
-            f"holders=False, before_exec={stage.confinement!r}.enter))"
+            f"holders={holders}, before_exec={stage.confinement!r}.enter))"
         )
         command = [sys.executable, "-I", "-c", code, str(recording), *stage.command]
         result = execute(command, stage.folder, stage.environment, keeps_stdout=False)
@@ -99,7 +107,7 @@ def open_workshop(
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(exist_ok=True)
         try:
-            yield Workshop(folder, confinement.choose(scratch, allows_unprotected))
+            yield Workshop(folder, allows_unprotected)
         except KeyboardInterrupt:
             done_with = scratch
             raise

@@ -16,7 +16,18 @@ from memwhy.cli import completion
 from memwhy.cli.arguments import Parser
 from memwhy.errors import MemwhyError
 
-COMMANDS = ("run", "watch", "ps", "report", "compare", "bisect", "check", "forecast", "export")
+COMMANDS = (
+    "run",
+    "watch",
+    "ps",
+    "report",
+    "compare",
+    "try",
+    "bisect",
+    "check",
+    "forecast",
+    "export",
+)
 INTERRUPTED = 130
 
 
@@ -70,12 +81,12 @@ def _follow_terminals_encoding() -> None:
 def _parse(words: list[str]) -> argparse.Namespace:
     given = argparse.Namespace(command=[])
     # argparse cannot take options between a name and a command.
-    if words[:1] == ["bisect"] and "--" in words:
+    if words[:1] in (["bisect"], ["try"]) and "--" in words:
         end = words.index("--")
         words, given.command = words[:end], words[end + 1 :]
     names = (words[0],) if words and words[0] in COMMANDS else COMMANDS
     arguments, unknown = build_parser(names).parse_known_args(words, given)
-    if unknown and words[0] == "bisect" and not unknown[0].startswith("-"):
+    if unknown and words[0] in ("bisect", "try") and not unknown[0].startswith("-"):
         arguments.parser.error(f"put `--` before the command {unknown[0]!r}")
     if unknown:
         arguments.parser.error(f"unknown option {unknown[0]}")

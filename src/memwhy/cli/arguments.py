@@ -46,6 +46,15 @@ def pid(text: str) -> int:
     return int(text)
 
 
+def interrupt_on_termination() -> None:
+    """So that a command that runs trials cleans up after them, as it does after Ctrl-C."""
+    import signal
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
 def require_linux() -> None:
     if sys.platform != "linux":
         raise MemwhyError("recording needs Linux. `memwhy report` works here.", CANNOT_RECORD)

@@ -1,11 +1,10 @@
 """Find the commit, release or difference between environments that is at fault."""
 
 import argparse
-import signal
 import sys
 
 from memwhy.cli import output
-from memwhy.cli.arguments import duration, require_linux
+from memwhy.cli.arguments import duration, interrupt_on_termination, require_linux
 
 EXAMPLE = "example:\n  memwhy bisect package numpy -- python job.py"
 NO_CULPRIT = 1
@@ -72,9 +71,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from memwhy.render.progress import TrialProgress
     from memwhy.render.terminal import print_sections
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_termination()
     ends = arguments.good, arguments.bad
     try:
         with TrialProgress() as progress:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from memwhy.comparison.changes import other_changes
+from memwhy.comparison.cured import outcomes
 from memwhy.comparison.groups import (
     CHANGED_SHARE,
     LEAST_PEAK_BYTES,
@@ -114,10 +115,14 @@ def compare(before: Side, after: Side) -> Comparison:
         memory = host_kinds(before.recording, after.recording)
         verdict, summary = _by_host(host, memory)
     new, gone = tuple(problems_only_in(after, before)), tuple(problems_only_in(before, after))
+    earlier = [each for each in before.report.findings if each.severity == "problem"]
+    problems = () if after.job.is_one_look else tuple(outcomes(earlier, before, after))
     if new:
         verdict, summary = "regression", f"A new problem: {new[0].summary}"
     elif gone and verdict != "regression":
-        verdict, summary = "improvement", f"This problem has gone: {gone[0].summary}"
+        is_cured = any(x.summary == gone[0].summary and x.outcome == "cured" for x in problems)
+        start = "This problem has gone" if is_cured else "This problem does not show as it did"
+        verdict, summary = "improvement", f"{start}: {gone[0].summary}"
     sites = site_changes(pairs, verdict == "improvement")
     peak = peak_change(before, after)
     is_by_peak = any(pair.change.measure == "peak" for pair in counted_pairs(pairs)[:1])
@@ -143,4 +148,5 @@ def compare(before: Side, after: Side) -> Comparison:
         new_problems=new,
         gone_problems=gone,
         host=host,
+        problems=problems,
     )

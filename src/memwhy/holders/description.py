@@ -3,15 +3,25 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from memwhy.holder import SHARED, STATIC_TABLE, Holder
+from memwhy.holder import NO_GC, SHARED, STATIC_TABLE, Holder, Trait
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.objects.native import UNCOUNTED
 from memwhy.holders.paths import NATIVE, Path, Step, words_for
+from memwhy.probes.code import origins
 
 MAX_WORDS = 12
 TABLE_BYTES = 512
 # A few of a container's entries are in use at any moment, and have other references for that.
 LEAST_SHARED_SHARE = 0.2
+# The modules whose classes are only containers, with their entries in an attribute.
+_WRAPPERS = (
+    "queue",
+    "asyncio.queues",
+    "multiprocessing.queues",
+    "weakref",
+    "_weakrefset",
+    "collections",
+)
 
 PackageOf = Callable[[Found], str | None]
 
@@ -36,16 +46,30 @@ def _object_type_of(path: Path) -> str | None:
     return named[-1].type if named else None
 
 
+def _is_private(path: Path, cut: int) -> bool:
+    """Whether the standard library chose the container. The deque in a `Queue` is as much the
+    user's as that queue is, and a weak dictionary's `data` as that dictionary."""
+    steps = path.steps[: cut + 1]
+    if len(steps) > 1 and steps[-2].module in _WRAPPERS:
+        steps = steps[:-1]
+    named = next((x for x in reversed(steps) if x.link.startswith(".") or x.anchor), None)
+    if named and named.type == "thread":
+        return True
+    file = named.maker() if named and named.maker and not named.is_native else None
+    return bool(file) and origins.of_python_file(file or "") == origins.STANDARD
+
+
 def _traits(path: Path, cut: int) -> Iterator[str | None]:
+    yield Trait.PRIVATE if path.state == "kept" and _is_private(path, cut) else None
     yield None if path.trait == SHARED else path.trait
     if any(x.entries is None and x.size_bytes >= TABLE_BYTES for x in path.steps[cut : cut + 1]):
         yield STATIC_TABLE
     for step in path.steps[cut:]:
-        yield "native" if step.is_native else "python"
+        yield Trait.NATIVE if step.is_native else Trait.PYTHON
         if step.trait != "no-gc":
             yield step.trait
         elif path.state == "cycle":
-            yield f"no-gc:{step.full_type}"
+            yield NO_GC + step.full_type
 
 
 def _with_container(holder: Holder, step: Step, type_name: str) -> Holder:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from memwhy.holder import SAME_OBJECTS, Holder
+from memwhy.holder import SAME_OBJECTS, Holder, Trait
 from memwhy.holders.agreement import Agreement, Growth
 from memwhy.holders.description import PackageOf, holder_of
 from memwhy.holders.evidence import Walk
@@ -83,10 +83,10 @@ def _without_weak(ranked: list[Ranked], agreement: Agreement) -> list[Ranked]:
                 retained_bytes=None if None in sizes else sum(filter(None, sizes)),
             )
         elif own.intersection(referents[each.growth.gate]):
-            each.add_trait("own-keys")
+            each.add_trait(Trait.OWN_KEYS)
             unexplained.append(each)
         else:
-            each.add_trait("weak")
+            each.add_trait(Trait.WEAK)
             unexplained.append(each)
     return strong + unexplained
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from memwhy.holder import SHARED
+from memwhy.holder import SHARED, Trait
 from memwhy.holders import heap
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
@@ -15,6 +15,7 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.paths import PythonPaths
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.objects.python.shapes import Shapes
+from memwhy.holders.objects.pytorch import STORAGE_IMPL, TENSOR_IMPL, Tensors
 from memwhy.holders.paths import NATIVE, Path, Step
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
@@ -35,6 +36,7 @@ class Look:
         self.memory = memory
         self._regions = regions_of(memory, libraries)
         self.native = NativePaths(memory, libraries)
+        self._tensors = Tensors(memory, lambda at: self.native.step(Node(at, 0, 0)).type)
         self.objects = Objects(memory, python) if python else None
         self.roots = Roots(self.objects) if self.objects else None
         self._bounds = Bounds(self.objects) if self.objects else None
@@ -153,6 +155,18 @@ class Look:
             index += passed
         return tuple(steps)
 
+    def _with_tensor_trait(self, steps: tuple[Step, ...], trail: Trail) -> tuple[Step, ...]:
+        """Of the first tensor on the path, which is the one that the holder has."""
+        kinds = [step.type for step in steps]
+        if TENSOR_IMPL not in kinds:
+            return steps
+        at = kinds.index(TENSOR_IMPL)
+        is_data = kinds[-1] == STORAGE_IMPL and steps[-1].address != trail.nodes[-1].address
+        trait = self._tensors.trait_of(
+            steps[at].address, trail.nodes[-1].size_bytes if is_data else 0
+        )
+        return *steps[:at], replace(steps[at], trait=trait), *steps[at + 1 :]
+
     def _orphan(self, trail: Trail) -> Path:
         if self.heap.totals.swapped_pages:
             return Path("unsure", trait="swapped")  # the pointer may be in one of those
@@ -174,7 +188,7 @@ class Look:
         is_off = (
             self.roots and not all(s.is_native for s in steps) and self.roots.is_collector_off()
         )
-        return Path("cycle", steps, "collector-off" if is_off else None)
+        return Path("cycle", steps, Trait.COLLECTOR_OFF if is_off else None)
 
     def _starts(self, nodes: Sequence[Node]) -> range:
         return range(min(len(nodes), 2 * MAX_NATIVE_OWNERS))
@@ -193,7 +207,7 @@ class Look:
             return self._orphan(trail)
         objects = self._objects_from(trail.nodes)
         if self.python and (start := self.python.from_root(trail.root, objects)):
-            steps = self._follow(start[0], trail.nodes, start[1])
+            steps = self._with_tensor_trait(self._follow(start[0], trail.nodes, start[1]), trail)
             is_shared = any(
                 step.capacity is not None for step in steps
             ) and not self._is_kept_alone(trail)

@@ -6,6 +6,7 @@ from typing import Literal
 from memwhy.model.report import FORMAT, Finding, ReportedSite
 
 ComparisonVerdict = Literal["regression", "improvement", "same", "inconclusive"]
+CureState = Literal["cured", "not-cured", "cannot-tell"]
 Direction = Literal["introduced", "fixed"]
 Outcome = Literal["good", "bad", "skipped", "unclear"]
 
@@ -71,6 +72,15 @@ class HostChange:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProblemOutcome:
+    """What became of one problem of the first run."""
+
+    summary: str
+    outcome: CureState
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     """What changed from one run, or one pasted text, to another."""
 
@@ -85,6 +95,7 @@ class Comparison:
     new_problems: tuple[Finding, ...]
     gone_problems: tuple[Finding, ...]
     host: HostChange
+    problems: tuple[ProblemOutcome, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """The report. Its fields are the JSON's: docs/json.md describes them."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from memwhy.holder import Holder
+from memwhy.holder import Holder, TypeGrowth
 from memwhy.model.ending import Ending
 
 FORMAT = 1
@@ -48,6 +48,18 @@ class ReportedSite:
     object_type: str | None
     processes: tuple[str, ...]
     stack: tuple[StackFrame, ...]
+    _: KW_ONLY
+    call: str | None = None  # the library's public Python call beneath `caller`
+    is_inferred: bool = False  # its line ran while a pool's pages filled, and made no traced call
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remedy:
+    """A cure that needs no change to the code: variables to set, or a package to upgrade."""
+
+    cure: str
+    settings: dict[str, str] = field(default_factory=dict)
+    package: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +87,10 @@ class Finding:
     advice: str
     sites: tuple[ReportedSite, ...] = ()
     holders: tuple[Holder, ...] = ()
-    suspect_package: str | None = None  # whose releases are worth bisecting
+    types: tuple[TypeGrowth, ...] = ()  # that pile up, where no container is known to hold them
+    libraries: tuple[str, ...] = ()  # the packages that are involved, the likeliest first
+    suspect_package: str | None = None  # it lost the memory, so its releases are worth bisecting
+    remedies: tuple[Remedy, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ _TOOLCHAIN_FILE = re.compile(
 _TOOLCHAIN_FUNCTION = re.compile(
     r"(\S+ )?<?(std|__gnu_cxx|alloc|core|hashbrown)::|operator new|(__rustc::)?__r(ust|dl)_|_start$"
 )
+# Private functions, and what decorators call their wrappers.
+_INNER = re.compile(r"_(?!_init__)|<|\w*(wrap|decorat)|(inner|helper|f|fn|func)(_\w+)?$")
 CUDA_LIBRARY = re.compile(
     r"/lib(cuda|cudart|cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse|cusparseLt|cupti"
     r"|nccl|nvrtc|nvJitLink|nvinfer\w*|nvidia-[\w-]+)[-.][^/]*$"
@@ -31,6 +33,7 @@ class Frame:
     source: str | None = None
     is_outdated: bool = False  # its file changed after its process started
     is_looped: bool | None = None  # whether the line is inside a loop; None if that is unknown
+    class_name: str | None = None  # of a package's method
 
     @property
     def is_python(self) -> bool:
@@ -110,6 +113,26 @@ class Site:
         a thread pool does, has no part in what that code allocates."""
         below = takewhile(lambda frame: frame is not self.caller, self.stack)
         return next((frame for frame in below if frame.package), None)
+
+    @cached_property
+    def public_call(self) -> str | None:
+        """The library's Python function that the caller's line called, and after it the innermost
+        public method of the same class."""
+        below = [*takewhile(lambda frame: frame is not self.caller, self.stack)][::-1]
+        public = [
+            frame
+            for frame in below
+            if frame.is_python
+            and frame.origin == "package"
+            and not _INNER.match(frame.function or "_")
+        ]
+        if not public or self.is_import:
+            return None
+        alike = [x for x in public if x.class_name and x.class_name == public[0].class_name]
+        names = (
+            ".".join(filter(None, (x.class_name, x.function))) for x in (public[0], *alike[-1:])
+        )
+        return " > ".join(dict.fromkeys(name.removesuffix(".__init__") for name in names))
 
     @cached_property
     def cuda_call(self) -> Frame | None:

@@ -12,6 +12,7 @@ from memwhy.render.parts import Command, Headline, Paragraph, Part, Section, Tab
 from memwhy.units import MIB, count_of, format_change, format_rate, format_size
 
 SHOWN_GROUPS, SHOWN_SITES, SHOWN_CHANGES, SHOWN_PARTS = 8, 4, 40, 4
+_CURE_WORDS = {"cured": "Cured", "not-cured": "Not cured", "cannot-tell": "Cannot tell"}
 _COLOURS = {"regression": "red", "improvement": "green", "same": "green"}
 
 
@@ -98,6 +99,10 @@ def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> It
     """`job` is the command that was run after the change."""
     verdict = comparison.verdict
     yield [Headline(verdict.upper(), _COLOURS.get(verdict, "yellow"), comparison.summary)]
+    yield [
+        Paragraph(f"{each.summary} {each.reason}", label=_CURE_WORDS[each.outcome])
+        for each in comparison.problems[:SHOWN_GROUPS]
+    ]
     yield list(_figures(comparison))
     yield _sites(comparison.sites if verdict != "same" else ())
     yield _peak(comparison)

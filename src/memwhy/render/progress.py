@@ -8,12 +8,13 @@ from typing import Self
 from rich.text import Text
 
 from memwhy.model.comparison import Trial
+from memwhy.model.trying import CureTrial
 from memwhy.render.terminal import console_for
 from memwhy.render.text import printable
 from memwhy.units import count_of
 
 MAX_VALUE_CHARS = 60
-_COLOURS = {"good": "green", "bad": "red"}
+_COLOURS = {"good": "green", "cured": "green", "bad": "red"}
 
 
 def _short(value: str) -> str:
@@ -37,15 +38,24 @@ class TrialProgress(ExitStack):
         self._left = trials_left
         self._status.update(Text(f"Trying {_short(value)}"))
 
+    def say(self, text: str) -> None:
+        self._console.print(Text(printable(text)), soft_wrap=True)
+
     def end(self, number: int, trial: Trial) -> None:
-        self._left = self._left and self._left - 1
-        left = "" if self._left is None else f"  [about {count_of(self._left, 'trial')} left]"
         word = "tried" if trial.outcome == "unclear" else trial.outcome
+        self._print_line(number, trial.value, word, trial.detail)
+
+    def end_cure(self, number: int, trial: CureTrial) -> None:
+        self._print_line(number, trial.cure, trial.outcome, trial.detail.removesuffix("."))
+
+    def _print_line(self, number: int, value: str, word: str, detail: str) -> None:
+        self._left = self._left and self._left - 1
+        left = f"  [about {count_of(self._left, 'trial')} left]" if self._left else ""
         self._console.print(
             Text.assemble(
-                f"{number:>2}. {_short(trial.value)}: ",
+                f"{number:>2}. {_short(value)}: ",
                 (word, _COLOURS.get(word, "yellow")),
-                f" ({printable(trial.detail)})",
+                f" ({printable(detail)})",
                 (left, "dim"),
             ),
             soft_wrap=True,

@@ -8,9 +8,16 @@ import msgspec
 from memwhy.model.comparison import Bisection, Comparison
 from memwhy.model.forecast import Forecast
 from memwhy.model.report import Report
+from memwhy.model.trying import Trials
 from memwhy.render.json import render_json
 
-RESULTS = {"report": Report, "compare": Comparison, "bisect": Bisection, "forecast": Forecast}
+RESULTS = {
+    "report": Report,
+    "compare": Comparison,
+    "bisect": Bisection,
+    "forecast": Forecast,
+    "try": Trials,
+}
 
 
 def schema_of(name: str) -> bytes:

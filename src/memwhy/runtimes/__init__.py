@@ -11,7 +11,9 @@ from memwhy.model.roles import Launch
 from memwhy.model.sites import Site
 from memwhy.runtimes.dask import Dask
 from memwhy.runtimes.go import Go
+from memwhy.runtimes.handles import Handles
 from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Unseen
+from memwhy.runtimes.jit import Jit
 from memwhy.runtimes.jvm import Jvm
 from memwhy.runtimes.mpi import Mpi
 from memwhy.runtimes.openmp import OpenMp
@@ -25,6 +27,8 @@ T = TypeVar("T")
 
 RUNTIMES: tuple[Runtime, ...] = (
     Jvm(),
+    Handles(),  # before MPI, whose table holds some of them
+    Jit(),
     Mpi(),
     V8(),
     Go(),

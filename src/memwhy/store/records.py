@@ -170,6 +170,7 @@ class Frame(Record, tag="frame"):
     source: str | None = None
     is_outdated: bool = False  # the file changed after the process started, so it has no `source`
     is_looped: bool | None = None  # whether the line is inside a loop of its file
+    class_name: str | None = None  # of a package's method
 
 
 class Site(Record, tag="site"):

@@ -48,7 +48,12 @@ class Stacks:
         whose = (owner.origin, owner.package, owner.version)
         if frame.address is None:
             place = frame.function, frame.file, frame.line, None, None
-            return (Frame(*place, *whose, frame.source, frame.is_outdated, frame.is_looped),)
+            text = frame.source, frame.is_outdated
+            return (
+                Frame(
+                    *place, *whose, *text, is_looped=frame.is_looped, class_name=frame.class_name
+                ),
+            )
         symbol = self._symbols.get(frame.id)
         calls: Iterable[tuple[str | None, str | None, int | None]]
         calls = symbol.calls if symbol and symbol.calls else [(None, None, None)]

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from memwhy.holder import ENTRIES_GAUGE, SAME_OBJECTS, Holder, Walked
+from memwhy.holder import ENTRIES_GAUGE, SAME_OBJECTS, Holder, Trait, TypeGrowth, Walked
 from memwhy.model.gauges import Entries
 from memwhy.model.notes import Note, notes_on
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
 
+MOST_TYPES = 3
 _IN_POOLS = re.compile(r"(pyarrow|polars)\.|(builtins\.)?Py(DataFrame|Series)$")
 
 
@@ -43,7 +44,7 @@ def _with_pooled(holders: Sequence[Holder]) -> Sequence[Holder]:
     for holder in holders:
         if (holder.entries_per_second or 0) > 0 and any(map(_IN_POOLS.match, holder.types)):
             rate = holder.rate + holders[0].rate
-            owner = replace(holder, bytes_per_second=rate, traits=(*holder.traits, "pooled"))
+            owner = replace(holder, bytes_per_second=rate, traits=(*holder.traits, Trait.POOLED))
             return [owner, *(each for each in holders[1:] if each is not holder)]
     return holders
 
@@ -93,3 +94,11 @@ def walks_of(process: Process) -> list[Walk]:
     """Oldest first."""
     notes = notes_on(process.notes, "holders", Walked)
     return [_walk(process, note) for note in notes if note.body.began_ago_s > note.body.ended_ago_s]
+
+
+def gaining_types(process: Process) -> tuple[TypeGrowth, ...]:
+    """The classes whose objects gained most by the last walk. Python's own say too little."""
+    notes = [*notes_on(process.notes, "holders", Walked)][-1:]
+    return tuple(each for note in notes for each in note.body.types if "." in each.name)[
+        :MOST_TYPES
+    ]

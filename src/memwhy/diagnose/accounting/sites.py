@@ -1,12 +1,14 @@
 """Presents sites in the report: like stacks merged, the largest first."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from memwhy.diagnose.accounting.attribution import line_of
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
+from memwhy.diagnose.accounting.pools import pool_name
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.recording import Process
 from memwhy.model.report import Caller, ReportedSite, StackFrame
@@ -14,6 +16,7 @@ from memwhy.model.sites import Site
 
 MOST_SITES = 10
 LEAST_SHARE = 0.02
+_WAIT = re.compile(r"[\w.]*\b(sleep|wait|join)\(")
 
 
 @dataclass
@@ -70,7 +73,12 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
     if site.is_import and entry.sizes[site] < entry.size / 2:
         # It stands for all that the import loaded, so name the package that was imported.
         owner = next((frame for frame in reversed(site.stack) if frame.package), None)
+    is_inferred = bool(pool_name(site) and site.is_python)
+    if is_inferred and caller and _WAIT.match(caller.source or ""):
+        caller = None  # the pool's own threads filled it meanwhile
     return ReportedSite(
+        call=site.public_call,
+        is_inferred=is_inferred,
         bytes=round(entry.size),
         error_bytes=None if count is not None else round(2 * math.sqrt(entry.variance)),
         block_bytes=site.block_bytes,

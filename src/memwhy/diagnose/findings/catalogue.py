@@ -20,6 +20,7 @@ from memwhy.diagnose.findings.gpu import gpu_growth, gpu_hoarding
 from memwhy.diagnose.findings.growth import bounded, copy_on_write, restarts
 from memwhy.diagnose.findings.holders import with_cure, with_holders
 from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.diagnose.findings.remedies import with_remedies
 from memwhy.model.report import Finding
 
 
@@ -89,5 +90,5 @@ def findings_of(job: Job) -> list[Finding]:
         is_live = job.recording.mode == "ps"
         found = [*gpu_hoarding.find(job), *duplicated.find(job)] if is_live else []
     else:
-        found = [_with_warning(job, finding) for finding in _of_run(job)]
+        found = [with_remedies(job, _with_warning(job, finding)) for finding in _of_run(job)]
     return [*pasted_death.find(job), *sorted(found, key=_importance, reverse=True)]

@@ -21,6 +21,7 @@ class Shown(NamedTuple):
     source: str | None = None
     is_outdated: bool = False  # its file has changed since the process may have loaded it
     is_looped: bool | None = None  # known only of the user's own lines
+    class_name: str | None = None  # known only of a package's methods
 
 
 class Program:
@@ -88,15 +89,6 @@ class Program:
         numbers = frame.first_line or 0, frame.line or 0
         return sources.python_line(root + frame.file, loaded, frame.function or "", *numbers), False
 
-    def _is_looped(self, frame: Frame) -> bool | None:
-        """Of a frame whose file is known to be the running code's source."""
-        loaded = self.version_of(frame.file)
-        if not loaded or origins.of_python_file(frame.file) != origins.USER:
-            return None
-        root = self._root if sources.version_of(self._root, frame.file) == loaded else ""
-        lines = sources.looped_lines(root + frame.file, loaded)
-        return None if lines is None else frame.line in lines
-
     def shown(self, frame: Frame) -> Shown:
         file, function = frame.file, frame.function
         loaded = self.version_of(file)
@@ -107,6 +99,13 @@ class Program:
             function = self._checked(function, file)
         if not (file.startswith("/") or names.is_written_by_hand(file)):
             file = self._checked(file, file)
+        if not (source and loaded):
+            return Shown(file, function, source, is_outdated)
+        root = self._root if sources.version_of(self._root, file) == loaded else ""
+        if origins.of_python_file(file) != origins.USER:
+            class_name = sources.class_around(root + file, loaded, frame.first_line or 0)
+            return Shown(file, function, source, class_name=class_name)
+        lines = sources.looped_lines(root + file, loaded)
         return Shown(
-            file, function, source, is_outdated, self._is_looped(frame) if source else None
+            file, function, source, is_looped=None if lines is None else frame.line in lines
         )

@@ -23,6 +23,7 @@ MAX_LINE_CHARS = 200
 MAX_MASKED_CHARS = 16 * MAX_LINE_CHARS
 MOST_CACHED_FILES = 8
 MOST_DECORATOR_LINES = 100
+_OPENING = re.compile(r"(\s*)(?:async\s+)?(class|def)\s+(\w+)\s*[(:\[]")
 
 
 class Version(NamedTuple):
@@ -59,6 +60,16 @@ def _python_lines(path: str, version: Version) -> list[str]:
 @functools.lru_cache(maxsize=MOST_CACHED_FILES)
 def looped_lines(path: str, version: Version) -> frozenset[int] | None:
     return loops.looped_lines("\n".join(_python_lines(path, version)))
+
+
+def class_around(path: str, version: Version, first_number: int) -> str | None:
+    """The class whose method starts at this line. A frame names only its function."""
+    lines = _python_lines(path, version)[:first_number]
+    if not (depth := lines and len(lines[-1]) - len(lines[-1].lstrip())):
+        return None
+    openings = filter(None, map(_OPENING.match, reversed(lines)))
+    outer = next((each for each in openings if len(each[1]) < depth), None)
+    return outer[3] if outer and outer[2] == "class" else None
 
 
 def _defines(lines: Sequence[str], function: str) -> bool:

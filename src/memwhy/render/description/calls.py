@@ -2,12 +2,14 @@
 
 import posixpath
 import re
+from itertools import takewhile
 
 from memwhy.model.report import ReportedSite, StackFrame
 from memwhy.model.sites import CUDA_LIBRARY
 
 SHOWN_CALLS = 2
 MAX_CALL_CHARS = 44
+_FOREIGN = re.compile(r"/(libffi|_ctypes|_cffi_backend)[-.][^/]*$")
 _DISPATCH = re.compile(
     r"(?i)vectorcall|_call|^_?Py(Eval|Number)_|^binary_i?op|^ffi_|_Malloc$|TpCall|start|main"
 )
@@ -31,18 +33,14 @@ def call_name(frame: StackFrame) -> str:
     return name if len(name) <= MAX_CALL_CHARS else f"...{name[3 - MAX_CALL_CHARS :]}"
 
 
+def _is_caller(frame: StackFrame, site: ReportedSite) -> bool:
+    caller, place = site.caller, (frame.file or frame.library, frame.line, frame.function)
+    return caller is not None and place == (caller.file, caller.line, caller.function)
+
+
 def calls_below_caller(site: ReportedSite) -> list[StackFrame]:
     """The frames between the user's line and the allocator, outermost first."""
-    below = []
-    for frame in site.stack:
-        caller = site.caller
-        if caller and (frame.file or frame.library, frame.line, frame.function) == (
-            caller.file,
-            caller.line,
-            caller.function,
-        ):
-            break
-        below.append(frame)
+    below = [*takewhile(lambda frame: not _is_caller(frame, site), site.stack)]
     named = [frame for frame in below if not frame.folded]
     # For a plain Python object, the interpreter's outermost function says what was made.
     specific = [frame for frame in below if frame.function and not _DISPATCH.search(frame.function)]
@@ -59,3 +57,15 @@ def call_path(site: ReportedSite) -> str:
     if frames and not frames[-1].function:
         names = [*names[-1:], call_name(frames[-1])]
     return " > ".join(names)
+
+
+def native_entry(site: ReportedSite, is_from_python: bool) -> str:
+    """The call by which the user's line entered a native library. Rust compiles its crates into
+    the user's binary. From Python, only a foreign call has a name that says much."""
+    below = [*takewhile(lambda frame: not _is_caller(frame, site), site.stack)][::-1]
+    if is_from_python:
+        is_binding = [bool(_FOREIGN.search(frame.library or "")) for frame in below]
+        below = below[len(below) - is_binding[::-1].index(True) :] if any(is_binding) else []
+    entries = (each for each in below if not each.folded or "/.cargo/" in (each.file or ""))
+    entry = next(entries, None)
+    return re.sub("^P(?=MPI_)", "", call_name(entry)) if entry and entry.function else ""

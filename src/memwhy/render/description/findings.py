@@ -18,6 +18,7 @@ from memwhy.units import DAY_S, format_rate, format_rate_range, format_size, for
 SHOWN_SITES, SHOWN_NOTE_SITES, SHOWN_PIDS = 4, 2, 8
 VAGUE_SHARE = 0.5  # of a rate, for its interval to be worth a word
 _SYSTEM_PACKAGES = re.compile(r"/usr/lib(64)?/python[\d.]+/(dist|site)-packages/")
+LONGEST_TRIAL_S = 600
 FAR_S = 365 * DAY_S
 _WORDS = {"grew": "GROWTH"}
 
@@ -43,6 +44,13 @@ def _job_command(report: Report) -> tuple[str, ...]:
     ranks = sum(p.command == report.command for p in report.processes if p.label[:5] == "rank ")
     # The launcher wrapped memwhy, and is not recorded.
     return (*("mpiexec", "-n", str(ranks)) * (ranks > 1), *report.command)
+
+
+def _length_flag(report: Report) -> tuple[str, ...]:
+    """A job that does not end by itself has to be stopped in each trial."""
+    if report.ending.how in ("success", "failed", "out-of-memory"):
+        return ()
+    return "--for", f"{round(min(report.duration_seconds or 0, LONGEST_TRIAL_S))}s"
 
 
 class FindingDescriber:
@@ -87,6 +95,11 @@ class FindingDescriber:
             section.append(
                 Paragraph(f"Found by reading the memory of {names}.", style="dim", label=" ")
             )
+        if finding.types:
+            paces = (
+                f"{x.name} (+{x.objects_per_second * 60:,.0f} a minute)" for x in finding.types
+            )
+            section.append(Paragraph(", ".join(paces), label="Piling up"))
         return section
 
     def _what(self, finding: Finding, site: ReportedSite) -> str:
@@ -119,14 +132,25 @@ class FindingDescriber:
 
     def _next_step(self, finding: Finding) -> Iterator[Part]:
         yield Paragraph(finding.advice)
+        if not self._report.command:
+            return
+        job, recording = _job_command(self._report), self._recording
+        remedies = [
+            each
+            for each in finding.remedies
+            if not (each.package and _is_beyond_pip(each.package, finding, recording))
+        ]
+        if remedies:
+            cures = ["settings"] if any(each.settings for each in remedies) else []
+            cures += [each.cure for each in remedies if each.package]
+            yield Paragraph(f"To run it again with {' and '.join(cures)}, and see what cures it:")
+            yield Command(("memwhy", "try", *_length_flag(self._report)), job)
         package = finding.suspect_package
-        if (
-            package
-            and self._report.command
-            and not _is_beyond_pip(package, finding, self._recording)
-        ):
+        if package and not _is_beyond_pip(package, finding, recording):
             yield Paragraph(f"To find the release of {package} that is at fault:")
-            yield Command(("memwhy", "bisect", "package", package), _job_command(self._report))
+            yield Command(
+                ("memwhy", "bisect", "package", package, *_length_flag(self._report)), job
+            )
 
     def problem(self, finding: Finding, ending: str = "") -> Section:
         text = finding.summary + _limit_sentence(self._report, finding)

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from memwhy.model.report import Caller, ReportedSite
 from memwhy.model.sites import CUDA_LIBRARY
-from memwhy.render.description.calls import call_name, call_path, calls_below_caller
+from memwhy.render.description.calls import call_path, calls_below_caller, native_entry
 from memwhy.render.parts import Place, Places, Section
 from memwhy.units import KIB, format_size
 
@@ -45,17 +45,19 @@ def _short_name(library: str) -> str:
 
 
 def _origin(site: ReportedSite) -> str:
-    """The library, and the call by which the user's own native code entered it."""
+    """The library, and the call by which the user's own code entered it."""
     frames = calls_below_caller(site)
     is_python = site.caller and any(
         f.file == site.caller.file and not f.library for f in site.stack
     )
-    if not site.caller or any(CUDA_LIBRARY.search(frame.library or "") for frame in frames):
+    if any(CUDA_LIBRARY.search(frame.library or "") for frame in frames):
         call = call_path(site).strip("?")
-    elif frames and frames[0].function and not (frames[0].folded or is_python):
-        call = re.sub("^P(?=MPI_)", "", call_name(frames[0]))
+    elif site.call or site.is_inferred:
+        call = site.call or ""
+    elif not site.caller:
+        call = call_path(site).strip("?")
     else:
-        call = ""
+        call = native_entry(site, bool(is_python))
     libraries = (_short_name(f.library) for f in frames[::-1] if f.library and not f.folded)
     library = f"{site.package} {site.version}" if site.package else next(libraries, "")
     return " in ".join(filter(None, [call, library * (library not in call)]))
@@ -75,9 +77,14 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
         has_size = is_telling and not (things and (site.block_bytes or 0) < KIB)
         size = f" of {format_size(site.block_bytes or 0)} each" * bool(has_size)
         is_named = things and (not site.package or site.package.lower() in things.lower())
-        source = f" from {origin}" * bool(origin and not (is_named and site.caller))
+        is_said = is_named and site.caller and not site.call
+        source = f" from {origin}" if origin and not is_said else ""
         plain = "blocks" if is_telling else "one block" if site.block_bytes else "blocks"
         what = (things or plain) + size + source
+    if site.is_inferred:
+        what += (
+            ", inferred from when its pool's pages were filled" if site.caller else "'s own pool"
+        )
     if verbose:
         package = f"{site.package} {site.version}: " * bool(site.package)
         what += f" ({package}{call_path(site)})" * bool(package or call_path(site) not in what)

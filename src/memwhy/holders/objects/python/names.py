@@ -66,11 +66,19 @@ class Names:
             return self._files_of_class(owner if kind.form == Form.CLASS else kind.address)
         return filter(None, [self.file_of_module(module or "")])
 
-    def maker_of(self, owner: int, name: str) -> str | None:
-        """The first of its owner's files that has the name."""
-        return next(
-            (f for f in self._files_of(owner) if is_from_code(name, [self._words_in(f)])), None
-        )
+    def maker_of(self, owner: int, name: str, name_address: int = 0) -> str | None:
+        """The file that sets the attribute: the first of its owner's that has the name, or else the
+        user's or a library's whose code uses that name."""
+        own = (f for f in self._files_of(owner) if is_from_code(name, [self._words_in(f)]))
+        if file := next(own, None):
+            return file
+        users = [
+            file
+            for code, file in self._code_by_hand.items()
+            if name_address in self._names_used_by(code)
+        ]
+        by_user = (each for each in users if origins.of_python_file(each) == origins.USER)
+        return next(by_user, next(iter(users), None))
 
     @cached_property
     def _module_files(self) -> set[str]:

@@ -1,5 +1,6 @@
 """Names each step from one Python object to the next."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
 
+from memwhy.holder import Trait
 from memwhy.holders.heap import Heap, Kind, Node, Trail
 from memwhy.holders.objects.python import offsets, types
 from memwhy.holders.objects.python.bounds import CACHE, Bounds
@@ -20,7 +22,7 @@ from memwhy.holders.objects.python.variables import Home, Variables
 from memwhy.holders.paths import Anchor, Step
 
 C_METHOD = "builtin_function_or_method"
-MAX_KEYWORDS = 256
+MAX_KEYWORDS, MAX_DIMENSIONS = 256, 64
 # These stand for names that were made from the job's data.
 UNNAMED_MODULE, UNNAMED_FUNCTION = "sys.modules[...]", "<generated>"
 UNNAMED_VARIABLE, UNNAMED_SLOT = "<variable>", "__slots__[...]"
@@ -89,7 +91,7 @@ class PythonPaths:
             anchor=Anchor(_dotted(self._names.of_module(module) or "", name)) if is_named else None,
             maker=partial(self._names.file_of_module, module),
             capacity=capacity,
-            trait="cached-method" if first == ["self"] else None,
+            trait=Trait.CACHED_METHOD if first == ["self"] else None,
         )
 
     def _describe(self, address: int) -> Step:
@@ -104,7 +106,7 @@ class PythonPaths:
         if kind.form == Form.DEQUE:
             return replace(step, capacity=self._bounds.own_capacity(address))
         if kind.builtin == SIMPLE_QUEUE:
-            return replace(step, module="queue", trait="queue")
+            return replace(step, module="queue", trait=Trait.QUEUE)
         if address in self._roots.modules:
             module = self._names.of_module(self._roots.modules[address]) or UNNAMED_MODULE
             return replace(step, anchor=Anchor(_dotted(module, "")))
@@ -202,12 +204,12 @@ class PythonPaths:
         name = self._names.of_attribute(owner, key) if key else None
         if not name:
             return None
-        step = self.step(value, f".{name}", partial(self._names.maker_of, owner, name))
+        step = self.step(value, f".{name}", partial(self._names.maker_of, owner, name, key))
         return self._with_limit(owner, step) if self._bounds.has_entries_in(owner, name) else step
 
     def _with_limit(self, owner: int, step: Step) -> Step:
         capacity = self._bounds.owners_capacity(owner) or step.capacity
-        return replace(step, capacity=capacity, trait="queue")
+        return replace(step, capacity=capacity, trait=Trait.QUEUE)
 
     def _in_cache(self, cache: int, rest: Sequence[int]) -> Hop | None:
         objects, dict_ = self._objects, self._memory.word(cache + offsets.CACHE_DICT)
@@ -220,6 +222,18 @@ class PythonPaths:
             return (None, len(rest)) if passed else None
         is_key = (dict_, rest[passed]) in self._keys
         return self.step(rest[passed], "key" if is_key else "value"), passed + 1
+
+    def _elements(self, array: int) -> int:
+        count = min(self._memory.signed(array + offsets.NDARRAY_RANK, 4), MAX_DIMENSIONS)
+        shape = self._memory.word(array + offsets.NDARRAY_SHAPE)
+        return math.prod(self._memory.word(shape + 8 * axis) for axis in range(count))
+
+    def _view_trait(self, view: int, base: int) -> Trait | None:
+        """A reshaped or transposed array is a view too, and a copy of it would save nothing."""
+        dtypes = {self._memory.word(each + offsets.NDARRAY_DTYPE) for each in (view, base)}
+        is_alike = self._objects.type_of(base).form == Form.NDARRAY and len(dtypes) == 1
+        is_small = is_alike and 2 * self._elements(view) < self._elements(base)
+        return Trait.SMALL_VIEW if is_small else None
 
     def _in_fields(self, owner: int, rest: Sequence[int]) -> Hop | None:
         kind = self._objects.type_of(owner)
@@ -238,7 +252,7 @@ class PythonPaths:
         if kind.builtin.endswith("ContextVar"):
             return self.step(rest[0], ".get()"), 1
         if kind.form == Form.NDARRAY and self._memory.word(owner + offsets.NDARRAY_BASE) == rest[0]:
-            return replace(self.step(rest[0], ".base"), trait="view"), 1
+            return replace(self.step(rest[0], ".base"), trait=self._view_trait(owner, rest[0])), 1
         return None
 
     def _member(self, owner: int, value: int) -> Step | None:

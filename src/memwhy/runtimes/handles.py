@@ -1,0 +1,94 @@
+"""C libraries whose calls make a handle that the program must free with a twin call."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from memwhy.model.recording import Process
+from memwhy.model.sites import Site
+from memwhy.runtimes.interface import Runtime
+
+# The largest site may be a handle's first use, and one of the next its making.
+SITES_LOOKED_AT = 4
+
+
+class _Handle(NamedTuple):
+    made_by: str  # a pattern for the whole name of a call
+    what: str
+    freed_by: str  # both may have the pattern's groups in them
+
+
+_HANDLES = (
+    _Handle(
+        r"H5P(create|copy|set_\w+)|H5[DFG]get_(create|access)_plist",
+        "HDF5 property list",
+        "H5Pclose",
+    ),
+    _Handle(r"H5S(create\w*|copy|select_\w+)|H5[AD]get_space", "HDF5 dataspace", "H5Sclose"),
+    _Handle(r"H5T(create|copy|\w+_create\d?)|H5[AD]get_type", "HDF5 datatype", "H5Tclose"),
+    _Handle(r"H5([ADFGO])(create|open)\w*", "HDF5 handle", r"H5\1close"),
+    _Handle(
+        r"(?:d2i|PEM_read(?:_bio)?)_(?:PUBKEY|\w*PrivateKey)\w*", "OpenSSL key", "EVP_PKEY_free"
+    ),
+    _Handle(
+        r"(?:d2i|PEM_read(?:_bio)?)_(X509(?:_CRL|_REQ)?)(?:_bio|_fp|_AUX)?",
+        r"OpenSSL \1",
+        r"\1_free",
+    ),
+    _Handle(
+        r"(X509\w*?|SSL|SSL_CTX|EVP_\w+?|BN|BN_CTX|BIO)_(?:new|dup)\w*", r"OpenSSL \1", r"\1_free"
+    ),
+    _Handle(r"sqlite3_prepare\w*", "SQLite statement", "sqlite3_finalize"),
+    _Handle(r"sqlite3_open\w*", "SQLite connection", "sqlite3_close"),
+    _Handle(r"(de|in)flateInit\w*", "zlib stream", r"\1flateEnd"),
+    _Handle(r"curl_(easy|multi)_init", "curl handle", r"curl_\1_cleanup"),
+    _Handle(
+        r"(?:xml|html)(?:Read|Parse)(?:Memory|File|Doc|Fd)|xmlNewDoc",
+        "libxml2 document",
+        "xmlFreeDoc",
+    ),
+    _Handle(r"(Vec|Mat|KSP|SNES|DM|IS)(?:Create\w*|Duplicate)", r"PETSc \1", r"\1Destroy"),
+)
+
+
+def _direct_calls(site: Site) -> Iterator[str]:
+    """The calls that the user's line made itself, outermost first. What a library makes for its
+    own use is its own to free. A Fortran binding or a foreign function call only passes one on."""
+    below = site.stack[: site.stack.index(site.caller)][::-1] if site.caller else ()
+    if any(frame.is_python for frame in below):
+        return
+    inside = [frame for frame in below if frame.origin in ("package", "system") and frame.library]
+    entered = [frame for frame in inside if not re.search(r"ffi|_ctypes", frame.library or "")]
+    libraries = dict.fromkeys(
+        each.library for each in entered if "fortran" not in str(each.library)
+    )
+    for library in [*libraries][:1]:
+        yield from [frame.function or "" for frame in entered if frame.library == library][:1]
+
+
+def _made(site: Site) -> tuple[str, str] | None:
+    """What the site makes, and the call that frees it."""
+    calls = (
+        (each, re.fullmatch(each.made_by, call))
+        for call in _direct_calls(site)
+        for each in _HANDLES
+    )
+    return next(((x.expand(each.what), x.expand(each.freed_by)) for each, x in calls if x), None)
+
+
+class Handles(Runtime):
+    def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
+        if not any(_direct_calls(sites[0])):
+            return None
+        made = {each: site for site in sites[:SITES_LOOKED_AT][::-1] if (each := _made(site))}
+        sentences = []
+        for (what, twin), site in reversed(made.items()):
+            line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
+            is_fortran = any(
+                "hdf5" in x.library and "fortran" in x.library for x in site.stack if x.library
+            )
+            call = f"{twin.lower()}_f" if is_fortran else twin
+            sentences.append(
+                f"Each {what} made or used{line} stays until it is closed with `{call}`."
+            )
+        return " ".join([*sentences, "Call that when you are done with each."]) if made else None
