@@ -47,12 +47,13 @@ class Facts:
         """Whether one of these is a variable or an attribute in the holder's name."""
         return not {*re.findall(r"\w+", self.name.partition(" in ")[0])}.isdisjoint(names)
 
-    def type_on_path(self, *prefixes: str) -> str | None:
-        """The first on the way from the root that starts with one of these."""
-        return next((each for each in self.holder.types if each.startswith(prefixes)), None)
+    def is_attribute(self, *names: str) -> bool:
+        """Whether the holder itself has one of these names, and is not only reached through it."""
+        return self.name.partition(" in ")[0].rpartition(".")[2] in names
 
     def passes(self, *prefixes: str) -> bool:
-        return self.type_on_path(*prefixes) is not None
+        """Whether a type on the way from the root starts with one of these."""
+        return any(each.startswith(prefixes) for each in self.holder.types)
 
     def runs_in(self, path: str, function: str = "") -> bool:
         """Whether the largest site has a frame in a file with `path` in its name, and in a function

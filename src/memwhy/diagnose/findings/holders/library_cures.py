@@ -1,6 +1,7 @@
 """Cures for what a particular library keeps. The first whose premise holds wins."""
 
 import re
+from itertools import pairwise
 
 from memwhy.diagnose.findings.holders.facts import Cure, Facts
 from memwhy.holder import Trait
@@ -9,6 +10,7 @@ from memwhy.runtimes.servers import declared_bound
 _BACKWARD = re.compile(r"torch::autograd::.*(Backward\d*|PyNode)$")
 _QT_OBJECT = re.compile(r"(?:PySide\d|PyQt\d)\.Qt\w+\.(Q\w+)$")
 _QT_PRIVATE = re.compile(r"(?:sip)?(Q[A-Z]\w+?)(?:Private|Wrapper)$")
+_XML_CHILDREN = "xml.etree.ElementTree.Element", "native memory"
 _LOGGERS = "logging.Logger", "logging.RootLogger"
 
 
@@ -101,13 +103,13 @@ OF_UNBOUNDED_HOLDERS = (
     ),
     Cure(
         "loggers",
-        lambda f: f.is_named("loggerDict") and f.passes("logging."),
+        lambda f: f.is_attribute("loggerDict") and f.passes("logging."),
         "The logging module keeps every logger for good. Call `getLogger` with a few fixed names, "
         "and pass what differs in `extra=` or a `LoggerAdapter`.",
     ),
     Cure(
         "log-handlers",
-        lambda f: f.passes(*_LOGGERS) and re.search(r"\.(handlers|filters)( in |$)", f.name),
+        lambda f: f.passes(*_LOGGERS) and f.is_attribute("handlers", "filters"),
         "Another one is added to this logger again and again. Add handlers and filters once, at "
         "start-up, or remove each when its work is done.",
     ),
@@ -202,7 +204,7 @@ OF_UNBOUNDED_HOLDERS = (
     ),
     Cure(
         "xml-tree",
-        lambda f: f.is_kept and f.holder.container_type == "xml.etree.ElementTree.Element",
+        lambda f: f.is_kept and _XML_CHILDREN in pairwise(f.holder.types),
         "An element keeps all its children, even while a parser streams them. Call `clear()` on "
         "`{f.name}`, or `remove` each child, once you have read it.",
     ),

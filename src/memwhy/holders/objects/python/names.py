@@ -4,6 +4,7 @@ Every name of a module, class, function or variable in a path passes through her
 probes/code/names.py, and this supplies the words of the program that is being walked.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -68,17 +69,13 @@ class Names:
 
     def maker_of(self, owner: int, name: str, name_address: int = 0) -> str | None:
         """The file that sets the attribute: the first of its owner's that has the name, or else the
-        user's or a library's whose code uses that name."""
+        one library's that uses it. None if the user's code does, or if that is not known."""
         own = (f for f in self._files_of(owner) if is_from_code(name, [self._words_in(f)]))
-        if file := next(own, None):
+        if (file := next(own, None)) or is_from_code(name, [self._users_words]):
             return file
-        users = [
-            file
-            for code, file in self._code_by_hand.items()
-            if name_address in self._names_used_by(code)
-        ]
-        by_user = (each for each in users if origins.of_python_file(each) == origins.USER)
-        return next(by_user, next(iter(users), None))
+        codes = self._code_by_hand
+        files = {codes[each] for each in codes if name_address in self._names_used_by(each)}
+        return min(files) if len({*map(os.path.dirname, files)}) == 1 else None
 
     @cached_property
     def _module_files(self) -> set[str]:

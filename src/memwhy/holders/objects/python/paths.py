@@ -118,7 +118,7 @@ class PythonPaths:
         if kind.builtin == C_METHOD:
             home = self._memory.mapping_at(self._memory.word(address + offsets.METHOD_DEFINITION))
             return replace(step, maker=lambda: home.path if home else None)
-        is_extension = "." in kind.builtin and kind.form == Form.PLAIN
+        is_extension = "." in kind.builtin and kind.form in (Form.PLAIN, Form.NDARRAY)
         return (
             replace(step, trait="no-gc")
             if is_extension and not kind.flags & offsets.HAS_GC
@@ -292,12 +292,18 @@ class PythonPaths:
 
     def through_output_cache(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
         """IPython also binds each result to `_` and to a name such as `_7`. Users know `Out`."""
-        if len(steps) < 2 or not _RESULT.fullmatch(steps[1].link):
+        is_unnamed = len(steps) > 2 and steps[1].link == ".__dict__"
+        if not (is_unnamed or (len(steps) > 1 and _RESULT.fullmatch(steps[1].link))):
             return steps
         out, history = (self._objects.attribute(steps[0].address, name) for name in ("Out", "_oh"))
         if not out or out != history:
             return steps
-        return steps[0], self.step(out, ".Out"), replace(steps[1], link="value"), *steps[2:]
+        result, *rest = steps[1 + is_unnamed :]
+        if is_unnamed and not self._variables.has_value(
+            self._variables.entries(out), result.address
+        ):
+            return steps
+        return steps[0], self.step(out, ".Out"), replace(result, link="value"), *rest
 
     def is_contents(self, owner: int, node: Node) -> bool:
         """Whether a block that is no object is only where its owner keeps its entries or bytes."""
