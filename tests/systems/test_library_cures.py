@@ -9,7 +9,7 @@ import time
 import pytest
 from support import MIB, PROGRAMS, ROOT, curing, needs, wait_for
 
-pytestmark = pytest.mark.systems
+pytestmark = [pytest.mark.systems, pytest.mark.timeout(900)]  # some install large packages
 
 ACCURACY = runpy.run_path(str(ROOT / "benchmarks" / "accuracy.py"))
 SCRIPT = PROGRAMS / "cures_in_libraries.py"
@@ -115,7 +115,7 @@ LOADER = """
 
 def test_a_data_loaders_copies(record, script):
     def advice(variant):
-        run = record(python_with("torch"), *script(LOADER)[1:], variant)
+        run = record(python_with("torch", "numpy"), *script(LOADER)[1:], variant)
         return [
             each["advice"] for each in run.report["findings"] if each["kind"] == "copy-on-write"
         ]

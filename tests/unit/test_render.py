@@ -14,7 +14,8 @@ from support import MEMWHY, ROOT
 from support.synthetic import MIB, T, host, process, recording, site
 
 from memwhy.diagnose import diagnose
-from memwhy.diagnose.findings.holders.advice import suspect_package
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings.holders import with_cure
 from memwhy.holder import Holder
 from memwhy.model.recording import Environment, Limit, Recording
 from memwhy.model.sites import Frame, Site
@@ -50,7 +51,8 @@ def text_of(found, verbose=False, **finding):
     report = diagnose(found)
     if finding:
         first = replace(report.findings[0], **finding)
-        report = replace(report, findings=(replace(first, suspect_package=suspect_package(first)),))
+        suspect = with_cure(Job(found), first).suspect_package
+        report = replace(report, findings=(replace(first, suspect_package=suspect),))
     return " ".join(plain_text(describe(report, found, verbose).sections()).split())
 
 
@@ -73,6 +75,7 @@ def test_the_first_screen(utc):
     report = diagnose(found)
     words = {"summary": "job (pid 1) gains 2 MiB/s.", "advice": "Give it a `maxsize`."}
     finding = replace(report.findings[0], began_seconds=10, holders=(CACHE,), **words)
+    finding = replace(finding, remedies=())
     finding = replace(finding, growth_bytes=100 * MIB, unexplained_bytes=0, seconds_to_limit=360)
     finding = replace(finding, sites=(replace(finding.sites[0], bytes=100 * MIB),))
     report = replace(report, findings=(finding,), blind_spots=())
@@ -99,7 +102,7 @@ def test_the_first_screen(utc):
     ("changes", "words", "is_bisected"),
     [
         ({}, "with no limit", False),
-        ({"package": "yarl"}, "a functools.cache in yarl", True),
+        ({"package": "yarl"}, "a functools.cache in yarl", False),
         ({"package": "yarl", "capacity": 2000}, "1,130 of at most 2,000 entries", False),
         ({"package": "yarl", "state": "lost", "path": ()}, "these bytes objects were lost", True),
         ({"package": "yarl", "state": "cycle", "path": ("A", ".b")}, "to: A > .b > A", False),

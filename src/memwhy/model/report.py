@@ -50,6 +50,7 @@ class ReportedSite:
     stack: tuple[StackFrame, ...]
     _: KW_ONLY
     call: str | None = None  # the library's public Python call beneath `caller`
+    call_package: str | None = None
     is_inferred: bool = False  # its line ran while a pool's pages filled, and made no traced call
 
 

@@ -14,6 +14,7 @@ _TOOLCHAIN_FUNCTION = re.compile(
 )
 # Private functions, and what decorators call their wrappers.
 _INNER = re.compile(r"_(?!_init__)|<|\w*(wrap|decorat)|(inner|helper|f|fn|func)(_\w+)?$")
+_INNER_FILE = re.compile(r"/_src/|/\w*(traceback|decorator|deprecat)\w*\.py$")
 CUDA_LIBRARY = re.compile(
     r"/lib(cuda|cudart|cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse|cusparseLt|cupti"
     r"|nccl|nvrtc|nvJitLink|nvinfer\w*|nvidia-[\w-]+)[-.][^/]*$"
@@ -38,6 +39,14 @@ class Frame:
     @property
     def is_python(self) -> bool:
         return self.library is None and self.file is not None
+
+    @property
+    def is_public(self) -> bool:
+        """Whether it is a package's Python function that its users would know by name."""
+        is_named = (
+            self.is_python and self.origin == "package" and not _INNER.match(self.function or "_")
+        )
+        return is_named and not _INNER_FILE.search(self.file or "")
 
     @property
     def is_plumbing(self) -> bool:
@@ -115,24 +124,19 @@ class Site:
         return next((frame for frame in below if frame.package), None)
 
     @cached_property
-    def public_call(self) -> str | None:
+    def is_inferred(self) -> bool:
+        """Whether its line only ran while a library's own pool filled. The recorder gives such a
+        site no frame of a call that mapped the pool."""
+        return self.kind == "reservation" and self.is_python and not self.stack[0].library
+
+    @cached_property
+    def public_calls(self) -> tuple[Frame, ...]:
         """The library's Python function that the caller's line called, and after it the innermost
         public method of the same class."""
         below = [*takewhile(lambda frame: frame is not self.caller, self.stack)][::-1]
-        public = [
-            frame
-            for frame in below
-            if frame.is_python
-            and frame.origin == "package"
-            and not _INNER.match(frame.function or "_")
-        ]
-        if not public or self.is_import:
-            return None
+        public = [] if self.is_import else [frame for frame in below if frame.is_public]
         alike = [x for x in public if x.class_name and x.class_name == public[0].class_name]
-        names = (
-            ".".join(filter(None, (x.class_name, x.function))) for x in (public[0], *alike[-1:])
-        )
-        return " > ".join(dict.fromkeys(name.removesuffix(".__init__") for name in names))
+        return (*public[:1], *(x for x in alike[-1:] if x.function != public[0].function))
 
     @cached_property
     def cuda_call(self) -> Frame | None:

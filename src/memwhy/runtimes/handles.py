@@ -63,7 +63,9 @@ def _direct_calls(site: Site) -> Iterator[str]:
         each.library for each in entered if "fortran" not in str(each.library)
     )
     for library in [*libraries][:1]:
-        yield from [frame.function or "" for frame in entered if frame.library == library][:1]
+        yield next(frame.function or "" for frame in entered if frame.library == library)
+        # A call that ends in a jump leaves no frame, but its line still names it.
+        yield from re.findall(r"(\w+) *\(", (site.caller and site.caller.source) or "")
 
 
 def _made(site: Site) -> tuple[str, str] | None:
@@ -80,9 +82,12 @@ class Handles(Runtime):
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         if not any(_direct_calls(sites[0])):
             return None
-        made = {each: site for site in sites[:SITES_LOOKED_AT][::-1] if (each := _made(site))}
+        made: dict[tuple[str, str], Site] = {}
+        for site in sites[:SITES_LOOKED_AT]:
+            if handle := _made(site):
+                made.setdefault(handle, site)
         sentences = []
-        for (what, twin), site in reversed(made.items()):
+        for (what, twin), site in made.items():
             line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
             is_fortran = any(
                 "hdf5" in x.library and "fortran" in x.library for x in site.stack if x.library

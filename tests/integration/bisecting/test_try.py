@@ -10,12 +10,11 @@ import jsonschema
 import pytest
 from support import MEMWHY, ROOT, memwhy
 
-# Each frame is shrunk in place, which leaves a hole that the next does not fit. Marks make it quick.
+# Each frame is shrunk in place, which leaves a hole that the next does not fit.
 PINNED = """
     import os, sys, time
     import memwhy
-    is_tuned = any(name.startswith(("MALLOC_", "LD_PRELOAD")) and "memwhy" not in value.rpartition(":")[2]
-                   for name, value in os.environ.items())
+    is_tuned = "malloc" in os.environ["LD_PRELOAD"] or any("MALLOC_" in x for x in os.environ)
     if is_tuned and sys.argv[1] == "fails":
         sys.exit("no such allocator")
     bytes(4 << 20) + b"x"

@@ -31,6 +31,7 @@ FLAGS = {
     "watch": f"{RECORDING} --name --cgroup",
     "ps": "--name --holders --for --json",
     "report": f"{READING} --json --html --no-mask --live -v --verbose",
+    "try": "--for --json --unprotected",
     "compare": f"{READING} --json --html --no-mask",
     "bisect": "",
     "bisect git": "--good --bad --build --for --json",

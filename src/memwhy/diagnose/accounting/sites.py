@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 from memwhy.diagnose.accounting.attribution import line_of
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
-from memwhy.diagnose.accounting.pools import pool_name
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.recording import Process
 from memwhy.model.report import Caller, ReportedSite, StackFrame
@@ -73,12 +72,13 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
     if site.is_import and entry.sizes[site] < entry.size / 2:
         # It stands for all that the import loaded, so name the package that was imported.
         owner = next((frame for frame in reversed(site.stack) if frame.package), None)
-    is_inferred = bool(pool_name(site) and site.is_python)
-    if is_inferred and caller and _WAIT.match(caller.source or ""):
+    if site.is_inferred and caller and _WAIT.match(caller.source or ""):
         caller = None  # the pool's own threads filled it meanwhile
+    calls = (".".join(filter(None, (x.class_name, x.function))) for x in site.public_calls)
     return ReportedSite(
-        call=site.public_call,
-        is_inferred=is_inferred,
+        call=" > ".join(each.removesuffix(".__init__") for each in calls) or None,
+        call_package=next((each.package for each in site.public_calls), None),
+        is_inferred=site.is_inferred,
         bytes=round(entry.size),
         error_bytes=None if count is not None else round(2 * math.sqrt(entry.variance)),
         block_bytes=site.block_bytes,

@@ -60,6 +60,8 @@ def _origin(site: ReportedSite) -> str:
         call = native_entry(site, bool(is_python))
     libraries = (_short_name(f.library) for f in frames[::-1] if f.library and not f.folded)
     library = f"{site.package} {site.version}" if site.package else next(libraries, "")
+    if site.call_package not in (None, site.package):
+        return f"{call} in {site.call_package}, through {library}"
     return " in ".join(filter(None, [call, library * (library not in call)]))
 
 
@@ -77,7 +79,8 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
         has_size = is_telling and not (things and (site.block_bytes or 0) < KIB)
         size = f" of {format_size(site.block_bytes or 0)} each" * bool(has_size)
         is_named = things and (not site.package or site.package.lower() in things.lower())
-        is_said = is_named and site.caller and not site.call
+        is_said = is_named and site.caller and site.call_package in (None, site.package)
+        origin = origin.partition(", through ")[0] if is_named else origin
         source = f" from {origin}" if origin and not is_said else ""
         plain = "blocks" if is_telling else "one block" if site.block_bytes else "blocks"
         what = (things or plain) + size + source

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, ledger_of
-from memwhy.diagnose.accounting.pools import cure_for, pool_name
+from memwhy.diagnose.accounting.pools import cure_for
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.private import MALLOC_REGIONS, is_in_malloc, is_traced_during
 from memwhy.diagnose.findings.growth.common import describe, gain_phrase, with_unexplained
@@ -26,7 +26,8 @@ def _advice(job: Job, account: Account) -> str:
         return f"To get its line, {way_to_stacks(job, account.process)}."
     if site.kind == "pool" and (name := site.name):
         return f"{name} takes this from a pool of its own, so it has no line. {cure_for(name)}"
-    if name := pool_name(site):
+    if site.is_inferred:
+        name = (site.owner and site.owner.package) or "A library"
         return f"{name} takes this from a pool of its own. {cure_for(name)}"
     if is_majority(site.block_bytes or 0, account.sites[site]):
         return (

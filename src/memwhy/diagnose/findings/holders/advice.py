@@ -51,10 +51,11 @@ def with_cure(job: Job, finding: Finding, sites: Sequence[Site] = ()) -> Finding
         # A library that keeps the handles or the programs that it was asked for is not at fault.
         if finding.kind == "leak" and (known := runtimes.advice_for(process, sites)):
             return replace(finding, advice=known)
+        is_users = cures.is_users_to_cure(replace(facts, finding=finding))
         is_in_container = facts.holder.entries is not None
         finding = replace(
             finding,
-            libraries=libraries.involved(facts.holder, sites, process),
+            libraries=() if is_users else libraries.involved(facts.holder, sites, process),
             types=() if is_in_container or facts.holder.state == "lost" else gaining_types(process),
         )
     is_at_fault = is_growth and facts.holder.state == "lost" and finding.severity == "problem"

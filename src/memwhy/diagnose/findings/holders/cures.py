@@ -105,6 +105,7 @@ _OF_KEPT = (
         lambda f: f.is_kept and f.holder.capacity is not None,
         "`{f.name}` has a limit on the number of its entries, not on their size. Lower that limit, "
         "or make the entries smaller and see that they do not grow.",
+        is_users=False,
     ),
     Lead(
         "pooled",
@@ -160,6 +161,7 @@ _OF_CYCLES = (
         lambda f: f.holder.state == "cycle" and _hidden_link(f),
         "The cycle passes through {seen}, which Python's collector cannot see into. Make one link "
         "a `weakref`; if they are all a library's, reuse the object or try a newer release.",
+        is_users=False,
     ),
     Cure(
         "old-cycles",
@@ -226,3 +228,9 @@ ALL = (*OF_HOLDERS, *library_cures.OF_SITES, *library_cures.OF_SERVERS, *library
 
 def advice_from(cures: tuple[Cure, ...], facts: Facts) -> str | None:
     return next(filter(None, (cure.advice_for(facts) for cure in cures)), None)
+
+
+def is_users_to_cure(facts: Facts) -> bool:
+    """Whether a cure fits that is a change to the user's own code. No release could then help."""
+    cure = next((each for each in OF_HOLDERS if each.premise(facts)), None)
+    return cure is not None and cure.is_users and not isinstance(cure, Lead)

@@ -73,6 +73,7 @@ class Cure(NamedTuple):
     name: str
     premise: Callable[[Facts], object]  # it holds if this gives a true value
     advice: str  # a template, which has the facts as `f` and the premise's value as `seen`
+    is_users: bool = True  # False if a library that makes this mistake has to mend it itself
 
     def advice_for(self, facts: Facts) -> str | None:
         seen = self.premise(facts)

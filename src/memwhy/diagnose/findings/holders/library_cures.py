@@ -27,7 +27,7 @@ def _qt_class(facts: Facts) -> str | None:
 
 
 def _is_peak(facts: Facts) -> bool:
-    return facts.is_kind("spike", "out-of-memory", "grew")
+    return facts.is_kind("spike", "out-of-memory", "grew", "levelled-off")
 
 
 # These apply to memory that has stopped growing too.
@@ -60,6 +60,7 @@ OF_HOLDERS = (
         lambda f: f.has(Trait.CACHED_METHOD),
         "The cache's keys hold `self`, so no instance is freed while it is in there. Use "
         "`functools.cached_property`, or cache a plain function and give it a `maxsize`.",
+        is_users=False,
     ),
 )
 
@@ -100,6 +101,7 @@ OF_UNBOUNDED_HOLDERS = (
         "{seen} objects pile up. Qt keeps an object that has a parent or a connection until it is "
         "destroyed: call `deleteLater()` on each that you are done with, or reuse one. If a "
         "library made them, it has to do that.",
+        is_users=False,
     ),
     Cure(
         "loggers",
@@ -236,7 +238,7 @@ OF_SITES = (
     ),
     Cure(
         "pandas-copies",
-        lambda f: _is_peak(f) and f.runs_in("pandas/core/"),
+        lambda f: _is_peak(f) and not f.is_kind("levelled-off") and f.runs_in("pandas/core/"),
         "Many pandas operations make a copy of the whole frame. Select the columns that you need "
         "first, and `del` each frame once the next is made.",
     ),
