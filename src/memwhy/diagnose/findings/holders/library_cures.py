@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from memwhy.diagnose.findings.holders.facts import Cure, Facts
+from memwhy.diagnose.findings.holders.facts import Cure, Facts, Lead
 from memwhy.holder import Trait
 from memwhy.runtimes.servers import declared_bound
 
@@ -214,6 +214,13 @@ OF_UNBOUNDED_HOLDERS = (
 
 # These need no holder.
 OF_SITES = (
+    Lead(
+        "tensors",
+        lambda f: f.is_kind("leak", "grew") and f.runs_in("/libc10.", "c10::alloc_cpu"),
+        "Something keeps the tensors that this line makes, and it is not known what. Look for a "
+        "result that is kept with its `grad_fn`, in place of its `.item()`, and for a slice that "
+        "is kept in place of its `.clone()`.",
+    ),
     # torch.utils.data, "Multi-process data loading"
     Cure(
         "data-loader",
