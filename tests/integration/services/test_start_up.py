@@ -20,7 +20,7 @@ PREFORK = """
 """
 SLOW_LEAK = """
     import os, time
-    AUDIT = []
+    AUDIT, CATALOG = [], b"c" * (100 << 20)
     while True:
         AUDIT.append(os.urandom(1000))
         sum(range(20_000))

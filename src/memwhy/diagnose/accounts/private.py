@@ -136,8 +136,10 @@ def _main_kinds(process: Process, rate: Rate, gains: Mapping[Kind, float]) -> di
     own = {kind: size for kind, size in gains.items() if kind not in _APART}
     whole_bytes, rest_bytes = sum(own.values()), own.pop(Kind.UNEXPLAINED)
     found = {kind: size for kind, size in own.items() if size >= SECOND_SHARE * whole_bytes > 0}
-    # Loading code and running a heap take pages of their own, which no site shows.
-    is_theirs = Kind.RESERVE not in apart and is_majority(sum(apart.values()), rest_bytes)
+    # Loading code and running a heap take pages of their own, which no site shows. A buffer takes
+    # none, but its pages are counted less often than the process's.
+    least_bytes = rest_bytes / SECOND_SHARE if Kind.RESERVE in apart else rest_bytes
+    is_theirs = is_majority(sum(apart.values()), least_bytes)
     is_slight = not is_majority(whole_bytes, max(NOISE_BYTES, SECOND_SHARE * rate.growth))
     if is_slight or (is_theirs and not found):
         return apart
