@@ -14,7 +14,7 @@ from support import MEMWHY, ROOT, memwhy
 PINNED = """
     import os, sys, time
     import memwhy
-    is_tuned = "malloc" in os.environ["LD_PRELOAD"] or any("MALLOC_" in x for x in os.environ)
+    is_tuned = "malloc" in os.getenv("LD_PRELOAD", "") or "MALLOC_" in str([*os.environ])
     if is_tuned and sys.argv[1] == "fails":
         sys.exit("no such allocator")
     bytes(4 << 20) + b"x"

@@ -235,12 +235,12 @@ def test_a_write_that_fails_leaves_the_earlier_page_whole(tmp_path):
 
 def lost_in_a_library(command):
     found = replace(
-        recording(process(20 + 2 * T, {site(14, package="yarl"): 2 * T})), command=command
+        recording(process(20 + 2 * T, {site(14, package="yarl"): 2 * T})), command=command, status=0
     )
     job, none = Job(found), dict.fromkeys(("container_type", "entries", "capacity", "object_type"))
     holder = Holder(state="lost", path=(), package="yarl", share=1, processes=("job",), **none)
     report = diagnose_job(job)
-    leak = replace(report.findings[0], holders=(holder,), suspect_package="yarl")
+    leak = replace(report.findings[0], holders=(holder,), suspect_package="yarl", remedies=())
     return job, replace(report, findings=(leak,))
 
 
