@@ -77,9 +77,16 @@ def test_a_line_that_only_ran_while_a_pool_filled_is_not_stated_as_a_fact():
         ([native("H5Dopen2", "libhdf5.so.103")], "H5Dclose"),
         # A library's own handles are not the user's to close.
         ([native("nc_open", "libnetcdf.so.19"), native("H5Fopen", "libhdf5.so.103")], None),
-        ([python("open", package="h5py"), native("H5Fopen", "libhdf5.so.103")], None),
     ],
 )
 def test_a_handle_that_the_users_call_made_gets_its_twin(below, twin):
-    advice = leak(line(), *below).advice
+    in_c = Frame("main", "/srv/job.c", 7, "/srv/job", 1, "user")
+    advice = leak(in_c, *below).advice
     assert f"`{twin}`" in advice if twin else "closed with" not in advice
+
+
+def test_python_is_told_to_free_a_handle_only_if_it_made_the_call_itself():
+    made = native("deflateInit2_", "libz.so.1")
+    module = Frame("zlib_compressobj", None, None, "/py/zlib.so", 1, "interpreter")
+    assert "deflateEnd" not in leak(line(), module, made).advice
+    assert "deflateEnd" in leak(line(), native("ffi_call", "libffi.so.8"), made).advice

@@ -15,6 +15,7 @@ _TOOLCHAIN_FUNCTION = re.compile(
 # Private functions, and what decorators call their wrappers.
 _INNER = re.compile(r"_(?!_init__)|<|\w*(wrap|decorat)|(inner|helper|f|fn|func)(_\w+)?$")
 _INNER_FILE = re.compile(r"/_src/|/\w*(traceback|decorator|deprecat)\w*\.py$")
+FOREIGN_CALL = re.compile(r"/(libffi|_ctypes|_cffi_backend)[-.][^/]*$")
 CUDA_LIBRARY = re.compile(
     r"/lib(cuda|cudart|cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse|cusparseLt|cupti"
     r"|nccl|nvrtc|nvJitLink|nvinfer\w*|nvidia-[\w-]+)[-.][^/]*$"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from memwhy.model.recording import Process
-from memwhy.model.sites import Site
+from memwhy.model.sites import FOREIGN_CALL, Site
 from memwhy.runtimes.interface import Runtime
 
 # The largest site may be a handle's first use, and one of the next its making.
@@ -55,10 +55,13 @@ def _direct_calls(site: Site) -> Iterator[str]:
     """The calls that the user's line made itself, outermost first. What a library makes for its
     own use is its own to free. A Fortran binding or a foreign function call only passes one on."""
     below = site.stack[: site.stack.index(site.caller)][::-1] if site.caller else ()
-    if any(frame.is_python for frame in below):
+    foreign = [frame for frame in below if FOREIGN_CALL.search(frame.library or "")]
+    # A Python module's objects free their handles themselves.
+    if any(frame.is_python for frame in below) or (site.is_python and not foreign):
         return
-    inside = [frame for frame in below if frame.origin in ("package", "system") and frame.library]
-    entered = [frame for frame in inside if not re.search(r"ffi|_ctypes", frame.library or "")]
+    entered = [
+        x for x in below if x.origin in ("package", "system") and x.library and x not in foreign
+    ]
     libraries = dict.fromkeys(
         each.library for each in entered if "fortran" not in str(each.library)
     )

@@ -78,3 +78,27 @@ def test_a_cure_is_not_given_for_a_surface_trait(work, wrong):
     )
     with keeper(sys.executable, "-c", program) as job:
         assert curing.cure_for(job.holders()) not in (wrong, "library", None)
+
+
+def test_an_attribute_is_credited_to_the_package_that_sets_it(tmp_path):
+    (site := tmp_path / "lib/python3/site-packages").mkdir(parents=True)
+    (site / "tagger.py").write_text(
+        "def tag(owner, value):\n"
+        "    if not hasattr(owner, 'seen_tags'): owner.seen_tags = []\n"
+        "    owner.seen_tags.append(value)\n"
+    )
+    (info := site / "tagger-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: tagger\nVersion: 1.0\n")
+    (info / "RECORD").write_text("tagger.py,,\n")
+    (job := tmp_path / "job.py").write_text(
+        f"import os, sys; sys.path.append({str(site)!r}); import tagger\n"
+        "class Model: pass\n"
+        "model = Model()\n"
+        "for _ in sys.stdin:\n"
+        "    for _ in range(60): tagger.tag(model, os.urandom(4000))\n"
+        "    print(flush=True)\n"
+    )
+    with keeper(sys.executable, job) as running:
+        first, *_ = holders = running.holders()
+    assert (first.path[0], first.package) == ("model.seen_tags", "tagger")
+    assert curing.cure_for(holders) == "library"

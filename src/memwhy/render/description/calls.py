@@ -5,11 +5,10 @@ import re
 from itertools import takewhile
 
 from memwhy.model.report import ReportedSite, StackFrame
-from memwhy.model.sites import CUDA_LIBRARY
+from memwhy.model.sites import CUDA_LIBRARY, FOREIGN_CALL
 
 SHOWN_CALLS = 2
 MAX_CALL_CHARS = 44
-_FOREIGN = re.compile(r"/(libffi|_ctypes|_cffi_backend)[-.][^/]*$")
 _DISPATCH = re.compile(
     r"(?i)vectorcall|_call|^_?Py(Eval|Number)_|^binary_i?op|^ffi_|_Malloc$|TpCall|start|main"
 )
@@ -64,7 +63,7 @@ def native_entry(site: ReportedSite, is_from_python: bool) -> str:
     the user's binary. From Python, only a foreign call has a name that says much."""
     below = [*takewhile(lambda frame: not _is_caller(frame, site), site.stack)][::-1]
     if is_from_python:
-        is_binding = [bool(_FOREIGN.search(frame.library or "")) for frame in below]
+        is_binding = [bool(FOREIGN_CALL.search(frame.library or "")) for frame in below]
         below = below[len(below) - is_binding[::-1].index(True) :] if any(is_binding) else []
     entries = (each for each in below if not each.folded or "/.cargo/" in (each.file or ""))
     entry = next(entries, None)
