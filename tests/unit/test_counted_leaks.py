@@ -56,6 +56,17 @@ def test_a_variable_that_was_bound_to_a_longer_list_is_none():
     assert not report_of((55, AUDIT), entries=lambda t: 60 + 0 * t).findings
 
 
+def test_a_variable_that_has_been_as_large_before_is_none():
+    def rows(size_bytes):
+        return AUDIT | {"entries_per_second": None, "retained_bytes": size_bytes}
+
+    def verdict(*sizes_bytes):
+        return report_of(*zip((20, 40, 58), map(rows, sizes_bytes), strict=True)).verdict
+
+    assert verdict(100_000, 340_000, 580_000) == "problem"
+    assert verdict(580_000, 340_000, 580_000) == "healthy"
+
+
 def test_one_that_loses_entries_too_may_have_a_time_to_live():
     [note] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, removed=1).findings
     assert (note.severity, note.holders[0].has_removals) == ("note", True)

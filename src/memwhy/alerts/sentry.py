@@ -92,6 +92,7 @@ class _Sentry:
             self._metrics = Metrics(file, listener)
         self._hold_s = float(hold_s)
         self._has_news = False
+        self._verdict: str | None = None
         self._incidents = Incidents(self._hold_s, pages_again=bool(on_resolved))
         self._events = Events(self._incidents)
         self._has_taken_over = False  # the pending problems of the run before
@@ -135,7 +136,10 @@ class _Sentry:
             if os.path.isdir(self._folder):
                 self._complain("cannot give a verdict yet", error)
             return None, False
-        self._publish(standing)
+        # A spike wakes this process, and at its top it looks like the start of a leak.
+        verdicts, self._verdict = (self._verdict, standing.report.verdict), standing.report.verdict
+        if verdicts != ("healthy", "inconclusive") or not standing.is_live:
+            self._publish(standing)
         if not self._has_taken_over:
             self._has_taken_over, self._incidents.known = True, handover.load(recording)
         events = self._events.of(standing, time.monotonic())
@@ -160,12 +164,11 @@ class _Sentry:
 
     def run(self) -> None:
         started = changed = time.monotonic()
-        verdict = None
         self._publish(None)
         self._wait(FIRST_PAUSE_S)
         while True:
             before_s = time.process_time()
-            had_news, self._has_news = self._has_news, False
+            earlier, had_news, self._has_news = self._verdict, self._has_news, False
             standing, has_events = self._judge()
             if self._is_alone and not (standing and standing.is_live):
                 break
@@ -176,8 +179,7 @@ class _Sentry:
             cost_s = time.process_time() - before_s
             pacing, was_alone = (time.monotonic() - started, cost_s, ahead_s), self._is_alone
             self._wait(pause_s(*pacing))
-            earlier, verdict = verdict, standing.report.verdict if standing else None
-            if had_news or verdict != earlier:
+            if had_news or self._verdict != earlier:
                 changed = time.monotonic()
             if self._is_alone == was_alone and time.monotonic() - changed > SETTLING_S:
                 rest_s = quiet_pause_s(*pacing, self._hold_s) - pause_s(*pacing)

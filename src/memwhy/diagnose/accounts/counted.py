@@ -65,6 +65,21 @@ def _by_length(key: Hashable, walks: Sequence[Walk], entries: Series) -> Series:
     return evenly(Series.of_points(np.append(start_s, entries.start_s), counts * entry_bytes))
 
 
+def _is_confirmed(key: Hashable, found: Holder, walks: Sequence[Walk]) -> bool:
+    """Whether the walk before the last found it at half its pace or more, and most of what those
+    two saw it gain lies above all that it retained earlier. A variable whose size goes up and down
+    is found only when it has gone up."""
+    earlier = [walk.holder(key) for walk in walks[:-1]]
+    before = earlier.pop() if earlier else None
+    if not (before and is_majority(before.rate, found.rate)):
+        return False
+    high_bytes = max((each.retained_bytes or 0 for each in earlier if each), default=0)
+    gained_bytes = sum(
+        x.rate * (w.end_s - w.start_s) for x, w in zip((before, found), walks[-2:], strict=True)
+    )
+    return not found.retained_bytes or is_majority(found.retained_bytes - high_bytes, gained_bytes)
+
+
 def counted_in(process: Process, work: Work) -> Iterator[Counted]:
     """Garbage in cycles comes and goes with the collector, and a static table has a fixed size.
     What a runtime's own heap refers to cannot be walked."""
@@ -76,14 +91,7 @@ def counted_in(process: Process, work: Work) -> Iterator[Counted]:
     latest = {key_of(x): (x, index) for index, walk in enumerate(walks) for x in walk.holders}
     for key, (found, index) in {} if ledger_of(process).heaps else latest.items():
         if found.state in ("kept", "lost") and STATIC_TABLE not in found.traits:
-            walk, is_confirmed = (
-                walks[index],
-                any(
-                    is_majority(x.rate, found.rate)
-                    for each in walks[:index][-1:]
-                    if (x := each.holder(key))
-                ),
-            )
+            walk, is_confirmed = walks[index], _is_confirmed(key, found, walks[: index + 1])
             # One that took another's place under the same name has lost all of that one's entries.
             firsts = {x.entries[key].start_s[0] for x in walks if x.entries.get(key)}
             holder = replace(found, has_removals=True) if len(firsts) > 1 else found

@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from memwhy.diagnose.accounting.holders import key_of
+from memwhy.diagnose.accounting.holders import key_of, walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
-from memwhy.diagnose.series.floor import LEAST_STEPS, is_majority
+from memwhy.diagnose.series.floor import LEAST_STEPS
 from memwhy.errors import MemwhyError
-from memwhy.holder import Holder
+from memwhy.holder import CENSUS_GAUGE, Holder
+from memwhy.model.gauges import Census
 from memwhy.model.recording import EarlierRun, Process
 
 Builder = Callable[[Job], list[Account]]
@@ -60,8 +61,17 @@ def _lives_in(run: EarlierRun, build: Builder) -> list[_Life]:
     return _lives(job, build(job))
 
 
+def _has_stopped(job: Job, account: Account) -> bool:
+    """Whether several later lives were counted, and its holder did not gain in them. Most lives are
+    not counted at all."""
+    process, key = account.process, key_of(account.holders[0])
+    later = (x for x in job.groups[process.host, process.group] if x.start_s > process.start_s)
+    counted = (each for each in later if each.gauge(CENSUS_GAUGE, Census).conclusive.peak)
+    return sum(not any(walk.holder(key) for walk in walks_of(x)) for x in counted) >= LEAST_STEPS
+
+
 def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> Iterator[Account]:
-    """The latest of one holder's accounts stand for the rest, while they are recent."""
+    """The latest of one holder's accounts stand for the rest."""
     last_start_s = max(each.process.start_s for each in peers)
     earlier = [each for each in peers if each.process.end_s <= last_start_s]
     lives, key = _lives(job, earlier), _key(job, peers[0])
@@ -70,9 +80,8 @@ def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> I
         lives += [life for run in runs for life in _lives_in(run, build) if life.key == key]
     carried_s = sum(life.grew_s for life in lives)
     for each in peers:
-        is_recent = is_majority(each.process.end_s, job.recording.duration_s)
         is_enough = len(lives) + 1 >= LEAST_STEPS and each.rate.lasted_s + carried_s >= COUNTED_S
-        if is_recent and is_enough and each not in earlier:
+        if is_enough and each not in earlier and not _has_stopped(job, each):
             evidence = Evidence.LOST if each.evidence is Evidence.LOST else Evidence.COUNTS
             yield replace(each, carried_s=carried_s, evidence=evidence)
         else:
