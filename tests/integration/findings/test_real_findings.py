@@ -91,9 +91,16 @@ def test_mappings_that_the_tracer_never_saw(record, build):
 
 
 def test_a_leak_without_stacks(record, build):
+    run = record(build("grow.c"), "thread", SECONDS, flags=["--no-trace"])
+    assert not only_problem(run, "leak", "heap")["sites"]
+    assert "Record without `--no-trace`" in run.stderr
+
+
+def test_growth_with_neither_stacks_nor_chunks_may_be_fragmentation(record, build):
     run = record(build("grow.c"), "thread", SECONDS, flags=["--no-trace", "--no-holders"])
-    leak = only_problem(run, "leak", "heap")
-    assert ("thread heaps" in leak["summary"], "--no-trace" in leak["advice"]) == (True, True)
+    growth = only_problem(run, "grew", "heap")
+    assert "thread heaps" in growth["summary"]
+    assert "a leak or fragmentation" in growth["advice"]
 
 
 def test_shared_mappings(record, build):
