@@ -31,7 +31,8 @@ foreach(target memwhy memwhy-portable memwhy-new)
     -fno-strict-aliasing -fasynchronous-unwind-tables $<$<BOOL:${MEMWHY_WERROR}>:-Werror>)
   # Lazy binding would run the loader inside malloc. Fewer segments and symbols load faster.
   target_link_options(${target} PRIVATE -Wl,-z,now -Wl,-z,noseparate-code -Wl,-z,norelro
-    -Wl,--as-needed -Wl,-Bsymbolic-functions -nostartfiles)
+    -Wl,--as-needed -Wl,-Bsymbolic-functions -nostartfiles
+    -Wl,--version-script=${PROJECT_SOURCE_DIR}/tracer/gpu/versions.map)
   # A symbol's version is asked for in assembly, which reaches only one partition.
   target_link_options(${target} PRIVATE $<$<C_COMPILER_ID:GNU>:-flto-partition=one>)
   # Before glibc 2.34 these two are needed. Since then they are empty, and only slow each start.

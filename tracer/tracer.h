@@ -2,9 +2,9 @@
  *
  * This code runs inside malloc, in any thread of any program. So wherever a hook on an allocating
  * call can reach, it does not allocate, takes no lock of libc's or the loader's, does no work that
- * grows with the heap, and uses little stack. Start-up and the hooks on MPI's calls may use the
- * loader. Everywhere, it keeps no descriptor, leaves errno as the job's own call did, and makes
- * system calls only as kernel.h says.
+ * grows with the heap, and uses little stack. Start-up and the hooks on other libraries' calls
+ * may use the loader. Everywhere, it keeps no descriptor, leaves errno as the job's own call did,
+ * and makes system calls only as kernel.h says.
  *
  * All its variables fit in one page, as each further one would cost a short command 1% more.
  * Anything large belongs in the table. */
@@ -34,6 +34,10 @@ enum { MAX_FOLDER_BYTES = 320, MAX_PATH_BYTES = MAX_FOLDER_BYTES + 64 };
 extern const char __ehdr_start[] __attribute__((visibility("hidden")));
 extern const char __etext[] __attribute__((visibility("hidden")));
 
+static inline bool is_tracer_code(uintptr_t address) {
+    return address >= (uintptr_t)__ehdr_start && address < (uintptr_t)__etext;
+}
+
 static inline uint64_t hash_mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ word) * 0x9E3779B97F4A7C15ULL;
     return hash ^ (hash >> 32);
@@ -61,6 +65,8 @@ void sampler_configure(void);
 void sampler_init(void);
 uint64_t sampler_random(void);
 uint64_t sampler_first_interval(void);
+/* The bytes until the next sample, drawn with this mean. */
+uint64_t sampler_distance(uint64_t interval_bytes);
 double sampler_chance(uint64_t size, uint64_t interval_bytes);
 /* Restarts an ended countdown. Returns the chance that this request had, or 0 to pass it by. */
 double sampler_restart(struct countdown *countdown, size_t size);
@@ -71,13 +77,13 @@ void sampler_tune(uint64_t now_ns);
 enum { RECENT_RULES = 32 };
 
 struct thread {
-    struct countdown countdown;
+    struct countdown countdown, device_countdown;
     uint64_t random;
     uintptr_t stack_low, stack_high; /* known to be readable */
     double object_chance;            /* set while a Python object is on its way to malloc */
     uint32_t object_bytes;
     uint8_t lock_depth, call_depth;
-    bool busy, entered_with_calls;
+    bool busy, entered_with_calls, is_in_cudart;
     int saved_errno;
     size_t *exec_copy;                   /* see guards/exec.c */
     uint16_t recent_rules[RECENT_RULES]; /* where its last walk found them */
@@ -138,6 +144,12 @@ bool table_reserve(enum array array, size_t bytes);
 void table_unmap_holes(void);
 void table_map_holes(void);
 
+/* NULL for a site of host memory. */
+static inline struct device *device_of(const struct site *site) {
+    int place = site->kind - SITE_FIRST_DEVICE;
+    return place < 0 ? NULL : &table->state.devices[place / DEVICE_USES];
+}
+
 /* samples.c: the live set. */
 /* Neighbouring blocks get neighbouring bits, which keeps the filter's hot part in cache. */
 static inline size_t filter_bit(uintptr_t address) {
@@ -152,7 +164,11 @@ static inline bool maybe_sampled(const void *block) {
 
 /* `size` is what the block takes, and `chance` how likely it was to be sampled. */
 void samples_add(enum site_kind kind, const void *address, size_t size, double chance);
+/* The table must be locked. */
+void samples_add_on_device(uint16_t site, const void *address, size_t size, double chance);
 void samples_remove_block(const void *block);
+/* Removes the sampled mapping that starts here, whatever its size. */
+void samples_remove_mapping(const void *address);
 /* Returns the kind of a sampled mapping that was in the range, or SITE_BLOCK if none was. */
 enum site_kind samples_remove_range(const void *address, size_t size);
 /* The range stays mapped, but its pages are given back. */
@@ -166,7 +182,8 @@ struct resident {
 struct resident peak_read_resident(void);
 /* Comes before anything is released. */
 void peak_look(size_t released_bytes);
-uint64_t peak_bytes_of(const struct site *site);
+/* Whether it held enough of the peak, on the host or on its device, to be kept when idle. */
+bool peak_needs(const struct site *site);
 /* Comes before a site's total changes. */
 void peak_save(struct site *site);
 void peak_note_release(const struct sample *span, uintptr_t start, uintptr_t end);
@@ -176,10 +193,17 @@ void peak_note_exit(void);
 /* sites.c: distinct stacks, and their totals. */
 /* The site of the calling stack. Unless it returns 0, the table is left locked. */
 uint16_t site_lock_current(enum site_kind kind);
+/* The same, of the Python frames alone, given their python_stack_hash. */
+uint16_t site_lock_python(enum site_kind kind, uint64_t python_hash);
+/* Whether one of the calling thread's native frames is in this range of code. */
+bool stack_passes(uintptr_t start, uintptr_t end);
 void site_adjust(uint16_t index, int64_t bytes, int64_t blocks, bool span);
 uint16_t site_count_current(enum site_kind kind);
 /* Keeps the calling stack, and what every site holds now. */
 void sites_note_refusal(void);
+/* Keeps what each site on this device holds now, or with NULL each on the host. The table must be
+ * locked. */
+void sites_save_at_refusal(const struct device *device);
 uint16_t frame_intern(enum frame_kind kind, uint32_t file, uint32_t name, uint64_t place);
 
 /* modules.c: loaded ELF files. The table must be locked. */

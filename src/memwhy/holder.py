@@ -1,7 +1,7 @@
 """What keeps memory, from the walker to the report. The field names are on disk and in the JSON."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Literal
 
@@ -35,6 +35,16 @@ class Trait(StrEnum):
     NATIVE = "native"
 
 
+class Role(StrEnum):
+    """What a tensor on a GPU is for."""
+
+    PARAMETERS = "parameters"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer-state"
+    ACTIVATIONS = "activations"  # that an autograd graph keeps for the backward pass
+    OTHER = "other"
+
+
 SHARED, SAME_OBJECTS, STATIC_TABLE = Trait.SHARED, Trait.SAME_OBJECTS, Trait.STATIC_TABLE
 # With a type's name after it, the trait of a cycle through an object that the collector ignores.
 NO_GC = "no-gc:"
@@ -43,6 +53,13 @@ ENTRIES_GAUGE = "entries-{}"
 CENSUS_GAUGE = "census"
 # The topic of the notes whose body is `Births`.
 AGES = "ages"
+# The topics of the notes whose bodies are `Walked` and `Snapshot`. See `topic_on`.
+WALKED, SNAPSHOT = "holders", "snapshot"
+
+
+def topic_on(topic: str, device: int | None) -> str:
+    """What is said of a CUDA device has a topic, or a gauge, of its own. None is the host."""
+    return topic if device is None else f"{topic}-on-cuda-{device}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +131,16 @@ class Walked:
     series: tuple[int | None, ...] = ()  # for each holder, the number of its `ENTRIES_GAUGE`
     allocations: tuple[Allocation, ...] = ()
     types: tuple[TypeGrowth, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """Who held the memory at one moment, so long before the note was written. Largest first."""
+
+    ago_s: float = 0
+    size_bytes: Count
+    holders: tuple[Holder, ...]
+    roles: dict[str, Count] = field(default_factory=dict)  # of tensors, by `Role`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,5 @@
 /* Anonymous and shared mappings. Allocators that a library bundles show only as these. */
-#include "hooks/next.h"
+#include "hooks/lookup.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -114,6 +114,7 @@ EXPORT void *mremap(void *old, size_t old_size, size_t size, int flags, ...) {
 /* dlopen depends on who calls it, so it is left alone. dlclose does not. */
 EXPORT int dlclose(void *handle) {
     int result = NEXT(dlclose)(handle);
+    lookups_forget();
     if (traced_pid && calls_begin()) {
         python_note_unload();
         calls_end();

@@ -2,10 +2,9 @@
  *
  * No MPI header is needed: a handle is an int in MPICH and a pointer in Open MPI, and either
  * passes through a register untouched. */
-#include "hooks/next.h"
+#include "hooks/lookup.h"
 
 #include <errno.h>
-#include <string.h>
 
 enum { MAX_WINDOW_EVENTS = 32, MPI_MAX_LIBRARY_VERSION = 8192, MPI_ERR_OTHER = 15 };
 
@@ -14,28 +13,8 @@ enum { NAP_NS = 10 * 1000 * 1000, MAX_NAPS = 100 };
 typedef int allocate_function(intptr_t size, intptr_t unit, uintptr_t info, uintptr_t ranks,
                               void **base, void *window);
 
-static void *symbol_seen_from(const char *library, const char *name, void *ours) {
-    void *handle = library && *library ? dlopen(library, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    void *function = handle ? dlsym(handle, name) : NULL;
-    if (handle)
-        next.dlclose(handle);
-    return function == ours ? NULL : function;
-}
-
-/* Python loads MPI with RTLD_LOCAL, where RTLD_NEXT does not look. */
-static void *find(const char *name, void *ours, uintptr_t caller) {
-    Dl_info info;
-    void *function = dlsym(RTLD_NEXT, name);
-    if (!function && dladdr((void *)caller, &info))
-        function = symbol_seen_from(info.dli_fname, name, ours);
-    struct link_map *map = NULL;
-    if (!function)
-        dlinfo(dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, &map);
-    for (; map && !function; map = map->l_next)
-        if (strstr(map->l_name, "mpi"))
-            function = symbol_seen_from(map->l_name, name, ours);
-    dlerror();
-    return function;
+static void *find(const char *name, uintptr_t caller) {
+    return lookup_function(&(struct target){.name = name, .library = "mpi"}, caller);
 }
 
 /* Such a job is broken already, and often over before the recorder has seen who its ranks are. */
@@ -50,8 +29,8 @@ static void wait_for_recorder(void) {
 
 static NOINLINE void note_window(intptr_t size, uintptr_t ranks, void *base, uintptr_t caller) {
     static unsigned events[2];
-    int (*count_ranks)(uintptr_t, int *) = find("PMPI_Comm_size", NULL, caller);
-    int (*get_version)(char *, int *) = find("PMPI_Get_library_version", NULL, caller);
+    int (*count_ranks)(uintptr_t, int *) = find("PMPI_Comm_size", caller);
+    int (*get_version)(char *, int *) = find("PMPI_Get_library_version", caller);
     int count = 0, length;
     if (!count_ranks || count_ranks(ranks, &count) || count < 2)
         return; /* one rank may rightly keep its window to itself */
@@ -88,7 +67,7 @@ static int allocate(allocate_function *real, uintptr_t caller, intptr_t size, in
 EXPORT int MPI_Win_allocate_shared(intptr_t size, intptr_t unit, uintptr_t info, uintptr_t ranks,
                                    void **base, void *window) {
     next_resolve();
-    allocate_function *real = find("MPI_Win_allocate_shared", MPI_Win_allocate_shared, CALLER);
+    allocate_function *real = find("MPI_Win_allocate_shared", CALLER);
     return allocate(real, CALLER, size, unit, info, ranks, base, window);
 }
 
@@ -97,8 +76,8 @@ EXPORT int MPI_Win_allocate_shared(intptr_t size, intptr_t unit, uintptr_t info,
 EXPORT int MPI_Win_allocate_shared_c(intptr_t size, intptr_t unit, uintptr_t info, uintptr_t ranks,
                                      void **base, void *window) {
     next_resolve();
-    allocate_function *real = find("MPI_Win_allocate_shared_c", MPI_Win_allocate_shared_c, CALLER);
+    allocate_function *real = find("MPI_Win_allocate_shared_c", CALLER);
     if (!real && unit <= INT32_MAX)
-        real = find("MPI_Win_allocate_shared", MPI_Win_allocate_shared, CALLER);
+        real = find("MPI_Win_allocate_shared", CALLER);
     return allocate(real, CALLER, size, unit, info, ranks, base, window);
 }

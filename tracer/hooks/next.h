@@ -23,6 +23,7 @@
 int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void), void *);
 #pragma weak __register_atfork
 #pragma weak on_exit
+#pragma weak dlvsym
 #pragma weak __pthread_register_cancel
 #pragma weak __pthread_unregister_cancel
 
@@ -34,6 +35,7 @@ int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)
 #define FIRST_VERSION(name, version) __asm__(".symver " #name "," #name "@GLIBC_2.17")
 #endif
 FIRST_VERSION(dlsym, "2.2.5");
+FIRST_VERSION(dlvsym, "2.2.5");
 FIRST_VERSION(dlopen, "2.2.5");
 FIRST_VERSION(dladdr, "2.2.5");
 FIRST_VERSION(dlerror, "2.2.5");

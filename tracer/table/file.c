@@ -20,6 +20,8 @@ enum {
 _Static_assert(offsetof(struct table, sites) == 1 << 18, "the arrays start at 256 KiB");
 _Static_assert(sizeof(struct site) == 80 && sizeof(struct frame) == 24, "record sizes");
 _Static_assert(sizeof(struct sample) == 48 && sizeof(struct event) == 40, "record sizes");
+_Static_assert(sizeof(struct device) == 144 && offsetof(struct table, state.devices) == 832,
+               "the devices follow the arguments");
 
 #define EXTENT(member) {offsetof(struct table, member), sizeof table->member}
 

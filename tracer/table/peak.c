@@ -19,6 +19,8 @@ enum {
     READ_EVERY_BYTES = 2 << 20,
     /* A larger range is judged from this many pieces, which bounds the time. */
     MAX_PIECES = 64,
+    /* An idle site is kept while it explains at least this fraction of the peak. */
+    SHARE_DIVISOR = 64,
     MAX_SPANS_AT_EXIT = 64,
     LEAST_BYTES_AT_EXIT = 1 << 20,
 };
@@ -66,16 +68,25 @@ void peak_look(size_t released_bytes) {
     PUBLISH(header->peak_epoch, header->peak_epoch + 1);
 }
 
-uint64_t peak_bytes_of(const struct site *site) {
-    return site->epoch == table->header.peak_epoch ? site->bytes_at_peak : site->live_bytes;
+/* Each device has a peak of its own. */
+static uint32_t epoch_of(const struct site *site) {
+    const struct device *device = device_of(site);
+    return (uint32_t)(device ? LOAD(device->peak_epoch) : table->header.peak_epoch);
+}
+
+bool peak_needs(const struct site *site) {
+    const struct device *device = device_of(site);
+    uint64_t bytes = site->epoch == epoch_of(site) ? site->bytes_at_peak : site->live_bytes;
+    return bytes > (device ? LOAD(device->peak_bytes) : table->header.peak_bytes) / SHARE_DIVISOR;
 }
 
 void peak_save(struct site *site) {
-    if (site->epoch == table->header.peak_epoch)
+    uint32_t epoch = epoch_of(site);
+    if (site->epoch == epoch)
         return;
     site->bytes_at_peak = site->live_bytes;
     site->dropped_bytes = 0;
-    PUBLISH(site->epoch, (uint32_t)table->header.peak_epoch);
+    PUBLISH(site->epoch, epoch);
 }
 
 /* A page that was only ever read is the kernel's one page of zeros, and costs nothing. It is

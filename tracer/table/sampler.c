@@ -98,9 +98,13 @@ static void start_leg(struct countdown *countdown, uint64_t bytes) {
     countdown->beyond_bytes = bytes - countdown->left_bytes;
 }
 
-static void draw_with(struct countdown *countdown, uint64_t interval) {
+uint64_t sampler_distance(uint64_t interval_bytes) {
     double uniform = (double)((sampler_random() >> 11) + 1) * 0x1p-53;
-    start_leg(countdown, (uint64_t)(-natural_log(uniform) * (double)interval));
+    return (uint64_t)(-natural_log(uniform) * (double)interval_bytes);
+}
+
+static void draw_with(struct countdown *countdown, uint64_t interval) {
+    start_leg(countdown, sampler_distance(interval));
     countdown->interval_bytes = interval;
 }
 

@@ -18,7 +18,7 @@ static bool is_span(uint16_t index) {
 }
 
 static bool is_block(enum site_kind kind) {
-    return kind == SITE_BLOCK || kind == SITE_OBJECT;
+    return kind == SITE_BLOCK || kind == SITE_OBJECT || kind >= SITE_FIRST_DEVICE;
 }
 
 static enum site_kind kind_of(const struct sample *sample) {
@@ -33,7 +33,7 @@ static void account(uint16_t index, int sign) {
     const struct sample *sample = &table->samples[index];
     int64_t bytes = sign * (int64_t)sample->weight;
     site_adjust(sample->site, bytes, sign * (int64_t)sample->blocks, is_span(index));
-    if (!is_span(index))
+    if (!is_span(index) && kind_of(sample) < SITE_FIRST_DEVICE)
         table->state.small_bytes += (uint64_t)bytes;
     if (kind_of(sample) == SITE_OBJECT)
         table->header.promoted_objects += (uint64_t)sign;
@@ -88,7 +88,7 @@ static void block_remove(uintptr_t address, bool is_release) {
     bool bit_is_shared = false;
     for (uint16_t index = *bucket_of(address); is_release && index;) {
         const struct sample *sample = &table->samples[index];
-        if (sample->address == address) {
+        if (sample->address == address && kind_of(sample) < SITE_FIRST_DEVICE) {
             peak_look(sample->size);
             if (is_span(index))
                 peak_note_release(sample, address, address + sample->size);
@@ -228,6 +228,17 @@ enum site_kind samples_remove_range(const void *address, size_t size) {
     return kind;
 }
 
+void samples_remove_mapping(const void *address) {
+    uintptr_t start = (uintptr_t)address;
+    if (!begin_release(start, 1))
+        return;
+    const struct sample *mapping = mapping_within(start, start + 1);
+    if (mapping && mapping->address == start)
+        mappings_remove(start, start + mapping->size, true);
+    table_unlock();
+    tracer_leave();
+}
+
 void samples_note_drop(const void *address, size_t size) {
     uintptr_t start = (uintptr_t)address;
     if (size < SPAN_BYTES || !begin_release(start, size))
@@ -272,11 +283,9 @@ static void thin_out(void) {
     }
 }
 
-void samples_add(enum site_kind kind, const void *address, size_t size, double chance) {
-    uint16_t site = site_lock_current(kind);
-    if (!site)
-        return;
-    struct sample sample = {
+static struct sample new_sample(uint16_t site, const void *address, size_t size, double chance) {
+    table->sites[site].block_bytes = size < INT32_MAX ? size & INT32_MAX : INT32_MAX;
+    return (struct sample){
         .address = (uintptr_t)address,
         .size = size,
         .weight = (uint64_t)((double)size / chance),
@@ -284,23 +293,48 @@ void samples_add(enum site_kind kind, const void *address, size_t size, double c
         .blocks = (uint32_t)(1 / chance + 0.5),
         .site = site,
     };
-    table->sites[site].block_bytes = size < INT32_MAX ? size & INT32_MAX : INT32_MAX;
-    /* An older sample at this address was released by a route that the tracer cannot see. */
+}
+
+/* An older sample at this address was released by a route that the tracer cannot see. */
+static void block_forget(const void *address) {
+    if (maybe_sampled(address))
+        block_remove((uintptr_t)address, false);
+}
+
+static uint16_t block_insert(bool span, struct sample sample) {
+    uint16_t index = slot_take(span, sample);
+    if (index)
+        block_link(index);
+    return index;
+}
+
+static void thin_out_if_full(void) {
+    if (table->state.pool_live[0] > THIN_AT_SAMPLES || table->state.pool_live[1] > THIN_AT_SAMPLES)
+        thin_out();
+}
+
+void samples_add(enum site_kind kind, const void *address, size_t size, double chance) {
+    uint16_t site = site_lock_current(kind);
+    if (!site)
+        return;
+    struct sample sample = new_sample(site, address, size, chance);
     if (is_block(kind)) {
-        if (maybe_sampled(address))
-            block_remove(sample.address, false);
+        block_forget(address);
         python_name_type(&table->sites[site]);
-        uint16_t index = slot_take(size >= SPAN_BYTES, sample);
-        if (index)
-            block_link(index);
-        table->sites[site].last_sample = index;
+        table->sites[site].last_sample = block_insert(size >= SPAN_BYTES, sample);
     } else {
         mappings_remove(sample.address, sample.address + size, false);
         mapping_insert(sample);
     }
     sampler_tune(sample.born_ns);
     touches_note_sample(kind, size, sample.born_ns);
-    if (table->state.pool_live[0] > THIN_AT_SAMPLES || table->state.pool_live[1] > THIN_AT_SAMPLES)
-        thin_out();
+    thin_out_if_full();
     table_unlock();
+}
+
+/* Device memory has no pages to ask the kernel about, so none of its samples is a span. */
+void samples_add_on_device(uint16_t site, const void *address, size_t size, double chance) {
+    block_forget(address);
+    block_insert(false, new_sample(site, address, size, chance));
+    thin_out_if_full();
 }

@@ -7,13 +7,7 @@ enum {
     /* Up to here a new stack gets a new slot. Beyond, it first looks for an idle one. */
     RECYCLE_FROM_SITES = 256,
     RECYCLE_STEPS = 32,
-    /* An idle site is kept while it explains at least this fraction of the peak. */
-    PEAK_SHARE_DIVISOR = 64,
 };
-
-static bool is_ours(uintptr_t pc) {
-    return pc >= (uintptr_t)__ehdr_start && pc < (uintptr_t)__etext;
-}
 
 uint16_t frame_intern(enum frame_kind kind, uint32_t file, uint32_t name, uint64_t place) {
     struct state *state = &table->state;
@@ -54,7 +48,7 @@ static uint64_t walk_native(struct cursor cursor, uint16_t *frames, uint8_t *sto
     uint64_t hash = 0;
     unsigned depth = 0;
     do {
-        if (is_ours(cursor.pc))
+        if (is_tracer_code(cursor.pc))
             continue;
         hash = (hash << 7 | hash >> 57) * 0x9E3779B97F4A7C15ULL + cursor.pc;
         if (frames)
@@ -71,8 +65,7 @@ static uint16_t recycle(unsigned steps) {
     while (steps--) {
         state->clock_hand = state->clock_hand % (uint32_t)(table->header.site_count - 1) + 1;
         struct site *site = &table->sites[state->clock_hand];
-        if (site->blocks || site->bytes_at_refusal ||
-            peak_bytes_of(site) > table->header.peak_bytes / PEAK_SHARE_DIVISOR)
+        if (site->blocks || site->bytes_at_refusal || peak_needs(site))
             continue;
         if (site->recently_used) {
             site->recently_used = 0;
@@ -108,9 +101,10 @@ static uint16_t find(uint64_t hash) {
     return index;
 }
 
-/* With no cursor, the site has no stack. */
-static uint16_t create(uint64_t hash, enum site_kind kind, const struct cursor *cursor) {
-    uint16_t index = slot_take(cursor ? SITE_KINDS : 0);
+/* With no cursor, the site has no native frames. */
+static uint16_t create(uint64_t hash, enum site_kind kind, bool has_stack,
+                       const struct cursor *cursor) {
+    uint16_t index = slot_take(has_stack ? SITE_KINDS : 0);
     if (!index)
         return 0;
     struct site *site = &table->sites[index];
@@ -120,10 +114,10 @@ static uint16_t create(uint64_t hash, enum site_kind kind, const struct cursor *
     *site = (struct site){.kind = kind, .next = *bucket};
     __atomic_thread_fence(__ATOMIC_RELEASE);
     table->state.lacked_room = false;
-    if (cursor) {
+    if (cursor)
         walk_native(*cursor, frames, &site->native_depth);
+    if (has_stack)
         site->python_depth = (uint8_t)python_stack_store(frames + site->native_depth);
-    }
     /* A stack with a frame missing would blame that frame's caller. */
     if (table->state.lacked_room) {
         site->blocks = 1; /* it is in no chain, so it must not be recycled */
@@ -144,26 +138,43 @@ static NOINLINE uint16_t site_without_stack(enum site_kind kind) {
     uint64_t hash = site_hash(0, 0, kind);
     uint16_t index = find(hash);
     if (!index)
-        index = create(hash, kind, NULL);
+        index = create(hash, kind, false, NULL);
     table->header.lost_stacks++;
     table->header.lost_samples += !index;
+    return index;
+}
+
+static uint16_t site_lock(enum site_kind kind, uint64_t stack_hash, const struct cursor *cursor) {
+    uint64_t hash = site_hash(stack_hash, LOAD(table->state.unloads), kind);
+    if (!table_lock())
+        return 0;
+    uint16_t index = find(hash);
+    if (!index && !(index = create(hash, kind, true, cursor)) &&
+        !(index = site_without_stack(kind))) {
+        table_unlock();
+        return 0;
+    }
+    table->sites[index].recently_used = 1;
     return index;
 }
 
 uint16_t site_lock_current(enum site_kind kind) {
     struct cursor cursor;
     unwind_begin(&cursor);
-    uint64_t hash = python_stack_hash(walk_native(cursor, NULL, NULL));
-    hash = site_hash(hash, LOAD(table->state.unloads), kind);
-    if (!table_lock())
-        return 0;
-    uint16_t index = find(hash);
-    if (!index && !(index = create(hash, kind, &cursor)) && !(index = site_without_stack(kind))) {
-        table_unlock();
-        return 0;
-    }
-    table->sites[index].recently_used = 1;
-    return index;
+    return site_lock(kind, python_stack_hash(walk_native(cursor, NULL, NULL)), &cursor);
+}
+
+uint16_t site_lock_python(enum site_kind kind, uint64_t python_hash) {
+    return site_lock(kind, python_hash, NULL);
+}
+
+bool stack_passes(uintptr_t start, uintptr_t end) {
+    struct cursor cursor;
+    unwind_begin(&cursor);
+    for (unsigned depth = 0; depth < MAX_NATIVE_DEPTH && unwind_step(&cursor); depth++)
+        if (cursor.pc > start && cursor.pc <= end)
+            return true;
+    return false;
 }
 
 uint16_t site_count_current(enum site_kind kind) {
@@ -175,12 +186,17 @@ uint16_t site_count_current(enum site_kind kind) {
     return index;
 }
 
+void sites_save_at_refusal(const struct device *device) {
+    for (struct site *site = table->sites; site < table->sites + table->header.site_count; site++)
+        if (device_of(site) == device)
+            site->bytes_at_refusal = site->live_bytes;
+}
+
 void sites_note_refusal(void) {
     uint16_t index = site_lock_current(SITE_REFUSAL);
     if (!index)
         return;
-    for (struct site *site = table->sites; site < table->sites + table->header.site_count; site++)
-        site->bytes_at_refusal = site->live_bytes;
+    sites_save_at_refusal(NULL);
     if (table->header.refused_site)
         table->sites[table->header.refused_site].blocks = 0;
     table->sites[index].blocks = 1;
@@ -198,4 +214,7 @@ void site_adjust(uint16_t index, int64_t bytes, int64_t blocks, bool span) {
         table->state.live_bytes += (uint64_t)bytes;
     if (site->kind == SITE_BLOCK || site->kind == SITE_PYMALLOC)
         table->state.heap_bytes += bytes;
+    struct device *device = device_of(site);
+    if (device)
+        STORE(device->sampled_bytes, device->sampled_bytes + (uint64_t)bytes);
 }

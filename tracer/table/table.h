@@ -24,6 +24,8 @@ enum {
     RULE_SLOTS = 4096,
     MEMO_SLOTS = 2048,
     FILTER_BITS = 1 << 19,
+    MAX_DEVICES = 32,
+    DEVICE_USES = 2,
 };
 
 enum site_kind {
@@ -41,6 +43,7 @@ enum site_kind {
     SITE_REFUSAL,     /* counts requests that failed */
     SITE_TOUCH,       /* the Python line during which a library's pool grew */
     SITE_KINDS,
+    SITE_FIRST_DEVICE = 32, /* each device has a kind for each use: see gpu/devices.h */
 };
 
 enum python_state { PYTHON_NONE, PYTHON_UNSUPPORTED, PYTHON_STACKS };
@@ -68,6 +71,7 @@ struct header {
     uint64_t peak_epoch;
     uint64_t peak_ns;
     uint64_t has_last_words;
+    uint64_t device_mask; /* a bit for each device that is in use */
     /* The recorder writes these three. */
     uint64_t watched_address; /* what lies there at exit is copied to `last_words` */
     uint64_t is_known;        /* it has found this process */
@@ -160,11 +164,35 @@ struct touches {
     } layers[MAX_LAYERS]; /* the one that rose last comes last */
 };
 
-/* What only the tracer reads. It lives in the file so that its cost is known exactly. */
+/* One CUDA device, under the number that this process knows it by. */
+struct device {
+    uint64_t is_open;
+    uint64_t has_totals; /* the next two are an allocator's own figures, and no estimates */
+    uint64_t used_bytes, reserved_bytes;
+    uint64_t least_bytes, most_bytes; /* in use since the recorder last reset these */
+    uint64_t sampled_bytes;
+    uint64_t peak_bytes, peak_epoch;
+    uint64_t waiting_site; /* of the latest call that left its work to other threads */
+    struct {
+        uint64_t count, time_ns, size_bytes, used_bytes, reserved_bytes, site;
+    } refusal;        /* the latest */
+    uint8_t uuid[16]; /* zeros if the driver did not give it */
+};
+
+struct device_sampling {
+    uint64_t interval_bytes; /* 0 until it is first tuned */
+    uint64_t tuned_ns, samples;
+    uintptr_t worker_start, worker_end; /* the function in which such other threads work */
+};
+
+/* What only the tracer reads, but for the first three fields. It lives in the file so that its cost
+ * is known exactly. */
 struct state {
-    /* Each ends with a NUL. The recorder reads this field too. The tracer keeps a copy, and with a
+    /* Each ends with a NUL. The tracer keeps a copy, and with a
      * larger one its variables would take a second page in every process. */
     char arguments[576];
+    struct device devices[MAX_DEVICES];
+    struct device_sampling device_sampling;
     char path[512];
     _Alignas(8) char scratch[8192];
     uint64_t backed_bytes[ARRAYS], room_bytes[ARRAYS];

@@ -85,6 +85,14 @@ class Metrics(Collector):
             "The growth that is a problem, and 0 if there is none.",
             None if verdict == "inconclusive" else rate,
         )
+        text = "The job's GPU memory now: tensors, a framework's cache, and other."
+        yield self._gauge("gpu_memory_bytes", text, now.gpu_parts, "kind")
+        rate = sum(each.bytes_per_second or 0 for each in now.growing if each.memory == "gpu")
+        yield self._single(
+            "gpu_growth_bytes_per_second",
+            "The growth of GPU memory that is a problem, and 0 if there is none.",
+            rate if now.gpu_parts and verdict != "inconclusive" else None,
+        )
         is_safe = verdict != "inconclusive" and now.seconds_to_limit is None
         yield self._single(
             "seconds_to_limit",

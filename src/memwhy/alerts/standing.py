@@ -1,7 +1,9 @@
 """How the job stands now: its report so far, and the figures that alerts go by."""
 
+import math
+from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from memwhy.diagnose import diagnose_job
 from memwhy.diagnose.accounting.holders import key_of, walks_of
@@ -21,6 +23,7 @@ class Standing:
     read_wall_s: float  # when the latest reading was taken
     is_live: bool
     lengths: dict[tuple[str, Hashable], float]  # the latest, by process and holder
+    gpu_parts: dict[str, float] = field(default_factory=dict)  # by kind, over all its GPUs
 
     def entries_of(self, holder: Holder) -> float | None:
         """A report has a container's length as the last walk found it."""
@@ -46,6 +49,19 @@ class Standing:
         return min((time_s for time_s in times_s if time_s is not None), default=None)
 
 
+def _gpu_parts(job: Job, running: frozenset[str]) -> dict[str, float]:
+    parts = Counter[str]()
+    for gpu in job.gpus:
+        parts["other"] += sum(int(x.at(math.inf)) for id_, x in gpu.held.items() if id_ in running)
+    for share in job.cuda_shares:
+        if share.device.framework and share.process.id in running:
+            used_bytes = int(share.usage.used.at(math.inf))
+            cache_bytes = max(0, int(share.reserved.at(math.inf)) - used_bytes)
+            parts.update(tensors=used_bytes, cache=cache_bytes)
+            parts["other"] -= used_bytes + cache_bytes if share.driver else 0
+    return {kind: size for kind, size in parts.items() if size > 0}
+
+
 def standing_of(recording: Recording) -> Standing:
     job = Job(recording)
     is_live = any(host.is_live for host in recording.hosts)
@@ -64,10 +80,12 @@ def standing_of(recording: Recording) -> Standing:
         running=running,
         read_wall_s=recording.started_wall_s + recording.duration_s,
         is_live=is_live,
+        gpu_parts=_gpu_parts(job, running),
         lengths={
             (id_, key): float(lengths.entries.low[-1])
             for id_ in named
-            for walk in walks_of(recording.processes[id_])
+            for device in (None, *(x.device.index for x in job.cuda_shares if x.process.id == id_))
+            for walk in walks_of(recording.processes[id_], device)
             for key, lengths in walk.entries.items()
             if lengths
         },

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a recording, or pasted text (- for stdin)")
     add("--max-peak", metavar="SIZE", type=size, help="fail if the job's peak is above this")
     add("--max-growth", metavar="RATE", type=rate, help="fail on growth above this, such as 10M/h")
+    add("--max-gpu", metavar="SIZE", type=size, help="fail if the job takes more of one GPU")
     add_allow(parser)
     add("--baseline", metavar="SOURCE", help="fail on a regression from this")
     period.add_arguments(parser)
@@ -35,7 +36,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with busy("Checking"):
         side = side_of(arguments.source)
         baseline = None if arguments.baseline is None else side_of(arguments.baseline)
-        gate = check(side, arguments.max_peak, baseline, arguments.max_growth)
+        gate = check(side, arguments.max_peak, baseline, arguments.max_growth, arguments.max_gpu)
     try:
         runs = side.recording, baseline.recording if baseline else None
         print_sections(gate_sections(gate, *runs), sys.stdout)

@@ -9,7 +9,8 @@ from memwhy.cli import output
 
 EXAMPLE = (
     "examples:\n  memwhy forecast two-ranks three-ranks --ranks 64\n"
-    "  memwhy forecast small=200 medium=400 --size 3000"
+    "  memwhy forecast small=200 medium=400 --size 3000\n"
+    "  memwhy forecast batch-16=16 batch-32=32 batch-64=64 --gpu"
 )
 
 
@@ -33,11 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         metavar="RECORDING",
         nargs="+",
-        help="a small run; with --size, RECORDING=SIZE gives that run's own",
+        help="a small run; with --size or --gpu, RECORDING=SIZE gives that run's own",
     )
-    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--ranks", metavar="N", type=_ranks, help="the larger run's number of ranks")
     add("--size", metavar="N", type=_number, help="its size, in any unit: rows, cells, a side")
+    parser.add_argument(
+        "--gpu", action="store_true", help="foretell GPU memory, and the largest size that fits"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -54,13 +58,18 @@ def _with_size(word: str, parser: argparse.ArgumentParser) -> tuple[str, float]:
 def execute(arguments: argparse.Namespace) -> int:
     if len(arguments.sources) < 2:
         arguments.parser.error("one run shows no trend. Give two or more")
+    if arguments.gpu and arguments.ranks:
+        arguments.parser.error("--gpu goes by each run's size. Give RECORDING=SIZE, and no --ranks")
+    if not (arguments.gpu or arguments.ranks or arguments.size):
+        arguments.parser.error("one of the arguments --ranks --size --gpu is required")
     given = [
-        _with_size(word, arguments.parser) if arguments.size else (word, None)
+        (word, None) if arguments.ranks else _with_size(word, arguments.parser)
         for word in arguments.sources
     ]
     output.prepare_numpy()
     from memwhy.comparison.side import Side
     from memwhy.forecast.foretell import foretell
+    from memwhy.forecast.gpu import foretell_gpu
     from memwhy.forecast.runs import Run
     from memwhy.render.forecast import forecast_sections
     from memwhy.render.terminal import busy, print_sections
@@ -68,9 +77,12 @@ def execute(arguments: argparse.Namespace) -> int:
 
     with busy("Fitting"):
         runs = [Run(source, Side(load([source])), size) for source, size in given]
-        forecast = foretell(
-            runs, "size" if arguments.size else "ranks", arguments.size or arguments.ranks
-        )
+        if arguments.gpu:
+            forecast = foretell_gpu(runs, arguments.size)
+        elif arguments.size:
+            forecast = foretell(runs, "size", arguments.size)
+        else:
+            forecast = foretell(runs, "ranks", arguments.ranks)
     if arguments.json:
         output.print_json(forecast)
     else:

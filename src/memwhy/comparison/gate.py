@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from memwhy.comparison import standing
+from memwhy.comparison.gpus import most_on_one_gpu
 from memwhy.comparison.peaks import cause_of
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
@@ -91,7 +92,11 @@ def _growth_unknown(side: Side, max_growth: float) -> Gate | None:
 
 
 def check(
-    side: Side, max_peak_bytes: int | None, baseline: Side | None, max_growth: float | None = None
+    side: Side,
+    max_peak_bytes: int | None,
+    baseline: Side | None,
+    max_growth: float | None = None,
+    max_gpu_bytes: int | None = None,
 ) -> Gate:
     """What was seen can fail a run however it ended. Only a whole run can pass."""
     report = side.report
@@ -108,6 +113,15 @@ def check(
             failures.append(_over(text, report, comparison.peak if comparison else None))
         else:
             passes.append(Reason("peak", text))
+    if max_gpu_bytes and (gpu_bytes := most_on_one_gpu(report)):
+        is_over = gpu_bytes > max_gpu_bytes
+        text = (
+            f"The job took {format_size(gpu_bytes)} of one GPU, which is "
+            f"{'over' if is_over else 'within'} the limit of {format_size(max_gpu_bytes)}."
+        )
+        largest = max(report.gpu_shares, key=lambda share: share.known_bytes, default=None)
+        sites = largest.sites if largest and is_over else ()
+        (failures if is_over else passes).append(Reason("gpu", text, sites))
     if max_growth and not side.recording.in_steps:
         rate, sites = _growth(side)
         limit = f"the limit of {_hourly(max_growth)}"
@@ -131,9 +145,14 @@ def check(
     if max_peak_bytes and (why := standing.peak_to_come(side, max_peak_bytes)):
         text = f"{why} Its peak of {format_size(report.peak_bytes or 0)} is only a lower bound."
         return _undecided("peak", text, "Record the whole job, until it ends or levels off.")
+    if max_gpu_bytes and not most_on_one_gpu(report):
+        way_out = "Record it on a GPU whose driver shows each process, or with PyTorch."
+        return _undecided("gpu", "There is no GPU memory to hold to --max-gpu.", way_out)
+    if max_gpu_bytes and report.verdict != "healthy" and report.ending.how != "success":
+        return _undecided("gpu", report.summary, f"To settle that, {longer_run(side.job)}.")
     if max_growth and (unknown := _growth_unknown(side, max_growth)):
         return unknown
-    if report.verdict == "inconclusive" and not (max_peak_bytes or baseline):
+    if report.verdict == "inconclusive" and not (max_peak_bytes or max_gpu_bytes or baseline):
         way_out = f"Give --max-peak or --baseline, or {longer_run(side.job)}."
         return _undecided(report.verdict, report.summary, way_out)
     if comparison:

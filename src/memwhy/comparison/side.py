@@ -46,7 +46,7 @@ class Role:
             account
             for account in growing_accounts(job)
             if account.process in self.processes and account.rate.shape is not Shape.UNEVEN
-            if account.kind in _GROWING_KINDS
+            if account.kind in _GROWING_KINDS and not account.cuda
         ]
 
     @property

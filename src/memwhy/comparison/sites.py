@@ -82,7 +82,8 @@ def _tallies(held: Sequence[_Held]) -> dict[Hashable, _Tally]:
 
     tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
     for side, process, sizes, role in held:
-        count, interval_bytes = len(role.processes) if role else 1, sample_interval_bytes(process)
+        count = len(role.processes) if role else 1
+        interval_bytes = sample_interval_bytes(process, any(site.is_on_device for site in sizes))
         for site, size in sizes.items():
             if site.stack:
                 tally = tallies[key(site)]
@@ -146,6 +147,21 @@ def site_changes(pairs: Sequence[Pair], is_improvement: bool) -> tuple[SiteChang
     return _changes(held, is_improvement)
 
 
+def _of_both_sides(held: Sequence[_Held], is_lower: bool) -> tuple[SiteChange, ...]:
+    """With stacks on one side only, every line would seem to have come or gone."""
+    return _changes(held, is_lower) if len({each.side for each in held if each.sizes}) == 2 else ()
+
+
+def gpu_site_changes(before: Side, after: Side, is_lower: bool) -> tuple[SiteChange, ...]:
+    """For the whole job, with each process at its own peak on each device."""
+    held = [
+        _Held(side, share.process, share.held_at_peak())
+        for side, job in enumerate((before.job, after.job))
+        for share in job.cuda_shares
+    ]
+    return _of_both_sides(held, is_lower)
+
+
 def peak_site_changes(before: Side, after: Side, is_lower: bool) -> tuple[SiteChange, ...]:
     """For the whole job, at its peak."""
     held = [
@@ -153,7 +169,5 @@ def peak_site_changes(before: Side, after: Side, is_lower: bool) -> tuple[SiteCh
         for side, job in enumerate((before.job, after.job))
         for host in job.hosts.values()
         for process, sizes in holders(host, job.peaks[host.name])
-        if sizes
     ]
-    # With stacks on one side only, every line would seem to have come or gone.
-    return _changes(held, is_lower) if len({each.side for each in held}) == 2 else ()
+    return _of_both_sides(held, is_lower)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from memwhy.comparison.changes import other_changes
 from memwhy.comparison.cured import outcomes
+from memwhy.comparison.gpus import gpu_peak_change, is_notable
 from memwhy.comparison.groups import (
     CHANGED_SHARE,
     LEAST_PEAK_BYTES,
@@ -19,7 +20,7 @@ from memwhy.comparison.problems import problems_only_in
 from memwhy.comparison.side import Side
 from memwhy.comparison.sites import site_changes
 from memwhy.comparison.standing import doubt_beside
-from memwhy.model.comparison import Comparison, ComparisonVerdict, HostChange
+from memwhy.model.comparison import Comparison, ComparisonVerdict, HostChange, PeakChange
 from memwhy.units import format_change, format_size
 
 # A helper's change must add up to this share of the job. A lone process has no spread to go by.
@@ -73,6 +74,12 @@ def _by_groups(pairs: Sequence[Pair]) -> Answer:
     return "regression" if net_bytes > 0 else "improvement", _phrase(lead)
 
 
+def _by_gpu_peak(peak: PeakChange) -> Answer:
+    before, after = format_size(peak.before_bytes), format_size(peak.after_bytes)
+    summary = f"The job's GPU memory went from {before} to {after} at its peak.{cause_of(peak)}"
+    return "regression" if peak.after_bytes > peak.before_bytes else "improvement", summary
+
+
 def _by_host(host: HostChange, memory: dict[str, int]) -> Answer:
     before, after = host.before_used_bytes, host.after_used_bytes
     if not (before and after):
@@ -114,6 +121,9 @@ def compare(before: Side, after: Side) -> Comparison:
     else:
         memory = host_kinds(before.recording, after.recording)
         verdict, summary = _by_host(host, memory)
+    gpu_peak = gpu_peak_change(before, after)
+    if gpu_peak and is_notable(gpu_peak) and verdict == "same":
+        verdict, summary = _by_gpu_peak(gpu_peak)
     new, gone = tuple(problems_only_in(after, before)), tuple(problems_only_in(before, after))
     earlier = [each for each in before.report.findings if each.severity == "problem"]
     problems = () if after.job.is_one_look else tuple(outcomes(earlier, before, after))
@@ -149,4 +159,5 @@ def compare(before: Side, after: Side) -> Comparison:
         gone_problems=gone,
         host=host,
         problems=problems,
+        gpu_peak=None if why and verdict == "inconclusive" else gpu_peak,
     )

@@ -106,9 +106,13 @@ def _subjects(job: Job, process: Process) -> Iterator[_Subject]:
     for heap in runtime_heaps.judged_heaps(process):
         own = replace(account, kind=Kind.RUNTIME, owner=heap.name, size=runtime_heaps.live_of(heap))
         yield of_series(runtime_heaps.NOISE_BYTES, own)
-    for device in (each for each in job.gpus if process.id in each.held):
+    counted = [x for x in job.cuda_shares if x.process is process and x.device.framework]
+    for device in (each for each in job.gpus if process.id in each.held and not counted):
         own = replace(account, kind=Kind.GPU, size=gpu.in_use(device.held[process.id]), gpu=device)
         yield of_series(gpu.NOISE_BYTES, own)
+    for share in counted:
+        own = replace(account, kind=Kind.GPU, size=share.usage.least, gpu=share.gpu, cuda=share)
+        yield of_series(NOISE_BYTES, own)
 
 
 def _shown_rate(job: Job, subject: _Subject, rate: float) -> float:

@@ -61,8 +61,10 @@ def _lasting_s(job: Job, account: Account) -> float:
 
 def _size_bytes(job: Job, accounts: Sequence[Account]) -> float:
     """Of what they must not double."""
-    if gpus := {account.gpu for account in accounts if account.gpu}:
-        return sum(sum(held.peak for held in gpu.held.values()) or gpu.used.peak for gpu in gpus)
+    if accounts[0].memory == "gpu":
+        gpus = {account.gpu for account in accounts if account.gpu}
+        sizes = (sum(held.peak for held in gpu.held.values()) or gpu.used.peak for gpu in gpus)
+        return sum(sizes) or sum(account.size.peak for account in accounts)
     hosts = {account.process.host for account in accounts}
     size_bytes = sum(job.peaks[host].size_bytes or 0 for host in hosts)
     # The user's own line in a small worker is no housekeeping, however large the other processes.

@@ -66,7 +66,7 @@ def _site(peak: Peak, line: Hashable) -> ReportedSite | None:
     return next(iter(report_sites(peak.lines.get(line, ()))), None)
 
 
-def _fit(peaks: Sequence[Peak], values: Sequence[float], target: float, scale: Scale) -> _Fitted:
+def fit(peaks: Sequence[Peak], values: Sequence[float], target: float, scale: Scale) -> _Fitted:
     x, totals = np.array(values, float), np.array([peak.total_bytes for peak in peaks])
     rest, rest_error, lines = totals, LEFT_OVER_SHARE * totals + NOISE_BYTES, []
     for line in dict.fromkeys(line for peak in peaks for line in peak.lines):
@@ -124,13 +124,25 @@ def _values(runs: Sequence[Run], scale: Scale, target: float) -> list[float]:
     return values
 
 
-def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
+def checked_order(
+    runs: Sequence[Run], scale: Scale, target: float
+) -> tuple[list[float], list[Run]]:
+    """The runs' ranks or sizes, smallest first, and the runs in that order."""
     for run in runs:
         run.check()
     ordered = sorted(zip(_values(runs, scale, target), runs, strict=True), key=lambda each: each[0])
-    values, runs = [value for value, _ in ordered], [run for _, run in ordered]
-    peaks = [run.job_peak() for run in runs]
-    job = _fit(peaks, values, target, scale)
+    return [value for value, _ in ordered], [run for _, run in ordered]
+
+
+def forecast_of(
+    runs: Sequence[Run],
+    values: Sequence[float],
+    peaks: Sequence[Peak],
+    scale: Scale,
+    target: float,
+    subject: str = "the job",
+) -> Forecast:
+    job = fit(peaks, values, target, scale)
     if not (job.rest.power or any(each.power for _, each in job.lines)):
         raise MemwhyError(
             f"memory does not change between these runs, so they do not show how it will with the "
@@ -143,17 +155,13 @@ def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
             f"{at.lower()} the peak could be anything from {format_size(low)} to "
             f"{format_size(high)}. Record another run, as large as you can."
         )
-    per_rank = None
-    if runs[0].ranks:
-        largest = [run.largest_ranks_peak() for run in runs]
-        per_rank = _fit(largest, values, target, scale).request_bytes
     least, most = rounded(low) or 0, rounded(high) or 0
     span = f"{format_size(low)} to {format_size(high)}"
-    summary = f"{at} the job will peak at about {format_size(peak_bytes)} ({span})."
+    summary = f"{at} {subject} will peak at about {format_size(peak_bytes)} ({span})."
     if high > WIDE_RANGE * job.simple_high:
         another = "a third run" if len(set(values)) == 2 else "a larger run"
         summary = (
-            f"{at} the job will peak at {span}: about {format_size(peak_bytes)} by the simplest "
+            f"{at} {subject} will peak at {span}: about {format_size(peak_bytes)} by the simplest "
             f"law, but these runs also fit steeper ones. Record {another} to narrow that."
         )
     return Forecast(
@@ -164,7 +172,7 @@ def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
         peak_interval=(low, high),
         request_bytes=job.request_bytes,
         request_interval=(least, most),
-        request_per_rank_bytes=per_rank,
+        request_per_rank_bytes=None,
         sites=tuple(site for site, _ in job.lines[:MOST_SITES]),
         other_bytes=peak_bytes - sum(site.bytes for site, _ in job.lines[:MOST_SITES]),
         runs=tuple(
@@ -172,3 +180,12 @@ def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
             for run, value, peak in zip(runs, values, peaks, strict=True)
         ),
     )
+
+
+def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
+    values, runs = checked_order(runs, scale, target)
+    forecast = forecast_of(runs, values, [run.job_peak() for run in runs], scale, target)
+    if not runs[0].ranks:
+        return forecast
+    largest = fit([run.largest_ranks_peak() for run in runs], values, target, scale)
+    return replace(forecast, request_per_rank_bytes=largest.request_bytes)

@@ -3,15 +3,18 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from memwhy.comparison import standing
 from memwhy.comparison.side import Side
 from memwhy.comparison.sites import line_key
+from memwhy.diagnose.accounting.cuda import CudaShare
 from memwhy.diagnose.accounting.peak import held_at_own_peak, holders
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.report.request import worst_bytes as worst_bytes
 from memwhy.errors import MemwhyError
 from memwhy.model.recording import Process
+from memwhy.model.report import GpuShare
 from memwhy.model.sites import Site
 
 Held = list[tuple[Process, Mapping[Site, float]]]
@@ -62,6 +65,23 @@ class Run:
     def largest_ranks_peak(self) -> Peak:
         rank = max(self.ranks, key=lambda each: each.peak_rss_bytes)
         return Peak.of(rank.peak_rss_bytes, [(rank, held_at_own_peak(rank))])
+
+    @cached_property
+    def _largest_share(self) -> tuple[CudaShare, GpuShare]:
+        shares = zip(self.side.job.cuda_shares, self.side.report.gpu_shares, strict=True)
+        if largest := max(shares, key=lambda pair: pair[1].needed_bytes, default=None):
+            return largest
+        raise MemwhyError(f"{self.source!r} has no GPU memory that was traced or counted.")
+
+    @property
+    def gpu_total_bytes(self) -> int | None:
+        gpu = self._largest_share[0].gpu
+        return gpu.total_bytes if gpu else None
+
+    def gpu_peak(self) -> Peak:
+        """Of the process that needs most. A framework's cache makes way, so it is left out."""
+        share, reported = self._largest_share
+        return Peak.of(reported.needed_bytes, [(share.process, share.held_at_peak())])
 
     def check(self) -> None:
         """Only the peak of a whole run, which does not depend on its length, has a law."""

@@ -32,7 +32,8 @@ def _checksum(memory: Memory, span: Span) -> int:
 def contents_of(memory: Memory, heap: Heap, samples: Iterable[Sample]) -> Contents:
     """Without an object's reference count and the collector's links, which change by themselves."""
     found = {}
-    for address, size_bytes, _ in samples:
+    for sample in samples:
+        address, size_bytes = sample.address, heap.host_bytes(sample)
         start = object_ + offsets.OBJECT_TYPE if (object_ := heap.object_at(address)) else address
         span = start, min(address + size_bytes - NEXT_HEADER_BYTES - start, CHECKED_BYTES)
         found[address] = span, _checksum(memory, span)

@@ -1,28 +1,24 @@
-"""What is in a process now: what keeps the most, and the commonest types.
-
-Each block belongs to the root that is nearest to it, so it is counted once.
-"""
+"""What is in a process now: what keeps the most, and the commonest types."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
-from memwhy.holder import Holder
-from memwhy.holders import grouping
-from memwhy.holders.description import holder_of
-from memwhy.holders.grouping import Found, Group, Sorter
+from memwhy.holders import shares
+from memwhy.holders.grouping import Found
 from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.objects.device_counters import pytorch_allocator, pytorch_counters
 from memwhy.holders.objects.managed import managed_runtime
 from memwhy.holders.paths import NATIVE
+from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.walk import Look
-from memwhy.model.contents import ProcessContents, TypeTotal
+from memwhy.model.contents import GpuContents, ProcessContents, TypeTotal
 from memwhy.probes import cgroup, proc
 
 # A holder of a tenth of the heap is then measured to within about a tenth.
 SAMPLES = 1000
 LISTED = 10
-LEAST_SHARE = 0.005
 FREE_SHARE = 0.5  # of the memory that is left, the walk may take this
 
 
@@ -57,22 +53,23 @@ def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
     return (TypeTotal(name, counts[name], size) for name, size in sizes.most_common(LISTED))
 
 
-def _by_holder(members: Sequence[Found]) -> list[Group]:
-    """Things of one shape, such as the code of every function, have each its own name."""
-    placed = (found for found in members if found.path.state != "unsure")
-    key_of = Sorter(()).key_of
-    groups = grouping.grouped(placed, lambda found: (key_of(found), found.holder_name))
-    return [*groups.values()]
-
-
-def _holders(
-    inquiry: Inquiry, look: Look, groups: Sequence[Group], scale: float
-) -> Iterator[Holder]:
-    for group in groups:
-        holder = holder_of(group, lambda found: inquiry.package_of(look, found))
-        size_bytes = int(group.bytes * scale)
-        share = round(size_bytes / max(1, look.heap.totals.live_bytes), 3)
-        yield replace(holder, retained_bytes=size_bytes, share=share)
+def _on_gpus(pid: int, inquiry: Inquiry) -> Iterator[GpuContents]:
+    variable = pytorch_allocator(inquiry.libraries)
+    pytorchs = [*pytorch_counters(inquiry.memory, variable)] if variable else []
+    for counter in (*pytorchs, *inquiry.device_counters):
+        if not (totals := counter.read(inquiry.memory)):
+            continue
+        found = GpuContents(
+            device=counter.device,
+            framework=counter.framework,
+            tensor_bytes=totals.used_bytes,
+            reserved_bytes=totals.reserved_bytes,
+        )
+        if counter in pytorchs:
+            with Inquiry(pid, device=counter.device) as own, suppress(Unreadable):
+                tensors = shares.tensors_of(own, room_bytes())
+                found = replace(found, roles=tensors.roles, holders=tensors.holders)
+        yield found
 
 
 def contents_of(pid: int) -> ProcessContents:
@@ -84,22 +81,10 @@ def contents_of(pid: int) -> ProcessContents:
             totals = look.heap.totals
             # A runtime's own tables say nothing of what the program keeps.
             samples = [] if managed_heap else look.heap.sample(SAMPLES, None)
-            paths = look.paths([sample.address for sample in samples])
-            cut = grouping.fans_out(paths.values())
-            pairs = [(sample, paths[sample.address]) for sample in samples]
-            members = [
-                Found(
-                    s,
-                    path,
-                    grouping.outside_extensions(path, cut(path)) if path.state == "kept" else 0,
-                )
-                for s, path in pairs
-            ]
-            sampled_bytes = sum(sample.weight_bytes for sample in samples)
-            scale = totals.live_bytes / max(1, sampled_bytes)
-            ranked = sorted(_by_holder(members), key=lambda group: -group.bytes)
-            large = [each for each in ranked[:LISTED] if each.bytes > LEAST_SHARE * sampled_bytes]
-            holders = tuple(_holders(inquiry, look, large, scale))
+            members = shares.with_paths(look, samples)
+            scale = totals.live_bytes / max(1, sum(sample.weight_bytes for sample in samples))
+            ranked = shares.by_holder(members)
+            holders = tuple(shares.largest_holders(inquiry, look, ranked, scale))
             types = tuple(_types(look, members))
         placed_bytes = min(totals.live_bytes, round(scale * sum(each.bytes for each in ranked)))
         stat = proc.read_stat(pid)
@@ -114,4 +99,5 @@ def contents_of(pid: int) -> ProcessContents:
             other_bytes=placed_bytes - sum(each.retained_bytes or 0 for each in holders),
             unplaced_bytes=totals.live_bytes - placed_bytes + totals.opaque_bytes,
             types=types,
+            gpus=tuple(_on_gpus(pid, inquiry)),
         )

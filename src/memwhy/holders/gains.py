@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from memwhy.holder import with_shares
 from memwhy.holders.contents import managed_heap_of, room_bytes
 from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.objects.device_counters import pytorch_allocator, pytorch_counters
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.model.contents import ProcessGains
 from memwhy.probes import proc
@@ -14,7 +15,7 @@ from memwhy.probes import proc
 POLL_S = 1
 
 
-def _gains(pid: int, inquiry: Inquiry) -> ProcessGains:
+def _gains(pid: int, inquiry: Inquiry, *on_gpus: Inquiry) -> ProcessGains:
     answer, stat = inquiry.answer, proc.read_stat(pid)
     first, *_, last = inquiry.counts.censuses
     return ProcessGains(
@@ -26,7 +27,17 @@ def _gains(pid: int, inquiry: Inquiry) -> ProcessGains:
         gained_bytes=last.live_bytes - first.live_bytes,
         holders=with_shares(answer.holders if answer else ()),
         types=tuple(answer.types if answer else ()),
+        gpu_holders={x.device or 0: with_shares(x.answer.holders) for x in on_gpus if x.answer},
     )
+
+
+def _inquiries(pid: int, stack: ExitStack) -> list[Inquiry]:
+    """One about the heap, and one for each device on which PyTorch has memory."""
+    inquiry = stack.enter_context(Inquiry(pid))
+    inquiry.refresh()
+    variable = pytorch_allocator(inquiry.libraries)
+    counters = pytorch_counters(inquiry.memory, variable) if variable else ()
+    return [inquiry, *(stack.enter_context(Inquiry(pid, device=x.device)) for x in counters)]
 
 
 @contextmanager
@@ -45,15 +56,16 @@ def gains_of(pids: Sequence[int], seconds: float) -> list[ProcessGains]:
         inquiries = {}
         for pid in pids:
             with _reading(pid):
-                inquiries[pid] = stack.enter_context(Inquiry(pid))
+                inquiries[pid] = _inquiries(pid, stack)
+        each = [(pid, inquiry) for pid, own in inquiries.items() for inquiry in own]
         began_s = time.monotonic()
         for due_s in (began_s, began_s + seconds / 2, began_s + seconds):
             while (left_s := due_s - time.monotonic()) > 0:
                 time.sleep(min(left_s, POLL_S))
-                for pid, inquiry in inquiries.items():
+                for pid, inquiry in each:
                     with _reading(pid):
                         inquiry.poll()
-            for pid, inquiry in inquiries.items():
+            for pid, inquiry in each:
                 with _reading(pid):
                     inquiry.look(room_bytes())
-        return [_gains(pid, inquiry) for pid, inquiry in inquiries.items()]
+        return [_gains(pid, *own) for pid, own in inquiries.items()]

@@ -1,8 +1,8 @@
 """One census of a process's blocks, and the traversals over them. The loops are in scan/."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
-from ctypes import byref, c_bool, c_double, c_int64, c_uint64
+from collections.abc import Collection, Iterable, Sequence
+from ctypes import POINTER, byref, c_bool, c_double, c_int64, c_uint64
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from memwhy.holders.allocators.interface import PageFinder
 from memwhy.holders.scanner import Scanner, array_of, words_struct
 from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.regions import Region, Use
+from memwhy.probes.tracer.table import LiveSample
 
 CACHE_LINES = 256
 MAX_REFERRERS = 64
@@ -61,7 +62,7 @@ class Heap:
 
     def __init__(self, memory: Memory, budget_bytes: int) -> None:
         self.scanner = Scanner(memory, budget_bytes, CACHE_LINES)
-        self._call = self.scanner.call
+        self._memory, self._call = memory, self.scanner.call
         # scan/ keeps pointers to their layouts.
         self._allocators = [kind(memory, self.scanner) for kind in ALLOCATORS]
 
@@ -102,6 +103,34 @@ class Heap:
         self._call("walk_end_census")
         for allocator in self._allocators:
             allocator.finish()
+
+    def list_instances(self, vtables: Iterable[int]) -> None:
+        """Before `count`, which then notes the C++ objects that begin with one of these."""
+        for vtable in vtables:
+            self._call("walk_list_instances", vtable)
+
+    def instances(self, vtables: Collection[int]) -> list[int]:
+        """Those of the noted objects that still begin with one of these."""
+        objects = POINTER(c_uint64)()
+        count = self._call("walk_instances", byref(objects)) if vtables else 0
+        found = objects[:count] if count else []
+        return [each for each in found if self._memory.word(each) in vtables]
+
+    def has_weight(self, address: int) -> bool:
+        """Whether a block stands for any of the memory that this census measures."""
+        return True
+
+    def host_bytes(self, sample: Sample) -> int:
+        """The size of a sample's own block."""
+        return sample.size_bytes
+
+    def data_bytes(self, node: Node) -> int:
+        """How much of the measured memory a block stands for."""
+        return node.size_bytes
+
+    def blocks_of(self, samples: Iterable[LiveSample]) -> list[LiveSample]:
+        """The tracer's samples that the walk can go to, each with the address of its block."""
+        return [each for each in samples if each.kind in ("block", "object")]
 
     @property
     def totals(self) -> Totals:

@@ -17,6 +17,7 @@ from memwhy.holders.counts import Census, Counts, Tally
 from memwhy.holders.evidence import Walk
 from memwhy.holders.grouping import Found
 from memwhy.holders.heap import Heap, Sample
+from memwhy.holders.objects.device_counters import DeviceCounter
 from memwhy.holders.objects.python.entries import Entries
 from memwhy.holders.objects.python.layouts import Python, find_python
 from memwhy.holders.objects.python.objects import Objects
@@ -70,16 +71,24 @@ def _from_every_site(samples: Sequence[LiveSample]) -> Iterator[LiveSample]:
 
 
 class Inquiry:
-    """`fd` is the process's open `mem`, if the caller has it. Raises `Unreadable`."""
+    """`fd` is the process's open `mem`, if the caller has it. With the number of a CUDA `device`,
+    it is about PyTorch's tensors there in place of the heap. Raises `Unreadable`."""
 
     def __init__(
-        self, pid: int, table_path: str | None = None, fd: int | None = None, folder: str = ""
+        self,
+        pid: int,
+        table_path: str | None = None,
+        fd: int | None = None,
+        folder: str = "",
+        device: int | None = None,
     ) -> None:
         folder = folder or f"/proc/{pid}"
         self.memory = LiveProcess(folder, open_memory(pid, folder) if fd is None else fd)
         self.libraries = Libraries(self.memory)
         self.counts = Counts()
         self.answer: Answer | None = None  # of the latest look
+        self.device = device
+        self.device_counters: list[DeviceCounter] = []  # that the latest census met
         self._table_path = table_path
         self._python: Python | None = None
         self._was_pooled = False
@@ -108,20 +117,22 @@ class Inquiry:
         fields = (proc.read(f"{self.memory.folder}/statm") or b"0 0 0").split()
         return int(fields[1]) * PAGE_BYTES, (int(fields[1]) - int(fields[2])) * PAGE_BYTES
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         self.memory.refresh()
         self.libraries.refresh()
         self._python = self._python or find_python(self.memory, self.libraries)
 
     def python_roots(self) -> Roots | None:
-        self._refresh()
+        self.refresh()
         return Roots(Objects(self.memory, self._python)) if self._python else None
 
     def census(self, room_bytes: int | None = None) -> Look:
-        self._refresh()
+        self.refresh()
         budget_bytes = int(TABLES_SHARE * self.resident_bytes()[0]) + TABLES_BYTES
         most_bytes = budget_bytes if room_bytes is None else min(budget_bytes, room_bytes)
-        return Look(self.memory, self.libraries, self._python, most_bytes)
+        look = Look(self.memory, self.libraries, self._python, most_bytes, self.device)
+        self.device_counters = look.device_counters()
+        return look
 
     @property
     def awaits_second_walk(self) -> bool:
@@ -162,14 +173,14 @@ class Inquiry:
                 earlier[0].close()
         return self.answer.holders if self.answer else None
 
-    def _traced(self, since_s: float, until_s: float) -> list[LiveSample]:
+    def _traced(self, look: Look, since_s: float) -> list[LiveSample]:
         try:
             with closing(Table(self._table_path or "")) as table:
-                live = table.live_samples()
+                live = table.live_samples(self.device)
         except OSError:
             return []
-        young = (each for each in live if since_s <= each.born_s <= until_s)
-        return [*_from_every_site([each for each in young if each.kind in ("block", "object")])]
+        young = (each for each in live if since_s <= each.born_s <= look.time_s)
+        return [*_from_every_site(look.heap.blocks_of(young))]
 
     def _walk(
         self,
@@ -183,7 +194,7 @@ class Inquiry:
         pool_bytes = now.opaque_bytes - then.opaque_bytes
         is_pooled = pool_bytes > max(0, now.live_bytes - then.live_bytes)
         samples = _without_crumbs(look.heap.sample(SAMPLES, earlier, with_opaque=not is_pooled))
-        traced = self._traced(self.counts.began_s, look.time_s) if previous else []
+        traced = self._traced(look, self.counts.began_s) if previous else []
         survey = Survey(look, earlier, start_s)
         walk = survey.walk(samples, self.counts, [each.address for each in traced], previous)
         self.counts.watch(survey.readers)
@@ -195,7 +206,7 @@ class Inquiry:
         is_pooled &= was_pooled
         self.poll()
         agreement = Agreement(previous[0], walk.with_removals(self.counts.removals))
-        ranked = ranking.rank(agreement, partial(self.package_of, look))
+        ranked = ranking.rank(agreement, partial(self.package_of, look), look.heap.has_weight)
         ways = [
             (survey.other_paths[each.address], each.site_hash, each.weight_bytes)
             for each in traced

@@ -1,7 +1,7 @@
 """Turns what two walks agree on into holders: one for each cause, the fastest first."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from memwhy.holder import SAME_OBJECTS, Holder, Trait
@@ -132,11 +132,18 @@ def _large(ranked: Sequence[Ranked]) -> Iterator[Ranked]:
             yield each
 
 
-def rank(agreement: Agreement, package_of: PackageOf) -> list[Ranked]:
+def rank(
+    agreement: Agreement, package_of: PackageOf, has_weight: Callable[[int], bool] = bool
+) -> list[Ranked]:
     """Fastest first. Where several keep the same objects, an unbounded one stands for them all,
-    and the others follow it with the trait `SAME_OBJECTS`."""
+    and the others follow it with the trait `SAME_OBJECTS`. A holder counts only if
+    `has_weight` is true of the address of a block that it gained."""
     walk = agreement.second
-    ranked = [_described(growth, walk, package_of) for growth in agreement.growths()]
+    ranked = [
+        _described(growth, walk, package_of)
+        for growth in agreement.growths()
+        if any(has_weight(each.sample.address) for each in growth.group.members)
+    ]
     ranked = _without_weak(ranked, agreement)
     ranked.sort(key=lambda each: (each.holder.capacity is not None, -each.growth.group.bytes))
     leaders: list[Ranked] = []

@@ -7,7 +7,9 @@ from itertools import takewhile
 
 from memwhy.holder import SHARED, Trait
 from memwhy.holders import heap
+from memwhy.holders.device_heap import DeviceHeap
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
+from memwhy.holders.objects.device_counters import DeviceCounter, bfc_counter, bfc_vtables
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
 from memwhy.holders.objects.python.bounds import Bounds
 from memwhy.holders.objects.python.layouts import Python
@@ -15,7 +17,8 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.paths import PythonPaths
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.objects.python.shapes import Shapes
-from memwhy.holders.objects.pytorch import STORAGE_IMPL, TENSOR_IMPL, Tensors
+from memwhy.holders.objects.python.types import Type
+from memwhy.holders.objects.pytorch import STORAGE_IMPL, TENSOR_IMPL, Tensors, is_optimizer
 from memwhy.holders.paths import NATIVE, Path, Step
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
@@ -31,8 +34,14 @@ LEAST_MISSING = 8
 
 class Look:
     def __init__(
-        self, memory: Memory, libraries: Libraries, python: Python | None, budget_bytes: int
+        self,
+        memory: Memory,
+        libraries: Libraries,
+        python: Python | None,
+        budget_bytes: int,
+        device: int | None = None,
     ) -> None:
+        """With the number of a CUDA device, it measures the tensors there in place of the heap."""
         self.memory = memory
         self._regions = regions_of(memory, libraries)
         self.native = NativePaths(memory, libraries)
@@ -41,11 +50,17 @@ class Look:
         self.roots = Roots(self.objects) if self.objects else None
         self._bounds = Bounds(self.objects) if self.objects else None
         self.bounded: set[int] = set()  # the containers with a capacity that the walk put off
-        self.heap = Heap(memory, budget_bytes)
+        self.heap = (
+            Heap(memory, budget_bytes)
+            if device is None
+            else DeviceHeap(memory, libraries, device, budget_bytes)
+        )
+        self._bfc_vtables = bfc_vtables(libraries)
+        self.heap.list_instances(self._bfc_vtables)
         self.python: PythonPaths | None = None
         self.shapes: Shapes | None = None
         if self.objects and self.roots and self._bounds:
-            self.shapes = Shapes(self.objects, self.heap.scanner, self._bounds.may_have_capacity)
+            self.shapes = Shapes(self.objects, self.heap.scanner, self._should_list)
             self.python = PythonPaths(self.roots, self._bounds, self.shapes, self.heap)
         self.trails: dict[int, Trail] = {}  # of the blocks that `paths` found
         self._has_escaped = False  # a container that was rebuilt faster than it could be read
@@ -56,6 +71,14 @@ class Look:
             self.heap.close()
             raise
         self.time_s = self.counted_s = (began_s + time.monotonic()) / 2
+
+    def _should_list(self, kind: Type) -> bool:
+        return bool(self._bounds and self._bounds.may_have_capacity(kind)) or is_optimizer(kind)
+
+    def device_counters(self) -> list[DeviceCounter]:
+        """TensorFlow's, which no symbol leads to."""
+        found = (bfc_counter(self.memory, each) for each in self.heap.instances(self._bfc_vtables))
+        return [each for each in found if each]
 
     def _catch_up(self, roots: Roots) -> None:
         """While much is missing, reads again the variables that may have been rebound."""
@@ -82,7 +105,10 @@ class Look:
         for container in bounded:
             self.heap.defer(container)
         self.heap.add_modules(list(roots.modules))
-        registries = set(roots.thread_registries()) - self.bounded
+        # Users know a thread by their own name for it, and a parameter by its model.
+        listed = self.shapes.listed() if self.shapes and isinstance(self.heap, DeviceHeap) else []
+        optimizers = (each for each in listed if is_optimizer(objects.type_of(each)))
+        registries = {*roots.thread_registries(), *optimizers} - self.bounded
         for registry in registries:
             self.heap.defer(registry)
         yield Strength.STRONG
@@ -161,10 +187,10 @@ class Look:
         if TENSOR_IMPL not in kinds:
             return steps
         at = kinds.index(TENSOR_IMPL)
-        is_data = kinds[-1] == STORAGE_IMPL and steps[-1].address != trail.nodes[-1].address
-        trait = self._tensors.trait_of(
-            steps[at].address, trail.nodes[-1].size_bytes if is_data else 0
-        )
+        is_below = steps[-1].address != trail.nodes[-1].address
+        is_data = kinds[-1] == STORAGE_IMPL and (is_below or isinstance(self.heap, DeviceHeap))
+        data_bytes = self.heap.data_bytes(trail.nodes[-1]) if is_data else 0
+        trait = self._tensors.trait_of(steps[at].address, data_bytes)
         return *steps[:at], replace(steps[at], trait=trait), *steps[at + 1 :]
 
     def _orphan(self, trail: Trail) -> Path:

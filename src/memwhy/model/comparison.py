@@ -96,6 +96,7 @@ class Comparison:
     gone_problems: tuple[Finding, ...]
     host: HostChange
     problems: tuple[ProblemOutcome, ...] = ()
+    gpu_peak: PeakChange | None = None  # its parts are tensors, cache and other
 
 
 @dataclass(frozen=True)

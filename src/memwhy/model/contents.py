@@ -1,6 +1,6 @@
 """What `ps --holders` finds in a process's heap. Its fields are the JSON's: see docs/holders.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from memwhy.holder import Holder, TypeGrowth
 
@@ -17,6 +17,18 @@ class TypeTotal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GpuContents:
+    """What a framework has on one CUDA device. `roles` is None if its tensors were not found."""
+
+    device: int
+    framework: str
+    tensor_bytes: int
+    reserved_bytes: int
+    roles: dict[str, int] | None = None
+    holders: tuple[Holder, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProcessContents:
     """The holders, `other_bytes` and `unplaced_bytes` add up to `live_bytes`."""
 
@@ -30,6 +42,7 @@ class ProcessContents:
     other_bytes: int
     unplaced_bytes: int
     types: tuple[TypeTotal, ...]
+    gpus: tuple[GpuContents, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +57,7 @@ class ProcessGains:
     gained_bytes: int  # of heap in use, whoever has it
     holders: tuple[Holder, ...]
     types: tuple[TypeGrowth, ...]
+    gpu_holders: dict[int, tuple[Holder, ...]] = field(default_factory=dict)  # by CUDA device
 
 
 @dataclass(frozen=True, kw_only=True)

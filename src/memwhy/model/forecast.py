@@ -28,7 +28,8 @@ class ForecastSite(ReportedSite):
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """The whole job, on all its hosts, at `value` ranks or that size."""
+    """The whole job, on all its hosts, at `value` ranks or that size. Of GPU memory, it is the
+    process that needs most."""
 
     format: int = FORMAT
     summary: str
@@ -42,3 +43,6 @@ class Forecast:
     sites: tuple[ForecastSite, ...]
     other_bytes: int
     runs: tuple[MeasuredRun, ...]
+    memory: Literal["host", "gpu"] = "host"
+    gpu_bytes: int | None = None  # the size of the GPU
+    largest_size: int | None = None  # that fits on it

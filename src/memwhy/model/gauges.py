@@ -102,6 +102,16 @@ class GpuUsage(Readings):
     unknown = Column()
 
 
+class CudaUsage(Readings):
+    """What one process has in use on one CUDA device: tensors, or else its direct allocations."""
+
+    used = Column()
+    least = Column()  # since the reading before, if the process is traced
+    most = Column()
+    reserved = Column()  # by the framework's allocator; negative if that is unknown
+    interval = Column()
+
+
 class Entries(Readings):
     """A growing container's length, and 1 from when it was first seen to lose an entry."""
 

@@ -80,6 +80,7 @@ class Process:
     heap: Heap = field(default_factory=Heap)
     jvm: Jvm = field(default_factory=Jvm)
     sites: Shares = field(default_factory=Shares)
+    device_sites: Shares = field(default_factory=Shares)  # of all its CUDA devices
     makers: Shares = field(default_factory=Shares)
     regions: Shares = field(default_factory=Shares)
     peaks: tuple[Peak, ...] = ()

@@ -51,6 +51,7 @@ class ReportedSite:
     _: KW_ONLY
     call: str | None = None  # the library's public Python call beneath `caller`
     call_package: str | None = None
+    is_tensor: bool = False  # on a GPU
     is_inferred: bool = False  # its line ran while a pool's pages filled, and made no traced call
 
 
@@ -213,6 +214,34 @@ class ReportedGpu:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GpuShare:
+    """One process's part of one CUDA device at its largest. `roles` and `holders` are of a look at
+    its tensors at `looked_seconds`."""
+
+    process: str
+    device: int  # as the process numbers it
+    gpu: str | None  # the `uuid` of one of the report's `gpus`
+    label: str
+    framework: str | None
+    tensor_bytes: int | None
+    cache_bytes: int | None
+    other_bytes: int | None  # the context, libraries and direct allocations
+    sites: tuple[ReportedSite, ...]
+    looked_seconds: float | None
+    roles: dict[str, int]
+    holders: tuple[Holder, ...]
+
+    @property
+    def needed_bytes(self) -> int:
+        """Without the cache, which makes way."""
+        return (self.tensor_bytes or 0) + (self.other_bytes or 0)
+
+    @property
+    def known_bytes(self) -> int:
+        return self.needed_bytes + (self.cache_bytes or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReportedAccount:
     """One owner's part of a process, and the rule that decided its `state`."""
 
@@ -261,4 +290,5 @@ class Report:
     groups: tuple[Group, ...]
     segments: tuple[ReportedSegment, ...]
     gpus: tuple[ReportedGpu, ...]
+    gpu_shares: tuple[GpuShare, ...] = ()
     accounts: tuple[ReportedAccount, ...] = ()  # only with `--explain`

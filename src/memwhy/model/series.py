@@ -57,6 +57,11 @@ class Series:
         kept = (self.start_s >= first_s) & (self.start_s <= last_s)
         return Series(self.start_s[kept], self.end_s[kept], self.low[kept], self.high[kept])
 
+    def known(self) -> "Series":
+        """A figure that could not be had is written as negative."""
+        kept = self.low >= 0
+        return Series(self.start_s[kept], self.end_s[kept], self.low[kept], self.high[kept])
+
     def index_at(self, time_s: float) -> int:
         return _index_at(self.start_s, time_s)
 

@@ -84,6 +84,11 @@ class Site:
         ]
         return own[0] if own else None
 
+    @property
+    def is_on_device(self) -> bool:
+        """The kinds of GPU memory end in a device's number."""
+        return ":" in self.kind
+
     @cached_property
     def is_import(self) -> bool:
         """Whether the caller's line was importing a module, which is done only once."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from memwhy.comparison.gate import FAILED, PASSED, Gate
-from memwhy.comparison.groups import CHANGED_SHARE, LEAST_PEAK_BYTES
+from memwhy.comparison.gpus import is_notable
 from memwhy.model.comparison import Bisection, Change, Comparison, GroupChange, SiteChange
 from memwhy.model.recording import Recording
 from memwhy.render.description.holders import holder_parts
@@ -65,9 +65,7 @@ def _sites(sites: Sequence[SiteChange]) -> Section:
 def _peak(comparison: Comparison) -> Section:
     """Only what the figures and the lines above have not told."""
     peak = comparison.peak
-    if not peak or abs(peak.after_bytes - peak.before_bytes) < max(
-        LEAST_PEAK_BYTES, CHANGED_SHARE * peak.before_bytes
-    ):
+    if not (peak and is_notable(peak)):
         return []
     told = {
         (site.caller, site.bytes > 0)
@@ -79,6 +77,15 @@ def _peak(comparison: Comparison) -> Section:
         f"The job's peak: from {format_size(peak.before_bytes)} to {format_size(peak.after_bytes)}"
     )
     return [Paragraph(title, 0, "bold"), *_parts("By part", peak.parts), *_sites(sites)]
+
+
+def _gpu_peak(comparison: Comparison) -> Section:
+    peak = comparison.gpu_peak
+    if not (peak and is_notable(peak)):
+        return []
+    before, after = format_size(peak.before_bytes), format_size(peak.after_bytes)
+    title = Paragraph(f"GPU memory at its peak: from {before} to {after}", 0, "bold")
+    return [title, *_parts("By part", peak.parts), *_sites(peak.sites)]
 
 
 def _changes(title: str, changes: Sequence[Change]) -> Section:
@@ -106,6 +113,7 @@ def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> It
     yield list(_figures(comparison))
     yield _sites(comparison.sites if verdict != "same" else ())
     yield _peak(comparison)
+    yield _gpu_peak(comparison)
     for problem in comparison.new_problems[:1]:
         yield [*holder_parts(problem.holders), Paragraph(problem.advice)]
     yield _changes("What else changed", comparison.changes)

@@ -48,7 +48,8 @@ def forecast_sections(forecast: Forecast) -> Iterator[Section]:
     if places := places_of(leading(forecast.sites, SHOWN_SITES), what=law):
         rest = f"No large line holds the other {format_size(forecast.other_bytes)}."
         yield [Places("Lines", places, rest)]
-    yield _request(forecast)
+    cache = "A framework's cache is left out: leave some room for it."
+    yield [Paragraph(cache)] if forecast.memory == "gpu" else _request(forecast)
     runs = ", ".join(f"{format_size(run.peak_bytes)} at {run.value:g}" for run in forecast.runs)
     caveat = "A phase that was not the peak in any of them may become it."
     yield [Paragraph(f"Inferred from peaks of {runs}. {caveat}", 0, "dim")]

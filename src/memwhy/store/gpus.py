@@ -5,15 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from memwhy.model.gauges import GpuUsage
 from memwhy.model.gpu import UNSEEN, Gpu, Outsider
-from memwhy.model.series import Series
 from memwhy.store import records
 from memwhy.store.records import JOB
-
-
-def _known(series: Series) -> Series:
-    """A figure that the driver withheld is written as negative."""
-    kept = series.low >= 0
-    return Series(series.start_s[kept], series.end_s[kept], series.low[kept], series.high[kept])
 
 
 class GpuRecords:
@@ -48,11 +41,11 @@ class GpuRecords:
             unknown = device.unknown
             yield Gpu(
                 *(host, known.uuid, known.name, known.label, known.total_bytes or None),
-                used=_known(device.used),
-                free=_known(device.free),
+                used=device.used.known(),
+                free=device.free.known(),
                 outside=device.outside,
                 held={
-                    id_: _known(s)
+                    id_: s.known()
                     for id_, s in own.items()
                     if len(s) and (s.peak or s.low.min() == 0)
                 },

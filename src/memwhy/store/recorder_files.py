@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from memwhy.device import SITES_GAUGE
 from memwhy.model import recording as model
 from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.notes import Note
@@ -213,6 +214,7 @@ class RecorderFiles:
             detail=self._readings(Detail, key, "detail"),
             heap=self._readings(Heap, key, "heap"),
             sites=self._shares(key, "sites"),
+            device_sites=self._shares(key, SITES_GAUGE),
             makers=self._shares(key, "makers"),
             regions=self._shares(key, "regions"),
             peaks=peaks,

@@ -5,7 +5,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from memwhy.holder import ENTRIES_GAUGE, SAME_OBJECTS, Holder, Trait, TypeGrowth, Walked
+from memwhy.holder import (
+    ENTRIES_GAUGE,
+    SAME_OBJECTS,
+    WALKED,
+    Holder,
+    Trait,
+    TypeGrowth,
+    Walked,
+    topic_on,
+)
 from memwhy.model.gauges import Entries
 from memwhy.model.notes import Note, notes_on
 from memwhy.model.recording import Process
@@ -35,6 +44,11 @@ class Walk:
 
     def holder(self, key: Hashable) -> Holder | None:
         return next((each for each in self.holders if key_of(each) == key), None)
+
+
+def is_tensor_bookkeeping(holder: Holder) -> bool:
+    """PyTorch's allocator has a record on the host for each block on a GPU. It keeps no tensor."""
+    return "".join(holder.path[:1]).startswith("c10::cuda::")
 
 
 def _with_pooled(holders: Sequence[Holder]) -> Sequence[Holder]:
@@ -75,10 +89,10 @@ def _walk(process: Process, note: Note[Walked]) -> Walk:
     seconds = defaultdict(list)
     for key, recorded in zip(keys.values(), body.holders, strict=True):
         holder = _with_facts(recorded, sites.get(key, {}), entries.get(key))
-        if holders and SAME_OBJECTS in holder.traits:
-            seconds[key_of(holders[-1])].append(holder)
-        else:
+        if not (holders and SAME_OBJECTS in holder.traits):
             holders.append(holder)
+        elif not is_tensor_bookkeeping(holder):
+            seconds[key_of(holders[-1])].append(holder)
     return Walk(
         start_s=note.time_s - body.began_ago_s,
         end_s=note.time_s - body.ended_ago_s,
@@ -90,15 +104,15 @@ def _walk(process: Process, note: Note[Walked]) -> Walk:
     )
 
 
-def walks_of(process: Process) -> list[Walk]:
-    """Oldest first."""
-    notes = notes_on(process.notes, "holders", Walked)
+def walks_of(process: Process, device: int | None = None) -> list[Walk]:
+    """Of its heap, or of its tensors on a CUDA device. Oldest first."""
+    notes = notes_on(process.notes, topic_on(WALKED, device), Walked)
     return [_walk(process, note) for note in notes if note.body.began_ago_s > note.body.ended_ago_s]
 
 
 def gaining_types(process: Process) -> tuple[TypeGrowth, ...]:
     """The classes whose objects gained most by the last walk. Python's own say too little."""
-    notes = [*notes_on(process.notes, "holders", Walked)][-1:]
+    notes = [*notes_on(process.notes, WALKED, Walked)][-1:]
     return tuple(each for note in notes for each in note.body.types if "." in each.name)[
         :MOST_TYPES
     ]

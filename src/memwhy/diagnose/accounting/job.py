@@ -7,6 +7,7 @@ from functools import cached_property
 from signal import SIGHUP, SIGINT, SIGTERM
 
 from memwhy import statuses
+from memwhy.diagnose.accounting.cuda import CudaShare, shares_on
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.limits import Ceiling, ceilings_of
 from memwhy.diagnose.accounting.pauses import RunningClock
@@ -51,6 +52,15 @@ class Job:
             for host in recording.hosts
             for ceiling in ceilings_of(host, self.peaks[host.name].size_bytes)
         ]
+
+    @cached_property
+    def all_cuda_shares(self) -> list[CudaShare]:
+        return [share for host in self.hosts.values() for share in shares_on(host)]
+
+    @cached_property
+    def cuda_shares(self) -> list[CudaShare]:
+        """Those whose figures the driver does not contradict."""
+        return [share for share in self.all_cuda_shares if share.is_plausible]
 
     @cached_property
     def clock(self) -> RunningClock:

@@ -44,6 +44,7 @@ class Kind(StrEnum):
     SEGMENTS = "segments"
     PROCESSES = "processes"
     GPU = "gpu"
+    GPU_CACHE = "gpu-cache"
 
 
 class Part(NamedTuple):
@@ -105,7 +106,7 @@ class Ledger:
         claims = {RECLAIMABLE: process.detail.lazy_free, STACKS: process.detail.stacks}
         claims |= self._heaps_in("anonymous")
         claims |= {part: process.sites.series(own) for part, own in self.site_columns.items()}
-        claims[FREE_HEAP] = process.gauge("malloc", Malloc).free or _measured(process.heap.free)
+        claims[FREE_HEAP] = process.gauge("malloc", Malloc).free or process.heap.free.known()
         # Each on the times of its own readings. One that was never read makes no claim.
         self.claims = {part: series for part, series in claims.items() if len(series)}
 
@@ -152,12 +153,6 @@ class Ledger:
             share, (anonymous, detail.pss.high - anonymous - shared, shared), wholes
         )
         return first, second, third
-
-
-def _measured(series: Series) -> Series:
-    """A figure that could not be had is written as negative."""
-    is_known = series.low >= 0
-    return Series.of_points(series.start_s[is_known], series.low[is_known])
 
 
 ledger_of = cached_weakly(Ledger)

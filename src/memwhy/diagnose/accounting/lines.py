@@ -3,9 +3,11 @@
 import numpy as np
 
 from memwhy import runtimes
+from memwhy.device import USAGE_GAUGE
 from memwhy.diagnose.accounting.attribution import lines_of
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.holder import AGES, Births
+from memwhy.model.gauges import CudaUsage
 from memwhy.model.notes import notes_on
 from memwhy.model.recording import Process
 from memwhy.model.series import Shares
@@ -16,8 +18,11 @@ from memwhy.units import MIB
 NOISE_BYTES = 2 * MIB
 
 
-def sample_interval_bytes(process: Process) -> float:
-    intervals = process.heap.interval.high
+def sample_interval_bytes(process: Process, is_on_device: bool = False) -> float:
+    """All of a process's devices have one interval."""
+    prefix = USAGE_GAUGE.format("")
+    devices = (process.gauge(x, CudaUsage) for x in process.gauges if x.startswith(prefix))
+    intervals = (next(devices, CudaUsage()) if is_on_device else process.heap).interval.high
     return float(np.median(intervals)) if len(intervals) else 0
 
 

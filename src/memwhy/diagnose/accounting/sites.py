@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from memwhy.device import TENSOR_SITES
 from memwhy.diagnose.accounting.attribution import line_of
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
 from memwhy.diagnose.series.floor import is_majority
@@ -56,7 +57,7 @@ def _merge(
     merged: dict[Hashable, _Merged] = defaultdict(_Merged)
     keys: dict[Site, Hashable] = {}
     for process, sizes in held:
-        interval_bytes = sample_interval_bytes(process)
+        interval_bytes = sample_interval_bytes(process, any(site.is_on_device for site in sizes))
         for site, size in sizes.items():
             entry = merged[keys[site] if site in keys else keys.setdefault(site, key(site))]
             entry.sizes[site] += size
@@ -91,6 +92,7 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
         package=owner.package if owner else None,
         version=owner.version if owner else None,
         object_type=None if site.is_import else site.name,
+        is_tensor=site.kind.startswith(TENSOR_SITES.format("")),
         processes=tuple(
             id_
             for id_, size in entry.processes.items()

@@ -16,6 +16,7 @@ from memwhy.diagnose.accounts import (
     runtime_heaps,
     shared,
     starting,
+    tensors,
     threads,
 )
 from memwhy.diagnose.accounts.account import Account
@@ -37,6 +38,7 @@ def _of_this_run(job: Job) -> list[Account]:
     for host in job.hosts.values():
         found += [*children.accounts(job, host), *shared.accounts(job, host)]
     found += [*copies.accounts(job), *gpu.accounts(job)]
+    found += [account for share in job.cuda_shares for account in tensors.accounts(job, share)]
     return [starting.with_doubt(job, bounds.with_declared_bound(job, x)) for x in found]
 
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from memwhy.diagnose.accounting.attribution import by_line, line_of
+from memwhy.diagnose.accounting.cuda import CudaShare
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.series.rate import Rate
 from memwhy.holder import Holder
@@ -41,6 +42,7 @@ class Cap(StrEnum):
     CAPACITY = "capacity"
     SETTING = "setting"
     ALLOWED = "allowed"
+    CACHE = "cache"
 
 
 class Bound(NamedTuple):
@@ -77,15 +79,18 @@ class Account:
     pinned_share: float = 0  # of it, that is free space between its blocks
     members: tuple[Process, ...] = ()  # other processes that it is about
     gpu: Gpu | None = None
+    cuda: CudaShare | None = None  # if more is known of it than the driver says
+
+    @property
+    def device(self) -> int | None:
+        return self.cuda.device.index if self.cuda else None
 
     @property
     def memory(self) -> str:
         """What it takes up, which says which limits it can reach."""
-        return (
-            self.owner
-            if self.kind is Kind.RUNTIME and self.owner
-            else _MEMORY.get(self.kind, "heap")
-        )
+        if self.kind is Kind.RUNTIME and self.owner:
+            return self.owner
+        return "gpu" if self.cuda else _MEMORY.get(self.kind, "heap")
 
     @property
     def cause(self) -> Hashable:
@@ -94,7 +99,7 @@ class Account:
         line = max(lines, key=lines.__getitem__, default=None)
         is_leading = line and lines[line] > LEADING_SHARE * sum(lines.values())
         place = self.owner, line if is_leading else self.process.group
-        return self.kind, self.bound and self.bound.cap, place
+        return self.kind, self.memory, self.bound and self.bound.cap, place
 
     @property
     def largest_sites(self) -> list[Site]:

@@ -80,12 +80,12 @@ def _is_confirmed(key: Hashable, found: Holder, walks: Sequence[Walk]) -> bool:
     return not found.retained_bytes or is_majority(found.retained_bytes - high_bytes, gained_bytes)
 
 
-def counted_in(process: Process, work: Work) -> Iterator[Counted]:
+def counted_in(process: Process, work: Work, device: int | None = None) -> Iterator[Counted]:
     """Garbage in cycles comes and goes with the collector, and a static table has a fixed size.
     What a runtime's own heap refers to cannot be walked."""
     walks = [  # a part of a run has the walks of the whole
         walk
-        for walk in walks_of(process)
+        for walk in walks_of(process, device)
         if not process.start_s <= walk.start_s < work.start_s and walk.end_s <= process.end_s
     ]
     latest = {key_of(x): (x, index) for index, walk in enumerate(walks) for x in walk.holders}

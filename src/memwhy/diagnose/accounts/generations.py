@@ -45,7 +45,7 @@ def _key(job: Job, account: Account) -> Hashable | None:
         return None
     is_open = holder.state == "lost" or (holder.has_removals is False and holder.capacity is None)
     is_lasting = is_open and not rate.idle_s and _is_worker(job, process, holder)
-    return (process.group, key_of(holder)) if is_lasting else None
+    return (process.group, account.memory, key_of(holder)) if is_lasting else None
 
 
 def _lives(job: Job, accounts: Iterable[Account]) -> list[_Life]:
@@ -67,7 +67,10 @@ def _has_stopped(job: Job, account: Account) -> bool:
     process, key = account.process, key_of(account.holders[0])
     later = (x for x in job.groups[process.host, process.group] if x.start_s > process.start_s)
     counted = (each for each in later if each.gauge(CENSUS_GAUGE, Census).conclusive.peak)
-    return sum(not any(walk.holder(key) for walk in walks_of(x)) for x in counted) >= LEAST_STEPS
+    return (
+        sum(not any(walk.holder(key) for walk in walks_of(x, account.device)) for x in counted)
+        >= LEAST_STEPS
+    )
 
 
 def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> Iterator[Account]:

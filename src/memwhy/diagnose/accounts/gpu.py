@@ -49,27 +49,34 @@ def _of_device(job: Job, gpu: Gpu) -> Iterator[Account]:
         )
 
 
-def _until_near_the_end(process: Process, size: Series, work: Work) -> Rate | None:
+def _until_near_the_end(process: Process, size: Series, work: Work, noise: float) -> Rate | None:
     """Where nothing shows when a process began to shut down, a level stretch at its end may be
     just that. It shows that growth is over only if it is longer than the growth was."""
     life = working_life(size)
     if not (process.has_ended and process.shutdown_s is None and life):
         return None
-    top_s = last_rise_s(life, NOISE_BYTES / 2)
-    rate = estimate(life.between(life.start_s[0], top_s), work, NOISE_BYTES)
+    top_s = last_rise_s(life, noise / 2)
+    rate = estimate(life.between(life.start_s[0], top_s), work, noise)
     if rate and rate.is_steady and life.start_s[-1] - top_s < rate.lasted_s:
         return Rate.uneven(rate.total_growth, rate.onset_s, rate.end_s)
     return None
 
 
+def rate_of(process: Process, size: Series, work: Work, noise: float = NOISE_BYTES) -> Rate | None:
+    rate = estimate(size, work, noise)
+    if not rate or rate.still_to_come is not None:
+        return _until_near_the_end(process, size, work, noise) or rate
+    return rate
+
+
 def accounts(job: Job) -> Iterator[Account]:
+    """Of what only the driver has a figure for. A share whose GPU is not known may be any."""
+    split = {(share.process.id, share.gpu) for share in job.cuda_shares}
     for gpu in job.gpus:
-        if is_hidden(gpu) and not gpu.held:
+        if is_hidden(gpu) and not gpu.held and all(gpu is not each for _, each in split):
             yield from _of_device(job, gpu)
         for id_, held in gpu.held.items():
             process, size = job.recording.processes[id_], in_use(held)
-            rate = estimate(size, job.work_of(process), NOISE_BYTES)
-            if not rate or rate.still_to_come is not None:
-                rate = _until_near_the_end(process, size, job.work_of(process)) or rate
-            if rate:
+            is_split = not split.isdisjoint([(id_, gpu), (id_, None)])
+            if not is_split and (rate := rate_of(process, size, job.work_of(process))):
                 yield Account(process=process, kind=Kind.GPU, size=size, rate=rate, gpu=gpu)

@@ -143,14 +143,21 @@ def _parts(account: Account, allowed: Mapping[str, int]) -> list[Account]:
     if account.kind in FREE_KINDS:
         return [_pinned_by(account)]
     rate = account.rate.mid * (1 - account.pinned_share)
-    seen = account.kind in HEAP_KINDS and seen_in(account.process, account.rate.onset_s, rate)
+    seen = account.kind in HEAP_KINDS and seen_in(
+        account.process, account.rate.onset_s, rate, account.cuda
+    )
     return _split(account, seen, allowed) if seen else [account]
 
 
 def divided(
-    process: Process, work: Work, sized: Sequence[Account], allowed: Mapping[str, int]
+    process: Process,
+    work: Work,
+    sized: Sequence[Account],
+    allowed: Mapping[str, int],
+    device: int | None = None,
 ) -> Iterator[Account]:
-    counted = list(counted_in(process, work))
+    """With a `device`, the accounts are of its tensors there."""
+    counted = list(counted_in(process, work, device))
     accounts = [x for each in counted if (x := account_of(process, work, each, allowed))]
     # Growth that is hardly above the noise says less than its counts do.
     unexplained = (x for x in sized if x.kind not in HEAP_KINDS or not _is_all_counted(x, counted))

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 import numpy as np
 
 from memwhy.diagnose.accounting.attribution import Stretch, lines_of, site_gains
+from memwhy.diagnose.accounting.cuda import CudaShare
 from memwhy.diagnose.accounting.ledger import TRACED, Kind, between_readings, ledger_of
 from memwhy.diagnose.accounting.lines import (
     NOISE_BYTES,
@@ -51,12 +52,19 @@ def _path_of(site: Site) -> Hashable:
 
 
 class Lines:
-    def __init__(self, process: Process) -> None:
-        self._process, self._shares = process, process.sites
-        traced = ledger_of(process).site_columns.get(TRACED, [])
-        self.reserves = [column for column in traced if _is_reserve(process, column)]
-        self._columns = [column for column in traced if column not in self.reserves]
-        self._interval_bytes = sample_interval_bytes(process)
+    def __init__(self, process: Process, on_device: tuple[CudaShare, str] | None = None) -> None:
+        """`on_device` is one of its shares of a GPU, and the kind of that share's sites."""
+        self._process, self.reserves = process, []
+        if on_device:
+            self._shares, self._columns = process.device_sites, on_device[0].columns(on_device[1])
+        else:
+            traced = ledger_of(process).site_columns.get(TRACED, [])
+            self.reserves = [column for column in traced if _is_reserve(process, column)]
+            self._shares, self._columns = (
+                process.sites,
+                [x for x in traced if x not in self.reserves],
+            )
+        self._interval_bytes = sample_interval_bytes(process, bool(on_device))
         self._of_every_age = of_every_age(process)
 
     def untouched_bytes(self, time_s: float) -> dict[int, float]:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memwhy.diagnose.accounting.cuda import CudaShare
 from memwhy.diagnose.accounting.holders import Walk, key_of, walks_of
 from memwhy.diagnose.accounting.ledger import between_readings
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.diagnose.series.phases import working_life
 from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.recording import Process
+from memwhy.model.series import Series
 
 # A holder that shows in only one of this many walks was passing work.
 COMPARED_WALKS = 3
@@ -58,24 +60,27 @@ def with_remainder(holders: Sequence[Holder], rate: float) -> list[Holder]:
     return sorted([*holders, *rest], key=lambda holder: -holder.rate)
 
 
-def _rate_during(process: Process, walk: Walk, rate: float) -> float:
+def _rate_during(size: Series, walk: Walk, rate: float) -> float:
     """The growth's rate, or the process's during this walk's span if it grew more slowly then."""
-    first, last = between_readings(process.private, np.array([walk.start_s, walk.end_s]))
+    first, last = between_readings(size, np.array([walk.start_s, walk.end_s]))
     own_rate = float(last - first) / (walk.end_s - walk.start_s) if last > first else rate
     return min(rate, own_rate)
 
 
-def seen_in(process: Process, began_s: float, rate: float) -> Seen | None:
+def seen_in(
+    process: Process, began_s: float, rate: float, cuda: CudaShare | None = None
+) -> Seen | None:
     """The latest walk during the growth that accounts for it, or else the latest."""
+    size, device = (cuda.usage.least, cuda.device.index) if cuda else (process.private, None)
     walks = [
-        Seen(process, walk, walk.holders, _rate_during(process, walk, rate))
-        for walk in walks_of(process)
+        Seen(process, walk, walk.holders, _rate_during(size, walk, rate))
+        for walk in walks_of(process, device)
         if is_majority(walk.end_s - began_s, walk.end_s - walk.start_s)
     ]
     if not walks:
         return None
     telling = [each for each in walks if _named_rate(each.holders) > LEAST_NAMED_SHARE * rate]
-    if process.has_ended and len(life := working_life(process.private)):
+    if process.has_ended and len(life := working_life(size)):
         last_s = min(life.end_s[-1], process.end_s - SHUTDOWN_S)
         telling = [each for each in telling if each.walk.answered_s < last_s] or telling
     *earlier, latest = (telling or walks)[-COMPARED_WALKS:]

@@ -16,7 +16,7 @@ from memwhy.diagnose.findings import (
     spike,
     unshared_window,
 )
-from memwhy.diagnose.findings.gpu import gpu_growth, gpu_hoarding
+from memwhy.diagnose.findings.gpu import gpu_growth, gpu_hoarding, gpu_refusal
 from memwhy.diagnose.findings.growth import bounded, copy_on_write, restarts
 from memwhy.diagnose.findings.holders import with_cure, with_holders
 from memwhy.diagnose.findings.next_steps import UNSETTLED
@@ -61,7 +61,7 @@ def _on_levels(job: Job, found: list[Finding]) -> list[Finding]:
 
 def _of_run(job: Job) -> list[Finding]:
     deaths = [with_cure(job, with_holders(job, each)) for each in out_of_memory.find(job)]
-    found = out_of_memory.lead_with(deaths, list(growth.find(job)))
+    found = out_of_memory.lead_with([*deaths, *gpu_refusal.find(job)], list(growth.find(job)))
     found += [with_cure(job, note) for note in garbage.find(job, found)]
     notes = _on_levels(job, found) if job.is_long_enough else []
     notes += [note for note in spike.find(job) if _is_own_event(note, found)]

@@ -14,6 +14,7 @@ from memwhy.diagnose.accounting.lines import start_up_sites
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.diagnose.judge import growing_accounts
 from memwhy.diagnose.series.floor import is_majority
@@ -144,9 +145,13 @@ def _before_creep(rise: _Rise, rate: float) -> _Rise | None:
     return replace(rise, ending="slowed") if is_apart and rise.ending == "stopped" else None
 
 
+def _on_host(job: Job) -> list[Account]:
+    return [account for account in growing_accounts(job) if account.memory != "gpu"]
+
+
 def _rises(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[_Rise]:
     rates: dict[Process, float] = defaultdict(float)
-    for account in growing_accounts(job):
+    for account in _on_host(job):
         rates[account.process] += account.rate.mid
     for process in job.processes:
         rise = None if process.id in explained else _rise(job, process)
@@ -164,7 +169,7 @@ def _leading_lines(rise: _Rise) -> list[Hashable]:
 
 
 def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[Finding]:
-    to_come = {x.process: x.rate.still_to_come or 0 for x in growing_accounts(job) if not x.gpu}
+    to_come = {x.process: x.rate.still_to_come or 0 for x in _on_host(job)}
     groups: dict[tuple[str, Hashable], list[_Rise]] = defaultdict(list)
     for rise in _rises(job, explained, creeping):
         leading = _leading_lines(rise) or [rise.process.group]

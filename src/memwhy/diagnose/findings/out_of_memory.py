@@ -70,7 +70,7 @@ def _growth_bytes(process: Process, time_s: float, source: str) -> float:
     return max(0.0, _size_at(process, time_s, source) - series.at((process.start_s + time_s) / 2))
 
 
-def _led_by(
+def led_by(
     process: Process, first: Mapping[Site, float], held: Mapping[Site, float]
 ) -> tuple[ReportedSite, ...]:
     """The line that took the last of the memory, and then the others that held some."""
@@ -80,7 +80,7 @@ def _led_by(
     return (*leading, *(site for site in table if site.caller not in lines and site not in leading))
 
 
-def _line(site: ReportedSite) -> str | None:
+def line_of_site(site: ReportedSite) -> str | None:
     if not (site.caller and site.caller.line):
         return None
     if site.caller.file.startswith("<"):
@@ -91,8 +91,8 @@ def _line(site: ReportedSite) -> str | None:
 def _after_refusal(finding: Finding, death: Death, refusal: Refusal, site: Site) -> Finding:
     """What the process did afterwards, such as printing a backtrace, is no part of the cause."""
     process, held = death.process, held_at_end(death.process)
-    sites = _led_by(process, {site: refusal.size_bytes + held.get(site, 0)}, held)
-    line = _line(sites[0]) if sites else None
+    sites = led_by(process, {site: refusal.size_bytes + held.get(site, 0)}, held)
+    line = line_of_site(sites[0]) if sites else None
     held_bytes = max(sum(held.values()), process.rss.between(0, refusal.time_s).at(refusal.time_s))
     facts = [f"{line} asked for it"] * bool(line)
     facts += [f"{format_size(held_bytes)} was already held"] * bool(held_bytes)
@@ -142,7 +142,7 @@ def _after_growth(job: Job, finding: Finding, deaths: list[Death]) -> Finding:
     leading = [site for site in sites if gainers and site.caller == gainers[0].caller][:1]
     if growth_bytes:
         who = "" if grower is holder else f"{grower.label} "
-        line = _line(gainers[0]) if gainers and 2 * gainers[0].bytes > growth_bytes else None
+        line = line_of_site(gainers[0]) if gainers and 2 * gainers[0].bytes > growth_bytes else None
         summary += f", and {who}had lately grown by {format_size(growth_bytes)}"
         summary += f" at {line}" * bool(line)
     return replace(
@@ -218,4 +218,5 @@ def _with_cause(death: Finding, leak: Finding) -> Finding:
         limit=death.limit,
         seconds_to_limit=0,
         summary=f"{how}, after a leak: {leak.summary}",
+        holders=leak.holders or death.holders,
     )

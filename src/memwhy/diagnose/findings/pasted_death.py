@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.findings.gpu.pasted_refusal import explain_refusal
+from memwhy.diagnose.findings.gpu.refusal_causes import explain_refusal
 from memwhy.model.naming import name_processes, name_with_pid, shell_line
 from memwhy.model.pasted import Death
 from memwhy.model.recording import Process

@@ -6,7 +6,7 @@ from dataclasses import replace
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.pools import pool_name
 from memwhy.diagnose.accounts.private import has_other_malloc
-from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
+from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of, has_expandable_segments
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, Remedy
@@ -76,7 +76,9 @@ def _of_allocators(process: Process, finding: Finding) -> Iterator[Remedy]:
 def _of_settings(process: Process, finding: Finding) -> Iterator[Remedy]:
     is_named = any(each.state != "unsure" for each in finding.holders[:1])
     if finding.memory == "gpu":
-        yield from (x for name in frameworks_of(process) for x in _OF_FRAMEWORKS[name])
+        is_kept = finding.bytes_per_second and (is_named or finding.sites)
+        frameworks = [] if is_kept or has_expandable_segments(process) else frameworks_of(process)
+        yield from (x for name in frameworks for x in _OF_FRAMEWORKS[name])
     elif finding.memory == "java-direct":
         yield _SMALL_BUFFER_CACHE
     elif finding.memory in _OF_ROOMY_HEAPS and finding.kind != "leak":

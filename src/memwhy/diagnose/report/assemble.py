@@ -11,7 +11,14 @@ from memwhy.diagnose.detection import detection_floor
 from memwhy.diagnose.findings.catalogue import findings_of
 from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.holders import blind
-from memwhy.diagnose.report import explanation, gpu_inventory, inventory, pasted, verdict
+from memwhy.diagnose.report import (
+    explanation,
+    gpu_inventory,
+    gpu_shares,
+    inventory,
+    pasted,
+    verdict,
+)
 from memwhy.diagnose.report.blind_spots import blind_spots_of
 from memwhy.diagnose.report.ending import ending_of
 from memwhy.diagnose.report.request import requests
@@ -68,9 +75,11 @@ def diagnose_job(job: Job, explains: bool = False) -> Report:
             *pools.blind_spots(peak_parts),
             *verdict.blind_spots(running, findings),
             *gpu_inventory.blind_spots(job),
+            *gpu_shares.blind_spots(job),
             *pasted.blind_spots(job),
         ),
         gpus=tuple(map(gpu_inventory.reported_gpu, job.gpus)),
+        gpu_shares=tuple(map(gpu_shares.reported_share, job.cuda_shares)),
         peak_sites=report_sites(
             held for host in hosts for held in holders(host, job.peaks[host.name])
         ),

@@ -19,6 +19,7 @@ from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.diagnose.series.phases import LEAST_POINTS
 from memwhy.model.ending import Ending
 from memwhy.model.naming import name_processes
+from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding, Verdict
 from memwhy.runtimes import Heap, Unseen
 from memwhy.runtimes.collections import late_gain
@@ -63,10 +64,10 @@ def hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
 
 def _unused_allowances(job: Job) -> Iterator[BlindSpot]:
     roles = {name for process in job.processes for name in (process.group, process.label)}
+    places: list[tuple[Process, int | None]] = [(process, None) for process in job.processes]
+    places += [(share.process, share.device.index) for share in job.cuda_shares]
     for name in job.allowed.keys() - roles:
-        holders = (
-            x for process in job.processes for walk in walks_of(process) for x in walk.holders
-        )
+        holders = (x for place in places for walk in walks_of(*place) for x in walk.holders)
         if not any(is_name_of(name, holder) for holder in holders):
             groups = ", ".join(
                 f"`{group}`" for group in dict.fromkeys(p.group for p in job.processes)

@@ -1,19 +1,26 @@
-"""Whether a PyTorch tensor has a graph, and how much of its storage it uses.
+"""PyTorch's tensors: their graphs, their storages on a GPU, and what they are for.
 
-`TensorImpl`'s fields move from release to release, so each is found by what it points to or by how
-it fits the others. What is not found is not claimed.
+Its structs' fields move from release to release, so each is found by what it points to or by
+how it fits the others. What is not found is not claimed.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from memwhy.holder import Trait
+from memwhy.holder import Role, Trait
+from memwhy.holders.objects.device_counters import PYTORCH_LIBRARY
+from memwhy.holders.objects.python.types import Type
+from memwhy.holders.paths import Step
+from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory
 
 TENSOR_IMPL, STORAGE_IMPL = "c10::TensorImpl", "c10::StorageImpl"
 # The words of each struct that are searched.
-TENSOR_WORDS, META_WORDS = 28, 12
+TENSOR_WORDS, META_WORDS, STORAGE_BYTES = 28, 12, 96
+# The allocator rounds each request up to a multiple of this.
+BLOCK_GRAIN_BYTES = 512
 # `SizesAndStrides` is a count, then room for this many sizes and as many strides. The offset into
 # the storage, the number of elements and the type follow it.
 INLINE_DIMENSIONS = 5
@@ -21,6 +28,48 @@ INLINE_DIMENSIONS = 5
 _ELEMENT_BYTES = (1, 1, 2, 4, 8, 2, 4, 8, 4, 8, 16, 1, 1, 1, 4, 2)
 _META = re.compile(r"torch::autograd::(AutogradMeta|DifferentiableViewMeta)$")
 _NODE = re.compile(r"torch::autograd::.*(Backward\d*|PyNode|CopySlices|CppNode<.*>)$")
+
+
+class Storage(NamedTuple):
+    device: int
+    data: int  # its address on the device
+    size_bytes: int
+
+
+class Storages:
+    """Reads each `StorageImpl` whose bytes are from PyTorch's CUDA allocator."""
+
+    def __init__(self, memory: Memory, libraries: Libraries) -> None:
+        self._memory = memory
+        self._allocator = [(x.first.start, x.end) for x in libraries.named(PYTORCH_LIBRARY)]
+        self.vtables = libraries.vtables("/libc10", ["_ZTVN3c1011StorageImplE"])
+
+    def read(self, address: int) -> Storage | None:
+        """Its `DataPtr` is the data, a deleter, the data again and the device. The size follows."""
+        words = self._memory.words(address, STORAGE_BYTES // 8)
+        for at in range(1, len(words) - 4) if words[0] in self.vtables else ():
+            data, deleter, context, device, size_bytes = words[at : at + 5]
+            if 0 < data == context and any(a <= deleter < b for a, b in self._allocator):
+                index = int.from_bytes(bytes([device >> 8 & 0xFF]), signed=True)
+                size_bytes += -size_bytes % BLOCK_GRAIN_BYTES
+                return Storage(max(0, index), data, size_bytes) if size_bytes < 1 << 48 else None
+        return None
+
+
+def is_optimizer(kind: Type) -> bool:
+    return any(base.c_name == "Optimizer" for base in kind.bases)
+
+
+def role_of(steps: Sequence[Step]) -> Role:
+    """What the storage at the end of a path is for, by what leads to it."""
+    last = max((at for at, step in enumerate(steps) if not step.is_native), default=0)
+    inside = [step.type for step in steps[last:]]
+    if any(map(_NODE.match, inside)):
+        return Role.ACTIVATIONS
+    if steps and steps[last].full_type == "torch.nn.parameter.Parameter":
+        return Role.GRADIENTS if any(map(_META.match, inside)) else Role.PARAMETERS
+    has_optimizer = any(step.module.startswith("torch.optim.") for step in steps)
+    return Role.OPTIMIZER if has_optimizer else Role.OTHER
 
 
 class Tensors:

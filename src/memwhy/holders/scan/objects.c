@@ -59,9 +59,14 @@ struct type *type_of(struct walk *walk, uint64_t references, uint64_t type) {
 
 uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
     uint64_t words[6] = {0};
-    if (!PY.type_type)
+    if (!PY.type_type && !walk->vtables.count)
         return RAW;
     fetch(walk, start, words, MIN(end - start, sizeof words));
+    /* std::make_shared puts an object behind its counts. */
+    for (size_t index = 0; index < walk->vtables.count; index++)
+        for (int place = 0; place < 2; place++)
+            if (words[2 * place] == walk->vtables.at[index])
+                PUSH(walk, walk->instances, start + place * GRAIN);
     for (int place = 0; place < 3; place++) {
         uint64_t references = words[2 * place], object = start + place * GRAIN;
         struct type *type = is_count(references) ? type_at(walk, words[2 * place + 1]) : NULL;
@@ -284,6 +289,18 @@ EXPORT int64_t walk_set_python(struct walk *walk, const struct python *python,
     walk->python = *python;
     walk->describe = describe;
     return 0;
+}
+
+/* Comes before the census, which then notes each object that begins with this word. */
+EXPORT int64_t walk_list_instances(struct walk *walk, uint64_t vtable) {
+    GUARD(walk);
+    PUSH(walk, walk->vtables, vtable);
+    return 0;
+}
+
+EXPORT int64_t walk_instances(const struct walk *walk, const uint64_t **objects) {
+    *objects = walk->instances.at;
+    return walk->instances.count;
 }
 
 EXPORT int64_t walk_types(const struct walk *walk, const struct type **types) {

@@ -212,6 +212,7 @@ struct walk {
     uint32_t type_slots[TYPE_SLOTS];
     uint64_t non_types[NON_TYPE_SLOTS]; /* addresses that proved not to be types */
     VECTOR(uint64_t) listed;
+    VECTOR(uint64_t) vtables, instances; /* of the C++ classes that the census lists */
     VECTOR(struct container) containers;
     uint64_t container_mask;
 

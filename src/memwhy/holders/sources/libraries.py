@@ -1,11 +1,14 @@
 """The programs and libraries that a process has loaded: their globals, and the names of those."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from memwhy.holders.sources.memory import Mapping, Memory
 from memwhy.probes.elf import Elf
 from memwhy.probes.pagemap import PAGE_BYTES
+
+VTABLE_HEADER_BYTES = 16
 
 
 class Symbol(NamedTuple):
@@ -70,6 +73,16 @@ class Libraries:
 
     def at(self, address: int) -> Library | None:
         return next((each for each in self.all if each.first.start <= address < each.end), None)
+
+    def named(self, part: str) -> list[Library]:
+        """Those with this in their paths."""
+        return [each for each in self.all if part in each.path]
+
+    def vtables(self, part: str, symbols: Iterable[str]) -> list[int]:
+        """What the instances of some C++ classes begin with, given the symbols of their vtables
+        and part of the path of the library that exports those."""
+        exports = (each.exports(*symbols) for each in self.named(part))
+        return [address + VTABLE_HEADER_BYTES for each in exports for address in each.values()]
 
     def program(self) -> Library | None:
         path = self._memory.program()

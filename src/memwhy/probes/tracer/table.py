@@ -15,6 +15,8 @@ from array import array
 from contextlib import suppress
 from typing import NamedTuple
 
+from memwhy.device import DIRECT_SITES, TENSOR_SITES
+
 MAGIC = 0x31656C626174776D
 KINDS = (
     "block",
@@ -31,6 +33,8 @@ KINDS = (
     "refusal",
     "touch",
 )
+# From this number on, each CUDA device has these kinds in turn.
+_FIRST_DEVICE_KIND, _DEVICE_KINDS = 32, (DIRECT_SITES, TENSOR_SITES)
 PYTHON_UNSUPPORTED = 1
 PROMOTED_OBJECT_BYTES = 528  # what malloc spends on a sampled small Python object
 
@@ -51,7 +55,7 @@ _SMALL = _STRINGS + _MAX_STRING_BYTES
 _SPANS = _SMALL + _POOL_SLOTS * _SAMPLE.size
 _NATIVE, _PYTHON, _PYTHON_ENTRY = 1, 2, 3
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
-_MAX_BYTES = 1 << 48  # more than any address space holds
+MAX_BYTES = 1 << 48  # more than any address space holds
 
 
 class Header(NamedTuple):
@@ -77,6 +81,7 @@ class Header(NamedTuple):
     peak_epoch: int
     peak_ns: int
     has_last_words: int
+    device_mask: int
     watched_address: int
     is_known: int
     is_filtered: int
@@ -107,7 +112,7 @@ Span = tuple[int, int, int, int, int, int]
 
 def is_sound(span: Span) -> bool:
     address, size_bytes, weight_bytes = span[:3]
-    return bool(address and size_bytes) and address + size_bytes < _MAX_BYTES > weight_bytes
+    return bool(address and size_bytes) and address + size_bytes < MAX_BYTES > weight_bytes
 
 
 class LiveSample(NamedTuple):
@@ -127,6 +132,20 @@ class Frame(NamedTuple):
     line: int | None = None
     is_entry: bool = False
     first_line: int | None = None  # of a Python frame's function
+
+
+def _sites(raw: bytes, kinds: dict[int, str], peak_epoch: int, with_idle: bool) -> list[Site]:
+    found = []
+    for slot, fields in enumerate(_SITE.iter_unpack(raw)):
+        if not (fields[3] or with_idle):
+            continue
+        hash_, live, span, blocks, peak, dropped, refusal, epoch, name, kind, _, _, size = fields
+        if epoch != peak_epoch & 0xFFFFFFFF:
+            peak, dropped = live, 0
+        sizes = live, span, blocks, peak, dropped, refusal
+        if hash_ and kind in kinds and max(sizes) < MAX_BYTES:
+            found.append(Site(slot, hash_, kinds[kind], *sizes, name, size & 0x7FFFFFFF))
+    return found
 
 
 def parse_name(name: str) -> tuple[int, int] | None:
@@ -153,21 +172,24 @@ class Table:
     def close(self) -> None:
         os.close(self._fd)
 
-    def _read(self, offset: int, size: int) -> bytes:
+    def read(self, offset: int, size: int) -> bytes:
         try:
             return os.pread(self._fd, size, offset).ljust(size, b"\0")
         except OSError:
             return bytes(size)
 
     def header(self) -> Header | None:
-        header = Header._make(_HEADER.unpack(self._read(0, _HEADER.size)))
+        header = Header._make(_HEADER.unpack(self.read(0, _HEADER.size)))
         sizes = header._replace(magic=0, shutdown_ns=0, peak_ns=0, watched_address=0)
-        is_sound = max(sizes) < _MAX_BYTES
+        is_sound = max(sizes) < MAX_BYTES
         return header if header.magic == MAGIC and is_sound else None
 
-    def _write(self, name: str, value: int) -> None:
+    def write(self, offset: int, data: bytes) -> None:
         with suppress(OSError):
-            os.pwrite(self._fd, _WORD.pack(value), _WORD.size * Header._fields.index(name))
+            os.pwrite(self._fd, data, offset)
+
+    def _write(self, name: str, value: int) -> None:
+        self.write(_WORD.size * Header._fields.index(name), _WORD.pack(value))
 
     def set_flag(self, name: str) -> None:
         self._write(name, 1)
@@ -179,46 +201,46 @@ class Table:
     def last_words(self) -> bytes | None:
         header = self.header()
         is_kept = header and header.has_last_words
-        return self._read(_HEADER.size, _LAST_WORDS_BYTES) if is_kept else None
+        return self.read(_HEADER.size, _LAST_WORDS_BYTES) if is_kept else None
 
     def arguments(self) -> list[str]:
         """Those that the program was started with, or none if they are too long to be kept."""
-        data = self._read(_ARGUMENTS, _ARGUMENTS_BYTES)
+        data = self.read(_ARGUMENTS, _ARGUMENTS_BYTES)
         return [os.fsdecode(each) for each in data.split(b"\0") if each]
 
     def raw_sites(self, header: Header) -> bytes:
-        return self._read(_SITES, min(header.site_count, _MAX_SITES) * _SITE.size)
+        return self.read(_SITES, min(header.site_count, _MAX_SITES) * _SITE.size)
 
     @staticmethod
     def sites(raw: bytes, header: Header, with_idle: bool = False) -> list[Site]:
-        found = []
-        for slot, fields in enumerate(_SITE.iter_unpack(raw)):
-            if not (fields[3] or with_idle):
-                continue
-            hash_, live, span, blocks, peak, dropped, refusal, epoch, name, kind, _, _, size = (
-                fields
-            )
-            if epoch != header.peak_epoch:
-                peak, dropped = live, 0
-            sizes = live, span, blocks, peak, dropped, refusal
-            if hash_ and kind < len(KINDS) and max(sizes) < _MAX_BYTES:
-                found.append(Site(slot, hash_, KINDS[kind], *sizes, name, size & 0x7FFFFFFF))
-        return found
+        """Those of host memory."""
+        return _sites(raw, dict(enumerate(KINDS)), header.peak_epoch, with_idle)
+
+    @staticmethod
+    def device_sites(raw: bytes, index: int, peak_epoch: int = 0) -> list[Site]:
+        first = _FIRST_DEVICE_KIND + len(_DEVICE_KINDS) * index
+        kinds = {number: kind.format(index) for number, kind in enumerate(_DEVICE_KINDS, first)}
+        return _sites(raw, kinds, peak_epoch, with_idle=True)
 
     def _samples(self, offset: int, count: int) -> set[Span]:
-        return set(_SAMPLE.iter_unpack(self._read(offset, min(count, _POOL_SLOTS) * _SAMPLE.size)))
+        return set(_SAMPLE.iter_unpack(self.read(offset, min(count, _POOL_SLOTS) * _SAMPLE.size)))
 
     def spans(self, header: Header) -> set[Span]:
         """Free slots are among them, and so may be rubbish: see `is_sound`."""
         return self._samples(_SPANS, header.span_count)
 
-    def live_samples(self) -> list[LiveSample]:
-        """Every sample, small or large, in the order of their addresses."""
+    def sites_on(self, header: Header, device: int | None) -> list[Site]:
+        """Of a CUDA device, or with None of the host."""
+        raw = self.raw_sites(header)
+        return self.sites(raw, header) if device is None else self.device_sites(raw, device)
+
+    def live_samples(self, device: int | None = None) -> list[LiveSample]:
+        """Every sample on the host or on a device, in the order of their addresses."""
         header = self.header()
         if header is None:
             return []
         samples = self._samples(_SMALL, header.small_count) | self.spans(header)
-        sites = {site.slot: site for site in self.sites(self.raw_sites(header), header)}
+        sites = {site.slot: site for site in self.sites_on(header, device)}
         return [
             LiveSample(address, size, weight, site.kind, born_ns / 1e9, site.hash)
             for address, size, weight, born_ns, _, slot in sorted(filter(is_sound, samples))
@@ -227,16 +249,16 @@ class Table:
 
     def stack(self, site: Site) -> tuple[array[int], array[int]] | None:
         """Its native and its Python frame numbers, unless the slot has passed to another stack."""
-        frames = array("H", self._read(_STACKS + site.slot * _STACK_BYTES, _STACK_BYTES))
-        now = _SITE.unpack(self._read(_SITES + site.slot * _SITE.size, _SITE.size))
+        frames = array("H", self.read(_STACKS + site.slot * _STACK_BYTES, _STACK_BYTES))
+        now = _SITE.unpack(self.read(_SITES + site.slot * _SITE.size, _SITE.size))
         native, python = now[-3:-1]
         return (frames[:native], frames[native : native + python]) if now[0] == site.hash else None
 
     def _raw_string(self, offset: int) -> tuple[bytes, int]:
         if not 0 < offset < _MAX_STRING_BYTES:
             return b"", 0
-        size, char_bytes = _STRING.unpack(self._read(_STRINGS + offset, _STRING.size))
-        return self._read(_STRINGS + offset + _STRING.size, min(size, 4096)), char_bytes
+        size, char_bytes = _STRING.unpack(self.read(_STRINGS + offset, _STRING.size))
+        return self.read(_STRINGS + offset + _STRING.size, min(size, 4096)), char_bytes
 
     def string(self, offset: int) -> str:
         if offset not in self._strings:
@@ -247,9 +269,9 @@ class Table:
 
     def frame(self, number: int) -> Frame | None:
         place, file, name, kind = _FRAME.unpack(
-            self._read(_FRAMES + number * _FRAME.size, _FRAME.size)
+            self.read(_FRAMES + number * _FRAME.size, _FRAME.size)
         )
-        if kind == _NATIVE and place < _MAX_BYTES:
+        if kind == _NATIVE and place < MAX_BYTES:
             return Frame(self.string(file), place, self._raw_string(name)[0].hex() or None)
         first_line, line = divmod(place, 1 << 32)
         if kind in (_PYTHON, _PYTHON_ENTRY) and max(first_line, line) < 1 << 31:

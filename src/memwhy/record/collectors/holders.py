@@ -5,23 +5,35 @@ import math
 import os
 import time
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
-from memwhy.holder import CENSUS_GAUGE, ENTRIES_GAUGE, Allocation, Walked
+from memwhy.holder import (
+    CENSUS_GAUGE,
+    ENTRIES_GAUGE,
+    SNAPSHOT,
+    WALKED,
+    Allocation,
+    Walked,
+    topic_on,
+)
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import open_memory
+from memwhy.probes.tracer.devices import MAX_DEVICES
 from memwhy.record.collectors.collector import Collector, Context
-from memwhy.record.collectors.rising import Rise, Rising
-from memwhy.record.collectors.schedule import Schedule, count_budget_s, is_fast
+from memwhy.record.collectors.rising import Rising
+from memwhy.record.collectors.schedule import Schedule, count_budget_s
+from memwhy.record.collectors.subjects import ALIKE_FACTOR, Subject
+from memwhy.record.collectors.summits import Summit, snapshot_budget_s
 from memwhy.record.helpers.walker import Drop, Lengths, Look, Looked, Outcome, Walker
 from memwhy.record.processes.member import Member
 
-TOPIC, GAP = "holders", "holders:"
 CHECK_S = 0.25
 MAX_FOLLOWED = 8
 # Of the processes that run the same command at a like pace, this many stand for the rest.
-ALIKE_FOLLOWED, ALIKE_FACTOR = 2, 2
+ALIKE_FOLLOWED = 2
 LEAST_COUNTED_BYTES, NOTABLE_BYTES = 2 << 20, 64 << 10
+LEAST_SNAPSHOT_BYTES = 1 << 20
 # The helper needs this much before it has any tables, and may take only this share of what is free.
 HELPER_BYTES, FREE_SHARE = 32 << 20, 0.5
 # It is stopped when the job could use up what is left before the next readings.
@@ -30,7 +42,7 @@ LAST_SECONDS = 3
 AMPLE_BYTES, AMPLE_SHARE = 128 << 20, 0.25
 # A shorter life has no room for two walks and some readings of a length.
 LEAST_REPLACED_LIFE_S, MAX_ROLES = 6, 256
-_PASSING_FAILURES = ("too-large", "torn", "failed")
+_PASSING_FAILURES = ("too-large", "torn", "failed", "storages")
 
 
 def _role_of(member: Member) -> Hashable:
@@ -38,42 +50,11 @@ def _role_of(member: Member) -> Hashable:
     return member.parent and member.parent.key, member.info.is_fork, member.info.executable
 
 
-@dataclass(eq=False)
-class _Subject:
-    member: Member
-    rising: Rising
-    schedule: Schedule
-    size_bytes: int = 0
-    rise: Rise | None = None
-    number: int | None = None  # by which the helper knows it, while it is followed
-    activity: tuple[int, int] = (0, 0)  # its CPU time and size at the last look
-    next_series: int = 0
-    has_answer: bool = False
-    is_unreadable: bool = False
-
-    @property
-    def is_fast(self) -> bool:
-        return is_fast(self.rise, self.size_bytes)
-
-    @property
-    def urgency(self) -> int:
-        if not self.rise:
-            return 0
-        return 1 + self.is_fast + 2 * self.schedule.is_owed_answers
-
-    def is_like(self, other: "_Subject") -> bool:
-        if other.member.info.command != self.member.info.command:
-            return False
-        if self.rise and other.rise:
-            ratio = self.rise.bytes_per_second / other.rise.bytes_per_second
-            return 1 / ALIKE_FACTOR < ratio < ALIKE_FACTOR
-        return not self.rise
-
-    def set_gap(self, cause: str | None) -> None:
-        """Why no holder is known yet."""
-        info = self.member.info
-        gaps = [gap for gap in info.gaps if not gap.startswith(GAP)]
-        info.gaps = [*gaps, GAP + cause] if cause and not self.has_answer else gaps
+class _OpenLook(NamedTuple):
+    subject: int
+    began_s: float
+    is_counting: bool = False  # it is charged to the budget for counts
+    is_snapshot: bool = False
 
 
 class Holders(Collector):
@@ -81,16 +62,17 @@ class Holders(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._subjects: dict[Member, _Subject] = {}
-        self._followed: dict[int, _Subject] = {}
+        self._subjects: dict[tuple[Member, int | None], Subject] = {}
+        self._followed: dict[int, Subject] = {}
         self._numbers = itertools.count()
         self._walker: Walker | None = None
-        self._open_look: tuple[int, float, bool] | None = None  # whose, since when, and if fast
+        self._open_look: _OpenLook | None = None
+        self._next_series: dict[Member, int] = {}
         self._series: set[int] = set()  # that have been declared
         self._lives_s: dict[Hashable, float] = {}  # of the last that ended, by `_role_of`
-        self._checked_s = self._counting_cost_s = 0.0
+        self._checked_s = self._counting_cost_s = self._snapshots_cost_s = 0.0
 
-    def _drop(self, subject: _Subject) -> None:
+    def _drop(self, subject: Subject) -> None:
         if subject.number is not None:
             del self._followed[subject.number]
             if self._walker:
@@ -104,7 +86,7 @@ class Holders(Collector):
         for subject in list(self._followed.values()):
             self._drop(subject)
 
-    def _note_failure(self, subject: _Subject, cause: str, now_s: float) -> None:
+    def _note_failure(self, subject: Subject, cause: str, now_s: float) -> None:
         self.context.failures.log("no look at pid %s: %s", subject.member.handle.pid, cause)
         self._drop(subject)
         subject.schedule.note(Outcome.FAILED, now_s, subject.schedule.cost_s, has_named=False)
@@ -112,10 +94,10 @@ class Holders(Collector):
         if cause != "gone":
             subject.set_gap(cause)
 
-    def _note_answer(self, subject: _Subject, looked: Looked) -> None:
+    def _note_answer(self, subject: Subject, looked: Looked) -> None:
         image = subject.member.image
         hashes = {site for _, site, _ in looked.allocations}
-        ids = image.site_ids(hashes) if image else {}
+        ids = image.site_ids(hashes, subject.device) if image else {}
         sites = list(dict.fromkeys(ids.values()))
         before_s, after_s = (time.monotonic() - each for each in looked.span_s)
         body = Walked(
@@ -130,23 +112,31 @@ class Holders(Collector):
             ),
             types=tuple(looked.types),
         )
-        self.context.note(subject.member, TOPIC, body, sites)
+        self.context.note(subject.member, topic_on(WALKED, subject.device), body, sites)
         numbers = (each + 1 for each in looked.series if each is not None)
-        subject.next_series = max([subject.next_series, *numbers])
+        self._next_series[subject.member] = max(
+            [self._next_series.get(subject.member, 0), *numbers]
+        )
         subject.has_answer = self.context.has_news = True
         subject.set_gap(None)
 
     def _note_look(self, looked: Looked, now_s: float) -> None:
-        (_, began_s, was_fast), self._open_look = self._open_look or (0, now_s, False), None
-        self._counting_cost_s += 0 if was_fast else looked.cpu_s
+        look, self._open_look = self._open_look or _OpenLook(0, now_s), None
+        self._counting_cost_s += looked.cpu_s if look.is_counting else 0
+        self._snapshots_cost_s += looked.cpu_s if look.is_snapshot else 0
         if not (subject := self._followed.get(looked.subject)):
             return
         has_named = any(each.state != "unsure" for each in looked.holders)
         if looked.outcome == Outcome.FAILED:
             self._note_failure(subject, looked.failure, now_s)
             return
-        subject.schedule.note(looked.outcome, began_s, looked.cpu_s, has_named)
-        if looked.live_bytes:
+        if looked.snapshot:
+            body = replace(looked.snapshot, ago_s=time.monotonic() - looked.span_s[1])
+            self.context.note(subject.member, topic_on(SNAPSHOT, subject.device), body)
+            return
+        subject.member.device_counters |= {each.device: each for each in looked.counters}
+        subject.schedule.note(looked.outcome, look.began_s, looked.cpu_s, has_named)
+        if looked.live_bytes and subject.device is None:
             counted = looked.live_bytes, int(looked.is_conclusive)
             self.context.reading(subject.member, CENSUS_GAUGE, counted)
         if looked.outcome == Outcome.ANSWERED:
@@ -171,14 +161,14 @@ class Holders(Collector):
             else:
                 self._note_lengths(reply)
         if self._walker and self._walker.has_ended:
-            looked_at = self._followed.get(self._open_look[0]) if self._open_look else None
+            looked_at = self._followed.get(self._open_look.subject) if self._open_look else None
             self._stop()
             if looked_at:
                 self._note_failure(looked_at, "failed", now_s)
 
     def _free_bytes(self) -> float:
         """What will be left by the next readings."""
-        rises = (each.rise for each in self._followed.values() if each.rise)
+        rises = (each.rise for each in self._followed.values() if each.rise and each.device is None)
         return self.context.free_bytes() - LAST_SECONDS * sum(x.bytes_per_second for x in rises)
 
     def _make_room(self, now_s: float) -> None:
@@ -191,27 +181,30 @@ class Holders(Collector):
         elif not followed:
             self._stop()
 
+    def _subject(self, member: Member, device: int | None, now_s: float) -> Subject:
+        if (member, device) not in self._subjects:
+            schedule = Schedule(now_s, self._lives_s.get(_role_of(member), math.inf))
+            summit = Summit(LEAST_SNAPSHOT_BYTES)
+            self._subjects[member, device] = Subject(
+                member, device, Rising(now_s), schedule, summit
+            )
+        return self._subjects[member, device]
+
     def _update(self, now_s: float) -> None:
         for member in self.context.tree.members.values():
             if member.is_kept and member.memory:
-                if member not in self._subjects:
-                    schedule = Schedule(now_s, self._lives_s.get(_role_of(member), math.inf))
-                    self._subjects[member] = _Subject(member, Rising(now_s), schedule)
-                subject = self._subjects[member]
-                subject.size_bytes = member.memory.anonymous + member.memory.swapped
-                subject.rising.add(now_s, subject.size_bytes)
-                subject.rise = subject.rising.rise(now_s)
-                subject.schedule.note_rise(subject.rise)
-                has_reason = any(gap.startswith(GAP) for gap in member.info.gaps)
-                if subject.rise and not (subject.has_answer or has_reason):
-                    subject.set_gap("waiting")
+                size_bytes = member.memory.anonymous + member.memory.swapped
+                for device in (None, *member.devices_with_storages):
+                    self._subject(member, device, now_s).update(now_s, size_bytes)
 
-    def _is_due(self, subject: _Subject, now_s: float) -> bool:
+    def _is_due(self, subject: Subject, now_s: float) -> bool:
         schedule, size_bytes = subject.schedule, subject.size_bytes
         if subject.is_unreadable:
             return False
         if subject.rise and subject.is_fast:
             return now_s >= schedule.fast_due_s(subject.rise, now_s, len(self._followed) or 1)
+        if subject.device is not None and not subject.rise:
+            return False  # the heap's own counts show a container that gains tensors
         is_larger = size_bytes > subject.activity[1] + NOTABLE_BYTES
         if now_s < schedule.count_due_s(is_larger) or size_bytes < LEAST_COUNTED_BYTES:
             return False
@@ -221,7 +214,7 @@ class Holders(Collector):
         is_affordable = cost_s <= count_budget_s(now_s, schedule.is_hurried)
         return not is_idle and is_affordable and (is_ample or bool(subject.rise))
 
-    def _has_place(self, subject: _Subject) -> bool:
+    def _has_place(self, subject: Subject) -> bool:
         """It may take that of a process that needs it less."""
         if subject.number is not None:
             return True
@@ -239,9 +232,10 @@ class Holders(Collector):
         self._drop(least)
         return True
 
-    def _order(self, subject: _Subject, now_s: float) -> None:
+    def _order(self, subject: Subject, now_s: float, is_snapshot: bool) -> None:
         member, fd = subject.member, None
-        pace = subject.rise.bytes_per_second if subject.rise and subject.number is None else 0
+        is_new_rise = subject.number is None and subject.device is None
+        pace = subject.rise.bytes_per_second if subject.rise and is_new_rise else 0
         room_bytes = FREE_SHARE * (self._free_bytes() - LAST_SECONDS * pace) - HELPER_BYTES
         if room_bytes <= 0:
             raise Unreadable("too-large")
@@ -258,25 +252,40 @@ class Holders(Collector):
                 table=member.image.table.path if member.image else None,
                 room_bytes=int(room_bytes),
                 must_walk=subject.rise is not None or subject.schedule.has_no_time_to_count,
-                next_series=subject.next_series,
+                device=subject.device,
+                is_snapshot=is_snapshot,
+                next_series=self._next_series.get(member, 0),
             )
             self._walker.send(order, fd)
         finally:
             if fd is not None:
                 os.close(fd)
+        is_counting = not (is_snapshot or subject.is_fast)
+        self._open_look = _OpenLook(subject.number, now_s, is_counting, is_snapshot)
+        if is_snapshot:
+            return
         if not subject.schedule.outcome:
             subject.set_gap("waiting")
         subject.activity = member.cpu_ms, subject.size_bytes
-        self._open_look = subject.number, now_s, subject.is_fast
 
     def _look_at_next(self, now_s: float) -> None:
-        def precedence(subject: _Subject) -> tuple[int, bool, int]:
-            return subject.urgency, subject.number is not None, subject.size_bytes
+        def precedence(subject: Subject) -> tuple[int, bool, bool, int]:
+            """Tensors that pile up on a device take a little of the heap too."""
+            is_followed = subject.number is not None
+            return subject.urgency, subject.device is not None, is_followed, subject.size_bytes
 
-        due = (each for each in self._subjects.values() if self._is_due(each, now_s))
+        subjects = self._subjects.values()
+        is_affordable = self._snapshots_cost_s < snapshot_budget_s(now_s)
+        highs = [x for x in subjects if is_affordable and x.summit.is_due and not x.is_unreadable]
+        due = [*highs, *(each for each in subjects if self._is_due(each, now_s))]
         if subject := next(filter(self._has_place, sorted(due, key=precedence)[::-1]), None):
+            is_snapshot = subject in highs and not (
+                subject.is_fast and self._is_due(subject, now_s)
+            )
+            if is_snapshot:
+                subject.summit.note_look()
             try:
-                self._order(subject, now_s)
+                self._order(subject, now_s, is_snapshot)
             except Unreadable as error:
                 self._note_failure(subject, error.cause, now_s)
             except OSError:
@@ -302,9 +311,13 @@ class Holders(Collector):
         self.note_exec(member)
 
     def note_exec(self, member: Member) -> None:
-        if (subject := self._subjects.pop(member, None)) and subject.number is not None:
-            self._listen(self._checked_s)
-            self._drop(subject)
+        for device in (None, *range(MAX_DEVICES)):
+            if (
+                subject := self._subjects.pop((member, device), None)
+            ) and subject.number is not None:
+                self._listen(self._checked_s)
+                self._drop(subject)
+        self._next_series.pop(member, None)
 
     def close(self) -> Iterable[str]:
         self._listen(self._checked_s)

@@ -12,6 +12,7 @@ from memwhy.record.collectors.readiness import Readiness
 from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.collectors.sandboxes import Sandboxes
 from memwhy.record.collectors.statics import Statics
+from memwhy.record.collectors.tensors import Tensors
 
 COLLECTORS: tuple[type[Collector], ...] = (
     Runtimes,
@@ -21,6 +22,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     Sandboxes,
     Readiness,
     Gpus,
+    Tensors,
     FreeHeap,
     Ages,
     Holders,

@@ -11,6 +11,7 @@ import msgspec
 
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.managed import managed_runtime
+from memwhy.holders.shares import tensors_of
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.record.helpers.walker import MAX_MESSAGE_BYTES, Drop, Lengths, Look, Looked, Outcome
 from memwhy.record.launch.trim import give_back_free_memory
@@ -24,9 +25,9 @@ MAX_SERIES = 64
 
 class _Subject:
     def __init__(self, order: Look, memory_fd: int) -> None:
-        self.inquiry = Inquiry(order.pid, order.table, memory_fd, order.folder)
+        self.inquiry = Inquiry(order.pid, order.table, memory_fd, order.folder, order.device)
         self._series: dict[int, int] = {}  # by the address of a container
-        self._next_series = order.next_series
+        self._next_series = 0
         self._modules = self._postponements = 0
 
     def _postponement(self, must_walk: bool) -> Outcome | None:
@@ -52,7 +53,15 @@ class _Subject:
         return self._series.get(container)
 
     def look(self, order: Look) -> Looked:
-        inquiry = self.inquiry
+        inquiry, self._next_series = self.inquiry, max(self._next_series, order.next_series)
+        if order.is_snapshot:
+            began_s, snapshot = time.monotonic(), tensors_of(inquiry, order.room_bytes)
+            return Looked(
+                subject=order.subject,
+                outcome=Outcome.SNAPSHOT,
+                span_s=(began_s, began_s),
+                snapshot=snapshot,
+            )
         if outcome := self._postponement(order.must_walk):
             return Looked(subject=order.subject, outcome=outcome)
         inquiry.look(order.room_bytes, order.must_walk)
@@ -60,6 +69,7 @@ class _Subject:
         looked = partial(
             Looked,
             subject=order.subject,
+            counters=inquiry.device_counters,
             live_bytes=counts.censuses[-1].live_bytes,
             is_conclusive=counts.has_enough_censuses and not inquiry.awaits_second_walk,
         )

@@ -13,7 +13,8 @@ from enum import StrEnum
 
 import msgspec
 
-from memwhy.holder import Holder, TypeGrowth
+from memwhy.holder import Holder, Snapshot, TypeGrowth
+from memwhy.holders.objects.device_counters import DeviceCounter
 from memwhy.record.launch import sacrifice, spawn
 
 SOCKET_FD = 3
@@ -27,6 +28,7 @@ class Outcome(StrEnum):
     COUNTED = "counted"  # something has, or this was the first census
     WALKED = "walked"  # once, which needs a second walk to confirm it
     ANSWERED = "answered"
+    SNAPSHOT = "snapshot"
     FAILED = "failed"
 
 
@@ -38,7 +40,9 @@ class Look(msgspec.Struct, tag=True, kw_only=True):
     folder: str
     table: str | None
     room_bytes: int
+    device: int | None  # whose tensors to look at, in place of the heap
     must_walk: bool
+    is_snapshot: bool  # who holds the memory now, and not what has grown
     next_series: int  # the lowest number that none of the process's containers has had
 
 
@@ -60,6 +64,8 @@ class Looked(msgspec.Struct, tag=True, kw_only=True):
     series: list[int | None] = []  # for each holder, the number under which its length is sent
     allocations: list[tuple[int, int, int]] = []
     types: list[TypeGrowth] = []
+    counters: list[DeviceCounter] = []
+    snapshot: Snapshot | None = None  # taken at the end of `span_s`
 
 
 class Lengths(msgspec.Struct, tag=True):

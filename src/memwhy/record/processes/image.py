@@ -1,7 +1,7 @@
 """Turns one tracer's table into totals by site. A process has a new table after each exec."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -190,10 +190,21 @@ class Image:
         header = self.read_header()
         return self.table.sites(self.table.raw_sites(header), header, with_idle) if header else []
 
-    def site_ids(self, hashes: Collection[int]) -> dict[int, int]:
+    def site_ids_of(self, entries: Iterable[table.Site]) -> list[int]:
+        return [self._catalog.report(site) for site in map(self._site, entries) if site]
+
+    def device_totals(self, sizes: Mapping[table.Site, int]) -> Shares:
+        """These sizes of a device's sites, by the ids under which they are recorded."""
+        totals: dict[Site, Share] = {}
+        for entry, size in sizes.items():
+            if size and (site := self._site(entry)):
+                totals[site] = _sum(totals.get(site), (size, size))
+        return self._largest(totals)
+
+    def site_ids(self, hashes: Collection[int], device: int | None = None) -> dict[int, int]:
         """By hash, the id under which each of these stacks is recorded, if it still has blocks."""
-        entries = (each for each in self._entries(with_idle=False) if each.hash in hashes)
-        sites = {entry.hash: self._site(entry) for entry in entries}
+        entries = self.table.sites_on(header, device) if (header := self.read_header()) else []
+        sites = {entry.hash: self._site(entry) for entry in entries if entry.hash in hashes}
         return {hash_: self._catalog.report(site) for hash_, site in sites.items() if site}
 
     def shared_bytes(self) -> int:
@@ -258,9 +269,8 @@ class Image:
 
     def refused_site(self) -> int | None:
         slot = header.refused_site if (header := self.read_header()) else 0
-        sites = (self._site(each) for each in self._entries(with_idle=False) if each.slot == slot)
-        site = next(sites, None)
-        return self._catalog.report(site) if site else None
+        entries = (each for each in self._entries(with_idle=False) if each.slot == slot)
+        return next(iter(self.site_ids_of(entries)), None)
 
     def held_at_end(self, was_refused: bool, most_bytes: int) -> dict[int, int]:
         """Resident bytes by site at its last refusal, or else when it ended."""

@@ -5,7 +5,9 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from memwhy.holders.objects.device_counters import DeviceCounter
 from memwhy.masking.commands import mask_command
 from memwhy.probes import proc, settings
 from memwhy.probes.code import origins
@@ -15,6 +17,15 @@ from memwhy.record.processes.image import Image
 from memwhy.store import records
 
 MAX_TITLES = 12  # a server may put each request in its title
+
+
+class DeviceUse(NamedTuple):
+    """The last reading of one CUDA device. The extremes are since the reading before."""
+
+    used_bytes: int
+    least_bytes: int
+    most_bytes: int
+    reserved_bytes: int
 
 
 @dataclass(eq=False)
@@ -43,6 +54,11 @@ class Member:
     was_found_running: bool = False
     has_window: bool = False
     opened_gpus: set[int] = field(default_factory=set)
+    # Each by the number that the process knows a CUDA device by.
+    devices: dict[int, DeviceUse] = field(default_factory=dict)
+    device_counters: dict[int, DeviceCounter] = field(default_factory=dict)
+    devices_with_storages: set[int] = field(default_factory=set)  # which a walk can find
+    devices_read_s: float = 0
     gpu_host_bytes: int = 0  # that a GPU's driver holds for it, outside its RSS
     has_had_children: bool = False
     has_new_kin: bool = False  # a fork since its last smaps has changed its share of their pages

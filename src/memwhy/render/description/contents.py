@@ -1,7 +1,10 @@
 """What `ps --holders` says of a process."""
 
+from collections.abc import Mapping, Sequence
+
 from memwhy.holder import SAME_OBJECTS, Holder
-from memwhy.model.contents import ProcessContents, ProcessGains
+from memwhy.model.contents import GpuContents, ProcessContents, ProcessGains
+from memwhy.render.description.gpus import roles_phrase
 from memwhy.render.parts import Headline, Paragraph, Section, Table
 from memwhy.units import format_rate, format_size, format_time
 
@@ -34,16 +37,37 @@ def _container(holder: Holder) -> str:
     return f"{holder.container_type or ''}{entries}{limit}"
 
 
+def _holder_table(holders: Sequence[Holder], rest: Mapping[str, int], whole_bytes: int) -> Table:
+    rows = [(_name(each), _container(each), each.retained_bytes or 0) for each in holders]
+    rows += [(name, "", size) for name, size in rest.items()]
+    whole_bytes = max(1, whole_bytes)
+    cells = [(a, b, format_size(size), f"{size / whole_bytes:.0%}") for a, b, size in rows if size]
+    return Table(("Kept by", "Container", "Retained", "Share"), cells, text_columns=2)
+
+
+def _on_gpu(gpu: GpuContents) -> Section:
+    text = (
+        f"{gpu.framework} has {format_size(gpu.tensor_bytes)} of tensors on CUDA device "
+        f"{gpu.device}, and has reserved {format_size(gpu.reserved_bytes)}."
+    )
+    if gpu.roles is None:
+        return [Headline("GPU", "blue", f"{text} What keeps them is not known."), ""]
+    whole_bytes = sum(gpu.roles.values())
+    rest_bytes = max(0, whole_bytes - sum(each.retained_bytes or 0 for each in gpu.holders))
+    return [
+        Headline("GPU", "blue", text),
+        "",
+        _holder_table(gpu.holders, {"smaller or passing holders": rest_bytes}, whole_bytes),
+        "",
+        Paragraph(roles_phrase(gpu.roles), label="Tensors"),
+        "",
+    ]
+
+
 def _contents(contents: ProcessContents) -> Section:
     if contents.managed_heap:
         return _managed(contents)
-    rows = [(_name(each), _container(each), each.retained_bytes or 0) for each in contents.holders]
-    rows += [("smaller holders", "", contents.other_bytes)]
-    rows += [("could not be placed", "", contents.unplaced_bytes)]
-    whole_bytes = max(1, contents.live_bytes)
-    holders = [
-        (a, b, format_size(size), f"{size / whole_bytes:.0%}") for a, b, size in rows if size
-    ]
+    rest = {"smaller holders": contents.other_bytes, "could not be placed": contents.unplaced_bytes}
     types = [(each.name, f"{each.count:,}", format_size(each.bytes)) for each in contents.types]
     headline = (
         f"{contents.name} (pid {contents.pid}) has {format_size(contents.live_bytes)} of heap in "
@@ -51,9 +75,10 @@ def _contents(contents: ProcessContents) -> Section:
         "resident."
     )
     section: Section = [Headline("HEAP", "blue", headline), ""]
-    section += [Table(("Kept by", "Container", "Retained", "Share"), holders, text_columns=2), ""]
+    section += [_holder_table(contents.holders, rest, contents.live_bytes), ""]
     if types:
         section += [Table(("Type", "Objects", "Own size"), types), ""]
+    section += [part for gpu in contents.gpus for part in _on_gpu(gpu)]
     return [*section, Paragraph(f"To see what grows: `memwhy watch {contents.pid}`.", style="dim")]
 
 
@@ -65,6 +90,11 @@ def _gain_row(holder: Holder, seconds: float) -> tuple[str, ...]:
     return _name(holder), _container(holder), removed, f"+{entries:,}" * bool(entries), rate
 
 
+def _gain_table(holders: Sequence[Holder], seconds: float) -> Table:
+    titles = ("Kept by", "Container", "Removed", "Entries", "Net growth")
+    return Table(titles, [_gain_row(holder, seconds) for holder in holders], text_columns=3)
+
+
 def _gains(gains: ProcessGains) -> Section:
     seconds, size = gains.seconds, format_size(abs(gains.gained_bytes))
     change = f"{'gave back' if gains.gained_bytes < 0 else 'gained'} {size}"
@@ -73,9 +103,7 @@ def _gains(gains: ProcessGains) -> Section:
     section: Section = [*_managed(gains), ""] if gains.managed_heap else []
     section += [Headline("HEAP", "blue", headline), ""]
     if gains.holders:
-        rows = [_gain_row(holder, seconds) for holder in gains.holders]
-        titles = ("Kept by", "Container", "Removed", "Entries", "Net growth")
-        section += [Table(titles, rows, text_columns=3), ""]
+        section += [_gain_table(gains.holders, seconds), ""]
     else:
         section += [Paragraph("No holder gained in both halves of that time."), ""]
     types = [
@@ -89,6 +117,10 @@ def _gains(gains: ProcessGains) -> Section:
     ]
     if types:
         section += [Table(("Type", "Objects", "Added", "Own growth"), types), ""]
+    for device, holders in gains.gpu_holders.items():
+        text = f"{'Tensors' if holders else 'No tensors'} piled up on CUDA device {device}."
+        section += [Headline("GPU", "blue", text), ""]
+        section += [_gain_table(holders, seconds), ""] if holders else []
     return [*section, Paragraph(f"For a verdict: `memwhy watch {gains.pid}`.", style="dim")]
 
 

@@ -67,6 +67,8 @@ def _notes(holder: Holder) -> list[str]:
     """Where a holder has only part of the growth, its share and its own line."""
     if SAME_OBJECTS in holder.traits:
         return ["which keeps the same objects"]
+    if holder.bytes_per_second is None and holder.retained_bytes:  # seen in one look
+        return [format_size(holder.retained_bytes)]
     if holder.share >= 1 - LEAST_SHOWN_SHARE:
         return []
     line = [f"from {holder.allocated_at}"] if holder.allocated_at else []

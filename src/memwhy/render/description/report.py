@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from memwhy.model.naming import name_processes, name_with_pid
 from memwhy.model.recording import Recording
 from memwhy.model.report import Finding, Report
-from memwhy.render.description import accounts, fleet, peak, snapshot
+from memwhy.render.description import accounts, fleet, gpus, peak, snapshot
 from memwhy.render.description.findings import FindingDescriber
 from memwhy.render.parts import Headline, Paragraph, Part, Section
 from memwhy.units import count_of
@@ -47,7 +47,7 @@ class Description:
 def _is_worth_a_note(finding: Finding, report: Report, recording: Recording) -> bool:
     return (
         recording.mode == "pasted"  # it is usually there because someone saw one process grow
-        or finding.kind in ("leak", "grew", "gpu-hoarding", "uncollected")
+        or finding.kind in ("leak", "grew", "gpu-hoarding", "gpu-cache", "uncollected")
         or (finding.growth_bytes or 0) >= LEAST_NOTE_SHARE * (report.peak_bytes or 0)
     )
 
@@ -100,6 +100,7 @@ def _context(report: Report, recording: Recording) -> Iterator[Part]:
     fleets = [group for group in report.groups if group.size >= FLEET_SIZE and group.pss_bytes]
     if fleets and report.verdict == "healthy":
         yield from (fleet.group_table(fleet.by_cost(fleets)[:SHOWN_FLEETS]), "")
+    yield from gpus.share_parts(report, recording)
     yield from fleet.gpu_parts(report, only_ours=True)
     for process in [each for each in report.processes if _PINNED in each.memory][:SHOWN_PINNERS]:
         yield Paragraph(f"{process.label} holds {fleet.kinds_phrase(process.memory)}.", 0)

@@ -30,6 +30,8 @@ _THINGS = {
 
 
 def _things(site: ReportedSite) -> str | None:
+    if site.is_tensor:
+        return "tensors"
     if site.object_type:
         return f"{site.object_type} objects"
     native = takewhile(lambda frame: frame.library, site.stack[:NAMING_DEPTH])

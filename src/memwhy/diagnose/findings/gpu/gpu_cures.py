@@ -9,6 +9,7 @@ _FRAMEWORKS = {
     "JAX": re.compile(r"/jaxlib/|/jax[/.]|jax_plugins|xla_cuda_plugin|xla_extension"),
     "PyTorch": re.compile(r"libtorch|libc10|/torch[/.]"),
 }
+EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 _TRUE, _FALSE = ("true",), ("false", "False", "0")
 
 
@@ -50,10 +51,13 @@ def _jax(process: Process) -> str:
     )
 
 
-def _pytorch(process: Process) -> str:
+def has_expandable_segments(process: Process) -> bool:
     names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-    is_set = any("expandable_segments:True" in process.settings.get(name, "") for name in names)
-    setting = "" if is_set else ", set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    return any("expandable_segments:True" in process.settings.get(name, "") for name in names)
+
+
+def _pytorch(process: Process) -> str:
+    setting = "" if has_expandable_segments(process) else f", set {EXPANDABLE}"
     return (
         "PyTorch keeps freed GPU memory in its cache: drop the tensors and call "
         f"`torch.cuda.empty_cache()` in {process.label}{setting}, cap it with "

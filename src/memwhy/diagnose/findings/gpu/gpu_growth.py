@@ -4,10 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.gpu import WHOLE_DEVICE, in_use
 from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
-from memwhy.diagnose.findings.growth.common import describe, gain_phrase, pace_phrase, size_phrase
+from memwhy.diagnose.findings.growth.common import (
+    describe,
+    gain_phrase,
+    pace_phrase,
+    size_phrase,
+    with_unexplained,
+)
 from memwhy.diagnose.judge import Cause, growing_accounts
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_processes
@@ -17,23 +24,38 @@ from memwhy.units import MIB
 LEAST_NOTED_BYTES = 64 * MIB
 
 
+_PROFILERS = {
+    "PyTorch": "`memwhy run` gives the lines of its tensors.",
+    "JAX": "`jax.profiler.save_device_memory_profile` gives their lines.",
+    "TensorFlow": "TensorFlow's profiler lists them, in its Memory Profile tool.",
+}
+
+
 def _advice(account: Account) -> str:
-    if "PyTorch" in frameworks_of(account.process):
+    """A holder that is known has a cure of its own, which replaces this."""
+    framework = account.cuda.device.framework if account.cuda else None
+    if account.sites:
+        if account.kind is Kind.GPU:
+            return "What is allocated here is never freed. Call `cudaFree` once it has been used."
+        return "Something keeps the tensors that this line makes. Look for where they are stored."
+    if framework and account.kind is Kind.GPU:
         return (
-            "Look for tensors that are kept from step to step, such as a loss that is stored "
-            "without `.item()`; `torch.cuda.memory._record_memory_history()` gives their lines."
+            f"{framework}'s tensors do not explain it. Look for streams, communicators, CUDA "
+            "graphs or another library's handles that are made again and again."
         )
-    return (
-        "Look for arrays, models or handles that are kept from step to step; the driver does not "
-        "say which line allocated them, and a job that is still loading looks the same."
+    profiler = next((_PROFILERS[each] for each in frameworks_of(account.process)), None)
+    return "Look for arrays, models or handles that are kept from step to step. " + (
+        profiler or "The driver does not say which line allocated them."
     )
 
 
 def of_gpu(job: Job, cause: Cause) -> Finding:
     accounts, first = cause.accounts, cause.accounts[0]
     devices = list(dict.fromkeys(each.gpu for each in accounts if each.gpu))
-    where = devices[0].label if len(devices) == 1 else f"{len(devices)} GPUs"
-    summary, advice = f"{gain_phrase(job, accounts, 'memory')} on {where}.", _advice(first)
+    where = first.cuda.label if first.cuda else devices[0].label
+    where = f"{len(devices)} GPUs" if len(devices) > 1 else where
+    what = "memory" if first.kind is Kind.GPU else "tensors"
+    summary, advice = f"{gain_phrase(job, accounts, what)} on {where}.", _advice(first)
     if first.owner == WHOLE_DEVICE:
         users = [job.recording.processes[id_] for id_ in devices[0].opened]
         while_open = f", while {name_processes(users)} had it open" if users else ""
@@ -43,7 +65,8 @@ def of_gpu(job: Job, cause: Cause) -> Finding:
             "Which process holds it is hidden here, and it may be one outside the job: check with "
             "`nvidia-smi` on the host, then look for arrays that are kept from step to step."
         )
-    return describe(job, cause, kind="leak", summary=summary, advice=advice)
+    finding = describe(job, cause, kind="leak", summary=summary, advice=advice)
+    return with_unexplained(finding, cause) if first.sites else finding
 
 
 def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
@@ -63,7 +86,8 @@ def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
 
 
 def find_warm_ups(job: Job) -> Iterator[Finding]:
-    growing = {(x.gpu, x.process) for x in growing_accounts(job) if x.rate.still_to_come is None}
+    accounts = growing_accounts(job)
+    growing = {(x.gpu, x.process) for x in accounts if x.bound or x.rate.still_to_come is None}
     rises = defaultdict(list)
     for gpu in job.gpus:
         for id_, held in gpu.held.items():

@@ -114,6 +114,17 @@ def _starved(job: Job, gpu: Gpu, process: Process) -> _Starved | None:
     return found if is_full and is_little and wants_it else None
 
 
+def _in_use(job: Job, case: _Starved) -> str:
+    """How little of what it took the holder's framework has used, where that is known."""
+    sentences = (
+        f" {x.device.framework} reserved {format_size(x.reserved.peak)} there, and uses "
+        f"{format_size(x.usage.most.peak)} of it at most."
+        for x in job.cuda_shares
+        if x.process is case.holder and x.gpu is case.gpu and x.reserved
+    )
+    return next(sentences, "")
+
+
 def _finding(job: Job, cases: Sequence[_Starved]) -> Finding:
     first = min(cases, key=lambda case: case.gpu.opened[case.process.id])
     gpu, holder = first.gpu, first.holder
@@ -153,7 +164,7 @@ def _finding(job: Job, cases: Sequence[_Starved]) -> Finding:
         victims=tuple(dict.fromkeys(case.process.id for case in cases if case.has_failed)),
         growth_bytes=round(first.holder_bytes),
         limit=gpu.limit_id,
-        summary=f"{holds}{order} {fate}{' and failed' * has_failed}.",
+        summary=f"{holds}{order} {fate}{' and failed' * has_failed}.{_in_use(job, first)}",
         advice=cure_for(holder)
         if isinstance(holder, Process)
         else FOR_OUTSIDERS

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from memwhy.diagnose.accounting.holders import key_of
+from memwhy.diagnose.accounting.holders import is_tensor_bookkeeping, key_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounts.account import Account, Cap
 from memwhy.diagnose.decide import State
-from memwhy.diagnose.findings.gpu import gpu_growth
+from memwhy.diagnose.findings.gpu import gpu_cache, gpu_growth
 from memwhy.diagnose.findings.growth import (
     bounded,
     children,
@@ -37,7 +37,6 @@ _WORDS: dict[Kind, Callable[[Job, Cause], Finding]] = {
     Kind.SEGMENTS: shared.of_segments,
     Kind.SHARED: shared.of_mappings,
     Kind.COPIED: copy_on_write.of_copies,
-    Kind.GPU: gpu_growth.of_gpu,
 }
 
 
@@ -88,21 +87,31 @@ def _with_decision(job: Job, cause: Cause, finding: Finding) -> Finding:
 
 
 def _is_named_in(cause: Cause, other: Cause) -> bool:
-    """Whether a counted holder is listed as part of a larger growth that is at least as bad."""
+    """Whether a holder is listed in a larger growth that is at least as bad: as a counted part of
+    it, or as what keeps tensors on a GPU, whose objects are on the host."""
     own, others = (
         {(x.process, key_of(h)) for x in c.accounts for h in x.holders} for c in (cause, other)
     )
-    is_part = cause.accounts[0].kind is Kind.HOLDER and other.accounts[0].kind is not Kind.HOLDER
+    first, theirs = cause.accounts[0], other.accounts[0]
+    is_part = first.kind is Kind.HOLDER and theirs.kind is not Kind.HOLDER
+    if first.memory != theirs.memory:
+        is_part = theirs.memory == "gpu" and first.rate.mid < theirs.rate.mid
+        own |= others if any(map(is_tensor_bookkeeping, first.holders[:1])) else set()
     return is_part and bool(own & others) and other.decision.state >= cause.decision.state
+
+
+def _words_for(cause: Cause) -> Callable[[Job, Cause], Finding]:
+    first = cause.accounts[0]
+    if first.kind is Kind.GPU_CACHE:
+        return gpu_cache.of_cache
+    if first.bound and cause.decision.state in (State.BOUNDED, State.OVER_LIMIT):
+        return bounded.of_bound
+    return gpu_growth.of_gpu if first.memory == "gpu" else _WORDS.get(first.kind, bounded.of_bound)
 
 
 def find(job: Job) -> Iterator[Finding]:
     told = [*filter(_is_worth_telling, causes_of(job))]
     for cause in (each for each in told if not any(_is_named_in(each, x) for x in told)):
-        is_bounded = cause.decision.state in (State.BOUNDED, State.OVER_LIMIT)
-        words = _WORDS.get(cause.accounts[0].kind, bounded.of_bound)
-        finding = (bounded.of_bound if is_bounded and cause.accounts[0].bound else words)(
-            job, cause
-        )
+        finding = _words_for(cause)(job, cause)
         finding = with_cure(job, _with_limit(job, cause, finding), cause.accounts[0].largest_sites)
         yield _with_decision(job, cause, finding)

@@ -38,7 +38,9 @@ _WORDS = {
 def of_bound(job: Job, cause: Cause) -> Finding:
     accounts, first = cause.accounts, cause.accounts[0]
     bounds = [(each, each.bound) for each in accounts if each.bound]
-    ceilings = [x.process.rss.at(x.rate.end_s) + bound.room_bytes for x, bound in bounds]
+    ceilings = [
+        (x.size if x.cuda else x.process.rss).at(x.rate.end_s) + y.room_bytes for x, y in bounds
+    ]
     bound = bounds[0][1]
     known, is_inferred = (
         runtimes.segment(bound.name),
@@ -52,7 +54,8 @@ def of_bound(job: Job, cause: Cause) -> Finding:
         "names": name_processes([each.process for each in accounts], with_pid=True),
         "what": known.words if known else bound.name or unnamed,
         "ceiling": format_size(sum(ceilings)),
-        "each": size_phrase(ceilings),
+        "each": size_phrase(ceilings)
+        + (f" of tensors on {first.cuda.label}" if first.cuda else ""),
         "apart": ", leaving other growth aside" if first.share < 1 and first.holders else "",
         "its_limit": "what seems to be its limit" if is_inferred else "its limit",
         "name": bound.name,

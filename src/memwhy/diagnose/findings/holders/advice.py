@@ -55,7 +55,9 @@ def with_cure(job: Job, finding: Finding, sites: Sequence[Site] = ()) -> Finding
         is_in_container = facts.holder.entries is not None
         finding = replace(
             finding,
-            libraries=() if is_users else libraries.involved(facts.holder, sites, process),
+            libraries=()
+            if is_users or finding.memory == "gpu"
+            else libraries.involved(facts.holder, sites, process),
             types=() if is_in_container or facts.holder.state == "lost" else gaining_types(process),
         )
     is_at_fault = is_growth and facts.holder.state == "lost" and finding.severity == "problem"

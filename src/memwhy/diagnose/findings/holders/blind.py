@@ -7,11 +7,11 @@ from memwhy import runtimes
 from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.holder import WALKED, topic_on
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding
 
-GAP = "holders:"
 _IN_CONTAINERS = (
     "start the container with `--cap-add SYS_PTRACE`, or in Kubernetes add `SYS_PTRACE` to "
     "`securityContext.capabilities.add`"
@@ -85,6 +85,11 @@ CAUSES = {
         "Holders are found in the heaps of glibc and of Python. Run once without jemalloc, "
         "mimalloc or tcmalloc, or for Arrow with `ARROW_DEFAULT_MEMORY_POOL=system`.",
     ),
+    "storages": (
+        "the tensors that were found in it do not add up to what its allocator has in use",
+        "This PyTorch may lay its storages out in a new way: please report it. "
+        "`torch.cuda.memory._record_memory_history()` gives a snapshot from inside the job.",
+    ),
     "swapped": (
         "part of its heap is in swap, which memwhy does not read back",
         "Record it again with swap off, or while it still fits in memory.",
@@ -95,13 +100,14 @@ CAUSES = {
 _OF_HEAP_GROWTH = ("waiting", "disagreed")
 
 
-def _causes(process: Process, finding: Finding) -> Iterator[str]:
-    gaps = [gap.removeprefix(GAP) for gap in process.gaps if gap.startswith(GAP)]
+def _causes(process: Process, finding: Finding, device: int | None) -> Iterator[str]:
+    prefix = f"{topic_on(WALKED, device)}:"
+    gaps = [gap.removeprefix(prefix) for gap in process.gaps if gap.startswith(prefix)]
     if runtimes.heaps_of(process):  # what it gains in its runtime's own heaps is told of elsewhere
         yield from (gap for gap in gaps if gap != "waiting")
         return
     yield from gaps
-    for walk in walks_of(process)[-1:]:
+    for walk in walks_of(process, device)[-1:]:
         unsure = (
             holder for holder in (finding.holders or walk.holders)[:1] if holder.state == "unsure"
         )
@@ -117,9 +123,11 @@ def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
         )
         if not is_open or (finding.holders and finding.holders[0].state != "unsure"):
             continue
-        is_walkable = finding.memory == "heap" and finding.kind in ("leak", UNSETTLED)
+        is_walkable = finding.memory in ("heap", "gpu") and finding.kind in ("leak", UNSETTLED)
         for process in map(job.recording.processes.__getitem__, finding.processes):
-            for cause in _causes(process, finding):
+            own = [each.device.index for each in job.cuda_shares if each.process is process]
+            devices: Iterable[int | None] = own if finding.memory == "gpu" else [None]
+            for cause in (x for device in devices for x in _causes(process, finding, device)):
                 if (is_walkable or cause not in _OF_HEAP_GROWTH) and process not in affected[cause]:
                     affected[cause].append(process)
     for cause, (why, remedy) in CAUSES.items():

@@ -1,4 +1,4 @@
-"""Why PyTorch was refused memory, from the figures in its own error: a full GPU, a cache in
+"""Why PyTorch was refused memory, from the figures that its error gives: a full GPU, a cache in
 pieces, or a neighbour. Each has another cure."""
 
 from memwhy.diagnose.accounting.job import Job
@@ -42,16 +42,17 @@ def _neighbour(job: Job, death: Death) -> tuple[str, str]:
     )
 
 
-def _cause(job: Job, death: Death) -> tuple[str, str]:
+def cause_of(job: Job, death: Death, is_expandable: bool = False) -> tuple[str, str]:
+    """A sentence on the cause, and the cure."""
     parts, total, asked = death.parts, death.limit_bytes or 0, death.asked_bytes or 0
     free, cached, outside = parts.get("free", 0), parts.get("cached", 0), _outside_bytes(death)
     tensors = format_size(parts.get("allocated", 0))
-    if not total or "allocated" not in parts:
+    if "allocated" not in parts or not (total or death.used_bytes):
         return (
             "The error does not say who holds the memory.",
             "`nvidia-smi` shows whether another process is there. If none is, use a smaller batch.",
         )
-    if asked > total:
+    if asked > total > 0:
         return "That is more than the whole GPU.", "Check that tensor's shape, or make it in parts."
     if "allowed" in parts and asked <= free:
         return (
@@ -61,10 +62,11 @@ def _cause(job: Job, death: Death) -> tuple[str, str]:
     least = max(TELLING_SHARE * total, asked - free)
     if asked > free and outside >= max(least, cached):
         return _neighbour(job, death)
-    if asked > free and cached >= least:
+    fits = " The request would have fitted in the cache, but not in one piece."
+    if asked > free and cached >= least and not is_expandable:
         return (
             f"Tensors hold {tensors}, and {format_size(cached)} more is in PyTorch's cache, "
-            "fragmented into pieces that are too small.",
+            "fragmented into pieces that are too small." + (fits if cached >= asked else ""),
             "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` (before PyTorch 2.1, "
             "`max_split_size_mb:128`).",
         )
@@ -72,13 +74,13 @@ def _cause(job: Job, death: Death) -> tuple[str, str]:
         return (
             "The driver refused although it showed room.",
             "Another process may have taken it just then. On Windows and WSL, also check the "
-            "host's own memory and its page file.",
+            "host's own memory and its page file. `set_per_process_memory_fraction` does this too.",
         )
     others = f" Other processes hold {format_size(outside)}." * (outside >= TELLING_SHARE * total)
     if others and outside > parts["allocated"]:
         return _neighbour(job, death)
     full = "The GPU is full" if free < TELLING_SHARE * total else "That does not fit"
-    return f"{full}: tensors hold {tensors}.{others}", _SMALLER
+    return f"{full}: tensors hold {tensors}.{others}{fits if cached >= asked > 0 else ''}", _SMALLER
 
 
 def explain_refusal(job: Job, death: Death) -> tuple[str, str]:
@@ -88,5 +90,5 @@ def explain_refusal(job: Job, death: Death) -> tuple[str, str]:
     free = f"{format_size(death.parts['free'])} free of " if "free" in death.parts else ""
     room = f", which had {free}{format_size(death.limit_bytes)}" if death.limit_bytes else ""
     who = "PyTorch" if victim.label == "the job" else f"PyTorch in {victim.label}"
-    cause, cure = _cause(job, death)
+    cause, cure = cause_of(job, death)
     return f"{who} was refused {asked} on {death.place or 'the GPU'}{room}. {cause}", cure

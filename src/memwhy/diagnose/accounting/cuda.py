@@ -1,0 +1,128 @@
+"""Each process's share of each CUDA device, set beside what the driver says of that GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from memwhy import device as notes
+from memwhy.holder import SNAPSHOT, Snapshot, topic_on
+from memwhy.model.gauges import CudaUsage
+from memwhy.model.gpu import Gpu
+from memwhy.model.notes import Note, notes_on
+from memwhy.model.recording import Host, Process
+from memwhy.model.series import Series
+from memwhy.model.sites import Site
+
+# The allocator and the driver are read at different moments, so they agree only this well.
+AGREEMENT_FACTOR = 1.5
+
+
+def _added_up(sites: Sequence[Site], sizes: Sequence[int]) -> dict[Site, float]:
+    totals: dict[Site, float] = defaultdict(float)
+    for site, size in zip(sites, sizes, strict=False):
+        totals[site] += size
+    return {site: size for site, size in totals.items() if size}
+
+
+@dataclass(frozen=True, eq=False)
+class CudaShare:
+    process: Process
+    device: notes.Device
+    gpu: Gpu | None  # None if the driver does not list it, or it cannot be told which it is
+
+    @property
+    def label(self) -> str:
+        return self.gpu.label if self.gpu else f"CUDA device {self.device.index}"
+
+    @property
+    def usage(self) -> CudaUsage:
+        return self.process.gauge(notes.USAGE_GAUGE.format(self.device.index), CudaUsage)
+
+    @property
+    def reserved(self) -> Series:
+        """Empty if the allocator does not say."""
+        return self.usage.reserved.known()
+
+    @property
+    def driver(self) -> Series:
+        """Empty if the driver withholds it."""
+        return self.gpu.held.get(self.process.id, Series()) if self.gpu else Series()
+
+    @property
+    def is_plausible(self) -> bool:
+        """False if the allocator mostly has far more than the driver says that the process has."""
+        own = self.reserved or self.usage.least
+        if not (own and self.driver):
+            return True
+        seen = own.between(self.driver.start_s[0], self.driver.end_s[-1])
+        theirs = np.interp(seen.start_s, self.driver.start_s, self.driver.high)
+        return 2 * int(np.sum(seen.low > AGREEMENT_FACTOR * theirs)) <= len(seen)
+
+    def columns(self, kind: str) -> list[int]:
+        """Of the process's `device_sites`, for `TENSOR_SITES` or `DIRECT_SITES`."""
+        return self.process.device_sites.columns(kind.format(self.device.index))
+
+    def held_at_peak(self) -> dict[Site, float]:
+        """The tracer's record, unless the peak lies outside the period or has risen since."""
+        found = notes_on(self.process.notes, notes.DEVICE_PEAK, notes.DevicePeak)
+        most, sites = self.usage.most, self.process.device_sites
+        for note in found:
+            if note.body.index == self.device.index and note.body.used_bytes == most.peak:
+                return _added_up(note.sites, note.body.site_bytes)
+        columns = self.columns(notes.TENSOR_SITES) + self.columns(notes.DIRECT_SITES)
+        row = int(np.argmax(sites.series(columns).high)) if columns else 0
+        return {sites.sites[x]: float(sites.high[row, x]) for x in columns if sites.high[row, x]}
+
+    def last_refusal(self) -> tuple[Note[notes.DeviceRefusal], dict[Site, float]] | None:
+        """With what each site held then."""
+        process = self.process
+        for note in notes_on(reversed(process.notes), notes.DEVICE_REFUSAL, notes.DeviceRefusal):
+            is_inside = process.start_s <= note.time_s - note.body.ago_s <= process.end_s + 1
+            if note.body.index == self.device.index and note.sites and is_inside:
+                return note, _added_up(note.sites, note.body.site_bytes)
+        return None
+
+    def snapshot(self) -> Note[Snapshot] | None:
+        """The look that found the most."""
+        found = notes_on(self.process.notes, topic_on(SNAPSHOT, self.device.index), Snapshot)
+        return max(found, key=lambda note: note.body.size_bytes, default=None)
+
+
+def _digits(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-").replace("-", "")
+
+
+def _by_settings(index: int, process: Process, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """CUDA puts the fastest device first, and those of one model in the order of their bus ids,
+    which is NVML's order."""
+    listed = process.settings.get("CUDA_VISIBLE_DEVICES")
+    names = [*map(str, range(len(gpus)))] if listed is None else listed.replace(" ", "").split(",")
+    name = "".join(names[index : index + 1])
+    if not name.isdecimal():
+        return [gpu for gpu in gpus if name and _digits(gpu.uuid).startswith(_digits(name))]
+    is_by_bus = process.settings.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    is_in_order = is_by_bus or len({gpu.name for gpu in gpus}) == 1
+    return [gpu for gpu in gpus if is_in_order and gpu.label == f"GPU {name}"]
+
+
+def _gpu_of(device: notes.Device, process: Process, gpus: Sequence[Gpu], count: int) -> Gpu | None:
+    """`count` is how many devices the process uses."""
+    used = [gpu for gpu in gpus if process.id in gpu.held] or gpus
+    candidates = (
+        [gpu for gpu in gpus if _digits(gpu.uuid) == device.uuid],
+        used if count == 1 else [],
+        [gpu for gpu in _by_settings(device.index, process, gpus) if gpu in used],
+    )
+    return next((each[0] for each in candidates if len(each) == 1), None)
+
+
+def shares_on(host: Host) -> Iterator[CudaShare]:
+    for process in host.processes:
+        found = notes_on(process.notes, notes.DEVICE, notes.Device)
+        devices = {note.body.index: note.body for note in found}
+        for device in devices.values():
+            share = CudaShare(process, device, _gpu_of(device, process, host.gpus, len(devices)))
+            if share.usage:
+                yield share

@@ -1,0 +1,77 @@
+"""Divides a process's share of a GPU into its tensors, the framework's cache, and the rest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from memwhy.device import DIRECT_SITES, TENSOR_SITES
+from memwhy.diagnose.accounting.attribution import Stretch
+from memwhy.diagnose.accounting.cuda import CudaShare
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.lines import NOISE_BYTES
+from memwhy.diagnose.accounting.peak import scaled_to
+from memwhy.diagnose.accounts import gpu, heap
+from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
+from memwhy.diagnose.accounts.lines import Lines
+from memwhy.diagnose.accounts.private import SECOND_SHARE
+from memwhy.diagnose.series.floor import is_majority
+from memwhy.model.series import Series
+
+# PyTorch empties its cache when the device is full, so the cache ends no job by itself.
+_GIVES_WAY = Bound(Cap.CACHE, "", 0, 0)
+_LARGER_STEPS = Doubt(
+    "and that may be kept tensors or ever larger steps",
+    "`memwhy run` sees what is left between steps, which tells them apart.",
+)
+
+
+def _of_series(
+    job: Job, share: CudaShare, kind: Kind, size: Series, noise_bytes: float = gpu.NOISE_BYTES
+) -> Account | None:
+    process = share.process
+    if not (rate := gpu.rate_of(process, size, job.work_of(process), noise_bytes)):
+        return None
+    return Account(process=process, kind=kind, size=size, rate=rate, gpu=share.gpu, cuda=share)
+
+
+def _with_lines(account: Account, share: CudaShare, kind: str) -> Account:
+    lines, rate = Lines(account.process, (share, kind)), account.rate
+    sites = scaled_to(lines.gained(rate), rate.growth)
+    once_bytes = sum(sites[site] for site in lines.run_once(sites, rate) & sites.keys())
+    return replace(account, sites=sites, is_repeated=not is_majority(once_bytes, rate.growth))
+
+
+def _beyond(whole: Account | None, part: Series) -> Account | None:
+    """What an account gains beyond one of its parts, if that is enough to count."""
+    share = 1 - max(0, Stretch.of(whole.rate).gain(part)) / whole.rate.growth if whole else 0
+    is_enough = whole and share >= SECOND_SHARE and share * whole.rate.growth >= gpu.NOISE_BYTES
+    return whole.portion(share, {}) if whole and is_enough else None
+
+
+def _of_framework(job: Job, share: CudaShare) -> Iterator[Account]:
+    usage, process = share.usage, share.process
+    tensors = _of_series(job, share, Kind.TRACED, usage.least, NOISE_BYTES)
+    cache = _of_series(job, share, Kind.GPU_CACHE, share.reserved)
+    # With no tracer a reading falls anywhere in a step, and that noise may hide a leak.
+    is_needed = cache and is_majority(Stretch.of(cache.rate).gain(usage.most), cache.rate.growth)
+    if cache and is_needed and not (tensors or share.device.is_traced):
+        tensors, cache = replace(cache, kind=Kind.TRACED, doubt=_LARGER_STEPS), None
+    sized = [_with_lines(tensors, share, TENSOR_SITES)] if tensors else []
+    for each in heap.divided(process, job.work_of(process), sized, job.allowed, share.device.index):
+        yield replace(each, gpu=share.gpu, cuda=share)
+    is_theirs = tensors and cache and is_majority(tensors.rate.mid, cache.rate.mid)
+    if not is_theirs and (cache := _beyond(cache, usage.least)):
+        yield replace(cache, bound=_GIVES_WAY)
+
+
+def accounts(job: Job, share: CudaShare) -> Iterator[Account]:
+    if share.device.framework:
+        yield from _of_framework(job, share)
+        rest = _beyond(
+            _of_series(job, share, Kind.GPU, gpu.in_use(share.driver)),
+            share.reserved or share.usage.most,
+        )
+    else:
+        rest = _of_series(job, share, Kind.GPU, gpu.in_use(share.driver or share.usage.least))
+    if rest:
+        yield _with_lines(rest, share, DIRECT_SITES)

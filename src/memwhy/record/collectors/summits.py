@@ -1,0 +1,40 @@
+"""When memory stands at a new high that is worth a look at who holds it. It reads nothing."""
+
+from dataclasses import dataclass
+
+# A high is new from this factor above the last one that was looked at.
+NEW_FACTOR = 1.05
+# A size that gains under this share from one reading to the next has stopped rising.
+LEVEL_SHARE = 0.01
+# These looks take this share of a core, and the larger one until they have had a first allowance.
+CPU_SHARE, EARLY_CPU_SHARE, ALLOWANCE_S = 0.0025, 0.25, 4
+
+
+def snapshot_budget_s(now_s: float) -> float:
+    """The CPU time that all such looks may have taken by now."""
+    return min(ALLOWANCE_S, EARLY_CPU_SHARE * now_s) + CPU_SHARE * now_s
+
+
+@dataclass
+class Summit:
+    """Of one process's own memory, or of its tensors on one device."""
+
+    least_bytes: int  # a smaller size is of no interest
+    _looked_bytes: int = 0
+    _size_bytes: int = 0
+    _read_s: float = 0
+    _is_level: bool = False
+
+    def add(self, size_bytes: int, read_s: float) -> None:
+        """The same reading may be given again."""
+        if read_s > self._read_s:
+            self._is_level = size_bytes <= self._size_bytes * (1 + LEVEL_SHARE)
+            self._size_bytes, self._read_s = size_bytes, read_s
+
+    @property
+    def is_due(self) -> bool:
+        is_new = self._size_bytes >= max(self.least_bytes, NEW_FACTOR * self._looked_bytes)
+        return is_new and self._is_level
+
+    def note_look(self) -> None:
+        self._looked_bytes = self._size_bytes

@@ -1,0 +1,60 @@
+"""What a process's share of a GPU is made of."""
+
+from collections.abc import Iterator, Mapping
+
+from memwhy.model.recording import Recording
+from memwhy.model.report import GpuShare, Report
+from memwhy.render.description import sites
+from memwhy.render.description.clock import time_of_day
+from memwhy.render.parts import Paragraph, Part, Places
+from memwhy.units import format_size
+
+SHOWN_SHARES, SHOWN_SITES, SHOWN_HOLDERS = 2, 3, 4
+LEAST_SHARE = 0.02  # of the tensors, for a role or a holder to be worth a word
+_ROLES = {"optimizer-state": "optimizer state", "activations": "activations kept for backward"}
+
+
+def roles_phrase(roles: Mapping[str, int]) -> str:
+    least_bytes = LEAST_SHARE * sum(roles.values())
+    shown = ((_ROLES.get(role, role), size) for role, size in roles.items() if size >= least_bytes)
+    return ", ".join(f"{format_size(size)} {words}" for words, size in shown)
+
+
+def _split(share: GpuShare) -> str:
+    rest = "for the context and libraries" if share.framework else "in all"
+    parts = (
+        (share.tensor_bytes, "of tensors"),
+        (share.cache_bytes, f"more in {share.framework}'s cache"),
+        (share.other_bytes, rest),
+    )
+    return ", ".join(f"{format_size(size)} {words}" for size, words in parts if size is not None)
+
+
+def _share(share: GpuShare, recording: Recording, is_told: bool) -> Iterator[Part]:
+    name = recording.processes[share.process].label
+    yield Paragraph(f"{name} on {share.label}, at its peak: {_split(share)}.", label="GPU")
+    if is_told:
+        return
+    if share.sites:
+        yield Places("Made by", sites.places_of(sites.leading(share.sites, SHOWN_SITES)))
+    if share.roles and share.looked_seconds is not None:
+        moment = time_of_day(recording, share.looked_seconds)
+        yield Paragraph(f"{roles_phrase(share.roles)} (at {moment})", label="Tensors")
+    holders = [each for each in share.holders[:SHOWN_HOLDERS] if each.share >= LEAST_SHARE]
+    if holders:
+        named = (f"{format_size(each.retained_bytes or 0)} in {each.path[0]}" for each in holders)
+        yield Paragraph(", ".join(named), label="Held")
+
+
+def share_parts(report: Report, recording: Recording) -> Iterator[Part]:
+    """The largest share of each role. One whose lines a problem has shown gets only its split."""
+    told = {
+        id_
+        for each in report.findings
+        if each.memory == "gpu" and each.severity == "problem" and each.sites
+        for id_ in each.processes
+    }
+    ordered = sorted(report.gpu_shares, key=lambda share: share.known_bytes)
+    largest = {recording.processes[share.process].group: share for share in ordered}
+    for share in sorted(largest.values(), key=lambda each: -each.known_bytes)[:SHOWN_SHARES]:
+        yield from _share(share, recording, share.process in told)
