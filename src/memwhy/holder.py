@@ -51,10 +51,13 @@ NO_GC = "no-gc:"
 # A growing container's length is recorded under this name, with a number.
 ENTRIES_GAUGE = "entries-{}"
 CENSUS_GAUGE = "census"
+POSITIONS_GAUGE = "positions"
 # The topic of the notes whose body is `Births`.
 AGES = "ages"
 # The topics of the notes whose bodies are `Walked` and `Snapshot`. See `topic_on`.
 WALKED, SNAPSHOT = "holders", "snapshot"
+# From these sizes on, a new high gets a snapshot: of tensors on a device, and of a process.
+LEAST_TENSOR_BYTES, LEAST_PEAK_BYTES = 1 << 20, 80 << 20
 
 
 def topic_on(topic: str, device: int | None) -> str:
@@ -113,7 +116,7 @@ class TypeGrowth:
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
-    """Of the bytes that one site has allocated since start-up, those that one holder keeps."""
+    """Of the bytes that one site has allocated, those that one holder keeps."""
 
     holder: int  # a place among the note's holders
     site: int  # and among its sites
@@ -134,6 +137,20 @@ class Walked:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Unneeded:
+    """A variable that no later line reads. A `del` of it may follow `after_line`."""
+
+    holder: int  # a place among the note's holders
+    name: str
+    file: str
+    function: str
+    last_used_line: Count
+    after_line: Count
+    is_after_block: bool
+    freed_bytes: Count
+
+
+@dataclass(frozen=True, kw_only=True)
 class Snapshot:
     """Who held the memory at one moment, so long before the note was written. Largest first."""
 
@@ -141,6 +158,8 @@ class Snapshot:
     size_bytes: Count
     holders: tuple[Holder, ...]
     roles: dict[str, Count] = field(default_factory=dict)  # of tensors, by `Role`
+    allocations: tuple[Allocation, ...] = ()
+    unneeded: tuple[Unneeded, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,7 @@ def test_the_job_and_its_profiler_see_no_difference(job, record):
     plain = subprocess.check_output(job("results"), text=True)
     run = record(*job("results"))
     assert (run.stdout, bool(run.report["gpu_shares"][0]["sites"])) == (plain, True)
-    assert json.loads(plain)[2] > 100  # the profiler's events
+    assert json.loads(plain.splitlines()[0])[2] > 100  # the profiler's events
 
 
 @pytest.mark.parametrize("setting", ["", "expandable_segments:True"])
@@ -59,7 +59,7 @@ def test_ps_splits_the_tensors(job, monkeypatch, setting):
     found = {role: size / MIB for role, size in gpu["roles"].items()}
     assert found == pytest.approx(roles | {"other": 24}, abs=0.1)
     held = {each["path"][0].split()[0]: each["retained_bytes"] / MIB for each in gpu["holders"]}
-    assert held == pytest.approx({"model": 32, "optimizer": 32, "table": 24, "loss": 16}, abs=0.1)
+    assert held == pytest.approx({"model": 32, "optimizer": 32, "views": 24, "loss": 16}, abs=0.1)
 
 
 def test_watch_names_the_holder(job, tmp_path):

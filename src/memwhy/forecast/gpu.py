@@ -14,7 +14,9 @@ from memwhy.units import format_size
 def _largest_size(peaks: Sequence[Peak], values: Sequence[float], total_bytes: int) -> int:
     """A whole number, or 0. By the top of the range of the simplest law that fits the runs."""
     sizes = range(1, int(MOST_REACH * max(values)) + 1)
-    return bisect_right(sizes, total_bytes, key=lambda x: fit(peaks, values, x, "size").simple_high)
+    return bisect_right(
+        sizes, float(total_bytes), key=lambda x: fit(peaks, values, x, "size").simple_high
+    )
 
 
 def foretell_gpu(runs: Sequence[Run], target: float | None) -> Forecast:

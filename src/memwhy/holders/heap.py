@@ -2,13 +2,13 @@
 
 import ctypes
 from collections.abc import Collection, Iterable, Sequence
-from ctypes import POINTER, byref, c_bool, c_double, c_int64, c_uint64
+from ctypes import byref, c_bool, c_double, c_int64, c_uint64
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from memwhy.holders.allocators import ALLOCATORS
 from memwhy.holders.allocators.interface import PageFinder
-from memwhy.holders.scanner import Scanner, array_of, words_struct
+from memwhy.holders.scanner import Listing, Scanner, array_of, words_struct
 from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.regions import Region, Use
 from memwhy.probes.tracer.table import LiveSample
@@ -111,9 +111,7 @@ class Heap:
 
     def instances(self, vtables: Collection[int]) -> list[int]:
         """Those of the noted objects that still begin with one of these."""
-        objects = POINTER(c_uint64)()
-        count = self._call("walk_instances", byref(objects)) if vtables else 0
-        found = objects[:count] if count else []
+        found = self.scanner.listed(Listing.INSTANCES) if vtables else []
         return [each for each in found if self._memory.word(each) in vtables]
 
     def has_weight(self, address: int) -> bool:
@@ -140,6 +138,10 @@ class Heap:
     def had_block(self, address: int) -> bool:
         """Whether a block that was in use at the census spans the address."""
         return bool(self._call("walk_had_block", address))
+
+    def is_opaque(self, address: int) -> bool:
+        """Whether the address is in no block whose bounds are known."""
+        return bool(self._call("walk_is_opaque", address))
 
     def object_at(self, address: int) -> int:
         """The Python object in the block that spans the address, or 0."""
@@ -205,6 +207,11 @@ class Heap:
         """Reads again where the heap was changing, and returns what `spread` does."""
         return self._call("walk_catch_up", weakest)
 
+    def renew(self, start: int, end: int) -> None:
+        """Reads these variables again, and with them the native blocks that their objects have
+        now. With no end, `start` is a dict of variables."""
+        self._call("walk_renew", start, end)
+
     def sweep(self) -> None:
         self._call("walk_sweep")
 
@@ -214,6 +221,10 @@ class Heap:
 
     def has_reached(self, address: int) -> bool:
         return bool(self._call("walk_has_reached", address))
+
+    def has_reached_block(self, address: int) -> bool:
+        """Of the block that spans an address."""
+        return bool(self._call("walk_has_reached_block", address))
 
     def explain_objects(self) -> None:
         self._call("walk_explain_objects")

@@ -173,13 +173,16 @@ class Inquiry:
                 earlier[0].close()
         return self.answer.holders if self.answer else None
 
-    def _traced(self, look: Look, since_s: float) -> list[LiveSample]:
+    def live_samples(self) -> list[LiveSample]:
+        """The tracer's, if there is one."""
         try:
             with closing(Table(self._table_path or "")) as table:
-                live = table.live_samples(self.device)
+                return table.live_samples(self.device)
         except OSError:
             return []
-        young = (each for each in live if since_s <= each.born_s <= look.time_s)
+
+    def _traced(self, look: Look, since_s: float) -> list[LiveSample]:
+        young = (each for each in self.live_samples() if since_s <= each.born_s <= look.time_s)
         return [*_from_every_site(look.heap.blocks_of(young))]
 
     def _walk(

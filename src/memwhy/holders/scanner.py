@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, byref, c_char, c_int64, c_uint64, c_void_p
+from enum import IntEnum
 from typing import Any
 
 import memwhy
@@ -13,6 +14,7 @@ from memwhy.holders.sources.memory import Memory, Unreadable
 _LIBRARY = "libholders-scan.so"
 _FAILURES = {-1: "too-large", -2: "torn", -3: "gone"}
 _Read = CFUNCTYPE(c_int64, c_uint64, c_void_p, c_uint64)
+Listing = IntEnum("Listing", "NONE CODE OBJECTS INSTANCES", start=0)  # `enum listing` in scan/
 
 
 def words_struct(*names: str) -> tuple[tuple[str, type[c_int64]], ...]:
@@ -91,6 +93,12 @@ class Scanner:
         if result < 0:
             raise Unreadable(_FAILURES[result])
         return result
+
+    def listed(self, which: Listing) -> list[int]:
+        """The addresses that the census has noted."""
+        objects = ctypes.POINTER(c_uint64)()
+        count = self.call("walk_listed", which, byref(objects))
+        return list(objects[:count]) if count else []
 
     def close(self) -> None:
         if self.pointer:

@@ -9,6 +9,7 @@ from memwhy.holder import SHARED, Trait
 from memwhy.holders import heap
 from memwhy.holders.device_heap import DeviceHeap
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
+from memwhy.holders.objects.arrow import buffer_vtables
 from memwhy.holders.objects.device_counters import DeviceCounter, bfc_counter, bfc_vtables
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
 from memwhy.holders.objects.python.bounds import Bounds
@@ -56,13 +57,15 @@ class Look:
             else DeviceHeap(memory, libraries, device, budget_bytes)
         )
         self._bfc_vtables = bfc_vtables(libraries)
-        self.heap.list_instances(self._bfc_vtables)
+        self.arrow_vtables = buffer_vtables(libraries)
+        self.heap.list_instances([*self._bfc_vtables, *self.arrow_vtables])
         self.python: PythonPaths | None = None
         self.shapes: Shapes | None = None
         if self.objects and self.roots and self._bounds:
             self.shapes = Shapes(self.objects, self.heap.scanner, self._should_list)
             self.python = PythonPaths(self.roots, self._bounds, self.shapes, self.heap)
         self.trails: dict[int, Trail] = {}  # of the blocks that `paths` found
+        self._is_quick = False
         self._has_escaped = False  # a container that was rebuilt faster than it could be read
         began_s = time.monotonic()
         try:
@@ -90,6 +93,13 @@ class Look:
             self.heap.catch_up(Strength.STRONG)
             for frame in roots.frames[:MAX_FRAMES_AGAIN]:
                 self.heap.add_roots_again(frame.slots, frame.locals_end)
+
+    def renew_variables(self) -> None:
+        """Of the running frames and the main module, whose tensors may have been replaced."""
+        if self.roots and self.objects:
+            for frame in self.roots.frames[:MAX_FRAMES_AGAIN]:
+                self.heap.renew(frame.slots, frame.locals_end)
+            self.heap.renew(self.objects.own_dict(self.roots.module("__main__")), 0)
 
     def _python_roots(self, roots: Roots, objects: Objects) -> Iterator[Strength]:
         if not roots.modules:
@@ -124,7 +134,11 @@ class Look:
         for container in bounded:
             self.heap.resume(container)
             yield Strength.STRONG
-        self._catch_up(roots)
+        if isinstance(self.heap, DeviceHeap):  # no storage is reached without native pointers
+            yield Strength.NATIVE
+            self.renew_variables()
+        elif not self._is_quick:
+            self._catch_up(roots)
         for thread in roots.threads:
             self.heap.add_roots(thread, thread + objects.layout.thread_bytes, True)
         for frame in roots.frames:
@@ -134,11 +148,17 @@ class Look:
         yield Strength.STRONG
         self.heap.explain_objects()
         yield Strength.NATIVE
+        if self.heap.spread(Strength.NATIVE) >= LEAST_MISSING:
+            self.renew_variables()
+            yield Strength.NATIVE
 
     def _roots_by_preference(self) -> Iterator[Strength]:
         """Adds one class of roots at a time, and says how weak a pointer to follow after it."""
         if self.roots and self.objects:
             yield from self._python_roots(self.roots, self.objects)
+        if self._is_quick:
+            yield Strength.INTERIOR
+            return
         for start, end in self.native.data_ranges():
             self.heap.add_roots(start, end)
         yield Strength.INTERIOR
@@ -247,6 +267,14 @@ class Look:
         if container:
             root = replace(container, anchor=root.anchor, maker=root.maker, trait=root.trait)
         return Path("kept", self._follow([root], trail.nodes, 0))
+
+    def quick_trails(self, addresses: Sequence[int]) -> dict[int, Trail]:
+        """In place of `paths`. It finds only what Python's own roots keep, and names nothing."""
+        self._is_quick = True
+        self.heap.want(addresses)
+        all(map(self.heap.spread, self._roots_by_preference()))
+        self.trails = self.trails_to([*filter(self.heap.has_reached_block, addresses)])
+        return self.trails
 
     def paths(self, addresses: Sequence[int]) -> dict[int, Path]:
         """The walk, which a look makes once. A block that is free has no path."""

@@ -81,6 +81,8 @@ class Process:
     jvm: Jvm = field(default_factory=Jvm)
     sites: Shares = field(default_factory=Shares)
     device_sites: Shares = field(default_factory=Shares)  # of all its CUDA devices
+    positions: Shares = field(default_factory=Shares)  # of its main thread, each with its RSS then
+    parents_positions: Shares = field(default_factory=Shares)  # of the nearest that has any
     makers: Shares = field(default_factory=Shares)
     regions: Shares = field(default_factory=Shares)
     peaks: tuple[Peak, ...] = ()

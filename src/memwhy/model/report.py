@@ -104,6 +104,45 @@ class PeakPart:
     name: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class PeakHolder:
+    """A variable that was alive at the peak. `last_used_line` is None if it may still be needed."""
+
+    path: tuple[str, ...]
+    bytes: int
+    process: str
+    last_used_line: int | None
+    made_at: Caller | None
+    object_type: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deletion:
+    """A `del` that is safe, and its process's peak once it and those before it are done."""
+
+    process: str
+    name: str
+    file: str
+    after_line: int
+    is_after_block: bool  # it goes after the block that ends there, at that block's own indentation
+    peak_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A statement of the main thread, named for the function that it calls. Its `spans` are from
+    its first reading to its last, each time that it was seen."""
+
+    process: str
+    name: str | None
+    caller: Caller
+    spans: tuple[tuple[float, float], ...]
+    times: int
+    seconds: float
+    peak_bytes: int
+    left_bytes: int
+
+
 @dataclass(frozen=True)
 class ReportedHost:
     """The job's peak on one host, and how the host's memory stood then."""
@@ -279,7 +318,13 @@ class Report:
     peak_bytes: int | None
     peak_seconds: float | None = None
     peak_parts: tuple[PeakPart, ...] = ()
+    peak_caller: Caller | None = None  # the line on which the largest process came to its peak
+    peak_holders: tuple[PeakHolder, ...] = ()
+    is_peak_seen: bool | None = None  # False if looks at its holders missed the peak itself
+    deletions: tuple[Deletion, ...] = ()
+    stages: tuple[Stage, ...] = ()
     request_bytes: int | None
+    request_explanation: str | None = None  # why it is far above the peak
     request_per_rank_bytes: int | None = None
     findings: tuple[Finding, ...]
     blind_spots: tuple[BlindSpot, ...]

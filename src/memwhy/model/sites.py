@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
+from operator import attrgetter
 
 # Code that a compiler put into the user's binary, but that the user did not write.
 _TOOLCHAIN_FILE = re.compile(
@@ -69,6 +70,7 @@ class Site:
     is_folded: bool = False
     name: str | None = None  # an object's type, or a region's name
     block_bytes: int | None = None
+    is_delegated: bool = False  # a pool's stack, followed by that of the thread that waited for it
 
     @cached_property
     def caller(self) -> Frame | None:
@@ -97,6 +99,12 @@ class Site:
         return any((frame.file or "").startswith("<frozen importlib") for frame in below) or (
             (source or "").startswith(("import ", "from "))
         )
+
+    @cached_property
+    def imported(self) -> Frame | None:
+        """Of the package that an import loads, the frame that is nearest to the caller's line."""
+        below = [*takewhile(lambda frame: frame is not self.caller, self.stack)]
+        return next((frame for frame in reversed(below) if frame.package and frame.is_python), None)
 
     @cached_property
     def is_under_import(self) -> bool:
@@ -138,11 +146,19 @@ class Site:
     @cached_property
     def public_calls(self) -> tuple[Frame, ...]:
         """The library's Python function that the caller's line called, and after it the innermost
-        public method of the same class."""
+        public method of the same class. In a pool, that is of any class of the same package."""
         below = [*takewhile(lambda frame: frame is not self.caller, self.stack)][::-1]
         public = [] if self.is_import else [frame for frame in below if frame.is_public]
-        alike = [x for x in public if x.class_name and x.class_name == public[0].class_name]
-        return (*public[:1], *(x for x in alike[-1:] if x.function != public[0].function))
+        kin = attrgetter("package" if self.is_delegated else "class_name")
+        alike = [x for x in public if x.class_name and kin(x) == kin(public[0])]
+        return (
+            *public[:1],
+            *(
+                x
+                for x in alike[-1:]
+                if x.function != public[0].function or x.class_name != public[0].class_name
+            ),
+        )
 
     @cached_property
     def cuda_call(self) -> Frame | None:

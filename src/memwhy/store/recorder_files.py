@@ -1,12 +1,14 @@
 """Reads one recorder's folder into the model of a host."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from memwhy.device import SITES_GAUGE
+from memwhy.holder import POSITIONS_GAUGE
 from memwhy.model import recording as model
 from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.notes import Note
@@ -24,6 +26,16 @@ from memwhy.store.stacks import Stacks
 
 # A service may start a process every few seconds, for months.
 QUICK_ENDS = 1000
+
+
+def _with_parents(processes: Iterable[model.Process]) -> tuple[model.Process, ...]:
+    """They come in the order of their starts."""
+    found: dict[str | None, model.Process] = {}
+    for process in processes:
+        parent = found.get(process.parent)
+        positions = parent and (parent.positions or parent.parents_positions)
+        found[process.id] = replace(process, parents_positions=positions) if positions else process
+    return tuple(found.values())
 
 
 class RecorderFiles:
@@ -215,6 +227,7 @@ class RecorderFiles:
             heap=self._readings(Heap, key, "heap"),
             sites=self._shares(key, "sites"),
             device_sites=self._shares(key, SITES_GAUGE),
+            positions=self._shares(key, POSITIONS_GAUGE),
             makers=self._shares(key, "makers"),
             regions=self._shares(key, "regions"),
             peaks=peaks,
@@ -277,7 +290,7 @@ class RecorderFiles:
                 for info in infos
             ]
         )
-        processes = tuple(self._process(info, name, ids, roles[info.key]) for info in infos)
+        processes = _with_parents(self._process(x, name, ids, roles[x.key]) for x in infos)
         job, finish = self._readings(JobTotals, JOB, "job"), self.finish
         last_s = max([offset_s, *job.end_s[-1:], *(process.end_s for process in processes)])
         stopped_ms = finish.stopped_ms if finish else None

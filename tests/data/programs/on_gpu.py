@@ -46,6 +46,7 @@ def still():
     optimizer.step()
     table = torch.ones(6 << 20)
     views = [table[start:] for start in range(50)]
+    del table
     loss = model(torch.randn(1024, 1024)).square().sum()
     print(json.dumps([os.getpid(), *totals()]), flush=True)
     sys.stdin.read()

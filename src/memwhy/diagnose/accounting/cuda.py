@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -36,9 +37,13 @@ class CudaShare:
     def label(self) -> str:
         return self.gpu.label if self.gpu else f"CUDA device {self.device.index}"
 
-    @property
+    @cached_property
     def usage(self) -> CudaUsage:
-        return self.process.gauge(notes.USAGE_GAUGE.format(self.device.index), CudaUsage)
+        """Until an allocator's totals were found, its whole reserve passed for being in use."""
+        usage = self.process.gauge(notes.USAGE_GAUGE.format(self.device.index), CudaUsage)
+        kept = usage.reserved.low >= 0
+        arrays = {n: v[kept] for n, v in vars(usage).items() if kept.any() and n != "names"}
+        return replace(usage, **arrays)
 
     @property
     def reserved(self) -> Series:

@@ -3,13 +3,13 @@ first, and then serves every later one, so its memory is never charged to that f
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 import numpy as np
 
 from memwhy import runtimes
-from memwhy.model.report import BlindSpot, PeakPart
+from memwhy.model.report import BlindSpot, PeakHolder, PeakPart
 from memwhy.model.series import Shares
 from memwhy.model.sites import Site
 from memwhy.units import format_size
@@ -23,8 +23,9 @@ _ALLOCATORS = {
     "tcmalloc": re.compile(r"tcmalloc::|TCMalloc_|\w*MmapSysAllocator"),
 }
 _CURES = {
-    # Arrow's docs, under "Environment Variables". Its `system` pool is malloc.
-    "arrow": "Run it with `ARROW_DEFAULT_MEMORY_POOL=system` to see which lines hold that memory.",
+    # Arrow's docs, under "Memory Management".
+    "arrow": "`pyarrow.total_allocated_bytes()` gives the part that is in use, and "
+    "`pyarrow.default_memory_pool().release_unused()` gives back the rest.",
     # Polars' `default_alloc` feature is chosen when it is built. Its jemalloc reads this variable.
     "polars": "Polars has no setting that shows who holds it. "
     "`_RJEM_MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0` keeps it from holding free memory.",
@@ -83,10 +84,14 @@ def cure_for(name: str) -> str:
     return next((cure for key, cure in _CURES.items() if key in name.lower()), _CURE)
 
 
-def blind_spots(parts: tuple[PeakPart, ...]) -> Iterator[BlindSpot]:
+def blind_spots(parts: Sequence[PeakPart], holders: Sequence[PeakHolder]) -> Iterator[BlindSpot]:
+    """A pool hides nothing if the variables that have its buffers are known."""
     peak_bytes = sum(part.bytes for part in parts)
+    traced_bytes = sum(part.bytes for part in parts if part.kind == "traced")
+    pooled_bytes = max(0, sum(holder.bytes for holder in holders) - traced_bytes)
     for part in parts:
-        if part.kind == "pool" and part.name and part.bytes >= NOTABLE_SHARE * peak_bytes:
+        is_notable = part.bytes - pooled_bytes >= NOTABLE_SHARE * peak_bytes
+        if part.kind == "pool" and part.name and is_notable:
             yield BlindSpot(
                 f"{format_size(part.bytes)} of the peak has no line, as {part.name} takes it from "
                 "a pool of its own.",

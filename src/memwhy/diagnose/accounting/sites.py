@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from memwhy.device import TENSOR_SITES
 from memwhy.diagnose.accounting.attribution import line_of
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
+from memwhy.diagnose.accounting.positions import with_waiting_lines
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.recording import Process
 from memwhy.model.report import Caller, ReportedSite, StackFrame
-from memwhy.model.sites import Site
+from memwhy.model.sites import Frame, Site
 
 MOST_SITES = 10
 LEAST_SHARE = 0.02
@@ -68,11 +69,14 @@ def _merge(
     return sorted(merged.values(), key=lambda entry: entry.size, reverse=True)
 
 
+def caller_of(frame: Frame) -> Caller:
+    return Caller(frame.file or frame.library or "", frame.line, frame.function, frame.source)
+
+
 def _reported(entry: _Merged, count: int | None) -> ReportedSite:
     site, caller, owner = entry.main, entry.main.caller, entry.main.owner
     if site.is_import and entry.sizes[site] < entry.size / 2:
-        # It stands for all that the import loaded, so name the package that was imported.
-        owner = next((frame for frame in reversed(site.stack) if frame.package), None)
+        owner = site.imported  # it stands for all that the import loaded
     if site.is_inferred and caller and _WAIT.match(caller.source or ""):
         caller = None  # the pool's own threads filled it meanwhile
     calls = (".".join(filter(None, (x.class_name, x.function))) for x in site.public_calls)
@@ -84,11 +88,7 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
         error_bytes=None if count is not None else round(2 * math.sqrt(entry.variance)),
         block_bytes=site.block_bytes,
         count=count,
-        caller=Caller(
-            caller.file or caller.library or "", caller.line, caller.function, caller.source
-        )
-        if caller
-        else None,
+        caller=caller_of(caller) if caller else None,
         package=owner.package if owner else None,
         version=owner.version if owner else None,
         object_type=None if site.is_import else site.name,
@@ -119,7 +119,10 @@ def report_sites(
     held: Iterable[tuple[Process, Mapping[Site, float]]], bytes_per_count: float | None = None
 ) -> tuple[ReportedSite, ...]:
     """The sizes are bytes, or counts of threads or the like if `bytes_per_count` is given."""
-    held = [(process, {s: size for s, size in sizes.items() if s.stack}) for process, sizes in held]
+    held = [
+        (process, with_waiting_lines(process, {s: size for s, size in sizes.items() if s.stack}))
+        for process, sizes in held
+    ]
     lines, merged = _merge(held, line_of), _merge(held, _by_function)
     # Growth that is spread over many stacks of one line must still come first.
     for key in (_by_package, line_of):

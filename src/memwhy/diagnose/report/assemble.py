@@ -6,7 +6,7 @@ from memwhy.diagnose.accounting import pools
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.job_ledger import job_peak, parts_at_peak
 from memwhy.diagnose.accounting.peak import holders
-from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.accounting.sites import caller_of, report_sites
 from memwhy.diagnose.detection import detection_floor
 from memwhy.diagnose.findings.catalogue import findings_of
 from memwhy.diagnose.findings.growth.common import pace_phrase
@@ -17,11 +17,13 @@ from memwhy.diagnose.report import (
     gpu_shares,
     inventory,
     pasted,
+    peak_holders,
+    stages,
     verdict,
 )
 from memwhy.diagnose.report.blind_spots import blind_spots_of
 from memwhy.diagnose.report.ending import ending_of
-from memwhy.diagnose.report.request import requests
+from memwhy.diagnose.report.request import explanation_of_request, requests
 from memwhy.model.recording import Recording
 from memwhy.model.report import Finding, Report, ReportedSegment
 from memwhy.units import format_time
@@ -55,6 +57,9 @@ def diagnose_job(job: Job, explains: bool = False) -> Report:
     request_bytes, request_per_rank_bytes = requests(job, findings, ending, word)
     processes = {process.id: inventory.process_of(process) for process in job.processes}
     peak_parts = parts_at_peak(job, peak_bytes or 0)
+    found = peak_holders.at_peak(job, peak_bytes or 0)
+    largest = max(found.sites, key=lambda process: process.peak_rss_bytes, default=None)
+    frame = found.sites[largest].caller if largest else None
     report = Report(
         verdict=word,
         summary=summary,
@@ -66,13 +71,19 @@ def diagnose_job(job: Job, explains: bool = False) -> Report:
         peak_bytes=peak_bytes,
         peak_seconds=peak_s if peak_bytes and not recording.in_steps else None,
         peak_parts=peak_parts,
+        peak_caller=caller_of(frame) if frame else None,
+        peak_holders=found.holders,
+        is_peak_seen=found.is_seen,
+        deletions=found.deletions,
+        stages=stages.stages_of(job, found.sites),
         request_bytes=request_bytes,
+        request_explanation=explanation_of_request(job, findings, ending, request_bytes),
         request_per_rank_bytes=request_per_rank_bytes,
         findings=tuple(findings),
         blind_spots=(
             *blind_spots_of(job),
             *blind.blind_spots(job, findings),
-            *pools.blind_spots(peak_parts),
+            *pools.blind_spots(peak_parts, found.holders),
             *verdict.blind_spots(running, findings),
             *gpu_inventory.blind_spots(job),
             *gpu_shares.blind_spots(job),

@@ -17,10 +17,12 @@ from memwhy.model.ending import Ending
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import Finding, Verdict
 from memwhy.model.series import Array
-from memwhy.units import MIB
+from memwhy.units import MIB, format_size
 
 # Runs differ, and the kernel's own memory for the job counts against most limits too.
 REQUEST_FACTOR = 1.2
+# A request is rounded up in steps, and from this factor above the peak it says why.
+LEAST_STEP_BYTES, EXPLAINED_FACTOR = 16 * MIB, 1.4
 # A peak is noticed up to this long after it came.
 NOTICED_WITHIN_S = 3
 
@@ -87,7 +89,7 @@ def _to_come(job: Job, findings: Sequence[Finding], is_whole: bool) -> dict[str,
 
 def rounded(size_bytes: float) -> int | None:
     wanted_bytes = REQUEST_FACTOR * size_bytes
-    step_bytes = max(16 * MIB, 1 << max(0, int(wanted_bytes).bit_length() - 4))
+    step_bytes = max(LEAST_STEP_BYTES, 1 << max(0, int(wanted_bytes).bit_length() - 4))
     return math.ceil(wanted_bytes / step_bytes) * step_bytes or None
 
 
@@ -111,3 +113,19 @@ def requests(
     ranks = (p for p in job.processes if p.label.startswith(("rank ", "spawned rank ")))
     by_rank = (rank.peak_rss_bytes + to_come[rank.id] for rank in ranks)
     return rounded(max(by_host)), rounded(max(by_rank, default=0))
+
+
+def explanation_of_request(
+    job: Job, findings: Sequence[Finding], ending: Ending, request_bytes: int | None
+) -> str | None:
+    """Why a request is far more than the peak and the usual margin."""
+    peak_bytes = max(peak.size_bytes or 0 for peak in job.peaks.values())
+    if not request_bytes or request_bytes <= EXPLAINED_FACTOR * peak_bytes + LEAST_STEP_BYTES:
+        return None
+    worst = max(worst_bytes(job, host) for host in job.hosts.values())
+    to_come_bytes = sum(_to_come(job, findings, ending.how == "success").values())
+    if to_come_bytes > worst - peak_bytes:
+        return f"That allows for {format_size(to_come_bytes)} that it has yet to fill."
+    if any(x.limit.source == "scheduler" and x.use.peak >= worst for x in job.ceilings):
+        return f"The scheduler counts {format_size(worst)}, with shared pages in every process."
+    return f"Its processes' brief peaks add up to {format_size(worst)} if they come together."

@@ -14,7 +14,7 @@ from memwhy.holders.sources.memory import Memory
 PYTORCH_LIBRARY = "/libc10_cuda"
 _PYTORCH_ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
 # The list of devices follows some tables of locks, and a device's figures follow one lock.
-_ALLOCATOR_WORDS, _DEVICE_WORDS, _MAX_DEVICES = 2048, 128, 64
+_ALLOCATOR_WORDS, _DEVICE_WORDS, _MAX_DEVICES = 8192, 128, 64
 # A `Stat` is (current, peak, allocated, freed). A `StatArray` has one for both pools together, and
 # then one for each. The arrays of bytes in use and reserved follow four arrays of counts.
 _STAT_WORDS, _ARRAY_WORDS = 4, 12
@@ -76,7 +76,7 @@ def pytorch_counters(memory: Memory, variable: int) -> Iterator[DeviceCounter]:
     """For each device on which memory is reserved. The `cudaMallocAsync` back end has none."""
     words = memory.words(memory.word(variable), _ALLOCATOR_WORDS)
     for begin, end, room in zip(words, words[1:], words[2:], strict=False):
-        if begin < end <= room <= begin + 8 * _MAX_DEVICES and memory.is_resident(begin):
+        if 0 < begin < end <= room <= begin + 8 * _MAX_DEVICES and memory.is_resident(begin):
             for device, allocator in enumerate(memory.words(begin, (end - begin) // 8)):
                 if stats := _stats_in(memory, allocator):
                     used_at, reserved_at = (

@@ -66,7 +66,7 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
     for (size_t index = 0; index < walk->vtables.count; index++)
         for (int place = 0; place < 2; place++)
             if (words[2 * place] == walk->vtables.at[index])
-                PUSH(walk, walk->instances, start + place * GRAIN);
+                PUSH(walk, walk->lists[INSTANCE_LIST], start + place * GRAIN);
     for (int place = 0; place < 3; place++) {
         uint64_t references = words[2 * place], object = start + place * GRAIN;
         struct type *type = is_count(references) ? type_at(walk, words[2 * place + 1]) : NULL;
@@ -76,8 +76,8 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
             return RAW | LEAF; /* it waits on a free list, with its old pointers */
         type->count++;
         type->bytes += end - start < LARGE_BYTES ? end - start : resident_bytes(walk, start, end);
-        if (type->is_listed)
-            PUSH(walk, walk->listed, object);
+        if (type->list == CODE_LIST || type->list == OBJECT_LIST)
+            PUSH(walk, walk->lists[type->list], object);
         if (type->length_offset)
             note_container(walk, object, (uint32_t)word_at(walk, object + type->length_offset));
         bool is_ascii = type->form == FORM_TEXT && !place &&
@@ -298,17 +298,12 @@ EXPORT int64_t walk_list_instances(struct walk *walk, uint64_t vtable) {
     return 0;
 }
 
-EXPORT int64_t walk_instances(const struct walk *walk, const uint64_t **objects) {
-    *objects = walk->instances.at;
-    return walk->instances.count;
-}
-
 EXPORT int64_t walk_types(const struct walk *walk, const struct type **types) {
     *types = walk->types.at;
     return walk->types.count;
 }
 
-EXPORT int64_t walk_listed(const struct walk *walk, const uint64_t **objects) {
-    *objects = walk->listed.at;
-    return walk->listed.count;
+EXPORT int64_t walk_listed(const struct walk *walk, uint64_t list, const uint64_t **objects) {
+    *objects = walk->lists[list].at;
+    return walk->lists[list].count;
 }

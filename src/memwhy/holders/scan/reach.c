@@ -310,6 +310,11 @@ EXPORT int64_t walk_has_reached(struct walk *walk, uint64_t address) {
     return id && is_reached(walk, id);
 }
 
+EXPORT int64_t walk_has_reached_block(struct walk *walk, uint64_t address) {
+    struct block block;
+    return block_at(walk, address, &block) && is_reached(walk, block.id);
+}
+
 /* The block can still be reached, but its pointers are not followed until walk_resume. */
 EXPORT int64_t walk_defer(struct walk *walk, uint64_t address) {
     struct block block;

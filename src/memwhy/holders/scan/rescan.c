@@ -11,6 +11,9 @@ enum {
     MAX_OF_ONE_OWNER = 4, /* an owner of more young blocks is a container, and no variable */
     MAX_WORK_BYTES = 64 << 20,
     NEW_HEAP_BYTES = 16 << 20,
+    /* From a tensor's object to its autograd graph, through blocks of at most this size. */
+    RENEWED_DEPTH = 3,
+    RENEWED_BYTES = 512,
 };
 
 static void note(struct walk *walk, uint64_t place) {
@@ -37,6 +40,21 @@ static const struct type *type_of_object(struct walk *walk, uint64_t object) {
     return type_of(walk, word_at(walk, object), word_at(walk, object + 8));
 }
 
+/* `total = total + loss` makes a new object and new native blocks at each step. They may have the
+ * addresses of dead ones that the walk has passed, so those are expanded once more. */
+static void renew(struct walk *walk, uint32_t id, int depth) {
+    struct block block = block_by_id(walk, id), child;
+    expand(walk, id);
+    for (uint64_t at = block.start; depth && at < MIN(block.end, block.start + RENEWED_BYTES);
+         at += 8) {
+        uint64_t pointer = word_at(walk, at);
+        if (block_at(walk, pointer, &child) && child.start == pointer &&
+            kind_of(walk, child.id) == RAW && child.end - child.start <= RENEWED_BYTES &&
+            is_reached(walk, child.id))
+            renew(walk, child.id, depth - 1);
+    }
+}
+
 /* Lists and dicts take each other's addresses, so to have reached one says little. But if it has a
  * single reference, then it is the one that was read just now. */
 bool reread(struct walk *walk, uint32_t owner, uint32_t id, uint64_t pointer) {
@@ -45,6 +63,13 @@ bool reread(struct walk *walk, uint32_t owner, uint32_t id, uint64_t pointer) {
     const struct type *type = type_of_object(walk, pointer);
     if (!type && !(owner & IS_ROOT))
         queue_rescan(walk, owner, 0);
+    if (type && type->form == FORM_PLAIN && walk->is_renewing && is_reached(walk, id)) {
+        bool is_own = (uint32_t)word_at(walk, pointer) == 1 && adopt(walk, owner, id);
+        walk->is_rereading = false;
+        renew(walk, id, RENEWED_DEPTH);
+        walk->is_rereading = true;
+        return is_own;
+    }
     if (!type || type->form < FORM_LIST || type->form > FORM_SET ||
         (uint32_t)word_at(walk, pointer) != 1)
         return false;
@@ -96,6 +121,21 @@ EXPORT int64_t walk_add_roots_again(struct walk *walk, uint64_t start, uint64_t 
     walk->is_rereading = true;
     add_roots(walk, start, end, true);
     walk->is_rereading = false;
+    return 0;
+}
+
+/* Reads a frame's variables again or, with no end, those in the dict at `start`. */
+EXPORT int64_t walk_renew(struct walk *walk, uint64_t start, uint64_t end) {
+    GUARD(walk);
+    forget_pages(walk);
+    uint32_t id = end ? 0 : block_for(walk, start);
+    walk->is_renewing = walk->is_rereading = true;
+    if (id)
+        expand(walk, id);
+    else
+        add_roots(walk, start, end, true);
+    walk->is_renewing = walk->is_rereading = false;
+    spread(walk, NATIVE);
     return 0;
 }
 

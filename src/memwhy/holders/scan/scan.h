@@ -104,13 +104,16 @@ enum form {
     FORM_CLASS,
 };
 
+/* The census lists code objects, some other Python objects, and some C++ objects. */
+enum listing { NO_LIST, CODE_LIST, OBJECT_LIST, INSTANCE_LIST, LISTS };
+
 /* What the instances of one Python type look like. An offset of 0 stands for none. */
 struct type {
     uint64_t address, shared_keys;
     int64_t form, prefix_bytes, basic_bytes, item_bytes;
     int64_t weak_offset, dict_offset, values_offset, inline_offset, buffer_offset;
     int64_t is_open_ended; /* its fields may fill its block, whatever its sizes say */
-    int64_t is_listed;     /* the census notes where its instances are */
+    int64_t list;          /* in which the census notes where its instances are, if in any */
     int64_t length_offset; /* of a container, whose length the census notes */
     uint64_t count, bytes;
 };
@@ -211,8 +214,8 @@ struct walk {
     VECTOR(struct type) types;
     uint32_t type_slots[TYPE_SLOTS];
     uint64_t non_types[NON_TYPE_SLOTS]; /* addresses that proved not to be types */
-    VECTOR(uint64_t) listed;
-    VECTOR(uint64_t) vtables, instances; /* of the C++ classes that the census lists */
+    VECTOR(uint64_t) lists[LISTS];
+    VECTOR(uint64_t) vtables; /* of the C++ classes that are listed */
     VECTOR(struct container) containers;
     uint64_t container_mask;
 
@@ -235,6 +238,7 @@ struct walk {
 
     uint64_t rescan_queue[MAX_RESCANS];
     size_t rescan_count;
+    bool is_renewing;  /* what a variable's object keeps in native blocks is read again too */
     bool is_rereading; /* the pointers that are followed now are a variable's, read once more */
     uint64_t rescan_owner, rescan_run, rescan_bytes;
 };

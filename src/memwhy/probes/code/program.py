@@ -37,7 +37,7 @@ class Program:
         folder: str = "/",
         read_cell: Callable[[str], str] = lambda file: "",
     ) -> None:
-        self._started_ns = started_ns
+        self.started_ns = started_ns
         self._command, self._root, self._folder, self._read_cell = command, root, folder, read_cell
         self._versions: dict[str, sources.Version | None] = {}
         self._type_names: dict[str, str] = {}
@@ -84,7 +84,7 @@ class Program:
         # Once the process has ended, the same file may still be found among our own mounts.
         versions = {root: sources.version_of(root, frame.file) for root in {self._root, ""}}
         root = next((root for root, version in versions.items() if version == loaded), None)
-        if root is None or loaded.changed_ns > self._started_ns:
+        if root is None or loaded.changed_ns > self.started_ns:
             return None, versions[self._root] is not None
         numbers = frame.first_line or 0, frame.line or 0
         return sources.python_line(root + frame.file, loaded, frame.function or "", *numbers), False

@@ -57,9 +57,13 @@ def _python_lines(path: str, version: Version) -> list[str]:
         return []
 
 
+def python_text(path: str, version: Version) -> str:
+    return "\n".join(_python_lines(path, version))
+
+
 @functools.lru_cache(maxsize=MOST_CACHED_FILES)
 def looped_lines(path: str, version: Version) -> frozenset[int] | None:
-    return loops.looped_lines("\n".join(_python_lines(path, version)))
+    return loops.looped_lines(python_text(path, version))
 
 
 def class_around(path: str, version: Version, first_number: int) -> str | None:

@@ -1,14 +1,17 @@
 """What a collector may use, and when the recorder calls it. `registry` lists them all."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 from memwhy.holders.sources.process import LiveProcess
+from memwhy.probes.code.program import Program
 from memwhy.record.collectors.failures import Failures
 from memwhy.record.helpers.resolver import Resolver
 from memwhy.record.processes.catalog import Catalog
+from memwhy.record.processes.cells import Cells
 from memwhy.record.processes.member import Member
 from memwhy.record.processes.tree import Tree
 from memwhy.store import records
@@ -21,6 +24,7 @@ class Context:
     tree: Tree
     catalog: Catalog
     resolver: Resolver
+    cells: Cells
     failures: Failures
     folder: str  # it changes if the job removes it
     mode: str  # run, watch or ps
@@ -41,6 +45,26 @@ class Context:
     def memory_of(self, member: Member) -> LiveProcess:
         """The caller closes it. Raises `Unreadable`."""
         return LiveProcess.open(member.handle.pid, member.handle.folder, self.open_memory)
+
+    def program_of(self, member: Member, started_ns: int = 0) -> Program:
+        """`started_ns`, on the wall clock, is given for a program that has just been found."""
+        if member.image and not started_ns:
+            return member.image.program
+        age_ns = (self.now_ms() - member.info.start_ms) * 1_000_000
+        handle, started_ns = member.handle, started_ns or time.time_ns() - age_ns
+        # A fork runs the code that its ancestors loaded.
+        ancestor = member
+        while ancestor.info.is_fork and ancestor.parent:
+            ancestor = ancestor.parent
+            started_ns = min(started_ns, ancestor.program_started_ns or started_ns)
+        member.program_started_ns = started_ns
+        return Program(
+            started_ns,
+            member.info.command,
+            root=f"{handle.folder}/root" if handle.has_own_mounts() else "",
+            folder=handle.link("cwd") or "/",
+            read_cell=partial(self.cells.text_of, handle.pid),
+        )
 
     def reading(self, member: Member, gauge: str, values: Iterable[int]) -> None:
         member.write(partial(self.writer.reading, member.key, gauge, self.now_ms(), [*values]))

@@ -4,13 +4,15 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from memwhy.holder import (
     CENSUS_GAUGE,
     ENTRIES_GAUGE,
+    LEAST_PEAK_BYTES,
+    LEAST_TENSOR_BYTES,
     SNAPSHOT,
     WALKED,
     Allocation,
@@ -33,7 +35,6 @@ MAX_FOLLOWED = 8
 # Of the processes that run the same command at a like pace, this many stand for the rest.
 ALIKE_FOLLOWED = 2
 LEAST_COUNTED_BYTES, NOTABLE_BYTES = 2 << 20, 64 << 10
-LEAST_SNAPSHOT_BYTES = 1 << 20
 # The helper needs this much before it has any tables, and may take only this share of what is free.
 HELPER_BYTES, FREE_SHARE = 32 << 20, 0.5
 # It is stopped when the job could use up what is left before the next readings.
@@ -94,22 +95,33 @@ class Holders(Collector):
         if cause != "gone":
             subject.set_gap(cause)
 
-    def _note_answer(self, subject: Subject, looked: Looked) -> None:
+    def _with_sites(
+        self, subject: Subject, found: Sequence[Allocation]
+    ) -> tuple[tuple[Allocation, ...], list[int]]:
+        """The helper knows a site by its hash, and a note by its place in the note's own list."""
         image = subject.member.image
-        hashes = {site for _, site, _ in looked.allocations}
-        ids = image.site_ids(hashes, subject.device) if image else {}
+        ids = image.site_ids({each.site for each in found}, subject.device) if image else {}
         sites = list(dict.fromkeys(ids.values()))
+        known = (each for each in found if each.site in ids)
+        return tuple(replace(each, site=sites.index(ids[each.site])) for each in known), sites
+
+    def _note_snapshot(self, subject: Subject, looked: Looked) -> None:
+        if looked.snapshot:
+            allocations, sites = self._with_sites(subject, looked.snapshot.allocations)
+            ago_s = time.monotonic() - looked.span_s[1]
+            body = replace(looked.snapshot, ago_s=ago_s, allocations=allocations)
+            self.context.note(subject.member, topic_on(SNAPSHOT, subject.device), body, sites)
+
+    def _note_answer(self, subject: Subject, looked: Looked) -> None:
+        found = [Allocation(holder=a, site=b, size_bytes=c) for a, b, c in looked.allocations]
+        allocations, sites = self._with_sites(subject, found)
         before_s, after_s = (time.monotonic() - each for each in looked.span_s)
         body = Walked(
             began_ago_s=before_s,
             ended_ago_s=after_s,
             holders=tuple(looked.holders),
             series=tuple(looked.series),
-            allocations=tuple(
-                Allocation(holder=place, site=sites.index(ids[site]), size_bytes=size_bytes)
-                for place, site, size_bytes in looked.allocations
-                if site in ids
-            ),
+            allocations=allocations,
             types=tuple(looked.types),
         )
         self.context.note(subject.member, topic_on(WALKED, subject.device), body, sites)
@@ -130,9 +142,8 @@ class Holders(Collector):
         if looked.outcome == Outcome.FAILED:
             self._note_failure(subject, looked.failure, now_s)
             return
-        if looked.snapshot:
-            body = replace(looked.snapshot, ago_s=time.monotonic() - looked.span_s[1])
-            self.context.note(subject.member, topic_on(SNAPSHOT, subject.device), body)
+        if looked.outcome == Outcome.SNAPSHOT:
+            self._note_snapshot(subject, looked)
             return
         subject.member.device_counters |= {each.device: each for each in looked.counters}
         subject.schedule.note(looked.outcome, look.began_s, looked.cpu_s, has_named)
@@ -184,7 +195,7 @@ class Holders(Collector):
     def _subject(self, member: Member, device: int | None, now_s: float) -> Subject:
         if (member, device) not in self._subjects:
             schedule = Schedule(now_s, self._lives_s.get(_role_of(member), math.inf))
-            summit = Summit(LEAST_SNAPSHOT_BYTES)
+            summit = Summit(LEAST_PEAK_BYTES if device is None else LEAST_TENSOR_BYTES)
             self._subjects[member, device] = Subject(
                 member, device, Rising(now_s), schedule, summit
             )
@@ -213,6 +224,11 @@ class Holders(Collector):
         is_ample = self._free_bytes() > AMPLE_BYTES + AMPLE_SHARE * size_bytes
         is_affordable = cost_s <= count_budget_s(now_s, schedule.is_hurried)
         return not is_idle and is_affordable and (is_ample or bool(subject.rise))
+
+    def _is_at_a_high(self, subject: Subject) -> bool:
+        """With little room left, the helper is kept for growth."""
+        is_ample = self._free_bytes() > AMPLE_BYTES + AMPLE_SHARE * subject.size_bytes
+        return subject.summit.is_due and not subject.is_unreadable and is_ample
 
     def _has_place(self, subject: Subject) -> bool:
         """It may take that of a process that needs it less."""
@@ -254,6 +270,7 @@ class Holders(Collector):
                 must_walk=subject.rise is not None or subject.schedule.has_no_time_to_count,
                 device=subject.device,
                 is_snapshot=is_snapshot,
+                started_ns=self.context.program_of(member).started_ns,
                 next_series=self._next_series.get(member, 0),
             )
             self._walker.send(order, fd)
@@ -276,7 +293,7 @@ class Holders(Collector):
 
         subjects = self._subjects.values()
         is_affordable = self._snapshots_cost_s < snapshot_budget_s(now_s)
-        highs = [x for x in subjects if is_affordable and x.summit.is_due and not x.is_unreadable]
+        highs = [x for x in subjects if is_affordable and self._is_at_a_high(x)]
         due = [*highs, *(each for each in subjects if self._is_due(each, now_s))]
         if subject := next(filter(self._has_place, sorted(due, key=precedence)[::-1]), None):
             is_snapshot = subject in highs and not (

@@ -8,6 +8,7 @@ from memwhy.record.collectors.gpus import Gpus
 from memwhy.record.collectors.holders import Holders
 from memwhy.record.collectors.news import News
 from memwhy.record.collectors.peaks import Peaks
+from memwhy.record.collectors.positions import CodePositions
 from memwhy.record.collectors.readiness import Readiness
 from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.collectors.sandboxes import Sandboxes
@@ -25,6 +26,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     Tensors,
     FreeHeap,
     Ages,
+    CodePositions,
     Holders,
     News,
 )

@@ -48,11 +48,13 @@ class Subject:
 
     def update(self, now_s: float, size_bytes: int) -> None:
         """A training step's own tensors come and go, so on a device the floor is what rises."""
-        self.size_bytes = self.held_bytes = top_bytes = size_bytes
+        self.size_bytes = self.held_bytes = size_bytes
         if self.device is not None:
             use = self.member.devices[self.device]
-            self.held_bytes, top_bytes = use.least_bytes, use.most_bytes
-            self.summit.add(top_bytes, self.member.devices_read_s)
+            self.held_bytes = use.least_bytes
+            self.summit.add(use.most_bytes, self.member.devices_read_s)
+        elif self.member.interpreter:
+            self.summit.add(size_bytes, now_s)
         self.rising.add(now_s, self.held_bytes)
         self.rise = self.rising.rise(now_s)
         self.schedule.note_rise(self.rise)

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 # A high is new from this factor above the last one that was looked at.
 NEW_FACTOR = 1.05
+# Memory that still rises is looked at after this factor, since it may fall or be killed at the top.
+CLIMB_FACTOR = 1.3
 # A size that gains under this share from one reading to the next has stopped rising.
 LEVEL_SHARE = 0.01
 # These looks take this share of a core, and the larger one until they have had a first allowance.
-CPU_SHARE, EARLY_CPU_SHARE, ALLOWANCE_S = 0.0025, 0.25, 4
+CPU_SHARE, EARLY_CPU_SHARE, ALLOWANCE_S = 0.0025, 0.5, 8
 
 
 def snapshot_budget_s(now_s: float) -> float:
@@ -34,7 +36,7 @@ class Summit:
     @property
     def is_due(self) -> bool:
         is_new = self._size_bytes >= max(self.least_bytes, NEW_FACTOR * self._looked_bytes)
-        return is_new and self._is_level
+        return is_new and (self._is_level or self._size_bytes >= CLIMB_FACTOR * self._looked_bytes)
 
     def note_look(self) -> None:
         self._looked_bytes = self._size_bytes

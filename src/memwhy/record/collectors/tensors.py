@@ -153,7 +153,7 @@ class Tensors(Collector):
             has_tensors = any(x.kind == notes.TENSOR_SITES.format(index) for x in sites)
             live |= image.device_totals({each: each.live_bytes for each in sites})
             self._note_moments(member, index, device, sites)
-            if index in totals and not (device.has_totals or has_tensors):
+            if index in member.device_counters and not (device.has_totals or has_tensors):
                 continue  # it has seen only the direct calls beside that allocator's
             followed.add(index)
             described = notes.Device(

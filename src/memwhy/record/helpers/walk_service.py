@@ -11,6 +11,8 @@ import msgspec
 
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.managed import managed_runtime
+from memwhy.holders.objects.python.roots import Roots
+from memwhy.holders.peak import variables_of
 from memwhy.holders.shares import tensors_of
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.record.helpers.walker import MAX_MESSAGE_BYTES, Drop, Lengths, Look, Looked, Outcome
@@ -30,18 +32,22 @@ class _Subject:
         self._next_series = 0
         self._modules = self._postponements = 0
 
-    def _postponement(self, must_walk: bool) -> Outcome | None:
+    def _is_loading(self, roots: Roots) -> bool:
         """A job whose work runs inside an import loads no more modules, and is not starting."""
+        if roots.threads and not roots.is_importing():
+            return False
+        before, self._modules = self._modules, len(roots.modules)
+        return before != self._modules or not self._modules
+
+    def _postponement(self, must_walk: bool) -> Outcome | None:
         roots = self.inquiry.python_roots()
         if roots is None:
             is_managed = not must_walk and managed_runtime(self.inquiry.libraries)
             return Outcome.MANAGED if is_managed else None
-        if self._postponements < MAX_POSTPONEMENTS and (roots.is_importing() or not roots.threads):
-            before, self._modules = self._modules, len(roots.modules)
-            if before != self._modules or not self._modules:
-                self._postponements += 1
-                self.inquiry.begin_anew()
-                return Outcome.STARTING
+        if self._postponements < MAX_POSTPONEMENTS and self._is_loading(roots):
+            self._postponements += 1
+            self.inquiry.begin_anew()
+            return Outcome.STARTING
         return None
 
     def _number(self, container: int | None) -> int | None:
@@ -52,16 +58,24 @@ class _Subject:
             self._next_series += 1
         return self._series.get(container)
 
+    def _snapshot(self, order: Look) -> Looked:
+        inquiry, began_s, snapshot = self.inquiry, time.monotonic(), None
+        if inquiry.device is not None:
+            snapshot = tensors_of(inquiry, order.room_bytes)
+        elif (roots := inquiry.python_roots()) and not self._is_loading(roots):
+            snapshot = variables_of(inquiry, order.room_bytes, order.started_ns)
+        inquiry.memory.forget()
+        return Looked(
+            subject=order.subject,
+            outcome=Outcome.SNAPSHOT,
+            span_s=(began_s, began_s),
+            snapshot=snapshot,
+        )
+
     def look(self, order: Look) -> Looked:
         inquiry, self._next_series = self.inquiry, max(self._next_series, order.next_series)
         if order.is_snapshot:
-            began_s, snapshot = time.monotonic(), tensors_of(inquiry, order.room_bytes)
-            return Looked(
-                subject=order.subject,
-                outcome=Outcome.SNAPSHOT,
-                span_s=(began_s, began_s),
-                snapshot=snapshot,
-            )
+            return self._snapshot(order)
         if outcome := self._postponement(order.must_walk):
             return Looked(subject=order.subject, outcome=outcome)
         inquiry.look(order.room_bytes, order.must_walk)

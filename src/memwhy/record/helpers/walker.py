@@ -43,6 +43,7 @@ class Look(msgspec.Struct, tag=True, kw_only=True):
     device: int | None  # whose tensors to look at, in place of the heap
     must_walk: bool
     is_snapshot: bool  # who holds the memory now, and not what has grown
+    started_ns: int  # on the wall clock: the process loaded no code before
     next_series: int  # the lowest number that none of the process's containers has had
 
 

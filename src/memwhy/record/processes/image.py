@@ -68,7 +68,7 @@ class Image:
         self.table = table.Table(path)
         self.header = self.table.header()
         self._handle = handle
-        self._program = program
+        self.program = program
         self._catalog = catalog
         self._on_changed = on_changed
         self._frames: dict[int, int] = {}
@@ -90,7 +90,7 @@ class Image:
     def _frame_ids(self, numbers: Sequence[int]) -> tuple[int, ...]:
         for number in set(numbers).difference(self._frames):
             frame = self.table.frame(number)
-            self._frames[number] = self._catalog.frame_id(frame, self._handle.pid, self._program)
+            self._frames[number] = self._catalog.frame_id(frame, self._handle.pid, self.program)
         return tuple(map(self._frames.__getitem__, numbers))
 
     def _site(self, entry: table.Site) -> Site | None:
@@ -107,7 +107,7 @@ class Image:
         site.block_bytes = entry.block_bytes or None
         if entry.type_name and not site.name:
             files = map(self._catalog.file_of, site.python)
-            site.name = self._program.type_name(self.table.string(entry.type_name), files)
+            site.name = self.program.type_name(self.table.string(entry.type_name), files)
             self._on_changed(site.id)
         if entry.block_bytes > max(LARGE_BLOCK_BYTES, BLOCK_GROWTH * site.told_bytes):
             site.told_bytes = entry.block_bytes

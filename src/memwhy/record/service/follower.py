@@ -5,13 +5,11 @@ import time
 from functools import partial
 
 from memwhy.probes import cgroup, proc
-from memwhy.probes.code.program import Program
 from memwhy.probes.tracer import events, table
 from memwhy.probes.tracer.events import Event, Kind
 from memwhy.record.collectors.collector import Collectors, Context
 from memwhy.record.collectors.footprint import Footprint
 from memwhy.record.collectors.inspector import Inspector
-from memwhy.record.processes.cells import Cells
 from memwhy.record.processes.image import Image
 from memwhy.record.processes.member import Member, remove_table
 from memwhy.record.service.retention import BRIEF_MS, Retention
@@ -32,7 +30,6 @@ class Follower:
         inspector: Inspector,
         retention: Retention,
         collectors: Collectors,
-        cells: Cells,
         tables: str | None,
     ) -> None:
         self.tree = context.tree
@@ -44,7 +41,7 @@ class Follower:
         self._inspector = inspector
         self._retention = retention
         self._collectors = collectors
-        self._cells = cells
+        self._program_of = context.program_of
         self._tables = tables
         self._tables_are_shared = bool(tables and proc.is_on_tmpfs(tables))
         self._to_ms = context.to_ms
@@ -62,26 +59,10 @@ class Follower:
         """A tracer reports the pid that its process has in its own namespace."""
         return self._inner_pids.get(pid) or self.tree.members.get(pid) or self._gone.get(pid)
 
-    def _program_of(self, member: Member, table_path: str) -> Program:
-        handle, started_ns = member.handle, table.created_wall_ns(table_path)
-        # A fork runs the code that its ancestors loaded.
-        ancestor = member
-        while ancestor.info.is_fork and ancestor.parent:
-            ancestor = ancestor.parent
-            started_ns = min(started_ns, ancestor.program_started_ns or started_ns)
-        member.program_started_ns = started_ns
-        return Program(
-            started_ns,
-            member.info.command,
-            root=f"{handle.folder}/root" if handle.has_own_mounts() else "",
-            folder=handle.link("cwd") or "/",
-            read_cell=partial(self._cells.text_of, handle.pid),
-        )
-
     def _attach(self, member: Member, path: str) -> None:
         member.drop_image()
         try:
-            program = self._program_of(member, path)
+            program = self._program_of(member, table.created_wall_ns(path))
             member.image = Image(
                 path, member.handle, program, self._catalog, self._writer.redefine_site
             )

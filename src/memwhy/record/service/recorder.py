@@ -114,6 +114,7 @@ class Recorder:
             tree=tree,
             catalog=self._catalog,
             resolver=self.resolver,
+            cells=self._cells,
             failures=self.failures,
             folder=given.folder,
             mode=given.mode,
@@ -126,7 +127,7 @@ class Recorder:
             size_and_room_bytes=self._size_and_room_bytes,
         )
         self.follower = Follower(
-            context, self._inspector, self._retention, self._collectors, self._cells, given.tables
+            context, self._inspector, self._retention, self._collectors, given.tables
         )
         self._footprint = self.follower.footprint
         self._marks = Marks(os.path.join(given.folder, layout.MARKS))

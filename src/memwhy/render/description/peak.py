@@ -8,7 +8,7 @@ from memwhy import runtimes
 from memwhy.model.naming import name_limit, name_processes, name_with_pid
 from memwhy.model.recording import Process, Recording
 from memwhy.model.report import PeakPart, Report, ReportedLimit, ReportedSite
-from memwhy.render.description import sites
+from memwhy.render.description import sites, variables
 from memwhy.render.description.clock import time_of_day
 from memwhy.render.parts import Paragraph, Part, Places
 from memwhy.units import GIB, MIB, format_size
@@ -65,7 +65,11 @@ def when(report: Report, recording: Recording, has_room: bool = True) -> Part:
     time_s = report.peak_seconds
     moment = "" if time_s is None else f" at {time_of_day(recording, time_s)}"
     return Paragraph(
-        format_size(report.peak_bytes or 0) + moment + _room(report) * has_room, label="Peak"
+        format_size(report.peak_bytes or 0)
+        + moment
+        + variables.where(report)
+        + _room(report) * has_room,
+        label="Peak",
     )
 
 
@@ -144,4 +148,4 @@ def request(report: Report, recording: Recording) -> Iterator[Part]:
             f". Or {format_size(each)} for each rank: `--mem-per-cpu={_whole_units(each)}`, "
             "divided by `--cpus-per-task` if you set that"
         )
-    yield Paragraph(f"{text}.", label="Ask for")
+    yield Paragraph(f"{text}. {report.request_explanation or ''}".strip(), label="Ask for")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from memwhy.model.naming import name_processes, name_with_pid
 from memwhy.model.recording import Recording
 from memwhy.model.report import Finding, Report
-from memwhy.render.description import accounts, fleet, gpus, peak, snapshot
+from memwhy.render.description import accounts, fleet, gpus, peak, snapshot, variables
 from memwhy.render.description.findings import FindingDescriber
 from memwhy.render.parts import Headline, Paragraph, Part, Section
 from memwhy.units import count_of
@@ -62,6 +62,8 @@ def _peak(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]
         yield peak.when(report, recording)
         yield from peak.made_by(report, verbose)
         yield from peak.made_of(report, recording, verbose)
+        yield from variables.alive(report, recording)
+        yield from variables.stages(report)
     yield from peak.uneven_ranks(report, recording)
 
 
@@ -76,6 +78,7 @@ def _beside_a_problem(report: Report, recording: Recording, verbose: bool) -> It
         if verbose or any(site.caller not in callers for site in peak.shown_sites(report)):
             yield from peak.made_by(report, verbose)
         yield from peak.made_of(report, recording, verbose)
+        yield from variables.alive(report, recording)
     elif verbose:
         yield from _peak(report, recording, verbose)
     elif any(part.kind == "runtime" for part in report.peak_parts):

@@ -15,6 +15,7 @@ from memwhy.units import KIB, format_size
 LEAST_SHOWN_SHARE = 0.05
 # A sampling error is shown from this share of a site's size.
 NOTABLE_ERROR_SHARE = 0.25
+CAPPED_BLOCK_BYTES = 2**31 - 1  # the tracer keeps no larger size
 NAMING_DEPTH = 6  # frames further from the allocator only lead to whatever made the block
 # What these allocators' blocks are called by those who use them.
 _THINGS = {
@@ -74,7 +75,10 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
     ):
         return f"importing {site.package or 'modules'}"
     things, origin = _things(site), _origin(site)
-    is_telling = site.block_bytes and round(abs(site.bytes) / site.block_bytes) > 1
+    is_telling = (
+        0 < (site.block_bytes or 0) < CAPPED_BLOCK_BYTES
+        and round(abs(site.bytes) / (site.block_bytes or 1)) > 1
+    )
     if site.count is not None:
         what = f"from {origin}" * bool(origin and not site.caller)
     else:
@@ -84,7 +88,8 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
         is_said = is_named and site.caller and site.call_package in (None, site.package)
         origin = origin.partition(", through ")[0] if is_named else origin
         source = f" from {origin}" if origin and not is_said else ""
-        plain = "blocks" if is_telling else "one block" if site.block_bytes else "blocks"
+        is_one = site.block_bytes not in (None, CAPPED_BLOCK_BYTES)
+        plain = "blocks" if is_telling else "one block" if is_one else "blocks"
         what = (things or plain) + size + source
     if site.is_inferred:
         what += (

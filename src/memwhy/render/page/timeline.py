@@ -15,6 +15,7 @@ from memwhy.model.report import Report
 from memwhy.model.series import Array
 from memwhy.render.description.clock import time_of_day
 from memwhy.render.description.report import CRASHES
+from memwhy.render.description.variables import stage_name
 from memwhy.render.mask import NoMask
 from memwhy.render.text import printable
 
@@ -180,6 +181,10 @@ def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[
         ],
         "limits": list(timeline.limits()),
         "onsets": list(timeline.onsets()),
+        "stages": [
+            {"label": printable(mask.text(stage_name(stage))), "spans": stage.spans}
+            for stage in report.stages
+        ],
         "marks": [
             (round(time_s, 3), printable(mask.mark(name)))
             for time_s, name in marks[:: len(marks) // MOST_MARKS + 1]

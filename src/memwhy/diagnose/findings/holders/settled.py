@@ -12,7 +12,9 @@ from memwhy.model.report import Finding
 def _explains(finding: Finding, seen: Seen) -> bool:
     """Of a level, only a container that took most of the rise is news."""
     first, each_bytes = seen.holders[0], (finding.growth_bytes or 0) / len(finding.processes)
-    is_main = first.entries is not None and is_majority(first.rate * seen.process.end_s, each_bytes)
+    # A script's globals gain a name with each stage.
+    is_container = first.entries is not None and first.path[:1] != ("__dict__",)
+    is_main = is_container and is_majority(first.rate * seen.process.end_s, each_bytes)
     return is_main or finding.kind == "out-of-memory"
 
 

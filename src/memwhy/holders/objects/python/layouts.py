@@ -37,11 +37,15 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     frame_back: int
     frame_code: int
     frame_locals: int
+    frame_instruction: int
     frame_object_frame: int | None = None
     generator_frame: int | None = None
     code_file: int
     code_name: int
     code_names: int
+    code_first_line: int
+    code_lines: int
+    code_bytecode: int | None = None
     code_locals: int
     code_cells: int | None = None
     code_frees: int | None = None

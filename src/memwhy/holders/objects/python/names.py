@@ -30,7 +30,7 @@ _STANDARD_MODULES = words_in(" ".join(sys.stdlib_module_names))
 
 class Names:
     def __init__(self, objects: Objects, roots: Roots, listed: Callable[[], list[int]]) -> None:
-        """`listed` gives the objects that the census has listed, code objects among them."""
+        """`listed` gives the code objects that the census has listed."""
         self._objects, self._roots, self._listed = objects, roots, listed
         self._memory, self._layout = objects.memory, objects.layout
         self._files: dict[str, str | None] = {}

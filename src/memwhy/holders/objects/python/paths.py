@@ -20,6 +20,7 @@ from memwhy.holders.objects.python.shapes import Shapes
 from memwhy.holders.objects.python.types import Form
 from memwhy.holders.objects.python.variables import Home, Variables
 from memwhy.holders.paths import Anchor, Step
+from memwhy.probes.code import origins
 
 C_METHOD = "builtin_function_or_method"
 MAX_KEYWORDS, MAX_DIMENSIONS = 256, 64
@@ -39,7 +40,7 @@ class PythonPaths:
         objects = roots.objects
         self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
         self._roots, self._bounds = roots, bounds
-        self._names = Names(objects, roots, shapes.listed)
+        self._names = Names(objects, roots, shapes.code_objects)
         self._variables = Variables(objects, heap.has_reached, self._describe)
         self._entries = Entries(objects)
         self._keys: set[tuple[int, int]] = set()
@@ -58,6 +59,12 @@ class PythonPaths:
     def class_names(self, kind: types.Type) -> tuple[str, str]:
         """A class's module and name, as they may be recorded."""
         return self._names.of_class(kind)
+
+    def is_users_object(self, step: Step) -> bool:
+        """Whether it is an instance of one of the user's own classes."""
+        file = self._names.file_of_module(step.module) if step.module else None
+        is_users = step.module == "__main__" or origins.of_python_file(file or "<>") == origins.USER
+        return is_users and step.entries is None and not step.is_native
 
     def _frame_in(self, address: int) -> Frame | None:
         builtin, layout = self._objects.type_of(address).builtin, self._layout

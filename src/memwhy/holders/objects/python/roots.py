@@ -111,16 +111,21 @@ class Roots:
         )
         return Frame(code, address + self._layout.frame_locals, count, count + stack)
 
-    def _frames_of(self, thread: int) -> Iterator[Frame]:
+    def code_frames(self, thread: int) -> Iterator[tuple[int, int]]:
+        """The address of each of a thread's frames and of its code object, innermost first."""
         address = self._memory.word(thread + self._layout.thread_frame)
         if self._layout.cframe_frame is not None:
             address = self._memory.word(address + self._layout.cframe_frame)
         for _ in range(MAX_DEPTH):
             if not address:
                 return
-            if frame := self.frame(address):
-                yield frame
+            code = self._memory.word(address + self._layout.frame_code) & ~TAG_BITS
+            if self.objects.is_a(code, "code"):
+                yield address, code
             address = self._memory.word(address + self._layout.frame_back)
+
+    def _frames_of(self, thread: int) -> Iterator[Frame]:
+        return filter(None, (self.frame(address) for address, _ in self.code_frames(thread)))
 
     def running_frames(self) -> list[Frame]:
         """Outermost first, since those last longest."""

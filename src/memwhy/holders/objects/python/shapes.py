@@ -2,14 +2,14 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, byref, c_int64, c_uint64
+from ctypes import CFUNCTYPE, POINTER, byref, c_int64
 from typing import Any
 
 from memwhy.holders.objects.python import offsets
 from memwhy.holders.objects.python.layouts import Python
 from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.types import FRAMES, Type
-from memwhy.holders.scanner import Scanner, array_of, library, words_struct
+from memwhy.holders.scanner import Listing, Scanner, array_of, library, words_struct
 
 # A frame that is younger than the census has no known size. Most fit in this much more.
 USUAL_LOCALS_BYTES = 128
@@ -21,7 +21,7 @@ class Shape(ctypes.Structure):
     _fields_ = words_struct(
         *("address", "shared_keys", "form", "prefix_bytes", "basic_bytes", "item_bytes"),
         *("weak_offset", "dict_offset", "values_offset", "inline_offset", "buffer_offset"),
-        *("is_open_ended", "is_listed", "length_offset", "count", "bytes"),
+        *("is_open_ended", "list", "length_offset", "count", "bytes"),
     )
 
 
@@ -55,7 +55,7 @@ def _describe(kind: Type, shape: Shape) -> None:
     shape.values_offset, shape.inline_offset = kind.values_offset, kind.inline_offset
     shape.buffer_offset = offsets.BUFFER_DATA
     shape.shared_keys = kind.memory.word(kind.address + layout.class_keys)
-    shape.is_listed = is_code
+    shape.list = Listing.CODE if is_code else Listing.NONE
     shape.length_offset = kind.length_offset
     # An extension may put more behind its object, as cffi does.
     shape.is_open_ended = is_frame or (not has_gc and "." in kind.builtin)
@@ -71,7 +71,7 @@ class Shapes:
         def describe(pointer: Any) -> int:
             shape = pointer.contents
             _describe(kind := objects.as_type(shape.address), shape)
-            shape.is_listed |= should_list(kind)
+            shape.list = Listing.OBJECTS if should_list(kind) else shape.list
             return 0
 
         self._scanner, self._callback = scanner, _Describe(scanner.callback(describe))
@@ -83,6 +83,7 @@ class Shapes:
         return [Shape.from_buffer_copy(shapes[index]) for index in range(count)]
 
     def listed(self) -> list[int]:
-        objects = POINTER(c_uint64)()
-        count = self._scanner.call("walk_listed", byref(objects))
-        return list(objects[:count]) if count else []
+        return self._scanner.listed(Listing.OBJECTS)
+
+    def code_objects(self) -> list[int]:
+        return self._scanner.listed(Listing.CODE)

@@ -92,6 +92,20 @@ class Chart {
     };
     ctx.save();
     Object.assign(ctx, { font: `${11 * unit}px system-ui`, textAlign: "left", textBaseline: "bottom" });
+    // Stages are bands. One that was seen only once is still a sliver.
+    for (const [index, { label, spans }] of timeline.data.stages.entries()) {
+      let isLabelled = false;
+      for (const [start, end] of spans) {
+        const [left, edge] = [Math.max(bbox.left, across(start)), Math.min(right, across(end) + 2 * unit)];
+        if (edge <= left) continue;
+        Object.assign(ctx, { fillStyle: quiet, globalAlpha: index % 2 ? 0.16 : 0.07 });
+        ctx.fillRect(left, bbox.top, edge - left, bbox.height);
+        Object.assign(ctx, { fillStyle: ink, globalAlpha: 1 });
+        const name = [label, label.split(" at ")[0]].find((text) => ctx.measureText(text).width < edge - left);
+        if (name && !isLabelled) write(name, left + 2 * unit, bottom - 3 * unit);
+        isLabelled ||= Boolean(name);
+      }
+    }
     for (const { time, label } of this.onsets) rule(time, label, red, 2);
     for (const { end, death, label } of processes) if (death) rule(end, `✕ ${label}: ${death}`, red);
     ctx.globalAlpha = 0.7;

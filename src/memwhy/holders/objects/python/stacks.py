@@ -1,0 +1,84 @@
+"""Reads where a thread is in its Python code: each frame's file, function and line."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from memwhy.holders.objects.python import offsets
+from memwhy.holders.objects.python.objects import Objects
+
+MAX_TABLE_BYTES, MAX_CACHED_PLACES = 1 << 20, 4096
+# In a location table, the kinds of entry that do not stay on their line.
+_ONE_LINE_FORMS, _NO_COLUMNS, _LONG_FORM, _NO_LOCATION = range(10, 13), 13, 14, 15
+
+
+class Position(NamedTuple):
+    file: str
+    function: str
+    line: int
+    first_line: int
+
+
+def _signed_varint(table: bytes, at: int) -> int:
+    value = shift = 0
+    for byte in table[at : at + 6]:
+        value, shift = value | (byte & 63) << shift, shift + 6
+        if not byte & 64:
+            break
+    return -(value >> 1) if value & 1 else value >> 1
+
+
+def _locations(table: bytes) -> Iterator[tuple[int, int]]:
+    """From 3.11 on: the bytes of code in each entry, and its change of line. Only the first byte of
+    an entry has its top bit set. See InternalDocs/locations.md in CPython."""
+    for at, byte in enumerate(table):
+        if byte & 128:
+            form = byte >> 3 & 15
+            change = form - _ONE_LINE_FORMS[0] if form in _ONE_LINE_FORMS else 0
+            change = _signed_varint(table, at + 1) if form in (_NO_COLUMNS, _LONG_FORM) else change
+            yield 2 * ((byte & 7) + 1), change
+
+
+def line_at(table: bytes, minor: int, first_line: int, offset: int) -> int:
+    """The line of the instruction that is `offset` bytes into some code. Before 3.11 the table has
+    pairs of a length and a change of line: see Objects/lnotab_notes.txt in CPython."""
+    pairs = zip(table[::2], memoryview(table[1::2]).cast("b"), strict=False)
+    line, end = first_line, 0
+    for length, change in _locations(table) if minor >= 11 else pairs:
+        end += length
+        if minor < 10 and end > offset:
+            break
+        line += 0 if (minor, change) == (10, -128) else change
+        if end > offset:
+            break
+    return line
+
+
+class Positions:
+    def __init__(self, objects: Objects) -> None:
+        self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
+        self._known: dict[tuple[int, ...], Position] = {}
+
+    def _offset(self, frame: int, code: int) -> int:
+        layout = self._layout
+        if layout.code_bytecode is not None:
+            return self._memory.word(frame + layout.frame_instruction) - code - layout.code_bytecode
+        return self._memory.signed(frame + layout.frame_instruction, 4) * (1 + (layout.minor == 10))
+
+    def of(self, frame: int, code: int) -> Position:
+        """`code` is the frame's code object."""
+        objects, memory, layout = self._objects, self._memory, self._layout
+        table, file = memory.word(code + layout.code_lines), memory.word(code + layout.code_file)
+        key = code, table, file, self._offset(frame, code)
+        if key not in self._known:
+            if len(self._known) > MAX_CACHED_PLACES:
+                self._known.clear()
+            size_bytes = min(memory.word(table + offsets.OBJECT_SIZE), MAX_TABLE_BYTES)
+            data = memory.read(table + offsets.BYTES_DATA, size_bytes)
+            first_line = memory.signed(code + layout.code_first_line, 4)
+            self._known[key] = Position(
+                objects.code_text(code, layout.code_file),
+                objects.code_text(code, layout.code_name).rpartition(".")[2],
+                line_at(data, layout.minor, first_line, key[-1]),
+                first_line,
+            )
+        return self._known[key]

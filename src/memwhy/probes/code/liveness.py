@@ -1,0 +1,194 @@
+"""Where a `del` of a variable is safe, from the source of the code that has it.
+
+A wrong `del` breaks the user's program. So this follows the text and not the paths through it: the
+name must be bound for certain, and must not appear again, or be reachable in any indirect way.
+"""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from memwhy.probes.code.loops import MAX_PARSED_CHARS
+
+Block = Sequence[ast.stmt]
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+# Code in these runs at some later time. A list, set or dict comprehension runs at once.
+_DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+# A file that has one of these words may read a variable without naming it, may keep only its
+# address, or may depend on when it is freed.
+_INDIRECT = re.compile(
+    r"\b(locals|globals|vars|dir|eval|exec|breakpoint|_getframe|currentframe|f_locals|f_globals"
+    r"|inspect|pdb|IPython|dill|timeit|cProfile|get_referrers|get_objects"
+    r"|duckdb|numexpr|pandasql|patsy|formulaic|statsmodels|SQLContext|sql"
+    r"|ctypes|cffi|data_ptr|__array_interface__|foreign_buffer|weakref|__del__|suppress)\b"
+    r"|\bsys\.modules\b|\bimport __main__|\bfrom __main__"
+)
+# pandas looks the names in these calls' strings up in the caller's frame.
+_QUERIES = ("query",)
+
+
+class Deletion(NamedTuple):
+    last_used_line: int
+    after_line: int  # the last line of the statement that the `del` may follow
+    is_after_block: bool  # that statement has a body, and the `del` goes at its own indentation
+
+
+def parse(source: str) -> ast.Module | None:
+    """None if nothing in this source can be told safely."""
+    if len(source) > MAX_PARSED_CHARS:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+            code = ast.unparse(_WithoutText().visit(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    return None if _INDIRECT.search(code) or any(map(_is_open_query, ast.walk(tree))) else tree
+
+
+class _WithoutText(ast.NodeTransformer):
+    """Strings and comments may use any word."""
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return ast.Constant("") if isinstance(node.value, str) else node
+
+
+def _is_open_query(node: ast.AST) -> bool:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return False
+    texts = [*node.args, *(each.value for each in node.keywords)][:1]
+    return node.func.attr in _QUERIES and not all(isinstance(x, ast.Constant) for x in texts)
+
+
+def _mentions(node: ast.AST, name: str) -> Iterator[ast.AST]:
+    for each in ast.walk(node):
+        names = [getattr(each, field, None) for field in ("id", "name", "asname", "rest", "arg")]
+        names += each.names if isinstance(each, ast.Global | ast.Nonlocal) else []
+        text = each.value if isinstance(each, ast.Constant) else None
+        is_queried = isinstance(text, str) and re.search(rf"@`?{re.escape(name)}\b", text)
+        if is_queried or (name in names and not isinstance(each, ast.keyword)):
+            yield each
+
+
+def _blocks_in(statement: ast.stmt) -> Iterator[Block]:
+    yield from (getattr(statement, field, []) for field in ("body", "orelse", "finalbody"))
+    for field in ("handlers", "cases"):
+        yield from (each.body for each in getattr(statement, field, ()))
+
+
+def _spans(statement: ast.stmt, line: int) -> bool:
+    first = min([statement.lineno, *(x.lineno for x in getattr(statement, "decorator_list", ()))])
+    return first <= line <= (statement.end_lineno or 0)
+
+
+def _way_to(block: Block, line: int) -> list[tuple[Block, int]]:
+    """Each block around the line, outermost first, with the place in it of the next one."""
+    index = next((at for at, each in enumerate(block) if _spans(each, line)), None)
+    if index is None:
+        return []
+    inner = () if isinstance(block[index], _DEFERRED) else _blocks_in(block[index])
+    return [(block, index), *next(filter(None, (_way_to(x, line) for x in inner)), [])]
+
+
+def _assigns(statement: ast.stmt, name: str) -> bool:
+    """Whether it is a plain assignment to the name."""
+    if isinstance(statement, ast.Assign):
+        targets = statement.targets
+    elif isinstance(statement, ast.AnnAssign) and statement.value:
+        targets = [statement.target]
+    else:
+        return False
+    parts = (x for each in targets for x in getattr(each, "elts", [each]))
+    return any(isinstance(each, ast.Name) and each.id == name for each in parts)
+
+
+def _surely_binds(block: Block, name: str) -> bool:
+    """Whether the name is bound whenever the block has run to its end."""
+
+    def binds(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.With):
+            return _surely_binds(statement.body, name)
+        if isinstance(statement, ast.If):
+            return _surely_binds(statement.body, name) and _surely_binds(statement.orelse, name)
+        return _assigns(statement, name)
+
+    return any(map(binds, block))
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Without what is inside nested functions and classes."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        yield from () if isinstance(child, _DEFERRED) else _own_nodes(child)
+
+
+def _has_own(function: ast.AST, name: str) -> bool:
+    """Whether the name is one of a function's own locals, so that it hides any other."""
+    if not isinstance(function, _Function):
+        return False
+    if any(isinstance(x, ast.Global | ast.Nonlocal) for x in _mentions(function, name)):
+        return False
+    outside = [*function.decorator_list, *function.args.defaults, *function.args.kw_defaults]
+    if any(any(_mentions(each, name)) for each in outside if each):
+        return False
+    is_parameter = any(x.arg == name for x in ast.walk(function.args) if isinstance(x, ast.arg))
+    statements = (each for each in _own_nodes(function) if isinstance(each, ast.stmt))
+    return is_parameter or any(_assigns(each, name) for each in statements)
+
+
+def _is_captured(scope: ast.AST, name: str) -> bool:
+    """Whether code that runs at some other time may use the variable."""
+    nested = (each for each in _own_nodes(scope) if isinstance(each, _DEFERRED))
+    return any(any(_mentions(each, name)) and not _has_own(each, name) for each in nested)
+
+
+def scope_at(tree: ast.Module, function: str, line: int) -> ast.Module | _Function | None:
+    """The code of a frame that is at this line."""
+    if function == "<module>":
+        return tree
+    functions = (each for each in ast.walk(tree) if isinstance(each, _Function))
+    around = [each for each in functions if each.name == function and _spans(each, line)]
+    return around[0] if len(around) == 1 else None
+
+
+def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | None:
+    """Where, on the way to `line`, the variable can be deleted. None if that is in any doubt."""
+    if _is_captured(scope, name):
+        return None
+    own = {*_own_nodes(scope)}
+    statements = [each for each in scope.body if not isinstance(each, _DEFERRED)]
+    uses = [x for each in statements for x in _mentions(each, name) if x in own]
+    # Any other kind of mention is an import, a handler's or a pattern's name, or a declaration.
+    if not all(isinstance(x, ast.Name | ast.Constant) for x in uses) or any(
+        isinstance(getattr(x, "ctx", None), ast.Del) for x in uses
+    ):
+        return None
+    last_line = max((getattr(each, "end_lineno", 0) for each in uses), default=line)
+    is_bound = isinstance(scope, _Function) and any(_mentions(scope.args, name))
+    loop: ast.stmt | None = None
+    for block, index in _way_to(scope.body, line):
+        earlier = block[:index]
+        place = next((at for at, each in enumerate(earlier) if _spans(each, last_line)), None)
+        if place is None:
+            is_bound |= _surely_binds(earlier, name)
+            loop = block[index] if isinstance(block[index], _LOOPS) else loop
+            continue
+        statement, end = earlier[place], earlier[place].end_lineno or 0
+        is_bound |= _surely_binds(earlier[: place + 1], name)
+        if loop and not _is_made_anew(earlier[: place + 1], name, uses):
+            return None
+        is_alone = end < block[place + 1].lineno
+        has_body = any(_blocks_in(statement))
+        return Deletion(last_line, end, has_body) if is_bound and is_alone else None
+    return None
+
+
+def _is_made_anew(block: Block, name: str, uses: Sequence[ast.AST]) -> bool:
+    """Whether each turn of a loop binds the name before it reads it, and nothing else uses it."""
+    first = next(each for each in block if any(_mentions(each, name)))
+    inside = {x for each in block for x in _mentions(each, name)}
+    is_read = sum(1 for _ in _mentions(first, name)) > 1
+    return _assigns(first, name) and not is_read and inside.issuperset(uses)
