@@ -39,7 +39,7 @@ class DeviceHeap(Heap):
     def __init__(
         self, memory: Memory, libraries: Libraries, device: int, budget_bytes: int
     ) -> None:
-        super().__init__(memory, budget_bytes)
+        super().__init__(memory, libraries, budget_bytes)
         self._device = device
         self._reader = Storages(memory, libraries)
         self._allocator = pytorch_allocator(libraries)

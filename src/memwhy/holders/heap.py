@@ -6,9 +6,10 @@ from ctypes import byref, c_bool, c_double, c_int64, c_uint64
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from memwhy.holders.allocators import ALLOCATORS
+from memwhy.holders.allocators import allocators_for
 from memwhy.holders.allocators.interface import PageFinder
 from memwhy.holders.scanner import Listing, Scanner, array_of, words_struct
+from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.regions import Region, Use
 from memwhy.probes.tracer.table import LiveSample
@@ -60,11 +61,11 @@ class Heap:
     """The calls come in this order: `count`; `want`; roots and `spread` in turn; `trail`. To weigh
     holders, `restart` follows, then `close_gate`, the roots again, and `weigh`."""
 
-    def __init__(self, memory: Memory, budget_bytes: int) -> None:
+    def __init__(self, memory: Memory, libraries: Libraries, budget_bytes: int) -> None:
         self.scanner = Scanner(memory, budget_bytes, CACHE_LINES)
         self._memory, self._call = memory, self.scanner.call
         # scan/ keeps pointers to their layouts.
-        self._allocators = [kind(memory, self.scanner) for kind in ALLOCATORS]
+        self._allocators = allocators_for(memory, libraries, self.scanner)
 
     def rest(self) -> None:
         """Frees all but what a later census needs to tell which blocks are new."""
@@ -84,7 +85,7 @@ class Heap:
 
     def _count_region(self, region: Region) -> None:
         areas = [(area, each) for each in self._allocators for area in each.areas(region)]
-        done, is_heap = region.start, region.use == Use.ANONYMOUS
+        done, is_heap = region.start, region.use != Use.STACK
         for area, allocator in sorted(areas, key=lambda pair: pair[0]):
             self._call("walk_add_pages", done, area.start, is_heap)
             allocator.add_blocks(area)
@@ -97,6 +98,8 @@ class Heap:
         finders = [each.page_finder for each in self._allocators if each.page_finder]
         table = (PageFinder * len(finders))(*finders)
         self._call("walk_begin_census", array_of(bounds), len(regions), table, len(finders))
+        for allocator in self._allocators:
+            allocator.begin(regions)
         for region in regions:
             if region.use != Use.DATA:
                 self._count_region(region)

@@ -52,7 +52,7 @@ class Look:
         self._bounds = Bounds(self.objects) if self.objects else None
         self.bounded: set[int] = set()  # the containers with a capacity that the walk put off
         self.heap = (
-            Heap(memory, budget_bytes)
+            Heap(memory, libraries, budget_bytes)
             if device is None
             else DeviceHeap(memory, libraries, device, budget_bytes)
         )
@@ -171,6 +171,8 @@ class Look:
                 self.heap.add_roots(*self.native.live_part(start, end))
         yield Strength.INTERIOR
         self.heap.add_opaque_roots()
+        for start, end in self.native.data_ranges(of_allocators=True):
+            self.heap.add_roots(start, end)
         yield Strength.INTERIOR
 
     def _objects_from(self, nodes: Sequence[Node]) -> list[int]:

@@ -58,8 +58,6 @@ def diagnose_job(job: Job, explains: bool = False) -> Report:
     processes = {process.id: inventory.process_of(process) for process in job.processes}
     peak_parts = parts_at_peak(job, peak_bytes or 0)
     found = peak_holders.at_peak(job, peak_bytes or 0)
-    largest = max(found.sites, key=lambda process: process.peak_rss_bytes, default=None)
-    frame = found.sites[largest].caller if largest else None
     report = Report(
         verdict=word,
         summary=summary,
@@ -71,7 +69,7 @@ def diagnose_job(job: Job, explains: bool = False) -> Report:
         peak_bytes=peak_bytes,
         peak_seconds=peak_s if peak_bytes and not recording.in_steps else None,
         peak_parts=peak_parts,
-        peak_caller=caller_of(frame) if frame else None,
+        peak_caller=caller_of(found.caller) if found.caller else None,
         peak_holders=found.holders,
         is_peak_seen=found.is_seen,
         deletions=found.deletions,

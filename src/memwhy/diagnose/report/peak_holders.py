@@ -13,7 +13,12 @@ import numpy as np
 from memwhy.diagnose.accounting.attribution import by_line
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.peak import holders, own_peak_s
-from memwhy.diagnose.accounting.positions import position_at, readings_of, users_frames
+from memwhy.diagnose.accounting.positions import (
+    position_at,
+    readings_of,
+    users_frames,
+    with_waiting_lines,
+)
 from memwhy.diagnose.accounting.sites import caller_of
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.holder import LEAST_PEAK_BYTES, SNAPSHOT, Holder, Snapshot, Unneeded
@@ -35,15 +40,28 @@ class AtPeak(NamedTuple):
     sites: dict[Process, Site]  # the stack on which each process came to its peak
     is_seen: bool | None  # whether a look saw the largest process at its peak, if it is a Python
 
+    @property
+    def caller(self) -> Frame | None:
+        """The user's line in the last of the large processes to come to its peak."""
+        least_bytes = max((each.peak_rss_bytes for each in self.sites), default=0) / 4
+        large = (each for each in self.sites if each.peak_rss_bytes >= least_bytes)
+        last = max(large, key=_reached_s, default=None)
+        return self.sites[last].caller if last else None
+
+
+def _reached_s(process: Process) -> float:
+    """When it first came near its peak."""
+    near_s = process.rss.start_s[process.rss.high >= NEAR_SHARE * process.peak_rss_bytes]
+    return min([own_peak_s(process), *near_s[:1]])
+
 
 def _peak_site(process: Process, held: Mapping[Site, float]) -> Site | None:
     """The stack that added most since the process was last well below its peak."""
-    time_s, rss, shares = own_peak_s(process), process.rss, process.sites
-    near_s = rss.start_s[rss.high >= NEAR_SHARE * process.peak_rss_bytes]
-    reached_s = min([time_s, *near_s[:1]])
+    reached_s, shares = _reached_s(process), process.sites
     row = int(np.searchsorted(shares.start_s, reached_s)) - 1
     before = dict(zip(shares.sites, shares.low[row], strict=True)) if row >= 0 else {}
-    gains = {x: size - before.get(x, 0) for x, size in held.items() if x.caller and not x.is_import}
+    gained = with_waiting_lines(process, {x: size - before.get(x, 0) for x, size in held.items()})
+    gains = {site: size for site, size in gained.items() if site.caller and not site.is_import}
     newest = max(gains, key=gains.__getitem__, default=None)
     is_telling = newest and gains[newest] > (1 - NEAR_SHARE) * process.peak_rss_bytes / 2
     return newest if is_telling else position_at(process.positions, reached_s)

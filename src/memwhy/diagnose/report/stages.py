@@ -39,7 +39,7 @@ def _outer_lines(readings: Sequence[Reading]) -> list[Hashable]:
 
 class _Statements:
     def __init__(self, process: Process, readings: Sequence[Reading]) -> None:
-        self._process, self._outer = process, _outer_lines(readings)
+        self._process, self._readings, self._outer = process, readings, _outer_lines(readings)
         self.frames: dict[Hashable, Frame] = {}
         self.calls: dict[Hashable, str] = {}
         self.visits: dict[Hashable, list[list[Reading]]] = defaultdict(list)
@@ -66,7 +66,7 @@ class _Statements:
         if visits := self.visits.get(line):
             return [(visit[0].time_s, visit[-1].time_s) for visit in visits]
         own = self._process.sites.series(self.columns.get(line, []))
-        risen_s = own.start_s[2 * own.high > own.peak]
+        risen_s = own.start_s[own.high > 0]
         time_s = float(risen_s[0]) if len(risen_s) else own_peak_s(self._process)
         return [(time_s, time_s)]
 
@@ -74,7 +74,8 @@ class _Statements:
         """What its own stacks held just after it, or with no tracer what RSS gained during it."""
         if self._process.sites:
             own = self._process.sites.series(self.columns.get(line, []))
-            after = own.between(end_s, np.inf).low[:2]
+            later_s = (each.time_s for each in self._readings if each.time_s > end_s)
+            after = own.between(next(later_s, end_s), np.inf).low[:2]
             return float(after.max()) if len(after) else 0
         return sum(visit[-1].rss_bytes - visit[0].rss_bytes for visit in self.visits.get(line, ()))
 

@@ -89,7 +89,8 @@ class Glibc(Allocator):
 
     def areas(self, region: Region) -> Iterator[Area]:
         if region.use == Use.HEAP:
-            yield Area(region.start, region.end, region.start, region.end)
+            if not self.scanner.call("walk_has_slabs", region.start, region.end):  # tcmalloc's
+                yield Area(region.start, region.end, region.start, region.end)
             return
         first = region.start + -region.start % LEAST_HEAP_ALIGNMENT
         done = region.start

@@ -1,7 +1,7 @@
 """What the census asks of an allocator. Memory that none of them recognises is opaque."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import c_void_p
 from typing import NamedTuple
 
@@ -40,6 +40,9 @@ class Allocator:
 
     def __init__(self, memory: Memory, scanner: Scanner) -> None:
         self.memory, self.scanner = memory, scanner
+
+    def begin(self, regions: Sequence[Region]) -> None:
+        """Comes before the census."""
 
     def areas(self, region: Region) -> Iterable[Area]:
         """Those in the region that its own tables show, in order."""

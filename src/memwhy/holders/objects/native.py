@@ -111,9 +111,12 @@ class NativePaths:
         )
         return max(start, min(pointers, default=start)), end
 
-    def data_ranges(self) -> Iterator[tuple[int, int]]:
-        ours = (each for each in self._libraries.all if "/libmemwhy" not in each.path)
-        return (data for library in ours for data in library.data)
+    def data_ranges(self, of_allocators: bool = False) -> Iterator[tuple[int, int]]:
+        """An allocator's globals point to the free blocks in its caches, and to former ones."""
+        for library in self._libraries.all:
+            is_allocator = bool(origins.allocator_of(library.path))
+            if "/libmemwhy" not in library.path and is_allocator == of_allocators:
+                yield from library.data
 
     def _is_thread_local(self, address: int) -> bool:
         """On x86-64 a thread's variables lie just below a block that points to itself, twice."""
@@ -124,6 +127,8 @@ class NativePaths:
     def root(self, address: int, is_on_stack: bool) -> Step | None:
         """None for memory of an unknown kind, whose pointers may well be stale."""
         if library := self._libraries.at(address):
+            if origins.allocator_of(library.path):
+                return None
             name, start, end = library.symbol_at(address) or ("", address, address + 8)
             file = os.path.basename(library.path)
             if origins.of_binary(library.path) == origins.INTERPRETER:

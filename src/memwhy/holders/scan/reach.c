@@ -101,8 +101,8 @@ static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chun
 
 /* Whether a chunk of the census has since been freed, and a new one cut from it here. */
 static bool is_in_former_chunk(struct walk *walk, struct block block, uint64_t pointer) {
-    return pointer % GRAIN == 0 && walk->phase == SPREADING && live_block_end(walk, pointer) &&
-           live_block_end(walk, block.start) != block.end;
+    return pointer % GRAIN == 0 && walk->phase == SPREADING && !slab_at(walk, pointer) &&
+           live_block_end(walk, pointer) && live_block_end(walk, block.start) != block.end;
 }
 
 /* The block that a pointer keeps, or 0. */
@@ -123,9 +123,10 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
     /* An object from a free list is born again in place. */
     bool is_reused = kind == RAW && walk->states.at[block.id] & LEAF && is_from_object;
     if (kind == RAW && !is_reused) {
-        /* The last grain is the next chunk's header. Low addresses are easily small numbers. */
+        /* A chunk's last grain is the next one's header. Low addresses are easily small numbers. */
+        bool is_inside = pointer < block.end - GRAIN || slab_at(walk, pointer);
         *strength = INTERIOR;
-        return pointer < block.end - GRAIN && (is_aligned || pointer >> 32) ? block.id : 0;
+        return is_inside && (is_aligned || pointer >> 32) ? block.id : 0;
     }
     bool is_in_heap = kind == FREE || (kind < 0 && is_aligned && may_be_new_heap(walk, pointer));
     /* realloc moves a large array to a mapping of its own, which may be younger than the census. */

@@ -49,6 +49,7 @@ enum {
     NON_TYPE_SLOTS = 1 << 12,
     LATE_BLOCKS = 1 << 18,
     MAX_RESCANS = 512,
+    SLAB_LISTS = 3,
     NEAR_ROOT = 48, /* steps of a long path that are kept */
 };
 
@@ -74,6 +75,16 @@ struct finder {
 struct chunk_layout {
     uint64_t header_bytes, size_offset, least_bytes, flag_bits;
     uint64_t previous_in_use, is_mapped, has_huge_pages, link_shift;
+};
+
+/* `Slab` in ../allocators/slabs.py. */
+struct slab {
+    uint64_t start, end, first, block_bytes, count, free_bitmap, free_lists[SLAB_LISTS];
+};
+
+struct slab_search {
+    /* Given the first bytes at an address that nothing explains. Returns how many it has found. */
+    int64_t (*slabs_behind)(uint64_t address, const void *head, const struct slab **found);
 };
 
 /* A block's state. An object stands 0, 16 or 32 bytes into its block. */
@@ -195,6 +206,8 @@ struct walk {
     uint64_t page_bytes, work_bytes, work_budget_bytes;
     VECTOR(struct region) regions;
     VECTOR(struct finder) finders;
+    VECTOR(struct slab) slabs, slab_space;
+    bool are_slabs_sorted;
     uint64_t line_tags[MAX_LINES], line_bytes, line_shift, next_line, lines_ahead;
     char *lines;
     uint64_t residency_tag;
@@ -276,6 +289,11 @@ uint64_t live_block_end(struct walk *, uint64_t address);
 /* chunks.c */
 /* 0 if there can be no chunk of a heap here. */
 uint64_t chunk_size(struct walk *, const struct chunk_layout *, uint64_t chunk);
+
+/* slabs.c */
+const struct slab *slab_at(struct walk *, uint64_t address);
+/* As live_block_end, for an address in a slab or in the free space around slabs. */
+uint64_t slab_block_end(struct walk *, const struct slab *, uint64_t address);
 
 /* containers.c */
 void note_container(struct walk *, uint64_t address, uint64_t length);

@@ -225,10 +225,12 @@ class Holders(Collector):
         is_affordable = cost_s <= count_budget_s(now_s, schedule.is_hurried)
         return not is_idle and is_affordable and (is_ample or bool(subject.rise))
 
-    def _is_at_a_high(self, subject: Subject) -> bool:
+    def _is_at_a_high(self, subject: Subject, now_s: float) -> bool:
         """With little room left, the helper is kept for growth."""
         is_ample = self._free_bytes() > AMPLE_BYTES + AMPLE_SHARE * subject.size_bytes
-        return subject.summit.is_due and not subject.is_unreadable and is_ample
+        spent_share = self._snapshots_cost_s / max(snapshot_budget_s(now_s), CHECK_S)
+        is_due = spent_share < 1 and subject.summit.is_due(spent_share)
+        return is_due and not subject.is_unreadable and is_ample
 
     def _has_place(self, subject: Subject) -> bool:
         """It may take that of a process that needs it less."""
@@ -292,8 +294,7 @@ class Holders(Collector):
             return subject.urgency, subject.device is not None, is_followed, subject.size_bytes
 
         subjects = self._subjects.values()
-        is_affordable = self._snapshots_cost_s < snapshot_budget_s(now_s)
-        highs = [x for x in subjects if is_affordable and self._is_at_a_high(x)]
+        highs = [each for each in subjects if self._is_at_a_high(each, now_s)]
         due = [*highs, *(each for each in subjects if self._is_due(each, now_s))]
         if subject := next(filter(self._has_place, sorted(due, key=precedence)[::-1]), None):
             is_snapshot = subject in highs and not (

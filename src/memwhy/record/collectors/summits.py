@@ -8,6 +8,8 @@ NEW_FACTOR = 1.05
 CLIMB_FACTOR = 1.3
 # A size that gains under this share from one reading to the next has stopped rising.
 LEVEL_SHARE = 0.01
+# A size that has not risen for this long may well be the top.
+LASTING_S = 5
 # These looks take this share of a core, and the larger one until they have had a first allowance.
 CPU_SHARE, EARLY_CPU_SHARE, ALLOWANCE_S = 0.0025, 0.5, 8
 
@@ -25,17 +27,21 @@ class Summit:
     _looked_bytes: int = 0
     _size_bytes: int = 0
     _read_s: float = 0
+    _risen_s: float = 0
     _is_level: bool = False
 
     def add(self, size_bytes: int, read_s: float) -> None:
         """The same reading may be given again."""
         if read_s > self._read_s:
             self._is_level = size_bytes <= self._size_bytes * (1 + LEVEL_SHARE)
+            self._risen_s = self._risen_s if self._is_level else read_s
             self._size_bytes, self._read_s = size_bytes, read_s
 
-    @property
-    def is_due(self) -> bool:
-        is_new = self._size_bytes >= max(self.least_bytes, NEW_FACTOR * self._looked_bytes)
+    def is_due(self, spent_share: float) -> bool:
+        """The more of the budget is spent, the higher it must be, so some is left for the top."""
+        has_lasted = self._read_s - self._risen_s >= LASTING_S
+        factor = NEW_FACTOR + (0 if has_lasted else (CLIMB_FACTOR - NEW_FACTOR) * spent_share)
+        is_new = self._size_bytes >= max(self.least_bytes, factor * self._looked_bytes)
         return is_new and (self._is_level or self._size_bytes >= CLIMB_FACTOR * self._looked_bytes)
 
     def note_look(self) -> None:

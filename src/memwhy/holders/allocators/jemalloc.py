@@ -1,0 +1,124 @@
+"""jemalloc 5. Each extent of pages has a record (`edata_t`, before 5.3 `extent_t`), and all records
+lie in base blocks, which begin at multiples of 2 MiB."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from memwhy.holders.allocators.slabs import (
+    LEAST_FITTING_SHARE,
+    Slab,
+    SlabAllocator,
+    aligned_addresses,
+    records,
+    resident_parts,
+)
+from memwhy.holders.sources.regions import Region
+
+BASE_ALIGNMENT, MAX_BASE_BYTES = 2 << 20, 1 << 32
+EXTENT_PAGE_BYTES = 4096  # a build with larger pages has slabs of other sizes, and fits no layout
+RECORD_ALIGNMENT_WORDS, BITMAP_OFFSET = 8, 64
+IS_SLAB, IS_COMMITTED = 1 << 12, 1 << 13
+ACTIVE, UNUSED_STATES = 0, (1, 2, 3)  # dirty, muzzy and retained
+LEAST_LARGE_BYTES = 4 * EXTENT_PAGE_BYTES
+TRIED_RECORDS = 500
+
+
+class _Layout(NamedTuple):
+    """Where three fields start in a record's first word, and the step between small sizes."""
+
+    state: int
+    size_class: int
+    free_count: int
+    quantum_bytes: int
+
+
+# 5.3, and 5.1 to 5.2. Redis builds its own with a quantum of 8 bytes.
+_LAYOUTS = [_Layout(*bits, quantum) for bits in ((17, 20, 28), (16, 18, 26)) for quantum in (16, 8)]
+
+
+class _Record(NamedTuple):
+    address: int
+    bits: int
+    first: int  # a large block starts at a random place in its first page
+    size_bytes: int
+
+    @property
+    def start(self) -> int:
+        return self.first - self.first % EXTENT_PAGE_BYTES
+
+
+@cache
+def _class_sizes(quantum_bytes: int) -> list[int]:
+    """Four classes to each doubling."""
+    sizes = sorted({8, *range(quantum_bytes, 4 * quantum_bytes + 1, quantum_bytes)})
+    while len(sizes) < 256:
+        sizes += [sizes[-1] + sizes[-1] // 4 * step for step in (1, 2, 3, 4)]
+    return sizes
+
+
+def _decode(record: _Record, layout: _Layout) -> Slab | None:
+    """None for a record that is out of use, or that does not fit the layout."""
+    start, end = record.start, record.start + record.size_bytes
+    state = record.bits % (1 << layout.size_class) >> layout.state
+    if state != ACTIVE:
+        return Slab(start, end) if state in UNUSED_STATES else None
+    size_bytes = _class_sizes(layout.quantum_bytes)[record.bits >> layout.size_class & 0xFF]
+    if record.bits & IS_SLAB:
+        blocks, bitmap = record.size_bytes // size_bytes, record.address + BITMAP_OFFSET
+        fits = record.size_bytes == math.lcm(size_bytes, EXTENT_PAGE_BYTES)
+        return Slab(start, end, start, size_bytes, blocks, bitmap) if fits else None
+    fits = size_bytes >= LEAST_LARGE_BYTES and size_bytes / 2 < record.size_bytes < 2 * size_bytes
+    is_used = fits and record.bits & IS_COMMITTED
+    return Slab(start, end, record.first, end - record.first, 1) if is_used else None
+
+
+class Jemalloc(SlabAllocator):
+    def _base_block(self, address: int) -> Slab | None:
+        """It begins with its size, the next one, and a record of the space that it has left."""
+        size_bytes, following, _, unused, unused_bytes = self.memory.words(address, 5)
+        end = address + size_bytes
+        is_aligned = not (size_bytes | following) % BASE_ALIGNMENT and size_bytes < MAX_BASE_BYTES
+        is_base = is_aligned and address < unused and unused + unused_bytes == end
+        return records(address, end) if is_base else None
+
+    def _records(self, bases: Sequence[Slab]) -> Iterator[_Record]:
+        for base in bases:
+            for address, data in resident_parts(self.memory, base.start, base.end):
+                words = memoryview(data).cast("Q")
+                columns = (words[column::RECORD_ALIGNMENT_WORDS] for column in range(3))
+                for row, (bits, first, size) in enumerate(zip(*columns, strict=True)):
+                    is_sized = EXTENT_PAGE_BYTES <= size < 1 << 44 and first % 64 == 0
+                    if is_sized and (home := self.memory.mapping_at(first)) and home.is_anonymous:
+                        place = address + 8 * RECORD_ALIGNMENT_WORDS * row
+                        yield _Record(place, bits, first, size - size % EXTENT_PAGE_BYTES)
+
+    def _share_fitting(self, small: Sequence[_Record], layout: _Layout) -> float:
+        """Of the slabs, those whose count of free blocks is what their bitmap has."""
+        fitting = tried = 0
+        for record in small:
+            slab = _decode(record, layout)
+            # A slab that was freed keeps its flag, and loses its size class.
+            tried += (record.bits >> layout.size_class & 0xFF) < 64
+            if slab and slab.blocks:
+                bitmap = self.memory.read(slab.free_bitmap, -(-slab.blocks // 8))
+                free_count = record.bits >> layout.free_count & 0x3FF
+                fitting += int.from_bytes(bitmap, "little").bit_count() == free_count
+        return fitting / max(1, tried)
+
+    def slabs(self, regions: Sequence[Region]) -> Iterator[Slab]:
+        bases = [*filter(None, map(self._base_block, aligned_addresses(regions, BASE_ALIGNMENT)))]
+        # A process may have several, such as a preloaded one and Polars' own.
+        for base in bases:
+            small = (each for each in self._records([base]) if each.bits & IS_SLAB)
+            tried = [*islice(small, TRIED_RECORDS)] or self._of_others(bases)
+            share, layout = max((self._share_fitting(tried, each), each) for each in _LAYOUTS)
+            if share >= LEAST_FITTING_SHARE:
+                yield base
+                yield from filter(None, (_decode(x, layout) for x in self._records([base])))
+
+    def _of_others(self, bases: Sequence[Slab]) -> list[_Record]:
+        """For a base block that has only large blocks' records."""
+        return [*islice((x for x in self._records(bases) if x.bits & IS_SLAB), TRIED_RECORDS)]

@@ -1,0 +1,104 @@
+"""gperftools' tcmalloc. Its globals have a table of block sizes, and the root of a map from each
+page to the record of its span. Google's newer TCMalloc has neither, and stays opaque."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise, takewhile
+from typing import NamedTuple
+
+from memwhy.holders.allocators.glibc import MAX_BRK_GROWTH_BYTES
+from memwhy.holders.allocators.slabs import Slab, SlabAllocator, resident_parts
+from memwhy.holders.sources.libraries import Library
+from memwhy.holders.sources.regions import Region, Use
+from memwhy.probes.pagemap import PAGE_BYTES
+
+_FIRST_SIZES = struct.pack("<10i", 0, 8, 16, 32, 48, 64, 80, 96, 112, 128)
+MAX_CLASSES, MAX_DATA_BYTES = 128, 64 << 20
+ADDRESS_BITS, PAGE_SHIFTS = 48, (13, 15, 16, 18)  # it can be built with larger pages
+# The map's root has a pointer for each 2 GiB of addresses, so its pages are nearly empty.
+MOST_LEAVES_IN_PAGE = 128
+TRIED_SPANS = 8
+_SPAN = struct.Struct("<QQ24xHBB")  # first page, pages, blocks in use, size class, location
+FREE_LIST_OFFSET, LOCATION_BITS, IN_USE = 32, 3, 0
+
+
+class _Leaf(NamedTuple):
+    """The part of the map for one range of pages."""
+
+    address: int
+    page_shift: int
+
+    @property
+    def entries(self) -> int:
+        return 1 << (ADDRESS_BITS - self.page_shift + 1) // 2
+
+
+class Tcmalloc(SlabAllocator):
+    def _globals(self, library: Library) -> Iterator[tuple[int, bytearray]]:
+        for start, end in library.data:
+            yield from resident_parts(self.memory, start, min(end, start + MAX_DATA_BYTES))
+
+    def _class_sizes(self, library: Library) -> list[int]:
+        """Empty unless it has tcmalloc in it."""
+        for address, data in self._globals(library):
+            if (place := data.find(_FIRST_SIZES)) >= 0:
+                sizes = memoryview(self.memory.read(address + place, 4 * MAX_CLASSES)).cast("i")
+                return [0, *(b for _, b in takewhile(lambda x: x[0] < x[1], pairwise(sizes)))]
+        return []
+
+    def _is_mapped_by(self, leaf: _Leaf, span: int) -> bool:
+        """The map keeps stale entries inside free spans, but none for a span's first page."""
+        first_page, pages = self.memory.words(span, 2)
+        if not (0 < pages < 1 << 32 and self.memory.mapping_at(first_page << leaf.page_shift)):
+            return False
+        return self.memory.word(leaf.address + 8 * (first_page % leaf.entries)) == span
+
+    def _entries(self, start: int, count: int) -> Iterator[int]:
+        """The distinct pointers among those of a leaf."""
+        seen = {0}
+        for address, data in resident_parts(self.memory, start, start + 8 * count, 1):
+            new = {*memoryview(data).cast("Q")[max(0, start - address) // 8 :]} - seen
+            seen |= new
+            yield from sorted(new)
+
+    def _spans(self, leaf: _Leaf) -> Iterator[int]:
+        return (x for x in self._entries(leaf.address, leaf.entries) if self._is_mapped_by(leaf, x))
+
+    def _leaves(self, library: Library) -> Iterator[_Leaf]:
+        pointers: set[int] = set()
+        for _, data in self._globals(library):
+            for page in range(0, len(data), PAGE_BYTES):
+                words = {*memoryview(data)[page : page + PAGE_BYTES].cast("Q")}
+                pointers |= words if len(words) <= MOST_LEAVES_IN_PAGE else set()
+        for pointer in pointers:
+            if pointer % 8 == 0 and (home := self.memory.mapping_at(pointer)) and home.is_anonymous:
+                leaves = [_Leaf(pointer, shift) for shift in PAGE_SHIFTS]
+                tried = [*islice(self._entries(pointer, leaves[0].entries), TRIED_SPANS)]
+                fitting = (x for x in leaves if any(self._is_mapped_by(x, span) for span in tried))
+                yield from islice(fitting, 1)
+
+    def _slab(self, span: int, page_shift: int, sizes: Sequence[int]) -> Slab | None:
+        first_page, pages, used, size_class, location = _SPAN.unpack(
+            self.memory.read(span, _SPAN.size)
+        )
+        start, end = first_page << page_shift, first_page + pages << page_shift
+        if location & LOCATION_BITS != IN_USE:
+            return Slab(start, end)
+        if not size_class:
+            return Slab(start, end, start, end - start, 1)
+        if size_class >= len(sizes) or used > (blocks := (end - start) // sizes[size_class]):
+            return None
+        return Slab(start, end, start, sizes[size_class], blocks, free_list=span + FREE_LIST_OFFSET)
+
+    def slabs(self, regions: Sequence[Region]) -> Iterator[Slab]:
+        for library in filter(None, [*self.libraries.named("tcmalloc"), self.libraries.program()]):
+            if not (sizes := self._class_sizes(library)):
+                continue
+            for leaf in self._leaves(library):
+                slabs = (self._slab(span, leaf.page_shift, sizes) for span in self._spans(leaf))
+                yield from filter(None, slabs)
+            # It takes its pages with `brk`, so a block above that heap is a young one of its own.
+            for _, end, use in regions:
+                if use == Use.HEAP:
+                    above = (each.start for each in self.memory.mappings if each.start >= end)
+                    yield Slab(end, min([end + MAX_BRK_GROWTH_BYTES, *above]))
