@@ -241,8 +241,12 @@ bool python_watch_objects(bool is_wanted);
  * tracemalloc, has replaced what was there. */
 bool python_set_wrapper(bool is_on);
 
+/* python/free_threaded.c */
+void python_heaps_init(const struct module *module);
+/* Asked of each large private mapping. Whether it is for blocks that are sampled as objects. */
+bool python_is_heap(uintptr_t caller, size_t size);
+
 /* python/type_names.c. The table must be locked. */
-void python_types_init(const struct module *module);
 void python_name_type(struct site *site);
 
 /* python/malloc_stats.c */

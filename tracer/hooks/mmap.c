@@ -24,11 +24,22 @@ static enum site_kind classify(int protection, int flags, uintptr_t caller) {
 static uintptr_t no_arena_caller;
 
 /* Finding the caller's library is also how a libpython that dlopen brought in is noticed. */
-static bool is_python_arena(uintptr_t caller) {
+static void look_for_python(uintptr_t caller) {
     if (!python_holds(caller) && table_lock()) {
         module_find(caller);
         table_unlock();
     }
+}
+
+static bool is_python_heap(uintptr_t caller, size_t size, int flags) {
+    if (size < HUGE_ARENA_BYTES || (flags & MAP_TYPE) != MAP_PRIVATE)
+        return false;
+    look_for_python(caller);
+    return python_is_heap(caller, size);
+}
+
+static bool is_python_arena(uintptr_t caller) {
+    look_for_python(caller);
     bool is_arena = python_is_arena(caller);
     if (!is_arena)
         STORE(no_arena_caller, caller);
@@ -43,7 +54,7 @@ static void note_mapping(void *address, size_t size, int protection, int flags, 
         countdown_ends(&self.countdown, size) ? sampler_restart(&self.countdown, size) : 0;
     if (!(may_be_arena || (chance && sampler_is_wanted(size, chance))) || !tracer_enter(true))
         return;
-    if (may_be_arena && is_python_arena(caller))
+    if ((may_be_arena && is_python_arena(caller)) || is_python_heap(caller, size, flags))
         samples_add(SITE_PYMALLOC, address, size, 1);
     else if (chance)
         samples_add(classify(protection, flags, caller), address, size, chance);

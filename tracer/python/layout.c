@@ -7,16 +7,25 @@
 
 #include <string.h>
 
-enum { MAX_TABLE_WORDS = 512, MAX_STRUCT_BYTES = 4096, FREE_THREADED = 2, FIRST_SECTION = 3 };
+enum {
+    MAX_TABLE_WORDS = 512,
+    MAX_STRUCT_BYTES = 4096,
+    VERSION = 1,
+    FREE_THREADED = 2,
+    FIRST_SECTION = 3
+};
+enum { FIRST_FREE_THREADED = 0x030e0000, FREE_THREADED_HEAD_BYTES = 16 };
+
+static unsigned extra_head_bytes;
 
 /* From each version's headers. None of these will change again. */
 static const struct python_layout OLDER_LAYOUTS[] = {
-    {"3.7.", 24, -1, 24, 32, 104, -1, -1, 1, 96, 104, 36, -1, 48, 72},
-    {"3.8.", 24, -1, 24, 32, 104, -1, -1, 1, 104, 112, 40, -1, 48, 72},
-    {"3.9.", 24, -1, 24, 32, 104, -1, -1, 1, 104, 112, 40, -1, 48, 72},
-    {"3.10.", 24, -1, 24, 32, 96, -1, -1, 2, 104, 112, 40, -1, 48, 72},
-    {"3.11.", 56, 8, 48, 32, 56, -1, 68, 1, 112, 120, 72, 184, 48, 72},
-    {"3.12.", 56, 0, 8, 0, 56, 70, -1, 1, 112, 120, 68, 192, 40, 56},
+    {"3.7.", 24, -1, 24, 32, 104, -1, -1, 1, 96, 104, 36, -1, 48, 72, 0, 0, 0},
+    {"3.8.", 24, -1, 24, 32, 104, -1, -1, 1, 104, 112, 40, -1, 48, 72, 0, 0, 0},
+    {"3.9.", 24, -1, 24, 32, 104, -1, -1, 1, 104, 112, 40, -1, 48, 72, 0, 0, 0},
+    {"3.10.", 24, -1, 24, 32, 96, -1, -1, 2, 104, 112, 40, -1, 48, 72, 0, 0, 0},
+    {"3.11.", 56, 8, 48, 32, 56, -1, 68, 1, 112, 120, 72, 184, 48, 72, 0, 0, 0},
+    {"3.12.", 56, 0, 8, 0, 56, 70, -1, 1, 112, 120, 68, 192, 40, 56, 0, 0, 0},
 };
 
 /* The start of each section, under the names in CPython's pycore_debug_offsets.h. */
@@ -25,11 +34,11 @@ union section {
         uint64_t size, prev, next, interp, current_frame;
     } thread;
     struct {
-        uint64_t size, previous, executable, instr_ptr, localsplus, owner;
+        uint64_t size, previous, executable, instr_ptr, localsplus, owner, stackpointer, tlbc_index;
     } frame;
     struct {
         uint64_t size, filename, name, qualname, linetable, firstlineno, argcount, localsplusnames,
-            localspluskinds, co_code_adaptive;
+            localspluskinds, co_code_adaptive, co_tlbc;
     } code;
     struct {
         uint64_t size, tp_name, tp_repr, tp_flags;
@@ -64,11 +73,13 @@ static bool is_code(const union section *at) {
 }
 
 static bool is_type(const union section *at) {
-    return at->type.tp_name == TYPE_NAME && at->type.tp_flags == TYPE_FLAGS;
+    return at->type.tp_name == TYPE_NAME + extra_head_bytes &&
+           at->type.tp_flags == TYPE_FLAGS + extra_head_bytes;
 }
 
 static bool is_text(const union section *at) {
-    return at->text.state == TEXT_STATE && at->text.length == OBJECT_LENGTH &&
+    return at->text.state == TEXT_STATE + extra_head_bytes &&
+           at->text.length == OBJECT_LENGTH + extra_head_bytes &&
            at->text.asciiobject_size > TEXT_STATE && at->text.asciiobject_size < at->text.size;
 }
 
@@ -83,8 +94,10 @@ static const union section *next_section(const uint64_t **word, const uint64_t *
 }
 
 static bool read_debug_offsets(const uint64_t *words, struct python_layout *layout) {
-    if (!words || memcmp(words, "xdebugpy", 8) || words[FREE_THREADED])
+    if (!words || memcmp(words, "xdebugpy", 8) ||
+        (words[FREE_THREADED] && words[VERSION] < FIRST_FREE_THREADED))
         return false;
+    extra_head_bytes = words[FREE_THREADED] ? FREE_THREADED_HEAD_BYTES : 0;
     const uint64_t *word = words + FIRST_SECTION, *end = words + MAX_TABLE_WORDS;
     const union section *thread = next_section(&word, end, is_thread);
     const union section *frame = next_section(&word, end, is_frame);
@@ -108,6 +121,14 @@ static bool read_debug_offsets(const uint64_t *words, struct python_layout *layo
         .ascii_data = (int)text->text.asciiobject_size,
         .compact_data = (int)text->text.size - 8, /* a whole str ends in a pointer to its data */
     };
+    if (extra_head_bytes) {
+        if (!is_field(code->code.co_tlbc, code->code.size, 8) ||
+            !is_field(frame->frame.tlbc_index, frame->frame.size, 4))
+            return false;
+        found.extra_head_bytes = (int)extra_head_bytes;
+        found.code_copies = (int)code->code.co_tlbc;
+        found.frame_copy = (int)frame->frame.tlbc_index;
+    }
     /* Other threads may be reading the same values there, so it is never cleared first. */
     memcpy(layout, &found, sizeof found);
     return true;
@@ -115,8 +136,8 @@ static bool read_debug_offsets(const uint64_t *words, struct python_layout *layo
 
 bool python_find_layout(const struct module *module, const char *version,
                         struct python_layout *layout) {
-    /* Free-threaded and debug builds lay their objects out differently. */
-    if (module_symbol(module, "_Py_DecRefShared") || module_symbol(module, "_Py_NegativeRefcount"))
+    /* A debug build lays its objects out differently. */
+    if (module_symbol(module, "_Py_NegativeRefcount"))
         return false;
     for (size_t i = 0; i < sizeof OLDER_LAYOUTS / sizeof *OLDER_LAYOUTS; i++) {
         if (!strncmp(version, OLDER_LAYOUTS[i].version, strlen(OLDER_LAYOUTS[i].version))) {

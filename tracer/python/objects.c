@@ -2,25 +2,16 @@
  *
  * Only allocation is wrapped. A sampled request is made one byte too large for pymalloc, which
  * passes it to malloc; so the hook on free sees it go, and PyObject_Free costs nothing extra. */
+#include "python/allocator.h"
 #include "python/layout.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { DOMAIN_RAW, DOMAIN_MEM, DOMAIN_OBJECT };
-
 enum {
     PYMALLOC_LIMIT_BYTES = 512,
     /* The arena allocator's calls to mmap lie this near its start. With huge pages it has two. */
     ARENA_FUNCTION_BYTES = 192,
-};
-
-struct allocator {
-    void *context;
-    void *(*malloc)(void *context, size_t size);
-    void *(*calloc)(void *context, size_t count, size_t size);
-    void *(*realloc)(void *context, void *block, size_t size);
-    void (*free)(void *context, void *block);
 };
 
 struct arena_allocator {

@@ -5,6 +5,8 @@
 #include <string.h>
 
 #define FIELD(type, object, offset) (*(const type *)((object) + (uintptr_t)(offset)))
+#define OWN_FIELD(type, object, offset)                                                            \
+    FIELD(type, object, (offset) + python.offsets.extra_head_bytes)
 
 enum {
     FIRST_SHIM_OWNER = 3,
@@ -50,8 +52,8 @@ void python_consider(const struct module *module) {
     bool is_known = complete && python_find_layout(module, version, &python.offsets);
     const struct python_layout *layout = is_known ? &python.offsets : NULL;
     if (layout) {
-        python_objects_init(module);
-        python_types_init(module);
+        (layout->extra_head_bytes ? python_heaps_init : python_objects_init)(module);
+        python_types_init(module, layout);
     }
     is_known &= python.misfitted < TRIAL_STACKS; /* in the parent of this fork */
     table->header.python_state = is_known ? PYTHON_STACKS : PYTHON_UNSUPPORTED;
@@ -110,12 +112,22 @@ static uintptr_t caller_of(uintptr_t frame) {
     return skip_shims(FIELD(uintptr_t, frame, python.layout->frame_back));
 }
 
+static uintptr_t bytecode_of(uintptr_t frame) {
+    const struct python_layout *layout = python.layout;
+    uintptr_t code = code_of(frame);
+    uint32_t copy = layout->code_copies ? FIELD(uint32_t, frame, layout->frame_copy) : 0;
+    if (!copy)
+        return code + (uintptr_t)layout->code_bytecode;
+    /* Their array begins with its length. */
+    uintptr_t entry = FIELD(uintptr_t, code, layout->code_copies) + 8 + 8 * (uintptr_t)copy;
+    return LOAD(python.fitted) >= TRIAL_STACKS || readable(entry) ? FIELD(uintptr_t, entry, 0) : 0;
+}
+
 static int instruction_offset(uintptr_t frame) {
     const struct python_layout *layout = python.layout;
     if (layout->code_bytecode < 0)
         return FIELD(int, frame, layout->frame_instruction) * layout->instruction_bytes;
-    uintptr_t bytecode = code_of(frame) + (uintptr_t)layout->code_bytecode;
-    return (int)(FIELD(uintptr_t, frame, layout->frame_instruction) - bytecode);
+    return (int)(FIELD(uintptr_t, frame, layout->frame_instruction) - bytecode_of(frame));
 }
 
 /* Whether C called this frame, so that the native stack has an interpreter frame for it. */
@@ -129,17 +141,19 @@ static bool is_entry(uintptr_t frame) {
 
 static bool runs_code(uintptr_t frame) {
     uintptr_t code = code_of(frame);
-    return code && FIELD(uintptr_t, code, OBJECT_TYPE) == python.code_type &&
-           FIELD(uint32_t, code, 0) && FIELD(int, code, python.layout->code_first_line) > 0;
+    return code && OWN_FIELD(uintptr_t, code, OBJECT_TYPE) == python.code_type &&
+           python_is_alive(python.layout, code) &&
+           FIELD(int, code, python.layout->code_first_line) > 0;
 }
 
 static const char *text_of(uintptr_t text, size_t *bytes, unsigned *char_bytes) {
-    if (FIELD(uintptr_t, text, OBJECT_TYPE) != python.text_type)
+    if (OWN_FIELD(uintptr_t, text, OBJECT_TYPE) != python.text_type)
         return NULL;
-    uint32_t state = FIELD(uint32_t, text, TEXT_STATE);
-    bool is_compact = state >> 5 & 1, is_ascii = state >> 6 & 1;
-    *char_bytes = state >> 2 & 7;
-    *bytes = FIELD(size_t, text, OBJECT_LENGTH) * *char_bytes;
+    uint32_t state = OWN_FIELD(uint32_t, text, TEXT_STATE);
+    state >>= python.offsets.extra_head_bytes ? 8 : 2; /* past the bits that say it is interned */
+    bool is_compact = state >> 3 & 1, is_ascii = state >> 4 & 1;
+    *char_bytes = state & 7;
+    *bytes = OWN_FIELD(size_t, text, OBJECT_LENGTH) * *char_bytes;
     int data = is_ascii ? python.layout->ascii_data : python.layout->compact_data;
     return is_compact ? &FIELD(char, text, data) : NULL;
 }
@@ -148,7 +162,8 @@ bool python_may_be_str(const char *text, size_t bytes) {
     for (size_t i = 0; i < bytes; i++)
         if (text[i] & 0x80)
             return true; /* the UTF-8 of such a str lies apart from the object */
-    uintptr_t type = (uintptr_t)text - (uintptr_t)python.offsets.ascii_data + OBJECT_TYPE;
+    uintptr_t type = (uintptr_t)text - (uintptr_t)python.offsets.ascii_data + OBJECT_TYPE +
+                     (uintptr_t)python.offsets.extra_head_bytes;
     return type % 8 == 0 && readable(type) && FIELD(uintptr_t, type, 0) == python.text_type;
 }
 
@@ -163,7 +178,7 @@ static bool is_text(uintptr_t text) {
         return false;
     const char *data = text_of(text, &bytes, &char_bytes);
     /* A file's name may be of a subclass of str, or not compact. */
-    return !data ? is_readable(FIELD(uintptr_t, text, OBJECT_TYPE), TYPE_FLAGS)
+    return !data ? is_readable(OWN_FIELD(uintptr_t, text, OBJECT_TYPE), TYPE_FLAGS)
                  : char_bytes && readable((uintptr_t)data + bytes) && !data[bytes];
 }
 
@@ -171,9 +186,9 @@ static bool is_sound(uintptr_t frame) {
     const struct python_layout *layout = python.layout;
     uintptr_t code = code_of(frame);
     return is_readable(code, layout->code_bytecode) &&
-           FIELD(uintptr_t, code, OBJECT_TYPE) == python.code_type &&
+           OWN_FIELD(uintptr_t, code, OBJECT_TYPE) == python.code_type &&
            instruction_offset(frame) >= -2 &&
-           instruction_offset(frame) <= 2 * FIELD(long, code, OBJECT_LENGTH) &&
+           instruction_offset(frame) <= 2 * OWN_FIELD(long, code, OBJECT_LENGTH) &&
            is_text(FIELD(uintptr_t, code, layout->code_file)) &&
            is_text(FIELD(uintptr_t, code, layout->code_name));
 }

@@ -18,8 +18,10 @@ enum {
 };
 
 static uintptr_t type_type;
+static const struct python_layout *layout;
 
-void python_types_init(const struct module *module) {
+void python_types_init(const struct module *module, const struct python_layout *found) {
+    layout = found;
     type_type = (uintptr_t)module_symbol(module, "PyType_Type");
 }
 
@@ -27,16 +29,20 @@ static uintptr_t word_at(uintptr_t address) {
     return address % 8 == 0 && readable(address) ? *(const uintptr_t *)address : 0;
 }
 
+static uintptr_t field_of(uintptr_t object, int offset) {
+    return word_at(object + (uintptr_t)(offset + layout->extra_head_bytes));
+}
+
 static bool has_flag(uintptr_t type, int flag) {
-    return word_at(type + TYPE_FLAGS) >> flag & 1;
+    return field_of(type, TYPE_FLAGS) >> flag & 1;
 }
 
 static bool is_type(uintptr_t candidate) {
-    uintptr_t metatype = word_at(candidate + OBJECT_TYPE);
+    uintptr_t metatype = field_of(candidate, OBJECT_TYPE);
     if (metatype == type_type)
         return true;
     return metatype && has_flag(metatype, FLAG_IS_METATYPE) &&
-           word_at(metatype + OBJECT_TYPE) == type_type;
+           field_of(metatype, OBJECT_TYPE) == type_type;
 }
 
 /* An extension gives a heap type a dotted name from a C string. `type()` takes it from a str. */
@@ -48,8 +54,8 @@ static bool is_written_in_c(uintptr_t type, const char *name, size_t bytes) {
 /* Returns 0 if no base that is written in C was reached. */
 static uint32_t store_names(uintptr_t type) {
     char *text = table->state.scratch, *end = text;
-    for (int depth = 0; depth < MAX_BASES; depth++, type = word_at(type + TYPE_BASE)) {
-        const char *name = (const char *)word_at(type + TYPE_NAME);
+    for (int depth = 0; depth < MAX_BASES; depth++, type = field_of(type, TYPE_BASE)) {
+        const char *name = (const char *)field_of(type, TYPE_NAME);
         uintptr_t start = (uintptr_t)name;
         if (!readable(start))
             return 0;
@@ -65,15 +71,17 @@ static uint32_t store_names(uintptr_t type) {
 }
 
 static uint32_t store_type_names(const struct sample *sample) {
-    for (size_t prefix = 0; prefix <= MAX_PREFIX_BYTES && prefix + 16 <= sample->size;
+    size_t head_bytes = 16 + (size_t)layout->extra_head_bytes;
+    for (size_t prefix = 0; prefix <= MAX_PREFIX_BYTES && prefix + head_bytes <= sample->size;
          prefix += 8) {
         const uintptr_t *object = (void *)(sample->address + prefix);
-        uintptr_t type = object[1];
-        if (!(uint32_t)object[0] || type < PAGE_BYTES || !is_type(type))
+        uintptr_t type = object[head_bytes / 8 - 1];
+        if (!python_is_alive(layout, (uintptr_t)object) || type < PAGE_BYTES || !is_type(type))
             continue;
         /* A compact str is smaller than its type's basic size. */
-        bool fits = prefix + word_at(type + TYPE_BASIC_SIZE) <= sample->size + 48;
-        if (has_flag(type, FLAG_HAS_GC) == (prefix > 0) && fits)
+        bool fits = prefix + field_of(type, TYPE_BASIC_SIZE) <= sample->size + 48;
+        /* A free-threaded build's collector has no links before an object. */
+        if (fits && (layout->extra_head_bytes || has_flag(type, FLAG_HAS_GC) == (prefix > 0)))
             return store_names(type);
     }
     return 0;

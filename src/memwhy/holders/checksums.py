@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from memwhy.holders.heap import Heap, Kind, Node, Sample, Trail
-from memwhy.holders.objects.python import offsets
 from memwhy.holders.paths import Path
 from memwhy.holders.sources.memory import Memory
 
@@ -29,12 +28,14 @@ def _checksum(memory: Memory, span: Span) -> int:
     return zlib.crc32(memory.read(*span))
 
 
-def contents_of(memory: Memory, heap: Heap, samples: Iterable[Sample]) -> Contents:
+def contents_of(
+    memory: Memory, heap: Heap, samples: Iterable[Sample], type_offset: int
+) -> Contents:
     """Without an object's reference count and the collector's links, which change by themselves."""
     found = {}
     for sample in samples:
         address, size_bytes = sample.address, heap.host_bytes(sample)
-        start = object_ + offsets.OBJECT_TYPE if (object_ := heap.object_at(address)) else address
+        start = object_ + type_offset if (object_ := heap.object_at(address)) else address
         span = start, min(address + size_bytes - NEXT_HEADER_BYTES - start, CHECKED_BYTES)
         found[address] = span, _checksum(memory, span)
     return found

@@ -172,7 +172,8 @@ class Survey:
         again = first.samples if first else ()
         stale = fingerprints.stale_pointers(self._is_new) if fingerprints else {}
         self._earlier.forget_blocks()  # the traversal needs the room
-        contents = contents_of(look.memory, look.heap, samples)
+        type_offset = look.objects.at.object_type if look.objects else 0
+        contents = contents_of(look.memory, look.heap, samples, type_offset)
         own = {*(each.address for each in (*samples, *again)), *probes}
         found_paths = look.paths([*own, *others])
         self.other_paths = {each: found_paths[each] for each in others if each in found_paths}

@@ -65,7 +65,7 @@ class _Variables:
 
     def has_only(self, frame: Frame, name: str, address: int) -> bool:
         """Whether the variable has this object, and nothing else refers to it."""
-        return self.value(frame, name) == address and self._objects.memory.signed(address, 4) == 1
+        return self.value(frame, name) == address and self._objects.references(address) == 1
 
     def candidate(self, place: int, group: Group) -> _Candidate | None:
         found = group.typical

@@ -2,9 +2,10 @@
 lie in base blocks, which begin at multiples of 2 MiB."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import islice
+from itertools import chain, islice, pairwise, takewhile
 from typing import NamedTuple
 
 from memwhy.holders.allocators.slabs import (
@@ -15,7 +16,10 @@ from memwhy.holders.allocators.slabs import (
     records,
     resident_parts,
 )
+from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.regions import Region
+from memwhy.probes.pagemap import PAGE_BYTES
 
 BASE_ALIGNMENT, MAX_BASE_BYTES = 2 << 20, 1 << 32
 EXTENT_PAGE_BYTES = 4096  # a build with larger pages has slabs of other sizes, and fits no layout
@@ -23,7 +27,10 @@ RECORD_ALIGNMENT_WORDS, BITMAP_OFFSET = 8, 64
 IS_SLAB, IS_COMMITTED = 1 << 12, 1 << 13
 ACTIVE, UNUSED_STATES = 0, (1, 2, 3)  # dirty, muzzy and retained
 LEAST_LARGE_BYTES = 4 * EXTENT_PAGE_BYTES
-TRIED_RECORDS = 500
+TRIED_RECORDS, MAX_THREADS, SMALL_BINS = 500, 4096, 36
+# `cache_bin_t`. In 5.3: the top of its stack, and the low bits of its bottom. Before that: how
+# many blocks it has, and its bottom.
+_BIN, _OLD_BIN = struct.Struct("<Q12xH2x"), struct.Struct("<4xI8xQ")
 
 
 class _Layout(NamedTuple):
@@ -76,6 +83,14 @@ def _decode(record: _Record, layout: _Layout) -> Slab | None:
 
 
 class Jemalloc(SlabAllocator):
+    def __init__(self, memory: Memory, libraries: Libraries) -> None:
+        super().__init__(memory, libraries)
+        self._bases: list[Slab] = []
+        self._pointers: set[int] = set()
+
+    def _is_anonymous(self, address: int) -> bool:
+        return bool((mapping := self.memory.mapping_at(address)) and mapping.is_anonymous)
+
     def _base_block(self, address: int) -> Slab | None:
         """It begins with its size, the next one, and a record of the space that it has left."""
         size_bytes, following, _, unused, unused_bytes = self.memory.words(address, 5)
@@ -84,16 +99,20 @@ class Jemalloc(SlabAllocator):
         is_base = is_aligned and address < unused and unused + unused_bytes == end
         return records(address, end) if is_base else None
 
-    def _records(self, bases: Sequence[Slab]) -> Iterator[_Record]:
-        for base in bases:
-            for address, data in resident_parts(self.memory, base.start, base.end):
-                words = memoryview(data).cast("Q")
-                columns = (words[column::RECORD_ALIGNMENT_WORDS] for column in range(3))
-                for row, (bits, first, size) in enumerate(zip(*columns, strict=True)):
-                    is_sized = EXTENT_PAGE_BYTES <= size < 1 << 44 and first % 64 == 0
-                    if is_sized and (home := self.memory.mapping_at(first)) and home.is_anonymous:
-                        place = address + 8 * RECORD_ALIGNMENT_WORDS * row
-                        yield _Record(place, bits, first, size - size % EXTENT_PAGE_BYTES)
+    def _records(self, base: Slab) -> Iterator[_Record]:
+        """It also notes the other pointers that it meets, some of which lead to threads' caches."""
+        for address, data in resident_parts(self.memory, base.start, base.end):
+            words = memoryview(data).cast("Q")
+            others = {each for each in {*words} if PAGE_BYTES < each < 1 << 47 and not each % 8}
+            columns = (words[column::RECORD_ALIGNMENT_WORDS] for column in range(3))
+            for row, (bits, first, size) in enumerate(zip(*columns, strict=True)):
+                is_sized = EXTENT_PAGE_BYTES <= size < 1 << 44 and first % 64 == 0
+                if is_sized and self._is_anonymous(first):
+                    others.discard(first)
+                    place = address + 8 * RECORD_ALIGNMENT_WORDS * row
+                    yield _Record(place, bits, first, size - size % EXTENT_PAGE_BYTES)
+            outside = (x for x in others if not any(y.start <= x < y.end for y in self._bases))
+            self._pointers.update(filter(self._is_anonymous, outside))
 
     def _share_fitting(self, small: Sequence[_Record], layout: _Layout) -> float:
         """Of the slabs, those whose count of free blocks is what their bitmap has."""
@@ -108,17 +127,43 @@ class Jemalloc(SlabAllocator):
                 fitting += int.from_bytes(bitmap, "little").bit_count() == free_count
         return fitting / max(1, tried)
 
+    def _small(self, bases: Sequence[Slab]) -> list[_Record]:
+        found = (each for base in bases for each in self._records(base) if each.bits & IS_SLAB)
+        return [*islice(found, TRIED_RECORDS)]
+
     def slabs(self, regions: Sequence[Region]) -> Iterator[Slab]:
-        bases = [*filter(None, map(self._base_block, aligned_addresses(regions, BASE_ALIGNMENT)))]
+        addresses = aligned_addresses(regions, BASE_ALIGNMENT)
+        self._bases = [*filter(None, map(self._base_block, addresses))]
         # A process may have several, such as a preloaded one and Polars' own.
-        for base in bases:
-            small = (each for each in self._records([base]) if each.bits & IS_SLAB)
-            tried = [*islice(small, TRIED_RECORDS)] or self._of_others(bases)
+        for base in self._bases:
+            tried = self._small([base]) or self._small(self._bases)
             share, layout = max((self._share_fitting(tried, each), each) for each in _LAYOUTS)
             if share >= LEAST_FITTING_SHARE:
                 yield base
-                yield from filter(None, (_decode(x, layout) for x in self._records([base])))
+                yield from filter(None, (_decode(each, layout) for each in self._records(base)))
 
-    def _of_others(self, bases: Sequence[Slab]) -> list[_Record]:
-        """For a base block that has only large blocks' records."""
-        return [*islice((x for x in self._records(bases) if x.bits & IS_SLAB), TRIED_RECORDS)]
+    def _ring(self, link: int) -> Iterator[int]:
+        for _ in range(MAX_THREADS):
+            following = self.memory.word(link)
+            if self.memory.word(following + 8) != link:
+                return
+            yield (link := following)
+
+    def _cached(self, bins: int) -> list[tuple[int, int]]:
+        """The filled part of each bin's stack. Empty unless these are a thread's bins."""
+        data = self.memory.read(bins, SMALL_BINS * _BIN.size)
+        tops = [(top, top + (low - top) % (1 << 16)) for top, low in _BIN.iter_unpack(data)]
+        bottoms = [(bottom - 8 * count, bottom) for count, bottom in _OLD_BIN.iter_unpack(data)]
+        for stacks in (tops, bottoms):
+            steps = (b - a for a, b in pairwise(chain.from_iterable(stacks)))
+            if stacks[0][1] < stacks[-1][0] and all(0 <= step < 1 << 16 for step in steps):
+                return stacks
+        return []
+
+    def caches(self) -> Iterator[tuple[int, int]]:
+        """An arena links its threads' `cache_bin_array_descriptor_t`, if it keeps statistics."""
+        links: set[int] = set()
+        for pointer in islice(self._pointers, MAX_THREADS):
+            for link in takewhile(lambda each: each not in links, self._ring(pointer)):
+                links.add(link)
+                yield from self._cached(self.memory.word(link + 16))

@@ -30,7 +30,7 @@ WINDOW_PAGES, SLABS_AT_A_TIME = 256, 4096
 
 class Slab(NamedTuple):
     """`struct slab` in scan/scan.h. With no block size, it is a range of the allocator's in which
-    all that no other slab covers is free. The last four are addresses in the allocator's records."""
+    all that no other slab covers is free. The last four are addresses in its records."""
 
     start: int
     end: int
@@ -50,7 +50,7 @@ def records(start: int, end: int) -> Slab:
 
 
 class SlabAllocator:
-    """It serves one census, and overrides one or both of these."""
+    """It serves one census, and overrides what it needs."""
 
     def __init__(self, memory: Memory, libraries: Libraries) -> None:
         self.memory, self.libraries = memory, libraries
@@ -62,6 +62,10 @@ class SlabAllocator:
     def slabs_behind(self, address: int, head: Sequence[int]) -> Iterable[Slab]:
         """The census has met memory that nothing explains, at a multiple of 64 KiB. `head` is the
         first words there."""
+        return ()
+
+    def caches(self) -> Iterable[tuple[int, int]]:
+        """Follows the census. The ranges that list free blocks which their slabs count as used."""
         return ()
 
 
@@ -120,3 +124,7 @@ class Slabs(Allocator):
         while (batch := _packed(islice(slabs, SLABS_AT_A_TIME)))[1]:
             self.scanner.call("walk_add_slabs", batch[0].buffer_info()[0], batch[1])
         self.memory.forget()
+
+    def finish(self) -> None:
+        for start, end in chain.from_iterable(owner.caches() for owner in self._owners):
+            self.scanner.call("walk_free_cached", start, end)

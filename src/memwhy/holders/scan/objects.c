@@ -11,6 +11,8 @@
 
 /* Less, in a container that is rebuilt, is no leak's holder. */
 enum { LEAST_MOVED_BYTES = 512 };
+enum { HEAD_WORDS = 3 };
+static const int64_t DEFERRED_REFERENCES = INT64_MAX / 8;
 enum { BATCH_WORDS = 1536, MAX_VALUES = 256, MAX_METATYPES = 16, MAX_UNCOUNTED_BYTES = 1 << 30 };
 
 /* Its own type is `type`, or derives from that. */
@@ -48,13 +50,28 @@ static struct type *type_at(struct walk *walk, uint64_t address) {
     return type;
 }
 
-/* From 3.14 on, the highest 16 bits beside the count are flags. */
-static bool is_count(uint64_t references) {
-    return !(references >> 32 & 0xffff);
+/* As references_of, given an object's first words. */
+static int64_t references_in(const struct walk *walk, const uint64_t *head) {
+    if (!PY.is_free_threaded) /* from 3.14 on, the highest 16 bits beside the count are flags */
+        return head[0] >> 32 & 0xffff ? -1 : (int64_t)(uint32_t)head[0];
+    /* The owning thread counts by itself, and the others share a count with two bits of state. One
+     * that the collector alone may free is raised by a constant, and leaves out the stacks. */
+    int64_t local = head[1] >> 32, shared = (int64_t)head[2] >> 2;
+    if (shared > DEFERRED_REFERENCES / 2)
+        return MAX(1, local + shared - DEFERRED_REFERENCES);
+    return shared > INT32_MAX ? -1 : MAX(-1, local + shared);
 }
 
-struct type *type_of(struct walk *walk, uint64_t references, uint64_t type) {
-    return is_count(references) && (uint32_t)references ? type_at(walk, type) : NULL;
+int64_t references_of(struct walk *walk, uint64_t object) {
+    uint64_t head[HEAD_WORDS] = {word_at(walk, object)};
+    for (int index = 1; index < HEAD_WORDS && PY.is_free_threaded; index++)
+        head[index] = word_at(walk, object + 8 * index);
+    return references_in(walk, head);
+}
+
+struct type *type_of(struct walk *walk, uint64_t object) {
+    bool is_alive = references_of(walk, object) > 0;
+    return is_alive ? type_at(walk, word_at(walk, object + PY.object_type)) : NULL;
 }
 
 uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
@@ -67,12 +84,14 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
         for (int place = 0; place < 2; place++)
             if (words[2 * place] == walk->vtables.at[index])
                 PUSH(walk, walk->lists[INSTANCE_LIST], start + place * GRAIN);
-    for (int place = 0; place < 3; place++) {
-        uint64_t references = words[2 * place], object = start + place * GRAIN;
-        struct type *type = is_count(references) ? type_at(walk, words[2 * place + 1]) : NULL;
+    /* With no GIL, an object's head is longer and the collector has no links before it. */
+    for (int place = 0; place < 3 - (int)PY.is_free_threaded; place++) {
+        const uint64_t *head = words + 2 * place, object = start + place * GRAIN;
+        int64_t references = references_in(walk, head);
+        struct type *type = references < 0 ? NULL : type_at(walk, head[PY.object_type / 8]);
         if (!type || type->prefix_bytes != place * GRAIN)
             continue;
-        if (!(uint32_t)references)
+        if (!references)
             return RAW | LEAF; /* it waits on a free list, with its old pointers */
         type->count++;
         type->bytes += end - start < LARGE_BYTES ? end - start : resident_bytes(walk, start, end);
@@ -234,21 +253,22 @@ static void scan_attributes(struct walk *walk, uint32_t id, uint64_t object,
 }
 
 static void expand_object(struct walk *walk, struct block block) {
-    uint64_t object = object_in(walk, block), head[3];
-    fetch(walk, object, head, sizeof head);
-    const struct type *known = type_of(walk, head[0], head[1]);
+    uint64_t object = object_in(walk, block), words[HEAD_WORDS + 2];
+    fetch(walk, object, words, PY.object_size + 8);
+    uint64_t type_address = words[PY.object_type / 8], items = words[PY.object_size / 8];
+    const struct type *known = references_in(walk, words) > 0 ? type_at(walk, type_address) : NULL;
     if (!known)
         note_changed(walk, block.id);
     if (!known || known->form == FORM_LEAF)
         return;
     const struct type type = *known; /* the table may move */
-    uint64_t bytes = type.basic_bytes + type.item_bytes * MIN(head[2], 1ULL << 32);
+    uint64_t bytes = type.basic_bytes + type.item_bytes * MIN(items, 1ULL << 32);
     if (type.form == FORM_CLASS && !(word_at(walk, object + PY.type_flags) & PY.is_heap_type))
         bytes = PY.static_type_bytes;
     if (type.is_open_ended && block.id < walk->first_late)
         bytes = block.end - object;
     scan_attributes(walk, block.id, object, &type);
-    follow(walk, block.id, head[1], true);
+    follow(walk, block.id, type_address, true);
     uint64_t start = object + scan_container(walk, block.id, object, &type);
     uint64_t end = object + MIN(bytes, block.end - object);
     /* The list of its weak references keeps nothing alive, and its dict has had its turn. */

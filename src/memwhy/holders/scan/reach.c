@@ -86,7 +86,7 @@ static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chun
             return id;
     if (walk->late.count == LATE_BLOCKS || walk->phase != SPREADING)
         return 0;
-    const struct type *type = type_of(walk, word_at(walk, address), word_at(walk, address + 8));
+    const struct type *type = type_of(walk, address);
     uint64_t end = may_be_chunk && !type ? live_block_end(walk, address) : 0;
     uint8_t state = !type ? RAW : type->form == FORM_LEAF ? OBJECT | LEAF : OBJECT;
     if (type)
@@ -195,7 +195,7 @@ void follow_at_once(struct walk *walk, uint32_t owner, uint64_t pointer) {
     uint32_t id = target_of(walk, pointer, true, &strength);
     if (!id)
         return;
-    const struct type *type = type_of(walk, word_at(walk, pointer), word_at(walk, pointer + 8));
+    const struct type *type = type_of(walk, pointer);
     if (walk->phase != SPREADING || is_reached(walk, id) || strength != STRONG || !type ||
         type->form != FORM_DICT || type->dict_offset) {
         link_to(walk, owner, id, strength);
@@ -213,7 +213,7 @@ static int by_value(const void *a, const void *b) {
 
 static bool is_class(struct walk *walk, uint32_t id) {
     uint64_t object = object_in(walk, block_by_id(walk, id));
-    const struct type *type = type_of(walk, word_at(walk, object), word_at(walk, object + 8));
+    const struct type *type = type_of(walk, object);
     return type && type->form == FORM_CLASS;
 }
 
@@ -412,7 +412,7 @@ static void expand_orphans(struct walk *walk, enum phase phase) {
 static bool has_lost_reference(struct walk *walk, uint32_t id) {
     uint8_t found = walk->pointers[id];
     return !found || (found < MAX_POINTERS &&
-                      (uint32_t)word_at(walk, object_in(walk, block_by_id(walk, id))) > found);
+                      references_of(walk, object_in(walk, block_by_id(walk, id))) > found);
 }
 
 /* Only orphans' counts are written, and a page of zeros that is never written costs nothing. */

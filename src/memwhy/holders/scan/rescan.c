@@ -36,10 +36,6 @@ void queue_rescan(struct walk *walk, uint64_t owner, uint32_t id) {
         note(walk, id);
 }
 
-static const struct type *type_of_object(struct walk *walk, uint64_t object) {
-    return type_of(walk, word_at(walk, object), word_at(walk, object + 8));
-}
-
 /* `total = total + loss` makes a new object and new native blocks at each step. They may have the
  * addresses of dead ones that the walk has passed, so those are expanded once more. */
 static void renew(struct walk *walk, uint32_t id, int depth) {
@@ -60,22 +56,23 @@ static void renew(struct walk *walk, uint32_t id, int depth) {
 bool reread(struct walk *walk, uint32_t owner, uint32_t id, uint64_t pointer) {
     if (kind_of(walk, id) < OBJECT || walk->states.at[id] & LEAF)
         return false;
-    const struct type *type = type_of_object(walk, pointer);
+    const struct type *type = type_of(walk, pointer);
     if (!type && !(owner & IS_ROOT))
         queue_rescan(walk, owner, 0);
     if (type && type->form == FORM_PLAIN && walk->is_renewing && is_reached(walk, id)) {
-        bool is_own = (uint32_t)word_at(walk, pointer) == 1 && adopt(walk, owner, id);
+        bool is_own = references_of(walk, pointer) == 1 && adopt(walk, owner, id);
         walk->is_rereading = false;
         renew(walk, id, RENEWED_DEPTH);
         walk->is_rereading = true;
         return is_own;
     }
     if (!type || type->form < FORM_LIST || type->form > FORM_SET ||
-        (uint32_t)word_at(walk, pointer) != 1)
+        references_of(walk, pointer) != 1)
         return false;
     if (!(owner & IS_ROOT) && parent_of(walk, id) != owner)
         queue_rescan(walk, owner, 0);
-    if (word_at(walk, pointer + 16) < LEAST_ENTRIES || !adopt(walk, owner, id))
+    if (word_at(walk, pointer + walk->python.object_size) < LEAST_ENTRIES ||
+        !adopt(walk, owner, id))
         return false;
     walk->is_rereading = false;
     expand(walk, id);
@@ -87,9 +84,10 @@ static bool has_variables(struct walk *walk, uint32_t id) {
     if (kind_of(walk, id) < OBJECT || walk->states.at[id] & LEAF)
         return false;
     uint64_t object = object_in(walk, block_by_id(walk, id));
-    const struct type *type = type_of_object(walk, object);
+    const struct type *type = type_of(walk, object);
     return type && (type->form == FORM_PLAIN ||
-                    (type->form == FORM_DICT && word_at(walk, object + 16) <= MAX_VARIABLES));
+                    (type->form == FORM_DICT &&
+                     word_at(walk, object + walk->python.object_size) <= MAX_VARIABLES));
 }
 
 static void expand_again(struct walk *walk, uint32_t id) {
@@ -185,7 +183,8 @@ EXPORT int64_t walk_count_strays(struct walk *walk) {
     int count = 0;
     struct block block = {0};
     for (size_t index = 0; next_block(walk, &block, &index);)
-        if (kind_of(walk, block.id) == FREE && block.end - block.start > 8 * LEAST_ENTRIES)
+        if (kind_of(walk, block.id) == FREE && block.end - block.start > 8 * LEAST_ENTRIES &&
+            !is_in_records(walk, block.start))
             count += mark_strays(walk, block.start, block.end, bits);
     for (const struct region *at = walk->regions.at; at < walk->regions.at + walk->regions.count;
          at++)

@@ -132,7 +132,7 @@ struct type {
 /* Where CPython keeps its fields. ../objects/python/ fills these in by name. */
 /* clang-format off */
 #define PYTHON_FIELDS(X) \
-    X(type_type) X(object_type) X(object_size) X(type_flags) X(type_base) X(is_heap_type) \
+    X(is_free_threaded) X(type_type) X(object_type) X(object_size) X(type_flags) X(type_base) X(is_heap_type) \
     X(is_metatype) X(static_type_bytes) X(managed_dict_offset) X(text_state) X(is_compact) \
     X(is_ascii) X(list_items) X(list_bytes) X(dict_keys) X(dict_values) X(dict_bytes) \
     X(keys_sizes) X(keys_count) X(keys_index) X(has_typed_keys) X(has_values_header) X(set_mask) \
@@ -292,6 +292,8 @@ uint64_t chunk_size(struct walk *, const struct chunk_layout *, uint64_t chunk);
 
 /* slabs.c */
 const struct slab *slab_at(struct walk *, uint64_t address);
+/* Whether an allocator keeps its own records at this address. */
+bool is_in_records(struct walk *, uint64_t address);
 /* As live_block_end, for an address in a slab or in the free space around slabs. */
 uint64_t slab_block_end(struct walk *, const struct slab *, uint64_t address);
 
@@ -302,8 +304,10 @@ void note_container(struct walk *, uint64_t address, uint64_t length);
 void note_referrer(struct walk *, uint32_t from, uint32_t id);
 
 /* objects.c */
-/* The type of the living object that starts with these two words, if they are such a start. */
-struct type *type_of(struct walk *, uint64_t references, uint64_t type);
+/* The type of the living object at this address, if there is one. */
+struct type *type_of(struct walk *, uint64_t object);
+/* Its reference count, or -1 if these bytes can be none. */
+int64_t references_of(struct walk *, uint64_t object);
 uint8_t classify(struct walk *, uint64_t start, uint64_t end);
 /* Follows every pointer in a block. */
 void expand(struct walk *, uint32_t id);

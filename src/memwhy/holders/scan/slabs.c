@@ -72,6 +72,11 @@ const struct slab *slab_at(struct walk *walk, uint64_t address) {
     return slab ? slab : spanning(walk->slab_space.at, walk->slab_space.count, address);
 }
 
+bool is_in_records(struct walk *walk, uint64_t address) {
+    const struct slab *slab = slab_at(walk, address);
+    return slab && address < slab->first;
+}
+
 /* Sets a bit for each block that is free now. */
 static void read_free_blocks(struct walk *walk, const struct slab *slab, uint64_t *bits) {
     size_t bytes = (slab->count + 63) / 64 * 8;
@@ -161,4 +166,21 @@ EXPORT int64_t walk_has_slabs(struct walk *walk, uint64_t start, uint64_t end) {
     const struct slab *slabs = walk->slabs.at;
     return count_below(slabs, walk->slabs.count, end - 1) >
            count_below(slabs, walk->slabs.count, start - 1);
+}
+
+/* Follows the census. A thread's cache is an array of the blocks that wait in it, and still has the
+ * addresses of those that it has handed out. */
+EXPORT int64_t walk_free_cached(struct walk *walk, uint64_t start, uint64_t end) {
+    GUARD(walk);
+    struct block block;
+    if (block_at(walk, start, &block) && kind_of(walk, block.id) == RAW)
+        walk->states.at[block.id] |= LEAF;
+    for (uint64_t at = start; at < end; at += 8) {
+        uint64_t address = word_at(walk, at);
+        const struct slab *slab = slab_at(walk, address);
+        if (slab && slab->block_bytes >= GRAIN && block_at(walk, address, &block) &&
+            block.start == address)
+            mark_free(walk, block);
+    }
+    return 0;
 }

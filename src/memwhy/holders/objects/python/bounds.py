@@ -6,7 +6,6 @@ and whatever another holder keeps as well is found through that one.
 
 from collections.abc import Iterable, Iterator
 
-from memwhy.holders.objects.python import offsets
 from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.types import Form, Type
 
@@ -45,7 +44,11 @@ class Bounds:
         kind = self._objects.type_of(address)
         if kind.form != Form.DEQUE and kind.builtin != CACHE:
             return None
-        offset = offsets.DEQUE_CAPACITY if kind.form == Form.DEQUE else offsets.CACHE_CAPACITY
+        offset = (
+            self._objects.at.deque_capacity
+            if kind.form == Form.DEQUE
+            else self._objects.at.cache_capacity
+        )
         capacity = self._memory.signed(address + offset)
         return capacity if capacity >= 0 else None
 

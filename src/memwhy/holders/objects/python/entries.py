@@ -18,16 +18,16 @@ class Entries:
     def _storage(self, container: int) -> int:
         """An `lru_cache` has its entries in a dict."""
         is_cache = self._objects.is_a(container, CACHE)
-        return self._memory.word(container + offsets.CACHE_DICT) if is_cache else container
+        return self._memory.word(container + self._objects.at.cache_dict) if is_cache else container
 
     def _of_list(self, list_: int, is_newest: bool) -> tuple[int, ...]:
-        length, items = self._memory.words(list_ + offsets.OBJECT_SIZE, 2)
+        length, items = self._memory.words(list_ + self._objects.at.object_size, 2)
         count = min(length, END_ENTRIES)
         return self._memory.words(items + 8 * (length - count) * is_newest, count)
 
     def _of_deque(self, deque: int, is_newest: bool) -> tuple[int, ...]:
         length, left, right, left_index, right_index = self._memory.words(
-            deque + offsets.OBJECT_SIZE, 5
+            deque + self._objects.at.object_size, 5
         )
         if max(left_index, right_index) >= offsets.DEQUE_BLOCK_ITEMS:
             return ()
@@ -39,7 +39,7 @@ class Entries:
 
     def _of_dict(self, dict_: int) -> list[int]:
         first, used, stride = self._objects.entry_table(
-            self._memory.word(dict_ + offsets.DICT_KEYS)
+            self._memory.word(dict_ + self._objects.at.dict_keys)
         )
         count = min(used, END_ENTRIES)
         words = self._memory.words(first + 8 * stride * (used - count), stride * count)
@@ -67,30 +67,34 @@ class Entries:
         referents = (
             self._objects.referent(each)
             for each in entries
-            if self._memory.word(each + offsets.WEAK_CALLBACK)
+            if self._memory.word(each + self._objects.at.weak_callback)
         )
         return [each for each in referents if each and not self._objects.is_a(each, "NoneType")]
 
     def count(self, container: int) -> int | None:
         """None unless it is a living container."""
-        is_alive = self._memory.signed(container, 4)
+        is_alive = self._objects.references(container)
         return self._objects.length(self._storage(container)) if is_alive else None
 
     def length(self, container: int, type_address: int) -> Length | None:
         """None unless a living container of this type is at the address."""
         word = self._memory.word
-        is_same = word(container + offsets.OBJECT_TYPE) == type_address
+        is_same = word(container + self._objects.at.object_type) == type_address
         if not is_same or (entries := self.count(container)) is None:
             return None
         address = self._storage(container)
         match self._objects.type_of(address).form:
-            case Form.DICT if not word(address + offsets.DICT_VALUES):
-                _, used, _ = self._objects.entry_table(word(address + offsets.DICT_KEYS))
+            case Form.DICT if not word(address + self._objects.at.dict_values):
+                _, used, _ = self._objects.entry_table(word(address + self._objects.at.dict_keys))
                 # An entry that was added since the dict was read is no hole.
                 self._memory.forget()
-                return Length(entries, holes=max(0, used - word(address + offsets.OBJECT_SIZE)))
+                return Length(
+                    entries, holes=max(0, used - word(address + self._objects.at.object_size))
+                )
             case Form.SET:
-                return Length(entries, holes=max(0, word(address + offsets.SET_FILL) - entries))
+                return Length(
+                    entries, holes=max(0, word(address + self._objects.at.set_fill) - entries)
+                )
             case Form.LIST | Form.DEQUE as form:
                 read = self._of_list if form == Form.LIST else self._of_deque
                 oldest, newest = read(address, False)[:OLDEST_ENTRIES], read(address, True)[-1:]

@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 # For each field of `Layout`: from which version on which member of which struct has it.
@@ -76,6 +77,11 @@ DEBUG_OFFSETS = {
     "interpreter_threads": "interpreter_state.threads_head",
     "interpreter_gc": "interpreter_state.gc",
 }
+FREE_THREADED = {
+    "gc_bytes": "0",
+    "listed_code_copies": "offsetof(_Py_DebugOffsets, code_object.co_tlbc)",
+    "listed_frame_copy": "offsetof(_Py_DebugOffsets, interpreter_frame.tlbc_index)",
+}
 HEADERS = (
     *("frameobject.h", "internal/pystate.h", "internal/pycore_pystate.h"),
     *("internal/pycore_runtime.h", "internal/pycore_interp.h", "internal/pycore_frame.h"),
@@ -93,21 +99,29 @@ def expressions(minor: int) -> dict[str, str]:
     return found
 
 
-def layout(python: str) -> tuple[int, dict[str, int]]:
-    query = "import sys, sysconfig; print(sys.version_info[1], sysconfig.get_path('include'))"
-    version, folder = subprocess.check_output([python, "-c", query], text=True).split(maxsplit=1)
-    include, wanted = Path(folder.strip()), expressions(int(version))
+def _evaluated(include: Path, wanted: dict[str, str], *flags: str) -> dict[str, int]:
     headers = ["Python.h", "stddef.h", *(each for each in HEADERS if (include / each).exists())]
     source = "".join(f"#include <{header}>\n" for header in headers)
     prints = "".join(f'printf("%d ", (int){each});' for each in wanted.values())
     with tempfile.TemporaryDirectory() as scratch:
-        program = f"{scratch}/offsets"
-        command = ["cc", "-DPy_BUILD_CORE", f"-I{include}", "-o", program, "-xc", "-"]
+        program, folders = f"{scratch}/offsets", (f"-I{include}", f"-I{include}/internal/mimalloc")
+        command = ["cc", "-DPy_BUILD_CORE", *flags, *folders, "-o", program, "-xc", "-"]
         subprocess.run(command, input=f"{source}int main() {{ {prints} }}", text=True, check=True)
         values = subprocess.check_output(program).split()
-    return int(version), dict(zip(wanted, map(int, values), strict=True))
+    return dict(zip(wanted, map(int, values), strict=True))
+
+
+def layouts(python: str) -> Iterator[tuple[str, dict[str, int]]]:
+    """From 3.14 on, the same headers give the free-threaded build's too."""
+    query = "import sys, sysconfig; print(sys.version_info[1], sysconfig.get_path('include'))"
+    version, folder = subprocess.check_output([python, "-c", query], text=True).split(maxsplit=1)
+    include, wanted = Path(folder.strip()), expressions(int(version))
+    yield version, _evaluated(include, wanted)
+    if int(version) >= 14:
+        yield f"{version}t", _evaluated(include, wanted | FREE_THREADED, "-DPy_GIL_DISABLED")
 
 
 if __name__ == "__main__":
-    rows = (f'"{minor}": {json.dumps(row)}' for minor, row in map(layout, sys.argv[1:]))
+    found = (each for python in sys.argv[1:] for each in layouts(python))
+    rows = (f'"{build}": {json.dumps(row)}' for build, row in found)
     print("{", ",\n".join(rows), "}", sep="\n")

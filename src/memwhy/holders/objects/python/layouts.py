@@ -2,20 +2,23 @@
 
 import importlib.resources
 import os
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
 
+from memwhy.holders.objects.python.offsets import Offsets
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 
 # Before `Py_Version`, a version shows in the functions that it was the first to export.
 _FIRST_EXPORTS = {10: "PyGC_Enable", 9: "PyFrame_GetBack", 8: "PyConfig_Clear", 7: "PyContext_New"}
-_EXPORTS = {"PyType_Type", "_PyRuntime", "Py_Version", *_FIRST_EXPORTS.values()}
+_FREE_THREADED = "_Py_DecRefShared"
+_EXPORTS = {"PyType_Type", "_PyRuntime", "Py_Version", _FREE_THREADED, *_FIRST_EXPORTS.values()}
 _LISTED = "listed_"
 
 
-class Layout(msgspec.Struct, frozen=True, kw_only=True):
+class Layout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """Offsets in bytes, made by generate_layouts.py. None stands for what a version lacks."""
 
     minor: int
@@ -46,6 +49,9 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     code_first_line: int
     code_lines: int
     code_bytecode: int | None = None
+    # With no GIL each thread runs a copy of the bytecode, and a frame has the copy's number.
+    code_copies: int | None = None
+    frame_copy: int | None = None
     code_locals: int
     code_cells: int | None = None
     code_frees: int | None = None
@@ -58,6 +64,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     function_module: int
     class_name: int
     class_keys: int
+
+    @cached_property
+    def at(self) -> Offsets:
+        return Offsets(self.minor, bool(self.is_free_threaded))
 
 
 class Python(NamedTuple):
@@ -72,7 +82,8 @@ def _layout(memory: Memory, exports: dict[str, int]) -> Layout:
     else:
         minor = next((minor for minor, name in _FIRST_EXPORTS.items() if name in exports), 0)
     table = (importlib.resources.files(__package__) / "layouts.json").read_bytes()
-    fields = msgspec.json.decode(table, type=dict[int, dict[str, int]]).get(minor)
+    build = f"{minor}t" if _FREE_THREADED in exports else str(minor)
+    fields = msgspec.json.decode(table, type=dict[str, dict[str, int]]).get(build)
     if fields is None or "_PyRuntime" not in exports:
         raise Unreadable("python")
     fields |= {
@@ -80,10 +91,7 @@ def _layout(memory: Memory, exports: dict[str, int]) -> Layout:
         for name, offset in fields.items()
         if name.startswith(_LISTED)
     }
-    layout = msgspec.convert({"minor": minor, **fields}, Layout)
-    if layout.is_free_threaded:
-        raise Unreadable("python")
-    return layout
+    return msgspec.convert({"minor": minor, **fields}, Layout)
 
 
 def find_python(memory: Memory, libraries: Libraries) -> Python | None:

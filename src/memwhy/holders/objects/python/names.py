@@ -52,7 +52,9 @@ class Names:
 
     def _files_of_class(self, class_: int) -> Iterator[str]:
         objects = self._objects
-        order = objects.items(self._memory.word(class_ + offsets.TYPE_MRO))[: types.MAX_BASES]
+        order = objects.items(self._memory.word(class_ + self._objects.at.type_mro))[
+            : types.MAX_BASES
+        ]
         modules = (objects.class_names(objects.as_type(each))[0] for each in reversed(order))
         return filter(None, map(self.file_of_module, modules))
 

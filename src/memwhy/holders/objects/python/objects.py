@@ -20,11 +20,12 @@ SIMPLE_QUEUE = "_queue.SimpleQueue"
 class Objects:
     def __init__(self, memory: Memory, python: Python) -> None:
         self.memory, self.python, self.layout = memory, python, python.layout
+        self.at = python.layout.at
         self._types: dict[int, Type] = {}
 
     def _is_type(self, address: int) -> bool:
-        metatype = self.memory.word(address + offsets.OBJECT_TYPE)
-        if not self.memory.word(metatype + offsets.TYPE_FLAGS) & offsets.IS_METATYPE:
+        metatype = self.memory.word(address + self.at.object_type)
+        if not self.memory.word(metatype + self.at.type_flags) & offsets.IS_METATYPE:
             return False
         bases = Type(self.memory, self.layout, metatype).bases
         return any(base.address == self.python.type_type for base in bases)
@@ -37,57 +38,63 @@ class Objects:
         return self._types[address]
 
     def type_of(self, address: int) -> Type:
-        return self.as_type(self.memory.word(address + offsets.OBJECT_TYPE))
+        return self.as_type(self.memory.word(address + self.at.object_type))
+
+    def references(self, address: int) -> int:
+        """Its reference count. scan/objects.c says how a free-threaded build keeps that."""
+        if not self.layout.is_free_threaded:
+            return self.memory.word(address) & 0xFFFFFFFF
+        return (self.memory.word(address + 8) >> 32) + (self.memory.signed(address + 16) >> 2)
 
     def is_a(self, address: int, builtin: str) -> bool:
         return bool(address) and self.type_of(address).builtin == builtin
 
     def text(self, address: int, most_chars: int = MAX_NAME_CHARS) -> str | None:
-        state = self.memory.word(address + offsets.TEXT_STATE)
-        char_bytes = state >> 2 & 7
+        state = self.memory.word(address + self.at.text_state)
+        char_bytes = state >> self.at.char_bytes_bit & 7
         if not (
-            state & offsets.IS_COMPACT and char_bytes in _ENCODINGS and self.is_a(address, "str")
+            state & self.at.is_compact and char_bytes in _ENCODINGS and self.is_a(address, "str")
         ):
             return None
         data = address + (
-            self.layout.ascii_data if state & offsets.IS_ASCII else self.layout.compact_data
+            self.layout.ascii_data if state & self.at.is_ascii else self.layout.compact_data
         )
-        chars = min(self.memory.word(address + offsets.OBJECT_SIZE), most_chars)
+        chars = min(self.memory.word(address + self.at.object_size), most_chars)
         return self.memory.read(data, chars * char_bytes).decode(_ENCODINGS[char_bytes], "replace")
 
     def natural(self, address: int) -> int | None:
         """The value of an int from 0 up to 2**60."""
-        size = self.memory.word(address + offsets.OBJECT_SIZE)
+        size = self.memory.word(address + self.at.object_size)
         digits = size if self.layout.minor < 12 else size >> 3 if size & 3 != 2 else -1
         if not (self.is_a(address, "int") and 0 <= digits <= 2):
             return None
         low, high = (
-            self.memory.signed(address + offsets.INT_DIGITS + 4 * place, 4) for place in (0, 1)
+            self.memory.signed(address + self.at.int_digits + 4 * place, 4) for place in (0, 1)
         )
         return sum((low, high << offsets.DIGIT_BITS)[:digits])
 
     def number(self, address: int) -> float | None:
         """The value of a float, or of an int that `natural` can read."""
         if self.is_a(address, "float"):
-            return float(struct.unpack("d", self.memory.read(address + offsets.FLOAT_VALUE, 8))[0])
+            return float(struct.unpack("d", self.memory.read(address + self.at.float_value, 8))[0])
         return self.natural(address)
 
     def referent(self, reference: int) -> int:
         """What a weak reference refers to, or 0 if this is none."""
         is_weak = self.type_of(reference).form == Form.WEAK
-        return self.memory.word(reference + offsets.WEAK_REFERENT) if is_weak else 0
+        return self.memory.word(reference + self.at.weak_referent) if is_weak else 0
 
     def members(self, set_: int, most_slots: int = MAX_ITEMS) -> list[int]:
         if self.type_of(set_).form != Form.SET:
             return []
-        mask, table = self.memory.words(set_ + offsets.SET_MASK, 2)
+        mask, table = self.memory.words(set_ + self.at.set_mask, 2)
         return [*filter(None, self.memory.words(table, 2 * min(mask + 1, most_slots))[::2])]
 
     def items(self, address: int) -> tuple[int, ...]:
         """Of a tuple or a list."""
-        count = min(self.memory.word(address + offsets.OBJECT_SIZE), MAX_ITEMS)
+        count = min(self.memory.word(address + self.at.object_size), MAX_ITEMS)
         if self.is_a(address, "list"):
-            return self.memory.words(self.memory.word(address + offsets.LIST_ITEMS), count)
+            return self.memory.words(self.memory.word(address + self.at.list_items), count)
         if self.is_a(address, "tuple"):
             return self.memory.words(address + self.type_of(address).bases[-2].basic_bytes, count)
         return ()
@@ -99,7 +106,7 @@ class Objects:
         """Of a dict's keys: where the entries start, how many are used, and the words in each.
         An entry's last two words are its key and its value, or zeros if it was removed."""
         sizes = self.memory.word(keys + offsets.KEYS_SIZES)
-        count_at = keys + offsets.keys_count(self.layout.minor)
+        count_at = keys + self.at.keys_count
         if self.layout.minor >= 11:
             index_bytes, stride = 1 << (sizes >> 8 & 31), 2 if sizes >> 16 & 0xFF else 3
         else:
@@ -126,14 +133,14 @@ class Objects:
         """The addresses of each key and value, in the order in which they were added."""
         if not dict_ or self.type_of(dict_).form != Form.DICT:
             return iter(())
-        keys, values = self.memory.words(dict_ + offsets.DICT_KEYS, 2)
+        keys, values = self.memory.words(dict_ + self.at.dict_keys, 2)
         batches = self._entry_batches(keys)
         own = (pair for batch in batches for pair in zip(*batch, strict=True))
         pairs = self._shared_entries(keys, values) if values else own
         return islice((pair for pair in pairs if all(pair)), MAX_ITEMS)
 
     def keys_among(self, dict_: int, addresses: set[int]) -> set[int]:
-        batches = self._entry_batches(self.memory.word(dict_ + offsets.DICT_KEYS))
+        batches = self._entry_batches(self.memory.word(dict_ + self.at.dict_keys))
         return {key for keys, _ in batches for key in addresses.intersection(keys)}
 
     def lookup(self, dict_: int, key: str) -> int:
@@ -141,7 +148,7 @@ class Objects:
 
     def _is(self, address: int, text: str) -> bool:
         return (
-            self.memory.word(address + offsets.OBJECT_SIZE) == len(text)
+            self.memory.word(address + self.at.object_size) == len(text)
             and self.text(address) == text
         )
 
@@ -170,11 +177,11 @@ class Objects:
     def _queued(self, queue: int) -> int:
         word = self.memory.word
         if self.layout.minor >= 13:
-            return word(queue + offsets.QUEUE_RING_COUNT)
+            return word(queue + self.at.queue_ring_count)
         return max(
             0,
-            word(word(queue + offsets.QUEUE_LIST) + offsets.OBJECT_SIZE)
-            - word(queue + offsets.QUEUE_TAKEN),
+            word(word(queue + self.at.queue_list) + self.at.object_size)
+            - word(queue + self.at.queue_taken),
         )
 
     def length(self, address: int) -> int | None:
@@ -182,14 +189,14 @@ class Objects:
         kind = self.type_of(address)
         if kind.builtin == SIMPLE_QUEUE:
             return self._queued(address)
-        offset = offsets.OBJECT_SIZE if kind.builtin == "tuple" else kind.length_offset
+        offset = self.at.object_size if kind.builtin == "tuple" else kind.length_offset
         return self.memory.word(address + offset) if offset else None
 
     def class_names(self, kind: Type) -> tuple[str, str]:
         """Its module, and its name within that."""
         module, _, name = kind.c_name.rpartition(".")
         if kind.flags & offsets.IS_HEAP_TYPE and not module:
-            dict_ = self.memory.word(kind.address + offsets.TYPE_DICT)
+            dict_ = self.memory.word(kind.address + self.at.type_dict)
             module = self.text(self.lookup(dict_, "__module__")) or ""
             name = self.text(self.memory.word(kind.address + self.layout.class_name)) or name
         return module, name.rpartition("<locals>.")[2]

@@ -1,35 +1,47 @@
 """Where CPython keeps the fields that are in the same place in every supported version. Those
-that move are in layouts.json. scan/objects.c is given these by name, in lower case."""
+that move are in layouts.json. scan/objects.c is given both kinds below by name, in lower case."""
 
-OBJECT_TYPE, OBJECT_SIZE = 8, 16
-
-TYPE_NAME, TYPE_BASIC_SIZE, TYPE_ITEM_SIZE, TYPE_FLAGS, TYPE_WEAK_OFFSET = 24, 32, 40, 168, 208
-TYPE_MEMBERS, TYPE_BASE, TYPE_DICT, TYPE_DICT_OFFSET, TYPE_MRO = 240, 256, 264, 288, 344
-STATIC_TYPE_BYTES = 400
 INLINE_VALUES, MANAGED_WEAKREF, MANAGED_DICT = 1 << 2, 1 << 3, 1 << 4
 IS_HEAP_TYPE, HAS_GC, IS_METATYPE = 1 << 9, 1 << 14, 1 << 31
-# Where the dict of an instance stands before it, and in 3.11 its values.
-MANAGED_DICT_OFFSET, MANAGED_VALUES_OFFSET, MANAGED_BYTES = -24, -32, 16
-
-TEXT_STATE, IS_COMPACT, IS_ASCII = 32, 0x20, 0x40
-BYTES_DATA = 32
-INT_DIGITS, DIGIT_BITS, FLOAT_VALUE = 24, 30, 16
-LIST_ITEMS, LIST_BYTES = 24, 40
-DICT_KEYS, DICT_VALUES, DICT_BYTES = 32, 40, 48
+# What an instance has before it for its dict, and in 3.11 where its values are.
+MANAGED_BYTES, MANAGED_VALUES_OFFSET = 16, -32
+DIGIT_BITS, DEQUE_BLOCK_ITEMS = 30, 64
 KEYS_SIZES = 8  # the word that gives the size of a dict's index, and the kind of its entries
-SET_FILL, SET_USED, SET_MASK, SET_TABLE, SET_BYTES = 16, 24, 32, 40, 192
-DEQUE_LEFT, DEQUE_RIGHT, DEQUE_LEFT_INDEX, DEQUE_RIGHT_INDEX = 24, 32, 40, 48
-DEQUE_CAPACITY, DEQUE_BLOCK_ITEMS = 64, 64
-WEAK_REFERENT, WEAK_CALLBACK, WEAK_BYTES = 16, 24, 56
-CELL_VALUE, BUFFER_DATA, METHOD_DEFINITION = 16, 24, 16
-
-# These structs have no header to take them from. Tests read them in every version.
-CACHE_DICT, CACHE_CAPACITY = 72, 96
-QUEUE_LIST, QUEUE_TAKEN, QUEUE_RING_COUNT = 32, 40, 56
-NDARRAY_RANK, NDARRAY_SHAPE = 24, 32
-NDARRAY_DATA, NDARRAY_BASE, NDARRAY_DTYPE, DTYPE_KIND = 16, 48, 56, 24
 
 
-def keys_count(minor: int) -> int:
-    """Where a dict's keys say how many entries they have used. Their index follows that word."""
-    return 24 if minor >= 11 else 32
+class Offsets:
+    """From the start of an object, whose head is longer in a free-threaded build."""
+
+    def __init__(self, minor: int, is_free_threaded: bool) -> None:
+        head = 32 if is_free_threaded else 16
+        self.object_type, self.object_size = head - 8, head
+        self.managed_dict_offset = -8 if is_free_threaded else -24
+
+        self.type_name, self.type_basic_size, self.type_item_size = head + 8, head + 16, head + 24
+        self.type_flags, self.type_weak_offset = head + 152, head + 192
+        self.type_members, self.type_base, self.type_dict = head + 224, head + 240, head + 248
+        self.type_dict_offset, self.type_mro = head + 272, head + 328
+        self.static_type_bytes = head + 384
+
+        # A str's state has the width of its characters in three bits, and then two flags.
+        self.text_state, self.char_bytes_bit = head + 16, 8 if is_free_threaded else 2
+        self.is_compact, self.is_ascii = 8 << self.char_bytes_bit, 16 << self.char_bytes_bit
+        self.bytes_data, self.int_digits, self.float_value = head + 16, head + 8, head
+        self.list_items, self.list_bytes = head + 8, head + 24
+        self.dict_keys, self.dict_values, self.dict_bytes = head + 16, head + 24, head + 32
+        # Where a dict's keys say how many entries they have used. Their index follows that word.
+        self.keys_count = 24 if minor >= 11 else 32
+        self.keys_index = self.keys_count + 8
+        self.set_fill, self.set_used, self.set_mask = head, head + 8, head + 16
+        self.set_table, self.set_bytes = head + 24, head + 176
+        self.deque_left, self.deque_left_index = head + 8, head + 24
+        self.deque_capacity = head + 48
+        self.weak_referent, self.weak_callback, self.weak_bytes = head, head + 8, head + 40
+        self.cell_value = self.method_definition = self.capsule_pointer = head
+        self.buffer_data = head + 8
+
+        # These structs have no header to take them from. Tests read them in every version.
+        self.cache_dict, self.cache_capacity = head + 56, head + 80
+        self.queue_list, self.queue_taken, self.queue_ring_count = head + 16, head + 24, head + 40
+        self.ndarray_data, self.ndarray_rank, self.ndarray_shape = head, head + 8, head + 16
+        self.ndarray_base, self.ndarray_dtype, self.dtype_kind = head + 32, head + 40, head + 8

@@ -123,7 +123,9 @@ class PythonPaths:
         if frame := self._frame_in(address):
             return replace(step, anchor=self._anchor_for(frame))
         if kind.builtin == C_METHOD:
-            home = self._memory.mapping_at(self._memory.word(address + offsets.METHOD_DEFINITION))
+            home = self._memory.mapping_at(
+                self._memory.word(address + self._objects.at.method_definition)
+            )
             return replace(step, maker=lambda: home.path if home else None)
         is_extension = "." in kind.builtin and kind.form in (Form.PLAIN, Form.NDARRAY)
         return (
@@ -192,7 +194,7 @@ class PythonPaths:
         names, items = objects.local_names(code), objects.items(rest[0])
         if rest[0] == closure and len(rest) > 2 and rest[1] in items and len(items) <= len(names):
             name = self._variable_name(code, names[items.index(rest[1]) - len(items)])
-            self._slot(rest[1] + offsets.CELL_VALUE, rest[2])
+            self._slot(rest[1] + self._objects.at.cell_value, rest[2])
             return self.step(rest[2], f".<closure>.{name}", maker), 3
         if rest[0] == defaults and len(rest) > 1:
             count = self._memory.signed(code + layout.code_arguments, 4)
@@ -219,7 +221,7 @@ class PythonPaths:
         return replace(step, capacity=capacity, trait=Trait.QUEUE)
 
     def _in_cache(self, cache: int, rest: Sequence[int]) -> Hop | None:
-        objects, dict_ = self._objects, self._memory.word(cache + offsets.CACHE_DICT)
+        objects, dict_ = self._objects, self._memory.word(cache + self._objects.at.cache_dict)
         passed = int(rest[0] == dict_)
         is_link = (
             objects.type_of(each).builtin.endswith("_lru_list_elem") for each in rest[passed:]
@@ -231,13 +233,13 @@ class PythonPaths:
         return self.step(rest[passed], "key" if is_key else "value"), passed + 1
 
     def _elements(self, array: int) -> int:
-        count = min(self._memory.signed(array + offsets.NDARRAY_RANK, 4), MAX_DIMENSIONS)
-        shape = self._memory.word(array + offsets.NDARRAY_SHAPE)
+        count = min(self._memory.signed(array + self._objects.at.ndarray_rank, 4), MAX_DIMENSIONS)
+        shape = self._memory.word(array + self._objects.at.ndarray_shape)
         return math.prod(self._memory.word(shape + 8 * axis) for axis in range(count))
 
     def _view_trait(self, view: int, base: int) -> Trait | None:
         """A reshaped or transposed array is a view too, and a copy of it would save nothing."""
-        dtypes = {self._memory.word(each + offsets.NDARRAY_DTYPE) for each in (view, base)}
+        dtypes = {self._memory.word(each + self._objects.at.ndarray_dtype) for each in (view, base)}
         is_alike = self._objects.type_of(base).form == Form.NDARRAY and len(dtypes) == 1
         is_small = is_alike and 2 * self._elements(view) < self._elements(base)
         return Trait.SMALL_VIEW if is_small else None
@@ -258,7 +260,10 @@ class PythonPaths:
             return (self.step(rest[1], "item"), 2) if len(rest) > 1 else (None, 1)
         if kind.builtin.endswith("ContextVar"):
             return self.step(rest[0], ".get()"), 1
-        if kind.form == Form.NDARRAY and self._memory.word(owner + offsets.NDARRAY_BASE) == rest[0]:
+        if (
+            kind.form == Form.NDARRAY
+            and self._memory.word(owner + self._objects.at.ndarray_base) == rest[0]
+        ):
             return replace(self.step(rest[0], ".base"), trait=self._view_trait(owner, rest[0])), 1
         return None
 

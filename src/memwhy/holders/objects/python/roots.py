@@ -16,7 +16,7 @@ THREAD_PREVIOUS, THREAD_NEXT, THREAD_INTERPRETER = 0, 8, 16
 # within so many words of the start of the runtime's and of the interpreter's state.
 RUNTIME_WORDS, THREADS_WORDS, STATE_WORDS = 16, 32, 2048
 MAX_THREADS, MAX_DEPTH, MAX_STACK_SLOTS = 4096, 512, 256
-CAPSULE_POINTER, MAX_REGISTRY_NEIGHBOURS = 16, 256
+MAX_REGISTRY_NEIGHBOURS = 256
 FIRST_MODULES = 8  # `sys` is among them
 THREADED_PACKAGES = ("threading", "concurrent", "multiprocessing")
 MAX_GLOBALS, MAX_NUMBERED = 512, 64
@@ -165,7 +165,7 @@ class Roots:
         for home in homes:
             for key, capsule in islice(objects.entries(home), MAX_REGISTRY_NEIGHBOURS):
                 if (objects.text(key) or "").startswith("__pybind11_internals"):
-                    yield word(word(capsule + CAPSULE_POINTER))
+                    yield word(word(capsule + objects.at.capsule_pointer))
 
     def is_collector_off(self) -> bool:
         layout = self._layout

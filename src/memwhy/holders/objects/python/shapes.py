@@ -32,9 +32,9 @@ def _python_fields(python: Python) -> list[int]:
     """The members of `struct python`, in the order in which scan/ lists their names."""
     has_typed_keys = python.layout.minor >= 11
     fields = {name.lower(): value for name, value in vars(offsets).items()} | {
+        **vars(python.layout.at),
+        "is_free_threaded": python.layout.is_free_threaded,
         "type_type": python.type_type,
-        "keys_count": offsets.keys_count(python.layout.minor),
-        "keys_index": offsets.keys_count(python.layout.minor) + 8,
         "has_typed_keys": has_typed_keys,
         "has_values_header": python.layout.minor >= 13,
     }
@@ -53,7 +53,7 @@ def _describe(kind: Type, shape: Shape) -> None:
     shape.item_bytes = 0 if is_frame or is_code else kind.item_bytes
     shape.weak_offset, shape.dict_offset = kind.weak_offset, kind.dict_offset
     shape.values_offset, shape.inline_offset = kind.values_offset, kind.inline_offset
-    shape.buffer_offset = offsets.BUFFER_DATA
+    shape.buffer_offset = layout.at.buffer_data
     shape.shared_keys = kind.memory.word(kind.address + layout.class_keys)
     shape.list = Listing.CODE if is_code else Listing.NONE
     shape.length_offset = kind.length_offset

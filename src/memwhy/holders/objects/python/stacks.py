@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memwhy.holders.objects.python import offsets
 from memwhy.holders.objects.python.objects import Objects
 
 MAX_TABLE_BYTES, MAX_CACHED_PLACES = 1 << 20, 4096
@@ -59,7 +58,11 @@ class Positions:
         self._known: dict[tuple[int, ...], Position] = {}
 
     def _offset(self, frame: int, code: int) -> int:
-        layout = self._layout
+        layout, word = self._layout, self._memory.word
+        if layout.code_copies and layout.frame_copy:
+            number = self._memory.signed(frame + layout.frame_copy, 4)
+            bytecode = word(word(code + layout.code_copies) + 8 + 8 * number)
+            return word(frame + layout.frame_instruction) - bytecode
         if layout.code_bytecode is not None:
             return self._memory.word(frame + layout.frame_instruction) - code - layout.code_bytecode
         return self._memory.signed(frame + layout.frame_instruction, 4) * (1 + (layout.minor == 10))
@@ -72,8 +75,8 @@ class Positions:
         if key not in self._known:
             if len(self._known) > MAX_CACHED_PLACES:
                 self._known.clear()
-            size_bytes = min(memory.word(table + offsets.OBJECT_SIZE), MAX_TABLE_BYTES)
-            data = memory.read(table + offsets.BYTES_DATA, size_bytes)
+            size_bytes = min(memory.word(table + self._objects.at.object_size), MAX_TABLE_BYTES)
+            data = memory.read(table + self._objects.at.bytes_data, size_bytes)
             first_line = memory.signed(code + layout.code_first_line, 4)
             self._known[key] = Position(
                 objects.code_text(code, layout.code_file),

@@ -34,10 +34,6 @@ _FORMS = {
 }
 _LEAVES = {"int", "float", "complex", "bytes", "bool", "NoneType"}
 _NUMPY_RECORDS = ("numpy.void", "record")  # the scalars that may point to an array
-_LENGTH_OFFSETS = {
-    **dict.fromkeys((Form.LIST, Form.DICT, Form.DEQUE), offsets.OBJECT_SIZE),
-    Form.SET: offsets.SET_USED,
-}
 
 
 @dataclass
@@ -52,39 +48,41 @@ class Type:
     @cached_property
     def c_name(self) -> str:
         """A type written in C has its module in it."""
-        return self.memory.c_string(self._field(offsets.TYPE_NAME))
+        return self.memory.c_string(self._field(self.layout.at.type_name))
 
     @property
     def name_object(self) -> int:
         """The str whose characters `c_name` is, if Python code made the type with an ASCII name."""
-        return self._field(offsets.TYPE_NAME) - self.layout.ascii_data
+        return self._field(self.layout.at.type_name) - self.layout.ascii_data
 
     @cached_property
     def flags(self) -> int:
-        return self._field(offsets.TYPE_FLAGS)
+        return self._field(self.layout.at.type_flags)
 
     @property
     def basic_bytes(self) -> int:
-        return min(max(0, self._field(offsets.TYPE_BASIC_SIZE)), MAX_OBJECT_BYTES)
+        return min(max(0, self._field(self.layout.at.type_basic_size)), MAX_OBJECT_BYTES)
 
     @property
     def item_bytes(self) -> int:
-        return min(max(0, self._field(offsets.TYPE_ITEM_SIZE)), MAX_OBJECT_BYTES)
+        return min(max(0, self._field(self.layout.at.type_item_size)), MAX_OBJECT_BYTES)
 
     @property
     def weak_offset(self) -> int:
-        return max(0, self._field(offsets.TYPE_WEAK_OFFSET))
+        return max(0, self._field(self.layout.at.type_weak_offset))
 
     @property
     def length_offset(self) -> int:
         """Where a list, dict, set or deque keeps its length. 0 for any other type."""
-        return _LENGTH_OFFSETS.get(self.form, 0)
+        if self.form == Form.SET:
+            return self.layout.at.set_used
+        return self.layout.at.object_size if self.form in (Form.LIST, Form.DICT, Form.DEQUE) else 0
 
     @cached_property
     def bases(self) -> list["Type"]:
         """Itself, and those whose layout it extends."""
         found = [self]
-        while (base := found[-1]._field(offsets.TYPE_BASE)) and len(found) < MAX_BASES:
+        while (base := found[-1]._field(self.layout.at.type_base)) and len(found) < MAX_BASES:
             found.append(Type(self.memory, self.layout, base))
         return found
 
@@ -113,8 +111,8 @@ class Type:
     @cached_property
     def dict_offset(self) -> int:
         if self._is_managed(offsets.MANAGED_DICT, 11):
-            return offsets.MANAGED_DICT_OFFSET
-        return max(0, self._field(offsets.TYPE_DICT_OFFSET))
+            return self.layout.at.managed_dict_offset
+        return max(0, self._field(self.layout.at.type_dict_offset))
 
     @property
     def values_offset(self) -> int:
@@ -126,7 +124,7 @@ class Type:
         return self.basic_bytes if self._is_managed(offsets.INLINE_VALUES, 13) else 0
 
     def _own_members(self) -> Iterator[tuple[int, str]]:
-        first = self._field(offsets.TYPE_MEMBERS)
+        first = self._field(self.layout.at.type_members)
         for member in range(first, first + MAX_MEMBERS * MEMBER_BYTES * bool(first), MEMBER_BYTES):
             name, kind, offset = self.memory.words(member, 3)
             if not name:

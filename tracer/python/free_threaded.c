@@ -1,0 +1,90 @@
+/* Samples the blocks of a free-threaded Python, which all come from its own mimalloc.
+ *
+ * Its collector finds objects by walking mimalloc's heaps, so a sampled one cannot be moved to
+ * malloc as objects.c does. Freeing is wrapped too, and each thread counts down by itself. */
+#include "python/allocator.h"
+#include "tracer.h"
+
+enum { SEGMENT_BYTES = 32 << 20 }; /* mimalloc maps no less for its blocks */
+
+static void (*get_allocator)(int domain, struct allocator *);
+static void (*set_allocator)(int domain, struct allocator *);
+static struct allocator originals[DOMAINS]; /* each is its wrapper's context */
+static uintptr_t interpreter_start;
+static bool was_tried, is_wrapped;
+
+void python_heaps_init(const struct module *module) {
+    get_allocator = module_symbol(module, "PyMem_GetAllocator");
+    set_allocator = module_symbol(module, "PyMem_SetAllocator");
+    interpreter_start = module->start;
+}
+
+static NOINLINE void *sampled(void *block, size_t size) {
+    double chance = sampler_restart(&self.countdown, size);
+    if (!block && size) {
+        refusal_note(size);
+    } else if (block && chance && sampler_is_wanted(size, chance) && tracer_enter(true)) {
+        samples_add(SITE_OBJECT, block, size ? (size + 15) & ~(size_t)15 : 16, chance);
+        tracer_leave();
+    }
+    return block;
+}
+
+static COLD void forget(void *block) {
+    python_note_free(interpreter_start);
+    samples_remove_block(block);
+}
+
+static void *heap_malloc(void *context, size_t size) {
+    const struct allocator *original = context;
+    if (unlikely(countdown_ends(&self.countdown, size)))
+        return sampled(original->malloc(NULL, size), size);
+    return original->malloc(NULL, size);
+}
+
+/* Python has checked that the product does not overflow. */
+static void *heap_calloc(void *context, size_t count, size_t size) {
+    const struct allocator *original = context;
+    if (unlikely(countdown_ends(&self.countdown, count * size)))
+        return sampled(original->calloc(NULL, count, size), count * size);
+    return original->calloc(NULL, count, size);
+}
+
+static void *heap_realloc(void *context, void *block, size_t size) {
+    const struct allocator *original = context;
+    if (unlikely(maybe_sampled(block)))
+        forget(block);
+    if (unlikely(countdown_ends(&self.countdown, size)))
+        return sampled(original->realloc(NULL, block, size), size);
+    return original->realloc(NULL, block, size);
+}
+
+static void heap_free(void *context, void *block) {
+    const struct allocator *original = context;
+    if (unlikely(maybe_sampled(block)))
+        forget(block);
+    original->free(NULL, block);
+}
+
+/* Python has chosen its allocators by its first segment, and has no other thread yet. */
+static bool wrap(void) {
+    for (int domain = DOMAIN_MEM; domain < DOMAINS; domain++) {
+        get_allocator(domain, &originals[domain]);
+        if (originals[domain].context)
+            return false; /* debug hooks */
+    }
+    for (int domain = DOMAIN_MEM; domain < DOMAINS; domain++)
+        set_allocator(domain, &(struct allocator){&originals[domain], heap_malloc, heap_calloc,
+                                                  heap_realloc, heap_free});
+    return true;
+}
+
+bool python_is_heap(uintptr_t caller, size_t size) {
+    if (size < SEGMENT_BYTES || !get_allocator || !set_allocator || !python_holds(caller))
+        return false;
+    if (!was_tried) {
+        was_tried = true;
+        is_wrapped = wrap();
+    }
+    return is_wrapped;
+}
