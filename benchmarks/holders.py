@@ -40,7 +40,7 @@ with Inquiry(int(sys.argv[1])) as inquiry:
         holders = inquiry.look()
         seconds = time.perf_counter() - began_s
     peak_kib = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-    blocks, job_bytes = inquiry.census().heap.totals.blocks, inquiry.resident_bytes()[0]
+    blocks, job_bytes = inquiry.census().heap.totals.blocks, inquiry.memory.resident_bytes()
     print(json.dumps([holders[0].state, seconds, peak_kib << 10, blocks, job_bytes]))
 """
 

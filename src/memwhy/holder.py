@@ -1,5 +1,6 @@
 """What keeps memory, from the walker to the report. The field names are on disk and in the JSON."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -148,6 +149,7 @@ class Unneeded:
     after_line: Count
     is_after_block: bool
     freed_bytes: Count
+    next_turn_lines: tuple[int, int] | None = None  # of a loop, until it is bound again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,3 +171,9 @@ class Births:
 
     span_s: float
     born_bytes: tuple[tuple[Count, ...], ...]
+
+
+def allocator_of(path: str) -> str | None:
+    """The name of the allocator that a shared library is, if it is one that replaces malloc."""
+    found = re.search(r"/lib(jemalloc|tcmalloc|mimalloc)[^/]*$", path)
+    return found[1] if found else None

@@ -16,7 +16,9 @@ import pytest
 from memwhy.errors import MemwhyError
 from memwhy.store.reader import read_recording
 
-pytest.register_assert_rewrite("support.keepers", "support.bisecting", "support.pasting")
+pytest.register_assert_rewrite(
+    "support.allocators", "support.keepers", "support.bisecting", "support.pasting"
+)
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests" / "data" / "programs"

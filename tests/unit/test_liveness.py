@@ -27,12 +27,13 @@ def deletion_in(source, function="<module>"):
         ("with open() as f:\n  data = f.read()\nuse(data)\nwork()", (3, 3, False)),
         ("if a:\n  data = 1\nelse:\n  data = 2\nuse(data)\nwork()", (5, 5, False)),
         ("for x in y:\n  data = load()\n  use(data)\n  work()", (3, 3, False)),
+        ("for x in y:\n  data = work()\n  use(data)", (3, 3, False)),
         ("def f(data):\n  return data\ndata = load()\nf(data)\nwork()", (4, 4, False)),
         ("data = load()\nuse(data)\nwork()\nother(data=1)\nprint('eval data')", (2, 2, False)),
     ],
 )
 def test_a_variable_that_is_not_read_again_can_go(source, expected):
-    assert deletion_in(source) == expected
+    assert deletion_in(source)[:3] == expected
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,8 @@ def test_a_variable_that_is_not_read_again_can_go(source, expected):
         "data = load()\nwork()\ndata += 1",
         "data = load()\nwork()\ndel data",
         "data = load()\nfor x in y:\n  use(data)\n  work()",
+        "for x in y:\n  data = work()\nuse(data)",
+        "for x in y:\n  use(data)\n  data = work()",
         "data = load()\nwhile use(data):\n  work()",
         "data = None\nfor x in y:\n  data = grow(data)\n  work()",
         "data = load()\ntry:\n  work()\nexcept OSError:\n  use(data)",
@@ -69,7 +72,7 @@ def test_any_doubt_means_no_advice(source):
 
 
 def test_a_functions_parameter_can_go_but_not_one_that_a_closure_has():
-    assert deletion_in("def f(data):\n  use(data)\n  work()", "f") == (2, 2, False)
+    assert deletion_in("def f(data):\n  use(data)\n  work()", "f")[:3] == (2, 2, False)
     closure = "def f(data):\n  def g():\n    return data\n  work()\n  g()"
     assert deletion_in(closure, "f") is None
 

@@ -3,17 +3,18 @@
 import argparse
 import sys
 
-from memwhy.cli import hints, output, period
+from memwhy.cli import cores, hints, output, period
 
 EXAMPLE = "example:\n  memwhy compare recording-1.7 recording-1.9"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "before", metavar="BEFORE", help="a recording, or pasted text (- for stdin)"
+        "before", metavar="BEFORE", help="a recording, a core file, or pasted text (- for stdin)"
     )
     parser.add_argument("after", metavar="AFTER", help="the same, after the change")
     output.add_formats(parser)
+    cores.add_root(parser)
     period.add_arguments(parser)
     hints.add_arguments(parser)
 
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.before == arguments.after == "-":
         arguments.parser.error("only one side can come from stdin")
+    sources = arguments.before, arguments.after
+    if cores.are_cores(sources, arguments):
+        return cores.show(sources, arguments, as_change=True)
     output.prepare_numpy()
     from memwhy.comparison.side import Side
     from memwhy.comparison.verdict import compare
@@ -29,7 +33,6 @@ def execute(arguments: argparse.Namespace) -> int:
     from memwhy.sources import load
 
     with busy("Comparing"):
-        sources = arguments.before, arguments.after
         before, after = (
             Side(period.apply(load([source], hints.given(arguments)), arguments))
             for source in sources

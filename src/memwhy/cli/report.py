@@ -4,7 +4,7 @@ import argparse
 import gc
 import sys
 
-from memwhy.cli import hints, output, period
+from memwhy.cli import cores, hints, output, period
 from memwhy.cli.arguments import add_allow
 
 EXAMPLE = "example:\n  memwhy report recording --html report.html\n  ps aux | memwhy report -"
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a recording, one run in it, or pasted text (- for stdin); several are merged",
+        help="a recording, one run in it, a core file, or pasted text (- for stdin)",
     )
     output.add_formats(parser)
     parser.add_argument("--live", action="store_true", help="follow a recording until it ends")
@@ -26,11 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--explain", action="store_true", help="list each account, and the rule that decided it"
     )
     add_allow(parser)
+    cores.add_root(parser)
     period.add_arguments(parser)
     hints.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if cores.are_cores(arguments.sources, arguments):
+        return cores.show(arguments.sources, arguments)
     if arguments.live:
         _follow(arguments.sources, dict(arguments.allow), shows=not arguments.json)
     gc.disable()  # it would walk every row many times over, and the process is about to end

@@ -22,7 +22,7 @@ def _gains(pid: int, inquiry: Inquiry, *on_gpus: Inquiry) -> ProcessGains:
         pid=pid,
         name=stat.name if stat else "",
         managed_heap=managed_heap_of(inquiry),
-        rss_bytes=inquiry.resident_bytes()[0],
+        rss_bytes=inquiry.memory.resident_bytes(),
         seconds=last.time_s - first.time_s,
         gained_bytes=last.live_bytes - first.live_bytes,
         holders=with_shares(answer.holders if answer else ()),

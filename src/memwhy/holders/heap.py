@@ -24,7 +24,9 @@ Strength = IntEnum("Strength", "STRONG NATIVE INTERIOR", start=0)
 
 
 class Totals(ctypes.Structure):
-    _fields_ = words_struct("blocks", "live_bytes", "free_bytes", "opaque_bytes", "swapped_pages")
+    _fields_ = words_struct(
+        "blocks", "live_bytes", "free_bytes", "opaque_bytes", "swapped_pages", "unsure_bytes"
+    )
 
 
 class Sample(NamedTuple):

@@ -24,12 +24,11 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.paths import ELEMENTS
 from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.process import LiveProcess, open_memory
 from memwhy.holders.survey import Survey, for_later
 from memwhy.holders.walk import Look
-from memwhy.probes import proc
 from memwhy.probes.code import origins
-from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.tracer.table import LiveSample, Table
 
 SAMPLES, TRACED_SAMPLES, CHANGES = 200, 96, 256
@@ -71,19 +70,23 @@ def _from_every_site(samples: Sequence[LiveSample]) -> Iterator[LiveSample]:
 
 
 class Inquiry:
-    """`fd` is the process's open `mem`, if the caller has it. With the number of a CUDA `device`,
-    it is about PyTorch's tensors there in place of the heap. Raises `Unreadable`."""
+    """Of a pid, or of a memory that stays the caller's to close. `fd` is the process's open `mem`,
+    if the caller has it. With the number of a CUDA `device`, it is about PyTorch's tensors there in
+    place of the heap. Raises `Unreadable`."""
 
     def __init__(
         self,
-        pid: int,
+        process: int | Memory,
         table_path: str | None = None,
         fd: int | None = None,
         folder: str = "",
         device: int | None = None,
     ) -> None:
-        folder = folder or f"/proc/{pid}"
-        self.memory = LiveProcess(folder, open_memory(pid, folder) if fd is None else fd)
+        self._owns_memory = isinstance(process, int)
+        if isinstance(process, int):
+            folder = folder or f"/proc/{process}"
+            process = LiveProcess(folder, open_memory(process, folder) if fd is None else fd)
+        self.memory: Memory = process
         self.libraries = Libraries(self.memory)
         self.counts = Counts()
         self.answer: Answer | None = None  # of the latest look
@@ -103,7 +106,8 @@ class Inquiry:
 
     def close(self) -> None:
         self.begin_anew()
-        self.memory.close()
+        if self._owns_memory:
+            self.memory.close()
 
     def begin_anew(self) -> None:
         """Forgets every census, so that nothing is compared with what came before."""
@@ -111,11 +115,6 @@ class Inquiry:
             self._earlier[0].close()
         self._earlier = self._previous = self.answer = None
         self.counts = Counts()
-
-    def resident_bytes(self) -> tuple[int, int]:
-        """All of it, and the anonymous part."""
-        fields = (proc.read(f"{self.memory.folder}/statm") or b"0 0 0").split()
-        return int(fields[1]) * PAGE_BYTES, (int(fields[1]) - int(fields[2])) * PAGE_BYTES
 
     def refresh(self) -> None:
         self.memory.refresh()
@@ -128,7 +127,7 @@ class Inquiry:
 
     def census(self, room_bytes: int | None = None) -> Look:
         self.refresh()
-        budget_bytes = int(TABLES_SHARE * self.resident_bytes()[0]) + TABLES_BYTES
+        budget_bytes = int(TABLES_SHARE * self.memory.resident_bytes()) + TABLES_BYTES
         most_bytes = budget_bytes if room_bytes is None else min(budget_bytes, room_bytes)
         look = Look(self.memory, self.libraries, self._python, most_bytes, self.device)
         self.device_counters = look.device_counters()

@@ -45,7 +45,7 @@ def _allocations(
 
 def variables_of(inquiry: Inquiry, room_bytes: int | None, started_ns: int) -> Snapshot:
     """The process loaded no code before `started_ns`, on the wall clock. Raises `Unreadable`."""
-    size_bytes = inquiry.resident_bytes()[0]
+    size_bytes = inquiry.memory.resident_bytes()
     look = inquiry.census(room_bytes)
     with closing(look.heap):
         samples, sites = _samples(look), _traced(inquiry, look)

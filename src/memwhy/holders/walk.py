@@ -218,7 +218,7 @@ class Look:
     def _orphan(self, trail: Trail) -> Path:
         if self.heap.totals.swapped_pages:
             return Path("unsure", trait="swapped")  # the pointer may be in one of those
-        if self._has_escaped:
+        if self._has_escaped or not self.memory.is_whole:
             return Path("unsure")
         nodes = trail.nodes
         if trail.root == heap.NO_ROOT:

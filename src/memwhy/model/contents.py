@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from memwhy.holder import Holder, TypeGrowth
+from memwhy.model.report import BlindSpot
 
 FORMAT = 1
 
@@ -35,7 +36,8 @@ class ProcessContents:
     pid: int
     name: str
     managed_heap: str | None  # the runtime whose own heap, which cannot be read, has its objects
-    rss_bytes: int
+    core: str | None = None  # the file that it was read from
+    rss_bytes: int | None  # a core file does not say
     live_bytes: int
     free_bytes: int
     holders: tuple[Holder, ...]
@@ -43,6 +45,7 @@ class ProcessContents:
     unplaced_bytes: int
     types: tuple[TypeTotal, ...]
     gpus: tuple[GpuContents, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,25 @@ class ProcessGains:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GrownHolder(Holder):
+    gained_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessChange:
+    """From one core file to another. `types` has what each type gained."""
+
+    pid: int
+    name: str
+    managed_heap: str | None
+    before_bytes: int  # of heap in use
+    after_bytes: int
+    holders: tuple[GrownHolder, ...]
+    types: tuple[TypeTotal, ...]
+    blind_spots: tuple[BlindSpot, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Contents:
     format: int = FORMAT
-    processes: tuple[ProcessContents | ProcessGains, ...]
+    processes: tuple[ProcessContents | ProcessGains | ProcessChange, ...]

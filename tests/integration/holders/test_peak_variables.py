@@ -109,6 +109,6 @@ def test_a_file_that_was_edited_while_it_ran_gets_no_advice(seen_at_peak, script
 
 
 def test_a_peak_that_was_too_brief_to_look_at_says_so(record, script):
-    run = record(*script('import time\nb"x" * (len(__file__) << 24)\ntime.sleep(2)'))
+    run = record(*script('import time\nsize = 100 << 20\nb"x" * size\ntime.sleep(2)'))
     assert run.report["peak_holders"] == []
     assert "too brief to look at" in " ".join(run.stderr.split())

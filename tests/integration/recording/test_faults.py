@@ -246,10 +246,23 @@ def test_address_sanitizer_is_traced(record, build):
 
 
 @pytest.mark.systems
-def test_a_free_threaded_python_is_a_blind_spot(hold, script):
-    python = conda_environment("python-freethreading") / "bin" / "python"
-    job = script("import sys\nkept = b'x' * 50_000_000\nsys.stdin.read()", python=python)
-    assert "free-threaded" in hold(*job, least_bytes=35 * MIB).blind_spots
+def test_a_free_threaded_python_gives_each_threads_lines_and_types(hold, script):
+    source = """
+        import sys, threading
+        kept = []
+        def work():
+            kept.extend([(n, n + 0.5, None, None) for n in range(200_000)])
+            [str(n) for n in range(200_000)]
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        [each.start() for each in threads], [each.join() for each in threads]
+        sys.stdin.read()
+    """
+    python = conda_environment("python-freethreading=3.14") / "bin" / "python"
+    run = hold(*script(source, python=python), least_bytes=100 * MIB)
+    sites = run.report["peak_sites"]
+    assert (sites[0]["caller"]["line"], sites[0]["object_type"]) == (4, "tuple")
+    assert sum(each["bytes"] for each in sites) <= run.report["peak_bytes"]
+    assert run.waiting.sites.low[-1].sum() == pytest.approx(800_000 * 200, rel=0.25)
 
 
 def test_node_is_traced(hold):

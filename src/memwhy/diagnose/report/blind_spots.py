@@ -69,9 +69,9 @@ _OF_PROCESSES = {
         "It is setuid, or is another user's: run memwhy as that user, or with sudo.",
     ),
     "python-unsupported": (
-        "Native stacks only, as this Python is free-threaded, a debug build or laid out in a way "
-        "that memwhy does not know",
-        "Use a regular build of CPython 3.7 or later to get Python lines.",
+        "Native stacks only, as this Python is a debug build or laid out in a way that memwhy "
+        "does not know",
+        "For Python lines, use CPython 3.7 or later, or a free-threaded build of 3.14 or later.",
     ),
     "sandboxed": (
         "No stacks were recorded once a seccomp filter was in force, as the tracer then makes no "

@@ -56,15 +56,18 @@ def _reached_s(process: Process) -> float:
 
 
 def _peak_site(process: Process, held: Mapping[Site, float]) -> Site | None:
-    """The stack that added most since the process was last well below its peak."""
+    """The last stack that added much since the process was well below its peak."""
     reached_s, shares = _reached_s(process), process.sites
     row = int(np.searchsorted(shares.start_s, reached_s)) - 1
     before = dict(zip(shares.sites, shares.low[row], strict=True)) if row >= 0 else {}
     gained = with_waiting_lines(process, {x: size - before.get(x, 0) for x, size in held.items()})
-    gains = {site: size for site, size in gained.items() if site.caller and not site.is_import}
-    newest = max(gains, key=gains.__getitem__, default=None)
-    is_telling = newest and gains[newest] > (1 - NEAR_SHARE) * process.peak_rss_bytes / 2
-    return newest if is_telling else position_at(process.positions, reached_s)
+    least_bytes = (1 - NEAR_SHARE) * process.peak_rss_bytes / 2
+    gains = {x: size for x, size in gained.items() if size > least_bytes and not x.is_import}
+    if not (lines := {x: [y.line or 0 for y in users_frames(x)] for x in gains if x.caller}):
+        return position_at(process.positions, reached_s)
+    # Several lines may have run between two readings, and the lowest of them ran last.
+    depth = min(map(len, lines.values()))
+    return max(lines, key=lambda site: (lines[site][:depth], gains[site]))
 
 
 def _is_near(process: Process, note: Note[Snapshot]) -> bool:
@@ -104,10 +107,13 @@ def _is_past(site: Site | None, unneeded: Unneeded) -> bool:
     """Whether a stack is in the variable's function, beyond the line after which it could go."""
     frames = users_frames(site) if site else []
     own = (x for x in frames if (x.file, x.function) == (unneeded.file, unneeded.function))
-    return any((frame.line or 0) > unneeded.after_line for frame in own)
+    first, last = unneeded.next_turn_lines or (1, 0)
+    return any(x.line and (x.line > unneeded.after_line or first <= x.line <= last) for x in own)
 
 
-def _peak_without(process: Process, peak_site: Site, unneeded: Sequence[Unneeded]) -> float:
+def _peak_without(
+    process: Process, held: Mapping[Site, float], peak_site: Site, unneeded: Sequence[Unneeded]
+) -> float:
     """The highest that the process would have been at any moment, which may be in another stage."""
     moments: list[tuple[Site | None, float]] = [(x.site, x.rss_bytes) for x in readings_of(process)]
     moments.append((peak_site, process.peak_rss_bytes))
@@ -116,18 +122,29 @@ def _peak_without(process: Process, peak_site: Site, unneeded: Sequence[Unneeded
     for peak in earlier:
         is_past = (site for site in peak.sites if any(_is_past(site, x) for x in unneeded))
         moments.append((max(is_past, key=peak.sites.__getitem__, default=None), peak.rss_bytes))
+    # Just before each `del`, all that the peak has from earlier lines was there already.
+    for each in unneeded if held else ():
+        later_bytes = sum(size for site, size in held.items() if _is_past(site, each))
+        sooner = (
+            x for x in unneeded if x.function == each.function and x.after_line < each.after_line
+        )
+        moments.append(
+            (None, process.peak_rss_bytes - later_bytes - sum(x.freed_bytes for x in sooner))
+        )
     return max(
         size - sum(each.freed_bytes for each in unneeded if _is_past(site, each))
         for site, size in moments
     )
 
 
-def _deletions(process: Process, peak_site: Site, found: Sequence[Unneeded]) -> Iterator[Deletion]:
+def _deletions(
+    process: Process, held: Mapping[Site, float], peak_site: Site, found: Sequence[Unneeded]
+) -> Iterator[Deletion]:
     """The largest first, each with the peak that is left once it and those before it are done."""
     chosen: list[Unneeded] = []
     peak_bytes = float(process.peak_rss_bytes)
     for each in sorted(found, key=lambda each: -each.freed_bytes)[:MOST_DELETIONS]:
-        left_bytes = _peak_without(process, peak_site, [*chosen, each])
+        left_bytes = _peak_without(process, held, peak_site, [*chosen, each])
         if peak_bytes - left_bytes >= LEAST_SAVED_SHARE * process.peak_rss_bytes:
             chosen, peak_bytes = [*chosen, each], left_bytes
             yield Deletion(
@@ -176,7 +193,7 @@ def _of_process(
                 object_type=holder.container_type or holder.object_type,
             )
         )
-    return found, [*_deletions(process, peak_site, [*unneeded.values()])] if peak_site else []
+    return found, [*_deletions(process, held, peak_site, [*unneeded.values()])] if peak_site else []
 
 
 def _is_large(process: Process) -> bool:

@@ -28,6 +28,7 @@ IS_SLAB, IS_COMMITTED = 1 << 12, 1 << 13
 ACTIVE, UNUSED_STATES = 0, (1, 2, 3)  # dirty, muzzy and retained
 LEAST_LARGE_BYTES = 4 * EXTENT_PAGE_BYTES
 TRIED_RECORDS, MAX_THREADS, SMALL_BINS = 500, 4096, 36
+CACHE_MARK = 0x7A7A7A7A7A7A7A7A  # from 5.3 on
 # `cache_bin_t`. In 5.3: the top of its stack, and the low bits of its bottom. Before that: how
 # many blocks it has, and its bottom.
 _BIN, _OLD_BIN = struct.Struct("<Q12xH2x"), struct.Struct("<4xI8xQ")
@@ -87,6 +88,7 @@ class Jemalloc(SlabAllocator):
         super().__init__(memory, libraries)
         self._bases: list[Slab] = []
         self._pointers: set[int] = set()
+        self._aligned: list[int] = []  # the large blocks that may be a thread's cache
 
     def _is_anonymous(self, address: int) -> bool:
         return bool((mapping := self.memory.mapping_at(address)) and mapping.is_anonymous)
@@ -140,7 +142,10 @@ class Jemalloc(SlabAllocator):
             share, layout = max((self._share_fitting(tried, each), each) for each in _LAYOUTS)
             if share >= LEAST_FITTING_SHARE:
                 yield base
-                yield from filter(None, (_decode(each, layout) for each in self._records(base)))
+                for slab in filter(None, (_decode(each, layout) for each in self._records(base))):
+                    if slab.first == slab.start and LEAST_LARGE_BYTES <= slab.block_bytes < 1 << 20:
+                        self._aligned.append(slab.first)
+                    yield slab
 
     def _ring(self, link: int) -> Iterator[int]:
         for _ in range(MAX_THREADS):
@@ -161,7 +166,9 @@ class Jemalloc(SlabAllocator):
         return []
 
     def caches(self) -> Iterator[tuple[int, int]]:
-        """An arena links its threads' `cache_bin_array_descriptor_t`, if it keeps statistics."""
+        """An arena links its threads' `cache_bin_array_descriptor_t`, if it keeps statistics. If
+        not, as in Polars, a cache is still known by its first word, though not how full it is."""
+        yield from ((each, each) for each in self._aligned if self.memory.word(each) == CACHE_MARK)
         links: set[int] = set()
         for pointer in islice(self._pointers, MAX_THREADS):
             for link in takewhile(lambda each: each not in links, self._ring(pointer)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from memwhy.holder import allocator_of
 from memwhy.holders.heap import Node
 from memwhy.holders.paths import NATIVE, Anchor, Length, Step
 from memwhy.holders.sources.libraries import Libraries
@@ -114,7 +115,7 @@ class NativePaths:
     def data_ranges(self, of_allocators: bool = False) -> Iterator[tuple[int, int]]:
         """An allocator's globals point to the free blocks in its caches, and to former ones."""
         for library in self._libraries.all:
-            is_allocator = bool(origins.allocator_of(library.path))
+            is_allocator = bool(allocator_of(library.path))
             if "/libmemwhy" not in library.path and is_allocator == of_allocators:
                 yield from library.data
 
@@ -127,7 +128,7 @@ class NativePaths:
     def root(self, address: int, is_on_stack: bool) -> Step | None:
         """None for memory of an unknown kind, whose pointers may well be stale."""
         if library := self._libraries.at(address):
-            if origins.allocator_of(library.path):
+            if allocator_of(library.path):
                 return None
             name, start, end = library.symbol_at(address) or ("", address, address + 8)
             file = os.path.basename(library.path)

@@ -13,6 +13,11 @@ void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
         fail(walk, TOO_LARGE);
     if (bytes >= LARGE_BYTES) {
         bytes = resident_bytes(walk, start, end);
+        uint64_t unsure = unsure_bytes(walk, start, end);
+        if (state == FREE)
+            bytes -= unsure;
+        else
+            walk->totals.unsure_bytes += unsure;
         PUSH(walk, walk->extents, (struct extent){start, end, bytes, id, 0});
     } else {
         if (!last || !last->first_word || last->end != start) {

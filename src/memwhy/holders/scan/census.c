@@ -55,7 +55,7 @@ EXPORT int64_t walk_add_pages(struct walk *walk, uint64_t start, uint64_t end, u
             bytes = walk->finders.at[index].claim(walk, walk->finders.at[index].layout, at, end);
         if (!bytes) {
             bytes = MIN(STEP_BYTES - at % STEP_BYTES, end - at);
-            if (is_heap)
+            if (is_heap && !unsure_bytes(walk, at, at + bytes))
                 add_block(walk, at, at + bytes, OPAQUE);
         }
     }

@@ -118,33 +118,45 @@ void forget_pages(struct walk *walk) {
     walk->residency_tag = 0;
 }
 
-static bool is_resident(struct walk *walk, uint64_t page) {
+/* As in ../sources/memory.py. */
+enum residency { ABSENT, RESIDENT, MAYBE_RESIDENT };
+
+static enum residency residency_of(struct walk *walk, uint64_t page) {
     uint64_t number = page / walk->page_bytes, window = number / RESIDENCY_PAGES;
     if (walk->residency_tag != window + 1) {
         charge(walk, RESIDENCY_PAGES * 8);
         uint64_t start = window * RESIDENCY_PAGES * walk->page_bytes;
         if (start >> 56)
-            return false;
+            return ABSENT;
         if (walk->given.residency(start, walk->residency, RESIDENCY_PAGES) < 0)
             fail(walk, GONE);
         walk->residency_tag = window + 1;
+        walk->has_unsure_pages |= !!memchr(walk->residency, MAYBE_RESIDENT, RESIDENCY_PAGES);
     }
     return walk->residency[number % RESIDENCY_PAGES];
 }
 
 uint64_t next_resident(struct walk *walk, uint64_t start, uint64_t end) {
     for (uint64_t page = start & -walk->page_bytes; page < end; page += walk->page_bytes)
-        if (is_resident(walk, page))
+        if (residency_of(walk, page) != ABSENT)
             return MAX(page, start);
     return end;
 }
 
-uint64_t resident_bytes(struct walk *walk, uint64_t start, uint64_t end) {
+static uint64_t bytes_from(struct walk *walk, uint64_t start, uint64_t end, enum residency least) {
     uint64_t total = 0;
     for (uint64_t page = start & -walk->page_bytes; page < end; page += walk->page_bytes)
-        if (is_resident(walk, page))
+        if (residency_of(walk, page) >= least)
             total += MIN(page + walk->page_bytes, end) - MAX(page, start);
     return total;
+}
+
+uint64_t resident_bytes(struct walk *walk, uint64_t start, uint64_t end) {
+    return bytes_from(walk, start, end, RESIDENT);
+}
+
+uint64_t unsure_bytes(struct walk *walk, uint64_t start, uint64_t end) {
+    return walk->has_unsure_pages ? bytes_from(walk, start, end, MAYBE_RESIDENT) : 0;
 }
 
 EXPORT struct walk *walk_open(const struct settings *given) {

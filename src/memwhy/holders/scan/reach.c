@@ -152,6 +152,11 @@ void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_obj
     enum strength strength;
     uint32_t id = target_of(walk, pointer, is_from_object, &strength);
     walk->pointers_met += id != 0;
+    /* Nothing shows that a block starts there in a young slab, and an old word may be stale.
+     */
+    if (id >= walk->first_late && from < walk->first_late && kind_of(walk, id) == RAW &&
+        slab_at(walk, pointer))
+        strength = INTERIOR;
     if (id && !(walk->is_rereading && reread(walk, from, id, pointer)))
         link_to(walk, from, id, strength);
     if (from < walk->first_late && (id || is_from_object) && is_young(walk, id, pointer))

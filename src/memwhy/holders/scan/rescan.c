@@ -186,10 +186,12 @@ EXPORT int64_t walk_count_strays(struct walk *walk) {
         if (kind_of(walk, block.id) == FREE && block.end - block.start > 8 * LEAST_ENTRIES &&
             !is_in_records(walk, block.start))
             count += mark_strays(walk, block.start, block.end, bits);
-    for (const struct region *at = walk->regions.at; at < walk->regions.at + walk->regions.count;
-         at++)
-        if (at->heap_end > at->end && !region_of(walk, at->end))
-            count += mark_strays(walk, at->end, MIN(at->heap_end, at->end + NEW_HEAP_BYTES), bits);
+    for (size_t index = 0; index < walk->regions.count; index++) {
+        const struct region *at = &walk->regions.at[index];
+        uint64_t end = MIN(at->heap_end, at->end + NEW_HEAP_BYTES);
+        end = index + 1 < walk->regions.count ? MIN(end, at[1].start) : end;
+        count += mark_strays(walk, at->end, end, bits);
+    }
     if (count)
         memset(bits, 0, (walk->first_late / 64 + 1) * 8);
     return count;

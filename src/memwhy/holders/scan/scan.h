@@ -155,6 +155,7 @@ struct settings {
 
 struct totals {
     uint64_t blocks, live_bytes, free_bytes, opaque_bytes, swapped_pages;
+    uint64_t unsure_bytes; /* of the live ones, those that may not be resident */
 };
 
 /* One large block, or small ones that follow each other. */
@@ -212,6 +213,7 @@ struct walk {
     char *lines;
     uint64_t residency_tag;
     uint8_t residency[RESIDENCY_PAGES];
+    bool has_unsure_pages;
 
     VECTOR(struct extent) extents;
     VECTOR(uint64_t) starts; /* a bit for each grain */
@@ -270,6 +272,8 @@ void forget_pages(struct walk *);
 /* The first resident address from `start` on, or `end`. */
 uint64_t next_resident(struct walk *, uint64_t start, uint64_t end);
 uint64_t resident_bytes(struct walk *, uint64_t start, uint64_t end);
+/* Of those, the bytes in a core file's pages of zeros, which may never have been touched. */
+uint64_t unsure_bytes(struct walk *, uint64_t start, uint64_t end);
 
 /* blocks.c */
 void add_block(struct walk *, uint64_t start, uint64_t end, uint8_t state);

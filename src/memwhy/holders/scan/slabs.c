@@ -147,6 +147,9 @@ uint64_t slab_block_end(struct walk *walk, const struct slab *slab, uint64_t add
         return 0;
     if (!slab->block_bytes || offset % slab->block_bytes)
         return address % GRAIN ? 0 : address + YOUNG_BLOCK_BYTES;
+    /* A bitmap may be another slab's by now. Free lists are checked by where they point. */
+    if (slab->free_bitmap)
+        return MIN(address + MAX(slab->block_bytes, YOUNG_BLOCK_BYTES), slab->end);
     uint64_t index = offset / slab->block_bytes;
     read_free_blocks(walk, slab, bits);
     bool is_free = index < slab->count && bits[index / 64] >> index % 64 & 1;

@@ -1,8 +1,10 @@
 """An address space that can be read, whatever it is read from."""
 
 import bisect
+import os
 import struct
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import NamedTuple
 
 from memwhy.probes import proc
@@ -10,6 +12,8 @@ from memwhy.probes.pagemap import PAGE_BYTES
 
 CACHED_PAGES = 1024
 MAX_ADDRESS = 1 << 56
+# What `residency` says of a page. A core file cannot always tell whether zeros were touched.
+ABSENT, RESIDENT, MAYBE_RESIDENT = 0, 1, 2
 _ANONYMOUS = ("[heap]", "[stack]", "[anon:", "/anon_hugepage", "/dev/zero")
 
 
@@ -42,6 +46,8 @@ class Mapping(NamedTuple):
 class Memory(ABC):
     """What cannot be read reads as zeros. Any method may raise `Unreadable`."""
 
+    is_whole = True  # if not, a block with no pointer to it need not be lost
+
     def __init__(self) -> None:
         self.mappings: list[Mapping] = []
         self._starts: list[int] = []
@@ -64,7 +70,10 @@ class Memory(ABC):
 
     @abstractmethod
     def residency(self, address: int, pages: int) -> bytes:
-        """A byte for each page: 1 if it is anonymous memory that is resident or in swap."""
+        """A byte for each page. Anonymous memory in swap counts as resident."""
+
+    @abstractmethod
+    def resident_bytes(self) -> int: ...
 
     @abstractmethod
     def main_heap(self) -> tuple[int, int] | None:
@@ -115,6 +124,14 @@ class Memory(ABC):
                 self.forget()
             data = self._pages[page] = data.ljust(PAGE_BYTES, b"\0")
         return data
+
+    def _file_page(self, page: int) -> bytes:
+        """A page of a file that the process has not touched is as the file has it."""
+        mapping = self.mapping_at(page)
+        if mapping and mapping.is_private_file and (path := self.mapped_file(mapping)):
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), PAGE_BYTES, mapping.offset + page - mapping.start)
+        return b""
 
     def read(self, address: int, size_bytes: int) -> bytes:
         offset = address % PAGE_BYTES

@@ -8,7 +8,6 @@ import errno
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from enum import IntEnum
 
 from memwhy.holders.sources.memory import Mapping, Memory, Unreadable
@@ -145,12 +144,7 @@ class LiveProcess(Memory):
             data = bytearray(PAGE_BYTES)
             self._copy(page, memoryview(data))
             return bytes(data)
-        # A page of a file that the process has not touched is as the file has it.
-        mapping = self.mapping_at(page)
-        if mapping and mapping.is_private_file and (path := self.mapped_file(mapping)):
-            with suppress(OSError), open(path, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), PAGE_BYTES, mapping.offset + page - mapping.start)
-        return b""
+        return self._file_page(page)
 
     def main_heap(self) -> tuple[int, int] | None:
         # The kernel may list it in parts, or as one with the program's own data.

@@ -34,6 +34,8 @@ class Deletion(NamedTuple):
     last_used_line: int
     after_line: int  # the last line of the statement that the `del` may follow
     is_after_block: bool  # that statement has a body, and the `del` goes at its own indentation
+    # In a loop, the lines from its head to the end of the statement that binds the name again.
+    next_turn_lines: tuple[int, int] | None = None
 
 
 def parse(source: str) -> ast.Module | None:
@@ -168,27 +170,31 @@ def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | 
         return None
     last_line = max((getattr(each, "end_lineno", 0) for each in uses), default=line)
     is_bound = isinstance(scope, _Function) and any(_mentions(scope.args, name))
-    loop: ast.stmt | None = None
+    loop: ast.For | ast.AsyncFor | ast.While | None = None
     for block, index in _way_to(scope.body, line):
-        earlier = block[:index]
+        # While a loop makes the next value, the variable still has the last one.
+        is_rebinding = loop is not None and block is loop.body and _assigns(block[index], name)
+        earlier = block if is_rebinding else block[:index]
         place = next((at for at, each in enumerate(earlier) if _spans(each, last_line)), None)
         if place is None:
-            is_bound |= _surely_binds(earlier, name)
-            loop = block[index] if isinstance(block[index], _LOOPS) else loop
+            is_bound |= _surely_binds(block[:index], name)
+            loop = inner if isinstance(inner := block[index], _LOOPS) else loop
             continue
         statement, end = earlier[place], earlier[place].end_lineno or 0
         is_bound |= _surely_binds(earlier[: place + 1], name)
-        if loop and not _is_made_anew(earlier[: place + 1], name, uses):
+        binding = loop and _made_anew(earlier[: place + 1], name, uses)
+        is_alone = all(end < each.lineno for each in block[place + 1 :][:1])
+        if not (is_bound and is_alone) or (loop and not binding):
             return None
-        is_alone = end < block[place + 1].lineno
-        has_body = any(_blocks_in(statement))
-        return Deletion(last_line, end, has_body) if is_bound and is_alone else None
+        lines = (loop.lineno, binding.end_lineno or 0) if loop and binding else None
+        return Deletion(last_line, end, any(_blocks_in(statement)), lines)
     return None
 
 
-def _is_made_anew(block: Block, name: str, uses: Sequence[ast.AST]) -> bool:
-    """Whether each turn of a loop binds the name before it reads it, and nothing else uses it."""
+def _made_anew(block: Block, name: str, uses: Sequence[ast.AST]) -> ast.stmt | None:
+    """The statement with which each turn of a loop binds the name before it reads it, if nothing
+    outside the block uses it."""
     first = next(each for each in block if any(_mentions(each, name)))
     inside = {x for each in block for x in _mentions(each, name)}
     is_read = sum(1 for _ in _mentions(first, name)) > 1
-    return _assigns(first, name) and not is_read and inside.issuperset(uses)
+    return first if _assigns(first, name) and not is_read and inside.issuperset(uses) else None

@@ -50,9 +50,3 @@ def of_binary(path: str) -> str:
         return SYSTEM
     is_system = path.startswith(("/usr/", "/lib", "/bin/", "/sbin/"))
     return SYSTEM if is_system and not path.startswith(("/usr/local/", "/usr/src/")) else USER
-
-
-def allocator_of(path: str) -> str | None:
-    """The name of the allocator that a shared library is, if it is one that replaces malloc."""
-    found = re.search(r"/lib(jemalloc|tcmalloc|mimalloc)[^/]*$", path)
-    return found[1] if found else None

@@ -3,21 +3,31 @@
 from collections.abc import Mapping, Sequence
 
 from memwhy.holder import SAME_OBJECTS, Holder
-from memwhy.model.contents import GpuContents, ProcessContents, ProcessGains
+from memwhy.model.contents import GpuContents, ProcessChange, ProcessContents, ProcessGains
+from memwhy.model.report import BlindSpot
 from memwhy.render.description.gpus import roles_phrase
 from memwhy.render.parts import Headline, Paragraph, Section, Table
-from memwhy.units import format_rate, format_size, format_time
+from memwhy.units import format_change, format_rate, format_size, format_time
 
 _RUNTIMES = {"jvm": "a JVM", "node": "Node", "go": "a Go program"}
 
 
-def _managed(process: ProcessContents | ProcessGains) -> Section:
+def _blind_spots(spots: Sequence[BlindSpot]) -> Section:
+    section: Section = []
+    for spot in spots:
+        section += [Headline("BLIND SPOT", "magenta", spot.summary), Paragraph(spot.advice), ""]
+    return section
+
+
+def _managed(process: ProcessContents | ProcessGains | ProcessChange) -> Section:
     runtime = _RUNTIMES[process.managed_heap or ""]
     text = (
         f"{process.name} (pid {process.pid}) is {runtime}. Its objects are in the runtime's own "
         "heap, which memwhy cannot read, so what keeps them is not known."
     )
     advice = f"To see whether that heap grows: `memwhy watch {process.pid}`."
+    if isinstance(process, ProcessChange) or getattr(process, "core", None):
+        advice = "The runtime's own heap dump has them."
     return [Headline("UNKNOWN", "yellow", text), "", Paragraph(advice)]
 
 
@@ -69,17 +79,22 @@ def _contents(contents: ProcessContents) -> Section:
         return _managed(contents)
     rest = {"smaller holders": contents.other_bytes, "could not be placed": contents.unplaced_bytes}
     types = [(each.name, f"{each.count:,}", format_size(each.bytes)) for each in contents.types]
-    headline = (
-        f"{contents.name} (pid {contents.pid}) has {format_size(contents.live_bytes)} of heap in "
-        f"use and {format_size(contents.free_bytes)} free, of {format_size(contents.rss_bytes)} "
-        "resident."
+    sizes = (
+        f"{format_size(contents.live_bytes)} of heap in use and {format_size(contents.free_bytes)}"
     )
+    if contents.rss_bytes is None:
+        state, step = f"had {sizes} free.", "compare two cores of it with `memwhy compare`"
+    else:
+        state = f"has {sizes} free, of {format_size(contents.rss_bytes)} resident."
+        step = f"`memwhy watch {contents.pid}`"
+    headline = f"{contents.name} (pid {contents.pid}) {state}"
     section: Section = [Headline("HEAP", "blue", headline), ""]
     section += [_holder_table(contents.holders, rest, contents.live_bytes), ""]
     if types:
         section += [Table(("Type", "Objects", "Own size"), types), ""]
     section += [part for gpu in contents.gpus for part in _on_gpu(gpu)]
-    return [*section, Paragraph(f"To see what grows: `memwhy watch {contents.pid}`.", style="dim")]
+    section += _blind_spots(contents.blind_spots)
+    return [*section, Paragraph(f"To see what grows: {step}.", style="dim")]
 
 
 def _gain_row(holder: Holder, seconds: float) -> tuple[str, ...]:
@@ -124,5 +139,21 @@ def _gains(gains: ProcessGains) -> Section:
     return [*section, Paragraph(f"For a verdict: `memwhy watch {gains.pid}`.", style="dim")]
 
 
-def section_of(process: ProcessContents | ProcessGains) -> Section:
+def _change(change: ProcessChange) -> Section:
+    if change.managed_heap:
+        return _managed(change)
+    sizes = f"{format_size(change.before_bytes)} to {format_size(change.after_bytes)}"
+    headline = f"{change.name} (pid {change.pid}) went from {sizes} of heap in use."
+    rows = [(_name(x), _container(x), format_change(x.gained_bytes)) for x in change.holders]
+    types = [(each.name, f"{each.count:+,}", format_change(each.bytes)) for each in change.types]
+    table = Table(("Kept by", "Container", "Net growth"), rows, text_columns=2)
+    section: Section = [Headline("HEAP", "blue", headline), ""]
+    section += [table if rows else Paragraph("No holder grew."), ""]
+    section += [Table(("Type", "Added", "Own growth"), types), ""] if types else []
+    return [*section, *_blind_spots(change.blind_spots)][:-1]
+
+
+def section_of(process: ProcessContents | ProcessGains | ProcessChange) -> Section:
+    if isinstance(process, ProcessChange):
+        return _change(process)
     return _gains(process) if isinstance(process, ProcessGains) else _contents(process)

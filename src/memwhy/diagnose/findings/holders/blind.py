@@ -8,6 +8,7 @@ from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.holder import WALKED, topic_on
+from memwhy.model.allocators import advice_on_allocators
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding
@@ -49,7 +50,7 @@ CAUSES = {
     ),
     "python": (
         "its Python is not one whose objects memwhy knows",
-        "Run it on CPython 3.7 to 3.15, in a build that has the GIL.",
+        "Run it on CPython 3.7 to 3.15. A free-threaded build must be of 3.14 or later.",
     ),
     "too-large": (
         "too little memory was free to walk its heap safely",
@@ -82,8 +83,7 @@ CAUSES = {
     ),
     "allocator": (
         "the memory that it gains belongs to an allocator whose blocks cannot be told apart",
-        "Holders are found in the heaps of glibc and of Python. Run once without jemalloc, "
-        "mimalloc or tcmalloc, or for Arrow with `ARROW_DEFAULT_MEMORY_POOL=system`.",
+        "",  # it depends on what is loaded
     ),
     "storages": (
         "the tensors that were found in it do not add up to what its allocator has in use",
@@ -133,4 +133,5 @@ def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
     for cause, (why, remedy) in CAUSES.items():
         if affected[cause]:
             names = name_processes(affected[cause])
-            yield BlindSpot(f"What keeps the memory of {names} is not known: {why}.", remedy)
+            advice = remedy or advice_on_allocators(affected[cause][0].libraries)
+            yield BlindSpot(f"What keeps the memory of {names} is not known: {why}.", advice)
