@@ -74,7 +74,8 @@ const struct slab *slab_at(struct walk *walk, uint64_t address) {
 
 bool is_in_records(struct walk *walk, uint64_t address) {
     const struct slab *slab = slab_at(walk, address);
-    return slab && address < slab->first;
+    /* Only a slab with free lists may have its record before its blocks. */
+    return slab && address < slab->first && (!slab->count || slab->free_lists[0]);
 }
 
 /* Sets a bit for each block that is free now. */
@@ -143,9 +144,9 @@ EXPORT uint64_t claim_slab(struct walk *walk, const struct slab_search *search, 
 
 uint64_t slab_block_end(struct walk *walk, const struct slab *slab, uint64_t address) {
     uint64_t bits[MAX_BLOCKS / 64], offset = address - slab->first;
-    if (address < slab->first)
+    if (is_in_records(walk, address))
         return 0;
-    if (!slab->block_bytes || offset % slab->block_bytes)
+    if (!slab->block_bytes || address < slab->first || offset % slab->block_bytes)
         return address % GRAIN ? 0 : address + YOUNG_BLOCK_BYTES;
     /* A bitmap may be another slab's by now. Free lists are checked by where they point. */
     if (slab->free_bitmap)
