@@ -9,7 +9,7 @@ from itertools import chain, islice, zip_longest
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from memwhy.holder import Holder, TypeGrowth
+from memwhy.holder import Holder, TypeGrowth, allocator_of
 from memwhy.holders import ranking
 from memwhy.holders.agreement import Agreement
 from memwhy.holders.checksums import Fingerprints
@@ -92,6 +92,7 @@ class Inquiry:
         self.answer: Answer | None = None  # of the latest look
         self.device = device
         self.device_counters: list[DeviceCounter] = []  # that the latest census met
+        self.free_bytes: int | None = None  # by that census, unless malloc is glibc's
         self._table_path = table_path
         self._python: Python | None = None
         self._was_pooled = False
@@ -125,12 +126,18 @@ class Inquiry:
         self.refresh()
         return Roots(Objects(self.memory, self._python)) if self._python else None
 
+    def _has_other_malloc(self) -> bool:
+        program = self.libraries.program()
+        is_loaded = any(allocator_of(each.path) for each in self.libraries.all)
+        return self.device is None and (is_loaded or bool(program and program.exports("malloc")))
+
     def census(self, room_bytes: int | None = None) -> Look:
         self.refresh()
         budget_bytes = int(TABLES_SHARE * self.memory.resident_bytes()) + TABLES_BYTES
         most_bytes = budget_bytes if room_bytes is None else min(budget_bytes, room_bytes)
         look = Look(self.memory, self.libraries, self._python, most_bytes, self.device)
         self.device_counters = look.device_counters()
+        self.free_bytes = look.heap.totals.free_bytes if self._has_other_malloc() else None
         return look
 
     @property

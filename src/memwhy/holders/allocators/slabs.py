@@ -68,6 +68,10 @@ class SlabAllocator:
         """Follows the census. The ranges that list free blocks which their slabs count as used."""
         return ()
 
+    def chains(self) -> Iterable[tuple[int, int, int]]:
+        """As `caches`, for linked lists. Each one's first block, and its last or its length."""
+        return ()
+
 
 def aligned_addresses(regions: Iterable[Region], alignment: int) -> Iterator[int]:
     """In anonymous memory."""
@@ -128,3 +132,5 @@ class Slabs(Allocator):
     def finish(self) -> None:
         for start, end in chain.from_iterable(owner.caches() for owner in self._owners):
             self.scanner.call("walk_free_cached", start, end)
+        for links in chain.from_iterable(owner.chains() for owner in self._owners):
+            self.scanner.call("walk_free_chain", *links)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from memwhy.holders.allocators.glibc import MAX_BRK_GROWTH_BYTES
 from memwhy.holders.allocators.slabs import Slab, SlabAllocator, resident_parts
-from memwhy.holders.sources.libraries import Library
+from memwhy.holders.sources.libraries import Libraries, Library
+from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.regions import Region, Use
 from memwhy.probes.pagemap import PAGE_BYTES
 
@@ -19,6 +20,9 @@ ADDRESS_BITS, PAGE_SHIFTS = 48, (13, 15, 16, 18)  # it can be built with larger 
 MOST_LEAVES_IN_PAGE = 128
 TRIED_SPANS = 8
 _SPAN = struct.Struct("<QQ24xHBB")  # first page, pages, blocks in use, size class, location
+# A thread's cache begins with one of these for each class: its first block, length and size.
+_CACHED = struct.Struct("<QI12xi4x")
+CACHE_WORDS, MAX_THREADS = 600, 4096
 FREE_LIST_OFFSET, LOCATION_BITS, IN_USE = 32, 3, 0
 
 
@@ -34,6 +38,13 @@ class _Leaf(NamedTuple):
 
 
 class Tcmalloc(SlabAllocator):
+    def __init__(self, memory: Memory, libraries: Libraries) -> None:
+        super().__init__(memory, libraries)
+        self._homes: dict[Library, list[int]] = {}  # each that has it, with its class sizes
+
+    def _is_pointer(self, word: int) -> bool:
+        return bool(word % 8 == 0 and (home := self.memory.mapping_at(word)) and home.is_anonymous)
+
     def _globals(self, library: Library) -> Iterator[tuple[int, bytearray]]:
         for start, end in library.data:
             yield from resident_parts(self.memory, start, min(end, start + MAX_DATA_BYTES))
@@ -71,7 +82,7 @@ class Tcmalloc(SlabAllocator):
                 words = {*memoryview(data)[page : page + PAGE_BYTES].cast("Q")}
                 pointers |= words if len(words) <= MOST_LEAVES_IN_PAGE else set()
         for pointer in pointers:
-            if pointer % 8 == 0 and (home := self.memory.mapping_at(pointer)) and home.is_anonymous:
+            if self._is_pointer(pointer):
                 leaves = [_Leaf(pointer, shift) for shift in PAGE_SHIFTS]
                 tried = [*islice(self._entries(pointer, leaves[0].entries), TRIED_SPANS)]
                 fitting = (x for x in leaves if any(self._is_mapped_by(x, span) for span in tried))
@@ -94,6 +105,7 @@ class Tcmalloc(SlabAllocator):
         for library in filter(None, [*self.libraries.named("tcmalloc"), self.libraries.program()]):
             if not (sizes := self._class_sizes(library)):
                 continue
+            self._homes[library] = sizes
             for leaf in self._leaves(library):
                 slabs = (self._slab(span, leaf.page_shift, sizes) for span in self._spans(leaf))
                 yield from filter(None, slabs)
@@ -102,3 +114,26 @@ class Tcmalloc(SlabAllocator):
                 if use == Use.HEAP:
                     above = (each.start for each in self.memory.mappings if each.start >= end)
                     yield Slab(end, min([end + MAX_BRK_GROWTH_BYTES, *above]))
+
+    def _thread_caches(
+        self, pointers: set[int], sizes: list[int]
+    ) -> Iterator[tuple[int, int, int]]:
+        """A global points to one of them, and each has a pointer to the next after its lists."""
+        seen, known = set(pointers), 0
+        while pointers and known < MAX_THREADS:
+            cache = pointers.pop()
+            if [self.memory.signed(cache + _CACHED.size * x + 24, 4) for x in (2, 3)] == sizes[2:4]:
+                lists = _CACHED.iter_unpack(self.memory.read(cache, _CACHED.size * len(sizes)))
+                yield from ((first, 0, length) for first, length, _ in lists if length)
+                rest = self.memory.words(cache, CACHE_WORDS)[4 * len(sizes) :]
+                pointers |= {*filter(self._is_pointer, rest)} - seen
+                seen, known = seen | pointers, known + 1
+
+    def chains(self) -> Iterator[tuple[int, int, int]]:
+        for library, sizes in self._homes.items():
+            parts = (memoryview(data).cast("Q") for _, data in self._globals(library))
+            pairs = {pair for words in parts for pair in pairwise(words) if pair[0]}
+            yield from self._thread_caches({a for a, _ in pairs if self._is_pointer(a)}, sizes)
+            # Batches on their way between threads. A program's own globals may look like those.
+            if library is not self.libraries.program():
+                yield from ((a, b, 0) for a, b in pairs if a != b and self._is_pointer(b))

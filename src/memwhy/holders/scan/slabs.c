@@ -188,3 +188,23 @@ EXPORT int64_t walk_free_cached(struct walk *walk, uint64_t start, uint64_t end)
     }
     return 0;
 }
+
+/* Follows the census. Frees a list of cached blocks of one size, which are linked by their first
+ * words, if it has this length or else ends with this block. */
+EXPORT int64_t walk_free_chain(struct walk *walk, uint64_t first, uint64_t last, uint64_t length) {
+    GUARD(walk);
+    const struct slab *home = slab_at(walk, first);
+    struct block block;
+    uint64_t count = 0, final = 0;
+    for (uint64_t link = first; link; final = link, link = word_at(walk, link)) {
+        const struct slab *slab = slab_at(walk, link);
+        if (!slab || slab->block_bytes != home->block_bytes || slab->block_bytes < GRAIN ||
+            !block_at(walk, link, &block) || block.start != link || ++count > MAX_BLOCKS)
+            return 0;
+    }
+    if (length ? count != length : final != last)
+        return 0;
+    for (uint64_t link = first; count-- && block_at(walk, link, &block); link = word_at(walk, link))
+        mark_free(walk, block);
+    return 0;
+}

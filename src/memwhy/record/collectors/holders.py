@@ -150,6 +150,8 @@ class Holders(Collector):
         if looked.live_bytes and subject.device is None:
             counted = looked.live_bytes, int(looked.is_conclusive)
             self.context.reading(subject.member, CENSUS_GAUGE, counted)
+        if looked.live_bytes and looked.free_bytes is not None:
+            self.context.reading(subject.member, "malloc", (looked.free_bytes, looked.live_bytes))
         if looked.outcome == Outcome.ANSWERED:
             self._note_answer(subject, looked)
         elif looked.outcome == Outcome.MANAGED:

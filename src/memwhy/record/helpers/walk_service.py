@@ -85,6 +85,7 @@ class _Subject:
             subject=order.subject,
             counters=inquiry.device_counters,
             live_bytes=counts.censuses[-1].live_bytes,
+            free_bytes=inquiry.free_bytes,
             is_conclusive=counts.has_enough_censuses and not inquiry.awaits_second_walk,
         )
         if not (answer := inquiry.answer):

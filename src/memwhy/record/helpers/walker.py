@@ -59,6 +59,7 @@ class Looked(msgspec.Struct, tag=True, kw_only=True):
     cpu_s: float = 0
     failure: str = ""
     live_bytes: int = 0  # by its census
+    free_bytes: int | None = None  # unless malloc is glibc's, which is measured more often
     is_conclusive: bool = False  # a steady gain would have been named by now
     span_s: tuple[float, float] = (0, 0)
     holders: list[Holder] = []
