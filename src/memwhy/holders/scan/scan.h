@@ -298,6 +298,8 @@ uint64_t chunk_size(struct walk *, const struct chunk_layout *, uint64_t chunk);
 const struct slab *slab_at(struct walk *, uint64_t address);
 /* Whether an allocator keeps its own records at this address. */
 bool is_in_records(struct walk *, uint64_t address);
+/* Whether its slab has the block at this address as free now, whatever the census found. */
+bool is_free_in_slab(struct walk *, uint64_t address);
 /* As live_block_end, for an address in a slab or in the free space around slabs. */
 uint64_t slab_block_end(struct walk *, const struct slab *, uint64_t address);
 

@@ -142,19 +142,24 @@ EXPORT uint64_t claim_slab(struct walk *walk, const struct slab_search *search, 
     return slab->end - start;
 }
 
+bool is_free_in_slab(struct walk *walk, uint64_t address) {
+    const struct slab *slab = slab_at(walk, address);
+    if (!slab || slab->block_bytes < GRAIN || address < slab->first)
+        return false;
+    uint64_t bits[MAX_BLOCKS / 64], index = (address - slab->first) / slab->block_bytes;
+    read_free_blocks(walk, slab, bits);
+    return index < slab->count && bits[index / 64] >> index % 64 & 1;
+}
+
 uint64_t slab_block_end(struct walk *walk, const struct slab *slab, uint64_t address) {
-    uint64_t bits[MAX_BLOCKS / 64], offset = address - slab->first;
     if (is_in_records(walk, address))
         return 0;
-    if (!slab->block_bytes || address < slab->first || offset % slab->block_bytes)
+    if (!slab->block_bytes || address < slab->first || (address - slab->first) % slab->block_bytes)
         return address % GRAIN ? 0 : address + YOUNG_BLOCK_BYTES;
     /* A bitmap may be another slab's by now. Free lists are checked by where they point. */
     if (slab->free_bitmap)
         return MIN(address + MAX(slab->block_bytes, YOUNG_BLOCK_BYTES), slab->end);
-    uint64_t index = offset / slab->block_bytes;
-    read_free_blocks(walk, slab, bits);
-    bool is_free = index < slab->count && bits[index / 64] >> index % 64 & 1;
-    return is_free ? 0 : MIN(address + slab->block_bytes, slab->end);
+    return is_free_in_slab(walk, address) ? 0 : MIN(address + slab->block_bytes, slab->end);
 }
 
 /* Comes before the census. */

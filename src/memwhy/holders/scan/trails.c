@@ -23,7 +23,8 @@ EXPORT int64_t walk_path(struct walk *walk, uint64_t address, uint64_t *root,
                          struct step steps[NEAR_ROOT + NEAR_BLOCK]) {
     GUARD(walk);
     struct block block;
-    if (!block_at(walk, address, &block) || kind_of(walk, block.id) == FREE)
+    if (!block_at(walk, address, &block) || kind_of(walk, block.id) == FREE ||
+        is_free_in_slab(walk, block.start))
         return 0;
     uint32_t id = block.id, landmark = 0, length = 0, top = 0;
     for (; is_block(id) && id != landmark; id = parent_of(walk, id))
