@@ -109,6 +109,13 @@ class Heap:
         for allocator in self._allocators:
             allocator.finish()
 
+    def drop_freed(self) -> None:
+        """A block that has gone to an allocator's cache since the census is linked to others there,
+        and would seem kept by any stale pointer to one of them."""
+        self._memory.forget()
+        for allocator in self._allocators:
+            allocator.free_cached_again()
+
     def list_instances(self, vtables: Iterable[int]) -> None:
         """Before `count`, which then notes the C++ objects that begin with one of these."""
         for vtable in vtables:
@@ -143,10 +150,6 @@ class Heap:
     def had_block(self, address: int) -> bool:
         """Whether a block that was in use at the census spans the address."""
         return bool(self._call("walk_had_block", address))
-
-    def is_opaque(self, address: int) -> bool:
-        """Whether the address is in no block whose bounds are known."""
-        return bool(self._call("walk_is_opaque", address))
 
     def object_at(self, address: int) -> int:
         """The Python object in the block that spans the address, or 0."""

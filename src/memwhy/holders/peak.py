@@ -11,16 +11,10 @@ from memwhy.holders.device_heap import spread_over
 from memwhy.holders.grouping import Found, Group
 from memwhy.holders.heap import Sample
 from memwhy.holders.inquiry import Inquiry
-from memwhy.holders.objects import arrow
 from memwhy.holders.unneeded import unneeded_among
 from memwhy.holders.walk import Look
 
 SAMPLES, TRACED_SAMPLES = 160, 160
-
-
-def _samples(look: Look) -> list[Sample]:
-    buffers = dict(arrow.pooled_buffers(look.memory, look.heap, look.arrow_vtables))
-    return [*look.heap.sample(SAMPLES, None), *spread_over(buffers, SAMPLES)]
 
 
 def _traced(inquiry: Inquiry, look: Look) -> dict[int, tuple[int, int]]:
@@ -48,7 +42,7 @@ def variables_of(inquiry: Inquiry, room_bytes: int | None, started_ns: int) -> S
     size_bytes = inquiry.memory.resident_bytes()
     look = inquiry.census(room_bytes)
     with closing(look.heap):
-        samples, sites = _samples(look), _traced(inquiry, look)
+        samples, sites = look.heap.sample(SAMPLES, None), _traced(inquiry, look)
         own = {each.address for each in samples}
         others = [Sample(address, 0, 0) for address in sites.keys() - own]
         kept = shares.by_variable(look, [*samples, *others], shares.LEAST_SHARE * size_bytes)

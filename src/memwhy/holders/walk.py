@@ -9,7 +9,6 @@ from memwhy.holder import SHARED, Trait
 from memwhy.holders import heap
 from memwhy.holders.device_heap import DeviceHeap
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
-from memwhy.holders.objects.arrow import buffer_vtables
 from memwhy.holders.objects.device_counters import DeviceCounter, bfc_counter, bfc_vtables
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
 from memwhy.holders.objects.python.bounds import Bounds
@@ -57,8 +56,7 @@ class Look:
             else DeviceHeap(memory, libraries, device, budget_bytes)
         )
         self._bfc_vtables = bfc_vtables(libraries)
-        self.arrow_vtables = buffer_vtables(libraries)
-        self.heap.list_instances([*self._bfc_vtables, *self.arrow_vtables])
+        self.heap.list_instances(self._bfc_vtables)
         self.python: PythonPaths | None = None
         self.shapes: Shapes | None = None
         if self.objects and self.roots and self._bounds:
@@ -285,6 +283,7 @@ class Look:
             missing = self.heap.spread(Strength.INTERIOR)
             self._has_escaped = missing >= LEAST_MISSING and 2 * self.heap.count_strays() > missing
             self.heap.sort_orphans()
+        self.heap.drop_freed()
         self.trails = self.trails_to(addresses)
         self.counted_s = time.monotonic()
         return self.paths_of(self.trails)

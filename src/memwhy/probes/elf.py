@@ -170,12 +170,6 @@ class Elf:
                         addresses[name] = address
         return addresses
 
-    def address_of_text(self, text: bytes) -> int | None:
-        """Of a C string among its constants."""
-        section = self.sections.get(b".rodata")
-        at = self._content(section).find(text + b"\0")
-        return section.address + at if section and at >= 0 else None
-
     def variables(self, least_bytes: int) -> set[tuple[int, int]]:
         """The address and size of each that is at least this large."""
         writable = (self.sections.get(name) for name in (b".bss", b".lbss", b".data", b".ldata"))

@@ -58,3 +58,6 @@ class Allocator:
 
     def finish(self) -> None:
         """Follows the census, to mark as free the blocks that only seem to be in use."""
+
+    def free_cached_again(self) -> None:
+        """Follows the walk, if its caches can hold many blocks."""

@@ -134,3 +134,5 @@ class Slabs(Allocator):
             self.scanner.call("walk_free_cached", start, end)
         for links in chain.from_iterable(owner.chains() for owner in self._owners):
             self.scanner.call("walk_free_chain", *links)
+
+    free_cached_again = finish

@@ -142,13 +142,6 @@ EXPORT int64_t walk_had_block(struct walk *walk, uint64_t address) {
     return block_at(walk, address, &block) && kind_of(walk, block.id) != FREE;
 }
 
-/* Whether the address is in a page of an allocator whose blocks cannot be told apart, or in none.
- */
-EXPORT int64_t walk_is_opaque(struct walk *walk, uint64_t address) {
-    struct block block;
-    return !block_at(walk, address, &block) || kind_of(walk, block.id) == OPAQUE;
-}
-
 /* The address of the Python object in the block that spans this address, or 0. */
 EXPORT int64_t walk_object_at(struct walk *walk, uint64_t address) {
     struct block block;

@@ -1,7 +1,6 @@
 """The programs and libraries that a process has loaded: their globals, and the names of those."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +9,6 @@ from memwhy.probes.elf import Elf
 from memwhy.probes.pagemap import PAGE_BYTES
 
 VTABLE_HEADER_BYTES = 16
-MAX_SEARCHED_BYTES = 4 << 20
 
 
 class Symbol(NamedTuple):
@@ -26,7 +24,6 @@ class Library:
     bias: int
     end: int
     data: list[tuple[int, int]]  # the ranges of its globals
-    vtables: dict[bytes, list[int]] = field(default_factory=dict)  # by a class's mangled name
     _symbols: dict[int, Symbol | None] = field(default_factory=dict)
 
     @property
@@ -86,23 +83,6 @@ class Libraries:
         and part of the path of the library that exports those."""
         exports = (each.exports(*symbols) for each in self.named(part))
         return [address + VTABLE_HEADER_BYTES for each in exports for address in each.values()]
-
-    def _words_equal_to(self, library: Library, value: int) -> Iterator[int]:
-        """Their addresses, among the library's data."""
-        for start, end in library.data:
-            data = self._memory.read(start, min(end - start, MAX_SEARCHED_BYTES))
-            found = re.finditer(re.escape(value.to_bytes(8, "little")), data)
-            yield from (start + each.start() for each in found)
-
-    def vtables_of(self, library: Library, class_: bytes) -> list[int]:
-        """As `vtables`, for a class that is not exported, given its mangled name. The vtable points
-        to a `type_info`, and that to the name."""
-        if class_ not in library.vtables:
-            name = library.elf.address_of_text(class_)
-            infos = self._words_equal_to(library, library.bias + name) if name else ()
-            slots = (x for info in infos for x in self._words_equal_to(library, info - 8))
-            library.vtables[class_] = [x + 8 for x in slots if not self._memory.word(x - 8)]
-        return library.vtables[class_]
 
     def program(self) -> Library | None:
         path = self._memory.program()
