@@ -51,6 +51,7 @@ class ReportedSite:
     _: KW_ONLY
     call: str | None = None  # the library's public Python call beneath `caller`
     call_package: str | None = None
+    has_several_sizes: bool = False  # of block, of which `block_bytes` is one
     is_tensor: bool = False  # on a GPU
     is_inferred: bool = False  # its line ran while a pool's pages filled, and made no traced call
 

@@ -6,8 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from memwhy.device import TENSOR_SITES
 from memwhy.diagnose.accounting.attribution import line_of
+from memwhy.diagnose.accounting.ledger import cached_weakly
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
 from memwhy.diagnose.accounting.positions import with_waiting_lines
 from memwhy.diagnose.series.floor import is_majority
@@ -17,6 +20,13 @@ from memwhy.model.sites import Frame, Site
 
 MOST_SITES = 10
 LEAST_SHARE = 0.02
+# Blocks are alike within this share of their size. A site has several sizes if this share of its
+# bytes is in blocks that are not.
+ALIKE_SHARE, MIXED_SHARE = 0.1, 0.15
+# A block of this many sampling intervals is always traced, and at its exact size.
+EXACT_INTERVALS = 8
+# Over more blocks than this, slight differences in size add up to a part of a block.
+MOST_COUNTED = 16
 _WAIT = re.compile(r"[\w.]*\b(sleep|wait|join)\(")
 
 
@@ -25,6 +35,7 @@ class _Merged:
     sizes: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
     processes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     variance: float = 0
+    mixed: set[Site] = field(default_factory=set)  # its stacks with blocks of several sizes
 
     @property
     def size(self) -> float:
@@ -34,6 +45,34 @@ class _Merged:
     def main(self) -> Site:
         """A whole stack tells more than a fold does."""
         return max(self.sizes, key=lambda site: (not site.is_folded, self.sizes[site]))
+
+    @property
+    def has_several_sizes(self) -> bool:
+        """Whether a notable part of its bytes is in blocks unlike the main stack's."""
+        usual_bytes = self.main.block_bytes or 0
+        others = (
+            size
+            for site, size in self.sizes.items()
+            if site in self.mixed
+            or not math.isclose(site.block_bytes or usual_bytes, usual_bytes, rel_tol=ALIKE_SHARE)
+        )
+        return sum(others) > MIXED_SHARE * self.size
+
+
+@cached_weakly
+def _mixed_sites(process: Process) -> set[Site]:
+    """A site records only one block's size. Large blocks are all traced, so if they are alike their
+    total is always a multiple of it."""
+    shares, least_bytes = process.sites, EXACT_INTERVALS * process.heap.interval.peak
+    mixed = set()
+    for column in shares.columns("block") if least_bytes else ():
+        site, totals = shares.sites[column], shares.reserved[:, column]
+        block_bytes = site.block_bytes or 0
+        if block_bytes > least_bytes and not site.is_folded:
+            counts = totals[totals < MOST_COUNTED * block_bytes] / block_bytes
+            if (np.abs(counts - counts.round()) > ALIKE_SHARE).any():
+                mixed.add(site)
+    return mixed
 
 
 def _by_package(site: Site) -> Hashable:
@@ -63,6 +102,8 @@ def _merge(
             entry = merged[keys[site] if site in keys else keys.setdefault(site, key(site))]
             entry.sizes[site] += size
             entry.processes[process.id] += size
+            if site in _mixed_sites(process):
+                entry.mixed.add(site)
             if interval_bytes:
                 block = site.block_bytes or 1
                 entry.variance += size * block / math.expm1(min(block / interval_bytes, 50))
@@ -87,6 +128,7 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
         bytes=round(entry.size),
         error_bytes=None if count is not None else round(2 * math.sqrt(entry.variance)),
         block_bytes=site.block_bytes,
+        has_several_sizes=entry.has_several_sizes,
         count=count,
         caller=caller_of(caller) if caller else None,
         package=owner.package if owner else None,

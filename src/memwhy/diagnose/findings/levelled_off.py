@@ -1,7 +1,8 @@
 """`levelled-off`: memory grew, and then stopped, was given back or was recycled."""
 
+import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from memwhy.diagnose.accounting.lines import start_up_sites
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.accounting.spikes import without_spike
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.diagnose.judge import growing_accounts
@@ -21,7 +23,7 @@ from memwhy.diagnose.series.floor import is_majority
 from memwhy.diagnose.series.phases import LEAST_POINTS, working_life
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
-from memwhy.model.report import Finding
+from memwhy.model.report import Finding, ReportedSite
 from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site
 from memwhy.units import MIB
@@ -35,26 +37,17 @@ GIVEN_BACK_SHARE = 0.4
 # Lines this close to the largest swap places by chance, so any of them can join two processes.
 TIED_SHARE = 0.8
 
+# How each rise ended, and what that means.
 _ENDINGS = {
-    "stopped": (
-        "and then stopped",
-        "That rise is over. To use less, keep less of what this line makes.",
-    ),
-    "slowed": (
-        "and then slowed to a creep",
-        "That rise is over. To use less, keep less of what this line makes.",
-    ),
-    "given back": ("and gave it back", "It returns to the same level each time."),
+    "stopped": ("and then stopped", "That rise is over."),
+    "slowed": ("and then slowed to a creep", "That rise is over."),
+    "given back": ("and gave it back", "It does not pile up, but a limit must allow for it."),
     "recycled": (
         "before being replaced",
         "Replacing the workers bounds this; one that lived longer might go on growing.",
     ),
     "finished": ("and then finished", "It gave the memory back when it ended."),
-    "freed": (
-        "and then freed most of it",
-        "The allocator keeps the freed memory for later use. To use less, have "
-        "this line hold less at one time.",
-    ),
+    "freed": ("and then freed most of it", "The allocator keeps the freed memory for later use."),
     "offered": (
         "and offered it back to the kernel",
         "No cure is needed: the kernel takes these pages when memory is short.",
@@ -64,6 +57,12 @@ _ENDINGS = {
         "A runtime takes what its heap's limit allows before it collects harder, so this alone is "
         "no sign of a leak. Lower that limit to use less.",
     ),
+}
+# These need a line to be followed.
+_CURES = {
+    "stopped": "To use less, keep less of what {line} makes.",
+    "slowed": "To use less, keep less of what {line} makes.",
+    "freed": "To use less, have {line} hold less at one time.",
 }
 
 
@@ -107,7 +106,8 @@ def _gains(process: Process, from_s: float, to_s: float) -> dict[Site, float]:
 
 def _rise(job: Job, process: Process) -> _Rise | None:
     start_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
-    life = working_life(job.work_of(process).in_service(process.private)).between(start_s, np.inf)
+    sizes = without_spike(process, job.work_of(process).in_service(process.private))
+    life = working_life(sizes).between(start_s, np.inf)
     if len(life) < LEAST_POINTS // 2:
         return None
     top = float(np.percentile(life.high, TOP_PERCENTILE))
@@ -168,6 +168,13 @@ def _leading_lines(rise: _Rise) -> list[Hashable]:
     return [line for line in ranked if line and lines[line] >= least_bytes]
 
 
+def _cure(ending: str, sites: Sequence[ReportedSite]) -> str:
+    caller = sites[0].caller if sites else None
+    if not (caller and caller.line and ending in _CURES):
+        return ""
+    return _CURES[ending].format(line=f"{posixpath.basename(caller.file)}:{caller.line}")
+
+
 def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[Finding]:
     to_come = {x.process: x.rate.still_to_come or 0 for x in _on_host(job)}
     groups: dict[tuple[str, Hashable], list[_Rise]] = defaultdict(list)
@@ -176,11 +183,12 @@ def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Ite
         keys = [(rise.ending, line) for line in leading]
         groups[next((key for key in keys if key in groups), keys[0])].append(rise)
     for (ending, _), rises in groups.items():
-        phrase, advice = _ENDINGS[ending]
+        phrase, meaning = _ENDINGS[ending]
         first, top = [rise.first_bytes for rise in rises], [rise.top_bytes for rise in rises]
         shown = rises[-1:] if ending in ("recycled", "finished") else rises
         has_stopped = ending in ("stopped", "given back", "freed")
         ceiling_bytes = sum(_top_rss(rise) + to_come.get(rise.process, 0) for rise in rises)
+        sites = report_sites((rise.process, with_pools(rise.sites)) for rise in shown)
         yield Finding(
             severity="note",
             kind="levelled-off",
@@ -190,8 +198,8 @@ def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Ite
             ceiling_bytes=round(ceiling_bytes) if has_stopped else None,
             summary=f"{name_processes([rise.process for rise in rises])} grew from "
             f"{size_phrase(first).removesuffix(' each')} to {size_phrase(top)} {phrase}.",
-            advice=advice,
-            sites=report_sites((r.process, with_pools(r.sites)) for r in shown),
+            advice=f"{meaning} {_cure(ending, sites)}".strip(),
+            sites=sites,
         )
 
 

@@ -1,5 +1,5 @@
 """Says what a report holds, once, as `parts`: the answer first, the evidence second, the next step
-last. It draws nothing, and may import `model` and `runtimes`."""
+last. It draws nothing, and may import `diagnose`, `model` and `runtimes`."""
 
 from memwhy.render.description.report import Description, describe
 

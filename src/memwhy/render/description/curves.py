@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from memwhy import runtimes
+from memwhy.diagnose.accounting.spikes import without_spike
 from memwhy.diagnose.accounts.runtime_heaps import live_of
+from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_with_pid
 from memwhy.model.recording import Process, Recording
 from memwhy.model.report import Finding
@@ -28,7 +30,8 @@ def curve_of(name: str, series: Series, points: int = CURVE_POINTS) -> Curve:
 
 def _own_series(process: Process, memory: str) -> Series:
     heaps = (heap for heap in runtimes.heaps_of(process) if heap.name == memory)
-    return next(filter(None, map(live_of, heaps)), process.rss)
+    # A passing spike would flatten the growth, and has its own words.
+    return next(filter(None, map(live_of, heaps)), without_spike(process, process.rss))
 
 
 def _series(finding: Finding, recording: Recording) -> Iterator[tuple[str, Series]]:
@@ -56,6 +59,4 @@ def _series(finding: Finding, recording: Recording) -> Iterator[tuple[str, Serie
 def curves_of(finding: Finding, recording: Recording) -> Iterator[Curve]:
     for name, series in _series(finding, recording):
         if len(series) >= LEAST_READINGS:
-            # The fall as it shuts down says nothing.
-            end_s = max(series.start_s[series.low.argmax()], series.start_s[len(series) * 3 // 4])
-            yield curve_of(name, series.between(series.start_s[0], end_s))
+            yield curve_of(name, working_life(series))  # the fall as it shuts down says nothing

@@ -1,8 +1,10 @@
 """The whole report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from memwhy.diagnose.accounting.spikes import LEAST_SPIKE_BYTES, spike_of
+from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_processes, name_with_pid
 from memwhy.model.recording import Recording
 from memwhy.model.report import Finding, Report
@@ -15,6 +17,7 @@ SHOWN_PROBLEMS, SHOWN_NOTES, SHOWN_FLEETS, SHOWN_LEFTOVERS, SHOWN_PINNERS = 4, 3
 MOST_FINDINGS = 40  # even with --verbose
 FLEET_SIZE = 3
 LEAST_NOTE_SHARE = 0.05  # of the job's peak
+LEAST_PASSING_SHARE = 0.1  # by which a peak exceeds the job's last size, to be told beside a leak
 CRASHES = {6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "SIGSEGV"}  # as Linux numbers them
 _FOLLOW = "To go on recording a daemon, use `memwhy run --follow`."
 _PINNED = "cuda-pinned"
@@ -67,8 +70,25 @@ def _peak(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]
     yield from peak.uneven_ranks(report, recording)
 
 
-def _beside_a_problem(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]:
-    """What was in memory when the job died at a limit, or else how a runtime's memory divides."""
+def _has_passing_peak(report: Report, recording: Recording) -> bool:
+    """Whether the job's peak has lines, and came and went, so that growth does not explain it."""
+    if not peak.shown_sites(report):
+        return False
+    time_s = report.peak_seconds or 0
+    spikes = filter(None, map(spike_of, recording.processes.values()))
+    if any(spike.start_s <= time_s <= spike.end_s for spike in spikes):
+        return True
+    lives = (working_life(host.job.total) for host in recording.hosts)
+    ended_bytes = float(sum(life.low[-1] for life in lives if len(life)))
+    least_bytes = max(LEAST_SPIKE_BYTES, LEAST_PASSING_SHARE * ended_bytes)
+    return (report.peak_bytes or 0) - ended_bytes >= least_bytes
+
+
+def _beside_a_problem(
+    report: Report, recording: Recording, verbose: bool, notes: Sequence[Finding]
+) -> Iterator[Part]:
+    """What was in memory when the job died at a limit, or else what made a peak that the problem
+    did not, and how a runtime's memory divides."""
     death = next((each for each in report.findings if each.kind == "out-of-memory"), None)
     if not report.peak_bytes or recording.mode == "pasted":
         return
@@ -84,6 +104,9 @@ def _beside_a_problem(report: Report, recording: Recording, verbose: bool) -> It
     elif any(part.kind == "runtime" for part in report.peak_parts):
         yield peak.when(report, recording, has_room=False)
         yield from peak.made_of(report, recording, verbose)
+    elif all(each.kind != "spike" for each in notes) and _has_passing_peak(report, recording):
+        yield peak.when(report, recording, has_room=False)
+        yield from peak.made_by(report, verbose)
 
 
 def _ends(report: Report, recording: Recording) -> Iterator[Part]:
@@ -134,7 +157,7 @@ def describe(report: Report, recording: Recording, verbose: bool = False) -> Des
         answers = [*fleet.sections(report), *map(describer.problem, problems)]
     elif problems:
         first = describer.problem(problems[0], report.ending.summary or "")
-        first += ["", *_beside_a_problem(report, recording, verbose)]
+        first += ["", *_beside_a_problem(report, recording, verbose, notes)]
         answers = [
             [*first, *peak.request(report, recording)],
             *map(describer.problem, problems[1:]),

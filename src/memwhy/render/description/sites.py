@@ -83,12 +83,14 @@ def what_of(site: ReportedSite, verbose: bool = False) -> str:
         what = f"from {origin}" * bool(origin and not site.caller)
     else:
         has_size = is_telling and not (things and (site.block_bytes or 0) < KIB)
-        size = f" of {format_size(site.block_bytes or 0)} each" * bool(has_size)
+        size = f" of {format_size(site.block_bytes or 0)} each" if has_size else ""
+        if has_size and site.has_several_sizes:
+            size = " of several sizes"
         is_named = things and (not site.package or site.package.lower() in things.lower())
         is_said = is_named and site.caller and site.call_package in (None, site.package)
         origin = origin.partition(", through ")[0] if is_named else origin
         source = f" from {origin}" if origin and not is_said else ""
-        is_one = site.block_bytes not in (None, CAPPED_BLOCK_BYTES)
+        is_one = site.block_bytes not in (None, CAPPED_BLOCK_BYTES) and not site.has_several_sizes
         plain = "blocks" if is_telling else "one block" if is_one else "blocks"
         what = (things or plain) + size + source
     if site.is_inferred:
