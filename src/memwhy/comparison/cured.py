@@ -6,11 +6,12 @@ from memwhy.comparison.problems import is_like, pace
 from memwhy.comparison.side import Side
 from memwhy.comparison.standing import doubt_beside
 from memwhy.diagnose.detection import detection_floor
+from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.comparison import CureState, ProblemOutcome
 from memwhy.model.report import Finding
-from memwhy.units import format_rate, format_size, format_time
+from memwhy.units import format_time
 
 Answer = tuple[CureState, str]
 
@@ -46,7 +47,12 @@ def successors(problem: Finding, after: Side) -> list[Finding]:
 
 
 def _rate_text(side: Side, rate: float) -> str:
-    return f"{format_size(rate)} a step" if side.recording.in_steps else format_rate(rate)
+    return pace_phrase(side.job, rate, "")
+
+
+def _pace_text(side: Side, finding: Finding) -> str:
+    text, count = _rate_text(side, pace(side, finding)), len(finding.processes)
+    return f"a mean of {text} in each of {count:,} processes" if count > 1 else text
 
 
 def _of_growth(problem: Finding, before: Side, after: Side) -> Answer:
@@ -57,7 +63,7 @@ def _of_growth(problem: Finding, before: Side, after: Side) -> Answer:
     was, floor = pace(before, problem), detection_floor(after.job.while_running).rate
     if floor >= was:
         return "cannot-tell", (
-            f"It grew by {_rate_text(before, was)}, and the second run would have shown only "
+            f"It grew by {_pace_text(before, problem)}, and the second run would have shown only "
             f"{_rate_text(after, floor)} or more. Record that for longer."
         )
     rest = max((pace(after, each) for each in growths_like(problem, after)), default=0)
@@ -66,7 +72,7 @@ def _of_growth(problem: Finding, before: Side, after: Side) -> Answer:
         if rest
         else f"Now any steady leak above {_rate_text(after, floor)} would have shown."
     )
-    return "cured", f"It grew by {_rate_text(before, was)}. {now}"
+    return "cured", f"It grew by {_pace_text(before, problem)}. {now}"
 
 
 def _of_event(before: Side, after: Side) -> Answer:
@@ -81,11 +87,10 @@ def _answer(problem: Finding, before: Side, after: Side) -> Answer:
     left = successors(problem, after)
     still = [x for x in left if x.severity == "problem" or x.kind != UNSETTLED]
     if same := [x for x in still if x.severity == "problem" or _place_of(x) == _place_of(problem)]:
-        rate = max(pace(after, each) for each in same)
-        return (
-            "not-cured",
-            f"It still grows, by {_rate_text(after, rate)}." if rate else "It is still there.",
-        )
+        fastest = max(same, key=lambda each: pace(after, each))
+        if not pace(after, fastest):
+            return "not-cured", "It is still there."
+        return "not-cured", f"It still grows, by {_pace_text(after, fastest)}."
     if any(each.kind == UNSETTLED for each in left):
         return (
             "cannot-tell",

@@ -39,7 +39,8 @@ def _problem(finding: Finding) -> Reason:
 
 
 def _regression(comparison: Comparison) -> Reason:
-    return Reason("regression", comparison.summary, comparison.sites)
+    sites = comparison.breakdown.sites if comparison.breakdown else ()
+    return Reason("regression", comparison.summary, sites)
 
 
 def _over(text: str, report: Report, peak: PeakChange | None) -> Reason:

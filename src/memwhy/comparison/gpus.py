@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from memwhy.comparison.groups import CHANGED_SHARE, LEAST_PEAK_BYTES, changes_of
+from memwhy.comparison.groups import changes_of
+from memwhy.comparison.shifts import CHANGED_SHARE, LEAST_PEAK_BYTES
 from memwhy.comparison.side import Side
-from memwhy.comparison.sites import gpu_site_changes
+from memwhy.comparison.sites import held_at_gpu_peaks, site_changes
 from memwhy.model.comparison import PeakChange
 from memwhy.model.report import Report
 
@@ -26,7 +27,7 @@ def gpu_peak_change(before: Side, after: Side) -> PeakChange | None:
     old, new = _parts(before.report), _parts(after.report)
     if not (old and old.keys() == new.keys()):
         return None
-    sites = gpu_site_changes(before, after, is_lower=new.total() < old.total())
+    sites = site_changes(held_at_gpu_peaks(before, after), is_lower=new.total() < old.total())
     return PeakChange(old.total(), new.total(), changes_of(old, new), sites)
 
 

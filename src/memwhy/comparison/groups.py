@@ -1,48 +1,54 @@
-"""Matches processes by role, and says whether an instance has changed."""
+"""Matches processes by role, and says whether their instances have changed."""
 
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Literal
 
-import numpy as np
-
-from memwhy.comparison.side import Role, Side
+from memwhy.comparison.shifts import (
+    LEAST_BYTES,
+    Shift,
+    median_shift,
+    peak_shift,
+    shift_of,
+)
+from memwhy.comparison.side import Role, Side, Yardstick
 from memwhy.diagnose.accounting.composition import libraries_of
-from memwhy.model.comparison import GroupChange
+from memwhy.diagnose.series.floor import is_majority
+from memwhy.model.comparison import GroupChange, Measure
 from memwhy.model.series import median
-from memwhy.units import MIB
 
-CHANGED_SHARE = 0.1
-# Two runs of the smallest program differ by up to this much, as addresses and arenas fall.
-LEAST_BYTES = 2 * MIB
-# A peak depends on when a collector happened to run, so it must move further to count.
-PEAK_SHARE, LEAST_PEAK_BYTES = 0.25, 16 * MIB
 SAME_LENGTH_FACTOR = 1.15
-# The standard error of a median, in median absolute deviations, for a normal spread.
-ERRORS, ERROR_PER_DEVIATION = 2, 1.86
 LEAST_LISTED_BYTES = 256 << 10
 
 WHOLE_JOB = "the job"
 
-Measure = Literal["level", "peak", "gpu"]
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pair:
     before: Role | None
     after: Role | None
     change: GroupChange
-    age_s: float | None = None
+    yardstick: Yardstick
+    shift: Shift
+    mean_change_bytes: float
+
+    @property
+    def size(self) -> int:
+        return self.change.after_size or self.change.before_size
 
     @property
     def total_bytes(self) -> float:
-        """What the change adds to the job."""
-        change = self.change
-        size = change.after_size or change.before_size
-        return ((change.after_bytes or 0) - (change.before_bytes or 0)) * size
+        """What the change adds to the job, leaving aside any change in the number of instances."""
+        return self.mean_change_bytes * self.size
+
+    @property
+    def is_traced(self) -> bool:
+        roles = [role for role in (self.before, self.after) if role]
+        return bool(roles) and all(role.processes[0].traced for role in roles)
 
 
 def _unversioned(name: str) -> str:
@@ -71,78 +77,50 @@ def _matched(before: Side, after: Side) -> Iterator[tuple[Role | None, Role | No
     yield from ((None, role) for role in new.values())
 
 
-def _error(values: Sequence[float]) -> float:
-    deviation = median(abs(value - median(values)) for value in values)
-    return ERROR_PER_DEVIATION * deviation / np.sqrt(len(values)) if len(values) > 2 else 0
-
-
-@dataclass(frozen=True)
-class _Shift:
-    measure: Measure
-    before: float
-    after: float
-    noise: float
-    share: float
-
-    @classmethod
-    def of(
-        cls,
-        measure: Measure,
-        old: Sequence[float],
-        new: Sequence[float],
-        least_bytes: float = LEAST_BYTES,
-        share: float = CHANGED_SHARE,
-    ) -> "_Shift":
-        noise = max(least_bytes, ERRORS * float(np.hypot(_error(old), _error(new))))
-        return cls(measure, median(old), median(new), noise, share)
-
-    @property
-    def sign(self) -> int:
-        change = self.after - self.before
-        is_changed = abs(change) > max(self.noise, self.share * min(self.before, self.after))
-        return int(np.sign(change)) * is_changed
-
-
 def _common_age_s(old: Role, new: Role) -> float | None:
     """Of two runs that both grow, the longer is larger, and that is no change."""
     short_s, long_s = sorted((old.life_s, new.life_s))
     is_uneven = long_s > SAME_LENGTH_FACTOR * short_s > 0 and old.in_steps == new.in_steps
     if not is_uneven:
         return None
-    short = old if old.life_s < new.life_s else new
-    return median(short.time_s(p, None) - p.start_s for p in short.processes)
+    short, level = old if old.life_s < new.life_s else new, Yardstick(measure="level")
+    return median(short.time_s(p, level) - p.start_s for p in short.processes)
 
 
-def _shift(old: Role, new: Role, age_s: float | None) -> tuple[_Shift, float | None]:
+def _measured(old: Role, new: Role) -> tuple[Yardstick, Shift]:
+    """The measure that tells most of the change: the settled level, the peak or GPU memory."""
+    by_rss, age_s = not (old.has_kinds and new.has_kinds), _common_age_s(old, new)
+    level = Yardstick(measure="level", sharers=max(old.size, new.size), by_rss=by_rss)
+    peak, gpu = replace(level, measure="peak"), replace(level, measure="gpu")
     if old.is_brief or new.is_brief:
-        return _Shift.of("peak", old.peaks(), new.peaks()), None
-    sharers, by_rss = max(old.size, new.size), not (old.has_kinds and new.has_kinds)
-    least = max(LEAST_BYTES, min(old.swing_bytes, new.swing_bytes))
+        return peak, shift_of(old.sizes(peak), new.sizes(peak))
+    swing_bytes = max(LEAST_BYTES, min(old.swing_bytes, new.swing_bytes))
 
-    def levels(age_s: float | None) -> list[_Shift]:
-        host = (role.levels(sharers, age_s, by_rss) for role in (old, new))
-        gpu = (role.gpu_levels(age_s) for role in (old, new))
-        return [
-            _Shift.of("level", next(host), next(host), least),
-            _Shift.of("gpu", next(gpu), next(gpu)),
-        ]
+    def shift(yardstick: Yardstick) -> Shift:
+        least_bytes = swing_bytes if yardstick.measure == "level" else LEAST_BYTES
+        return shift_of(old.sizes(yardstick), new.sizes(yardstick), least_bytes)
 
-    settled, aged = levels(None), levels(age_s)
-    peak = _Shift.of("peak", old.peaks(), new.peaks(), LEAST_PEAK_BYTES, PEAK_SHARE)
+    def mean_change(yardstick: Yardstick) -> float:
+        return fmean(new.sizes(yardstick)) - fmean(old.sizes(yardstick))
+
+    settled, at_peak = shift(level), peak_shift(old.sizes(peak), new.sizes(peak))
+    peak_sign = at_peak.sign if old.is_run and new.is_run else 0
     # It is the peak that must fit, so a lower level does not make up for a higher peak.
-    if peak.sign > 0 > settled[0].sign and old.is_run and new.is_run:
-        return peak, None
-    for at_end, at_age in zip(settled, aged, strict=True):
+    if peak_sign > 0 > settled.sign:
+        return peak, at_peak
+    is_mostly_peak = not is_majority(abs(mean_change(level)), abs(mean_change(peak)))
+    if peak_sign and peak_sign == settled.sign and is_mostly_peak:
+        return peak, at_peak
+    for yardstick in (level, gpu):
+        aged = replace(yardstick, age_s=age_s)
+        at_end, at_age = shift(yardstick), shift(aged)
         # A slower run reaches its level later, and a longer one grows further: neither counts.
         if at_end.sign and at_end.sign == at_age.sign:
-            is_growing = age_s is not None and bool(old.rate or new.rate)
-            return (at_age, age_s) if is_growing else (at_end, None)
-    is_from_growth = age_s is not None and bool(settled[0].sign)
-    if peak.sign and old.is_run and new.is_run and not is_from_growth:
-        return peak, None
-    if settled[0].sign:
-        return _Shift("level", aged[0].before, aged[0].after, np.inf, 0), age_s
-    return settled[0], None
+            return (aged, at_age) if old.has_risen or new.has_risen else (yardstick, at_end)
+    if settled.sign:
+        aged = replace(level, age_s=age_s)
+        return aged, replace(shift(aged), is_void=True)
+    return (peak, at_peak) if peak_sign else (level, settled)
 
 
 def changes_of(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, int]:
@@ -151,12 +129,6 @@ def changes_of(before: Mapping[str, float], after: Mapping[str, float]) -> dict[
         name: round(after.get(name, 0) - before.get(name, 0)) for name in {**before, **after}
     }
     return dict(sorted(changes.items(), key=lambda item: -abs(item[1])))
-
-
-def _kinds(role: Role, sharers: int, age_s: float | None) -> dict[str, float]:
-    each = [role.kinds(process, sharers, age_s) for process in role.processes]
-    kinds = {kind: median(one.get(kind, 0) for one in each) for kind in each[0]}
-    return kinds | ({"gpu": size} if (size := median(role.gpu_levels(age_s))) else {})
 
 
 def library_name(path: str) -> str:
@@ -175,73 +147,98 @@ def _libraries(role: Role) -> Counter[str]:
 
 
 def _rate(role: Role | None) -> float | None:
-    return role.rate if role and role.life_s and not role.in_steps else None
+    """A run that is too short to tell growth from loading has none that is known."""
+    is_known = role and role.life_s and role.is_long_enough and not role.in_steps
+    return role.rate if role and is_known else None
 
 
-def _pair(old: Role | None, new: Role | None) -> Pair:
-    memory: dict[str, int] = {}
-    libraries: dict[str, int] = {}
+def _memory(old: Role, new: Role, yardstick: Yardstick) -> dict[str, int]:
+    if yardstick.measure == "peak":
+        return changes_of(old.kinds(yardstick), new.kinds(yardstick))
+    if yardstick.by_rss:
+        return {}
+    host, gpu = (replace(yardstick, measure=each) for each in ("level", "gpu"))
+    before, after = (
+        role.kinds(host) | (role.kinds(gpu) if any(role.sizes(gpu)) else {}) for role in (old, new)
+    )
+    return changes_of(before, after)
+
+
+def _library_changes(old: Role, new: Role) -> dict[str, int]:
+    files = [_libraries(old), _libraries(new)]
+    # Only a process's largest files are recorded, so one that is missing may be just smaller.
+    unlisted = max(LEAST_LISTED_BYTES, *(min(sizes.values(), default=0) for sizes in files))
+    changes = changes_of(*files).items() if all(files) else ()
+    return {name: size for name, size in changes if abs(size) > unlisted}
+
+
+def _group(
+    name: str, yardstick: Yardstick, shift: Shift, old: Sequence[float], new: Sequence[float]
+) -> GroupChange:
+    """With one instance for each size, and nothing yet that needs its roles."""
     change: Literal["higher", "lower", "same", "added", "removed"]
     if old and new:
-        shift, age_s = _shift(old, new, _common_age_s(old, new))
         change = "higher" if shift.sign > 0 else "lower" if shift.sign else "same"
-        if shift.measure == "peak":
-            memory = {"heap": round(shift.after - shift.before)}
-        elif old.has_kinds and new.has_kinds:
-            sharers = max(old.size, new.size)
-            memory = changes_of(_kinds(old, sharers, age_s), _kinds(new, sharers, age_s))
-        files = [_libraries(old), _libraries(new)]
-        # Only a process's largest files are recorded, so one that is missing may be just smaller.
-        unlisted = max(LEAST_LISTED_BYTES, *(min(sizes.values(), default=0) for sizes in files))
-        changes = changes_of(*files).items() if all(files) else ()
-        libraries = {name: size for name, size in changes if abs(size) > unlisted}
     else:
-        (role,) = filter(None, (old, new))
-        sizes = role.peaks() if role.is_brief else role.levels(role.size, None, not role.has_kinds)
-        shift, age_s = _Shift.of("peak" if role.is_brief else "level", sizes, sizes), None
         change = "added" if new else "removed"
-    group = GroupChange(
-        name=next(filter(None, (new, old))).name,
-        before_name=old.name if old else None,
+    return GroupChange(
+        name=name,
+        before_name=name if old else None,
         change=change,
-        measure=shift.measure,
-        before_bytes=round(shift.before) if old else None,
-        after_bytes=round(shift.after) if new else None,
-        noise_bytes=round(shift.noise) if old and new and np.isfinite(shift.noise) else None,
-        before_size=old.size if old else 0,
-        after_size=new.size if new else 0,
-        before_bytes_per_second=_rate(old),
-        after_bytes_per_second=_rate(new),
-        memory=memory,
-        libraries=libraries,
-    )
-    return Pair(old, new, group, age_s)
-
-
-def _whole_jobs(before_bytes: int, after_bytes: int) -> Pair:
-    shift = _Shift.of("peak", [before_bytes], [after_bytes], LEAST_PEAK_BYTES, PEAK_SHARE)
-    group = GroupChange(
-        name=WHOLE_JOB,
-        before_name=WHOLE_JOB,
-        change="higher" if shift.sign > 0 else "lower" if shift.sign else "same",
-        measure="peak",
-        before_bytes=before_bytes,
-        after_bytes=after_bytes,
-        noise_bytes=round(shift.noise),
-        before_size=1,
-        after_size=1,
+        measure=yardstick.measure,
+        statistic=shift.statistic,
+        before_bytes=round(median(old)) if old else None,
+        after_bytes=round(median(new)) if new else None,
+        before_largest_bytes=round(max(old)) if old else None,
+        after_largest_bytes=round(max(new)) if new else None,
+        before_total_bytes=round(sum(old)) if old else None,
+        after_total_bytes=round(sum(new)) if new else None,
+        noise_bytes=round(shift.noise) if old and new else None,
+        before_size=len(old),
+        after_size=len(new),
         before_bytes_per_second=None,
         after_bytes_per_second=None,
         memory={},
         libraries={},
     )
-    return Pair(None, None, group)
+
+
+def _pair(old: Role | None, new: Role | None) -> Pair:
+    role = next(filter(None, (new, old)))
+    if old and new:
+        yardstick, shift = _measured(old, new)
+    else:
+        measure: Measure = "peak" if role.is_brief else "level"
+        yardstick = Yardstick(measure=measure, sharers=role.size, by_rss=not role.has_kinds)
+        shift = median_shift(role.sizes(yardstick), role.sizes(yardstick))
+    before, after = (each.sizes(yardstick) if each else [] for each in (old, new))
+    # Workers that replace each other outnumber the instances that run at once.
+    group = replace(
+        _group(role.name, yardstick, shift, before, after),
+        before_name=old.name if old else None,
+        before_total_bytes=round(fmean(before) * old.size) if old else None,
+        after_total_bytes=round(fmean(after) * new.size) if new else None,
+        before_size=old.size if old else 0,
+        after_size=new.size if new else 0,
+        before_bytes_per_second=_rate(old),
+        after_bytes_per_second=_rate(new),
+        memory=_memory(old, new, yardstick) if old and new else {},
+        libraries=_library_changes(old, new) if old and new else {},
+    )
+    return Pair(old, new, group, yardstick, shift, fmean(after or [0]) - fmean(before or [0]))
+
+
+def whole_jobs(before_bytes: int, after_bytes: int) -> Pair:
+    """Their peaks, as one group."""
+    yardstick, shift = Yardstick(measure="peak"), peak_shift([before_bytes], [after_bytes])
+    group = _group(WHOLE_JOB, yardstick, shift, [before_bytes], [after_bytes])
+    return Pair(None, None, group, yardstick, shift, shift.change)
 
 
 def pairs_of(before: Side, after: Side) -> list[Pair]:
     old, new = before.report.peak_bytes, after.report.peak_bytes
     are_runs = before.recording.mode == after.recording.mode == "run"
     if old and new and are_runs and (before.is_fleeting or after.is_fleeting):
-        return [_whole_jobs(old, new)]
+        return [whole_jobs(old, new)]
     pairs = [_pair(old, new) for old, new in _matched(before, after)]
     return sorted(pairs, key=lambda pair: (pair.change.change == "same", -abs(pair.total_bytes)))

@@ -4,7 +4,7 @@ from collections import Counter
 
 from memwhy.comparison.groups import changes_of
 from memwhy.comparison.side import Side
-from memwhy.comparison.sites import name_line, peak_site_changes
+from memwhy.comparison.sites import held_at_peak, name_line, site_changes
 from memwhy.model.comparison import PeakChange
 from memwhy.units import format_size
 
@@ -24,7 +24,7 @@ def peak_change(before: Side, after: Side) -> PeakChange | None:
     if not (old and new):
         return None
     parts = _parts(before), _parts(after)
-    sites = peak_site_changes(before, after, is_lower=new < old)
+    sites = site_changes(held_at_peak(before, after), is_lower=new < old)
     return PeakChange(old, new, changes_of(*parts) if all(parts) else {}, sites)
 
 

@@ -1,12 +1,17 @@
-"""Problems that one side has and the other lacks."""
+"""Problems that one side has and the other lacks, and leaks that both have at different rates."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from memwhy.comparison.side import Side
+from memwhy.diagnose.accounting.holders import key_of
 from memwhy.model.report import Finding
 
 # Growth on the other side at this share of the pace is the same growth, whatever it was called.
 SAME_PACE_SHARE = 0.5
+# Two runs of one leak differ in rate by less than this factor, as the machine's load varies.
+CHANGED_RATE_FACTOR = 1.25
 
 
 def pace(side: Side, finding: Finding) -> float:
@@ -21,6 +26,36 @@ def is_like(one: Finding, other: Finding) -> bool:
     )
 
 
+def _has_same_cause(one: Finding, other: Finding) -> bool:
+    """By their holders, or else by their lines, either of which may have been edited or moved.
+    Where one has neither, it is the same if they are of one kind."""
+    pair = one, other
+    holders = [x for each in pair for x in each.holders[:1] if x.state != "unsure"]
+    if len(holders) == len(pair):
+        if key_of(holders[0]) != key_of(holders[1]):
+            return False
+        if holders[0].state == "kept":
+            return True
+    if not (one.sites and other.sites):
+        return one.kind == other.kind
+    callers = [x.caller for each in pair for x in each.sites[:1] if x.caller]
+    if len(callers) < len(pair):
+        return not callers and one.sites[0].package == other.sites[0].package
+    first, second = callers
+    is_same_line = first.source == second.source or first.line == second.line
+    return first.function == second.function and is_same_line
+
+
+def _of_cause(finding: Finding, side: Side) -> list[Finding]:
+    """That side's findings of growth that goes on, and has this one's cause."""
+    return [
+        each
+        for each in side.report.findings
+        if is_like(each, finding) and pace(side, each) and _has_same_cause(each, finding)
+        if each.severity == "problem" or each.kind in ("leak", "fragmentation")
+    ]
+
+
 def _could_show(side: Side, finding: Finding) -> bool:
     """A run too short for a trend does not show that there is none."""
     needs_trend = finding.bytes_per_second or finding.bytes_per_step
@@ -31,8 +66,11 @@ def problems_only_in(side: Side, other: Side) -> Iterator[Finding]:
     for finding in side.report.findings:
         if finding.severity != "problem" or other.job.is_one_look:
             continue
+        is_alike_in_time = side.recording.in_steps == other.recording.in_steps
+        if is_alike_in_time and pace(side, finding) and _of_cause(finding, other):
+            continue
         alike = [each for each in other.report.findings if is_like(each, finding)]
-        if side.recording.in_steps != other.recording.in_steps or not pace(side, finding):
+        if not is_alike_in_time or not pace(side, finding):
             is_shared = bool(alike)
         else:
             paces = [pace(other, each) for each in alike]
@@ -41,3 +79,83 @@ def problems_only_in(side: Side, other: Side) -> Iterator[Finding]:
             is_shared = max(paces, default=0) >= SAME_PACE_SHARE * pace(side, finding)
         if not is_shared and (_could_show(other, finding) or not side.job.is_long_enough):
             yield finding
+
+
+@dataclass(frozen=True)
+class Leak:
+    """One side's findings of one cause."""
+
+    side: Side
+    findings: Sequence[Finding]
+
+    @property
+    def is_problem(self) -> bool:
+        return any(each.severity == "problem" for each in self.findings)
+
+    @property
+    def count(self) -> int:
+        """Of the processes in the roles that have it, whether they leak or not."""
+        processes = self.side.recording.processes
+        ids = {id_ for each in self.findings for id_ in each.processes}
+        roles = (self.side.roles.get(name) for name in {processes[id_].group for id_ in ids})
+        return max(1, len(ids), sum(len(role.processes) for role in roles if role))
+
+    @property
+    def has_steps(self) -> bool:
+        return all(each.bytes_per_step for each in self.findings)
+
+    def rate(self, by_step: bool) -> float:
+        """Of all its processes together."""
+        return sum(
+            (x.bytes_per_step if by_step else x.bytes_per_second) or 0 for x in self.findings
+        )
+
+    @property
+    def relative_error(self) -> float:
+        """Half the width of the rate's interval, as a share of the rate."""
+        widths = (x.rate_interval[1] - x.rate_interval[0] for x in self.findings if x.rate_interval)
+        return sum(widths) / 2 / (self.rate(by_step=False) or 1)
+
+    @property
+    def gained_bytes(self) -> float:
+        return sum(each.growth_bytes or 0 for each in self.findings)
+
+
+@dataclass(frozen=True)
+class SharedLeak:
+    before: Leak
+    after: Leak
+
+    @property
+    def by_step(self) -> bool:
+        """Steps, unlike seconds, do not depend on how fast the machine is."""
+        return self.before.has_steps and self.after.has_steps
+
+    @property
+    def sign(self) -> int:
+        """1 if the mean instance leaks faster beyond doubt, and -1 if it does more slowly."""
+        leaks = self.before, self.after
+        old, new = (each.rate(self.by_step) / each.count for each in leaks)
+        error = math.hypot(old * self.before.relative_error, new * self.after.relative_error)
+        if abs(new - old) <= max(error, (CHANGED_RATE_FACTOR - 1) * min(old, new)):
+            return 0
+        sign = 1 if new > old else -1
+        if self.by_step or any(each.side.report.ending.how != "success" for each in leaks):
+            return sign
+        # Both did all their work. A faster machine leaks faster, but no more.
+        less, more = [each.gained_bytes / each.count for each in leaks][::sign]
+        return sign if more > CHANGED_RATE_FACTOR * less else 0
+
+
+def shared_leaks(before: Side, after: Side) -> Iterator[SharedLeak]:
+    """Those that are a problem on at least one side."""
+    if before.recording.in_steps != after.recording.in_steps:
+        return
+    told: list[Finding] = []
+    for finding in after.report.findings:
+        old, new = _of_cause(finding, before), _of_cause(finding, after)
+        if old and finding in new and finding not in told:
+            told += new
+            leak = SharedLeak(Leak(before, old), Leak(after, new))
+            if leak.before.is_problem or leak.after.is_problem:
+                yield leak

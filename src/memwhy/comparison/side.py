@@ -1,11 +1,14 @@
 """One side of a comparison, and what one instance of each of its roles costs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
+from memwhy import runtimes
 from memwhy.diagnose import diagnose_job
 from memwhy.diagnose.accounting.composition import (
     SETTLED_SHARE,
@@ -14,14 +17,28 @@ from memwhy.diagnose.accounting.composition import (
     settled_s,
 )
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import Kind
-from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak
+from memwhy.diagnose.accounting.ledger import (
+    FREE_HEAP,
+    RECLAIMABLE,
+    Kind,
+    Part,
+    ledger_of,
+    part_of,
+    settle,
+)
+from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak, own_peak_s
 from memwhy.diagnose.accounting.pools import with_pools
-from memwhy.diagnose.judge import growing_accounts
+from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.decide import Decision, State
+from memwhy.diagnose.judge import causes_of
 from memwhy.diagnose.series.rate import Shape
+from memwhy.model.comparison import Measure
 from memwhy.model.recording import Process, Recording
-from memwhy.model.series import median
+from memwhy.model.series import Series, median
 from memwhy.model.sites import Site
+
+K = TypeVar("K")
+PartName = tuple[str, str | None]  # the `kind` and `name` of a `PeakPart`
 
 # With fewer readings than this a process has no level to speak of, only a peak.
 LEAST_READINGS, LEAST_LIFE_S = 8, 1.5
@@ -30,6 +47,45 @@ _GROWING_KINDS = (
     *(Kind.TRACED, Kind.HOLDER, Kind.RESERVE, Kind.UNEXPLAINED),
     *(Kind.STACKS, Kind.RUNTIME, Kind.FREE_HEAP, Kind.FREE_ARENAS),
 )
+# The ledger's columns that a process's `memory` calls its heap.
+HEAP_KINDS = (Kind.TRACED, Kind.POOL, Kind.FREE_HEAP, Kind.RECLAIMABLE, Kind.UNEXPLAINED)
+_PLAIN_KINDS = ("file", "shared", "swapped", "cuda-pinned", "cuda-driver")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yardstick:
+    """How the instances of one role are measured, alike on both sides."""
+
+    measure: Measure
+    sharers: int = 1  # among how many shared pages are divided
+    by_rss: bool = False  # as a side has no kinds of memory
+    age_s: float | None = None  # a level is taken no later than this in a process's life
+
+
+def _mean(tables: Sequence[Mapping[K, float]]) -> dict[K, float]:
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return {key: sum(table.get(key, 0) for table in tables) / len(tables) for key in keys}
+
+
+def _goes_on(account: Account, decision: Decision) -> bool:
+    """A start-up, a stage and a warm-up that slows to a stop are no growth."""
+    if decision.state is State.SETTLED or account.rate.shape is Shape.UNEVEN:
+        return False
+    return account.rate.is_steady or decision.state >= State.UNSETTLED
+
+
+def _heap_parts(
+    process: Process, time_s: float, heap_bytes: float, held: Iterable[tuple[Site, float]]
+) -> dict[PartName, float]:
+    """What is traced is the sum of these sites, so that the parts agree with the lines."""
+    readings = ledger_of(process).claims
+    claims: dict[Part, float] = defaultdict(float)
+    claims |= {part: readings.get(part, Series()).at(time_s) for part in (RECLAIMABLE, FREE_HEAP)}
+    for site, size in held:
+        if part := part_of(site):
+            claims[part] += size
+    table = settle(np.array([heap_bytes]), claims)
+    return {(part.kind.value, part.name): float(size) for part, (size,) in table.items()}
 
 
 class Role:
@@ -38,16 +94,20 @@ class Role:
         self.size = size
         self.is_run = job.recording.mode == "run"
         self.in_steps = job.recording.in_steps
+        self.is_long_enough = job.is_long_enough
         # Recycled workers that had barely started would pull the median down.
         longest_s = max(process.end_s - process.start_s for process in processes)
         self.processes = [p for p in processes if p.end_s - p.start_s >= longest_s / 4]
         self._gpus = job.gpus
-        self._accounts = [
-            account
-            for account in growing_accounts(job)
-            if account.process in self.processes and account.rate.shape is not Shape.UNEVEN
-            if account.kind in _GROWING_KINDS and not account.cuda
-        ]
+        ids = {process.id for process in self.processes}
+        decisions = {
+            account: decision
+            for cause in causes_of(job.while_running)
+            for account, decision in cause.decisions.items()
+            if account.process.id in ids and account.kind in _GROWING_KINDS and not account.cuda
+        }
+        self.has_risen = any(each.rate.shape is not Shape.UNEVEN for each in decisions)
+        self._accounts = [each for each in decisions if _goes_on(each, decisions[each])]
 
     @property
     def is_brief(self) -> bool:
@@ -67,13 +127,16 @@ class Role:
     def has_kinds(self) -> bool:
         return all(len(p.memory) and "rss-only" not in p.gaps for p in self.processes)
 
-    def time_s(self, process: Process, age_s: float | None) -> float:
-        return min(settled_s(process), process.start_s + (np.inf if age_s is None else age_s))
+    def time_s(self, process: Process, yardstick: Yardstick) -> float:
+        if yardstick.measure == "peak":
+            return own_peak_s(process)
+        age_s = np.inf if yardstick.age_s is None else yardstick.age_s
+        return min(settled_s(process), process.start_s + age_s)
 
-    def kinds(self, process: Process, sharers: int, age_s: float | None) -> dict[str, float]:
+    def _settled_kinds(self, process: Process, time_s: float, sharers: int) -> dict[str, float]:
         """PSS would change with the number of instances, and with whatever else on the host
         maps the same libraries. So shared pages are divided alike on both sides."""
-        time_s, memory = self.time_s(process, age_s), process.memory
+        memory = process.memory
         kinds = dict[str, float](memory_by_kind(process, time_s))
         kinds["file"] = memory.file.at(time_s) / sharers
         shared = kinds.get("shared", 0) * (self.size if len(process.detail) else 1)
@@ -82,24 +145,52 @@ class Role:
             pss_bytes = process.detail.anonymous_pss.at(time_s)
             inherited = max(0.0, pss_bytes - own_cost_bytes(process, time_s))
             kinds["heap"] += inherited * ((self.size + 1) / (sharers + 1) - 1)
+            # What it has gained since that was read is all its own.
+            read_s = float(process.detail.start_s[process.detail.anonymous_pss.index_at(time_s)])
+            kinds["heap"] += max(0, memory.anonymous.at(time_s) - memory.anonymous.at(read_s))
         elif len(process.detail):  # read less often than the sizes, and so out of date
             anonymous = memory.anonymous.at(time_s)
             kinds["heap"] += anonymous - process.detail.anonymous_pss.at(time_s)
         return kinds
 
-    def levels(self, sharers: int, age_s: float | None, by_rss: bool) -> list[float]:
-        if by_rss:
-            return [p.rss.at(self.time_s(p, age_s)) for p in self.processes]
-        return [sum(self.kinds(p, sharers, age_s).values()) for p in self.processes]
+    def _kinds(self, process: Process, yardstick: Yardstick) -> dict[str, float]:
+        """They add up to its size."""
+        time_s, memory = self.time_s(process, yardstick), process.memory
+        if yardstick.measure == "gpu":
+            held = (gpu.held[process.id] for gpu in self._gpus if process.id in gpu.held)
+            return {"gpu": sum(each.at(time_s) for each in held)}
+        if yardstick.measure == "peak":
+            mapped = {"file": memory.file.at(time_s), "shared": memory.shared.at(time_s)}
+            mapped = {} if yardstick.by_rss else mapped
+            return {"heap": process.peak_rss_bytes - sum(mapped.values()), **mapped}
+        if yardstick.by_rss:
+            return {"heap": process.rss.at(time_s)}
+        return self._settled_kinds(process, time_s, yardstick.sharers)
 
-    def peaks(self) -> list[float]:
-        return [process.peak_rss_bytes for process in self.processes]
+    def sizes(self, yardstick: Yardstick) -> list[float]:
+        return [sum(self._kinds(each, yardstick).values()) for each in self.processes]
 
-    def gpu_levels(self, age_s: float | None) -> list[float]:
-        return [
-            sum(g.held[p.id].at(self.time_s(p, age_s)) for g in self._gpus if p.id in g.held)
-            for p in self.processes
-        ]
+    def kinds(self, yardstick: Yardstick) -> dict[str, float]:
+        """The mean instance, by the kinds of a process's `memory`."""
+        return _mean([self._kinds(each, yardstick) for each in self.processes])
+
+    def _parts(self, process: Process, yardstick: Yardstick) -> dict[PartName, float]:
+        parts: dict[PartName, float] = {}
+        for kind, size in self._kinds(process, yardstick).items():
+            if kind == "heap" and yardstick.by_rss:
+                parts["resident", None] = size
+            elif kind == "heap":
+                held = self.held(process, yardstick).items()
+                parts |= _heap_parts(process, self.time_s(process, yardstick), size, held)
+            elif kind in (*_PLAIN_KINDS, "gpu"):
+                parts[kind, None] = size
+            else:
+                parts[(Kind.STACKS.value, None) if kind == "stack" else ("runtime", kind)] = size
+        return parts
+
+    def parts(self, yardstick: Yardstick) -> dict[PartName, float]:
+        """The mean instance, by the ledger's columns."""
+        return _mean([self._parts(each, yardstick) for each in self.processes])
 
     @cached_property
     def swing_bytes(self) -> float:
@@ -113,17 +204,22 @@ class Role:
 
         return median(map(swing, self.processes))
 
-    def held(self, process: Process, at_peak: bool, age_s: float | None) -> dict[Site, float]:
-        if at_peak:
+    def held(self, process: Process, yardstick: Yardstick) -> dict[Site, float]:
+        if yardstick.measure == "peak":
             return with_pools(held_at_own_peak(process))
-        return held_at(process, self.time_s(process, age_s))
+        if yardstick.measure == "gpu":
+            return {}
+        held = held_at(process, self.time_s(process, yardstick))
+        # A runtime's heap is a part of its own, whichever call happened to map it.
+        return {x: size for x, size in held.items() if x.kind == "block" or not runtimes.heap_of(x)}
 
     def site_rates(self) -> dict[Site, float]:
+        """Summed over its processes."""
         rates: dict[Site, float] = defaultdict(float)
         for account in (each for each in self._accounts if each.kind is not Kind.STACKS):
             for site, size in account.sites.items():
                 span_s = account.rate.end_s - account.rate.start_s
-                rates[site] += size / span_s / len(self.processes)
+                rates[site] += size / span_s
         return rates
 
 

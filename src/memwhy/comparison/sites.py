@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from memwhy.comparison.groups import Pair, library_name
+from memwhy.comparison.groups import library_name
 from memwhy.comparison.side import Role, Side
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
 from memwhy.diagnose.accounting.peak import holders
@@ -23,25 +23,35 @@ MOST_SITES = 10
 LEAST_BYTES, LEAST_SHARE, ERRORS = MIB // 2, 0.02, 3
 
 
-class _Held(NamedTuple):
+class Held(NamedTuple):
     side: int  # 0 is before
     process: Process
     sizes: Mapping[Site, float]
-    role: Role | None = None  # if sizes are to be per instance
+    weight: float = 1  # of each of its bytes in the figures
+    role: Role | None = None  # if its lines' rates are wanted
 
 
 @dataclass
 class _Tally:
-    """Bytes per instance, before and after."""
+    """One line's bytes, before and after."""
 
     sizes: list[float] = field(default_factory=lambda: [0.0, 0.0])
     held: list[tuple[float, Process, Site]] = field(default_factory=list)
-    variance: float = 0
+    # Of sampling, for each process that samples independently. Forks of one parent start from its
+    # sampler's state, and so err together.
+    variances: dict[Hashable, dict[str, float]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(float))
+    )
     rate: float = 0
 
     @property
     def change(self) -> float:
         return self.sizes[1] - self.sizes[0]
+
+    @property
+    def error(self) -> float:
+        """The standard error of the change."""
+        return math.hypot(*(sum(map(math.sqrt, x.values())) for x in self.variances.values()))
 
 
 def _function(site: Site) -> Hashable:
@@ -69,7 +79,7 @@ def name_line(site: ReportedSite) -> str:
     )
 
 
-def _tallies(held: Sequence[_Held]) -> dict[Hashable, _Tally]:
+def _tallies(held: Sequence[Held]) -> dict[Hashable, _Tally]:
     lines: tuple[set[Hashable], set[Hashable]] = (set(), set())
     for each in held:
         lines[each.side].update((_function(site), _text(site)) for site in each.sizes)
@@ -81,19 +91,20 @@ def _tallies(held: Sequence[_Held]) -> dict[Hashable, _Tally]:
         return line if line in unedited else line[0]
 
     tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
-    for side, process, sizes, role in held:
-        count = len(role.processes) if role else 1
+    for side, process, sizes, weight, _ in held:
         interval_bytes = sample_interval_bytes(process, any(site.is_on_device for site in sizes))
+        family = side, process.is_fork, process.parent if process.is_fork else process.id
         for site, size in sizes.items():
             if site.stack:
                 tally = tallies[key(site)]
-                tally.sizes[side] += size / count
-                tally.held.append(((2 * side - 1) * size / count, process, site))
+                tally.sizes[side] += size * weight
+                tally.held.append(((2 * side - 1) * size * weight, process, site))
                 is_exact = (site.block_bytes or 0) > 4 * interval_bytes
-                tally.variance += 0 if is_exact else size * interval_bytes / count**2
-    for side, role in {(each.side, each.role) for each in held}:
+                variance = 0 if is_exact else size * interval_bytes * weight**2
+                tally.variances[family][process.id] += variance
+    for side, role, weight in {(each.side, each.role, each.weight) for each in held}:
         for site, rate in role.site_rates().items() if role and not role.in_steps else ():
-            tallies[key(site)].rate += (2 * side - 1) * rate
+            tallies[key(site)].rate += (2 * side - 1) * rate * weight
     return tallies
 
 
@@ -114,7 +125,7 @@ def _reported(tally: _Tally) -> SiteChange:
         for size, process, site in tally.held
         if sign * size > 0 and _callee(site) == callee
     )
-    main = replace(main, bytes=round(tally.change), error_bytes=round(2 * tally.variance**0.5))
+    main = replace(main, bytes=round(tally.change), error_bytes=round(2 * tally.error))
     return SiteChange(
         **vars(main),
         before_bytes=round(tally.sizes[0]),
@@ -123,51 +134,44 @@ def _reported(tally: _Tally) -> SiteChange:
     )
 
 
-def _changes(held: Sequence[_Held], is_improvement: bool) -> tuple[SiteChange, ...]:
+def site_changes(held: Sequence[Held], is_lower: bool) -> tuple[SiteChange, ...]:
+    """Those that went the way of the whole come first."""
     tallies = [
         tally
         for tally in _tallies(held).values()
-        if abs(tally.change) > max(LEAST_BYTES, ERRORS * tally.variance**0.5)
+        if abs(tally.change) > max(LEAST_BYTES, ERRORS * tally.error)
     ]
     least_bytes = LEAST_SHARE * max((abs(tally.change) for tally in tallies), default=0)
-    tallies.sort(key=lambda tally: ((tally.change < 0) != is_improvement, -abs(tally.change)))
+    tallies.sort(key=lambda tally: ((tally.change < 0) != is_lower, -abs(tally.change)))
     return tuple(_reported(t) for t in tallies if abs(t.change) >= least_bytes)[:MOST_SITES]
 
 
-def site_changes(pairs: Sequence[Pair], is_improvement: bool) -> tuple[SiteChange, ...]:
-    """For each instance."""
-    held = [
-        _Held(side, process, role.held(process, pair.change.measure == "peak", pair.age_s), role)
-        for pair in pairs
-        if pair.before and pair.after
-        if all(process.traced for process in pair.before.processes[:1] + pair.after.processes[:1])
-        for side, role in enumerate((pair.before, pair.after))
-        for process in role.processes
-    ]
-    return _changes(held, is_improvement)
+def noise_bytes(held: Sequence[Held]) -> float:
+    """How far sampling alone could move the sum of all lines."""
+    return ERRORS * math.hypot(*(tally.error for tally in _tallies(held).values()))
 
 
-def _of_both_sides(held: Sequence[_Held], is_lower: bool) -> tuple[SiteChange, ...]:
+def _of_both_sides(held: list[Held]) -> list[Held]:
     """With stacks on one side only, every line would seem to have come or gone."""
-    return _changes(held, is_lower) if len({each.side for each in held if each.sizes}) == 2 else ()
+    return held if len({each.side for each in held if each.sizes}) == 2 else []
 
 
-def gpu_site_changes(before: Side, after: Side, is_lower: bool) -> tuple[SiteChange, ...]:
+def held_at_gpu_peaks(before: Side, after: Side) -> list[Held]:
     """For the whole job, with each process at its own peak on each device."""
     held = [
-        _Held(side, share.process, share.held_at_peak())
+        Held(side, share.process, share.held_at_peak())
         for side, job in enumerate((before.job, after.job))
         for share in job.cuda_shares
     ]
-    return _of_both_sides(held, is_lower)
+    return _of_both_sides(held)
 
 
-def peak_site_changes(before: Side, after: Side, is_lower: bool) -> tuple[SiteChange, ...]:
+def held_at_peak(before: Side, after: Side) -> list[Held]:
     """For the whole job, at its peak."""
     held = [
-        _Held(side, process, with_pools(sizes))
+        Held(side, process, with_pools(sizes))
         for side, job in enumerate((before.job, after.job))
         for host in job.hosts.values()
         for process, sizes in holders(host, job.peaks[host.name])
     ]
-    return _of_both_sides(held, is_lower)
+    return _of_both_sides(held)

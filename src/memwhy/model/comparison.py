@@ -3,24 +3,34 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from memwhy.model.report import FORMAT, Finding, ReportedSite
+from memwhy.holder import State
+from memwhy.model.report import FORMAT, Finding, PeakPart, ReportedSite
 
 ComparisonVerdict = Literal["regression", "improvement", "same", "inconclusive"]
 CureState = Literal["cured", "not-cured", "cannot-tell"]
+Measure = Literal["level", "peak", "gpu"]
+Statistic = Literal["median", "largest", "mean"]
+Subject = Literal["groups", "peak", "gpu-peak", "host"]
 Direction = Literal["introduced", "fixed"]
 Outcome = Literal["good", "bad", "skipped", "unclear"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupChange:
-    """The processes with one role, on both sides. Sizes are medians per instance."""
+    """The processes with one role, on both sides. `before_bytes` and `after_bytes` are the median
+    instance. Rates, `memory` and `libraries` are means per instance."""
 
     name: str
     before_name: str | None
     change: Literal["higher", "lower", "same", "added", "removed"]
-    measure: Literal["level", "peak", "gpu"]
+    measure: Measure
+    statistic: Statistic  # of the instances, that `change` is about
     before_bytes: int | None
     after_bytes: int | None
+    before_largest_bytes: int | None
+    after_largest_bytes: int | None
+    before_total_bytes: int | None
+    after_total_bytes: int | None
     noise_bytes: int | None
     before_size: int
     after_size: int
@@ -32,7 +42,7 @@ class GroupChange:
 
 @dataclass(frozen=True)
 class SiteChange(ReportedSite):
-    """A site whose `bytes` is its change per instance, and may be negative."""
+    """A site whose `bytes` is its change, and may be negative."""
 
     before_bytes: int
     after_bytes: int
@@ -48,6 +58,39 @@ class PeakChange:
     after_bytes: int
     parts: dict[str, int]
     sites: tuple[SiteChange, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breakdown:
+    """The change that the verdict is about, over all instances. Its `parts` are changes too, and
+    add up to it."""
+
+    subject: Subject
+    groups: tuple[str, ...]  # their names, if they are the subject
+    before_bytes: int
+    after_bytes: int
+    parts: tuple[PeakPart, ...]
+    sites: tuple[SiteChange, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HolderSide:
+    """The figures are means over the processes in which the holder was found."""
+
+    retained_bytes: int
+    bytes_per_second: float
+    processes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HolderChange:
+    """A side is None if no walk or snapshot found the holder there, so its size is unknown."""
+
+    state: State
+    path: tuple[str, ...]
+    container_type: str | None
+    before: HolderSide | None
+    after: HolderSide | None
 
 
 @dataclass(frozen=True)
@@ -97,6 +140,10 @@ class Comparison:
     host: HostChange
     problems: tuple[ProblemOutcome, ...] = ()
     gpu_peak: PeakChange | None = None  # its parts are tensors, cache and other
+    breakdown: Breakdown | None = None
+    holders: tuple[HolderChange, ...] = ()  # at the breakdown's moment
+    worse_problems: tuple[Finding, ...] = ()  # of the second side, which the first has more slowly
+    duration_seconds: float | None = None  # of the longer side
 
 
 @dataclass(frozen=True)

@@ -4,88 +4,201 @@ from collections.abc import Iterator, Sequence
 
 from memwhy.comparison.gate import FAILED, PASSED, Gate
 from memwhy.comparison.gpus import is_notable
-from memwhy.model.comparison import Bisection, Change, Comparison, GroupChange, SiteChange
+from memwhy.diagnose.series.floor import is_majority
+from memwhy.model.comparison import (
+    Bisection,
+    Breakdown,
+    Change,
+    Comparison,
+    GroupChange,
+    HolderChange,
+    HolderSide,
+    PeakChange,
+    SiteChange,
+)
 from memwhy.model.recording import Recording
-from memwhy.render.description.holders import holder_parts
-from memwhy.render.description.sites import site_parts
-from memwhy.render.parts import Command, Headline, Paragraph, Part, Section, Table
-from memwhy.units import MIB, count_of, format_change, format_rate, format_size
+from memwhy.render.description.holders import holder_name, holder_parts
+from memwhy.render.description.peak import part_words
+from memwhy.render.description.sites import leading, places_of, site_parts
+from memwhy.render.parts import Command, Headline, Paragraph, Part, Places, Section, Table
+from memwhy.units import count_of, format_change, format_rate, format_rate_range, format_size
 
-SHOWN_GROUPS, SHOWN_SITES, SHOWN_CHANGES, SHOWN_PARTS = 8, 4, 40, 4
+SHOWN_GROUPS, SHOWN_SITES, SHOWN_CHANGES, SHOWN_PARTS, SHOWN_HOLDERS = 8, 4, 40, 4, 4
+LEAST_PART_SHARE = 0.02  # of the largest part, for another to be named
+_MEASURES = {"level": "", "peak": ", at its peak", "gpu": ", on GPUs"}
+_SUBJECTS = {
+    "peak": "the job's peak",
+    "gpu-peak": "the peak on GPUs",
+    "host": "the host's memory in use",
+}
 _CURE_WORDS = {"cured": "Cured", "not-cured": "Not cured", "cannot-tell": "Cannot tell"}
 _COLOURS = {"regression": "red", "improvement": "green", "same": "green"}
 
 
-def _instances(size_bytes: int | None, count: int) -> str:
-    return "-" if size_bytes is None else f"{count:,} x {format_size(size_bytes)}"
+def _row(name: str, before: int | None, after: int | None, word: str = "") -> list[str]:
+    sizes = ["-" if each is None else format_size(each) for each in (before, after)]
+    return [name, *sizes, word or format_change((after or 0) - (before or 0))]
 
 
-def _group_row(group: GroupChange) -> list[str]:
-    name = group.name + {"level": "", "peak": " (peak)", "gpu": " (GPU)"}[group.measure]
-    change = format_change((group.after_bytes or 0) - (group.before_bytes or 0))
-    return [
-        name,
-        _instances(group.before_bytes, group.before_size),
-        _instances(group.after_bytes, group.after_size),
-        change if group.change in ("higher", "lower") else group.change,
+def _count(group: GroupChange) -> str:
+    old, new = group.before_size, group.after_size
+    if old and new and old != new:
+        return f" ({old:,}, then {new:,})"
+    return f" (all {max(old, new):,})" if max(old, new) > 1 else ""
+
+
+def _group_rows(group: GroupChange, is_subject: bool) -> Iterator[list[str]]:
+    """Its total, and its typical and its worst instance if it has changed."""
+    is_same = group.change == "same" and not is_subject and group.before_size == group.after_size
+    word = group.change if is_same or group.change in ("added", "removed") else ""
+    name = group.name + _count(group) + _MEASURES[group.measure]
+    yield _row(name, group.before_total_bytes, group.after_total_bytes, word)
+    if max(group.before_size, group.after_size) > 1 and not word:
+        yield _row("  median instance", group.before_bytes, group.after_bytes)
+        yield _row("  largest instance", group.before_largest_bytes, group.after_largest_bytes)
+
+
+def _table(comparison: Comparison) -> Iterator[Part]:
+    subjects = comparison.breakdown.groups if comparison.breakdown else ()
+    groups = sorted(comparison.groups, key=lambda each: each.name not in subjects)[:SHOWN_GROUPS]
+    peak, gpu_peak = comparison.peak, comparison.gpu_peak
+    peaks = (peak.before_bytes, peak.after_bytes) if peak else None
+    # The peak of a job of one process is that process's, and needs no second row.
+    shown = [
+        each
+        for each in groups
+        if (each.measure, (each.before_total_bytes, each.after_total_bytes)) != ("peak", peaks)
     ]
+    rows = [row for group in shown for row in _group_rows(group, group.name in subjects)]
+    if peak and (comparison.duration_seconds or len(shown) < len(groups)):
+        rows.append(_row("the job's peak", peak.before_bytes, peak.after_bytes))
+    if gpu_peak:
+        rows.append(_row("its peak on GPUs", gpu_peak.before_bytes, gpu_peak.after_bytes))
+    if rows:
+        yield from (Table(["group", "before", "after", "change"], rows), "")
 
 
-def _parts(title: str, changes: dict[str, int]) -> Iterator[Part]:
-    least_bytes = max([MIB / 2, *(abs(size) / 100 for size in changes.values())])
-    parts = [
-        f"{name} {format_change(size)}"
-        for name, size in changes.items()
-        if abs(size) >= least_bytes
-    ]
-    yield from [Paragraph(f"{title}: {', '.join(parts[:SHOWN_PARTS])}")] * bool(parts)
+def _growth(group: GroupChange, comparison: Comparison) -> Iterator[Part]:
+    """Of all its instances together."""
+    run_s = comparison.duration_seconds or 0
+
+    def words(rate: float | None, size: int) -> str:
+        if rate is None and size:
+            return "unknown"
+        return format_rate(rate * size, run_s) if rate else "none"
+
+    old, new = group.before_bytes_per_second, group.after_bytes_per_second
+    if old and new:
+        rates = format_rate_range(old * group.before_size, new * group.after_size, run_s)
+    else:
+        rates = f"{words(old, group.before_size)} to {words(new, group.after_size)}"
+    where = ", off the GPU" if comparison.gpu_peak else ""
+    if old or new:
+        yield Paragraph(f"{group.name}{_count(group)}{where}: from {rates}", label="Growth")
 
 
 def _figures(comparison: Comparison) -> Iterator[Part]:
-    groups = comparison.groups[:SHOWN_GROUPS]
-    if groups:
-        yield from (Table(["group", "before", "after", "each"], list(map(_group_row, groups))), "")
-    yield from _parts("By kind", comparison.memory)
-    for group in groups[:1]:
-        yield from _parts("By mapped file", group.libraries)
-        rates = group.before_bytes_per_second, group.after_bytes_per_second
-        if any(rates):
-            each = ", each" * (group.after_size > 1)
-            before, after = (format_rate(rate) if rate else "none" for rate in rates)
-            yield Paragraph(f"Growth of {group.name}{each}: from {before} to {after}")
+    yield from _table(comparison)
+    for group in comparison.groups[:SHOWN_GROUPS]:
+        yield from _growth(group, comparison)
     old, new = comparison.host.before_available_bytes, comparison.host.after_available_bytes
     if old and new and abs(new - old) > old / 10:
         yield Paragraph(f"Available on the host: from {format_size(old)} to {format_size(new)}")
 
 
-def _sites(sites: Sequence[SiteChange]) -> Section:
-    return site_parts(sites, SHOWN_SITES, format_change)
+def _places(sites: Sequence[SiteChange]) -> Iterator[Part]:
+    if sites:
+        yield Places("Made by", places_of(leading(sites, SHOWN_SITES), format_change))
 
 
-def _peak(comparison: Comparison) -> Section:
-    """Only what the figures and the lines above have not told."""
-    peak = comparison.peak
-    if not (peak and is_notable(peak)):
+def _made_of(breakdown: Breakdown) -> Iterator[Part]:
+    """The figures add up to the change, since the small parts are given as one."""
+    parts = breakdown.parts
+    least_bytes = LEAST_PART_SHARE * max((abs(part.bytes) for part in parts), default=0)
+    shown = [part for part in parts[:SHOWN_PARTS] if abs(part.bytes) >= least_bytes]
+    heaps = {part.name: part.name.replace("-", " ") for part in parts if part.name}
+    words = [f"{format_change(part.bytes)} {part_words(part, heaps)}" for part in shown]
+    rest_bytes = sum(part.bytes for part in parts[len(shown) :])
+    if abs(rest_bytes) >= least_bytes / 4 > 0:
+        words.append(f"{format_change(rest_bytes)} of the rest")
+    if any(part.kind != "resident" for part in shown):
+        yield Paragraph(", ".join(words), label="Made of")
+
+
+def _mapped_files(groups: Sequence[GroupChange], change_bytes: int) -> Iterator[Part]:
+    for group in groups[:1]:
+        least_bytes = LEAST_PART_SHARE * abs(change_bytes) / max(1, group.after_size)
+        files = [x for x in group.libraries.items() if abs(x[1]) >= least_bytes][:SHOWN_PARTS]
+        words = ", ".join(f"{name} {format_change(size)}" for name, size in files)
+        scope = ", as the mean instance maps them" if group.after_size > 1 else ""
+        if files:
+            yield Paragraph(words + scope, label="Files")
+
+
+def _retained(side: HolderSide | None) -> str:
+    if side is None:
+        return "not seen"
+    size, count = format_size(side.retained_bytes), len(side.processes)
+    return f"{count:,} x {size}" if count > 1 else size
+
+
+def _holders(holders: Sequence[HolderChange]) -> Iterator[Part]:
+    rows, counts = [], set()
+    for holder in holders[:SHOWN_HOLDERS]:
+        old, new = holder.before, holder.after
+        change = format_change(new.retained_bytes - old.retained_bytes) if old and new else ""
+        rows.append(
+            [holder_name(holder.state, holder.path), _retained(old), _retained(new), change]
+        )
+        counts |= {len(side.processes) for side in (old, new) if side}
+    if rows:
+        yield from ("", Table(["Holder", "before", "after", "change"], rows))
+    if max(counts, default=0) > 1:
+        yield Paragraph("Each size is a mean over the processes that were read.", style="dim")
+
+
+def _subjects(comparison: Comparison) -> list[GroupChange]:
+    names = comparison.breakdown.groups if comparison.breakdown else ()
+    return [each for each in comparison.groups if each.name in names]
+
+
+def subject_of(comparison: Comparison) -> str:
+    """What its breakdown is of."""
+    if comparison.breakdown and comparison.breakdown.subject in _SUBJECTS:
+        return _SUBJECTS[comparison.breakdown.subject]
+    names = [each.name + _count(each) + _MEASURES[each.measure] for each in _subjects(comparison)]
+    return " and ".join(names) if len(names) <= 2 else f"{len(names):,} groups together"
+
+
+def _breakdown(comparison: Comparison) -> Section:
+    if not (breakdown := comparison.breakdown):
         return []
-    told = {
-        (site.caller, site.bytes > 0)
-        for site in comparison.sites[:SHOWN_SITES]
-        if comparison.verdict != "same"
-    }
-    sites = [site for site in peak.sites if (site.caller, site.bytes > 0) not in told]
-    title = (
-        f"The job's peak: from {format_size(peak.before_bytes)} to {format_size(peak.after_bytes)}"
-    )
-    return [Paragraph(title, 0, "bold"), *_parts("By part", peak.parts), *_sites(sites)]
+    groups, subject = _subjects(comparison), subject_of(comparison)
+    change_bytes = breakdown.after_bytes - breakdown.before_bytes
+    details = [
+        *_made_of(breakdown),
+        *_mapped_files(groups, change_bytes),
+        *_places(breakdown.sites),
+        *_holders(comparison.holders),
+    ]
+    title = Paragraph(f"The {format_change(change_bytes)} in {subject}", 0, "bold")
+    return [title, *details] if details else []
 
 
-def _gpu_peak(comparison: Comparison) -> Section:
-    peak = comparison.gpu_peak
-    if not (peak and is_notable(peak)):
+def _other_peak(comparison: Comparison, peak: PeakChange | None, name: str) -> Section:
+    """The lines of a peak that is not the breakdown's subject, where that has not told of them."""
+    if not (peak and is_notable(peak)) or comparison.verdict == "same":
         return []
-    before, after = format_size(peak.before_bytes), format_size(peak.after_bytes)
-    title = Paragraph(f"GPU memory at its peak: from {before} to {after}", 0, "bold")
-    return [title, *_parts("By part", peak.parts), *_sites(peak.sites)]
+    shown = leading(comparison.breakdown.sites, SHOWN_SITES) if comparison.breakdown else []
+    told = {site.caller: site.bytes for site in shown}
+    least_bytes = LEAST_PART_SHARE * abs(peak.after_bytes - peak.before_bytes)
+    sites = [
+        site
+        for site in peak.sites
+        if site in leading(peak.sites, SHOWN_SITES) and abs(site.bytes) >= least_bytes
+        if not is_majority(told.get(site.caller, 0) / site.bytes, 1)
+    ]
+    return [Paragraph(f"Also in {name}", 0, "bold"), *_places(sites)] if sites else []
 
 
 def _changes(title: str, changes: Sequence[Change]) -> Section:
@@ -111,10 +224,10 @@ def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> It
         for each in comparison.problems[:SHOWN_GROUPS]
     ]
     yield list(_figures(comparison))
-    yield _sites(comparison.sites if verdict != "same" else ())
-    yield _peak(comparison)
-    yield _gpu_peak(comparison)
-    for problem in comparison.new_problems[:1]:
+    yield _breakdown(comparison)
+    yield _other_peak(comparison, comparison.peak, _SUBJECTS["peak"])
+    yield _other_peak(comparison, comparison.gpu_peak, _SUBJECTS["gpu-peak"])
+    for problem in (*comparison.new_problems, *comparison.worse_problems)[:1]:
         yield [*holder_parts(problem.holders), Paragraph(problem.advice)]
     yield _changes("What else changed", comparison.changes)
     suspect = next((each for each in comparison.changes if each.on_changed_stack), None)
@@ -158,7 +271,9 @@ def bisection_sections(bisection: Bisection) -> Iterator[Section]:
         Paragraph(f"{each.name} {each.value or 'removed'}  {each.detail or ''}")
         for each in bisection.culprits[:SHOWN_CHANGES]
     ]
-    yield _sites(bisection.sites)
+    is_mean = any(len(site.processes) > 1 for site in bisection.sites)
+    mean = [Paragraph("Each change is the mean per instance.", style="dim")] if is_mean else []
+    yield [*site_parts(bisection.sites, SHOWN_SITES, format_change), *mean]
     yield _changes("Differences that could not be swapped, and were not tested", bisection.untested)
     bad = f" Bad meant {bisection.criterion}." if bisection.criterion else ""
     yield [Paragraph(f"{count_of(len(bisection.trials), 'trial')}.{bad}", 0, "dim")]

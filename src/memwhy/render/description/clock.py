@@ -14,3 +14,9 @@ def time_of_day(recording: Recording, time_s: float) -> str:
         return f"{format_time(time_s)} into the recording"
     moment = datetime.fromtimestamp(recording.started_wall_s + time_s)
     return f"{moment:%H:%M:%S}" if recording.duration_s < DAY_S / 2 else f"{moment:%H:%M on %d %b}"
+
+
+def utc_offset_s(recording: Recording, time_s: float) -> float:
+    """Of the time zone that `time_of_day` uses at that moment."""
+    offset = datetime.fromtimestamp(recording.started_wall_s + time_s).astimezone().utcoffset()
+    return offset.total_seconds() if offset else 0

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from memwhy.holder import SAME_OBJECTS, Holder
+from memwhy.holder import SAME_OBJECTS, Holder, State
 from memwhy.render.parts import Chain, Section
 from memwhy.units import HOUR_S, format_size
 
@@ -73,6 +73,12 @@ def _notes(holder: Holder) -> list[str]:
         return []
     line = [f"from {holder.allocated_at}"] if holder.allocated_at else []
     return [f"{holder.share:.0%} of the growth", *line]
+
+
+def holder_name(state: State, path: Sequence[str]) -> str:
+    if state == "lost":
+        return "nothing (lost blocks)"
+    return "a cycle" if state == "cycle" else "".join(path[:1]) or "an unnamed root"
 
 
 def holder_parts(holders: Sequence[Holder], verbose: bool = False) -> Section:

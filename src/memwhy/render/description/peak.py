@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from memwhy import runtimes
 from memwhy.model.naming import name_limit, name_processes, name_with_pid
@@ -26,6 +26,16 @@ _PARTS = {
     "shared": "of shared memory",
     "reclaimable": "that the kernel may take back",
     "unexplained": "not traced",
+    # The rest are only in comparisons.
+    "instances": "from the number of instances",
+    "resident": "of RSS",
+    "swapped": "swapped out",
+    "kernel": "of the kernel's own",
+    "other": "of other kinds",
+    "gpu": "of GPU memory",
+    "gpu-tensors": "of tensors",
+    "gpu-cache": "in the framework's cache",
+    "gpu-other": "for the context and libraries",
 }
 
 
@@ -78,17 +88,20 @@ def made_by(report: Report, verbose: bool) -> Iterator[Part]:
         yield Places("Made by", sites.places_of(found, what=lambda x: sites.what_of(x, verbose)))
 
 
-def made_of(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]:
-    def words_of(part: PeakPart) -> str:
-        if part.kind == "pool":
-            return f"in the pool of {part.name or 'an allocator'}"
-        if part.name:
-            return f"of {heap_words(recording).get(part.name, part.name)}"
-        return _PARTS.get(part.kind, part.kind)
+def part_words(part: PeakPart, heaps: Mapping[str, str]) -> str:
+    """To follow its size. `heaps` has what users call the runtimes' heaps."""
+    if part.kind == "pool":
+        return f"in the pool of {part.name or 'an allocator'}"
+    if part.name:
+        return f"of {heaps.get(part.name, part.name)}"
+    return _PARTS.get(part.kind, f"of {part.kind}")
 
+
+def made_of(report: Report, recording: Recording, verbose: bool) -> Iterator[Part]:
+    heaps = heap_words(recording)
     least_bytes = 1 if verbose else LEAST_SHARE * (report.peak_bytes or 0)
     shown = sorted((x for x in report.peak_parts if x.bytes >= least_bytes), key=lambda x: -x.bytes)
-    words = [f"{format_size(part.bytes)} {words_of(part)}" for part in shown]
+    words = [f"{format_size(part.bytes)} {part_words(part, heaps)}" for part in shown]
     rest_bytes = sum(part.bytes for part in report.peak_parts if part not in shown)
     words += [f"{format_size(rest_bytes)} of other kinds"] * (rest_bytes >= MIB)
     if words:
