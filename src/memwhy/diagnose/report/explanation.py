@@ -1,7 +1,7 @@
 """Every account of every process, with its evidence and the rule that decided it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
@@ -91,11 +91,13 @@ def _of_process(
         )
 
 
-def accounts_of(job: Job) -> Iterator[ReportedAccount]:
-    """A process's accounts add up to what it had resident when its work ended."""
+def accounts_of(job: Job, ids: Container[str] | None = None) -> Iterator[ReportedAccount]:
+    """A process's accounts add up to what it had resident when its work ended. `ids` chooses
+    processes."""
     by_process: dict[Process, dict[Account, Decision]] = defaultdict(dict)
     for cause in causes_of(job):
         for account, decision in cause.decisions.items():
             by_process[account.process][account] = decision
     for process in job.processes:
-        yield from _of_process(job, process, by_process[process])
+        if ids is None or process.id in ids:
+            yield from _of_process(job, process, by_process[process])

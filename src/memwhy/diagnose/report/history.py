@@ -6,15 +6,18 @@ import numpy as np
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.ledger import Kind, Part, ledger_of, part_of
 from memwhy.diagnose.accounting.peak import held_at, holders
 from memwhy.diagnose.judge import growing_accounts
+from memwhy.model.recording import Process
 from memwhy.model.report import Report
-from memwhy.model.series import Array, Series
+from memwhy.model.series import LOOK_S, Array, Series
 from memwhy.model.sites import Site
 
 # Where no trend was found, growth is counted from this share of a process's life on.
 WARM_UP_SHARE = 0.25
+# In a process's last moments its blocks are freed before its pages are.
+EXIT_S = 1
 
 
 def values_at(series: Series, times_s: Array) -> Array:
@@ -34,6 +37,52 @@ def highest_in_each(series: Series, edges_s: Array) -> Array:
         is_inside = (places >= 0) & (places < len(highest))
         np.maximum.at(highest, places[is_inside], series.high[is_inside])
     return highest
+
+
+def _before_exit(process: Process, claim: Series) -> Series:
+    """Without the readings that fall as the process exits, and say nothing of its pages."""
+    if not process.has_ended:
+        return claim
+    exit_s = min(process.shutdown_s or np.inf, process.end_s - EXIT_S)
+    first = claim.index_at(exit_s)
+    return claim.between(-np.inf, claim.start_s[first + np.argmax(claim.high[first:])])
+
+
+def _claim_in_each(process: Process, part: Part, edges_s: Array, anonymous: Array) -> Array:
+    claim = _before_exit(process, ledger_of(process).claims[part])
+    memory = process.memory.anonymous
+    rows = np.maximum(0, np.searchsorted(memory.start_s, claim.start_s + LOOK_S, "right") - 1)
+    unclaimed = np.maximum(0, memory.low[rows] - claim.low)
+    # The stretch at each place runs from the reading before that place to the one at it.
+    most = np.maximum(np.append(0, claim.high), np.append(claim.high, claim.high[-1]))
+    least = np.minimum(np.append(0, claim.low), np.append(claim.low, 0))
+    unclaimed = np.minimum(np.append(unclaimed[0], unclaimed), np.append(unclaimed, unclaimed[-1]))
+    for peak in process.peaks:
+        # The tracer notices a peak as it ends, and the recorder a little later.
+        place = int(claim.start_s.searchsorted(peak.time_s))
+        size = sum(size for site, size in peak.sites.items() if part_of(site) == part)
+        most[max(0, place - 1) : place + 1] = np.maximum(most[max(0, place - 1) : place + 1], size)
+    places = (claim.start_s.searchsorted(times_s) for times_s in (edges_s[:-1], edges_s[1:]))
+    first, last = (np.clip(anonymous - unclaimed[x], least[x], most[x]) for x in places)
+    # An interval may span several readings, the highest of them in its middle.
+    inside = np.zeros(len(anonymous))
+    cells = np.searchsorted(edges_s, claim.start_s, "right") - 1
+    is_inside = (cells >= 0) & (cells < len(inside))
+    np.maximum.at(inside, cells[is_inside], claim.high[is_inside])
+    highest: Array = np.max([first, last, inside], axis=0)
+    return highest
+
+
+def site_claims(process: Process, edges_s: Array, anonymous: Array) -> dict[Part, Array]:
+    """What its sites hold in each interval between two edges, where `anonymous` is its size.
+
+    Sites are read less often than sizes. Between two readings they follow the size, as far as
+    those readings and the tracer's peaks allow. A straight line from one to the next would leave
+    the end of a plateau untraced.
+    """
+    ledger = ledger_of(process)
+    parts = (part for part in ledger.site_columns if part in ledger.claims)
+    return {part: _claim_in_each(process, part, edges_s, anonymous) for part in parts}
 
 
 def sites_at_peak(job: Job) -> dict[Site, float]:

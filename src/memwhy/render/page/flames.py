@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable
+from typing import TypedDict
 
 from memwhy.model.report import StackFrame
 from memwhy.model.sites import Frame, Site
@@ -15,6 +16,12 @@ MOST_STACKS, MOST_DEPTH = 500, 160
 _SMALLER = Frame("smaller stacks", file="")
 
 Flame = list[tuple[list[int], list[int]]]
+
+
+class Graph(TypedDict):
+    stacks: Flame
+    whole: int | None  # the bytes that shares are of, if not those of all the stacks
+    of: str  # and what that whole is called
 
 
 def _origin(frame: Frame) -> str:

@@ -22,7 +22,9 @@ _SCRIPTS = (
     "chart.js",
     "timeline.js",
     "heatmap.js",
+    "icicle.js",
     "flame.js",
+    "holders.js",
 )
 _STYLES = ("vendor/uPlot.min.css", "parts.css", "page.css")
 

@@ -1,19 +1,28 @@
 """What the page's charts draw: the ledger, and every other series, on one even grid of times."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from signal import Signals
 from typing import Any
 
 import numpy as np
 
+from memwhy.diagnose.accounting.cuda import CudaShare
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import ledger_of
-from memwhy.diagnose.report.history import highest_in_each
+from memwhy.diagnose.accounting.ledger import between_readings, ledger_of, settle
+from memwhy.diagnose.decide import State
+from memwhy.diagnose.findings.growth.common import pace_phrase
+from memwhy.diagnose.judge import causes_of
+from memwhy.diagnose.report.history import highest_in_each, site_claims
+from memwhy.model.gpu import Gpu
 from memwhy.model.naming import name_limit, name_with_pid
 from memwhy.model.recording import Process
-from memwhy.model.report import Report
-from memwhy.model.series import Array
-from memwhy.render.description.clock import time_of_day
+from memwhy.model.report import Finding, Report
+from memwhy.model.series import Array, Series
+from memwhy.render.description.clock import time_of_day, utc_offset_s
 from memwhy.render.description.report import CRASHES
 from memwhy.render.description.variables import stage_name
 from memwhy.render.mask import NoMask
@@ -23,7 +32,10 @@ from memwhy.render.text import printable
 POINTS, LEAST_TIMES, MOST_TIMES = 60_000, 40, 1200
 MOST_PROCESSES, MOST_MARKS, MOST_COUNTS = 4096, 300, 4
 UNIT_BYTES = 16 << 10
+NOTICED_S = 0.5
 REST = "unexplained"
+SIGNAL_NAMES = {each.value: each.name for each in Signals}
+_RANK = re.compile(r"rank \d+")
 
 Layers = dict[str, Array]  # by a kind of the ledger, then a colon and its name if it has one
 
@@ -44,6 +56,14 @@ class _Timeline:
         self.edges_s = np.linspace(0, job.recording.duration_s, count + 1)
         self._sums: Layers = defaultdict(lambda: np.zeros(count))
         self._mapped_files = np.zeros(count)
+        findings = report.findings[::-1]  # so that the most important one has the last word
+        self._findings = {id_: each for each in findings for id_ in each.processes}
+        self._victims = {id_: "out of memory" for each in findings for id_ in each.victims}
+        self._rates: dict[tuple[str, str], float] = defaultdict(float)
+        for cause in causes_of(job.while_running):
+            for account, decision in cause.decisions.items():
+                if decision.state > State.SETTLED:
+                    self._rates[account.process.id, account.memory] += account.rate.mid
 
     def _place(self, time_s: float) -> int:
         """The interval of the grid in which a time lies."""
@@ -63,14 +83,26 @@ class _Timeline:
         shares = ledger.own_shares(edges_s[1:])
         anonymous, file, shared = (x * share for x, share in zip(sizes, shares, strict=True))
         self._mapped_files[first : last + 1] += sizes[1]
-        # Its sites are emptied as it ends, a moment before its pages are.
-        traced_s = process.sites.end_s[process.sites.high.any(axis=1)]
-        times_s = np.minimum(edges_s[1:], traced_s[-1] if len(traced_s) else np.inf)
-        table = ledger.divide(times_s, anonymous, file, shared)
+        claims = {part: between_readings(x, edges_s[1:]) for part, x in ledger.claims.items()}
+        claims |= site_claims(process, edges_s, sizes[0])
+        table = ledger.divide(edges_s[1:], anonymous, file, shared) | settle(anonymous, claims)
         return {_layer(*part): column for part, column in table.items() if column.any()}
 
+    def _death(self, process: Process) -> str | None:
+        return CRASHES.get(process.signal or 0) or self._victims.get(process.id)
+
+    def _named_for(self, process: Process) -> str | None:
+        """Why a finding names it, with its own rate where it grows."""
+        if not (finding := self._findings.get(process.id)):
+            return None
+        rate = self._rates.get((process.id, finding.memory))
+        return f"gains {pace_phrase(self._job, rate, '')}" if rate else finding.kind
+
     def process(self, process: Process, is_suspect: bool) -> dict[str, Any]:
-        first, last = map(self._place, (process.memory.start_s[0], process.memory.end_s[-1]))
+        # The job's total counts it until its end is noticed, a moment after its last reading.
+        read_s = process.memory.end_s[-1]
+        last_s = np.clip(process.end_s, read_s, read_s + NOTICED_S)
+        first, last = map(self._place, (process.memory.start_s[0], last_s))
         layers = self._layers(process, first, last)
         for name, column in layers.items():
             self._sums[name][first : last + 1] += column
@@ -80,8 +112,12 @@ class _Timeline:
             "group": printable(self._mask.text(process.group)),
             "host": printable(process.host),
             "start": round(process.start_s, 3),
-            "end": round(process.end_s, 3),
-            "death": CRASHES.get(process.signal or 0),
+            "end": round(min(process.end_s, self._recording.duration_s), 3),
+            "short": printable(
+                process.label if _RANK.fullmatch(process.label) else f"{process.pid}"
+            ),
+            "death": self._death(process),
+            "named": self._named_for(process),
             "suspect": is_suspect,
             "first": first,
             "last": last,
@@ -93,6 +129,11 @@ class _Timeline:
         report, hosts, sums = self._report, self._recording.hosts, self._sums
         total = np.sum([highest_in_each(host.job.total, self.edges_s) for host in hosts], axis=0)
         total = np.minimum(total, report.peak_bytes or np.inf).round()
+        # The last total stands a little longer than the last process does.
+        last = int(np.flatnonzero(np.sum([*sums.values(), 0 * total], axis=0)).max(initial=0))
+        until = self._place(self.edges_s[last + 1] + NOTICED_S)
+        for column in (*sums.values(), self._mapped_files):
+            column[last : until + 1] = column[last]
         # What the job made counts whether or not a process maps it.
         made = np.sum([highest_in_each(host.job.segments, self.edges_s) for host in hosts], axis=0)
         sums["shared"] = np.maximum(sums["shared"], made)
@@ -130,16 +171,81 @@ class _Timeline:
                     "count": _packed(highest_in_each(count, self.edges_s)) if count else None,
                 }
 
+    def _gpus_of(self, finding: Finding) -> list[int]:
+        """The places among `gpus` of the devices on which a finding's memory grows."""
+        ids, devices = set(finding.processes), self._devices()
+        own = [
+            place
+            for place, (gpu, shares) in enumerate(devices)
+            if ids & {*(gpu.opened if gpu else ()), *(each.process.id for each in shares)}
+        ]
+        limited = [x for x in own if (gpu := devices[x][0]) and gpu.limit_id == finding.limit]
+        return limited or own
+
     def onsets(self) -> Iterable[dict[str, Any]]:
         return (
             {
                 "time": finding.began_seconds,
                 "label": f"growing since {time_of_day(self._recording, finding.began_seconds)}",
                 "processes": finding.processes,
+                "gpus": self._gpus_of(finding) if finding.memory == "gpu" else None,
             }
             for finding in self._report.findings
             if finding.began_seconds is not None and finding.severity == "problem"
         )
+
+    def _devices(self) -> list[tuple[Gpu | None, list[CudaShare]]]:
+        """With its processes' shares. One that the driver does not list has only a share."""
+        shares = self._job.cuda_shares
+        listed: list[tuple[Gpu | None, list[CudaShare]]] = [
+            (gpu, [each for each in shares if each.gpu is gpu])
+            for gpu in self._job.gpus
+            if gpu.opened
+        ]
+        return listed + [(None, [each]) for each in shares if not each.gpu]
+
+    def gpus(self) -> Iterator[dict[str, Any]]:
+        def packed(series: Series) -> list[int]:
+            return _packed(highest_in_each(series, self.edges_s))
+
+        for gpu, shares in self._devices():
+            host, label = (
+                (gpu.host, gpu.label) if gpu else (shares[0].process.host, shares[0].label)
+            )
+            held = {each.process.id: each.reserved or each.usage.most for each in shares}
+            held |= {id_: series for id_, series in gpu.held.items() if series} if gpu else {}
+            yield {
+                "label": printable(f"{label} on {host}"),
+                "host": printable(host),
+                "total": gpu.total_bytes if gpu else None,
+                "used": packed(gpu.used) if gpu else [],
+                "held": {id_: packed(series) for id_, series in held.items()},
+                "tensors": {
+                    x.process.id: packed(x.usage.most) for x in shares if x.device.framework
+                },
+            }
+
+    def ending(self) -> str | None:
+        """How the job died, if no process's own mark says so."""
+        ending, processes = self._report.ending, self._job.processes
+        if ending.how not in ("failed", "interrupted", "out-of-memory"):
+            return None
+        if any(self._death(each) for each in processes if len(each.memory) and each.is_root):
+            return None
+        if ending.how == "out-of-memory":
+            return None if any(map(self._death, processes)) else "out of memory"
+        return (
+            f"the job: {SIGNAL_NAMES.get(ending.signal, ending.signal)}" if ending.signal else None
+        )
+
+    def clock(self) -> dict[str, Any] | None:
+        """The zone is that of the report's words, wherever the page is opened."""
+        recording = self._recording
+        if recording.in_steps or not recording.started_wall_s:
+            return None
+        offsets = [(float(x), utc_offset_s(recording, x)) for x in self.edges_s]
+        changes = [next(alike) for _, alike in groupby(offsets, key=itemgetter(1))]
+        return {"start": recording.started_wall_s, "offsets": changes}
 
 
 def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[str, Any] | None:
@@ -155,6 +261,9 @@ def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[
     timeline = _Timeline(job, report, mask, min(count, 2 * job.points))
     edges_s = timeline.edges_s
     processes = [timeline.process(each, each.id in suspects) for each in measured if each in shown]
+    # A leak is in repeated work, whose statements are no stages of the job.
+    has_leak = any(x.severity == "problem" and x.kind == "leak" for x in report.findings)
+    stages = () if has_leak else report.stages
     marks = max((host.marks for host in recording.hosts), key=len)
     return {
         "unit": UNIT_BYTES,
@@ -168,22 +277,18 @@ def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[
         "peakTime": report.peak_seconds,
         "processes": processes,
         "hosts": [printable(host.name) for host in recording.hosts],
-        "gpus": [
-            {
-                "label": printable(f"{gpu.label} on {gpu.host}"),
-                "host": printable(gpu.host),
-                "total": gpu.total_bytes,
-                "used": _packed(highest_in_each(gpu.used, edges_s)),
-                "held": {i: _packed(highest_in_each(s, edges_s)) for i, s in gpu.held.items()},
-            }
-            for gpu in job.gpus
-            if gpu.opened
-        ],
+        "gpus": list(timeline.gpus()),
+        "clock": timeline.clock(),
+        "ending": timeline.ending(),
         "limits": list(timeline.limits()),
         "onsets": list(timeline.onsets()),
         "stages": [
-            {"label": printable(mask.text(stage_name(stage))), "spans": stage.spans}
-            for stage in report.stages
+            {
+                "label": printable(mask.text(stage_name(stage))),
+                "process": stage.process,
+                "spans": stage.spans,
+            }
+            for stage in stages
         ],
         "marks": [
             (round(time_s, 3), printable(mask.mark(name)))

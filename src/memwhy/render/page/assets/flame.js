@@ -1,65 +1,57 @@
-// Flame graphs, callers on top. Each frame is a button, so a keyboard reaches all of them.
-const ROW_PIXELS = 22;
-const LEAST_WIDTH_SHARE = 0.003;
-// Slivers are not drawn below the deepest frame that is this wide. Zooming shows them.
-const READABLE_SHARE = 0.03;
-
-class Flames {
+// Flame graphs of stacks, callers on top. In a comparison a stack's sizes are before and after.
+class Flames extends Icicle {
   constructor(root) {
-    this.root = root;
-    this.canvas = root.querySelector(".flame");
+    super(root, DATA.flames);
     this.search = root.querySelector("[type=search]");
     this.folds = root.querySelector("[type=checkbox]");
-    this.tabs = [...root.querySelectorAll("[data-flame]")];
-    for (const tab of this.tabs) tab.onclick = () => this.open(tab.dataset.flame);
-    this.folds.onchange = () => this.open(this.name);
-    this.search.oninput = () => this.open(this.name);
-    this.canvas.onkeydown = (event) => this.move(event);
-    this.open(this.tabs[0].dataset.flame);
+    this.folds.onchange = this.search.oninput = () => this.open(this.name, this.focus);
+    this.search.onkeydown = (event) => {
+      if (event.key !== "Enter" || !this.bestMatch) return;
+      event.preventDefault(); // or the same key would press the match's button
+      this.goTo(this.bestMatch);
+    };
+    this.open(this.tabs[0].value);
   }
 
-  open(name) {
-    const node = (frame, parent) => ({ frame, parent, children: new Map(), sizes: [0, 0], own: [0, 0] });
-    this.name = name;
-    this.top = this.focus = node({ name: "all", origin: "folded" }, null);
-    this.found = this.find(DATA.flames[name].flatMap(([numbers]) => numbers));
-    for (const [numbers, sizes] of DATA.flames[name]) {
-      let at = this.top;
-      for (const frame of numbers.map((number) => DATA.frames[number])) {
-        if (this.folds.checked && frame.origin === "folded" && !this.found.has(frame)) continue;
-        if (!at.children.has(frame)) at.children.set(frame, node(frame, at));
-        at = at.children.get(frame);
-      }
-      sizes.forEach((size, side) => (at.own[side] += size));
-    }
-    this.weigh(this.top);
-    for (const tab of this.tabs) tab.setAttribute("aria-pressed", tab.dataset.flame === name);
+  // `zoomed` is a node of the same graph as it was last drawn, and stays the zoom.
+  open(name, zoomed) {
+    const pinned = this.folds.checked && zoomed?.frame.origin === "folded" ? zoomed.frame : null;
+    this.found = this.find(this.graphs[name].stacks.flatMap(([numbers]) => numbers));
+    const isShown = (frame) => !this.folds.checked || frame.origin !== "folded" || this.found.has(frame) || frame === pinned;
+    this.build(name, "all", isShown);
+    if (zoomed?.parent) this.focus = this.twinOf(zoomed) ?? this.top;
     this.draw();
-    this.describe(this.hottest(this.top));
+    this.describe(this.bestMatch ?? this.hottest(this.focus));
+    this.canvas.classList.toggle("searching", Boolean(this.search.value));
+    const found = this.matchesIn(this.top).reduce((sum, node) => sum + node.weight, 0);
+    const result = found ? `${formatSize(found)} matches, ${this.shareOf(found)}` : "No match";
+    this.root.querySelector("output").value = this.search.value ? result : "";
   }
 
-  weigh(node) {
-    node.children = [...node.children.values()];
-    node.sizes = [...node.own];
-    node.weight = Math.max(...node.own);
-    for (const child of node.children) {
-      this.weigh(child);
-      child.sizes.forEach((size, side) => (node.sizes[side] += size));
-      node.weight += child.weight;
-    }
-    node.children.sort((a, b) => b.weight - a.weight);
+  // The same call path in the new tree, in which folded frames may have come or gone.
+  twinOf(old) {
+    const unfolded = (node) => this.pathTo(node).map((each) => each.frame).filter((frame) => frame.origin !== "folded");
+    const wanted = unfolded(old);
+    const isTwin = (node) => {
+      if (node.frame !== old.frame) return false;
+      const path = unfolded(node);
+      return path.length === wanted.length && path.every((frame, depth) => frame === wanted[depth]);
+    };
+    return this.outermost(isTwin)[0];
   }
 
-  // The last of the user's own lines on the widest path.
+  // The last of the user's own lines on the widest path or, in a comparison, that of most change.
   hottest(node) {
-    const below = node.children.length ? this.hottest(node.children[0]) : node;
+    const amount = (sizes) => (this.name === "change" ? Math.abs(sizes[1] - sizes[0]) : sizes[0]);
+    const next = node.children.reduce((a, b) => (amount(b.sizes) > amount(a.sizes) ? b : a), node.children[0]);
+    const below = next && amount(next.sizes) >= amount(node.own) ? this.hottest(next) : node;
     return below.frame.origin === "own" || node.frame.origin !== "own" ? below : node;
   }
 
   describe({ frame, sizes: [size, after], weight }) {
     const amount = this.name === "change"
       ? `${formatChange(after - size)}, from ${formatSize(size)} to ${formatSize(after)}`
-      : `${formatSize(size)}, ${Math.round((100 * weight) / this.top.weight)}%`;
+      : `${formatSize(size)}, ${this.shareOf(weight)}`;
     this.root.querySelector(".frame-detail").replaceChildren(
       element("b", { textContent: `${frame.name}  ${amount}  ` }),
       element("span", { className: "quiet", textContent: [frame.package, frame.place].filter(Boolean).join("  ") }),
@@ -71,7 +63,7 @@ class Flames {
   // folders are searched only if no frame has such a name.
   find(numbers) {
     const words = this.search.value.trim().toLowerCase();
-    const frames = words ? [...new Set(numbers)].map((number) => DATA.frames[number]) : [];
+    const frames = words ? [...new Set(numbers)].map((number) => this.frames[number]) : [];
     const texts = [
       (frame) => [frame.name, frame.package, frame.place?.split("/").at(-1)],
       (frame) => [frame.place],
@@ -81,72 +73,24 @@ class Flames {
     return new Set(tiers.find((tier) => tier.length));
   }
 
-  matches({ frame }) {
+  isSought({ frame }) {
     return this.found.has(frame);
   }
 
-  matched(node) {
-    return this.matches(node) ? node.weight : node.children.reduce((sum, child) => sum + this.matched(child), 0);
+  matchesIn(node) {
+    return this.outermost((each) => this.isSought(each), node);
   }
 
-  button(node, depth, left, width) {
+  // The widest, and one inside the zoom if there is any.
+  get bestMatch() {
+    return this.matchesIn(this.focus)[0] ?? this.matchesIn(this.top)[0];
+  }
+
+  paint(button, node) {
     const change = node.sizes[1] - node.sizes[0];
-    const button = element("button", {
-      textContent: node.frame.name,
-      className: this.name !== "change" ? node.frame.origin : change > 0 ? "more" : "less",
-      style: `top: ${depth * ROW_PIXELS}px; left: ${100 * left}%; width: ${100 * width}%`,
-      tabIndex: node === this.focus ? 0 : -1,
-      onmouseenter: () => this.describe(node),
-      onfocus: () => this.describe(node),
-      onclick: () => this.zoom(node),
-      node,
-    });
+    button.className = this.name !== "change" ? node.frame.origin : change > 0 ? "more" : "less";
     button.style.setProperty("--share", `${(100 * Math.abs(change)) / (node.weight || 1)}%`);
-    button.classList.toggle("match", this.matches(node));
-    return (node.button = button);
-  }
-
-  zoom(node) {
-    this.focus = node;
-    this.draw();
-    node.button.focus({ preventScroll: true });
-  }
-
-  move(event) {
-    const { node } = event.target;
-    const siblings = node.parent?.children ?? [];
-    const beside = (step) => siblings[siblings.indexOf(node) + step];
-    const next = { ArrowUp: node.parent, ArrowDown: node.children[0], ArrowLeft: beside(-1), ArrowRight: beside(1) };
-    if (event.key === "Escape") this.zoom(this.top);
-    if (!(event.key in next)) return;
-    event.preventDefault();
-    next[event.key]?.button?.focus();
-  }
-
-  draw() {
-    const callers = [];
-    for (let node = this.focus.parent; node; node = node.parent) callers.unshift(node);
-    const buttons = callers.map((node, depth) => this.button(node, depth, 0, 1));
-    const placed = [];
-    let deepest = callers.length + 1;
-    const place = (node, depth, left) => {
-      const width = node.weight / (this.focus.weight || 1);
-      if (width < LEAST_WIDTH_SHARE) return;
-      if (width >= READABLE_SHARE || this.matches(node)) deepest = Math.max(deepest, depth);
-      placed.push([node, depth, left, width]);
-      for (const child of node.children) {
-        place(child, depth + 1, left);
-        left += child.weight / this.focus.weight;
-      }
-    };
-    place(this.focus, callers.length, 0);
-    buttons.push(...placed.filter(([, depth]) => depth <= deepest).map((each) => this.button(...each)));
-    this.canvas.replaceChildren(...buttons);
-    this.canvas.style.height = `${(deepest + 1) * ROW_PIXELS}px`;
-    this.canvas.classList.toggle("searching", Boolean(this.search.value));
-    const found = this.matched(this.top);
-    this.root.querySelector("output").value = !this.search.value ? ""
-      : found ? `${formatSize(found)} matches, ${Math.round((100 * found) / this.top.weight)}%` : "No match";
+    button.classList.toggle("match", this.isSought(node));
   }
 }
 

@@ -3,8 +3,14 @@ const LEAST_ROWS = 4;
 const MOST_LINES = 32;
 const LINE_PIXELS = 16; // as in page.css
 const SHOWN_ODD = 6;
+const SHOWN_NAMED = 24; // the rest are folded
 // Full colour takes at least this share of the median, so that an even group looks even.
 const FULL_SHARE = 0.25;
+
+// A process that has a problem comes first, however little it differs.
+function byOddness(a, b) {
+  return b.process.suspect - a.process.suspect || Math.abs(b.excess) - Math.abs(a.excess);
+}
 
 class HeatMap {
   constructor(root, timeline) {
@@ -25,7 +31,7 @@ class HeatMap {
     const each = this.rows.length / this.canvas.height;
     const first = Math.floor(line * each);
     const rows = this.rows.slice(first, Math.max(first + 1, Math.floor((line + 1) * each)));
-    return rows.reduce((a, b) => (Math.abs(b.excess) > Math.abs(a.excess) ? b : a));
+    return rows.reduce((a, b) => (byOddness(a, b) > 0 ? b : a));
   }
 
   rowAt(event) {
@@ -39,6 +45,26 @@ class HeatMap {
     this.root.querySelector(".readout").textContent = row
       ? `${row.process.label} on ${row.process.host}: ${formatChange(row.excess)} from the median.`
       : `Full orange is ${formatSize(this.full)} above the median, and blue is below.${folding} Click a row to select it.`;
+  }
+
+  // Every process that a finding names, in whichever group, and then the oddest of the others.
+  list(notable) {
+    const { timeline } = this;
+    const excesses = new Map(notable.map((row) => [row.process, row.excess]));
+    const named = timeline.data.processes.filter((each) => each.named).map((process) => ({ process, excess: excesses.get(process) ?? 0 }));
+    const others = notable.filter((row) => !row.process.named).slice(0, SHOWN_ODD);
+    const buttons = [...named.sort(byOddness), ...others].map(({ process, excess }) => {
+      const words = [excess ? `${process.label} ${formatChange(excess)} from the median` : process.label, process.named];
+      return element("button", { textContent: words.filter(Boolean).join(": "), onclick: () => timeline.select(process) });
+    });
+    const folded = buttons.splice(SHOWN_NAMED);
+    if (folded.length) {
+      const [details, rest] = [element("details"), element("div", { className: "controls" })];
+      rest.append(...folded);
+      details.append(element("summary", { className: "quiet", textContent: `${folded.length} more` }), rest);
+      buttons.push(details);
+    }
+    this.root.querySelector(".odd").replaceChildren(...buttons);
   }
 
   measure(members) {
@@ -59,13 +85,11 @@ class HeatMap {
       const alive = [...excesses].filter((each) => !Number.isNaN(each));
       return { process, excesses, excess: middle(alive.slice(-Math.ceil(alive.length / 8))) };
     });
-    const odd = [...this.rows].sort((a, b) => Math.abs(b.excess) - Math.abs(a.excess));
-    this.full = Math.max(FULL_SHARE * Math.max(...medians), Math.abs(odd[0].excess), 1);
-    const button = ({ process, excess }) =>
-      element("button", { textContent: `${process.label} ${formatChange(excess)}`, onclick: () => timeline.select(process) });
-    const notable = odd.filter((row) => Math.abs(row.excess) > this.full / 3);
+    const largest = this.rows.reduce((most, row) => Math.max(most, Math.abs(row.excess)), 1);
+    this.full = Math.max(FULL_SHARE * Math.max(...medians), largest);
+    const notable = this.rows.filter((row) => Math.abs(row.excess) > this.full / 3).sort(byOddness);
     this.oddCount = notable.length;
-    this.root.querySelector(".odd").replaceChildren(...notable.slice(0, SHOWN_ODD).map(button));
+    this.list(notable);
     this.root.querySelector("h3").textContent = `${members[0].group}: the ${byGrowth ? "growth" : "size"} of each of ${members.length}, against the median`;
   }
 
@@ -90,7 +114,9 @@ class HeatMap {
     }
     const label = (_, line) => {
       const { process } = this.rowOfLine(line);
-      return element("div", { textContent: process.label, className: chosen.length === 1 && chosen[0] === process ? "chosen" : "" });
+      const row = element("div", { textContent: process.label, className: chosen.length === 1 && chosen[0] === process ? "chosen" : "" });
+      row.dataset.short = process.short;
+      return row;
     };
     this.root.querySelector(".rows").replaceChildren(...Array.from({ length: canvas.height }, label));
     canvas.getContext("2d").putImageData(image, 0, 0);

@@ -12,6 +12,10 @@ const KINDS = {
 };
 // A limit further above the job than this would flatten the chart, so it is only named.
 const NEAR_LIMIT_FACTOR = 4;
+// Growth of less than this share of a GPU's chart would not show on an axis that starts at 0.
+const VISIBLE_SHARE = 0.25;
+const DAY_S = 86400;
+const CLOCK_STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
 const MOVES = { in: [0.5, 0], out: [2, 0], whole: [Infinity, 0], earlier: [1, -0.25], later: [1, 0.25] };
 const KEYS = { "+": "in", "=": "in", "-": "out", Escape: "whole", ArrowLeft: "earlier", ArrowRight: "later" };
 const timelines = [];
@@ -95,14 +99,36 @@ class Timeline {
     return this.data.inSteps || this.end <= 300 ? [1, "s"] : this.end > 14400 ? [3600, "h"] : [60, "min"];
   }
 
-  formatTime(time) {
-    const [size, unit] = this.timeUnit;
-    return this.data.inSteps ? `step ${Math.round(time)}` : `${Number((time / size).toFixed(2))} ${unit}`;
+  // Seconds since 1970 on a clock that is in the report's time zone.
+  onClock(time) {
+    const { start, offsets } = this.data.clock;
+    return start + time + (offsets.findLast(([since]) => since <= time) ?? offsets[0])[1];
   }
 
-  timeSteps() {
-    const powers = [0.01, 0.1, 1, 10, 100, 1e3, 1e4, 1e5, 1e6].slice(this.data.inSteps ? 2 : 0);
-    return powers.flatMap((power) => [1, 2, 5].map((n) => n * power * this.timeUnit[0]));
+  // As the report's words give it, and as finely as times that are `apart` need.
+  formatTime(time, apart = this.data.step) {
+    const [size, unit] = this.timeUnit;
+    if (this.data.inSteps) return `step ${Math.round(time)}`;
+    if (!this.data.clock) return `${Number((time / size).toFixed(2))} ${unit}`;
+    const moment = new Date(Math.round(1000 * this.onClock(time)));
+    const length = apart >= 60 ? 5 : apart >= 1 ? 8 : apart >= 0.1 ? 10 : 11;
+    const day = this.end < DAY_S / 2 ? "" : ` on ${moment.toUTCString().slice(5, 11)}`;
+    return moment.toISOString().slice(11, 11 + length) + day;
+  }
+
+  timeAxis(style) {
+    const { clock, inSteps } = this.data;
+    const powers = [0.01, 0.1, 1, 10, 100, 1e3, 1e4, 1e5, 1e6].slice(inSteps ? 2 : 0);
+    const steps = (unit) => powers.flatMap((power) => [1, 2, 5].map((n) => n * power * unit));
+    const values = (_, times, __, ___, step) => times.map((time) => this.formatTime(time, step).replace(" on ", "\n"));
+    if (!clock) return { ...style, size: 36, gap: 12, space: 70, incrs: steps(this.timeUnit[0]), values };
+    // Ticks fall on round times of the clock.
+    const splits = (_, __, from, to, step) => {
+      const first = from + Math.ceil(this.onClock(from) / step) * step - this.onClock(from);
+      return Array.from({ length: Math.floor((to - first) / step) + 1 }, (_, index) => first + index * step);
+    };
+    const incrs = [...CLOCK_STEPS, ...steps(DAY_S).filter((step) => step >= DAY_S)];
+    return { ...style, size: this.end < DAY_S / 2 ? 36 : 50, gap: 12, space: 84, incrs, splits, values };
   }
 
   zoom(factor, shift) {
@@ -115,7 +141,7 @@ class Timeline {
   show([min, max]) {
     this.range = [min, max];
     for (const { plot } of this.charts) plot.setScale("x", { min, max });
-    this.root.querySelector(".range").value = `${this.formatTime(min)} to ${this.formatTime(max)}`;
+    this.root.querySelector(".range").value = [min, max].map((time) => this.formatTime(time, max - min < 10 ? 0.1 : 1)).join(" to ");
     const [earlier, later] = [min > 0, max < this.end * (1 - 1e-9)];
     const canMove = { in: true, out: earlier || later, whole: earlier || later, earlier, later };
     for (const button of this.root.querySelectorAll("[data-move]")) button.ariaDisabled = !canMove[button.dataset.move];
@@ -155,14 +181,51 @@ class Timeline {
     return Math.max(...this.sum(this.columns().values()));
   }
 
+  onsetsOf(chosen) {
+    return this.data.onsets.filter((onset) => chosen.some((process) => onset.processes.includes(process.id)));
+  }
+
+  // The sizes to draw so that growth since a time shows, where `top` is the job's part of the GPU.
+  spanOfGrowth(sizes, since, top) {
+    const later = sizes.filter((size, at) => size && this.times[at] >= since);
+    const most = Math.max(...later);
+    const least = Math.min(...later.slice(0, later.indexOf(most) + 1));
+    return most > least && most - least < VISIBLE_SHARE * top ? [Math.max(0, least - (most - least) / 2), most] : [0, top];
+  }
+
+  drawGpu(gpu, onsets) {
+    const chosen = (sizes) => this.sum(this.chosen.map((process) => this.unpack(sizes[process.id] ?? [])));
+    const above = (sizes, below) => sizes.map((size, at) => size && Math.max(0, size - below[at]));
+    const [tensors, used] = [chosen(gpu.tensors), this.unpack(gpu.used)];
+    const own = chosen(gpu.held).map((size, at) => (tensors[at] > size ? tensors[at] : size));
+    const hasTensors = tensors.some(Boolean);
+    const layers = [
+      ...(hasTensors ? [["tensors", KINDS.runtime[1], tensors]] : []),
+      [hasTensors ? "cache, context and libraries" : "selected", KINDS[hasTensors ? "pool" : "runtime"][1], above(own, tensors)],
+      ["others, or not known", KINDS.file[1], above(used, own)],
+    ];
+    const options = { layers, onsets, title: gpu.label, height: onsets.length ? 220 : 170 };
+    const limit = gpu.total && { name: `GPU's ${formatSize(gpu.total)}`, value: gpu.total };
+    if (onsets.length) {
+      // Only the cache may be growing, and a driver may not say whose the memory is.
+      const since = Math.min(...onsets.map((onset) => onset.time));
+      const gain = (sizes) => Math.max(...sizes) - (sizes.find((size, at) => size && this.times[at] >= since) ?? 0);
+      options.growing = hasTensors && 2 * gain(tensors) > gain(own) ? tensors : own.some(Boolean) ? own : used;
+      if (options.growing === tensors) options.growingName = " of tensors";
+      const [least, most] = this.spanOfGrowth(options.growing, since, Math.max(...options.growing, ...own));
+      const isLimitNear = !least && limit && limit.value < 2 * most;
+      Object.assign(options, isLimitNear ? { limit } : { span: [least, most] });
+      if (limit && !isLimitNear) options.title += `, which has ${formatSize(gpu.total)}`;
+      if (least) options.title += ". The axis does not start at 0";
+    } else options.limit = limit;
+    this.charts.push(new Chart(this.root.querySelector(".gpus"), this, options));
+  }
+
   drawGpus(hosts) {
-    for (const gpu of this.data.gpus.filter((each) => hosts.has(each.host)).slice(0, 8)) {
-      const own = this.sum(this.chosen.map((process) => this.unpack(gpu.held[process.id] ?? [])));
-      const rest = this.unpack(gpu.used).map((used, at) => used && Math.max(0, used - own[at]));
-      const limit = gpu.total && { name: `GPU's ${formatSize(gpu.total)}`, value: gpu.total };
-      const layers = [["selected", KINDS.runtime[1], own], ["others, or not known", KINDS.file[1], rest]];
-      this.charts.push(new Chart(this.root.querySelector(".gpus"), this, { layers, limit, title: gpu.label, height: 170 }));
-    }
+    const onsets = this.onsetsOf(this.chosen);
+    const gpus = this.data.gpus.map((gpu, place) => [gpu, onsets.filter((onset) => onset.gpus?.includes(place))]);
+    const shown = gpus.filter(([gpu]) => hosts.has(gpu.host)).sort((a, b) => b[1].length - a[1].length);
+    for (const each of shown.slice(0, 8)) this.drawGpu(...each);
   }
 
   draw() {
@@ -180,9 +243,10 @@ class Timeline {
       top,
       limit: isDrawn ? limit : null,
       processes: chosen,
-      onsets: data.onsets.filter((onset) => chosen.some((process) => onset.processes.includes(process.id))),
+      onsets: this.onsetsOf(chosen).filter((onset) => !onset.gpus),
+      ending: this.isWhole && data.ending,
       peakTime: data.peakTime,
-      height: 270,
+      height: 280,
     };
     this.charts.push(new Chart(this.root.querySelector(".chart"), this, options));
     this.drawGpus(hosts);

@@ -1,0 +1,101 @@
+// Who keeps the memory. A stack is a process, a holder and the way to its objects, and its two sizes
+// are the bytes retained and their growth a second.
+// The slowest growth is still this far from grey, in percent.
+const LEAST_TINT = 35;
+
+class HolderMap extends Icicle {
+  constructor(root) {
+    super(root, DATA.holders);
+    this.panel = root.querySelector(".holder");
+    redraws.push(() => this.chosen && this.drawHistory(this.chosen.frame));
+    this.open(DATA.holders.first);
+  }
+
+  open(name) {
+    this.build(name, "all holders");
+    this.draw();
+    const holders = this.outermost((node) => node.frame.history);
+    const fastest = holders.reduce((a, b) => (b.sizes[1] > a.sizes[1] ? b : a));
+    this.show(fastest);
+    this.describe(fastest);
+  }
+
+  widthOf([bytes]) {
+    return bytes;
+  }
+
+  isSought({ frame, sizes: [, rate] }) {
+    return Boolean(frame.history) && rate > 0;
+  }
+
+  holderOf(node) {
+    return this.pathTo(node).find((each) => each.frame.history);
+  }
+
+  paint(button, node) {
+    const rate = node.sizes[1];
+    button.className = rate > 0 ? "more" : "folded";
+    button.style.setProperty("--share", `${LEAST_TINT + ((100 - LEAST_TINT) * rate) / (this.top.sizes[1] || 1)}%`);
+    button.classList.toggle("match", node === this.chosen);
+  }
+
+  describe(node) {
+    const { frame } = this.holderOf(node) ?? node;
+    this.root.querySelector(".holder-detail").replaceChildren(
+      element("b", { textContent: `${frame.name}  ${formatSize(node.weight)}, ${this.shareOf(node.weight)}  ` }),
+      element("span", { className: "quiet", textContent: frame.facts ?? "" }),
+    );
+  }
+
+  // A holder is shown beneath the map, which stays as it is. Anything above one is zoomed to.
+  choose(node) {
+    const holder = this.holderOf(node);
+    if (holder) this.show(holder);
+    else this.zoom(node);
+  }
+
+  show(node) {
+    this.chosen = node;
+    for (const [each, button] of this.buttons) this.paint(button, each);
+    const { frame } = node;
+    this.panel.querySelector("h3").textContent = this.pathTo(node).slice(1).map((each) => each.frame.name).join(": ");
+    for (const each of this.panel.querySelectorAll("[data-lines]")) each.hidden = Number(each.dataset.lines) !== frame.lines;
+    this.drawHistory(frame);
+  }
+
+  drawHistory({ unit, history: [times, values] }) {
+    const parent = this.panel.querySelector(".history");
+    const [timeline] = timelines;
+    this.plot?.destroy();
+    this.plot = null;
+    parent.textContent = "";
+    if (times.length < 2 || !timeline) {
+      parent.append(element("p", { className: "quiet", textContent: "Its size was not read often enough for a curve." }));
+      return;
+    }
+    const isCount = unit === "entries";
+    const format = (value) => (isCount ? value.toLocaleString("en") : formatSize(value));
+    const axis = axisStyle();
+    const options = {
+      width: parent.clientWidth,
+      height: 150,
+      padding: [8, 28, 0, 0],
+      scales: { x: { time: false, range: [0, timeline.end] }, y: { range: [0, 1.1 * Math.max(...values, 1)] } },
+      axes: [
+        timeline.timeAxis(axis),
+        { ...axis, size: 68, incrs: isCount ? COUNT_STEPS : BYTE_STEPS, values: (_, at) => at.map(format) },
+      ],
+      series: [
+        { label: "at", value: (_, time) => timeline.formatTime(time ?? times.at(-1)) },
+        { label: unit, stroke: colour("red"), width: 2, points: { show: times.length < 20 }, value: (_, value) => format(value ?? values.at(-1)) },
+      ],
+      cursor: { y: false, drag: { x: false } },
+    };
+    this.plot = new uPlot(options, [times, values], parent);
+  }
+}
+
+// After the timeline, whose axis it uses.
+addEventListener("DOMContentLoaded", () => {
+  for (const root of document.querySelectorAll("#holders")) new HolderMap(root);
+});

@@ -1,0 +1,110 @@
+"""The page's map of who keeps the memory: retained bytes by process and holder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.findings.growth.common import pace_phrase
+from memwhy.diagnose.report.retained import Holding, Retained, holdings_at_peak
+from memwhy.model.naming import name_with_pid
+from memwhy.model.report import Report
+from memwhy.model.series import Series
+from memwhy.render.description.clock import time_of_day
+from memwhy.render.description.holders import holder_name
+from memwhy.render.description.sites import leading, places_of
+from memwhy.render.mask import NoMask
+from memwhy.render.page.flames import Graph
+from memwhy.render.parts import Paragraph, Places, Section
+from memwhy.render.text import printable
+from memwhy.units import format_size
+
+MOST_HOLDINGS, MOST_POINTS, SHOWN_SITES = 80, 120, 4
+
+
+def _points(series: Series) -> list[list[float]]:
+    """Times and values, of evenly chosen readings."""
+    count = min(len(series), MOST_POINTS)
+    rows = np.linspace(0, len(series) - 1, count).round().astype(int)
+    return [series.start_s[rows].round(2).tolist(), series.low[rows].round().tolist()]
+
+
+def _lines(holding: Holding) -> Section:
+    """Their sizes are sampled, and of a walk's gain only, so they are given as shares."""
+    sites = report_sites([(holding.process, holding.sites)])
+    if not sites:
+        why = "were too few to be sampled" if holding.process.traced else "were not traced"
+        return [Paragraph(f"No lines are known, as its blocks {why}.", style="dim")]
+    whole_bytes = sum(holding.sites.values())
+    shown = leading(sites, SHOWN_SITES)
+    return [Places("Allocated", places_of(shown, lambda size: f"{size / whole_bytes:.0%}"))]
+
+
+class HolderMaps:
+    def __init__(self, job: Job, report: Report, mask: NoMask) -> None:
+        self._job, self._mask = job, mask
+        self.frames: list[dict[str, Any]] = []
+        self.lines: list[Section] = []  # of each holder, by its frame's `lines`
+        graphs = {
+            "now": self._graph(self._latest(on_gpus=False), None),
+            "peak": self._graph(holdings_at_peak(job, report), report.peak_bytes),
+            "gpu": self._graph(self._latest(on_gpus=True), None),
+        }
+        self.graphs = {name: graph for name, graph in graphs.items() if graph["stacks"]}
+        problems = [each for each in report.findings if each.severity == "problem"]
+        is_of_gpu = any(each.memory == "gpu" for each in problems[:1])
+        is_growing = any(each.bytes_per_second and each.holders for each in report.findings)
+        wanted = "gpu" if is_of_gpu else "now" if is_growing else "peak"
+        self.first = wanted if wanted in self.graphs else next(iter(self.graphs), None)
+
+    def _latest(self, on_gpus: bool) -> list[Holding]:
+        job = self._job
+        if on_gpus:
+            heaps = [Retained(job, x.process, x.device.index) for x in job.cuda_shares]
+        else:
+            heaps = [Retained(job, x) for x in job.processes if x.notes]
+            heaps = [each for each in heaps if each]
+            heaps = [x for x in heaps if not is_bounded_by_its_life(job, x.process)] or heaps
+        return [holding for each in heaps if each for holding in each.at(each.latest_s)]
+
+    def _frame(self, name: str, **facts: Any) -> int:
+        self.frames.append({"name": printable(self._mask.text(name)), **facts})
+        return len(self.frames) - 1
+
+    def _holder_frame(self, holding: Holding) -> int:
+        holder, rate = holding.holder, holding.bytes_per_second
+        facts = [
+            holder.container_type or holder.object_type,
+            f"gains {pace_phrase(self._job, rate, '')}" if rate else "not seen to grow",
+            f"at {time_of_day(self._job.recording, holding.time_s)}",
+        ]
+        has_entries = len(holding.entries) > 1
+        self.lines.append(self._mask.parts(_lines(holding)))
+        return self._frame(
+            holder_name(holder.state, holder.path),
+            facts=printable(self._mask.text(", ".join(filter(None, facts)))),
+            lines=len(self.lines) - 1,
+            unit="entries" if has_entries else "retained",
+            history=_points(holding.entries if has_entries else holding.sizes),
+        )
+
+    def _graph(self, holdings: Sequence[Holding], peak_bytes: int | None) -> Graph:
+        ranked = sorted(holdings, key=lambda each: (-each.bytes_per_second, -each.size_bytes))
+        shown = ranked[:MOST_HOLDINGS]
+        processes = dict.fromkeys(each.process for each in shown)
+        is_several = len(self._job.processes) > 1
+        roots = {each: [self._frame(name_with_pid(each))] for each in processes if is_several}
+        stacks = []
+        for each in shown:
+            steps = each.holder.path[1:] if each.holder.state == "kept" else each.holder.path
+            frames = [
+                *roots.get(each.process, ()),
+                self._holder_frame(each),
+                *map(self._frame, steps),
+            ]
+            stacks.append((frames, [round(each.size_bytes), round(each.bytes_per_second)]))
+        of = f"the {format_size(peak_bytes)} peak" if peak_bytes else "what these holders keep"
+        return {"stacks": stacks, "whole": peak_bytes, "of": of}
