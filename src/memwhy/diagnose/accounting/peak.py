@@ -138,9 +138,20 @@ def own_peak_s(process: Process) -> float:
 
 
 def held_at_own_peak(process: Process) -> dict[Site, float]:
-    if peak := _own_peak(process):
-        return scaled_to(peak.sites, peak.rss_bytes)
-    return held_at(process, own_peak_s(process))
+    if not (peak := _own_peak(process)):
+        return held_at(process, own_peak_s(process))
+    held, exit_s = scaled_to(peak.sites, peak.rss_bytes), process.shutdown_s
+    # Python's shutdown frees blocks and keeps their pages, while it touches a few more. The peak
+    # is then a moment after the lines that made it have let go.
+    if (
+        exit_s
+        and peak.time_s >= exit_s
+        and process.rss.at(exit_s) * NEAR_OWN_PEAK >= peak.rss_bytes
+    ):
+        before = held_at(process, exit_s)
+        if sum(before.values()) > NEAR_OWN_PEAK * sum(held.values()):
+            return before
+    return held
 
 
 def held_at_end(process: Process) -> dict[Site, float]:

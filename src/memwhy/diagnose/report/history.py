@@ -9,6 +9,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind, Part, ledger_of, part_of
 from memwhy.diagnose.accounting.peak import held_at, holders
 from memwhy.diagnose.judge import growing_accounts
+from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.recording import Process
 from memwhy.model.report import Report
 from memwhy.model.series import LOOK_S, Array, Series
@@ -48,11 +49,26 @@ def _before_exit(process: Process, claim: Series) -> Series:
     return claim.between(-np.inf, claim.start_s[first + np.argmax(claim.high[first:])])
 
 
-def _claim_in_each(process: Process, part: Part, edges_s: Array, anonymous: Array) -> Array:
-    claim = _before_exit(process, ledger_of(process).claims[part])
+def _unclaimed(process: Process, claim: Series) -> Array:
     memory = process.memory.anonymous
     rows = np.maximum(0, np.searchsorted(memory.start_s, claim.start_s + LOOK_S, "right") - 1)
-    unclaimed = np.maximum(0, memory.low[rows] - claim.low)
+    return np.maximum(0, memory.low[rows] - claim.low)
+
+
+def _outside_frees(process: Process, claim: Series) -> Series:
+    """Without the readings taken in the middle of a free, when the blocks had gone and their pages
+    had not."""
+    unclaimed = _unclaimed(process, claim)
+    excess = unclaimed[1:-1] - np.maximum(unclaimed[:-2], unclaimed[2:])
+    fall = claim.low[:-2] - claim.low[1:-1]
+    kept = np.ones(len(claim), bool)
+    kept[1:-1] = np.minimum(excess, fall) <= MINOR_SHARE * claim.low[:-2]
+    return Series(claim.start_s[kept], claim.end_s[kept], claim.low[kept], claim.high[kept])
+
+
+def _claim_in_each(process: Process, part: Part, edges_s: Array, anonymous: Array) -> Array:
+    claim = _outside_frees(process, _before_exit(process, ledger_of(process).claims[part]))
+    unclaimed = _unclaimed(process, claim)
     # The stretch at each place runs from the reading before that place to the one at it.
     most = np.maximum(np.append(0, claim.high), np.append(claim.high, claim.high[-1]))
     least = np.minimum(np.append(0, claim.low), np.append(claim.low, 0))

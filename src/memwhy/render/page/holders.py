@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from memwhy.diagnose.accounting.holders import key_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
 from memwhy.diagnose.accounting.sites import report_sites
@@ -46,6 +47,9 @@ def _lines(holding: Holding) -> Section:
 class HolderMaps:
     def __init__(self, job: Job, report: Report, mask: NoMask) -> None:
         self._job, self._mask = job, mask
+        named = [holder for finding in report.findings for holder in finding.holders]
+        self._leading = key_of(named[0]) if named else None
+        self._walked = {id_ for holder in named[:1] for id_ in holder.processes}
         self.frames: list[dict[str, Any]] = []
         self.lines: list[Section] = []  # of each holder, by its frame's `lines`
         graphs = {
@@ -67,7 +71,9 @@ class HolderMaps:
         else:
             heaps = [Retained(job, x) for x in job.processes if x.notes]
             heaps = [each for each in heaps if each]
-            heaps = [x for x in heaps if not is_bounded_by_its_life(job, x.process)] or heaps
+            # A worker that was replaced is gone, unless its successors have the same leak.
+            lasting = [x for x in heaps if not is_bounded_by_its_life(job, x.process)]
+            heaps = [x for x in heaps if x in lasting or x.process.id in self._walked] or heaps[-1:]
         return [holding for each in heaps if each for holding in each.at(each.latest_s)]
 
     def _frame(self, name: str, **facts: Any) -> int:
@@ -78,6 +84,7 @@ class HolderMaps:
         holder, rate = holding.holder, holding.bytes_per_second
         facts = [
             holder.container_type or holder.object_type,
+            f"at most {holder.capacity:,} entries" if holder.capacity else "",
             f"gains {pace_phrase(self._job, rate, '')}" if rate else "not seen to grow",
             f"at {time_of_day(self._job.recording, holding.time_s)}",
         ]
@@ -86,6 +93,7 @@ class HolderMaps:
         return self._frame(
             holder_name(holder.state, holder.path),
             facts=printable(self._mask.text(", ".join(filter(None, facts)))),
+            leads=key_of(holder) == self._leading,
             lines=len(self.lines) - 1,
             unit="entries" if has_entries else "retained",
             history=_points(holding.entries if has_entries else holding.sizes),

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from signal import Signals
@@ -32,7 +32,7 @@ from memwhy.render.text import printable
 POINTS, LEAST_TIMES, MOST_TIMES = 60_000, 40, 1200
 MOST_PROCESSES, MOST_MARKS, MOST_COUNTS = 4096, 300, 4
 UNIT_BYTES = 16 << 10
-NOTICED_S = 0.5
+MISALIGNED_SHARE = 0.1
 REST = "unexplained"
 SIGNAL_NAMES = {each.value: each.name for each in Signals}
 _RANK = re.compile(r"rank \d+")
@@ -47,6 +47,18 @@ def _packed(values: Array) -> list[int]:
 
 def _layer(kind: str, name: str | None) -> str:
     return f"{kind}:{printable(name)}" if name else str(kind)
+
+
+def _realign(layers: Sequence[Array], mapped_files: Array, total: Array) -> None:
+    """The job's total is read a moment after its processes, and stands a little after they end.
+    An interval whose layers fall far short of it takes those of a neighbour that fit it."""
+    sums = np.sum([0 * total, *layers], axis=0)
+    for at in np.flatnonzero(total - sums > MISALIGNED_SHARE * total):
+        beside = (each for each in (at - 1, at + 1) if 0 <= each < len(total))
+        nearest = min(beside, key=lambda each: abs(total[at] - sums[each]), default=at)
+        if abs(total[at] - sums[nearest]) < (total[at] - sums[at]) / 2:
+            for column in (*layers, mapped_files, sums):
+                column[at] = column[nearest]
 
 
 class _Timeline:
@@ -99,10 +111,7 @@ class _Timeline:
         return f"gains {pace_phrase(self._job, rate, '')}" if rate else finding.kind
 
     def process(self, process: Process, is_suspect: bool) -> dict[str, Any]:
-        # The job's total counts it until its end is noticed, a moment after its last reading.
-        read_s = process.memory.end_s[-1]
-        last_s = np.clip(process.end_s, read_s, read_s + NOTICED_S)
-        first, last = map(self._place, (process.memory.start_s[0], last_s))
+        first, last = map(self._place, (process.memory.start_s[0], process.memory.end_s[-1]))
         layers = self._layers(process, first, last)
         for name, column in layers.items():
             self._sums[name][first : last + 1] += column
@@ -129,11 +138,7 @@ class _Timeline:
         report, hosts, sums = self._report, self._recording.hosts, self._sums
         total = np.sum([highest_in_each(host.job.total, self.edges_s) for host in hosts], axis=0)
         total = np.minimum(total, report.peak_bytes or np.inf).round()
-        # The last total stands a little longer than the last process does.
-        last = int(np.flatnonzero(np.sum([*sums.values(), 0 * total], axis=0)).max(initial=0))
-        until = self._place(self.edges_s[last + 1] + NOTICED_S)
-        for column in (*sums.values(), self._mapped_files):
-            column[last : until + 1] = column[last]
+        _realign([*sums.values()], self._mapped_files, total)
         # What the job made counts whether or not a process maps it.
         made = np.sum([highest_in_each(host.job.segments, self.edges_s) for host in hosts], axis=0)
         sums["shared"] = np.maximum(sums["shared"], made)
@@ -252,7 +257,8 @@ def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[
     """`parts` is how many timelines share the page."""
     recording = job.recording
     measured = [process for process in job.processes if len(process.memory)]
-    if job.points < 3 or not recording.duration_s > 0:
+    has_sizes = measured or job.gpus or any(len(host.job.total) for host in recording.hosts)
+    if job.points < 3 or not has_sizes or not recording.duration_s > 0:
         return None
     suspects = {id_ for f in report.findings if f.severity == "problem" for id_ in f.processes}
     ranked = sorted(measured, key=lambda p: (p.id not in suspects, -p.peak_rss_bytes))

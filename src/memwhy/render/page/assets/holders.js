@@ -15,9 +15,10 @@ class HolderMap extends Icicle {
     this.build(name, "all holders");
     this.draw();
     const holders = this.outermost((node) => node.frame.history);
-    const fastest = holders.reduce((a, b) => (b.sizes[1] > a.sizes[1] ? b : a));
-    this.show(fastest);
-    this.describe(fastest);
+    // The one that the report names, or else the fastest, or else the largest.
+    const [first] = holders.sort((a, b) => b.frame.leads - a.frame.leads || b.sizes[1] - a.sizes[1]);
+    this.show(first);
+    this.describe(first);
   }
 
   widthOf([bytes]) {
