@@ -120,7 +120,11 @@ def _measured(old: Role, new: Role) -> tuple[Yardstick, Shift]:
     if settled.sign:
         aged = replace(level, age_s=age_s)
         return aged, replace(shift(aged), is_void=True)
-    return (peak, at_peak) if peak_sign else (level, settled)
+    if peak_sign:
+        return peak, at_peak
+    if old.rate and new.rate:
+        level = replace(level, age_s=age_s)
+    return level, replace(shift(level), is_void=True)
 
 
 def changes_of(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, int]:
@@ -187,6 +191,7 @@ def _group(
         change=change,
         measure=yardstick.measure,
         statistic=shift.statistic,
+        age_seconds=None,
         before_bytes=round(median(old)) if old else None,
         after_bytes=round(median(new)) if new else None,
         before_largest_bytes=round(max(old)) if old else None,
@@ -216,6 +221,7 @@ def _pair(old: Role | None, new: Role | None) -> Pair:
     group = replace(
         _group(role.name, yardstick, shift, before, after),
         before_name=old.name if old else None,
+        age_seconds=None if role.in_steps else yardstick.age_s,
         before_total_bytes=round(fmean(before) * old.size) if old else None,
         after_total_bytes=round(fmean(after) * new.size) if new else None,
         before_size=old.size if old else 0,

@@ -26,7 +26,7 @@ from memwhy.diagnose.accounting.ledger import (
     part_of,
     settle,
 )
-from memwhy.diagnose.accounting.peak import held_at, held_at_own_peak, own_peak_s
+from memwhy.diagnose.accounting.peak import held_at_own_peak, held_between_readings, own_peak_s
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.decide import Decision, State
@@ -209,7 +209,7 @@ class Role:
             return with_pools(held_at_own_peak(process))
         if yardstick.measure == "gpu":
             return {}
-        held = held_at(process, self.time_s(process, yardstick))
+        held = held_between_readings(process, self.time_s(process, yardstick))
         # A runtime's heap is a part of its own, whichever call happened to map it.
         return {x: size for x, size in held.items() if x.kind == "block" or not runtimes.heap_of(x)}
 

@@ -25,6 +25,7 @@ class GroupChange:
     change: Literal["higher", "lower", "same", "added", "removed"]
     measure: Measure
     statistic: Statistic  # of the instances, that `change` is about
+    age_seconds: float | None  # at which sizes were taken, if the runs differ in length and grow
     before_bytes: int | None
     after_bytes: int | None
     before_largest_bytes: int | None

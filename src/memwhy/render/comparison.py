@@ -17,11 +17,19 @@ from memwhy.model.comparison import (
     SiteChange,
 )
 from memwhy.model.recording import Recording
+from memwhy.model.report import Finding
 from memwhy.render.description.holders import holder_name, holder_parts
 from memwhy.render.description.peak import part_words
-from memwhy.render.description.sites import leading, places_of, site_parts
+from memwhy.render.description.sites import leading, place_name, places_of, site_parts
 from memwhy.render.parts import Command, Headline, Paragraph, Part, Places, Section, Table
-from memwhy.units import count_of, format_change, format_rate, format_rate_range, format_size
+from memwhy.units import (
+    count_of,
+    format_change,
+    format_rate,
+    format_rate_range,
+    format_size,
+    format_time,
+)
 
 SHOWN_GROUPS, SHOWN_SITES, SHOWN_CHANGES, SHOWN_PARTS, SHOWN_HOLDERS = 8, 4, 40, 4, 4
 LEAST_PART_SHARE = 0.02  # of the largest part, for another to be named
@@ -58,6 +66,10 @@ def _group_rows(group: GroupChange, is_subject: bool) -> Iterator[list[str]]:
         yield _row("  largest instance", group.before_largest_bytes, group.after_largest_bytes)
 
 
+def _common_age_s(comparison: Comparison) -> float | None:
+    return next((each.age_seconds for each in comparison.groups if each.age_seconds), None)
+
+
 def _table(comparison: Comparison) -> Iterator[Part]:
     subjects = comparison.breakdown.groups if comparison.breakdown else ()
     groups = sorted(comparison.groups, key=lambda each: each.name not in subjects)[:SHOWN_GROUPS]
@@ -75,7 +87,11 @@ def _table(comparison: Comparison) -> Iterator[Part]:
     if gpu_peak:
         rows.append(_row("its peak on GPUs", gpu_peak.before_bytes, gpu_peak.after_bytes))
     if rows:
-        yield from (Table(["group", "before", "after", "change"], rows), "")
+        yield Table(["group", "before", "after", "change"], rows)
+    if age_s := _common_age_s(comparison):
+        text = f"The runs differ in length, so groups are compared {format_time(age_s)} in."
+        yield Paragraph(f"{text} Peaks are of the whole runs.", style="dim")
+    yield ""
 
 
 def _growth(group: GroupChange, comparison: Comparison) -> Iterator[Part]:
@@ -197,8 +213,17 @@ def _other_peak(comparison: Comparison, peak: PeakChange | None, name: str) -> S
         for site in peak.sites
         if site in leading(peak.sites, SHOWN_SITES) and abs(site.bytes) >= least_bytes
         if not is_majority(told.get(site.caller, 0) / site.bytes, 1)
+        if not (site.caller in told and _common_age_s(comparison))  # it only grew for longer
     ]
     return [Paragraph(f"Also in {name}", 0, "bold"), *_places(sites)] if sites else []
+
+
+def _cure(problem: Finding, breakdown: Breakdown | None) -> Section:
+    """A slow leak's line may be lost in the sampling of two runs, but its finding has it."""
+    told = {site.caller for site in leading(breakdown.sites, SHOWN_SITES)} if breakdown else set()
+    callers = [x.caller for x in problem.sites[:1] if x.caller and x.caller not in told]
+    lines = [Paragraph(place_name(each), label="Allocated") for each in callers]
+    return [*holder_parts(problem.holders), *lines, Paragraph(problem.advice)]
 
 
 def _changes(title: str, changes: Sequence[Change]) -> Section:
@@ -228,7 +253,7 @@ def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> It
     yield _other_peak(comparison, comparison.peak, _SUBJECTS["peak"])
     yield _other_peak(comparison, comparison.gpu_peak, _SUBJECTS["gpu-peak"])
     for problem in (*comparison.new_problems, *comparison.worse_problems)[:1]:
-        yield [*holder_parts(problem.holders), Paragraph(problem.advice)]
+        yield _cure(problem, comparison.breakdown)
     yield _changes("What else changed", comparison.changes)
     suspect = next((each for each in comparison.changes if each.on_changed_stack), None)
     if (

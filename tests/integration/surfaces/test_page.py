@@ -2,14 +2,23 @@
 
 import json
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 from support import ROOT, memwhy
-from support.synthetic import MIB, T, host, process, readings, recording, site
+from support.pages import (
+    EVALUATOR,
+    LINE,
+    OTHER,
+    RECORDINGS,
+    hover,
+    legend,
+    page_of,
+    ranks,
+    written_on_the_chart,
+)
+from support.synthetic import MIB, T, host, process, readings, recording
 
 from memwhy.comparison.side import Side
 from memwhy.comparison.verdict import compare
@@ -28,77 +37,6 @@ from memwhy.sources import load
 from memwhy.units import format_size
 
 HOSTILE = "</script></textarea><img src=x onerror=alert(1)><!--```{{7*7}}"
-LINE, OTHER = site(14, package="numpy", function="merge"), site(3, function="load")
-RECORDINGS = ROOT / "tests" / "recordings"
-EVALUATOR = Frame("PyEval", None, None, "libpython.so", 1, "interpreter")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Every page must load with no error, no dialog and no request."""
-    troubles, context = [], browser.new_context(offline=True)
-
-    def show(data):
-        (path := tmp_path / "page.html").write_bytes(data)
-        page = context.new_page()
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, troubles.append)
-        page.on("request", lambda each: each.url == path.as_uri() or troubles.append(each.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield show
-    context.close()
-    assert troubles == []
-
-
-def page_of(found, **finding):
-    """The first finding gets the given fields."""
-    report = diagnose_job(job := Job(found))
-    if finding:
-        report = replace(report, findings=(replace(report.findings[0], **finding),))
-    return report_page(job, report)
-
-
-def legend(page):
-    cells = page.locator(".chart .u-series > *").all_text_contents()
-    return dict(zip(cells[::2], cells[1::2], strict=True))
-
-
-def hover(page, time_s):
-    page.locator(".chart .u-over").scroll_into_view_if_needed()
-    box = page.locator(".chart .u-over").bounding_box()
-    across = page.evaluate("time => timelines[0].charts[0].plot.valToPos(time, 'x')", time_s)
-    page.mouse.move(box["x"] + max(1, across), box["y"] + 50)
-    page.wait_for_function("() => timelines[0].charts[0].plot.cursor.idx !== null")
-
-
-def written_on_the_chart(page):
-    return page.text_content(".chart canvas")
-
-
-def ranks(count, odd):
-    leaked = Site("block", (LINE.stack[0], EVALUATOR, LINE.stack[1]), block_bytes=4096)
-    return [
-        replace(
-            process(
-                100 + 2 * T * (n == odd),
-                {leaked: 2 * T * (n == odd), OTHER: 90},
-                label=f"rank {n}",
-                group="ranks",
-            ),
-            pid=4000 + n,
-        )
-        for n in range(count)
-    ]
 
 
 @pytest.fixture
@@ -193,7 +131,8 @@ def test_a_search_gives_the_matching_frames_own_share(show):
     page = show(page_of(recording(process(120, {Site("block", x): stacks[x] for x in stacks}))))
     for words, found in {"concat": "30 MiB", "pyeval": "20 MiB", "parse(": "100 MiB"}.items():
         page.fill("[type=search]", words)
-        assert page.inner_text("#flames output") == f"{found} matches, {found.split()[0]}%"
+        share = f"{int(found.split()[0]) / 120:.0%} of the 120 MiB peak"
+        assert page.inner_text("#flames output") == f"{found} matches, {share}"
         assert page.locator(".flame .match").count() == 1
 
 
@@ -270,7 +209,7 @@ def test_the_flame_graphs_search_fold_and_show_source(leak):
     leak.click("text=At the peak")
     leak.fill("[type=search]", "NUMPY")
     assert leak.locator(".flame .match").all_inner_texts() == ["merge"]
-    assert leak.inner_text("#flames output") == "120 MiB matches, 14%"
+    assert leak.inner_text("#flames output") == "120 MiB matches, 13% of the 920 MiB peak"
     frames.first.press("ArrowDown")
     assert "line 3" in leak.inner_text(".frame-detail")
     leak.keyboard.press("Enter")

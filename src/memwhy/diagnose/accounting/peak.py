@@ -10,6 +10,7 @@ from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.model.notes import notes_on
 from memwhy.model.recording import Host, Peak, Process
+from memwhy.model.series import LOOK_S
 from memwhy.model.sites import Site
 
 # The kernel updates its high-water mark and its running count at slightly different moments.
@@ -121,6 +122,21 @@ def held_at(process: Process, time_s: float) -> dict[Site, float]:
     rss = process.rss
     near = rss.high[rss.index_at(time_s) :][:2]
     return scaled_to(sizes, float(near.max()) if len(near) else process.peak_rss_bytes)
+
+
+def held_between_readings(process: Process, time_s: float) -> dict[Site, float]:
+    """For a level, where `held_at` would run ahead of growth. The sites are as far from one of
+    their readings to the next as the process's size is."""
+    shares, private = process.sites, process.private
+    if not (len(shares) and len(private)):
+        return {}
+    first = shares.index_at(time_s)
+    last = min(first + 1, len(shares) - 1)
+    before, after = (private.at(shares.start_s[row] + LOOK_S) for row in (first, last))
+    way = float(np.clip((private.at(time_s) - before) / (after - before or np.inf), 0, 1))
+    row = (1 - way) * shares.low[first].astype(float) + way * shares.low[last].astype(float)
+    sizes = {shares.sites[column]: float(row[column]) for column in shares.columns(*HELD_KINDS)}
+    return scaled_to(sizes, process.rss.at(time_s))
 
 
 def _own_peak(process: Process) -> Peak | None:

@@ -150,7 +150,9 @@ class Retained:
         return float(np.interp(time_s, sizes.start_s, sizes.low)) + growth.rate * beyond_s
 
     def _sizes(self, key: Hashable) -> Series:
-        seen = self._seen[key]
+        """Walks weigh a holder more exactly than snapshots do."""
+        walked = [x for x in self._seen[key] if x.holder.retained_bytes and not x.is_snapshot]
+        seen = walked if walked and key in self._growths else self._seen[key]
         return _series({x.time_s: size for x in seen if (size := x.holder.retained_bytes)})
 
     def _remaining_bytes(self, seen: Sighting, time_s: float, room: dict[Hashable, float]) -> float:

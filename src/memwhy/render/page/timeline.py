@@ -1,8 +1,9 @@
 """What the page's charts draw: the ledger, and every other series, on one even grid of times."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
 from signal import Signals
@@ -32,7 +33,9 @@ from memwhy.render.text import printable
 POINTS, LEAST_TIMES, MOST_TIMES = 60_000, 40, 1200
 MOST_PROCESSES, MOST_MARKS, MOST_COUNTS = 4096, 300, 4
 UNIT_BYTES = 16 << 10
-MISALIGNED_SHARE = 0.1
+# The job's total and its processes' layers are out of step if they differ by this share, and are so
+# for this long at most.
+MISALIGNED_SHARE, MISALIGNED_S = 0.1, 1
 REST = "unexplained"
 SIGNAL_NAMES = {each.value: each.name for each in Signals}
 _RANK = re.compile(r"rank \d+")
@@ -49,16 +52,17 @@ def _layer(kind: str, name: str | None) -> str:
     return f"{kind}:{printable(name)}" if name else str(kind)
 
 
-def _realign(layers: Sequence[Array], mapped_files: Array, total: Array) -> None:
+def _realign(layers: Layers, mapped_files: Array, total: Array, reach: int) -> None:
     """The job's total is read a moment after its processes, and stands a little after they end.
-    An interval whose layers fall far short of it takes those of a neighbour that fit it."""
-    sums = np.sum([0 * total, *layers], axis=0)
+    An interval whose layers fall far short of it takes those of a neighbour that do not: one of so
+    many before it, or the next."""
+    sums = np.sum([mapped_files, *(x for name, x in layers.items() if name != "file")], axis=0)
+    sources = np.arange(len(total))
     for at in np.flatnonzero(total - sums > MISALIGNED_SHARE * total):
-        beside = (each for each in (at - 1, at + 1) if 0 <= each < len(total))
-        nearest = min(beside, key=lambda each: abs(total[at] - sums[each]), default=at)
-        if abs(total[at] - sums[nearest]) < (total[at] - sums[at]) / 2:
-            for column in (*layers, mapped_files, sums):
-                column[at] = column[nearest]
+        beside = (x for x in (*range(at - 1, at - reach - 1, -1), at + 1) if 0 <= x < len(total))
+        sources[at] = next((x for x in beside if 2 * sums[x] > total[at] + sums[at]), at)
+    for column in (*layers.values(), mapped_files):
+        column[:] = column[sources]
 
 
 class _Timeline:
@@ -138,7 +142,8 @@ class _Timeline:
         report, hosts, sums = self._report, self._recording.hosts, self._sums
         total = np.sum([highest_in_each(host.job.total, self.edges_s) for host in hosts], axis=0)
         total = np.minimum(total, report.peak_bytes or np.inf).round()
-        _realign([*sums.values()], self._mapped_files, total)
+        reach = math.ceil(MISALIGNED_S / self.edges_s[1])
+        _realign(sums, self._mapped_files, total, reach)
         # What the job made counts whether or not a process maps it.
         made = np.sum([highest_in_each(host.job.segments, self.edges_s) for host in hosts], axis=0)
         sums["shared"] = np.maximum(sums["shared"], made)

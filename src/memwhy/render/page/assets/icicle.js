@@ -74,7 +74,8 @@ class Icicle {
       textContent: node.frame.name,
       style: `top: ${depth * ROW_PIXELS}px; left: ${100 * left}%; width: ${100 * width}%`,
       tabIndex: node === this.focus ? 0 : -1,
-      onmouseenter: () => this.describe(node),
+      // A redraw under a pointer that rests is an entry too, but no move.
+      onmousemove: () => this.describe(node),
       onfocus: () => this.describe(node),
       onclick: () => this.choose(node),
       node,
