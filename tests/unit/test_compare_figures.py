@@ -223,9 +223,13 @@ def test_the_parts_add_up_to_the_change(old, new):
     # Each part is also what went into it, so none has only taken up a remainder.
     first, second = (sum(each["untraced"] for each in x) * MIB for x in (old, new))
     expected = second - first if whole else second - first / len(old) * len(new)
-    assert parts.get("unexplained", 0) == pytest.approx(expected, abs=MIB / 100)
+    # At the job's peak, a process's lines may be those of its next reading, a second later.
+    ahead_bytes = sum(each["rate"] for each in old + new) * MIB if whole else 0
+    assert parts.get("unexplained", 0) == pytest.approx(expected, abs=ahead_bytes + MIB / 100)
     listed_bytes = sum(each.bytes for each in breakdown.sites)
-    unlisted_bytes = MIB + 0.04 * max((abs(x.bytes) for x in breakdown.sites), default=0)
+    unlisted_bytes = (
+        ahead_bytes + MIB + 0.04 * max((abs(x.bytes) for x in breakdown.sites), default=0)
+    )
     assert parts.get("traced", 0) == pytest.approx(listed_bytes, abs=unlisted_bytes)
 
 
