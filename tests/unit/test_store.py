@@ -354,7 +354,7 @@ def test_tags_and_fields_on_disk_never_change():
         "readings": "gauge rows",
         "shares": "gauge rows",
         "frame": "id file address build_id function line is_entry origin source",
-        "site": "id kind native python is_folded name block_bytes",
+        "site": "id kind native python is_folded name block_bytes has_several_sizes",
         "symbol": "frame calls",
         "owner": "file origin package version",
         "source": "file line text",

@@ -65,11 +65,10 @@ class Level(Criterion):
         self._good, self._bad = good, bad
         risen = [pair for pair in counted_pairs(pairs_of(good, bad)) if pair.total_bytes > 0]
         self._names = {name for pair in risen for name in self._names_of(pair)}
-        lead = risen[0].change
-        self.text = (
-            f"{lead.name} nearer to {format_size(lead.after_bytes or 0)} than to "
-            f"{format_size(lead.before_bytes or 0)}"
-        )
+        lead, shift = risen[0].change, risen[0].shift
+        sizes = lead.after_bytes or 0, lead.before_bytes or 0
+        after, before = sizes if shift.statistic == "median" else (shift.after, shift.before)
+        self.text = f"{lead.name} nearer to {format_size(after)} than to {format_size(before)}"
 
     @staticmethod
     def _names_of(pair: Pair) -> set[str]:
@@ -90,7 +89,7 @@ class Level(Criterion):
 def learn(good: Side, bad: Side) -> Criterion | None:
     """None if the bad end is no worse."""
     comparison = compare(good, bad)
-    if comparison.new_problems:
-        return Problem(good, bad, comparison.new_problems)
+    if problems := comparison.new_problems or comparison.worse_problems:
+        return Problem(good, bad, problems)
     has_risen = any(pair.total_bytes > 0 for pair in counted_pairs(pairs_of(good, bad)))
     return Level(good, bad) if comparison.verdict == "regression" and has_risen else None

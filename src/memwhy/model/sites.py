@@ -71,6 +71,7 @@ class Site:
     name: str | None = None  # an object's type, or a region's name
     block_bytes: int | None = None
     is_delegated: bool = False  # a pool's stack, followed by that of the thread that waited for it
+    has_several_sizes: bool = False  # `block_bytes` is only one of them
 
     @cached_property
     def caller(self) -> Frame | None:

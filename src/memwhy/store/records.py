@@ -181,6 +181,7 @@ class Site(Record, tag="site"):
     is_folded: bool = False  # stands for several small stacks that share these frames
     name: str | None = None  # an object's type, or a region's name
     block_bytes: int | None = None
+    has_several_sizes: bool = False  # `block_bytes` is only one of them
 
 
 class Symbol(Record, tag="symbol"):

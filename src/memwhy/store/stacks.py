@@ -10,8 +10,8 @@ UNKNOWN = Frame()
 _EVALUATOR = re.compile(r"_PyEval_EvalFrameDefault")
 
 
-def _how_telling(site: records.Site) -> tuple[bool, int]:
-    return bool(site.name), site.block_bytes or 0
+def _how_telling(site: records.Site) -> tuple[bool, bool, int]:
+    return bool(site.name), site.has_several_sizes, site.block_bytes or 0
 
 
 class Stacks:
@@ -93,6 +93,7 @@ class Stacks:
             site = self._definitions.get(id_) or records.Site(id=id_, kind="unknown")
             stack = self._merge(site)
             key = (site.kind, stack, site.is_folded, None if stack else site.name)
-            new = Site(site.kind, stack, site.is_folded, site.name, site.block_bytes)
+            facts = site.is_folded, site.name, site.block_bytes
+            new = Site(site.kind, stack, *facts, has_several_sizes=site.has_several_sizes)
             self._sites[id_] = self._shared.setdefault(key, new)
         return self._sites[id_]

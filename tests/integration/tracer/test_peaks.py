@@ -141,3 +141,14 @@ def test_a_shell_is_not_given_the_peak_of_its_child(record):
     run = record("sh", "-c", "dd if=/dev/zero of=/dev/null bs=24M count=1 status=none; :")
     assert run.root.peak_rss_bytes < 8 * MIB
     assert run.report["peak_bytes"] >= 24 * MIB
+
+
+def test_a_stack_with_blocks_of_two_sizes_says_so(hold, script):
+    job = """
+        import os, sys
+        mixed = [os.urandom(size) for size in (5_000, 100_000) * 400]
+        alike = [os.urandom(100_000) for _ in range(400)]
+        sys.stdin.read()
+    """
+    sites = hold(*script(job), least_bytes=60 << 20).report["peak_sites"][:2]
+    assert {x["caller"]["line"]: x["has_several_sizes"] for x in sites} == {2: True, 3: False}

@@ -102,7 +102,7 @@ def _merge(
             entry = merged[keys[site] if site in keys else keys.setdefault(site, key(site))]
             entry.sizes[site] += size
             entry.processes[process.id] += size
-            if site in _mixed_sites(process):
+            if site.has_several_sizes or site in _mixed_sites(process):
                 entry.mixed.add(site)
             if interval_bytes:
                 block = site.block_bytes or 1

@@ -30,6 +30,7 @@ class Site:
     name: str | None = None
     is_import: bool = False
     block_bytes: int | None = None
+    has_several_sizes: bool = False
     told_bytes: int = 0  # the size of its large blocks that the recording has
     # Where its bytes are counted when it is not among the largest: a coarser view of it.
     fold: "Site | None" = None
@@ -174,4 +175,5 @@ class Catalog:
             is_folded=site.is_folded,
             name=site.name,
             block_bytes=site.block_bytes,
+            has_several_sizes=site.has_several_sizes,
         )

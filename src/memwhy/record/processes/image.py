@@ -22,6 +22,8 @@ MAKERS = ("thread", "spawn", "segment", "window")
 HELD_KINDS = ("block", "object", "mapping", "reservation", "shared")
 # A site is written anew whenever its large blocks have grown by this factor.
 LARGE_BLOCK_BYTES, BLOCK_GROWTH = 1 << 20, 1.25
+# A sample stands for a whole number of blocks, so their mean size can be off by a half.
+UNLIKE_FACTOR = 1.6
 # Growth by this factor since the tracer last kept its totals makes the present the peak. Less may
 # be a heap that was freed and stays large: see tracer/table/peak.c.
 PRESENT_PEAK_FACTOR = 1.05
@@ -54,6 +56,14 @@ class Snapshot(NamedTuple):
     sites: Shares
     makers: Shares
     heap: Heap
+
+
+def _has_several_sizes(entry: table.Site) -> bool:
+    """Whether its latest block is unlike the mean of its live ones."""
+    if entry.kind not in ("block", "object") or entry.live_bytes < LARGE_BLOCK_BYTES:
+        return False
+    least, most = sorted((entry.live_bytes, entry.blocks * entry.block_bytes))
+    return entry.blocks > 1 and most > UNLIKE_FACTOR * least
 
 
 class Image:
@@ -105,6 +115,9 @@ class Image:
                 kind, native = "reservation", self._inside_pool
             site = self._stacks[entry.hash] = self._catalog.site(kind, native, python)
         site.block_bytes = entry.block_bytes or None
+        if not site.has_several_sizes and _has_several_sizes(entry):
+            site.has_several_sizes = True
+            self._on_changed(site.id)
         if entry.type_name and not site.name:
             files = map(self._catalog.file_of, site.python)
             site.name = self.program.type_name(self.table.string(entry.type_name), files)
