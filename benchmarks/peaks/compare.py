@@ -1,7 +1,7 @@
 """Each line's share of a job's peak: by stepping through it, by memwhy, and by memray.
 
-Usage: compare.py PYTHON [JOB...]. That Python needs pandas, pyarrow, Polars, scikit-learn, PyTorch and
-memray. Exits 1 if memwhy is over 10 points from stepping on any line.
+Usage: compare.py PYTHON [JOB...]. That Python needs pandas, pyarrow, Polars, scikit-learn, PyTorch
+and memray. Exits 1 if memwhy is over 10 points from stepping on any line.
 
 Stepping runs the job one top-level statement at a time. A line's share is what it added to RSS,
 and for the line during which the peak came, what it had added by then. The jobs keep every result,

@@ -230,9 +230,13 @@ class Table:
         return self._samples(_SPANS, header.span_count)
 
     def sites_on(self, header: Header, device: int | None) -> list[Site]:
-        """Of a CUDA device, or with None of the host."""
+        """Of a CUDA device, or with None of the host. Their blocks may all have been freed."""
         raw = self.raw_sites(header)
-        return self.sites(raw, header) if device is None else self.device_sites(raw, device)
+        return (
+            self.sites(raw, header, with_idle=True)
+            if device is None
+            else self.device_sites(raw, device)
+        )
 
     def live_samples(self, device: int | None = None) -> list[LiveSample]:
         """Every sample on the host or on a device, in the order of their addresses."""

@@ -299,9 +299,10 @@ class Holders(Collector):
         highs = [each for each in subjects if self._is_at_a_high(each, now_s)]
         due = [*highs, *(each for each in subjects if self._is_due(each, now_s))]
         if subject := next(filter(self._has_place, sorted(due, key=precedence)[::-1]), None):
-            is_snapshot = subject in highs and not (
-                subject.is_fast and self._is_due(subject, now_s)
-            )
+            # A high may soon be over, but what goes on rising needs its holder more.
+            is_rising = subject.device is not None or not subject.summit.is_still
+            is_urgent = is_rising and subject.is_fast and self._is_due(subject, now_s)
+            is_snapshot = subject in highs and not is_urgent
             if is_snapshot:
                 subject.summit.note_look()
             try:
