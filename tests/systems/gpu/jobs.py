@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-SECONDS = 20
+SECONDS = 15
 
 
 def ticks(rate):
