@@ -94,10 +94,12 @@ def test_among_threads_it_is_named_instead(hold, script, pool):
     part = run.report["peak_parts"][0]
     assert (part["kind"], part["name"]) == ("pool", "pyarrow")
     assert lines_at_peak(run.report).get(2, 0) < 30
-    assert "ARROW_DEFAULT_MEMORY_POOL=system" in run.blind_spots
+    # Unless the peak was looked at in time, and so has its variable.
+    names = [each["path"][0] for each in run.report["peak_holders"]]
+    assert "large" in names or "total_allocated_bytes" in run.blind_spots
 
 
-def test_and_the_setting_that_is_advised_shows_the_line(hold, script):
+def test_with_the_systems_pool_it_has_its_line(hold, script):
     job = script(ARROW.format("threading.Thread(target=threading.Event().wait, daemon=1).start()"))
     run = hold(*job, least_bytes=150 * MIB, env={"ARROW_DEFAULT_MEMORY_POOL": "system"})
     assert lines_at_peak(run.report)[4] == pytest.approx(153, rel=0.05)

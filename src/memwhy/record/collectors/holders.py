@@ -11,9 +11,6 @@ from typing import NamedTuple
 from memwhy.holder import (
     CENSUS_GAUGE,
     ENTRIES_GAUGE,
-    LEAST_PEAK_BYTES,
-    LEAST_TENSOR_BYTES,
-    SNAPSHOT,
     WALKED,
     Allocation,
     Walked,
@@ -26,7 +23,6 @@ from memwhy.record.collectors.collector import Collector, Context
 from memwhy.record.collectors.rising import Rising
 from memwhy.record.collectors.schedule import Schedule, count_budget_s
 from memwhy.record.collectors.subjects import ALIKE_FACTOR, Subject
-from memwhy.record.collectors.summits import Summit, snapshot_budget_s
 from memwhy.record.helpers.walker import Drop, Lengths, Look, Looked, Outcome, Walker
 from memwhy.record.processes.member import Member
 
@@ -43,7 +39,7 @@ LAST_SECONDS = 3
 AMPLE_BYTES, AMPLE_SHARE = 128 << 20, 0.25
 # A shorter life has no room for two walks and some readings of a length.
 LEAST_REPLACED_LIFE_S, MAX_ROLES = 6, 256
-_PASSING_FAILURES = ("too-large", "torn", "failed", "storages")
+PASSING_FAILURES = ("too-large", "torn", "failed", "storages")
 
 
 def _role_of(member: Member) -> Hashable:
@@ -51,11 +47,20 @@ def _role_of(member: Member) -> Hashable:
     return member.parent and member.parent.key, member.info.is_fork, member.info.executable
 
 
+def with_sites(
+    member: Member, device: int | None, found: Sequence[Allocation]
+) -> tuple[tuple[Allocation, ...], list[int]]:
+    """The helper knows a site by its hash, and a note by its place in the note's own list."""
+    ids = member.image.site_ids({each.site for each in found}, device) if member.image else {}
+    sites = list(dict.fromkeys(ids.values()))
+    known = (each for each in found if each.site in ids)
+    return tuple(replace(each, site=sites.index(ids[each.site])) for each in known), sites
+
+
 class _OpenLook(NamedTuple):
     subject: int
     began_s: float
     is_counting: bool = False  # it is charged to the budget for counts
-    is_snapshot: bool = False
 
 
 class Holders(Collector):
@@ -71,7 +76,7 @@ class Holders(Collector):
         self._next_series: dict[Member, int] = {}
         self._series: set[int] = set()  # that have been declared
         self._lives_s: dict[Hashable, float] = {}  # of the last that ended, by `_role_of`
-        self._checked_s = self._counting_cost_s = self._snapshots_cost_s = 0.0
+        self._checked_s = self._counting_cost_s = 0.0
 
     def _drop(self, subject: Subject) -> None:
         if subject.number is not None:
@@ -91,30 +96,13 @@ class Holders(Collector):
         self.context.failures.log("no look at pid %s: %s", subject.member.handle.pid, cause)
         self._drop(subject)
         subject.schedule.note(Outcome.FAILED, now_s, subject.schedule.cost_s, has_named=False)
-        subject.is_unreadable = cause not in (*_PASSING_FAILURES, "gone")
+        subject.is_unreadable = cause not in (*PASSING_FAILURES, "gone")
         if cause != "gone":
             subject.set_gap(cause)
 
-    def _with_sites(
-        self, subject: Subject, found: Sequence[Allocation]
-    ) -> tuple[tuple[Allocation, ...], list[int]]:
-        """The helper knows a site by its hash, and a note by its place in the note's own list."""
-        image = subject.member.image
-        ids = image.site_ids({each.site for each in found}, subject.device) if image else {}
-        sites = list(dict.fromkeys(ids.values()))
-        known = (each for each in found if each.site in ids)
-        return tuple(replace(each, site=sites.index(ids[each.site])) for each in known), sites
-
-    def _note_snapshot(self, subject: Subject, looked: Looked) -> None:
-        if looked.snapshot:
-            allocations, sites = self._with_sites(subject, looked.snapshot.allocations)
-            ago_s = time.monotonic() - looked.span_s[1]
-            body = replace(looked.snapshot, ago_s=ago_s, allocations=allocations)
-            self.context.note(subject.member, topic_on(SNAPSHOT, subject.device), body, sites)
-
     def _note_answer(self, subject: Subject, looked: Looked) -> None:
         found = [Allocation(holder=a, site=b, size_bytes=c) for a, b, c in looked.allocations]
-        allocations, sites = self._with_sites(subject, found)
+        allocations, sites = with_sites(subject.member, subject.device, found)
         before_s, after_s = (time.monotonic() - each for each in looked.span_s)
         body = Walked(
             began_ago_s=before_s,
@@ -135,15 +123,11 @@ class Holders(Collector):
     def _note_look(self, looked: Looked, now_s: float) -> None:
         look, self._open_look = self._open_look or _OpenLook(0, now_s), None
         self._counting_cost_s += looked.cpu_s if look.is_counting else 0
-        self._snapshots_cost_s += looked.cpu_s if look.is_snapshot else 0
         if not (subject := self._followed.get(looked.subject)):
             return
         has_named = any(each.state != "unsure" for each in looked.holders)
         if looked.outcome == Outcome.FAILED:
             self._note_failure(subject, looked.failure, now_s)
-            return
-        if looked.outcome == Outcome.SNAPSHOT:
-            self._note_snapshot(subject, looked)
             return
         subject.member.device_counters |= {each.device: each for each in looked.counters}
         subject.schedule.note(looked.outcome, look.began_s, looked.cpu_s, has_named)
@@ -197,10 +181,7 @@ class Holders(Collector):
     def _subject(self, member: Member, device: int | None, now_s: float) -> Subject:
         if (member, device) not in self._subjects:
             schedule = Schedule(now_s, self._lives_s.get(_role_of(member), math.inf))
-            summit = Summit(LEAST_PEAK_BYTES if device is None else LEAST_TENSOR_BYTES)
-            self._subjects[member, device] = Subject(
-                member, device, Rising(now_s), schedule, summit
-            )
+            self._subjects[member, device] = Subject(member, device, Rising(now_s), schedule)
         return self._subjects[member, device]
 
     def _update(self, now_s: float) -> None:
@@ -227,13 +208,6 @@ class Holders(Collector):
         is_affordable = cost_s <= count_budget_s(now_s, schedule.is_hurried)
         return not is_idle and is_affordable and (is_ample or bool(subject.rise))
 
-    def _is_at_a_high(self, subject: Subject, now_s: float) -> bool:
-        """With little room left, the helper is kept for growth."""
-        is_ample = self._free_bytes() > AMPLE_BYTES + AMPLE_SHARE * subject.size_bytes
-        spent_share = self._snapshots_cost_s / max(snapshot_budget_s(now_s), CHECK_S)
-        is_due = spent_share < 1 and subject.summit.is_due(spent_share)
-        return is_due and not subject.is_unreadable and is_ample
-
     def _has_place(self, subject: Subject) -> bool:
         """It may take that of a process that needs it less."""
         if subject.number is not None:
@@ -252,7 +226,7 @@ class Holders(Collector):
         self._drop(least)
         return True
 
-    def _order(self, subject: Subject, now_s: float, is_snapshot: bool) -> None:
+    def _order(self, subject: Subject, now_s: float) -> None:
         member, fd = subject.member, None
         is_new_rise = subject.number is None and subject.device is None
         pace = subject.rise.bytes_per_second if subject.rise and is_new_rise else 0
@@ -273,18 +247,13 @@ class Holders(Collector):
                 room_bytes=int(room_bytes),
                 must_walk=subject.rise is not None or subject.schedule.has_no_time_to_count,
                 device=subject.device,
-                is_snapshot=is_snapshot,
-                started_ns=self.context.program_of(member).started_ns,
                 next_series=self._next_series.get(member, 0),
             )
             self._walker.send(order, fd)
         finally:
             if fd is not None:
                 os.close(fd)
-        is_counting = not (is_snapshot or subject.is_fast)
-        self._open_look = _OpenLook(subject.number, now_s, is_counting, is_snapshot)
-        if is_snapshot:
-            return
+        self._open_look = _OpenLook(subject.number, now_s, is_counting=not subject.is_fast)
         if not subject.schedule.outcome:
             subject.set_gap("waiting")
         subject.activity = member.cpu_ms, subject.size_bytes
@@ -295,18 +264,10 @@ class Holders(Collector):
             is_followed = subject.number is not None
             return subject.urgency, subject.device is not None, is_followed, subject.size_bytes
 
-        subjects = self._subjects.values()
-        highs = [each for each in subjects if self._is_at_a_high(each, now_s)]
-        due = [*highs, *(each for each in subjects if self._is_due(each, now_s))]
+        due = (each for each in self._subjects.values() if self._is_due(each, now_s))
         if subject := next(filter(self._has_place, sorted(due, key=precedence)[::-1]), None):
-            # A high may soon be over, but what goes on rising needs its holder more.
-            is_rising = subject.device is not None or not subject.summit.is_still
-            is_urgent = is_rising and subject.is_fast and self._is_due(subject, now_s)
-            is_snapshot = subject in highs and not is_urgent
-            if is_snapshot:
-                subject.summit.note_look()
             try:
-                self._order(subject, now_s, is_snapshot)
+                self._order(subject, now_s)
             except Unreadable as error:
                 self._note_failure(subject, error.cause, now_s)
             except OSError:

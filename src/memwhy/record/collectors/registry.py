@@ -12,6 +12,7 @@ from memwhy.record.collectors.positions import CodePositions
 from memwhy.record.collectors.readiness import Readiness
 from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.collectors.sandboxes import Sandboxes
+from memwhy.record.collectors.snapshots import Snapshots
 from memwhy.record.collectors.statics import Statics
 from memwhy.record.collectors.tensors import Tensors
 
@@ -27,6 +28,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     FreeHeap,
     Ages,
     CodePositions,
+    Snapshots,
     Holders,
     News,
 )

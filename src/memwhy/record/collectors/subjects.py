@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from memwhy.holder import WALKED, topic_on
 from memwhy.record.collectors.rising import Rise, Rising
 from memwhy.record.collectors.schedule import Schedule, is_fast
-from memwhy.record.collectors.summits import Summit
 from memwhy.record.processes.member import Member
 
 # Processes that run the same command are alike if their paces are within this factor.
@@ -18,7 +17,6 @@ class Subject:
     device: int | None
     rising: Rising
     schedule: Schedule
-    summit: Summit
     size_bytes: int = 0  # of the process, which a look's cost goes by
     held_bytes: int = 0  # of the memory that it is about
     rise: Rise | None = None
@@ -50,11 +48,7 @@ class Subject:
         """A training step's own tensors come and go, so on a device the floor is what rises."""
         self.size_bytes = self.held_bytes = size_bytes
         if self.device is not None:
-            use = self.member.devices[self.device]
-            self.held_bytes = use.least_bytes
-            self.summit.add(use.most_bytes, self.member.devices_read_s)
-        elif self.member.interpreter:
-            self.summit.add(size_bytes, now_s)
+            self.held_bytes = self.member.devices[self.device].least_bytes
         self.rising.add(now_s, self.held_bytes)
         self.rise = self.rising.rise(now_s)
         self.schedule.note_rise(self.rise)

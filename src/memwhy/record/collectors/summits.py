@@ -10,8 +10,6 @@ CLIMB_FACTOR = 1.3
 LEVEL_SHARE = 0.01
 # A size that has not risen for this long may well be the top.
 LASTING_S = 5
-# One that gains under this share stands still, as between two stages, and unlike a leak.
-STILL_SHARE = 0.0005
 # These looks take this share of a core, and the larger one until they have had a first allowance.
 CPU_SHARE, EARLY_CPU_SHARE, ALLOWANCE_S = 0.0025, 0.5, 8
 
@@ -31,13 +29,11 @@ class Summit:
     _read_s: float = 0
     _risen_s: float = 0
     _is_level: bool = False
-    is_still: bool = False
 
     def add(self, size_bytes: int, read_s: float) -> None:
         """The same reading may be given again."""
         if read_s > self._read_s:
             self._is_level = size_bytes <= self._size_bytes * (1 + LEVEL_SHARE)
-            self.is_still = size_bytes <= self._size_bytes * (1 + STILL_SHARE)
             self._risen_s = self._risen_s if self._is_level else read_s
             self._size_bytes, self._read_s = size_bytes, read_s
 

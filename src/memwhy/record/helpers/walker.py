@@ -41,10 +41,10 @@ class Look(msgspec.Struct, tag=True, kw_only=True):
     table: str | None
     room_bytes: int
     device: int | None  # whose tensors to look at, in place of the heap
-    must_walk: bool
-    is_snapshot: bool  # who holds the memory now, and not what has grown
-    started_ns: int  # on the wall clock: the process loaded no code before
-    next_series: int  # the lowest number that none of the process's containers has had
+    must_walk: bool = False
+    is_snapshot: bool = False  # who holds the memory now, and not what has grown
+    started_ns: int = 0  # on the wall clock: the process loaded no code before
+    next_series: int = 0  # the lowest number that none of the process's containers has had
 
 
 class Drop(msgspec.Struct, tag=True):
