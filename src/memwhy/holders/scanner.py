@@ -27,7 +27,11 @@ def array_of(values: Sequence[int]) -> Any:
 
 
 class _Settings(ctypes.Structure):
-    _fields_ = (("read", _Read), ("residency", _Read), *words_struct("budget_bytes", "lines"))
+    _fields_ = (
+        ("read", _Read),
+        ("residency", _Read),
+        *words_struct("budget_bytes", "lines", "memory_fd", "pagemap_fd"),
+    )
 
 
 @functools.cache
@@ -67,7 +71,7 @@ class Scanner:
             return 0
 
         sources = (_Read(self.callback(each)) for each in (read, residency))
-        self._settings = _Settings(*sources, budget_bytes, cache_lines)
+        self._settings = _Settings(*sources, budget_bytes, cache_lines, *memory.descriptors)
         self.pointer = c_void_p(library().walk_open(byref(self._settings)))
         if not self.pointer:
             raise Unreadable("too-large")

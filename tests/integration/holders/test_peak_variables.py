@@ -1,13 +1,16 @@
 """The peak by variable: each `del` that is advised is applied, and must do what was promised."""
 
 import ast
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 from support import MIB, PROGRAMS, memwhy, wait_for_process
 
+from memwhy.diagnose.accounting.positions import readings_of
 from memwhy.holder import SNAPSHOT, Snapshot
 from memwhy.model.notes import notes_on
 
@@ -112,3 +115,65 @@ def test_a_peak_that_was_too_brief_to_look_at_says_so(record, script):
     run = record(*script('import time\nsize = 100 << 20\nb"x" * size\ntime.sleep(2)'))
     assert run.report["peak_holders"] == []
     assert "too brief to look at" in " ".join(run.stderr.split())
+
+
+def test_stages_are_the_statements_of_main_with_what_each_left(start, finish, script, tmp_path):
+    job = script(
+        """
+        import sys
+        def load():
+            data = b"x" * (90 << 20)
+            input()
+            return data
+        def train():
+            scratch = b"y" * (60 << 20)
+            input()
+        def main():
+            data = load()
+            train()
+            input()
+        main()
+        """
+    )
+    supervisor = start(*job)
+    for line in (4, 8, 12):
+        wait_for_process(
+            tmp_path / "recording",
+            lambda process, line=line: (
+                sum(each.site.caller.line == line for each in readings_of(process)) > 5
+            ),
+        )
+        print(file=supervisor.stdin, flush=True)
+    stages = {each["name"]: each for each in finish(supervisor).report["stages"]}
+    assert [stages[name]["caller"]["line"] for name in ("load", "train")] == [10, 11]
+    assert stages["load"]["left_bytes"] == pytest.approx(90 * MIB, rel=0.05)
+    assert stages["train"]["left_bytes"] < 5 * MIB
+    assert stages["train"]["peak_bytes"] == pytest.approx(160 * MIB, rel=0.05)
+
+
+def test_a_pools_memory_goes_to_the_line_that_waits(seen_at_peak, script, tmp_path):
+    script(
+        """
+        import functools, sys
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(1) as pool:
+            made = pool.submit(functools.partial(bytes.center, b"x", 120 << 20))
+            pool.submit(sys.stdin.read).result()
+        """
+    )
+    first = seen_at_peak(tmp_path / "job.py", 120 * MIB).report["peak_sites"][0]
+    assert (first["caller"]["line"] in (4, 5), round(first["bytes"] / MIB)) == (True, 120)
+
+
+def test_a_job_that_is_killed_has_the_variables_of_its_last_look(start, finish, script, tmp_path):
+    supervisor = start(*script('table = b"x" * (120 << 20)\ninput()'))
+    process = wait_for_process(
+        tmp_path / "recording",
+        lambda process: any(
+            note.body.size_bytes > 120 * MIB for note in notes_on(process.notes, SNAPSHOT, Snapshot)
+        ),
+    )
+    os.kill(process.pid, signal.SIGKILL)
+    run = finish(supervisor)
+    assert run.report["peak_holders"][0]["path"] == ["table"]
+    assert "Alive then" in run.stderr

@@ -104,3 +104,16 @@ def test_a_line_of_a_cell_is_shown_as_the_cell_and_masked_as_source(tmp_path):
     }
     page = memwhy("report", tmp_path / "recording", "--html", "-").stdout
     assert ("Cell In[2]:2 in" in page, "Unnamed1" in page) == (True, False)
+
+
+def test_a_notebooks_peak_has_its_variables_and_no_advice_to_delete(tmp_path):
+    folder = tmp_path / "recording"
+    kernel = Kernel(tmp_path, MEMWHY, "run", "-o", str(folder), "--")
+    try:
+        kernel.run("frames = b'x' * (150 << 20)\nframes[:1]")
+        kernel.run("table = b'y' * (100 << 20)")
+        report = wait_for(lambda: (x := report_of(folder))["is_peak_seen"] and x)
+    finally:
+        kernel.close()
+    assert [each["path"][0] for each in report["peak_holders"][:2]] == ["frames", "table"]
+    assert report["deletions"] == []

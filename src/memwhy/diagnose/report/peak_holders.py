@@ -83,15 +83,18 @@ def _sites_of(note: Note[Snapshot]) -> dict[int, dict[Site, float]]:
 
 
 def _at_peak(
-    process: Process, note: Note[Snapshot], held: Mapping[Site, float]
+    process: Process, note: Note[Snapshot], held: Mapping[Site, float], peak_site: Site | None
 ) -> dict[int, float]:
     """The bytes of each of a look's holders that were there at the peak, by its place."""
     room, sites, sizes = by_line(held), _sites_of(note), {}
     # The first run of a line need not be the one that the peak has.
     is_same_time = abs(note.time_s - own_peak_s(process)) < (process.end_s - process.start_s) / 2
+    # No line rebinds these, so they last as long as their function runs.
+    is_earlier = note.time_s - note.body.ago_s < own_peak_s(process)
+    lasting = {x.holder for x in note.body.unneeded if is_earlier and _is_past(peak_site, x)}
     for place, holder in enumerate(note.body.holders):
         size_bytes, lines = holder.retained_bytes or 0, by_line(sites[place])
-        if _is_near(process, note):
+        if _is_near(process, note) or (place in lasting and not lines):
             sizes[place] = float(size_bytes)
         elif lines:
             scale = size_bytes / sum(lines.values())
@@ -172,7 +175,7 @@ def _of_process(
     process: Process, held: Mapping[Site, float], peak_site: Site | None
 ) -> tuple[list[PeakHolder], list[Deletion]]:
     notes = (x for x in notes_on(process.notes, SNAPSHOT, Snapshot) if x.time_s >= process.start_s)
-    looks = [(note, _at_peak(process, note, held)) for note in notes]
+    looks = [(note, _at_peak(process, note, held, peak_site)) for note in notes]
     if not looks:
         return [], []
     note, sizes = max(looks, key=lambda pair: (_is_near(process, pair[0]), sum(pair[1].values())))

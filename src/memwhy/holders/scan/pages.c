@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 enum { MAX_LINES_AHEAD = 16, LEAST_WORK_BYTES = 256 << 20 };
+/* In pagemap: present, swapped, a file's or shared, and mapped by this process alone. */
+static const uint64_t PAGE_FLAGS = 7ULL << 61 | 1ULL << 56, OWN_PAGE = 1ULL << 63 | 1ULL << 56;
 
 _Noreturn void fail(struct walk *walk, enum failure failure) {
     walk->failure = failure;
@@ -66,6 +68,28 @@ static void hide_closed_gates(const struct walk *walk, uint64_t start, uint64_t 
     }
 }
 
+/* Most of a heap is the process's own pages or none, which need no call into Python. False for any
+ * other range, and on any error: ../sources/process.py knows what to do with those. */
+static bool read_own_pages(const struct walk *walk, uint64_t start, char *data, uint64_t bytes) {
+    uint64_t entries[MAX_LINES_AHEAD * LEAST_LINE_BYTES / STEP_BYTES], page = walk->page_bytes;
+    ssize_t pages = bytes / page;
+    if (walk->given.memory_fd < 0 ||
+        pread(walk->given.pagemap_fd, entries, 8 * pages, start / page * 8) != 8 * pages)
+        return false;
+    for (ssize_t first = 0, last; first < pages; first = last) {
+        uint64_t flags = entries[first] & PAGE_FLAGS;
+        for (last = first + 1; last < pages && (entries[last] & PAGE_FLAGS) == flags;)
+            last++;
+        ssize_t size = (last - first) * page;
+        if (!flags)
+            memset(data + first * page, 0, size);
+        else if (flags != OWN_PAGE || pread(walk->given.memory_fd, data + first * page, size,
+                                            start + first * page) != size)
+            return false;
+    }
+    return true;
+}
+
 /* A miss that follows the last one reads further ahead each time. */
 static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t number, size_t slot) {
     if (!walk->lines)
@@ -74,7 +98,8 @@ static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t num
     size_t count = MIN(walk->lines_ahead, walk->given.line_count - slot);
     uint64_t start = number * walk->line_bytes, bytes = count * walk->line_bytes;
     char *data = walk->lines + slot * walk->line_bytes;
-    int64_t swapped_pages = start >> 56 ? 0 : walk->given.read(start, data, bytes);
+    bool is_done = start >> 56 || read_own_pages(walk, start, data, bytes);
+    int64_t swapped_pages = is_done ? 0 : walk->given.read(start, data, bytes);
     if (swapped_pages < 0)
         fail(walk, GONE);
     if (start >> 56)
@@ -114,8 +139,19 @@ uint64_t word_at(struct walk *walk, uint64_t address) {
 }
 
 void forget_pages(struct walk *walk) {
-    memset(walk->line_tags, 0, sizeof walk->line_tags);
+    memset(walk->line_tags, 0, walk->given.line_count * sizeof *walk->line_tags);
     walk->residency_tag = 0;
+}
+
+void widen_cache(struct walk *walk, int64_t needed_bytes) {
+    uint64_t *count = &walk->given.line_count;
+    walk->given.budget_bytes += walk->lines ? *count * walk->line_bytes : 0;
+    free(walk->lines);
+    walk->lines = NULL;
+    while (*count < MAX_LINES &&
+           (int64_t)(4 * *count * walk->line_bytes) < walk->given.budget_bytes - needed_bytes)
+        *count *= 2;
+    forget_pages(walk);
 }
 
 /* As in ../sources/memory.py. */

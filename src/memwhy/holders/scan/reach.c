@@ -7,6 +7,7 @@
 enum {
     GROUP = 64, /* blocks whose parents are stored together, if any of them needs one */
     MAX_POINTERS = 255,
+    TABLE_BYTES_PER_BLOCK = 6, /* its parent, and its count of pointers */
     LATE_OBJECT_BYTES = 1024,
     ROOT_BATCH_WORDS = 512,
 };
@@ -266,7 +267,7 @@ EXPORT int64_t walk_want(struct walk *walk, const uint64_t *addresses, size_t co
     walk->parent_groups = allocate(walk, (ids / GROUP + 1) * sizeof(uint32_t));
     walk->late_slots = allocate(walk, 2 * LATE_BLOCKS * sizeof(uint32_t));
     PUSH(walk, walk->roots, ROOT_NONE);
-    forget_pages(walk);
+    widen_cache(walk, TABLE_BYTES_PER_BLOCK * ids); /* a traversal reads pages many times over */
     struct block block;
     for (size_t index = 0; index < count; index++)
         if (block_at(walk, addresses[index], &block) && kind_of(walk, block.id) > OPAQUE) {

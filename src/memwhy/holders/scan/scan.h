@@ -43,7 +43,7 @@ enum {
     LARGE_BYTES = 32 << 10, /* such a block needs no bitmap, and may be partly resident */
     STEP_BYTES = 4096,      /* the least size of a page */
     LEAST_LINE_BYTES = 16 << 10,
-    MAX_LINES = 256,
+    MAX_LINES = 4096,
     RESIDENCY_PAGES = 512,
     TYPE_SLOTS = 1 << 15,
     NON_TYPE_SLOTS = 1 << 12,
@@ -150,7 +150,8 @@ struct settings {
     int64_t (*read)(uint64_t address, void *into, uint64_t bytes);
     int64_t (*residency)(uint64_t address, void *into, uint64_t pages);
     int64_t budget_bytes;
-    uint64_t line_count; /* of the cache; a power of two */
+    uint64_t line_count;           /* of the cache at first; a power of two */
+    int64_t memory_fd, pagemap_fd; /* of a live process, or -1 */
 };
 
 struct totals {
@@ -269,6 +270,8 @@ bool may_be_new_heap(const struct walk *, uint64_t address);
 void fetch(struct walk *, uint64_t address, void *into, size_t bytes);
 uint64_t word_at(struct walk *, uint64_t address);
 void forget_pages(struct walk *);
+/* Gives the cache up to half of what the budget has beyond these bytes. */
+void widen_cache(struct walk *, int64_t needed_bytes);
 /* The first resident address from `start` on, or `end`. */
 uint64_t next_resident(struct walk *, uint64_t start, uint64_t end);
 uint64_t resident_bytes(struct walk *, uint64_t start, uint64_t end);

@@ -46,6 +46,7 @@ class Mapping(NamedTuple):
 class Memory(ABC):
     """What cannot be read reads as zeros. Any method may raise `Unreadable`."""
 
+    descriptors = -1, -1  # of a live process's `mem` and `pagemap`, for scan/pages.c
     is_whole = True  # if not, a block with no pointer to it need not be lost
 
     def __init__(self) -> None:

@@ -1,4 +1,5 @@
-"""The memory of a live process, read so that the process cannot tell. This is the only reader.
+"""The memory of a live process, read so that the process cannot tell. scan/pages.c reads the
+process's own pages in the same way, and leaves all others to this.
 
 `/proc/PID/mem` leaves pages shared across a fork as they are, which `process_vm_readv` does not.
 Only resident pages are read, so none is faulted in, and never those of a device.
@@ -77,6 +78,7 @@ class LiveProcess(Memory):
         except OSError:
             os.close(fd)
             raise Unreadable("no-pagemap" if os.path.exists(f"{folder}/maps") else "gone") from None
+        self.descriptors = fd, self._pagemap_fd
 
     @classmethod
     def open(cls, pid: int, folder: str = "", opener: Opener | None = None) -> "LiveProcess":
