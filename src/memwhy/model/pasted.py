@@ -1,14 +1,34 @@
 """What only pasted text has: deaths that other tools reported, and how the text was read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Literal
+
+from memwhy.model.thread import Span, Thread, Unread
 
 if TYPE_CHECKING:  # the command line takes `Hints` before it loads numpy
     from memwhy.model.gauges import Jvm
+    from memwhy.model.recording import Recording
+    from memwhy.model.report import Caller
 
 SHARE_WHOLE_BYTES = 1 << 30
-Killer = Literal["kernel", "container", "slurm", "ray", "cuda"]
+# Tools round their figures, so a total is above its host's memory only beyond this factor.
+HOST_SLACK = 1.1
+Killer = Literal[
+    "kernel",
+    "container",
+    "slurm",
+    "ray",
+    "cuda",
+    "java",
+    "node",
+    "go",
+    "numpy",
+    "tensorflow",
+    "xla",
+]
+# These raise an error in the program, which gives its own words and figures.
+RUNTIMES = ("java", "node", "go", "numpy", "tensorflow", "xla")
 
 
 @dataclass(frozen=True)
@@ -25,20 +45,23 @@ class Hints:
 NO_HINTS = Hints()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Death:
     """One kill or refusal at a limit. Processes are given by their ids."""
 
     killer: Killer
     source: str  # the limit's, as in `Limit`
-    victims: tuple[str, ...] = ()
     limit_bytes: int | None = None
     used_bytes: int | None = None  # as the limit counted it
+    asked_bytes: int | None = None
+    _: KW_ONLY
+    victims: tuple[str, ...] = ()
     held: Mapping[str, int] = field(default_factory=dict)  # by process
     parts: Mapping[str, int] = field(default_factory=dict)  # by kind, where the tool tells them
     asker: str | None = None  # the name of the process whose request could not be met
-    asked_bytes: int | None = None
     place: str = ""  # the cgroup, the pod, the job or the GPU
+    caller: "Caller | None" = None  # the innermost frame of the program's own code
+    subject: str = ""  # the array or the tensor that was asked for
     life_s: float | None = None
     restarts: int = 0
     times: int = 1  # deaths of this kind in the text, of which this is the last
@@ -56,7 +79,8 @@ class Tasks:
 class Pasted:
     deaths: tuple[Death, ...] = ()
     # What a process's size is: RSS, PSS, USS, working set, size, a scheduler's peak, a host's use,
-    # the rise of that use where the total is unknown, a Java heap, or the share of one.
+    # the rise of that use where the total is unknown, a Java heap, the share of one, or what a JVM
+    # has committed.
     measure: str = "RSS"
     states: Mapping[str, str] = field(default_factory=dict)  # by process, in the tool's words
     # By process. Its size is what all its tasks may have taken or, with no count, the largest's.
@@ -66,3 +90,14 @@ class Pasted:
     assumptions: tuple[tuple[str, str], ...] = ()  # how a figure was read, and how to change that
     skipped_lines: int = 0
     first_skipped: str = ""  # how the first of them starts
+    containers: tuple[str, ...] = ()  # the processes that stand for whole containers
+    categories: Mapping[str, int] = field(default_factory=dict)  # sizes with labels, and no order
+    host_bytes: int | None = None  # as the %MEM of `ps` implies
+    has_old_collections: bool | None = None  # in a GC log, any that took in the old generation
+    preallocated_bytes: int | None = None  # what TensorFlow set aside on a GPU
+    # Where the text is a thread, the heading or sentence above this run, and the lines of it.
+    label: str = ""
+    lines: tuple[Span, ...] = ()
+    unread: tuple[Unread, ...] = ()
+    others: tuple["Recording", ...] = ()  # the text's later runs, until they are related
+    thread: Thread | None = None  # how they relate

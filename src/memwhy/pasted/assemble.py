@@ -1,9 +1,11 @@
 """Turns what the readers found into the model of a recording."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import compress
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -12,25 +14,25 @@ from memwhy.masking.commands import mask_command
 from memwhy.masking.secrets import mask_text
 from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, Jvm, Memory
 from memwhy.model.gpu import Gpu
-from memwhy.model.pasted import Death, Pasted
+from memwhy.model.pasted import RUNTIMES, Death, Pasted
 from memwhy.model.recording import Environment, Host, Limit, Process, Recording
 from memwhy.model.roles import Launch
 from memwhy.model.series import Series, Shares
 from memwhy.model.sites import Site
 from memwhy.pasted.axis import Axis
 from memwhy.pasted.evidence import Evidence, Instance, Track
-from memwhy.pasted.gpu_numbers import match_refusals
-from memwhy.pasted.kills import cast_kills, deaths_of
+from memwhy.pasted.kills import cast_kills, deaths_of, match_gpus
+from memwhy.pasted.text import MAX_LABEL_CHARS
 from memwhy.runtimes import name_roles
 
 HOST = "pasted"
-MAX_LABEL_CHARS = 80
 _MEMORY = ("anonymous", "file", "shared", "swapped")
 _DETAIL = ("pss", "anonymous_pss", "shared_pss", "stacks")
 # Kubernetes ends a pod's name with its revision and five characters, all without vowels.
 _POD = re.compile(r"(?:-[b-df-hj-np-tv-z\d]{6,10})?-[b-df-hj-np-tv-xz24-9]{5}(?=$|[/ ])")
 # Times from here up are seconds since 1970.
 _EPOCH_S = 1e9
+_SIDES = {"docker": "containers", "kubectl": "containers", "death": "deaths", "nmt": "JVM"}
 _NO_SHARES, _NO_DETAIL, _NO_JVM = Shares(), Detail(), Jvm()
 
 
@@ -45,9 +47,8 @@ def _distinct(evidence: Evidence) -> dict[Instance, Instance]:
         command = max((same[0].command for same in sources.values()), key=len)
         if len(best) == 1:
             best[0].command = command
-        chosen |= {
-            each: each if same is best else best[0] for same in sources.values() for each in same
-        }
+        for same in sources.values():
+            chosen |= {each: each if same is best else best[0] for each in same}
     return chosen
 
 
@@ -65,36 +66,26 @@ def _named(label: str) -> tuple[str, str]:
     return label, "ranks" if group == "rank" else group
 
 
-def _split(track: Track) -> None:
-    """Growth is judged on what is a process's own, which USS or PSS tell better than RSS."""
-    every: list[dict[str, Any]] = [*track.samples, *(run for _, run in track.runs)]
-    for sample in every:
-        if "anonymous" not in sample:
-            rss = sample["rss"]
-            own = sample.get("uss", sample.get("pss", rss))
-            sample |= {"anonymous": own, "file": abs(rss - own)}
-
-
-def _titles(command: list[str]) -> list[str]:
-    """A server may write its role over its command, as in `gunicorn: worker`."""
-    return [" ".join(command)] if command and command[0].endswith(":") else []
-
-
 def _processes(instances: list[Instance], axis: Axis) -> Iterator[Process]:
     commands = [mask_command(each.command.split()) for each in instances]
+    numbered = [*enumerate(zip(instances, commands, strict=True), 1)]
+    # A server may write its role over its command, as in `gunicorn: worker`.
+    titles = {key: [" ".join(x)] for key, (_, x) in numbered if x and x[0].endswith(":")}
     launches = [
-        Launch(key, None, "the program", command, _titles(command), False, {}, (), 0)
-        for key, (each, command) in enumerate(zip(instances, commands, strict=True), 1)
+        Launch(key, None, "the program", command, titles.get(key, []), False, {}, (), 0)
+        for key, (each, command) in numbered
         if not each.label
     ]
     roles = name_roles(launches)
-    for key, (instance, command) in enumerate(zip(instances, commands, strict=True), 1):
+    for key, (instance, command) in numbered:
         label, group = _named(instance.label) if instance.label else roles[key]
-        names = instance.names
-        is_heap = instance.measure in ("heap", "share")
-        if not is_heap:
-            _split(instance)
-        memory = axis.readings(Memory, instance, _MEMORY * (not is_heap))
+        names, is_heap = instance.names, instance.measure in ("heap", "share")
+        every: list[dict[str, Any]] = [*instance.samples, *(run for _, run in instance.runs)]
+        for sample in (each for each in every if "rss" in each and "anonymous" not in each):
+            # Growth is judged on what is a process's own, which USS or PSS tell better than RSS.
+            own = sample.get("uss", sample.get("pss", sample["rss"]))
+            sample |= {"anonymous": own, "file": abs(sample["rss"] - own)}
+        memory = axis.readings(Memory, instance, () if is_heap else _MEMORY)
         heap = axis.readings(Jvm, instance, sorted(names)) if is_heap else _NO_JVM
         seen = heap if is_heap else memory
         start_s, end_s = (seen.start_s[0], seen.end_s[-1]) if len(seen) else (0, 0)
@@ -107,7 +98,7 @@ def _processes(instances: list[Instance], axis: Axis) -> Iterator[Process]:
             group=group,
             start_s=float(start_s),
             end_s=float(end_s),
-            command=() if _titles(command) else tuple(command),
+            command=() if key in titles else tuple(command),
             peak_rss_bytes=int(memory.high[:, :3].sum(axis=1).max()) if len(memory) else 0,
             gaps=() if "anonymous" in names or not len(memory) else ("rss-only",),
             is_root=key == 1,
@@ -119,22 +110,20 @@ def _processes(instances: list[Instance], axis: Axis) -> Iterator[Process]:
         )
 
 
-def _job(processes: tuple[Process, ...], measure: str) -> JobTotals:
-    sizes = [p.detail.pss or p.rss for p in processes if len(p.memory)]
-    if not sizes:
+def _job(processes: list[Process], measure: str) -> JobTotals:
+    if not (sizes := [p.detail.pss or p.rss for p in processes if len(p.memory)]):
         return JobTotals()
-    longest = max(sizes, key=len)
-    if len(longest) == 1:
-        # The peaks of a scheduler's jobs did not come together.
+    times = (longest := max(sizes, key=len)).start_s
+    if len(times) == 1:  # the peaks of a scheduler's jobs did not come together
         total = (max if measure == "peak" else sum)(float(size.high[0]) for size in sizes)
         values = np.array([[total, len(sizes)]])
-        return JobTotals(("total", "processes"), longest.start_s, longest.start_s, values, values)
+        return JobTotals(("total", "processes"), times, times, values, values)
     # The longest series gives the times, and the others do where it has none.
-    slack = float(np.median(np.diff(longest.start_s))) / 2
+    slack = float(np.median(np.diff(times))) / 2
     every = np.concatenate([size.start_s for size in sizes])
-    others = every[(every < longest.start_s[0] - slack) | (every > longest.end_s[-1] + slack)]
+    others = every[(every < times[0] - slack) | (every > longest.end_s[-1] + slack)]
     _, firsts = np.unique(np.round(others / (2 * slack)), return_index=True)
-    times = np.sort(np.concatenate([longest.start_s, others[firsts]]))
+    times = np.sort(np.concatenate([times, others[firsts]]))
     low, high = np.zeros((2, len(times), 2))
     for size in sizes:
         there = slice(*times.searchsorted([size.start_s[0] - slack, size.end_s[-1] + slack]))
@@ -145,8 +134,7 @@ def _job(processes: tuple[Process, ...], measure: str) -> JobTotals:
 
 
 def _gpus(evidence: Evidence, processes: tuple[Process, ...], axis: Axis) -> Iterator[Gpu]:
-    ids = {process.pid: process.id for process in processes}
-    users: dict[str, dict[str, Series]] = defaultdict(dict)
+    ids, users = {p.pid: p.id for p in processes}, defaultdict[str, dict[str, Series]](dict)
     for (label, pid), track in evidence.on_gpus.items():
         users[label][ids[pid]] = axis.readings(GpuUsage, track, ["used"]).used
     for label, device in evidence.gpus.items():
@@ -159,9 +147,7 @@ def _gpus(evidence: Evidence, processes: tuple[Process, ...], axis: Axis) -> Ite
             used=used,
             free=Series.of_points(used.start_s, total - used.high) if total else Series(),
             held={id_: series for id_, series in own.items() if len(series)},
-            opened={
-                id_: float(series.start_s[0]) if len(series) else 0 for id_, series in own.items()
-            },
+            opened={id_: float(min(series.start_s, default=0)) for id_, series in own.items()},
             is_list_unclear=not (own or evidence.kills) and used.peak > 0.05 * (total or 0),
         )
 
@@ -182,21 +168,16 @@ def _stand_in(evidence: Evidence, hosts: list[Track]) -> None:
             whole.add(stamp, rss=sample["total"] - left if left and "total" in sample else own)
 
 
-def _limits(
-    evidence: Evidence, ids: Mapping[Instance, str], deaths: tuple[Death, ...], usage: HostUsage
-) -> tuple[Limit, ...]:
-    own = {ids[each]: each.limit for each in ids if each.limit}
-    whole = dict(evidence.limits)
+def _limits(ids: Mapping[Instance, str], deaths: list[Death], host_bytes: float) -> list[Limit]:
+    own = [Limit(*each.limit, process=id_) for each, id_ in ids.items() if each.limit]
+    whole = {}
     for death in deaths[:1]:  # the others' limits may differ, and their findings name them
-        if death.limit_bytes and death.source != "gpu" and not own.keys() & {*death.victims}:
-            whole[death.source] = death.limit_bytes
-            if "total" in death.parts:
-                whole["host"] = death.parts["total"]
-    whole |= {"host": int(usage.total.peak)} if usage.total.peak else {}
-    return (
-        *(Limit(source, value) for source, value in whole.items()),
-        *(Limit(source, value, process=id_) for id_, (source, value) in own.items()),
-    )
+        is_own = death.killer in ("cuda", *RUNTIMES) or any(x.process in death.victims for x in own)
+        if death.limit_bytes and not is_own:
+            whole = {death.source: death.limit_bytes}
+            whole.setdefault("host", death.parts.get("total", 0))
+    whole["host"] = int(host_bytes) or whole.get("host", 0)
+    return [*(Limit(source, value) for source, value in whole.items() if value), *own]
 
 
 def _placed(process: Process, is_share: bool, on_gpu: Series | None) -> Process:
@@ -208,65 +189,59 @@ def _placed(process: Process, is_share: bool, on_gpu: Series | None) -> Process:
     return process
 
 
-def _measure(instances: list[Instance]) -> str:
-    measures = Counter(each.measure for each in instances if each.length)
-    return measures.most_common(1)[0][0] if measures else "RSS"
-
-
 def to_recording(evidence: Evidence, name: str) -> Recording:
     for track in [*evidence.instances.values(), *evidence.hosts.values()]:
-        track.drop_empty()
+        # A heading may have had no figures below it, and those are unknown, not zero.
+        track.stamps = [*compress(track.stamps, track.samples)]
+        track.samples = [*filter(None, track.samples)]
     hosts = [track for track in evidence.hosts.values() if track.length]
     hosts.sort(key=lambda track: (track.length, len(track.names)))
     _stand_in(evidence, hosts)
-    match_refusals(evidence)
+    match_gpus(evidence)
     cast = cast_kills(evidence)
     chosen = _distinct(evidence)
     instances = [*dict.fromkeys(chosen.values())]
     tracks = [*instances, *hosts, *evidence.gpus.values(), *evidence.on_gpus.values()]
-    axis, measure = Axis(tracks, evidence.stamps_s()), _measure(instances)
-    processes = tuple(_processes(instances, axis))
-    own_ids = {each: process.id for each, process in zip(instances, processes, strict=True)}
-    ids = {each: own_ids[best] for each, best in chosen.items()}
-    deaths = deaths_of(cast, ids)
+    axis = Axis(tracks, evidence.calendar)
+    measure = mode([each.measure for each in instances if each.length] or ["RSS"])
+    made = dict(zip(instances, _processes(instances, axis), strict=True))
+    ids = {each: made[best].id for each, best in chosen.items()}
+    deaths = [*deaths_of(cast, ids)]
     usage = axis.readings(HostUsage, hosts[-1], sorted(hosts[-1].names)) if hosts else HostUsage()
-    gpus = tuple(_gpus(evidence, processes, axis))
+    gpus = tuple(_gpus(evidence, tuple(made.values()), axis))
+    shares = {p.id: p.jvm for each, p in made.items() if each.measure == "share"}
+    on_gpus = {id_: held for gpu in gpus for id_, held in gpu.held.items()}
+    processes = tuple(_placed(p, p.id in shares, on_gpus.get(p.id)) for p in made.values())
     ends = [p.end_s for p in processes] + [*usage.end_s, *(t for g in gpus for t in g.used.end_s)]
     packages = Environment("", None, evidence.pip, evidence.conda)
-    shares = {
-        p.id: p.jvm for p, each in zip(processes, instances, strict=True) if each.measure == "share"
-    }
-    on_gpus = {id_: held for gpu in gpus for id_, held in gpu.held.items()}
-    processes = tuple(_placed(each, each.id in shares, on_gpus.get(each.id)) for each in processes)
+    # A container has its processes in it, and a death is of another moment: those are not added up.
+    sides = defaultdict(list)
+    for (source, _), each in evidence.instances.items():
+        if chosen[each] is each:
+            sides[_SIDES.get(source, "")].append(made[each])
+    totals = (_job(side, measure) for side in sides.values())
     host = Host(
         HOST,
-        end_s=float(max([*ends, *(p.end_s for p in processes)], default=0)),
+        end_s=float(max(ends, default=0)),
         processes=processes,
-        job=_job(processes, measure),
+        job=max(totals, key=lambda job: (len(job), job.total.peak), default=JobTotals()),
         usage=usage,
-        limits=_limits(evidence, ids, deaths, usage),
-        environments=(packages,) * bool(packages.pip or packages.conda),
+        limits=tuple(_limits(ids, deaths, usage.total.peak)),
+        environments=(packages,) if packages.pip or packages.conda else (),
         gpus=gpus,
     )
-    started_s = axis.first if axis.first >= _EPOCH_S and not axis.in_steps else 0
+    started_s = axis.first if _EPOCH_S <= axis.first < 10 * _EPOCH_S and not axis.in_steps else 0
     if started_s and evidence.calendar.has_dates:
         started_s = evidence.calendar.wall_s(started_s)
-    return Recording(
-        (host,),
-        path=name,
-        started_wall_s=started_s if started_s < 10 * _EPOCH_S else 0,
-        mode="pasted",
-        trace=False,
-        in_steps=axis.in_steps,
-        pasted=Pasted(
-            deaths=deaths,
-            measure=measure,
-            states={ids[each]: mask_text(each.state) for each in ids if each.state},
-            tasks={ids[each]: each.tasks for each in ids if each.tasks},
-            shares=shares,
-            assumptions=tuple(
-                (mask_text(reading), mask_text(way))
-                for reading, way in evidence.assumptions.items()
-            ),
-        ),
+    pasted = Pasted(
+        deaths=tuple(deaths),
+        measure=measure,
+        states={ids[each]: mask_text(each.state) for each in ids if each.state},
+        tasks={ids[each]: each.tasks for each in ids if each.tasks},
+        shares=shares,
+        containers=tuple(p.id for p in sides["containers"] if len(p.memory)),
+        assumptions=tuple(evidence.assumptions.items()),
+        **evidence.remarks,
     )
+    recording = Recording((host,), path=name, mode="pasted", trace=False, pasted=pasted)
+    return replace(recording, started_wall_s=started_s, in_steps=axis.in_steps)

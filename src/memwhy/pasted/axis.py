@@ -7,6 +7,7 @@ import numpy as np
 
 from memwhy.model.series import Array, Readings
 from memwhy.pasted.evidence import Track
+from memwhy.pasted.moments import Calendar
 from memwhy.pasted.sizes import MOST_BYTES
 
 G = TypeVar("G", bound=Readings)
@@ -14,13 +15,24 @@ G = TypeVar("G", bound=Readings)
 MOST_POINTS = 16_384
 
 
+def _is_near(places: Array, place: float) -> bool:
+    """A date and the seconds since a start, or a date with no year, are not one clock."""
+    return bool(abs(places.min() - place) < 3e8)
+
+
 class Axis:
     """The longest track says whether places are seconds or steps."""
 
-    def __init__(self, tracks: list[Track], stamps_s: Array) -> None:
-        self._stamps_s = stamps_s
+    def __init__(self, tracks: list[Track], calendar: Calendar) -> None:
+        stamps_s = calendar.stamps_s([stamp for track in tracks for stamp in track.stamps])
+        own_s = np.split(stamps_s, np.cumsum([len(track.stamps) for track in tracks], dtype=int))
+        # NaN where a sample has neither a time nor a step.
+        self.places = {
+            track: np.concatenate([stamped_s, *(places for places, _ in track.runs)])
+            for track, stamped_s in zip(tracks, own_s, strict=False)
+        }
         longest = max(tracks, key=lambda track: track.length, default=Track())
-        places = self._places(longest)
+        places = self.places.get(longest, stamps_s)
         known = places[~np.isnan(places)]
         # One time for several samples was the time of only the first.
         is_lumped = not longest.runs and len(np.unique(known)) <= len(places) / 2
@@ -28,52 +40,28 @@ class Axis:
         self.in_steps = len(places) > 1 and (longest.in_steps or self._is_counted)
         self.first = self._length = 0.0
         if not self._is_counted:
-            self.first, self._length = float(known.min()), float(np.ptp(known))
-        if self._length:
             # Series that follow one another, such as pods that were replaced, share the clock.
-            series = (self._places(track) for track in tracks if track.length > 1)
-            ends = [(each.min(), each.max()) for each in series if self._is_near(each, known.max())]
-            self.first = float(min([self.first, *(first for first, _ in ends)]))
-            self._length = float(max([known.max(), *(last for _, last in ends)])) - self.first
-
-    @staticmethod
-    def _is_near(places: Array, place: float) -> bool:
-        """A date and the seconds since a start, or a date with no year, are not one clock."""
-        return bool(abs(places.min() - place) < 3e8)
-
-    def _places(self, track: Track) -> Array:
-        stamped = [np.nan if stamp is None else self._stamps_s[stamp] for stamp in track.stamps]
-        own = (
-            np.full(len(next(iter(run.values()))), np.nan) if places is None else places
-            for places, run in track.runs
-        )
-        return np.concatenate([stamped, *own])
-
-    def _one(self, track: Track) -> Array:
-        """A table from another moment than the series still belongs with it."""
-        stamp = track.stamps[0]
-        place = 0.0 if stamp is None or self._is_counted else self._stamps_s[stamp] - self.first
-        return np.array([min(place, self._length) if place > 0 else 0.0])
+            series = [x for x in self.places.values() if len(x) > 1 and _is_near(x, known.max())]
+            every = np.concatenate([known, *(series if np.ptp(known) else ())])
+            self.first, self._length = float(every.min()), float(np.ptp(every))
 
     def readings(self, kind: type[G], track: Track, names: Iterable[str]) -> G:
-        names = tuple(names)
+        names, places = tuple(names), self.places[track]
         if not names or not track.length:
             return kind()
         values = np.array([[s.get(name, 0) for name in names] for s in track.samples], float)
         if len(track.samples) == 1 and not track.runs:
-            place = self._one(track)
+            # A table from another moment than the series still belongs with it.
+            place = np.nan_to_num(places - self.first).clip(0, self._length)
             return kind(names, place, place, values, values)
-        blocks = [values.reshape(-1, len(names))]
-        for _, run in track.runs:
-            zeros = np.zeros(len(next(iter(run.values()))))
-            blocks.append(np.column_stack([run.get(name, zeros) for name in names]))
-        values, places = np.concatenate(blocks).clip(0, MOST_BYTES), self._places(track)
+        runs = [np.transpose([r.get(x, np.zeros(len(at))) for x in names]) for at, r in track.runs]
+        values = np.concatenate([values.reshape(-1, len(names)), *runs]).clip(0, MOST_BYTES)
         is_placed = ~np.isnan(places)
         if self._is_counted or is_placed.sum() <= len(places) / 2:
             places = np.arange(len(places), dtype=float)
         else:
             values, places = values[is_placed], places[is_placed]
-            places -= self.first if self._is_near(places, self.first) else places.min()
+            places -= self.first if _is_near(places, self.first) else places.min()
             places = places.clip(0, self._length if len(places) == 1 else None)
         order = np.argsort(places, kind="stable")
         values, places = values[order], places[order]

@@ -1,139 +1,100 @@
-"""Offers each line to every reader. One that none takes is a title, a prompt, or skipped."""
+"""From files to recordings: one for each run that a text shows."""
 
+import pkgutil
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib import import_module
+from itertools import compress
 
 from memwhy.errors import MemwhyError
 from memwhy.masking.secrets import mask_and_cut, mask_text
 from memwhy.model.pasted import NO_HINTS, Hints
 from memwhy.model.recording import Recording
+from memwhy.model.thread import Unread, spans_of
+from memwhy.pasted import deaths, series, snapshots
 from memwhy.pasted.assemble import to_recording
-from memwhy.pasted.deaths import cuda, kernel, kubectl_describe, ray, sacct, seff, slurmstepd
-from memwhy.pasted.evidence import Evidence, Reader
-from memwhy.pasted.series import jstat, log, mprof, prometheus, table
-from memwhy.pasted.snapshots import (
-    clock,
-    docker_stats,
-    free,
-    kubectl_top,
-    meminfo,
-    nvidia_smi,
-    packages,
-    pmap,
-    ps,
-    smaps,
-    smem,
-    top,
-)
-from memwhy.pasted.text import Text
+from memwhy.pasted.blocks import PROMPT, Part, read_blocks
+from memwhy.pasted.runs import runs_of
+from memwhy.pasted.text import Text, squeezed
 from memwhy.pasted.unclear import Unclear
 from memwhy.units import MIB, format_size
 
-MAX_BYTES = 32 * MIB
-MAX_LINES = 2_000_000
-# A command line can be longer than this, but its start says all that is used.
-MAX_LINE_CHARS = 4096
-# The surest of its lines comes first.
-READERS: tuple[type[Reader], ...] = (
-    kernel.Kernel,
-    cuda.Cuda,
-    ray.Ray,
-    slurmstepd.Slurmstepd,
-    seff.Seff,
-    sacct.Sacct,
-    kubectl_top.KubectlTop,
-    docker_stats.DockerStats,
-    jstat.Jstat,
-    prometheus.Prometheus,
-    mprof.Mprof,
-    meminfo.Meminfo,
-    smaps.Smaps,
-    pmap.Pmap,
-    nvidia_smi.NvidiaSmi,
-    free.Free,
-    smem.Smem,
-    top.Top,
-    ps.Ps,
-    kubectl_describe.KubectlDescribe,
-    table.Table,
-    packages.Packages,
-    log.Log,
-    clock.Clock,
-)
+MAX_BYTES, MAX_LINES = 32 * MIB, 2_000_000
 KNOWN = (
-    "a kill's log, kubectl, docker stats, sacct, seff, ps, top, smem, free, jstat, nvidia-smi, "
-    "or a CSV or a log with sizes over time"
+    "a kill's log, a runtime's error, kubectl, docker stats, sacct, seff, ps, top, smem, free, "
+    "jstat, nvidia-smi, or a CSV or a log with sizes over time"
 )
-_PROMPT = re.compile(r"(?:\(\S+\) )?(?:\[[^\]]*\]|\S*)[$#%❯] |PS \S+> ")  # noqa: RUF001
-_FIGURES = re.compile(r"0[^0]+0")
+_FIGURES = re.compile(r"(?!.*0x).*?0[^0]+0")  # but not the addresses in a stack
 # So many lines with figures above the first that is read may be a title and a date.
 TITLE_LINES = 4
 QUOTED_CHARS = 32
 
-
-def _offer_lines(text: Text, readers: list[Reader]) -> list[int]:
-    """Returns the numbers of the lines that have figures, and that no reader took."""
-    skipped: list[int] = []
-    takers: dict[str, Reader] = {}  # lines of one shape are nearly always one reader's
-    while text.at < len(text.lines):
-        shape = text.shapes[text.at]
-        if line := " ".join(text.line[:MAX_LINE_CHARS].split()):
-            likely = takers.get(shape)
-            if not (likely and likely.take(line)):
-                taker = next((r for r in readers if r is not likely and r.take(line)), None)
-                if taker:
-                    skipped *= bool(takers) or len(skipped) > TITLE_LINES
-                    takers[shape] = taker
-                else:
-                    text.note_prose(line)
-                    if _FIGURES.search(shape) and not _PROMPT.match(line):
-                        skipped.append(text.line_number)
-        text.at += 1
-    return skipped
+for _room in (deaths, series, snapshots):
+    for _module in pkgutil.iter_modules(_room.__path__, f"{_room.__name__}."):
+        import_module(_module.name)
 
 
-def _read(name: str, data: bytes, evidence: Evidence) -> list[str]:
-    """Returns the lines that were skipped."""
+def _refusal(name: str, error: Unclear) -> MemwhyError:
+    where = f", line {error.line}" if error.line else ""
+    return MemwhyError(f"{name}{where}: {mask_text(str(error))}")
+
+
+def _skipped(text: Text, read: list[Part]) -> list[int]:
+    """The indexes of the lines that have figures and gave none, but for prose and a title."""
+    unread = compress(enumerate(text.shapes), text.unread)
+    left = {at for at, shape in unread if _FIGURES.match(shape) and not PROMPT.match(shape)}
+    left -= {*text.prose, *(at for _, at, _ in (text.clocks if left else ()))}
+    first = min(min(part.lines[:1], default=0) for part in read)
+    title = {at for at in left if at < first}
+    left |= {number - 1 for part in read for number in part.evidence.skipped}
+    return sorted(left - title if len(title) <= TITLE_LINES else left)
+
+
+def _read(name: str, data: bytes, hints: Hints) -> tuple[Text, list[Part], list[Unclear]]:
+    """The blocks that gave something, and why others did not."""
     if len(data) > MAX_BYTES or max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
-        raise MemwhyError(
-            f"{name} is over the limit of {format_size(MAX_BYTES)} or {MAX_LINES:,} lines for "
-            "pasted text. Give a part of it, or every tenth sample."
-        )
+        limit = f"{format_size(MAX_BYTES)} or {MAX_LINES:,} lines for pasted text"
+        raise MemwhyError(f"{name} is over the limit of {limit}. Give every tenth sample.")
     try:
-        text, before = Text(data), evidence.facts
+        text = Text(name, data)
     except UnicodeError:
-        raise MemwhyError(
-            f"{name} starts as UTF-16, but is cut or damaged. Save it again."
-        ) from None
-    evidence.skipped, evidence.doubts = [], []
-    try:
-        readers = [
-            each(text, evidence) for each in READERS if not each.cues or text.has(*each.cues)
-        ]
-        evidence.skipped += _offer_lines(text, readers)
-        for each in readers:
-            each.end()
-        if evidence.doubts and evidence.facts == before:
-            raise evidence.doubts[0]
-    except Unclear as error:
-        number = error.line or (text.line_number if text.at < len(text.lines) else 0)
-        where = f", line {number}" * bool(number)
-        raise MemwhyError(f"{name}{where}: {mask_text(str(error))}") from None
-    if evidence.facts == before:
+        raise MemwhyError(f"{name} starts as UTF-16, but is damaged. Save it again.") from None
+    parts, doubts = read_blocks(text, hints)
+    has_figures = any(part.evidence.tracks or part.evidence.kills for part in parts)
+    for error in sorted(doubts, key=lambda each: not each.is_fatal):
+        if not parts or (error.is_fatal and not has_figures):
+            raise _refusal(name, error)
+    if not parts:
         cause = "is in no format that memwhy knows" if data.strip() else "is empty"
         raise MemwhyError(f"{name} {cause}. Give a recording's folder, or {KNOWN}.")
-    return [text.lines[number - 1] for number in sorted({*evidence.skipped})]
+    return text, parts, doubts
 
 
 def read_pasted(texts: Mapping[str, bytes], hints: Hints = NO_HINTS) -> Recording:
-    """`texts` are named for messages. Together they describe one job."""
-    evidence, names = Evidence(hints), ", ".join(texts)
-    skipped = [line for name, data in texts.items() for line in _read(name, data, evidence)]
+    """The first run of a text, with the rest in `pasted.others`. `texts` are named for messages.
+    Several describe one run together."""
+    files, names = [_read(name, data, hints) for name, data in texts.items()], ", ".join(texts)
+    skipped = [(at, text.lines[at]) for text, parts, _ in files for at in _skipped(text, parts)]
+    doubts = [error for _, _, own in files for error in own]
+    is_thread = len(files) == 1 and len(files[0][1]) + len(doubts) > 1
     try:
-        recording = to_recording(evidence, names)
+        runs, *later = (runs_of(parts) for _, parts, _ in files)
+        for own in later:
+            if runs[1:] or own[1:]:
+                raise Unclear("there are several runs, which cannot be merged. Give one file.")
+            runs[0].evidence.absorb(own[0].evidence)
+        for run in runs if is_thread else ():
+            run.evidence.remarks |= {"label": run.label, "lines": spans_of(run.lines)}
+        first, *others = (to_recording(run.evidence, names) for run in runs)
     except Unclear as error:
-        raise MemwhyError(f"{names}: {mask_text(str(error))}") from None
-    first = mask_and_cut(" ".join("".join(skipped[:1])[:MAX_LINE_CHARS].split()), QUOTED_CHARS)
-    pasted = replace(recording.pasted, skipped_lines=len(skipped), first_skipped=first.strip())
-    return replace(recording, pasted=pasted)
+        raise _refusal(names, error) from None
+    unread = [Unread((x.line, x.line), mask_text(str(x)), x.is_fatal) for x in doubts]
+    pasted = replace(
+        first.pasted,
+        others=tuple(others),
+        unread=(*unread, *map(Unread, spans_of([at for at, _ in skipped]))),
+        skipped_lines=len(skipped),
+        first_skipped=mask_and_cut(squeezed(skipped[0][1]), QUOTED_CHARS) if skipped else "",
+    )
+    return replace(first, pasted=pasted)

@@ -1,21 +1,22 @@
 """Sizes as tools print them. One tool's `GB` is binary and another's is decimal."""
 
 import re
+from functools import lru_cache
 
 PREFIXES = "kmgtpe"
 # A size with its unit, for use in a reader's own patterns.
 SIZE = r"\d{1,20}(?:[.,]\d+)? ?(?:[kmgtpe]i?b|bytes?|b)\b"
 _SIZE = re.compile(
-    rf"(\d{{1,20}}(?:[.,]\d+)?(?:e[-+]?\d\d?)?) ?(?:([{PREFIXES}])(i?)b?|(b|bytes?))?",
-    re.IGNORECASE,
+    rf"(?i)(\d{{1,20}}(?:[.,]\d+)?(?:e[-+]?\d\d?)?)\.? ?(?:([{PREFIXES}])(i?)b?|(b|bytes?))?"
 )
 # More than any machine has: tools print such a figure for "no limit" and for "unknown".
 MOST_BYTES = 2**56
 
 
-def _size(text: str, bare_bytes: int, base: int) -> int | None:
-    match = _SIZE.fullmatch(text)
-    if not match:
+@lru_cache(maxsize=4096)
+def binary_size(text: str, bare_bytes: int = 1024, base: int = 1024) -> int | None:
+    """As Linux's tools, Slurm and Ray mean it: even `kB` and `G` are powers of that `base`."""
+    if not (match := _SIZE.fullmatch(text)):
         return None
     number, prefix, is_binary, is_bytes = match.groups()
     unit_bytes = 1 if is_bytes else bare_bytes
@@ -25,16 +26,21 @@ def _size(text: str, bare_bytes: int, base: int) -> int | None:
     return size_bytes if size_bytes < MOST_BYTES else None
 
 
-def binary_size(text: str, bare_bytes: int = 1024) -> int | None:
-    """As Linux's tools, Slurm and Ray mean it: even `kB` and `G` are binary."""
-    return _size(text, bare_bytes, 1024)
-
-
-def standard_size(text: str) -> int | None:
-    """As Docker and Kubernetes mean it: `Gi` is binary, and `G` is decimal."""
-    return _size(text, 1, 1000)
-
-
 def quantity(text: str) -> int | None:
-    """Kubernetes turns 1.2Gi into thousandths of a byte, and writes those with a small `m`."""
-    return int(text[:-1]) // 1000 if re.fullmatch(r"\d{1,20}m", text) else standard_size(text)
+    """As Docker and Kubernetes mean it: `Gi` is binary, and `G` is decimal. Kubernetes turns 1.2Gi
+    into thousandths of a byte, and writes those with a small `m`."""
+    is_milli = re.fullmatch(r"\d{1,20}m", text)
+    return int(text[:-1]) // 1000 if is_milli else binary_size(text, 1, base=1000)
+
+
+def size_patterns(**patterns: str) -> dict[str, re.Pattern[str]]:
+    """Each finds one figure of a message, whose place it marks with `@`."""
+    figure = r"(\d{1,20}(?:[.,]\d+)?\.? ?(?:[kmgtpe]i?b?|bytes?|b)?)(?![a-z\d])"
+    return {name: re.compile(x.replace("@", figure), re.IGNORECASE) for name, x in patterns.items()}
+
+
+def sizes_in(message: str, patterns: dict[str, re.Pattern[str]]) -> dict[str, int]:
+    """The figures that the message has. One with no unit is in bytes."""
+    found = {name: pattern.search(message) for name, pattern in patterns.items()}
+    sizes = {name: binary_size(x[x.lastindex or 0].strip(), 1) for name, x in found.items() if x}
+    return {name: size_bytes for name, size_bytes in sizes.items() if size_bytes is not None}

@@ -7,3 +7,4 @@ class Unclear(Exception):
     def __init__(self, message: str, line: int = 0) -> None:
         super().__init__(message)
         self.line = line
+        self.is_fatal = False  # whether it stopped the reading of a block

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.findings import pasted_runtime
 from memwhy.diagnose.findings.gpu.refusal_causes import explain_refusal
 from memwhy.model.naming import name_processes, name_with_pid, shell_line
-from memwhy.model.pasted import Death
+from memwhy.model.pasted import RUNTIMES, Death
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
 from memwhy.units import count_of, format_size, format_time
@@ -194,6 +195,8 @@ def _limit_id(job: Job, death: Death) -> str | None:
 
 def _finding(job: Job, death: Death) -> Finding:
     victims = [job.recording.processes[id_] for id_ in death.victims]
+    if death.killer in RUNTIMES:
+        return pasted_runtime.finding_of(death, victims[0])
     holders: list[Process] = []
     memory = "heap"
     if death.source == "gpu":

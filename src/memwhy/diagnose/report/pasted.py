@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
-from memwhy.diagnose.findings.next_steps import way_to_stacks
-from memwhy.model.pasted import SHARE_WHOLE_BYTES
+from memwhy.diagnose.findings import pasted_container
+from memwhy.diagnose.findings.next_steps import UNSETTLED, way_to_stacks
+from memwhy.model.pasted import HOST_SLACK, SHARE_WHOLE_BYTES
 from memwhy.model.recording import Recording
 from memwhy.model.report import BlindSpot, Finding, Report
+from memwhy.model.thread import Thread, name_lines
 from memwhy.units import count_of, format_size, format_time
 
+SHOWN_CATEGORIES = 6
+_PEAK = re.compile(r" The job peaked at [\d.]+ \w+\.")
 # What a size leaves open, by `Pasted.measure`.
 _MEASURES = {
     "RSS": "RSS does not tell the heap from mapped files or shared memory",
@@ -20,6 +24,8 @@ _MEASURES = {
     "use": "A host's use does not say which process holds it",
     "rise": "A host's use does not say which process holds it",
     "heap": "This shows the Java heap, and not the rest of the process",
+    "committed": "Committed memory need not be resident, and Native Memory Tracking does not see "
+    "what native libraries allocate",
     "share": "`jstat -gcutil` gives shares of the old generation, whose size may itself change; "
     "`jstat -gc` gives sizes",
 }
@@ -76,8 +82,24 @@ def _true_total(job: Job) -> str:
     return f"{len(sized):,} processes hold {format_size(total_bytes)}, by the sum of their PSS. "
 
 
+def _by_category(job: Job) -> str:
+    pasted = job.recording.pasted
+    largest = sorted(pasted.categories.items(), key=lambda each: -each[1])[:SHOWN_CATEGORIES]
+    listed = ", ".join(f"{name} {format_size(size_bytes)}" for name, size_bytes in largest)
+    if pasted.measure != "committed":
+        return f"By label, the largest sizes are: {listed}. " if listed else ""
+    total = format_size(max(process.peak_rss_bytes for process in job.processes))
+    return f"The JVM has committed {total}{': ' if listed else ''}{listed}. "
+
+
 def _without_sizes(job: Job) -> str:
     states = job.recording.pasted.states
+    if taken_bytes := job.recording.pasted.preallocated_bytes:
+        return (
+            f"TensorFlow set aside up to {format_size(taken_bytes)} of a GPU, as it does whatever "
+            "it needs, and no refusal shows. With `TF_FORCE_GPU_ALLOW_GROWTH=true` it takes memory "
+            "only as it is used."
+        )
     if not states:
         return "No death for want of memory shows, and no sizes do."
     id_ = next((id_ for id_, state in states.items() if state.endswith("137")), next(iter(states)))
@@ -95,6 +117,11 @@ def _too_few_collections(job: Job) -> str:
     last_bytes = old.at(job.recording.duration_s)
     is_share = job.recording.pasted.measure == "share"
     held = f"{last_bytes / SHARE_WHOLE_BYTES:.0%}" if is_share else format_size(last_bytes)
+    if job.recording.pasted.has_old_collections is not None:
+        count = count_of(len(old), "collection")
+        return (
+            f"The last of {count} left {held}, and they are too few to judge. Give more of the log."
+        )
     return (
         f"The old generation's use is {held}, and too few of its collections show in "
         f"{count_of(len(old), 'sample')} to judge. Let `jstat -gc -t PID 10s` run over several."
@@ -112,7 +139,7 @@ def too_little(job: Job) -> str:
         return _without_sizes(job)
     if job.is_one_look:
         what = "A peak" if job.recording.pasted.measure == "peak" else "One snapshot"
-        figures = _fullest(job) or _true_total(job)
+        figures = _by_category(job) or _fullest(job) or _true_total(job)
         return f"{figures}{what} shows how much is used, but not whether it grows."
     span = "" if job.recording.in_steps else f" over {format_time(job.recording.duration_s)}"
     return (
@@ -142,11 +169,14 @@ def blind_spots(job: Job) -> Iterator[BlindSpot]:
     if job.recording.mode != "pasted":
         return
     yield from (BlindSpot(*assumption) for assumption in pasted.assumptions)
-    if pasted.skipped_lines:
+    for each in (each for each in pasted.unread if each.reason):
+        what = f"What starts on {name_lines([each.lines])}" if each.lines[0] else "Part of the text"
+        yield BlindSpot(f"{what} was not read: {each.reason}", "The verdict leaves it out.")
+    if pasted.skipped_lines and not pasted.lines:
         verb = "were skipped. The first" if pasted.skipped_lines > 1 else "was skipped. It"
         yield BlindSpot(
             f"{count_of(pasted.skipped_lines, 'line')} with figures {verb} starts with "
-            f"{pasted.first_skipped!r}.",
+            f"{pasted.first_skipped.strip()!r}.",
             "If those show memory, paste them with their header, or name them with `--column`.",
         )
     if job.processes and (job.points > 1 or not pasted.deaths):
@@ -174,15 +204,114 @@ def _in_shares(job: Job, finding: Finding) -> Finding:
     )
 
 
+def _without_old_collections(report: Report) -> Report:
+    """Young collections leave the old generation's garbage, so a rise in it proves no leak."""
+    if not (report.findings and report.findings[0].kind == "leak"):
+        return report
+    rise = replace(
+        report.findings[0],
+        severity="note",
+        kind=UNSETTLED,
+        summary="What young collections leave of the Java heap rises, but the log has no "
+        "collection of the old generation, so this may be garbage.",
+        advice="Give a log with several mixed or full collections. `jcmd PID GC.run` forces one.",
+    )
+    return replace(report, verdict="inconclusive", summary=rise.summary, findings=(rise,))
+
+
+def _unjudged(report: Report, summary: str) -> Report:
+    return replace(
+        report,
+        verdict="inconclusive",
+        summary=summary,
+        detection_floor_bytes_per_second=None,
+        detection_floor_bytes_per_step=None,
+    )
+
+
+def _within_host(job: Job, report: Report) -> Report:
+    host_bytes = report.hosts[0].total_bytes or job.recording.pasted.host_bytes
+    if not host_bytes or (report.peak_bytes or 0) <= HOST_SLACK * host_bytes:
+        return report
+    largest_bytes = max(process.peak_rss_bytes for process in job.processes)
+    if largest_bytes > HOST_SLACK * host_bytes and not job.recording.pasted.lines:
+        summary = (
+            f"One process would hold more than the host's {format_size(host_bytes)}, so a figure "
+            "was misread, and nothing is judged. Give the unit with `--unit`."
+        )
+        report = _unjudged(replace(report, findings=()), summary)
+    spot = BlindSpot(
+        f"The sizes add up to more than the host's {format_size(host_bytes)}, so no total is "
+        "given. They count shared pages again and again, or are of several runs or hosts.",
+        "Put a sentence between runs. `smem` counts each shared page once.",
+    )
+    return replace(
+        report,
+        summary=_PEAK.sub("", report.summary),
+        peak_bytes=None,
+        peak_seconds=None,
+        peak_parts=(),
+        request_bytes=None,
+        request_per_rank_bytes=None,
+        hosts=tuple(replace(host, peak_bytes=None) for host in report.hosts),
+        blind_spots=(spot, *report.blind_spots),
+    )
+
+
+def _with_thread(report: Report, thread: Thread) -> Report:
+    """Where no run has a problem, what changed between them is the answer."""
+    if len(thread.runs) == 1:
+        advice = report.findings[0].advice if report.verdict == "problem" else None
+        run = replace(thread.runs[0], verdict=report.verdict, summary=report.summary)
+        thread = replace(thread, runs=(replace(run, advice=advice, peak_bytes=report.peak_bytes),))
+    elif report.verdict != "problem":
+        changed = max(
+            thread.comparisons,
+            key=lambda each: (
+                each.verdict in ("regression", "improvement"),
+                each.verdict == "same",
+            ),
+            default=None,
+        )
+        summary = f"The text has {len(thread.runs)} parts, which were read apart."
+        if changed:
+            summary += (
+                f" From part {changed.before + 1} to part {changed.after + 1}: {changed.summary}"
+            )
+        if not changed or thread.runs[thread.lead].summary == report.summary:
+            summary += f" Part {thread.lead + 1}: {report.summary}"
+        report = replace(report, summary=summary)
+    return replace(report, thread=thread)
+
+
 def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -> Report:
-    """Takes back the figures that this text cannot support."""
+    """Takes back what this text cannot support, and adds what only a text has."""
+    pasted = job.recording.pasted
+    if job.recording.mode != "pasted":
+        return report
+    report = _within_host(job, _by_measure(job, report, diagnose))
+    if pasted.has_old_collections is False:
+        report = _without_old_collections(report)
+    for note in pasted_container.find(job):
+        is_first = job.is_one_look and not report.findings
+        summary = note.summary if is_first else report.summary
+        report = replace(report, summary=summary, findings=(*report.findings, note))
+    if report.verdict == "healthy" and any(each.is_refused for each in pasted.unread):
+        summary = "Part of the text could not be read, and no problem showed in the rest."
+        report = _unjudged(report, summary)
+    return _with_thread(report, pasted.thread) if pasted.thread else report
+
+
+def _by_measure(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -> Report:
     recording = job.recording
     pasted = recording.pasted
     if pasted.shares and job.points < 2 and not pasted.deaths:
         (host,) = recording.hosts
         scaled = tuple(replace(p, jvm=pasted.shares.get(p.id, p.jvm)) for p in host.processes)
         hosts = (replace(host, processes=scaled),)
-        judged = diagnose(replace(recording, hosts=hosts, pasted=replace(pasted, shares={})))
+        judged = diagnose(
+            replace(recording, hosts=hosts, pasted=replace(pasted, shares={}, thread=None))
+        )
         findings = tuple(_in_shares(job, each) for each in judged.findings)
         is_told = any(each.summary in judged.summary for each in judged.findings)
         summary = findings[0].summary if is_told else judged.summary
@@ -190,8 +319,8 @@ def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -
         summary = summary.partition(" Any steady leak")[0]
         return replace(report, verdict=judged.verdict, summary=summary, findings=findings)
     if pasted.measure == "rise":
-        summary = re.sub(r" The job peaked at [\d.]+ \w+\.", "", report.summary)
+        summary = _PEAK.sub("", report.summary)
         report = replace(report, summary=summary, peak_bytes=None, peak_seconds=None, peak_parts=())
-    if pasted.measure in ("rise", "use", "size", "heap"):
+    if pasted.measure in ("rise", "use", "size", "heap", "committed"):
         return replace(report, request_bytes=None, request_per_rank_bytes=None)
     return report

@@ -3,17 +3,18 @@
 A job's row has its request, and the rows of its steps have the use. Every unit is binary.
 """
 
-import csv
 import re
-from collections import defaultdict
 
 from memwhy.pasted.deaths.slurm import SlurmJob, elapsed_s, ran_out
-from memwhy.pasted.evidence import Reader
+from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.series.table import split_rows
 from memwhy.pasted.sizes import binary_size
+from memwhy.pasted.text import Block, Line
 from memwhy.pasted.unclear import Unclear
 from memwhy.units import MIB
 
 Row = dict[str, str]
+Jobs = dict[str, list[tuple[str, Row]]]  # by id, each row with its step
 _SIZE = r"\d+(?:[.,]\d+)?[kmgtp]?"
 _STATE = r"(?-i:[A-Z][A-Z_]{2,}\+?)"
 _TIME = r"[\d-]*\d:\d\d(?::\d\d)?(?:\.\d+)?\+?"
@@ -34,6 +35,7 @@ _FIGURE = re.compile(
 )
 _ONLY_STEPS = re.compile(r"(max|ave|min)\w+|ntasks|tresusage\w+")
 _ONLY_JOBS = re.compile(r"user|group|partition|timelimit|qos|reqtres|priority|workdir")
+_CPUS = ("alloccpus", "ncpus", "reqcpus", "cpu")
 _TELLING = {"state", "maxrss", "reqmem"}
 _KNOWN = {"jobid", "jobidraw", "jobname", "elapsed", "exitcode", *_TELLING}
 _TYPED = re.compile(r"\bs(?:acct|stat)\b.* (?:-\w*o ?|--format[ =]|--fields[ =])[\"']?([\w%,-]+)")
@@ -67,11 +69,8 @@ def _realigned(names: list[str], words: list[str], is_step: bool) -> Row:
         if name == "state":  # a job's name may have had spaces
             at = next((at for at, word in enumerate(words[::-1]) if re.fullmatch(_STATE, word)), 0)
             del words[len(words) - at :]
-        if (
-            re.fullmatch(cell, words[-1], re.IGNORECASE)
-            if cell
-            else not _FIGURE.fullmatch(words[-1])
-        ):
+        is_fit = cell and re.fullmatch(cell, words[-1], re.IGNORECASE)
+        if is_fit or not (cell or _FIGURE.fullmatch(words[-1])):
             row[name] = words.pop()
     return row
 
@@ -81,7 +80,7 @@ def _set_limit(job: SlurmJob, row: Row) -> None:
     for each node, or `c` for each CPU."""
     row = row | _resources(row)
     nodes = _count(row, "nnodes", "allocnodes", "reqnodes", "node")
-    cpus = _count(row, "alloccpus", "ncpus", "reqcpus", "cpu")
+    cpus = _count(row, *_CPUS)
     request = _REQUEST.fullmatch(row.get("mem") or row.get("reqmem", ""))
     size_bytes = binary_size(request[1], MIB) if request else None
     if not (request and size_bytes):
@@ -99,9 +98,7 @@ def _set_limit(job: SlurmJob, row: Row) -> None:
 def _task_count(step: str, row: Row, own: Row, job: SlurmJob) -> int | None:
     """How many of a step's tasks share one limit, which is a node's where the nodes are known.
     MaxRSS is the peak of the largest task, and not of them all."""
-    cpus = _count(row, "alloccpus", "ncpus") or _count(
-        own | _resources(own), "alloccpus", "ncpus", "reqcpus", "cpu"
-    )
+    cpus = _count(row, *_CPUS[:2]) or _count(own | _resources(own), *_CPUS)
     is_single = step.startswith(("ba", "ex", "in")) or cpus == 1  # batch, extern, interactive
     tasks = _count(row, "ntasks") or int(is_single)
     nodes = job.parts.get("nodes", 1)
@@ -113,18 +110,11 @@ def _job(id_: str, rows: list[tuple[str, Row]]) -> SlurmJob:
     own = next((row for step, row in rows if not step), rows[0][1])
     # The step that only holds the job's place is often marked too, and wrongly.
     states = [row.get("state", "") for step, row in rows if not step.startswith("ex")]
-    job = SlurmJob(
-        id=id_,
-        name=own.get("jobname", "") if not rows[0][0] else "",
-        state=own.get("state", "").partition(" ")[0].rstrip("+").upper(),
-        has_run_out=any(map(ran_out, states)),
-        life_s=elapsed_s(own.get("elapsed", "")),
-    )
+    state = own.get("state", "").partition(" ")[0].rstrip("+").upper()
+    job = SlurmJob(id_, state, any(map(ran_out, states)), elapsed_s(own.get("elapsed", "")))
+    job.name = "" if rows[0][0] else own.get("jobname", "")
     _set_limit(job, own)
-    steps = [
-        (binary_size(row.get("maxrss", ""), 1) or 0, _task_count(step, row, own, job), row)
-        for step, row in rows
-    ]
+    steps = [(_count(row, "maxrss"), _task_count(step, row, own, job), row) for step, row in rows]
     peak_bytes, job.task_count, largest = max(steps, key=lambda each: each[0] * (each[1] or 1))
     job.peak_bytes = peak_bytes or None
     if any(size_bytes and count is None for size_bytes, count, _ in steps):
@@ -134,91 +124,56 @@ def _job(id_: str, rows: list[tuple[str, Row]]) -> SlurmJob:
     return job
 
 
-class Sacct(Reader):
-    cues = ("jobid", "maxrss", "max rss", "reqmem", "out_of_me")
+def _row(line: Line, names: list[str], delimiter: str, spans: list[tuple[int, int]]) -> Row:
+    if delimiter != " ":
+        return dict(zip(names, map(str.strip, split_rows([line.raw], delimiter)[0]), strict=False))
+    if spans and not any(line.raw[end : end + 1].strip() for _, end in spans):
+        return dict(zip(names, (line.raw[start:end].strip() for start, end in spans), strict=True))
+    words = re.sub(r" by \d+", "", line.whole).split()
+    is_step = any(re.fullmatch(r"\d[\d_+]*\.(?:\d+|[a-z]*\+?)|batch|extern", w) for w in words[:3])
+    return _realigned(names, words, is_step)
 
-    def begin(self) -> None:
-        self._names: list[str] = []
-        self._delimiter: str | None = None
-        self._header = ""
-        self._spans: list[tuple[int, int]] = []
-        self._jobs: dict[str, list[tuple[str, Row]]] = defaultdict(list)
-        self._last_id = ""
 
-    def _split(self, line: str, delimiter: str | None) -> list[str]:
-        if delimiter is None:
-            return line.split()
-        try:
-            return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
-        except csv.Error:
-            return []
+def _whose(row: Row, names: list[str], jobs: Jobs) -> tuple[str, str] | None:
+    """The row's job and step, if it is one. `jobs` are those so far."""
+    last = next(reversed(jobs), "")
+    if {"jobid", "jobidraw"} & {*names}:
+        found = _ID.fullmatch(row.get("jobid") or row.get("jobidraw") or "")
+        if not found or len([*filter(None, row.values())]) < 2:
+            return None
+        if found[3] or found[2] == "+":  # cut short, so only its name says which step it is
+            return last if last.startswith(found[1]) else found[1], row.get("jobname") or "step"
+        return found[1], found[2] or ""
+    has_size = binary_size(row.get("maxrss") or row.get("reqmem", "").rstrip("nc"))
+    if not (has_size or re.fullmatch(_STATE, row.get("state", "").partition(" ")[0])):
+        return None
+    step = row.get("jobname", "step") if row.get("maxrss") else ""
+    return last if step else f"#{len(jobs) + 1}", step
 
-    def _take_header(self, line: str) -> bool:
-        delimiter = next((mark for mark in "|;,\t" if mark in self.text.line.strip()), None)
-        names = [name.lower().replace(" ", "") for name in self._split(self.text.line, delimiter)]
-        if len(_KNOWN & {*names}) < 2 or not _TELLING & {*names} or "sacct" in line:
-            return False
-        self._names, self._delimiter, self._header, self._spans = (
-            names,
-            delimiter,
-            self.text.line,
-            [],
-        )
-        return True
 
-    def _row(self, line: str) -> Row:
-        raw = self.text.line
-        if self._delimiter:
-            return dict(zip(self._names, self._split(raw, self._delimiter), strict=False))
-        if self._spans and not any(raw[end : end + 1].strip() for _, end in self._spans):
-            cells = [raw[start:end].strip() for start, end in self._spans]
-            return dict(zip(self._names, cells, strict=True))
-        words = re.sub(r" by \d+", "", line).split()
-        is_step = any(
-            re.fullmatch(r"\d[\d_+]*\.(?:\d+|[a-z]*\+?)|batch|extern", w) for w in words[:3]
-        )
-        return _realigned(self._names, words, is_step)
-
-    def take(self, line: str) -> bool:
-        if self._take_header(line):
-            return True
-        if not self._names and (typed := self.text.typed(_TYPED)):
-            self._names = [name.partition("%")[0].lower() for name in typed[1].split(",")]
-            self._delimiter = "|" if "|" in line else None
-        if not self._names:
-            if re.search(r"\d\S*[ |].*OUT_OF_ME", line):
-                self.evidence.doubt(
-                    "this `sacct` has no header, so its columns are unknown. Run it without -n.",
-                    self.text.line_number,
-                )
-            return False
-        if _RULE.fullmatch(line):
-            spans = [rule.span() for rule in re.finditer("-+", self.text.line)]
-            if [self._header[start:end].strip().lower() for start, end in spans] == self._names:
-                self._spans = spans
-            return True
-        row = self._row(line)
-        if {"jobid", "jobidraw"} & {*self._names}:
-            found = _ID.fullmatch(row.get("jobid") or row.get("jobidraw") or "")
-            if not found or len([*filter(None, row.values())]) < 2:
-                return False
-            id_, step = found[1], found[2] or ""
-            if found[3] or found[2] == "+":  # cut short, so only its name says which step it is
-                id_ = self._last_id if self._last_id.startswith(found[1]) else id_
-                step = row.get("jobname") or "step"
-        elif re.fullmatch(_STATE, row.get("state", "").partition(" ")[0]) or binary_size(
-            row.get("maxrss") or row.get("reqmem", "").rstrip("nc")
-        ):
-            step = row.get("jobname", "step") if row.get("maxrss") else ""
-            id_ = self._last_id if step else f"#{len(self._jobs) + 1}"
+@reader(Turn.TOOL, "jobid", "maxrss", "max rss", "reqmem", "out_of_me")
+def read(block: Block, evidence: Evidence) -> None:
+    jobs: Jobs = {}
+    names, spans, delimiter, header = list[str](), list[tuple[int, int]](), " ", ""
+    for line in block:
+        mark = next((mark for mark in "|;,\t" if mark in line.raw.strip()), " ")
+        words = ["".join(name.lower().split()) for name in split_rows([line.raw], mark)[0]]
+        if not names and (typed := line.typed(_TYPED)):
+            names = [name.partition("%")[0].lower() for name in typed[1].split(",")]
+            delimiter = "|" if "|" in line.raw else " "
+        if len(_KNOWN & {*words}) > 1 and _TELLING & {*words} and "sacct" not in line.raw:
+            names, delimiter, header, spans = words, mark, line.raw.lower(), []
+        elif names and _RULE.fullmatch(line.whole):
+            spans = [rule.span() for rule in re.finditer("-+", line.raw)]
+            spans = spans if [header[start:end].strip() for start, end in spans] == names else []
+        elif whose := _whose(row := _row(line, names, delimiter, spans), names, jobs):
+            jobs.setdefault(whose[0], []).append((whose[1], row))
         else:
-            return False
-        self._last_id = id_
-        self._jobs[id_].append((step, row))
-        return True
-
-    def end(self) -> None:
-        if self._jobs and not {"state", "maxrss"} & {*self._names}:
-            raise Unclear("this `sacct` shows no use. Add `-o JobID,State,ReqMem,MaxRSS,NNodes`.")
-        for id_, rows in self._jobs.items():
-            _job("" if id_ == "#1" and len(self._jobs) == 1 else id_, rows).add_to(self.evidence)
+            if not names and re.search(r"\d\S*[ |].*OUT_OF_ME", line.whole):
+                evidence.doubt("this `sacct` has no header. Run it without -n.", line.number)
+            continue
+        line.take()
+    if jobs and not {"state", "maxrss"} & {*names}:
+        raise Unclear("this `sacct` shows no use. Add `-o JobID,State,ReqMem,MaxRSS,NNodes`.")
+    for id_, rows in jobs.items():
+        _job("" if [*jobs] == ["#1"] else id_, rows).add_to(evidence)

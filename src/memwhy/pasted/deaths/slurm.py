@@ -1,13 +1,25 @@
-"""A Slurm job, for the readers of `sacct` and `seff`."""
+"""A Slurm job, as `seff` and the job's own output tell of it, and for the reader of `sacct`.
+The `GB` of `seff` are GiB, and its sizes are sums over the job's nodes."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from memwhy.model.pasted import Death, Tasks
-from memwhy.pasted.evidence import Evidence, Kill, Party
+from memwhy.pasted.evidence import Evidence, Kill, Party, Turn, reader
+from memwhy.pasted.sizes import size_patterns, sizes_in
+from memwhy.pasted.text import Block
 from memwhy.units import DAY_S
 
 _ELAPSED = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,5}):)?(\d\d?):(\d\d)(?:\.\d+)?")
+_SEFF = re.compile(
+    r"(?i)((?:array )?job id|cluster|user/group|state|nodes|cores(?: per node)?|job wall-clock time"
+    r"|(?:cpu|memory) (?:utili[sz]ed|efficiency)) ?: ?(.*)"
+)
+_SEFF_SIZES = size_patterns(peak="memory utili[sz]ed @", limit="memory efficiency [^|]*? of @")
+_KILLED = re.compile(
+    r"(?i)detected \d+ oom[-_]kill event\S* in (?:step ?(?:id=)?)?(\d+)"
+    r"|error: (?:job|step) (\d+)\S* exceeded (?:real )?memory limit"
+)
 
 
 def ran_out(state: str) -> bool:
@@ -16,8 +28,7 @@ def ran_out(state: str) -> bool:
 
 
 def elapsed_s(text: str) -> float | None:
-    found = _ELAPSED.fullmatch(text)
-    if not found:
+    if not (found := _ELAPSED.fullmatch(text)):
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
     return days * DAY_S + (hours * 60 + minutes) * 60 + seconds
@@ -26,44 +37,61 @@ def elapsed_s(text: str) -> float | None:
 @dataclass
 class SlurmJob:
     id: str
+    state: str
+    has_run_out: bool
+    life_s: float | None
     name: str = ""
-    state: str = ""
-    has_run_out: bool = False
     limit_bytes: int | None = None
     peak_bytes: int | None = None
     # How many tasks share the limit, each with a peak of up to `peak_bytes`. None if unknown.
     task_count: int | None = 1
-    life_s: float | None = None
     parts: dict[str, int] = field(default_factory=dict)
 
     def add_to(self, evidence: Evidence) -> None:
         place = f"job {self.id}" if self.id else "the job"
-        instance = evidence.instance(
-            "slurm", self.id, label=f"{self.name} ({place})" if self.name else place
-        )
+        label = f"{self.name} ({place})" if self.name else place
+        instance = evidence.instance("slurm", self.id, label=label)
         instance.measure, instance.state = "peak", self.state or instance.state
         if self.limit_bytes and not instance.limit:
             instance.limit = "scheduler", self.limit_bytes
         if self.peak_bytes and not instance.samples:
             # The tasks' peaks need not have come together, and the limit held them all.
             most_bytes = self.peak_bytes * (self.task_count or 1)
-            instance.add(
-                None, rss=max(self.peak_bytes, min(most_bytes, self.limit_bytes or most_bytes))
-            )
-            instance.tasks = (
-                None if self.task_count == 1 else Tasks(self.task_count, self.peak_bytes)
-            )
+            most_bytes = min(most_bytes, self.limit_bytes or most_bytes)
+            instance.add(None, rss=max(self.peak_bytes, most_bytes))
+            if self.task_count != 1:
+                instance.tasks = Tasks(self.task_count, self.peak_bytes)
         if self.has_run_out:
             victim = Party(instance.label or place)
-            death = Death(
-                killer="slurm",
-                source="scheduler",
-                limit_bytes=self.limit_bytes,
-                used_bytes=self.peak_bytes,
-                parts=self.parts,
-                place=place,
-                life_s=self.life_s,
-            )
-            evidence.kill(
-                Kill(death, [victim], {victim: self.peak_bytes} if self.peak_bytes else {})
-            )
+            death = Death("slurm", "scheduler", self.limit_bytes, self.peak_bytes, place=place)
+            death = replace(death, parts=self.parts, life_s=self.life_s)
+            held = {victim: self.peak_bytes} if self.peak_bytes else {}
+            evidence.kills.append(Kill(death, [victim], held))
+
+
+@reader(Turn.TOOL, "memory utili", "memory efficiency")
+def seff(block: Block, evidence: Evidence) -> None:
+    jobs: list[dict[str, str]] = [{}]
+    for line in block:
+        if found := _SEFF.fullmatch(line.whole):
+            jobs += [{}] if found[1].lower() in jobs[-1] else []
+            jobs[-1][found[1].lower()] = found[2]
+            line.take()
+    for fields in (job for job in jobs if any(name.startswith("memory") for name in job)):
+        sizes = sizes_in("|".join(map(" ".join, fields.items())), _SEFF_SIZES)
+        state, nodes = fields.get("state", ""), fields.get("nodes", "")
+        id_ = fields.get("array job id") or fields.get("job id", "")
+        life_s = elapsed_s(fields.get("job wall-clock time", ""))
+        job = SlurmJob(id_, state.partition(" ")[0].upper(), ran_out(state), life_s)
+        job.limit_bytes, job.peak_bytes = sizes.get("limit") or None, sizes.get("peak") or None
+        job.parts = {"summed nodes": int(nodes)} if re.fullmatch(r"[2-9]|\d{2,6}", nodes) else {}
+        job.add_to(evidence)
+
+
+@reader(Turn.MESSAGE, "kill event", "memory limit")
+def slurmstepd(block: Block, evidence: Evidence) -> None:
+    for line in block:
+        if found := _KILLED.search(line.whole):
+            place = f"job {found[1] or found[2]}"
+            evidence.kill(Death("slurm", "scheduler", place=place), place)
+            line.take()

@@ -26,12 +26,8 @@ def _as_told(column: Column, evidence: Evidence, is_named: bool) -> Column:
     if is_named and meaning.kind not in ("used", "available"):
         meaning = replace(meaning, kind="used")
     if told and meaning.kind in ("used", "available", "unknown"):
-        meaning = replace(
-            meaning,
-            kind="available" if told == "available" else "used",
-            gpu=meaning.gpu or "" if told == "gpu" else None if told == "used" else meaning.gpu,
-            is_free=False,
-        )
+        gpu = {"gpu": meaning.gpu or "", "used": None}.get(told, meaning.gpu)
+        meaning = replace(meaning, kind="available" if told == "available" else "used", gpu=gpu)
     column.meaning = meaning
     return column
 
@@ -39,7 +35,7 @@ def _as_told(column: Column, evidence: Evidence, is_named: bool) -> Column:
 def _is_charted(column: Column) -> bool:
     """Whether bare figures are large enough to be bytes of memory, and no count."""
     try:
-        return bool(np.nanmax(column.figures[0], initial=0) >= MIB)
+        return bool(np.nanmax(column.figures, initial=0) >= MIB)
     except Unclear:
         return False
 
@@ -71,7 +67,7 @@ def _levels(columns: list[Column], evidence: Evidence) -> list[Column]:
 def _is_setting(column: Column) -> bool:
     """A plain `memory` that never moves, beside another figure, is what the job was given."""
     is_plain = {*words_of(column.name)} - UNITS.keys() <= {"mem", "memory", "ram", "size"}
-    return is_plain and len(np.unique(column.figures[0])) == 1
+    return is_plain and len(np.unique(column.figures)) == 1
 
 
 def _on_gpu(levels: list[Column], evidence: Evidence) -> None:
@@ -90,11 +86,8 @@ def _label(column: Column, is_alone: bool) -> str:
         return f"{column.who} {column.name}".strip()
     if owner and is_alone and (column.who or not re.search(r"[\d -]", column.name)):
         return column.who
-    kept = [
-        word
-        for word in re.split(r"[\s_:()\[\]]+", column.name)
-        if {*words_of(word)} & {*owner.split()}
-    ]
+    words = re.split(r"[\s_:()\[\]]+", column.name)
+    kept = [word for word in words if {*words_of(word)} & {*owner.split()}]
     return " ".join(filter(None, [column.who, " ".join(kept) if "-" in column.name else owner]))
 
 
@@ -149,6 +142,6 @@ def add_columns(
         keys = dict.fromkeys([(first.who, first.meaning.owner), (first.who, ""), ("", "")])
         limits = _bounds([each for key in keys for each in bounds[key]], first)
         label = _label(first, is_alone or first.meaning.gpu is not None)
-        label = label or first.name * (len(asked) > 1 and not is_alone)
+        label = label or (first.name if len(asked) > 1 and not is_alone else "")
         adder.add(f"{label or first.name} {turn}" if turn > 1 else label, own, limits)
     return chosen

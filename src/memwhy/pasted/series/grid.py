@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain
 from operator import itemgetter
 
 import numpy as np
@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from memwhy.model.series import Array
 from memwhy.pasted.evidence import MAX_PROCESSES, Evidence
 from memwhy.pasted.series.choice import add_columns
-from memwhy.pasted.series.columns import Column, unit_bytes
+from memwhy.pasted.series.columns import Column, are_labels, as_categories, unit_bytes
 from memwhy.pasted.series.labels import split_metric, who_of, without_sums
 from memwhy.pasted.series.meanings import UNITS, meaning_of, words_of
-from memwhy.pasted.series.numbers import WITH_UNIT, Cells, decimal_mark
+from memwhy.pasted.series.numbers import SAMPLED_CELLS, TWO_WAYS, WITH_UNIT, Cells, decimal_mark
 from memwhy.pasted.series.places import axis_kind, places_of
 from memwhy.pasted.turns import count_turns
 from memwhy.pasted.unclear import Unclear
@@ -25,7 +25,8 @@ Rows = NDArray[np.intp] | slice
 _NAMED_BY_CELL = {"name", "label", "process", "series", "metric", "pod", "container", "service"}
 _NAMED_BY_CELL |= {"command", "host", "hostname", "instance"}
 _WHO = {"rank", "pid", "proc", "worker", "node", "gpu", "device", *_NAMED_BY_CELL}
-SAMPLED_ROWS = 200
+_LONG = re.compile(r"\d[\d,.' ]{6}\d")
+_SMALL = ("kb", "kib", "mb", "mib")
 LEAST_LIKELY_MIB = 32
 # Sizes at one time that differ by more than this factor are not one process's.
 MOST_SPREAD = 1.2
@@ -38,17 +39,9 @@ def is_who(name: str) -> bool:
     return bool(words) and words <= _WHO
 
 
-def _unit_of(cells: Cells) -> str | None:
-    spread = cells.texts[:: max(1, len(cells.texts) // SAMPLED_ROWS)]
-    texts = chain(spread, islice(filter(None, cells.texts), SAMPLED_ROWS))
-    found = (WITH_UNIT.fullmatch(text.strip()) for text in texts)
-    units = [each[2] for each in found if each and each[2]]
-    return next((unit for unit in units if unit.lower() in UNITS), units[0] if units else None)
-
-
 def _refuse_mixed(column: Column) -> None:
     """As one series, the lowest process would hide the others' growth."""
-    places, sizes = column.places, column.figures[0]
+    places, sizes = column.places, column.figures
     if places is not None and np.count_nonzero(np.diff(places)) < len(places) / 2:
         count = count_turns(sizes)
         if count > 1 and sizes[-count:].max() > MOST_SPREAD * sizes[-count:].min():
@@ -59,46 +52,42 @@ def _refuse_mixed(column: Column) -> None:
             )
 
 
+@dataclass(eq=False)
+class Table:
+    names: list[str]
+    delimiter: str
+    line: int
+    keys: list[int]  # a row has a number or a time in one of these columns
+    is_sure: bool  # whether the header alone shows that it is about memory
+    lines: list[int] = field(default_factory=list)  # the numbers of its rows
+    rows: list[list[str]] = field(default_factory=list)
+
+
 class Grid:
     """`is_open` says that no line end follows the last row."""
 
-    def __init__(
-        self,
-        evidence: Evidence,
-        names: list[str],
-        rows: list[list[str]],
-        lines: list[int],
-        has_semicolons: bool,
-        is_open: bool,
-    ) -> None:
+    def __init__(self, evidence: Evidence, table: Table, is_open: bool) -> None:
+        names, rows, lines = table.names, table.rows, table.lines
+
         @cache
         def mark() -> str | None:
-            cells = [*filter(WITH_UNIT.fullmatch, chain.from_iterable(rows[:SAMPLED_ROWS]))]
-            is_european = has_semicolons and any("," in cell for cell in cells)
+            cells = [*filter(WITH_UNIT.fullmatch, chain.from_iterable(rows[:SAMPLED_CELLS]))]
+            is_european = table.delimiter == ";" and any("," in cell for cell in cells)
             return decimal_mark(cells) or ("," if is_european else None)
 
-        self._evidence, self._lines, self._is_open = evidence, lines, is_open
-        self._has_semicolons = has_semicolons
+        self._evidence, self._table, self._is_open = evidence, table, is_open
         self._cells = [
             Cells(name, [*map(itemgetter(at), rows)], lines, mark, evidence.hints.decimal)
             for at, name in enumerate(names)
             if name
         ]
-        self._units = {cells: _unit_of(cells) for cells in self._cells}
-        self._figures: dict[Cells, tuple[Array, bool]] = {}
+        self._figures = cache(self._read)
         # On a dashboard, `worker` and `batch` may be services, with sizes below them.
-        is_chart = any(axis_kind(name) == "time" for name in names) and not any(
-            meaning_of(name).is_memory or words_of(name) == ["value"] for name in names
-        )
-        free = [
-            cells
-            for cells in self._cells
-            if (self._units[cells] or "").lower() not in UNITS
-            if axis_kind(cells.name) == "time"
-            or not (
-                is_chart and re.match(r"\d[\d,.' ]{6}\d", max(cells.texts[:SAMPLED_ROWS], key=len))
-            )
-        ]
+        has_sizes = any(meaning_of(x).is_memory or words_of(x) == ["value"] for x in names)
+        is_chart = any(axis_kind(name) == "time" for name in names) and not has_sizes
+        long = {x for x in self._cells if _LONG.match(max(x.texts[:SAMPLED_CELLS], key=len))}
+        free = [x for x in self._cells if (x.unit or "").lower() not in UNITS]
+        free = [x for x in free if axis_kind(x.name) == "time" or not (is_chart and x in long)]
         self._axes = {cells: kind for cells in free if (kind := axis_kind(cells.name))}
         self._who = [cells for cells in free if is_who(cells.name)]
         self._others = [c for c in self._cells if c not in self._axes and c not in self._who]
@@ -117,7 +106,7 @@ class Grid:
         """The columns that tell the rows' processes apart."""
         if places is None:
             return self._who
-        count = min(len(places), 50 * SAMPLED_ROWS)
+        count = min(len(places), 50 * SAMPLED_CELLS)
 
         def are_distinct(keys: list[Cells]) -> bool:
             rows = zip(places[:count].tolist(), *(key.texts for key in keys), strict=False)
@@ -132,7 +121,7 @@ class Grid:
             return self._who
         # Where several rows have one time, a column of any name may say whose each is.
         for cells in self._others:
-            is_plain = meaning_of(cells.name).kind == "unknown" and not self._units[cells]
+            is_plain = meaning_of(cells.name).kind == "unknown" and not cells.unit
             if is_plain and repeats(cells) and are_distinct([*self._who, cells]):
                 return [*self._who, cells]
         return self._who
@@ -149,51 +138,31 @@ class Grid:
             raise Unclear(f"there are over {MAX_PROCESSES:,} processes. Keep only the job's.")
         codes = np.fromiter(map(numbers.__getitem__, texts), int, len(texts))
         parts = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
-        names = [next(iter({*words_of(key.name)} & {"pid", "gpu", "rank"}), "") for key in keys]
-        names = [
-            name or "".join(words_of(key.name)[:1]) for name, key in zip(names, keys, strict=True)
-        ]
+        words = [words_of(key.name) for key in keys]
+        names = [min({*each} & {"pid", "gpu", "rank"} or each[:1], default="") for each in words]
         for text, rows in zip(numbers, parts, strict=True):
             values = (re.sub(r"^(\d+)\.0$", r"\1", each.strip()) for each in text.split("\0"))
             yield dict(zip(names, values, strict=False)), rows
 
-    def _check_points(self, cells: Cells, numbers: Array) -> None:
-        """Where semicolons part the cells, 3.320 MiB is more likely thousands than so little."""
-        is_small = np.nanmax(numbers, initial=0) < LEAST_LIKELY_MIB
-        if (
-            is_small
-            and meaning_of(cells.name).unit in ("kb", "kib", "mb", "mib")
-            and all(re.fullmatch(r"[1-9]\d?\.\d{3}", text) for text in cells.texts)
-        ):
-            raise cells.two_ways(cells.texts[0])
-
-    def _read(self, cells: Cells) -> tuple[Array, bool]:
-        is_whole = meaning_of(cells.name).unit in ("b", "bytes")
-        numbers, has_units = cells.read(is_whole, partial(unit_bytes, evidence=self._evidence))
-        if self._has_semicolons and not self._evidence.hints.decimal:
-            self._check_points(cells, numbers)
+    def _read(self, cells: Cells) -> Array:
+        unit = meaning_of(cells.name).unit
+        numbers = cells.read(unit in ("b", "bytes"), partial(unit_bytes, evidence=self._evidence))
+        # Where semicolons part the cells, 3.320 MiB is more likely thousands than so little.
+        is_unsure = self._table.delimiter == ";" and not self._evidence.hints.decimal
+        is_small = is_unsure and unit in _SMALL and not (numbers >= LEAST_LIKELY_MIB).any()
+        if is_small and all(re.fullmatch(r"[1-9]\d?\.\d{3}", text) for text in cells.texts):
+            raise cells.unclear(cells.texts[0], TWO_WAYS)
         is_last = self._is_open and cells is self._cells[-1] and len(numbers) > 2
         if is_last and numbers[-1] < numbers[:-1].min() / 5:
             numbers[-1] = np.nan  # the file ends inside a number
         # An empty cell is a series that was not there then, as in a dashboard's export.
         gaps = np.flatnonzero(np.isnan(numbers)).tolist()
-        self._evidence.skipped += [
-            cells.lines[at]
-            for at in gaps
-            if cells.texts[at].strip() not in ("", "null", "undefined")
-        ]
-        return numbers, has_units
+        odd = (at for at in gaps if cells.texts[at].strip() not in ("", "null", "undefined"))
+        self._evidence.skipped += [self._table.lines[at] for at in odd]
+        return numbers
 
-    def _load(self, cells: Cells, rows: Rows) -> tuple[Array, bool]:
-        if cells not in self._figures:
-            self._figures[cells] = self._read(cells)
-        numbers, has_units = self._figures[cells]
-        return numbers[rows], has_units
-
-    def _column(
-        self, cells: Cells, who: dict[str, str], rows: Rows, places: Array | None, line: int
-    ) -> tuple[Column, dict[str, str]]:
-        name, who, unit = cells.name, dict(who), self._units[cells]
+    def _column(self, cells: Cells, who: dict[str, str], rows: Rows, at: Array | None) -> Column:
+        name, who, unit = cells.name, dict(who), cells.unit
         # Grafana's long form has each series' name in a column.
         series = next((key for key in ("series", "metric") if key in who), None)
         if series and meaning_of(name).kind == "unknown":
@@ -211,28 +180,26 @@ class Grid:
             if key != "pid" or len(who) == 1
         ]
         label = " ".join(filter(None, [*parts, who_of(labels)]))
-        own = None if places is None else places[rows]
-        load = partial(self._load, cells, rows)
-        return Column(name, meaning, load, own, line, unit, label, pid), labels
+        own, line = None if at is None else at[rows], self._table.line
+        rest = own, line, unit, label, pid, labels
+        return Column(name, meaning, lambda: self._figures(cells)[rows], *rest)
 
-    def add(self, line: int) -> None:
+    def add(self) -> None:
         places, in_steps = self._places()
         keys = self._keys(places)
-        columns = without_sums(
-            self._column(cells, who, rows, places, line)
-            for who, rows in self._groups(keys)
-            for cells in self._others
-            if cells not in keys
-        )
+        groups = [*self._groups(keys)]
+        if places is not None:
+            lines = np.array(self._table.lines)[groups[0][1]].tolist()
+            self._evidence.timeline = lines, places[groups[0][1]]
+        sized = [cells for cells in self._others if cells not in keys]
+        columns = without_sums(self._column(x, *group, places) for group in groups for x in sized)
         if chosen := columns and add_columns(self._evidence, "table", columns, in_steps):
             _refuse_mixed(chosen[0])
+            names = [c for c in self._others if places is None and not keys and are_labels(c.texts)]
+            if names and len(chosen) == 1:
+                as_categories(self._evidence, names[0].texts)
             return
-        self._evidence.skipped += self._lines
         is_share = any(each.unit == "%" or "percent" in words_of(each.name) for each in columns)
-        self._evidence.doubt(
-            "this table has percentages and no sizes. Export the memory in bytes."
-            if is_share
-            else "no column is known to be memory in use. Name one with `--column`, and its unit "
-            "with `--unit`.",
-            line,
-        )
+        unknown = "no column is known to be memory in use. Name one with `--column` and `--unit`."
+        shares = "this table has percentages and no sizes. Export the memory in bytes."
+        self._evidence.doubt(shares if is_share else unknown, self._table.line)

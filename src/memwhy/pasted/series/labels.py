@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
-T = TypeVar("T")
+from memwhy.pasted.series.columns import Column
+
 LABEL = re.compile(r'([\w.]+) ?= ?"((?:[^"\\]|\\.)*)"')
 _METRIC = re.compile(r"([\w:.]*) ?\{(.*)\}")
 # The first of these that a series has, with its container, is what people know it by.
@@ -33,12 +33,12 @@ def split_metric(name: str) -> tuple[str, dict[str, str]]:
     return (found[1] or labels.get("__name__", "value"), labels) if found and labels else (name, {})
 
 
-def _container(labels: Mapping[str, str]) -> str:
-    return labels.get("container", labels.get("container_name", ""))
+def _container(column: Column) -> str:
+    return column.labels.get("container", column.labels.get("container_name", ""))
 
 
-def without_sums(labelled: Iterable[tuple[T, Mapping[str, str]]]) -> list[T]:
+def without_sums(columns: Iterable[Column]) -> list[Column]:
     """Beside a pod's containers, cAdvisor gives their sum, and the pod's sandbox."""
-    every = [(each, labels) for each, labels in labelled if _container(labels) != "POD"]
-    parted = {labels.get("pod") for _, labels in every if _container(labels)} - {None}
-    return [each for each, labels in every if _container(labels) or labels.get("pod") not in parted]
+    every = [each for each in columns if _container(each) != "POD"]
+    parted = {each.labels.get("pod") for each in every if _container(each)} - {None}
+    return [each for each in every if _container(each) or each.labels.get("pod") not in parted]

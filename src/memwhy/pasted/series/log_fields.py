@@ -13,35 +13,28 @@ from memwhy.pasted.series.places import axis_kind
 _DATED = re.compile(rf"(?<![\w.]){DATED}".replace("20\\d", "00\\d"), re.IGNORECASE)
 # A time of day in the middle of a line may be how long is left.
 _LEADING = re.compile(
-    rf"\W{{0,3}}(?:[a-z]{{1,8}}\d{{0,4}}\W{{1,4}})?({TIME_OF_DAY})|\W?({EPOCH})\b", re.IGNORECASE
+    rf"(?i)\W{{0,3}}(?:[a-z]{{1,8}}\d{{0,4}}\W{{1,4}})?({TIME_OF_DAY})|\W?({EPOCH})\b"
 )
 _UPTIME = re.compile(r"\[ *\+?(\d+(?:\.\d+)? ?m?s|\d+\.\d+)\]|\+?(\d+(?:\.\d+)? ?s)\b")
 _FIGURE = re.compile(
-    r"(?<![\w.])(?<!\w-)(?P<sign>[-+])?"
+    r"(?i)(?<![\w.])(?<!\w-)(?P<sign>[-+])?"
     r"(?P<number>\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d+(?:[.,]\d+)?(?:e[-+]?\d+)?)"
     r"(?: ?(?P<unit>[kmgt]i?b|[kmgt]i|bytes|b|%|m?s|sec|min)|(?P<letter>[kmg]))?"
-    r"(?![\w:]\d|\w|\.\d)",
-    re.IGNORECASE,
+    r"(?![\w:]\d|\w|\.\d)"
 )
 _WHO = re.compile(
-    r"(?<![a-z])(rank|pid|worker|process|proc|actor)[\"']?[ =:#_-]{0,3}(\d{1,9})\b"
-    r"(?![.,]\d| ?[kmgt]i?b)",
-    re.IGNORECASE,
+    r"(?i)(?<![a-z])(rank|pid|worker|process|proc|actor)[\"']?[ =:#_-]{0,3}(\d{1,9})\b"
+    r"(?![.,]\d| ?[kmgt]i?b)"
 )
-_GPU = re.compile(
-    r"(?<![a-z])(?:gpu|cuda)[ :#_\[]{0,2}(\d{1,2})\b\]?(?![.,]\d| ?[kmgt%/])", re.IGNORECASE
-)
+_GPU = re.compile(r"(?i)(?<![a-z])(?:gpu|cuda)[ :#_\[]{0,2}(\d{1,2})\b\]?(?![.,]\d| ?[kmgt%/])")
 _NAME = re.compile(r"(?<![\w./-])(?:[^\W\d][\w./-]*+ ?){0,4}(?:[(\[]\w+[)\]]?)?$")
 _AFTER = re.compile(
-    r" \(?((?:of )?(?:[a-z]++ ?){1,3}?)\)?\s*(?:$|[,;|.()]|(?:at|after|in|on|for) )", re.IGNORECASE
+    r"(?i) \(?((?:of )?(?:[a-z]++ ?){1,3}?)\)?\s*(?:$|[,;|.()]|(?:at|after|in|on|for) )"
 )
 _COUNTED = re.compile(
-    r" (steps|iterations|requests|batches|epochs|rounds|calls|items|files)\b(?! ?[=:])",
-    re.IGNORECASE,
+    r"(?i) (steps|iterations|requests|batches|epochs|rounds|calls|items|files)\b(?! ?[=:])"
 )
-_TOPIC = re.compile(
-    r"(?<![a-z])(gpu|cuda|vram|cpu|ram|host|rss|disk|swap|heap)(?![a-z])", re.IGNORECASE
-)
+_TOPIC = re.compile(r"(?i)(?<![a-z])(gpu|cuda|vram|cpu|ram|host|rss|disk|swap|heap)(?![a-z])")
 _MEMORY = re.compile(r"\bmem(?:ory)?\b[a-z ]{0,12}[:\[({-]", re.IGNORECASE)
 _WORD = re.compile(r"[^\W\d][\w.-]*|(?<![\w.])\d{1,7}(?![\w.])")
 _COUNT = re.compile(r"\W{0,8}(\d{1,9})[\]):,]?\s+(?![kmgt]i?b\b)", re.IGNORECASE)
@@ -86,9 +79,8 @@ def _under(topic: str, name: str) -> str:
     if topic in ("gpu", "cuda", "vram", "disk", "swap"):
         is_meant = meaning.measure == "size" and (bool(name) or topic in ("gpu", "vram"))
     else:
-        is_meant = topic in ("memory", "ram", "rss", "heap") and not (
-            meaning.owner or meaning.is_memory
-        )
+        is_vague = not (meaning.owner or meaning.is_memory)
+        is_meant = topic in ("memory", "ram", "rss", "heap") and is_vague
     return f"{topic} {name}".strip() if is_meant and topic not in name.lower() else name
 
 
@@ -111,9 +103,8 @@ def fields_of(shape: str) -> Fields:
         following = figures[at + 1] if at + 1 < len(figures) else None
         is_part = following and _OUT_OF.fullmatch(shape[end : following.start()])
         lent = following["unit"] if following and is_part and not unit else None
-        is_sized = (unit or lent or "").lower() in UNITS and not (
-            figure["letter"] and not _is_telling(name)
-        )
+        is_count = figure["letter"] and not _is_telling(name)  # as in "5k requests"
+        is_sized = (unit or lent or "").lower() in UNITS and not is_count
         last = name.rpartition(" ")[2]
         if not is_sized and (kind := axis_kind(last)) and (kind == "time" or not unit):
             fields.axes.setdefault((kind, last.lower()), cell)
@@ -123,19 +114,14 @@ def fields_of(shape: str) -> Fields:
             end = counted.end()
             continue
         after = _AFTER.match(shape, end) if is_sized else None
-        said_after = meaning_of(after[1]).kind if after else "unknown"
-        if after and (
-            said_after == "available" or (said_after != "unknown" and not _is_telling(name))
-        ):
+        said = meaning_of(after[1]).kind if after else "unknown"
+        if after and said != "unknown" and (said == "available" or not _is_telling(name)):
             name = f"{name} {after[1]}".strip()
         topic = [topic, *_TOPIC.findall(before)][-1].lower()
-        topic = topic or "memory" * bool(_MEMORY.search(shape, 0, figure.start()))
+        topic = topic or ("memory" if _MEMORY.search(shape, 0, figure.start()) else "")
         name = _under(topic, name)
-        if (
-            _OUT_OF.fullmatch(before)
-            and fields.sizes
-            and figures[at - 1].start() == fields.sizes[-1].cell.start
-        ):
+        is_after_size = fields.sizes and figures[at - 1].start() == fields.sizes[-1].cell.start
+        if is_after_size and _OUT_OF.fullmatch(before):
             name = f"{fields.sizes[-1].name} limit"
         if figure["sign"] or not (is_sized or (not unit and _is_telling(name))):
             continue

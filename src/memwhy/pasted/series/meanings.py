@@ -18,7 +18,7 @@ for _power, _prefix in enumerate(PREFIXES[:4], 1):
     UNITS |= {f"{_prefix}{end}": 1024**_power for end in ("", "i", "ib")}
     UNITS |= {f"{_prefix}{end}": 1000**_power for end in ("b", "bytes")}
 UNITS |= {"kb": KIB, "kbytes": KIB, "kilobytes": KIB, "megabytes": 10**6, "gigabytes": 10**9}
-UNITS |= {"kibibytes": KIB, "mebibytes": MIB, "gibibytes": GIB}
+UNITS |= {"kibibytes": KIB, "mebibytes": MIB, "gibibytes": GIB, "ko": KIB, "mo": 10**6}
 
 # The words for memory in use, the most telling first, each with its name in a report.
 _MEASURES = {
@@ -47,27 +47,30 @@ _OTHER |= {"filesystem", "storage", "count", "faults", "failures", "failcnt", "b
 _OTHER |= {"per", "seconds", "objects", "mallocs", "frees", "power", "clock"}
 _FILLER = {"in", "of", "the", "size", "value", "current", "cur", "process", "proc", "vm", "set"}
 _FILLER |= {"container", "node", "system", "sys", "host", "avg", "mean", "sum", "total", "physical"}
+_FILLER |= {"go", "memstats", "jvm", "nodejs", "dev", "fi", "torch", "spec", "kube", "pod"}
 _FILLER |= {
-    "go",
-    "memstats",
-    "jvm",
-    "nodejs",
-    "dev",
-    "fi",
-    "torch",
-    "spec",
-    "kube",
-    "pod",
     "w",
     "o",
+    "resource",
+    "is",
+    "now",
+    "info",
+    "active",
+    "without",
+    "private",
+    "and",
+    "psutil",
 }
-_FILLER |= {"resource", "is", "now", "info", "active", "without", "private", "and", "psutil"}
 _VOCABULARY = {*_MEASURES, *_GPU, *_AVAILABLE, *_LIMIT, *_PEAK, *_PART, *_OTHER, *_FILLER, *UNITS}
 # A name with hyphens that ends in one of these is a column's, such as `api-rss` or `elapsed-time`.
 _ENDINGS = {*_MEASURES, *UNITS, *_AVAILABLE, *_LIMIT, "set", "total", "peak", "request", "requests"}
 _ENDINGS |= {"time", "s", "sec", "seconds", "ms", "step", "id", "vm", "percent"}
 _HYPHENED = re.compile(r"(?<![\w.-])[a-z\d.]++(?:-[a-z\d.]++)++(?:_\d+)?(?!\w)", re.IGNORECASE)
 _LABELS = re.compile(r"\{[^{}]*\}|\bby ?\([^()]*\)")
+_RUN_TOGETHER = re.compile(
+    r"(?i)(?<![a-z])(kb|vm|gpu)?(vm|gpu|mem|heap|rss)"
+    r"(available|avail|free|total|used|usage|rss|hwm|mem|[kmg]i?b)(?![a-z])"
+)
 _JOINED = (
     (re.compile(r"\(w/o cache\)|without cache", re.IGNORECASE), ""),
     (re.compile(r"%"), " percent "),
@@ -77,14 +80,7 @@ _JOINED = (
     (re.compile(r"(?<=[a-z]{2})(?=[A-Z])"), " "),
     (re.compile(r"working[ _-]?set", re.IGNORECASE), " workingset "),
     (re.compile(r"cpu(?=[ _-]?(?:mem|ram|rss))", re.IGNORECASE), ""),
-    (
-        re.compile(
-            r"(?<![a-z])(kb|vm|gpu)?(vm|gpu|mem|heap|rss)"
-            r"(available|avail|free|total|used|usage|rss|hwm|mem|[kmg]i?b)(?![a-z])",
-            re.IGNORECASE,
-        ),
-        r" \1 \2 \3 ",
-    ),
+    (_RUN_TOGETHER, r" \1 \2 \3 "),
     (re.compile(r"(?<![a-z])kb(?=avail|cached|buffers)", re.IGNORECASE), "kb "),
 )
 
@@ -96,10 +92,9 @@ def _is_proper(word: str) -> bool:
 
 
 def words_of(name: str) -> list[str]:
-    proper = [word for word in _HYPHENED.findall(_LABELS.sub("", name)) if _is_proper(word)]
-    name = _HYPHENED.sub(
-        lambda found: " " * (found[0] in proper) or found[0], _LABELS.sub("", name)
-    )
+    name = _LABELS.sub("", name)
+    proper = [word for word in _HYPHENED.findall(name) if _is_proper(word)]
+    name = _HYPHENED.sub(lambda found: " " if found[0] in proper else found[0], name)
     for pattern, replacement in _JOINED:
         name = pattern.sub(replacement, name)
     return [*map(str.lower, proper), *re.findall(r"[^\W\d_]+|\d+", name.lower())]
@@ -114,7 +109,6 @@ class Meaning:
     owner: str  # the words that are about no measure, such as a service's name
     gpu: str | None  # its number, if this is a GPU's memory
     is_memory: bool  # whether the name says so itself
-    is_free: bool  # free memory leaves out the cache, which available memory has
     is_total: bool
     is_peak: bool
     is_heap: bool
@@ -162,16 +156,7 @@ def meaning_of(name: str) -> Meaning:
     if kind == "available":
         rank = min(map(_AVAILABLE.index, words & {*_AVAILABLE}))
     is_total = "total" in words and not words & ({"rss", "pss", "uss"} | _WEAK)
-    return Meaning(
-        kind=kind,
-        rank=rank,
-        measure=_MEASURES[best] if best else "size",
-        unit=unit,
-        owner=" ".join(own),
-        gpu=number if is_gpu and kind != "unknown" else None,
-        is_memory=is_memory,
-        is_free=kind == "available" and not words & {"available", "avail"},
-        is_total=is_total,
-        is_peak=bool(words & _PEAK),
-        is_heap="heap" in words,
-    )
+    measure, owner = _MEASURES[best] if best else "size", " ".join(own)
+    gpu = number if is_gpu and kind != "unknown" else None
+    is_peak, is_heap = bool(words & _PEAK), "heap" in words
+    return Meaning(kind, rank, measure, unit, owner, gpu, is_memory, is_total, is_peak, is_heap)

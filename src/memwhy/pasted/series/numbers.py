@@ -3,24 +3,25 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 
 import numpy as np
 
 from memwhy.model.series import Array
+from memwhy.pasted.series.meanings import UNITS
 from memwhy.pasted.unclear import Unclear
 
 _NUMBER = r"[-+]?(?:\d[\d.,' ]{0,40}?|[.,]\d{1,30})(?:e[-+]?\d{1,2})?"
-_PLAIN = re.compile(_NUMBER, re.IGNORECASE)
+PLAIN = re.compile(_NUMBER, re.IGNORECASE)
 WITH_UNIT = re.compile(rf"({_NUMBER}) ?([a-z]{{1,9}}|%)?", re.IGNORECASE)
 _MARKS: dict[str | None, str] = {"point": ".", "comma": ","}
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _ODD_GROUP = re.compile(r"[., '](?!\d{3}(\D|$))")
 _MISSING = re.compile(r"|nan|na|n/a|#.*|null|none|undefined|no data|-+|[-+]?inf\w*", re.IGNORECASE)
+_NO_SIZE = "is not a size or a time. Correct it."
+TWO_WAYS = "could be a fraction or thousands. Add `--decimal comma` or `--decimal point`."
 SAMPLED_CELLS = 200
-
-
-def is_number(text: str) -> bool:
-    return bool(_PLAIN.fullmatch(text))
 
 
 def _shown_mark(text: str) -> str | None:
@@ -69,6 +70,14 @@ class Cells:
     mark: Callable[[], str | None]
     told: str | None = None  # point or comma
 
+    @cached_property
+    def unit(self) -> str | None:
+        """That of the cells. A unit of size comes before any other."""
+        spread = self.texts[:: max(1, len(self.texts) // SAMPLED_CELLS)]
+        texts = chain(spread, islice(filter(None, self.texts), SAMPLED_CELLS))
+        units = [x[2] for x in map(WITH_UNIT.fullmatch, map(str.strip, texts)) if x and x[2]]
+        return min(units, key=lambda unit: unit.lower() not in UNITS, default=None)
+
     def _mark(self, distinct: list[str], is_whole: bool) -> str:
         sample = distinct[:: max(1, len(distinct) // (10 * SAMPLED_CELLS))]
         mark = _MARKS.get(self.told) or decimal_mark(sample) or _mark_by_size(sample) or self.mark()
@@ -76,66 +85,38 @@ class Cells:
         if mark is None and is_whole:
             return "." if comma else ","
         if mark is None and comma:
-            raise self.two_ways(comma)
+            raise self.unclear(comma, TWO_WAYS)
         return mark or "."
 
-    def two_ways(self, text: str) -> Unclear:
-        return Unclear(
-            f"{text!r} in {self.name!r} could have a decimal mark or a thousands separator. Add "
-            "`--decimal comma` or `--decimal point`.",
-            self.lines[self.texts.index(text)],
-        )
+    def unclear(self, text: str, fault: str) -> Unclear:
+        line = self.lines[self.texts.index(text)]
+        return Unclear(f"{text[:40]!r} in {self.name!r} {fault}", line)
 
-    def _refuse(self, text: str) -> Unclear:
-        return Unclear(
-            f"{text[:40]!r} in {self.name!r} is not a size or a time. Correct it.",
-            self.lines[self.texts.index(text)],
-        )
+    def _value(self, text: str, mark: str, unit_of: Callable[[str], float | None]) -> float:
+        found = WITH_UNIT.fullmatch(text.strip())
+        number = _to_number(found[1], mark) if found else None
+        unit = unit_of(found[2]) if found and found[2] else None if self.unit and number else 1
+        if number is not None and unit:
+            return number * unit
+        is_last = text == self.texts[-1] and self.texts.index(text) == len(self.texts) - 1 > 0
+        if _MISSING.fullmatch(text.strip()) or is_last:  # that line may have been cut short
+            return np.nan
+        raise self.unclear(text, _NO_SIZE)
 
-    def _plain(self, is_whole: bool, unit: str) -> Array | None:
-        """Nearly every long column is one that numpy can read at once, less its one unit."""
-        texts = "\n".join([*self.texts, ""]).split(f"{unit}\n")[:-1] if unit else self.texts
-        if len(texts) != len(self.texts):
-            return None
+    def read(self, is_whole: bool, unit_of: Callable[[str], float | None]) -> Array:
+        """With the cells' own units applied, and NaN where one is missing. `is_whole` says that
+        bare numbers have no fractions, so that any mark parts thousands."""
+        sample = [*self.texts[:: max(1, len(self.texts) // SAMPLED_CELLS)], self.texts[-1]]
         try:
-            numbers = np.array(texts, float)
+            numbers = np.array(self.texts, float)
+            if any("." in text for text in sample) and self._mark(sample, is_whole) != ".":
+                raise ValueError
         except ValueError:
-            return None
-        sample = [*self.texts[:: max(1, len(texts) // SAMPLED_CELLS)], self.texts[-1]]
-        if any("." in text for text in sample) and self._mark(sample, is_whole) != ".":
-            return None
-        return np.where(np.isinf(numbers), np.nan, numbers)
-
-    def read(self, is_whole: bool, unit_of: Callable[[str], float | None]) -> tuple[Array, bool]:
-        """NaN where one is missing. Returns also whether the cells have units, which are applied.
-
-        `is_whole` says that the numbers have no fractions, so that any mark parts thousands.
-        """
-        first = WITH_UNIT.fullmatch(self.texts[0])
-        suffix = first[2] if first and first[2] and unit_of(first[2]) else ""
-        numbers, has_units = self._plain(is_whole and not suffix, suffix), bool(suffix)
-        if numbers is not None:
-            numbers *= (suffix and unit_of(suffix)) or 1
-        else:
             distinct = [*dict.fromkeys(self.texts)]
-            parts = {text: WITH_UNIT.fullmatch(text.strip()) for text in distinct}
-            has_units = any(found and found[2] for found in parts.values())
-            mark, known = self._mark(distinct, is_whole and not has_units), {}
-            for text, found in parts.items():
-                number = _to_number(found[1], mark) if found else None
-                unit = (
-                    unit_of(found[2]) if found and found[2] else None if has_units and number else 1
-                )
-                if number is not None and unit:
-                    known[text] = number * unit
-                elif (
-                    _MISSING.fullmatch(text.strip())
-                    or self.texts.index(text) == len(self.texts) - 1 > 0
-                ):
-                    known[text] = np.nan  # the last line may have been cut short
-                else:
-                    raise self._refuse(text)
+            mark = self._mark(distinct, is_whole and not self.unit)
+            known = {text: self._value(text, mark, unit_of) for text in distinct}
             numbers = np.fromiter(map(known.__getitem__, self.texts), float, len(self.texts))
+        numbers[np.isinf(numbers)] = np.nan
         if (numbers < 0).any():
-            raise self._refuse(self.texts[int(np.argmax(numbers < 0))])
-        return numbers, has_units
+            raise self.unclear(self.texts[int(np.argmax(numbers < 0))], _NO_SIZE)
+        return numbers

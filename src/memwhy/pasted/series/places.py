@@ -9,7 +9,7 @@ from memwhy.model.series import Array
 from memwhy.pasted.evidence import Evidence
 from memwhy.pasted.moments import MONTH, from_epoch
 from memwhy.pasted.series.meanings import UNITS, meaning_of, words_of
-from memwhy.pasted.series.numbers import Cells, is_number
+from memwhy.pasted.series.numbers import PLAIN, Cells
 from memwhy.pasted.unclear import Unclear
 from memwhy.units import DAY_S, HOUR_S
 
@@ -22,9 +22,7 @@ STEP = {"step", "steps", "iter", "iteration", "iterations", "it", "i", "n", "epo
 STEP |= {"batch", "request", "requests", "sample", "episode", "cycle", "frame", "loop", "run"}
 _ABOUT_AXES = {"no", "num", "number", "id", "idx", "relative", "since", "start", "utc", "local"}
 _NO_AXIS = {"cpu", "gc", "latency", "size", "per", "rate", "eta", "remaining", "percent"}
-_WRITTEN = re.compile(
-    rf"\d:\d\d|\d[/-]\d\d?[/-]\d|\d\.\d\d?\.\d{{4}}|\b{MONTH}[ -]\d", re.IGNORECASE
-)
+_WRITTEN = re.compile(rf"(?i)\d:\d\d|\d[/-]\d\d?[/-]\d|\d\.\d\d?\.\d{{4}}|\b{MONTH}[ -]\d")
 # A spreadsheet counts days from the end of 1899: these are 2000 and 2100, and then 1970.
 _SERIAL_DAYS, _UNIX_DAY = (36_526, 73_051), 25_569
 # A column that turns back more often than this is a length of time, or starts again and again.
@@ -45,7 +43,7 @@ def axis_kind(name: str) -> str | None:
 
 
 def is_written(text: str) -> bool:
-    return bool(_WRITTEN.search(text)) and not is_number(text)
+    return bool(_WRITTEN.search(text)) and not PLAIN.fullmatch(text)
 
 
 def _times_s(cells: Cells, evidence: Evidence) -> Array:
@@ -55,26 +53,20 @@ def _times_s(cells: Cells, evidence: Evidence) -> Array:
         except Unclear as error:
             raise Unclear(str(error), cells.lines[0]) from None
         if np.isnan(times_s[:-1]).any():
-            at = int(np.argmax(np.isnan(times_s)))
-            raise Unclear(
-                f"{cells.texts[at][:40]!r} is not a time. Write it as 2026-01-31 12:00:00.",
-                cells.lines[at],
-            )
+            text = cells.texts[int(np.argmax(np.isnan(times_s)))]
+            raise cells.unclear(text, "is not a time. Write it as 2026-01-31 12:00:00.")
         return times_s
-    numbers, has_units = cells.read(False, lambda unit: SECONDS.get(unit.lower()))
+    numbers = cells.read(False, lambda unit: SECONDS.get(unit.lower()))
     units = [SECONDS[word] for word in words_of(cells.name) if word in SECONDS]
-    if has_units or units:
-        return numbers * (1 if has_units else units[0])
+    if cells.unit or units:
+        return numbers * (1 if cells.unit else units[0])
     is_in_range = ((numbers > _SERIAL_DAYS[0]) & (numbers < _SERIAL_DAYS[1])).all()
     is_fine = any(re.search(r"[.,]\d{5}", text) for text in cells.texts[:20])
-    if is_in_range and ("date" in words_of(cells.name) or (is_fine and _are_whole_s(numbers))):
+    is_whole_s = is_fine and np.abs(numbers * DAY_S - np.round(numbers * DAY_S)).max() < 0.1
+    if is_in_range and ("date" in words_of(cells.name) or is_whole_s):
         evidence.calendar.has_dates = True
         return np.round((numbers - _UNIX_DAY) * DAY_S)
     return from_epoch(numbers)
-
-
-def _are_whole_s(days: Array) -> bool:
-    return bool(np.abs(days * DAY_S - np.round(days * DAY_S)).max() < 0.1)
 
 
 def _refuse_strays(times_s: Array, cells: Cells) -> None:
@@ -82,10 +74,8 @@ def _refuse_strays(times_s: Array, cells: Cells) -> None:
     known = np.sort(times_s[~np.isnan(times_s)])
     gap_s = np.diff(known).max(initial=0)
     if len(known) > 2 and gap_s > STRAY_GAP_S and gap_s > 100 * (np.ptp(known) - gap_s):
-        at = int(np.nanargmax(np.abs(times_s - np.median(known))))
-        raise Unclear(
-            f"{cells.texts[at][:40]!r} is years from the other times. Correct it.", cells.lines[at]
-        )
+        text = cells.texts[int(np.nanargmax(np.abs(times_s - np.median(known))))]
+        raise cells.unclear(text, "is years from the other times. Correct it.")
 
 
 def _runs_one_way(places: Array) -> bool:
@@ -110,7 +100,7 @@ def places_of(
             still = places if len(np.unique(places)) == 1 else still
             continue
         try:
-            places, _ = cells.read(True, lambda _: None)
+            places = cells.read(True, lambda _: None)
         except Unclear:
             if len(candidates) == 1:
                 raise

@@ -4,19 +4,20 @@ them, and the lines of a `/metrics` page."""
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from memwhy.model.series import Array
-from memwhy.pasted.evidence import MAX_PROCESSES, Reader
-from memwhy.pasted.moments import from_epoch
+from memwhy.pasted.evidence import MAX_PROCESSES, Evidence, Turn, reader
+from memwhy.pasted.moments import Stamp, from_epoch
 from memwhy.pasted.series.choice import add_columns
-from memwhy.pasted.series.columns import Column, as_given
+from memwhy.pasted.series.columns import Column
 from memwhy.pasted.series.labels import LABEL, who_of, without_sums
 from memwhy.pasted.series.meanings import Meaning, meaning_of
+from memwhy.pasted.text import Block, Line
 from memwhy.pasted.unclear import Unclear
 
 _VALUE = r"(\d[\d.]*(?:e[-+]?\d+)?|NaN)"
@@ -31,11 +32,26 @@ _NAMES = {"DCGM_FI_DEV_FB_USED": "gpu_used_mib", "DCGM_FI_DEV_FB_FREE": "gpu_fre
 Labels = tuple[tuple[str, str], ...]
 
 
-def _results(reply: Any) -> list[Any]:
-    """`jq` may have taken off the outer layers."""
-    for key in ("data", "result"):
+def _reply(line: Line, whole: str, start: int) -> Iterator[tuple[dict[str, str], list[Any]]]:
+    """The labels and the samples of each series in the JSON at `start`."""
+    try:
+        reply, end = json.JSONDecoder().raw_decode(whole, start)
+    except (ValueError, RecursionError):
+        if '"metric"' not in whole[start : start + 500]:
+            return
+        raise line.unclear("this reply is cut short, or is not JSON. Save all of it.") from None
+    if isinstance(reply, dict) and reply.get("status") == "error":
+        raise line.unclear(f"Prometheus refused the query: {str(reply.get('error'))[:200]!r}.")
+    for key in ("data", "result"):  # `jq` may have taken off the outer layers
         reply = reply.get(key, reply) if isinstance(reply, dict) else reply
-    return reply if isinstance(reply, list) else [reply]
+    if reply == [] and '"resultType"' in whole[start:end]:
+        raise line.unclear("this reply has no series. Check the query and its times.")
+    for each in reply if isinstance(reply, list) else [reply]:
+        if not (isinstance(each, dict) and isinstance(each.get("metric"), dict)):
+            return
+        samples = each["values"] if isinstance(each.get("values"), list) else [each.get("value")]
+        yield {key: str(value) for key, value in each["metric"].items()}, samples
+    line.text.take(range(line.at, line.number + whole.count("\n", start, end)))
 
 
 def _meaning(labels: dict[str, str]) -> Meaning:
@@ -53,93 +69,62 @@ def _meaning(labels: dict[str, str]) -> Meaning:
     return replace(meaning, owner="", rank=meaning.rank + 0.5 * bool(meaning.owner))
 
 
-class Prometheus(Reader):
-    cues = ('"metric"', '"resulttype"', '"errortype"', "_bytes", " @[0", " @0", "dcgm_fi")
+def _column(key: Labels, samples: list[Any], stamped_s: Array, line: int) -> Column:
+    try:
+        times, values = np.array(samples, float).reshape(-1, 2).T
+    except (ValueError, TypeError, OverflowError):
+        raise Unclear("a sample is no time and number. Save it again.", line) from None
+    places: Array | None = from_epoch(np.where(np.isfinite(times), times, np.nan))
+    if not np.isfinite(times).any():
+        places = stamped_s if np.count_nonzero(~np.isnan(stamped_s)) == len(times) else None
+    meaning = _meaning(labels := dict(key))
+    who = who_of(labels) if meaning.gpu is None else labels.get("Hostname", "")
+    load = np.where(np.isfinite(values) & (values >= 0), values, np.nan).copy
+    name = labels.get("__name__", "value")
+    return Column(name, meaning, load, places, line, who=who, labels=labels)
 
-    def begin(self) -> None:
-        self._series: dict[Labels, list[Any]] = defaultdict(list)
-        self._stamped: dict[Labels, list[int | None]] = defaultdict(list)
-        self._open: Labels | None = None
-        self._line = 0
-        self._whole = "\n".join(self.text.lines) if self.text.has('"metric"', 'type"') else ""
-        self._starts = np.cumsum([0, *map(len, self.text.lines)]) if self._whole else np.zeros(0)
 
-    def _labels(self, labels: dict[str, str]) -> Labels:
-        if "__name__" not in labels and (typed := self.text.typed(_TYPED)):
+@reader(Turn.TOOL, '"metric"', '"resulttype"', '"errortype"', "_bytes", " @[0", " @0", "dcgm_fi")
+def read(block: Block, evidence: Evidence) -> None:
+    series: dict[Labels, list[Any]] = defaultdict(list)
+    stamps: dict[Labels, list[Stamp | None]] = defaultdict(list)
+    span, is_json = block.span, block.has('"metric"', 'type"')
+    lines = block.text.lines[span.start : span.stop] if is_json else []
+    whole, starts = "\n".join(lines), np.cumsum([0, *(len(each) + 1 for each in lines)])
+    last, first = None, 0
+
+    def key_of(labels: dict[str, str], line: Line) -> Labels:
+        if "__name__" not in labels and (typed := line.typed(_TYPED)):
             labels["__name__"] = typed[1]  # a sum has no name, but the query above it has
-        self._line = self._line or self.text.line_number
         return tuple(sorted(labels.items()))
 
-    def _take_json(self, column: int) -> bool:
-        at = self.text.at
-        start = int(self._starts[at]) + at + column
-        try:
-            reply, end = json.JSONDecoder().raw_decode(self._whole, start)
-        except (ValueError, RecursionError):
-            if '"metric"' not in self._whole[start : start + 500]:
-                return False
-            raise Unclear(
-                "this reply is cut short, or is not JSON. Save the whole of it."
-            ) from None
-        if isinstance(reply, dict) and reply.get("status") == "error":
-            raise Unclear(f"Prometheus refused the query: {str(reply.get('error'))[:200]!r}.")
-        results = [each for each in _results(reply) if isinstance(each, dict) and "metric" in each]
-        if not results and isinstance(reply, dict) and "status" in reply and "data" in reply:
-            self.evidence.doubt("this reply has no series. Check the query and its times.", at + 1)
-        for each in results:
-            try:
-                labels = {str(key): str(value) for key, value in each["metric"].items()}
-                self._series[self._labels(labels)] += each.get("values") or [each["value"]]
-            except (AttributeError, KeyError, TypeError):
-                raise Unclear("this reply has a series with no values. Save it again.") from None
-        if results:
-            self.text.at += self._whole.count("\n", start, end)
-        return bool(results)
-
-    def take(self, line: str) -> bool:
-        raw = self.text.line
-        if self._whole and _OPENING.match(line):
-            return self._take_json(len(raw) - len(raw.lstrip()))
-        if self._open and (sample := _SAMPLE.fullmatch(line)):
-            self._series[self._open].append((sample[2], sample[1]))
-            return True
-        stamp, line = self.evidence.unstamped(line)
-        metric = _METRIC.fullmatch(line)
+    for line in block:
+        first = first if series else line.number
+        metric = _METRIC.fullmatch(line.rest)
         name, inside, arrow, value, time = metric.groups() if metric else [None] * 5
         labels = dict(LABEL.findall(inside or ""))
-        if not (arrow or labels or (value and name and name.count("_") > 1)):
-            return line.startswith(("# HELP ", "# TYPE "))
-        self._open = self._labels(labels | ({"__name__": name} if name else {}))
-        if value:
-            self._series[self._open].append((time or "nan", value))
-            self._stamped[self._open].append(self.evidence.when(stamp))
-        return True
-
-    def _column(self, key: Labels, stamps_s: Array) -> Column:
-        try:
-            times, values = np.array(self._series[key], float).reshape(-1, 2).T
-        except (ValueError, TypeError, OverflowError):
-            raise Unclear("a sample is no time and number. Save it again.", self._line) from None
-        times = np.where(np.isfinite(times), times, np.nan)
-        places: Array | None = from_epoch(times)
-        if np.isnan(times).all():
-            stamps = self._stamped[key]
-            is_known = len(stamps) == len(times) and None not in stamps
-            places = stamps_s[np.array(stamps, int)] if is_known else None
-        labels = dict(key)
-        meaning = _meaning(labels)
-        who = who_of(labels) if meaning.gpu is None else labels.get("Hostname", "")
-        load = partial(as_given, np.where(np.isfinite(values) & (values >= 0), values, np.nan))
-        return Column(labels.get("__name__", "value"), meaning, load, places, self._line, who=who)
-
-    def end(self) -> None:
-        if len(self._series) > 10 * MAX_PROCESSES:
-            raise Unclear(f"there are over {10 * MAX_PROCESSES:,} series. Keep only the job's.")
-        stamps_s = self.evidence.stamps_s() if self._stamped else np.zeros(0)
-        columns = without_sums((self._column(key, stamps_s), dict(key)) for key in self._series)
-        if columns and not add_columns(self.evidence, "prometheus", columns, False):
-            self.evidence.doubt(
-                f"`{columns[0].name}` is not known to be memory in use. Query "
-                "container_memory_working_set_bytes, or add `--column` and `--unit`.",
-                self._line,
-            )
+        if whole and _OPENING.match(line.whole) and line.at in block.span:
+            start = int(starts[line.at - block.span.start]) + line.raw.index(line.whole[0])
+            for labels, samples in _reply(line, whole, start):
+                series[key_of(labels, line)] += samples
+        elif last and (sample := _SAMPLE.fullmatch(line.whole)):
+            series[last].append((sample[2], sample[1]))
+            line.take()
+        elif arrow or labels or (value and name and name.count("_") > 1):
+            last = key_of(labels | ({"__name__": name} if name else {}), line)
+            if value:
+                series[last].append((time or "nan", value))
+                stamps[last].append(line.when)
+            line.take()
+        elif line.whole.startswith(("# HELP ", "# TYPE ")):
+            line.take()
+    if len(series) > 10 * MAX_PROCESSES:
+        raise Unclear(f"there are over {10 * MAX_PROCESSES:,} series. Keep only the job's.")
+    to_s = evidence.calendar.stamps_s
+    columns = without_sums(_column(key, x, to_s(stamps[key]), first) for key, x in series.items())
+    if columns and not add_columns(evidence, "prometheus", columns, False):
+        evidence.doubt(
+            f"`{columns[0].name}` is not known to be memory in use. Query "
+            "container_memory_working_set_bytes, or add `--column` and `--unit`.",
+            first,
+        )

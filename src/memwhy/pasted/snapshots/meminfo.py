@@ -1,11 +1,11 @@
-"""`/proc/meminfo`, whole or in part."""
+"""`/proc/meminfo`, whole or in part, on many lines or collapsed into one."""
 
 import re
 
-from memwhy.pasted.evidence import Reader
+from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.text import Block
 
-FIELD = re.compile(r"([\w()]+) ?:\s*(\d{1,3}(?:[,. ]\d{3})+|\d{1,16})\s*ki?b\s*", re.IGNORECASE)
-_OTHER = re.compile(r"(?:HugePages_\w+ ?: ?\d+)", re.IGNORECASE)
+_FIELD = re.compile(r"(?i)(?<![\w()])([\w()]+) ?: ?(\d{1,3}(?:[,. ]\d{3})+|\d{1,16}) ?ki?b\b")
 _KINDS = {
     "total": ("memtotal",),
     "free": ("memfree",),
@@ -18,30 +18,26 @@ _KINDS = {
 _NAMES = {name for names in _KINDS.values() for name in names}
 
 
-def field_of(line: str) -> tuple[str, int] | None:
-    match = FIELD.fullmatch(line)
-    return (match[1].lower(), int(re.sub(r"\D", "", match[2])) << 10) if match else None
+def fields_of(line: str) -> list[tuple[str, int]]:
+    """The one field that the line is, or those of a whole file that was collapsed into it."""
+    found = _FIELD.findall(line)
+    is_whole = _FIELD.fullmatch(line) or len(found) > 2
+    return [(name.lower(), int(re.sub(r"\D", "", kib)) << 10) for name, kib in found if is_whole]
 
 
-class Meminfo(Reader):
-    cues = tuple(_NAMES)
-
-    def begin(self) -> None:
-        self._fields: dict[str, int] = {}
-        self._sample: dict[str, float] = {}
-
-    def take(self, line: str) -> bool:
-        stamp, line = self.evidence.unstamped(line)
-        name, size_bytes = field_of(line) or ("", 0)
-        if name not in _NAMES:
-            return bool(self._fields and _OTHER.fullmatch(line))
-        self.evidence.when(stamp)
-        if name in self._fields or not self._fields:
-            self._fields, self._sample = {}, self.evidence.host("meminfo").add(self.evidence.now)
-        self._fields[name] = size_bytes
-        for kind, names in _KINDS.items():
-            if names[0] in self._fields:
-                self._sample[kind] = sum(self._fields.get(each, 0) for each in names)
-        if "cached" in self._sample:  # the kernel counts shared memory as cache
-            self._sample["cached"] = max(0, self._sample["cached"] - self._fields.get("shmem", 0))
-        return True
+@reader(Turn.TOOL, *_NAMES)
+def read(block: Block, evidence: Evidence) -> None:
+    fields: dict[str, int] = {}
+    for line in block:
+        known = [field for field in fields_of(line.rest) if field[0] in _NAMES]
+        for name, size_bytes in known:
+            if name in fields or not fields:
+                fields, sample = {}, evidence.hosts["meminfo"].add(line.when)
+            fields[name] = size_bytes
+            for kind, names in _KINDS.items():
+                if names[0] in fields:
+                    sample[kind] = sum(fields.get(each, 0) for each in names)
+            if "cached" in sample:  # the kernel counts shared memory as cache
+                sample["cached"] = max(0, sample["cached"] - fields.get("shmem", 0))
+        if known or (fields and line.rest.lower().startswith("hugepages_")):
+            line.take()

@@ -4,7 +4,8 @@ import re
 
 from memwhy.masking.secrets import mask_text
 from memwhy.model.recording import UNKNOWN_VERSION
-from memwhy.pasted.evidence import Reader
+from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.text import Block, Line
 
 _NAME = r"([A-Za-z0-9_][\w.-]*)"
 _VERSION = r"(v?\d[\w.!+*-]*)"
@@ -14,49 +15,40 @@ _DIRECT = re.compile(rf"{_NAME} @ (\S+)|-e \S+[#&]egg={_NAME}\S*")
 _LOOSE = re.compile(rf"- (?:[\w/-]+::)?{_NAME}(?: ?[<>~!].*)?")
 _ARCHIVE = re.compile(r"\w+://\S+/([^/]+)-([^/-]+)-[^/-]+\.(?:conda|tar\.bz2)(?:#\S+)?")
 _ROW = re.compile(rf"{_NAME} {_VERSION}((?: \S+){{0,2}})")
+_HEADER = re.compile(r"(?i)(package) version\b|(?:# ?)?name version (build)|(\w+):(?: |$)")
 _TYPED = re.compile(r"(pip|conda|mamba) list", re.IGNORECASE)
 _IN_FILE_NAME = re.compile(r"/[^/]+?-(\d[\w.!+%]*?)(?:-[^/]+\.whl|\.tar\.gz|\.zip)")
 
 
-class Packages(Reader):
-    def begin(self) -> None:
-        self._table: str | None = None  # pip, conda or dependencies
+def _package(line: Line, table: str) -> tuple[str, str, bool] | None:
+    """Its name, its version, and whether it is conda's. `table` is a word of the last header."""
+    text, is_listed = line.whole, table in ("package", "build", "dependencies")
+    if pinned := _PINNED.fullmatch(text):
+        return pinned[1], pinned[2], False
+    if pinned := _CONDA_PINNED.fullmatch(text):  # with no build, it may be a shell's variable
+        return (pinned[1], pinned[2], True) if pinned[3] or table == "dependencies" else None
+    if direct := _DIRECT.fullmatch(text):
+        named = _IN_FILE_NAME.search(direct[2] or "")
+        version = named[1].replace("%2B", "+") if named else UNKNOWN_VERSION
+        return direct[1] or direct[3], version, False
+    if archive := _ARCHIVE.fullmatch(text):
+        return archive[1], archive[2], True
+    if table == "dependencies" and (loose := _LOOSE.fullmatch(text)):
+        return loose[1], UNKNOWN_VERSION, True
+    if (row := _ROW.fullmatch(text)) and (is_listed or line.typed(_TYPED)):
+        return row[1], row[2], table == "build" and "pypi" not in row[3]
+    return None
 
-    def _add(self, name: str, version: str, is_conda: bool) -> None:
-        self.evidence.facts += 1
-        (self.evidence.conda if is_conda else self.evidence.pip)[name] = mask_text(version)
 
-    def _take_heading(self, text: str) -> bool:
-        if re.match(r"package version\b", text):
-            self._table = "pip"
-        elif re.match(r"(# ?)?name version build", text):
-            self._table = "conda"
-        elif re.fullmatch(r"\w+:( .*)?", text):
-            self._table = "dependencies" if text == "dependencies:" else None
-            return self._table is not None
-        else:
-            return False
-        return True
-
-    def take(self, line: str) -> bool:
-        if self._take_heading(line.lower()):
-            return True
-        if pinned := _PINNED.fullmatch(line):
-            self._add(pinned[1], pinned[2], is_conda=False)
-        elif pinned := _CONDA_PINNED.fullmatch(line):
-            if not pinned[3] and self._table != "dependencies":
-                return False  # it may be a shell's variable
-            self._add(pinned[1], pinned[2], is_conda=True)
-        elif direct := _DIRECT.fullmatch(line):
-            named = _IN_FILE_NAME.search(direct[2] or "")
-            version = named[1].replace("%2B", "+") if named else UNKNOWN_VERSION
-            self._add(direct[1] or direct[3], version, is_conda=False)
-        elif archive := _ARCHIVE.fullmatch(line):
-            self._add(archive[1], archive[2], is_conda=True)
-        elif self._table == "dependencies" and (loose := _LOOSE.fullmatch(line)):
-            self._add(loose[1], UNKNOWN_VERSION, is_conda=True)
-        elif (row := _ROW.fullmatch(line)) and (self._table or self.text.typed(_TYPED)):
-            self._add(row[1], row[2], self._table == "conda" and "pypi" not in row[3])
-        else:
-            return False
-        return True
+@reader(Turn.PACKAGES)
+def read(block: Block, evidence: Evidence) -> None:
+    table = ""
+    for line in block:
+        if header := _HEADER.match(line.whole):
+            table = header[header.lastindex or 0].lower()
+            if not header[3] or table == "dependencies":
+                line.take()
+        elif line.at not in block.text.prose and (package := _package(line, table)):
+            name, version, is_conda = package
+            (evidence.conda if is_conda else evidence.pip)[name] = mask_text(version)
+            line.take()

@@ -1,0 +1,203 @@
+"""A runtime's own out-of-memory error, as pasted: which of its limits was met, and the cure."""
+
+from memwhy.model.pasted import Death
+from memwhy.model.recording import Process
+from memwhy.model.report import Finding
+from memwhy.runtimes.jvm.counters import DIRECT, HEAP, METASPACE
+from memwhy.runtimes.jvm.heaps import DIRECT_CURE
+from memwhy.units import GIB, format_size
+
+Words = tuple[str, str]  # a summary, and a cure
+
+# A 32-bit process has this much address space, and fails in the upper half of it.
+ADDRESS_SPACE_32_BIT_BYTES = 4 * GIB
+# An array from this size up is beyond an ordinary machine, whatever else is in memory.
+LARGE_ARRAY_BYTES = 16 * GIB
+# JavaCPP's own pointers explain the process if they are this share of it.
+POINTERS_SHARE = 0.5
+_RECORD = "To see what grows, and on which line, use `memwhy run {}-- COMMAND`."
+_FLAGS = {HEAP: "--jfr ", "node-heap": "--heap-prof "}
+_GROWTH_SETTINGS = {
+    "tensorflow": "TF_FORCE_GPU_ALLOW_GROWTH=true",
+    "xla": "XLA_PYTHON_CLIENT_PREALLOCATE=false",
+}
+_HEAP_CURE = (
+    "Raise `-Xmx` only if all of it is needed. `-XX:+HeapDumpOnOutOfMemoryError` writes a dump "
+    "that shows what keeps the objects."
+)
+# By source: what happened, and the cure.
+_JAVA = {
+    HEAP: ("ran out of Java heap", _HEAP_CURE),
+    DIRECT: (
+        "ran out of direct buffer memory",
+        f"{DIRECT_CURE} Raise `-XX:MaxDirectMemorySize` only if all of it is needed.",
+    ),
+    METASPACE: (
+        "ran out of metaspace, which holds its classes",
+        "Raise `-XX:MaxMetaspaceSize` (before Java 8, `-XX:MaxPermSize`) if the program needs this "
+        "many classes. If they keep coming, `jcmd PID VM.classloader_stats` shows which class "
+        "loaders pile up.",
+    ),
+    "threads": (
+        "could not start another thread",
+        "A larger heap does not help. `jcmd PID Thread.print` shows which threads pile up. If all "
+        "are needed, raise `ulimit -u` or the container's `pids.max`, or lower `-Xss`.",
+    ),
+    "array": (
+        "was asked for an array longer than Java allows",
+        "No limit can be raised for this. Check how that length is computed, or work in parts.",
+    ),
+    "host": (
+        "was refused memory by the system, outside its Java heap",
+        "Lower `-Xmx` to leave room for the rest of the process, or give the host more. "
+        "`-XX:NativeMemoryTracking=summary` shows what else the JVM takes.",
+    ),
+    "unknown": (
+        "threw an OutOfMemoryError that does not say which memory ran out",
+        "Paste the whole error, with its `Caused by` lines.",
+    ),
+}
+
+
+def _figures(death: Death) -> str:
+    sizes = {
+        "it asked for {}": death.asked_bytes,
+        "{} was in use": death.used_bytes,
+        "the limit is {}": death.limit_bytes,
+    }
+    facts = [words.format(format_size(size)) for words, size in sizes.items() if size]
+    return f": {', '.join(facts)}" if facts else ""
+
+
+def _full_collections(death: Death) -> Words:
+    left = format_size(death.used_bytes or 0)
+    gain_bytes = (death.used_bytes or 0) - death.parts["first"]
+    rise = f", {format_size(gain_bytes)} more than the first" if gain_bytes > 0 else ""
+    start = "The JVM ran out of Java heap" if "thrown" in death.parts else "The Java heap is full"
+    return (
+        f"{start}: {death.parts['full collections']:,} old collections in a row freed too little. "
+        f"The last left {left} of {format_size(death.limit_bytes or 0)}{rise}.",
+        _HEAP_CURE,
+    )
+
+
+def _javacpp(death: Death) -> Words:
+    pointers_bytes = death.parts.get("pointers")
+    summary = f"JavaCPP refused native memory, outside the Java heap{_figures(death)}."
+    cure = (
+        "Close each tensor or `Pointer` when it is done with, by try-with-resources or in a "
+        "`PointerScope`: the GC frees them late or never."
+    )
+    if pointers_bytes is not None and pointers_bytes < POINTERS_SHARE * (death.used_bytes or 0):
+        summary += (
+            f" The memory that JavaCPP itself counts is only {format_size(pointers_bytes)}, so the "
+            "rest is the Java heap's or a native library's own."
+        )
+    return summary, (
+        f"{cure} If all of it is needed, raise `-Dorg.bytedeco.javacpp.maxPhysicalBytes`, which "
+        "bounds the whole process, and `-Dorg.bytedeco.javacpp.maxBytes`."
+    )
+
+
+def _java(death: Death, _: str) -> Words:
+    if death.source == "javacpp":
+        return _javacpp(death)
+    if "full collections" in death.parts:
+        return _full_collections(death)
+    what, cure = _JAVA[death.source]
+    return f"The JVM {what}{_figures(death)}.", cure
+
+
+def _node(death: Death, _: str) -> Words:
+    left = f": its last collection left {format_size(death.used_bytes)}" if death.used_bytes else ""
+    return (
+        f"Node reached the limit of its JavaScript heap{left}.",
+        "That limit is V8's own, whatever the host has free. Raise `--max-old-space-size` only if "
+        "all of it is needed. `--heapsnapshot-near-heap-limit=1` writes a snapshot that shows what "
+        "keeps the objects.",
+    )
+
+
+def _go(death: Death, _: str) -> Words:
+    wanted_bytes = (death.used_bytes or 0) + (death.asked_bytes or 0)
+    is_narrow = ADDRESS_SPACE_32_BIT_BYTES / 4 < wanted_bytes < ADDRESS_SPACE_32_BIT_BYTES
+    narrow = " If this is a 32-bit build, build it for 64 bits." if is_narrow else ""
+    return (
+        f"The system refused Go's runtime more memory{_figures(death)}.",
+        "Go's heap has no limit of its own: check the host's free memory and `ulimit -v`."
+        f"{narrow} `GOMEMLIMIT` makes it collect sooner, and a heap profile from `net/http/pprof` "
+        "shows what is kept.",
+    )
+
+
+def _numpy(death: Death, _: str) -> Words:
+    asked_bytes = death.asked_bytes or 0
+    summary = f"numpy was refused {format_size(asked_bytes)} for one {death.subject or 'array'}."
+    if asked_bytes >= LARGE_ARRAY_BYTES:
+        return summary, (
+            "Check that this shape is meant, as broadcasting or a join may have multiplied it. If "
+            "it is, work in chunks, or use a smaller type, a sparse matrix or `numpy.memmap`."
+        )
+    return summary, (
+        "Either other data had filled the memory, or `ulimit -v` or a 32-bit Python bounds it. "
+        "Free what is no longer needed, work in chunks, or use a smaller type."
+    )
+
+
+def _framework(death: Death, victim: str) -> Words:
+    """The allocator of TensorFlow and XLA takes most of a GPU at the start, and keeps it."""
+    name = "XLA" if death.killer == "xla" else "TensorFlow"
+    who = name if victim == "the job" else f"{name} in {victim}"
+    place = "the host" if death.source == "host" else death.place or "the GPU"
+    asked = format_size(death.asked_bytes) if death.asked_bytes else "memory"
+    purpose = f" for a {death.subject}" if death.subject else ""
+    refused = f"{who} was refused {asked}{purpose} on {place}."
+    setting, limit = _GROWTH_SETTINGS[death.killer], format_size(death.limit_bytes or 0)
+    if taken_bytes := death.parts.get("taken"):
+        start = f"{refused} It" if death.parts["refusals"] else who
+        return (
+            f"{start} found only {limit} free on that GPU, where another process had set aside "
+            f"{format_size(taken_bytes)}.",
+            f"{name} takes nearly all of a GPU as it starts, whether it needs it or not. Set "
+            f"`{setting}` for every process, the parent too, or hide the GPU from those that do "
+            "not need it with `CUDA_VISIBLE_DEVICES=`.",
+        )
+    if death.limit_bytes:
+        used = f", of which {format_size(death.used_bytes)} was in use" if death.used_bytes else ""
+        refused += f" It had {limit} there{used}."
+    if needed_bytes := death.parts.get("program"):
+        refused += f" The compiled program needs {format_size(needed_bytes)} in all."
+    smaller = "Use a smaller batch or input, or lower precision."
+    if death.source == "host" or place == "the TPU":
+        return refused, smaller
+    shared = (
+        f"Each {name} process takes most of a GPU as it starts, so if `nvidia-smi` shows others "
+        f"there, set `{setting}` for all of them."
+    )
+    # The driver refuses what another process has. The allocator refuses what this one has filled.
+    return (
+        refused,
+        f"{shared} If not, {smaller.lower()}" if death.parts["driver"] else f"{smaller} {shared}",
+    )
+
+
+_EXPLAINERS = {"java": _java, "node": _node, "go": _go, "numpy": _numpy}
+
+
+def finding_of(death: Death, victim: Process) -> Finding:
+    summary, cure = _EXPLAINERS.get(death.killer, _framework)(death, victim.label)
+    if caller := death.caller:
+        summary += f" The request came from {caller.function} ({caller.file}:{caller.line})."
+    is_own_heap = death.source in (HEAP, DIRECT, METASPACE, "node-heap", "gpu")
+    other = "go-heap" if death.killer == "go" else "stack" if death.source == "threads" else "heap"
+    has_failed = death.parts.get("refusals") != 0
+    return Finding(
+        severity="problem",
+        kind="out-of-memory" if has_failed else "gpu-hoarding",
+        memory=death.source if is_own_heap else other,
+        processes=death.victims,
+        victims=death.victims if has_failed else (),
+        seconds_to_limit=0 if has_failed else None,
+        summary=summary,
+        advice=f"{cure} {_RECORD.format(_FLAGS.get(death.source, ''))}",
+    )

@@ -1,0 +1,85 @@
+"""What Java, Node, Go and numpy say when they are refused memory, and where in the program."""
+
+import re
+from dataclasses import replace
+
+from memwhy.masking.secrets import mask_text
+from memwhy.model.pasted import Death, Killer
+from memwhy.model.report import Caller
+from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.sizes import size_patterns, sizes_in
+from memwhy.pasted.text import Block, Line, squeezed
+
+_JAVA = r"OutOf(?:Direct)?MemoryError\W+"
+# The first that fits a line says whose error it is, and what ran out.
+_MESSAGES: tuple[tuple[Killer, str, str], ...] = (
+    ("java", "javacpp", r"maxPhysicalBytes|totalBytes ?[=(].*(?:physical|max)Bytes"),
+    ("java", "java-direct", _JAVA + r".*direct (?:buffer )?memory"),
+    ("java", "java-metaspace", _JAVA + r"(?:Metaspace|Compressed class|PermGen)"),
+    ("java", "threads", _JAVA + r"unable to create (?:new )?native thread"),
+    ("java", "array", _JAVA + r"(?:Requested array size|Required array (?:size|length))"),
+    ("java", "java-heap", _JAVA + r"(?:Java heap space|GC overhead)"),
+    ("java", "host", r"Native memory allocation \(\w+\) failed"),
+    ("java", "unknown", r"java\.lang\.OutOfMemoryError"),
+    ("node", "node-heap", r"(?:JavaScript|JS) heap out of memory|Allocation failed - process out"),
+    ("go", "host", r"runtime: (?:out of memory|cannot allocate memory)|fatal error: out of memory"),
+    ("numpy", "host", r"Unable to allocate [\d.]+ \w+ for an array"),
+)
+_FIGURES = size_patterns(
+    asked=r"(?:reserve|allocate|map) @(?: bytes?)?|totalBytes ?[=(] ?\w+\)? \+ @",
+    used=r"(?:allocated|used): @|(?:\bphysical|total(?=[^,]*\+))Bytes ?[=(] ?@|\(@ in use",
+    limit=r"(?:limit|max): @|max(?:Physical)?Bytes ?[=(] ?@",
+    pointers=r"totalBytes ?[=(] ?@",
+)
+_NODE_GC = re.compile(r"\d ms: [a-z -]+(?:\(\w+\) )?[\d.]+ \([\d.]+\) -> (\d{1,9})[\d.]* \(", re.I)
+_PLACE = r"(?P<file>(?:\w:)?[^\n\"():]+)(?::|\", line )(?P<line>\d{1,9})"
+_NAME = r"(?P<function>[^\s/]+)"
+# The stack among the lines near the error, and one frame of it.
+_STACKS = {
+    "java": (r"\A.*(?:\n\n?.{0,80}?\bat \S+\(.*)*", rf"\bat (?:\S+/)?{_NAME}\({_PLACE}"),
+    "go": (r"\A(?s:.*?)\[running.*(?:\n.+)*", rf"(?m)^(?:\S+/)?{_NAME}\([^()\n]*\)\n{_PLACE}"),
+    "numpy": (r"Traceback \((?s:(?!.*Traceback \().*)", rf'File "{_PLACE}, in {_NAME}'),
+}
+_NOT_OWN = re.compile(
+    r"\bat (?:\S+/)?(?:javax?|jdk|sun|com\.sun|scala|kotlin|io\.netty|org\.bytedeco)\."
+    r"|^runtime[./]|[/\\]src[/\\](?:bytes|strings|bufio|io|encoding)[/\\]|(?:site|dist)-packages"
+)
+# A stack, or the collections before Node's error, are looked for in so many lines.
+MOST_LINES = 80
+
+
+def _caller(killer: Killer, line: Line) -> Caller | None:
+    """The innermost frame of the program's own code. Takes the lines of the stack."""
+    if killer not in _STACKS:
+        return None
+    whole, frame = _STACKS[killer]
+    # Python prints its stack above the error, with the innermost frame last.
+    first = max(0, line.at - MOST_LINES) if killer == "numpy" else line.at
+    lines = line.text.lines[first : first + MOST_LINES if first == line.at else line.at]
+    near = "\n".join(map(squeezed, lines))
+    if not (stack := re.search(whole, near)):
+        return None
+    line.text.take(range(*(first + near.count("\n", 0, end) + 1 for end in stack.span())))
+    own = [each for each in re.finditer(frame, stack[0]) if not _NOT_OWN.search(each[0])]
+    if not (found := own and own[-1 if killer == "numpy" else 0]):
+        return None
+    return Caller(mask_text(found["file"]), int(found["line"]), mask_text(found["function"]), None)
+
+
+@reader(Turn.MESSAGE, "memoryerror", "out of memory", "allocat", "physicalbytes", "totalbytes")
+def read(block: Block, evidence: Evidence) -> None:
+    for line in block:
+        found = (each for each in _MESSAGES if re.search(each[2], line.whole, re.IGNORECASE))
+        if not (message := next(found, None)):
+            continue
+        (killer, source, _), sizes = message, sizes_in(line.whole, _FIGURES)
+        for at in range(max(0, line.at - MOST_LINES), line.at) if killer == "node" else ():
+            if left := _NODE_GC.findall(squeezed(block.text.lines[at])):
+                sizes["used"], block.text.unread[at] = int(left[-1]) << 20, False
+        shape = re.search(r"shape (\([\d, ]+\)) and data type (\w+)", line.whole)
+        who = "the JVM" if killer == "java" else "the job"
+        subject = f"{shape[2]} array of shape {shape[1]}" if shape else ""
+        figures = sizes.get("limit"), sizes.get("used"), sizes.get("asked")
+        death = Death(killer, source, *figures, parts=sizes | {"thrown": 1}, subject=subject)
+        evidence.kill(replace(death, caller=_caller(killer, line)), who)
+        line.take()
