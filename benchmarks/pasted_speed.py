@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 
+from memwhy.comparison.threads import relate
 from memwhy.diagnose import diagnose
 from memwhy.pasted import read_pasted
 from memwhy.render.description import describe
@@ -33,6 +34,12 @@ def when(second: int) -> datetime:
     return START + timedelta(seconds=second)
 
 
+def formatted(size_bytes: int) -> str:
+    """As Grafana shows it, in three digits and a unit that changes."""
+    mib = size_bytes / MIB
+    return f"{mib:.3g} MiB" if mib < 1000 else f"{mib / 1024:.3g} GiB"
+
+
 LAYOUTS: dict[str, tuple[str, Callable[[int], str]]] = {
     "seconds": ("seconds,cpu,rss_bytes", lambda i: f"{i},{random.random():.3f},{size(i)}"),
     "dates": ("time,rss_bytes", lambda i: f"{when(i)},{size(i)}"),
@@ -40,9 +47,18 @@ LAYOUTS: dict[str, tuple[str, Callable[[int], str]]] = {
     "ranks": ("step,rank,rss_mib", lambda i: f"{i // 8},{i % 8},{size(i // 8) / MIB:.3f}"),
     "grafana": (
         ",".join(["Time", *(f"pod-{n}" for n in range(PODS))]),
-        lambda i: ",".join([str(when(15 * i)), *(f"{size(0) // MIB} MiB" for _ in range(PODS))]),
+        lambda i: ",".join(
+            [str(when(15 * i)), *(formatted(n * size(0)) for n in range(1, PODS + 1))]
+        ),
     ),
     "log": ("", lambda i: f"{when(i)},120 INFO step={i} loss=0.25 rss={size(i) / MIB:.1f}MiB"),
+    "gc-log": (
+        "",
+        lambda i: (
+            f"[{i}.120s][info][gc] GC({i}) Pause Young (Normal) (G1 Evacuation Pause) "
+            f"900M->{size(0) // MIB}M(2048M) 3.120ms"
+        ),
+    ),
 }
 
 
@@ -53,6 +69,12 @@ def series(layout: str, size_bytes: float) -> bytes:
         lines.append(row(len(lines)))
         total += len(lines[-1]) + 1
     return "\n".join([*lines, ""]).encode()
+
+
+def thread(size_bytes: float) -> bytes:
+    """Two runs, with prose and a list of packages."""
+    first, second = (series("log", size_bytes / 2) for _ in range(2))
+    return b"It leaks here:\n%b\nI have:\nnumpy==1.22.0\n\nAnd with the fix:\n%b" % (first, second)
 
 
 def listing(programs: int) -> bytes:
@@ -72,7 +94,7 @@ def read(data: bytes) -> None:
 
 
 def report(data: bytes) -> None:
-    recording = read_pasted({"text": data})
+    recording = relate(read_pasted({"text": data}))
     plain_text(describe(diagnose(recording), recording).sections())
 
 
@@ -87,16 +109,20 @@ def least_s(work: Callable[[bytes], None], data: bytes, repeats: int) -> float:
 
 
 def files(arguments: argparse.Namespace) -> Iterator[tuple[str, bytes]]:
-    for layout in arguments.layouts or [*LAYOUTS, "ps"]:
+    for layout in arguments.layouts or [*LAYOUTS, "thread", "ps"]:
         if layout == "ps":
             yield from ((f"ps of {count:,}", listing(count)) for count in arguments.programs)
+        elif layout == "thread":
+            yield from ((layout, thread(mb * 1e6)) for mb in arguments.megabytes)
         else:
             yield from ((layout, series(layout, mb * 1e6)) for mb in arguments.megabytes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layouts", nargs="*", metavar="LAYOUT", help=", ".join([*LAYOUTS, "ps"]))
+    parser.add_argument(
+        "layouts", nargs="*", metavar="LAYOUT", help=", ".join([*LAYOUTS, "thread", "ps"])
+    )
     parser.add_argument("--megabytes", nargs="+", type=float, default=[3, 30])
     parser.add_argument("--programs", nargs="+", type=int, default=[1900, 19000])
     parser.add_argument("--repeats", type=int, default=3)

@@ -1,5 +1,6 @@
 """Reports on text, as if it had been pasted."""
 
+from memwhy.comparison.threads import relate
 from memwhy.diagnose import diagnose
 from memwhy.model.pasted import Hints
 from memwhy.pasted import read_pasted
@@ -15,7 +16,7 @@ def sample(name):
 
 def recording_of(text, **hints):
     data = text if isinstance(text, bytes) else text.encode()
-    return read_pasted({"the text": data}, Hints(**hints))
+    return relate(read_pasted({"the text": data}, Hints(**hints)))
 
 
 def report_of(text, **hints):

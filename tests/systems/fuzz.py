@@ -20,6 +20,7 @@ sys.meta_path[:] = [each for each in sys.meta_path if "ScikitBuild" not in type(
 
 with atheris.instrument_imports(include=["memwhy"]):
     from memwhy.comparison.side import Side
+    from memwhy.comparison.threads import relate
     from memwhy.errors import MemwhyError
     from memwhy.model.pasted import Hints
     from memwhy.pasted import read_pasted
@@ -92,7 +93,7 @@ def tracers_table(data):
 
 def pasted(data):
     """Every reader is offered the text. `make fuzz` starts from a sample of each one's."""
-    side = Side(read_pasted({"text": data}, HINTS[len(data) % len(HINTS)]))
+    side = Side(relate(read_pasted({"text": data}, HINTS[len(data) % len(HINTS)])))
     render_json(side.report)
     plain_text(describe(side.report, side.recording).sections())
 

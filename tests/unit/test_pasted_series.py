@@ -374,7 +374,7 @@ def test_mb_is_decimal_unless_told():
         (json.dumps(matrix((RESIDENT, up)))[:-40], "cut short"),
         (json.dumps(matrix()), "no series"),
         ('{"status":"error","errorType":"bad_data","error":"parse error"}', "parse error"),
-        (lines("{i} {up}.0 MiB 10.0 MiB 1 a = f()", "Line # Mem usage Increment"), "no format"),
+        (lines("{i} {up}.0 MiB 10.0 MiB 1 a = f()", "Line # Mem usage Increment"), "memory_prof"),
         (lines("{s},{flat}\n{s},{up}", "t,rss_mib"), "whose they are"),
         (lines("{epoch},{up}", "t,rss_mib") + "7,900\n", "years from the other"),
         ("S0C S1C YGC FGC\n1 1 1 1\n", "old generation"),
