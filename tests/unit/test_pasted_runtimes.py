@@ -61,7 +61,7 @@ NUMPY = (
         ),
         (JAVACPP, "heap", ["limit is 4 GiB", "only 2 MiB", "shop.Model.score", "PointerScope"]),
         (
-            f"{OOM}Failed to allocate memory within limits: totalBytes (900M + 200M) > maxBytes (1G)",
+            f"{OOM}Failed to allocate memory: totalBytes (900M + 200M) > maxBytes (1G)",
             "heap",
             ["asked for 200 MiB, 900 MiB was in use, the limit is 1 GiB"],
         ),
@@ -119,6 +119,7 @@ def test_a_runtime_that_ran_out(text, memory, words):
 @pytest.mark.parametrize(
     "text",
     [
+        "try { run(); } catch (java.lang.OutOfMemoryError error) { retry(); }",
         "grpc.RpcError: RESOURCE_EXHAUSTED: Received message larger than max (9 vs. 4)",
         f"{TF}bfc_allocator.cc:290] Allocator (GPU_0_bfc) ran out of memory trying to allocate "
         "2.00GiB. The caller indicates that this is not a failure, but may be slower.",
@@ -139,6 +140,13 @@ def test_a_process_that_is_left_little_of_the_same_gpu(second, kinds):
     assert "set aside" in report.summary
 
 
+def test_other_tools_words_do_not_change_whose_refusal_it_is():
+    text = (THREADS / "tensorflow-gpu.txt").read_text() + "\njax==0.4.1\nIt is an H100 80GB HBM3.\n"
+    assert report_of(text).summary.startswith(
+        "TensorFlow in process 7731 was refused 512 MiB on GPU"
+    )
+
+
 def test_a_gc_log_is_judged_by_what_collections_leave():
     (leak,) = report_of(sample("gc-g1-leak.txt")).findings
     assert (leak.kind, leak.memory) == ("leak", "java-heap")
@@ -155,10 +163,10 @@ def test_young_collections_alone_prove_no_leak():
 @pytest.mark.parametrize(
     "line",
     [
-        "1.500: [GC (Allocation Failure) [PSYoungGen: 600K->10K(700K)] 92160K->40960K(204800K), 0.1 secs]",
+        "1.500: [GC [PSYoungGen: 600K->10K(700K)] 92160K->40960K(204800K), 0.1 secs]",
         "1.500: [GC 1.500: [ParNew: 600K->10K(700K), 0.1 secs] 92160K->40960K(204800K), 0.1 secs]",
         "1.500: [Full GC 1.500: [CMS1.6: [CMS-concurrent-mark: 1.0/1.1 secs]\n (concurrent mode "
-        "failure): 9K->8K(9K), 1.0 secs] 92160K->40960K(204800K), [Metaspace: 6K->6K(9K)], 1.0 secs]",
+        "failure): 9K->8K(9K), 1.0 secs] 92160K->40960K(204800K), [Metaspace: 6K->6K(9K)]]",
         "1.500: [GC pause (G1 Evacuation Pause) (young) 90M->40M(200M), 0.1 secs]",
         "1.500: [GC pause (G1 Evacuation Pause) (mixed), 0.1 secs]\n   [Other: 0.2 ms]\n   [Eden: "
         "9.0M(9.0M)->0.0B(9.0M) Survivors: 1.0M->2.0M Heap: 90.0M(200.0M)->40.0M(200.0M)]",

@@ -55,6 +55,8 @@ LEAKING, LEVEL = rows(LOG, 100, 10), rows(LOG, 100, 0)
         "me@box:~/job$ python train.py\n",
         "\nnumpy 1.23\n",
         "\n### Fixed\n",
+        "fixed\n",
+        "\n",
     ],
 )
 @pytest.mark.parametrize("template", [LOG, "rss={mib}MiB", "10:{i:02}:00 memory is {mib} MiB"])
@@ -96,6 +98,12 @@ def test_snapshots_in_a_loop_are_one_series():
 def test_snapshots_under_the_names_of_versions_are_no_series():
     report = report_of(rows("Version 1.{i}:\nPID RSS CMD\n7 {mib}000 api\n", 100, 50, count=4))
     assert [run.label for run in report.thread.runs] == [f"Version 1.{i}" for i in range(4)]
+
+
+@pytest.mark.parametrize("between", ["\n", "new\n", "\n1.9.0\n", "\nUsing marian 1.9\n\n"])
+def test_two_listings_need_no_sentence_between_them(between):
+    report = report_of(sample("ps-marian-1.7.6.txt") + between + sample("ps-marian-1.9.0.txt"))
+    assert "went from 881 MiB to 1.4 GiB" in report.summary
 
 
 def test_the_packages_that_differ_are_named():

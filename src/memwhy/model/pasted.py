@@ -9,7 +9,6 @@ from memwhy.model.thread import Span, Thread, Unread
 if TYPE_CHECKING:  # the command line takes `Hints` before it loads numpy
     from memwhy.model.gauges import Jvm
     from memwhy.model.recording import Recording
-    from memwhy.model.report import Caller
 
 SHARE_WHOLE_BYTES = 1 << 30
 # Tools round their figures, so a total is above its host's memory only beyond this factor.
@@ -60,7 +59,7 @@ class Death:
     parts: Mapping[str, int] = field(default_factory=dict)  # by kind, where the tool tells them
     asker: str | None = None  # the name of the process whose request could not be met
     place: str = ""  # the cgroup, the pod, the job or the GPU
-    caller: "Caller | None" = None  # the innermost frame of the program's own code
+    caller: str = ""  # the innermost frame of the program's own code, with its file and line
     subject: str = ""  # the array or the tensor that was asked for
     life_s: float | None = None
     restarts: int = 0

@@ -11,14 +11,14 @@ import numpy as np
 
 from memwhy.model.pasted import Hints
 from memwhy.model.series import Array
-from memwhy.pasted.evidence import READERS, Evidence, Turn
+from memwhy.pasted.evidence import READERS, Evidence, Track, Turn
 from memwhy.pasted.moments import clock_in, split_stamp
 from memwhy.pasted.text import FENCE, Block, Line, Text, label_of, squeezed
 from memwhy.pasted.unclear import Unclear
 
 PROMPT = re.compile(
-    r"(?:\(\S+\) )?(?:\[[^\]]*@[^\]]*\] ?[$#%]|\S*@\S*(?: \S+)? ?[$#%]|(?:[~/a-z]\S* ?)?[$❯➜]"  # noqa: RUF001
-    r"|[~/]\S* ?#|PS \S+>|In \[\d+\]:)(?: |$)"
+    r"(?:\(\S{1,99}\) )?(?:\[[^\]@]*@[^\]]*\] ?[$#%]|[^\s@]*@\S{0,200}(?: \S{1,200})? ?[$#%]"
+    r"|(?:[~/a-z]\S* ?)?[$\u276f\u279c]|[~/]\S* ?#|PS \S+>|In \[\d+\]:)(?: |$)"
 )
 RUN_NAME = re.compile(r"(?i:\b(?:version|run|attempt|trial)\b|\bv\d|\d\.\d+(?![\d ]*[%smhkg]))")
 _HEADING = re.compile(r"#{1,6} (?!HELP|TYPE)|\*\*|[-=*_]{3,} ?[^\W\d].*[-=*_]{3}$|<summary>|.*:$")
@@ -28,11 +28,12 @@ _SENTENCE = re.compile(
 )
 # What starts a line of a log, or stands in a table or in code.
 _MACHINE = re.compile(
-    r"^(?:\s\s|[\[(\"]|[A-Z]{4,}[: ])|[\t{|]|\S {3}.*\S {3}|(?:^\w+ ?|=.*)=.*[^:]$|\d[,;]\d+[,;]"
+    r"^(?:\s\s|[\[(\"]|INFO|DEBUG|WARN|ERROR)|[\t{|]|\S {3}.*\S {3}|\d[,;]\d+[,;]"
+    r"|(?:^\w+ ?|=.*)=.*[^:]$"
 )
 _FIGURE = re.compile(r"(?<![\w.-])\d[\d.,:]*")
 _EDGE = re.compile(rf"{FENCE}|MemTotal:.*MemFree:|total used free.* Mem:")  # or a collapsed table
-_SHORT_NAME = re.compile(rf"(?!(?:\S+\s+){{3}}\S).*?(?:{RUN_NAME.pattern})")
+_SHORT_TITLE = re.compile(r"\w[\w.+-]*(?: [\w.+()-]+){0,2}")
 _HEADER = re.compile(r"(?!.*\b\d)(?=.*[^\W\d]\W+[^\W\d])")
 # A line that comes this often is a program's, unless it names a run. From ten on it always is.
 LEAST_REPEATS, MOST_RUNS = 3, 9
@@ -119,21 +120,25 @@ def _breaks(numbers: Sequence[int], places: Array, titles: set[int]) -> set[int]
 
 
 def _later_runs(text: Text, part: Part, remarks: list[int]) -> set[int]:
-    """Where other runs start inside a block. A remark that is set apart or names a run may be a
-    title, though it is no sentence. A snapshot that comes just twice is compared."""
+    """Where other runs may start inside a block: at prose, at a remark that is short or set apart,
+    and at a rare blank line. A snapshot that comes just twice is cut, to be compared."""
     read = part.lines if part.evidence and part.lines else [0]
     inside = [at for at in remarks if read[0] < at < read[-1]]
     titles = {at for at in inside if not all(map(str.strip, text.lines[at - 1 : at + 2]))}
-    titles |= {at for at in inside if _SHORT_NAME.match(text.lines[at])} | text.prose & {*remarks}
+    titles |= {at for at in inside if _SHORT_TITLE.fullmatch(squeezed(text.lines[at]))}
+    titles |= text.prose.intersection(remarks)
     if len(titles) > MOST_CUTS:
         return set()
     if (timeline := part.evidence.timeline) and len(timeline[0]) >= LEAST_REPEATS:
         return _breaks(*timeline, titles)
-    if titles or max((each.length for each in part.evidence.tracks.values()), default=3) > 2:
-        return titles
+    longest = max(part.evidence.tracks.values(), key=lambda each: each.length, default=Track())
+    gaps = {at for last, at in pairwise(read) if at > last + 1 and not text.lines[at - 1].strip()}
+    if titles or longest.length != 2:
+        return titles or (gaps if longest.runs and len(gaps) <= MOST_RESTARTS else set())
     first, *rest = (squeezed(text.shapes[at]).partition(":")[0] for at in read)
-    is_start = _HEADER.match(first) or first in ("MemTotal", "top - 00")
-    return {read[1 + rest.index(first)]} if is_start and rest.count(first) == 1 else set()
+    if rest.count(first) == 1 and (_HEADER.match(first) or first in ("MemTotal", "top - 00")):
+        return {read[1 + rest.index(first)]}
+    return gaps if len(gaps) == 1 else set()
 
 
 def read_blocks(text: Text, hints: Hints) -> tuple[list[Part], list[Unclear]]:
@@ -164,7 +169,6 @@ def read_blocks(text: Text, hints: Hints) -> tuple[list[Part], list[Unclear]]:
     doubts = {str(error): error for each in failed[::-1] for error in each.doubts[::-1]}
     parts = sorted((x for x in parts if x.evidence and x.lines), key=lambda x: x.lines[0])
     for last, part in zip([-1, *(each.lines[-1] for each in parts)], parts, strict=False):
-        above = _unread(text, remarks, last, part.lines[0])
-        for at in ([at for at in above if at in text.prose] or above)[-1:]:
+        for at in _unread(text, remarks, last, part.lines[0])[-1:]:
             part.label, text.prose = label_of(text.lines[at]), text.prose | {at}
     return parts, [*doubts.values()][::-1]

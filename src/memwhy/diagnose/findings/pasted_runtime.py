@@ -186,8 +186,8 @@ _EXPLAINERS = {"java": _java, "node": _node, "go": _go, "numpy": _numpy}
 
 def finding_of(death: Death, victim: Process) -> Finding:
     summary, cure = _EXPLAINERS.get(death.killer, _framework)(death, victim.label)
-    if caller := death.caller:
-        summary += f" The request came from {caller.function} ({caller.file}:{caller.line})."
+    if death.caller:
+        summary += f" The request came from {death.caller}."
     is_own_heap = death.source in (HEAP, DIRECT, METASPACE, "node-heap", "gpu")
     other = "go-heap" if death.killer == "go" else "stack" if death.source == "threads" else "heap"
     has_failed = death.parts.get("refusals") != 0

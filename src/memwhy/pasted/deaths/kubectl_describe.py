@@ -77,7 +77,7 @@ def _add(evidence: Evidence, name: str, pod: str, fields: Fields, pod_fields: Fi
 @reader(Turn.MESSAGE, "oomkilled", "restart count", "last state", "low on resource")
 def read(block: Block, evidence: Evidence) -> None:
     if block.has("containerstatuses") and not block.has("restart count"):
-        evidence.doubt("this is a pod's YAML or JSON. Give `kubectl describe pod` for it.", 0)
+        evidence.doubt("this is a pod's YAML or JSON. Give `kubectl describe pod` for it.", 1)
         return
     containers: list[tuple[str, str, Fields, Fields]] = []  # as `_add` takes them
     fields: Fields | None = None  # of the container that is being listed

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from memwhy.masking.secrets import mask_text
 from memwhy.model.pasted import Death, Killer
-from memwhy.model.report import Caller
 from memwhy.pasted.evidence import Evidence, Turn, reader
 from memwhy.pasted.sizes import size_patterns, sizes_in
 from memwhy.pasted.text import Block, Line, squeezed
@@ -20,8 +19,8 @@ _MESSAGES: tuple[tuple[Killer, str, str], ...] = (
     ("java", "array", _JAVA + r"(?:Requested array size|Required array (?:size|length))"),
     ("java", "java-heap", _JAVA + r"(?:Java heap space|GC overhead)"),
     ("java", "host", r"Native memory allocation \(\w+\) failed"),
-    ("java", "unknown", r"java\.lang\.OutOfMemoryError"),
-    ("node", "node-heap", r"(?:JavaScript|JS) heap out of memory|Allocation failed - process out"),
+    ("java", "unknown", r"java\.lang\.OutOfMemoryError(?::|$| thrown)"),
+    ("node", "node-heap", r"JavaScript heap out of memory|failed - process out|Last few GCs -"),
     ("go", "host", r"runtime: (?:out of memory|cannot allocate memory)|fatal error: out of memory"),
     ("numpy", "host", r"Unable to allocate [\d.]+ \w+ for an array"),
 )
@@ -31,7 +30,7 @@ _FIGURES = size_patterns(
     limit=r"(?:limit|max): @|max(?:Physical)?Bytes ?[=(] ?@",
     pointers=r"totalBytes ?[=(] ?@",
 )
-_NODE_GC = re.compile(r"\d ms: [a-z -]+(?:\(\w+\) )?[\d.]+ \([\d.]+\) -> (\d{1,9})[\d.]* \(", re.I)
+_NODE_GC = re.compile(r"\d ms: [a-z -]+(?:\([a-z ]+\) )?[\d.]+ \([\d.]+\) -> (\d{1,9})", re.I)
 _PLACE = r"(?P<file>(?:\w:)?[^\n\"():]+)(?::|\", line )(?P<line>\d{1,9})"
 _NAME = r"(?P<function>[^\s/]+)"
 # The stack among the lines near the error, and one frame of it.
@@ -48,22 +47,21 @@ _NOT_OWN = re.compile(
 MOST_LINES = 80
 
 
-def _caller(killer: Killer, line: Line) -> Caller | None:
+def _caller(killer: Killer, line: Line) -> str:
     """The innermost frame of the program's own code. Takes the lines of the stack."""
     if killer not in _STACKS:
-        return None
+        return ""
     whole, frame = _STACKS[killer]
     # Python prints its stack above the error, with the innermost frame last.
     first = max(0, line.at - MOST_LINES) if killer == "numpy" else line.at
     lines = line.text.lines[first : first + MOST_LINES if first == line.at else line.at]
     near = "\n".join(map(squeezed, lines))
     if not (stack := re.search(whole, near)):
-        return None
+        return ""
     line.text.take(range(*(first + near.count("\n", 0, end) + 1 for end in stack.span())))
     own = [each for each in re.finditer(frame, stack[0]) if not _NOT_OWN.search(each[0])]
-    if not (found := own and own[-1 if killer == "numpy" else 0]):
-        return None
-    return Caller(mask_text(found["file"]), int(found["line"]), mask_text(found["function"]), None)
+    named = ["{function} ({file}:{line})".format(**each.groupdict()) for each in own] or [""]
+    return mask_text(named[-1 if killer == "numpy" else 0])
 
 
 @reader(Turn.MESSAGE, "memoryerror", "out of memory", "allocat", "physicalbytes", "totalbytes")
@@ -73,7 +71,8 @@ def read(block: Block, evidence: Evidence) -> None:
         if not (message := next(found, None)):
             continue
         (killer, source, _), sizes = message, sizes_in(line.whole, _FIGURES)
-        for at in range(max(0, line.at - MOST_LINES), line.at) if killer == "node" else ():
+        near = range(max(0, line.at - MOST_LINES), line.at + len(line.ahead(10)))
+        for at in near if killer == "node" else ():
             if left := _NODE_GC.findall(squeezed(block.text.lines[at])):
                 sizes["used"], block.text.unread[at] = int(left[-1]) << 20, False
         shape = re.search(r"shape (\([\d, ]+\)) and data type (\w+)", line.whole)

@@ -4,6 +4,7 @@ They retry a refused request at ever smaller sizes, so all the refusals in a tex
 """
 
 import re
+from itertools import takewhile
 
 from memwhy.model.pasted import Death
 from memwhy.pasted.evidence import Evidence, Turn, reader
@@ -11,7 +12,8 @@ from memwhy.pasted.sizes import size_patterns, sizes_in
 from memwhy.pasted.text import Block, squeezed
 
 _CREATED = re.compile(
-    r"Created (?:TensorFlow )?device \(?\S*GPU:(\d{1,4}) with (\d{1,9}) MB(?:.*?bus id: ([\w:.]+))?"
+    r"Created (?:TensorFlow )?device \(?\S*GPU:(\d{1,4}) with (\d{1,9}) MB"
+    r"(?:.*?((?:name: [^,]*, )?pci bus id: [\w:.]+))?"
 )
 _REFUSED = re.compile(
     r"(?i)Allocator \(\w+\) ran out of memory|from device: CUDA_ERROR_OUT_OF_MEMORY"
@@ -29,6 +31,9 @@ _DUMP = re.compile(
     r"bfc_allocator\.cc|^(?:Max\w+|NumAllocs|Size): \d|(?:allocat|fragmentat)ion: \d"
 )
 _ON_CPU = re.compile(r"device:CPU|allocator \(?(?:mkl)?cpu|host_bfc|memory allocating \d", re.I)
+_XLA = re.compile(
+    r"(?i)(?:xla|jax)RuntimeError|pjrt|while trying|memory allocating|request for|attempting"
+)
 _PID = re.compile(r"\bpid=(\d{1,9})")
 # A process that found under this share of what another took was left too little by it.
 STARVED_SHARE = 0.5
@@ -53,22 +58,23 @@ def read(block: Block, evidence: Evidence) -> None:
     said = " ".join(refusals)
     refused = _PID.findall(said)
     own = min([each for each in grants if each[1] in refused] or grants, default=(0, "", "", ""))
-    most = max([each for each in grants if each[3] == own[3]], default=own)
+    earlier = takewhile(lambda each: each != own, grants)
+    most = max([own, *(each for each in earlier if each[3] == own[3])])
     if own[0] < STARVED_SHARE * most[0]:
         sizes["taken"] = most[0]
     elif grants and not refusals:
         evidence.instance("tensorflow", None, label="TensorFlow")
-        evidence.remarks["preallocated_bytes"] = most[0]
+        evidence.remarks["preallocated_bytes"] = max(grants)[0]
     if not refusals and "taken" not in sizes:
         return
     sizes |= {"refusals": len(refusals), "driver": "CUDA_ERROR" in said}
     number = own[2] or "".join(re.findall(r"GPU[:_](\d{1,4})", said)[:1])
     death = Death(
-        "xla" if block.has("jax", "xlaruntimeerror", "xla:tpu") else "tensorflow",
+        "xla" if _XLA.search(said) and not grants else "tensorflow",
         "host" if refusals and all(map(_ON_CPU.search, refusals)) else "gpu",
         *(own[0] or sizes.get("limit"), sizes.get("used"), sizes.get("asked")),
         parts=sizes,
-        place="the TPU" if block.has(" hbm", "xla:tpu") else f"GPU {number}" if number else "",
+        place="the TPU" if block.has("0g hbm", "xla:tpu") else f"GPU {number}" if number else "",
         subject="".join(re.findall(r"tensor (?:with|of) shape ?\[[\d,]+\]", said)[:1]),
     )
     pid = own[1] or "".join(refused[:1])

@@ -10,7 +10,7 @@ from memwhy.pasted.text import Block
 _ROW = re.compile(
     r"(?i)(?:(total):|[-*]? ?([a-z][a-z -]{0,40}?) \() ?reserved=[^,]+, committed=(\d+[kmg]?b?)"
 )
-_DETAIL = re.compile(r"\(.*\)|(?:malloc|mmap):.*")
+_DETAIL = re.compile(r"\(.*\)|(?:malloc|mmap):.*|Native Memory Tracking:|\d+:")
 
 
 @reader(Turn.TOOL, "committed=0")

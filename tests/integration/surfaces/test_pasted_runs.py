@@ -21,16 +21,16 @@ public class Hog {
 
 
 def first_finding(*command):
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    thread = f"It dies like this:\n\n```\n{done.stdout}```\n\nWhat can I do?\n"
+    done = subprocess.run(command, check=False, capture_output=True, text=True)
+    thread = f"It dies like this:\n\n```\n{done.stdout}{done.stderr}```\n\nWhat can I do?\n"
     finding = json.loads(memwhy("report", "--json", "-", input=thread).stdout)["findings"][0]
     assert finding["kind"] == "out-of-memory"
     return finding
 
 
-@needs("java")
 @pytest.mark.parametrize("collector", ["G1", "Serial"])
 def test_a_jvms_gc_log_and_its_error(collector, tmp_path):
+    needs("java")
     (tmp_path / "Hog.java").write_text(HOG)
     options = "-Xmx48m", "-Xlog:gc*", f"-XX:+Use{collector}GC"
     finding = first_finding("java", *options, tmp_path / "Hog.java")
@@ -38,8 +38,8 @@ def test_a_jvms_gc_log_and_its_error(collector, tmp_path):
     assert "Hog.keep (Hog.java:5)" in finding["summary"]
 
 
-@needs("node")
 def test_nodes_fatal_message():
+    needs("node")
     script = "ulimit -c 0; node --max-old-space-size=32 -e 'for (const a = [];;) a.push({})'"
     finding = first_finding("sh", "-c", script)
     assert finding["memory"] == "node-heap"
@@ -47,6 +47,6 @@ def test_nodes_fatal_message():
 
 
 def test_numpys_refusal():
-    finding = first_finding(sys.executable, "-c", "import numpy\nnumpy.ones((2**24, 2**24))")
-    assert "2 PiB for one float64 array" in finding["summary"]
+    finding = first_finding(sys.executable, "-c", "import numpy\nnumpy.ones((2**23, 2**23))")
+    assert "512 TiB for one float64 array" in finding["summary"]
     assert "(<string>:2)" in finding["summary"]
