@@ -82,7 +82,8 @@ def _cut(text: Text) -> tuple[set[int], list[int]]:
         # If the rows above go on below, only their figures tell whether that is another run.
         below = next(filter(str.strip, text.shapes[at + 1 : at + 4]), FENCE)
         above = {outlines[x] for x in text.shapes[max(0, at - MOST_RUNS) : at] if x.strip()}
-        cuts |= set() if outlines.get(below) in above else {at}
+        is_lead_in = text.lines[at].rstrip().endswith(":") and not text.lines[at - 1].strip()
+        cuts |= {at} if is_lead_in or outlines.get(below) not in above else set()
     return cuts if len(cuts) <= MOST_CUTS else set(), remarks
 
 
