@@ -31,7 +31,8 @@ fuzz: .venv/installed
 	$(BIN)/pip install --quiet atheris
 	for reader in recording table jvm go pasted; do \
 		mkdir -p build/fuzz/$$reader; \
-		$(BIN)/python tests/systems/fuzz.py $$reader build/fuzz/$$reader tests/data/pasted -max_len=4096 \
+		$(BIN)/python tests/systems/fuzz.py $$reader build/fuzz/$$reader tests/data/pasted tests/data/threads \
+			-max_len=4096 \
 			-rss_limit_mb=2048 -timeout=20 -max_total_time=$(or $(SECONDS),120) \
 			-artifact_prefix=build/fuzz/$$reader- || exit; \
 	done

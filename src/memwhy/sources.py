@@ -42,10 +42,12 @@ def load(sources: Sequence[str], hints: Hints = NO_HINTS) -> Recording:
     if len(texts) < len(sources):
         read_recording([source for source in sources if source not in texts])
         raise MemwhyError("a recording and pasted text cannot be merged. Use `memwhy compare`.")
+    from memwhy.comparison.threads import relate
     from memwhy.pasted import MAX_BYTES, read_pasted
 
     names = {source: "the input" if source == STDIN else repr(source) for source in sources}
-    return read_pasted({name: _text(source, MAX_BYTES) for source, name in names.items()}, hints)
+    data = {name: _text(source, MAX_BYTES) for source, name in names.items()}
+    return relate(read_pasted(data, hints))
 
 
 def _first_look(sources: Sequence[str]) -> Recording:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from memwhy.holder import Holder, TypeGrowth
 from memwhy.model.ending import Ending
+from memwhy.model.thread import Thread
 
 FORMAT = 1
 
@@ -338,3 +339,4 @@ class Report:
     gpus: tuple[ReportedGpu, ...]
     gpu_shares: tuple[GpuShare, ...] = ()
     accounts: tuple[ReportedAccount, ...] = ()  # only with `--explain`
+    thread: Thread | None = None  # only for a pasted text of several blocks

@@ -63,6 +63,7 @@ class Mask(NoMask):
     """Shows only what is known to be harmless."""
 
     def __init__(self, *recordings: Recording) -> None:
+        recordings = tuple(run for each in recordings for run in (each, *each.pasted.others))
         processes = [process for each in recordings for process in each.processes.values()]
         self._programs = {posixpath.basename(p.command[0]) for p in processes if p.command}
         commands = {each.command for each in recordings} | {each.command for each in processes}

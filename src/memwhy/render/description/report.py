@@ -8,7 +8,7 @@ from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_processes, name_with_pid
 from memwhy.model.recording import Recording
 from memwhy.model.report import Finding, Report
-from memwhy.render.description import accounts, fleet, gpus, peak, snapshot, variables
+from memwhy.render.description import accounts, fleet, gpus, peak, snapshot, thread, variables
 from memwhy.render.description.findings import FindingDescriber
 from memwhy.render.parts import Headline, Paragraph, Part, Section
 from memwhy.units import count_of
@@ -171,6 +171,7 @@ def describe(report: Report, recording: Recording, verbose: bool = False) -> Des
         answers = [[*first, *_peak(report, recording, verbose), *peak.request(report, recording)]]
     if recording.mode == "pasted" and (not problems or recording.pasted.deaths):
         answers += snapshot.sections(report, recording.pasted.measure, least=1 + bool(problems))
+    answers += thread.sections(report.thread)
     is_recorded = recording.mode not in ("ps", "pasted")
     return Description(
         answers=answers,

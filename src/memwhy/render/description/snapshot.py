@@ -17,8 +17,9 @@ def sections(report: Report, measure: str, least: int) -> Iterator[Section]:
         if process.rss_bytes:
             sizes[process.group].append(process.rss_bytes)
     largest = sorted(sizes.items(), key=lambda group: -sum(group[1]))[: fleet.SHOWN_GROUPS]
+    summed = format_size if report.peak_bytes or measure == "rise" else lambda _: "-"
     rows = [
-        [name, f"{len(own):,}", *map(format_size, (sum(own), median(own), max(own)))]
+        [name, f"{len(own):,}", summed(sum(own)), *map(format_size, (median(own), max(own)))]
         for name, own in largest
     ]
     if sum(map(len, sizes.values())) >= least:
