@@ -146,6 +146,14 @@ class Jemalloc(SlabAllocator):
                     if slab.first == slab.start and LEAST_LARGE_BYTES <= slab.block_bytes < 1 << 20:
                         self._aligned.append(slab.first)
                     yield slab
+        yield from self._unmapped() if self._bases else ()
+
+    def _unmapped(self) -> Iterator[Slab]:
+        """Where its next mapping may go, so that a block in there is taken for a young one."""
+        lowest = self._bases[0].start - MAX_BASE_BYTES
+        for below, above in pairwise(self.memory.mappings):
+            if below.end < above.start > lowest and above.path != "[stack]":
+                yield Slab(max(below.end, above.start - MAX_BASE_BYTES), above.start)
 
     def _ring(self, link: int) -> Iterator[int]:
         for _ in range(MAX_THREADS):

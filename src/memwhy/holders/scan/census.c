@@ -18,14 +18,14 @@ void add_opaque(struct walk *walk, uint64_t start, uint64_t end) {
 
 uint64_t live_block_end(struct walk *walk, uint64_t address) {
     const struct slab *slab = slab_at(walk, address);
-    if (slab)
+    if (slab && (slab->block_bytes || region_of(walk, address)))
         return slab_block_end(walk, slab, address);
     uint64_t end = 0;
     for (size_t index = 0; index < walk->finders.count && !end; index++) {
         const struct finder *finder = &walk->finders.at[index];
         end = finder->block_end ? finder->block_end(walk, finder->layout, address) : 0;
     }
-    return end;
+    return slab && !end ? slab_block_end(walk, slab, address) : end;
 }
 
 /* The regions are in order, and start at multiples of the grain. */

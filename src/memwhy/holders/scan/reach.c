@@ -129,7 +129,8 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
         *strength = INTERIOR;
         return is_inside && (is_aligned || pointer >> 32) ? block.id : 0;
     }
-    bool is_in_heap = kind == FREE || (kind < 0 && is_aligned && may_be_new_heap(walk, pointer));
+    bool is_in_heap = kind == FREE || (kind < 0 && is_aligned &&
+                                       (may_be_new_heap(walk, pointer) || slab_at(walk, pointer)));
     /* realloc moves a large array to a mapping of its own, which may be younger than the census. */
     is_in_heap |= kind <= OPAQUE && pointer % STEP_BYTES == GRAIN;
     if (kind >= OBJECT || !is_aligned || !(is_in_heap || is_from_object))
