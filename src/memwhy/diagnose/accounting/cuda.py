@@ -89,10 +89,13 @@ class CudaShare:
                 return note, _added_up(note.sites, note.body.site_bytes)
         return None
 
+    def snapshots(self) -> list[Note[Snapshot]]:
+        """The looks at its tensors, in order."""
+        return [*notes_on(self.process.notes, topic_on(SNAPSHOT, self.device.index), Snapshot)]
+
     def snapshot(self) -> Note[Snapshot] | None:
         """The look that found the most."""
-        found = notes_on(self.process.notes, topic_on(SNAPSHOT, self.device.index), Snapshot)
-        return max(found, key=lambda note: note.body.size_bytes, default=None)
+        return max(self.snapshots(), key=lambda note: note.body.size_bytes, default=None)
 
 
 def _digits(uuid: str) -> str:

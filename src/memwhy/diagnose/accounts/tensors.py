@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from memwhy.device import DIRECT_SITES, TENSOR_SITES
 from memwhy.diagnose.accounting.attribution import Stretch
@@ -17,6 +18,7 @@ from memwhy.diagnose.accounts.private import SECOND_SHARE
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.series import Series
 
+LEAST_LOOKS = 3
 # PyTorch empties its cache when the device is full, so the cache ends no job by itself.
 _GIVES_WAY = Bound(Cap.CACHE, "", 0, 0)
 _LARGER_STEPS = Doubt(
@@ -48,6 +50,26 @@ def _beyond(whole: Account | None, part: Series) -> Account | None:
     return whole.portion(share, {}) if whole and is_enough else None
 
 
+def _with_holder_from_looks(account: Account, share: CudaShare) -> Account:
+    """A variable that is bound anew at each step can escape the walks that compare two censuses.
+    The looks at each new high still name it, if it had more each time and explains the growth."""
+    rate = account.rate
+    looks = [each for each in share.snapshots() if rate.start_s <= each.time_s <= rate.end_s]
+    if any(each.state != "unsure" for each in account.holders[:1]) or len(looks) < LEAST_LOOKS:
+        return account
+    span_s = looks[-1].time_s - looks[0].time_s
+    for holder in looks[-1].body.holders:
+        sizes = [
+            sum(x.retained_bytes or 0 for x in look.body.holders if x.path[0] == holder.path[0])
+            for look in looks
+        ]
+        pace = (sizes[-1] - sizes[0]) / span_s
+        if all(0 < a < b for a, b in pairwise(sizes)) and is_majority(pace, rate.mid):
+            own = replace(holder, bytes_per_second=pace, processes=(account.process.id,))
+            return replace(account, holders=(replace(own, share=min(1.0, pace / rate.mid)),))
+    return account
+
+
 def _of_framework(job: Job, share: CudaShare) -> Iterator[Account]:
     usage, process = share.usage, share.process
     tensors = _of_series(job, share, Kind.TRACED, usage.least, NOISE_BYTES)
@@ -58,7 +80,7 @@ def _of_framework(job: Job, share: CudaShare) -> Iterator[Account]:
         tensors, cache = replace(cache, kind=Kind.TRACED, doubt=_LARGER_STEPS), None
     sized = [_with_lines(tensors, share, TENSOR_SITES)] if tensors else []
     for each in heap.divided(process, job.work_of(process), sized, job.allowed, share.device.index):
-        yield replace(each, gpu=share.gpu, cuda=share)
+        yield replace(_with_holder_from_looks(each, share), gpu=share.gpu, cuda=share)
     is_theirs = tensors and cache and is_majority(tensors.rate.mid, cache.rate.mid)
     if not is_theirs and (cache := _beyond(cache, usage.least)):
         yield replace(cache, bound=_GIVES_WAY)
