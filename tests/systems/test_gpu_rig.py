@@ -2,13 +2,19 @@
 in benchmarks/cases/gpu-torch. No real GPU is used."""
 
 import json
+import math
 import os
 import runpy
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from support import MIB, PROGRAMS, ROOT, memwhy, report_of
+
+from memwhy.holder import Trait
+from memwhy.holders.objects.pytorch import Tensors
+from memwhy.holders.sources.process import LiveProcess
 
 pytestmark = [pytest.mark.systems, pytest.mark.timeout(1200)]  # the rig has a large download
 
@@ -112,3 +118,14 @@ def test_what_tensorflow_has_reserved_and_uses(rig, build, record, script):
     (share,) = record(*script(source, python=python)).report["gpu_shares"]
     assert (share["framework"], share["tensor_bytes"]) == ("TensorFlow", 400 * MIB)
     assert share["tensor_bytes"] + share["cache_bytes"] == 15 << 30
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (3, 5), (2, 3, 4), (4, 16, 6, 6), (2, 2, 2, 2, 2)])
+def test_only_a_small_part_of_a_storage_is_called_a_view(rig, shape):
+    code = f"import torch; t = torch.ones({shape}).detach(); print(t._cdata, flush=True); input()"
+    with subprocess.Popen([rig / "bin" / "python", "-c", code], stdin=-1, stdout=-1) as job:
+        tensor, own_bytes = int(job.stdout.readline()), 4 * math.prod(shape)
+        with closing(LiveProcess.open(job.pid)) as memory:
+            traits = [Tensors(memory, str).trait_of(tensor, own_bytes * x) for x in (1, 10)]
+        job.kill()
+    assert traits == [None, Trait.TENSOR_VIEW]

@@ -87,23 +87,20 @@ class Tensors:
         metas = self._members(tensor, TENSOR_WORDS, _META)
         return any(any(self._members(meta, META_WORDS, _NODE)) for meta in metas)
 
-    def _own_bytes(self, tensor: int) -> int | None:
+    def _own_bytes(self, tensor: int) -> Iterator[int]:
+        """By each place that fits a shape. The type's word also has the device and some flags."""
         words = self._words(tensor, TENSOR_WORDS)
         for start in range(TENSOR_WORDS - 2 * INLINE_DIMENSIONS - 3):
             dimensions, *rest = words[start:]
-            elements, kind = (
-                rest[2 * INLINE_DIMENSIONS + 1],
-                rest[2 * INLINE_DIMENSIONS + 2] & 0xFFFF,
-            )
+            elements, kind = rest[2 * INLINE_DIMENSIONS + 1 :][:2]
             is_shape = dimensions <= INLINE_DIMENSIONS and math.prod(rest[:dimensions]) == elements
-            if is_shape and elements and kind < len(_ELEMENT_BYTES):
-                return elements * _ELEMENT_BYTES[kind]
-        return None
+            if is_shape and elements and kind >> 16 and kind & 0xFFFF < len(_ELEMENT_BYTES):
+                yield elements * _ELEMENT_BYTES[kind & 0xFFFF]
 
     def trait_of(self, tensor: int, storage_bytes: int) -> Trait | None:
         """`tensor` is a `TensorImpl`, and `storage_bytes` the size of a block that its storage has,
         or 0 if the path leads to none."""
         if self._has_grad_fn(tensor):
             return Trait.GRAD_FN
-        own_bytes = self._own_bytes(tensor) if storage_bytes else None
+        own_bytes = max(self._own_bytes(tensor), default=0)
         return Trait.TENSOR_VIEW if own_bytes and 2 * own_bytes < storage_bytes else None
