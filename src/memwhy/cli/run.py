@@ -27,11 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=recording_size,
         help="the most that the run may take on disk",
     )
-    add(
-        "--jfr",
-        action="store_true",
-        help="have JVMs name a Java leak's line and field; each pauses as it exits",
-    )
+    for name, words in (
+        ("jfr", "have JVMs name a leak's line and field; this pauses them now and then"),
+        ("heap-prof", "have Node name a leak's line and package; this pauses it now and then"),
+    ):
+        add(f"--{name}", dest="profilers", action="append_const", const=name, help=words)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job and its arguments")
 
 
@@ -59,6 +59,6 @@ def execute(arguments: argparse.Namespace) -> int:
         holders=not arguments.no_holders,
         follows=arguments.follow,
         companion=companion,
-        jfr=arguments.jfr,
+        profilers=tuple(sorted(set(arguments.profilers or ()))),
         max_size_bytes=arguments.max_size,
     )

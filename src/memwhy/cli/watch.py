@@ -27,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=recording_size,
         help="the most that the run may take on disk",
     )
+    add(
+        "--jfr",
+        dest="profilers",
+        action="append_const",
+        const="jfr",
+        help="attach to JVMs to name a leak's line and field; this pauses them now and then",
+    )
     alerting.add_arguments(parser)
 
 
@@ -61,6 +68,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.max_size,
         dict(arguments.allow),
         alerts.wake if alerts else None,
+        arguments.profilers or (),
     )
     report.show([os.path.join(recording, os.path.basename(os.path.dirname(folder)))], as_json=False)
     if alerts:

@@ -12,7 +12,7 @@ from memwhy.model.sites import Site
 from memwhy.runtimes.dask import Dask
 from memwhy.runtimes.go import Go
 from memwhy.runtimes.handles import Handles
-from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Unseen
+from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Tasks, Unseen
 from memwhy.runtimes.jit import Jit
 from memwhy.runtimes.jvm import Jvm
 from memwhy.runtimes.mpi import Mpi
@@ -21,7 +21,7 @@ from memwhy.runtimes.ray import Ray
 from memwhy.runtimes.threads import Threads, thread_name
 from memwhy.runtimes.v8 import V8
 
-__all__ = ["Bound", "Heap", "KnownSegment", "Unseen", "thread_name"]
+__all__ = ["Bound", "Heap", "KnownSegment", "Tasks", "Unseen", "thread_name"]
 
 T = TypeVar("T")
 
@@ -79,6 +79,16 @@ def advice_for(process: Process, sites: Sequence[Site]) -> str | None:
     if not sites or sites[0].kind == "thread":
         return None
     return _first(runtime.advice(process, sites) for runtime in RUNTIMES)
+
+
+def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
+    for runtime in RUNTIMES:
+        sizes = runtime.with_callers(process, sizes)
+    return sizes
+
+
+def remarks_on(process: Process) -> list[Unseen]:
+    return [remark for runtime in RUNTIMES for remark in runtime.remarks(process)]
 
 
 def warning_for(process: Process) -> str | None:

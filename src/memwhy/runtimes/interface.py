@@ -20,6 +20,12 @@ AFTER_REFUSAL_S = 10
 FULL_SHARE = 0.95
 # A runtime's caches of code and types settle by about this much.
 SLACK_BYTES = 2 * MIB
+# What a runtime keeps for itself settles by a few MiB, and G1 counts in regions of about as much.
+NOISE_BYTES = 8 * MIB
+# The same, for sizes that a profiler has counted after a full collection.
+COUNTED_NOISE_BYTES = MIB
+# In advice, this stands for the job's command.
+COMMAND = "COMMAND"
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,18 @@ class Unseen:
 
     summary: str
     advice: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tasks:
+    """A runtime's light threads that one statement has started."""
+
+    noun: str  # such as "goroutines"
+    count: Series
+    size: Series  # of their stacks
+    site: Site
+    words: str  # such as "were started at ..., and wait in ..."
+    cure: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,6 +62,12 @@ class Heap:
     pages: Literal["anonymous", "shared"] = "anonymous"
     used: Series = field(default_factory=Series)  # with its garbage
     left: Series = field(default_factory=Series)  # just after each collection
+    is_counted: bool = False  # a profiler has made `left` the true live sizes
+    noise_bytes: float = NOISE_BYTES  # by which `left` may rise with no leak
+    promoted: Series = field(default_factory=Series)  # after young collections: an upper bound
+    profiler: str = ""  # a command that gives true live sizes, if the job ran without one
+    is_located: bool = True  # False if `resident` is only a guess at its part of the process
+    capacity_bytes: float = 0  # that it has mapped for use, and may touch unseen
     due_bytes: float = math.inf  # the size at which the next collection comes
     most_wait_s: float = math.inf  # or the time after which it does
     slack_bytes: float = SLACK_BYTES  # by which `used` may rise without filling
@@ -53,6 +77,7 @@ class Heap:
     is_malloced: bool = False  # a finding's `memory` is then "heap", as for any native blocks
     sites: Mapping[Site, float] = field(default_factory=dict)  # shares of its growth, if known
     holders: tuple[Holder, ...] = ()
+    tasks: tuple[Tasks, ...] = ()
 
     @property
     def memory(self) -> str:
@@ -111,6 +136,14 @@ class Runtime:
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         """The cause and cure of a leak at these sites, largest first. There is at least one."""
         return None
+
+    def with_callers(self, process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
+        """These native sites, with the frames of the runtime's own code that called them."""
+        return sizes
+
+    def remarks(self, process: Process) -> Iterable[Unseen]:
+        """What could not be named, and what a profiler did to the job. Neither is a doubt."""
+        return ()
 
     def warning(self, process: Process) -> str | None:
         """A sentence to add to any problem with this process's native memory."""

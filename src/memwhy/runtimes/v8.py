@@ -1,4 +1,4 @@
-"""Node's V8. It publishes no counters, so its collections are told from the size of its heap."""
+"""Node's V8. Without `--heap-prof`, its collections are told from the size of its heap."""
 
 import re
 import signal
@@ -9,14 +9,16 @@ import numpy as np
 
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch, script_role
-from memwhy.model.series import Series
+from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
-from memwhy.runtimes.collections import LOADING_S, left_by_size
+from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size, recent
 from memwhy.runtimes.curves import calls, most_traced, shares_of_gain, traced
-from memwhy.runtimes.interface import Bound, Heap, Runtime
+from memwhy.runtimes.interface import COMMAND, SLACK_BYTES, Bound, Heap, Runtime, Unseen
+from memwhy.runtimes.profiles import gaining_stacks, pauses
 from memwhy.units import GIB, MIB
 
 HEAP, BUFFERS = "node-heap", "node-buffers"
+WORDS = "JavaScript heap"
 # heap-controller.cc: the next full collection is due by this multiple of what the last one left,
 # plus the young generation, and at most halfway to the limit. Buffers get 64 MiB more.
 MOST_GROWTH_FACTOR = 4
@@ -41,9 +43,18 @@ _ONCE_YOUNG = re.compile(r"SemiSpace::")
 _BUFFER = re.compile(r"BackingStore::Allocate|ArrayBufferAllocator|ArrayBuffer::NewBackingStore")
 _COMPILER = re.compile(r"Zone::|[cC]ompiler::|maglev::|Parser|node::builtins::")
 _SNAPSHOT = (
-    "Start node with `--heapsnapshot-signal=SIGUSR2`, send `kill -USR2 PID` twice some minutes "
-    "apart, and compare the two heap snapshots in Chrome's DevTools."
+    "To name what keeps them, start node with `--heapsnapshot-signal=SIGUSR2`, send "
+    "`kill -USR2 PID` twice some minutes apart, and run "
+    "`memwhy report A.heapsnapshot B.heapsnapshot`."
 )
+_PROFILER = f"memwhy run --heap-prof -- {COMMAND}"
+
+
+class Profiled(Readings):
+    """From `--heap-prof`, for a process with its workers."""
+
+    live = Column()
+    collections = Column()
 
 
 def _is_node(process: Process) -> bool:
@@ -119,6 +130,25 @@ def _young_bytes(process: Process) -> float:
     return float(np.clip(pages.peak, *YOUNG_BYTES))
 
 
+def _way_to_lines(process: Process) -> str:
+    if "node-heap-prof" in process.facts:
+        return _SNAPSHOT
+    return f"To get the line and the package, run `{_PROFILER}`. {_SNAPSHOT}"
+
+
+def _after_collections(process: Process, sizes: Series) -> Series:
+    return at_changes(sizes, process.gauge("v8", Profiled).collections, is_first_one=True)
+
+
+def _with_profile(process: Process, heap: Heap) -> Heap:
+    heap = replace(heap, sites=gaining_stacks(process, HEAP))
+    left = _after_collections(process, process.gauge("v8", Profiled).live)
+    # A program that keeps its event loop waiting gives no figures meanwhile.
+    if len(left) < 2 or not recent(left, heap.used):
+        return heap
+    return replace(heap, words=WORDS, left=left, is_counted=True, noise_bytes=SLACK_BYTES)
+
+
 class V8(Runtime):
     def role(self, launch: Launch) -> str | None:
         is_plain = launch.program in ("node", "nodejs") and not launch.titles
@@ -132,12 +162,14 @@ class V8(Runtime):
         limit_bytes = round(mib * MIB) if pages and flag != _PERCENTAGE else None
         heap = Heap(
             name=HEAP,
-            words="JavaScript heap" if pages else "JavaScript heap or native memory",
+            words=WORDS if pages else f"{WORDS} or native memory",
             resident=pages or process.private,
             limit=HEAP,
-            cure=f"Something still refers to these objects. {_SNAPSHOT}",
+            cure=f"Something still refers to these objects. {_way_to_lines(process)}",
+            profiler="" if "node-heap-prof" in process.facts else _PROFILER,
         )
-        yield _with_collections(heap, _old_space(process), _young_bytes(process), limit_bytes)
+        heap = _with_collections(heap, _old_space(process), _young_bytes(process), limit_bytes)
+        yield _with_profile(process, heap)
         if buffers := traced(process, lambda site: _heap_of(site) == BUFFERS):
             heap = Heap(
                 name=BUFFERS,
@@ -147,7 +179,20 @@ class V8(Runtime):
                 is_malloced=True,
                 sites=shares_of_gain(process, lambda site: _heap_of(site) == BUFFERS),
             )
-            yield _with_collections(heap, buffers, BUFFER_SLACK_BYTES, None)
+            heap = _with_collections(heap, buffers, BUFFER_SLACK_BYTES, None)
+            if len(left := _after_collections(process, buffers)) > 1:
+                heap = replace(heap, left=left)
+            yield heap
+
+    def remarks(self, process: Process) -> Iterator[Unseen]:
+        if paused := pauses(process, "node-pauses", "--heap-prof"):
+            yield paused
+        elif "node-heap-prof" in process.facts and process.end_s - process.start_s > LOADING_S:
+            yield Unseen(
+                f"`--heap-prof` got no profile from {process.label}.",
+                "It must return to its event loop now and then, keep `NODE_OPTIONS`, have Node's "
+                "inspector built in, and be able to write to the recording's folder.",
+            )
 
     def heap_of(self, site: Site) -> str | None:
         return _heap_of(site)
@@ -181,7 +226,7 @@ class V8(Runtime):
                     held=old,
                     heap=HEAP,
                     death="ran out of JavaScript heap",
-                    cure=f"Raise `{flag}` only if all of it is needed. {_SNAPSHOT}",
+                    cure=f"Raise `{flag}` only if all of it is needed. {_way_to_lines(process)}",
                 )
 
     def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:

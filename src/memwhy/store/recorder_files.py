@@ -228,6 +228,7 @@ class RecorderFiles:
             sites=self._shares(key, "sites"),
             device_sites=self._shares(key, SITES_GAUGE),
             positions=self._shares(key, POSITIONS_GAUGE),
+            profile=self._shares(key, records.PROFILE),
             makers=self._shares(key, "makers"),
             regions=self._shares(key, "regions"),
             peaks=peaks,

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+PROFILE = "profile"  # the gauge of what a runtime's own profile says is live, by stack
 JOB = 0  # the subject of readings that concern the whole job on this host
 UNSEEN_PID = 0  # stands for all on a GPU that its driver does not list
 ON_GPU = "on-gpu-"

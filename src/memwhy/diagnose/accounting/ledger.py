@@ -43,6 +43,7 @@ class Kind(StrEnum):
     COPIED = "copied"
     SEGMENTS = "segments"
     PROCESSES = "processes"
+    DESCRIPTORS = "descriptors"
     GPU = "gpu"
     GPU_CACHE = "gpu-cache"
 

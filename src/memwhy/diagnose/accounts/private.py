@@ -215,6 +215,21 @@ def _hidden(process: Process, work: Work, lines: Lines) -> Account | None:
     return Account(process=process, kind=Kind.TRACED, size=size, rate=rate, sites=sites)
 
 
+def _may_be_runtimes(account: Account) -> bool:
+    """Whether growth that no sample explains could be a runtime's heap, whose pages were not found
+    or not read during it. That heap is judged by what its collections leave."""
+    process, rate = account.process, account.rate
+    is_sampled = is_majority(sum(account.sites.values()), rate.growth)
+    if account.kind not in (Kind.UNEXPLAINED, Kind.TRACED) or account.owner in MALLOC_REGIONS:
+        return False
+    return (account.kind is Kind.UNEXPLAINED or not is_sampled) and any(
+        heap.pages == "anonymous"
+        and rate.growth <= heap.capacity_bytes
+        and not (heap.is_located and len(heap.resident.between(rate.start_s, rate.end_s)) > 1)
+        for heap in ledger_of(process).heaps
+    )
+
+
 def accounts(process: Process, work: Work) -> list[Account]:
     lines, found = Lines(process), dict[Kind, Account]()
     if rate := estimate(process.private, work, NOISE_BYTES):
@@ -231,4 +246,5 @@ def accounts(process: Process, work: Work) -> list[Account]:
             found[Kind.UNEXPLAINED] = replace(sized, sites=others)
     # The kernel takes reclaimable pages back, and a runtime's heap has a builder of its own.
     judged_elsewhere = (Kind.RECLAIMABLE, Kind.RUNTIME)
-    return [x for x in _with_pinned_space(found).values() if x.kind not in judged_elsewhere]
+    kept = (x for x in _with_pinned_space(found).values() if x.kind not in judged_elsewhere)
+    return [account for account in kept if not _may_be_runtimes(account)]

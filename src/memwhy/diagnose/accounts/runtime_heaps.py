@@ -5,26 +5,68 @@ collection says anything. Where collections are too few, the heap cannot be judg
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from memwhy.diagnose.accounting.attribution import Stretch
 from memwhy.diagnose.accounting.job import ENOUGH_S
-from memwhy.diagnose.accounting.ledger import Kind, ledger_of
-from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.accounting.ledger import Kind, cached_weakly, ledger_of
+from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
+from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE, is_majority, lasting
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
-from memwhy.runtimes import Heap
-from memwhy.runtimes.collections import MANY_COLLECTIONS, SURVIVING_SHARE, late_gain, recent
-from memwhy.runtimes.curves import values_at
-from memwhy.units import MIB
+from memwhy.runtimes import Heap, Tasks
+from memwhy.runtimes.collections import (
+    LOADING_S,
+    MANY_COLLECTIONS,
+    SURVIVING_SHARE,
+    late_gain,
+    recent,
+)
+from memwhy.runtimes.interface import SLACK_BYTES
 
-# What a runtime keeps for itself settles by a few MiB, and G1 counts in regions of about as much.
-NOISE_BYTES = 8 * MIB
 # Collections speak for a life of up to this many times their own span.
 REACH_FACTOR = 5
+# A pool that follows its load moves by fewer tasks than this.
+LEAST_TASKS = 64
+
+
+def noise_of(heap: Heap) -> float:
+    """A collection that comes during a large request leaves more than a later one does. Growth
+    must stand out from that."""
+    excess = heap.left.low - lasting(heap.left.low)
+    return max(heap.noise_bytes, 2 * float(np.percentile(excess, 75)) if len(excess) else 0)
+
+
+def _promoted_bytes(heap: Heap) -> float:
+    """By how much its upper bound has risen since it was loaded."""
+    if not heap.promoted:
+        return 0
+    loaded_s = heap.used.start_s[0] + LOADING_S
+    bound = lasting(heap.promoted.low)[
+        min(heap.promoted.index_at(loaded_s), len(heap.promoted) - 1) :
+    ]
+    return float((heap.left.low[-1] if _is_tested(heap) else bound[-1]) - bound[0])
+
+
+def unseen_bytes(heap: Heap) -> float:
+    """What a leak could have taken in its whole life, and not have shown."""
+    return noise_of(heap) + max(0, _promoted_bytes(heap))
+
+
+def _lower_envelope(left: Series) -> Series:
+    """What leaks is still there at every later collection. The last few have too few after them,
+    so they may go on only at the pace of those before."""
+    floor, times_s = lasting(left.low), left.start_s
+    last = len(left) - 1 - min(MANY_COLLECTIONS // 2, len(left) // MANY_COLLECTIONS + 1)
+    first = last - max(LEAST_STEPS, len(left) // 4)
+    pace = (floor[last] - floor[first]) / (times_s[last] - times_s[first])
+    return Series.of_points(
+        times_s, np.minimum(floor, floor[last] + pace * (times_s - times_s[last]).clip(0))
+    )
 
 
 def _later_half(heap: Heap) -> int:
@@ -33,6 +75,7 @@ def _later_half(heap: Heap) -> int:
     return min(heap.left.index_at(middle_s), len(heap.left) - 2)
 
 
+@cached_weakly
 def live_of(heap: Heap) -> Series:
     """What collections left. If they are few, growth goes on at its pace between them and
     after the last, as far as the heap did."""
@@ -40,10 +83,12 @@ def live_of(heap: Heap) -> Series:
     if len(left) <= 1:
         return Series.of_points(times_s, np.full(len(times_s), left.peak))
     if len(recent(left, heap.used)) >= MANY_COLLECTIONS:
-        return Series.of_points(times_s, values_at(left, times_s))
-    first = _later_half(heap)
+        left = _lower_envelope(left)
+        first = 0
+    else:
+        first = _later_half(heap)
     gain_bytes, span_s = left.low[-1] - left.low[first], left.start_s[-1] - left.start_s[first]
-    pace = gain_bytes / span_s if gain_bytes > NOISE_BYTES else 0
+    pace = gain_bytes / span_s if gain_bytes > heap.noise_bytes / 2 else 0
     sizes = np.interp(times_s, left.start_s, left.low) + pace * (times_s - left.start_s[-1]).clip(0)
     return Series.of_points(times_s, np.minimum(sizes, np.maximum.accumulate(heap.used.high)))
 
@@ -66,18 +111,54 @@ def _is_shown(heap: Heap, rate: Rate) -> bool:
     )
 
 
+def _is_tested(heap: Heap) -> bool:
+    """Whether a collection of the whole heap came late enough to speak for its life."""
+    first_s = heap.used.start_s[0]
+    span_s = heap.left.start_s[-1] - first_s if heap.left else 0
+    return bool(span_s >= max(ENOUGH_S, (heap.used.start_s[-1] - first_s) / REACH_FACTOR))
+
+
+def _has_recent(heap: Heap) -> bool:
+    """A collection in the later half of its life, or once it is loaded, in the later two thirds."""
+    seen, first_s = heap.promoted or heap.left, heap.used.start_s[0]
+    if len(seen) <= 1:
+        return False
+    span_s, life_s = seen.start_s[-1] - first_s, heap.used.start_s[-1] - first_s
+    return bool(span_s >= life_s / (3 if span_s > 2 * LOADING_S else 2))
+
+
 def _reading(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
     """Its growth, and whether enough collections were seen to say that."""
-    rate, is_filling = (
-        estimate(live_of(heap), work, NOISE_BYTES),
-        late_gain(heap.used) > heap.slack_bytes,
-    )
-    has_recent = len(heap.left) > 1 and bool(recent(heap.left, heap.used))
+    rate = estimate(live_of(heap), work, noise_of(heap))
+    is_filling, has_recent = late_gain(heap.used) > heap.slack_bytes, _has_recent(heap)
     if rate and not _is_shown(heap, rate):
         # Where collections are regular, one that leaves more came during a large request.
         is_regular = len(recent(heap.left, heap.used)) > LEAST_STEPS
         return None, is_regular or not (has_recent or is_filling)
     return rate, bool(rate) or has_recent or not is_filling
+
+
+def promotion_rate(heap: Heap, work: Work) -> float:
+    """How fast it steadily promotes what no old collection has tested: a leak, or garbage.
+
+    0 if that comes in bursts. A leak would add to every interval between two collections."""
+    if not heap.promoted or _reading(heap, work)[0]:
+        return 0
+    is_kept = (
+        len(heap.left) > 1
+        and heap.left.low[-1] >= heap.promoted.at(heap.left.start_s[-1]) - heap.noise_bytes
+    )
+    if _is_tested(heap) and not is_kept:
+        return 0
+    first_s = heap.used.start_s[0] + max(LOADING_S, MINOR_SHARE * np.ptp(heap.used.start_s))
+    start = min(heap.promoted.index_at(first_s), max(0, len(heap.promoted) - LEAST_STEPS))
+    sizes, times_s = heap.promoted.low[start:], heap.promoted.start_s[start:]
+    if len(sizes) < 2 or (gain_bytes := sizes[-1] - sizes[0]) < SLACK_BYTES:
+        return 0
+    cuts_s = np.linspace(times_s[0], times_s[-1], LEAST_STEPS + 2)
+    gains = np.diff(np.interp(cuts_s, times_s, sizes))
+    is_steady = is_majority(gains.min(), gains.mean())
+    return float(gain_bytes / np.ptp(times_s)) if is_steady else 0
 
 
 def judged_heaps(process: Process) -> list[Heap]:
@@ -89,14 +170,37 @@ def seldom_collected(process: Process, work: Work) -> list[Heap]:
     return [heap for heap in judged_heaps(process) if not _reading(heap, work)[1]]
 
 
+def piling_tasks(heap: Heap, work: Work) -> dict[Tasks, Rate]:
+    """Each statement whose tasks pile up, with their rate, the fastest first."""
+    rates = {each: estimate(each.count, work, LEAST_TASKS) for each in heap.tasks}
+    steady = {each: rate for each, rate in rates.items() if rate and rate.is_steady}
+    return dict(sorted(steady.items(), key=lambda item: -item[1].mid))
+
+
+def _with_tasks(whole: Account, sized: Rate | None, piling: dict[Tasks, Rate]) -> Account:
+    """Their stacks lie beside the heap, and their count shows the growth sooner than its size."""
+    stacks = {each.site: Stretch.of(rate).gain(each.size) for each, rate in piling.items()}
+    stacks_rate = sum(stacks[each.site] * rate.mid / rate.growth for each, rate in piling.items())
+    counted = next(iter(piling.values()))
+    rate = counted.scaled(max(1.0, stacks_rate + (sized.mid if sized else 0)) / counted.mid)
+    counts = {each.site: own.mid for each, own in piling.items()}
+    shares = {site: count / sum(counts.values()) for site, count in counts.items()}
+    sites = whole.sites or {site: share * rate.growth for site, share in shares.items()}
+    return replace(whole, rate=rate, sites=sites, evidence=Evidence.COUNTS)
+
+
 def accounts(process: Process, work: Work) -> Iterator[Account]:
     for heap in judged_heaps(process):
-        if rate := _reading(heap, work)[0]:
-            yield Account(
+        sized, piling = _reading(heap, work)[0], piling_tasks(heap, work)
+        if rate := sized or next(iter(piling.values()), None):
+            is_counted = heap.is_counted and bool(heap.sites)
+            account = Account(
                 process=process,
                 kind=Kind.RUNTIME,
                 size=live_of(heap),
                 rate=rate,
                 owner=heap.name,
-                sites={site: share * rate.growth for site, share in heap.sites.items()},
+                sites={site: share * rate.growth for site, share in heap.sites.items() if sized},
+                evidence=Evidence.COUNTS if is_counted else Evidence.SIZE,
             )
+            yield _with_tasks(account, sized, piling) if piling else account

@@ -6,6 +6,7 @@ from dataclasses import replace
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings import (
+    descriptors,
     duplicated,
     file_cache,
     garbage,
@@ -19,7 +20,7 @@ from memwhy.diagnose.findings import (
 from memwhy.diagnose.findings.gpu import gpu_growth, gpu_hoarding, gpu_refusal
 from memwhy.diagnose.findings.growth import bounded, copy_on_write, restarts
 from memwhy.diagnose.findings.holders import with_cure, with_holders
-from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.diagnose.findings.next_steps import UNSETTLED, with_command
 from memwhy.diagnose.findings.remedies import with_remedies
 from memwhy.model.report import Finding
 
@@ -66,10 +67,12 @@ def _of_run(job: Job) -> list[Finding]:
     notes = _on_levels(job, found) if job.is_long_enough else []
     notes += [note for note in spike.find(job) if _is_own_event(note, found)]
     found += [with_cure(job, with_holders(job, note)) for note in notes]
+    found = descriptors.added_to(job, found)
     return [*found, *unshared_window.find(job), *gpu_hoarding.find(job)]
 
 
-def _with_warning(job: Job, finding: Finding) -> Finding:
+def _with_runtimes_advice(job: Job, finding: Finding) -> Finding:
+    finding = replace(finding, advice=with_command(job, finding.advice))
     is_native = finding.memory in ("heap", "shared", "stack")
     processes = (job.recording.processes[id_] for id_ in finding.processes)
     warning = next(filter(None, map(runtimes.warning_for, processes)), None)
@@ -90,5 +93,7 @@ def findings_of(job: Job) -> list[Finding]:
         is_live = job.recording.mode == "ps"
         found = [*gpu_hoarding.find(job), *duplicated.find(job)] if is_live else []
     else:
-        found = [with_remedies(job, _with_warning(job, finding)) for finding in _of_run(job)]
+        found = [
+            with_remedies(job, _with_runtimes_advice(job, finding)) for finding in _of_run(job)
+        ]
     return [*pasted_death.find(job), *sorted(found, key=_importance, reverse=True)]

@@ -3,6 +3,7 @@
 from memwhy.diagnose.accounting.job import ENOUGH_S, Job
 from memwhy.model.naming import shell_line
 from memwhy.model.recording import Process
+from memwhy.runtimes.interface import COMMAND
 
 # The kind of a finding whose cause is open. While one is a note, the job is not healthy.
 UNSETTLED = "grew"
@@ -16,6 +17,12 @@ def longer_run(job: Job, least_s: float = 0) -> str:
         return "give it more work to do"
     length_s = max(least_s, LONGER_FACTOR * max(job.recording.duration_s, ENOUGH_S))
     return f"record for {job.length(length_s)} or more"
+
+
+def with_command(job: Job, advice: str) -> str:
+    """Runtimes know their processes, and not the command that started the job."""
+    command = shell_line(job.recording.command)
+    return advice.replace(f"-- {COMMAND}`", f"-- {command or COMMAND}`")
 
 
 def way_to_stacks(job: Job, process: Process) -> str:

@@ -1,16 +1,17 @@
-"""What a process's runtime says of itself, read from outside: one runtime a file.
-It may import the other probes."""
+"""What a process's runtime says of itself, read from outside: one runtime a file or a folder.
+`registry` lists the probes. It may import the other probes."""
 
-from memwhy.probes.runtimes.go import GoCollector
-from memwhy.probes.runtimes.jvm import JvmCounters
-from memwhy.probes.runtimes.probe import Probe
-from memwhy.probes.runtimes.servers import ServerBound
-from memwhy.probes.runtimes.stacks import StackLimit
-from memwhy.probes.runtimes.threads import Threads
-
-PROBES: tuple[type[Probe], ...] = (JvmCounters, GoCollector, ServerBound, StackLimit, Threads)
+from collections.abc import Iterable
 
 
 def is_own_heap(name: str) -> bool:
     """Whether a file in shared memory is really one process's heap, as ZGC's is."""
     return name.startswith("/memfd:java_heap")
+
+
+def package_of(symbols: Iterable[str], archives: Iterable[str]) -> tuple[str, str] | None:
+    """The name and version of the archive that brought the native library with these symbols."""
+    from memwhy.probes.runtimes.jvm import jars
+
+    native_methods = [name for name in symbols if name.startswith("Java_")]
+    return jars.owner_of(native_methods, archives) if native_methods else None

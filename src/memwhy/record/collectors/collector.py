@@ -1,7 +1,7 @@
 """What a collector may use, and when the recorder calls it. `registry` lists them all."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -29,6 +29,7 @@ class Context:
     folder: str  # it changes if the job removes it
     mode: str  # run, watch or ps
     holders: bool  # whether the job's memory may be read
+    profilers: Collection[str] = ()  # the runtimes' own, that the user has asked for
     open_memory: Callable[[int], int] | None  # has the job's parent open a pid's `mem`, for Yama
     now_ms: Callable[[], int]
     to_ms: Callable[[float], int]  # from time.monotonic()

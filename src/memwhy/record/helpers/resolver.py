@@ -4,16 +4,14 @@ This can take seconds and hundreds of MiB, and it parses files that may be malfo
 in batches, in a short-lived process that gives way to the job.
 """
 
-import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 
 import msgspec
 
-from memwhy.probes import jfr_options
+from memwhy.probes import runtimes
 from memwhy.probes.code import origins
 from memwhy.record.launch import sacrifice, spawn
 from memwhy.store import layout, records
@@ -41,9 +39,7 @@ class Batch(msgspec.Struct):
     frames: list[tuple[records.Frame, int]] = []
     python_files: list[str] = []
     interpreters: list[Interpreter] = []
-    old_objects: list[tuple[int, str, str]] = []  # a process's key, its `java`, and what it left
-    new_jars: dict[int, list[str]] = {}  # by key
-    jars: dict[int, list[str]] = {}  # by pid, for the processes of `frames`
+    archives: dict[int, list[str]] = {}  # by pid, for the processes of `frames`
 
 
 class Resolver:
@@ -55,7 +51,7 @@ class Resolver:
         self._batch = Batch()
         self._running = Batch()
         self._asked: set[object] = set()
-        self._jars: dict[int, list[str]] = {}
+        self._archives: dict[int, list[str]] = {}
         self._pid: int | None = None
         self._due_s = 0.0
 
@@ -74,13 +70,9 @@ class Resolver:
         if self._is_new(interpreter):
             self._batch.interpreters.append(interpreter)
 
-    def ask_about_jars(self, key: int, pid: int, paths: Iterable[str]) -> None:
-        self._batch.new_jars[key] = self._jars[pid] = sorted(paths)
-
-    def ask_about_ended(self, key: int, own_pid: int, executable: str) -> None:
-        """`own_pid` is the process's id in its own namespace."""
-        paths = jfr_options.files_of(os.path.dirname(self._folder), own_pid)
-        self._batch.old_objects += [(key, executable, path) for path in paths]
+    def note_archives(self, pid: int, paths: Iterable[str]) -> None:
+        """Packages that may have brought the process's native libraries."""
+        self._archives[pid] = sorted(paths)
 
     def _retry(self) -> None:
         """Once, and without DWARF, which is the likeliest cause of a crash or a kill."""
@@ -91,8 +83,6 @@ class Resolver:
             self._batch.frames += failed.frames
             self._batch.python_files += failed.python_files
             self._batch.interpreters += failed.interpreters
-            self._batch.old_objects += failed.old_objects
-            self._batch.new_jars = failed.new_jars | self._batch.new_jars
 
     def _reap(self, now_s: float, options: int) -> None:
         if self._pid is None:
@@ -111,7 +101,9 @@ class Resolver:
         if batch == self._batch:
             return
         batch.folder, batch.free_bytes = self._folder, 0 if batch.is_retry else free_bytes
-        batch.jars = {pid: self._jars[pid] for _, pid in batch.frames if pid in self._jars}
+        batch.archives = {
+            pid: self._archives[pid] for _, pid in batch.frames if pid in self._archives
+        }
         self._running = batch
         try:
             reading, writing = os.pipe()
@@ -133,13 +125,7 @@ class Resolver:
         self._reap(0, 0)
 
     def move_to(self, folder: str) -> None:
-        """The recording is now in `folder`, and with it any file that a JVM left in its run."""
-        old_run, run = os.path.dirname(self._folder), os.path.dirname(folder)
         self._folder = folder
-        self._batch.old_objects = [
-            (key, java, path if os.path.exists(path) else run + path.removeprefix(old_run))
-            for key, java, path in self._batch.old_objects
-        ]
 
     def finish(self, free_bytes: int) -> None:
         self.wait()
@@ -180,25 +166,10 @@ def _symbols(frames: list[tuple[records.Frame, int]], batch: Batch) -> list[reco
     for file, line in places if first.origin == origins.USER else ():
         if text := sources.native_line(file, line, built_ns):
             found.append(records.SourceLine(file=file, line=line, text=text))
-    native_methods = [name for each in calls.values() for name, *_ in each if name[:5] == "Java_"]
-    if native_methods and pid in batch.jars:
-        from memwhy.probes.runtimes import jars
-
-        if jar := jars.owner_of(native_methods, batch.jars[pid]):
-            found.append(_packaged(first.file, *jar))
+    names = (name for each in calls.values() for name, *_ in each)
+    if pid in batch.archives and (package := runtimes.package_of(names, batch.archives[pid])):
+        found.append(_packaged(first.file, *package))
     return found
-
-
-def _java_facts(batch: Batch) -> Iterator[records.Fact]:
-    from memwhy.probes.runtimes import jars, old_objects
-
-    for key, paths in batch.new_jars.items():
-        yield records.Fact(key=key, name="java-jars", text=json.dumps(jars.versions(paths)))
-    for key, java, path in batch.old_objects:
-        samples = old_objects.read(java, path)
-        yield records.Fact(key=key, name="java-old-objects", text=json.dumps(samples))
-        with suppress(OSError):
-            os.unlink(path)  # it may quote the job's data
 
 
 def _environment(interpreter: Interpreter) -> records.Environment:
@@ -227,5 +198,3 @@ def main() -> None:
     output.write([_environment(interpreter) for interpreter in batch.interpreters])
     for frames in binaries.values():
         output.write(_symbols(frames, batch))
-    if batch.new_jars or batch.old_objects:
-        output.write(list(_java_facts(batch)))

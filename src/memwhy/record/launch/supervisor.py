@@ -90,10 +90,13 @@ def _open_recording(seat: Seat, command: list[str], job_id: str | None, trace: b
         os._exit(0)
 
 
-def _with_jfr(environment: dict[bytes, bytes], run: str) -> dict[bytes, bytes]:
-    from memwhy.probes.jfr_options import with_jfr
+def _with_profilers(
+    environment: dict[bytes, bytes], profilers: tuple[str, ...], run: str
+) -> dict[bytes, bytes]:
+    from memwhy.probes.runtimes.profilers import with_profilers
 
-    texts = with_jfr({os.fsdecode(k): os.fsdecode(v) for k, v in environment.items()}, run)
+    texts = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+    texts = with_profilers(texts, profilers, run)
     return {os.fsencode(name): os.fsencode(value) for name, value in texts.items()}
 
 
@@ -107,7 +110,7 @@ def run(
     job_id: str | None = None,
     trace: bool = True,
     holders: bool = True,
-    jfr: bool = False,
+    profilers: tuple[str, ...] = (),
     max_size_bytes: int | None = None,
     follows: bool = False,
     companion: Companion | None = None,
@@ -134,7 +137,7 @@ def run(
     companion, relay = companion if seat.leads else None, None
     try:
         environment = job_environment(command, os.path.join(seat.folder, layout.MARKS), tables)
-        environment = _with_jfr(environment, run) if jfr else environment
+        environment = _with_profilers(environment, profilers, run) if profilers else environment
         if b"NOTIFY_SOCKET" in environment:
             from memwhy.record.launch.notify import relay_for
 
@@ -168,6 +171,7 @@ def run(
         "tables": tables,
         "trace": trace,
         "holders": holders,
+        "profilers": profilers,
         "max_size_bytes": max_size_bytes,
         "command": _shortened(command),
         "job_id": job_id,

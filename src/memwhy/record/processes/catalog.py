@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from memwhy.probes.code import origins
 from memwhy.probes.code.program import Program
+from memwhy.probes.runtimes import probe
 from memwhy.probes.tracer import table
 from memwhy.store import records
 
@@ -43,9 +44,15 @@ class _Entry(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, on_frame: Callable[[records.Frame, int], None]) -> None:
-        """`on_frame` gets each frame, and a pid that has it, when a record first needs it."""
+    def __init__(
+        self,
+        on_frame: Callable[[records.Frame, int], None],
+        on_named: Callable[[records.Record], None],
+    ) -> None:
+        """`on_frame` gets each frame, and a pid that has it, when a record first needs it.
+        `on_named` gets the records of the frames that a runtime has named by itself."""
         self._on_frame = on_frame
+        self._on_named = on_named
         self._frame_ids: dict[object, int] = {}
         self._frames = [_Entry(table.Frame("?"), origins.SYSTEM, 0, None)]
         self._written_frames = {UNKNOWN_FRAME}
@@ -134,6 +141,26 @@ class Catalog:
         site = self._sites.get((kind, name))
         if site is None:
             site = self._sites[kind, name] = Site(next(self._ids), kind, (), (), False, name)
+        return self.report(site)
+
+    def _runtime_frame_id(self, frame: probe.Frame) -> int:
+        if frame not in self._frame_ids:
+            id_ = self._frame_ids[frame] = len(self._frames)
+            self._frames.append(_Entry(table.Frame(frame.file), frame.origin, 0, None))
+            self._written_frames.add(id_)
+            fields = frame._asdict()
+            owner = {name: fields.pop(name) for name in ("package", "version")}
+            self._on_named(records.Frame(id=id_, **fields))
+            if frame.package:
+                self._on_named(records.Owner(file=frame.file, origin=frame.origin, **owner))
+        return self._frame_ids[frame]
+
+    def runtime_site(self, stack: probe.Stack) -> int:
+        """Of a stack in a runtime's own profile."""
+        site = self._sites.get(stack)
+        if site is None:
+            frames = tuple(map(self._runtime_frame_id, stack.frames))
+            site = self._sites[stack] = Site(next(self._ids), stack.kind, (), frames, not frames)
         return self.report(site)
 
     def report(self, site: Site) -> int:

@@ -1,8 +1,8 @@
-"""Records processes that already run. It only reads /proc, so the job cannot notice."""
+"""Records processes that already run. Unless a profiler is asked for, it only reads /proc."""
 
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from memwhy.record.launch.signal_wait import wait_for_signal
 from memwhy.record.processes.selection import Selection
@@ -21,6 +21,7 @@ def _recorder(
     holders: bool = False,
     max_size_bytes: int | None = None,
     allowed: Mapping[str, int] | None = None,
+    profilers: Collection[str] = (),
 ) -> Recorder:
     prepare_process()
     first = next(iter(selection.members.values()))
@@ -31,6 +32,7 @@ def _recorder(
         limit_bytes=limit_bytes,
         allowed=dict(allowed or {}),
         holders=holders,
+        profilers=list(profilers),
         max_size_bytes=max_size_bytes,
         started=selection.started,
         started_wall=time.time() - time.monotonic() + selection.started,
@@ -47,10 +49,13 @@ def watch(
     max_size_bytes: int | None,
     allowed: Mapping[str, int],
     when_news: Callable[[], None] | None = None,
+    profilers: Collection[str] = (),
 ) -> None:
     """Ends when the time is up, the processes have gone, or a signal says so."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
-    recorder = _recorder(selection, folder, "watch", limit_bytes, holders, max_size_bytes, allowed)
+    recorder = _recorder(
+        selection, folder, "watch", limit_bytes, holders, max_size_bytes, allowed, profilers
+    )
     end = selection.started + for_s if for_s else float("inf")
     patience_s = (for_s or RESTART_WAIT_S) if selection.takes_newcomers else 0
     last_seen = time.monotonic()

@@ -72,6 +72,7 @@ class Settings(msgspec.Struct, kw_only=True):
     job_id: str | None = None
     trace: bool = False
     holders: bool = True
+    profilers: list[str] = []
     max_size_bytes: int | None = None
     workspace: str | None = None
     tables: str | None = None
@@ -94,7 +95,7 @@ class Recorder:
         self._held = coverage.hold(given.folder)
         self.resolver = Resolver(given.folder)
         self._cells = Cells(given.holders, open_memory)
-        self._catalog = Catalog(self._write_frame)
+        self._catalog = Catalog(self._write_frame, self._write_fact)
         start = start_record(
             given.command, given.mode, given.job_id, given.trace, given.started, given.started_wall
         )
@@ -119,6 +120,7 @@ class Recorder:
             folder=given.folder,
             mode=given.mode,
             holders=given.holders,
+            profilers=given.profilers,
             open_memory=open_memory,
             now_ms=self._now_ms,
             to_ms=self._to_ms,
@@ -161,6 +163,9 @@ class Recorder:
     def _size_and_room_bytes(self) -> tuple[int, int]:
         size_bytes = self._total_bytes
         return size_bytes, self._host.room_bytes(size_bytes, self._given.limit_bytes)
+
+    def _write_fact(self, record: records.Record) -> None:
+        self._writer.fact(record)
 
     def _write_frame(self, frame: records.Frame, pid: int) -> None:
         frame = self._cells.named(frame, pid)

@@ -2,15 +2,13 @@
 It may import the model, and what runtimes share."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-
-import msgspec
 
 from memwhy.model.recording import Host, Process
 from memwhy.model.roles import Launch, script_role
 from memwhy.model.sites import Site
-from memwhy.runtimes.interface import Bound, Heap, Runtime
-from memwhy.runtimes.jvm import heaps, limits, native
+from memwhy.runtimes.interface import Bound, Heap, Runtime, Unseen
+from memwhy.runtimes.jvm import heaps, java_frames, limits, native, old_objects
+from memwhy.runtimes.profiles import fact_of, pauses
 
 
 class Jvm(Runtime):
@@ -31,7 +29,22 @@ class Jvm(Runtime):
         return "java-jni" if is_jni else None
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
-        return native.advice(sites[0])
+        advice = native.advice(sites[0])
+        return advice and f"{advice} {old_objects.way_to_callers(process)}".strip()
+
+    def with_callers(self, process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
+        return java_frames.with_callers(process, sizes)
+
+    def remarks(self, process: Process) -> Iterator[Unseen]:
+        if paused := pauses(process, "java-pauses", "--jfr"):
+            yield paused
+        state, _, reason = process.facts.get("java-jfr", "").partition(" ")
+        if state == "refused":
+            yield Unseen(
+                f"`--jfr` could not ask {process.label} while it ran, as {reason}.",
+                "It takes JDK 11 or later, memwhy running as the JVM's user or as root, and no "
+                "`-XX:+DisableAttachMechanism`.",
+            )
 
     def warning(self, process: Process) -> str | None:
         if not any("jnijavacpp" in path for path in process.libraries):
@@ -39,9 +52,7 @@ class Jvm(Runtime):
         return "JavaCPP's own cap on RSS (org.bytedeco.javacpp.maxPhysicalBytes) may come first."
 
     def packages(self, process: Process) -> Mapping[str, str]:
-        jars = {}
-        with suppress(msgspec.DecodeError):
-            jars = msgspec.json.decode(process.facts.get("java-jars", "{}"), type=dict[str, str])
+        jars = fact_of(process, "java-jars", dict[str, str]) or {}
         jdk = {"java": version} if (version := process.facts.get("java-version")) else {}
         return {f"{name}.jar": version for name, version in jars.items()} | jdk
 

@@ -4,7 +4,7 @@ import re
 
 from memwhy.model import gauges
 from memwhy.model.recording import Process
-from memwhy.model.series import Column
+from memwhy.model.series import Column, Readings
 
 HEAP, METASPACE, CODE, DIRECT = "java-heap", "java-metaspace", "java-code", "java-direct"
 # Why the last collection was made.
@@ -27,6 +27,13 @@ class Counters(gauges.Jvm):
     @property
     def has_generations(self) -> bool:
         return not self.collections or bool((self.used.high != self.old_used.high).any())
+
+
+class Counted(Readings):
+    """From `--jfr`."""
+
+    live = Column()
+    counts = Column()
 
 
 def counters_of(process: Process) -> Counters:

@@ -11,85 +11,63 @@ from memwhy.model.series import Series
 from memwhy.model.sites import Site
 from memwhy.runtimes.collections import (
     MANY_COLLECTIONS,
-    SURVIVING_SHARE,
     at_changes,
     late_gain,
     recent,
     troughs,
 )
 from memwhy.runtimes.curves import at_most, shares_of_gain, traced
-from memwhy.runtimes.interface import Heap, Unseen
+from memwhy.runtimes.interface import COUNTED_NOISE_BYTES, Heap, Unseen
 from memwhy.runtimes.jvm import native, old_objects
 from memwhy.runtimes.jvm.counters import (
     CODE,
     DIRECT,
     HEAP,
     METASPACE,
+    Counted,
     Counters,
     counters_of,
     is_jvm,
     jcmd,
     options_of,
 )
+from memwhy.runtimes.jvm.generations import Live, live_in
+from memwhy.runtimes.jvm.java_frames import with_callers
+from memwhy.runtimes.profiles import fact_of
 from memwhy.units import MIB
 
 # Classes and their caches settle by a few MiB, and G1 counts in regions of about as much.
 LEAST_BYTES = 8 * MIB
-LEAST_RISES = 3
+LEAST_COUNTS = 3
 # Classes from ever new loaders spend at least this share of their memory on those.
 LOADERS_SHARE = 0.02
 # No application takes longer than this to load its classes.
 STARTING_S = 300
 _NO_COUNTERS = ("-XX:+PerfDisableSharedMem", "-XX:-UsePerfData")
-DIRECT_CURE = (
+_DIRECT_CURE = (
     "These are direct buffers, outside the Java heap. Find what keeps their ByteBuffers "
     "reachable, or release each one where a library such as Netty counts references."
 )
+_NETTY_CURE = (
+    "These are direct buffers, outside the Java heap, and {jar} pools them. Each ByteBuf needs a "
+    "`release()`: a handler whose `channelRead` does not pass its message on must call that, or "
+    "extend SimpleChannelInboundHandler. `-Dio.netty.leakDetection.level=paranoid` names the last "
+    "handler that touched each one that was lost."
+)
+
+
+def direct_cure(process: Process) -> str:
+    jars = fact_of(process, "java-jars", dict[str, str]) or {}
+    netty = next((name for name in jars if name in ("netty-buffer", "netty-all")), None)
+    sites = [*with_callers(process, shares_of_gain(process, partial(is_of, DIRECT)))]
+    frames = [frame for site in sites for frame in site.stack if frame.is_python]
+    is_netty = any("/netty/" in (frame.file or "") for frame in frames) if frames else bool(netty)
+    cure = _NETTY_CURE.format(jar=netty or "Netty") if is_netty else _DIRECT_CURE
+    return f"{cure} {old_objects.way_to_callers(process)}".strip()
 
 
 def is_of(name: str, site: Site) -> bool:
     return native.heap_of(site) == name
-
-
-def _without_garbage(old: Series) -> Series | None:
-    """What a collection takes back is taken to have piled up evenly since the one before, and to
-    go on so after the last. None if they took back so much that only their troughs count."""
-    changes = np.diff(old.low)
-    falls = np.flatnonzero(changes < 0)
-    if not len(falls):
-        return old
-    if -changes[falls].sum() > (1 - SURVIVING_SHARE) * changes.clip(min=0).sum():
-        return None
-    # A collection that lowered it also promoted what each one does.
-    taken = (changes < 0) * (np.median(changes[changes > 0]) - changes)
-    collected = np.concatenate([[0], taken.cumsum()])
-    knots = np.concatenate([[0], falls + 1])
-    since_s = old.start_s - old.start_s[0]
-    made = np.interp(since_s, since_s[knots], collected[knots])
-    made *= np.maximum(1, since_s / max(since_s[knots[-1]], 1e-3))
-    return Series.of_points(old.start_s, old.low - made + collected)
-
-
-def _after_old_collections(left: Series) -> Series:
-    """No more than the first reading was live then, so a rise that goes on from it is real."""
-    bottoms = troughs(left)
-    sizes = np.append(left.low[0], bottoms.low)
-    if len(bottoms) >= LEAST_RISES and (np.diff(sizes) > 0).all():
-        return Series.of_points(np.append(left.start_s[0], bottoms.start_s), sizes)
-    return bottoms or left
-
-
-def _left_in_generations(counters: Counters) -> Series:
-    """What has outlived a young collection counts as live, until an old one shows otherwise."""
-    kept = (counters.old_used + counters.survivors) or counters.old_used
-    if not counters.collections:
-        return _without_garbage(at_changes(kept, kept)) or kept
-    left = at_changes(kept, counters.collections)
-    old = at_changes(counters.old_used, counters.collections)
-    live = _without_garbage(old)
-    if live is None:
-        return left if np.ptp(left.low) < LEAST_BYTES else _after_old_collections(left)
-    return Series.of_points(left.start_s, left.low - old.low + live.low)
 
 
 def _left_in_one(counters: Counters) -> Series:
@@ -120,16 +98,42 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
     return None
 
 
+def _with_counts(process: Process, heap: Heap) -> Heap:
+    """`--jfr` counts the live objects, which is better than any counter while it keeps up."""
+    counted = process.gauge("jvm-live", Counted)
+    left, used = (
+        at_changes(counted.live, counted.counts, is_first_one=True),
+        heap.used or heap.resident,
+    )
+    if len(left) < LEAST_COUNTS or not (used and recent(left, used)):
+        return heap
+    return replace(
+        heap,
+        used=used,
+        left=left,
+        is_counted=True,
+        noise_bytes=COUNTED_NOISE_BYTES,
+        promoted=Series(),
+        hidden=None,
+    )
+
+
 def _with_collections(process: Process, heap: Heap) -> Heap:
     counters = counters_of(process)
     if hidden := _why_hidden(process, counters):
         return replace(heap, hidden=hidden)
-    left = (_left_in_generations if counters.has_generations else _left_in_one)(counters)
+    live = live_in(counters) if counters.has_generations else Live(_left_in_one(counters), Series())
     # Some collectors bring their counters up to date only when they collect.
     is_stale = not late_gain(counters.used) and not late_gain(counters.collections)
     used = heap.resident if is_stale and heap.resident and counters.collections else counters.used
     return replace(
-        heap, used=used, left=left, due_bytes=counters.committed.peak, slack_bytes=LEAST_BYTES
+        heap,
+        used=used,
+        left=live.left,
+        promoted=live.promoted,
+        noise_bytes=max(heap.noise_bytes, live.garbage_bytes),
+        due_bytes=counters.committed.peak,
+        slack_bytes=LEAST_BYTES,
     )
 
 
@@ -139,6 +143,7 @@ def _java_heap(process: Process) -> Heap:
     resident = regions.series(in_file) if in_file else traced(process, partial(is_of, HEAP))
     # Up to about 30 GiB it lies at low addresses, so that its pointers fit in 32 bits.
     # Those pages are counted whole, where a sample may miss the part of the heap that is in use.
+    is_located = bool(in_file or resident.peak or low.peak)
     if not (in_file or resident.peak > low.peak):
         resident = at_most(low if low.peak else process.private, process.jvm.committed)
     heap = Heap(
@@ -147,9 +152,12 @@ def _java_heap(process: Process) -> Heap:
         resident=resident,
         pages="shared" if in_file else "anonymous",
         limit=HEAP,
+        is_located=is_located,
+        capacity_bytes=process.jvm.committed.peak,
+        profiler=old_objects.profiler_for(process),
         **old_objects.explain(process),
     )
-    return _with_collections(process, heap)
+    return _with_counts(process, _with_collections(process, heap))
 
 
 def _metaspace(process: Process) -> Heap | None:
@@ -191,7 +199,8 @@ def _direct_buffers(process: Process) -> Heap | None:
         words="direct buffer memory",
         resident=resident,
         limit=DIRECT,
-        cure=DIRECT_CURE,
+        cure=direct_cure(process),
+        profiler=old_objects.profiler_for(process),
         is_malloced=True,
         sites=shares_of_gain(process, is_direct),
         used=resident,

@@ -93,7 +93,7 @@ def bounds_of(process: Process) -> Iterator[Bound]:
             held=direct,
             heap=DIRECT,
             death="ran out of direct memory",
-            cure=heaps.DIRECT_CURE,
+            cure=heaps.direct_cure(process),
         )
     if code := heaps.code_cache(process):
         is_untiered = {"-XX:-TieredCompilation", "-XX:TieredStopAtLevel=1"} & {*options_of(process)}

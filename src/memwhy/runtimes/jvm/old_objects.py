@@ -1,10 +1,8 @@
 """Turns Flight Recorder's samples of old objects into the lines and holders of a Java leak.
 
-It keeps up to 256 live objects. They should be spread over the run, but may all be early ones.
+Its live objects should be spread over the run, but may all be early ones.
 """
 
-import re
-import shlex
 from collections import Counter, defaultdict
 from typing import TypedDict
 
@@ -12,15 +10,17 @@ import msgspec
 
 from memwhy.holder import Holder
 from memwhy.model.recording import Process
-from memwhy.model.sites import Frame, Site
+from memwhy.model.sites import Site
+from memwhy.runtimes.interface import COMMAND
 from memwhy.runtimes.jvm.counters import jcmd
+from memwhy.runtimes.jvm.java_frames import PLATFORM, Call, Frames
+from memwhy.runtimes.profiles import fact_of
 
 FACT = "java-old-objects"
 # Objects from this first share of a life are what the program loaded.
-LOADING_SHARE, BURST_S = 0.25, 1
+LOADING_SHARE, BURST_S, YOUNG_SHARE = 0.25, 1, 0.1
 # Fewer samples than this are chance, and so is a path or a line with less than this share of them.
 LEAST_SAMPLES, LEAST_SHARE = 5, 0.1
-_PLATFORM = re.compile(r"(javax?|jdk|sun|com\.sun|kotlin|scala)\.")
 _PRIMITIVES = dict(
     zip("BCDFIJSZ", "byte char double float int long short boolean".split(), strict=True)  # noqa: SIM905
 )
@@ -36,7 +36,7 @@ class _Link(msgspec.Struct, frozen=True):
 class _Sample(msgspec.Struct):
     type: str
     age_s: float | None
-    stack: tuple[tuple[str, str, int], ...]  # class, method and line, innermost first
+    stack: tuple[Call, ...]  # innermost first
     links: tuple[_Link, ...]  # from the object towards the root
     root: str | None
 
@@ -55,21 +55,11 @@ def _type_name(name: str) -> str:
     return inner.rpartition(".")[2] + "[]" * depth
 
 
-def _frame(class_name: str, method: str, line: int) -> Frame:
-    """A class's file is not recorded, but is nearly always named for the outermost class."""
-    return Frame(
-        function=f"{class_name.rpartition('.')[2]}.{method}",
-        file=class_name.partition("$")[0].replace(".", "/") + ".java",
-        line=line if line > 0 else None,
-        origin="standard" if _PLATFORM.match(class_name) else "user",
-    )
-
-
-def _sites(samples: list[_Sample]) -> dict[Site, float]:
+def _sites(process: Process, samples: list[_Sample]) -> dict[Site, float]:
     stacks = Counter((sample.type, sample.stack) for sample in samples if sample.stack)
+    frames = Frames(process)
     return {
-        Site("object", tuple(_frame(*each) for each in stack), name=_type_name(type_)): count
-        / len(samples)
+        Site("object", frames.of(stack), name=_type_name(type_)): count / len(samples)
         for (type_, stack), count in stacks.most_common()
     }
 
@@ -83,7 +73,7 @@ def _way(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
     path = [] if not links or links[0].is_static else [(sample.root or "a root").lower()]
     for link in links[: links.index(container)] if container else links:
         name = f"{_type_name(link.type)}.{link.field}"
-        if link.field and (link.is_static or not _PLATFORM.match(link.type)) and name not in path:
+        if link.field and (link.is_static or not PLATFORM.match(link.type)) and name not in path:
             path.append(name)
     return tuple(path), container
 
@@ -110,41 +100,50 @@ def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
     )
 
 
-def _after_loading(samples: list[_Sample], life_s: float) -> tuple[list[_Sample], bool]:
+def _after_loading(samples: list[_Sample], span_s: float) -> tuple[list[_Sample], bool]:
     """If it kept only early ones, their later half, provided that it was not made in one burst."""
-    late = [each for each in samples if (each.age_s or 0) <= (1 - LOADING_SHARE) * life_s]
+    late = [each for each in samples if (each.age_s or 0) <= (1 - LOADING_SHARE) * span_s]
+    # The youngest may be in a full cache, or part of the work in hand.
+    aged = [each for each in late if (each.age_s or 0) >= YOUNG_SHARE * span_s]
     if len(late) >= LEAST_SAMPLES or not samples:
-        return late, False
+        return aged if len(aged) >= LEAST_SAMPLES else late, False
     half = sorted(samples, key=lambda each: each.age_s or 0)[: len(samples) // 2 + 1]
-    return half * ((half[-1].age_s or 0) - (half[0].age_s or 0) > BURST_S), True
+    return half if (half[-1].age_s or 0) - (half[0].age_s or 0) > BURST_S else [], True
+
+
+def profiler_for(process: Process) -> str:
+    """The command that asks for Flight Recorder, unless that was done."""
+    if "java-jfr" in process.facts or FACT in process.facts:
+        return ""
+    is_running = process.pid and not process.has_ended and process.jvm
+    return f"memwhy watch --jfr {process.pid}" if is_running else f"memwhy run --jfr -- {COMMAND}"
+
+
+def way_to_callers(process: Process) -> str:
+    command = profiler_for(process)
+    return f"To get the Java code that calls for it, run `{command}`." if command else ""
+
+
+def _gaining_classes(process: Process) -> str:
+    classes = fact_of(process, "java-classes", list[tuple[str, int]]) or []
+    listed = ", ".join(f"{count:,} more `{_type_name(name)}`" for name, count in classes)
+    return f"Its last counts of live objects found {listed}. " if listed else ""
 
 
 def explain(process: Process) -> Explanation:
     dump = f"Take a heap dump with {jcmd(process, 'GC.heap_dump FILE')}, and see what retains most."
-    if FACT not in process.facts:
-        is_typable = process.is_root and all(map(str.isprintable, process.command))
-        command = shlex.join(process.command) if is_typable else "COMMAND"
-        cure = (
-            f"To name the line and the field that keep them, run `memwhy run --jfr -- {command}`."
-        )
-        if not process.has_ended:
-            cure = f"{dump} {cure}"
-        if "java-jfr" in process.facts:  # it was asked, and has not answered
-            cure = f"Flight Recorder names the line only when the JVM exits in order. {dump}"
+    if command := profiler_for(process):
+        cure = f"To name the line and the field that keep them, run `{command}`."
         return Explanation(
             cure=f"Something still refers to these objects. {cure}", sites={}, holders=()
         )
-    try:
-        samples = msgspec.json.decode(process.facts[FACT], type=list[_Sample])
-    except msgspec.DecodeError:
-        samples = []
-    life_s = process.end_s - process.start_s
-    samples, early = _after_loading(samples, life_s)
+    span_s = fact_of(process, "java-sampled-s", float) or process.end_s - process.start_s
+    samples, early = _after_loading(fact_of(process, FACT, list[_Sample]) or [], span_s)
     if len(samples) < LEAST_SAMPLES:
-        cure = f"Flight Recorder gave too few samples, as it does under Shenandoah. {dump}"
-        return Explanation(cure=cure, sites={}, holders=())
+        cure = "Flight Recorder has too few samples of them to name a line or a field."
+        return Explanation(cure=f"{_gaining_classes(process)}{cure} {dump}", sites={}, holders=())
     holders = _holders(process, samples)
-    cure = dump
+    cure = f"{_gaining_classes(process)}{dump}"
     if holders:
         cure = (
             f"`{holders[0].path[-1]}` keeps these objects. Remove each one when it is no longer "
@@ -154,4 +153,4 @@ def explain(process: Process) -> Explanation:
         cure += (
             " Flight Recorder's samples are all from early in the run, so check that it goes on."
         )
-    return Explanation(cure=cure, sites=_sites(samples), holders=holders)
+    return Explanation(cure=cure, sites=_sites(process, samples), holders=holders)

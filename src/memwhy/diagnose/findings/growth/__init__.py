@@ -16,6 +16,7 @@ from memwhy.diagnose.findings.growth import (
     copy_on_write,
     fragmentation,
     leak,
+    runtime_heap,
     shared,
     threads,
 )
@@ -29,7 +30,7 @@ _WORDS: dict[Kind, Callable[[Job, Cause], Finding]] = {
     Kind.HOLDER: leak.of_lines,
     Kind.ONCE: leak.of_stages,
     Kind.UNEXPLAINED: leak.of_unexplained,
-    Kind.RUNTIME: leak.of_runtime_heap,
+    Kind.RUNTIME: runtime_heap.of_heap,
     Kind.FREE_HEAP: fragmentation.of_free_space,
     Kind.FREE_ARENAS: fragmentation.of_free_space,
     Kind.STACKS: threads.of_stacks,

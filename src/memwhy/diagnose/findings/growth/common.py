@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from memwhy import runtimes
 from memwhy.diagnose.accounting.attribution import Stretch, site_gains
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
@@ -68,7 +69,9 @@ def describe(
         bytes_per_step=per_step if all(steps) else None,
         summary=summary,
         advice=advice,
-        sites=report_sites((account.process, account.sites) for account in accounts),
+        sites=report_sites(
+            (x.process, runtimes.with_callers(x.process, x.sites)) for x in accounts
+        ),
         holders=merged([(account.holders, account.rate.mid) for account in accounts]),
     )
     if job.recording.in_steps:

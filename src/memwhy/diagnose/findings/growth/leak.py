@@ -1,7 +1,5 @@
 """`leak` of heap: live blocks pile up, or private memory does and nothing else explains it."""
 
-from dataclasses import replace
-
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, ledger_of
 from memwhy.diagnose.accounting.pools import cure_for
@@ -60,16 +58,6 @@ def of_stages(job: Job, cause: Cause) -> Finding:
     summary = f"{gain_phrase(job, cause.accounts, 'heap')}."
     advice = "" if cause.decision.doubt else "It ends by itself: allow for it in the job's limit."
     return describe(job, cause, kind=UNSETTLED, summary=summary, advice=advice)
-
-
-def of_runtime_heap(job: Job, cause: Cause) -> Finding:
-    first = cause.accounts[0]
-    heap = next(each for each in ledger_of(first.process).heaps if each.name == first.owner)
-    summary = f"{gain_phrase(job, cause.accounts, heap.words)} that survives its collections."
-    finding = describe(
-        job, cause, kind="leak", memory=heap.memory, summary=summary, advice=heap.cure
-    )
-    return replace(finding, holders=heap.holders)
 
 
 def of_unexplained(job: Job, cause: Cause) -> Finding:

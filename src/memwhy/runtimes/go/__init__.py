@@ -9,7 +9,9 @@ from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
 from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size
 from memwhy.runtimes.curves import calls, traced, without
-from memwhy.runtimes.interface import Bound, Heap, Runtime
+from memwhy.runtimes.go.goroutines import tasks_of
+from memwhy.runtimes.interface import Bound, Heap, Runtime, Unseen
+from memwhy.runtimes.profiles import gaining_stacks
 from memwhy.units import MIB
 
 HEAP, WORDS = "go-heap", "Go heap"
@@ -20,9 +22,21 @@ SLACK_SHARE, SLACK_BYTES = 0.1, 16 * MIB
 _MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)|^runtime/cgo\(")
 _CGO = re.compile(r"^_cgo_[0-9a-f]+_Cfunc_+(\w+)")
 _SIZE = re.compile(r"(\d{1,19})(?:([KMGT])i)?B?")
-_CURE = (
-    'Something still refers to these values, or goroutines never end. Import `_ "net/http/pprof"`, '
-    "serve it on localhost:6060, and run `go tool pprof -top http://localhost:6060/debug/pprof/heap`."
+# A profile that has less than this share of what is live, or this size, was not being kept.
+PROFILED_SHARE, LEAST_PROFILED_BYTES = 1 / 8, 2 * MIB
+_REFERRED = "Something still refers to these values."
+_BY_LINE = (
+    "Something still refers to what this line makes. Look for a map, slice or channel with no "
+    "bound, or for a small slice or substring that keeps a large one alive."
+)
+_TURN_ON = (
+    "This program keeps no heap profile, since the linker turns that off unless something like "
+    "pprof reads it. To get the lines, put `runtime.MemProfileRate = 512 * 1024` at the start of "
+    "`main`, build it again, and record it again."
+)
+_PPROF = (
+    'For the lines, import `_ "net/http/pprof"`, serve it on localhost:6060, and run '
+    "`go tool pprof -top http://localhost:6060/debug/pprof/heap`."
 )
 
 
@@ -65,12 +79,23 @@ def _by_size(process: Process, heap: Heap) -> Heap:
     return replace(heap, used=used, left=left, due_bytes=due_bytes)
 
 
-def _by_collector(collector: Collector, heap: Heap) -> Heap:
+def _with_profile(process: Process, heap: Heap) -> Heap:
+    if not process.profile:
+        return heap
+    profiled_bytes = process.profile.series(process.profile.columns(HEAP)).peak
+    if profiled_bytes < max(LEAST_PROFILED_BYTES, PROFILED_SHARE * heap.left.peak):
+        return replace(heap, cure=f"{_REFERRED} {_TURN_ON}")
+    return replace(heap, sites=gaining_stacks(process, HEAP), cure=_BY_LINE)
+
+
+def _by_collector(process: Process, collector: Collector, heap: Heap) -> Heap:
     marked, counts = collector.marked, collector.collections
     # The first reading may come after a collection, which then stands for all before it.
     left = at_changes(marked, counts, is_first_one=bool(counts.low[0]))
     due_bytes = collector.goal.at(marked.end_s[-1]) or float("inf")
-    return replace(heap, used=collector.used, left=left, due_bytes=due_bytes)
+    return _with_profile(
+        process, replace(heap, used=collector.used, left=left, due_bytes=due_bytes)
+    )
 
 
 def _limit_bytes(process: Process) -> int:
@@ -89,13 +114,25 @@ class Go(Runtime):
                 words=WORDS,
                 resident=resident,
                 limit=HEAP,
-                cure=_CURE,
+                cure=f"Something still refers to these values, or goroutines never end. {_PPROF}",
+                tasks=tuple(tasks_of(process)),
                 most_wait_s=FORCED_COLLECTION_S,
             )
-            yield _by_collector(collector, heap) if collector else _by_size(process, heap)
+            yield _by_collector(process, collector, heap) if collector else _by_size(process, heap)
 
     def heap_of(self, site: Site) -> str | None:
         return HEAP if _is_mapped_by_go(site) else None
+
+    def remarks(self, process: Process) -> Iterator[Unseen]:
+        parts = [
+            x for x in ("goroutines", "collector") if process.facts.get(f"go-{x}") == "unknown"
+        ]
+        if parts:
+            yield Unseen(
+                f"The {' and '.join(parts)} of {process.label} could not be read, as its Go "
+                "runtime is laid out in a way that memwhy does not know.",
+                f"memwhy reads Go 1.19 to 1.26, unless it is packed or obfuscated. {_PPROF}",
+            )
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         if not _is_go(process):

@@ -12,6 +12,7 @@ UNKNOWN_VERSION = "unknown"
 MAX_MANIFEST_BYTES = 1 << 20
 _NAME = re.compile(r"(.+?)-(\d[\w.+-]*?)(?:-(?:linux|osx|macosx|windows|natives)\b.*)?")
 _VERSION = re.compile(rb"^(?:Implementation|Bundle)-Version: *([\w.+-]+)", re.M)
+_MAIN = re.compile(rb"^(Start|Main)-Class: *([\w.$]+)", re.M)
 _DAMAGE = (OSError, KeyError, ValueError, NotImplementedError, RuntimeError, zipfile.BadZipFile)
 
 
@@ -57,3 +58,35 @@ def owner_of(symbols: Iterable[str], paths: Iterable[str]) -> Package | None:
         if any(symbol.startswith(prefixes) for symbol in wanted):
             return package
     return None
+
+
+def _main_class(started: str, jars: Iterable[tuple[Package, zipfile.ZipFile]]) -> str:
+    for _, jar in jars:
+        if os.path.basename(jar.filename or "") == os.path.basename(started):
+            with suppress(*_DAMAGE), jar.open("META-INF/MANIFEST.MF") as manifest:
+                named = dict(_MAIN.findall(manifest.read(MAX_MANIFEST_BYTES)))
+                return str(named.get(b"Start") or named[b"Main"], "ascii")
+    return started.rpartition("/")[2]
+
+
+def libraries_of(classes: Iterable[str], paths: Iterable[str], started: str) -> dict[str, Package]:
+    """Those of these classes that are a library's. `started` is the main class or jar.
+
+    The user's own are in no jar, or share their first two words with the main class, as in
+    `com.example`. In a jar that holds everything, a library is known only by those two words.
+    """
+    paths = sorted(paths)
+    main = _main_class(started, _opened(paths))
+    wanted = {
+        f"{name.replace('.', '/')}.class": name
+        for name in classes
+        if "." in name and name.split(".")[:-1][:2] != main.split(".")[:-1][:2]
+    }
+    found = {}
+    for package, jar in _opened(paths):
+        members = set(jar.namelist())
+        is_bundle = f"{main.replace('.', '/')}.class" in members
+        for name in map(wanted.__getitem__, wanted.keys() & members):
+            words = ".".join(name.split(".")[:-1][:2])
+            found[name] = Package(words, UNKNOWN_VERSION) if is_bundle else package
+    return found

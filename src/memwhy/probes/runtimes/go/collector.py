@@ -6,11 +6,9 @@ sums find the struct and prove its layout, which holds from Go 1.19.
 """
 
 import struct
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from memwhy.probes import proc
-from memwhy.probes.elf import Elf
-from memwhy.probes.runtimes.probe import Probe, Target
+from memwhy.probes.runtimes.probe import Memory
 
 MAX_SEARCHED_BYTES = 4 << 20
 MOST_SEARCHES = 5
@@ -55,41 +53,34 @@ def locate(data: bytes) -> tuple[int, int] | None:
     return None
 
 
-class GoCollector(Probe):
-    gauge, columns = "go", Heap._fields
+class Collector:
+    """`variables` is the range of `.noptrbss` in the process."""
 
-    def __init__(self, elf: Elf) -> None:
-        super().__init__()
-        self.facts["runtime"] = "go"
-        self._elf = elf
+    def __init__(self, variables: range) -> None:
+        self._variables = variables
         self._searches_left = MOST_SEARCHES
         self._place: tuple[int, int] | None = None
         self._last = Heap(0, 0, 0, 0, 0)
 
-    @classmethod
-    def find(cls, target: Target) -> Self | None:
-        elf = Elf(f"{target.folder}/exe")
-        return cls(elf) if b".noptrbss" in elf.sections else None
+    @property
+    def is_unknown(self) -> bool:
+        return not (self._place or self._searches_left)
 
-    def _search(self, target: Target) -> tuple[int, int] | None:
-        variables = self._elf.sections[b".noptrbss"]
-        bias = self._elf.bias_in(target.folder, proc.read_link(f"{target.folder}/exe") or "")
-        if bias is None:
-            return None
-        start = bias + variables.address
-        data = target.read_memory(start, min(variables.size_bytes, MAX_SEARCHED_BYTES)) or b""
+    def _search(self, memory: Memory) -> tuple[int, int] | None:
+        start = self._variables.start
+        data = memory.read(start, min(len(self._variables), MAX_SEARCHED_BYTES))
         found = locate(data + bytes(_STATE_BYTES))
         return found and (start + found[0], found[1])
 
-    def read(self, target: Target) -> Heap | None:
+    def read(self, memory: Memory) -> Heap | None:
         if not self._place and self._searches_left:
             self._searches_left -= 1
-            self._place = self._search(target)
+            self._place = self._search(memory)
         if not self._place:
             return None
         address, offset = self._place
-        state = target.read_memory(address, offset + _PACING.size)
-        if not (state and any(state) and _is_pacing(state, offset)):
+        state = memory.read(address, offset + _PACING.size)
+        if not (any(state) and _is_pacing(state, offset)):
             return None  # it has ended, or is in the middle of a change
         limit = _SETTINGS.unpack_from(state)[1]
         goal, used, _, _, marked = _PACING.unpack_from(state, offset)

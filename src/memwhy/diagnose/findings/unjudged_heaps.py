@@ -1,0 +1,83 @@
+"""The blind spots of runtimes: heaps that cannot be judged yet, and what their probes remark on."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from memwhy import runtimes
+from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.accounts.runtime_heaps import judged_heaps, promotion_rate, seldom_collected
+from memwhy.diagnose.findings.growth.common import pace_phrase
+from memwhy.diagnose.findings.next_steps import longer_run, with_command
+from memwhy.model.naming import name_processes
+from memwhy.model.recording import Process
+from memwhy.model.report import BlindSpot, Finding
+from memwhy.runtimes import Heap, Unseen
+from memwhy.runtimes.collections import late_gain
+from memwhy.units import format_size
+
+# A job may have hundreds of processes that were paused alike.
+MOST_REMARKS = 3
+
+
+def _or_profiler(job: Job, heap: Heap, step: str) -> str:
+    if heap.profiler:
+        return with_command(job, f"Run `{heap.profiler}` to count what is live, or {step}.")
+    return f"{step[0].upper()}{step[1:]}."
+
+
+def _too_few_collections(job: Job, heap: Heap) -> Unseen:
+    used, gain_bytes = heap.used, late_gain(heap.used)
+    life_s = float(used.start_s[-1] - used.start_s[0])
+    wait_s = (heap.due_bytes - used.low[-1]) * life_s / 2 / gain_bytes if gain_bytes > 0 else 0
+    # It takes two more collections to compare.
+    step = longer_run(job, life_s + 2 * min(wait_s, heap.most_wait_s))
+    return Unseen(
+        f"Too few collections of the {heap.words} ({format_size(used.low[-1])}) were seen to tell "
+        "garbage from a leak.",
+        _or_profiler(job, heap, f"{step} under the same load"),
+    )
+
+
+def _only_promoted(job: Job, heap: Heap, rate: float) -> Unseen:
+    return Unseen(
+        f"{pace_phrase(job, rate, heap.words)} outlives its young collections. That is the most "
+        "that can be leaking. It may all be garbage, which only an old collection frees.",
+        _or_profiler(job, heap, "record until it has made two of those"),
+    )
+
+
+def _unseen_in(job: Job, process: Process) -> Iterator[Unseen]:
+    work = job.work_of(process)
+    seldom = seldom_collected(process, work)
+    yield from (heap.hidden for heap in ledger_of(process).heaps if heap.hidden)
+    for heap in judged_heaps(process):
+        rate = promotion_rate(heap, work)
+        # What a finished job promoted is part of its peak, unless it is large.
+        least_bytes = heap.noise_bytes if job.has_succeeded(process) else 0
+        if rate * (process.end_s - process.start_s) > least_bytes:
+            yield _only_promoted(job, heap, rate)
+        elif heap in seldom:
+            yield _too_few_collections(job, heap)
+
+
+def hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
+    """One that ended with a step of the job, or whose death is explained, can fill no more."""
+    victims = {id_ for finding in findings for id_ in finding.victims}
+    hidden = defaultdict(list)
+    for process in (each for each in job.processes if ledger_of(each).heaps):
+        if process.id not in victims and not is_bounded_by_its_life(job, process):
+            for unseen in _unseen_in(job, process):
+                hidden[unseen].append(process)
+    return [
+        BlindSpot(f"{name_processes(processes)}: {unseen.summary}", unseen.advice)
+        for unseen, processes in hidden.items()
+    ]
+
+
+def remarks(job: Job) -> list[BlindSpot]:
+    """Those on the largest processes."""
+    ranked = sorted(job.processes, key=lambda process: -process.peak_rss_bytes)
+    found = dict.fromkeys(each for process in ranked for each in runtimes.remarks_on(process))
+    return [BlindSpot(each.summary, each.advice) for each in found][:MOST_REMARKS]

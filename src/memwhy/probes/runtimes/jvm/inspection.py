@@ -1,0 +1,160 @@
+"""What a helper process asks of a JVM under `--jfr`. Each function is one errand."""
+
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from memwhy.probes import proc
+from memwhy.probes.runtimes.jvm import counters, jars, samples
+from memwhy.probes.runtimes.jvm.attach import Jvm, Refused
+
+NAME = "memwhy"
+SETTINGS = os.path.join(os.path.dirname(__file__), "memwhy.jfc")
+MOST_CLASSES = 200
+_ROW = re.compile(r"^ *\d+: +(\d+) +(\d+) +(\S+)", re.M)
+
+
+@dataclass(frozen=True)
+class Subject:
+    jvm: Jvm
+    counter_file: str | None
+    jars: frozenset[str]
+    started: str  # its main class or jar
+
+
+@dataclass
+class Outcome:
+    refusal: str | None = None
+    pauses_s: list[float] = field(default_factory=list)
+    live_bytes: int | None = None
+    classes: dict[str, tuple[int, int]] = field(default_factory=dict)  # objects and bytes
+    found: samples.Samples | None = None
+    has_paths: bool = False
+    libraries: dict[str, tuple[str, str]] = field(default_factory=dict)  # by class
+
+
+@contextmanager
+def _asking(outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        outcome.refusal = str(refusal)
+    except OSError as error:
+        outcome.refusal = f"its attach socket or its /tmp could not be used ({error.strerror})"
+
+
+@contextmanager
+def _private_folder(jvm: Jvm) -> Iterator[str]:
+    """Its path as the JVM sees it. Flight Recorder's files may quote the job's data."""
+    folder = tempfile.mkdtemp(prefix="memwhy-jfr-", dir=f"{jvm.root}/tmp")
+    # The path through /proc ends with the JVM, which may be killed meanwhile.
+    parent = os.open(f"{jvm.root}/tmp", os.O_RDONLY)
+    try:
+        owner = os.stat(f"/proc/{jvm.pid}")
+        os.chown(folder, owner.st_uid, -1, follow_symlinks=False)
+        yield folder.removeprefix(jvm.root)
+    finally:
+        shutil.rmtree(os.path.basename(folder), ignore_errors=True, dir_fd=parent)
+        os.close(parent)
+
+
+def _stopped_s(subject: Subject) -> float:
+    """How long the JVM has been at safepoints, or else the time of day."""
+    found = counters.counters_in(proc.read(subject.counter_file or "") or b"")
+    ticks_per_s = found.total("os.hrt.frequency")
+    return found.total("rt.safepointTime") / ticks_per_s if ticks_per_s else time.monotonic()
+
+
+def _pausing(subject: Subject, outcome: Outcome, command: str) -> str:
+    before_s, began_s = _stopped_s(subject), time.monotonic()
+    text = subject.jvm.run(command)
+    took_s = time.monotonic() - began_s
+    paused_s = _stopped_s(subject) - before_s
+    outcome.pauses_s.append(paused_s if 0 < paused_s < took_s else took_s)
+    return text
+
+
+def _count_live(subject: Subject, outcome: Outcome) -> None:
+    rows = _ROW.findall(_pausing(subject, outcome, "GC.class_histogram"))
+    # A collector may fill the gaps between live objects with objects of its own.
+    rows = [row for row in rows if "jdk.internal.vm.Filler" not in row[2]]
+    outcome.live_bytes = sum(int(size) for _, size, _ in rows) or None
+    outcome.classes = {
+        samples.class_name(name): (int(count), int(size))
+        for count, size, name in rows[:MOST_CLASSES]
+    }
+
+
+def _read_file(subject: Subject, outcome: Outcome, path: str) -> None:
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        outcome.found = found = samples.read(file.read())
+    if found:
+        stacks = [*found.native_stacks, *(each["stack"] for each in found.old_objects)]
+        classes = {call[0] for stack in stacks for call in stack}
+        owners = jars.libraries_of(classes, subject.jars, subject.started)
+        outcome.libraries = {name: (each.name, each.version) for name, each in owners.items()}
+
+
+def _dump(subject: Subject, outcome: Outcome) -> None:
+    with _private_folder(subject.jvm) as folder:
+        command = f"JFR.dump name={NAME} filename={folder}/dump.jfr path-to-gc-roots="
+        if outcome.has_paths:
+            _pausing(subject, outcome, f"{command}true")
+        else:
+            subject.jvm.run(f"{command}false")
+        with suppress(FileNotFoundError):
+            _read_file(subject, outcome, f"{subject.jvm.root}{folder}/dump.jfr")
+
+
+def inspect(
+    subject: Subject, counts_live: bool, paths_from_bytes: float, wants_stacks: bool
+) -> Outcome:
+    """Counts the live objects, and finds what keeps them if they take `paths_from_bytes`."""
+    with _asking(outcome := Outcome()):
+        if counts_live:
+            _count_live(subject, outcome)
+        outcome.has_paths = (outcome.live_bytes or 0) >= paths_from_bytes
+        if outcome.has_paths or wants_stacks:
+            _dump(subject, outcome)
+    return outcome
+
+
+def read_last_files(subject: Subject, paths: list[str]) -> Outcome:
+    """Those that a JVM wrote as it exited."""
+    outcome = Outcome(has_paths=True)
+    for path in paths:
+        with suppress(OSError):
+            _read_file(subject, outcome, path)
+            os.unlink(path)
+    return outcome
+
+
+def _is_recording(run: Callable[[str], str]) -> bool:
+    return f"name={NAME} " in run("JFR.check")
+
+
+def start(subject: Subject) -> Outcome:
+    """In a JVM that already runs. A watch that was killed may have left its recording going."""
+    jvm = subject.jvm
+    with _asking(outcome := Outcome()):
+        jvm.start_listener()
+        if not _is_recording(jvm.run):
+            with _private_folder(jvm) as folder:
+                with open(f"{jvm.root}{folder}/memwhy.jfc", "xb") as copy:
+                    os.fchmod(copy.fileno(), 0o644)
+                    copy.write(Path(SETTINGS).read_bytes())
+                jvm.run(f"JFR.start name={NAME} settings={folder}/memwhy.jfc disk=false")
+            if not _is_recording(jvm.run):
+                raise Refused("it has no Flight Recorder")
+    return outcome
+
+
+def stop(subject: Subject) -> None:
+    with _asking(Outcome()):
+        subject.jvm.run(f"JFR.stop name={NAME}")

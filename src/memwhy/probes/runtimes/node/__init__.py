@@ -1,0 +1,127 @@
+"""`--heap-prof`: reads what `agent.cjs` writes in each Node process and worker."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
+
+import msgspec
+
+from memwhy.probes import proc
+from memwhy.probes.runtimes.node.frames import Call, Step, frames_of
+from memwhy.probes.runtimes.probe import Errand, Frame, Profile, Profiler, Stack, Target, largest
+
+T = TypeVar("T")
+KIND, VARIABLE = "node-heap", "MEMWHY_HEAP_PROF"
+_AGENT = os.path.join(os.path.dirname(__file__), "agent.cjs")
+_PROGRAM = re.compile(r"/(node(js)?|libnode\.so[\d.]*)( \(deleted\))?$")
+
+
+class Live(NamedTuple):
+    live: int  # what the last major collection left, in the process and its workers
+    collections: int
+
+
+class _Heap(msgspec.Struct):
+    live: int
+    collections: int
+    pauses: int
+    longest_ms: float
+    paused_ms: float
+
+
+class _Profile(msgspec.Struct):
+    stacks: list[tuple[float, tuple[Call, ...]]]
+    rest: float
+
+
+def _steps(calls: tuple[Call, ...]) -> Iterator[Step]:
+    """Built-in functions have no file, and show only as what their caller called."""
+    callees = ["", *(call[0] for call in calls)]
+    return (Step(*call, callee) for call, callee in zip(calls, callees, strict=False) if call[1])
+
+
+class HeapProfiler(Profiler):
+    gauge, columns = "v8", Live._fields
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.facts["node-heap-prof"] = "asked"
+        self._folder = target.environment[VARIABLE]
+        self._started_ns = time.time_ns()
+        self._threads: set[str] = set()
+        self._heaps: dict[str, _Heap] = {}  # by thread, those that have ended too
+        self._profiled_pauses = 0
+        self._frames: dict[Step, Frame] = {}
+        self._is_busy = False
+
+    @staticmethod
+    def variables(environment: Mapping[str, str], folder: str) -> dict[str, str]:
+        quoted = json.dumps(_AGENT, ensure_ascii=False)
+        options = f"--require {quoted} {environment.get('NODE_OPTIONS', '')}".rstrip()
+        return {"NODE_OPTIONS": options, VARIABLE: folder}
+
+    @classmethod
+    def find(cls, target: Target) -> Self | None:
+        files = (proc.read_link(f"{target.folder}/exe") or "", *target.smaps.libraries)
+        is_asked = VARIABLE in target.environment
+        return cls(target) if is_asked and any(map(_PROGRAM.search, files)) else None
+
+    def _files(self, target: Target, extension: str, kind: type[T]) -> dict[str, T]:
+        found = {}
+        for thread in self._threads:
+            data = proc.read(f"{self._folder}/{target.own_pid}-{thread}.{extension}")
+            with suppress(msgspec.DecodeError):
+                found[thread] = msgspec.json.decode(data or b"", type=kind)
+        return found
+
+    def _list_threads(self, target: Target) -> None:
+        """A worker that has ended has left its files. At the process's end, the last list holds."""
+        own = f"{target.folder}/root/proc/{target.own_pid}"
+        with suppress(OSError):
+            tasks = os.listdir(f"{target.folder if target.pid == target.own_pid else own}/task")
+            names = set(os.listdir(self._folder))
+            self._threads = {x for x in tasks if f"{target.own_pid}-{x}.heap" in names}
+        self._threads.add(str(target.own_pid))
+
+    def _note_profile(self, profiles: list[_Profile], frames: dict[Step, Frame] | None) -> None:
+        self._is_busy = False
+        self._frames |= frames or {}
+        sizes = {Stack(KIND): sum(each.rest for each in profiles)}
+        for size_bytes, calls in (stack for each in profiles for stack in each.stacks):
+            stack = Stack(KIND, (*filter(None, map(self._frames.get, _steps(calls))),))
+            is_ours = any(call[1].endswith(_AGENT) for call in calls[:3])
+            sizes[stack] = sizes.get(stack, 0) + (0 if is_ours else size_bytes)
+        profile: Profile = {stack: (size, size) for stack, size in sizes.items()}
+        self.profile = largest(profile)
+
+    def _read_profiles(self, target: Target) -> None:
+        profiles = [*self._files(target, "profile", _Profile).values()]
+        steps = {step for each in profiles for _, calls in each.stacks for step in _steps(calls)}
+        if new := steps - self._frames.keys():
+            self._is_busy = True
+            work = partial(frames_of, new, f"{target.folder}/root", self._started_ns)
+            self.errands.append(Errand(work, partial(self._note_profile, profiles)))
+        else:
+            self._note_profile(profiles, {})
+
+    def read(self, target: Target) -> Live | None:
+        if not target.has_ended:
+            self._list_threads(target)
+        running = self._files(target, "heap", _Heap)
+        self._heaps |= running
+        heaps = self._heaps.values()
+        pauses = sum(each.pauses for each in heaps)
+        if pauses > self._profiled_pauses and (target.has_ended or not self._is_busy):
+            self._profiled_pauses = pauses
+            self._read_profiles(target)
+            longest_ms, all_ms = max(x.longest_ms for x in heaps), sum(x.paused_ms for x in heaps)
+            figures = pauses, round(longest_ms / 1000, 3), round(all_ms / 1000, 3)
+            self.facts["node-pauses"] = json.dumps(figures)
+        if not running:
+            return None
+        return Live(sum(x.live for x in running.values()), sum(x.collections for x in heaps))

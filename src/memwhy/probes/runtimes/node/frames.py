@@ -1,0 +1,109 @@
+"""Turns V8's call frames into lines of the sources, and tells whose code each is.
+
+V8's heap profile names where a function starts, and not the line in it that was running. That
+line is taken to be the only one in the function that calls the next frame's function.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from memwhy.probes.code import origins, sources
+from memwhy.probes.runtimes.node import source_maps
+from memwhy.probes.runtimes.probe import Frame
+
+Call = tuple[str, str, int, int]  # function, URL, and its first line and column, counted from 0
+
+MAX_FILE_BYTES, MOST_FUNCTION_LINES = 64 << 20, 500
+_PACKAGE = re.compile(r".*(?:^|/)node_modules/((?:@[^/]+/)?[^/]+)(?=/)")
+_CODE_FILE = re.compile(r".*\.([cm]?[jt]sx?|vue|svelte|coffee)$")
+
+
+class Step(NamedTuple):
+    function: str
+    url: str
+    line: int
+    column: int
+    callee: str
+
+
+@cache
+def _text(path: str) -> str:
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_FILE_BYTES:
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                return file.read()
+    return ""
+
+
+@cache
+def _lines(path: str) -> list[str]:
+    return _text(path).split("\n")
+
+
+@cache
+def _source_map(root: str, file: str) -> source_maps.SourceMap | None:
+    return source_maps.of_script(file, _text(root + file), lambda path: _text(root + path))
+
+
+@cache
+def _version(folder: str) -> str:
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(_text(f"{folder}/package.json"))["version"])
+    return "unknown"
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def calling_line(lines: Sequence[str], first: int, callee: str, is_module: bool = False) -> int:
+    """Counted from 0. It is `first` unless exactly one line of that function calls `callee`."""
+    name = callee.rpartition(".")[2].rpartition(" ")[2]
+    if not name or first >= len(lines):
+        return first
+    last = min(len(lines), first + MOST_FUNCTION_LINES)
+    if not is_module:
+        outside = (
+            n for n in range(first + 1, last) if 0 <= _indent(lines[n]) <= _indent(lines[first])
+        )
+        last = next((n for n in outside if lines[n].strip()[:1] not in ("", ")")), last)
+    call = re.compile(rf"(?<![\w$])(?<!function ){re.escape(name)}\s*(<[^()]*>)?\(")
+    found = [number for number in range(first, last) if call.search(lines[number])]
+    return found[0] if len(found) == 1 else first
+
+
+def _frame(step: Step, root: str, started_ns: int) -> Frame:
+    function = step.function or "(anonymous)"
+    file = unquote(step.url.removeprefix("file://")) if step.url.startswith("file:") else step.url
+    if not file.startswith("/"):
+        origin = origins.STANDARD if file.startswith("node:") else origins.GENERATED
+        # Any other may be a data: URL, which is the script's own text.
+        shown = file if origin == origins.STANDARD or file == "[eval]" else "[generated]"
+        return Frame(function, shown, step.line + 1, origin)
+    line, is_module = max(0, step.line), not (step.function or step.line > 0 or step.column > 0)
+    source_map = _source_map(root, file)
+    if place := source_map and source_map.original(line, step.column):
+        # A package's own sources are seldom installed, so its frames keep to its folder.
+        package_folder = _PACKAGE.match(file)
+        if not package_folder or place.file.startswith(package_folder[0]):
+            file, line, function = place.file, place.line, place.name or function
+    line = calling_line(_lines(root + file), line, step.callee, is_module)
+    if package := _PACKAGE.match(file):
+        version = _version(root + package[0])
+        return Frame(function, file, line + 1, origins.PACKAGE, package[1], version)
+    source = (
+        sources.native_line(root + file, line + 1, started_ns) if _CODE_FILE.match(file) else None
+    )
+    return Frame(function, file, line + 1, source=source)
+
+
+def frames_of(steps: Iterable[Step], root: str, started_ns: int) -> dict[Step, Frame]:
+    """`root` leads to the process's files while it lives. A file that is newer gives no text."""
+    root = root if os.path.isdir(root) else ""
+    return {step: _frame(step, root, started_ns) for step in steps}

@@ -1,0 +1,25 @@
+"""Every runtime's probe. A new one is one line here."""
+
+from collections.abc import Collection
+
+from memwhy.probes.runtimes.descriptors import Descriptors
+from memwhy.probes.runtimes.go import GoRuntime
+from memwhy.probes.runtimes.jvm import JvmCounters
+from memwhy.probes.runtimes.probe import Probe
+from memwhy.probes.runtimes.profilers import profiler_named
+from memwhy.probes.runtimes.servers import ServerBound
+from memwhy.probes.runtimes.stacks import StackLimit
+from memwhy.probes.runtimes.threads import Threads
+
+PROBES: tuple[type[Probe], ...] = (
+    JvmCounters,
+    GoRuntime,
+    ServerBound,
+    StackLimit,
+    Threads,
+    Descriptors,
+)
+
+
+def probes_with(profilers: Collection[str]) -> tuple[type[Probe], ...]:
+    return (*PROBES, *map(profiler_named, profilers))

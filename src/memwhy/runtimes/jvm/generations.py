@@ -1,0 +1,82 @@
+"""What is live in a heap with generations.
+
+A young collection promotes whatever is reachable then, so what it leaves is only an upper bound.
+Only a collection of the old generation shows how much of that was garbage.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from memwhy.model.series import Array, Series
+from memwhy.runtimes.collections import MANY_COLLECTIONS, SURVIVING_SHARE, at_changes
+from memwhy.runtimes.curves import values_at
+from memwhy.runtimes.jvm.counters import Counters
+
+# After G1 has marked, one more young collection comes before the first that frees old regions.
+YOUNG_AFTER_MARKING = 2
+
+
+class Live(NamedTuple):
+    left: Series  # as far as old collections have tested it
+    promoted: Series
+    garbage_bytes: float = 0  # that an old collection may miss, as it was in use just then
+
+
+def _without_garbage(old: Series) -> Series | None:
+    """What a collection takes back is taken to have piled up evenly since the one before, and to
+    go on so after the last. None if they took back so much that only their troughs count."""
+    changes = np.diff(old.low)
+    falls = np.flatnonzero(changes < 0)
+    if not len(falls):
+        return old
+    if -changes[falls].sum() > (1 - SURVIVING_SHARE) * changes.clip(min=0).sum():
+        return None
+    # A collection that lowered it also promoted what each one does.
+    taken = (changes < 0) * (np.median(changes[changes > 0]) - changes)
+    collected = np.concatenate([[0], taken.cumsum()])
+    knots = np.concatenate([[0], falls + 1])
+    since_s = old.start_s - old.start_s[0]
+    made = np.interp(since_s, since_s[knots], collected[knots])
+    made *= np.maximum(1, since_s / max(since_s[knots[-1]], 1e-3))
+    return Series.of_points(old.start_s, old.low - made + collected)
+
+
+def _cycles(counters: Counters, times_s: Array) -> list[range]:
+    """The readings that follow each old collection that has had its effect, up to the next."""
+    full, old = counters.full_collections, counters.old_collections or counters.full_collections
+    starts, full_starts = (
+        np.flatnonzero(
+            np.diff(values_at(Series.of_points(x.start_s, x.high), times_s), prepend=x.low[0])
+        )
+        for x in (old, full)
+    )
+    last_s = times_s[-1 - YOUNG_AFTER_MARKING] if len(times_s) > YOUNG_AFTER_MARKING else -np.inf
+    spans = map(range, starts, [*starts[1:], len(times_s)])
+    return [each for each in spans if each.start in full_starts or times_s[each.start] <= last_s]
+
+
+def _lowest_of_each(promoted: Series, cycles: list[range]) -> Series:
+    lowest = [each.start + int(np.argmin(promoted.low[each])) for each in cycles]
+    return Series.of_points(promoted.start_s[lowest], promoted.low[lowest])
+
+
+def live_in(counters: Counters) -> Live:
+    kept = (counters.old_used + counters.survivors) or counters.old_used
+    if not counters.collections:  # pasted text may have sizes alone
+        return Live(_without_garbage(at_changes(kept, kept)) or kept, Series())
+    promoted = at_changes(kept, counters.collections)
+    if not promoted or not counters.full_collections:
+        return Live(promoted, Series())
+    if not (cycles := _cycles(counters, promoted.start_s)):
+        return Live(Series(), promoted)
+    old = at_changes(counters.old_used, counters.collections)
+    if (live := _without_garbage(old)) is not None:
+        left = Series.of_points(promoted.start_s, promoted.low - old.low + live.low)
+        tested = min(cycles[-1].start + YOUNG_AFTER_MARKING, len(left) - 1)
+        return Live(left.between(-np.inf, left.start_s[tested]), promoted)
+    left = _lowest_of_each(promoted, cycles)
+    if len(cycles) >= 2 * MANY_COLLECTIONS:  # their own scatter shows that
+        return Live(left, promoted)
+    freed = [promoted.low[max(0, each.start - 1)] for each in cycles] - left.low
+    return Live(left, promoted, float(freed.max()) / 2)

@@ -1,0 +1,50 @@
+"""What a runtime's own profiler found, and what it cost."""
+
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from memwhy.model.recording import Process
+from memwhy.model.sites import Site
+from memwhy.runtimes.interface import Unseen
+from memwhy.units import count_of
+
+T = TypeVar("T")
+
+
+def fact_of(process: Process, name: str, kind: type[T]) -> T | None:
+    """A fact that is JSON. None if it is missing or damaged."""
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(process.facts.get(name, ""), type=kind)
+    return None
+
+
+def gaining_stacks(process: Process, kind: str) -> dict[Site, float]:
+    """How the stacks of a heap's profile divide what it gained, in about the later half of its
+    readings. A lone profile shows only what is live."""
+    profile, columns = process.profile, process.profile.columns(kind)
+    if not columns:
+        return {}
+    sizes = profile.low[:, columns]
+    # A profile changes only with a collection, and the last may have come early.
+    earlier = np.flatnonzero((sizes != sizes[-1]).any(axis=1) & sizes.any(axis=1))
+    middle = profile.index_at((profile.start_s[0] + profile.start_s[-1]) / 2)
+    gains = (sizes[-1] - (sizes[min(middle, earlier[-1])] if len(earlier) else 0)).clip(0)
+    return {
+        profile.sites[column]: float(gain / gains.sum())
+        for column, gain in zip(columns, gains, strict=True)
+        if gain
+    }
+
+
+def pauses(process: Process, fact: str, flag: str) -> Unseen | None:
+    if not (figures := fact_of(process, fact, tuple[int, float, float])):
+        return None
+    count, longest_s, all_s = figures
+    return Unseen(
+        f"`{flag}` paused {process.label} {count_of(count, 'time')}, for "
+        f"{all_s * 1000:,.0f} ms in all and {longest_s * 1000:,.0f} ms at most.",
+        "Each pause is a collection or a walk of the heap that the job would not have made then.",
+    )
