@@ -13,7 +13,15 @@ from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
 from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size, recent
 from memwhy.runtimes.curves import calls, most_traced, shares_of_gain, traced
-from memwhy.runtimes.interface import COMMAND, SLACK_BYTES, Bound, Heap, Runtime, Unseen
+from memwhy.runtimes.interface import (
+    COMMAND,
+    NOISE_BYTES,
+    SLACK_BYTES,
+    Bound,
+    Heap,
+    Runtime,
+    Unseen,
+)
 from memwhy.runtimes.profiles import gaining_stacks, pauses
 from memwhy.units import GIB, MIB
 
@@ -41,6 +49,7 @@ _OWN = re.compile(r"^(\S+ )?(v8::(base|internal)|heap::base|cppgc)::")
 _YOUNG = re.compile(r"SemiSpace::(GrowTo|Commit)")
 _ONCE_YOUNG = re.compile(r"SemiSpace::")
 _BUFFER = re.compile(r"BackingStore::Allocate|ArrayBufferAllocator|ArrayBuffer::NewBackingStore")
+_PAGES = re.compile(r"v8::internal::MemoryAllocator::Allocate")
 _COMPILER = re.compile(r"Zone::|[cC]ompiler::|maglev::|Parser|node::builtins::")
 _SNAPSHOT = (
     "To name what keeps them, start node with `--heapsnapshot-signal=SIGUSR2`, send "
@@ -69,6 +78,9 @@ def _add_on(site: Site) -> str | None:
 def _heap_of(site: Site) -> str | None:
     if calls(site, _BUFFER):
         return BUFFERS
+    # Whatever fills a page has the next one mapped, the compiler too.
+    if site.kind != "block" and calls(site, _PAGES):
+        return HEAP
     inner = next((frame.function for frame in site.stack if frame.origin != "runtime"), None)
     is_own = _OWN.match(inner or "") and (site.kind != "block" or not _add_on(site))
     return HEAP if is_own and not calls(site, _COMPILER) else None
@@ -177,6 +189,7 @@ class V8(Runtime):
                 resident=buffers,
                 cure=f"Something still refers to these Buffers or ArrayBuffers. {_SNAPSHOT}",
                 is_malloced=True,
+                slack_bytes=NOISE_BYTES,
                 sites=shares_of_gain(process, lambda site: _heap_of(site) == BUFFERS),
             )
             heap = _with_collections(heap, buffers, BUFFER_SLACK_BYTES, None)
@@ -198,10 +211,10 @@ class V8(Runtime):
         return _heap_of(site)
 
     def is_start_up(self, site: Site) -> bool:
-        return calls(site, _OWN) and calls(site, _COMPILER)
+        return calls(site, _OWN) and calls(site, _COMPILER) and not _heap_of(site)
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
-        if not _is_node(process):
+        if not _is_node(process) or sites[0].kind == HEAP:
             return None
         if add_on := _add_on(sites[0]):
             return (

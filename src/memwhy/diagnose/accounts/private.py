@@ -18,11 +18,12 @@ from memwhy.diagnose.accounting.pools import without_first_users
 from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
 from memwhy.diagnose.accounts.lines import Lines
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import MINOR_SHARE, deepest_fall, is_majority
+from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE, deepest_fall, is_majority
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
+from memwhy.runtimes import Heap
 
 # A second cause has an account of its own from this share on. Below it, it is the first's overhead.
 SECOND_SHARE = 0.25
@@ -215,18 +216,32 @@ def _hidden(process: Process, work: Work, lines: Lines) -> Account | None:
     return Account(process=process, kind=Kind.TRACED, size=size, rate=rate, sites=sites)
 
 
+def _unplaced_bytes(heap: Heap, rate: Rate) -> float:
+    """How much of a heap that touches its pages unseen may have been counted as something else."""
+    if not heap.capacity_bytes or heap.pages != "anonymous":
+        return 0
+    during = heap.resident.between(rate.start_s, rate.end_s)
+    if not heap.is_located or len(during) <= 1:
+        return heap.capacity_bytes
+    # It is sampled, and read at other times than the process's size is.
+    return MINOR_SHARE * during.peak + during.peak - heap.resident.at(rate.start_s)
+
+
 def _may_be_runtimes(account: Account) -> bool:
-    """Whether growth that no sample explains could be a runtime's heap, whose pages were not found
-    or not read during it. That heap is judged by what its collections leave."""
+    """Whether growth that no sample explains could be a runtime's heap, which is judged by what its
+    collections leave. A part of a heap that lies above a gap also looks like a thread's stack."""
     process, rate = account.process, account.rate
-    is_sampled = is_majority(sum(account.sites.values()), rate.growth)
-    if account.kind not in (Kind.UNEXPLAINED, Kind.TRACED) or account.owner in MALLOC_REGIONS:
-        return False
-    return (account.kind is Kind.UNEXPLAINED or not is_sampled) and any(
-        heap.pages == "anonymous"
-        and rate.growth <= heap.capacity_bytes
-        and not (heap.is_located and len(heap.resident.between(rate.start_s, rate.end_s)) > 1)
-        for heap in ledger_of(process).heaps
+    match account.kind:
+        case Kind.UNEXPLAINED:
+            is_open = account.owner not in MALLOC_REGIONS
+        case Kind.TRACED:
+            is_open = account.is_inferred
+        case Kind.STACKS:
+            is_open = Stretch.of(rate).gain(process.memory.threads) < LEAST_STEPS
+        case _:
+            is_open = False
+    return is_open and any(
+        rate.growth <= _unplaced_bytes(x, rate) for x in ledger_of(process).heaps
     )
 
 

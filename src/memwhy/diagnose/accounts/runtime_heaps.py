@@ -14,7 +14,13 @@ from memwhy.diagnose.accounting.job import ENOUGH_S
 from memwhy.diagnose.accounting.ledger import Kind, cached_weakly, ledger_of
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE, is_majority, lasting
+from memwhy.diagnose.series.floor import (
+    LEAST_STEPS,
+    MINOR_SHARE,
+    deepest_fall,
+    is_majority,
+    lasting,
+)
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
@@ -57,6 +63,11 @@ def unseen_bytes(heap: Heap) -> float:
     return noise_of(heap) + max(0, _promoted_bytes(heap))
 
 
+def _is_dense(heap: Heap) -> bool:
+    """Whether its collections are so many that they show its floor by themselves."""
+    return len(heap.left) >= MANY_COLLECTIONS and len(recent(heap.left, heap.used)) > LEAST_STEPS
+
+
 def _lower_envelope(left: Series) -> Series:
     """What leaks is still there at every later collection. The last few have too few after them,
     so they may go on only at the pace of those before."""
@@ -82,15 +93,16 @@ def live_of(heap: Heap) -> Series:
     left, times_s = heap.left, heap.used.start_s
     if len(left) <= 1:
         return Series.of_points(times_s, np.full(len(times_s), left.peak))
-    if len(recent(left, heap.used)) >= MANY_COLLECTIONS:
+    if _is_dense(heap):
         left = _lower_envelope(left)
         first = 0
     else:
         first = _later_half(heap)
     gain_bytes, span_s = left.low[-1] - left.low[first], left.start_s[-1] - left.start_s[first]
-    pace = gain_bytes / span_s if gain_bytes > heap.noise_bytes / 2 else 0
+    pace = gain_bytes / span_s if gain_bytes > heap.noise_bytes else 0
     sizes = np.interp(times_s, left.start_s, left.low) + pace * (times_s - left.start_s[-1]).clip(0)
-    return Series.of_points(times_s, np.minimum(sizes, np.maximum.accumulate(heap.used.high)))
+    most = np.inf if heap.is_counted else np.maximum.accumulate(heap.used.high)
+    return Series.of_points(times_s, np.minimum(sizes, most))
 
 
 def _is_shown(heap: Heap, rate: Rate) -> bool:
@@ -98,9 +110,9 @@ def _is_shown(heap: Heap, rate: Rate) -> bool:
     that nearly everything survived."""
     left, used = heap.left, heap.used
     rises = np.diff(left.low[left.index_at(rate.onset_s) :])
-    if len(recent(left, used)) >= MANY_COLLECTIONS:
+    if _is_dense(heap):
         return True
-    if not len(rises) or np.diff(left.low[_later_half(heap) :]).min() < 0:
+    if not len(rises) or deepest_fall(left.low[_later_half(heap) :]) > MINOR_SHARE * rises.sum():
         return False
     freed = -np.diff(used.between(rate.onset_s, left.start_s[-1]).low).clip(max=0).sum()
     is_kept = rises.sum() > SURVIVING_SHARE * (rises.sum() + freed)
@@ -127,10 +139,34 @@ def _has_recent(heap: Heap) -> bool:
     return bool(span_s >= life_s / (3 if span_s > 2 * LOADING_S else 2))
 
 
+def _is_filling(heap: Heap) -> bool:
+    used, middle_s = heap.used, float(np.mean(heap.used.start_s[[0, -1]]))
+    if len(heap.promoted or heap.left) > 1:  # a collection may have ended a passing rise
+        last = used.between(used.start_s[-1] - MINOR_SHARE * np.ptp(used.start_s), np.inf)
+        return bool(last.low.max() - used.at(middle_s) > heap.slack_bytes)
+    # Its only collection says nothing of the rise that led to it.
+    rise = (
+        used.between((used.start_s[0] + middle_s) / 2, middle_s)
+        if recent(heap.left, used)
+        else Series()
+    )
+    return max(late_gain(used), float(np.ptp(rise.low)) if rise else 0) > heap.slack_bytes
+
+
+def _growth(heap: Heap, work: Work) -> Rate | None:
+    """The noise is held against all that it has gained since it was loaded, which only rises while
+    it leaks. Against the last stretch alone, a slow leak would come and go."""
+    live, noise_bytes = live_of(heap), noise_of(heap)
+    loading_s = min(LOADING_S, np.ptp(live.start_s) / 4)
+    loaded = heap.left.between(live.start_s[0] + loading_s, np.inf)
+    if live.peak - min(loaded.low, default=0) < noise_bytes:
+        return None
+    return estimate(live, work, noise_bytes / 2)
+
+
 def _reading(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
     """Its growth, and whether enough collections were seen to say that."""
-    rate = estimate(live_of(heap), work, noise_of(heap))
-    is_filling, has_recent = late_gain(heap.used) > heap.slack_bytes, _has_recent(heap)
+    rate, is_filling, has_recent = _growth(heap, work), _is_filling(heap), _has_recent(heap)
     if rate and not _is_shown(heap, rate):
         # Where collections are regular, one that leaves more came during a large request.
         is_regular = len(recent(heap.left, heap.used)) > LEAST_STEPS

@@ -9,7 +9,7 @@ from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
 from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size
 from memwhy.runtimes.curves import calls, traced, without
-from memwhy.runtimes.go.goroutines import tasks_of
+from memwhy.runtimes.go import goroutines
 from memwhy.runtimes.interface import Bound, Heap, Runtime, Unseen
 from memwhy.runtimes.profiles import gaining_stacks
 from memwhy.units import MIB
@@ -115,7 +115,7 @@ class Go(Runtime):
                 resident=resident,
                 limit=HEAP,
                 cure=f"Something still refers to these values, or goroutines never end. {_PPROF}",
-                tasks=tuple(tasks_of(process)),
+                tasks=tuple(goroutines.tasks_of(process)),
                 most_wait_s=FORCED_COLLECTION_S,
             )
             yield _by_collector(process, collector, heap) if collector else _by_size(process, heap)
@@ -135,7 +135,7 @@ class Go(Runtime):
             )
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
-        if not _is_go(process):
+        if not _is_go(process) or sites[0].kind in (HEAP, goroutines.KIND):
             return None
         named = (_CGO.match(frame.function or "") for frame in sites[0].stack)
         call = next((match[1].removeprefix("C") for match in named if match), None)

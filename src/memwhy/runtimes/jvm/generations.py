@@ -15,6 +15,8 @@ from memwhy.runtimes.jvm.counters import Counters
 
 # After G1 has marked, one more young collection comes before the first that frees old regions.
 YOUNG_AFTER_MARKING = 2
+# Of fewer old collections than this, each may have come at a time of much work.
+FEW_CYCLES = 4
 
 
 class Live(NamedTuple):
@@ -79,4 +81,4 @@ def live_in(counters: Counters) -> Live:
     if len(cycles) >= 2 * MANY_COLLECTIONS:  # their own scatter shows that
         return Live(left, promoted)
     freed = [promoted.low[max(0, each.start - 1)] for each in cycles] - left.low
-    return Live(left, promoted, float(freed.max()) / 2)
+    return Live(left, promoted, float(freed.max()) / (1 if len(cycles) < FEW_CYCLES else 2))
