@@ -123,6 +123,27 @@ def record(start, finish):
 
 
 @pytest.fixture
+def service(tmp_path):
+    """Start a command without memwhy. It is ended with the test."""
+    started = []
+
+    def service(*command):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen([*map(str, command)], cwd=tmp_path, text=True, **pipes))
+        return started[-1]
+
+    yield service
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def watch(service):
+    return lambda pid, *flags: service(MEMWHY, "watch", *OUTPUT, *flags, pid)
+
+
+@pytest.fixture
 def hold(start, finish, tmp_path):
     """Run a job that waits for its input to end, until the recording shows what it holds."""
 

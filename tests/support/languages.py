@@ -1,8 +1,9 @@
 """Builds the test programs that are not in C or Python."""
 
+import os
 import subprocess
 
-from support import PROGRAMS, needs
+from support import MEMWHY, PROGRAMS, needs
 
 
 def java_keeper(folder, java="java", *options):
@@ -22,3 +23,12 @@ def go_program(folder, name, *flags, go="go"):
 def source_of(report, finding):
     """Of the finding's limit."""
     return next(each["source"] for each in report["limits"] if each["id"] == finding["limit"])
+
+
+def place_of(finding):
+    caller = finding["sites"][0]["caller"]
+    return os.path.basename(caller["file"]), caller["line"]
+
+
+def report_text(*arguments):
+    return subprocess.check_output([MEMWHY, "report", *arguments], text=True)

@@ -23,7 +23,8 @@ with atheris.instrument_imports(include=["memwhy"]):
     from memwhy.errors import MemwhyError
     from memwhy.model.pasted import Hints
     from memwhy.pasted import read_pasted
-    from memwhy.probes.runtimes import go, jvm
+    from memwhy.probes.runtimes.go import collector as go
+    from memwhy.probes.runtimes.jvm import counters as jvm
     from memwhy.probes.tracer import table
     from memwhy.render.description import describe
     from memwhy.render.json import render_json

@@ -1,8 +1,21 @@
 """Every JVM and collector, Node, Go and Dask that docs/support.md lists."""
 
+import os
+import signal
+import subprocess
+
 import pytest
-from support import MIB, PROGRAMS, conda_environment, environment_with, functions, needs
-from support.languages import go_program, java_keeper, source_of
+from support import (
+    MIB,
+    PROGRAMS,
+    conda_environment,
+    environment_with,
+    functions,
+    needs,
+    report_of,
+    wait_for_process,
+)
+from support.languages import go_program, java_keeper, place_of, source_of
 
 pytestmark = [pytest.mark.systems, pytest.mark.timeout(900)]
 COLLECTORS = ("Serial", "Parallel", "G1", "Z", "Shenandoah")
@@ -64,6 +77,40 @@ def test_flight_recorder_on_each_jdk(record, tmp_path, jdk):
     assert leak["sites"][0]["caller"]["line"] == 28
 
 
+def has_paths(process):
+    return "SESSIONS" in process.facts.get("java-old-objects", "")
+
+
+@pytest.fixture(params=[11, 17, 21, 25])
+def keeper(request, tmp_path):
+    java = conda_environment(f"openjdk={request.param}") / "bin" / "java"
+    return java_keeper(tmp_path, java, "-Xmx900m")
+
+
+def test_a_jvm_that_is_killed_has_named_its_field(start, finish, tmp_path, keeper):
+    job = start(*keeper, "heap", 150, flags=["--jfr"])
+    os.kill(wait_for_process(tmp_path / "recording", has_paths).pid, signal.SIGKILL)
+    run = finish(job)
+    assert run.problems[0]["holders"][0]["path"] == ["Keeper.SESSIONS"]
+    assert "`--jfr` paused" in str(run.report["blind_spots"])
+
+
+def test_watch_attaches_and_leaves_no_recording_on(service, watch, finish, tmp_path, keeper):
+    job = service(*keeper, "heap", 150)
+    watcher = watch(job.pid, "--jfr")
+    wait_for_process(tmp_path / "recording", lambda p: has_paths(p) and p.end_s > 25)
+    watcher.send_signal(signal.SIGINT)
+    assert finish(watcher).problems[0]["holders"][0]["path"] == ["Keeper.SESSIONS"]
+    check = subprocess.check_output([keeper[0].with_name("jcmd"), str(job.pid), "JFR.check"])
+    assert b"No available recordings" in check
+
+
+@pytest.mark.parametrize(("mode", "line"), [("direct", 30), ("deflaters", 48)])
+def test_native_memory_gets_its_java_line(record, keeper, mode, line):
+    (leak,) = record(*keeper, mode, 25, flags=["--jfr"]).problems
+    assert place_of(leak) == ("Keeper.java", line)
+
+
 def test_a_native_method_of_the_jdk(record, tmp_path):
     (leak,) = record(*java_keeper(tmp_path, "java", "-Xmx32m"), "deflaters", 20).problems
     assert "`java.util.zip.Deflater.init`" in leak["advice"]
@@ -82,6 +129,64 @@ def test_node_leaks(record, node, mode, memory):
     (leak,) = record(node, PROGRAMS / "keeper.js", mode, 60).problems
     assert (leak["kind"], leak["memory"]) == ("leak", memory)
     assert "--heapsnapshot-signal" in leak["advice"]
+
+
+@pytest.mark.parametrize("mode", ["main", "worker", "clean"])
+def test_heap_prof(record, node, mode):
+    run = record(node, PROGRAMS / "hoarder.js", mode, 25, flags=["--heap-prof"])
+    if mode == "clean":
+        assert run.report["verdict"] == "healthy"
+    else:
+        (leak,) = run.problems
+        assert (leak["memory"], place_of(leak)) == ("node-heap", ("hoarder.js", 8))
+        assert leak["bytes_per_second"] == pytest.approx(50 * 80_000, rel=0.4)
+
+
+def test_heap_snapshots(node, tmp_path):
+    subprocess.run([node, PROGRAMS / "snapshots.js"], cwd=tmp_path, check=True)
+    holders = report_of(*tmp_path.glob("*.heapsnapshot"))["holders"]
+    names = [each["path"][0] for each in holders]
+    assert names == ["sessions", "byUser", "globalThis.audit.entries"]
+
+
+@pytest.fixture(params=["oldest", "newest"])
+def go(request, monkeypatch):
+    monkeypatch.setenv("CGO_ENABLED", "1")
+    monkeypatch.setenv("CC", "gcc")
+    return conda_environment("go-nocgo") / "bin" / "go" if request.param == "newest" else "go"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["-ldflags="],
+        ["-ldflags=-s -w"],
+        ["-buildmode=pie", "-trimpath", "-ldflags=-s -w -linkmode=external"],
+    ],
+    ids=["default", "stripped", "pie"],
+)
+@pytest.mark.parametrize(("mode", "line"), [("goroutines", 44), ("profiled", 48)])
+def test_gos_line(record, tmp_path, go, flags, mode, line):
+    (leak,) = record(go_program(tmp_path, "waiters", *flags, go=go), mode, 20).problems
+    assert (leak["memory"], place_of(leak)) == ("go-heap", ("waiters.go", line))
+
+
+def test_go_whose_linker_turned_the_profile_off(record, tmp_path, go):
+    (leak,) = record(go_program(tmp_path, "waiters", go=go), "unprofiled", 20).problems
+    assert ("runtime.MemProfileRate" in leak["advice"], leak["sites"]) == (True, [])
+
+
+def test_goroutines_that_end(record, tmp_path, go):
+    run = record(go_program(tmp_path, "waiters", go=go), "pool", 20)
+    assert run.report["verdict"] == "healthy"
+
+
+def test_go_with_a_layout_that_is_not_known(record, tmp_path):
+    program = go_program(tmp_path, "waiters")
+    program.write_bytes(program.read_bytes().replace(b"\0\x0catomicstatus", b"\0\x0catomicstatuz"))
+    assert "a way that memwhy does not know" in str(
+        record(program, "pool", 6).report["blind_spots"]
+    )
 
 
 @pytest.mark.parametrize("option", ["--max-heap-size=64", "--max-old-space-size-percentage=0.3"])

@@ -14,7 +14,8 @@ from memwhy.model.sites import Frame, Site
 from memwhy.probes import launchers, settings
 from memwhy.probes.code import origins, symbols
 from memwhy.probes.elf import Elf
-from memwhy.probes.runtimes import go, jvm
+from memwhy.probes.runtimes.go import collector as go
+from memwhy.probes.runtimes.jvm import counters as jvm
 from memwhy.runtimes.jvm import native
 from memwhy.runtimes.jvm.counters import ON_REQUEST
 

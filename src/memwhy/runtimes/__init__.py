@@ -52,6 +52,12 @@ def name_roles(launches: Sequence[Launch]) -> dict[int, tuple[str, str]]:
     )
 
 
+def with_names(process: Process) -> Process:
+    for runtime in RUNTIMES:
+        process = runtime.with_names(process)
+    return process
+
+
 def heaps_of(process: Process) -> list[Heap]:
     return [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
 
@@ -89,6 +95,10 @@ def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site,
 
 def remarks_on(process: Process) -> list[Unseen]:
     return [remark for runtime in RUNTIMES for remark in runtime.remarks(process)]
+
+
+def settings_for(memory: str, is_leak: bool) -> Mapping[str, str]:
+    return _first(runtime.settings(memory, is_leak) for runtime in RUNTIMES) or {}
 
 
 def warning_for(process: Process) -> str | None:

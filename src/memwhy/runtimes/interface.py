@@ -118,6 +118,10 @@ class Runtime:
         """What the process does for the job, to be shown beside its name."""
         return None
 
+    def with_names(self, process: Process) -> Process:
+        """With the names that its frames lack and that the runtime can infer."""
+        return process
+
     def heaps(self, process: Process) -> Iterable[Heap]:
         return ()
 
@@ -144,6 +148,10 @@ class Runtime:
     def remarks(self, process: Process) -> Iterable[Unseen]:
         """What could not be named, and what a profiler did to the job. Neither is a doubt."""
         return ()
+
+    def settings(self, memory: str, is_leak: bool) -> Mapping[str, str]:
+        """Variables that may make a heap of this name smaller, for `memwhy try`."""
+        return {}
 
     def warning(self, process: Process) -> str | None:
         """A sentence to add to any problem with this process's native memory."""

@@ -1,6 +1,7 @@
 """What a runtime's own profiler found, and what it cost."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
@@ -21,7 +22,7 @@ def fact_of(process: Process, name: str, kind: type[T]) -> T | None:
     return None
 
 
-def gaining_stacks(process: Process, kind: str) -> dict[Site, float]:
+def gaining_stacks(process: Process, kind: str, language: str) -> dict[Site, float]:
     """How the stacks of a heap's profile divide what it gained, in about the later half of its
     readings. A lone profile shows only what is live."""
     profile, columns = process.profile, process.profile.columns(kind)
@@ -33,7 +34,7 @@ def gaining_stacks(process: Process, kind: str) -> dict[Site, float]:
     middle = profile.index_at((profile.start_s[0] + profile.start_s[-1]) / 2)
     gains = (sizes[-1] - (sizes[min(middle, earlier[-1])] if len(earlier) else 0)).clip(0)
     return {
-        profile.sites[column]: float(gain / gains.sum())
+        replace(profile.sites[column], name=language): float(gain / gains.sum())
         for column, gain in zip(columns, gains, strict=True)
         if gain
     }

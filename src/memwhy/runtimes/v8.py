@@ -153,7 +153,7 @@ def _after_collections(process: Process, sizes: Series) -> Series:
 
 
 def _with_profile(process: Process, heap: Heap) -> Heap:
-    heap = replace(heap, sites=gaining_stacks(process, HEAP))
+    heap = replace(heap, sites=gaining_stacks(process, HEAP, "JavaScript"))
     left = _after_collections(process, process.gauge("v8", Profiled).live)
     # A program that keeps its event loop waiting gives no figures meanwhile.
     if len(left) < 2 or not recent(left, heap.used):
@@ -225,6 +225,9 @@ class V8(Runtime):
             "Node holds this natively, for objects such as sockets, zlib streams and workers that "
             f"are never closed or dropped. {_SNAPSHOT}"
         )
+
+    def settings(self, memory: str, is_leak: bool) -> Mapping[str, str]:
+        return {"NODE_OPTIONS": "--max-semi-space-size=2"} if memory == HEAP and not is_leak else {}
 
     def bounds(self, host: Host) -> Iterator[Bound]:
         for process in filter(_is_node, host.processes):

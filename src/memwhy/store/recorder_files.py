@@ -15,7 +15,7 @@ from memwhy.model.notes import Note
 from memwhy.model.roles import Launch
 from memwhy.model.series import Readings, Shares
 from memwhy.model.sites import Site
-from memwhy.runtimes import name_roles
+from memwhy.runtimes import name_roles, with_names
 from memwhy.store import coverage, layout, records, rows
 from memwhy.store.blocks import BlockReader
 from memwhy.store.gpus import GpuRecords
@@ -241,7 +241,7 @@ class RecorderFiles:
             facts=self._facts[key],
             executable=info.executable,
         )
-        return replace(process, jvm=process.gauge("jvm", Jvm))
+        return with_names(replace(process, jvm=process.gauge("jvm", Jvm)))
 
     def _infos(self, start: records.Start) -> list[records.Process]:
         """If damage took a process's description, its readings are still worth having."""

@@ -32,7 +32,7 @@ def test_native_leaks(rounds, mode, memory, function, part):
     (leak,) = run.problems
     assert (leak["kind"], leak["memory"]) == ("leak", memory)
     assert function in functions(leak["sites"][0])
-    assert "--jfr" not in leak["advice"]
+    assert ("memwhy run --jfr -- java" in leak["advice"]) == (mode == "direct")
     parts = run.report["processes"][0]["memory"]
     assert 70 * MIB < parts[part] < 125 * MIB
     assert 10 * MIB < parts["java-heap"] <= 256 * MIB

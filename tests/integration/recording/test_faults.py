@@ -265,7 +265,7 @@ def test_go_is_measured_and_is_a_blind_spot(record, tmp_path):
     subprocess.run(["go", "build", "-o", tmp_path, PROGRAMS / "holds.go"], env=env, check=True)
     run = record("./holds")
     assert (run.status, run.report["peak_bytes"] > 45 * MIB) == (0, True)
-    assert "for Go, use its own heap profile" in run.blind_spots
+    assert "Link it dynamically" in run.blind_spots
 
 
 def test_a_setuid_program_is_a_blind_spot_with_no_loader_error(record, tmp_path):

@@ -241,7 +241,7 @@ def _may_be_runtimes(account: Account) -> bool:
         case _:
             is_open = False
     return is_open and any(
-        rate.growth <= _unplaced_bytes(x, rate) for x in ledger_of(process).heaps
+        is_majority(_unplaced_bytes(x, rate), rate.growth) for x in ledger_of(process).heaps
     )
 
 

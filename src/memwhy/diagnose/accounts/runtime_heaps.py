@@ -107,7 +107,7 @@ def live_of(heap: Heap) -> Series:
 
 def _is_shown(heap: Heap, rate: Rate) -> bool:
     """Whether collections after start-up show this growth: three that each left more, or two
-    that nearly everything survived."""
+    that were counted, or that nearly everything survived."""
     left, used = heap.left, heap.used
     rises = np.diff(left.low[left.index_at(rate.onset_s) :])
     if _is_dense(heap):
@@ -115,7 +115,7 @@ def _is_shown(heap: Heap, rate: Rate) -> bool:
     if not len(rises) or deepest_fall(left.low[_later_half(heap) :]) > MINOR_SHARE * rises.sum():
         return False
     freed = -np.diff(used.between(rate.onset_s, left.start_s[-1]).low).clip(max=0).sum()
-    is_kept = rises.sum() > SURVIVING_SHARE * (rises.sum() + freed)
+    is_kept = heap.is_counted or rises.sum() > SURVIVING_SHARE * (rises.sum() + freed)
     span_s = left.start_s[-1] - used.start_s[0]
     is_late = span_s >= max(ENOUGH_S, np.ptp(used.start_s) / REACH_FACTOR)
     return bool(

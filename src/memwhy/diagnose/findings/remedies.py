@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.pools import pool_name
 from memwhy.diagnose.accounts.private import has_other_malloc
 from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of, has_expandable_segments
@@ -49,12 +51,6 @@ _OF_FRAMEWORKS = {
         _setting("XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),
     ),
 }
-# A JVM keeps a direct buffer for each thread, as large as the largest that it has read or written.
-_SMALL_BUFFER_CACHE = _setting("JAVA_TOOL_OPTIONS", "-Djdk.nio.maxCachedBufferSize=262144")
-_OF_ROOMY_HEAPS = {
-    "java-heap": (_setting("JAVA_TOOL_OPTIONS", "-XX:GCTimeRatio=4 -XX:MaxHeapFreeRatio=40"),),
-    "node-heap": (_setting("NODE_OPTIONS", "--max-semi-space-size=2"),),
-}
 
 
 def _of_allocators(process: Process, finding: Finding) -> Iterator[Remedy]:
@@ -79,10 +75,8 @@ def _of_settings(process: Process, finding: Finding) -> Iterator[Remedy]:
         is_kept = finding.bytes_per_second and (is_named or finding.sites)
         frameworks = [] if is_kept or has_expandable_segments(process) else frameworks_of(process)
         yield from (x for name in frameworks for x in _OF_FRAMEWORKS[name])
-    elif finding.memory == "java-direct":
-        yield _SMALL_BUFFER_CACHE
-    elif finding.memory in _OF_ROOMY_HEAPS and finding.kind != "leak":
-        yield from _OF_ROOMY_HEAPS[finding.memory]
+    elif own := runtimes.settings_for(finding.memory, finding.kind == "leak"):
+        yield from (_setting(*each) for each in own.items())
     elif finding.memory == "heap" and (finding.kind == "fragmentation" or not is_named):
         yield from _of_allocators(process, finding)
 
@@ -96,5 +90,9 @@ def with_remedies(job: Job, finding: Finding) -> Finding:
         return finding
     processes = (job.recording.processes[id_] for id_ in finding.processes[:1])
     settings = [x for p in processes for x in _of_settings(p, finding) if not _is_in_force(x, p)]
-    releases = (Remedy(cure=f"the newest {name}", package=name) for name in finding.libraries)
+    # `try` installs Python's packages, and not those of a runtime with a heap of its own.
+    process = job.recording.processes[finding.processes[0]] if finding.processes else None
+    is_foreign = process and ledger_of(process).heaps and not process.python
+    names = () if is_foreign else finding.libraries
+    releases = (Remedy(cure=f"the newest {name}", package=name) for name in names)
     return replace(finding, remedies=(*settings, *releases))

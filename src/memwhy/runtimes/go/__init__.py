@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.series import Column, Readings, Series
@@ -17,6 +18,7 @@ from memwhy.units import MIB
 HEAP, WORDS = "go-heap", "Go heap"
 FORCED_COLLECTION_S = 120
 DEFAULT_PERCENT = 100
+MOST_CGO_FRAMES = 2
 # Beside the heap's objects lie stacks, the runtime's tables, and the free ends of spans.
 SLACK_SHARE, SLACK_BYTES = 0.1, 16 * MIB
 _MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)|^runtime/cgo\(")
@@ -56,16 +58,27 @@ def _is_mapped_by_go(site: Site) -> bool:
     return site.kind != "block" and calls(site, _MAPS_FOR_GO)
 
 
-def _is_own(site: Site) -> bool:
+def _with_named_mmap(process: Process) -> Process:
     """With cgo, Go maps its heap through libc. In a stripped program that frame has no name, but
-    the stack ends there, as it cannot be followed into Go's own."""
-    is_nameless = 0 < len(site.stack) <= 2 and not any(frame.function for frame in site.stack)
-    return _is_mapped_by_go(site) or (is_nameless and site.kind == "reservation")
+    its whole stacks end just after it, as they cannot be followed into Go's own."""
+    ends = (site for site in process.sites.sites if site.kind != "block" and not site.is_folded)
+    nameless = (x.stack for x in ends if not any(frame.function for frame in x.stack))
+    frames = {stack[0] for stack in nameless if 0 < len(stack) <= MOST_CGO_FRAMES}
+
+    @cache
+    def named(site: Site) -> Site:
+        if not (site.stack and site.stack[0] in frames):
+            return site
+        return replace(site, stack=(replace(site.stack[0], function="x_cgo_mmap"), *site.stack[1:]))
+
+    peaks = (replace(x, sites={named(k): v for k, v in x.sites.items()}) for x in process.peaks)
+    sites = replace(process.sites, sites=tuple(map(named, process.sites.sites)))
+    return replace(process, sites=sites, peaks=tuple(peaks))
 
 
 def _resident(process: Process) -> Series:
     """All that C code did not allocate."""
-    native = traced(process, lambda site: site.kind != "shared" and not _is_own(site))
+    native = traced(process, lambda site: site.kind != "shared" and not _is_mapped_by_go(site))
     if not process.traced:
         native = process.detail.main_heap + process.detail.thread_heaps
     return without(process.private, native)
@@ -85,7 +98,7 @@ def _with_profile(process: Process, heap: Heap) -> Heap:
     profiled_bytes = process.profile.series(process.profile.columns(HEAP)).peak
     if profiled_bytes < max(LEAST_PROFILED_BYTES, PROFILED_SHARE * heap.left.peak):
         return replace(heap, cure=f"{_REFERRED} {_TURN_ON}")
-    return replace(heap, sites=gaining_stacks(process, HEAP), cure=_BY_LINE)
+    return replace(heap, sites=gaining_stacks(process, HEAP, "Go"), cure=_BY_LINE)
 
 
 def _by_collector(process: Process, collector: Collector, heap: Heap) -> Heap:
@@ -106,6 +119,9 @@ def _limit_bytes(process: Process) -> int:
 
 
 class Go(Runtime):
+    def with_names(self, process: Process) -> Process:
+        return _with_named_mmap(process) if _is_go(process) else process
+
     def heaps(self, process: Process) -> Iterator[Heap]:
         if _is_go(process) and (resident := _resident(process)):
             collector = process.gauge("go", Collector)

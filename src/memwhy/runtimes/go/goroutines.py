@@ -65,7 +65,7 @@ def tasks_of(process: Process) -> Iterator[Tasks]:
             by_statement[stack[-1]].append(column)
     for statement, columns in by_statement.items():
         commonest = profile.sites[max(columns, key=lambda column: profile.low[-1, column])]
-        made = Site(KIND, (statement,), name=KIND)
+        made = Site(KIND, (statement,))
         cures = (cure for pattern, cure in _CURES.items() if calls(made, re.compile(pattern)))
         stacks_bytes = profile.reserved[:, columns].sum(axis=1, dtype=float)
         yield Tasks(

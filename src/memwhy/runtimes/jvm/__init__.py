@@ -8,6 +8,7 @@ from memwhy.model.roles import Launch, script_role
 from memwhy.model.sites import Site
 from memwhy.runtimes.interface import Bound, Heap, Runtime, Unseen
 from memwhy.runtimes.jvm import heaps, java_frames, limits, native, old_objects
+from memwhy.runtimes.jvm.counters import DIRECT, HEAP
 from memwhy.runtimes.profiles import fact_of, pauses
 
 
@@ -30,7 +31,9 @@ class Jvm(Runtime):
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         advice = native.advice(sites[0])
-        return advice and f"{advice} {old_objects.way_to_callers(process)}".strip()
+        if not advice or sites[0].caller:
+            return advice
+        return f"{advice} {old_objects.way_to_callers(process)}".strip()
 
     def with_callers(self, process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
         return java_frames.with_callers(process, sizes)
@@ -45,6 +48,14 @@ class Jvm(Runtime):
                 "It takes JDK 11 or later, memwhy running as the JVM's user or as root, and no "
                 "`-XX:+DisableAttachMechanism`.",
             )
+
+    def settings(self, memory: str, is_leak: bool) -> Mapping[str, str]:
+        if memory == DIRECT:  # each thread keeps one, as large as the largest that it has used
+            return {"JAVA_TOOL_OPTIONS": "-Djdk.nio.maxCachedBufferSize=262144"}
+        is_roomy = memory == HEAP and not is_leak
+        return (
+            {"JAVA_TOOL_OPTIONS": "-XX:GCTimeRatio=4 -XX:MaxHeapFreeRatio=40"} if is_roomy else {}
+        )
 
     def warning(self, process: Process) -> str | None:
         if not any("jnijavacpp" in path for path in process.libraries):

@@ -7,6 +7,7 @@ tracer's sites by the native method, so they show who calls it, and not whose me
 
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 
 from memwhy.model.recording import Process
 from memwhy.model.sites import Frame, Site
@@ -53,6 +54,15 @@ def _is_caller(site: Site, class_name: str, method: str) -> bool:
     return is_made or called == f"{class_name}.{method}"
 
 
+def _telling(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """With none of the user's code on it, as in an event loop, a stack ends where it leaves the
+    library that allocates."""
+    package = next((frame.package for frame in frames if frame.package), None)
+    if any(frame.origin == "user" for frame in frames):
+        return frames
+    return tuple(takewhile(lambda frame: frame.package in (None, package), frames))
+
+
 def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
     """Each site's bytes are divided among the Java stacks that were seen to make its call."""
     sampled = fact_of(process, "java-native-stacks", list[tuple[tuple[Call, ...], int]])
@@ -63,7 +73,9 @@ def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site,
         callers = {stack: n for stack, n in sampled if stack and _is_caller(site, *stack[0][:2])}
         native_part = tuple(frame for frame in site.stack if frame.library)
         for stack, count in callers.items():
-            whole = Site(site.kind, native_part + frames.of(stack), block_bytes=site.block_bytes)
+            whole = Site(
+                site.kind, native_part + _telling(frames.of(stack)), block_bytes=site.block_bytes
+            )
             divided[whole] = size_bytes * count / sum(callers.values())
         if not callers:
             divided[site] = size_bytes

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.runtime_heaps import piling_tasks
 from memwhy.diagnose.findings.growth.common import describe, gain_phrase
 from memwhy.diagnose.judge import Cause
@@ -17,12 +18,21 @@ def of_heap(job: Job, cause: Cause) -> Finding:
     heap = next(each for each in ledger_of(first.process).heaps if each.name == first.owner)
     gain = gain_phrase(job, cause.accounts, heap.words)
     summary, advice = f"{gain} that survives its collections.", heap.cure
-    if piling := [*piling_tasks(heap, job.work_of(first.process))]:
+    rates = piling_tasks(heap, job.work_of(first.process))
+    if piling := [*rates]:
         times_s = first.rate.onset_s, first.rate.end_s
         before, after = (sum(each.count.at(time_s) for each in heap.tasks) for time_s in times_s)
         summary = f"{gain} as {piling[0].noun} pile up, from {before:,.0f} to {after:,.0f}."
         shown = piling[:SHOWN_STATEMENTS]
-        places = (f"{each.count.at(times_s[1]):,.0f} {each.words}." for each in shown)
-        advice = " ".join([*places, *dict.fromkeys(each.cure for each in shown)])
+        cures: dict[str, list[str]] = {}
+        for each in shown:
+            cures.setdefault(each.cure, []).append(
+                f"{each.count.at(times_s[1]):,.0f} {each.words}."
+            )
+        advice = " ".join(" ".join([*places, cure]) for cure, places in cures.items())
     finding = describe(job, cause, kind="leak", memory=heap.memory, summary=summary, advice=advice)
+    if piling and piling[0].site in first.sites:
+        counts = {each.site: round(rate.growth) for each, rate in rates.items()}
+        each_bytes = first.rate.growth / max(1, sum(counts.values()))
+        finding = replace(finding, sites=report_sites([(first.process, counts)], each_bytes))
     return replace(finding, holders=heap.holders)

@@ -12,8 +12,8 @@ from typing import NamedTuple, Self, TypeVar
 import msgspec
 
 from memwhy.probes import proc
-from memwhy.probes.runtimes.node.frames import Call, Step, frames_of
-from memwhy.probes.runtimes.probe import Errand, Frame, Profile, Profiler, Stack, Target, largest
+from memwhy.probes.runtimes.node.frames import Calls, Located, Step, frames_of, with_inlined
+from memwhy.probes.runtimes.probe import Errand, Profile, Profiler, Stack, Target, largest
 
 T = TypeVar("T")
 KIND, VARIABLE = "node-heap", "MEMWHY_HEAP_PROF"
@@ -35,11 +35,11 @@ class _Heap(msgspec.Struct):
 
 
 class _Profile(msgspec.Struct):
-    stacks: list[tuple[float, tuple[Call, ...]]]
+    stacks: list[tuple[float, Calls]]
     rest: float
 
 
-def _steps(calls: tuple[Call, ...]) -> Iterator[Step]:
+def _steps(calls: Calls) -> Iterator[Step]:
     """Built-in functions have no file, and show only as what their caller called."""
     callees = ["", *(call[0] for call in calls)]
     return (Step(*call, callee) for call, callee in zip(calls, callees, strict=False) if call[1])
@@ -56,7 +56,7 @@ class HeapProfiler(Profiler):
         self._threads: set[str] = set()
         self._heaps: dict[str, _Heap] = {}  # by thread, those that have ended too
         self._profiled_pauses = 0
-        self._frames: dict[Step, Frame] = {}
+        self._frames: dict[Step, Located] = {}
         self._is_busy = False
 
     @staticmethod
@@ -88,14 +88,21 @@ class HeapProfiler(Profiler):
             self._threads = {x for x in tasks if f"{target.own_pid}-{x}.heap" in names}
         self._threads.add(str(target.own_pid))
 
-    def _note_profile(self, profiles: list[_Profile], frames: dict[Step, Frame] | None) -> None:
+    def _located(self, calls: Calls) -> list[Located]:
+        return [self._frames[step] for step in _steps(calls) if step in self._frames]
+
+    def _note_profile(self, profiles: list[_Profile], frames: dict[Step, Located] | None) -> None:
         self._is_busy = False
         self._frames |= frames or {}
         sizes = {Stack(KIND): sum(each.rest for each in profiles)}
-        for size_bytes, calls in (stack for each in profiles for stack in each.stacks):
-            stack = Stack(KIND, (*filter(None, map(self._frames.get, _steps(calls))),))
-            is_ours = any(call[1].endswith(_AGENT) for call in calls[:3])
-            sizes[stack] = sizes.get(stack, 0) + (0 if is_ours else size_bytes)
+        stacks = [stack for each in profiles for stack in each.stacks if stack[1]]
+        for size_bytes, calls in stacks:
+            located = self._located(calls)
+            if not all(each.is_direct for each in located):
+                located = self._located(with_inlined(calls, (other for _, other in stacks)))
+            if not any(each.frame.file == _AGENT for each in located):
+                stack = Stack(KIND, tuple(each.frame for each in located))
+                sizes[stack] = sizes.get(stack, 0) + size_bytes
         profile: Profile = {stack: (size, size) for stack, size in sizes.items()}
         self.profile = largest(profile)
 

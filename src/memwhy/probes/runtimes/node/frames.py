@@ -18,6 +18,7 @@ from memwhy.probes.runtimes.node import source_maps
 from memwhy.probes.runtimes.probe import Frame
 
 Call = tuple[str, str, int, int]  # function, URL, and its first line and column, counted from 0
+Calls = tuple[Call, ...]  # innermost first
 
 MAX_FILE_BYTES, MOST_FUNCTION_LINES = 64 << 20, 500
 _PACKAGE = re.compile(r".*(?:^|/)node_modules/((?:@[^/]+/)?[^/]+)(?=/)")
@@ -30,6 +31,11 @@ class Step(NamedTuple):
     line: int
     column: int
     callee: str
+
+
+class Located(NamedTuple):
+    frame: Frame
+    is_direct: bool = True  # False if the user's function has no call of the next frame's
 
 
 @cache
@@ -62,30 +68,27 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def calling_line(lines: Sequence[str], first: int, callee: str, is_module: bool = False) -> int:
-    """Counted from 0. It is `first` unless exactly one line of that function calls `callee`."""
+def calling_lines(lines: Sequence[str], first: int, callee: str, is_module: bool) -> list[int]:
+    """Of the function that starts on line `first`, those that call `callee`. Both count from 0."""
     name = callee.rpartition(".")[2].rpartition(" ")[2]
     if not name or first >= len(lines):
-        return first
+        return [first]
     last = min(len(lines), first + MOST_FUNCTION_LINES)
     if not is_module:
-        outside = (
-            n for n in range(first + 1, last) if 0 <= _indent(lines[n]) <= _indent(lines[first])
-        )
+        outside = (n for n in range(first + 1, last) if _indent(lines[n]) <= _indent(lines[first]))
         last = next((n for n in outside if lines[n].strip()[:1] not in ("", ")")), last)
     call = re.compile(rf"(?<![\w$])(?<!function ){re.escape(name)}\s*(<[^()]*>)?\(")
-    found = [number for number in range(first, last) if call.search(lines[number])]
-    return found[0] if len(found) == 1 else first
+    return [number for number in range(first, last) if call.search(lines[number])]
 
 
-def _frame(step: Step, root: str, started_ns: int) -> Frame:
+def _frame(step: Step, root: str, started_ns: int) -> Located:
     function = step.function or "(anonymous)"
     file = unquote(step.url.removeprefix("file://")) if step.url.startswith("file:") else step.url
     if not file.startswith("/"):
         origin = origins.STANDARD if file.startswith("node:") else origins.GENERATED
         # Any other may be a data: URL, which is the script's own text.
         shown = file if origin == origins.STANDARD or file == "[eval]" else "[generated]"
-        return Frame(function, shown, step.line + 1, origin)
+        return Located(Frame(function, shown, step.line + 1, origin))
     line, is_module = max(0, step.line), not (step.function or step.line > 0 or step.column > 0)
     source_map = _source_map(root, file)
     if place := source_map and source_map.original(line, step.column):
@@ -93,17 +96,29 @@ def _frame(step: Step, root: str, started_ns: int) -> Frame:
         package_folder = _PACKAGE.match(file)
         if not package_folder or place.file.startswith(package_folder[0]):
             file, line, function = place.file, place.line, place.name or function
-    line = calling_line(_lines(root + file), line, step.callee, is_module)
+    calls = calling_lines(_lines(root + file), line, step.callee, is_module)
+    line = calls[0] if len(calls) == 1 else line
     if package := _PACKAGE.match(file):
         version = _version(root + package[0])
-        return Frame(function, file, line + 1, origins.PACKAGE, package[1], version)
+        return Located(Frame(function, file, line + 1, origins.PACKAGE, package[1], version))
     source = (
         sources.native_line(root + file, line + 1, started_ns) if _CODE_FILE.match(file) else None
     )
-    return Frame(function, file, line + 1, source=source)
+    return Located(Frame(function, file, line + 1, source=source), is_direct=bool(calls))
 
 
-def frames_of(steps: Iterable[Step], root: str, started_ns: int) -> dict[Step, Frame]:
+def frames_of(steps: Iterable[Step], root: str, started_ns: int) -> dict[Step, Located]:
     """`root` leads to the process's files while it lives. A file that is newer gives no text."""
     root = root if os.path.isdir(root) else ""
     return {step: _frame(step, root, started_ns) for step in steps}
+
+
+def _is_part_of(part: Sequence[object], whole: Sequence[object]) -> bool:
+    rest = iter(whole)
+    return all(each in rest for each in part)
+
+
+def with_inlined(calls: Calls, others: Iterable[Calls]) -> Calls:
+    """V8 leaves out the functions that it has inlined. The same calls before that have them."""
+    fuller = (x for x in others if x[0] == calls[0] and _is_part_of(calls, x))
+    return max(fuller, key=len, default=calls)

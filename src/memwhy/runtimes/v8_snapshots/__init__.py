@@ -1,0 +1,99 @@
+"""V8's heap snapshots: what holds most of one, or what grew between two.
+
+Only names from the code come out. No string's text does.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from memwhy.errors import MemwhyError
+from memwhy.holder import Holder
+from memwhy.model.contents import TypeTotal
+from memwhy.model.snapshots import SnapshotContents
+from memwhy.runtimes.v8_snapshots.graph import DAMAGE, Graph, Numbers
+from memwhy.runtimes.v8_snapshots.holders import holders_of
+
+MOST_HOLDERS = MOST_TYPES = 8
+# A holder has at least this share of the whole, and this size.
+LEAST_SHARE, LEAST_BYTES = 0.02, 64 << 10
+# Snapshots of one process give most objects that both have the same class.
+SAME_SHARE, COMPARED_OBJECTS = 0.9, 2000
+
+
+def _graph(name: str, data: bytes) -> Graph:
+    try:
+        return Graph(data)
+    except DAMAGE:
+        raise MemwhyError(
+            f"{name!r} is a heap snapshot that is damaged or cut short. If the process is still "
+            "writing it, wait for that; if it was killed meanwhile, take another."
+        ) from None
+
+
+def _gains(before: Graph, after: Graph) -> Numbers:
+    """An object keeps its id from one snapshot to the next."""
+    _, earlier, later = np.intersect1d(before.ids, after.ids, return_indices=True)
+    pairs = np.stack([earlier, later], axis=1)[:: len(later) // COMPARED_OBJECTS + 1]
+    if np.mean([before.class_of(a) == after.class_of(b) for a, b in pairs] or [False]) < SAME_SHARE:
+        raise MemwhyError(
+            "these heap snapshots are not of one process, so their objects cannot be matched. "
+            "Take both from one process, or give one at a time."
+        )
+    gains = after.kept_bytes.copy()
+    gains[later] -= before.kept_bytes[earlier]
+    # A table that was copied into a larger one is new, but has gained no more than its owner.
+    sizes, parents, is_old = gains.data, after.parents.data, np.isin(after.ids, before.ids).data
+    for node in (each for each in after.order if not is_old[each]):
+        sizes[node] = min(sizes[node], max(0, sizes[parents[node]]))
+    return gains
+
+
+def _types(graph: Graph) -> tuple[Counter[str], Counter[str]]:
+    counts, sizes = Counter[str](), Counter[str]()
+    for name, count, size_bytes in graph.classes(np.flatnonzero(graph.parents >= 0), graph.sizes):
+        counts[name] += count
+        sizes[name] += size_bytes
+    return counts, sizes
+
+
+def _merged(holders: Sequence[Holder], whole_bytes: int) -> tuple[Holder, ...]:
+    """The entries of one container have one path."""
+    by_path: dict[tuple[str, ...], list[Holder]] = {}
+    for holder in holders:
+        by_path.setdefault(holder.path, []).append(holder)
+    merged = [
+        replace(
+            alike[0], retained_bytes=size_bytes, share=round(min(1, size_bytes / whole_bytes), 3)
+        )
+        for path, alike in by_path.items()
+        for size_bytes in [sum(each.retained_bytes or 0 for each in alike)]
+        if path
+    ]
+    return tuple(sorted(merged, key=lambda each: -(each.retained_bytes or 0))[:MOST_HOLDERS])
+
+
+def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotContents:
+    """Of one snapshot, or of two in either order."""
+    graphs = sorted(
+        ((_graph(name, read(name)), name) for name in names), key=lambda x: x[0].ids.max()
+    )
+    last = graphs[-1][0]
+    sizes, (counts, own_sizes) = last.kept_bytes, _types(last)
+    if is_pair := len(graphs) > 1:
+        sizes, earlier = _gains(graphs[0][0], last), _types(graphs[0][0])
+        counts, own_sizes = counts - earlier[0], own_sizes - earlier[1]
+    whole_bytes = max(1, int(sizes[0]))
+    holders = [*holders_of(last, sizes, max(LEAST_BYTES, LEAST_SHARE * whole_bytes))]
+    return SnapshotContents(
+        files=tuple(name for _, name in graphs),
+        heap="JavaScript heap",
+        live_bytes=int(last.kept_bytes[0]),
+        gained_bytes=int(sizes[0]) if is_pair else None,
+        holders=_merged(holders, whole_bytes),
+        types=tuple(
+            TypeTotal(name, counts[name], size) for name, size in own_sizes.most_common(MOST_TYPES)
+        ),
+    )

@@ -1,0 +1,127 @@
+"""Finds the containers that hold most of a snapshot's bytes, and names each from the code."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from memwhy.holder import Holder
+from memwhy.runtimes.v8_snapshots.graph import Graph, Numbers
+
+SHOWN_STEPS, LEAST_ENTRIES = 4, 4
+# An object with more properties than this is a dictionary, whose keys are data.
+MOST_FIELDS = 48
+# The same field this many times in a row is a linked list.
+LINKED_STEPS = 3
+_COLLECTIONS = ("Array", "Map", "Set", "WeakMap", "WeakSet")
+_BACKING_STORES = ("table", "elements", "properties")
+_IDENTIFIER = re.compile(r"#?[A-Za-z_$][A-Za-z_$]{0,39}\d{0,2}|<symbol [\w.]{1,40}>")
+_GLOBAL = re.compile(r"global( /|$)|\w+ (\[JSGlobalObject\]|\(global\*?\))")
+_PACKAGE = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/]+)/")
+
+
+def _is_dictionary(graph: Graph, node: int) -> bool:
+    is_plain = graph.type_of(node) == "object" and graph.raw_name(node) == "Object"
+    return is_plain and graph.count_edges(node, "property", "element") > MOST_FIELDS
+
+
+def _is_collection(graph: Graph, node: int) -> bool:
+    if graph.ways[node] >= 0 and graph.edge(graph.ways[node])[1] in _BACKING_STORES:
+        return graph.edge(graph.ways[node])[0] == "internal"
+    return graph.class_of(node) in _COLLECTIONS or _is_dictionary(graph, node)
+
+
+def _list_head(graph: Graph, node: int) -> int | None:
+    steps = set()
+    for _ in range(LINKED_STEPS):
+        if not node:
+            return None
+        steps.add((*graph.edge(graph.ways[node]), graph.class_of(node)))
+        node = int(graph.parents[node])
+    return node if len(steps) == 1 and steps.pop()[0] == "property" else None
+
+
+def _containers(graph: Graph, sizes: Numbers, least_bytes: float) -> Counter[int]:
+    """From the root down, as far as where the bytes divide among many children."""
+    found, waiting = Counter[int](), [0]
+    while waiting:
+        node = waiting.pop()
+        children = graph.children_of(node)
+        large = children[sizes[children] >= least_bytes]
+        if (head := _list_head(graph, node)) is not None:
+            found[head] += int(sizes[node])
+            continue
+        is_spread = len(children) >= LEAST_ENTRIES and 2 * sizes[children].max() < sizes[node]
+        if is_spread and _is_collection(graph, node):
+            large = large[:0]
+        waiting += large.tolist()
+        found[node] += int(sizes[node] - sizes[large].sum())
+    return found
+
+
+def _owner(graph: Graph, node: int) -> int:
+    """The object that the code knows, of which this node is an inner part."""
+    while node and graph.edge(graph.ways[node])[0] in ("internal", "hidden"):
+        if graph.class_of(node) == "Context":
+            break
+        node = int(graph.parents[node])
+    return node
+
+
+def _script_of(graph: Graph, context: int) -> str | None:
+    """That of any function that closes over these variables."""
+    closures = (each for each in graph.referrers_of(context) if graph.type_of(each) == "closure")
+    node = next(closures, None)
+    for names in (("shared",), ("script", "script_or_debug_info")):
+        edges = graph.edges_of(node) if node is not None else ()
+        node = next((graph.targets[each] for each in edges if graph.edge(each)[1] in names), None)
+    name = "" if node is None else graph.raw_name(node).rpartition(" / ")[2]
+    return name.removeprefix("file://") if name.startswith(("/", "file:///", "node:")) else None
+
+
+def _path(graph: Graph, node: int) -> tuple[str, str | None]:
+    """From the nearest variable, or else the last few fields, and that variable's script."""
+    steps: list[str] = []
+    while node and len(steps) < SHOWN_STEPS:
+        (kind, name), node = graph.edge(graph.ways[node]), int(graph.parents[node])
+        if kind == "context":
+            return "".join([name, *steps]), _script_of(graph, node)
+        is_member = kind in ("property", "element")
+        if kind == "property" and _IDENTIFIER.fullmatch(name) and not _is_dictionary(graph, node):
+            steps.insert(0, f"[{name[8:-1]}]" if name[0] == "<" else f".{name}")
+        elif name == "table" or (is_member and graph.type_of(node) != "synthetic"):
+            steps.insert(0, "[...]")
+        if _GLOBAL.match(graph.raw_name(node)) and graph.type_of(node) == "object":
+            return "".join(["globalThis", *steps]), None
+        if graph.type_of(graph.parents[node]) == "synthetic":
+            break
+    is_object = graph.type_of(node) == "object"
+    return "".join(
+        [graph.class_of(node) if is_object else "(internal)", *steps]
+    ) if steps else "", None
+
+
+def _holder(graph: Graph, sizes: Numbers, node: int, size_bytes: int) -> Holder:
+    owner = _owner(graph, node)
+    path, script = _path(graph, owner)
+    package = _PACKAGE.match(script or "")
+    contents = sorted(graph.classes(graph.children_of(node), sizes), key=lambda each: -each[2])
+    is_listed = graph.class_of(owner) == "Array" or _is_dictionary(graph, owner)
+    entries = graph.count_edges(owner, "element", "property") - 1 if is_listed else None
+    if graph.class_of(owner) in ("Map", "Set") and contents and contents[0][0] != "string":
+        entries = contents[0][1]  # keys that are numbers have no edges, so the values are counted
+    return Holder(
+        state="kept",
+        path=(path, *([script] if script else [])) if path else (),
+        container_type=graph.class_of(owner),
+        entries=entries,
+        object_type=contents[0][0] if contents else None,
+        package=package[1] if package else None,
+        retained_bytes=size_bytes,
+    )
+
+
+def holders_of(graph: Graph, sizes: Numbers, least_bytes: float) -> Iterator[Holder]:
+    """`sizes` are each node's with all that it keeps. Those of the runtime itself have no path."""
+    for node, size_bytes in _containers(graph, sizes, least_bytes).most_common():
+        if size_bytes >= least_bytes:
+            yield _holder(graph, sizes, node, size_bytes)
