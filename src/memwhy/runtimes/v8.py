@@ -176,6 +176,7 @@ class V8(Runtime):
             name=HEAP,
             words=WORDS if pages else f"{WORDS} or native memory",
             resident=pages or process.private,
+            capacity_bytes=pages.peak,
             limit=HEAP,
             cure=f"Something still refers to these objects. {_way_to_lines(process)}",
             profiler="" if "node-heap-prof" in process.facts else _PROFILER,

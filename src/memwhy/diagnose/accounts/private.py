@@ -224,7 +224,8 @@ def _unplaced_bytes(heap: Heap, rate: Rate) -> float:
     if not heap.is_located or len(during) <= 1:
         return heap.capacity_bytes
     # It is sampled, and read at other times than the process's size is.
-    return MINOR_SHARE * during.peak + during.peak - heap.resident.at(rate.start_s)
+    last_bytes = float(during.high[-1])
+    return MINOR_SHARE * last_bytes + max(0, last_bytes - heap.resident.at(rate.start_s))
 
 
 def _may_be_runtimes(account: Account) -> bool:
@@ -245,13 +246,19 @@ def _may_be_runtimes(account: Account) -> bool:
     )
 
 
+def _is_long(process: Process, rate: Rate) -> bool:
+    return is_majority(rate.lasted_s, process.end_s - process.start_s)
+
+
 def accounts(process: Process, work: Work) -> list[Account]:
     lines, found = Lines(process), dict[Kind, Account]()
     if rate := estimate(process.private, work, NOISE_BYTES):
         whole = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=rate)
         found = {account.kind: account for account in _divided(whole, lines)}
     traced = found.get(Kind.TRACED)
-    is_plain = (traced and traced.rate.is_steady) or Kind.RECLAIMABLE in found
+    # A runtime's heap that shrinks and grows again cuts the rise of the process's size short.
+    is_whole = not ledger_of(process).heaps or (traced and _is_long(process, traced.rate))
+    is_plain = (traced and traced.rate.is_steady and is_whole) or Kind.RECLAIMABLE in found
     if not is_plain and (hidden := _hidden(process, work, lines)):
         # What the process's size showed less clearly is the same growth, unless it is far larger.
         sized = found.pop(Kind.TRACED, None) or found.pop(Kind.UNEXPLAINED, None)

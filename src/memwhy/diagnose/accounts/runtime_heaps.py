@@ -157,7 +157,8 @@ def _growth(heap: Heap, work: Work) -> Rate | None:
     """The noise is held against all that it has gained since it was loaded, which only rises while
     it leaks. Against the last stretch alone, a slow leak would come and go."""
     live, noise_bytes = live_of(heap), noise_of(heap)
-    loading_s = min(LOADING_S, np.ptp(live.start_s) / 4)
+    life_s = float(np.ptp(live.start_s))
+    loading_s = max(min(LOADING_S, life_s / 4), MINOR_SHARE * life_s)
     loaded = heap.left.between(live.start_s[0] + loading_s, np.inf)
     if live.peak - min(loaded.low, default=0) < noise_bytes:
         return None

@@ -46,7 +46,15 @@ def _without_garbage(old: Series) -> Series | None:
 
 def _cycles(counters: Counters, times_s: Array) -> list[range]:
     """The readings that follow each old collection that has had its effect, up to the next."""
-    full, old = counters.full_collections, counters.old_collections or counters.full_collections
+    sizes = counters.old_used
+    # Pasted text may lack the counts, or G1's. Nothing else lowers the old generation.
+    falls = Series.of_points(
+        sizes.start_s, np.cumsum(np.diff(sizes.low, prepend=0) < 0, dtype=float)
+    )
+    full = counters.full_collections
+    if not counters.old_collections:
+        full = (full + falls) or falls
+    old = counters.old_collections or full
     starts, full_starts = (
         np.flatnonzero(
             np.diff(values_at(Series.of_points(x.start_s, x.high), times_s), prepend=x.low[0])
@@ -63,12 +71,18 @@ def _lowest_of_each(promoted: Series, cycles: list[range]) -> Series:
     return Series.of_points(promoted.start_s[lowest], promoted.low[lowest])
 
 
+def _rises_evenly(sizes: Series) -> bool:
+    """The first rise may be faster, as it takes in what the program loads."""
+    paces = np.diff(sizes.low) / np.diff(sizes.start_s)
+    return bool(paces.min() > max(0, paces[1:].max() / 2))
+
+
 def live_in(counters: Counters) -> Live:
     kept = (counters.old_used + counters.survivors) or counters.old_used
     if not counters.collections:  # pasted text may have sizes alone
         return Live(_without_garbage(at_changes(kept, kept)) or kept, Series())
     promoted = at_changes(kept, counters.collections)
-    if not promoted or not counters.full_collections:
+    if not promoted:
         return Live(promoted, Series())
     if not (cycles := _cycles(counters, promoted.start_s)):
         return Live(Series(), promoted)
@@ -78,6 +92,14 @@ def live_in(counters: Counters) -> Live:
         tested = min(cycles[-1].start + YOUNG_AFTER_MARKING, len(left) - 1)
         return Live(left.between(-np.inf, left.start_s[tested]), promoted)
     left = _lowest_of_each(promoted, cycles)
+    # No more than the first reading was live then, so an even rise that goes on from it is real.
+    first = int(promoted.start_s[0] < left.start_s[0])
+    whole = Series.of_points(
+        np.append(promoted.start_s[:first], left.start_s), np.append(promoted.low[:first], left.low)
+    )
+    is_by_full = np.ptp(counters.full_collections.low) if counters.old_collections else True
+    if len(cycles) >= FEW_CYCLES - bool(is_by_full) and _rises_evenly(whole):
+        return Live(whole, promoted)
     if len(cycles) >= 2 * MANY_COLLECTIONS:  # their own scatter shows that
         return Live(left, promoted)
     freed = [promoted.low[max(0, each.start - 1)] for each in cycles] - left.low

@@ -22,12 +22,18 @@ def _is_in_jvm(site: Site) -> bool:
     return bool(site.stack) and (site.stack[0].library or "").endswith("/libjvm.so")
 
 
+def _is_tail_called(site: Site) -> bool:
+    """In JDK 25, `Unsafe_AllocateMemory0` jumps to `os::malloc` and leaves no frame."""
+    named = [frame.function or "" for frame in site.stack if frame.library]
+    return len(named) == 1 < len(site.stack) and named[0].startswith(("os::malloc", "os::realloc"))
+
+
 def heap_of(site: Site) -> str | None:
     """The JVM reserves its heaps and then fills them. It allocates a part of each class by malloc,
     which lives and dies with the rest."""
     if not _is_in_jvm(site) or site.kind not in ("reservation", "mapping", "block", "shared"):
         return None
-    if calls(site, _DIRECT):
+    if calls(site, _DIRECT) or _is_tail_called(site):
         return DIRECT
     if site.kind == "block":
         return METASPACE if calls(site, _CLASSES) else None

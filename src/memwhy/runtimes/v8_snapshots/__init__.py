@@ -33,6 +33,10 @@ def _graph(name: str, data: bytes) -> Graph:
         ) from None
 
 
+def _mask(graph: Graph, nodes: Numbers) -> bytes:
+    return np.isin(np.arange(len(graph.ids)), nodes).tobytes()
+
+
 def _gains(before: Graph, after: Graph) -> Numbers:
     """An object keeps its id from one snapshot to the next."""
     _, earlier, later = np.intersect1d(before.ids, after.ids, return_indices=True)
@@ -42,10 +46,20 @@ def _gains(before: Graph, after: Graph) -> Numbers:
             "these heap snapshots are not of one process, so their objects cannot be matched. "
             "Take both from one process, or give one at a time."
         )
-    gains = after.kept_bytes.copy()
-    gains[later] -= before.kept_bytes[earlier]
+    # A new object may get the id of a dead one whose address it took.
+    is_same = before.sizes[earlier] == after.sizes[later]
+    is_same &= before.parent_types(earlier) == after.parent_types(later)
+    earlier, later = earlier[is_same], later[is_same]
+    # What has gone is taken from the nearest thing that kept it and is still there.
+    lost = before.sizes * (before.parents >= 0)
+    sizes, parents, is_left = lost.data, before.parents.data, _mask(before, earlier)
+    for node in (each for each in reversed(before.order[1:]) if not is_left[each]):
+        sizes[parents[node]] += sizes[node]
+    own = after.sizes.copy()
+    own[later] -= lost[earlier]
+    gains = after.totals(own)
     # A table that was copied into a larger one is new, but has gained no more than its owner.
-    sizes, parents, is_old = gains.data, after.parents.data, np.isin(after.ids, before.ids).data
+    sizes, parents, is_old = gains.data, after.parents.data, _mask(after, later)
     for node in (each for each in after.order if not is_old[each]):
         sizes[node] = min(sizes[node], max(0, sizes[parents[node]]))
     return gains
@@ -81,7 +95,8 @@ def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotC
         ((_graph(name, read(name)), name) for name in names), key=lambda x: x[0].ids.max()
     )
     last = graphs[-1][0]
-    sizes, (counts, own_sizes) = last.kept_bytes, _types(last)
+    sizes, (counts, own_sizes) = last.totals(last.sizes), _types(last)
+    live_bytes = int(sizes[0])
     if is_pair := len(graphs) > 1:
         sizes, earlier = _gains(graphs[0][0], last), _types(graphs[0][0])
         counts, own_sizes = counts - earlier[0], own_sizes - earlier[1]
@@ -90,7 +105,7 @@ def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotC
     return SnapshotContents(
         files=tuple(name for _, name in graphs),
         heap="JavaScript heap",
-        live_bytes=int(last.kept_bytes[0]),
+        live_bytes=live_bytes,
         gained_bytes=int(sizes[0]) if is_pair else None,
         holders=_merged(holders, whole_bytes),
         types=tuple(

@@ -7,7 +7,6 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ _NAMED_TYPES = ("object", "native", "synthetic")
 _PLAIN_NAMES = {"closure": "function", "regexp": "RegExp"}
 # Compiled code and hidden classes point to the objects that they have seen.
 _SIDE_TYPES = ("code", "object shape")
+STACK_ROOTS = ("(Stack roots)", "(Handle scope)")
 
 
 def _list_start(data: bytes, name: bytes, start: int = 0) -> int:
@@ -62,9 +62,11 @@ class Graph:
         self.order = self._search()
 
     def _search(self) -> list[int]:
-        """Breadth first. The runtime's side tables come last, for a path with the code's names."""
+        """Breadth first. Stacks and the runtime's side tables come last as they have no names."""
         side_types = [n for n, name in enumerate(self._node_types) if name in _SIDE_TYPES]
-        is_side = np.isin(self._types, side_types).tobytes()
+        is_side = bytearray(np.isin(self._types, side_types).tobytes())
+        for node in np.flatnonzero(self._types == self._node_types.index("synthetic")):
+            is_side[node] = self.raw_name(node) in STACK_ROOTS
         is_weak = self._kinds == self._edge_types.index("weak")
         targets, firsts = np.where(is_weak, 0, self.targets).data, self._first_edges.data
         ways, parents = self.ways.data, self.parents.data
@@ -78,10 +80,9 @@ class Graph:
                     (later if is_side[target] else near).append(target)
         return order
 
-    @cached_property
-    def kept_bytes(self) -> Numbers:
-        """Each node's own size, and that of all that is nearest to the root through it."""
-        totals = self.sizes * (self.parents >= 0)
+    def totals(self, own: Numbers) -> Numbers:
+        """Each node's own amount, and that of all that is nearest to the root through it."""
+        totals = own * (self.parents >= 0)
         sizes, parents = totals.data, self.parents.data
         for node in reversed(self.order[1:]):
             sizes[parents[node]] += sizes[node]
@@ -97,6 +98,9 @@ class Graph:
     def referrers_of(self, node: int) -> Iterator[int]:
         edges = np.flatnonzero(self.targets == node)
         return map(int, self._first_edges.searchsorted(edges, "right") - 1)
+
+    def parent_types(self, nodes: Numbers) -> Numbers:
+        return self._types.take(self.parents[nodes])
 
     def count_edges(self, node: int, *kinds: str) -> int:
         wanted = [self._edge_types.index(kind) for kind in kinds]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from memwhy.holder import Holder
-from memwhy.runtimes.v8_snapshots.graph import Graph, Numbers
+from memwhy.runtimes.v8_snapshots.graph import STACK_ROOTS, Graph, Numbers
 
 SHOWN_STEPS, LEAST_ENTRIES = 4, 4
 # An object with more properties than this is a dictionary, whose keys are data.
@@ -61,7 +61,7 @@ def _containers(graph: Graph, sizes: Numbers, least_bytes: float) -> Counter[int
 def _owner(graph: Graph, node: int) -> int:
     """The object that the code knows, of which this node is an inner part."""
     while node and graph.edge(graph.ways[node])[0] in ("internal", "hidden"):
-        if graph.class_of(node) == "Context":
+        if graph.class_of(node) == "Context" or graph.raw_name(graph.parents[node]) in STACK_ROOTS:
             break
         node = int(graph.parents[node])
     return node
@@ -83,6 +83,8 @@ def _path(graph: Graph, node: int) -> tuple[str, str | None]:
     steps: list[str] = []
     while node and len(steps) < SHOWN_STEPS:
         (kind, name), node = graph.edge(graph.ways[node]), int(graph.parents[node])
+        if graph.raw_name(node) in STACK_ROOTS:
+            return "".join(["(a local variable)", *steps]), None
         if kind == "context":
             return "".join([name, *steps]), _script_of(graph, node)
         is_member = kind in ("property", "element")
@@ -92,7 +94,8 @@ def _path(graph: Graph, node: int) -> tuple[str, str | None]:
             steps.insert(0, "[...]")
         if _GLOBAL.match(graph.raw_name(node)) and graph.type_of(node) == "object":
             return "".join(["globalThis", *steps]), None
-        if graph.type_of(graph.parents[node]) == "synthetic":
+        above = int(graph.parents[node])
+        if graph.type_of(above) == "synthetic" and graph.raw_name(above) not in STACK_ROOTS:
             break
     is_object = graph.type_of(node) == "object"
     return "".join(
