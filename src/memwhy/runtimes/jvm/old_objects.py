@@ -31,6 +31,7 @@ class _Link(msgspec.Struct, frozen=True):
     field: str | None
     entries: int | None
     is_static: bool
+    slots: int | None = None  # of an array
 
 
 class _Sample(msgspec.Struct):
@@ -64,18 +65,27 @@ def _sites(process: Process, samples: list[_Sample]) -> dict[Site, float]:
     }
 
 
+def _is_inner(link: _Link) -> bool:
+    """Whether it is within one of the JDK's own collections."""
+    return not link.is_static and (link.field is None or bool(PLATFORM.match(link.type)))
+
+
 def _way(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
-    """The fields from the root to the largest collection, and that collection. The insides of
-    the JDK's own collections are left out."""
+    """The name of the largest collection on the way from the root, and that collection. Not every
+    one tells its size, but its table does."""
     links = sample.links[::-1]
-    sized = [link for link in links if link.entries is not None]
-    container = max(sized, key=lambda link: link.entries or 0, default=None)
-    path = [] if not links or links[0].is_static else [(sample.root or "a root").lower()]
-    for link in links[: links.index(container)] if container else links:
-        name = f"{_type_name(link.type)}.{link.field}"
-        if link.field and (link.is_static or not PLATFORM.match(link.type)) and name not in path:
-            path.append(name)
-    return tuple(path), container
+    sizes = [max(link.entries or 0, link.slots or 0) for link in links]
+    end = sizes.index(max(sizes)) if any(sizes) else len(links)
+    if 0 < end < len(links) and links[end].slots and _is_inner(links[end - 1]):
+        end -= 1
+    fields = [link for link in links[:end] if not _is_inner(link)]
+    container = links[end] if end < len(links) else None
+    if not fields:
+        return ((sample.root or "a root").lower(),) if links else (), container
+    # From a static field the whole way is the code's own. Any other root is only some thread's.
+    shown = fields if fields[0].is_static else fields[-1:]
+    names = dict.fromkeys(link.field or "" for link in shown)
+    return (".".join([_type_name(shown[0].type), *names]),), container
 
 
 def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:

@@ -61,6 +61,7 @@ def _links(sample: Struct) -> Iterator[dict[str, Any]]:
             "field": field["name"],
             "entries": int(size[1]) if size else None,
             "is_static": is_static,
+            "slots": (referrer["array"] or Struct())["size"],
         }
         referrer = None if is_static else holder["referrer"]
 

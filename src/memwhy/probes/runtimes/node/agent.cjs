@@ -12,7 +12,7 @@ const MOST_STACKS = 128;
 // of the process's age, and this many times the last pause.
 const LEAST_WAIT_MS = 3000;
 const AGE_SHARE = 0.125;
-const PAUSE_FACTOR = 70;
+const PAUSE_FACTOR = 100;
 const LONGEST_WAIT_MS = 15 * 60 * 1000;
 const LEAST_WRITE_WAIT_MS = 500;
 
