@@ -9,7 +9,7 @@ from itertools import chain, islice, zip_longest
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from memwhy.holder import Holder, TypeGrowth
+from memwhy.holder import Holder, TypeGrowth, allocator_of
 from memwhy.holders import ranking
 from memwhy.holders.agreement import Agreement
 from memwhy.holders.checksums import Fingerprints
@@ -24,12 +24,11 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.paths import ELEMENTS
 from memwhy.holders.sources.libraries import Libraries
+from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.process import LiveProcess, open_memory
 from memwhy.holders.survey import Survey, for_later
 from memwhy.holders.walk import Look
-from memwhy.probes import proc
 from memwhy.probes.code import origins
-from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.tracer.table import LiveSample, Table
 
 SAMPLES, TRACED_SAMPLES, CHANGES = 200, 96, 256
@@ -71,24 +70,29 @@ def _from_every_site(samples: Sequence[LiveSample]) -> Iterator[LiveSample]:
 
 
 class Inquiry:
-    """`fd` is the process's open `mem`, if the caller has it. With the number of a CUDA `device`,
-    it is about PyTorch's tensors there in place of the heap. Raises `Unreadable`."""
+    """Of a pid, or of a memory that stays the caller's to close. `fd` is the process's open `mem`,
+    if the caller has it. With the number of a CUDA `device`, it is about PyTorch's tensors there in
+    place of the heap. Raises `Unreadable`."""
 
     def __init__(
         self,
-        pid: int,
+        process: int | Memory,
         table_path: str | None = None,
         fd: int | None = None,
         folder: str = "",
         device: int | None = None,
     ) -> None:
-        folder = folder or f"/proc/{pid}"
-        self.memory = LiveProcess(folder, open_memory(pid, folder) if fd is None else fd)
+        self._owns_memory = isinstance(process, int)
+        if isinstance(process, int):
+            folder = folder or f"/proc/{process}"
+            process = LiveProcess(folder, open_memory(process, folder) if fd is None else fd)
+        self.memory: Memory = process
         self.libraries = Libraries(self.memory)
         self.counts = Counts()
         self.answer: Answer | None = None  # of the latest look
         self.device = device
         self.device_counters: list[DeviceCounter] = []  # that the latest census met
+        self.free_bytes: int | None = None  # by that census, unless malloc is glibc's
         self._table_path = table_path
         self._python: Python | None = None
         self._was_pooled = False
@@ -103,7 +107,8 @@ class Inquiry:
 
     def close(self) -> None:
         self.begin_anew()
-        self.memory.close()
+        if self._owns_memory:
+            self.memory.close()
 
     def begin_anew(self) -> None:
         """Forgets every census, so that nothing is compared with what came before."""
@@ -111,11 +116,6 @@ class Inquiry:
             self._earlier[0].close()
         self._earlier = self._previous = self.answer = None
         self.counts = Counts()
-
-    def resident_bytes(self) -> tuple[int, int]:
-        """All of it, and the anonymous part."""
-        fields = (proc.read(f"{self.memory.folder}/statm") or b"0 0 0").split()
-        return int(fields[1]) * PAGE_BYTES, (int(fields[1]) - int(fields[2])) * PAGE_BYTES
 
     def refresh(self) -> None:
         self.memory.refresh()
@@ -126,12 +126,18 @@ class Inquiry:
         self.refresh()
         return Roots(Objects(self.memory, self._python)) if self._python else None
 
+    def _has_other_malloc(self) -> bool:
+        program = self.libraries.program()
+        is_loaded = any(allocator_of(each.path) for each in self.libraries.all)
+        return self.device is None and (is_loaded or bool(program and program.exports("malloc")))
+
     def census(self, room_bytes: int | None = None) -> Look:
         self.refresh()
-        budget_bytes = int(TABLES_SHARE * self.resident_bytes()[0]) + TABLES_BYTES
+        budget_bytes = int(TABLES_SHARE * self.memory.resident_bytes()) + TABLES_BYTES
         most_bytes = budget_bytes if room_bytes is None else min(budget_bytes, room_bytes)
         look = Look(self.memory, self.libraries, self._python, most_bytes, self.device)
         self.device_counters = look.device_counters()
+        self.free_bytes = look.heap.totals.free_bytes if self._has_other_malloc() else None
         return look
 
     @property

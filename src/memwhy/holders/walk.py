@@ -9,7 +9,6 @@ from memwhy.holder import SHARED, Trait
 from memwhy.holders import heap
 from memwhy.holders.device_heap import DeviceHeap
 from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
-from memwhy.holders.objects.arrow import buffer_vtables
 from memwhy.holders.objects.device_counters import DeviceCounter, bfc_counter, bfc_vtables
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
 from memwhy.holders.objects.python.bounds import Bounds
@@ -52,13 +51,12 @@ class Look:
         self._bounds = Bounds(self.objects) if self.objects else None
         self.bounded: set[int] = set()  # the containers with a capacity that the walk put off
         self.heap = (
-            Heap(memory, budget_bytes)
+            Heap(memory, libraries, budget_bytes)
             if device is None
             else DeviceHeap(memory, libraries, device, budget_bytes)
         )
         self._bfc_vtables = bfc_vtables(libraries)
-        self.arrow_vtables = buffer_vtables(libraries)
-        self.heap.list_instances([*self._bfc_vtables, *self.arrow_vtables])
+        self.heap.list_instances(self._bfc_vtables)
         self.python: PythonPaths | None = None
         self.shapes: Shapes | None = None
         if self.objects and self.roots and self._bounds:
@@ -171,6 +169,8 @@ class Look:
                 self.heap.add_roots(*self.native.live_part(start, end))
         yield Strength.INTERIOR
         self.heap.add_opaque_roots()
+        for start, end in self.native.data_ranges(of_allocators=True):
+            self.heap.add_roots(start, end)
         yield Strength.INTERIOR
 
     def _objects_from(self, nodes: Sequence[Node]) -> list[int]:
@@ -216,7 +216,7 @@ class Look:
     def _orphan(self, trail: Trail) -> Path:
         if self.heap.totals.swapped_pages:
             return Path("unsure", trait="swapped")  # the pointer may be in one of those
-        if self._has_escaped:
+        if self._has_escaped or not self.memory.is_whole:
             return Path("unsure")
         nodes = trail.nodes
         if trail.root == heap.NO_ROOT:
@@ -283,6 +283,7 @@ class Look:
             missing = self.heap.spread(Strength.INTERIOR)
             self._has_escaped = missing >= LEAST_MISSING and 2 * self.heap.count_strays() > missing
             self.heap.sort_orphans()
+        self.heap.drop_freed()
         self.trails = self.trails_to(addresses)
         self.counted_s = time.monotonic()
         return self.paths_of(self.trails)

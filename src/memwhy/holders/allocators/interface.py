@@ -1,7 +1,7 @@
 """What the census asks of an allocator. Memory that none of them recognises is opaque."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import c_void_p
 from typing import NamedTuple
 
@@ -41,6 +41,9 @@ class Allocator:
     def __init__(self, memory: Memory, scanner: Scanner) -> None:
         self.memory, self.scanner = memory, scanner
 
+    def begin(self, regions: Sequence[Region]) -> None:
+        """Comes before the census."""
+
     def areas(self, region: Region) -> Iterable[Area]:
         """Those in the region that its own tables show, in order."""
         return ()
@@ -55,3 +58,6 @@ class Allocator:
 
     def finish(self) -> None:
         """Follows the census, to mark as free the blocks that only seem to be in use."""
+
+    def free_cached_again(self) -> None:
+        """Follows the walk, if its caches can hold many blocks."""

@@ -13,6 +13,11 @@ void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
         fail(walk, TOO_LARGE);
     if (bytes >= LARGE_BYTES) {
         bytes = resident_bytes(walk, start, end);
+        uint64_t unsure = unsure_bytes(walk, start, end);
+        if (state == FREE)
+            bytes -= unsure;
+        else
+            walk->totals.unsure_bytes += unsure;
         PUSH(walk, walk->extents, (struct extent){start, end, bytes, id, 0});
     } else {
         if (!last || !last->first_word || last->end != start) {
@@ -135,13 +140,6 @@ uint64_t block_bytes(struct walk *walk, struct block block) {
 EXPORT int64_t walk_had_block(struct walk *walk, uint64_t address) {
     struct block block;
     return block_at(walk, address, &block) && kind_of(walk, block.id) != FREE;
-}
-
-/* Whether the address is in a page of an allocator whose blocks cannot be told apart, or in none.
- */
-EXPORT int64_t walk_is_opaque(struct walk *walk, uint64_t address) {
-    struct block block;
-    return !block_at(walk, address, &block) || kind_of(walk, block.id) == OPAQUE;
 }
 
 /* The address of the Python object in the block that spans this address, or 0. */

@@ -86,7 +86,7 @@ static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chun
             return id;
     if (walk->late.count == LATE_BLOCKS || walk->phase != SPREADING)
         return 0;
-    const struct type *type = type_of(walk, word_at(walk, address), word_at(walk, address + 8));
+    const struct type *type = type_of(walk, address);
     uint64_t end = may_be_chunk && !type ? live_block_end(walk, address) : 0;
     uint8_t state = !type ? RAW : type->form == FORM_LEAF ? OBJECT | LEAF : OBJECT;
     if (type)
@@ -101,8 +101,8 @@ static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chun
 
 /* Whether a chunk of the census has since been freed, and a new one cut from it here. */
 static bool is_in_former_chunk(struct walk *walk, struct block block, uint64_t pointer) {
-    return pointer % GRAIN == 0 && walk->phase == SPREADING && live_block_end(walk, pointer) &&
-           live_block_end(walk, block.start) != block.end;
+    return pointer % GRAIN == 0 && walk->phase == SPREADING && !slab_at(walk, pointer) &&
+           live_block_end(walk, pointer) && live_block_end(walk, block.start) != block.end;
 }
 
 /* The block that a pointer keeps, or 0. */
@@ -123,9 +123,10 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
     /* An object from a free list is born again in place. */
     bool is_reused = kind == RAW && walk->states.at[block.id] & LEAF && is_from_object;
     if (kind == RAW && !is_reused) {
-        /* The last grain is the next chunk's header. Low addresses are easily small numbers. */
+        /* A chunk's last grain is the next one's header. Low addresses are easily small numbers. */
+        bool is_inside = pointer < block.end - GRAIN || slab_at(walk, pointer);
         *strength = INTERIOR;
-        return pointer < block.end - GRAIN && (is_aligned || pointer >> 32) ? block.id : 0;
+        return is_inside && (is_aligned || pointer >> 32) ? block.id : 0;
     }
     bool is_in_heap = kind == FREE || (kind < 0 && is_aligned && may_be_new_heap(walk, pointer));
     /* realloc moves a large array to a mapping of its own, which may be younger than the census. */
@@ -151,6 +152,11 @@ void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_obj
     enum strength strength;
     uint32_t id = target_of(walk, pointer, is_from_object, &strength);
     walk->pointers_met += id != 0;
+    /* Nothing shows that a block starts there in a young slab, and an old word may be stale.
+     */
+    if (id >= walk->first_late && from < walk->first_late && kind_of(walk, id) == RAW &&
+        slab_at(walk, pointer))
+        strength = INTERIOR;
     if (id && !(walk->is_rereading && reread(walk, from, id, pointer)))
         link_to(walk, from, id, strength);
     if (from < walk->first_late && (id || is_from_object) && is_young(walk, id, pointer))
@@ -194,7 +200,7 @@ void follow_at_once(struct walk *walk, uint32_t owner, uint64_t pointer) {
     uint32_t id = target_of(walk, pointer, true, &strength);
     if (!id)
         return;
-    const struct type *type = type_of(walk, word_at(walk, pointer), word_at(walk, pointer + 8));
+    const struct type *type = type_of(walk, pointer);
     if (walk->phase != SPREADING || is_reached(walk, id) || strength != STRONG || !type ||
         type->form != FORM_DICT || type->dict_offset) {
         link_to(walk, owner, id, strength);
@@ -212,7 +218,7 @@ static int by_value(const void *a, const void *b) {
 
 static bool is_class(struct walk *walk, uint32_t id) {
     uint64_t object = object_in(walk, block_by_id(walk, id));
-    const struct type *type = type_of(walk, word_at(walk, object), word_at(walk, object + 8));
+    const struct type *type = type_of(walk, object);
     return type && type->form == FORM_CLASS;
 }
 
@@ -411,7 +417,7 @@ static void expand_orphans(struct walk *walk, enum phase phase) {
 static bool has_lost_reference(struct walk *walk, uint32_t id) {
     uint8_t found = walk->pointers[id];
     return !found || (found < MAX_POINTERS &&
-                      (uint32_t)word_at(walk, object_in(walk, block_by_id(walk, id))) > found);
+                      references_of(walk, object_in(walk, block_by_id(walk, id))) > found);
 }
 
 /* Only orphans' counts are written, and a page of zeros that is never written costs nothing. */

@@ -49,6 +49,7 @@ enum {
     NON_TYPE_SLOTS = 1 << 12,
     LATE_BLOCKS = 1 << 18,
     MAX_RESCANS = 512,
+    SLAB_LISTS = 3,
     NEAR_ROOT = 48, /* steps of a long path that are kept */
 };
 
@@ -74,6 +75,16 @@ struct finder {
 struct chunk_layout {
     uint64_t header_bytes, size_offset, least_bytes, flag_bits;
     uint64_t previous_in_use, is_mapped, has_huge_pages, link_shift;
+};
+
+/* `Slab` in ../allocators/slabs.py. */
+struct slab {
+    uint64_t start, end, first, block_bytes, count, free_bitmap, free_lists[SLAB_LISTS];
+};
+
+struct slab_search {
+    /* Given the first bytes at an address that nothing explains. Returns how many it has found. */
+    int64_t (*slabs_behind)(uint64_t address, const void *head, const struct slab **found);
 };
 
 /* A block's state. An object stands 0, 16 or 32 bytes into its block. */
@@ -121,7 +132,7 @@ struct type {
 /* Where CPython keeps its fields. ../objects/python/ fills these in by name. */
 /* clang-format off */
 #define PYTHON_FIELDS(X) \
-    X(type_type) X(object_type) X(object_size) X(type_flags) X(type_base) X(is_heap_type) \
+    X(is_free_threaded) X(type_type) X(object_type) X(object_size) X(type_flags) X(type_base) X(is_heap_type) \
     X(is_metatype) X(static_type_bytes) X(managed_dict_offset) X(text_state) X(is_compact) \
     X(is_ascii) X(list_items) X(list_bytes) X(dict_keys) X(dict_values) X(dict_bytes) \
     X(keys_sizes) X(keys_count) X(keys_index) X(has_typed_keys) X(has_values_header) X(set_mask) \
@@ -144,6 +155,7 @@ struct settings {
 
 struct totals {
     uint64_t blocks, live_bytes, free_bytes, opaque_bytes, swapped_pages;
+    uint64_t unsure_bytes; /* of the live ones, those that may not be resident */
 };
 
 /* One large block, or small ones that follow each other. */
@@ -195,10 +207,13 @@ struct walk {
     uint64_t page_bytes, work_bytes, work_budget_bytes;
     VECTOR(struct region) regions;
     VECTOR(struct finder) finders;
+    VECTOR(struct slab) slabs, slab_space;
+    bool are_slabs_sorted;
     uint64_t line_tags[MAX_LINES], line_bytes, line_shift, next_line, lines_ahead;
     char *lines;
     uint64_t residency_tag;
     uint8_t residency[RESIDENCY_PAGES];
+    bool has_unsure_pages;
 
     VECTOR(struct extent) extents;
     VECTOR(uint64_t) starts; /* a bit for each grain */
@@ -257,6 +272,8 @@ void forget_pages(struct walk *);
 /* The first resident address from `start` on, or `end`. */
 uint64_t next_resident(struct walk *, uint64_t start, uint64_t end);
 uint64_t resident_bytes(struct walk *, uint64_t start, uint64_t end);
+/* Of those, the bytes in a core file's pages of zeros, which may never have been touched. */
+uint64_t unsure_bytes(struct walk *, uint64_t start, uint64_t end);
 
 /* blocks.c */
 void add_block(struct walk *, uint64_t start, uint64_t end, uint8_t state);
@@ -277,6 +294,15 @@ uint64_t live_block_end(struct walk *, uint64_t address);
 /* 0 if there can be no chunk of a heap here. */
 uint64_t chunk_size(struct walk *, const struct chunk_layout *, uint64_t chunk);
 
+/* slabs.c */
+const struct slab *slab_at(struct walk *, uint64_t address);
+/* Whether an allocator keeps its own records at this address. */
+bool is_in_records(struct walk *, uint64_t address);
+/* Whether its slab has the block at this address as free now, whatever the census found. */
+bool is_free_in_slab(struct walk *, uint64_t address);
+/* As live_block_end, for an address in a slab or in the free space around slabs. */
+uint64_t slab_block_end(struct walk *, const struct slab *, uint64_t address);
+
 /* containers.c */
 void note_container(struct walk *, uint64_t address, uint64_t length);
 
@@ -284,8 +310,10 @@ void note_container(struct walk *, uint64_t address, uint64_t length);
 void note_referrer(struct walk *, uint32_t from, uint32_t id);
 
 /* objects.c */
-/* The type of the living object that starts with these two words, if they are such a start. */
-struct type *type_of(struct walk *, uint64_t references, uint64_t type);
+/* The type of the living object at this address, if there is one. */
+struct type *type_of(struct walk *, uint64_t object);
+/* Its reference count, or -1 if these bytes can be none. */
+int64_t references_of(struct walk *, uint64_t object);
 uint8_t classify(struct walk *, uint64_t start, uint64_t end);
 /* Follows every pointer in a block. */
 void expand(struct walk *, uint32_t id);
