@@ -39,7 +39,8 @@ def name_of(holder: Holder) -> str | None:
 
 def causes_in(finding: Finding, report: Report) -> list[Cause]:
     """One finding has several if more than one container gains in the same heap."""
-    kind = f"growth of {finding.memory}" if finding.bytes_per_second else finding.kind
+    is_growth = finding.bytes_per_second or finding.memory == "descriptors"
+    kind = f"growth of {finding.memory}" if is_growth else finding.kind
     roles = frozenset(each.group for each in report.processes if each.id in finding.processes)
     caller = finding.sites[0].caller if finding.sites else None
     line = f"{caller.file.rpartition('/')[2]}:{caller.line}" if caller else None

@@ -41,7 +41,8 @@ class Standing:
 
     @property
     def growing(self) -> list[Finding]:
-        return [each for each in self.problems if each.bytes_per_second and self.goes_on(each)]
+        rising = (x for x in self.problems if x.bytes_per_second or x.memory == "descriptors")
+        return [*filter(self.goes_on, rising)]
 
     @property
     def seconds_to_limit(self) -> float | None:

@@ -2,13 +2,14 @@
 here and a line in `RUNTIMES`. It is pure, and may import the model."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from memwhy.model import roles
 from memwhy.model.recording import Host, Process
 from memwhy.model.roles import Launch
 from memwhy.model.sites import Site
+from memwhy.model.snapshots import SnapshotContents
 from memwhy.runtimes.dask import Dask
 from memwhy.runtimes.go import Go
 from memwhy.runtimes.handles import Handles
@@ -37,6 +38,8 @@ RUNTIMES: tuple[Runtime, ...] = (
     OpenMp(),
     Threads(),
 )
+# Of those that collect their own heaps, by the names that `managed_heap` has.
+TITLES = {"jvm": "a JVM", "node": "Node", "go": "a Go program"}
 
 
 def _first(answers: Iterable[T | None]) -> T | None:
@@ -124,6 +127,13 @@ def bounds_of(host: Host) -> list[Bound]:
 def fatal_bound(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
     """`bounds` are those over the process, by source."""
     return _first(runtime.fatal_bound(process, bounds) for runtime in RUNTIMES)
+
+
+def read_snapshots(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotContents:
+    """Of one or two of a runtime's own heap snapshots."""
+    from memwhy.runtimes.v8_snapshots import contents_of
+
+    return contents_of(names, read)
 
 
 def blind_spots_of(host: Host) -> list[Unseen]:

@@ -21,6 +21,7 @@ from memwhy.units import DAY_S, format_time
 # A limit may be a million. This many more matter under any: each takes the kernel's memory, and a
 # connection takes a port.
 MATTERING_COUNT = 4096
+FAR_S = 365 * DAY_S
 _CURES = {
     "sockets": "Close each connection and response when you are done with it, or share one client.",
     "files": "Close each file when you are done with it.",
@@ -49,15 +50,20 @@ def _kind(account: Account) -> str:
     return next((kind for kind in _CURES if is_majority(gains[kind], account.rate.growth)), _ANY)
 
 
-def _story(job: Job, account: Account) -> str:
+def _left_s(account: Account) -> float | None:
+    """Until it reaches its limit, if that is within a year."""
+    room = max(0, limit_of(account.process) - account.size.at(account.rate.end_s))
+    return room / account.rate.pace if room < FAR_S * account.rate.pace else None
+
+
+def _story(account: Account) -> str:
     """Such as "open sockets pile up, from 20 to 900. At this rate ..."."""
     rate, limit = account.rate, limit_of(account.process)
     first, last = account.size.at(rate.onset_s), account.size.at(rate.end_s)
     story = f"open {_kind(account)} pile up, from {first:,.0f} to {last:,.0f} descriptors"
     if last >= FULL_SHARE * limit:
         return f"{story}, and have reached `ulimit -n` ({limit:,.0f})"
-    left_s = (limit - last) / rate.pace
-    if job.recording.in_steps or left_s > 365 * DAY_S:
+    if (left_s := _left_s(account)) is None:
         return story
     return f"{story}, and would reach `ulimit -n` ({limit:,.0f}) in {format_time(left_s)}"
 
@@ -71,7 +77,7 @@ def _advice(account: Account) -> str:
 def _finding(job: Job, piles: list[_Pile]) -> Finding:
     account, decision = max(piles, key=lambda each: (each.decision.state, each.account.rate.mid))
     processes = [each.account.process for each in piles]
-    summary = f"In {name_processes(processes, with_pid=True)}, {_story(job, account)}"
+    summary = f"In {name_processes(processes, with_pid=True)}, {_story(account)}"
     advice = _advice(account)
     if doubt := decision.doubt:
         lengths = {"lasted": account.rate.lasted_s, "idle": account.rate.idle_s}
@@ -84,6 +90,7 @@ def _finding(job: Job, piles: list[_Pile]) -> Finding:
         memory=_ANY,
         processes=tuple(process.id for process in processes),
         began_seconds=account.rate.onset_s,
+        seconds_to_limit=_left_s(account),
         summary=f"{summary}.",
         advice=advice,
     )
@@ -105,6 +112,6 @@ def added_to(job: Job, findings: list[Finding]) -> list[Finding]:
             apart[process.group, _kind(pile.account)].append(pile)
         elif index not in told:
             told.add(index)
-            advice = f"{findings[index].advice} Its {_story(job, pile.account)}."
+            advice = f"{findings[index].advice} Its {_story(pile.account)}."
             findings[index] = replace(findings[index], advice=advice)
     return [*findings, *(_finding(job, piles) for piles in apart.values())]

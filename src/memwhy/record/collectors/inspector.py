@@ -48,7 +48,7 @@ class Detail(NamedTuple):
     anonymous_pss: int
     shared_pss: int
     largest: int  # the most that one anonymous mapping holds, the main heap aside
-    low: int  # anonymous pages at the low addresses where a JVM puts its heap
+    low: int  # anonymous pages at the low addresses where a runtime may put its heap
     gpu_driver: int  # in mappings of the driver's device files
     gpu_pinned: int  # in anonymous shared mappings, which is how CUDA pins memory
     lazy_free: int

@@ -11,8 +11,7 @@ import numpy as np
 
 from memwhy.errors import MemwhyError
 from memwhy.holder import Holder
-from memwhy.model.contents import TypeTotal
-from memwhy.model.snapshots import SnapshotContents
+from memwhy.model.snapshots import ClassTotal, SnapshotContents
 from memwhy.runtimes.v8_snapshots.graph import DAMAGE, Graph, Numbers
 from memwhy.runtimes.v8_snapshots.holders import holders_of
 
@@ -109,6 +108,6 @@ def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotC
         gained_bytes=int(sizes[0]) if is_pair else None,
         holders=_merged(holders, whole_bytes),
         types=tuple(
-            TypeTotal(name, counts[name], size) for name, size in own_sizes.most_common(MOST_TYPES)
+            ClassTotal(name, counts[name], size) for name, size in own_sizes.most_common(MOST_TYPES)
         ),
     )

@@ -65,7 +65,7 @@ class Graph:
         """Breadth first. Stacks and the runtime's side tables come last as they have no names."""
         side_types = [n for n, name in enumerate(self._node_types) if name in _SIDE_TYPES]
         is_side = bytearray(np.isin(self._types, side_types).tobytes())
-        for node in np.flatnonzero(self._types == self._node_types.index("synthetic")):
+        for node in np.flatnonzero(self._types == self._node_types.index("synthetic")).tolist():
             is_side[node] = self.raw_name(node) in STACK_ROOTS
         is_weak = self._kinds == self._edge_types.index("weak")
         targets, firsts = np.where(is_weak, 0, self.targets).data, self._first_edges.data
@@ -93,14 +93,14 @@ class Graph:
 
     def children_of(self, node: int) -> Numbers:
         edges = self.edges_of(node)
-        return self.targets.take(edges[self.ways[self.targets[edges]] == edges])
+        return np.asarray(self.targets[edges[self.ways[self.targets[edges]] == edges]])
 
     def referrers_of(self, node: int) -> Iterator[int]:
         edges = np.flatnonzero(self.targets == node)
         return map(int, self._first_edges.searchsorted(edges, "right") - 1)
 
     def parent_types(self, nodes: Numbers) -> Numbers:
-        return self._types.take(self.parents[nodes])
+        return np.asarray(self._types[self.parents[nodes]])
 
     def count_edges(self, node: int, *kinds: str) -> int:
         wanted = [self._edge_types.index(kind) for kind in kinds]

@@ -5,8 +5,8 @@ import struct
 from functools import partial
 from typing import Self
 
-from memwhy.probes import settings
 from memwhy.probes.elf import Elf
+from memwhy.probes.runtimes.identity import memory_options
 from memwhy.probes.runtimes.jvm.counters import CounterFile, Heap, heap_of, jars_of, library_of
 from memwhy.probes.runtimes.probe import UNKNOWN, Errand, Probe, Target
 
@@ -98,7 +98,7 @@ class JvmCounters(Probe):
         heap = heap_of(counters)
         if heap is None:
             return None
-        if options := settings.memory_options(counters.texts.get("rt.vmArgs", "")):
+        if options := memory_options(counters.texts.get("rt.vmArgs", "")):
             self.facts["java-options"] = options
         if version := counters.texts.get("property.java.version"):
             self.facts["java-version"] = version

@@ -14,7 +14,7 @@ _HEADER = struct.Struct(">4s4xQ8xQ24xQ4x")  # its size, the metadata's offset, t
 _POOLS = 1
 _NULL, _EMPTY, _POOLED, _UTF8, _CHARS, _LATIN1 = range(6)
 # What reading a damaged file raises.
-DAMAGE = (IndexError, KeyError, TypeError, ValueError, RecursionError, struct.error)
+DAMAGE = (AttributeError, LookupError, TypeError, ValueError, RecursionError, struct.error)
 
 
 class _Element(NamedTuple):
