@@ -161,9 +161,10 @@ def go(request, monkeypatch):
     [
         ["-ldflags="],
         ["-ldflags=-s -w"],
+        ["-buildmode=pie", "-ldflags=-linkmode=internal"],
         ["-buildmode=pie", "-trimpath", "-ldflags=-s -w -linkmode=external"],
     ],
-    ids=["default", "stripped", "pie"],
+    ids=["default", "stripped", "pie", "external-pie"],
 )
 @pytest.mark.parametrize(("mode", "line"), [("goroutines", 44), ("profiled", 48)])
 def test_gos_line(record, tmp_path, go, flags, mode, line):

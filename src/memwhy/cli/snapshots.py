@@ -52,10 +52,10 @@ def show(arguments: argparse.Namespace) -> int:
     output.prepare_numpy()
     from memwhy.render.description.heap_snapshots import section_of
     from memwhy.render.terminal import busy, print_sections
-    from memwhy.runtimes.v8_snapshots import contents_of
+    from memwhy.runtimes import read_snapshots
 
     with busy("Reading"):
-        contents = contents_of(arguments.sources, _read)
+        contents = read_snapshots(arguments.sources, _read)
     if arguments.json:
         output.print_json(contents)
     else:

@@ -3,9 +3,17 @@
 from dataclasses import dataclass
 
 from memwhy.holder import Holder
-from memwhy.model.contents import TypeTotal
 
 FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ClassTotal:
+    """The objects themselves, without what they keep."""
+
+    name: str
+    count: int
+    bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +22,8 @@ class SnapshotContents:
 
     format: int = FORMAT
     files: tuple[str, ...]  # the earlier first
-    heap: str  # such as "JavaScript heap"
+    heap: str  # in words
     live_bytes: int
     gained_bytes: int | None  # None for one snapshot
     holders: tuple[Holder, ...]
-    types: tuple[TypeTotal, ...]
+    types: tuple[ClassTotal, ...]

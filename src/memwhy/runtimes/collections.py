@@ -14,6 +14,8 @@ SURVIVING_SHARE = 2 / 3
 FALL_SHARE = 0.05
 # This many collections in the later half of a life show its troughs by themselves.
 MANY_COLLECTIONS = 8
+# Of the most garbage that one has freed, this share may still be in use at a full collection.
+IN_USE_SHARE = 0.25
 # A program has loaded its data by this age.
 LOADING_S = 10
 

@@ -11,7 +11,14 @@ from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch, script_role
 from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
-from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size, recent
+from memwhy.runtimes.collections import (
+    IN_USE_SHARE,
+    LOADING_S,
+    MANY_COLLECTIONS,
+    at_changes,
+    left_by_size,
+    recent,
+)
 from memwhy.runtimes.curves import calls, most_traced, shares_of_gain, traced
 from memwhy.runtimes.interface import (
     COMMAND,
@@ -131,9 +138,16 @@ def _with_collections(
 
     left = left_by_size(used, least_left)
     settled_bytes = max([used.at(used.start_s[0] + LOADING_S), *left.low[-1:]])
-    return replace(
+    heap = replace(
         heap, used=used, left=left, due_bytes=MOST_GROWTH_FACTOR * settled_bytes + slack_bytes
     )
+    if len(left) > 1 and left.start_s[-1] > used.start_s[0] + 2 * LOADING_S:
+        # It collects under load, so a rise too small to count as growth is no reason to wait.
+        heap = replace(heap, slack_bytes=NOISE_BYTES)
+    if len(left) < MANY_COLLECTIONS:  # one of so few may have come during a large request
+        freed_bytes = np.max(np.maximum.accumulate(used.high) - used.low)
+        heap = replace(heap, noise_bytes=max(NOISE_BYTES, IN_USE_SHARE * float(freed_bytes)))
+    return heap
 
 
 def _young_bytes(process: Process) -> float:
@@ -195,7 +209,7 @@ class V8(Runtime):
             )
             heap = _with_collections(heap, buffers, BUFFER_SLACK_BYTES, None)
             if len(left := _after_collections(process, buffers)) > 1:
-                heap = replace(heap, left=left)
+                heap = replace(heap, left=left, noise_bytes=NOISE_BYTES)
             yield heap
 
     def remarks(self, process: Process) -> Iterator[Unseen]:

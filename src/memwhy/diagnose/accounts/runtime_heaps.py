@@ -5,26 +5,24 @@ collection says anything. Where collections are too few, the heap cannot be judg
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from memwhy.diagnose.accounting.attribution import Stretch
 from memwhy.diagnose.accounting.job import ENOUGH_S
 from memwhy.diagnose.accounting.ledger import Kind, cached_weakly, ledger_of
 from memwhy.diagnose.accounts.account import Account, Evidence
+from memwhy.diagnose.accounts.tasks import piling_tasks, with_tasks
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import (
     LEAST_STEPS,
     MINOR_SHARE,
     deepest_fall,
-    is_majority,
     lasting,
 )
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
-from memwhy.runtimes import Heap, Tasks
+from memwhy.runtimes import Heap
 from memwhy.runtimes.collections import (
     LOADING_S,
     MANY_COLLECTIONS,
@@ -32,12 +30,9 @@ from memwhy.runtimes.collections import (
     late_gain,
     recent,
 )
-from memwhy.runtimes.interface import SLACK_BYTES
 
 # Collections speak for a life of up to this many times their own span.
 REACH_FACTOR = 5
-# A pool that follows its load moves by fewer tasks than this.
-LEAST_TASKS = 64
 
 
 def noise_of(heap: Heap) -> float:
@@ -45,22 +40,6 @@ def noise_of(heap: Heap) -> float:
     must stand out from that."""
     excess = heap.left.low - lasting(heap.left.low)
     return max(heap.noise_bytes, 2 * float(np.percentile(excess, 75)) if len(excess) else 0)
-
-
-def _promoted_bytes(heap: Heap) -> float:
-    """By how much its upper bound has risen since it was loaded."""
-    if not heap.promoted:
-        return 0
-    loaded_s = heap.used.start_s[0] + LOADING_S
-    bound = lasting(heap.promoted.low)[
-        min(heap.promoted.index_at(loaded_s), len(heap.promoted) - 1) :
-    ]
-    return float((heap.left.low[-1] if _is_tested(heap) else bound[-1]) - bound[0])
-
-
-def unseen_bytes(heap: Heap) -> float:
-    """What a leak could have taken in its whole life, and not have shown."""
-    return noise_of(heap) + max(0, _promoted_bytes(heap))
 
 
 def _is_dense(heap: Heap) -> bool:
@@ -123,7 +102,7 @@ def _is_shown(heap: Heap, rate: Rate) -> bool:
     )
 
 
-def _is_tested(heap: Heap) -> bool:
+def is_tested(heap: Heap) -> bool:
     """Whether a collection of the whole heap came late enough to speak for its life."""
     first_s = heap.used.start_s[0]
     span_s = heap.left.start_s[-1] - first_s if heap.left else 0
@@ -145,12 +124,9 @@ def _is_filling(heap: Heap) -> bool:
         last = used.between(used.start_s[-1] - MINOR_SHARE * np.ptp(used.start_s), np.inf)
         return bool(last.low.max() - used.at(middle_s) > heap.slack_bytes)
     # Its only collection says nothing of the rise that led to it.
-    rise = (
-        used.between((used.start_s[0] + middle_s) / 2, middle_s)
-        if recent(heap.left, used)
-        else Series()
-    )
-    return max(late_gain(used), float(np.ptp(rise.low)) if rise else 0) > heap.slack_bytes
+    rise = used.between((used.start_s[0] + middle_s) / 2, middle_s)
+    has_risen = rise and recent(heap.left, used) and np.ptp(rise.low) > heap.slack_bytes
+    return bool(has_risen or late_gain(used) > heap.slack_bytes)
 
 
 def _growth(heap: Heap, work: Work) -> Rate | None:
@@ -165,7 +141,7 @@ def _growth(heap: Heap, work: Work) -> Rate | None:
     return estimate(live, work, noise_bytes / 2)
 
 
-def _reading(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
+def reading_of(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
     """Its growth, and whether enough collections were seen to say that."""
     rate, is_filling, has_recent = _growth(heap, work), _is_filling(heap), _has_recent(heap)
     if rate and not _is_shown(heap, rate):
@@ -175,60 +151,18 @@ def _reading(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
     return rate, bool(rate) or has_recent or not is_filling
 
 
-def promotion_rate(heap: Heap, work: Work) -> float:
-    """How fast it steadily promotes what no old collection has tested: a leak, or garbage.
-
-    0 if that comes in bursts. A leak would add to every interval between two collections."""
-    if not heap.promoted or _reading(heap, work)[0]:
-        return 0
-    is_kept = (
-        len(heap.left) > 1
-        and heap.left.low[-1] >= heap.promoted.at(heap.left.start_s[-1]) - heap.noise_bytes
-    )
-    if _is_tested(heap) and not is_kept:
-        return 0
-    first_s = heap.used.start_s[0] + max(LOADING_S, MINOR_SHARE * np.ptp(heap.used.start_s))
-    start = min(heap.promoted.index_at(first_s), max(0, len(heap.promoted) - LEAST_STEPS))
-    sizes, times_s = heap.promoted.low[start:], heap.promoted.start_s[start:]
-    if len(sizes) < 2 or (gain_bytes := sizes[-1] - sizes[0]) < SLACK_BYTES:
-        return 0
-    cuts_s = np.linspace(times_s[0], times_s[-1], LEAST_STEPS + 2)
-    gains = np.diff(np.interp(cuts_s, times_s, sizes))
-    is_steady = is_majority(gains.min(), gains.mean())
-    return float(gain_bytes / np.ptp(times_s)) if is_steady else 0
-
-
 def judged_heaps(process: Process) -> list[Heap]:
     return [heap for heap in ledger_of(process).heaps if heap.used and not heap.hidden]
 
 
 def seldom_collected(process: Process, work: Work) -> list[Heap]:
     """The heaps that are filling, with too few collections to tell garbage from a leak."""
-    return [heap for heap in judged_heaps(process) if not _reading(heap, work)[1]]
-
-
-def piling_tasks(heap: Heap, work: Work) -> dict[Tasks, Rate]:
-    """Each statement whose tasks pile up, with their rate, the fastest first."""
-    rates = {each: estimate(each.count, work, LEAST_TASKS) for each in heap.tasks}
-    steady = {each: rate for each, rate in rates.items() if rate and rate.is_steady}
-    return dict(sorted(steady.items(), key=lambda item: -item[1].mid))
-
-
-def _with_tasks(whole: Account, sized: Rate | None, piling: dict[Tasks, Rate]) -> Account:
-    """Their stacks lie beside the heap, and their count shows the growth sooner than its size."""
-    stacks = {each.site: Stretch.of(rate).gain(each.size) for each, rate in piling.items()}
-    stacks_rate = sum(stacks[each.site] * rate.mid / rate.growth for each, rate in piling.items())
-    counted = next(iter(piling.values()))
-    rate = counted.scaled(max(1.0, stacks_rate + (sized.mid if sized else 0)) / counted.mid)
-    counts = {each.site: own.mid for each, own in piling.items()}
-    shares = {site: count / sum(counts.values()) for site, count in counts.items()}
-    sites = whole.sites or {site: share * rate.growth for site, share in shares.items()}
-    return replace(whole, rate=rate, sites=sites, evidence=Evidence.COUNTS)
+    return [heap for heap in judged_heaps(process) if not reading_of(heap, work)[1]]
 
 
 def accounts(process: Process, work: Work) -> Iterator[Account]:
     for heap in judged_heaps(process):
-        sized, piling = _reading(heap, work)[0], piling_tasks(heap, work)
+        sized, piling = reading_of(heap, work)[0], piling_tasks(heap, work)
         if rate := sized or next(iter(piling.values()), None):
             is_counted = heap.is_counted and bool(heap.sites)
             account = Account(
@@ -240,4 +174,4 @@ def accounts(process: Process, work: Work) -> Iterator[Account]:
                 sites={site: share * rate.growth for site, share in heap.sites.items() if sized},
                 evidence=Evidence.COUNTS if is_counted else Evidence.SIZE,
             )
-            yield _with_tasks(account, sized, piling) if piling else account
+            yield with_tasks(account, sized, piling) if piling else account

@@ -1,5 +1,6 @@
 """The blind spots of runtimes: heaps that cannot be judged yet, and what their probes remark on."""
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +8,8 @@ from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
-from memwhy.diagnose.accounts.runtime_heaps import judged_heaps, promotion_rate, seldom_collected
+from memwhy.diagnose.accounts.promotion import promotion_rate
+from memwhy.diagnose.accounts.runtime_heaps import judged_heaps, seldom_collected
 from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.next_steps import longer_run, with_command
 from memwhy.model.naming import name_processes
@@ -27,6 +29,15 @@ def _or_profiler(job: Job, heap: Heap, step: str) -> str:
     return f"{step[0].upper()}{step[1:]}."
 
 
+def _leading_line(heap: Heap) -> str:
+    """Of a profile, where there is one."""
+    site = max(heap.sites, key=heap.sites.__getitem__, default=None)
+    if not (site and site.caller and site.caller.file and site.caller.line):
+        return ""
+    place = f"{posixpath.basename(site.caller.file)}:{site.caller.line}"
+    return f" In its profile, {place} in `{site.caller.function}` leads."
+
+
 def _too_few_collections(job: Job, heap: Heap) -> Unseen:
     used, gain_bytes = heap.used, late_gain(heap.used)
     life_s = float(used.start_s[-1] - used.start_s[0])
@@ -35,7 +46,7 @@ def _too_few_collections(job: Job, heap: Heap) -> Unseen:
     step = longer_run(job, life_s + 2 * min(wait_s, heap.most_wait_s))
     return Unseen(
         f"Too few collections of the {heap.words} ({format_size(used.low[-1])}) were seen to tell "
-        "garbage from a leak.",
+        f"garbage from a leak.{_leading_line(heap)}",
         _or_profiler(job, heap, f"{step} under the same load"),
     )
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.model.series import Array, Series
-from memwhy.runtimes.collections import MANY_COLLECTIONS, SURVIVING_SHARE, at_changes
+from memwhy.runtimes.collections import IN_USE_SHARE, MANY_COLLECTIONS, SURVIVING_SHARE, at_changes
 from memwhy.runtimes.curves import values_at
 from memwhy.runtimes.jvm.counters import Counters
 
@@ -17,6 +17,8 @@ from memwhy.runtimes.jvm.counters import Counters
 YOUNG_AFTER_MARKING = 2
 # Of fewer old collections than this, each may have come at a time of much work.
 FEW_CYCLES = 4
+# Of the most garbage that one has freed, a concurrent cycle may leave this share unswept.
+UNSWEPT_SHARE = 0.5
 
 
 class Live(NamedTuple):
@@ -103,4 +105,5 @@ def live_in(counters: Counters) -> Live:
     if len(cycles) >= 2 * MANY_COLLECTIONS:  # their own scatter shows that
         return Live(left, promoted)
     freed = [promoted.low[max(0, each.start - 1)] for each in cycles] - left.low
-    return Live(left, promoted, float(freed.max()) / (1 if len(cycles) < FEW_CYCLES else 2))
+    share = IN_USE_SHARE if is_by_full else 1 if len(cycles) < FEW_CYCLES else UNSWEPT_SHARE
+    return Live(left, promoted, share * float(freed.max()))

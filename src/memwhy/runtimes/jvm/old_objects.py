@@ -70,13 +70,18 @@ def _is_inner(link: _Link) -> bool:
     return not link.is_static and (link.field is None or bool(PLATFORM.match(link.type)))
 
 
+def _is_table_of(link: _Link) -> bool:
+    """Whether the array that it points to is a collection's own. The user's may extend one."""
+    return _is_inner(link) or link.entries is not None
+
+
 def _way(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
     """The name of the largest collection on the way from the root, and that collection. Not every
     one tells its size, but its table does."""
     links = sample.links[::-1]
     sizes = [max(link.entries or 0, link.slots or 0) for link in links]
     end = sizes.index(max(sizes)) if any(sizes) else len(links)
-    if 0 < end < len(links) and links[end].slots and _is_inner(links[end - 1]):
+    if 0 < end < len(links) and links[end].slots and _is_table_of(links[end - 1]):
         end -= 1
     fields = [link for link in links[:end] if not _is_inner(link)]
     container = links[end] if end < len(links) else None
@@ -121,6 +126,18 @@ def _after_loading(samples: list[_Sample], span_s: float) -> tuple[list[_Sample]
     return half if (half[-1].age_s or 0) - (half[0].age_s or 0) > BURST_S else [], True
 
 
+def _without_caches(late: list[_Sample], samples: list[_Sample]) -> list[_Sample]:
+    """A leak has objects of every age. Beside it, a holder with only young ones drops them."""
+    oldest_s: dict[tuple[str, ...], float] = defaultdict(float)
+    for sample in samples:
+        path = _way(sample)[0]
+        oldest_s[path] = max(oldest_s[path], sample.age_s or 0)
+    counts = Counter(_way(sample)[0] for sample in late)
+    ages_s = (oldest_s[path] for path, count in counts.items() if path and count >= LEAST_SAMPLES)
+    least_s = (1 - LOADING_SHARE) * max(ages_s, default=0)
+    return [sample for sample in late if oldest_s[_way(sample)[0]] >= least_s]
+
+
 def profiler_for(process: Process) -> str:
     """The command that asks for Flight Recorder, unless that was done."""
     if "java-jfr" in process.facts or FACT in process.facts:
@@ -148,7 +165,9 @@ def explain(process: Process) -> Explanation:
             cure=f"Something still refers to these objects. {cure}", sites={}, holders=()
         )
     span_s = fact_of(process, "java-sampled-s", float) or process.end_s - process.start_s
-    samples, early = _after_loading(fact_of(process, FACT, list[_Sample]) or [], span_s)
+    found = fact_of(process, FACT, list[_Sample]) or []
+    samples, early = _after_loading(found, span_s)
+    samples = _without_caches(samples, found)
     if len(samples) < LEAST_SAMPLES:
         cure = "Flight Recorder has too few samples of them to name a line or a field."
         return Explanation(cure=f"{_gaining_classes(process)}{cure} {dump}", sites={}, holders=())

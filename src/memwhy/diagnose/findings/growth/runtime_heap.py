@@ -5,7 +5,7 @@ from dataclasses import replace
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.diagnose.accounts.runtime_heaps import piling_tasks
+from memwhy.diagnose.accounts.tasks import piling_tasks
 from memwhy.diagnose.findings.growth.common import describe, gain_phrase
 from memwhy.diagnose.judge import Cause
 from memwhy.model.report import Finding

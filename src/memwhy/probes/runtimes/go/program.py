@@ -16,7 +16,7 @@ from memwhy.probes.code import origins, sources
 from memwhy.probes.elf import Elf
 from memwhy.probes.runtimes.probe import Frame, Memory, Target
 
-MAX_VARIABLE_BYTES = 8 << 20
+MAX_VARIABLE_BYTES = 2 << 20  # the linker puts the smallest first
 MAX_TYPE_BYTES, CHUNK_BYTES = 128 << 20, 1 << 20
 MAX_NAME_BYTES, MAX_TABLE_BYTES, MOST_INLINED, MOST_FIELDS = 512, 1 << 16, 16, 128
 # Places in `moduledata`, in words.

@@ -74,9 +74,8 @@ def counters_in(data: bytes) -> Counters:
                 if text_bytes:
                     found.texts[key] = proc.text(data[start : start + text_bytes].split(b"\0")[0])
                 elif kind == b"J":
-                    found.numbers[key] = min(
-                        max(struct.unpack_from("<q", data, start)[0], 0), 1 << 48
-                    )
+                    value = max(struct.unpack_from("<q", data, start)[0], 0)
+                    found.numbers[key] = value if key.endswith("Time") else min(value, 1 << 48)
             offset += length
     return found
 
@@ -90,6 +89,15 @@ def _cause(counters: Counters) -> int:
         return ON_REQUEST
     is_for_room = cause.startswith(("Allocation Failure", "G1 ", "Ergonomics"))
     return FOR_HEAP if cause == "Allocation Stall" or (is_for_room and full > young) else ORDINARY
+
+
+def _finished(counters: Counters, collector: int) -> int:
+    """A pause is counted as it begins, and the sizes are brought up to date only as it ends."""
+    begun, began, ended = (
+        counters.total(f"collector.{collector}.{name}")
+        for name in ("invocations", "lastEntryTime", "lastExitTime")
+    )
+    return max(0, begun - (began > ended))
 
 
 def heap_of(counters: Counters) -> Heap | None:
@@ -108,7 +116,7 @@ def heap_of(counters: Counters) -> Heap | None:
         committed=total("generation.0.capacity", "generation.1.capacity"),
         maximum=sum(maxima) if is_divided else max(maxima),
         metaspace=total("metaspace.used"),
-        collections=total(*(f"collector.{n}.invocations" for n in range(3))),
+        collections=sum(_finished(counters, collector) for collector in range(3)),
         full_collections=total("collector.1.invocations"),
         survivors=survivors,
         old_maximum=maxima[1],

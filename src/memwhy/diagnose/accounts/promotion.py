@@ -1,0 +1,60 @@
+"""What young collections have promoted: an upper bound on a leak, and no leak by itself."""
+
+import numpy as np
+
+from memwhy.diagnose.accounts.runtime_heaps import is_tested, noise_of, reading_of
+from memwhy.diagnose.estimate import Work
+from memwhy.diagnose.series.floor import (
+    LEAST_STEPS,
+    MINOR_SHARE,
+    is_majority,
+    lasting,
+)
+from memwhy.runtimes import Heap
+from memwhy.runtimes.collections import (
+    LOADING_S,
+)
+from memwhy.runtimes.interface import NOISE_BYTES, SLACK_BYTES
+
+
+def _promoted_bytes(heap: Heap) -> float:
+    """By how much its upper bound has risen since it was loaded."""
+    if not heap.promoted:
+        return 0
+    loaded_s = heap.used.start_s[0] + LOADING_S
+    bound = lasting(heap.promoted.low)[heap.promoted.index_at(loaded_s) :]
+    return float((heap.left.low[-1] if is_tested(heap) else bound[-1]) - bound[0])
+
+
+def unseen_bytes(heap: Heap) -> float:
+    """What a leak could have taken in its whole life, and not have shown."""
+    return noise_of(heap) + max(0, _promoted_bytes(heap))
+
+
+def _is_kept(heap: Heap) -> bool:
+    """Whether old collections have left about all that was promoted."""
+    before = heap.promoted.between(-np.inf, heap.left.start_s[-1])
+    return bool(heap.left.low[-1] >= before.peak - NOISE_BYTES)
+
+
+def promotion_rate(heap: Heap, work: Work) -> float:
+    """How fast it steadily promotes what no old collection has tested: a leak, or garbage.
+
+    0 if that comes in bursts. A leak would add to every interval between two collections."""
+    if not heap.promoted or reading_of(heap, work)[0]:
+        return 0
+    # Old collections that found its growth to be garbage speak for what is promoted after them.
+    if is_tested(heap) and not _is_kept(heap):
+        return 0
+    first_s = heap.used.start_s[0] + max(LOADING_S, MINOR_SHARE * np.ptp(heap.used.start_s))
+    start = min(heap.promoted.index_at(first_s), max(0, len(heap.promoted) - LEAST_STEPS))
+    sizes, times_s = heap.promoted.low[start:], heap.promoted.start_s[start:]
+    if len(sizes) < 2 or (gain_bytes := sizes[-1] - sizes[0]) < SLACK_BYTES:
+        return 0
+    cuts_s = np.linspace(times_s[0], times_s[-1], LEAST_STEPS + 2)
+    gains = np.diff(np.interp(cuts_s, times_s, sizes))
+    steps = np.diff(sizes)
+    is_smooth = -MINOR_SHARE * gain_bytes <= steps.min() and steps.max() < NOISE_BYTES
+    has_no_burst = is_smooth and gains[-2:].sum() > gains.mean()
+    is_steady = has_no_burst or is_majority(gains.min(), gains.mean())
+    return float(gain_bytes / np.ptp(times_s)) if is_steady else 0

@@ -1,0 +1,31 @@
+"""A runtime's light threads that pile up. They are part of the account of its heap."""
+
+from dataclasses import replace
+
+from memwhy.diagnose.accounting.attribution import Stretch
+from memwhy.diagnose.accounts.account import Account, Evidence
+from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.series.rate import Rate
+from memwhy.runtimes import Heap, Tasks
+
+# A pool that follows its load moves by fewer tasks than this.
+LEAST_TASKS = 64
+
+
+def piling_tasks(heap: Heap, work: Work) -> dict[Tasks, Rate]:
+    """Each statement whose tasks pile up, with their rate, the fastest first."""
+    rates = {each: estimate(each.count, work, LEAST_TASKS) for each in heap.tasks}
+    steady = {each: rate for each, rate in rates.items() if rate and rate.is_steady}
+    return dict(sorted(steady.items(), key=lambda item: -item[1].mid))
+
+
+def with_tasks(whole: Account, sized: Rate | None, piling: dict[Tasks, Rate]) -> Account:
+    """Their stacks lie beside the heap, and their count shows the growth sooner than its size."""
+    stacks = {each.site: Stretch.of(rate).gain(each.size) for each, rate in piling.items()}
+    stacks_rate = sum(stacks[each.site] * rate.mid / rate.growth for each, rate in piling.items())
+    counted = next(iter(piling.values()))
+    rate = counted.scaled(max(1.0, stacks_rate + (sized.mid if sized else 0)) / counted.mid)
+    counts = {each.site: own.mid for each, own in piling.items()}
+    shares = {site: count / sum(counts.values()) for site, count in counts.items()}
+    sites = whole.sites or {site: share * rate.growth for site, share in shares.items()}
+    return replace(whole, rate=rate, sites=sites, evidence=Evidence.COUNTS)
