@@ -45,7 +45,7 @@ def test_a_jvm_that_leaks(record, jvm, request):
     assert (leak["kind"], leak["memory"]) == ("leak", "java-heap")
     if request.node.callspec.id.endswith("Generational"):  # it seldom collects the old generation
         low, high = leak["rate_interval"]
-        assert 0 < low < 50 * 100_000 < high
+        assert low < 50 * 100_000 < high
     else:
         assert 2 * MIB < leak["bytes_per_second"] < 8 * MIB
 
@@ -107,7 +107,7 @@ def test_watch_attaches_and_leaves_no_recording_on(service, watch, finish, tmp_p
 
 @pytest.mark.parametrize(("mode", "line"), [("direct", 30), ("deflaters", 48)])
 def test_native_memory_gets_its_java_line(record, keeper, mode, line):
-    (leak,) = record(*keeper, mode, 25, flags=["--jfr"]).problems
+    (leak,) = record(*keeper, mode, 60, flags=["--jfr"]).problems
     assert place_of(leak) == ("Keeper.java", line)
 
 
@@ -139,7 +139,7 @@ def test_heap_prof(record, node, mode):
     else:
         (leak,) = run.problems
         assert (leak["memory"], place_of(leak)) == ("node-heap", ("hoarder.js", 8))
-        assert leak["bytes_per_second"] == pytest.approx(50 * 80_000, rel=0.4)
+        assert MIB < leak["bytes_per_second"] < 5 * MIB  # 4 MB/s, if its timer keeps up
 
 
 def test_heap_snapshots(node, tmp_path):

@@ -55,6 +55,13 @@ def test_counts_of_live_objects_settle_what_was_promoted(rate, verdict):
     assert diagnose(recording(job)).verdict == verdict
 
 
+def test_a_collection_as_it_shuts_down_hides_no_leak():
+    job = jvm(60 + HOUR / 10, has_ended=True, status=0)
+    live = np.where(HOUR < 3590, 60 + HOUR / 10, 3)
+    gauge = readings(Readings, HOUR, live=live, counts=(HOUR + 8) // 100 / MIB)
+    assert diagnose(recording(replace(job, gauges={"jvm-live": gauge}))).verdict == "problem"
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_collections_during_large_requests_are_no_leak_at_any_time(seed):
     cycles = (HOUR // 160).astype(int)

@@ -3,6 +3,7 @@ here and a line in `RUNTIMES`. It is pure, and may import the model."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from memwhy.model import roles
@@ -10,6 +11,7 @@ from memwhy.model.recording import Host, Process
 from memwhy.model.roles import Launch
 from memwhy.model.sites import Site
 from memwhy.model.snapshots import SnapshotContents
+from memwhy.runtimes.collections import before_shutdown
 from memwhy.runtimes.dask import Dask
 from memwhy.runtimes.go import Go
 from memwhy.runtimes.handles import Handles
@@ -62,7 +64,11 @@ def with_names(process: Process) -> Process:
 
 
 def heaps_of(process: Process) -> list[Heap]:
-    return [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
+    heaps = [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
+    if not process.has_ended:
+        return heaps
+    life = process.start_s, process.end_s
+    return [x if x.is_read_late else replace(x, left=before_shutdown(x.left, *life)) for x in heaps]
 
 
 def heap_of(site: Site) -> str | None:

@@ -18,6 +18,8 @@ MANY_COLLECTIONS = 8
 IN_USE_SHARE = 0.25
 # A program has loaded its data by this age.
 LOADING_S = 10
+# It shuts down within this last share of its life.
+SHUTDOWN_SHARE = 0.05
 
 
 def at_changes(sizes: Series, count: Series, is_first_one: bool = False) -> Series:
@@ -61,6 +63,15 @@ def left_by_size(sizes: Series, least_left: Callable[[float], float]) -> Series:
     return Series.of_points(
         np.append(left.start_s, times_s),
         np.append(left.low, np.interp(times_s, since.start_s, since.low)),
+    )
+
+
+def before_shutdown(left: Series, start_s: float, end_s: float) -> Series:
+    """A program that ends may let go of all that it has leaked, and then collect."""
+    is_late = left.start_s > end_s - SHUTDOWN_SHARE * (end_s - start_s)
+    has_fallen = is_late & (left.low < np.maximum.accumulate(left.low))
+    return (
+        left.between(-np.inf, left.start_s[has_fallen.argmax() - 1]) if has_fallen.any() else left
     )
 
 

@@ -63,6 +63,7 @@ class Heap:
     used: Series = field(default_factory=Series)  # with its garbage
     left: Series = field(default_factory=Series)  # just after each collection
     is_counted: bool = False  # a profiler has made `left` the true live sizes
+    is_read_late: bool = False  # `left` may have been read at any point of the next cycle
     noise_bytes: float = NOISE_BYTES  # by which `left` may rise with no leak
     promoted: Series = field(default_factory=Series)  # after young collections: an upper bound
     profiler: str = ""  # a command that gives true live sizes, if the job ran without one

@@ -144,7 +144,8 @@ def _with_collections(
     if len(left) > 1 and left.start_s[-1] > used.start_s[0] + 2 * LOADING_S:
         # It collects under load, so a rise too small to count as growth is no reason to wait.
         heap = replace(heap, slack_bytes=NOISE_BYTES)
-    if len(left) < MANY_COLLECTIONS:  # one of so few may have come during a large request
+    # If only the last of a few has left more, it may have come during a large request.
+    if 2 < len(left) < MANY_COLLECTIONS and np.ptp(left.low[:-1]) < NOISE_BYTES:
         freed_bytes = np.max(np.maximum.accumulate(used.high) - used.low)
         heap = replace(heap, noise_bytes=max(NOISE_BYTES, IN_USE_SHARE * float(freed_bytes)))
     return heap

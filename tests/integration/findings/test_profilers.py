@@ -46,7 +46,7 @@ def test_heap_prof_reaches_a_worker_and_keeps_the_users_options(start, finish, t
     caller = max(shares, key=shares.get).caller
     assert (os.path.basename(caller.file), caller.line) == ("hoarder.js", 8)
     assert 900 * MIB in [limit["value"] for limit in run.report["limits"]]
-    assert "`--heap-prof` paused" in run.report["blind_spots"][0]["summary"]
+    assert "`--heap-prof` paused" in str(run.report["blind_spots"])
     assert [each.name for each in tmp_path.iterdir()] == ["recording"]
     assert not [*tmp_path.rglob("heap-prof-*")]
 

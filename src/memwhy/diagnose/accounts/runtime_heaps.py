@@ -30,6 +30,7 @@ from memwhy.runtimes.collections import (
     late_gain,
     recent,
 )
+from memwhy.runtimes.curves import values_at
 
 # Collections speak for a life of up to this many times their own span.
 REACH_FACTOR = 5
@@ -38,7 +39,7 @@ REACH_FACTOR = 5
 def noise_of(heap: Heap) -> float:
     """A collection that comes during a large request leaves more than a later one does. Growth
     must stand out from that."""
-    excess = heap.left.low - lasting(heap.left.low)
+    excess = np.zeros(0) if heap.is_read_late else heap.left.low - lasting(heap.left.low)
     return max(heap.noise_bytes, 2 * float(np.percentile(excess, 75)) if len(excess) else 0)
 
 
@@ -72,6 +73,8 @@ def live_of(heap: Heap) -> Series:
     left, times_s = heap.left, heap.used.start_s
     if len(left) <= 1:
         return Series.of_points(times_s, np.full(len(times_s), left.peak))
+    if _is_dense(heap) and heap.is_read_late:  # `estimate` finds the floor of a sawtooth
+        return Series.of_points(times_s, values_at(left, times_s))
     if _is_dense(heap):
         left = _lower_envelope(left)
         first = 0

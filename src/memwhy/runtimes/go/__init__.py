@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
 from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size
-from memwhy.runtimes.curves import calls, traced, without
+from memwhy.runtimes.curves import at_most, calls, traced, without
 from memwhy.runtimes.go import goroutines
 from memwhy.runtimes.interface import Bound, Heap, Runtime, Unseen
 from memwhy.runtimes.profiles import gaining_stacks
@@ -76,12 +78,22 @@ def _with_named_mmap(process: Process) -> Process:
     return replace(process, sites=sites, peaks=tuple(peaks))
 
 
+def _most_mapped(process: Process) -> Series:
+    """More than this is not the heap, however sparse its spans are. It is empty if not known."""
+    collector, profile = process.gauge("go", Collector), process.profile
+    if not (collector and profile):
+        return Series()
+    stacks_bytes = profile.reserved[:, profile.columns(goroutines.KIND)].sum(axis=1).max()
+    sizes = np.maximum.accumulate(np.maximum(collector.used.high, collector.goal.high))
+    return Series.of_points(collector.start_s, 2 * (sizes + stacks_bytes + SLACK_BYTES))
+
+
 def _resident(process: Process) -> Series:
     """All that C code did not allocate."""
     native = traced(process, lambda site: site.kind != "shared" and not _is_mapped_by_go(site))
     if not process.traced:
         native = process.detail.main_heap + process.detail.thread_heaps
-    return without(process.private, native)
+    return at_most(without(process.private, native), _most_mapped(process))
 
 
 def _by_size(process: Process, heap: Heap) -> Heap:

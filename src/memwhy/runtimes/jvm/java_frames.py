@@ -47,7 +47,8 @@ class Frames:
 
 def _is_caller(site: Site, class_name: str, method: str) -> bool:
     if native.heap_of(site) == DIRECT:
-        return bool(_MAKES_DIRECT.match(class_name)) and not method.endswith("0")
+        is_owner = _MAKES_DIRECT.match(class_name) and not method.endswith("0")
+        return bool(is_owner) or method.endswith("allocateMemory0")
     called = native.method_of(site) or ""
     streams = _STREAMS.get(called.rpartition(".")[0])
     is_made = bool(streams and method == "<init>" and streams.match(class_name))

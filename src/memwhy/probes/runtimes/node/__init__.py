@@ -55,7 +55,7 @@ class HeapProfiler(Profiler):
         self._started_ns = time.time_ns()
         self._threads: set[str] = set()
         self._heaps: dict[str, _Heap] = {}  # by thread, those that have ended too
-        self._profiled_pauses = 0
+        self._profiled_pauses = self._collections = 0
         self._frames: dict[Step, Located] = {}
         self._is_busy = False
 
@@ -120,6 +120,9 @@ class HeapProfiler(Profiler):
         if not target.has_ended:
             self._list_threads(target)
         running = self._files(target, "heap", _Heap)
+        # The sum is news only when its largest part is: the others' figures are older.
+        main = max(running, key=lambda thread: running[thread].live, default="")
+        self._collections += running.get(main) != self._heaps.get(main)
         self._heaps |= running
         heaps = self._heaps.values()
         pauses = sum(each.pauses for each in heaps)
@@ -131,4 +134,4 @@ class HeapProfiler(Profiler):
             self.facts["node-pauses"] = json.dumps(figures)
         if not running:
             return None
-        return Live(sum(x.live for x in running.values()), sum(x.collections for x in heaps))
+        return Live(sum(x.live for x in running.values()), self._collections)

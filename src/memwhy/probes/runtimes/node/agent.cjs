@@ -13,6 +13,9 @@ const MOST_STACKS = 128;
 const LEAST_WAIT_MS = 3000;
 const AGE_SHARE = 0.125;
 const PAUSE_FACTOR = 100;
+// A verdict needs a few profiles, so the first ones come sooner.
+const FIRST_PROFILES = 4;
+const FIRST_PAUSE_FACTOR = 30;
 const LONGEST_WAIT_MS = 15 * 60 * 1000;
 const LEAST_WRITE_WAIT_MS = 500;
 
@@ -30,7 +33,6 @@ function start(folder) {
   const began = now();
   const heap = { live: 0, collections: 0, pauses: 0, longest_ms: 0, paused_ms: 0 };
   let writtenAt = -Infinity;
-  let profiledAt = began;
 
   function write(kind, content) {
     const path = `${folder}/${process.pid}-${thread}.${kind}`;
@@ -38,9 +40,10 @@ function start(folder) {
     renameSync(`${path}.new`, path);
   }
 
-  function noteCollection() {
-    // The program may have run on since, and what it has made meanwhile is young.
-    const spaces = v8.getHeapSpaceStatistics().filter((space) => !space.space_name.startsWith("new_"));
+  // If the program has run on since the collection, what it has made meanwhile is young.
+  function noteCollection(hasRunOn) {
+    const isYoung = (space) => space.space_name.startsWith("new_");
+    const spaces = v8.getHeapSpaceStatistics().filter((space) => !(hasRunOn && isYoung(space)));
     heap.live = spaces.reduce((sum, space) => sum + space.space_used_size, 0);
     heap.collections += 1;
     writtenAt = now();
@@ -64,18 +67,18 @@ function start(folder) {
       stacks: stacks.slice(0, MOST_STACKS),
       rest: stacks.slice(MOST_STACKS).reduce((sum, [size]) => sum + size, 0),
     });
-    profiledAt = now();
-    const pause = profiledAt - before;
+    const pause = now() - before;
     heap.pauses += 1;
     heap.paused_ms += pause;
     heap.longest_ms = Math.max(heap.longest_ms, pause);
-    noteCollection();
+    noteCollection(false);
     return pause;
   }
 
   function schedule(pause) {
     const aged = Math.min(AGE_SHARE * (now() - began), LONGEST_WAIT_MS);
-    const wait = Math.max(LEAST_WAIT_MS, aged, PAUSE_FACTOR * pause);
+    const factor = heap.pauses < FIRST_PROFILES ? FIRST_PAUSE_FACTOR : PAUSE_FACTOR;
+    const wait = Math.max(LEAST_WAIT_MS, aged, factor * pause);
     setTimeout(guarded(() => schedule(takeProfile())), wait).unref();
   }
 
@@ -84,7 +87,7 @@ function start(folder) {
   const observer = new PerformanceObserver(
     guarded((list) => {
       const isMajor = (entry) => entry.detail?.kind === constants.NODE_PERFORMANCE_GC_MAJOR;
-      if (now() - writtenAt >= LEAST_WRITE_WAIT_MS && list.getEntries().some(isMajor)) noteCollection();
+      if (now() - writtenAt >= LEAST_WRITE_WAIT_MS && list.getEntries().some(isMajor)) noteCollection(true);
     }),
   );
   observer.observe({ type: "gc" });
@@ -92,7 +95,7 @@ function start(folder) {
   process.once(
     "exit",
     guarded(() => {
-      if (now() - profiledAt > Math.max(LEAST_WAIT_MS, (now() - began) / 2)) takeProfile();
+      if (!heap.pauses && now() - began > LEAST_WAIT_MS) takeProfile();
     }),
   );
   schedule(0);
