@@ -55,6 +55,6 @@ def promotion_rate(heap: Heap, work: Work) -> float:
     gains = np.diff(np.interp(cuts_s, times_s, sizes))
     steps = np.diff(sizes)
     is_smooth = -MINOR_SHARE * gain_bytes <= steps.min() and steps.max() < NOISE_BYTES
-    has_no_burst = is_smooth and gains[-2:].sum() > gains.mean()
+    has_no_burst = is_smooth and gains.min() > gains.mean() / 4
     is_steady = has_no_burst or is_majority(gains.min(), gains.mean())
     return float(gain_bytes / np.ptp(times_s)) if is_steady else 0
