@@ -2,17 +2,20 @@
 here and a line in `RUNTIMES`. It is pure, and may import the model."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from memwhy.model import roles
 from memwhy.model.recording import Host, Process
 from memwhy.model.roles import Launch
 from memwhy.model.sites import Site
+from memwhy.model.snapshots import SnapshotContents
+from memwhy.runtimes.collections import before_shutdown
 from memwhy.runtimes.dask import Dask
 from memwhy.runtimes.go import Go
 from memwhy.runtimes.handles import Handles
-from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Unseen
+from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Tasks, Unseen
 from memwhy.runtimes.jit import Jit
 from memwhy.runtimes.jvm import Jvm
 from memwhy.runtimes.mpi import Mpi
@@ -21,7 +24,7 @@ from memwhy.runtimes.ray import Ray
 from memwhy.runtimes.threads import Threads, thread_name
 from memwhy.runtimes.v8 import V8
 
-__all__ = ["Bound", "Heap", "KnownSegment", "Unseen", "thread_name"]
+__all__ = ["Bound", "Heap", "KnownSegment", "Tasks", "Unseen", "thread_name"]
 
 T = TypeVar("T")
 
@@ -37,6 +40,8 @@ RUNTIMES: tuple[Runtime, ...] = (
     OpenMp(),
     Threads(),
 )
+# Of those that collect their own heaps, by the names that `managed_heap` has.
+TITLES = {"jvm": "a JVM", "node": "Node", "go": "a Go program"}
 
 
 def _first(answers: Iterable[T | None]) -> T | None:
@@ -52,8 +57,18 @@ def name_roles(launches: Sequence[Launch]) -> dict[int, tuple[str, str]]:
     )
 
 
+def with_names(process: Process) -> Process:
+    for runtime in RUNTIMES:
+        process = runtime.with_names(process)
+    return process
+
+
 def heaps_of(process: Process) -> list[Heap]:
-    return [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
+    heaps = [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
+    if not process.has_ended:
+        return heaps
+    life = process.start_s, process.end_s
+    return [x if x.is_read_late else replace(x, left=before_shutdown(x.left, *life)) for x in heaps]
 
 
 def heap_of(site: Site) -> str | None:
@@ -81,6 +96,20 @@ def advice_for(process: Process, sites: Sequence[Site]) -> str | None:
     return _first(runtime.advice(process, sites) for runtime in RUNTIMES)
 
 
+def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
+    for runtime in RUNTIMES:
+        sizes = runtime.with_callers(process, sizes)
+    return sizes
+
+
+def remarks_on(process: Process) -> list[Unseen]:
+    return [remark for runtime in RUNTIMES for remark in runtime.remarks(process)]
+
+
+def settings_for(memory: str, is_leak: bool) -> Mapping[str, str]:
+    return _first(runtime.settings(memory, is_leak) for runtime in RUNTIMES) or {}
+
+
 def warning_for(process: Process) -> str | None:
     return _first(runtime.warning(process) for runtime in RUNTIMES)
 
@@ -104,6 +133,13 @@ def bounds_of(host: Host) -> list[Bound]:
 def fatal_bound(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
     """`bounds` are those over the process, by source."""
     return _first(runtime.fatal_bound(process, bounds) for runtime in RUNTIMES)
+
+
+def read_snapshots(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotContents:
+    """Of one or two of a runtime's own heap snapshots."""
+    from memwhy.runtimes.v8_snapshots import contents_of
+
+    return contents_of(names, read)
 
 
 def blind_spots_of(host: Host) -> list[Unseen]:

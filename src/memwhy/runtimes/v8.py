@@ -1,4 +1,4 @@
-"""Node's V8. It publishes no counters, so its collections are told from the size of its heap."""
+"""Node's V8. Without `--heap-prof`, its collections are told from the size of its heap."""
 
 import re
 import signal
@@ -9,14 +9,31 @@ import numpy as np
 
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch, script_role
-from memwhy.model.series import Series
+from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
-from memwhy.runtimes.collections import LOADING_S, left_by_size
+from memwhy.runtimes.collections import (
+    IN_USE_SHARE,
+    LOADING_S,
+    MANY_COLLECTIONS,
+    at_changes,
+    left_by_size,
+    recent,
+)
 from memwhy.runtimes.curves import calls, most_traced, shares_of_gain, traced
-from memwhy.runtimes.interface import Bound, Heap, Runtime
+from memwhy.runtimes.interface import (
+    COMMAND,
+    NOISE_BYTES,
+    SLACK_BYTES,
+    Bound,
+    Heap,
+    Runtime,
+    Unseen,
+)
+from memwhy.runtimes.profiles import gaining_stacks, pauses
 from memwhy.units import GIB, MIB
 
 HEAP, BUFFERS = "node-heap", "node-buffers"
+WORDS = "JavaScript heap"
 # heap-controller.cc: the next full collection is due by this multiple of what the last one left,
 # plus the young generation, and at most halfway to the limit. Buffers get 64 MiB more.
 MOST_GROWTH_FACTOR = 4
@@ -39,11 +56,21 @@ _OWN = re.compile(r"^(\S+ )?(v8::(base|internal)|heap::base|cppgc)::")
 _YOUNG = re.compile(r"SemiSpace::(GrowTo|Commit)")
 _ONCE_YOUNG = re.compile(r"SemiSpace::")
 _BUFFER = re.compile(r"BackingStore::Allocate|ArrayBufferAllocator|ArrayBuffer::NewBackingStore")
+_PAGES = re.compile(r"v8::internal::MemoryAllocator::Allocate")
 _COMPILER = re.compile(r"Zone::|[cC]ompiler::|maglev::|Parser|node::builtins::")
 _SNAPSHOT = (
-    "Start node with `--heapsnapshot-signal=SIGUSR2`, send `kill -USR2 PID` twice some minutes "
-    "apart, and compare the two heap snapshots in Chrome's DevTools."
+    "To name what keeps them, start node with `--heapsnapshot-signal=SIGUSR2`, send "
+    "`kill -USR2 PID` twice some minutes apart, and run "
+    "`memwhy report A.heapsnapshot B.heapsnapshot`."
 )
+_PROFILER = f"memwhy run --heap-prof -- {COMMAND}"
+
+
+class Profiled(Readings):
+    """From `--heap-prof`, for a process with its workers."""
+
+    live = Column()
+    collections = Column()
 
 
 def _is_node(process: Process) -> bool:
@@ -58,6 +85,9 @@ def _add_on(site: Site) -> str | None:
 def _heap_of(site: Site) -> str | None:
     if calls(site, _BUFFER):
         return BUFFERS
+    # Whatever fills a page has the next one mapped, the compiler too.
+    if site.kind != "block" and calls(site, _PAGES):
+        return HEAP
     inner = next((frame.function for frame in site.stack if frame.origin != "runtime"), None)
     is_own = _OWN.match(inner or "") and (site.kind != "block" or not _add_on(site))
     return HEAP if is_own and not calls(site, _COMPILER) else None
@@ -108,15 +138,42 @@ def _with_collections(
 
     left = left_by_size(used, least_left)
     settled_bytes = max([used.at(used.start_s[0] + LOADING_S), *left.low[-1:]])
-    return replace(
+    heap = replace(
         heap, used=used, left=left, due_bytes=MOST_GROWTH_FACTOR * settled_bytes + slack_bytes
     )
+    if len(left) > 1 and left.start_s[-1] > used.start_s[0] + 2 * LOADING_S:
+        # It collects under load, so a rise too small to count as growth is no reason to wait.
+        heap = replace(heap, slack_bytes=NOISE_BYTES)
+    # If only the last of a few has left more, it may have come during a large request.
+    if 2 < len(left) < MANY_COLLECTIONS and np.ptp(left.low[:-1]) < NOISE_BYTES:
+        freed_bytes = np.max(np.maximum.accumulate(used.high) - used.low)
+        heap = replace(heap, noise_bytes=max(NOISE_BYTES, IN_USE_SHARE * float(freed_bytes)))
+    return heap
 
 
 def _young_bytes(process: Process) -> float:
     """At most this much of what counts as old space is young."""
     pages = traced(process, lambda site: _is_old(site) and calls(site, _ONCE_YOUNG))
     return float(np.clip(pages.peak, *YOUNG_BYTES))
+
+
+def _way_to_lines(process: Process) -> str:
+    if "node-heap-prof" in process.facts:
+        return _SNAPSHOT
+    return f"To get the line and the package, run `{_PROFILER}`. {_SNAPSHOT}"
+
+
+def _after_collections(process: Process, sizes: Series) -> Series:
+    return at_changes(sizes, process.gauge("v8", Profiled).collections, is_first_one=True)
+
+
+def _with_profile(process: Process, heap: Heap) -> Heap:
+    heap = replace(heap, sites=gaining_stacks(process, HEAP, "JavaScript"))
+    left = _after_collections(process, process.gauge("v8", Profiled).live)
+    # A program that keeps its event loop waiting gives no figures meanwhile.
+    if len(left) < 2 or not recent(left, heap.used):
+        return heap
+    return replace(heap, words=WORDS, left=left, is_counted=True, noise_bytes=SLACK_BYTES)
 
 
 class V8(Runtime):
@@ -132,12 +189,15 @@ class V8(Runtime):
         limit_bytes = round(mib * MIB) if pages and flag != _PERCENTAGE else None
         heap = Heap(
             name=HEAP,
-            words="JavaScript heap" if pages else "JavaScript heap or native memory",
+            words=WORDS if pages else f"{WORDS} or native memory",
             resident=pages or process.private,
+            capacity_bytes=pages.peak,
             limit=HEAP,
-            cure=f"Something still refers to these objects. {_SNAPSHOT}",
+            cure=f"Something still refers to these objects. {_way_to_lines(process)}",
+            profiler="" if "node-heap-prof" in process.facts else _PROFILER,
         )
-        yield _with_collections(heap, _old_space(process), _young_bytes(process), limit_bytes)
+        heap = _with_collections(heap, _old_space(process), _young_bytes(process), limit_bytes)
+        yield _with_profile(process, heap)
         if buffers := traced(process, lambda site: _heap_of(site) == BUFFERS):
             heap = Heap(
                 name=BUFFERS,
@@ -145,18 +205,32 @@ class V8(Runtime):
                 resident=buffers,
                 cure=f"Something still refers to these Buffers or ArrayBuffers. {_SNAPSHOT}",
                 is_malloced=True,
+                slack_bytes=NOISE_BYTES,
                 sites=shares_of_gain(process, lambda site: _heap_of(site) == BUFFERS),
             )
-            yield _with_collections(heap, buffers, BUFFER_SLACK_BYTES, None)
+            heap = _with_collections(heap, buffers, BUFFER_SLACK_BYTES, None)
+            if len(left := _after_collections(process, buffers)) > 1:
+                heap = replace(heap, left=left, noise_bytes=NOISE_BYTES)
+            yield heap
+
+    def remarks(self, process: Process) -> Iterator[Unseen]:
+        if paused := pauses(process, "node-pauses", "--heap-prof"):
+            yield paused
+        elif "node-heap-prof" in process.facts and process.end_s - process.start_s > LOADING_S:
+            yield Unseen(
+                f"`--heap-prof` got no profile from {process.label}.",
+                "It must return to its event loop now and then, keep `NODE_OPTIONS`, have Node's "
+                "inspector built in, and be able to write to the recording's folder.",
+            )
 
     def heap_of(self, site: Site) -> str | None:
         return _heap_of(site)
 
     def is_start_up(self, site: Site) -> bool:
-        return calls(site, _OWN) and calls(site, _COMPILER)
+        return calls(site, _OWN) and calls(site, _COMPILER) and not _heap_of(site)
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
-        if not _is_node(process):
+        if not _is_node(process) or sites[0].kind == HEAP:
             return None
         if add_on := _add_on(sites[0]):
             return (
@@ -167,6 +241,9 @@ class V8(Runtime):
             "Node holds this natively, for objects such as sockets, zlib streams and workers that "
             f"are never closed or dropped. {_SNAPSHOT}"
         )
+
+    def settings(self, memory: str, is_leak: bool) -> Mapping[str, str]:
+        return {"NODE_OPTIONS": "--max-semi-space-size=2"} if memory == HEAP and not is_leak else {}
 
     def bounds(self, host: Host) -> Iterator[Bound]:
         for process in filter(_is_node, host.processes):
@@ -181,7 +258,7 @@ class V8(Runtime):
                     held=old,
                     heap=HEAP,
                     death="ran out of JavaScript heap",
-                    cure=f"Raise `{flag}` only if all of it is needed. {_SNAPSHOT}",
+                    cure=f"Raise `{flag}` only if all of it is needed. {_way_to_lines(process)}",
                 )
 
     def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:

@@ -18,11 +18,12 @@ from memwhy.diagnose.accounting.pools import without_first_users
 from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
 from memwhy.diagnose.accounts.lines import Lines
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import MINOR_SHARE, deepest_fall, is_majority
+from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE, deepest_fall, is_majority
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
+from memwhy.runtimes import Heap
 
 # A second cause has an account of its own from this share on. Below it, it is the first's overhead.
 SECOND_SHARE = 0.25
@@ -215,13 +216,49 @@ def _hidden(process: Process, work: Work, lines: Lines) -> Account | None:
     return Account(process=process, kind=Kind.TRACED, size=size, rate=rate, sites=sites)
 
 
+def _unplaced_bytes(heap: Heap, rate: Rate) -> float:
+    """How much of a heap that touches its pages unseen may have been counted as something else."""
+    if not heap.capacity_bytes or heap.pages != "anonymous":
+        return 0
+    during = heap.resident.between(rate.start_s, rate.end_s)
+    if not heap.is_located or len(during) <= 1:
+        return heap.capacity_bytes
+    # It is sampled, and read at other times than the process's size is.
+    last_bytes = float(during.high[-1])
+    return MINOR_SHARE * last_bytes + max(0, last_bytes - heap.resident.at(rate.start_s))
+
+
+def _may_be_runtimes(account: Account) -> bool:
+    """Whether growth that no sample explains could be a runtime's heap, which is judged by what its
+    collections leave. A part of a heap that lies above a gap also looks like a thread's stack."""
+    process, rate = account.process, account.rate
+    match account.kind:
+        case Kind.UNEXPLAINED:
+            is_open = account.owner not in MALLOC_REGIONS
+        case Kind.TRACED:
+            is_open = account.is_inferred
+        case Kind.STACKS:
+            is_open = Stretch.of(rate).gain(process.memory.threads) < LEAST_STEPS
+        case _:
+            is_open = False
+    return is_open and any(
+        is_majority(_unplaced_bytes(x, rate), rate.growth) for x in ledger_of(process).heaps
+    )
+
+
+def _is_long(process: Process, rate: Rate) -> bool:
+    return is_majority(rate.lasted_s, process.end_s - process.start_s)
+
+
 def accounts(process: Process, work: Work) -> list[Account]:
     lines, found = Lines(process), dict[Kind, Account]()
     if rate := estimate(process.private, work, NOISE_BYTES):
         whole = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=rate)
         found = {account.kind: account for account in _divided(whole, lines)}
     traced = found.get(Kind.TRACED)
-    is_plain = (traced and traced.rate.is_steady) or Kind.RECLAIMABLE in found
+    # A runtime's heap that shrinks and grows again cuts the rise of the process's size short.
+    is_whole = not ledger_of(process).heaps or (traced and _is_long(process, traced.rate))
+    is_plain = (traced and traced.rate.is_steady and is_whole) or Kind.RECLAIMABLE in found
     if not is_plain and (hidden := _hidden(process, work, lines)):
         # What the process's size showed less clearly is the same growth, unless it is far larger.
         sized = found.pop(Kind.TRACED, None) or found.pop(Kind.UNEXPLAINED, None)
@@ -231,4 +268,5 @@ def accounts(process: Process, work: Work) -> list[Account]:
             found[Kind.UNEXPLAINED] = replace(sized, sites=others)
     # The kernel takes reclaimable pages back, and a runtime's heap has a builder of its own.
     judged_elsewhere = (Kind.RECLAIMABLE, Kind.RUNTIME)
-    return [x for x in _with_pinned_space(found).values() if x.kind not in judged_elsewhere]
+    kept = (x for x in _with_pinned_space(found).values() if x.kind not in judged_elsewhere)
+    return [account for account in kept if not _may_be_runtimes(account)]
