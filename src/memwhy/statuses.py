@@ -6,7 +6,7 @@ The numbers are Linux's, wherever a recording is read.
 SIGKILL, SIGTERM = 9, 15
 # --for sends SIGTERM, and this much later SIGKILL.
 KILL_AFTER_S = 30
-# A shell or a JVM exits with this plus the number of the signal that ended it.
+# A shell, and some runtimes, exit with this plus the number of the signal that ended it.
 RELAYED = 128
 # SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS: a process brings these on itself.
 CRASHES = (4, 5, 6, 7, 8, 11, 31)

@@ -4,7 +4,7 @@ import argparse
 import gc
 import sys
 
-from memwhy.cli import cores, hints, output, period
+from memwhy.cli import cores, hints, output, period, snapshots
 from memwhy.cli.arguments import add_allow
 
 EXAMPLE = "example:\n  memwhy report recording --html report.html\n  ps aux | memwhy report -"
@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if cores.are_cores(arguments.sources, arguments):
         return cores.show(arguments.sources, arguments)
+    if any(map(snapshots.is_snapshot, arguments.sources)):
+        return snapshots.show(arguments)
     if arguments.live:
         _follow(arguments.sources, dict(arguments.allow), shows=not arguments.json)
     gc.disable()  # it would walk every row many times over, and the process is about to end

@@ -18,7 +18,7 @@ from memwhy.diagnose.accounting.ledger import FREE_HEAP, Kind, ledger_of
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life, is_recycled
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounting.service_life import is_server
-from memwhy.diagnose.accounts import brief, gpu, of_private_memory, runtime_heaps
+from memwhy.diagnose.accounts import brief, gpu, of_private_memory, promotion, runtime_heaps
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.accounts.bounds import with_declared_bound
 from memwhy.diagnose.accounts.private import has_other_malloc
@@ -105,7 +105,7 @@ def _subjects(job: Job, process: Process) -> Iterator[_Subject]:
         yield _Subject(account, NOISE_BYTES, partial(_in_process, job, process))
     for heap in runtime_heaps.judged_heaps(process):
         own = replace(account, kind=Kind.RUNTIME, owner=heap.name, size=runtime_heaps.live_of(heap))
-        yield of_series(runtime_heaps.NOISE_BYTES, own)
+        yield of_series(promotion.unseen_bytes(heap), own)
     counted = [x for x in job.cuda_shares if x.process is process and x.device.framework]
     for device in (each for each in job.gpus if process.id in each.held and not counted):
         own = replace(account, kind=Kind.GPU, size=gpu.in_use(device.held[process.id]), gpu=device)

@@ -83,6 +83,7 @@ class Process:
     device_sites: Shares = field(default_factory=Shares)  # of all its CUDA devices
     positions: Shares = field(default_factory=Shares)  # of its main thread, each with its RSS then
     parents_positions: Shares = field(default_factory=Shares)  # of the nearest that has any
+    profile: Shares = field(default_factory=Shares)  # what its runtime says is live, by stack
     makers: Shares = field(default_factory=Shares)
     regions: Shares = field(default_factory=Shares)
     peaks: tuple[Peak, ...] = ()

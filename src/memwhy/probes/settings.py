@@ -5,6 +5,7 @@ import re
 
 from memwhy.masking.secrets import mask_and_cut
 from memwhy.probes import proc
+from memwhy.probes.runtimes.identity import MEMORY_VARIABLES, OPTION_LISTS, memory_options
 
 MAX_VALUE_CHARS = 1024
 
@@ -13,7 +14,7 @@ _MEMORY = re.compile(
     r"|GLIBC_TUNABLES|LD_PRELOAD|_RJEM_MALLOC_CONF|(TCMALLOC|MIMALLOC)_[A-Z_]+"
     r"|PYTHON(MALLOC|TRACEMALLOC|_GIL|OPTIMIZE|DEVMODE)|NUMPY_MADVISE_HUGEPAGE"
     r"|(OMP|OPENBLAS|MKL|NUMEXPR|RAYON|BLIS)_NUM_THREADS|G?OMP_STACKSIZE|KMP_STACKSIZE|POLARS_MAX_THREADS"
-    r"|ARROW_DEFAULT_MEMORY_POOL|GO(GC|MEMLIMIT|MAXPROCS)"
+    rf"|ARROW_DEFAULT_MEMORY_POOL|{MEMORY_VARIABLES}"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|MODULE_LOADING)|(HIP|ROCR)_VISIBLE_DEVICES"
     r"|TF_(FORCE_GPU_ALLOW_GROWTH|GPU_ALLOCATOR)|PYTORCH_(CUDA_)?ALLOC_CONF"
     r"|XLA_PYTHON_CLIENT_(PREALLOCATE|MEM_FRACTION|ALLOCATOR)|XLA_CLIENT_MEM_FRACTION"
@@ -21,13 +22,6 @@ _MEMORY = re.compile(
     r"|SLURM_MEM_PER_(NODE|CPU|GPU)|SLURM_CPUS_ON_NODE|SLURM_JOB_END_TIME"
     r"|I_MPI_FABRICS|FI_PROVIDER|UCX_TLS|UCX_MEM_EVENTS|OMPI_MCA_(pml|btl|osc)"
 )
-# Of these, only the words about memory are kept: the rest may hold anything.
-_OPTION_LISTS = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS", "NODE_OPTIONS")
-_MEMORY_OPTION = re.compile(
-    r"-X(m[xsn]|ss)\w+|-XX:[+-]?\w+(=[\d.]+\w?)?|--max[-_](\w+[-_]space|heap)\S+"
-)
-# Node also takes its own options' values as separate words.
-_VALUE_APART = re.compile(r"(--max[-_][\w-]+)\s+(?=\d)")
 _LAUNCHER = (
     *("PMI_RANK", "PMI_SIZE", "PMI_SPAWNED", "MPI_LOCALRANKID"),
     *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "PMIX_RANK"),
@@ -38,13 +32,9 @@ _LAUNCHER = (
 )
 
 
-def memory_options(options: str) -> str:
-    return " ".join(filter(_MEMORY_OPTION.fullmatch, _VALUE_APART.sub(r"\1=", options).split()))
-
-
 def memory_settings(environment: dict[str, str]) -> dict[str, str]:
     settings = {name: environment[name] for name in filter(_MEMORY.fullmatch, environment)}
-    for name in _OPTION_LISTS:
+    for name in OPTION_LISTS:
         settings[name] = memory_options(environment.get(name, ""))
     preloads = re.split("[ :]", settings.get("LD_PRELOAD", ""))
     settings["LD_PRELOAD"] = ":".join(path for path in preloads if path and "libmemwhy" not in path)

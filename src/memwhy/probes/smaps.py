@@ -8,7 +8,7 @@ from memwhy.probes import proc
 
 # glibc maps the heap of each thread arena at a multiple of this.
 ARENA_BYTES = 64 << 20
-# A Java heap of up to about 30 GiB lies below this, so that its pointers fit in 32 bits.
+# A managed heap of up to about 30 GiB may lie below this, so that its pointers fit in 32 bits.
 COMPRESSED_HEAP_END = 32 << 30
 MAX_GUARD_BYTES = 64 << 10
 LEAST_STACK_BYTES = 16 << 10
@@ -43,7 +43,7 @@ class MappedFile:
     rss_bytes: int = 0
     pss_bytes: int = 0
     huge_shared_bytes: int = 0  # not in its PSS, as the kernel does not say how many map them
-    # One process may map the same pages several times, as ZGC does.
+    # One process may map the same pages several times.
     rss_by_offset: dict[bytes, int] = field(default_factory=dict)
 
     @property

@@ -33,7 +33,7 @@ class HostPeak:
 
 
 def counts_pages_twice(process: Process) -> bool:
-    """A runtime may map its heap several times over, as ZGC does. The resident size then rises
+    """A runtime may map its heap several times over. The resident size then rises
     with each view that is touched, and so does the kernel's mark."""
     return any(heap.pages == "shared" for heap in ledger_of(process).heaps)
 

@@ -54,8 +54,8 @@ _ENDINGS = {
     ),
     "collected": (
         "as its runtime filled its own heap",
-        "A runtime takes what its heap's limit allows before it collects harder, so this alone is "
-        "no sign of a leak. Lower that limit to use less.",
+        "A heap grows so whether or not anything leaks. Only what its collections leave can tell, "
+        "and the verdict rests on that.",
     ),
 }
 # These need a line to be followed.

@@ -23,7 +23,7 @@ _NO_TABLE = (
 _OF_PROCESSES = {
     "untraced:static": (
         f"{_UNTRACED}, as a statically linked program cannot load the tracer",
-        "Link it dynamically to get lines; for Go, use its own heap profile.",
+        "Link it dynamically to get lines.",
     ),
     "untraced:environment": (
         f"{_UNTRACED}, as LD_PRELOAD was removed from their environment, or MEMWHY_TABLES was",
@@ -158,7 +158,7 @@ def _gaps(job: Job, process: Process) -> list[str]:
     was_missed = is_unexplained and job.recording.trace and process.is_root and not process.signal
     has_workspace = "no-workspace" not in job.host_of(process).gaps
     return [
-        *process.gaps,
+        *(gap for gap in process.gaps if not (gap == "untraced:static" and process.profile)),
         *["untraced:unseen"] * (was_missed and has_workspace and process.has_ended),
     ]
 

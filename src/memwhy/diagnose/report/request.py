@@ -10,8 +10,8 @@ from memwhy.diagnose.accounting.ledger import between_readings
 from memwhy.diagnose.accounting.lines import is_programs_buffer
 from memwhy.diagnose.accounting.peak import PEAK_TOLERANCE, counts_pages_twice
 from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.diagnose.findings.unjudged_heaps import hidden_heaps
 from memwhy.diagnose.report.elsewhere import unseen_parts
-from memwhy.diagnose.report.verdict import hidden_heaps
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.ending import Ending
 from memwhy.model.recording import Host, Process

@@ -1,28 +1,23 @@
 """The verdict. `healthy` must be earned: each thing that it rests on is checked here."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from memwhy import statuses
 from memwhy.diagnose.accounting import pauses
 from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
-from memwhy.diagnose.accounting.ledger import ledger_of
-from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, is_bounded_by_its_life
+from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE
 from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts.bounds import is_name_of
-from memwhy.diagnose.accounts.runtime_heaps import seldom_collected
-from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
+from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.diagnose.findings.unjudged_heaps import hidden_heaps, remarks
 from memwhy.diagnose.report import pasted
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.diagnose.series.phases import LEAST_POINTS
 from memwhy.model.ending import Ending
-from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding, Verdict
-from memwhy.runtimes import Heap, Unseen
-from memwhy.runtimes.collections import late_gain
 from memwhy.units import count_of, format_size
 
 _BY_THE_CLOCK = BlindSpot(
@@ -30,36 +25,6 @@ _BY_THE_CLOCK = BlindSpot(
     "looks as if it had levelled off.",
     "Record the job again to have its growth measured against its work.",
 )
-
-
-def _too_few_collections(job: Job, heap: Heap) -> Unseen:
-    used, gain_bytes = heap.used, late_gain(heap.used)
-    life_s = float(used.start_s[-1] - used.start_s[0])
-    wait_s = (heap.due_bytes - used.low[-1]) * life_s / 2 / gain_bytes if gain_bytes > 0 else 0
-    # It takes two more collections to compare.
-    step = longer_run(job, life_s + 2 * min(wait_s, heap.most_wait_s))
-    return Unseen(
-        f"Too few collections of the {heap.words} ({format_size(used.low[-1])}) were seen to tell "
-        "garbage from a leak.",
-        f"{step[0].upper()}{step[1:]} under the same load.",
-    )
-
-
-def hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
-    """One that ended with a step of the job, or whose death is explained, can fill no more."""
-    victims = {id_ for finding in findings for id_ in finding.victims}
-    hidden = defaultdict(list)
-    for process in (each for each in job.processes if ledger_of(each).heaps):
-        seldom = (
-            _too_few_collections(job, x) for x in seldom_collected(process, job.work_of(process))
-        )
-        for unseen in filter(None, [*(heap.hidden for heap in ledger_of(process).heaps), *seldom]):
-            if process.id not in victims and not is_bounded_by_its_life(job, process):
-                hidden[unseen].append(process)
-    return [
-        BlindSpot(f"{name_processes(processes)}: {unseen.summary}", unseen.advice)
-        for unseen, processes in hidden.items()
-    ]
 
 
 def _unused_allowances(job: Job) -> Iterator[BlindSpot]:
@@ -82,6 +47,7 @@ def blind_spots(job: Job, findings: Sequence[Finding]) -> Iterator[BlindSpot]:
     """Those that bear on the verdict itself."""
     if not job.is_one_look:
         yield from hidden_heaps(job, findings)
+        yield from remarks(job)
     has_work = job.has_enough_steps or any(len(each.memory.cpu_ms) for each in job.processes)
     if job.recording.mode in ("run", "watch") and job.is_long_enough and not has_work:
         yield _BY_THE_CLOCK

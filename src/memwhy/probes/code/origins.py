@@ -3,6 +3,8 @@
 import os
 import re
 
+from memwhy.probes.runtimes.identity import PLATFORM_FILE
+
 USER = "user"
 PACKAGE = "package"
 STANDARD = "standard"  # Python's own library
@@ -20,8 +22,6 @@ _RUNTIME = re.compile(
     r"(?:ld-linux.*|lib(?:c|m|dl|rt|pthread|stdc\+\+|c\+\+|c\+\+abi|gcc_s|ffi|memwhy|memwhy-new"
     r"|jemalloc|tcmalloc\w*|mimalloc|gomp|omp|iomp5|gfortran|ifcore\w*|flang\w*)(?:-[\w.]+)?)\.so[\d.]*"
 )
-# A JDK or Node is often unpacked under a home folder, but is not the user's code.
-_PLATFORM = re.compile(r"lib(?:jvm|java|jli|jimage|zip|nio|net|node)\.so[\d.]*|java|node(?:js)?")
 # cloudpickle gives this name to the user's functions, when Dask or Ray sends them to a worker.
 _SENT_BY_VALUE = "<dynamic-code>"
 
@@ -46,7 +46,7 @@ def of_binary(path: str) -> str:
         return PACKAGE
     if _STANDARD.search(path):
         return STANDARD
-    if _PLATFORM.fullmatch(name):
+    if PLATFORM_FILE.fullmatch(name):
         return SYSTEM
     is_system = path.startswith(("/usr/", "/lib", "/bin/", "/sbin/"))
     return SYSTEM if is_system and not path.startswith(("/usr/local/", "/usr/src/")) else USER

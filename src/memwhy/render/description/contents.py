@@ -7,9 +7,8 @@ from memwhy.model.contents import GpuContents, ProcessChange, ProcessContents, P
 from memwhy.model.report import BlindSpot
 from memwhy.render.description.gpus import roles_phrase
 from memwhy.render.parts import Headline, Paragraph, Section, Table
+from memwhy.runtimes import TITLES
 from memwhy.units import format_change, format_rate, format_size, format_time
-
-_RUNTIMES = {"jvm": "a JVM", "node": "Node", "go": "a Go program"}
 
 
 def _blind_spots(spots: Sequence[BlindSpot]) -> Section:
@@ -20,7 +19,7 @@ def _blind_spots(spots: Sequence[BlindSpot]) -> Section:
 
 
 def _managed(process: ProcessContents | ProcessGains | ProcessChange) -> Section:
-    runtime = _RUNTIMES[process.managed_heap or ""]
+    runtime = TITLES[process.managed_heap or ""]
     text = (
         f"{process.name} (pid {process.pid}) is {runtime}. Its objects are in the runtime's own "
         "heap, which memwhy cannot read, so what keeps them is not known."
