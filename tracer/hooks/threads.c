@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-enum { STARTING_THREADS = 48 };
+enum { STARTING_THREADS = 40 };
 
 /* Handed to the new thread without malloc: freeing there would give that thread an arena. */
 static struct start {

@@ -9,7 +9,7 @@ enum { SEGMENT_BYTES = 32 << 20 }; /* mimalloc maps no less for its blocks */
 
 static void (*get_allocator)(int domain, struct allocator *);
 static void (*set_allocator)(int domain, struct allocator *);
-static struct allocator originals[DOMAINS]; /* each is its wrapper's context */
+static struct allocator originals[DOMAINS - DOMAIN_MEM]; /* each is its wrapper's context */
 static uintptr_t interpreter_start;
 static bool was_tried, is_wrapped;
 
@@ -68,14 +68,15 @@ static void heap_free(void *context, void *block) {
 
 /* Python has chosen its allocators by its first segment, and has no other thread yet. */
 static bool wrap(void) {
-    for (int domain = DOMAIN_MEM; domain < DOMAINS; domain++) {
-        get_allocator(domain, &originals[domain]);
-        if (originals[domain].context)
+    for (int index = 0; index < DOMAINS - DOMAIN_MEM; index++) {
+        get_allocator(DOMAIN_MEM + index, &originals[index]);
+        if (originals[index].context)
             return false; /* debug hooks */
     }
-    for (int domain = DOMAIN_MEM; domain < DOMAINS; domain++)
-        set_allocator(domain, &(struct allocator){&originals[domain], heap_malloc, heap_calloc,
-                                                  heap_realloc, heap_free});
+    for (int index = 0; index < DOMAINS - DOMAIN_MEM; index++)
+        set_allocator(DOMAIN_MEM + index,
+                      &(struct allocator){&originals[index], heap_malloc, heap_calloc, heap_realloc,
+                                          heap_free});
     return true;
 }
 

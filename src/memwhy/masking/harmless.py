@@ -22,7 +22,9 @@ _FLAG = re.compile(rf"--({_NAME})?|-[A-Za-z0]?|-(?!p)[a-z][a-z_-]{{1,15}}|-p(ort
 # -j4, -Xmx2g and -XX:+UseZGC. After -p, a program may expect its password in the same word.
 _FLAG_WITH_NUMBER = re.compile(r"(-X[a-z]{2,3}|-[A-Za-oq-z])(.+)")
 _JAVA_SWITCH = re.compile(r"-XX:[-+]\w+")
-_SETTING = re.compile(rf"((?:--|-XX:|-(?!p))?{_NAME}=)([^=].*)", re.DOTALL)
+# With no dash before it, a name that mixes capitals, small letters and digits may be part of a key.
+_UNMIXED = r"(?![^=]*\d)|(?![^=]*[a-z])|(?![^=]*[A-Z])"
+_SETTING = re.compile(rf"((?:--|-XX:|-(?!p)|{_UNMIXED}){_NAME}=)([^=].*)", re.DOTALL)
 _PATH_START = re.compile(r"(\.\.?|~)?/|\.\.?$|[a-z\d_.-]+/[a-z\d_./-]*$")
 _FILE_NAME = re.compile(
     r".*\.(py|pyz|ipynb|[cm]?js|ts|sh|jar|rb|pl|php|R|jl|lua|exe|so|txt|log|out|in|dat|csv|tsv"

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import pyarrow.parquet
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from support import MEMWHY, ROOT, memwhy, wait_for_recording
 from support.synthetic import T, host, process, recording, site
@@ -83,7 +83,8 @@ UNNAMED = ["-p {}", "--key {}", "--key={}", "-p{}", "-v {}", "SEED={}", "--db ht
 NAMED = ["--password {}", "--api-key={}", "postgres://bob:{}@db", "DB_PASSWORD={}"]
 
 
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
+@example("Zq7Kxsize=Q", "-v {}", "ps", False)
 @given(secrets, st.sampled_from(UNNAMED), st.sampled_from(["run", "watch", "ps"]), st.booleans())
 def test_a_secret_that_was_recorded_is_not_passed_on(secret, form, mode, is_traced):
     command = ("node", *form.format(secret).split(), "app.js")

@@ -26,12 +26,14 @@ _CURES = {
     # Arrow's docs, under "Memory Management".
     "arrow": "`pyarrow.total_allocated_bytes()` gives the part that is in use, and "
     "`pyarrow.default_memory_pool().release_unused()` gives back the rest.",
-    # Polars' `default_alloc` feature is chosen when it is built. Its jemalloc reads this variable.
-    "polars": "Polars has no setting that shows who holds it. "
-    "`_RJEM_MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0` keeps it from holding free memory.",
+    # Polars' own jemalloc reads this variable.
+    "polars": "`_RJEM_MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0` keeps it from holding free "
+    "memory.",
+    "mimalloc in python": "To get its lines, unset `PYTHONMALLOC`.",
+    "mimalloc in libpython": "To get its lines, unset `PYTHONMALLOC`.",
     "openblas": "OpenBLAS keeps a buffer for each thread: `OPENBLAS_NUM_THREADS` sets how many.",
 }
-_CURE = "To see who holds it, use a build that takes its memory from the system's malloc."
+_CURE = "To get its lines, use a build that takes its memory from the system's malloc."
 
 
 def _library_name(path: str) -> str:

@@ -4,7 +4,6 @@ The process's size is exact and its sites are samples, so the size gives the rat
 give the shares.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -20,6 +19,7 @@ from memwhy.diagnose.accounts.lines import Lines
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE, deepest_fall, is_majority
 from memwhy.diagnose.series.rate import Rate
+from memwhy.holder import allocator_of
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
@@ -29,7 +29,6 @@ from memwhy.runtimes import Heap
 SECOND_SHARE = 0.25
 FREE_KINDS = (Kind.FREE_HEAP, Kind.FREE_ARENAS)
 MALLOC_REGIONS = {"[heap]": "malloc's main heap", "[thread heaps]": "malloc's thread heaps"}
-_OTHER_MALLOC = re.compile(r"/lib(jemalloc|tcmalloc|mimalloc)[^/]*$")
 # These end by themselves, or are judged apart, so they never count toward another's rate.
 _APART = (Kind.RESERVE, Kind.ONCE, Kind.RUNTIME, Kind.RECLAIMABLE)
 _STARTING = Doubt(
@@ -62,11 +61,11 @@ def growing_region(process: Process, rate: Rate, kind: str) -> str | None:
 
 
 def has_other_malloc(process: Process) -> bool:
-    return "foreign-malloc" in process.gaps or any(map(_OTHER_MALLOC.search, process.libraries))
+    return "foreign-malloc" in process.gaps or any(map(allocator_of, process.libraries))
 
 
 def is_in_malloc(process: Process, region: str | None) -> bool:
-    return region in MALLOC_REGIONS or any(map(_OTHER_MALLOC.search, process.libraries))
+    return region in MALLOC_REGIONS or any(map(allocator_of, process.libraries))
 
 
 def _is_allocators(account: Account, region: str | None) -> bool:
@@ -80,7 +79,7 @@ def _place_of_free(account: Account) -> str:
     detail, stretch = account.process.detail, Stretch.of(account.rate)
     if account.kind is Kind.FREE_ARENAS:
         return "Python's arenas"
-    if "foreign-malloc" in account.process.gaps:
+    if has_other_malloc(account.process):
         return "the allocator's pools"
     is_main = stretch.gain(detail.main_heap) >= stretch.gain(detail.thread_heaps)
     return "the main heap" if is_main else "per-thread arenas"

@@ -37,8 +37,14 @@ _OF_POOLS = {
     ),
     "polars": (_setting("_RJEM_MALLOC_CONF", _JEMALLOC_DECAY),),
     "libjemalloc": (_setting("MALLOC_CONF", _JEMALLOC_DECAY),),
-    "libtcmalloc": (_setting("TCMALLOC_RELEASE_RATE", "10"),),
-    "libmimalloc": (_setting("MIMALLOC_PURGE_DELAY", "0"),),
+    "libtcmalloc": (
+        _setting("TCMALLOC_RELEASE_RATE", "10"),
+        _setting("TCMALLOC_AGGRESSIVE_DECOMMIT", "1"),
+    ),
+    "libmimalloc": (
+        _setting("MIMALLOC_PURGE_DELAY", "0"),
+        _setting("MIMALLOC_DECOMMIT_DELAY", "0"),
+    ),
 }
 _OF_FRAMEWORKS = {
     "PyTorch": (_setting("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"),),

@@ -226,6 +226,7 @@ def at_peak(job: Job, peak_bytes: int) -> AtPeak:
         (x for x in found if x.bytes >= LEAST_SHARE * peak_bytes), key=lambda x: -x.bytes
     )
     is_seen = None
-    if largest and largest.positions and _is_large(largest):
-        is_seen = any(_is_near(largest, x) for x in notes_on(largest.notes, SNAPSHOT, Snapshot))
+    if largest and _is_large(largest):
+        looks = [*notes_on(largest.notes, SNAPSHOT, Snapshot)]
+        is_seen = any(_is_near(largest, x) for x in looks) if looks or largest.positions else None
     return AtPeak(tuple(listed[:MOST_HOLDERS]), tuple(deletions), sites, is_seen)

@@ -81,7 +81,9 @@ class Snapshots(Collector):
             if subject.device is not None and looked.failure == "storages":
                 gap, info = f"{topic_on(WALKED, subject.device)}:storages", subject.member.info
                 info.gaps = [*(each for each in info.gaps if each != gap), gap]
-        elif looked.snapshot:
+        elif not looked.snapshot:
+            subject.summit.note_postponed()
+        else:
             member, device = subject.member, subject.device
             allocations, sites = with_sites(member, device, looked.snapshot.allocations)
             ago_s = time.monotonic() - looked.span_s[1]

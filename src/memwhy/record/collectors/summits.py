@@ -46,3 +46,7 @@ class Summit:
 
     def note_look(self) -> None:
         self._looked_bytes = self._size_bytes
+
+    def note_postponed(self) -> None:
+        """The process was still importing, so this size is due again once it stands level."""
+        self._looked_bytes = int(self._looked_bytes / NEW_FACTOR**2)

@@ -9,6 +9,8 @@ from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
 from memwhy.probes.tracer.table import Span
 
+MAX_ARENA_BYTES = 2 << 20
+
 
 class Unsure(NamedTuple):
     """A span that is not known to be whole in memory, in the bytes that it stands for."""
@@ -51,7 +53,8 @@ class Residency:
             for span in filter(table.is_sound, spans - full_blocks):
                 address, size_bytes, weight_bytes, _, _, slot = span
                 kind = kinds.get(slot, "pymalloc")
-                if kind == "pymalloc":  # it fills one arena before it opens the next
+                # Unlike a free-threaded Python, pymalloc fills an arena before it opens the next.
+                if kind == "pymalloc" and size_bytes <= MAX_ARENA_BYTES:
                     continue
                 share = pagemap.resident_bytes(address, size_bytes, kind == "shared") / size_bytes
                 if share < 1 and weight_bytes:

@@ -9,6 +9,7 @@ from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.findings.growth.common import describe, gain_phrase
 from memwhy.diagnose.judge import Cause
+from memwhy.holder import allocator_of
 from memwhy.model.report import Finding
 from memwhy.model.sites import Site
 from memwhy.units import format_size
@@ -23,7 +24,13 @@ _CURES = {
     "Python's arenas": "A few long-lived objects pin arenas that are otherwise empty. Keep the "
     "survivors in an array or other compact form, or do each batch in a worker process.",
     "the allocator's pools": "The allocator keeps what was freed, or a few live blocks pin its "
-    "pages. Allocate long-lived blocks apart from passing ones, or have it give pages back sooner.",
+    "pages. Allocate long-lived blocks apart from passing ones, or have it give pages back sooner",
+}
+# From each one's own documentation. None frees a page that has a live block in it.
+_SOONER = {
+    "jemalloc": " with `MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0`.",
+    "tcmalloc": " with `TCMALLOC_RELEASE_RATE=10`, or `TCMALLOC_AGGRESSIVE_DECOMMIT=1`.",
+    "mimalloc": " with `MIMALLOC_PURGE_DELAY=0`, or before 2.1 `MIMALLOC_DECOMMIT_DELAY=0`.",
 }
 
 
@@ -46,6 +53,9 @@ def of_free_space(job: Job, cause: Cause) -> Finding:
         f"{size} lies unused in {first.owner}."
     )
     advice = _CURES[first.owner or ""]
+    if not advice.endswith("."):
+        names = filter(None, map(allocator_of, first.process.libraries))
+        advice += _SOONER.get(next(names, ""), ".")
     finding = describe(job, cause, kind="fragmentation", summary=summary, advice=advice)
     taken = ((each.process, _taken_meanwhile(each)) for each in cause.accounts)
     return replace(finding, sites=finding.sites or report_sites(taken))

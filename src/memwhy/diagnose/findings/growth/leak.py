@@ -27,7 +27,13 @@ def _advice(job: Job, account: Account) -> str:
     if site.is_inferred:
         name = (site.owner and site.owner.package) or "A library"
         return f"{name} takes this from a pool of its own. {cure_for(name)}"
-    if is_majority(site.block_bytes or 0, account.sites[site]):
+    is_one_block = is_majority(site.block_bytes or 0, account.sites[site])
+    if is_one_block and site.kind in ("mapping", "reservation"):
+        return (
+            "This maps one large range, which then fills. If it is the pool of an allocator, the "
+            "growth is that of whichever code uses the allocator."
+        )
+    if is_one_block:
         return (
             "This line makes one value larger and larger, as `+=` or a `concat` in a loop does. "
             "Write it out and start a new one now and then, or keep only its latest part."
@@ -71,9 +77,7 @@ def of_unexplained(job: Job, cause: Cause) -> Finding:
     advice = f"There are no stacks to say which line takes it: {to_lines} to get the line."
     if is_traced_during(process, first.rate):
         summary, advice = f"{gain} that no traced call explains{where}.", _BYPASSED
-    elif is_in_malloc(process, region) and not (
-        region in MALLOC_REGIONS and FREE_HEAP in ledger_of(process).claims
-    ):
+    elif is_in_malloc(process, region) and FREE_HEAP not in ledger_of(process).claims:
         kind = UNSETTLED if cause.decision.severity == "problem" else kind
         advice = f"This may be a leak or fragmentation: {to_lines} to tell them apart."
     advice = advice if cause.decision.severity == "problem" else ""
