@@ -29,7 +29,7 @@ wheel: .venv/ready
 
 fuzz: .venv/installed
 	$(BIN)/pip install --quiet atheris
-	for reader in recording table jvm go pasted; do \
+	for reader in recording table jvm go pasted core; do \
 		mkdir -p build/fuzz/$$reader; \
 		$(BIN)/python tests/systems/fuzz.py $$reader build/fuzz/$$reader tests/data/pasted tests/data/threads \
 			-max_len=4096 \

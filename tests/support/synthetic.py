@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Jvm, Memory
+from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Memory
 from memwhy.model.recording import Host, Limit, Process, Recording
 from memwhy.model.series import Shares
 from memwhy.model.sites import Frame, Site
+from memwhy.runtimes.jvm.counters import GAUGE, Counters
 
 MIB = 1 << 20
 T = np.linspace(0, 60, 301)
@@ -56,9 +57,14 @@ def site(line, kind="block", package=None, function="work", library=None):
 def process(anonymous, sites=None, *, label="job", group=None, times=T, reserved=None, **fields):
     columns = MEMORY | {"anonymous": anonymous}
     columns |= {name: fields.pop(name) for name in (*MEMORY, "cpu_ms", "stopped") if name in fields}
-    for gauge, kind in {"detail": Detail, "heap": Heap, "jvm": Jvm}.items():
+    for gauge, kind in {"detail": Detail, "heap": Heap}.items():
         if gauge in fields:
             fields[gauge] = readings(kind, times, **fields[gauge])
+    if counters := fields.pop("jvm", None):
+        fields["gauges"] = {
+            **fields.get("gauges", {}),
+            GAUGE: readings(Counters, times, **counters),
+        }
     memory = readings(Memory, times, **columns)
     usual = {
         "host": "node",

@@ -1,12 +1,15 @@
-"""Fuzz one of memwhy's readers. Usage: fuzz.py recording|table|jvm|go|pasted [libFuzzer's flags]
+"""Fuzz one of memwhy's readers. Usage: fuzz.py recording|table|jvm|go|pasted|core [FLAG...]
 
-Any outcome but a result or a MemwhyError is a fault. `make fuzz` runs them all, with caps.
+The flags are libFuzzer's. Any outcome but a result or a MemwhyError is a fault.
+`make fuzz` runs them all, with caps.
 """
 
 import contextlib
 import copy
+import functools
 import random
 import struct
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -22,6 +25,7 @@ with atheris.instrument_imports(include=["memwhy"]):
     from memwhy.comparison.side import Side
     from memwhy.comparison.threads import relate
     from memwhy.errors import MemwhyError
+    from memwhy.holders.cores import contents_of_core
     from memwhy.model.pasted import Hints
     from memwhy.pasted import read_pasted
     from memwhy.probes.runtimes.go import collector as go
@@ -99,12 +103,34 @@ def pasted(data):
     plain_text(describe(side.report, side.recording).sections())
 
 
+@functools.cache
+def _whole_core():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdin.write(b"\n")
+        job.stdin.flush()
+        job.stdout.readline()
+        subprocess.run(["gcore", "-o", SCRATCH / "whole", str(job.pid)], check=True)
+    return (SCRATCH / f"whole.{job.pid}").read_bytes()
+
+
+def core(data):
+    """Each 8 bytes of the input change 4 of a real core's: in its headers, notes or memory."""
+    damaged = bytearray(_whole_core())
+    starts = 0, damaged.find(b"CORE\0"), damaged.find(b"ELIF"), 4096
+    for area, offset, value in struct.iter_unpack("<HH4s", data[: len(data) // 8 * 8]):
+        at = (starts[area % 4] & ~3) + 4 * (offset if area % 4 == 3 else offset % 512)
+        damaged[at : at + 4] = value
+    (SCRATCH / "core").write_bytes(damaged)
+    render_json(contents_of_core(str(SCRATCH / "core")))
+
+
 TARGETS = {
     "recording": recording,
     "table": tracers_table,
     "jvm": lambda data: jvm.parse(jvm.MAGIC + data),
     "go": go.locate,
     "pasted": pasted,
+    "core": core,
 }
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from support import ROOT
 from support.pasting import GIB, MIB, collapsed, recording_of, report_of, sample
 
 from memwhy.errors import MemwhyError
+from memwhy.runtimes.jvm.counters import counters_of
 
 THREADS = ROOT / "tests" / "data" / "threads"
 OOM = 'Exception in thread "main" java.lang.OutOfMemoryError: '
@@ -178,7 +179,10 @@ def test_young_collections_alone_prove_no_leak():
 )
 def test_each_collectors_line_gives_the_whole_heap(line):
     (process,) = recording_of(line).processes.values()
-    assert (process.jvm.used.peak, process.jvm.old_used.peak) == (90 * MIB, 40 * MIB)
+    assert (counters_of(process).used.peak, counters_of(process).old_used.peak) == (
+        90 * MIB,
+        40 * MIB,
+    )
 
 
 def test_collections_that_were_asked_for_do_not_show_a_full_heap():

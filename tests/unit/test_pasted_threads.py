@@ -11,6 +11,7 @@ from support.pasting import GIB, KIB, MIB, caveats, recording_of, report_of, sam
 import memwhy as api
 from memwhy.errors import MemwhyError
 from memwhy.pasted import read_pasted
+from memwhy.runtimes.jvm.counters import counters_of
 
 THREADS = ROOT / "tests" / "data" / "threads"
 
@@ -305,8 +306,8 @@ def readings(text):
     for run in (first, *first.pasted.others):
         (host,) = run.hosts
         for each in host.processes:
-            sizes = [each.memory.high.tolist(), each.jvm.high.tolist()]
-            times = (each.memory if len(each.memory) else each.jvm).start_s
+            sizes = [each.memory.high.tolist(), counters_of(each).high.tolist()]
+            times = (each.memory if len(each.memory) else counters_of(each)).start_s
             found.append((each.pid, each.command, sizes, (times - times[:1]).tolist()))
         found += [each.pip for each in host.environments]
         found += [host.usage.high.tolist()] if len(host.usage) else []

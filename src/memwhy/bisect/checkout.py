@@ -17,11 +17,12 @@ from memwhy.bisect.isolation.links import copy_tree, in_copy, relink
 from memwhy.bisect.isolation.shield import Shield, Stage, words_of
 from memwhy.bisect.isolation.spellings import paths_in
 from memwhy.bisect.tools import Failed, execute, last_words, output_of
+from memwhy.probes.runtimes.identity import SEARCH_PATHS
 
 MAX_UNNAMED_BYTES = 64 << 20
 _LINK_MODE = "120000"
 _INSTALLS = re.compile(r"\b(pip3?|uv|setup\.py|maturin|poetry|pdm|flit)\b")
-_SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CLASSPATH", "NODE_PATH")
+_SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", *SEARCH_PATHS)
 # These name the user's own repository, as they do inside a hook.
 _REPOSITORY = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY)")
 

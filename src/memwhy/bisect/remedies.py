@@ -19,13 +19,14 @@ from memwhy.comparison.side import Side
 from memwhy.errors import MemwhyError
 from memwhy.model.report import Finding, Remedy
 from memwhy.model.trying import CureOutcome, CureTrial, Trials
+from memwhy.probes.runtimes.identity import OPTION_LISTS
 from memwhy.store.reader import read_recording
 from memwhy.units import count_of
 
 AS_IT_IS = "the job as it is"
 COSTLY_RATIO = 1.25
 # These hold lists, to which a cure adds. Each has its separator.
-_LISTS = {"LD_PRELOAD": ":", "JAVA_TOOL_OPTIONS": " ", "NODE_OPTIONS": " "}
+_LISTS = {"LD_PRELOAD": ":"} | dict.fromkeys(OPTION_LISTS, " ")
 _LISTS |= dict.fromkeys(("MALLOC_CONF", "_RJEM_MALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), ",")
 
 

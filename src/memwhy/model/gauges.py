@@ -51,16 +51,6 @@ class Heap(Readings):
     free = Column()
 
 
-class Jvm(Readings):
-    used = Column()
-    old_used = Column()
-    committed = Column()
-    maximum = Column()
-    metaspace = Column()
-    collections = Column()
-    full_collections = Column()
-
-
 class JobTotals(Readings):
     """The job on one host, with each shared page counted once."""
 

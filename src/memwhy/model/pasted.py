@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal
 from memwhy.model.thread import Span, Thread, Unread
 
 if TYPE_CHECKING:  # the command line takes `Hints` before it loads numpy
-    from memwhy.model.gauges import Jvm
     from memwhy.model.recording import Recording
+    from memwhy.model.series import Readings
 
 SHARE_WHOLE_BYTES = 1 << 30
 # Tools round their figures, so a total is above its host's memory only beyond this factor.
@@ -85,7 +85,7 @@ class Pasted:
     # By process. Its size is what all its tasks may have taken or, with no count, the largest's.
     tasks: Mapping[str, Tasks] = field(default_factory=dict)
     # Heaps that are known only as percentages, by process, as if each held SHARE_WHOLE_BYTES.
-    shares: Mapping[str, "Jvm"] = field(default_factory=dict)
+    shares: Mapping[str, "Readings"] = field(default_factory=dict)
     assumptions: tuple[tuple[str, str], ...] = ()  # how a figure was read, and how to change that
     skipped_lines: int = 0
     first_skipped: str = ""  # how the first of them starts

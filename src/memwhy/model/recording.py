@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Jvm, Memory
+from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Memory
 from memwhy.model.gpu import Gpu
 from memwhy.model.notes import ALLOWED, Note
 from memwhy.model.pasted import Pasted
@@ -78,7 +78,6 @@ class Process:
     memory: Memory = field(default_factory=Memory)
     detail: Detail = field(default_factory=Detail)
     heap: Heap = field(default_factory=Heap)
-    jvm: Jvm = field(default_factory=Jvm)
     sites: Shares = field(default_factory=Shares)
     device_sites: Shares = field(default_factory=Shares)  # of all its CUDA devices
     positions: Shares = field(default_factory=Shares)  # of its main thread, each with its RSS then

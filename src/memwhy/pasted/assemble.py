@@ -12,7 +12,7 @@ import numpy as np
 
 from memwhy.masking.commands import mask_command
 from memwhy.masking.secrets import mask_text
-from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, Jvm, Memory
+from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, Memory
 from memwhy.model.gpu import Gpu
 from memwhy.model.pasted import RUNTIMES, Death, Pasted
 from memwhy.model.recording import Environment, Host, Limit, Process, Recording
@@ -24,6 +24,7 @@ from memwhy.pasted.evidence import Evidence, Instance, Track
 from memwhy.pasted.kills import cast_kills, deaths_of, match_gpus
 from memwhy.pasted.text import MAX_LABEL_CHARS
 from memwhy.runtimes import name_roles
+from memwhy.runtimes.jvm.counters import GAUGE, Counters
 
 HOST = "pasted"
 _MEMORY = ("anonymous", "file", "shared", "swapped")
@@ -33,7 +34,7 @@ _POD = re.compile(r"(?:-[b-df-hj-np-tv-z\d]{6,10})?-[b-df-hj-np-tv-xz24-9]{5}(?=
 # Times from here up are seconds since 1970.
 _EPOCH_S = 1e9
 _SIDES = {"docker": "containers", "kubectl": "containers", "death": "deaths", "nmt": "JVM"}
-_NO_SHARES, _NO_DETAIL, _NO_JVM = Shares(), Detail(), Jvm()
+_NO_SHARES, _NO_DETAIL, _NO_HEAP = Shares(), Detail(), Counters()
 
 
 def _distinct(evidence: Evidence) -> dict[Instance, Instance]:
@@ -86,7 +87,7 @@ def _processes(instances: list[Instance], axis: Axis) -> Iterator[Process]:
             own = sample.get("uss", sample.get("pss", sample["rss"]))
             sample |= {"anonymous": own, "file": abs(sample["rss"] - own)}
         memory = axis.readings(Memory, instance, () if is_heap else _MEMORY)
-        heap = axis.readings(Jvm, instance, sorted(names)) if is_heap else _NO_JVM
+        heap = axis.readings(Counters, instance, sorted(names)) if is_heap else _NO_HEAP
         seen = heap if is_heap else memory
         start_s, end_s = (seen.start_s[0], seen.end_s[-1]) if len(seen) else (0, 0)
         detail = _DETAIL if "anonymous_pss" in names else ("pss",)
@@ -105,7 +106,7 @@ def _processes(instances: list[Instance], axis: Axis) -> Iterator[Process]:
             in_steps=axis.in_steps,
             memory=memory,
             detail=axis.readings(Detail, instance, detail) if "pss" in names else _NO_DETAIL,
-            jvm=heap,
+            gauges={GAUGE: heap} if is_heap else {},
             regions=_regions(instance, float(end_s)),
         )
 
@@ -183,7 +184,7 @@ def _limits(ids: Mapping[Instance, str], deaths: list[Death], host_bytes: float)
 def _placed(process: Process, is_share: bool, on_gpu: Series | None) -> Process:
     """Percentages must not pass for sizes. One seen only on a GPU lived while it was seen there."""
     if is_share:
-        return replace(process, jvm=_NO_JVM)
+        return replace(process, gauges={})
     if on_gpu and not len(process.memory):
         return replace(process, start_s=float(on_gpu.start_s[0]), end_s=float(on_gpu.end_s[-1]))
     return process
@@ -209,7 +210,7 @@ def to_recording(evidence: Evidence, name: str) -> Recording:
     deaths = [*deaths_of(cast, ids)]
     usage = axis.readings(HostUsage, hosts[-1], sorted(hosts[-1].names)) if hosts else HostUsage()
     gpus = tuple(_gpus(evidence, tuple(made.values()), axis))
-    shares = {p.id: p.jvm for each, p in made.items() if each.measure == "share"}
+    shares = {p.id: p.gauges[GAUGE] for each, p in made.items() if each.measure == "share"}
     on_gpus = {id_: held for gpu in gpus for id_, held in gpu.held.items()}
     processes = tuple(_placed(p, p.id in shares, on_gpus.get(p.id)) for p in made.values())
     ends = [p.end_s for p in processes] + [*usage.end_s, *(t for g in gpus for t in g.used.end_s)]

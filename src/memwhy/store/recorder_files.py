@@ -10,7 +10,7 @@ from pathlib import Path
 from memwhy.device import SITES_GAUGE
 from memwhy.holder import POSITIONS_GAUGE
 from memwhy.model import recording as model
-from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Jvm, Memory
+from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Memory
 from memwhy.model.notes import Note
 from memwhy.model.roles import Launch
 from memwhy.model.series import Readings, Shares
@@ -241,7 +241,7 @@ class RecorderFiles:
             facts=self._facts[key],
             executable=info.executable,
         )
-        return with_names(replace(process, jvm=process.gauge("jvm", Jvm)))
+        return with_names(process)
 
     def _infos(self, start: records.Start) -> list[records.Process]:
         """If damage took a process's description, its readings are still worth having."""

@@ -8,9 +8,10 @@ from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.findings import pasted_container
 from memwhy.diagnose.findings.next_steps import UNSETTLED, way_to_stacks
 from memwhy.model.pasted import HOST_SLACK, SHARE_WHOLE_BYTES
-from memwhy.model.recording import Recording
+from memwhy.model.recording import Process, Recording
 from memwhy.model.report import BlindSpot, Finding, Report
 from memwhy.model.thread import Thread, name_lines
+from memwhy.runtimes.jvm.counters import GAUGE, counters_of
 from memwhy.units import count_of, format_size, format_time
 
 SHOWN_CATEGORIES = 6
@@ -110,10 +111,15 @@ def _without_sizes(job: Job) -> str:
     return f"{job.recording.processes[id_].label} shows `{states[id_]}`, and no sizes.{killed}"
 
 
+def _with_shares(job: Job, process: Process) -> Process:
+    """With the percentages that its text gave, if any, in place of its heap's sizes."""
+    shares = job.recording.pasted.shares.get(process.id)
+    return process if shares is None else replace(process, gauges={GAUGE: shares})
+
+
 def _too_few_collections(job: Job) -> str:
-    shares = job.recording.pasted.shares
-    process = max(job.processes, key=lambda each: len(each.jvm))
-    old = shares.get(process.id, process.jvm).old_used
+    process = max(job.processes, key=lambda each: len(counters_of(each)))
+    old = counters_of(_with_shares(job, process)).old_used
     last_bytes = old.at(job.recording.duration_s)
     is_share = job.recording.pasted.measure == "share"
     held = f"{last_bytes / SHARE_WHOLE_BYTES:.0%}" if is_share else format_size(last_bytes)
@@ -186,7 +192,7 @@ def blind_spots(job: Job) -> Iterator[BlindSpot]:
 def _in_shares(job: Job, finding: Finding) -> Finding:
     """Bytes would be invented, so the finding keeps only what percentages can say."""
     process = job.recording.processes[finding.processes[0]]
-    old = job.recording.pasted.shares[process.id].old_used
+    old = counters_of(_with_shares(job, process)).old_used
     first, last = (
         part.min() / SHARE_WHOLE_BYTES
         for part in (old.low[: len(old) // 5 + 1], old.low[-(len(old) // 5 + 1) :])
@@ -307,7 +313,7 @@ def _by_measure(job: Job, report: Report, diagnose: Callable[[Recording], Report
     pasted = recording.pasted
     if pasted.shares and job.points < 2 and not pasted.deaths:
         (host,) = recording.hosts
-        scaled = tuple(replace(p, jvm=pasted.shares.get(p.id, p.jvm)) for p in host.processes)
+        scaled = tuple(_with_shares(job, each) for each in host.processes)
         hosts = (replace(host, processes=scaled),)
         judged = diagnose(
             replace(recording, hosts=hosts, pasted=replace(pasted, shares={}, thread=None))

@@ -9,6 +9,7 @@ PLATFORM_FILE = re.compile(
     r"lib(?:jvm|java|jli|jimage|zip|nio|net|node)\.so[\d.]*|java|node(?:js)?"
 )
 MEMORY_VARIABLES = "GO(GC|MEMLIMIT|MAXPROCS)"
+SEARCH_PATHS = ("CLASSPATH", "NODE_PATH")
 # Of these, only the words about memory are recorded: the rest may hold anything.
 OPTION_LISTS = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS", "NODE_OPTIONS")
 _MEMORY_OPTION = re.compile(

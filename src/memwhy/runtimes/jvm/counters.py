@@ -2,10 +2,10 @@
 
 import re
 
-from memwhy.model import gauges
 from memwhy.model.recording import Process
 from memwhy.model.series import Column, Readings
 
+GAUGE = "jvm"
 HEAP, METASPACE, CODE, DIRECT = "java-heap", "java-metaspace", "java-code", "java-direct"
 # Why the last collection was made.
 FOR_HEAP, FOR_METASPACE, ON_REQUEST = 1, 2, 3
@@ -13,7 +13,14 @@ FOR_HEAP, FOR_METASPACE, ON_REQUEST = 1, 2, 3
 _BEFORE_COMMAND, _AFTER_COMMAND = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS"), "_JAVA_OPTIONS"
 
 
-class Counters(gauges.Jvm):
+class Counters(Readings):
+    used = Column()
+    old_used = Column()
+    committed = Column()
+    maximum = Column()
+    metaspace = Column()
+    collections = Column()
+    full_collections = Column()
     survivors = Column()
     old_maximum = Column()
     old_collections = Column()  # pauses of those that take in the old generation
@@ -37,11 +44,13 @@ class Counted(Readings):
 
 
 def counters_of(process: Process) -> Counters:
-    return Counters(**vars(process.jvm))
+    return process.gauge(GAUGE, Counters)
 
 
 def is_jvm(process: Process) -> bool:
-    return bool(process.jvm) or any(path.endswith("/libjvm.so") for path in process.libraries)
+    return bool(counters_of(process)) or any(
+        path.endswith("/libjvm.so") for path in process.libraries
+    )
 
 
 def jcmd(process: Process, words: str) -> str:

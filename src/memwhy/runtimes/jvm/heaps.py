@@ -44,7 +44,7 @@ LOADERS_SHARE = 0.02
 # No application takes longer than this to load its classes.
 STARTING_S = 300
 _NO_COUNTERS = ("-XX:+PerfDisableSharedMem", "-XX:-UsePerfData")
-_DIRECT_CURE = (
+DIRECT_CURE = (
     "These are direct buffers, outside the Java heap. Find what keeps their ByteBuffers "
     "reachable, or release each one where a library such as Netty counts references."
 )
@@ -62,7 +62,7 @@ def direct_cure(process: Process) -> str:
     sites = [*with_callers(process, shares_of_gain(process, partial(is_of, DIRECT)))]
     frames = [frame for site in sites for frame in site.stack if frame.is_python]
     is_netty = any("/netty/" in (frame.file or "") for frame in frames) if frames else bool(netty)
-    cure = _NETTY_CURE.format(jar=netty or "Netty") if is_netty else _DIRECT_CURE
+    cure = _NETTY_CURE.format(jar=netty or "Netty") if is_netty else DIRECT_CURE
     return f"{cure} {old_objects.way_to_callers(process)}".strip()
 
 
@@ -147,7 +147,7 @@ def _java_heap(process: Process) -> Heap:
     # Those pages are counted whole, where a sample may miss the part of the heap that is in use.
     is_located = bool(in_file or resident.peak or low.peak)
     if not (in_file or resident.peak > low.peak):
-        resident = at_most(low if low.peak else process.private, process.jvm.committed)
+        resident = at_most(low if low.peak else process.private, counters_of(process).committed)
     heap = Heap(
         name=HEAP,
         words="Java heap",
@@ -155,7 +155,7 @@ def _java_heap(process: Process) -> Heap:
         pages="shared" if in_file else "anonymous",
         limit=HEAP,
         is_located=is_located,
-        capacity_bytes=process.jvm.committed.peak,
+        capacity_bytes=counters_of(process).committed.peak,
         profiler=old_objects.profiler_for(process),
         **old_objects.explain(process),
     )

@@ -12,7 +12,7 @@ from memwhy.holder import Holder
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
 from memwhy.runtimes.interface import COMMAND
-from memwhy.runtimes.jvm.counters import jcmd
+from memwhy.runtimes.jvm.counters import counters_of, jcmd
 from memwhy.runtimes.jvm.java_frames import PLATFORM, Call, Frames
 from memwhy.runtimes.profiles import fact_of
 
@@ -142,7 +142,7 @@ def profiler_for(process: Process) -> str:
     """The command that asks for Flight Recorder, unless that was done."""
     if "java-jfr" in process.facts or FACT in process.facts:
         return ""
-    is_running = process.pid and not process.has_ended and process.jvm
+    is_running = process.pid and not process.has_ended and counters_of(process)
     return f"memwhy watch --jfr {process.pid}" if is_running else f"memwhy run --jfr -- {COMMAND}"
 
 
