@@ -99,7 +99,10 @@ def unneeded_among(
     owners = Counter(address for weight in weights.values() for address in weight.retained)
     look.memory.forget()
     for place, way, frame, name, position, deletion in candidates:
-        own = (x for x in weights[way[1].address].retained if owners[x] == 1)
+        own = [x for x in weights[way[1].address].retained if owners[x] == 1]
+        # A view would be a reference to the object, so any other pointer to its data is stale.
+        if way[1].full_type == "numpy.ndarray":
+            own += [x.sample.address for x in groups[place].members if len(x.path.steps) == 2]
         freed_bytes = groups[place].bytes_among(own)
         if freed_bytes >= least_bytes and variables.has_only(frame, name, way[1].address):
             yield Unneeded(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.findings import pasted_container
-from memwhy.diagnose.findings.next_steps import UNSETTLED, way_to_stacks
+from memwhy.diagnose.findings.next_steps import way_to_stacks
 from memwhy.model.pasted import HOST_SLACK, SHARE_WHOLE_BYTES
 from memwhy.model.recording import Process, Recording
 from memwhy.model.report import BlindSpot, Finding, Report
@@ -210,19 +210,17 @@ def _in_shares(job: Job, finding: Finding) -> Finding:
     )
 
 
-def _without_old_collections(report: Report) -> Report:
+def _without_old_collections(job: Job, report: Report) -> Report:
     """Young collections leave the old generation's garbage, so a rise in it proves no leak."""
-    if not (report.findings and report.findings[0].kind == "leak"):
+    left = max((counters_of(each).old_used for each in job.processes), key=len)
+    if report.verdict != "inconclusive" or len(left) < 2 or left.low[-1] <= left.low[0]:
         return report
-    rise = replace(
-        report.findings[0],
-        severity="note",
-        kind=UNSETTLED,
-        summary="What young collections leave of the Java heap rises, but the log has no "
-        "collection of the old generation, so this may be garbage.",
-        advice="Give a log with several mixed or full collections. `jcmd PID GC.run` forces one.",
+    summary = (
+        "What young collections leave of the Java heap rises, but the log has no collection of the "
+        "old generation, so this may be garbage. Give a log with several mixed or full "
+        "collections: `jcmd PID GC.run` forces one."
     )
-    return replace(report, verdict="inconclusive", summary=rise.summary, findings=(rise,))
+    return replace(report, summary=summary)
 
 
 def _unjudged(report: Report, summary: str) -> Report:
@@ -297,7 +295,7 @@ def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -
         return report
     report = _within_host(job, _by_measure(job, report, diagnose))
     if pasted.has_old_collections is False:
-        report = _without_old_collections(report)
+        report = _without_old_collections(job, report)
     for note in pasted_container.find(job):
         is_first = job.is_one_look and not report.findings
         summary = note.summary if is_first else report.summary

@@ -1,7 +1,8 @@
 """Divides a run by the statement that its main thread is in, at the outermost level that varies."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -107,6 +108,14 @@ def _worth(stage: Stage, process: Process) -> float:
     return max(by_bytes, by_time, float(stage.peak_bytes == process.peak_rss_bytes))
 
 
+def _each_without_later(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Brief stages between the same two readings all have the size that the last of them left."""
+    for place, stage in enumerate(stages):
+        later = (each for each in stages[place + 1 :] if each.spans == stage.spans)
+        later_bytes = 0 if stage.seconds else sum(max(0, each.left_bytes) for each in later)
+        yield replace(stage, peak_bytes=max(stage.left_bytes, stage.peak_bytes - later_bytes))
+
+
 def stages_of(job: Job, peak_sites: Mapping[Process, Site]) -> tuple[Stage, ...]:
     """Of the largest process that has positions, in their order. `peak_sites` has the stack on
     which each process came to its peak."""
@@ -122,4 +131,4 @@ def stages_of(job: Job, peak_sites: Mapping[Process, Site]) -> tuple[Stage, ...]
         (x for x in stages if _worth(x, process) >= 1), key=lambda x: -_worth(x, process)
     )
     shown = sorted(stages[:MOST_STAGES], key=lambda each: (each.spans[0][0], each.caller.line or 0))
-    return tuple(shown) if len(shown) > 1 else ()
+    return tuple(_each_without_later(shown)) if len(shown) > 1 else ()

@@ -68,12 +68,13 @@ def read(block: Block, evidence: Evidence) -> None:
     times_s = np.array(uptimes, float)
     if len(uptimes) < len(starts):
         times_s = evidence.calendar.stamps_s([Line(text, at).when for at, _ in starts])
-    instance, counts = evidence.instance("gc", None, label="the JVM"), np.arange(float(len(left)))
-    instance.runs.append((times_s, {"used": used, "old_used": left, "collections": counts}))
+    is_old, instance = [x.is_old for _, x in starts], evidence.instance("gc", None, label="the JVM")
+    counts = {"collections": np.arange(len(left)), "full_collections": np.cumsum(is_old)}
+    instance.runs.append((times_s, {"used": used, "old_used": left, **counts}))
     instance.measure, evidence.timeline = "heap", ([at + 1 for at, _ in starts], times_s)
     evidence.remarks["has_old_collections"] = any(x and x.is_old for x in forms.values())
     is_full = (heap > 0) & (left > heap * [form.share for _, form in starts])
-    olds = np.flatnonzero(is_full & [form.is_old for _, form in starts])
+    olds = np.flatnonzero(is_full & is_old)
     streaks = np.cumsum(~is_full)[olds]  # those that no collection with room parts have one number
     if len(old := olds[streaks == np.bincount(streaks, minlength=1).argmax()]) >= LEAST_FUTILE:
         parts = {"full collections": len(old), "first": int(left[old[0]])}
