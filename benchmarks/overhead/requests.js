@@ -2,7 +2,7 @@
 // about 50 MB. It returns to its event loop between them, as a server does.
 const catalog = Array.from({ length: 300_000 }, (_, id) => ({ id, name: `item ${id}`, tags: [id % 7] }));
 const order = JSON.stringify({ lines: Array.from({ length: 200 }, (_, n) => ({ id: n * 997, count: n })) });
-let left = 100_000;
+let left = 40_000;
 
 function serve() {
   const lines = JSON.parse(order).lines.map(({ id, count }) => ({ ...catalog[id], count }));

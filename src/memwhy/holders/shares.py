@@ -60,7 +60,7 @@ def _is_believable(found: Found) -> bool:
     """A library's native state is full of stale pointers to blocks that are now another's."""
     steps = found.path.steps
     is_in_library = steps[0].type == "module" and bool(steps[0].anchor and steps[0].anchor.name)
-    return not (is_in_library and any(step.is_native for step in steps[:-1]))
+    return not (is_in_library and any(step.is_native for step in steps))
 
 
 def by_variable(look: Look, samples: Sequence[Sample], least_bytes: float = 0) -> list[Found]:

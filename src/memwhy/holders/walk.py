@@ -112,6 +112,12 @@ class Look:
         self.bounded = set(bounded)
         for container in bounded:
             self.heap.defer(container)
+        # A library's objects have stale pointers to blocks that are now a variable's.
+        is_for_variables = self._is_quick and not isinstance(self.heap, DeviceHeap)
+        others = (each for each, name in roots.modules.items() if name != "__main__")
+        later = [objects.own_dict(each) for each in others] if is_for_variables else []
+        for globals_ in later:
+            self.heap.defer(globals_)
         self.heap.add_modules(list(roots.modules))
         # Users know a thread by their own name for it, and a parameter by its model.
         listed = self.shapes.listed() if self.shapes and isinstance(self.heap, DeviceHeap) else []
@@ -124,8 +130,10 @@ class Look:
         for frame in roots.frames:
             self.heap.add_roots(frame.slots, frame.locals_end, True)
             yield Strength.STRONG
-        for registry in registries:
-            self.heap.resume(registry)
+        if later:
+            yield Strength.INTERIOR
+        for deferred in (*later, *registries):
+            self.heap.resume(deferred)
         yield Strength.STRONG
         if bounded:
             self.heap.explain_objects()
