@@ -20,11 +20,11 @@ SITES, REGIONS, STACK_DEPTH, FRAMES = 60, 10, 40, 600
 LOOK_MS = 500
 
 
-def define(site: int) -> records.Site:
+def define(site: int) -> records.SiteRecord:
     if site > SITES:
-        return records.Site(id=site, kind="file-region", name=f"/lib/lib{site}.so")
+        return records.SiteRecord(id=site, kind="file-region", name=f"/lib/lib{site}.so")
     frames = random.Random(site).sample(range(1, FRAMES), STACK_DEPTH)
-    return records.Site(id=site, kind="block", python=frames, block_bytes=4096)
+    return records.SiteRecord(id=site, kind="block", python=frames, block_bytes=4096)
 
 
 def clock(end_ms: int, detail_ms: int) -> Iterator[int]:
@@ -37,17 +37,19 @@ def clock(end_ms: int, detail_ms: int) -> Iterator[int]:
 
 def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: int) -> None:
     chance = random.Random(host)
-    start = records.Start(host=f"node{host}", boot_id=str(host), wall_s=0, command=["job"])
+    start = records.StartRecord(host=f"node{host}", boot_id=str(host), wall_s=0, command=["job"])
     out = writer.Writer(layout.create_recorder_folder(recording, "long"), start, define)
     for gauge, columns in GAUGES.items():
         out.declare(gauge, columns)
-    out.fact(records.Limit(source="host", value=1 << 40))
+    out.fact(records.LimitRecord(source="host", value=1 << 40))
     for frame in range(1, FRAMES):
-        out.fact(records.Frame(id=frame, file="job.py", function="f", line=frame, origin="user"))
+        out.fact(
+            records.FrameRecord(id=frame, file="job.py", function="f", line=frame, origin="user")
+        )
     for key in range(1, ranks + 1):
         launcher = {"PMI_RANK": str(host * ranks + key - 1)}
         out.fact(
-            records.Process(
+            records.ProcessRecord(
                 key=key,
                 pid=key,
                 start_ticks=1,
@@ -90,7 +92,7 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: in
         out.flush(now_ms)
         for _ in range(1 if is_tail else 100):  # in life, many looks lie between two of these
             out.make_room(now_ms)
-    out.close(records.Finish(time_ms=end_ms, status=0))
+    out.close(records.FinishRecord(time_ms=end_ms, status=0))
 
 
 if __name__ == "__main__":

@@ -44,11 +44,11 @@ def copy_neutral(source, folder):
         for path in (path for paths in files_of(recorder) for path in paths):
             found = list(BlockReader(str(path)))
             for record in found:
-                if isinstance(record, records.Start):
+                if isinstance(record, records.StartRecord):
                     record.host, record.system = "node", {}
-                if isinstance(record, records.Frame) and record.origin != "user":
+                if isinstance(record, records.FrameRecord) and record.origin != "user":
                     record.source = None
-                if isinstance(record, records.Environment):
+                if isinstance(record, records.EnvironmentRecord):
                     record.pip = {k: v for k, v in record.pip.items() if k in ("numpy", "mpi4py")}
             plain = msgspec.msgpack.decode(msgspec.msgpack.encode(found))
             BlockWriter(str(copy / path.name)).write(neutral(plain))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Memory
+from memwhy.model.gauges import Detail, HostUsage, JobTotals, ProcessMemory, TracedHeap
 from memwhy.model.recording import Host, Limit, Process, Recording
 from memwhy.model.series import Shares
 from memwhy.model.sites import Frame, Site
@@ -57,7 +57,7 @@ def site(line, kind="block", package=None, function="work", library=None):
 def process(anonymous, sites=None, *, label="job", group=None, times=T, reserved=None, **fields):
     columns = MEMORY | {"anonymous": anonymous}
     columns |= {name: fields.pop(name) for name in (*MEMORY, "cpu_ms", "stopped") if name in fields}
-    for gauge, kind in {"detail": Detail, "heap": Heap}.items():
+    for gauge, kind in {"detail": Detail, "heap": TracedHeap}.items():
         if gauge in fields:
             fields[gauge] = readings(kind, times, **fields[gauge])
     if counters := fields.pop("jvm", None):
@@ -65,7 +65,7 @@ def process(anonymous, sites=None, *, label="job", group=None, times=T, reserved
             **fields.get("gauges", {}),
             GAUGE: readings(Counters, times, **counters),
         }
-    memory = readings(Memory, times, **columns)
+    memory = readings(ProcessMemory, times, **columns)
     usual = {
         "host": "node",
         "traced": sites is not None,

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from memwhy.holders.heap import Heap, Kind, Node, Sample, Trail
+from memwhy.holders.heap import HeapScanner, Kind, Node, Sample, Trail
 from memwhy.holders.paths import Path
 from memwhy.holders.sources.memory import Memory
 
@@ -29,7 +29,7 @@ def _checksum(memory: Memory, span: Span) -> int:
 
 
 def contents_of(
-    memory: Memory, heap: Heap, samples: Iterable[Sample], type_offset: int
+    memory: Memory, heap: HeapScanner, samples: Iterable[Sample], type_offset: int
 ) -> Contents:
     """Without an object's reference count and the collector's links, which change by themselves."""
     found = {}

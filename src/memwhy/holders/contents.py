@@ -13,7 +13,7 @@ from memwhy.holders.objects.device_counters import pytorch_allocator, pytorch_co
 from memwhy.holders.objects.managed import managed_runtime
 from memwhy.holders.paths import NATIVE
 from memwhy.holders.sources.memory import Unreadable
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 from memwhy.model.allocators import advice_on_allocators
 from memwhy.model.contents import GpuContents, ProcessContents, TypeTotal
 from memwhy.model.report import BlindSpot
@@ -40,7 +40,7 @@ def managed_heap_of(inquiry: Inquiry) -> str | None:
     return None if inquiry.python_roots() else managed_runtime(inquiry.libraries)
 
 
-def _types(look: Look, members: Sequence[Found]) -> Iterator[TypeTotal]:
+def _types(look: HeapWalk, members: Sequence[Found]) -> Iterator[TypeTotal]:
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for shape in sorted(look.shapes.counted() if look.shapes else (), key=lambda each: -each.bytes)[

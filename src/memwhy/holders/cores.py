@@ -15,7 +15,7 @@ from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.sources.core import CoreFile
 from memwhy.holders.sources.core_format import Damaged
 from memwhy.holders.sources.memory import Unreadable
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 from memwhy.model.contents import GrownHolder, ProcessChange, ProcessContents, TypeTotal
 from memwhy.model.report import BlindSpot
 from memwhy.units import format_size
@@ -94,7 +94,7 @@ def contents_of_core(path: str, root: str = "") -> ProcessContents:
 
 class _Side(NamedTuple):
     inquiry: Inquiry
-    look: Look
+    look: HeapWalk
 
     def only_here(self, other: "_Side") -> list[Group]:
         """Of the blocks that the other does not have."""

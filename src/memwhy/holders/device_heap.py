@@ -7,7 +7,7 @@ goes to that block, and counts it as the device's bytes. Views share a storage, 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
-from memwhy.holders.heap import Heap, Node, Sample, Totals
+from memwhy.holders.heap import HeapScanner, Node, Sample, Totals
 from memwhy.holders.objects.device_counters import pytorch_allocator, pytorch_counters
 from memwhy.holders.objects.pytorch import STORAGE_BYTES, Storage, Storages
 from memwhy.holders.sources.libraries import Libraries
@@ -35,7 +35,7 @@ def spread_over(sizes: Mapping[int, int], count: int) -> list[Sample]:
     return sorted([*large, *(Sample(*each, step_bytes) for each in chosen)])
 
 
-class DeviceHeap(Heap):
+class DeviceHeap(HeapScanner):
     def __init__(
         self, memory: Memory, libraries: Libraries, device: int, budget_bytes: int
     ) -> None:
@@ -69,7 +69,9 @@ class DeviceHeap(Heap):
         size_bytes = sum(each.size_bytes for each in self.storages.values())
         return Totals(len(self.storages), size_bytes, 0, 0, super().totals.swapped_pages)
 
-    def sample(self, count: int, since: Heap | None, with_opaque: bool = False) -> list[Sample]:
+    def sample(
+        self, count: int, since: HeapScanner | None, with_opaque: bool = False
+    ) -> list[Sample]:
         earlier = since.storages if isinstance(since, DeviceHeap) else {}
         new = {x: each.size_bytes for x, each in self.storages.items() if earlier.get(x) != each}
         return spread_over(new, count)

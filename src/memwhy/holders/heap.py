@@ -59,7 +59,7 @@ def _rows(array: Any, count: int, width: int) -> Iterable[tuple[int, ...]]:
     return zip(*(values[column::width] for column in range(width)), strict=True)
 
 
-class Heap:
+class HeapScanner:
     """The calls come in this order: `count`; `want`; roots and `spread` in turn; `trail`. To weigh
     holders, `restart` follows, then `close_gate`, the roots again, and `weigh`."""
 
@@ -160,13 +160,13 @@ class Heap:
         found = self._call("walk_container_length", address)
         return found - 1 if found else None
 
-    def grown_containers(self, since: "Heap", count: int) -> list[LengthChange]:
+    def grown_containers(self, since: "HeapScanner", count: int) -> list[LengthChange]:
         """Those that gained the most entries, in that order."""
         rows = (c_int64 * (3 * count))()
         found = self._call("walk_grown_containers", since.scanner.pointer, rows, count)
         return [LengthChange(*row) for row in _rows(rows, found, 3)]
 
-    def new_objects(self, since: "Heap", types: Sequence[int], each: int) -> list[int]:
+    def new_objects(self, since: "HeapScanner", types: Sequence[int], each: int) -> list[int]:
         """Up to `each` instances of every type, in blocks that an earlier census had free."""
         found = array_of([0] * (len(types) * each))
         self._call(
@@ -174,7 +174,9 @@ class Heap:
         )
         return [address for address in found if address]
 
-    def sample(self, count: int, since: "Heap | None", with_opaque: bool = False) -> list[Sample]:
+    def sample(
+        self, count: int, since: "HeapScanner | None", with_opaque: bool = False
+    ) -> list[Sample]:
         """Of the bytes that have come into use since an earlier census, or else of all."""
         samples, priorities = (c_uint64 * (3 * count))(), (c_double * count)()
         earlier = since.scanner.pointer if since else None

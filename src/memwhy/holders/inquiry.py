@@ -16,7 +16,7 @@ from memwhy.holders.checksums import Fingerprints
 from memwhy.holders.counts import Census, Counts, Tally
 from memwhy.holders.evidence import Walk
 from memwhy.holders.grouping import Found
-from memwhy.holders.heap import Heap, Sample
+from memwhy.holders.heap import HeapScanner, Sample
 from memwhy.holders.objects.device_counters import DeviceCounter
 from memwhy.holders.objects.python.entries import Entries
 from memwhy.holders.objects.python.layouts import Python, find_python
@@ -27,7 +27,7 @@ from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.process import LiveProcess, open_memory
 from memwhy.holders.survey import Survey, for_later
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 from memwhy.probes.code import origins
 from memwhy.probes.tracer.table import LiveSample, Table
 
@@ -96,7 +96,7 @@ class Inquiry:
         self._table_path = table_path
         self._python: Python | None = None
         self._was_pooled = False
-        self._earlier: tuple[Heap, float] | None = None
+        self._earlier: tuple[HeapScanner, float] | None = None
         self._previous: tuple[Walk, Fingerprints | None] | None = None
 
     def __enter__(self) -> Self:
@@ -131,11 +131,11 @@ class Inquiry:
         is_loaded = any(allocator_of(each.path) for each in self.libraries.all)
         return self.device is None and (is_loaded or bool(program and program.exports("malloc")))
 
-    def census(self, room_bytes: int | None = None) -> Look:
+    def census(self, room_bytes: int | None = None) -> HeapWalk:
         self.refresh()
         budget_bytes = int(TABLES_SHARE * self.memory.resident_bytes()) + TABLES_BYTES
         most_bytes = budget_bytes if room_bytes is None else min(budget_bytes, room_bytes)
-        look = Look(self.memory, self.libraries, self._python, most_bytes, self.device)
+        look = HeapWalk(self.memory, self.libraries, self._python, most_bytes, self.device)
         self.device_counters = look.device_counters()
         self.free_bytes = look.heap.totals.free_bytes if self._has_other_malloc() else None
         return look
@@ -150,7 +150,7 @@ class Inquiry:
         self.counts.poll()
         self.memory.forget()
 
-    def _count(self, look: Look, earlier: Heap | None) -> None:
+    def _count(self, look: HeapWalk, earlier: HeapScanner | None) -> None:
         shapes = look.shapes.counted() if look.shapes else ()
         types = {each.address: Tally(each.count, each.bytes) for each in shapes if each.count}
         changes = look.heap.grown_containers(earlier, CHANGES) if earlier else ()
@@ -187,14 +187,14 @@ class Inquiry:
         except OSError:
             return []
 
-    def _traced(self, look: Look, since_s: float) -> list[LiveSample]:
+    def _traced(self, look: HeapWalk, since_s: float) -> list[LiveSample]:
         young = (each for each in self.live_samples() if since_s <= each.born_s <= look.time_s)
         return [*_from_every_site(look.heap.blocks_of(young))]
 
     def _walk(
         self,
-        look: Look,
-        earlier: Heap,
+        look: HeapWalk,
+        earlier: HeapScanner,
         start_s: float,
         previous: tuple[Walk, Fingerprints | None] | None,
     ) -> None:
@@ -231,7 +231,7 @@ class Inquiry:
             types=self._type_growth(look),
         )
 
-    def _type_growth(self, look: Look) -> list[TypeGrowth]:
+    def _type_growth(self, look: HeapWalk) -> list[TypeGrowth]:
         gains = [*self.counts.type_gains().items()]
         first, last = self.counts.censuses[0], self.counts.censuses[-1]
         return [
@@ -244,7 +244,7 @@ class Inquiry:
             for kind, gain in gains[:LISTED_TYPES]
         ]
 
-    def package_of(self, look: Look, found: Found) -> str | None:
+    def package_of(self, look: HeapWalk, found: Found) -> str | None:
         """Of a container, the distribution whose code named it, past the standard library's own
         wrappers. Of a lost C++ object, the one that has its class."""
         from memwhy.probes.code import packages

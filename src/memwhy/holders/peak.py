@@ -12,12 +12,12 @@ from memwhy.holders.grouping import Found, Group
 from memwhy.holders.heap import Sample
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.unneeded import unneeded_among
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 
 SAMPLES, TRACED_SAMPLES = 160, 160
 
 
-def _traced(inquiry: Inquiry, look: Look) -> dict[int, tuple[int, int]]:
+def _traced(inquiry: Inquiry, look: HeapWalk) -> dict[int, tuple[int, int]]:
     """Some of the tracer's samples. By address, each one's site and its weight."""
     live = {each.address: each for each in look.heap.blocks_of(inquiry.live_samples())}
     chosen = spread_over({x: each.weight_bytes for x, each in live.items()}, TRACED_SAMPLES)

@@ -18,7 +18,7 @@ from memwhy.holders.heap import Sample
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.pytorch import role_of
 from memwhy.holders.paths import Step
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 
 LISTED = 10
 LEAST_SHARE = 0.005
@@ -26,7 +26,7 @@ STORAGE_SAMPLES = 400
 _OWNERS = ("module", "class", "frame")
 
 
-def with_paths(look: Look, samples: Sequence[Sample]) -> list[Found]:
+def with_paths(look: HeapWalk, samples: Sequence[Sample]) -> list[Found]:
     """Walks to the samples. The holder of each is where its path parts from others like it."""
     paths = look.paths([sample.address for sample in samples])
     cut = grouping.fans_out(paths.values())
@@ -45,7 +45,7 @@ def by_holder(members: Sequence[Found]) -> list[Group]:
     return sorted(groups.values(), key=lambda group: -group.bytes)
 
 
-def _variable_on(look: Look, steps: Sequence[Step]) -> int:
+def _variable_on(look: HeapWalk, steps: Sequence[Step]) -> int:
     """The place of the first step that users have a name for. An instance of their own class is
     passed for the attribute that has the memory."""
     for place, (step, following) in enumerate(pairwise(steps)):
@@ -63,7 +63,7 @@ def _is_believable(found: Found) -> bool:
     return not (is_in_library and any(step.is_native for step in steps))
 
 
-def by_variable(look: Look, samples: Sequence[Sample], least_bytes: float = 0) -> list[Found]:
+def by_variable(look: HeapWalk, samples: Sequence[Sample], least_bytes: float = 0) -> list[Found]:
     """Walks to the samples that something keeps. The holder of each is the variable that leads to
     it. Naming takes longest, so a root that leads to under `least_bytes` is left out."""
     trails = look.quick_trails([sample.address for sample in samples])
@@ -88,14 +88,14 @@ def by_name(members: Sequence[Found]) -> list[Group]:
 
 
 def described(
-    inquiry: Inquiry, look: Look, group: Group, size_bytes: int, whole_bytes: int
+    inquiry: Inquiry, look: HeapWalk, group: Group, size_bytes: int, whole_bytes: int
 ) -> Holder:
     holder = holder_of(group, lambda found: inquiry.package_of(look, found))
     return replace(holder, retained_bytes=size_bytes, share=round(size_bytes / whole_bytes, 3))
 
 
 def largest_holders(
-    inquiry: Inquiry, look: Look, groups: Sequence[Group], scale: float = 1
+    inquiry: Inquiry, look: HeapWalk, groups: Sequence[Group], scale: float = 1
 ) -> Iterator[Holder]:
     """`scale` turns the samples' weights into bytes."""
     whole_bytes = max(1, look.heap.totals.live_bytes)

@@ -16,11 +16,11 @@ from memwhy.holders.checksums import (
 from memwhy.holders.counts import Counts
 from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
 from memwhy.holders.grouping import Group, Sorter, containers_on
-from memwhy.holders.heap import Heap, Sample
+from memwhy.holders.heap import HeapScanner, Sample
 from memwhy.holders.objects.python.entries import Entries
 from memwhy.holders.paths import STALE, Length, Path, Step
 from memwhy.holders.sources.memory import Unreadable
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 from memwhy.holders.weighing import Weighing
 
 MAX_PROBED, MAX_PROBED_TYPES, PROBED_ENTRIES = 32, 12, 4
@@ -58,7 +58,7 @@ def _in_native_containers(walk: Walk) -> Iterator[int]:
 class Survey:
     """Of the span between an earlier census and a look."""
 
-    def __init__(self, look: Look, earlier: Heap, start_s: float) -> None:
+    def __init__(self, look: HeapWalk, earlier: HeapScanner, start_s: float) -> None:
         self._look, self._earlier, self._start_s = look, earlier, start_s
         self._weighing = Weighing(look)
         self._referents: dict[int, Sequence[int]] = {}

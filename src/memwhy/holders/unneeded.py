@@ -12,7 +12,7 @@ from memwhy.holders.grouping import Group
 from memwhy.holders.objects.python.roots import TAG_BITS, Frame
 from memwhy.holders.objects.python.stacks import Position, Positions
 from memwhy.holders.paths import Step
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 from memwhy.holders.weighing import Weighing
 from memwhy.probes.code import liveness, origins, sources
 
@@ -36,7 +36,7 @@ class _Candidate(NamedTuple):
 class _Variables:
     """Those of the main module and of the user's running functions."""
 
-    def __init__(self, look: Look, started_ns: int) -> None:
+    def __init__(self, look: HeapWalk, started_ns: int) -> None:
         assert look.roots and look.objects
         self._look, self._objects, self._started_ns = look, look.objects, started_ns
         self._positions = Positions(look.objects)
@@ -84,7 +84,7 @@ class _Variables:
 
 
 def unneeded_among(
-    look: Look, groups: Sequence[Group], size_bytes: int, started_ns: int
+    look: HeapWalk, groups: Sequence[Group], size_bytes: int, started_ns: int
 ) -> Iterator[Unneeded]:
     """`groups` are the holders of a process of this size, after the look's walk."""
     if not look.objects:

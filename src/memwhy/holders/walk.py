@@ -8,7 +8,7 @@ from itertools import takewhile
 from memwhy.holder import SHARED, Trait
 from memwhy.holders import heap
 from memwhy.holders.device_heap import DeviceHeap
-from memwhy.holders.heap import Heap, Kind, Node, Strength, Trail
+from memwhy.holders.heap import HeapScanner, Kind, Node, Strength, Trail
 from memwhy.holders.objects.device_counters import DeviceCounter, bfc_counter, bfc_vtables
 from memwhy.holders.objects.native import SHARED_POINTER, NativePaths
 from memwhy.holders.objects.python.bounds import Bounds
@@ -32,7 +32,7 @@ CATCH_UPS, SWEEP_TURN, MAX_FRAMES_AGAIN = 8, 3, 64
 LEAST_MISSING = 8
 
 
-class Look:
+class HeapWalk:
     def __init__(
         self,
         memory: Memory,
@@ -51,7 +51,7 @@ class Look:
         self._bounds = Bounds(self.objects) if self.objects else None
         self.bounded: set[int] = set()  # the containers with a capacity that the walk put off
         self.heap = (
-            Heap(memory, libraries, budget_bytes)
+            HeapScanner(memory, libraries, budget_bytes)
             if device is None
             else DeviceHeap(memory, libraries, device, budget_bytes)
         )

@@ -7,13 +7,13 @@ from memwhy.holders.evidence import Weight
 from memwhy.holders.heap import Strength
 from memwhy.holders.objects.python.limits import Limits
 from memwhy.holders.paths import Path, Step, name_of
-from memwhy.holders.walk import Look
+from memwhy.holders.walk import HeapWalk
 
 
 class Weighing:
     """It follows the look's `paths`."""
 
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: HeapWalk) -> None:
         self._look, self._heap = look, look.heap
 
     def _reach_all_but(self, gates: Sequence[Step]) -> list[int]:

@@ -6,7 +6,7 @@ Sizes are bytes. A column that a recording lacks is an empty series: unknown, no
 from memwhy.model.series import Column, Readings
 
 
-class Memory(Readings):
+class ProcessMemory(Readings):
     """One process, from the quick look at its `status`."""
 
     anonymous = Column()
@@ -40,7 +40,7 @@ class Detail(Readings):
     lazy_free = Column()  # given back with MADV_FREE, and not yet taken by the kernel
 
 
-class Heap(Readings):
+class TracedHeap(Readings):
     """One process, from its tracer's samples."""
 
     blocks = Column()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-from memwhy.model.gauges import Detail, Heap, HostUsage, JobTotals, Memory
+from memwhy.model.gauges import Detail, HostUsage, JobTotals, ProcessMemory, TracedHeap
 from memwhy.model.gpu import Gpu
 from memwhy.model.notes import ALLOWED, Note
 from memwhy.model.pasted import Pasted
@@ -75,9 +75,9 @@ class Process:
     settings: Mapping[str, str] = field(default_factory=dict)
     launcher: Mapping[str, str] = field(default_factory=dict)
     libraries: tuple[str, ...] = ()
-    memory: Memory = field(default_factory=Memory)
+    memory: ProcessMemory = field(default_factory=ProcessMemory)
     detail: Detail = field(default_factory=Detail)
-    heap: Heap = field(default_factory=Heap)
+    heap: TracedHeap = field(default_factory=TracedHeap)
     sites: Shares = field(default_factory=Shares)
     device_sites: Shares = field(default_factory=Shares)  # of all its CUDA devices
     positions: Shares = field(default_factory=Shares)  # of its main thread, each with its RSS then
@@ -121,7 +121,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Segment:
+class SharedSegment:
     name: str
     size_bytes: int
     resident_bytes: int
@@ -163,7 +163,7 @@ class Host:
     job: JobTotals = field(default_factory=JobTotals)
     usage: HostUsage = field(default_factory=HostUsage)
     limits: tuple[Limit, ...] = ()
-    segments: tuple[Segment, ...] = ()
+    segments: tuple[SharedSegment, ...] = ()
     environments: tuple[Environment, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     brief: tuple[Brief, ...] = ()

@@ -12,7 +12,7 @@ import numpy as np
 
 from memwhy.masking.commands import mask_command
 from memwhy.masking.secrets import mask_text
-from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, Memory
+from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, ProcessMemory
 from memwhy.model.gpu import Gpu
 from memwhy.model.pasted import RUNTIMES, Death, Pasted
 from memwhy.model.recording import Environment, Host, Limit, Process, Recording
@@ -86,7 +86,7 @@ def _processes(instances: list[Instance], axis: Axis) -> Iterator[Process]:
             # Growth is judged on what is a process's own, which USS or PSS tell better than RSS.
             own = sample.get("uss", sample.get("pss", sample["rss"]))
             sample |= {"anonymous": own, "file": abs(sample["rss"] - own)}
-        memory = axis.readings(Memory, instance, () if is_heap else _MEMORY)
+        memory = axis.readings(ProcessMemory, instance, () if is_heap else _MEMORY)
         heap = axis.readings(Counters, instance, sorted(names)) if is_heap else _NO_HEAP
         seen = heap if is_heap else memory
         start_s, end_s = (seen.start_s[0], seen.end_s[-1]) if len(seen) else (0, 0)

@@ -15,7 +15,7 @@ from memwhy.runtimes.collections import before_shutdown
 from memwhy.runtimes.dask import Dask
 from memwhy.runtimes.go import Go
 from memwhy.runtimes.handles import Handles
-from memwhy.runtimes.interface import Bound, Heap, KnownSegment, Runtime, Tasks, Unseen
+from memwhy.runtimes.interface import Bound, KnownSegment, ManagedHeap, Runtime, Tasks, Unseen
 from memwhy.runtimes.jit import Jit
 from memwhy.runtimes.jvm import Jvm
 from memwhy.runtimes.mpi import Mpi
@@ -24,7 +24,7 @@ from memwhy.runtimes.ray import Ray
 from memwhy.runtimes.threads import Threads, thread_name
 from memwhy.runtimes.v8 import V8
 
-__all__ = ["Bound", "Heap", "KnownSegment", "Tasks", "Unseen", "thread_name"]
+__all__ = ["Bound", "KnownSegment", "ManagedHeap", "Tasks", "Unseen", "thread_name"]
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def with_names(process: Process) -> Process:
     return process
 
 
-def heaps_of(process: Process) -> list[Heap]:
+def heaps_of(process: Process) -> list[ManagedHeap]:
     heaps = [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
     if not process.has_ended:
         return heaps

@@ -49,7 +49,7 @@ class Tasks:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Heap:
+class ManagedHeap:
     """Memory that a runtime hands out and collects by itself. It is a column of the ledger.
 
     Its size says nothing of a leak, as garbage waits for the collector. Only what each
@@ -123,7 +123,7 @@ class Runtime:
         """With the names that its frames lack and that the runtime can infer."""
         return process
 
-    def heaps(self, process: Process) -> Iterable[Heap]:
+    def heaps(self, process: Process) -> Iterable[ManagedHeap]:
         return ()
 
     def heap_of(self, site: Site) -> str | None:

@@ -25,7 +25,7 @@ from memwhy.runtimes.interface import (
     NOISE_BYTES,
     SLACK_BYTES,
     Bound,
-    Heap,
+    ManagedHeap,
     Runtime,
     Unseen,
 )
@@ -130,8 +130,8 @@ def _limit(process: Process, host: Host) -> tuple[str, int | None]:
 
 
 def _with_collections(
-    heap: Heap, used: Series, slack_bytes: float, limit_bytes: int | None
-) -> Heap:
+    heap: ManagedHeap, used: Series, slack_bytes: float, limit_bytes: int | None
+) -> ManagedHeap:
     def least_left(size_bytes: float) -> float:
         size_bytes -= slack_bytes
         return max(size_bytes / MOST_GROWTH_FACTOR, 2 * size_bytes - (limit_bytes or np.inf))
@@ -167,7 +167,7 @@ def _after_collections(process: Process, sizes: Series) -> Series:
     return at_changes(sizes, process.gauge("v8", Profiled).collections, is_first_one=True)
 
 
-def _with_profile(process: Process, heap: Heap) -> Heap:
+def _with_profile(process: Process, heap: ManagedHeap) -> ManagedHeap:
     heap = replace(heap, sites=gaining_stacks(process, HEAP, "JavaScript"))
     left = _after_collections(process, process.gauge("v8", Profiled).live)
     # A program that keeps its event loop waiting gives no figures meanwhile.
@@ -181,13 +181,13 @@ class V8(Runtime):
         is_plain = launch.program in ("node", "nodejs") and not launch.titles
         return script_role(launch) if is_plain else None
 
-    def heaps(self, process: Process) -> Iterator[Heap]:
+    def heaps(self, process: Process) -> Iterator[ManagedHeap]:
         if not (_is_node(process) and len(process.memory)):
             return
         pages = traced(process, lambda site: _heap_of(site) == HEAP)
         flag, mib = _given_limit(process)
         limit_bytes = round(mib * MIB) if pages and flag != _PERCENTAGE else None
-        heap = Heap(
+        heap = ManagedHeap(
             name=HEAP,
             words=WORDS if pages else f"{WORDS} or native memory",
             resident=pages or process.private,
@@ -199,7 +199,7 @@ class V8(Runtime):
         heap = _with_collections(heap, _old_space(process), _young_bytes(process), limit_bytes)
         yield _with_profile(process, heap)
         if buffers := traced(process, lambda site: _heap_of(site) == BUFFERS):
-            heap = Heap(
+            heap = ManagedHeap(
                 name=BUFFERS,
                 words="Buffer memory",
                 resident=buffers,

@@ -51,7 +51,7 @@ class Presence:
         self._is_held = is_held(folder)
         self._monotonic_s, self._wall_s = time.monotonic(), time.time()
 
-    def is_at_work(self, start: records.Start, last_ms: int) -> bool:
+    def is_at_work(self, start: records.StartRecord, last_ms: int) -> bool:
         """One that lives but no longer writes, as on a full disk, is not."""
         # gVisor has no boot id.
         is_here = start.boot_id == boot_id() and (

@@ -11,17 +11,19 @@ from memwhy.store.records import JOB
 
 class GpuRecords:
     def __init__(self) -> None:
-        self._devices: dict[int, records.Gpu] = {}
+        self._devices: dict[int, records.GpuRecord] = {}
         self._openings: dict[int, dict[int, int]] = defaultdict(dict)
-        self._outsiders: dict[int, dict[int, list[records.GpuOutsider]]] = defaultdict(dict)
+        self._outsiders: dict[int, dict[int, list[records.GpuOutsiderRecord]]] = defaultdict(dict)
 
-    def add(self, record: records.Gpu | records.GpuOpened | records.GpuOutsider) -> None:
+    def add(
+        self, record: records.GpuRecord | records.GpuOpenedRecord | records.GpuOutsiderRecord
+    ) -> None:
         match record:
-            case records.Gpu():
+            case records.GpuRecord():
                 self._devices[record.id] = record
-            case records.GpuOpened():
+            case records.GpuOpenedRecord():
                 self._openings[record.gpu].setdefault(record.key, record.time_ms)
-            case records.GpuOutsider():
+            case records.GpuOutsiderRecord():
                 self._outsiders[record.gpu].setdefault(record.pid, []).append(record)
 
     def gpus(

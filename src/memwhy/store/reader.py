@@ -83,7 +83,7 @@ def _merged(parts: list[Host]) -> Host:
     )
 
 
-def _host_name(start: records.Start, starts: list[records.Start]) -> str:
+def _host_name(start: records.StartRecord, starts: list[records.StartRecord]) -> str:
     is_ambiguous = any(each.host == start.host and each.boot_id != start.boot_id for each in starts)
     return f"{start.host}/{start.boot_id[:8]}" if is_ambiguous else start.host
 

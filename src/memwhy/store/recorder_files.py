@@ -10,7 +10,7 @@ from pathlib import Path
 from memwhy.device import SITES_GAUGE
 from memwhy.holder import POSITIONS_GAUGE
 from memwhy.model import recording as model
-from memwhy.model.gauges import Detail, GpuUsage, Heap, HostUsage, JobTotals, Memory
+from memwhy.model.gauges import Detail, GpuUsage, HostUsage, JobTotals, ProcessMemory, TracedHeap
 from memwhy.model.notes import Note
 from memwhy.model.roles import Launch
 from memwhy.model.series import Readings, Shares
@@ -40,22 +40,22 @@ def _with_parents(processes: Iterable[model.Process]) -> tuple[model.Process, ..
 
 class RecorderFiles:
     def __init__(self, folder: Path, sites: dict[object, Site], detail_bytes: int) -> None:
-        self.finish: records.Finish | None = None
+        self.finish: records.FinishRecord | None = None
         self._gaps: set[str] = set()
         self._stacks = Stacks(sites)
         self._gpus = GpuRecords()
-        self._processes: dict[int, records.Process] = {}
-        self._ends: dict[int, records.Ended] = {}
-        self._peaks: dict[int, list[records.Peak]] = defaultdict(list)
-        self._refusals: dict[int, records.Refusal] = {}
-        self._windows: dict[int, list[records.Window]] = defaultdict(list)
+        self._processes: dict[int, records.ProcessRecord] = {}
+        self._ends: dict[int, records.EndedRecord] = {}
+        self._peaks: dict[int, list[records.PeakRecord]] = defaultdict(list)
+        self._refusals: dict[int, records.RefusalRecord] = {}
+        self._windows: dict[int, list[records.WindowRecord]] = defaultdict(list)
         self._libraries: dict[int | None, tuple[str, ...]] = {}
-        self._limits: dict[tuple[str, int | None], records.Limit] = {}
-        self._segments: dict[str, records.Segment] = {}
-        self._environments: dict[str, records.Environment] = {}
-        self._brief: list[records.Brief] = []
-        self._marks: list[records.Mark] = []
-        self._notes: dict[int, list[records.Note]] = defaultdict(list)
+        self._limits: dict[tuple[str, int | None], records.LimitRecord] = {}
+        self._segments: dict[str, records.SegmentRecord] = {}
+        self._environments: dict[str, records.EnvironmentRecord] = {}
+        self._brief: list[records.BriefRecord] = []
+        self._marks: list[records.MarkRecord] = []
+        self._notes: dict[int, list[records.NoteRecord]] = defaultdict(list)
         self._facts: dict[int, dict[str, str]] = defaultdict(dict)
         self._failures: dict[tuple[str, str], int] = {}
         self._columns: dict[str, list[str]] = {}
@@ -70,7 +70,7 @@ class RecorderFiles:
             blocks, has_finish = BlockReader(str(path)), False
             with suppress(FileNotFoundError):  # the recorder has just removed this tail
                 for record in blocks:
-                    has_finish |= isinstance(record, records.Finish)
+                    has_finish |= isinstance(record, records.FinishRecord)
                     self._add(record)
             is_cut |= blocks.is_cut or (path.name == layout.LOG and not has_finish)
             if blocks.is_damaged:
@@ -82,50 +82,52 @@ class RecorderFiles:
 
     def _add(self, record: records.AnyRecord) -> None:
         match record:
-            case records.Readings():
+            case records.ReadingsRecord():
                 for row in record.rows:
                     self._rows[row.subject, record.gauge].append(row)
-            case records.Shares():
+            case records.SharesRecord():
                 for share_row in record.rows:
                     self._share_rows[share_row.subject, record.gauge].append(share_row)
-            case records.Finish():
+            case records.FinishRecord():
                 self.finish = record
-            case records.Columns():
+            case records.ColumnsRecord():
                 self._columns[record.gauge] = record.names
-            case records.Process():
+            case records.ProcessRecord():
                 self._processes[record.key] = record
-            case records.Ended():
+            case records.EndedRecord():
                 self._ends[record.key] = record
-            case records.Peak():
+            case records.PeakRecord():
                 self._peaks[record.key].append(record)
-            case records.Refusal():
+            case records.RefusalRecord():
                 self._refusals[record.key] = record
                 if limit_bytes := record.address_limit_bytes:
                     self._add(
-                        records.Limit(source="address-space", value=limit_bytes, key=record.key)
+                        records.LimitRecord(
+                            source="address-space", value=limit_bytes, key=record.key
+                        )
                     )
-            case records.Window():
+            case records.WindowRecord():
                 self._windows[record.key].append(record)
-            case records.Libraries():
+            case records.LibrariesRecord():
                 self._libraries[record.id] = tuple(record.paths)
-            case records.Limit():
+            case records.LimitRecord():
                 self._limits[record.source, record.key] = record
-            case records.Segment():
+            case records.SegmentRecord():
                 self._segments[record.id] = record
-            case records.Environment():
+            case records.EnvironmentRecord():
                 self._environments[record.interpreter] = record
-            case records.Brief():
+            case records.BriefRecord():
                 self._brief.append(record)
-            case records.Mark():
+            case records.MarkRecord():
                 self._marks.append(record)
-            case records.Fact():
+            case records.FactRecord():
                 self._facts[record.key][record.name] = record.text
-            case records.Note():
+            case records.NoteRecord():
                 self._notes[record.key].append(record)
-            case records.Failure():
+            case records.FailureRecord():
                 self._failures[record.step, record.error] = record.count
                 self._gaps.add("readings-failed")
-            case records.Gpu() | records.GpuOpened() | records.GpuOutsider():
+            case records.GpuRecord() | records.GpuOpenedRecord() | records.GpuOutsiderRecord():
                 self._gpus.add(record)
             case _:
                 self._stacks.add(record)
@@ -153,7 +155,7 @@ class RecorderFiles:
             for note in self._notes.get(key, ())
         )
 
-    def _peak(self, peak: records.Peak) -> model.Peak:
+    def _peak(self, peak: records.PeakRecord) -> model.Peak:
         sites: Counter[Site] = Counter()
         for id_, size_bytes in peak.sites.items():
             sites[self._stacks.site(id_)] += size_bytes
@@ -169,11 +171,11 @@ class RecorderFiles:
             time_s, found.size_bytes, found.mappings, found.address_limit_bytes, site
         )
 
-    def _window(self, found: records.Window) -> model.Window:
+    def _window(self, found: records.WindowRecord) -> model.Window:
         site = None if found.site is None else self._stacks.site(found.site)
         return model.Window(found.size_bytes, found.is_private, found.library, site)
 
-    def _survivors(self, end: records.Ended | None) -> dict[Site, tuple[int, int]] | None:
+    def _survivors(self, end: records.EndedRecord | None) -> dict[Site, tuple[int, int]] | None:
         if end is None or end.survivors is None:
             return None
         found: dict[Site, tuple[int, int]] = {}
@@ -182,16 +184,16 @@ class RecorderFiles:
             found[site] = (before[0] + size_bytes, before[1] + blocks)
         return found
 
-    def _end_ms(self, info: records.Process) -> int:
+    def _end_ms(self, info: records.ProcessRecord) -> int:
         if info.key in self._ends:
             return self._ends[info.key].time_ms
         return max((row.end_ms for row in self._rows[info.key, "memory"]), default=info.start_ms)
 
     def _process(
-        self, info: records.Process, host: str, ids: dict[int, str], role: tuple[str, str]
+        self, info: records.ProcessRecord, host: str, ids: dict[int, str], role: tuple[str, str]
     ) -> model.Process:
         key, end, end_s = info.key, self._ends.get(info.key), self._seconds(self._end_ms(info))
-        memory = self._readings(Memory, key, "memory")
+        memory = self._readings(ProcessMemory, key, "memory")
         peaks = tuple(map(self._peak, self._peaks[key]))
         known_peaks = [peak.rss_bytes for peak in peaks] + [end.peak_rss_bytes if end else 0]
         # Readings from before exec show the parent's memory, so a record's figure comes first.
@@ -224,7 +226,7 @@ class RecorderFiles:
             libraries=self._libraries.get(info.libraries, ()),
             memory=memory,
             detail=self._readings(Detail, key, "detail"),
-            heap=self._readings(Heap, key, "heap"),
+            heap=self._readings(TracedHeap, key, "heap"),
             sites=self._shares(key, "sites"),
             device_sites=self._shares(key, SITES_GAUGE),
             positions=self._shares(key, POSITIONS_GAUGE),
@@ -243,12 +245,12 @@ class RecorderFiles:
         )
         return with_names(process)
 
-    def _infos(self, start: records.Start) -> list[records.Process]:
+    def _infos(self, start: records.StartRecord) -> list[records.ProcessRecord]:
         """If damage took a process's description, its readings are still worth having."""
         for (key, gauge), found in list(self._rows.items()):
             if gauge == "memory" and key not in self._processes:
                 first_ms = min(row.start_ms for row in found)
-                self._processes[key] = records.Process(
+                self._processes[key] = records.ProcessRecord(
                     key=key, pid=0, start_ticks=key, start_ms=first_ms
                 )
         for info in self._processes.values():
@@ -273,7 +275,7 @@ class RecorderFiles:
             for name, found in by_name.items()
         )
 
-    def host(self, start: records.Start, name: str, offset_s: float) -> model.Host:
+    def host(self, start: records.StartRecord, name: str, offset_s: float) -> model.Host:
         self._offset_s = offset_s
         infos = self._infos(start)
         ids = {
@@ -315,7 +317,7 @@ class RecorderFiles:
                 if limit.key is None or limit.key in ids
             ),
             segments=tuple(
-                model.Segment(
+                model.SharedSegment(
                     each.name,
                     each.size_bytes,
                     each.resident_bytes,

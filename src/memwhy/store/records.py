@@ -1,7 +1,7 @@
 """The records of format 1. Their tags and field names are on disk for good.
 
 A later release may add record types, fields with defaults, gauges and columns: readers skip
-what they do not know. Times are milliseconds since the recorder's `Start`, on a clock that never
+what they do not know. Times are milliseconds since the `StartRecord`, on a clock that never
 steps. Process keys, frame ids and site ids are private to one recorder's folder.
 """
 
@@ -21,7 +21,7 @@ class Record(Struct, tag_field="type", omit_defaults=True, kw_only=True):
     pass
 
 
-class Start(Record, tag="start"):
+class StartRecord(Record, tag="start"):
     """Opens every file, so that each still makes sense when another is lost."""
 
     host: str
@@ -37,7 +37,7 @@ class Start(Record, tag="start"):
     monotonic_s: Clock | None = None  # time zero, by this boot's CLOCK_MONOTONIC
 
 
-class Process(Record, tag="process"):
+class ProcessRecord(Record, tag="process"):
     """Written again when any of it changes, as after exec. The last one counts."""
 
     key: int
@@ -60,12 +60,12 @@ class Process(Record, tag="process"):
     gaps: list[str] = []
 
 
-class Libraries(Record, tag="libraries"):
+class LibrariesRecord(Record, tag="libraries"):
     id: int
     paths: list[str]
 
 
-class Peak(Record, tag="peak"):
+class PeakRecord(Record, tag="peak"):
     """A process's true peak, where it is well above every reading, and the tracer's view of it."""
 
     key: int
@@ -74,7 +74,7 @@ class Peak(Record, tag="peak"):
     sites: dict[int, int] = {}
 
 
-class Ended(Record, tag="ended"):
+class EndedRecord(Record, tag="ended"):
     key: int
     time_ms: int
     status: int | None = None  # as wait() gives it
@@ -85,7 +85,7 @@ class Ended(Record, tag="ended"):
     shutdown_ms: int | None = None  # from the first sign of Python's shutdown to the end
 
 
-class Refusal(Record, tag="refusal"):
+class RefusalRecord(Record, tag="refusal"):
     """The last allocation that failed before a process ended badly."""
 
     key: int
@@ -96,7 +96,7 @@ class Refusal(Record, tag="refusal"):
     site: int | None = None
 
 
-class Window(Record, tag="window"):
+class WindowRecord(Record, tag="window"):
     """An MPI shared window over several ranks, as one of them got it."""
 
     key: int
@@ -107,7 +107,7 @@ class Window(Record, tag="window"):
     site: int | None = None
 
 
-class Brief(Record, tag="brief"):
+class BriefRecord(Record, tag="brief"):
     """Processes of one name that lived under a second, since the last such record."""
 
     name: str
@@ -115,14 +115,14 @@ class Brief(Record, tag="brief"):
     peak_rss_bytes: int
 
 
-class Limit(Record, tag="limit"):
+class LimitRecord(Record, tag="limit"):
     source: str
     value: int
     key: int | None = None
     unit: str = "bytes"
 
 
-class Columns(Record, tag="columns"):
+class ColumnsRecord(Record, tag="columns"):
     gauge: str
     names: list[str]
 
@@ -137,7 +137,7 @@ class Row(Struct, array_like=True, gc=False):
     high: list[int] | None = None
 
 
-class Readings(Record, tag="readings"):
+class ReadingsRecord(Record, tag="readings"):
     gauge: str
     rows: list[Row]
 
@@ -154,12 +154,12 @@ class ShareRow(Struct, array_like=True, gc=False):
     reserved: bytes | None = None
 
 
-class Shares(Record, tag="shares"):
+class SharesRecord(Record, tag="shares"):
     gauge: str
     rows: list[ShareRow]
 
 
-class Frame(Record, tag="frame"):
+class FrameRecord(Record, tag="frame"):
     id: int
     file: str
     address: int | None = None  # set for a native frame
@@ -174,7 +174,7 @@ class Frame(Record, tag="frame"):
     class_name: str | None = None  # of a package's method
 
 
-class Site(Record, tag="site"):
+class SiteRecord(Record, tag="site"):
     id: int
     kind: str
     native: list[int] = []
@@ -185,34 +185,34 @@ class Site(Record, tag="site"):
     has_several_sizes: bool = False  # `block_bytes` is only one of them
 
 
-class Symbol(Record, tag="symbol"):
+class SymbolRecord(Record, tag="symbol"):
     """A native frame's function, file and line; inlined calls come first."""
 
     frame: int
     calls: list[tuple[str, str | None, int | None]]
 
 
-class Owner(Record, tag="owner"):
+class OwnerRecord(Record, tag="owner"):
     file: str
     origin: str
     package: str | None = None
     version: str | None = None
 
 
-class SourceLine(Record, tag="source"):
+class SourceLineRecord(Record, tag="source"):
     file: str
     line: int
     text: str
 
 
-class Environment(Record, tag="environment"):
+class EnvironmentRecord(Record, tag="environment"):
     interpreter: str
     version: str | None
     pip: dict[str, str]
     conda: dict[str, str] = {}
 
 
-class Segment(Record, tag="segment"):
+class SegmentRecord(Record, tag="segment"):
     """Shared memory at its largest. The last record for an id counts."""
 
     id: str
@@ -222,7 +222,7 @@ class Segment(Record, tag="segment"):
     keys: list[int]
 
 
-class Gpu(Record, tag="gpu"):
+class GpuRecord(Record, tag="gpu"):
     """A device or a MIG instance. In its gauges, a figure that the driver withheld is -1."""
 
     id: int
@@ -242,13 +242,13 @@ class Gpu(Record, tag="gpu"):
         return f"{ON_GPU}{self.id}"
 
 
-class GpuOpened(Record, tag="gpu-opened"):
+class GpuOpenedRecord(Record, tag="gpu-opened"):
     key: int
     gpu: int
     time_ms: int
 
 
-class GpuOutsider(Record, tag="gpu-outsider"):
+class GpuOutsiderRecord(Record, tag="gpu-outsider"):
     """A process that is not the job's. Written again as it grows."""
 
     gpu: int
@@ -258,12 +258,12 @@ class GpuOutsider(Record, tag="gpu-outsider"):
     time_ms: int
 
 
-class Mark(Record, tag="mark"):
+class MarkRecord(Record, tag="mark"):
     time_ms: int
     name: str
 
 
-class Fact(Record, tag="fact"):
+class FactRecord(Record, tag="fact"):
     """What a process's runtime says of itself. The last one of a name counts."""
 
     key: int
@@ -271,7 +271,7 @@ class Fact(Record, tag="fact"):
     text: str
 
 
-class Note(Record, tag="note"):
+class NoteRecord(Record, tag="note"):
     """A fact about a process, or about JOB. The topic says what shape its body has: a struct that
     is declared beside its collector, and kept for good like those here."""
 
@@ -282,7 +282,7 @@ class Note(Record, tag="note"):
     sites: list[int] = []  # the body refers to them by their place in this list
 
 
-class Failure(Record, tag="failure"):
+class FailureRecord(Record, tag="failure"):
     """An exception that the recorder survived. The last record of a step and an error counts."""
 
     step: str
@@ -290,7 +290,7 @@ class Failure(Record, tag="failure"):
     count: int
 
 
-class Finish(Record, tag="finish"):
+class FinishRecord(Record, tag="finish"):
     time_ms: int
     status: int | None = None
     stopped_ms: int | None = None  # when --for ended the job
@@ -299,31 +299,31 @@ class Finish(Record, tag="finish"):
 
 
 AnyRecord = (
-    Start
-    | Process
-    | Libraries
-    | Peak
-    | Ended
-    | Refusal
-    | Window
-    | Brief
-    | Limit
-    | Columns
-    | Readings
-    | Shares
-    | Frame
-    | Site
-    | Symbol
-    | Owner
-    | SourceLine
-    | Environment
-    | Segment
-    | Gpu
-    | GpuOpened
-    | GpuOutsider
-    | Mark
-    | Fact
-    | Note
-    | Failure
-    | Finish
+    StartRecord
+    | ProcessRecord
+    | LibrariesRecord
+    | PeakRecord
+    | EndedRecord
+    | RefusalRecord
+    | WindowRecord
+    | BriefRecord
+    | LimitRecord
+    | ColumnsRecord
+    | ReadingsRecord
+    | SharesRecord
+    | FrameRecord
+    | SiteRecord
+    | SymbolRecord
+    | OwnerRecord
+    | SourceLineRecord
+    | EnvironmentRecord
+    | SegmentRecord
+    | GpuRecord
+    | GpuOpenedRecord
+    | GpuOutsiderRecord
+    | MarkRecord
+    | FactRecord
+    | NoteRecord
+    | FailureRecord
+    | FinishRecord
 )

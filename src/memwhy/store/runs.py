@@ -59,16 +59,16 @@ def _recorders_in(run: Path) -> list[Path]:
         return []
 
 
-def read_start(recorder: Path) -> records.Start | None:
+def read_start(recorder: Path) -> records.StartRecord | None:
     lasting, tails = files_of(recorder)
     for path in lasting + tails:
         with suppress(FileNotFoundError):  # the recorder has just removed this tail
-            if isinstance(first := next(iter(BlockReader(str(path))), None), records.Start):
+            if isinstance(first := next(iter(BlockReader(str(path))), None), records.StartRecord):
                 return first
     return None
 
 
-def restarted_from(run: Run, start: records.Start) -> Iterator[tuple[str, float]]:
+def restarted_from(run: Run, start: records.StartRecord) -> Iterator[tuple[str, float]]:
     """The path and start time of each earlier run of the same command that the next one followed
     within minutes, latest first."""
     path = (run.path.parent if run.path in run.recorders else run.path).absolute()

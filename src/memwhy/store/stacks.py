@@ -10,7 +10,7 @@ UNKNOWN = Frame()
 _EVALUATOR = re.compile(r"_PyEval_EvalFrameDefault")
 
 
-def _how_telling(site: records.Site) -> tuple[bool, bool, int]:
+def _how_telling(site: records.SiteRecord) -> tuple[bool, bool, int]:
     return bool(site.name), site.has_several_sizes, site.block_bytes or 0
 
 
@@ -19,30 +19,30 @@ class Stacks:
 
     def __init__(self, shared: dict[object, Site]) -> None:
         self._shared = shared
-        self._frames: dict[int, records.Frame] = {}
-        self._symbols: dict[int, records.Symbol] = {}
-        self._owners: dict[str, records.Owner] = {}
+        self._frames: dict[int, records.FrameRecord] = {}
+        self._symbols: dict[int, records.SymbolRecord] = {}
+        self._owners: dict[str, records.OwnerRecord] = {}
         self._sources: dict[tuple[str | None, int | None], str] = {}
-        self._definitions: dict[int, records.Site] = {}
+        self._definitions: dict[int, records.SiteRecord] = {}
         self._expanded: dict[int, tuple[Frame, ...]] = {}
         self._sites: dict[int, Site] = {}
 
     def add(self, record: records.Record) -> None:
         match record:
-            case records.Frame():
+            case records.FrameRecord():
                 self._frames[record.id] = record
-            case records.Symbol():
+            case records.SymbolRecord():
                 self._symbols[record.frame] = record
-            case records.Owner() if record.package or record.file not in self._owners:
+            case records.OwnerRecord() if record.package or record.file not in self._owners:
                 self._owners[record.file] = record
-            case records.SourceLine():
+            case records.SourceLineRecord():
                 self._sources[record.file, record.line] = record.text
-            case records.Site():  # it is written again once it has a name, or larger blocks
+            case records.SiteRecord():  # it is written again once it has a name, or larger blocks
                 known = self._definitions.get(record.id, record)
                 self._definitions[record.id] = max(known, record, key=_how_telling)
 
-    def _expand(self, frame: records.Frame) -> tuple[Frame, ...]:
-        owner = self._owners.get(frame.file) or records.Owner(
+    def _expand(self, frame: records.FrameRecord) -> tuple[Frame, ...]:
+        owner = self._owners.get(frame.file) or records.OwnerRecord(
             file=frame.file, origin=frame.origin or "system"
         )
         whose = (owner.origin, owner.package, owner.version)
@@ -70,7 +70,7 @@ class Stacks:
             self._expanded[id_] = self._expand(frame) if frame else (UNKNOWN,)
         return self._expanded[id_]
 
-    def _merge(self, site: records.Site) -> tuple[Frame, ...]:
+    def _merge(self, site: records.SiteRecord) -> tuple[Frame, ...]:
         """Each native frame of the evaluator stands for the Python frames up to an entry."""
         runs: list[list[Frame]] = [[]]
         for id_ in site.python:
@@ -90,7 +90,7 @@ class Stacks:
 
     def site(self, id_: int) -> Site:
         if id_ not in self._sites:
-            site = self._definitions.get(id_) or records.Site(id=id_, kind="unknown")
+            site = self._definitions.get(id_) or records.SiteRecord(id=id_, kind="unknown")
             stack = self._merge(site)
             key = (site.kind, stack, site.is_folded, None if stack else site.name)
             facts = site.is_folded, site.name, site.block_bytes

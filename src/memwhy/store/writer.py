@@ -33,8 +33,10 @@ class _File:
     size_bytes: int = 0
 
     def flush(self, folder: str) -> None:
-        self.unwritten += [records.Readings(gauge=g, rows=r) for g, r in self.rows.items()]
-        self.unwritten += [records.Shares(gauge=g, rows=r) for g, r in self.share_rows.items()]
+        self.unwritten += [records.ReadingsRecord(gauge=g, rows=r) for g, r in self.rows.items()]
+        self.unwritten += [
+            records.SharesRecord(gauge=g, rows=r) for g, r in self.share_rows.items()
+        ]
         self.rows.clear()
         self.share_rows.clear()
         try:
@@ -60,8 +62,8 @@ class Writer:
     def __init__(
         self,
         folder: str,
-        start: records.Start,
-        define_site: Callable[[int], records.Site | None],
+        start: records.StartRecord,
+        define_site: Callable[[int], records.SiteRecord | None],
         max_size_bytes: int | None = None,
     ) -> None:
         self.error: OSError | None = None
@@ -85,7 +87,7 @@ class Writer:
             self.error = None
 
     def declare(self, gauge: str, names: Sequence[str]) -> None:
-        columns = records.Columns(gauge=gauge, names=list(names))
+        columns = records.ColumnsRecord(gauge=gauge, names=list(names))
         for facts in (self._preamble, self._log.facts, self._tail.facts):
             facts.append(columns)
 
@@ -181,7 +183,7 @@ class Writer:
         is_whole = not (self._log.facts or self._log.unwritten or self._tail.facts)
         self.room.advance(now_ms, self._log.size_bytes, is_whole)
 
-    def close(self, finish: records.Finish) -> None:
+    def close(self, finish: records.FinishRecord) -> None:
         self.room.abandon_compaction()
         for subject in list(self._spans):
             self.end_subject(subject)

@@ -19,7 +19,7 @@ from memwhy.render.json import render_json
 from memwhy.render.schema import RESULTS, schema_of
 from memwhy.store import records
 from memwhy.store.blocks import BlockReader, BlockWriter
-from memwhy.store.records import Columns
+from memwhy.store.records import ColumnsRecord
 
 RECORDINGS = sorted(path.parent for path in ROOT.glob("tests/recordings/*/expected.json"))
 READING = "--since --until --column --unit --meaning --dates --decimal"
@@ -177,7 +177,7 @@ def test_an_opened_recording_is_freed():
 def test_a_recording_that_lacks_a_column_still_opens(tmp_path, folder, column):
     for path in folder.glob("*/*/*"):
         found = list(BlockReader(str(path)))
-        for each in (record for record in found if isinstance(record, Columns)):
+        for each in (record for record in found if isinstance(record, ColumnsRecord)):
             each.names = [name + "?" * (name == column) for name in each.names]
         with contextlib.closing(BlockWriter(str(tmp_path / path.name))) as writer:
             writer.write(found)

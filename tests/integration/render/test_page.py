@@ -27,7 +27,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.holder import Holder
 from memwhy.model.gauges import GpuUsage
 from memwhy.model.gpu import Gpu
-from memwhy.model.recording import Environment, Limit, Recording, Segment
+from memwhy.model.recording import Environment, Limit, Recording, SharedSegment
 from memwhy.model.sites import Frame, Site
 from memwhy.render.comparison import comparison_sections
 from memwhy.render.page.comparison import comparison_page
@@ -249,7 +249,7 @@ def test_hostile_text_is_text(show):
         job,
         name=HOSTILE,
         marks=((5, HOSTILE),),
-        segments=(Segment(HOSTILE, MIB, MIB, (HOSTILE,)),),
+        segments=(SharedSegment(HOSTILE, MIB, MIB, (HOSTILE,)),),
         gpus=(replace(gpu, opened={HOSTILE: 0}, held={HOSTILE: gpu.used}),),
     )
     side = Side(Recording((there,), command=(HOSTILE,), path=HOSTILE))

@@ -88,7 +88,7 @@ def member_with(tmp_path, key, status, mappings, parent=None):
     handle.close()
     (tmp_path / "status").write_text(status)
     handle._fd = os.open(tmp_path / "status", os.O_RDONLY)
-    info = records.Process(key=key, pid=key, start_ticks=0, start_ms=0, is_fork=bool(parent))
+    info = records.ProcessRecord(key=key, pid=key, start_ticks=0, start_ms=0, is_fork=bool(parent))
     member = Member(handle, proc.read_stat("self"), info, parent, smaps=smaps.parse(mappings))
     member.swept = (1, 0, 0)
     member.read_memory(tables_are_shared=True)

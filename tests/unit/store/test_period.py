@@ -30,21 +30,23 @@ def in_paris(monkeypatch):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     recording = str(tmp_path_factory.mktemp("period"))
-    start = records.Start(host="node", boot_id="b", wall_s=STARTED, command=["job"], trace=False)
+    start = records.StartRecord(
+        host="node", boot_id="b", wall_s=STARTED, command=["job"], trace=False
+    )
     writer = Writer(layout.create_recorder_folder(recording, None), start, lambda _: None)
     writer.declare("memory", ["anonymous", "file", "shared", "swapped", "virtual", "threads"])
     writer.declare("job", ["total"])
-    writer.fact(records.Process(key=1, pid=7, start_ticks=5, start_ms=0, command=["job"]))
-    writer.fact(records.Process(key=2, pid=8, start_ticks=6, start_ms=0, command=["helper"]))
-    writer.fact(records.Ended(key=2, time_ms=1_800_000, status=KILLED, peak_rss_bytes=MIB))
+    writer.fact(records.ProcessRecord(key=1, pid=7, start_ticks=5, start_ms=0, command=["job"]))
+    writer.fact(records.ProcessRecord(key=2, pid=8, start_ticks=6, start_ms=0, command=["helper"]))
+    writer.fact(records.EndedRecord(key=2, time_ms=1_800_000, status=KILLED, peak_rss_bytes=MIB))
     for time_s in range(0, 7201, 4):
         size = (100 + min(time_s, 3600) // 4 + 5000 * (time_s == 2000)) * MIB
         writer.reading(1, "memory", time_s * 1000, [size, 0, 0, 0, 0, 1])
         writer.reading(0, "job", time_s * 1000, [size])
         writer.flush(time_s * 1000)
-    writer.fact(records.Peak(key=1, time_ms=7_200_000, rss_bytes=5600 * MIB))
-    writer.fact(records.Ended(key=1, time_ms=7_200_000, status=0, peak_rss_bytes=5600 * MIB))
-    writer.close(records.Finish(time_ms=7_200_000, status=0))
+    writer.fact(records.PeakRecord(key=1, time_ms=7_200_000, rss_bytes=5600 * MIB))
+    writer.fact(records.EndedRecord(key=1, time_ms=7_200_000, status=0, peak_rss_bytes=5600 * MIB))
+    writer.close(records.FinishRecord(time_ms=7_200_000, status=0))
     return read_recording([recording])
 
 

@@ -40,14 +40,14 @@ def write(
     each_step=None,
 ):
     folder = layout.create_recorder_folder(str(recording), "one")
-    start = records.Start(host=host, boot_id=boot_id, wall_s=wall_s, command=["job"])
+    start = records.StartRecord(host=host, boot_id=boot_id, wall_s=wall_s, command=["job"])
     writer = Writer(
-        folder, start, lambda id_: records.Site(id=id_, kind="block", python=[1]), max_bytes
+        folder, start, lambda id_: records.SiteRecord(id=id_, kind="block", python=[1]), max_bytes
     )
     writer.declare("memory", COLUMNS)
     writer.declare("job", ["total"])
-    writer.fact(records.Process(key=1, pid=7, start_ticks=5, start_ms=0, command=["job"]))
-    writer.fact(records.Frame(id=1, file="job.py", function="f", line=14, origin="user"))
+    writer.fact(records.ProcessRecord(key=1, pid=7, start_ticks=5, start_ms=0, command=["job"]))
+    writer.fact(records.FrameRecord(id=1, file="job.py", function="f", line=14, origin="user"))
     for time_s in np.arange(0, seconds, step_s).tolist():
         now_ms, size = int(time_s * 1000), int(time_s * MIB)
         spike = 10**12 * (time_s == SPIKE_AT_S)
@@ -59,7 +59,7 @@ def write(
         if each_step:
             each_step(writer, now_ms)
     if finish:
-        writer.close(records.Finish(time_ms=int(seconds * 1000), status=0))
+        writer.close(records.FinishRecord(time_ms=int(seconds * 1000), status=0))
     return next(recording.glob(f"*/{folder.rpartition('/')[2]}"))
 
 
@@ -93,8 +93,8 @@ def test_a_quick_reading_leaves_out_processes_that_ended_well_long_ago(tmp_path,
 
     def each_step(writer, now_ms):
         key = 2 + now_ms // 1000
-        writer.fact(records.Process(key=key, pid=key, start_ticks=1, start_ms=now_ms))
-        writer.fact(records.Ended(key=key, time_ms=now_ms + 500, status=9 * (key == 3)))
+        writer.fact(records.ProcessRecord(key=key, pid=key, start_ticks=1, start_ms=now_ms))
+        writer.fact(records.EndedRecord(key=key, time_ms=now_ms + 500, status=9 * (key == 3)))
 
     write(tmp_path, 20, step_s=1, each_step=each_step)
     quick = read_recording([str(tmp_path)], detail_bytes=0)
@@ -129,7 +129,9 @@ def test_a_capped_run_stays_small_and_whole_at_every_moment(tmp_path, monkeypatc
 
     def each_step(writer, now_ms):
         if now_ms % 100_000 == 0:
-            writer.fact(records.Note(topic="holders", key=1, time_ms=now_ms, body={"n": now_ms}))
+            writer.fact(
+                records.NoteRecord(topic="holders", key=1, time_ms=now_ms, body={"n": now_ms})
+            )
         for _ in range(16):
             writer.make_room(now_ms)
         assert size_of(tmp_path) <= cap_bytes
@@ -150,7 +152,9 @@ def test_a_capped_run_stays_small_and_whole_at_every_moment(tmp_path, monkeypatc
 
 def test_facts_are_kept_even_past_the_cap_and_the_report_says_so(tmp_path):
     def each_step(writer, now_ms):
-        writer.fact(records.Mark(time_ms=now_ms, name=random.Random(now_ms).randbytes(100).hex()))
+        writer.fact(
+            records.MarkRecord(time_ms=now_ms, name=random.Random(now_ms).randbytes(100).hex())
+        )
 
     write(tmp_path, 200, max_bytes=30_000, each_step=each_step)
     found = read_recording([str(tmp_path)])
@@ -188,7 +192,7 @@ def files_limited_to(size_bytes):
 
 def bare_writer(folder, **start):
     start = {"host": "node", "boot_id": coverage.boot_id(), "wall_s": 0, "command": []} | start
-    writer = Writer(str(folder), records.Start(**start), lambda _: None)
+    writer = Writer(str(folder), records.StartRecord(**start), lambda _: None)
     writer.declare("job", ["total"])
     return writer
 
@@ -207,7 +211,7 @@ def test_stretches_with_no_readings_show(tmp_path, read_s, gaps, unread_s):
     writer = bare_writer(tmp_path)
     for time_s in read_s:
         writer.reading(0, "job", time_s * 1000, [1])
-    writer.close(records.Finish(time_ms=60_000, status=0))
+    writer.close(records.FinishRecord(time_ms=60_000, status=0))
     (host,) = read_recording([str(tmp_path)]).hosts
     assert (host.gaps, host.unread_s) == (gaps, unread_s)
     assert host.is_covered == ("readings-stop" not in gaps)
@@ -237,7 +241,7 @@ def test_a_recording_with_no_end_is_live_only_while_it_is_written(
 
 
 def test_a_run_that_has_only_its_start_is_inconclusive(tmp_path):
-    start = records.Start(host="node", boot_id="", wall_s=1, command=["job"])
+    start = records.StartRecord(host="node", boot_id="", wall_s=1, command=["job"])
     with contextlib.closing(blocks.BlockWriter(str(tmp_path / "log"))) as log:
         log.write([start])
     assert diagnose(read_recording([str(tmp_path)])).verdict == "inconclusive"
@@ -306,19 +310,19 @@ def test_types_and_fields_from_a_later_release_are_skipped(whole, tmp_path_facto
 
 def test_a_block_that_unpacks_to_gigabytes_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "MAX_BLOCK_BYTES", 1000)
-    block = blocks.pack([records.Mark(time_ms=0, name="x" * 2000)])
+    block = blocks.pack([records.MarkRecord(time_ms=0, name="x" * 2000)])
     assert len(zlib.decompress(block[16:])) > 1000
-    (tmp_path / "log").write_bytes(block + blocks.pack([records.Mark(time_ms=1, name="y")]))
+    (tmp_path / "log").write_bytes(block + blocks.pack([records.MarkRecord(time_ms=1, name="y")]))
     reader = blocks.BlockReader(str(tmp_path / "log"))
     assert [mark.name for mark in reader] == ["y"]
     assert reader.is_damaged
 
 
 def test_records_wait_out_a_disk_that_refuses_them(tmp_path):
-    start = records.Start(host="node", boot_id="", wall_s=0, command=[])
+    start = records.StartRecord(host="node", boot_id="", wall_s=0, command=[])
     writer = Writer(str(tmp_path), start, lambda _: None)
     writer.flush(0)
-    writer.fact(records.Mark(time_ms=1, name="kept"))
+    writer.fact(records.MarkRecord(time_ms=1, name="kept"))
     with files_limited_to((tmp_path / "log").stat().st_size + 10):
         writer.flush(1)
     assert writer.error

@@ -23,7 +23,7 @@ from memwhy.holder import allocator_of
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
-from memwhy.runtimes import Heap
+from memwhy.runtimes import ManagedHeap
 
 # A second cause has an account of its own from this share on. Below it, it is the first's overhead.
 SECOND_SHARE = 0.25
@@ -215,7 +215,7 @@ def _hidden(process: Process, work: Work, lines: Lines) -> Account | None:
     return Account(process=process, kind=Kind.TRACED, size=size, rate=rate, sites=sites)
 
 
-def _unplaced_bytes(heap: Heap, rate: Rate) -> float:
+def _unplaced_bytes(heap: ManagedHeap, rate: Rate) -> float:
     """How much of a heap that touches its pages unseen may have been counted as something else."""
     if not heap.capacity_bytes or heap.pages != "anonymous":
         return 0

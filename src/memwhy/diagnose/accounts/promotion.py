@@ -10,14 +10,14 @@ from memwhy.diagnose.series.floor import (
     is_majority,
     lasting,
 )
-from memwhy.runtimes import Heap
+from memwhy.runtimes import ManagedHeap
 from memwhy.runtimes.collections import (
     LOADING_S,
 )
 from memwhy.runtimes.interface import NOISE_BYTES, SLACK_BYTES
 
 
-def _promoted_bytes(heap: Heap) -> float:
+def _promoted_bytes(heap: ManagedHeap) -> float:
     """By how much its upper bound has risen since it was loaded."""
     if not heap.promoted:
         return 0
@@ -26,18 +26,18 @@ def _promoted_bytes(heap: Heap) -> float:
     return float((heap.left.low[-1] if is_tested(heap) else bound[-1]) - bound[0])
 
 
-def unseen_bytes(heap: Heap) -> float:
+def unseen_bytes(heap: ManagedHeap) -> float:
     """What a leak could have taken in its whole life, and not have shown."""
     return noise_of(heap) + max(0, _promoted_bytes(heap))
 
 
-def _is_kept(heap: Heap) -> bool:
+def _is_kept(heap: ManagedHeap) -> bool:
     """Whether old collections have left about all that was promoted."""
     before = heap.promoted.between(-np.inf, heap.left.start_s[-1])
     return bool(heap.left.low[-1] >= before.peak - NOISE_BYTES)
 
 
-def promotion_rate(heap: Heap, work: Work) -> float:
+def promotion_rate(heap: ManagedHeap, work: Work) -> float:
     """How fast it steadily promotes what no old collection has tested: a leak, or garbage.
 
     0 if that comes in bursts. A leak would add to every interval between two collections."""

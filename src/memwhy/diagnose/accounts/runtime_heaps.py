@@ -22,7 +22,7 @@ from memwhy.diagnose.series.floor import (
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
-from memwhy.runtimes import Heap
+from memwhy.runtimes import ManagedHeap
 from memwhy.runtimes.collections import (
     LOADING_S,
     MANY_COLLECTIONS,
@@ -36,14 +36,14 @@ from memwhy.runtimes.curves import values_at
 REACH_FACTOR = 5
 
 
-def noise_of(heap: Heap) -> float:
+def noise_of(heap: ManagedHeap) -> float:
     """A collection that comes during a large request leaves more than a later one does. Growth
     must stand out from that."""
     excess = np.zeros(0) if heap.is_read_late else heap.left.low - lasting(heap.left.low)
     return max(heap.noise_bytes, 2 * float(np.percentile(excess, 75)) if len(excess) else 0)
 
 
-def _is_dense(heap: Heap) -> bool:
+def _is_dense(heap: ManagedHeap) -> bool:
     """Whether its collections are so many that they show its floor by themselves."""
     return len(heap.left) >= MANY_COLLECTIONS and len(recent(heap.left, heap.used)) > LEAST_STEPS
 
@@ -60,14 +60,14 @@ def _lower_envelope(left: Series) -> Series:
     )
 
 
-def _later_half(heap: Heap) -> int:
+def _later_half(heap: ManagedHeap) -> int:
     """Where the collections of the later half of their span start. There are at least two."""
     middle_s = (heap.used.start_s[0] + heap.left.start_s[-1]) / 2
     return min(heap.left.index_at(middle_s), len(heap.left) - 2)
 
 
 @cached_weakly
-def live_of(heap: Heap) -> Series:
+def live_of(heap: ManagedHeap) -> Series:
     """What collections left. If they are few, growth goes on at its pace between them and
     after the last, as far as the heap did."""
     left, times_s = heap.left, heap.used.start_s
@@ -87,7 +87,7 @@ def live_of(heap: Heap) -> Series:
     return Series.of_points(times_s, np.minimum(sizes, most))
 
 
-def _is_shown(heap: Heap, rate: Rate) -> bool:
+def _is_shown(heap: ManagedHeap, rate: Rate) -> bool:
     """Whether collections after start-up show this growth: three that each left more, or two
     that were counted, or that nearly everything survived."""
     left, used = heap.left, heap.used
@@ -105,14 +105,14 @@ def _is_shown(heap: Heap, rate: Rate) -> bool:
     )
 
 
-def is_tested(heap: Heap) -> bool:
+def is_tested(heap: ManagedHeap) -> bool:
     """Whether a collection of the whole heap came late enough to speak for its life."""
     first_s = heap.used.start_s[0]
     span_s = heap.left.start_s[-1] - first_s if heap.left else 0
     return bool(span_s >= max(ENOUGH_S, (heap.used.start_s[-1] - first_s) / REACH_FACTOR))
 
 
-def _has_recent(heap: Heap) -> bool:
+def _has_recent(heap: ManagedHeap) -> bool:
     """A collection in the later half of its life, or once it is loaded, in the later two thirds."""
     seen, first_s = heap.promoted or heap.left, heap.used.start_s[0]
     if len(seen) <= 1:
@@ -121,7 +121,7 @@ def _has_recent(heap: Heap) -> bool:
     return bool(span_s >= life_s / (3 if span_s > 2 * LOADING_S else 2))
 
 
-def _is_filling(heap: Heap) -> bool:
+def _is_filling(heap: ManagedHeap) -> bool:
     used, middle_s = heap.used, float(np.mean(heap.used.start_s[[0, -1]]))
     if len(heap.promoted or heap.left) > 1:  # a collection may have ended a passing rise
         last = used.between(used.start_s[-1] - MINOR_SHARE * np.ptp(used.start_s), np.inf)
@@ -132,7 +132,7 @@ def _is_filling(heap: Heap) -> bool:
     return bool(has_risen or late_gain(used) > heap.slack_bytes)
 
 
-def _growth(heap: Heap, work: Work) -> Rate | None:
+def _growth(heap: ManagedHeap, work: Work) -> Rate | None:
     """The noise is held against all that it has gained since it was loaded, which only rises while
     it leaks. Against the last stretch alone, a slow leak would come and go."""
     live, noise_bytes = live_of(heap), noise_of(heap)
@@ -144,7 +144,7 @@ def _growth(heap: Heap, work: Work) -> Rate | None:
     return estimate(live, work, noise_bytes / 2)
 
 
-def reading_of(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
+def reading_of(heap: ManagedHeap, work: Work) -> tuple[Rate | None, bool]:
     """Its growth, and whether enough collections were seen to say that."""
     rate, is_filling, has_recent = _growth(heap, work), _is_filling(heap), _has_recent(heap)
     if rate and not _is_shown(heap, rate):
@@ -154,11 +154,11 @@ def reading_of(heap: Heap, work: Work) -> tuple[Rate | None, bool]:
     return rate, bool(rate) or has_recent or not is_filling
 
 
-def judged_heaps(process: Process) -> list[Heap]:
+def judged_heaps(process: Process) -> list[ManagedHeap]:
     return [heap for heap in ledger_of(process).heaps if heap.used and not heap.hidden]
 
 
-def seldom_collected(process: Process, work: Work) -> list[Heap]:
+def seldom_collected(process: Process, work: Work) -> list[ManagedHeap]:
     """The heaps that are filling, with too few collections to tell garbage from a leak."""
     return [heap for heap in judged_heaps(process) if not reading_of(heap, work)[1]]
 

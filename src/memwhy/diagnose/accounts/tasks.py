@@ -6,13 +6,13 @@ from memwhy.diagnose.accounting.attribution import Stretch
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.rate import Rate
-from memwhy.runtimes import Heap, Tasks
+from memwhy.runtimes import ManagedHeap, Tasks
 
 # A pool that follows its load moves by fewer tasks than this.
 LEAST_TASKS = 64
 
 
-def piling_tasks(heap: Heap, work: Work) -> dict[Tasks, Rate]:
+def piling_tasks(heap: ManagedHeap, work: Work) -> dict[Tasks, Rate]:
     """Each statement whose tasks pile up, with their rate, the fastest first."""
     rates = {each: estimate(each.count, work, LEAST_TASKS) for each in heap.tasks}
     steady = {each: rate for each, rate in rates.items() if rate and rate.is_steady}

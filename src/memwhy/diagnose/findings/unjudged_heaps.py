@@ -15,7 +15,7 @@ from memwhy.diagnose.findings.next_steps import longer_run, with_command
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding
-from memwhy.runtimes import Heap, Unseen
+from memwhy.runtimes import ManagedHeap, Unseen
 from memwhy.runtimes.collections import late_gain
 from memwhy.units import format_size
 
@@ -23,13 +23,13 @@ from memwhy.units import format_size
 MOST_REMARKS = 3
 
 
-def _or_profiler(job: Job, heap: Heap, step: str) -> str:
+def _or_profiler(job: Job, heap: ManagedHeap, step: str) -> str:
     if heap.profiler:
         return with_command(job, f"Run `{heap.profiler}` to count what is live, or {step}.")
     return f"{step[0].upper()}{step[1:]}."
 
 
-def _leading_line(heap: Heap) -> str:
+def _leading_line(heap: ManagedHeap) -> str:
     """Of a profile, where there is one."""
     site = max(heap.sites, key=heap.sites.__getitem__, default=None)
     if not (site and site.caller and site.caller.file and site.caller.line):
@@ -38,7 +38,7 @@ def _leading_line(heap: Heap) -> str:
     return f" In its profile, {place} in `{site.caller.function}` leads."
 
 
-def _too_few_collections(job: Job, heap: Heap) -> Unseen:
+def _too_few_collections(job: Job, heap: ManagedHeap) -> Unseen:
     used, gain_bytes = heap.used, late_gain(heap.used)
     life_s = float(used.start_s[-1] - used.start_s[0])
     wait_s = (heap.due_bytes - used.low[-1]) * life_s / 2 / gain_bytes if gain_bytes > 0 else 0
@@ -51,7 +51,7 @@ def _too_few_collections(job: Job, heap: Heap) -> Unseen:
     )
 
 
-def _only_promoted(job: Job, heap: Heap, rate: float) -> Unseen:
+def _only_promoted(job: Job, heap: ManagedHeap, rate: float) -> Unseen:
     return Unseen(
         f"{pace_phrase(job, rate, heap.words)} outlives its young collections. That is the most "
         "that can be leaking. It may all be garbage, which only an old collection frees.",

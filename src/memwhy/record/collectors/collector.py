@@ -73,9 +73,11 @@ class Context:
     def note(
         self, member: Member | None, topic: str, body: object, sites: Sequence[int] = ()
     ) -> None:
-        """A lasting fact about a process, or with None about the host. See `records.Note`."""
+        """A lasting fact about a process, or with None about the host. See `records.NoteRecord`."""
         key = member.key if member else records.JOB
-        note = records.Note(topic=topic, key=key, time_ms=self.now_ms(), body=body, sites=[*sites])
+        note = records.NoteRecord(
+            topic=topic, key=key, time_ms=self.now_ms(), body=body, sites=[*sites]
+        )
         write = partial(self.writer.fact, note, sites)
         member.write(write) if member else write()
 

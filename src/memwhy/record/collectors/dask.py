@@ -67,7 +67,7 @@ class DaskWorkers(Collector):
         self._tries_left: dict[Member, int] = {}
 
     def _write(self, member: Member, name: str, text: str) -> None:
-        fact = records.Fact(key=member.key, name=name, text=text)
+        fact = records.FactRecord(key=member.key, name=name, text=text)
         member.write(functools.partial(self.context.writer.fact, fact))
 
     def note_smaps(self, member: Member) -> None:

@@ -17,7 +17,7 @@ def _debug_log_path(folder: str) -> str:
 
 
 class Failures:
-    def __init__(self, folder: str, write: Callable[[records.Failure], None]) -> None:
+    def __init__(self, folder: str, write: Callable[[records.FailureRecord], None]) -> None:
         self._write = write
         self._counts: Counter[tuple[str, str]] = Counter()
         self._logger = None
@@ -45,7 +45,7 @@ class Failures:
         self._counts[kind] += 1
         count = self._counts[kind]
         if count <= EACH_UP_TO or count.bit_count() == 1:
-            self._write(records.Failure(step=step, error=kind[1], count=count))
+            self._write(records.FailureRecord(step=step, error=kind[1], count=count))
             if self._logger:
                 self._logger.error("%s failed, %d times so far", step, count, exc_info=error)
 
@@ -58,4 +58,4 @@ class Failures:
 
     def write_totals(self) -> None:
         for (step, error), count in self._counts.items():
-            self._write(records.Failure(step=step, error=error, count=count))
+            self._write(records.FailureRecord(step=step, error=error, count=count))

@@ -64,7 +64,7 @@ class Footprint:
         self._creators: dict[int, int] = {}
         self._nameless: dict[Member, list[shm.Segment]] = {}
         self._own: dict[bytes, tuple[shm.Segment, int]] = {}
-        self._written: dict[bytes, records.Segment] = {}
+        self._written: dict[bytes, records.SegmentRecord] = {}
         self._records_left = MAX_SEGMENT_RECORDS
         self.segment_bytes = 0
         self.segment_count = 0
@@ -152,7 +152,7 @@ class Footprint:
         anonymous += sum(member.gpu_host_bytes for member in members)
         return anonymous + min(self._mapped_bytes, mapped_now) + self.segment_bytes
 
-    def changed_segments(self) -> list[records.Segment]:
+    def changed_segments(self) -> list[records.SegmentRecord]:
         found = {
             id_: (mapped.name, mapped.size_bytes, mapped.resident_bytes, mapped.keys)
             for id_, mapped in self._mapped.items()
@@ -172,7 +172,7 @@ class Footprint:
             if is_same or not self._records_left:
                 continue
             self._records_left -= 1
-            self._written[id_] = records.Segment(
+            self._written[id_] = records.SegmentRecord(
                 id=id_.decode(),
                 name=name,
                 size_bytes=size_bytes,

@@ -45,7 +45,7 @@ class Gpus(Collector):
         self._reads_descriptors = self._has_nodes or os.path.isdir(drm.NODES)
         self._rounds = Rounds(DESCRIPTORS_SHARE, self._visit, self._end_round)
         self._patience_ms = UNKNOWN_MS
-        self._devices: dict[str, records.Gpu] = {}
+        self._devices: dict[str, records.GpuRecord] = {}
         self._minors: dict[int, int | None] = {}
         self._clients: dict[int, list[drm.Client]] = {}
         self._users: dict[int, dict[int, Member]] = {}
@@ -54,9 +54,9 @@ class Gpus(Collector):
         self._remainders: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._unseen_bytes: dict[int, int] = {}
 
-    def _known(self, device: gpu.Device) -> records.Gpu:
+    def _known(self, device: gpu.Device) -> records.GpuRecord:
         if device.uuid not in self._devices:
-            known = self._devices[device.uuid] = records.Gpu(
+            known = self._devices[device.uuid] = records.GpuRecord(
                 id=len(self._devices),
                 uuid=device.uuid,
                 name=device.name,
@@ -79,7 +79,7 @@ class Gpus(Collector):
                 member.opened_gpus.add(id_)
                 self._keep(member)
                 time_ms = self._to_ms(time.monotonic())
-                self._writer.fact(records.GpuOpened(key=member.key, gpu=id_, time_ms=time_ms))
+                self._writer.fact(records.GpuOpenedRecord(key=member.key, gpu=id_, time_ms=time_ms))
 
     def _visit(self, member: Member) -> None:
         if member.exit_s is not None:
@@ -127,16 +127,20 @@ class Gpus(Collector):
         is_in_our_terms = self._users or (self._has_nodes and not self._has_own_pids)
         return "a hidden process" if is_settled and is_in_our_terms else None
 
-    def _note_outsider(self, known: records.Gpu, pid: int, name: str, size: int, ms: int) -> None:
+    def _note_outsider(
+        self, known: records.GpuRecord, pid: int, name: str, size: int, ms: int
+    ) -> None:
         before = self._outsiders.get((known.id, pid), 0)
         if size > before * NOTABLE_GROWTH and (before or len(self._outsiders) < MAX_OUTSIDERS):
             self._outsiders[known.id, pid] = size
             self._writer.fact(
-                records.GpuOutsider(gpu=known.id, pid=pid, name=name, size_bytes=size, time_ms=ms)
+                records.GpuOutsiderRecord(
+                    gpu=known.id, pid=pid, name=name, size_bytes=size, time_ms=ms
+                )
             )
 
     def _write_ours(
-        self, known: records.Gpu, sizes: Mapping[int, int | None], ms: int, find: Finder
+        self, known: records.GpuRecord, sizes: Mapping[int, int | None], ms: int, find: Finder
     ) -> set[int]:
         """Returns the pids that are ours, or were until they ended."""
         former = self._users.get(known.id, {})
@@ -154,7 +158,7 @@ class Gpus(Collector):
             self._users[known.id] = running | ours
         return set(ours)
 
-    def _unseen(self, known: records.Gpu, device: gpu.Device, ms: int) -> int:
+    def _unseen(self, known: records.GpuRecord, device: gpu.Device, ms: int) -> int:
         """What the listed processes do not explain. NVIDIA's driver leaves out those of other pid
         namespaces, and for other cards only the job's own are listed."""
         sizes = [*(device.processes or {}).values()]

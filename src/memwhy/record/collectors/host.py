@@ -51,7 +51,7 @@ class Host:
         per_node = os.environ.get("SLURM_MEM_PER_NODE", "")
         self._scheduler_bytes = int(per_node) * MIB if per_node.isdecimal() else None
 
-    def limits(self, given_bytes: int | None) -> list[records.Limit]:
+    def limits(self, given_bytes: int | None) -> list[records.LimitRecord]:
         values = {
             "host": proc.read_meminfo().get("MemTotal"),
             "cgroup": self._cgroup.limit_bytes if self._cgroup else None,
@@ -60,10 +60,10 @@ class Host:
             "shm": _dev_shm()[0],
         }
         limits = [
-            records.Limit(source=name, value=value) for name, value in values.items() if value
+            records.LimitRecord(source=name, value=value) for name, value in values.items() if value
         ]
         if count := proc.read("/proc/sys/vm/max_map_count"):
-            limits.append(records.Limit(source="mappings", value=int(count), unit="count"))
+            limits.append(records.LimitRecord(source="mappings", value=int(count), unit="count"))
         return limits
 
     def room_bytes(self, job_bytes: int, given_bytes: int | None) -> int:

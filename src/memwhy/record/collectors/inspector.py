@@ -156,7 +156,7 @@ class Inspector:
     def note_window(self, member: Member, event: Event) -> None:
         member.has_window = True
         site = member.image.site_ids([event.extra]).get(event.extra) if member.image else None
-        window = records.Window(
+        window = records.WindowRecord(
             key=member.key,
             time_ms=self._now_ms(),
             size_bytes=event.value,
@@ -221,7 +221,7 @@ class Inspector:
         if member.is_kept:
             if paths not in self._library_sets:
                 self._library_sets[paths] = id_ = len(self._library_sets) + 1
-                self._writer.fact(records.Libraries(id=id_, paths=sorted(paths)))
+                self._writer.fact(records.LibrariesRecord(id=id_, paths=sorted(paths)))
             info.libraries = self._library_sets[paths]
 
     def note_program(self, member: Member) -> None:

@@ -22,7 +22,7 @@ class Peaks(Collector):
         image, context = member.image, self.context
         peak = image.peak(member.peak_rss_bytes, _file_bytes(member)) if image else None
         time_s = (peak and peak.time_s) or member.exit_s
-        record = records.Peak(
+        record = records.PeakRecord(
             key=member.key,
             time_ms=context.to_ms(time_s) if time_s else context.now_ms(),
             rss_bytes=member.peak_rss_bytes,

@@ -76,7 +76,7 @@ class Runtimes(Collector):
 
     def _take_news(self, member: Member, known: _Known, probe: Probe) -> None:
         for name, text in sorted(probe.facts.items() - known.facts.items()):
-            fact = records.Fact(key=member.key, name=name, text=text)
+            fact = records.FactRecord(key=member.key, name=name, text=text)
             member.write(partial(self.context.writer.fact, fact))
             known.facts[name] = text
         if probe.profile is not None:

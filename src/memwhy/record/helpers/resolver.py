@@ -36,7 +36,7 @@ class Batch(msgspec.Struct):
     folder: str = ""
     free_bytes: int = 0
     is_retry: bool = False
-    frames: list[tuple[records.Frame, int]] = []
+    frames: list[tuple[records.FrameRecord, int]] = []
     python_files: list[str] = []
     interpreters: list[Interpreter] = []
     archives: dict[int, list[str]] = {}  # by pid, for the processes of `frames`
@@ -60,7 +60,7 @@ class Resolver:
         self._asked.add(question)
         return is_new
 
-    def ask_about_frame(self, frame: records.Frame, pid: int) -> None:
+    def ask_about_frame(self, frame: records.FrameRecord, pid: int) -> None:
         if frame.address is not None:
             self._batch.frames.append((frame, pid))
         elif frame.origin in (origins.PACKAGE, origins.USER) and self._is_new(frame.file):
@@ -133,19 +133,19 @@ class Resolver:
         self.wait()
 
 
-def _packaged(path: str, name: str, version: str) -> records.Owner:
-    return records.Owner(file=path, origin=origins.PACKAGE, package=name, version=version)
+def _packaged(path: str, name: str, version: str) -> records.OwnerRecord:
+    return records.OwnerRecord(file=path, origin=origins.PACKAGE, package=name, version=version)
 
 
-def _owner(path: str, origin: str) -> records.Owner:
+def _owner(path: str, origin: str) -> records.OwnerRecord:
     from memwhy.probes.code import packages
 
     is_neutral = origin in (origins.INTERPRETER, origins.RUNTIME, origins.STANDARD)
     package = None if is_neutral else packages.owner_of(path)
-    return _packaged(path, *package) if package else records.Owner(file=path, origin=origin)
+    return _packaged(path, *package) if package else records.OwnerRecord(file=path, origin=origin)
 
 
-def _symbols(frames: list[tuple[records.Frame, int]], batch: Batch) -> list[records.Record]:
+def _symbols(frames: list[tuple[records.FrameRecord, int]], batch: Batch) -> list[records.Record]:
     from memwhy.probes.code import sources, symbols
 
     first, pid = frames[0]
@@ -158,27 +158,27 @@ def _symbols(frames: list[tuple[records.Frame, int]], batch: Batch) -> list[reco
     addresses = [frame.address or 0 for frame, _ in frames]
     calls, built_ns = symbols.resolve(paths, first.build_id, addresses, dwarf_bytes)
     found: list[records.Record] = [
-        records.Symbol(frame=frame.id, calls=calls[frame.address])
+        records.SymbolRecord(frame=frame.id, calls=calls[frame.address])
         for frame, _ in frames
         if frame.address in calls
     ]
     places = {(file, line) for each in calls.values() for _, file, line in each if file and line}
     for file, line in places if first.origin == origins.USER else ():
         if text := sources.native_line(file, line, built_ns):
-            found.append(records.SourceLine(file=file, line=line, text=text))
+            found.append(records.SourceLineRecord(file=file, line=line, text=text))
     names = (name for each in calls.values() for name, *_ in each)
     if pid in batch.archives and (package := runtimes.package_of(names, batch.archives[pid])):
         found.append(_packaged(first.file, *package))
     return found
 
 
-def _environment(interpreter: Interpreter) -> records.Environment:
+def _environment(interpreter: Interpreter) -> records.EnvironmentRecord:
     from memwhy.probes.code import packages
 
     pip, conda = packages.installed_for(
         interpreter.path, interpreter.version, list(interpreter.extra_folders)
     )
-    return records.Environment(
+    return records.EnvironmentRecord(
         interpreter=interpreter.path, version=interpreter.version, pip=pip, conda=conda
     )
 

@@ -12,11 +12,11 @@ from memwhy.store.blocks import BlockWriter
 
 def start_record(
     command: list[str], mode: str, job_id: str | None, trace: bool, started: float, wall_s: float
-) -> records.Start:
+) -> records.StartRecord:
     def printable(text: str) -> str:
         return proc.text(os.fsencode(text))
 
-    return records.Start(
+    return records.StartRecord(
         host=printable(os.uname().nodename),
         boot_id=coverage.boot_id(),
         monotonic_s=started,
@@ -31,7 +31,7 @@ def start_record(
     )
 
 
-def write(folder: str, start: records.Start) -> None:
+def write(folder: str, start: records.StartRecord) -> None:
     log = BlockWriter(os.path.join(folder, layout.LOG))
     log.write([start])
     log.close()

@@ -47,7 +47,7 @@ class _Entry(NamedTuple):
 class Catalog:
     def __init__(
         self,
-        on_frame: Callable[[records.Frame, int], None],
+        on_frame: Callable[[records.FrameRecord, int], None],
         on_named: Callable[[records.Record], None],
     ) -> None:
         """`on_frame` gets each frame, and a pid that has it, when a record first needs it.
@@ -151,9 +151,9 @@ class Catalog:
             self._written_frames.add(id_)
             fields = frame._asdict()
             owner = {name: fields.pop(name) for name in ("package", "version")}
-            self._on_named(records.Frame(id=id_, **fields))
+            self._on_named(records.FrameRecord(id=id_, **fields))
             if frame.package:
-                self._on_named(records.Owner(file=frame.file, origin=frame.origin, **owner))
+                self._on_named(records.OwnerRecord(file=frame.file, origin=frame.origin, **owner))
         return self._frame_ids[frame]
 
     def runtime_site(self, stack: probe.Stack) -> int:
@@ -177,7 +177,7 @@ class Catalog:
     def _write_frame(self, frame_id: int) -> None:
         self._written_frames.add(frame_id)
         frame, origin, pid, program = self._frames[frame_id]
-        record = records.Frame(
+        record = records.FrameRecord(
             id=frame_id,
             origin=origin,
             address=frame.address,
@@ -188,13 +188,13 @@ class Catalog:
         )
         self._on_frame(record, pid)
 
-    def define(self, site_id: int) -> records.Site | None:
+    def define(self, site_id: int) -> records.SiteRecord | None:
         site = self._reported.get(site_id)
         if site is None:
             return None
         for frame_id in {*site.native, *site.python} - self._written_frames:
             self._write_frame(frame_id)
-        return records.Site(
+        return records.SiteRecord(
             id=site.id,
             kind=site.kind,
             native=list(site.native),

@@ -66,7 +66,7 @@ class Cells:
                 return "\n".join(self._read(pid, file)[1])
         return ""
 
-    def named(self, frame: records.Frame, pid: int) -> records.Frame:
+    def named(self, frame: records.FrameRecord, pid: int) -> records.FrameRecord:
         """A frame in a cell gets the name that IPython gives the cell, and its line's text."""
         if not (cell := _CELL.search(frame.file)):
             return frame

@@ -32,11 +32,11 @@ class DeviceUse(NamedTuple):
 class Member:
     handle: proc.Handle
     stat: proc.Stat
-    info: records.Process
+    info: records.ProcessRecord
     parent: "Member | None"
     # Until it has lived long enough to be kept, its writes wait here.
     backlog: list[Callable[[], None]] | None = field(default_factory=list)
-    written_info: records.Process | None = None
+    written_info: records.ProcessRecord | None = None
     memory: proc.Memory | None = None
     raw_memory: proc.Memory | None = None  # with the tracer's own
     smaps: Smaps | None = None
@@ -50,7 +50,7 @@ class Member:
     has_told_peak: bool = False  # its tracer does as it exits
     exit_status: int | None = None
     exit_s: float | None = None
-    refusal: records.Refusal | None = None
+    refusal: records.RefusalRecord | None = None
     was_found_running: bool = False
     has_window: bool = False
     opened_gpus: set[int] = field(default_factory=set)

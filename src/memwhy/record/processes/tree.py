@@ -49,10 +49,10 @@ class Tree(ABC):
     def _is_older(self, stat: proc.Stat) -> bool:
         return self.start_ms(stat) < -1000 / proc.TICKS_PER_S
 
-    def describe(self, pid: int, start_ticks: int, start_ms: int) -> records.Process:
+    def describe(self, pid: int, start_ticks: int, start_ms: int) -> records.ProcessRecord:
         is_root = self.is_root(pid)
         self._root_pids.discard(pid)
-        return records.Process(
+        return records.ProcessRecord(
             key=next(self._keys),
             pid=pid,
             start_ticks=start_ticks,

@@ -194,7 +194,7 @@ class Follower:
                 info.traced, info.gaps = True, ["sandboxed"]
             self._remember_end(pid)
             peak_bytes = self._unseen_root_bytes.pop(pid, 0) or family_peak_bytes
-            ended = records.Ended(
+            ended = records.EndedRecord(
                 key=info.key, time_ms=end_ms, status=status, peak_rss_bytes=peak_bytes
             )
             self._retention.end_unseen(
@@ -235,8 +235,8 @@ class Follower:
         elif event.kind in (Kind.WINDOW, Kind.PRIVATE_WINDOW):
             self._inspector.note_window(member, event)
 
-    def _refusal(self, key: int, event: Event) -> records.Refusal:
-        return records.Refusal(
+    def _refusal(self, key: int, event: Event) -> records.RefusalRecord:
+        return records.RefusalRecord(
             key=key,
             time_ms=self._to_ms(event.time_s),
             size_bytes=event.value,

@@ -139,7 +139,7 @@ class Recorder:
         self._due_s = {"flush": 0.0, "host": 0.0, "brief": 1.0}
         self._has_warned = False
         self._total_bytes = self._last_end_ms = 0
-        self._finish = records.Finish(time_ms=0)
+        self._finish = records.FinishRecord(time_ms=0)
         for gauge, columns in GAUGES.items():
             writer.declare(gauge, columns)
         for limit in self._host.limits(given.limit_bytes):
@@ -167,7 +167,7 @@ class Recorder:
     def _write_fact(self, record: records.Record) -> None:
         self._writer.fact(record)
 
-    def _write_frame(self, frame: records.Frame, pid: int) -> None:
+    def _write_frame(self, frame: records.FrameRecord, pid: int) -> None:
         frame = self._cells.named(frame, pid)
         self._writer.fact(frame)
         self.resolver.ask_about_frame(frame, pid)
@@ -213,7 +213,7 @@ class Recorder:
         """Returns whether there were new steps."""
         steps = self._marks.steps
         for name in self._marks.read_new(max(0, MAX_NAMED_MARKS - steps)):
-            self._writer.fact(records.Mark(time_ms=self._now_ms(), name=name))
+            self._writer.fact(records.MarkRecord(time_ms=self._now_ms(), name=name))
         self._marks.empty_if_over(self._writer.room.marks_bytes)
         return self._marks.steps > steps
 
@@ -295,7 +295,7 @@ class Recorder:
         self._read_host()
         self._collectors.each(lambda collector: collector.look_once())
         gaps = self._close_collectors()
-        self._writer.close(records.Finish(time_ms=self._now_ms(), gaps=gaps))
+        self._writer.close(records.FinishRecord(time_ms=self._now_ms(), gaps=gaps))
 
     def step(self) -> float:
         """Do what is due, and return how long to sleep. One bad reading must not end the rest."""

@@ -108,7 +108,7 @@ class Retention:
         if limit_bytes and limit_bytes != member.address_limit_bytes:
             member.address_limit_bytes = limit_bytes
             self._writer.fact(
-                records.Limit(source="address-space", value=limit_bytes, key=member.key)
+                records.LimitRecord(source="address-space", value=limit_bytes, key=member.key)
             )
 
     def _allow_exception(self) -> bool:
@@ -136,7 +136,7 @@ class Retention:
             if member.refusal and _was_refused(member):
                 self._writer.fact(member.refusal, filter(None, [member.refusal.site]))
             survivors = member.image.survivors() if member.image else None
-            ended = records.Ended(
+            ended = records.EndedRecord(
                 key=member.key,
                 time_ms=end_ms,
                 status=member.exit_status,
@@ -155,7 +155,10 @@ class Retention:
         member.smaps = None
 
     def end_unseen(
-        self, info: records.Process, ended: records.Ended, refusal: records.Refusal | None
+        self,
+        info: records.ProcessRecord,
+        ended: records.EndedRecord,
+        refusal: records.RefusalRecord | None,
     ) -> None:
         """A process that came and went between two looks."""
         if info.is_root or ((refusal or died_badly(ended.status)) and self._allow_exception()):
@@ -171,6 +174,8 @@ class Retention:
     def write_brief(self) -> None:
         for name, count in self._brief_counts.items():
             peak_bytes = self._brief_peaks[name]
-            self._writer.fact(records.Brief(name=name, count=count, peak_rss_bytes=peak_bytes))
+            self._writer.fact(
+                records.BriefRecord(name=name, count=count, peak_rss_bytes=peak_bytes)
+            )
         self._brief_counts.clear()
         self._brief_peaks.clear()

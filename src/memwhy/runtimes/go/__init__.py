@@ -13,7 +13,7 @@ from memwhy.model.sites import Site
 from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size
 from memwhy.runtimes.curves import at_most, calls, traced, without
 from memwhy.runtimes.go import goroutines
-from memwhy.runtimes.interface import Bound, Heap, Runtime, Unseen
+from memwhy.runtimes.interface import Bound, ManagedHeap, Runtime, Unseen
 from memwhy.runtimes.profiles import gaining_stacks
 from memwhy.units import MIB
 
@@ -96,7 +96,7 @@ def _resident(process: Process) -> Series:
     return at_most(without(process.private, native), _most_mapped(process))
 
 
-def _by_size(process: Process, heap: Heap) -> Heap:
+def _by_size(process: Process, heap: ManagedHeap) -> ManagedHeap:
     setting, used = process.settings.get("GOGC", str(DEFAULT_PERCENT)), heap.resident
     factor = (1 + int(setting[:9]) / 100) * (1 + SLACK_SHARE) if setting.isdecimal() else 1e9
     left = left_by_size(used, lambda size_bytes: (size_bytes - SLACK_BYTES) / factor)
@@ -104,7 +104,7 @@ def _by_size(process: Process, heap: Heap) -> Heap:
     return replace(heap, used=used, left=left, due_bytes=due_bytes)
 
 
-def _with_profile(process: Process, heap: Heap) -> Heap:
+def _with_profile(process: Process, heap: ManagedHeap) -> ManagedHeap:
     if not process.profile:
         return heap
     profiled_bytes = process.profile.series(process.profile.columns(HEAP)).peak
@@ -113,7 +113,7 @@ def _with_profile(process: Process, heap: Heap) -> Heap:
     return replace(heap, sites=gaining_stacks(process, HEAP, "Go"), cure=_BY_LINE)
 
 
-def _by_collector(process: Process, collector: Collector, heap: Heap) -> Heap:
+def _by_collector(process: Process, collector: Collector, heap: ManagedHeap) -> ManagedHeap:
     marked, counts = collector.marked, collector.collections
     # The first reading may come after a collection, which then stands for all before it.
     left = at_changes(marked, counts, is_first_one=bool(counts.low[0]))
@@ -134,10 +134,10 @@ class Go(Runtime):
     def with_names(self, process: Process) -> Process:
         return _with_named_mmap(process) if _is_go(process) else process
 
-    def heaps(self, process: Process) -> Iterator[Heap]:
+    def heaps(self, process: Process) -> Iterator[ManagedHeap]:
         if _is_go(process) and (resident := _resident(process)):
             collector = process.gauge("go", Collector)
-            heap = Heap(
+            heap = ManagedHeap(
                 name=HEAP,
                 words=WORDS,
                 resident=resident,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from memwhy.model.recording import Host, Process
 from memwhy.model.roles import Launch, script_role
 from memwhy.model.sites import Site
-from memwhy.runtimes.interface import Bound, Heap, Runtime, Unseen
+from memwhy.runtimes.interface import Bound, ManagedHeap, Runtime, Unseen
 from memwhy.runtimes.jvm import heaps, java_frames, limits, native, old_objects
 from memwhy.runtimes.jvm.counters import DIRECT, HEAP
 from memwhy.runtimes.profiles import fact_of, pauses
@@ -16,7 +16,7 @@ class Jvm(Runtime):
     def role(self, launch: Launch) -> str | None:
         return script_role(launch, has_short_options=False) if launch.program == "java" else None
 
-    def heaps(self, process: Process) -> Iterator[Heap]:
+    def heaps(self, process: Process) -> Iterator[ManagedHeap]:
         return heaps.heaps_of(process)
 
     def heap_of(self, site: Site) -> str | None:

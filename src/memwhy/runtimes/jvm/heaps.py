@@ -17,7 +17,7 @@ from memwhy.runtimes.collections import (
     troughs,
 )
 from memwhy.runtimes.curves import at_most, shares_of_gain, traced
-from memwhy.runtimes.interface import COUNTED_NOISE_BYTES, Heap, Unseen
+from memwhy.runtimes.interface import COUNTED_NOISE_BYTES, ManagedHeap, Unseen
 from memwhy.runtimes.jvm import native, old_objects
 from memwhy.runtimes.jvm.counters import (
     CODE,
@@ -98,7 +98,7 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
     return None
 
 
-def _with_counts(process: Process, heap: Heap) -> Heap:
+def _with_counts(process: Process, heap: ManagedHeap) -> ManagedHeap:
     """`--jfr` counts the live objects, which is better than any counter while it keeps up."""
     counted = process.gauge("jvm-live", Counted)
     left, used = (
@@ -119,7 +119,7 @@ def _with_counts(process: Process, heap: Heap) -> Heap:
     )
 
 
-def _with_collections(process: Process, heap: Heap) -> Heap:
+def _with_collections(process: Process, heap: ManagedHeap) -> ManagedHeap:
     counters = counters_of(process)
     if hidden := _why_hidden(process, counters):
         return replace(heap, hidden=hidden)
@@ -139,7 +139,7 @@ def _with_collections(process: Process, heap: Heap) -> Heap:
     )
 
 
-def _java_heap(process: Process) -> Heap:
+def _java_heap(process: Process) -> ManagedHeap:
     regions, low = process.regions, process.detail.low_anonymous
     in_file = [c for c, site in enumerate(regions.sites) if "memfd:java_heap" in (site.name or "")]
     resident = regions.series(in_file) if in_file else traced(process, partial(is_of, HEAP))
@@ -148,7 +148,7 @@ def _java_heap(process: Process) -> Heap:
     is_located = bool(in_file or resident.peak or low.peak)
     if not (in_file or resident.peak > low.peak):
         resident = at_most(low if low.peak else process.private, counters_of(process).committed)
-    heap = Heap(
+    heap = ManagedHeap(
         name=HEAP,
         words="Java heap",
         resident=resident,
@@ -162,7 +162,7 @@ def _java_heap(process: Process) -> Heap:
     return _with_counts(process, _with_collections(process, heap))
 
 
-def _metaspace(process: Process) -> Heap | None:
+def _metaspace(process: Process) -> ManagedHeap | None:
     counters = counters_of(process)
     is_class = partial(is_of, METASPACE)
     resident = traced(process, is_class)
@@ -176,7 +176,7 @@ def _metaspace(process: Process) -> Heap | None:
     )
     is_starting = shares and not has_new_loaders and process.end_s - process.start_s < STARTING_S
     loading = Unseen("The JVM was still loading classes.", "Let it run until it has started up.")
-    return Heap(
+    return ManagedHeap(
         name=METASPACE,
         words="metaspace",
         resident=resident,
@@ -191,12 +191,12 @@ def _metaspace(process: Process) -> Heap | None:
     )
 
 
-def _direct_buffers(process: Process) -> Heap | None:
+def _direct_buffers(process: Process) -> ManagedHeap | None:
     is_direct, counters = partial(is_of, DIRECT), counters_of(process)
     resident = traced(process, is_direct)
     if not resident:
         return None
-    return Heap(
+    return ManagedHeap(
         name=DIRECT,
         words="direct buffer memory",
         resident=resident,
@@ -215,10 +215,10 @@ def code_cache(process: Process) -> Series:
     return traced(process, partial(is_of, CODE)) or counters_of(process).code
 
 
-def heaps_of(process: Process) -> Iterator[Heap]:
+def heaps_of(process: Process) -> Iterator[ManagedHeap]:
     if is_jvm(process):
         yield _java_heap(process)
         yield from filter(None, (_metaspace(process), _direct_buffers(process)))
         if code := code_cache(process):
             # When it is full the JVM sweeps it, or stops compiling.
-            yield Heap(name=CODE, words="code cache", resident=code, limit=CODE)
+            yield ManagedHeap(name=CODE, words="code cache", resident=code, limit=CODE)

@@ -66,7 +66,9 @@ class _Merger:
     def take(self) -> list[Record]:
         done, self._done, self.done_rows = self._done, defaultdict(list), 0
         return [
-            (records.Readings if kind is Row else records.Shares)(gauge=gauge, rows=rows)
+            (records.ReadingsRecord if kind is Row else records.SharesRecord)(
+                gauge=gauge, rows=rows
+            )
             for (gauge, kind), rows in done.items()
         ]
 
@@ -94,7 +96,7 @@ def compact(path: str, now_ms: int, squeeze: int) -> Generator[None, None, None]
 def _copy(old: BlockReader, merger: _Merger, draft: BlockWriter) -> Generator[None, None, None]:
     facts: list[Record] = []
     for record in old:
-        if isinstance(record, records.Readings | records.Shares):
+        if isinstance(record, records.ReadingsRecord | records.SharesRecord):
             for row in record.rows:
                 merger.add(record.gauge, row)
             yield
@@ -102,7 +104,7 @@ def _copy(old: BlockReader, merger: _Merger, draft: BlockWriter) -> Generator[No
             facts.append(record)
         # The `start` record has the first block to itself, so that it is quick to find.
         is_full = len(facts) >= RECORDS_PER_BLOCK or merger.done_rows >= ROWS_PER_BLOCK
-        if is_full or isinstance(record, records.Start):
+        if is_full or isinstance(record, records.StartRecord):
             draft.write(facts)
             draft.write(merger.take())
             facts = []

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice, pairwise
 
 from memwhy.holder import Trait
-from memwhy.holders.heap import Heap, Kind, Node, Trail
+from memwhy.holders.heap import HeapScanner, Kind, Node, Trail
 from memwhy.holders.objects.python import offsets, types
 from memwhy.holders.objects.python.bounds import CACHE, Bounds
 from memwhy.holders.objects.python.entries import Entries
@@ -36,7 +36,7 @@ Hop = tuple[Step | None, int]
 
 
 class PythonPaths:
-    def __init__(self, roots: Roots, bounds: Bounds, shapes: Shapes, heap: Heap) -> None:
+    def __init__(self, roots: Roots, bounds: Bounds, shapes: Shapes, heap: HeapScanner) -> None:
         objects = roots.objects
         self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
         self._roots, self._bounds = roots, bounds
