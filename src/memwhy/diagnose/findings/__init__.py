@@ -1,2 +1,5 @@
-"""One kind of finding a file: the accounts in, a finding out.
-They may import `accounting` and `series`."""
+"""Turns judged accounts and other evidence into `Finding`s: a cause, its figures and its cure.
+
+Each module builds one kind of finding, and `catalogue` runs them all. They may import `accounting`,
+`accounts`, `series` and `judge`, but not `report`.
+"""

@@ -1,4 +1,7 @@
-"""`duplicated`: instances that each hold a private block of the same size, such as a model."""
+"""Builds the `duplicated` note: processes of one role each hold a private block of the same size.
+
+Such a block is often a model or a table that they could share. Its contents are never read.
+"""
 
 from collections.abc import Iterator
 
@@ -14,14 +17,18 @@ from memwhy.model.series import median
 from memwhy.model.sites import Site
 from memwhy.units import MIB, format_size
 
+# Sharing a smaller block would save too little to mention.
 LEAST_BYTES = 32 * MIB
-# Every instance of a program has a like heap of odds and ends. It takes more to suggest data.
+# Every instance of a program has a main heap of about the same size. Only one this large suggests
+# that it holds data.
 LEAST_HEAP_BYTES = 256 * MIB
-# Copies of one thing differ in size only by what an allocator puts beside them.
+# Copies of the same data differ in size only by the allocator's overhead.
 SAME_SIZE_SHARE = 0.03
 
 
 def _largest_bytes(process: Process, time_s: float) -> float:
+    """Return the size of the process's largest private mapping, or of its main heap if that is
+    large."""
     detail = process.detail
     heap = detail.main_heap.at(time_s)
     return max(
@@ -31,23 +38,27 @@ def _largest_bytes(process: Process, time_s: float) -> float:
 
 
 def _data_sites(process: Process, time_s: float) -> dict[Site, float]:
+    """Return the bytes that each site held at `time_s`, leaving out imports."""
     return {site: size for site, size in held_at(process, time_s).items() if not site.is_import}
 
 
 def find(job: Job) -> Iterator[Finding]:
+    """Yield a note for each role in which at least half of the processes hold such a block."""
     for group in job.groups.values():
         times_s = {p: settled_s(p) for p in group if len(p.detail) and not ledger_of(p).heaps}
-        usual_s = median(times_s.values())
+        median_time_s = median(times_s.values())
         sizes = {
             process: _largest_bytes(process, time_s)
             for process, time_s in times_s.items()
-            if len(times_s) > 1 and process.start_s <= usual_s <= process.end_s + 1
+            if len(times_s) > 1 and process.start_s <= median_time_s <= process.end_s + 1
         }
-        each_bytes = median(sizes.values())
-        alike = [p for p, size in sizes.items() if abs(size - each_bytes) <= SAME_SIZE_SHARE * size]
-        if each_bytes < LEAST_BYTES or len(alike) < max(2, len(sizes) / 2):
+        block_bytes = median(sizes.values())
+        alike = [
+            p for p, size in sizes.items() if abs(size - block_bytes) <= SAME_SIZE_SHARE * size
+        ]
+        if block_bytes < LEAST_BYTES or len(alike) < max(2, len(sizes) / 2):
             continue
-        saved_bytes = each_bytes * (len(alike) - 1)
+        saved_bytes = block_bytes * (len(alike) - 1)
         yield Finding(
             severity="note",
             kind="duplicated",
@@ -55,7 +66,7 @@ def find(job: Job) -> Iterator[Finding]:
             processes=tuple(process.id for process in alike),
             growth_bytes=round(saved_bytes),
             summary=f"{name_processes(alike)} each hold a private block of "
-            f"{format_size(each_bytes)}.",
+            f"{format_size(block_bytes)}.",
             advice="Their contents were not read: if they are the same read-only data, such as a "
             "model, map one file in all of them or load it before forking, and save "
             f"{format_size(saved_bytes)}.",

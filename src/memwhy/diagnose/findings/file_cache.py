@@ -1,4 +1,5 @@
-"""`file-cache`: RSS grows by the pages of mapped files, which the kernel can take back."""
+"""Builds the `file-cache` note: RSS grows by pages of mapped files, which the kernel can
+reclaim."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,9 +13,12 @@ from memwhy.units import MIB
 
 # Less than this would not make anyone suspect a leak.
 LEAST_BYTES = 16 * MIB
+# Libraries are paged in during this first share of a process's life. Later file pages are data.
+START_UP_SHARE = 0.25
 
 
 def _data_files(process: Process) -> dict[str, float]:
+    """Return the peak resident bytes of each mapped file that is not a library, by path."""
     regions = process.regions
     return {
         name: regions.series([column]).peak
@@ -24,15 +28,16 @@ def _data_files(process: Process) -> dict[str, float]:
 
 
 def find(job: Job) -> Iterator[Finding]:
-    found = defaultdict(list)
+    """Yield a note for each role whose processes have much of a data file resident."""
+    by_role = defaultdict(list)
     for process in job.processes:
         files, pages = _data_files(process), process.memory.file
-        # Libraries fill at start-up. Past that, what is not theirs is data.
-        late_bytes = pages.peak - pages.at(process.start_s + (process.end_s - process.start_s) / 4)
+        started_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
+        late_bytes = pages.peak - pages.at(started_s)
         size_bytes = max(sum(files.values()), late_bytes if files else 0)
         if size_bytes >= LEAST_BYTES:
-            found[process.group].append((process, size_bytes, max(files, key=files.__getitem__)))
-    for entries in found.values():
+            by_role[process.group].append((process, size_bytes, max(files, key=files.__getitem__)))
+    for entries in by_role.values():
         processes, sizes, names = zip(*entries, strict=True)
         yield Finding(
             severity="note",

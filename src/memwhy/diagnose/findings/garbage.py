@@ -1,4 +1,7 @@
-"""`uncollected`: objects in reference cycles pile up until Python's collector comes round."""
+"""Builds the `uncollected` note: garbage in reference cycles piles up between runs of Python's GC.
+
+The evidence comes from heap walks, which read the process's objects from outside.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,44 +20,58 @@ from memwhy.model.report import Finding
 from memwhy.model.sites import Site
 from memwhy.units import MIB
 
-# Every Python program has some.
+# Every Python program has some cyclic garbage.
 LEAST_BYTES = 8 * MIB
 
 
-def _cycles(process: Process) -> Iterator[Seen]:
+def _python_cycles(process: Process) -> Iterator[Seen]:
+    """Yield each cycle of Python objects that a heap walk found, paired with that walk."""
     for walk in walks_of(process):
         for holder in walk.holders:
             if holder.state == "cycle" and "python" in holder.traits:
                 yield Seen(process, walk, [holder])
 
 
-def _sites(seen: Seen) -> dict[Site, float]:
-    return dict(seen.walk.sites.get(key_of(seen.holders[0]), {}))
+def _sites(cycle: Seen) -> dict[Site, float]:
+    """Return the bytes that each site allocated for this cycle's objects."""
+    return dict(cycle.walk.sites.get(key_of(cycle.holders[0]), {}))
 
 
-def _piled_bytes(seen: Seen) -> float:
-    """How far its lines swing between collections, and at least what one walk found."""
-    shares, lines = seen.process.sites, set(map(line_of, _sites(seen)))
-    sizes = shares.series([c for c, site in enumerate(shares.sites) if line_of(site) in lines])
-    swing_bytes = sizes.peak - np.min(
-        sizes.between(seen.walk.start_s, np.inf).low, initial=sizes.peak
+def _garbage_bytes(cycle: Seen) -> float:
+    """Estimate how much garbage builds up between collections.
+
+    That is the swing in the size of the lines that allocate it, and at least what the walk found.
+    """
+    site_table, lines = cycle.process.sites, set(map(line_of, _sites(cycle)))
+    sizes = site_table.series(
+        [column for column, site in enumerate(site_table.sites) if line_of(site) in lines]
     )
-    return max(float(swing_bytes), seen.whole_rate * (seen.walk.end_s - seen.walk.start_s))
+    swing_bytes = sizes.peak - np.min(
+        sizes.between(cycle.walk.start_s, np.inf).low, initial=sizes.peak
+    )
+    return max(float(swing_bytes), cycle.whole_rate * (cycle.walk.end_s - cycle.walk.start_s))
 
 
 def find(job: Job, others: Sequence[Finding]) -> Iterator[Finding]:
-    """`others` may have named a process's cycles already, as a leak's."""
-    told = {
-        id_ for each in others for x in each.holders if x.state == "cycle" for id_ in x.processes
+    """Yield a note for each role with much cyclic garbage.
+
+    A process is skipped if one of the `others` already names its cycles as the holder of a leak.
+    """
+    reported_ids = {
+        id_
+        for each in others
+        for holder in each.holders
+        if holder.state == "cycle"
+        for id_ in holder.processes
     }
-    groups = defaultdict(list)
-    for process in (each for each in job.processes if each.id not in told):
-        largest = max(_cycles(process), key=_piled_bytes, default=None)
-        if largest and _piled_bytes(largest) >= LEAST_BYTES:
-            groups[process.group].append(largest)
-    for found in groups.values():
-        sizes, processes = [*map(_piled_bytes, found)], [seen.process for seen in found]
-        holder = found[0].holders[0]
+    by_role = defaultdict(list)
+    for process in (each for each in job.processes if each.id not in reported_ids):
+        largest = max(_python_cycles(process), key=_garbage_bytes, default=None)
+        if largest and _garbage_bytes(largest) >= LEAST_BYTES:
+            by_role[process.group].append(largest)
+    for cycles in by_role.values():
+        sizes, processes = [*map(_garbage_bytes, cycles)], [cycle.process for cycle in cycles]
+        holder = cycles[0].holders[0]
         types = dict.fromkeys(name.rpartition(".")[2] for name in holder.types or holder.path[:1])
         yield Finding(
             severity="note",
@@ -65,6 +82,6 @@ def find(job: Job, others: Sequence[Finding]) -> Iterator[Finding]:
             summary=f"In {name_processes(processes)}, up to {size_phrase(sizes)} of garbage in "
             f"reference cycles waits for Python's collector: {', '.join(types)}.",
             advice="",
-            sites=report_sites((seen.process, _sites(seen)) for seen in found),
-            holders=merged([(seen.described(), seen.whole_rate) for seen in found]),
+            sites=report_sites((cycle.process, _sites(cycle)) for cycle in cycles),
+            holders=merged([(cycle.described(), cycle.whole_rate) for cycle in cycles]),
         )

@@ -1,4 +1,7 @@
-"""`levelled-off`: memory grew, and then stopped, was given back or was recycled."""
+"""Builds the `levelled-off` note: memory grew, and then stopped, was released or was recycled.
+
+This explains a rise that a user might take for a leak, and names the lines that made it.
+"""
 
 import posixpath
 from collections import defaultdict
@@ -28,16 +31,18 @@ from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site
 from memwhy.units import MIB
 
-# Every program grows as it starts. That needs no note.
+# Every program grows as it starts, so this first share of its life is ignored.
 START_UP_SHARE = 0.05
 LEAST_BYTES = 8 * MIB
-# The top is the level that this share of readings stays under, so a spike does not count.
+# The top of a rise is this percentile of the samples, so that a spike does not count.
 TOP_PERCENTILE = 95
+# Memory counts as given back if it later falls by this share of the rise.
 GIVEN_BACK_SHARE = 0.4
-# Lines this close to the largest swap places by chance, so any of them can join two processes.
+# Lines with this share of the largest line's bytes swap ranks by chance, so two processes that have
+# any of them in common share a note.
 TIED_SHARE = 0.8
 
-# How each rise ended, and what that means.
+# For each way that a rise can end: the end of the summary, and the start of the advice.
 _ENDINGS = {
     "stopped": ("and then stopped", "That rise is over."),
     "slowed": ("and then slowed to a creep", "That rise is over."),
@@ -58,7 +63,7 @@ _ENDINGS = {
         "and the verdict rests on that.",
     ),
 }
-# These need a line to be followed.
+# Further advice by ending, given only if the allocating line is known.
 _CURES = {
     "stopped": "To use less, keep less of what {line} makes.",
     "slowed": "To use less, keep less of what {line} makes.",
@@ -67,7 +72,12 @@ _CURES = {
 
 
 @dataclass(frozen=True)
-class _Rise:
+class _EndedRise:
+    """One process's rise in private memory, with what each site gained.
+
+    `ending` is a key of `_ENDINGS`.
+    """
+
     process: Process
     first_bytes: float
     top_bytes: float
@@ -77,12 +87,16 @@ class _Rise:
 
 
 def _late_fall_bytes(life: Series) -> float:
-    """How far it is below its top in the later half. A dip on the way up gives nothing back."""
+    """Return the largest drop below an earlier high, in the second half of the series.
+
+    The first half is left out, because a dip on the way up does not give memory back.
+    """
     falls = np.maximum.accumulate(life.low) - life.low
     return float(falls[life.start_s >= (life.start_s[0] + life.start_s[-1]) / 2].max())
 
 
 def _ending(job: Job, process: Process, life: Series, growth_bytes: float) -> str:
+    """Return the key of `_ENDINGS` that fits the process's fate and the shape of its `life`."""
     if is_recycled(job, process):
         return "recycled"
     if has_finished(job, process):
@@ -91,77 +105,97 @@ def _ending(job: Job, process: Process, life: Series, growth_bytes: float) -> st
 
 
 def _main_part(process: Process, span_s: Array, growth_bytes: float) -> Part:
-    """The ledger's column that took most of the growth."""
+    """Return the kind of memory that took most of the growth between the two times in `span_s`."""
     gains = ((part, last - first) for part, (first, last) in ledger_of(process).at(span_s).items())
     return next((part for part, gain in gains if is_majority(gain, growth_bytes)), UNEXPLAINED)
 
 
-def _gains(process: Process, from_s: float, to_s: float) -> dict[Site, float]:
-    shares = process.sites
-    row = shares.series([]).index_at(from_s)
-    before = dict(zip(shares.sites, shares.low[row].tolist(), strict=True)) if len(shares) else {}
+def _site_gains(process: Process, from_s: float, to_s: float) -> dict[Site, float]:
+    """Return the private bytes that each site gained between two times, where it gained any."""
+    site_table = process.sites
+    row = site_table.series([]).index_at(from_s)
+    before = (
+        dict(zip(site_table.sites, site_table.low[row].tolist(), strict=True))
+        if len(site_table)
+        else {}
+    )
     gains = {site: size - before.get(site, 0) for site, size in held_at(process, to_s).items()}
     return {site: size for site, size in gains.items() if site.kind != "shared" and size > 0}
 
 
-def _rise(job: Job, process: Process) -> _Rise | None:
+def _find_rise(job: Job, process: Process) -> _EndedRise | None:
+    """Return the process's rise from its low to its top, or None if that is small or mostly
+    imports."""
     start_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
     sizes = without_spike(process, job.work_of(process).in_service(process.private))
     life = working_life(sizes).between(start_s, np.inf)
     if len(life) < LEAST_POINTS // 2:
         return None
-    top = float(np.percentile(life.high, TOP_PERCENTILE))
-    reached = int(np.argmax(life.high >= top))
-    lowest = int(np.argmin(life.low[: reached + 1]))
-    growth_bytes = top - float(life.low[lowest])
+    top_bytes = float(np.percentile(life.high, TOP_PERCENTILE))
+    top_index = int(np.argmax(life.high >= top_bytes))
+    low_index = int(np.argmin(life.low[: top_index + 1]))
+    growth_bytes = top_bytes - float(life.low[low_index])
     if growth_bytes < LEAST_BYTES:
         return None
-    first_bytes, from_s = float(life.low[lowest]), float(life.start_s[lowest])
-    part = _main_part(process, life.start_s[[lowest, reached]], growth_bytes)
+    first_bytes, from_s = float(life.low[low_index]), float(life.start_s[low_index])
+    part = _main_part(process, life.start_s[[low_index, top_index]], growth_bytes)
     if part.kind is Kind.RUNTIME and part.name:
-        return _Rise(process, first_bytes, top, {}, "collected", part.name)
+        return _EndedRise(process, first_bytes, top_bytes, {}, "collected", part.name)
     if part.kind is Kind.RECLAIMABLE:
-        return _Rise(process, first_bytes, top, {}, "offered")
-    sites = _gains(process, from_s, float(life.end_s[reached]))
-    ending, shares = _ending(job, process, life, growth_bytes), process.sites
-    traced = ledger_of(process).claims.get(TRACED, Series()).between(from_s, life.end_s[reached])
+        return _EndedRise(process, first_bytes, top_bytes, {}, "offered")
+    sites = _site_gains(process, from_s, float(life.end_s[top_index]))
+    ending, site_table = _ending(job, process, life, growth_bytes), process.sites
+    traced = ledger_of(process).claims.get(TRACED, Series()).between(from_s, life.end_s[top_index])
+    # If the live blocks at the top do not explain the rise, most were freed by then and the
+    # allocator kept the pages. The sites at the traced peak made the rise.
     if len(traced) and not is_majority(sum(sites.values()), min(growth_bytes, np.ptp(traced.high))):
-        sites = _gains(process, from_s, float(traced.end_s[np.argmax(traced.high)]))
+        sites = _site_gains(process, from_s, float(traced.end_s[np.argmax(traced.high)]))
         ending = "freed" if ending == "stopped" else ending
-    loading = start_up_sites(shares)
-    imported_bytes = sum(size for site, size in sites.items() if site in loading)
+    import_sites = start_up_sites(site_table)
+    imported_bytes = sum(size for site, size in sites.items() if site in import_sites)
     if (
         is_majority(imported_bytes, sum(sites.values()))
         or growth_bytes - imported_bytes < LEAST_BYTES
     ):
         return None
-    return _Rise(process, first_bytes, top, sites, ending)
+    return _EndedRise(process, first_bytes, top_bytes, sites, ending)
 
 
-def _before_creep(rise: _Rise, rate: float) -> _Rise | None:
-    """That rise, unless the creep, had it gone on from the start, would be most of it."""
-    crept_bytes = rate * (rise.process.end_s - rise.process.start_s)
-    is_apart = crept_bytes and not is_majority(crept_bytes, rise.top_bytes - rise.first_bytes)
-    return replace(rise, ending="slowed") if is_apart and rise.ending == "stopped" else None
+def _rise_before_slow_growth(rise: _EndedRise, rate: float) -> _EndedRise | None:
+    """Return a "stopped" rise as one that slowed down to harmless growth at `rate`.
+
+    Return None for any other ending, or if that growth, over the whole life of the process, would
+    explain most of the rise.
+    """
+    slow_growth_bytes = rate * (rise.process.end_s - rise.process.start_s)
+    is_separate = slow_growth_bytes and not is_majority(
+        slow_growth_bytes, rise.top_bytes - rise.first_bytes
+    )
+    return replace(rise, ending="slowed") if is_separate and rise.ending == "stopped" else None
 
 
-def _on_host(job: Job) -> list[Account]:
+def _host_accounts(job: Job) -> list[Account]:
+    """Return the growing accounts of host memory, as opposed to GPU memory."""
     return [account for account in growing_accounts(job) if account.memory != "gpu"]
 
 
-def _rises(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[_Rise]:
+def _rises(
+    job: Job, explained: Collection[str], slow_growers: Collection[str]
+) -> Iterator[_EndedRise]:
+    """Yield the rise of each process that has one and is not already `explained`."""
     rates: dict[Process, float] = defaultdict(float)
-    for account in _on_host(job):
+    for account in _host_accounts(job):
         rates[account.process] += account.rate.mid
     for process in job.processes:
-        rise = None if process.id in explained else _rise(job, process)
-        if rise and process.id in creeping:
-            rise = _before_creep(rise, rates[process])
+        rise = None if process.id in explained else _find_rise(job, process)
+        if rise and process.id in slow_growers:
+            rise = _rise_before_slow_growth(rise, rates[process])
         if rise:
             yield rise
 
 
-def _leading_lines(rise: _Rise) -> list[Hashable]:
+def _leading_lines(rise: _EndedRise) -> list[Hashable]:
+    """Return the line that gained the most, followed by those that are nearly tied with it."""
     lines = by_line(rise.sites)
     least_bytes = TIED_SHARE * max(lines.values(), default=0)
     ranked = sorted(lines, key=lines.__getitem__, reverse=True)
@@ -175,34 +209,49 @@ def _cure(ending: str, sites: Sequence[ReportedSite]) -> str:
     return _CURES[ending].format(line=f"{posixpath.basename(caller.file)}:{caller.line}")
 
 
-def find(job: Job, explained: Collection[str], creeping: Collection[str]) -> Iterator[Finding]:
-    to_come = {x.process: x.rate.still_to_come or 0 for x in _on_host(job)}
-    groups: dict[tuple[str, Hashable], list[_Rise]] = defaultdict(list)
-    for rise in _rises(job, explained, creeping):
+def find(job: Job, explained: Collection[str], slow_growers: Collection[str]) -> Iterator[Finding]:
+    """Yield one note for each set of processes that rose at the same line and ended alike.
+
+    `explained` has the ids of processes that another finding covers, which get no note.
+    `slow_growers` has those that still grow, but too slowly to do harm.
+    """
+    still_to_come = {
+        account.process: account.rate.still_to_come or 0 for account in _host_accounts(job)
+    }
+    groups: dict[tuple[str, Hashable], list[_EndedRise]] = defaultdict(list)
+    for rise in _rises(job, explained, slow_growers):
         leading = _leading_lines(rise) or [rise.process.group]
         keys = [(rise.ending, line) for line in leading]
         groups[next((key for key in keys if key in groups), keys[0])].append(rise)
     for (ending, _), rises in groups.items():
         phrase, meaning = _ENDINGS[ending]
-        first, top = [rise.first_bytes for rise in rises], [rise.top_bytes for rise in rises]
+        first_sizes, top_sizes = (
+            [rise.first_bytes for rise in rises],
+            [rise.top_bytes for rise in rises],
+        )
         shown = rises[-1:] if ending in ("recycled", "finished") else rises
         has_stopped = ending in ("stopped", "given back", "freed")
-        ceiling_bytes = sum(_top_rss(rise) + to_come.get(rise.process, 0) for rise in rises)
+        ceiling_bytes = sum(
+            _top_rss_bytes(rise) + still_to_come.get(rise.process, 0) for rise in rises
+        )
         sites = report_sites((rise.process, with_pools(rise.sites)) for rise in shown)
         yield Finding(
             severity="note",
             kind="levelled-off",
             memory=rises[0].memory,
             processes=tuple(rise.process.id for rise in rises),
-            growth_bytes=round(sum(top) - sum(first)),
+            growth_bytes=round(sum(top_sizes) - sum(first_sizes)),
             ceiling_bytes=round(ceiling_bytes) if has_stopped else None,
             summary=f"{name_processes([rise.process for rise in rises])} grew from "
-            f"{size_phrase(first).removesuffix(' each')} to {size_phrase(top)} {phrase}.",
+            f"{size_phrase(first_sizes).removesuffix(' each')} to "
+            f"{size_phrase(top_sizes)} {phrase}.",
             advice=f"{meaning} {_cure(ending, sites)}".strip(),
             sites=sites,
         )
 
 
-def _top_rss(rise: _Rise) -> float:
+def _top_rss_bytes(rise: _EndedRise) -> float:
+    """Return the top of the rise in RSS, which unlike `top_bytes` includes shared and file
+    pages."""
     rss = rise.process.rss
     return float(np.percentile(rss.high, TOP_PERCENTILE)) if len(rss) else rise.top_bytes

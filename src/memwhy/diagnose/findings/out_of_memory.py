@@ -1,4 +1,8 @@
-"""`out-of-memory`: a process died at a limit. The victim is often not the one that filled it."""
+"""Builds the `out-of-memory` finding of a recorded job: a process died at a memory limit.
+
+The victim is often not the process that used up the memory, so the finding also names the largest
+process, and the one that grew the most before the death.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -11,6 +15,7 @@ from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.peak import held_at, held_at_end
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.next_steps import UNSETTLED
+from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.naming import name_limit, name_processes
 from memwhy.model.recording import Process, Refusal
 from memwhy.model.report import Finding, ReportedSite
@@ -18,7 +23,7 @@ from memwhy.model.sites import Site
 from memwhy.runtimes.interface import NEAR_S
 from memwhy.units import format_size
 
-_ADVICE = {
+_ADVICE_BY_LIMIT = {
     "address-space": "It counts reserved addresses, not use: if the sites are as expected, raise "
     "`ulimit -v`, or use fewer threads and set `MALLOC_ARENA_MAX=2`.",
     "mappings": "Unmap what is no longer needed or map larger pieces; `sysctl vm.max_map_count` "
@@ -26,20 +31,25 @@ _ADVICE = {
     "shm": "Make /dev/shm larger (`docker run --shm-size`), or keep less in it: fewer DataLoader "
     "workers, smaller batches, and segments unlinked when done.",
 }
-_TOO_LARGE = "That one request is larger than the limit. Check how its size is worked out."
-_OWN_DOING = "Bound what these lines keep, or ask for more memory if all of it is needed."
-_ANOTHERS_DOING = (
+_REQUEST_TOO_LARGE = "That one request is larger than the limit. Check how its size is worked out."
+_VICTIM_GREW = "Bound what these lines keep, or ask for more memory if all of it is needed."
+_ANOTHER_GREW = (
     "Start with the process that grew, not the one that died: bound what its lines keep, or ask "
     "for more memory if all of it is needed."
 )
 
 
 def _refusal(death: Death) -> Refusal | None:
+    """Return the failed allocation that ended the process.
+
+    Return None if it was killed instead, or met the limit of a runtime or of /dev/shm.
+    """
     is_refused = not death.ceiling.bound and death.process.signal != SIGKILL
     return death.process.refusal if is_refused and death.ceiling.limit.source != "shm" else None
 
 
-def _how(deaths: list[Death]) -> str:
+def _death_phrase(deaths: list[Death]) -> str:
+    """Return who died, how and at which limit, with no full stop."""
     first, victims = deaths[0], [death.process for death in deaths]
     limit, bound = first.ceiling.limit, first.ceiling.bound
     who, was = name_processes(victims), "was" if len(victims) == 1 else "were"
@@ -58,6 +68,10 @@ def _how(deaths: list[Death]) -> str:
 
 
 def _size_at(process: Process, time_s: float, source: str) -> float:
+    """Return the process's size at `time_s`, as a limit of this `source` counts it.
+
+    A process that ended about then counts at its peak RSS, which the last sample may have missed.
+    """
     if process.end_s <= time_s + NEAR_S and source != "shm":
         return process.peak_rss_bytes
     series = process.memory.shared if source == "shm" else process.rss
@@ -65,15 +79,19 @@ def _size_at(process: Process, time_s: float, source: str) -> float:
 
 
 def _growth_bytes(process: Process, time_s: float, source: str) -> float:
-    """Since the middle of its life, so that what it loaded at the start does not count."""
+    """Return the growth over the second half of its life up to `time_s`, which leaves out
+    start-up."""
     series = process.memory.shared if source == "shm" else process.rss
     return max(0.0, _size_at(process, time_s, source) - series.at((process.start_s + time_s) / 2))
 
 
-def led_by(
+def sites_led_by(
     process: Process, first: Mapping[Site, float], held: Mapping[Site, float]
 ) -> tuple[ReportedSite, ...]:
-    """The line that took the last of the memory, and then the others that held some."""
+    """Return the largest site of `first`, followed by the other lines of `held`.
+
+    `first` has the site that asked for the last of the memory, and `held` the bytes of every site.
+    """
     leading = report_sites([(process, first)])[:1]
     lines = [site.caller for site in leading if site.caller]
     table = report_sites([(process, held)])
@@ -81,6 +99,7 @@ def led_by(
 
 
 def line_of_site(site: ReportedSite) -> str | None:
+    """Return the site's line of user code, such as "train.py:12", or None if it has none."""
     if not (site.caller and site.caller.line):
         return None
     if site.caller.file.startswith("<"):
@@ -88,25 +107,31 @@ def line_of_site(site: ReportedSite) -> str | None:
     return f"{site.caller.file.rpartition('/')[2]}:{site.caller.line}"
 
 
-def _after_refusal(finding: Finding, death: Death, refusal: Refusal, site: Site) -> Finding:
-    """What the process did afterwards, such as printing a backtrace, is no part of the cause."""
+def _with_refused_request(finding: Finding, death: Death, refusal: Refusal, site: Site) -> Finding:
+    """Complete the finding with the line whose allocation failed, and what was held by then.
+
+    Memory that the process took afterwards, as to print a backtrace, is not part of the cause.
+    """
     process, held = death.process, held_at_end(death.process)
-    sites = led_by(process, {site: refusal.size_bytes + held.get(site, 0)}, held)
+    sites = sites_led_by(process, {site: refusal.size_bytes + held.get(site, 0)}, held)
     line = line_of_site(sites[0]) if sites else None
     held_bytes = max(sum(held.values()), process.rss.between(0, refusal.time_s).at(refusal.time_s))
-    facts = [f"{line} asked for it"] * bool(line)
-    facts += [f"{format_size(held_bytes)} was already held"] * bool(held_bytes)
+    facts = [f"{line} asked for it"] if line else []
+    if held_bytes:
+        facts.append(f"{format_size(held_bytes)} was already held")
     limit = death.ceiling.limit
     is_too_large = limit.unit == "bytes" and refusal.size_bytes > limit.value
     return replace(
         finding,
         summary="; ".join(filter(None, [finding.summary, ", and ".join(facts)])) + ".",
-        advice=_TOO_LARGE if is_too_large else finding.advice,
+        advice=_REQUEST_TOO_LARGE if is_too_large else finding.advice,
         sites=tuple(replace(each, error_bytes=None) for each in sites[:1]) + sites[1:],
     )
 
 
-def _in_heap(finding: Finding, process: Process, name: str) -> Finding:
+def _with_runtime_heap(finding: Finding, process: Process, name: str) -> Finding:
+    """Complete the finding with the sites and holders of the runtime's heap that is called
+    `name`."""
     heap = next((each for each in ledger_of(process).heaps if each.name == name), None)
     if heap is None:
         return replace(finding, memory=name, summary=f"{finding.summary}.")
@@ -120,42 +145,50 @@ def _in_heap(finding: Finding, process: Process, name: str) -> Finding:
     )
 
 
-def _after_growth(job: Job, finding: Finding, deaths: list[Death]) -> Finding:
+def _with_recent_growth(job: Job, finding: Finding, deaths: list[Death]) -> Finding:
+    """Complete the finding with the largest process at the first death, and the one that grew
+    most."""
     limit, victims = deaths[0].ceiling.limit, [death.process for death in deaths]
     source, time_s = limit.source, min(victim.end_s for victim in victims)
-    present = [
+    alive = [
         p for p in job.host_of(victims[0]).processes if p.start_s <= time_s <= p.end_s + NEAR_S / 2
     ]
-    present = victims[:1] if limit.process or source == "mappings" or not present else present
-    holder = max(present, key=lambda process: _size_at(process, time_s, source))
-    grower = max(present, key=lambda process: _growth_bytes(process, time_s, source))
+    alive = victims[:1] if limit.process or source == "mappings" or not alive else alive
+    largest = max(alive, key=lambda process: _size_at(process, time_s, source))
+    grower = max(alive, key=lambda process: _growth_bytes(process, time_s, source))
     summary, growth_bytes = finding.summary, _growth_bytes(grower, time_s, source)
-    if held_bytes := _size_at(holder, time_s, source):
+    if held_bytes := _size_at(largest, time_s, source):
         summary += (
-            f"; {'it' if victims == [holder] else holder.label} held {format_size(held_bytes)}"
+            f"; {'it' if victims == [largest] else largest.label} held {format_size(held_bytes)}"
         )
     held = held_at(grower, time_s) if grower.end_s > time_s + NEAR_S else held_at_end(grower)
     earlier = held_at(grower, (grower.start_s + time_s) / 2)
     gained = {site: size for site, size in held.items() if size > earlier.get(site, 0)}
-    gainers = report_sites([(grower, {s: gained[s] - earlier.get(s, 0) for s in gained})])
+    growing_sites = report_sites(
+        [(grower, {site: gained[site] - earlier.get(site, 0) for site in gained})]
+    )
     sites = report_sites([(grower, held)])
-    leading = [site for site in sites if gainers and site.caller == gainers[0].caller][:1]
+    leading = [site for site in sites if growing_sites and site.caller == growing_sites[0].caller][
+        :1
+    ]
     if growth_bytes:
-        who = "" if grower is holder else f"{grower.label} "
-        line = line_of_site(gainers[0]) if gainers and 2 * gainers[0].bytes > growth_bytes else None
+        who = "" if grower is largest else f"{grower.label} "
+        is_one_line = growing_sites and is_majority(growing_sites[0].bytes, growth_bytes)
+        line = line_of_site(growing_sites[0]) if is_one_line else None
         summary += f", and {who}had lately grown by {format_size(growth_bytes)}"
-        summary += f" at {line}" * bool(line)
+        summary += f" at {line}" if line else ""
     return replace(
         finding,
-        processes=tuple(dict.fromkeys([*finding.processes, grower.id, holder.id])),
+        processes=tuple(dict.fromkeys([*finding.processes, grower.id, largest.id])),
         growth_bytes=round(growth_bytes) or None,
         summary=f"{summary}.",
-        advice=finding.advice if grower in victims or source in _ADVICE else _ANOTHERS_DOING,
-        sites=(*(leading or gainers[:1]), *(site for site in sites if site not in leading)),
+        advice=finding.advice if grower in victims or source in _ADVICE_BY_LIMIT else _ANOTHER_GREW,
+        sites=(*(leading or growing_sites[:1]), *(site for site in sites if site not in leading)),
     )
 
 
 def _finding(job: Job, deaths: list[Death]) -> Finding:
+    """Return one finding for deaths at the same kind of limit, given in order of time."""
     first = deaths[0]
     limit, bound = first.ceiling.limit, first.ceiling.bound
     finding = Finding(
@@ -166,20 +199,24 @@ def _finding(job: Job, deaths: list[Death]) -> Finding:
         victims=tuple(each.process.id for each in deaths if each.process.status or not bound),
         limit=limit.id,
         seconds_to_limit=0,
-        summary=_how(deaths),
-        advice=(bound and bound.cure) or _ADVICE.get(limit.source, _OWN_DOING),
+        summary=_death_phrase(deaths),
+        advice=(bound and bound.cure) or _ADVICE_BY_LIMIT.get(limit.source, _VICTIM_GREW),
     )
     if bound and bound.heap:
-        return _in_heap(finding, first.process, bound.heap)
+        return _with_runtime_heap(finding, first.process, bound.heap)
     if bound and limit.unit != "bytes":
         return replace(finding, summary=f"{finding.summary}.")
     refusal = _refusal(first)
     if refusal and refusal.site and refusal.size_bytes:
-        return _after_refusal(finding, first, refusal, refusal.site)
-    return _after_growth(job, finding, deaths)
+        return _with_refused_request(finding, first, refusal, refusal.site)
+    return _with_recent_growth(job, finding, deaths)
 
 
 def find(job: Job) -> Iterator[Finding]:
+    """Yield a finding for each host and kind of limit.
+
+    Certain and probable deaths are kept apart.
+    """
     for host in job.hosts.values():
         by_limit = defaultdict(list)
         for death in sorted(deaths_on(job, host), key=lambda each: each.process.end_s):
@@ -189,16 +226,20 @@ def find(job: Job) -> Iterator[Finding]:
 
 
 def _could_cause(finding: Finding, death: Finding) -> bool:
-    """A limit on one kind of memory is not reached by a leak of another."""
-    is_of_any = death.memory == "heap" and finding.memory != "gpu"
+    """True if `finding` is growth, in one of the death's processes, that counts against its
+    limit."""
+    limit_counts_all = death.memory == "heap" and finding.memory != "gpu"
     is_leak = finding.kind == UNSETTLED or (finding.kind, finding.severity) == ("leak", "problem")
-    is_there = not set(finding.processes).isdisjoint(death.processes)
-    return is_leak and is_there and (is_of_any or finding.memory == death.memory)
+    shares_a_process = not set(finding.processes).isdisjoint(death.processes)
+    return is_leak and shares_a_process and (limit_counts_all or finding.memory == death.memory)
 
 
-def lead_with(deaths: list[Finding], others: list[Finding]) -> list[Finding]:
-    """A leak that ended in a death is that death's cause, and no second problem. Growth that was
-    in doubt is in doubt no longer."""
+def merge_with_causes(deaths: list[Finding], others: list[Finding]) -> list[Finding]:
+    """Return the deaths, each merged with the leak that caused it, followed by the `others` left.
+
+    A leak that ended in a death is one problem and not two. A finding that left growth in doubt is
+    dropped, as the death has settled it.
+    """
     merged = []
     for death in deaths:
         causes = [finding for finding in others if _could_cause(finding, death)]
@@ -209,6 +250,7 @@ def lead_with(deaths: list[Finding], others: list[Finding]) -> list[Finding]:
 
 
 def _with_cause(death: Finding, leak: Finding) -> Finding:
+    """Return the leak's finding, rewritten as the death that it led to."""
     how = death.summary.partition("; ")[0].removesuffix(".")
     return replace(
         leak,

@@ -1,4 +1,8 @@
-"""A runtime's own out-of-memory error, as pasted: which of its limits was met, and the cure."""
+"""Builds the finding for a runtime's own out-of-memory error in pasted text.
+
+Java, Node, Go, numpy, TensorFlow and XLA each have a function here that says which limit was met,
+and gives the cure. `Death.parts` has whatever further figures and flags the error gave.
+"""
 
 from memwhy.model.pasted import Death
 from memwhy.model.recording import Process
@@ -7,16 +11,16 @@ from memwhy.runtimes.jvm.counters import DIRECT, HEAP, METASPACE
 from memwhy.runtimes.jvm.heaps import DIRECT_CURE
 from memwhy.units import GIB, format_size
 
-Words = tuple[str, str]  # a summary, and a cure
+SummaryAndCure = tuple[str, str]
 
-# A 32-bit process has this much address space, and fails in the upper half of it.
+# A 32-bit process has this much address space, and may be refused from a quarter of it on.
 ADDRESS_SPACE_32_BIT_BYTES = 4 * GIB
 # An array from this size up is beyond an ordinary machine, whatever else is in memory.
 LARGE_ARRAY_BYTES = 16 * GIB
 # JavaCPP's own pointers explain the process if they are this share of it.
 POINTERS_SHARE = 0.5
 _RECORD = "To see what grows, and on which line, use `memwhy run {}-- COMMAND`."
-_FLAGS = {HEAP: "--jfr ", "node-heap": "--heap-prof "}
+_PROFILER_FLAGS = {HEAP: "--jfr ", "node-heap": "--heap-prof "}
 _GROWTH_SETTINGS = {
     "tensorflow": "TF_FORCE_GPU_ALLOW_GROWTH=true",
     "xla": "XLA_PYTHON_CLIENT_PREALLOCATE=false",
@@ -25,8 +29,8 @@ _HEAP_CURE = (
     "Raise `-Xmx` only if all of it is needed. `-XX:+HeapDumpOnOutOfMemoryError` writes a dump "
     "that shows what keeps the objects."
 )
-# By source: what happened, and the cure.
-_JAVA = {
+# By `Death.source`: what happened, and the cure.
+_JAVA_ERRORS = {
     HEAP: ("ran out of Java heap", _HEAP_CURE),
     DIRECT: (
         "ran out of direct buffer memory",
@@ -60,6 +64,7 @@ _JAVA = {
 
 
 def _figures(death: Death) -> str:
+    """Return the sizes that the error gave, as a clause that starts with a colon, or ""."""
     sizes = {
         "it asked for {}": death.asked_bytes,
         "{} was in use": death.used_bytes,
@@ -69,7 +74,8 @@ def _figures(death: Death) -> str:
     return f": {', '.join(facts)}" if facts else ""
 
 
-def _full_collections(death: Death) -> Words:
+def _full_collections(death: Death) -> SummaryAndCure:
+    """Explain a GC log that ends in back-to-back old collections which free too little."""
     left = format_size(death.used_bytes or 0)
     gain_bytes = (death.used_bytes or 0) - death.parts["first"]
     rise = f", {format_size(gain_bytes)} more than the first" if gain_bytes > 0 else ""
@@ -81,7 +87,7 @@ def _full_collections(death: Death) -> Words:
     )
 
 
-def _javacpp(death: Death) -> Words:
+def _javacpp(death: Death) -> SummaryAndCure:
     pointers_bytes = death.parts.get("pointers")
     summary = f"JavaCPP refused native memory, outside the Java heap{_figures(death)}."
     cure = (
@@ -99,16 +105,16 @@ def _javacpp(death: Death) -> Words:
     )
 
 
-def _java(death: Death, _: str) -> Words:
+def _java(death: Death, _: str) -> SummaryAndCure:
     if death.source == "javacpp":
         return _javacpp(death)
     if "full collections" in death.parts:
         return _full_collections(death)
-    what, cure = _JAVA[death.source]
+    what, cure = _JAVA_ERRORS[death.source]
     return f"The JVM {what}{_figures(death)}.", cure
 
 
-def _node(death: Death, _: str) -> Words:
+def _node(death: Death, _: str) -> SummaryAndCure:
     left = f": its last collection left {format_size(death.used_bytes)}" if death.used_bytes else ""
     return (
         f"Node reached the limit of its JavaScript heap{left}.",
@@ -118,19 +124,19 @@ def _node(death: Death, _: str) -> Words:
     )
 
 
-def _go(death: Death, _: str) -> Words:
+def _go(death: Death, _: str) -> SummaryAndCure:
     wanted_bytes = (death.used_bytes or 0) + (death.asked_bytes or 0)
-    is_narrow = ADDRESS_SPACE_32_BIT_BYTES / 4 < wanted_bytes < ADDRESS_SPACE_32_BIT_BYTES
-    narrow = " If this is a 32-bit build, build it for 64 bits." if is_narrow else ""
+    may_be_32_bit = ADDRESS_SPACE_32_BIT_BYTES / 4 < wanted_bytes < ADDRESS_SPACE_32_BIT_BYTES
+    rebuild = " If this is a 32-bit build, build it for 64 bits." if may_be_32_bit else ""
     return (
         f"The system refused Go's runtime more memory{_figures(death)}.",
         "Go's heap has no limit of its own: check the host's free memory and `ulimit -v`."
-        f"{narrow} `GOMEMLIMIT` makes it collect sooner, and a heap profile from `net/http/pprof` "
+        f"{rebuild} `GOMEMLIMIT` makes it collect sooner, and a heap profile from `net/http/pprof` "
         "shows what is kept.",
     )
 
 
-def _numpy(death: Death, _: str) -> Words:
+def _numpy(death: Death, _: str) -> SummaryAndCure:
     asked_bytes = death.asked_bytes or 0
     summary = f"numpy was refused {format_size(asked_bytes)} for one {death.subject or 'array'}."
     if asked_bytes >= LARGE_ARRAY_BYTES:
@@ -144,8 +150,8 @@ def _numpy(death: Death, _: str) -> Words:
     )
 
 
-def _framework(death: Death, victim: str) -> Words:
-    """The allocator of TensorFlow and XLA takes most of a GPU at the start, and keeps it."""
+def _tensorflow_or_xla(death: Death, victim: str) -> SummaryAndCure:
+    """Explain a refusal in TensorFlow or XLA, whose allocator takes most of a GPU at start-up."""
     name = "XLA" if death.killer == "xla" else "TensorFlow"
     who = name if victim == "the job" else f"{name} in {victim}"
     place = "the host" if death.source == "host" else death.place or "the GPU"
@@ -174,7 +180,8 @@ def _framework(death: Death, victim: str) -> Words:
         f"Each {name} process takes most of a GPU as it starts, so if `nvidia-smi` shows others "
         f"there, set `{setting}` for all of them."
     )
-    # The driver refuses what another process has. The allocator refuses what this one has filled.
+    # If the CUDA driver refused, another process probably has the memory. If the framework's
+    # allocator refused, this process has filled its own share. The likelier cure comes first.
     return (
         refused,
         f"{shared} If not, {smaller.lower()}" if death.parts["driver"] else f"{smaller} {shared}",
@@ -185,7 +192,11 @@ _EXPLAINERS = {"java": _java, "node": _node, "go": _go, "numpy": _numpy}
 
 
 def finding_of(death: Death, victim: Process) -> Finding:
-    summary, cure = _EXPLAINERS.get(death.killer, _framework)(death, victim.label)
+    """Return the finding for a runtime's error.
+
+    It is `gpu-hoarding` if the text shows a GPU taken by another process, and no refusal.
+    """
+    summary, cure = _EXPLAINERS.get(death.killer, _tensorflow_or_xla)(death, victim.label)
     if death.caller:
         summary += f" The request came from {death.caller}."
     is_own_heap = death.source in (HEAP, DIRECT, METASPACE, "node-heap", "gpu")
@@ -199,5 +210,5 @@ def finding_of(death: Death, victim: Process) -> Finding:
         victims=death.victims if has_failed else (),
         seconds_to_limit=0 if has_failed else None,
         summary=summary,
-        advice=f"{cure} {_RECORD.format(_FLAGS.get(death.source, ''))}",
+        advice=f"{cure} {_RECORD.format(_PROFILER_FLAGS.get(death.source, ''))}",
     )

@@ -1,4 +1,8 @@
-"""The cures that need no change to the job's code. `memwhy try` runs the job with each."""
+"""Attaches remedies to a finding: cures that need no change to the job's code.
+
+A remedy is an environment variable to set or a package to upgrade. `memwhy try` runs the job with
+each of them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,14 +27,15 @@ _OTHER_ALLOCATORS = (
     Remedy(cure="jemalloc", settings={"LD_PRELOAD": "libjemalloc.so.2"}),
     Remedy(cure="tcmalloc", settings={"LD_PRELOAD": "libtcmalloc_minimal.so.4"}),
 )
-# Either threshold also keeps glibc from raising the other as large blocks are freed.
-_OF_GLIBC = (
+# Setting either threshold also turns off glibc's dynamic thresholds, which otherwise rise as large
+# blocks are freed.
+_GLIBC_REMEDIES = (
     _setting("MALLOC_MMAP_THRESHOLD_", "131072"),
     _setting("MALLOC_TRIM_THRESHOLD_", "0"),
     *_OTHER_ALLOCATORS,
 )
 _JEMALLOC_DECAY = "dirty_decay_ms:0,muzzy_decay_ms:0"
-_OF_POOLS = {
+_POOL_REMEDIES = {
     "arrow": (
         _setting("ARROW_DEFAULT_MEMORY_POOL", "system"),
         _setting("ARROW_DEFAULT_MEMORY_POOL", "jemalloc"),
@@ -46,7 +51,7 @@ _OF_POOLS = {
         _setting("MIMALLOC_DECOMMIT_DELAY", "0"),
     ),
 }
-_OF_FRAMEWORKS = {
+_FRAMEWORK_REMEDIES = {
     "PyTorch": (_setting("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"),),
     "TensorFlow": (
         _setting("TF_FORCE_GPU_ALLOW_GROWTH", "true"),
@@ -59,46 +64,57 @@ _OF_FRAMEWORKS = {
 }
 
 
-def _of_allocators(process: Process, finding: Finding) -> Iterator[Remedy]:
-    """For memory that no holder is known to keep, and that an allocator may be holding back."""
+def _allocator_remedies(process: Process, finding: Finding) -> Iterator[Remedy]:
+    """Yield settings that make the process's allocators return freed memory sooner."""
     pools = {pool_name(site) or site.name or "" for site in process.sites.sites}
     names = " ".join([*pools, *process.libraries]).lower()
-    is_free = finding.kind == "fragmentation"
-    for name, remedies in _OF_POOLS.items():
+    is_fragmentation = finding.kind == "fragmentation"
+    for name, remedies in _POOL_REMEDIES.items():
         yield from remedies if name in names else ()
-    if is_free and "Python's arenas" in finding.summary:
+    if is_fragmentation and "Python's arenas" in finding.summary:
         yield _setting("PYTHONMALLOC", "malloc")
     traced_bytes = sum(site.bytes for site in finding.sites)
     has_lines = is_majority(traced_bytes, finding.growth_bytes or 0)
-    if (is_free or not has_lines) and not has_other_malloc(process):
+    if (is_fragmentation or not has_lines) and not has_other_malloc(process):
         yield from [_FEW_ARENAS] if process.memory.threads.peak > 1 else ()
-        yield from _OF_GLIBC
+        yield from _GLIBC_REMEDIES
 
 
-def _of_settings(process: Process, finding: Finding) -> Iterator[Remedy]:
-    is_named = any(each.state != "unsure" for each in finding.holders[:1])
+def _setting_remedies(process: Process, finding: Finding) -> Iterator[Remedy]:
+    """Yield the settings that could help: a GPU framework's, a runtime's or an allocator's.
+
+    Allocators' settings are for fragmentation, and for memory that no holder is known to keep.
+    """
+    has_known_holder = any(each.state != "unsure" for each in finding.holders[:1])
     if finding.memory == "gpu":
-        is_kept = finding.bytes_per_second and (is_named or finding.sites)
+        is_kept = finding.bytes_per_second and (has_known_holder or finding.sites)
         frameworks = [] if is_kept or has_expandable_segments(process) else frameworks_of(process)
-        yield from (x for name in frameworks for x in _OF_FRAMEWORKS[name])
-    elif own := runtimes.settings_for(finding.memory, finding.kind == "leak"):
-        yield from (_setting(*each) for each in own.items())
-    elif finding.memory == "heap" and (finding.kind == "fragmentation" or not is_named):
-        yield from _of_allocators(process, finding)
+        yield from (remedy for name in frameworks for remedy in _FRAMEWORK_REMEDIES[name])
+    elif runtime_settings := runtimes.settings_for(finding.memory, finding.kind == "leak"):
+        yield from (_setting(*each) for each in runtime_settings.items())
+    elif finding.memory == "heap" and (finding.kind == "fragmentation" or not has_known_holder):
+        yield from _allocator_remedies(process, finding)
 
 
 def _is_in_force(remedy: Remedy, process: Process) -> bool:
+    """True if the process already ran with these settings."""
     return all(value in process.settings.get(name, "") for name, value in remedy.settings.items())
 
 
 def with_remedies(job: Job, finding: Finding) -> Finding:
+    """Return the finding with its `remedies`. Pasted text gets none, as it has no job to rerun."""
     if job.recording.mode == "pasted":
         return finding
     processes = (job.recording.processes[id_] for id_ in finding.processes[:1])
-    settings = [x for p in processes for x in _of_settings(p, finding) if not _is_in_force(x, p)]
-    # `try` installs Python's packages, and not those of a runtime with a heap of its own.
+    settings = [
+        remedy
+        for p in processes
+        for remedy in _setting_remedies(p, finding)
+        if not _is_in_force(remedy, p)
+    ]
+    # `memwhy try` can install only Python packages, and not those of the JVM, Node or Go.
     process = job.recording.processes[finding.processes[0]] if finding.processes else None
-    is_foreign = process and ledger_of(process).heaps and not process.python
-    names = () if is_foreign else finding.libraries
+    is_other_runtime = process and ledger_of(process).heaps and not process.python
+    names = () if is_other_runtime else finding.libraries
     releases = (Remedy(cure=f"the newest {name}", package=name) for name in names)
     return replace(finding, remedies=(*settings, *releases))

@@ -1,4 +1,8 @@
-"""`spike`: a brief peak far above the usual level. It decides how much memory the job needs."""
+"""Builds the `spike` note: a brief peak far above the usual level, which sets the job's memory
+need.
+
+The note names the lines that allocated the spike, and says if it looks like a copy of other data.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,41 +22,54 @@ from memwhy.model.report import Finding
 from memwhy.model.sites import Frame, Site
 from memwhy.units import format_size
 
-# Two lines look like one thing and its copy if they are this alike, and each is this much of the
-# peak.
+# Two lines look like data and its copy if the smaller has ALIKE_SHARE of the larger's bytes, and
+# COPY_SHARE of the peak.
 ALIKE_SHARE, COPY_SHARE = 0.9, 0.25
-FEW_BLOCKS = 64  # a table has about one for each column
+# A copy that joins its pieces has at most this many blocks: about one for each column of a table.
+FEW_BLOCKS = 64
 
 
-def _beyond(sizes: Mapping[Site, float], process: Process, row: int) -> dict[Site, float]:
-    """What each site has beyond its size in that reading of the sites."""
-    shares = process.sites
-    usual = with_pools(dict(zip(shares.sites, shares.low[row].tolist(), strict=True)))
+def _excess_over_sample(
+    sizes: Mapping[Site, float], process: Process, row: int
+) -> dict[Site, float]:
+    """Return each site's size in `sizes`, less its size in sample `row` of the process's sites."""
+    site_table = process.sites
+    usual = with_pools(dict(zip(site_table.sites, site_table.low[row].tolist(), strict=True)))
     return {site: size - usual.get(site, 0) for site, size in sizes.items()}
 
 
 def _added_sites(process: Process, spike: Spike) -> dict[Site, float]:
-    """What came with the spike. Where most of that went again with it, only that part."""
-    shares, added = process.sites, with_pools(held_at_own_peak(process))
-    if len(shares):
-        went = _beyond(added, process, min(shares.index_at(spike.end_s) + 1, len(shares) - 1))
-        added = _beyond(added, process, shares.index_at(spike.start_s))
-        passing = {site: min(size, went[site]) for site, size in added.items()}
-        passing_bytes = sum(max(0, size) for size in passing.values())
-        if is_majority(passing_bytes, process.peak_rss_bytes - spike.usual_bytes):
-            added = passing
+    """Return the bytes that each site added during the spike.
+
+    If most of the spike was freed afterwards, only the bytes that were both added and freed count.
+    """
+    site_table, added = process.sites, with_pools(held_at_own_peak(process))
+    if len(site_table):
+        freed_after = _excess_over_sample(
+            added, process, min(site_table.index_at(spike.end_s) + 1, len(site_table) - 1)
+        )
+        added = _excess_over_sample(added, process, site_table.index_at(spike.start_s))
+        transient = {site: min(size, freed_after[site]) for site, size in added.items()}
+        transient_bytes = sum(max(0, size) for size in transient.values())
+        if is_majority(transient_bytes, process.peak_rss_bytes - spike.usual_bytes):
+            added = transient
     return {site: size for site, size in added.items() if size > 0}
 
 
 class _Line(NamedTuple):
+    """A source line's total bytes, with the frame and the block size of its largest stack."""
+
     size_bytes: float
     place: Frame
     block_bytes: int
 
 
 def _largest_lines(sizes: Mapping[Site, float]) -> list[_Line]:
-    """Large blocks only: as many small objects as there are bytes elsewhere is mere chance."""
-    held = {x: size for x, size in with_pools(sizes).items() if x.kind != "object"}
+    """Return the lines by size, largest first.
+
+    Small Python objects are left out: if their total matches another line's, that is chance.
+    """
+    held = {each: size for each, size in with_pools(sizes).items() if each.kind != "object"}
     totals, lines = by_line(held), {}
     for site in sorted(held, key=held.__getitem__):  # each line's largest stack comes last
         if site.place:
@@ -61,7 +78,8 @@ def _largest_lines(sizes: Mapping[Site, float]) -> list[_Line]:
 
 
 def _could_be_copies(one: _Line, other: _Line) -> bool:
-    """A copy has the same blocks, or joins them into a few."""
+    """True if both lines have blocks of about one size, or one holds the data in a few large
+    blocks."""
     least_bytes, most_bytes = sorted((one.block_bytes, other.block_bytes))
     return least_bytes >= ALIKE_SHARE * most_bytes or FEW_BLOCKS * most_bytes >= other.size_bytes
 
@@ -71,15 +89,18 @@ def _place_name(frame: Frame) -> str:
     return f"{name}:{frame.line}" if frame.line else frame.function or name
 
 
-def _copies(process: Process) -> str | None:
-    """Two lines that held as much as each other at the peak."""
+def _copy_sentence(process: Process) -> str | None:
+    """Return a sentence on the two largest lines at the peak, if they look like data and its
+    copy."""
     lines = _largest_lines(held_at_own_peak(process))[:2]
     if len(lines) < 2 or not _could_be_copies(*lines):
         return None
     first_bytes, second_bytes = (line.size_bytes for line in lines)
     if second_bytes < max(ALIKE_SHARE * first_bytes, COPY_SHARE * process.peak_rss_bytes):
         return None
-    one, other = sorted((x.place for x in lines), key=lambda x: (x.file or "", x.line or 0))
+    one, other = sorted(
+        (each.place for each in lines), key=lambda each: (each.file or "", each.line or 0)
+    )
     return (
         f"{_place_name(one)} and {_place_name(other)} each held about {format_size(second_bytes)} "
         "then, so it is probably two copies of the same data."
@@ -87,20 +108,22 @@ def _copies(process: Process) -> str | None:
 
 
 def find(job: Job) -> Iterator[Finding]:
-    found = defaultdict(list)
+    """Yield a note for each role whose processes spiked."""
+    by_role = defaultdict(list)
     for process in job.processes:
-        # The kernel's mark of a watched process may be from before the recording began.
+        # For a process that was already running, the kernel's high-water mark (VmHWM) may date from
+        # before the recording.
         is_known = job.recording.mode == "run" or process.start_s > 0
         if is_known and (spike := spike_of(process)):
-            found[process.group].append((process, spike))
-    for entries in found.values():
-        processes, levels = [each for each, _ in entries], [x.usual_bytes for _, x in entries]
+            by_role[process.group].append((process, spike))
+    for entries in by_role.values():
+        processes, levels = [each for each, _ in entries], [each.usual_bytes for _, each in entries]
         peaks = [process.peak_rss_bytes for process in processes]
         summary = (
             f"{name_processes(processes)} briefly took {size_phrase(peaks)}, against "
             f"{size_phrase(levels)} otherwise."
         )
-        copies = _copies(max(processes, key=lambda process: process.peak_rss_bytes))
+        copies = _copy_sentence(max(processes, key=lambda process: process.peak_rss_bytes))
         yield Finding(
             severity="note",
             kind="spike",

@@ -1,4 +1,8 @@
-"""The blind spots of runtimes: heaps that cannot be judged yet, and what their probes remark on."""
+"""Builds the blind spots of managed runtimes, such as the JVM, V8 and Go.
+
+A garbage-collected heap can be judged only by what its collections leave. This module explains each
+heap that cannot be judged yet, and passes on the remarks of the runtimes' probes.
+"""
 
 import posixpath
 from collections import defaultdict
@@ -19,18 +23,20 @@ from memwhy.runtimes import ManagedHeap, Unseen
 from memwhy.runtimes.collections import late_gain
 from memwhy.units import format_size
 
-# A job may have hundreds of processes that were paused alike.
+# A job may have hundreds of processes with the same kind of remark.
 MOST_REMARKS = 3
 
 
-def _or_profiler(job: Job, heap: ManagedHeap, step: str) -> str:
+def _advice_with_profiler(job: Job, heap: ManagedHeap, step: str) -> str:
+    """Return `step` as a sentence, with the runtime's profiler as an alternative if it has one."""
     if heap.profiler:
         return with_command(job, f"Run `{heap.profiler}` to count what is live, or {step}.")
     return f"{step[0].upper()}{step[1:]}."
 
 
 def _leading_line(heap: ManagedHeap) -> str:
-    """Of a profile, where there is one."""
+    """Return a sentence on the top line of the heap's allocation profile, or "" if there is
+    none."""
     site = max(heap.sites, key=heap.sites.__getitem__, default=None)
     if not (site and site.caller and site.caller.file and site.caller.line):
         return ""
@@ -39,33 +45,36 @@ def _leading_line(heap: ManagedHeap) -> str:
 
 
 def _too_few_collections(job: Job, heap: ManagedHeap) -> Unseen:
+    """Explain a heap with too few collections, and estimate how long a run would show enough."""
     used, gain_bytes = heap.used, late_gain(heap.used)
     life_s = float(used.start_s[-1] - used.start_s[0])
     wait_s = (heap.due_bytes - used.low[-1]) * life_s / 2 / gain_bytes if gain_bytes > 0 else 0
-    # It takes two more collections to compare.
+    # `wait_s` is the time to the next collection, and a comparison needs two more of them.
     step = longer_run(job, life_s + 2 * min(wait_s, heap.most_wait_s))
     return Unseen(
         f"Too few collections of the {heap.words} ({format_size(used.low[-1])}) were seen to tell "
         f"garbage from a leak.{_leading_line(heap)}",
-        _or_profiler(job, heap, f"{step} under the same load"),
+        _advice_with_profiler(job, heap, f"{step} under the same load"),
     )
 
 
 def _only_promoted(job: Job, heap: ManagedHeap, rate: float) -> Unseen:
+    """Explain a heap whose old generation fills at `rate`, and has not been collected."""
     return Unseen(
         f"{pace_phrase(job, rate, heap.words)} outlives its young collections. That is the most "
         "that can be leaking. It may all be garbage, which only an old collection frees.",
-        _or_profiler(job, heap, "record until it has made two of those"),
+        _advice_with_profiler(job, heap, "record until it has made two of those"),
     )
 
 
-def _unseen_in(job: Job, process: Process) -> Iterator[Unseen]:
+def _unjudged_heaps(job: Job, process: Process) -> Iterator[Unseen]:
+    """Yield an explanation for each heap of this process that cannot be judged."""
     work = job.work_of(process)
     seldom = seldom_collected(process, work)
     yield from (heap.hidden for heap in ledger_of(process).heaps if heap.hidden)
     for heap in judged_heaps(process):
         rate = promotion_rate(heap, work)
-        # What a finished job promoted is part of its peak, unless it is large.
+        # In a job that finished, a little promoted memory is just part of its peak.
         least_bytes = heap.noise_bytes if job.has_succeeded(process) else 0
         if rate * (process.end_s - process.start_s) > least_bytes:
             yield _only_promoted(job, heap, rate)
@@ -74,12 +83,16 @@ def _unseen_in(job: Job, process: Process) -> Iterator[Unseen]:
 
 
 def hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
-    """One that ended with a step of the job, or whose death is explained, can fill no more."""
+    """Return a blind spot for each heap that could be filling unseen.
+
+    Processes that ended with a step of the job, or whose death a finding explains, are skipped:
+    their heaps can fill no further.
+    """
     victims = {id_ for finding in findings for id_ in finding.victims}
     hidden = defaultdict(list)
     for process in (each for each in job.processes if ledger_of(each).heaps):
         if process.id not in victims and not is_bounded_by_its_life(job, process):
-            for unseen in _unseen_in(job, process):
+            for unseen in _unjudged_heaps(job, process):
                 hidden[unseen].append(process)
     return [
         BlindSpot(f"{name_processes(processes)}: {unseen.summary}", unseen.advice)
@@ -88,7 +101,7 @@ def hidden_heaps(job: Job, findings: Sequence[Finding]) -> list[BlindSpot]:
 
 
 def remarks(job: Job) -> list[BlindSpot]:
-    """Those on the largest processes."""
+    """Return the first few remarks of the runtimes' probes, starting with the largest process."""
     ranked = sorted(job.processes, key=lambda process: -process.peak_rss_bytes)
     found = dict.fromkeys(each for process in ranked for each in runtimes.remarks_on(process))
     return [BlindSpot(each.summary, each.advice) for each in found][:MOST_REMARKS]

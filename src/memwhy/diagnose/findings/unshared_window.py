@@ -1,4 +1,7 @@
-"""`unshared-window`: MPI gave ranks private memory for a window that they believe they share."""
+"""Builds the `unshared-window` finding: an MPI shared window that is backed by private memory.
+
+The ranks believe that they share the window, but none sees what the others write.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,18 +21,21 @@ ADVICE = (
 
 
 def find(job: Job) -> Iterator[Finding]:
-    calls = defaultdict(list)
+    """Yield a problem for each line that allocated such a window."""
+    by_line = defaultdict(list)
     for process in job.processes:
         # XPMEM lets other ranks attach to memory that looks private.
         if not any("libxpmem" in path for path in process.libraries):
             for window in process.windows:
-                calls[line_of(window.site) if window.site else None].append((process, window))
-    for found in calls.values():
-        private = [(process, window) for process, window in found if window.is_private]
+                by_line[line_of(window.site) if window.site else None].append((process, window))
+    for windows in by_line.values():
+        private = [(process, window) for process, window in windows if window.is_private]
         if not private:
             continue
         # A rank that asks for no bytes of its own has nothing to check, but is misled as well.
-        ranks = [process for process, window in found if window.is_private or not window.size_bytes]
+        ranks = [
+            process for process, window in windows if window.is_private or not window.size_bytes
+        ]
         size = format_size(sum(window.size_bytes for _, window in private))
         library = private[0][1].library.replace(" Version:", "") or "The MPI library"
         yield Finding(

@@ -1,2 +1,4 @@
-"""Gathers the findings into a report: the verdict, blind spots and inventories.
-It may import every other room of `diagnose`."""
+"""Gathers a job's findings into a `Report`, with the verdict, the blind spots and the inventories.
+
+`assemble` is the entry point. This package may import every other part of `diagnose`.
+"""

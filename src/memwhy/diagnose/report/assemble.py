@@ -1,4 +1,4 @@
-"""Puts the report together."""
+"""The entry point of diagnosis: builds the `Report` of a recording from the other modules here."""
 
 from dataclasses import replace
 
@@ -30,6 +30,7 @@ from memwhy.units import format_time
 
 
 def _on_recorded_clock(job: Job, finding: Finding) -> Finding:
+    """Convert the finding's start from running time, which leaves out pauses, to recorded time."""
     began_s = finding.began_seconds
     return (
         finding
@@ -39,41 +40,44 @@ def _on_recorded_clock(job: Job, finding: Finding) -> Finding:
 
 
 def diagnose(recording: Recording) -> Report:
+    """Return the report on a recording."""
     return diagnose_job(Job(recording))
 
 
 def diagnose_job(job: Job, explains: bool = False) -> Report:
+    """Return the report on a job. With `explains`, it also lists every account, for `--explain`."""
     recording, hosts = job.recording, job.recording.hosts
+    # Growth is judged with the time that the job spent stopped, as by SIGSTOP, cut out.
     running = job.while_running
     findings = [_on_recorded_clock(job, finding) for finding in findings_of(running)]
     peak_bytes, peak_s = job_peak(job)
     ending = ending_of(recording, findings)
-    word, summary = verdict.verdict_of(running, findings, ending, peak_bytes)
-    floor = detection_floor(running).rate if word == "healthy" else None
-    if floor:
-        summary += f" Any steady leak above {pace_phrase(job, floor, '')} would have shown."
+    outcome, summary = verdict.verdict_of(running, findings, ending, peak_bytes)
+    floor_rate = detection_floor(running).rate if outcome == "healthy" else None
+    if floor_rate:
+        summary += f" Any steady leak above {pace_phrase(job, floor_rate, '')} would have shown."
     if job.clock.pauses:
         summary += f" It was stopped for {format_time(job.clock.paused_s)}, which does not count."
-    request_bytes, request_per_rank_bytes = requests(job, findings, ending, word)
+    request_bytes, request_per_rank_bytes = requests(job, findings, ending, outcome)
     processes = {process.id: inventory.process_of(process) for process in job.processes}
     peak_parts = parts_at_peak(job, peak_bytes or 0)
-    found = peak_holders.at_peak(job, peak_bytes or 0)
+    at_peak = peak_holders.at_peak(job, peak_bytes or 0)
     report = Report(
-        verdict=word,
+        verdict=outcome,
         summary=summary,
-        detection_floor_bytes_per_second=None if recording.in_steps else floor,
-        detection_floor_bytes_per_step=floor if recording.in_steps else None,
+        detection_floor_bytes_per_second=None if recording.in_steps else floor_rate,
+        detection_floor_bytes_per_step=floor_rate if recording.in_steps else None,
         command=recording.command,
         duration_seconds=None if recording.in_steps else recording.duration_s,
         ending=ending,
         peak_bytes=peak_bytes,
         peak_seconds=peak_s if peak_bytes and not recording.in_steps else None,
         peak_parts=peak_parts,
-        peak_caller=caller_of(found.caller) if found.caller else None,
-        peak_holders=found.holders,
-        is_peak_seen=found.is_seen,
-        deletions=found.deletions,
-        stages=stages.stages_of(job, found.sites),
+        peak_caller=caller_of(at_peak.caller) if at_peak.caller else None,
+        peak_holders=at_peak.holders,
+        is_peak_seen=at_peak.is_seen,
+        deletions=at_peak.deletions,
+        stages=stages.stages_of(job, at_peak.sites),
         request_bytes=request_bytes,
         request_explanation=explanation_of_request(job, findings, ending, request_bytes),
         request_per_rank_bytes=request_per_rank_bytes,
@@ -81,7 +85,7 @@ def diagnose_job(job: Job, explains: bool = False) -> Report:
         blind_spots=(
             *blind_spots_of(job),
             *blind.blind_spots(job, findings),
-            *pools.blind_spots(peak_parts, found.holders),
+            *pools.blind_spots(peak_parts, at_peak.holders),
             *verdict.blind_spots(running, findings),
             *gpu_inventory.blind_spots(job),
             *gpu_shares.blind_spots(job),

@@ -1,4 +1,8 @@
-"""What could not be seen, and what to do about it."""
+"""Turns the gaps in a recording into blind spots: what could not be seen, and how to see it.
+
+A gap is a short code that the recorder stores with a process or a host, such as "untraced:static".
+The tables here give each code its summary and its advice.
+"""
 
 import posixpath
 from collections import Counter, defaultdict
@@ -12,15 +16,17 @@ from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot
 from memwhy.units import format_time
 
+SHOWN_FAILURES, SHOWN_FILES, SHOWN_HOSTS = 3, 3, 4
 _UNTRACED = "Measured, but with no stacks"
 # These only wait for their container, and are never traced.
 _CONTAINER_PARENTS = ("Apptainer runtime parent", "Singularity runtime parent")
+# For any other "untraced:" gap, whose suffix is an error code.
 _NO_TABLE = (
     f"{_UNTRACED}, as the tracer could not make its table ({{code}})",
     "Check the free space in /dev/shm and /tmp, `ulimit -f`, `-n` and `-v`, and whether the "
     "process changes user or root folder.",
 )
-_OF_PROCESSES = {
+_PROCESS_GAPS = {
     "untraced:static": (
         f"{_UNTRACED}, as a statically linked program cannot load the tracer",
         "Link it dynamically to get lines.",
@@ -92,7 +98,7 @@ _OF_PROCESSES = {
         "Totals stay unbiased, but small sites have larger errors: see `error_bytes`.",
     ),
 }
-_OF_HOSTS = {
+_HOST_GAPS = {
     "unfinished": (
         "The recording has no end, as its recorder was killed or could no longer write",
         "This report covers only what was written. Check the disk's free space, and record again.",
@@ -150,6 +156,7 @@ _OF_HOSTS = {
 
 
 def _gaps(job: Job, process: Process) -> list[str]:
+    """Return the process's gaps, with "untraced:unseen" if it has no stacks for no known reason."""
     if " ".join(process.command).startswith(_CONTAINER_PARENTS):
         return []
     is_unexplained = not process.traced and not any(
@@ -157,37 +164,45 @@ def _gaps(job: Job, process: Process) -> list[str]:
     )
     was_missed = is_unexplained and job.recording.trace and process.is_root and not process.signal
     has_workspace = "no-workspace" not in job.host_of(process).gaps
-    return [
-        *(gap for gap in process.gaps if not (gap == "untraced:static" and process.profile)),
-        *["untraced:unseen"] * (was_missed and has_workspace and process.has_ended),
-    ]
+    gaps = [gap for gap in process.gaps if not (gap == "untraced:static" and process.profile)]
+    if was_missed and has_workspace and process.has_ended:
+        gaps.append("untraced:unseen")
+    return gaps
 
 
-def _failures(job: Job) -> str:
+def _failed_readings_phrase(job: Job) -> str:
+    """Return a phrase that counts the recorder's failed readings, and names the commonest
+    errors."""
     counts: Counter[str] = Counter()
     for failure in (failure for host in job.hosts.values() for failure in host.failures):
         counts[f"{failure.error} in {failure.step}"] += failure.count
     if not counts:
         return "Some readings"
-    commonest = ", ".join(kind for kind, _ in counts.most_common(3))
+    commonest = ", ".join(kind for kind, _ in counts.most_common(SHOWN_FAILURES))
     return f"{counts.total():,} of the recorder's readings ({commonest})"
 
 
 def _changed_sources(job: Job) -> Iterator[BlindSpot]:
+    """Yield a blind spot if source files were edited after the job had loaded them."""
     callers = (site.caller for process in job.processes for site in process.sites.sites)
-    files = sorted({posixpath.basename(c.file or "") for c in callers if c and c.is_outdated})
+    files = sorted(
+        {
+            posixpath.basename(caller.file or "")
+            for caller in callers
+            if caller and caller.is_outdated
+        }
+    )
     if files:
-        more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
+        more = f" and {len(files) - SHOWN_FILES:,} more" if len(files) > SHOWN_FILES else ""
         yield BlindSpot(
             "Lines are shown without their text where a file changed after the job started: "
-            f"{', '.join(files[:3])}{more}.",
+            f"{', '.join(files[:SHOWN_FILES])}{more}.",
             "Their numbers are those of the version that the job loaded.",
         )
 
 
-def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
-    yield from unseen_parts(job)
-    yield from _changed_sources(job)
+def _partial_period(job: Job) -> Iterator[BlindSpot]:
+    """Yield a blind spot if `--since` or `--until` left out part of the run."""
     if period := job.recording.period:
         start = f"{format_time(period.since_s)} after its start" if period.since_s else "its start"
         yield BlindSpot(
@@ -195,17 +210,22 @@ def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
             f"{format_time(period.run_s)} were judged, from {start}.",
             "Leave out `--since` and `--until` to judge all of it.",
         )
+
+
+def _host_gaps(job: Job) -> Iterator[BlindSpot]:
     hosts = defaultdict(list)
     for host in job.hosts.values():
         for gap in host.gaps:
             hosts["live" if gap == "unfinished" and host.is_live else gap].append(host.name)
     for gap, names in hosts.items():
-        if gap in _OF_HOSTS:
-            where = f" (on {', '.join(names[:4])}{', ...' * (len(names) > 4)})" * (
-                len(job.hosts) > 1
-            )
-            summary = _OF_HOSTS[gap][0].format(failures=_failures(job))
-            yield BlindSpot(f"{summary}{where}.", _OF_HOSTS[gap][1])
+        if gap in _HOST_GAPS:
+            more = ", ..." if len(names) > SHOWN_HOSTS else ""
+            where = f" (on {', '.join(names[:SHOWN_HOSTS])}{more})" if len(job.hosts) > 1 else ""
+            summary = _HOST_GAPS[gap][0].format(failures=_failed_readings_phrase(job))
+            yield BlindSpot(f"{summary}{where}.", _HOST_GAPS[gap][1])
+
+
+def _tracer_not_used(job: Job) -> Iterator[BlindSpot]:
     if job.recording.mode == "watch" and job.processes:
         largest = max(job.processes, key=lambda process: process.peak_rss_bytes)
         yield BlindSpot(
@@ -218,12 +238,25 @@ def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
             "No stacks were recorded, because of `--no-trace`.",
             "Record without `--no-trace` to get lines and libraries.",
         )
+
+
+def _process_gaps(job: Job) -> Iterator[BlindSpot]:
     processes = defaultdict(list)
     for process in job.processes:
         for gap in _gaps(job, process):
             processes[gap].append(process)
     for gap, affected in processes.items():
-        texts = _OF_PROCESSES.get(gap, _NO_TABLE if gap.startswith("untraced:") else None)
+        texts = _PROCESS_GAPS.get(gap, _NO_TABLE if gap.startswith("untraced:") else None)
         if texts:
             summary = texts[0].format(code=gap.partition(":")[2])
             yield BlindSpot(f"{summary}: {name_processes(affected)}.", texts[1])
+
+
+def blind_spots_of(job: Job) -> Iterator[BlindSpot]:
+    """Yield the blind spots that come from how the job was recorded."""
+    yield from unseen_parts(job)
+    yield from _changed_sources(job)
+    yield from _partial_period(job)
+    yield from _host_gaps(job)
+    yield from _tracer_not_used(job)
+    yield from _process_gaps(job)

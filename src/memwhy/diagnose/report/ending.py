@@ -1,4 +1,8 @@
-"""How the job ended."""
+"""Works out how the job ended, from the wait statuses of its processes.
+
+The command's own status can mislead: a shell script hides its child's crash, and a launcher kills
+the other ranks when one fails. `--for` also stops a job with a signal.
+"""
 
 import posixpath
 from collections.abc import Sequence
@@ -10,29 +14,35 @@ from memwhy.model.report import Finding
 from memwhy.units import format_time
 
 # SIGHUP, SIGINT and SIGTERM: someone asked the job to end.
-_REQUESTS = (1, 2, statuses.SIGTERM)
+_STOP_SIGNALS = (1, 2, statuses.SIGTERM)
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 # Linux's names. Python knows only those of the system that it runs on, which may differ.
 _SIGNAL_NAMES = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
     "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
+_FIRST_REAL_TIME_SIGNAL = 32
 
 
-def _cause(status: int) -> int | None:
-    """The signal behind a status, whether it was this process's or is passed on by a shell."""
+def _signal_behind(status: int) -> int | None:
+    """Return the signal that killed the process, or that a shell relayed as 128 + N, or None."""
     relayed = (statuses.exit_code_of(status) or 0) - statuses.RELAYED
-    return statuses.signal_of(status) or (relayed if 0 < relayed < 32 else None)
+    return statuses.signal_of(status) or (
+        relayed if 0 < relayed < _FIRST_REAL_TIME_SIGNAL else None
+    )
 
 
-def _words(status: int) -> str:
-    cause, code = _cause(status), statuses.exit_code_of(status)
-    name = f"SIG{_SIGNAL_NAMES.split()[cause - 1]}" if cause and cause < 32 else f"signal {cause}"
+def _status_phrase(status: int) -> str:
+    """Return a phrase such as "crashed with SIGSEGV" or "exited with status 1"."""
+    signal, code = _signal_behind(status), statuses.exit_code_of(status)
+    name = f"signal {signal}"
+    if signal and signal < _FIRST_REAL_TIME_SIGNAL:
+        name = f"SIG{_SIGNAL_NAMES.split()[signal - 1]}"
     if code is not None:
-        return f"exited with status {code}" + f" (as for {name})" * bool(cause)
-    if cause in statuses.CRASHES:
+        return f"exited with status {code}" + (f" (as for {name})" if signal else "")
+    if signal in statuses.CRASHES:
         return f"crashed with {name}"
-    return f"was {'interrupted' if cause in _REQUESTS else 'killed'} by {name}"
+    return f"was {'interrupted' if signal in _STOP_SIGNALS else 'killed'} by {name}"
 
 
 def _ending(how: How, status: int, summary: str | None = None) -> Ending:
@@ -40,48 +50,66 @@ def _ending(how: How, status: int, summary: str | None = None) -> Ending:
     return Ending(how=how, exit_code=code, signal=signal, summary=summary)
 
 
-def _hint(process: Process | None) -> str:
+def _crash_hint(process: Process | None) -> str:
     hint = runtimes.crash_hint(process) if process else None
     return f" {hint}" if hint else ""
 
 
 def _first_to_end(processes: Sequence[Process]) -> Process | None:
-    """A launcher ends the other ranks when one fails, so the first is the cause."""
+    """Return the process that ended first.
+
+    A launcher kills the other ranks when one fails, so the first to end is the cause.
+    """
     return min(processes, key=lambda process: process.end_s, default=None)
 
 
-def _scripts_work(recording: Recording) -> Process | None:
-    """The largest process, if only shells stand above it. They exit as their last command did."""
+def _main_process_of_script(recording: Recording) -> Process | None:
+    """Return the largest process if all its ancestors are shells, or else None.
+
+    A shell exits with the status of its last command, which can hide an earlier failure.
+    """
     largest = max(recording.processes.values(), key=lambda p: p.peak_rss_bytes, default=None)
-    above = largest
-    while above and not above.is_root:
-        above = recording.processes.get(above.parent or "")
-        if not (above and above.command and posixpath.basename(above.command[0]) in _SHELLS):
+    ancestor = largest
+    while ancestor and not ancestor.is_root:
+        ancestor = recording.processes.get(ancestor.parent or "")
+        if not (
+            ancestor and ancestor.command and posixpath.basename(ancestor.command[0]) in _SHELLS
+        ):
             return None
     return largest
 
 
 def _hidden_failure(recording: Recording, stopped_s: float | None) -> Process | None:
-    """A process whose failure the job's own status does not show."""
-    work = _scripts_work(recording)
+    """Return a process whose failure the job's own status does not show, if there is one.
+
+    That is one that crashed after `--for` stopped the job at `stopped_s`, or a script's main
+    process.
+    """
+    main = _main_process_of_script(recording)
     failed = [
         process
         for process in recording.processes.values()
         if stopped_s is not None and process.end_s >= stopped_s
         if process.signal in statuses.CRASHES
     ]
-    # A script may well kill the server that it started.
-    is_own_end = work and (stopped_s is None or work.end_s < stopped_s)
-    if work and work.status and is_own_end and _cause(work.status) in (None, *statuses.CRASHES):
-        failed.append(work)
+    # A script may kill the server that it started, so only an exit code or a crash counts.
+    ended_by_itself = main and (stopped_s is None or main.end_s < stopped_s)
+    if (
+        main
+        and main.status
+        and ended_by_itself
+        and _signal_behind(main.status) in (None, *statuses.CRASHES)
+    ):
+        failed.append(main)
     return _first_to_end(failed)
 
 
-def _without_status(recording: Recording, ran_out: bool) -> Ending:
+def _without_status(recording: Recording, ran_out_of_memory: bool) -> Ending:
+    """Return the ending of a job whose exit status was not recorded."""
     is_cut = recording.period and not recording.period.has_end
     if is_cut or any(host.is_live for host in recording.hosts):
         return Ending(how="running")
-    if ran_out:
+    if ran_out_of_memory:
         return Ending(how="out-of-memory")
     if recording.mode == "run":
         summary = "How the job ended is not known: its recording stops before that."
@@ -94,20 +122,25 @@ def _without_status(recording: Recording, ran_out: bool) -> Ending:
     # Only a parent is sure to learn a status, but one is sometimes seen from outside.
     failed = _first_to_end([process for process in processes if process.is_root and process.status])
     if failed and failed.status:
-        how: How = "interrupted" if _cause(failed.status) in _REQUESTS else "failed"
-        return _ending(how, failed.status, f"{failed.label} {_words(failed.status)}.")
+        how: How = "interrupted" if _signal_behind(failed.status) in _STOP_SIGNALS else "failed"
+        return _ending(how, failed.status, f"{failed.label} {_status_phrase(failed.status)}.")
     return Ending(how="unknown", summary="The job ended while it was watched. How is not known.")
 
 
 def ending_of(recording: Recording, findings: Sequence[Finding]) -> Ending:
-    # A runtime may run out and live on. Pasted text need not say who died.
+    """Return how the job ended. `findings` say whether it ran out of memory."""
+    # A runtime may run out of memory and live on, so that counts only with a victim. Pasted text is
+    # exempt, as it need not say who died.
     is_pasted = recording.mode == "pasted"
-    ran_out = any(each.kind == "out-of-memory" and (each.victims or is_pasted) for each in findings)
+    ran_out_of_memory = any(
+        each.kind == "out-of-memory" and (each.victims or is_pasted) for each in findings
+    )
     roots = [process for process in recording.processes.values() if process.is_root]
     stops_s = [host.stopped_s for host in recording.hosts if host.stopped_s is not None]
     stopped_s = min(stops_s, default=None)
 
     def is_failure(status: int | None) -> bool:
+        """True if the status is not 0, and not the expected result of `--for` stopping the job."""
         if stopped_s is None or not status:
             return bool(status)
         # With a wrapper around each rank, the launcher kills the others as soon as one has gone.
@@ -118,24 +151,26 @@ def ending_of(recording: Recording, findings: Sequence[Finding]) -> Ending:
     status = root.status if root and len(roots) > 1 else recording.status
     is_live = any(host.is_live for host in recording.hosts)
     if recording.mode != "run" or status is None or (is_live and not is_failure(status)):
-        return _without_status(recording, ran_out)
+        return _without_status(recording, ran_out_of_memory)
     who = root.label if root and len(roots) > 1 else "The job"
     length = format_time(recording.duration_s if stopped_s is None else stopped_s)
     when = f"after {length}" if stopped_s is None else f"as --for stopped it, after {length}"
     if is_failure(status):
-        summary = f"{who} {_words(status)} {when}."
+        summary = f"{who} {_status_phrase(status)} {when}."
         crashed = _first_to_end(
             [p for p in recording.processes.values() if p.signal in statuses.CRASHES]
         )
         if crashed and crashed.status and not crashed.is_root:
-            summary += f" Before that, {crashed.label} {_words(crashed.status)}."
-        summary += _hint(crashed)
-        how: How = "interrupted" if _cause(status) in _REQUESTS else "failed"
-        return _ending("out-of-memory" if ran_out else how, status, summary)
+            summary += f" Before that, {crashed.label} {_status_phrase(crashed.status)}."
+        summary += _crash_hint(crashed)
+        how: How = "interrupted" if _signal_behind(status) in _STOP_SIGNALS else "failed"
+        return _ending("out-of-memory" if ran_out_of_memory else how, status, summary)
     if (hidden := _hidden_failure(recording, stopped_s)) and hidden.status:
-        summary = f"{hidden.label} {_words(hidden.status)}, which the job's status does not show."
-        summary += _hint(hidden)
-        return _ending("out-of-memory" if ran_out else "failed", hidden.status, summary)
+        summary = (
+            f"{hidden.label} {_status_phrase(hidden.status)}, which the job's status does not show."
+        )
+        summary += _crash_hint(hidden)
+        return _ending("out-of-memory" if ran_out_of_memory else "failed", hidden.status, summary)
     if stopped_s is not None:
         return _ending("stopped", status, f"--for stopped the job after {length}.")
     return _ending("success", status)

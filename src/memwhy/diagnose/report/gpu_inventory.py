@@ -1,4 +1,5 @@
-"""The report's list of GPUs, and what could not be seen of them."""
+"""Builds the report's list of GPUs from the driver's figures, their blind spots, and room to
+scale."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,12 @@ from memwhy.model.report import BlindSpot, GpuOutsider, ReportedGpu
 from memwhy.model.series import median
 from memwhy.units import format_size, format_time
 
-SHOWN_OPENINGS = 4
+# A blind spot lists at most this many processes or GPUs.
+SHOWN_ITEMS = 4
 
 
 def reported_gpu(gpu: Gpu) -> ReportedGpu:
+    """Return the GPU's entry. A process whose figure the driver withholds has None for its size."""
     unknown = dict.fromkeys(gpu.opened if is_hidden(gpu) else ())
     return ReportedGpu(
         host=gpu.host,
@@ -26,21 +29,26 @@ def reported_gpu(gpu: Gpu) -> ReportedGpu:
         peak_bytes=int(gpu.used.peak) if len(gpu.used) else None,
         processes=unknown | {id_: int(held.peak) for id_, held in gpu.held.items()},
         opened=dict(gpu.opened),
-        outsiders=tuple(GpuOutsider(o.pid, o.name, o.size_bytes) for o in gpu.outsiders),
+        outsiders=tuple(
+            GpuOutsider(outsider.pid, outsider.name, outsider.size_bytes)
+            for outsider in gpu.outsiders
+        ),
     )
 
 
-def _openings(job: Job, gpu: Gpu) -> str:
-    first = sorted(gpu.opened.items(), key=lambda item: item[1])
+def _openers_clause(job: Job, gpu: Gpu) -> str:
+    """Return a clause that lists who opened the GPU and when, or "" if no one did."""
+    by_time = sorted(gpu.opened.items(), key=lambda item: item[1])
     names = [
         f"{job.recording.processes[id_].label} at {format_time(time_s)}"
-        for id_, time_s in first[:SHOWN_OPENINGS]
+        for id_, time_s in by_time[:SHOWN_ITEMS]
     ]
-    more = f" and {len(first) - len(names)} more" * (len(first) > len(names))
+    more = f" and {len(by_time) - len(names)} more" if len(by_time) > len(names) else ""
     return f"; it was opened by {', '.join(names)}{more}" if names else ""
 
 
 def blind_spots(job: Job) -> Iterator[BlindSpot]:
+    """Yield blind spots for GPU memory with no visible owner, and for GPUs known only in total."""
     unseen = [
         f"{format_size(each.size_bytes)} of {gpu.label}"
         for gpu in job.gpus
@@ -49,7 +57,7 @@ def blind_spots(job: Job) -> Iterator[BlindSpot]:
     ]
     if unseen:
         yield BlindSpot(
-            f"Up to {', '.join(unseen[:SHOWN_OPENINGS])} belongs to {UNSEEN}: a process in another "
+            f"Up to {', '.join(unseen[:SHOWN_ITEMS])} belongs to {UNSEEN}: a process in another "
             "container, or managed memory, which the driver charges to nobody.",
             "Run `nvidia-smi` on the host, or use `docker run --pid=host`, to see each process.",
         )
@@ -60,20 +68,20 @@ def blind_spots(job: Job) -> Iterator[BlindSpot]:
         yield BlindSpot(
             f"Only the total is known for {', '.join(gpu.label for gpu in gpus)}, as the driver "
             "withholds each process's figure or gives pids from another namespace"
-            f"{_openings(job, gpus[0])}.",
+            f"{_openers_clause(job, gpus[0])}.",
             "In a container, `docker run --pid=host` or `hostPID: true` shows each process. "
             "Under WSL the figures do not exist.",
         )
 
 
 def marginal_gpu_bytes(job: Job, processes: Sequence[Process]) -> dict[Gpu, float]:
-    """What one more of these would take, on each GPU that they use."""
+    """Return what one more process like these would take, on each GPU that they use."""
     costs = {}
     for gpu in job.gpus:
         sizes = [
-            gpu.held[p.id].at(settled_s(p)) or gpu.held[p.id].peak
-            for p in processes
-            if p.id in gpu.held
+            gpu.held[process.id].at(settled_s(process)) or gpu.held[process.id].peak
+            for process in processes
+            if process.id in gpu.held
         ]
         if any(sizes):
             costs[gpu] = median(sizes)
@@ -81,7 +89,10 @@ def marginal_gpu_bytes(job: Job, processes: Sequence[Process]) -> dict[Gpu, floa
 
 
 def more_that_fit(processes: Sequence[Process], costs: dict[Gpu, float]) -> int | None:
-    """Each takes room on one of the GPUs, or on all of them if that is what these do."""
+    """Return how many more such processes would fit on the GPUs, or None if that is unknown.
+
+    A new one needs room on every GPU if each of these uses them all, and otherwise on any one.
+    """
     fits = []
     for gpu, cost_bytes in costs.items():
         users = [process for process in processes if process.id in gpu.held]

@@ -1,4 +1,4 @@
-"""The report's split of each process's share of a GPU, and what could not be seen of it."""
+"""Splits each process's memory on a GPU into tensors, the framework's cache and the rest."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,10 +13,11 @@ from memwhy.model.report import BlindSpot, GpuShare
 
 
 def reported_share(share: CudaShare) -> GpuShare:
+    """Return the report's entry for one process on one CUDA device, at its peak."""
     process, framework, note = share.process, share.device.framework, share.snapshot()
     used_bytes, driver_bytes = int(share.usage.most.peak), int(share.driver.peak)
-    frameworks_bytes = max(used_bytes, int(share.reserved.peak)) if framework else 0
-    other_bytes = max(0, driver_bytes - frameworks_bytes) if share.driver else None
+    framework_bytes = max(used_bytes, int(share.reserved.peak)) if framework else 0
+    other_bytes = max(0, driver_bytes - framework_bytes) if share.driver else None
     return GpuShare(
         process=process.id,
         device=share.device.index,
@@ -24,7 +25,7 @@ def reported_share(share: CudaShare) -> GpuShare:
         label=share.label,
         framework=framework,
         tensor_bytes=used_bytes if framework else None,
-        cache_bytes=frameworks_bytes - used_bytes if share.reserved else None,
+        cache_bytes=framework_bytes - used_bytes if share.reserved else None,
         other_bytes=other_bytes if framework else max(used_bytes, driver_bytes),
         sites=report_sites(
             [(process, scaled_to(share.held_at_peak(), max(used_bytes, driver_bytes)))]
@@ -32,21 +33,23 @@ def reported_share(share: CudaShare) -> GpuShare:
         looked_seconds=note.time_s - note.body.ago_s if note else None,
         roles=note.body.roles if note else {},
         holders=tuple(
-            replace(x, processes=(process.id,)) for x in (note.body.holders if note else ())
+            replace(holder, processes=(process.id,))
+            for holder in (note.body.holders if note else ())
         ),
     )
 
 
 def _has_unknown_allocator(job: Job, process: Process) -> bool:
-    """Its tensors were counted from outside, or not at all, although it was traced."""
+    """True if a traced process has PyTorch on a GPU, and the tracer saw none of its tensors."""
     shares = [each for each in job.all_cuda_shares if each.process is process]
     is_on_gpu = bool(shares) or any(process.id in gpu.held for gpu in job.gpus)
     has_pytorch = any("/libc10_cuda" in path for path in process.libraries)
-    is_followed = any(each.device.is_traced and each.device.framework for each in shares)
-    return process.traced and has_pytorch and is_on_gpu and not is_followed
+    has_traced_tensors = any(each.device.is_traced and each.device.framework for each in shares)
+    return process.traced and has_pytorch and is_on_gpu and not has_traced_tensors
 
 
 def blind_spots(job: Job) -> Iterator[BlindSpot]:
+    """Yield blind spots for frameworks whose figures contradict the driver, or were not traced."""
     if doubted := [each.process for each in job.all_cuda_shares if each not in job.cuda_shares]:
         yield BlindSpot(
             f"The framework in {name_processes(doubted)} seems to have far more GPU memory than "

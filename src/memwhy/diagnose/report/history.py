@@ -1,4 +1,8 @@
-"""A job's memory over time and by stack, in more detail than a report holds."""
+"""A job's memory over time and by stack, for the HTML page and the exports.
+
+These need more detail than a `Report` holds. A "claim" is a series from the process's ledger: the
+bytes that one kind of memory, such as traced blocks, accounts for within its anonymous memory.
+"""
 
 from collections import defaultdict
 
@@ -17,31 +21,37 @@ from memwhy.model.sites import Site
 
 # Where no trend was found, growth is counted from this share of a process's life on.
 WARM_UP_SHARE = 0.25
-# In a process's last moments its blocks are freed before its pages are.
+# During this last part of a process's life, its blocks are freed before its pages are.
 EXIT_S = 1
 
 
-def values_at(series: Series, times_s: Array) -> Array:
-    """The latest reading at each time, or else the first."""
+def latest_highs(series: Series, times_s: Array) -> Array:
+    """Return the `high` of the latest sample at each time.
+
+    A time before the first sample gets that sample's, and an empty series gives zeros.
+    """
     if not len(series):
         return np.zeros(len(times_s))
     return series.high[np.maximum(0, np.searchsorted(series.start_s, times_s, "right") - 1)]
 
 
 def highest_in_each(series: Series, edges_s: Array) -> Array:
-    """For each interval between two edges, so that no spike falls between them."""
+    """Return the series' maximum in each interval between two edges, so that no spike is lost.
+
+    Intervals before the series starts or after it ends are 0.
+    """
     highest = np.zeros(max(0, len(edges_s) - 1))
     if len(series) and len(highest):
-        is_on = (edges_s[1:] >= series.start_s[0]) & (edges_s[:-1] <= series.end_s[-1] + 1)
-        highest = is_on * values_at(series, edges_s[1:])
-        places = np.searchsorted(edges_s, series.start_s, "right") - 1
-        is_inside = (places >= 0) & (places < len(highest))
-        np.maximum.at(highest, places[is_inside], series.high[is_inside])
+        is_covered = (edges_s[1:] >= series.start_s[0]) & (edges_s[:-1] <= series.end_s[-1] + 1)
+        highest = is_covered * latest_highs(series, edges_s[1:])
+        intervals = np.searchsorted(edges_s, series.start_s, "right") - 1
+        is_inside = (intervals >= 0) & (intervals < len(highest))
+        np.maximum.at(highest, intervals[is_inside], series.high[is_inside])
     return highest
 
 
 def _before_exit(process: Process, claim: Series) -> Series:
-    """Without the readings that fall as the process exits, and say nothing of its pages."""
+    """Return the claim without the samples that fall as the process exits, as its pages do not."""
     if not process.has_ended:
         return claim
     exit_s = min(process.shutdown_s or np.inf, process.end_s - EXIT_S)
@@ -49,16 +59,17 @@ def _before_exit(process: Process, claim: Series) -> Series:
     return claim.between(-np.inf, claim.start_s[first + np.argmax(claim.high[first:])])
 
 
-def _unclaimed(process: Process, claim: Series) -> Array:
+def _unclaimed_bytes(process: Process, claim: Series) -> Array:
+    """Return the anonymous memory beyond the claim, at each of the claim's samples."""
     memory = process.memory.anonymous
     rows = np.maximum(0, np.searchsorted(memory.start_s, claim.start_s + LOOK_S, "right") - 1)
     return np.maximum(0, memory.low[rows] - claim.low)
 
 
-def _outside_frees(process: Process, claim: Series) -> Series:
-    """Without the readings taken in the middle of a free, when the blocks had gone and their pages
-    had not."""
-    unclaimed = _unclaimed(process, claim)
+def _without_mid_free_samples(process: Process, claim: Series) -> Series:
+    """Return the claim without samples that caught a large free, with blocks gone and pages not
+    yet."""
+    unclaimed = _unclaimed_bytes(process, claim)
     excess = unclaimed[1:-1] - np.maximum(unclaimed[:-2], unclaimed[2:])
     fall = claim.low[:-2] - claim.low[1:-1]
     kept = np.ones(len(claim), bool)
@@ -66,42 +77,49 @@ def _outside_frees(process: Process, claim: Series) -> Series:
     return Series(claim.start_s[kept], claim.end_s[kept], claim.low[kept], claim.high[kept])
 
 
-def _claim_in_each(process: Process, part: Part, edges_s: Array, anonymous: Array) -> Array:
-    claim = _outside_frees(process, _before_exit(process, ledger_of(process).claims[part]))
-    unclaimed = _unclaimed(process, claim)
-    # The stretch at each place runs from the reading before that place to the one at it.
+def _claim_per_interval(process: Process, part: Part, edges_s: Array, anonymous: Array) -> Array:
+    """Return the most that one part of the ledger held in each interval. See `site_claims`."""
+    claim = _without_mid_free_samples(
+        process, _before_exit(process, ledger_of(process).claims[part])
+    )
+    unclaimed = _unclaimed_bytes(process, claim)
+    # Element i of these arrays describes the gap between samples i - 1 and i: the bounds on the
+    # claim there, and the memory that it did not account for.
     most = np.maximum(np.append(0, claim.high), np.append(claim.high, claim.high[-1]))
     least = np.minimum(np.append(0, claim.low), np.append(claim.low, 0))
     unclaimed = np.minimum(np.append(unclaimed[0], unclaimed), np.append(unclaimed, unclaimed[-1]))
     for peak in process.peaks:
         # The tracer notices a peak as it ends, and the recorder a little later.
-        place = int(claim.start_s.searchsorted(peak.time_s))
+        gap = int(claim.start_s.searchsorted(peak.time_s))
         size = sum(size for site, size in peak.sites.items() if part_of(site) == part)
-        most[max(0, place - 1) : place + 1] = np.maximum(most[max(0, place - 1) : place + 1], size)
-    places = (claim.start_s.searchsorted(times_s) for times_s in (edges_s[:-1], edges_s[1:]))
-    first, last = (np.clip(anonymous - unclaimed[x], least[x], most[x]) for x in places)
-    # An interval may span several readings, the highest of them in its middle.
+        most[max(0, gap - 1) : gap + 1] = np.maximum(most[max(0, gap - 1) : gap + 1], size)
+    gaps = (claim.start_s.searchsorted(times_s) for times_s in (edges_s[:-1], edges_s[1:]))
+    first, last = (
+        np.clip(anonymous - unclaimed[index], least[index], most[index]) for index in gaps
+    )
+    # An interval may span several samples, and the highest may lie in its middle.
     inside = np.zeros(len(anonymous))
-    cells = np.searchsorted(edges_s, claim.start_s, "right") - 1
-    is_inside = (cells >= 0) & (cells < len(inside))
-    np.maximum.at(inside, cells[is_inside], claim.high[is_inside])
+    intervals = np.searchsorted(edges_s, claim.start_s, "right") - 1
+    is_inside = (intervals >= 0) & (intervals < len(inside))
+    np.maximum.at(inside, intervals[is_inside], claim.high[is_inside])
     highest: Array = np.max([first, last, inside], axis=0)
     return highest
 
 
 def site_claims(process: Process, edges_s: Array, anonymous: Array) -> dict[Part, Array]:
-    """What its sites hold in each interval between two edges, where `anonymous` is its size.
+    """Return what the process's sites hold in each interval between two edges, by ledger part.
 
-    Sites are read less often than sizes. Between two readings they follow the size, as far as
-    those readings and the tracer's peaks allow. A straight line from one to the next would leave
-    the end of a plateau untraced.
+    `anonymous` is the process's anonymous memory in each interval. Sites are sampled less often
+    than that, so between two samples they follow it, within the bounds of those samples and of the
+    tracer's peaks. Linear interpolation would show the end of a plateau as untraced.
     """
     ledger = ledger_of(process)
     parts = (part for part in ledger.site_columns if part in ledger.claims)
-    return {part: _claim_in_each(process, part, edges_s, anonymous) for part in parts}
+    return {part: _claim_per_interval(process, part, edges_s, anonymous) for part in parts}
 
 
 def sites_at_peak(job: Job) -> dict[Site, float]:
+    """Return each site's bytes at the job's peak, summed over processes and hosts."""
     sizes: dict[Site, float] = defaultdict(float)
     for host in job.hosts.values():
         for _, held in holders(host, job.peaks[host.name]):
@@ -111,12 +129,18 @@ def sites_at_peak(job: Job) -> dict[Site, float]:
 
 
 def sites_of_growth(job: Job, report: Report) -> dict[Site, float]:
-    """What the findings are about: the problems if there are any, and else the notes."""
+    """Return what each site gained in the processes that the findings name.
+
+    Only problems count if there are any, and otherwise the notes do. Sites in a managed runtime's
+    heap are left out.
+    """
     problems = [each for each in report.findings if each.severity == "problem"]
     ids = {id_ for each in problems or report.findings if each.sites for id_ in each.processes}
     growths = [each for each in growing_accounts(job) if each.process.id in ids and each.sites]
     gains = [account.sites for account in growths if account.kind is not Kind.STACKS]
-    for process in (job.recording.processes[id_] for id_ in ids - {g.process.id for g in growths}):
+    for process in (
+        job.recording.processes[id_] for id_ in ids - {account.process.id for account in growths}
+    ):
         early = held_at(
             process, process.start_s + WARM_UP_SHARE * (process.end_s - process.start_s)
         )

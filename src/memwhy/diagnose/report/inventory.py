@@ -1,4 +1,8 @@
-"""The report's lists of processes, groups and hosts."""
+"""Builds the report's lists of processes, hosts and groups.
+
+A group is the processes with one role. Its entry says what one more would cost, and how many more
+would fit.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,12 +22,16 @@ from memwhy.model.recording import Host, Process
 from memwhy.model.report import Group, ReportedHost, ReportedProcess
 from memwhy.model.series import Series, median
 
+# Added to each end, so that a process which starts just as another ends counts as overlapping it.
+_OVERLAP_S = 1e-6
 
-def _value(series: Series, time_s: float) -> int | None:
+
+def _bytes_at(series: Series, time_s: float) -> int | None:
     return round(series.at(time_s)) if len(series) else None
 
 
 def process_of(process: Process) -> ReportedProcess:
+    """Return the process's entry, with its sizes as they were once it had settled."""
     has_code = process.status is not None and process.signal is None
     return ReportedProcess(
         id=process.id,
@@ -37,57 +45,68 @@ def process_of(process: Process) -> ReportedProcess:
         exit_code=(process.status or 0) >> 8 if has_code else None,
         signal=process.signal,
         left_running=process.is_left_running,
-        rss_bytes=_value(process.rss, settled_s(process)),
-        pss_bytes=_value(process.detail.pss, settled_s(process)),
+        rss_bytes=_bytes_at(process.rss, settled_s(process)),
+        pss_bytes=_bytes_at(process.detail.pss, settled_s(process)),
         memory=memory_by_kind(process, settled_s(process)),
         libraries=libraries_of(process),
     )
 
 
 def host_of(job: Job, host: Host) -> ReportedHost:
+    """Return the host's entry, with its memory as it stood at the job's peak."""
     peak = job.peaks[host.name]
     total_bytes = next((limit.value for limit in host.limits if limit.source == "host"), None)
     columns = host.usage.available, host.usage.free, host.usage.cached, host.usage.shared
-    figures = (_value(column, peak.time_s) for column in columns)
+    figures = (_bytes_at(column, peak.time_s) for column in columns)
     return ReportedHost(host.name, peak.size_bytes, total_bytes, *figures)
 
 
 def _most_at_once(processes: list[Process]) -> list[Process]:
+    """Return the largest set of these processes that were alive at the same time."""
     if len(processes) == 1:
         return processes
     changes = sorted(
-        [(p.start_s, 1) for p in processes] + [(p.end_s + 1e-6, -1) for p in processes]
+        [(p.start_s, 1) for p in processes] + [(p.end_s + _OVERLAP_S, -1) for p in processes]
     )
     time_s = changes[int(np.argmax(np.cumsum([change for _, change in changes])))][0]
-    return [process for process in processes if process.start_s <= time_s <= process.end_s + 1e-6]
+    return [
+        process for process in processes if process.start_s <= time_s <= process.end_s + _OVERLAP_S
+    ]
 
 
 def _peak_cost_bytes(process: Process) -> float:
-    """What it takes for itself at its largest. A peak that no reading saw counts as its own."""
+    """Return the memory that the process takes for itself alone, at its largest.
+
+    Any part of the kernel's peak RSS that no sample saw is counted as its own.
+    """
     rss, private = process.rss, process.private
-    top_s = float(private.start_s[private.high.argmax()])
+    peak_s = float(private.start_s[private.high.argmax()])
     unseen_bytes = max(0.0, process.peak_rss_bytes - rss.peak)
-    at_top = own_cost_bytes(process, top_s) + private.peak - private.at(top_s)
-    return max(own_cost_bytes(process, settled_s(process)), at_top + unseen_bytes)
+    at_peak_bytes = own_cost_bytes(process, peak_s) + private.peak - private.at(peak_s)
+    return max(own_cost_bytes(process, settled_s(process)), at_peak_bytes + unseen_bytes)
 
 
 def _more_that_fit(job: Job, processes: list[Process]) -> int | None:
-    """With all of them, old and new, at their peaks at once."""
+    """Return how many more such processes fit under the hosts' limits, or None if that is unknown.
+
+    The estimate assumes that all of them, old and new, reach their peaks at once.
+    """
     if not job.ceilings:
         return None
     peaks = {process: _peak_cost_bytes(process) for process in processes}
     cost_bytes, fits = max(peaks.values()), []
-    together = _most_at_once(processes)
-    for host in dict.fromkeys(process.host for process in together):
-        here = [process for process in together if process.host == host]
-        time_s = settled_s(here[-1])
+    concurrent = _most_at_once(processes)
+    for host in dict.fromkeys(process.host for process in concurrent):
+        on_host = [process for process in concurrent if process.host == host]
+        time_s = settled_s(on_host[-1])
         if cost_bytes and (ceiling := job.tightest(host, time_s)):
-            rise_bytes = sum(peaks[each] - own_cost_bytes(each, time_s) for each in here)
+            rise_bytes = sum(peaks[each] - own_cost_bytes(each, time_s) for each in on_host)
             fits.append(int(max(0, ceiling.room_at(time_s) - rise_bytes) // cost_bytes))
     return sum(fits) if fits else None
 
 
 def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Group]:
+    """Yield an entry for each role. `reported` has each process's entry, by id."""
     roles = defaultdict(list)
     for process in job.processes:
         roles[process.group].append(process)
@@ -95,21 +114,21 @@ def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Gro
         measured = [process for process in processes if len(process.private)]
         costs = [own_cost_bytes(process, settled_s(process)) for process in measured]
         cost_bytes = median(costs) if costs else None
-        together = [reported[process.id] for process in _most_at_once(processes)]
+        concurrent = [reported[process.id] for process in _most_at_once(processes)]
         memory: Counter[str] = Counter()
-        for each in together:
+        for each in concurrent:
             memory.update(each.memory)
-        known = [each.pss_bytes for each in together if each.pss_bytes is not None]
+        pss_sizes = [each.pss_bytes for each in concurrent if each.pss_bytes is not None]
         gpu_costs = gpu_inventory.marginal_gpu_bytes(job, measured)
         fits = [_more_that_fit(job, measured) if cost_bytes else None]
         fits.append(gpu_inventory.more_that_fit(measured, gpu_costs))
         yield Group(
             name=name,
-            size=len(together),
+            size=len(concurrent),
             marginal_bytes=None if cost_bytes is None else round(cost_bytes),
             marginal_gpu_bytes=round(max(gpu_costs.values())) if gpu_costs else None,
             more_that_fit=min((fit for fit in fits if fit is not None), default=None),
-            pss_bytes=sum(known) if len(known) == len(together) else None,
+            pss_bytes=sum(pss_sizes) if len(pss_sizes) == len(concurrent) else None,
             memory=dict(memory),
-            libraries=combined(library for each in together for library in each.libraries),
+            libraries=combined(library for each in concurrent for library in each.libraries),
         )

@@ -1,23 +1,28 @@
-"""What pasted text can and cannot show."""
+"""Adjusts a report to what pasted text can and cannot show.
+
+Text from another tool is diagnosed as if it were a recording. This module then withdraws the
+figures that the text does not support, and adds the blind spots that only text has.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
+from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings import pasted_container
 from memwhy.diagnose.findings.next_steps import way_to_stacks
+from memwhy.diagnose.report.pasted_summary import with_percentages
 from memwhy.model.pasted import HOST_SLACK, SHARE_WHOLE_BYTES
-from memwhy.model.recording import Process, Recording
+from memwhy.model.recording import Recording
 from memwhy.model.report import BlindSpot, Finding, Report
 from memwhy.model.thread import Thread, name_lines
-from memwhy.runtimes.jvm.counters import GAUGE, counters_of
-from memwhy.units import count_of, format_size, format_time
+from memwhy.runtimes.jvm.counters import counters_of
+from memwhy.units import count_of, format_size
 
-SHOWN_CATEGORIES = 6
-_PEAK = re.compile(r" The job peaked at [\d.]+ \w+\.")
-# What a size leaves open, by `Pasted.measure`.
-_MEASURES = {
+# The sentence that `verdict` adds, to be removed where the text supports no total.
+_PEAK_SENTENCE = re.compile(r" The job peaked at [\d.]+ \w+\.")
+# What each kind of size cannot tell, by `Pasted.measure`.
+_MEASURE_CAVEATS = {
     "RSS": "RSS does not tell the heap from mapped files or shared memory",
     "working set": "A working set includes files that were read lately, and every process inside",
     "peak": "Slurm samples a job only now and then, and can miss a short peak. Under cgroup v2 it "
@@ -32,132 +37,13 @@ _MEASURES = {
 }
 
 
-def _without_limit(job: Job) -> str:
-    """A scheduler's job of several tasks, whose request the text does not show."""
-    for id_, tasks in job.recording.pasted.tasks.items():
-        label, largest = job.recording.processes[id_].label, format_size(tasks.largest_bytes)
-        if tasks.count is None:
-            return (
-                f"The largest task of {label} peaked at {largest}; `NTasks` would say of how many. "
-            )
-        most = format_size(tasks.count * tasks.largest_bytes)
-        return (
-            f"{label} took up to {most}: the largest of its {tasks.count:,} tasks took {largest}. "
-        )
-    return ""
-
-
-def _fullest(job: Job) -> str:
-    """The container or the job that is nearest to its own limit."""
-    processes, states = job.recording.processes, job.recording.pasted.states
-    own = {each.limit.process: each.limit for each in job.ceilings if each.limit.process}
-    sized = [processes[id_] for id_ in own if processes[id_].peak_rss_bytes]
-    if not sized:
-        return _without_limit(job)
-    process = max(sized, key=lambda each: each.peak_rss_bytes / own[each.id].value)
-    size_bytes, limit_bytes = process.peak_rss_bytes, own[process.id].value
-    verb = "peaked at" if job.recording.pasted.measure == "peak" or job.points > 1 else "uses"
-    state = f" ({states[process.id]})" if process.id in states else ""
-    share = size_bytes / limit_bytes
-    use = f"{format_size(size_bytes)} of its {format_size(limit_bytes)} limit ({share:.0%})"
-    tasks = job.recording.pasted.tasks.get(process.id)
-    if tasks is None:
-        return f"{process.label}{state} {verb} {use}. "
-    if tasks.count is None:
-        return (
-            f"The largest task of {process.label}{state} peaked at {format_size(size_bytes)}. The "
-            f"text does not say how many tasks shared its {format_size(limit_bytes)} limit: add "
-            "`NTasks,NNodes` to `sacct -o`. "
-        )
-    return (
-        f"{process.label}{state} took up to {use}: MaxRSS, {format_size(tasks.largest_bytes)}, is "
-        f"only the largest of {tasks.count:,} tasks that shared that limit. "
-    )
-
-
-def _true_total(job: Job) -> str:
-    sized = [process for process in job.processes if len(process.memory)]
-    if len(sized) < 2 or not all(len(process.detail) for process in sized):
-        return ""
-    total_bytes = sum(process.detail.pss.peak for process in sized)
-    return f"{len(sized):,} processes hold {format_size(total_bytes)}, by the sum of their PSS. "
-
-
-def _by_category(job: Job) -> str:
-    pasted = job.recording.pasted
-    largest = sorted(pasted.categories.items(), key=lambda each: -each[1])[:SHOWN_CATEGORIES]
-    listed = ", ".join(f"{name} {format_size(size_bytes)}" for name, size_bytes in largest)
-    if pasted.measure != "committed":
-        return f"By label, the largest sizes are: {listed}. " if listed else ""
-    total = format_size(max(process.peak_rss_bytes for process in job.processes))
-    return f"The JVM has committed {total}{': ' if listed else ''}{listed}. "
-
-
-def _without_sizes(job: Job) -> str:
-    states = job.recording.pasted.states
-    if taken_bytes := job.recording.pasted.preallocated_bytes:
-        return (
-            f"TensorFlow set aside up to {format_size(taken_bytes)} of a GPU, as it does whatever "
-            "it needs, and no refusal shows. With `TF_FORCE_GPU_ALLOW_GROWTH=true` it takes memory "
-            "only as it is used."
-        )
-    if not states:
-        return "No death for want of memory shows, and no sizes do."
-    id_ = next((id_ for id_, state in states.items() if state.endswith("137")), next(iter(states)))
-    killed = (
-        " That is a SIGKILL, which a failed liveness probe also gives. The node's `dmesg` would "
-        "show a kill for memory."
-    ) * states[id_].endswith("137")
-    return f"{job.recording.processes[id_].label} shows `{states[id_]}`, and no sizes.{killed}"
-
-
-def _with_shares(job: Job, process: Process) -> Process:
-    """With the percentages that its text gave, if any, in place of its heap's sizes."""
-    shares = job.recording.pasted.shares.get(process.id)
-    return process if shares is None else replace(process, gauges={GAUGE: shares})
-
-
-def _too_few_collections(job: Job) -> str:
-    process = max(job.processes, key=lambda each: len(counters_of(each)))
-    old = counters_of(_with_shares(job, process)).old_used
-    last_bytes = old.at(job.recording.duration_s)
-    is_share = job.recording.pasted.measure == "share"
-    held = f"{last_bytes / SHARE_WHOLE_BYTES:.0%}" if is_share else format_size(last_bytes)
-    if job.recording.pasted.has_old_collections is not None:
-        count = count_of(len(old), "collection")
-        return (
-            f"The last of {count} left {held}, and they are too few to judge. Give more of the log."
-        )
-    return (
-        f"The old generation's use is {held}, and too few of its collections show in "
-        f"{count_of(len(old), 'sample')} to judge. Let `jstat -gc -t PID 10s` run over several."
-    )
-
-
-def too_little(job: Job) -> str:
-    (host,) = job.hosts.values()
-    if not (job.processes or job.gpus or len(host.usage)):
-        count = sum(len({**each.pip, **each.conda}) for each in host.environments)
-        return f"This lists {count_of(count, 'package')}, and no memory. Use `memwhy compare`."
-    if job.recording.pasted.measure in ("heap", "share"):
-        return _too_few_collections(job)
-    if not (job.points or job.gpus or len(host.usage)):
-        return _without_sizes(job)
-    if job.is_one_look:
-        what = "A peak" if job.recording.pasted.measure == "peak" else "One snapshot"
-        figures = _by_category(job) or _fullest(job) or _true_total(job)
-        return f"{figures}{what} shows how much is used, but not whether it grows."
-    span = "" if job.recording.in_steps else f" over {format_time(job.recording.duration_s)}"
-    return (
-        f"{_fullest(job)}{count_of(job.points, 'sample')}{span} are too few to judge: take "
-        f"{ENOUGH_STEPS} or more, over at least {ENOUGH_S} s."
-    )
-
-
-def _unseen(job: Job) -> BlindSpot:
+def _measure_blind_spot(job: Job) -> BlindSpot:
+    """Return the blind spot that says what the text's kind of size cannot tell."""
     largest = max(job.processes, key=lambda process: process.peak_rss_bytes)
     measure, sized = job.recording.pasted.measure, [p for p in job.processes if len(p.memory)]
-    summary = _MEASURES.get(measure) if measure != "RSS" or "rss-only" in largest.gaps else None
+    summary = (
+        _MEASURE_CAVEATS.get(measure) if measure != "RSS" or "rss-only" in largest.gaps else None
+    )
     if summary and measure == "RSS" and len(sized) > 1:
         summary += (
             ", so the total is the sum of PSS"
@@ -171,6 +57,8 @@ def _unseen(job: Job) -> BlindSpot:
 
 
 def blind_spots(job: Job) -> Iterator[BlindSpot]:
+    """Yield the assumptions made in reading the text, the parts not read, and what it cannot
+    tell."""
     pasted = job.recording.pasted
     if job.recording.mode != "pasted":
         return
@@ -186,13 +74,15 @@ def blind_spots(job: Job) -> Iterator[BlindSpot]:
             "If those show memory, paste them with their header, or name them with `--column`.",
         )
     if job.processes and (job.points > 1 or not pasted.deaths):
-        yield _unseen(job)
+        yield _measure_blind_spot(job)
 
 
-def _in_shares(job: Job, finding: Finding) -> Finding:
-    """Bytes would be invented, so the finding keeps only what percentages can say."""
+def _in_percentages(job: Job, finding: Finding) -> Finding:
+    """Rewrite a finding that was made from percentages, without the byte figures, which are not
+    real."""
     process = job.recording.processes[finding.processes[0]]
-    old = counters_of(_with_shares(job, process)).old_used
+    old = counters_of(with_percentages(job, process)).old_used
+    # Compare the lows of the first and the last fifth of the samples.
     first, last = (
         part.min() / SHARE_WHOLE_BYTES
         for part in (old.low[: len(old) // 5 + 1], old.low[-(len(old) // 5 + 1) :])
@@ -211,9 +101,12 @@ def _in_shares(job: Job, finding: Finding) -> Finding:
 
 
 def _without_old_collections(job: Job, report: Report) -> Report:
-    """Young collections leave the old generation's garbage, so a rise in it proves no leak."""
-    left = max((counters_of(each).old_used for each in job.processes), key=len)
-    if report.verdict != "inconclusive" or len(left) < 2 or left.low[-1] <= left.low[0]:
+    """Explain an inconclusive GC log whose heap rises, but that has only young collections.
+
+    Those leave the old generation's garbage in place, so the rise does not prove a leak.
+    """
+    old_used = max((counters_of(each).old_used for each in job.processes), key=len)
+    if report.verdict != "inconclusive" or len(old_used) < 2 or old_used.low[-1] <= old_used.low[0]:
         return report
     summary = (
         "What young collections leave of the Java heap rises, but the log has no collection of the "
@@ -223,7 +116,8 @@ def _without_old_collections(job: Job, report: Report) -> Report:
     return replace(report, summary=summary)
 
 
-def _unjudged(report: Report, summary: str) -> Report:
+def _as_inconclusive(report: Report, summary: str) -> Report:
+    """Return the report as inconclusive, with this summary and no detection floor."""
     return replace(
         report,
         verdict="inconclusive",
@@ -233,7 +127,9 @@ def _unjudged(report: Report, summary: str) -> Report:
     )
 
 
-def _within_host(job: Job, report: Report) -> Report:
+def _checked_against_host(job: Job, report: Report) -> Report:
+    """Withdraw the job's total if it exceeds the host's memory, and the verdict if one process
+    does."""
     host_bytes = report.hosts[0].total_bytes or job.recording.pasted.host_bytes
     if not host_bytes or (report.peak_bytes or 0) <= HOST_SLACK * host_bytes:
         return report
@@ -243,7 +139,7 @@ def _within_host(job: Job, report: Report) -> Report:
             f"One process would hold more than the host's {format_size(host_bytes)}, so a figure "
             "was misread, and nothing is judged. Give the unit with `--unit`."
         )
-        report = _unjudged(replace(report, findings=()), summary)
+        report = _as_inconclusive(replace(report, findings=()), summary)
     spot = BlindSpot(
         f"The sizes add up to more than the host's {format_size(host_bytes)}, so no total is "
         "given. They count shared pages again and again, or are of several runs or hosts.",
@@ -251,7 +147,7 @@ def _within_host(job: Job, report: Report) -> Report:
     )
     return replace(
         report,
-        summary=_PEAK.sub("", report.summary),
+        summary=_PEAK_SENTENCE.sub("", report.summary),
         peak_bytes=None,
         peak_seconds=None,
         peak_parts=(),
@@ -263,7 +159,10 @@ def _within_host(job: Job, report: Report) -> Report:
 
 
 def _with_thread(report: Report, thread: Thread) -> Report:
-    """Where no run has a problem, what changed between them is the answer."""
+    """Attach a discussion thread's runs to the report.
+
+    If there are several and none has a problem, the summary says what changed between them.
+    """
     if len(thread.runs) == 1:
         advice = report.findings[0].advice if report.verdict == "problem" else None
         run = replace(thread.runs[0], verdict=report.verdict, summary=report.summary)
@@ -289,11 +188,15 @@ def _with_thread(report: Report, thread: Thread) -> Report:
 
 
 def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -> Report:
-    """Takes back what this text cannot support, and adds what only a text has."""
+    """Return the report without what the pasted text cannot support, and with what only text has.
+
+    The report of a real recording is returned unchanged. `diagnose` is passed in because the module
+    that defines it imports this one.
+    """
     pasted = job.recording.pasted
     if job.recording.mode != "pasted":
         return report
-    report = _within_host(job, _by_measure(job, report, diagnose))
+    report = _checked_against_host(job, _adjusted_for_measure(job, report, diagnose))
     if pasted.has_old_collections is False:
         report = _without_old_collections(job, report)
     for note in pasted_container.find(job):
@@ -302,28 +205,34 @@ def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -
         report = replace(report, summary=summary, findings=(*report.findings, note))
     if report.verdict == "healthy" and any(each.is_refused for each in pasted.unread):
         summary = "Part of the text could not be read, and no problem showed in the rest."
-        report = _unjudged(report, summary)
+        report = _as_inconclusive(report, summary)
     return _with_thread(report, pasted.thread) if pasted.thread else report
 
 
-def _by_measure(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -> Report:
+def _adjusted_for_measure(
+    job: Job, report: Report, diagnose: Callable[[Recording], Report]
+) -> Report:
+    """Withdraw the figures that the text's kind of size does not support.
+
+    A heap that is known only in percentages is diagnosed again, with those scaled to bytes.
+    """
     recording = job.recording
     pasted = recording.pasted
     if pasted.shares and job.points < 2 and not pasted.deaths:
         (host,) = recording.hosts
-        scaled = tuple(_with_shares(job, each) for each in host.processes)
+        scaled = tuple(with_percentages(job, each) for each in host.processes)
         hosts = (replace(host, processes=scaled),)
         judged = diagnose(
             replace(recording, hosts=hosts, pasted=replace(pasted, shares={}, thread=None))
         )
-        findings = tuple(_in_shares(job, each) for each in judged.findings)
-        is_told = any(each.summary in judged.summary for each in judged.findings)
-        summary = findings[0].summary if is_told else judged.summary
-        # The floor is in the bytes that stand for the shares.
+        findings = tuple(_in_percentages(job, each) for each in judged.findings)
+        summary_is_finding = any(each.summary in judged.summary for each in judged.findings)
+        summary = findings[0].summary if summary_is_finding else judged.summary
+        # The detection floor would be in the scaled bytes, which are not real.
         summary = summary.partition(" Any steady leak")[0]
         return replace(report, verdict=judged.verdict, summary=summary, findings=findings)
     if pasted.measure == "rise":
-        summary = _PEAK.sub("", report.summary)
+        summary = _PEAK_SENTENCE.sub("", report.summary)
         report = replace(report, summary=summary, peak_bytes=None, peak_seconds=None, peak_parts=())
     if pasted.measure in ("rise", "use", "size", "heap", "committed"):
         return replace(report, request_bytes=None, request_per_rank_bytes=None)

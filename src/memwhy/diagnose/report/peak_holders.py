@@ -1,7 +1,8 @@
-"""Who held the memory at the peak, by variable, and what deleting some of them would leave.
+"""Finds the variables that held memory at the job's peak, and the `del`s that would lower it.
 
-A peak may be over before it can be looked at. So each look is set against the lines that held the
-peak, and a variable counts only for as much as its own lines had then.
+The evidence is heap snapshots, which the recorder takes as a Python process reaches new highs. A
+peak may be over before a snapshot can be taken. So each snapshot is checked against the lines that
+held the peak, and a variable counts only for as much as its own lines had then.
 """
 
 from collections import defaultdict
@@ -27,54 +28,72 @@ from memwhy.model.recording import Process
 from memwhy.model.report import Deletion, PeakHolder
 from memwhy.model.sites import Frame, Site
 
-# A look at this share of the peak has seen the peak itself.
+# A snapshot of at least this share of the peak's size has seen the peak itself.
 NEAR_SHARE = 0.9
 LEAST_SHARE = 0.01  # of the job's peak, for a holder to be listed
 LEAST_SAVED_SHARE = 0.03  # of a process's peak, for a `del` to be advised
 MOST_HOLDERS, MOST_DELETIONS = 20, 3
+LARGE_SHARE = 0.25  # of the largest process's peak, for another's line to be given as the peak's
 
 
 class AtPeak(NamedTuple):
+    """The holders at the job's peak, and the deletions that would lower it."""
+
     holders: tuple[PeakHolder, ...]
     deletions: tuple[Deletion, ...]
-    sites: dict[Process, Site]  # the stack on which each process came to its peak
-    is_seen: bool | None  # whether a look saw the largest process at its peak, if it is a Python
+    sites: dict[Process, Site]  # the stack that took each process to its peak
+    # Whether a snapshot saw the largest process at its peak. None if none was to be expected.
+    is_seen: bool | None
 
     @property
     def caller(self) -> Frame | None:
-        """The user's line in the last of the large processes to come to its peak."""
-        least_bytes = max((each.peak_rss_bytes for each in self.sites), default=0) / 4
+        """The user's line that took the last of the large processes to its peak."""
+        least_bytes = max((each.peak_rss_bytes for each in self.sites), default=0) * LARGE_SHARE
         large = (each for each in self.sites if each.peak_rss_bytes >= least_bytes)
         last = max(large, key=_reached_s, default=None)
         return self.sites[last].caller if last else None
 
 
 def _reached_s(process: Process) -> float:
-    """When it first came near its peak."""
+    """Return the time at which the process first came near its peak."""
     near_s = process.rss.start_s[process.rss.high >= NEAR_SHARE * process.peak_rss_bytes]
     return min([own_peak_s(process), *near_s[:1]])
 
 
 def _peak_site(process: Process, held: Mapping[Site, float]) -> Site | None:
-    """The last stack that added much since the process was well below its peak."""
-    reached_s, shares = _reached_s(process), process.sites
-    row = int(np.searchsorted(shares.start_s, reached_s)) - 1
-    before = dict(zip(shares.sites, shares.low[row], strict=True)) if row >= 0 else {}
-    gained = with_waiting_lines(process, {x: size - before.get(x, 0) for x, size in held.items()})
+    """Return the stack that took the process to its peak. `held` has each site's bytes then.
+
+    That is the last stack to add much since the process was well below the peak. If no line of the
+    user's did, it is wherever the main thread was running.
+    """
+    reached_s, site_table = _reached_s(process), process.sites
+    row = int(np.searchsorted(site_table.start_s, reached_s)) - 1
+    before = dict(zip(site_table.sites, site_table.low[row], strict=True)) if row >= 0 else {}
+    gained = with_waiting_lines(
+        process, {site: size - before.get(site, 0) for site, size in held.items()}
+    )
     least_bytes = (1 - NEAR_SHARE) * process.peak_rss_bytes / 2
-    gains = {x: size for x, size in gained.items() if size > least_bytes and not x.is_import}
-    if not (lines := {x: [y.line or 0 for y in users_frames(x)] for x in gains if x.caller}):
+    gains = {
+        site: size for site, size in gained.items() if size > least_bytes and not site.is_import
+    }
+    if not (
+        lines := {
+            site: [frame.line or 0 for frame in users_frames(site)] for site in gains if site.caller
+        }
+    ):
         return position_at(process.positions, reached_s)
-    # Several lines may have run between two readings, and the lowest of them ran last.
+    # Several lines may have run between two samples. The one furthest down the file ran last.
     depth = min(map(len, lines.values()))
     return max(lines, key=lambda site: (lines[site][:depth], gains[site]))
 
 
-def _is_near(process: Process, note: Note[Snapshot]) -> bool:
+def _is_near_peak(process: Process, note: Note[Snapshot]) -> bool:
+    """True if the snapshot was taken with the process at about its peak size."""
     return note.body.size_bytes >= NEAR_SHARE * process.peak_rss_bytes
 
 
-def _sites_of(note: Note[Snapshot]) -> dict[int, dict[Site, float]]:
+def sites_by_holder(note: Note[Snapshot]) -> dict[int, dict[Site, float]]:
+    """Return the bytes that each site allocated for each holder, by its index in the snapshot."""
     sites: dict[int, dict[Site, float]] = defaultdict(dict)
     for each in note.body.allocations:
         if 0 <= each.site < len(note.sites):
@@ -82,57 +101,85 @@ def _sites_of(note: Note[Snapshot]) -> dict[int, dict[Site, float]]:
     return sites
 
 
-def _at_peak(
+def _holder_bytes_at_peak(
     process: Process, note: Note[Snapshot], held: Mapping[Site, float], peak_site: Site | None
 ) -> dict[int, float]:
-    """The bytes of each of a look's holders that were there at the peak, by its place."""
-    room, sites, sizes = by_line(held), _sites_of(note), {}
-    # The first run of a line need not be the one that the peak has.
+    """Return how many of each holder's bytes existed at the peak, by its index in the snapshot.
+
+    A snapshot near the peak is taken as it is. For any other, holders draw on what their lines held
+    at the peak, and one that gets less than half of its size counts as absent.
+    """
+    line_budget, sites, sizes = by_line(held), sites_by_holder(note), {}
+    # A line that runs many times may have made other objects at the peak than in this snapshot.
     is_same_time = abs(note.time_s - own_peak_s(process)) < (process.end_s - process.start_s) / 2
-    # No line rebinds these, so they last as long as their function runs.
+    # No later line rebinds an unneeded variable, so it lives as long as its function runs.
     is_earlier = note.time_s - note.body.ago_s < own_peak_s(process)
-    lasting = {x.holder for x in note.body.unneeded if is_earlier and _is_past(peak_site, x)}
-    for place, holder in enumerate(note.body.holders):
-        size_bytes, lines = holder.retained_bytes or 0, by_line(sites[place])
-        if _is_near(process, note) or (place in lasting and not lines):
-            sizes[place] = float(size_bytes)
+    lasting = {
+        each.holder for each in note.body.unneeded if is_earlier and _is_past(peak_site, each)
+    }
+    for index, holder in enumerate(note.body.holders):
+        size_bytes, lines = holder.retained_bytes or 0, by_line(sites[index])
+        if _is_near_peak(process, note) or (index in lasting and not lines):
+            sizes[index] = float(size_bytes)
         elif lines:
             scale = size_bytes / sum(lines.values())
-            taken = {line: min(scale * size, room.get(line, 0)) for line, size in lines.items()}
-            room |= {line: room.get(line, 0) - size for line, size in taken.items()}
-            is_once = is_same_time or all(x.is_straight_line for x in sites[place])
-            is_there = is_once and is_majority(sum(taken.values()), size_bytes)
-            sizes[place] = sum(taken.values()) if is_there else 0
+            taken = {
+                line: min(scale * size, line_budget.get(line, 0)) for line, size in lines.items()
+            }
+            line_budget |= {line: line_budget.get(line, 0) - size for line, size in taken.items()}
+            is_same_run = is_same_time or all(each.is_straight_line for each in sites[index])
+            existed = is_same_run and is_majority(sum(taken.values()), size_bytes)
+            sizes[index] = sum(taken.values()) if existed else 0
     return sizes
 
 
 def _is_past(site: Site | None, unneeded: Unneeded) -> bool:
-    """Whether a stack is in the variable's function, beyond the line after which it could go."""
+    """True if the stack is in the variable's function, past the line after which it could be
+    deleted."""
     frames = users_frames(site) if site else []
-    own = (x for x in frames if (x.file, x.function) == (unneeded.file, unneeded.function))
+    own_frames = (
+        frame
+        for frame in frames
+        if (frame.file, frame.function) == (unneeded.file, unneeded.function)
+    )
     first, last = unneeded.next_turn_lines or (1, 0)
-    return any(x.line and (x.line > unneeded.after_line or first <= x.line <= last) for x in own)
+    return any(
+        frame.line and (frame.line > unneeded.after_line or first <= frame.line <= last)
+        for frame in own_frames
+    )
 
 
 def _peak_without(
     process: Process, held: Mapping[Site, float], peak_site: Site, unneeded: Sequence[Unneeded]
 ) -> float:
-    """The highest that the process would have been at any moment, which may be in another stage."""
-    moments: list[tuple[Site | None, float]] = [(x.site, x.rss_bytes) for x in readings_of(process)]
+    """Return the peak RSS that the process would have had with these variables deleted.
+
+    Every known moment is checked, as the new peak may lie in another stage of the program.
+    """
+    moments: list[tuple[Site | None, float]] = [
+        (other.site, other.rss_bytes) for other in readings_of(process)
+    ]
     moments.append((peak_site, process.peak_rss_bytes))
-    # Earlier peaks may have come and gone between readings.
-    earlier = (x for x in process.peaks if x.rss_bytes < NEAR_SHARE * process.peak_rss_bytes)
+    # Earlier peaks may have come and gone between samples.
+    earlier = (
+        other for other in process.peaks if other.rss_bytes < NEAR_SHARE * process.peak_rss_bytes
+    )
     for peak in earlier:
-        is_past = (site for site in peak.sites if any(_is_past(site, x) for x in unneeded))
+        is_past = (site for site in peak.sites if any(_is_past(site, other) for other in unneeded))
         moments.append((max(is_past, key=peak.sites.__getitem__, default=None), peak.rss_bytes))
-    # Just before each `del`, all that the peak has from earlier lines was there already.
+    # Just before each `del`, everything that earlier lines contributed to the peak already existed.
     for each in unneeded if held else ():
         later_bytes = sum(size for site, size in held.items() if _is_past(site, each))
         sooner = (
-            x for x in unneeded if x.function == each.function and x.after_line < each.after_line
+            other
+            for other in unneeded
+            if other.function == each.function and other.after_line < each.after_line
         )
         moments.append(
-            (None, process.peak_rss_bytes - later_bytes - sum(x.freed_bytes for x in sooner))
+            (
+                None,
+                process.peak_rss_bytes - later_bytes - sum(other.freed_bytes for other in sooner),
+            )
         )
     return max(
         size - sum(each.freed_bytes for each in unneeded if _is_past(site, each))
@@ -141,12 +188,15 @@ def _peak_without(
 
 
 def _deletions(
-    process: Process, held: Mapping[Site, float], peak_site: Site, found: Sequence[Unneeded]
+    process: Process, held: Mapping[Site, float], peak_site: Site, candidates: Sequence[Unneeded]
 ) -> Iterator[Deletion]:
-    """The largest first, each with the peak that is left once it and those before it are done."""
+    """Yield the deletions worth making, largest first.
+
+    Each has the peak that is left once it and those before it are made.
+    """
     chosen: list[Unneeded] = []
     peak_bytes = float(process.peak_rss_bytes)
-    for each in sorted(found, key=lambda each: -each.freed_bytes)[:MOST_DELETIONS]:
+    for each in sorted(candidates, key=lambda each: -each.freed_bytes)[:MOST_DELETIONS]:
         left_bytes = _peak_without(process, held, peak_site, [*chosen, each])
         if peak_bytes - left_bytes >= LEAST_SAVED_SHARE * process.peak_rss_bytes:
             chosen, peak_bytes = [*chosen, each], left_bytes
@@ -161,57 +211,73 @@ def _deletions(
 
 
 def _made_at(holder: Holder, sites: Mapping[Site, float]) -> Frame | None:
-    """The line that made most of it, in the variable's own function if that is on the stack."""
+    """Return the line that allocated most of a variable, in its own function if that is on the
+    stack."""
     function = holder.path[0].partition(" in ")[2].removesuffix("()").rpartition(".")[2]
     sizes: dict[Frame, float] = defaultdict(float)
     for site, size in sites.items():
-        own = [x for x in users_frames(site) if x.function == (function or "<module>")]
-        if frame := own[-1] if own else site.caller:
+        own_frames = [
+            each for each in users_frames(site) if each.function == (function or "<module>")
+        ]
+        if frame := own_frames[-1] if own_frames else site.caller:
             sizes[frame] += size
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _of_process(
+def _holders_and_deletions(
     process: Process, held: Mapping[Site, float], peak_site: Site | None
 ) -> tuple[list[PeakHolder], list[Deletion]]:
-    notes = (x for x in notes_on(process.notes, SNAPSHOT, Snapshot) if x.time_s >= process.start_s)
-    looks = [(note, _at_peak(process, note, held, peak_site)) for note in notes]
-    if not looks:
+    """Return one process's holders and deletions, from the snapshot that best shows its peak."""
+    notes = (
+        each
+        for each in notes_on(process.notes, SNAPSHOT, Snapshot)
+        if each.time_s >= process.start_s
+    )
+    snapshots = [(note, _holder_bytes_at_peak(process, note, held, peak_site)) for note in notes]
+    if not snapshots:
         return [], []
-    note, sizes = max(looks, key=lambda pair: (_is_near(process, pair[0]), sum(pair[1].values())))
+    note, sizes = max(
+        snapshots, key=lambda pair: (_is_near_peak(process, pair[0]), sum(pair[1].values()))
+    )
     unneeded = {
-        x.holder: x for x in note.body.unneeded if sizes.get(x.holder) and _is_past(peak_site, x)
+        each.holder: each
+        for each in note.body.unneeded
+        if sizes.get(each.holder) and _is_past(peak_site, each)
     }
-    sites, found = _sites_of(note), []
-    for place, size in sizes.items():
-        holder = note.body.holders[place]
-        made = _made_at(holder, sites[place])
-        found.append(
+    sites, peak_holders = sites_by_holder(note), []
+    for index, size in sizes.items():
+        holder = note.body.holders[index]
+        made = _made_at(holder, sites[index])
+        peak_holders.append(
             PeakHolder(
                 path=holder.path,
                 bytes=round(size),
                 process=process.id,
-                last_used_line=unneeded[place].last_used_line if place in unneeded else None,
+                last_used_line=unneeded[index].last_used_line if index in unneeded else None,
                 made_at=caller_of(made) if made else None,
                 object_type=holder.container_type or holder.object_type,
             )
         )
-    return found, [*_deletions(process, held, peak_site, [*unneeded.values()])] if peak_site else []
+    return peak_holders, [
+        *_deletions(process, held, peak_site, [*unneeded.values()])
+    ] if peak_site else []
 
 
 def _is_large(process: Process) -> bool:
-    """Whether its peak is one that the recorder would look at, given the time."""
+    """True if the process's peak is large enough for the recorder to snapshot, given the time."""
     return process.peak_rss_bytes - process.memory.file.peak > LEAST_PEAK_BYTES / NEAR_SHARE
 
 
 def at_peak(job: Job, peak_bytes: int) -> AtPeak:
-    found: list[PeakHolder] = []
+    """Return the holders at the job's peak of `peak_bytes`, over all its processes."""
+    all_holders: list[PeakHolder] = []
     deletions: list[Deletion] = []
     sites: dict[Process, Site] = {}
     for host in job.hosts.values():
         time_s = job.peaks[host.name].time_s
         for process, held in holders(host, job.peaks[host.name]):
-            # What it had at its own peak says nothing of the job's, unless those were together.
+            # A process's own peak explains the job's only if it was near that size at the job's
+            # peak.
             is_high = is_majority(
                 max(sum(held.values()), process.rss.at(time_s)), process.peak_rss_bytes
             )
@@ -219,14 +285,19 @@ def at_peak(job: Job, peak_bytes: int) -> AtPeak:
                 continue
             if site := _peak_site(process, held):
                 sites[process] = site
-            own, advised = _of_process(process, held, site)
-            found, deletions = found + own, deletions or advised
+            process_holders, advised = _holders_and_deletions(process, held, site)
+            all_holders, deletions = all_holders + process_holders, deletions or advised
     largest = max(job.processes, key=lambda each: each.peak_rss_bytes, default=None)
     listed = sorted(
-        (x for x in found if x.bytes >= LEAST_SHARE * peak_bytes), key=lambda x: -x.bytes
+        (each for each in all_holders if each.bytes >= LEAST_SHARE * peak_bytes),
+        key=lambda each: -each.bytes,
     )
     is_seen = None
     if largest and _is_large(largest):
-        looks = [*notes_on(largest.notes, SNAPSHOT, Snapshot)]
-        is_seen = any(_is_near(largest, x) for x in looks) if looks or largest.positions else None
+        snapshots = [*notes_on(largest.notes, SNAPSHOT, Snapshot)]
+        is_seen = (
+            any(_is_near_peak(largest, each) for each in snapshots)
+            if snapshots or largest.positions
+            else None
+        )
     return AtPeak(tuple(listed[:MOST_HOLDERS]), tuple(deletions), sites, is_seen)

@@ -1,4 +1,8 @@
-"""What to ask a scheduler for. It may be too high, but must never be too low."""
+"""Works out how much memory to request from a scheduler such as Slurm or Kubernetes.
+
+The request may be too high, but must never be too low. Where the recording cannot promise that,
+none is given.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,17 +23,23 @@ from memwhy.model.report import Finding, Verdict
 from memwhy.model.series import Array
 from memwhy.units import MIB, format_size
 
-# Runs differ, and the kernel's own memory for the job counts against most limits too.
+# The margin. Runs differ, and the kernel's own memory for the job counts against most limits too.
 REQUEST_FACTOR = 1.2
-# A request is rounded up in steps, and from this factor above the peak it says why.
-LEAST_STEP_BYTES, EXPLAINED_FACTOR = 16 * MIB, 1.4
-# A peak is noticed up to this long after it came.
+# A request is rounded up in steps of at least this size.
+LEAST_STEP_BYTES = 16 * MIB
+# A request that is more than this factor above the peak comes with an explanation.
+EXPLAINED_FACTOR = 1.4
+# A peak is noticed up to this long after it happened.
 NOTICED_WITHIN_S = 3
 
 
-def _above_readings(process: Process, times_s: Array) -> Array:
-    """How much larger than its readings it may have been at each time. A peak that is over before
-    the next reading may come again at any moment, and the kernel would not tell."""
+def _unsampled_excess(process: Process, times_s: Array) -> Array:
+    """Return how far above its samples the process's RSS may have been, at each time.
+
+    The kernel's high-water mark (VmHWM) reveals a peak that fell between two samples, but only
+    once. Such a peak may have recurred at any later time. The excess is 0 if two samples in a row
+    saw the peak.
+    """
     rss = process.rss
     is_at_peak = rss.low * PEAK_TOLERANCE >= process.peak_rss_bytes
     if (is_at_peak[1:] & is_at_peak[:-1]).any() or not process.peak_rss_bytes:
@@ -42,25 +52,35 @@ def _above_readings(process: Process, times_s: Array) -> Array:
 
 
 def worst_bytes(job: Job, host: Host) -> float:
-    """Brief peaks count as simultaneous, unless the processes' lives show that they were not."""
-    total, counts = host.job.total, [float(job.peaks[host.name].size_bytes or 0)]
+    """Return the most that the job may have used on this host, with no margin.
+
+    Brief peaks of different processes count as simultaneous, unless their lifetimes rule that out.
+    A scheduler's own count is used if it is higher.
+    """
+    total, estimates = host.job.total, [float(job.peaks[host.name].size_bytes or 0)]
     if len(total) and job.recording.mode == "run":
-        marked = (process for process in host.processes if not counts_pages_twice(process))
-        unseen = sum(_above_readings(process, total.start_s) for process in marked)
-        counts.append(float(np.max(total.low + unseen)))
-    own = (each for each in job.ceilings if each.limit.host == host.name)
-    return max(counts + [each.use.peak for each in own if each.limit.source == "scheduler"])
+        processes = (process for process in host.processes if not counts_pages_twice(process))
+        excess = sum(_unsampled_excess(process, total.start_s) for process in processes)
+        estimates.append(float(np.max(total.low + excess)))
+    ceilings = (each for each in job.ceilings if each.limit.host == host.name)
+    return max(estimates + [each.use.peak for each in ceilings if each.limit.source == "scheduler"])
 
 
 def _untouched_bytes(process: Process) -> float:
-    """Of the buffers that it holds at the end, what it has yet to fill."""
-    shares = process.sites
-    columns = [column for column, site in enumerate(shares.sites) if is_programs_buffer(site)]
-    return float((shares.reserved - shares.low)[-1, columns].sum()) if len(shares) else 0
+    """Return the bytes of the process's buffers that were allocated, but still untouched at the
+    end."""
+    site_table = process.sites
+    columns = [column for column, site in enumerate(site_table.sites) if is_programs_buffer(site)]
+    return (
+        float((site_table.reserved - site_table.low)[-1, columns].sum()) if len(site_table) else 0
+    )
 
 
 def _sharers(job: Job, ids: Sequence[str], ceiling_bytes: int) -> set[str]:
-    """All that map the segment which these are filling. It fills only once."""
+    """Return the ids of all processes that map the segment that `ids` are filling.
+
+    The segment fills only once, however many map it.
+    """
     return {
         id_
         for host in job.hosts.values()
@@ -70,9 +90,10 @@ def _sharers(job: Job, ids: Sequence[str], ceiling_bytes: int) -> set[str]:
     }
 
 
-def _to_come(job: Job, findings: Sequence[Finding], is_whole: bool) -> dict[str, float]:
-    """What each process will still take, by the known ceilings."""
-    to_come = {p.id: 0 if is_whole else _untouched_bytes(p) for p in job.processes}
+def _future_bytes(job: Job, findings: Sequence[Finding], ran_to_end: bool) -> dict[str, float]:
+    """Return how much more each process will take, by id: untouched buffers, or room to a
+    ceiling."""
+    future = {p.id: 0 if ran_to_end else _untouched_bytes(p) for p in job.processes}
     counted: set[str] = set()
     for finding in findings:
         if finding.memory == "shared" and finding.ceiling_bytes:
@@ -83,12 +104,14 @@ def _to_come(job: Job, findings: Sequence[Finding], is_whole: bool) -> dict[str,
             peaks = sum(job.recording.processes[id_].peak_rss_bytes for id_ in finding.processes)
             for id_ in finding.processes:
                 each_bytes = (finding.ceiling_bytes - peaks) / len(finding.processes)
-                to_come[id_] = max(to_come[id_], each_bytes)
-    return to_come
+                future[id_] = max(future[id_], each_bytes)
+    return future
 
 
 def rounded(size_bytes: float) -> int | None:
+    """Return the request for a size: with the margin added, and rounded up. It is None for 0."""
     wanted_bytes = REQUEST_FACTOR * size_bytes
+    # The step is a power of two, from a sixteenth to an eighth of the request.
     step_bytes = max(LEAST_STEP_BYTES, 1 << max(0, int(wanted_bytes).bit_length() - 4))
     return math.ceil(wanted_bytes / step_bytes) * step_bytes or None
 
@@ -96,36 +119,44 @@ def rounded(size_bytes: float) -> int | None:
 def requests(
     job: Job, findings: Sequence[Finding], ending: Ending, verdict: Verdict
 ) -> tuple[int | None, int | None]:
-    """For each host, and for each rank. A run that was cut short has not shown its peak, and
-    gets a request only if it has shown a ceiling."""
-    is_seen = not any(unseen_parts(job)) and all(host.is_covered for host in job.hosts.values())
-    is_whole = ending.how == "success" and is_seen
+    """Return the request for each host and for each rank. Either is None if it cannot be given.
+
+    A job with a problem gets none. A run that was cut short has not shown its peak, so gets one
+    only if it has shown a ceiling.
+    """
+    is_fully_recorded = not any(unseen_parts(job)) and all(
+        host.is_covered for host in job.hosts.values()
+    )
+    ran_to_end = ending.how == "success" and is_fully_recorded
     has_ceiling = verdict == "healthy" and any(finding.ceiling_bytes for finding in findings)
     is_unsettled = any(each.kind == UNSETTLED for each in findings)
-    is_open = job.is_long_enough and (is_unsettled or hidden_heaps(job.while_running, findings))
-    if verdict == "problem" or not (has_ceiling or (is_whole and not is_open)):
+    is_in_doubt = job.is_long_enough and (is_unsettled or hidden_heaps(job.while_running, findings))
+    if verdict == "problem" or not (has_ceiling or (ran_to_end and not is_in_doubt)):
         return None, None
-    to_come = _to_come(job, findings, is_whole)
+    future = _future_bytes(job, findings, ran_to_end)
     by_host = (
-        worst_bytes(job, host) + sum(to_come[process.id] for process in host.processes)
+        worst_bytes(job, host) + sum(future[process.id] for process in host.processes)
         for host in job.hosts.values()
     )
     ranks = (p for p in job.processes if p.label.startswith(("rank ", "spawned rank ")))
-    by_rank = (rank.peak_rss_bytes + to_come[rank.id] for rank in ranks)
+    by_rank = (rank.peak_rss_bytes + future[rank.id] for rank in ranks)
     return rounded(max(by_host)), rounded(max(by_rank, default=0))
 
 
 def explanation_of_request(
     job: Job, findings: Sequence[Finding], ending: Ending, request_bytes: int | None
 ) -> str | None:
-    """Why a request is far more than the peak and the usual margin."""
+    """Return a sentence on why the request is far above the peak, or None if it is not."""
     peak_bytes = max(peak.size_bytes or 0 for peak in job.peaks.values())
     if not request_bytes or request_bytes <= EXPLAINED_FACTOR * peak_bytes + LEAST_STEP_BYTES:
         return None
     worst = max(worst_bytes(job, host) for host in job.hosts.values())
-    to_come_bytes = sum(_to_come(job, findings, ending.how == "success").values())
-    if to_come_bytes > worst - peak_bytes:
-        return f"That allows for {format_size(to_come_bytes)} that it has yet to fill."
-    if any(x.limit.source == "scheduler" and x.use.peak >= worst for x in job.ceilings):
+    future_bytes = sum(_future_bytes(job, findings, ending.how == "success").values())
+    if future_bytes > worst - peak_bytes:
+        return f"That allows for {format_size(future_bytes)} that it has yet to fill."
+    if any(
+        ceiling.limit.source == "scheduler" and ceiling.use.peak >= worst
+        for ceiling in job.ceilings
+    ):
         return f"The scheduler counts {format_size(worst)}, with shared pages in every process."
     return f"Its processes' brief peaks add up to {format_size(worst)} if they come together."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.report.history import values_at
+from memwhy.diagnose.report.history import latest_highs
 from memwhy.model.recording import Process
 from memwhy.model.series import Array, Series
 from memwhy.render.mask import NoMask
@@ -26,7 +26,7 @@ def _columns(job: Job, process: Process) -> list[Array]:
     times_s, nothing = process.memory.start_s, np.zeros(0)
 
     def latest(*parts: Series) -> Array:
-        known = [values_at(p, times_s) * (times_s >= p.start_s[0]) for p in parts if len(p)]
+        known = [latest_highs(p, times_s) * (times_s >= p.start_s[0]) for p in parts if len(p)]
         return np.sum(known, axis=0) if known else nothing
 
     memory = process.memory

@@ -1,2 +1,4 @@
-"""Findings about GPU memory.
-They may import `findings.growth`, `accounting` and `series`."""
+"""Findings about GPU memory: leaks, cache growth, hoarding and refused allocations.
+
+They may import `findings.growth`, `accounting` and `series`.
+"""

@@ -1,4 +1,4 @@
-"""What makes each framework leave GPU memory to others."""
+"""Detects a process's GPU framework, and says how to make it leave GPU memory to others."""
 
 import re
 
@@ -14,15 +14,16 @@ _TRUE, _FALSE = ("true",), ("false", "False", "0")
 
 
 def frameworks_of(process: Process) -> list[str]:
+    """Return the frameworks that the process has loaded, by its libraries or else by its stacks."""
     files = {frame.file or "" for site in process.sites.sites for frame in site.stack}
     for paths in (process.libraries, files):
         text = "\n".join(paths)
-        if found := [name for name, sign in _FRAMEWORKS.items() if sign.search(text)]:
+        if found := [name for name, pattern in _FRAMEWORKS.items() if pattern.search(text)]:
             return found
     return []
 
 
-def _tensorflow(process: Process) -> str:
+def _tensorflow_cure(process: Process) -> str:
     if process.settings.get("TF_FORCE_GPU_ALLOW_GROWTH") in _TRUE:
         return (
             "TensorFlow already grows on demand here, and never gives memory back: cap it with "
@@ -34,7 +35,7 @@ def _tensorflow(process: Process) -> str:
     )
 
 
-def _jax(process: Process) -> str:
+def _jax_cure(process: Process) -> str:
     # JAX refuses to start with both names set, so the advice keeps to the one in use.
     new, old = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
     name = new if process.settings.get(new) else old
@@ -52,11 +53,12 @@ def _jax(process: Process) -> str:
 
 
 def has_expandable_segments(process: Process) -> bool:
+    """True if PyTorch's `expandable_segments`, which avoids most fragmentation, is already on."""
     names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
     return any("expandable_segments:True" in process.settings.get(name, "") for name in names)
 
 
-def _pytorch(process: Process) -> str:
+def _pytorch_cure(process: Process) -> str:
     setting = "" if has_expandable_segments(process) else f", set {EXPANDABLE}"
     return (
         "PyTorch keeps freed GPU memory in its cache: drop the tensors and call "
@@ -65,11 +67,13 @@ def _pytorch(process: Process) -> str:
     )
 
 
-def cure_for(holder: Process) -> str:
-    cures = {"TensorFlow": _tensorflow, "JAX": _jax, "PyTorch": _pytorch}
-    loaded = frameworks_of(holder)
+def hoarding_cure(process: Process) -> str:
+    """Return the advice for a process that holds most of a GPU, given its frameworks and
+    settings."""
+    cures = {"TensorFlow": _tensorflow_cure, "JAX": _jax_cure, "PyTorch": _pytorch_cure}
+    loaded = frameworks_of(process)
     # PyTorch takes only what it is asked for, so beside one that preallocates it is not the cause.
     chosen = [name for name in loaded if name != "PyTorch"] or loaded
-    cure = "; ".join(cures[name](holder) for name in chosen)
-    cure = cure or f"Make {holder.label} take GPU memory only as it needs it"
+    cure = "; ".join(cures[name](process) for name in chosen)
+    cure = cure or f"Make {process.label} take GPU memory only as it needs it"
     return f"{cure}, or hide the GPUs from it with an empty CUDA_VISIBLE_DEVICES if it needs none."

@@ -1,4 +1,5 @@
-"""`leak` of `gpu` memory, and the note for a cache that fills."""
+"""Builds the `leak` finding for GPU memory, and the `levelled-off` note for a cache that warms
+up."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,8 +10,8 @@ from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.gpu import WHOLE_DEVICE, in_use
 from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
 from memwhy.diagnose.findings.growth.common import (
-    describe,
     gain_phrase,
+    growth_finding,
     pace_phrase,
     size_phrase,
     with_unexplained,
@@ -21,6 +22,7 @@ from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
 from memwhy.units import MIB
 
+# A smaller warm-up is not worth a note.
 LEAST_NOTED_BYTES = 64 * MIB
 
 
@@ -32,7 +34,7 @@ _PROFILERS = {
 
 
 def _advice(account: Account) -> str:
-    """A holder that is known has a cure of its own, which replaces this."""
+    """Return general advice. If a holder is known, its own cure replaces this later."""
     framework = account.cuda.device.framework if account.cuda else None
     if account.sites:
         if account.kind is Kind.GPU:
@@ -49,7 +51,9 @@ def _advice(account: Account) -> str:
     )
 
 
-def of_gpu(job: Job, cause: Cause) -> Finding:
+def leak_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding for growth on a GPU: of tensors, of other memory, or of the whole
+    device."""
     accounts, first = cause.accounts, cause.accounts[0]
     devices = list(dict.fromkeys(each.gpu for each in accounts if each.gpu))
     where = first.cuda.label if first.cuda else devices[0].label
@@ -65,11 +69,12 @@ def of_gpu(job: Job, cause: Cause) -> Finding:
             "Which process holds it is hidden here, and it may be one outside the job: check with "
             "`nvidia-smi` on the host, then look for arrays that are kept from step to step."
         )
-    finding = describe(job, cause, kind="leak", summary=summary, advice=advice)
+    finding = growth_finding(job, cause, kind="leak", summary=summary, advice=advice)
     return with_unexplained(finding, cause) if first.sites else finding
 
 
 def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
+    """Return the note for these rises, each a process id with its first and its peak bytes."""
     ids, firsts, tops = zip(*rises, strict=True)
     names = name_processes([job.recording.processes[id_] for id_ in ids])
     return Finding(
@@ -86,8 +91,13 @@ def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
 
 
 def find_warm_ups(job: Job) -> Iterator[Finding]:
+    """Yield a note for each role whose GPU memory rose and then stopped."""
     accounts = growing_accounts(job)
-    growing = {(x.gpu, x.process) for x in accounts if x.bound or x.rate.still_to_come is None}
+    growing = {
+        (each.gpu, each.process)
+        for each in accounts
+        if each.bound or each.rate.still_to_come is None
+    }
     rises = defaultdict(list)
     for gpu in job.gpus:
         for id_, held in gpu.held.items():

@@ -1,22 +1,27 @@
-"""Why PyTorch was refused memory, from the figures that its error gives: a full GPU, a cache in
-pieces, or a neighbour. Each has another cure."""
+"""Explains a CUDA out-of-memory error from the figures in PyTorch's message.
+
+The usual causes are a full GPU, a fragmented cache and another process, and each has its own cure.
+The keys of `Death.parts` are: "allocated" (live tensors), "cached" (reserved and unused),
+"reserved" (their sum), "own" (the whole process), "free" (on the device) and "allowed" (the
+process's cap).
+"""
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.model.pasted import Death
 from memwhy.units import GIB, format_size
 
-# A cache or a neighbour under this share of the GPU is not why it is full.
-TELLING_SHARE = 0.08
+# A cache or another process under this share of the GPU is not why it is full.
+SIGNIFICANT_SHARE = 0.08
 # The CUDA context and its libraries take up to about this, which old errors do not show.
 CONTEXT_BYTES = 1.5 * GIB
-_SMALLER = (
+_USE_LESS = (
     "Use a smaller batch, mixed precision or activation checkpointing. If it fails only after many "
     "steps, look for tensors that are kept, such as a loss stored without `.item()`."
 )
 
 
 def _outside_bytes(death: Death) -> float:
-    """What other processes surely hold."""
+    """Return a lower bound on the bytes that other processes hold on the GPU."""
     parts, total = death.parts, death.limit_bytes
     if death.held or not total or "free" not in parts or not parts.keys() & {"own", "reserved"}:
         return sum(death.held.values())
@@ -24,13 +29,14 @@ def _outside_bytes(death: Death) -> float:
     return max(0, total - parts["free"] - own)
 
 
-def _neighbour(job: Job, death: Death) -> tuple[str, str]:
+def _blame_other_process(job: Job, death: Death) -> tuple[str, str]:
+    """Return the cause and the cure where another process holds the memory."""
     parts = death.parts
     if death.held:
         largest = max(death.held, key=death.held.__getitem__)
         more = f", and others {format_size(sum(death.held.values()) - death.held[largest])}"
         who = f"Another process (pid {job.recording.processes[largest].pid}) holds "
-        who += format_size(death.held[largest]) + more * (len(death.held) > 1)
+        who += format_size(death.held[largest]) + (more if len(death.held) > 1 else "")
     else:
         rest = (death.limit_bytes or 0) - parts["free"] - parts.get("own", parts.get("reserved", 0))
         who = f"Another process holds up to {format_size(rest)}"
@@ -43,7 +49,10 @@ def _neighbour(job: Job, death: Death) -> tuple[str, str]:
 
 
 def cause_of(job: Job, death: Death, is_expandable: bool = False) -> tuple[str, str]:
-    """A sentence on the cause, and the cure."""
+    """Return a sentence on the cause, and the cure.
+
+    `is_expandable` says that `expandable_segments` was on, which rules out fragmentation.
+    """
     parts, total, asked = death.parts, death.limit_bytes or 0, death.asked_bytes or 0
     free, cached, outside = parts.get("free", 0), parts.get("cached", 0), _outside_bytes(death)
     tensors = format_size(parts.get("allocated", 0))
@@ -59,32 +68,36 @@ def cause_of(job: Job, death: Death, is_expandable: bool = False) -> tuple[str, 
             f"It is allowed only {format_size(parts['allowed'])}, and tensors hold {tensors}.",
             "Raise the share that is given to `torch.cuda.set_per_process_memory_fraction`.",
         )
-    least = max(TELLING_SHARE * total, asked - free)
-    if asked > free and outside >= max(least, cached):
-        return _neighbour(job, death)
+    needed = max(SIGNIFICANT_SHARE * total, asked - free)
+    if asked > free and outside >= max(needed, cached):
+        return _blame_other_process(job, death)
     fits = " The request would have fitted in the cache, but not in one piece."
-    if asked > free and cached >= least and not is_expandable:
+    if asked > free and cached >= needed and not is_expandable:
         return (
             f"Tensors hold {tensors}, and {format_size(cached)} more is in PyTorch's cache, "
             "fragmented into pieces that are too small." + (fits if cached >= asked else ""),
             "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` (before PyTorch 2.1, "
             "`max_split_size_mb:128`).",
         )
-    if asked < free - TELLING_SHARE * total:
+    if asked < free - SIGNIFICANT_SHARE * total:
         return (
             "The driver refused although it showed room.",
             "Another process may have taken it just then. On Windows and WSL, also check the "
             "host's own memory and its page file. `set_per_process_memory_fraction` does this too.",
         )
-    others = f" Other processes hold {format_size(outside)}." * (outside >= TELLING_SHARE * total)
+    has_others = outside >= SIGNIFICANT_SHARE * total
+    others = f" Other processes hold {format_size(outside)}." if has_others else ""
     if others and outside > parts["allocated"]:
-        return _neighbour(job, death)
-    full = "The GPU is full" if free < TELLING_SHARE * total else "That does not fit"
-    return f"{full}: tensors hold {tensors}.{others}{fits if cached >= asked > 0 else ''}", _SMALLER
+        return _blame_other_process(job, death)
+    full = "The GPU is full" if free < SIGNIFICANT_SHARE * total else "That does not fit"
+    return (
+        f"{full}: tensors hold {tensors}.{others}{fits if cached >= asked > 0 else ''}",
+        _USE_LESS,
+    )
 
 
 def explain_refusal(job: Job, death: Death) -> tuple[str, str]:
-    """The summary, and the cure."""
+    """Return the summary and the cure for a pasted error."""
     (victim,) = (job.recording.processes[id_] for id_ in death.victims)
     asked = format_size(death.asked_bytes) if death.asked_bytes else "memory"
     free = f"{format_size(death.parts['free'])} free of " if "free" in death.parts else ""

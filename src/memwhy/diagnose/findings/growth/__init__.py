@@ -1,4 +1,9 @@
-"""A decision in, words and a cure out. Nothing here judges."""
+"""Writes a finding for each cause of growth that `diagnose.judge` has decided on.
+
+A cause is a set of accounts that grow for one reason, and an account is one owner's part of a
+process's memory. Each module here words one kind of account. None of them decides whether the
+growth is a problem.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,44 +30,55 @@ from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
 from memwhy.diagnose.judge import Cause, causes_of
 from memwhy.model.report import Finding
 
-_WORDS: dict[Kind, Callable[[Job, Cause], Finding]] = {
-    Kind.TRACED: leak.of_lines,
-    Kind.HOLDER: leak.of_lines,
-    Kind.ONCE: leak.of_stages,
-    Kind.UNEXPLAINED: leak.of_unexplained,
-    Kind.RUNTIME: runtime_heap.of_heap,
-    Kind.FREE_HEAP: fragmentation.of_free_space,
-    Kind.FREE_ARENAS: fragmentation.of_free_space,
-    Kind.STACKS: threads.of_stacks,
-    Kind.PROCESSES: children.of_pile,
-    Kind.SEGMENTS: shared.of_segments,
-    Kind.SHARED: shared.of_mappings,
-    Kind.COPIED: copy_on_write.of_copies,
+_BUILDERS: dict[Kind, Callable[[Job, Cause], Finding]] = {
+    Kind.TRACED: leak.traced_finding,
+    Kind.HOLDER: leak.traced_finding,
+    Kind.ONCE: leak.one_time_work_finding,
+    Kind.UNEXPLAINED: leak.unexplained_finding,
+    Kind.RUNTIME: runtime_heap.heap_finding,
+    Kind.FREE_HEAP: fragmentation.free_space_finding,
+    Kind.FREE_ARENAS: fragmentation.free_space_finding,
+    Kind.STACKS: threads.stacks_finding,
+    Kind.PROCESSES: children.children_finding,
+    Kind.SEGMENTS: shared.segments_finding,
+    Kind.SHARED: shared.mappings_finding,
+    Kind.COPIED: copy_on_write.copies_finding,
 }
 
 
-def _is_measured(account: Account) -> bool:
-    """Bytes that only walks found, in no container and not lost, are too little to go on."""
+def _has_firm_evidence(account: Account) -> bool:
+    """False for growth that only heap walks saw, in blocks that are neither lost nor in a
+    container."""
     is_counted = any(each.entries is not None or each.state == "lost" for each in account.holders)
     return is_counted or account.kind is not Kind.HOLDER
 
 
 def _is_filling(account: Account) -> bool:
+    """True if the account has a bound, unless that is a full container whose growth is slowing."""
     bound = account.bound
     is_full = bound and bound.cap is Cap.CAPACITY and not bound.room_bytes
     return bool(bound) and not (is_full and account.rate.is_slowing)
 
 
-def _is_worth_telling(cause: Cause) -> bool:
-    """Growth that slows to a ceiling, or has filled its container, gets a `levelled-off` note."""
+def _is_worth_reporting(cause: Cause) -> bool:
+    """True if the cause gets a finding here.
+
+    Growth that slows to a ceiling, or has filled its container, gets a `levelled-off` note instead.
+    """
     if cause.decision.state is State.BOUNDED:
-        return any(_is_filling(x) and x.rate.total_growth >= NOISE_BYTES for x in cause.accounts)
+        return any(
+            _is_filling(each) and each.rate.total_growth >= NOISE_BYTES for each in cause.accounts
+        )
     if cause.decision.state is State.HARMLESS:
-        return any(x.rate.is_steady and x.is_repeated and _is_measured(x) for x in cause.accounts)
+        return any(
+            each.rate.is_steady and each.is_repeated and _has_firm_evidence(each)
+            for each in cause.accounts
+        )
     return cause.decision.state > State.HARMLESS
 
 
 def _with_limit(job: Job, cause: Cause, finding: Finding) -> Finding:
+    """Add the limit that the growth would reach first, and the time until then."""
     if not cause.ceiling or cause.decision.state is State.BOUNDED:
         return finding
     pace = sum(account.rate.pace for account in cause.accounts)
@@ -71,7 +87,7 @@ def _with_limit(job: Job, cause: Cause, finding: Finding) -> Finding:
 
 
 def _with_decision(job: Job, cause: Cause, finding: Finding) -> Finding:
-    """The cure stays, whatever the verdict."""
+    """Qualify the finding if the growth is harmless or in doubt. The cure is kept either way."""
     decision = cause.decision
     if decision.state is State.HARMLESS:
         advice = f"At this pace it does no harm for a long time. {finding.advice}"
@@ -87,32 +103,53 @@ def _with_decision(job: Job, cause: Cause, finding: Finding) -> Finding:
     return replace(finding, kind=UNSETTLED, summary=summary, advice=advice.strip())
 
 
-def _is_named_in(cause: Cause, other: Cause) -> bool:
-    """Whether a holder is listed in a larger growth that is at least as bad: as a counted part of
-    it, or as what keeps tensors on a GPU, whose objects are on the host."""
-    own, others = (
-        {(x.process, key_of(h)) for x in c.accounts for h in x.holders} for c in (cause, other)
+def _is_covered_by(cause: Cause, other: Cause) -> bool:
+    """True if `other` is a larger growth, at least as severe, that lists one of this cause's
+    holders.
+
+    That happens when this cause is a container's share of `other`, or when `other` is GPU memory
+    and this cause is the host-side objects of the same tensors.
+    """
+    own_holders, other_holders = (
+        {
+            (account.process, key_of(holder))
+            for account in each.accounts
+            for holder in account.holders
+        }
+        for each in (cause, other)
     )
-    first, theirs = cause.accounts[0], other.accounts[0]
-    is_part = first.kind is Kind.HOLDER and theirs.kind is not Kind.HOLDER
-    if first.memory != theirs.memory:
-        is_part = theirs.memory == "gpu" and first.rate.mid < theirs.rate.mid
-        own |= others if any(map(is_tensor_bookkeeping, first.holders[:1])) else set()
-    return is_part and bool(own & others) and other.decision.state >= cause.decision.state
+    first, other_first = cause.accounts[0], other.accounts[0]
+    is_part = first.kind is Kind.HOLDER and other_first.kind is not Kind.HOLDER
+    if first.memory != other_first.memory:
+        is_part = other_first.memory == "gpu" and first.rate.mid < other_first.rate.mid
+        own_holders |= (
+            other_holders if any(map(is_tensor_bookkeeping, first.holders[:1])) else set()
+        )
+    return (
+        is_part
+        and bool(own_holders & other_holders)
+        and other.decision.state >= cause.decision.state
+    )
 
 
-def _words_for(cause: Cause) -> Callable[[Job, Cause], Finding]:
+def _builder_for(cause: Cause) -> Callable[[Job, Cause], Finding]:
+    """Return the function that words this kind of cause."""
     first = cause.accounts[0]
     if first.kind is Kind.GPU_CACHE:
-        return gpu_cache.of_cache
+        return gpu_cache.cache_finding
     if first.bound and cause.decision.state in (State.BOUNDED, State.OVER_LIMIT):
-        return bounded.of_bound
-    return gpu_growth.of_gpu if first.memory == "gpu" else _WORDS.get(first.kind, bounded.of_bound)
+        return bounded.bounded_finding
+    return (
+        gpu_growth.leak_finding
+        if first.memory == "gpu"
+        else _BUILDERS.get(first.kind, bounded.bounded_finding)
+    )
 
 
 def find(job: Job) -> Iterator[Finding]:
-    told = [*filter(_is_worth_telling, causes_of(job))]
-    for cause in (each for each in told if not any(_is_named_in(each, x) for x in told)):
-        finding = _words_for(cause)(job, cause)
+    """Yield a finding, with its limit and cure, for each cause worth reporting."""
+    reported = [*filter(_is_worth_reporting, causes_of(job))]
+    for cause in (each for each in reported if not any(_is_covered_by(each, x) for x in reported)):
+        finding = _builder_for(cause)(job, cause)
         finding = with_cure(job, _with_limit(job, cause, finding), cause.accounts[0].largest_sites)
         yield _with_decision(job, cause, finding)

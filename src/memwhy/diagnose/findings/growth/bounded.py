@@ -1,4 +1,5 @@
-"""`filling-reserve`: memory fills up to a bound that is known."""
+"""Builds the `filling-reserve` finding: memory that grows toward a known bound, such as a full
+cache."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +7,7 @@ from dataclasses import replace
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounts.account import Cap
-from memwhy.diagnose.findings.growth.common import describe, gain_phrase, size_phrase
+from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding, size_phrase
 from memwhy.diagnose.judge import Cause
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
@@ -14,7 +15,8 @@ from memwhy.units import format_size
 
 _FILLS = "{gain} by filling {what}, and will stop at {ceiling}."
 _GROWS_TO = "{names} will grow to about {each}{apart}, as "
-_WORDS = {
+# Templates of the summary and the advice, by what sets the bound.
+_TEMPLATES = {
     Cap.BUFFER: (
         _FILLS,
         "This is no leak: plan for the buffer's full size, or allocate a smaller one.",
@@ -35,24 +37,25 @@ _WORDS = {
 }
 
 
-def of_bound(job: Job, cause: Cause) -> Finding:
+def bounded_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding, with the size at which the growth will stop."""
     accounts, first = cause.accounts, cause.accounts[0]
     bounds = [(each, each.bound) for each in accounts if each.bound]
     ceilings = [
-        (x.size if x.cuda else x.process.rss).at(x.rate.end_s) + y.room_bytes for x, y in bounds
+        (account.size if account.cuda else account.process.rss).at(account.rate.end_s)
+        + bound.room_bytes
+        for account, bound in bounds
     ]
     bound = bounds[0][1]
-    known, is_inferred = (
-        runtimes.segment(bound.name),
-        any(x.is_capacity_inferred for x in first.holders),
-    )
+    known_segment = runtimes.segment(bound.name)
+    is_inferred = any(holder.is_capacity_inferred for holder in first.holders)
     unnamed = (
         "a shared segment" if bound.cap is Cap.SEGMENT else "a buffer that was allocated earlier"
     )
-    facts = {
+    fields = {
         "gain": gain_phrase(job, accounts, "memory"),
         "names": name_processes([each.process for each in accounts], with_pid=True),
-        "what": known.words if known else bound.name or unnamed,
+        "what": known_segment.words if known_segment else bound.name or unnamed,
         "ceiling": format_size(sum(ceilings)),
         "each": size_phrase(ceilings)
         + (f" of tensors on {first.cuda.label}" if first.cuda else ""),
@@ -62,16 +65,20 @@ def of_bound(job: Job, cause: Cause) -> Finding:
         "entries": f"{bound.value:,.0f}",
         "size": format_size(bound.value),
     }
-    summary, advice = (text.format_map(facts) for text in _WORDS[bound.cap])
-    advice = known.cure if known else advice
-    finding = describe(job, cause, kind="filling-reserve", summary=summary, advice=advice)
+    summary, advice = (text.format_map(fields) for text in _TEMPLATES[bound.cap])
+    advice = known_segment.cure if known_segment else advice
+    finding = growth_finding(job, cause, kind="filling-reserve", summary=summary, advice=advice)
     return replace(finding, ceiling_bytes=round(sum(ceilings)))
 
 
 def full_segments(job: Job) -> Iterator[Finding]:
+    """Yield a note for each shared segment of a known runtime that has already filled."""
     for segment in (segment for host in job.hosts.values() for segment in host.segments):
-        known = runtimes.segment(segment.name)
-        if known and segment.resident_bytes >= known.full_share * segment.size_bytes > 0:
+        known_segment = runtimes.segment(segment.name)
+        if (
+            known_segment
+            and segment.resident_bytes >= known_segment.full_share * segment.size_bytes > 0
+        ):
             yield Finding(
                 severity="note",
                 kind="filling-reserve",
@@ -79,7 +86,7 @@ def full_segments(job: Job) -> Iterator[Finding]:
                 processes=segment.processes,
                 growth_bytes=segment.resident_bytes,
                 ceiling_bytes=segment.size_bytes,
-                summary=f"{known.words} has filled {format_size(segment.resident_bytes)} of "
-                f"its {format_size(segment.size_bytes)}.",
-                advice=known.cure,
+                summary=f"{known_segment.words} has filled {format_size(segment.resident_bytes)} "
+                f"of its {format_size(segment.size_bytes)}.",
+                advice=known_segment.cure,
             )

@@ -1,19 +1,20 @@
-"""`leak` of `processes`: children pile up, though none of them grows."""
+"""Builds the `leak` finding for child processes that pile up, though none of them grows."""
 
 from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.findings.growth.common import describe, makers_of, pace_phrase
+from memwhy.diagnose.findings.growth.common import growth_finding, makers_of, pace_phrase
 from memwhy.diagnose.judge import Cause
 from memwhy.model.report import Finding
 
 
-def of_pile(job: Job, cause: Cause) -> Finding:
+def children_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding, with the lines that started the children as its sites."""
     account = cause.accounts[0]
     counts = job.host_of(account.process).job.processes
     first, last = counts.at(account.rate.start_s), counts.at(account.rate.end_s)
     pace = pace_phrase(job, sum(each.rate.mid for each in cause.accounts), "memory")
-    finding = describe(
+    finding = growth_finding(
         job,
         cause,
         kind="leak",

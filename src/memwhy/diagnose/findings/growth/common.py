@@ -1,4 +1,4 @@
-"""What findings about growth have in common: their words and their figures."""
+"""Phrases and figures that the findings about growth share."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,17 +15,19 @@ from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding, ReportedSite
 from memwhy.units import format_rate, format_size
 
+# Processes "each gain" the mean rate if the fastest is within this factor of the slowest.
 SIMILAR_RATE_FACTOR = 1.25
 
 
 def pace_phrase(job: Job, rate: float, what: str) -> str:
+    """Return a rate such as "2 MiB/s of heap". It is per step for a series that has no times."""
     if job.recording.in_steps:
         return f"{format_size(rate)}{f' of {what}' if what else ''} a step"
     return format_rate(rate, job.recording.duration_s, of=what)
 
 
 def gain_phrase(job: Job, accounts: Sequence[Account], what: str) -> str:
-    """Such as "rank 0 gains 2 MiB/s of heap", or "ranks 0-1 each gain ..."."""
+    """Return a clause such as "rank 0 gains 2 MiB/s of heap", or "ranks 0-1 each gain ..."."""
     names = name_processes([account.process for account in accounts], with_pid=True)
     rates = [account.rate.mid for account in accounts]
     if len({account.process for account in accounts}) == 1:
@@ -38,12 +40,15 @@ def gain_phrase(job: Job, accounts: Sequence[Account], what: str) -> str:
 
 
 def size_phrase(sizes: Sequence[float]) -> str:
-    """Such as "40 MiB", or "40 MiB each"."""
-    return format_size(sum(sizes) / len(sizes)) + " each" * (len(sizes) > 1)
+    """Return the mean of the sizes, as "40 MiB" for one and "40 MiB each" for several."""
+    return format_size(sum(sizes) / len(sizes)) + (" each" if len(sizes) > 1 else "")
 
 
 def makers_of(account: Account, kind: str, count: float) -> tuple[ReportedSite, ...]:
-    """The lines that made that many more processes or segments while the account grew."""
+    """Return the lines that created processes or segments while the account grew.
+
+    `kind` is "spawn" or "segment". The account's growth is divided evenly over `count` of them.
+    """
     stretch = Stretch.of(account.rate)
     made = (
         (process, site_gains(process.makers, process.makers.columns(kind), stretch).sites)
@@ -52,10 +57,11 @@ def makers_of(account: Account, kind: str, count: float) -> tuple[ReportedSite, 
     return report_sites(made, account.rate.growth / max(1.0, count))
 
 
-def describe(
+def growth_finding(
     job: Job, cause: Cause, *, kind: str, summary: str, advice: str, memory: str | None = None
 ) -> Finding:
-    """A finding with the figures of this growth."""
+    """Return a finding with these words, and with the cause's severity, rates, sites and
+    holders."""
     accounts = cause.accounts
     rates = [account.rate for account in accounts]
     rate, steps = sum(each.mid for each in rates), [job.steps_during(each) for each in rates]
@@ -70,13 +76,13 @@ def describe(
         summary=summary,
         advice=advice,
         sites=report_sites(
-            (x.process, runtimes.with_callers(x.process, x.sites)) for x in accounts
+            (each.process, runtimes.with_callers(each.process, each.sites)) for each in accounts
         ),
         holders=merged([(account.holders, account.rate.mid) for account in accounts]),
     )
     if job.recording.in_steps:
         return replace(finding, bytes_per_step=rate)
-    # Processes in step with each other err together, so the errors add up in full.
+    # Processes that run in step have correlated errors, so these add linearly.
     error = sum(each.error for each in rates)
     return replace(
         finding,
@@ -88,5 +94,6 @@ def describe(
 
 
 def with_unexplained(finding: Finding, cause: Cause) -> Finding:
+    """Return the finding with `unexplained_bytes`: the growth that no site accounts for."""
     rest_bytes = (each.rate.growth - sum(each.sites.values()) for each in cause.accounts)
     return replace(finding, unexplained_bytes=round(sum(max(0.0, each) for each in rest_bytes)))

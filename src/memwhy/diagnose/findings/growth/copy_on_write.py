@@ -1,4 +1,8 @@
-"""`copy-on-write`: forked workers make their own copies of their parent's pages."""
+"""Builds the `copy-on-write` finding: forked workers write to their parent's pages, and so copy
+them.
+
+No process's RSS shows this, as a page counts there whether it is shared or copied.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +13,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounts.copies import families
 from memwhy.diagnose.decide import State
-from memwhy.diagnose.findings.growth.common import describe, pace_phrase
+from memwhy.diagnose.findings.growth.common import growth_finding, pace_phrase
 from memwhy.diagnose.judge import Cause, causes_of
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.naming import name_processes
@@ -18,7 +22,7 @@ from memwhy.model.report import Finding
 from memwhy.units import format_size
 
 KIND = "copy-on-write"
-ADVICE = (
+PYTHON_ADVICE = (
     "Even reading a Python object writes to its reference count. Keep the shared data in one "
     "numpy array, Arrow table or mapped file, and call `gc.freeze()` before the fork."
 )
@@ -29,10 +33,11 @@ NATIVE_ADVICE = (
 
 
 def _advice(worker: Process) -> str:
-    return ADVICE if worker.interpreter or worker.python else NATIVE_ADVICE
+    return PYTHON_ADVICE if worker.interpreter or worker.python else NATIVE_ADVICE
 
 
-def of_copies(job: Job, cause: Cause) -> Finding:
+def copies_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding for workers that are still copying."""
     accounts = cause.accounts
     pace = pace_phrase(job, sum(each.rate.mid for each in accounts), "their parent's pages")
     ceiling_bytes = sum(each.process.private.at(each.rate.end_s) for each in accounts)
@@ -40,16 +45,25 @@ def of_copies(job: Job, cause: Cause) -> Finding:
         f"Forked workers copy {pace}, which no RSS shows, and can reach "
         f"{format_size(ceiling_bytes)}: {name_processes([each.process for each in accounts])}."
     )
-    finding = describe(job, cause, kind=KIND, summary=summary, advice=_advice(accounts[0].process))
+    finding = growth_finding(
+        job, cause, kind=KIND, summary=summary, advice=_advice(accounts[0].process)
+    )
     return replace(finding, ceiling_bytes=round(ceiling_bytes))
 
 
 def find_stopped(job: Job) -> Iterator[Finding]:
-    going_on = (each for each in causes_of(job) if each.decision.state >= State.HARMLESS)
-    copying = {x.process for each in going_on for x in each.accounts if x.kind is Kind.COPIED}
+    """Yield a note for each set of workers that has stopped copying, if the job's total shows
+    it."""
+    growing = (each for each in causes_of(job) if each.decision.state >= State.HARMLESS)
+    copying = {
+        account.process
+        for cause in growing
+        for account in cause.accounts
+        if account.kind is Kind.COPIED
+    }
     for copies in families(job):
-        workers, copied_bytes = list(copies), sum(float(x.low[-1]) for x in copies.values())
-        total, first_s = job.host_of(workers[0]).job.total, min(x.start_s for x in workers)
+        workers, copied_bytes = list(copies), sum(float(each.low[-1]) for each in copies.values())
+        total, first_s = job.host_of(workers[0]).job.total, min(each.start_s for each in workers)
         rise_bytes = total.between(first_s, np.inf).peak - total.at(first_s)
         if is_majority(rise_bytes, copied_bytes / len(workers)) and copying.isdisjoint(workers):
             yield Finding(

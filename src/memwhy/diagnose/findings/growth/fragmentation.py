@@ -1,4 +1,4 @@
-"""`fragmentation`: free heap piles up while the live bytes do not."""
+"""Builds the `fragmentation` finding: free heap piles up while the live bytes do not."""
 
 from dataclasses import replace
 
@@ -7,13 +7,15 @@ import numpy as np
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.account import Account
-from memwhy.diagnose.findings.growth.common import describe, gain_phrase
+from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding
 from memwhy.diagnose.judge import Cause
 from memwhy.holder import allocator_of
 from memwhy.model.report import Finding
 from memwhy.model.sites import Site
 from memwhy.units import format_size
 
+# By the account's `owner`, which says where the free space lies. The last entry is completed from
+# `_RELEASE_SETTINGS`.
 _CURES = {
     "the main heap": "Small live blocks pin the free space around them. Set "
     "`MALLOC_MMAP_THRESHOLD_=131072` so that large blocks go back to the kernel, or call "
@@ -26,25 +28,29 @@ _CURES = {
     "the allocator's pools": "The allocator keeps what was freed, or a few live blocks pin its "
     "pages. Allocate long-lived blocks apart from passing ones, or have it give pages back sooner",
 }
-# From each one's own documentation. None frees a page that has a live block in it.
-_SOONER = {
+# From each allocator's own documentation. None frees a page that has a live block in it.
+_RELEASE_SETTINGS = {
     "jemalloc": " with `MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0`.",
     "tcmalloc": " with `TCMALLOC_RELEASE_RATE=10`, or `TCMALLOC_AGGRESSIVE_DECOMMIT=1`.",
     "mimalloc": " with `MIMALLOC_PURGE_DELAY=0`, or before 2.1 `MIMALLOC_DECOMMIT_DELAY=0`.",
 }
 
 
-def _taken_meanwhile(account: Account) -> dict[Site, float]:
-    """The blocks that pin a heap are small, and no walk may have had a sample of one. These lines
-    took blocks in it while it grew."""
-    shares = account.process.sites
-    during = shares.high[shares.index_at(account.rate.start_s) :]
+def _sites_active_during(account: Account) -> dict[Site, float]:
+    """Return the largest rise of each site since the free heap began to grow.
+
+    The blocks that pin a heap are small, so the heap walks may have no sample of one. The lines
+    that allocated during the growth are then the best lead.
+    """
+    site_table = account.process.sites
+    during = site_table.high[site_table.index_at(account.rate.start_s) :]
     rises = (during - np.minimum.accumulate(during)).max(axis=0, initial=0)
-    gains = zip(shares.sites, rises.tolist(), strict=True)
+    gains = zip(site_table.sites, rises.tolist(), strict=True)
     return {site: size for site, size in gains if size and site.place and not site.is_import}
 
 
-def of_free_space(job: Job, cause: Cause) -> Finding:
+def free_space_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding, with the cure for the allocator that holds the free space."""
     first = cause.accounts[0]
     size = format_size(sum(each.rate.total_growth for each in cause.accounts))
     how = " (inferred, as its live blocks do not grow)" if first.is_inferred else ""
@@ -55,7 +61,7 @@ def of_free_space(job: Job, cause: Cause) -> Finding:
     advice = _CURES[first.owner or ""]
     if not advice.endswith("."):
         names = filter(None, map(allocator_of, first.process.libraries))
-        advice += _SOONER.get(next(names, ""), ".")
-    finding = describe(job, cause, kind="fragmentation", summary=summary, advice=advice)
-    taken = ((each.process, _taken_meanwhile(each)) for each in cause.accounts)
-    return replace(finding, sites=finding.sites or report_sites(taken))
+        advice += _RELEASE_SETTINGS.get(next(names, ""), ".")
+    finding = growth_finding(job, cause, kind="fragmentation", summary=summary, advice=advice)
+    suspects = ((each.process, _sites_active_during(each)) for each in cause.accounts)
+    return replace(finding, sites=finding.sites or report_sites(suspects))

@@ -1,24 +1,25 @@
-"""`leak` of heap: live blocks pile up, or private memory does and nothing else explains it."""
+"""Builds the `leak` finding for a heap: live blocks pile up, or private memory does with no known
+cause."""
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, ledger_of
 from memwhy.diagnose.accounting.pools import cure_for
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.private import MALLOC_REGIONS, is_in_malloc, is_traced_during
-from memwhy.diagnose.findings.growth.common import describe, gain_phrase, with_unexplained
+from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding, with_unexplained
 from memwhy.diagnose.findings.next_steps import UNSETTLED, way_to_stacks
 from memwhy.diagnose.judge import Cause
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.report import Finding
 
-_BYPASSED = (
+_UNTRACED_ADVICE = (
     "It comes from raw system calls, from an allocator that bypasses libc, or from writes to a "
     "private file mapping. `strace -f -k -e trace=mmap,brk` shows who maps it."
 )
 
 
 def _advice(job: Job, account: Account) -> str:
-    """What the leading site alone suggests."""
+    """Return the advice that the largest site suggests. A known holder's cure replaces it later."""
     site = next(iter(account.largest_sites), None)
     if site is None:
         return f"To get its line, {way_to_stacks(job, account.process)}."
@@ -46,7 +47,8 @@ def _advice(job: Job, account: Account) -> str:
     return "What is allocated here is never freed. Free it where its last user is done with it."
 
 
-def of_lines(job: Job, cause: Cause) -> Finding:
+def traced_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding for growth that the tracer or a heap walk accounts for."""
     first = cause.accounts[0]
     summary = f"{gain_phrase(job, cause.accounts, 'heap')}."
     if first.pinned_share:
@@ -55,30 +57,40 @@ def of_lines(job: Job, cause: Cause) -> Finding:
         summary += " So did the processes before it: each restart hides the leak for a while."
     advice = _advice(job, first) if cause.decision.severity == "problem" else ""
     return with_unexplained(
-        describe(job, cause, kind="leak", summary=summary, advice=advice), cause
+        growth_finding(job, cause, kind="leak", summary=summary, advice=advice), cause
     )
 
 
-def of_stages(job: Job, cause: Cause) -> Finding:
-    """Imports, compilation and a script's stages are no leak, even where they reach a limit."""
+def one_time_work_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding for imports, compilation or a script's stages.
+
+    Work that runs only once is not a leak, even where it reaches a limit.
+    """
     summary = f"{gain_phrase(job, cause.accounts, 'heap')}."
     advice = "" if cause.decision.doubt else "It ends by itself: allow for it in the job's limit."
-    return describe(job, cause, kind=UNSETTLED, summary=summary, advice=advice)
+    return growth_finding(job, cause, kind=UNSETTLED, summary=summary, advice=advice)
 
 
-def of_unexplained(job: Job, cause: Cause) -> Finding:
+def unexplained_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding for private memory that grows with no site to account for it.
+
+    The advice depends on why there is none: the process was not traced, or it bypasses the traced
+    calls. With no figure for malloc's free space, growth there may be fragmentation.
+    """
     first, pasted = cause.accounts[0], job.recording.pasted
     process, region = first.process, first.owner or ""
     where = f", in {MALLOC_REGIONS.get(region, region.strip('[]'))}" if region else ""
     is_rss = not pasted or pasted.measure == "RSS"
     what = ("RSS" if is_rss else "memory") if "rss-only" in process.gaps else "private memory"
-    gain, to_lines = gain_phrase(job, cause.accounts, what), way_to_stacks(job, process)
+    gain, how_to_trace = gain_phrase(job, cause.accounts, what), way_to_stacks(job, process)
     kind, summary = "leak", f"{gain}{where}."
-    advice = f"There are no stacks to say which line takes it: {to_lines} to get the line."
+    advice = f"There are no stacks to say which line takes it: {how_to_trace} to get the line."
     if is_traced_during(process, first.rate):
-        summary, advice = f"{gain} that no traced call explains{where}.", _BYPASSED
+        summary, advice = f"{gain} that no traced call explains{where}.", _UNTRACED_ADVICE
     elif is_in_malloc(process, region) and FREE_HEAP not in ledger_of(process).claims:
         kind = UNSETTLED if cause.decision.severity == "problem" else kind
-        advice = f"This may be a leak or fragmentation: {to_lines} to tell them apart."
+        advice = f"This may be a leak or fragmentation: {how_to_trace} to tell them apart."
     advice = advice if cause.decision.severity == "problem" else ""
-    return with_unexplained(describe(job, cause, kind=kind, summary=summary, advice=advice), cause)
+    return with_unexplained(
+        growth_finding(job, cause, kind=kind, summary=summary, advice=advice), cause
+    )

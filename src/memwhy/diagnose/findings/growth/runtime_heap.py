@@ -1,4 +1,4 @@
-"""`leak` in a runtime's own heap: of objects that survive its collections, or of its tasks."""
+"""Builds the `leak` finding for a garbage-collected heap, such as the JVM's, V8's or Go's."""
 
 from dataclasses import replace
 
@@ -6,14 +6,19 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.tasks import piling_tasks
-from memwhy.diagnose.findings.growth.common import describe, gain_phrase
+from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding
 from memwhy.diagnose.judge import Cause
 from memwhy.model.report import Finding
 
-SHOWN_STATEMENTS = 3
+# The advice names at most this many places where tasks pile up.
+SHOWN_PLACES = 3
 
 
-def of_heap(job: Job, cause: Cause) -> Finding:
+def heap_finding(job: Job, cause: Cause) -> Finding:
+    """Return the finding for objects that survive collections.
+
+    If the runtime's tasks, such as goroutines, pile up too, the finding is about those instead.
+    """
     first = cause.accounts[0]
     heap = next(each for each in ledger_of(first.process).heaps if each.name == first.owner)
     gain = gain_phrase(job, cause.accounts, heap.words)
@@ -23,16 +28,18 @@ def of_heap(job: Job, cause: Cause) -> Finding:
         times_s = first.rate.onset_s, first.rate.end_s
         before, after = (sum(each.count.at(time_s) for each in heap.tasks) for time_s in times_s)
         summary = f"{gain} as {piling[0].noun} pile up, from {before:,.0f} to {after:,.0f}."
-        shown = piling[:SHOWN_STATEMENTS]
+        shown = piling[:SHOWN_PLACES]
         cures: dict[str, list[str]] = {}
         for each in shown:
             cures.setdefault(each.cure, []).append(
                 f"{each.count.at(times_s[1]):,.0f} {each.words}."
             )
         advice = " ".join(" ".join([*places, cure]) for cure, places in cures.items())
-    finding = describe(job, cause, kind="leak", memory=heap.memory, summary=summary, advice=advice)
+    finding = growth_finding(
+        job, cause, kind="leak", memory=heap.memory, summary=summary, advice=advice
+    )
     if piling and piling[0].site in first.sites:
         counts = {each.site: round(rate.growth) for each, rate in rates.items()}
-        each_bytes = first.rate.growth / max(1, sum(counts.values()))
-        finding = replace(finding, sites=report_sites([(first.process, counts)], each_bytes))
+        task_bytes = first.rate.growth / max(1, sum(counts.values()))
+        finding = replace(finding, sites=report_sites([(first.process, counts)], task_bytes))
     return replace(finding, holders=heap.holders)

@@ -1,4 +1,5 @@
-"""Chooses the cure whose premise a finding meets, and names the packages that are involved."""
+"""Chooses a finding's cure from the tables in `cures` and `library_cures`, and names suspect
+packages."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,48 +16,65 @@ from memwhy.model.sites import Site
 
 
 def facts_of(holders: Sequence[Holder]) -> Facts:
-    seconds = takewhile(lambda each: SAME_OBJECTS in each.traits, holders[1:])
-    second = next((each for each in seconds if each.capacity is None and each.path), None)
+    """Return the facts about the first holder, with any unbounded holder of the same objects."""
+    co_holders = takewhile(lambda each: SAME_OBJECTS in each.traits, holders[1:])
+    second = next((each for each in co_holders if each.capacity is None and each.path), None)
     return Facts(holder=next(iter(holders), UNKNOWN_HOLDER), second=second)
 
 
 def _with_package(holder: Holder, sites: Sequence[Site]) -> Holder:
-    """A lost Python object may say whose it is. Any other block is that of its allocating call."""
+    """Return the holder with the package to blame, if its blocks are lost.
+
+    A lost Python object may already name its package. Any other lost block is blamed on the native
+    package in the stack that allocated it.
+    """
     if holder.state != "lost" or (holder.package and Trait.PYTHON in holder.traits):
         return holder
     return replace(holder, package=next(libraries.native_packages(sites), holder.package))
 
 
 def _advice(finding: Finding, facts: Facts) -> str:
-    """An allocator's setting stays beside the cure for what pins its heap."""
-    is_final = finding.kind == "filling-reserve" and bool(finding.advice)
-    fitting = library_cures.OF_NOTEBOOKS if finding.kind == "levelled-off" else cures.OF_HOLDERS
-    own = None if is_final else cures.advice_from(fitting, facts)
+    """Return the most specific advice: a server's, a holder's, a site's, or the finding's own.
+
+    For fragmentation the allocator's setting stays, beside the cure for what pins the heap.
+    """
+    has_final_advice = finding.kind == "filling-reserve" and bool(finding.advice)
+    table = library_cures.NOTEBOOK_CURES if finding.kind == "levelled-off" else cures.OF_HOLDERS
+    holder_cure = None if has_final_advice else cures.advice_from(table, facts)
     if finding.kind == "fragmentation":
-        return f"{finding.advice} {own or ''}".strip()
-    of_server = cures.advice_from(library_cures.OF_SERVERS, facts)
-    advice = of_server or own or cures.advice_from(library_cures.OF_SITES, facts) or finding.advice
-    is_named = facts.holder.state != "unsure"
-    stopgap = None if is_named else cures.advice_from(library_cures.STOPGAPS, facts)
+        return f"{finding.advice} {holder_cure or ''}".strip()
+    server_cure = cures.advice_from(library_cures.SERVER_CURES, facts)
+    advice = (
+        server_cure
+        or holder_cure
+        or cures.advice_from(library_cures.SITE_CURES, facts)
+        or finding.advice
+    )
+    has_known_holder = facts.holder.state != "unsure"
+    stopgap = None if has_known_holder else cures.advice_from(library_cures.STOPGAPS, facts)
     return f"{advice} {stopgap or ''}".strip()
 
 
 def with_cure(job: Job, finding: Finding, sites: Sequence[Site] = ()) -> Finding:
-    """`sites` are those of a growth, largest first."""
+    """Return the finding with its best advice, and the packages and types that are involved.
+
+    `sites` are the allocation sites of the growth, largest first.
+    """
     holders = tuple(_with_package(holder, sites) for holder in finding.holders)
     process = job.recording.processes[finding.processes[0]] if finding.processes else None
     finding, facts = replace(finding, holders=holders), facts_of(holders)
     is_growth = process is not None and finding.kind in ("leak", "fragmentation")
     if process and is_growth:
-        # A library that keeps the handles or the programs that it was asked for is not at fault.
-        if finding.kind == "leak" and (known := runtimes.advice_for(process, sites)):
-            return replace(finding, advice=known)
-        is_users = cures.is_users_to_cure(replace(facts, finding=finding))
+        # A library that keeps handles or compiled programs because it was asked to is not at fault,
+        # so no package is named.
+        if finding.kind == "leak" and (runtime_advice := runtimes.advice_for(process, sites)):
+            return replace(finding, advice=runtime_advice)
+        is_fixable_by_user = cures.is_fixable_by_user(replace(facts, finding=finding))
         is_in_container = facts.holder.entries is not None
         finding = replace(
             finding,
             libraries=()
-            if is_users or finding.memory == "gpu"
+            if is_fixable_by_user or finding.memory == "gpu"
             else libraries.involved(facts.holder, sites, process),
             types=() if is_in_container or facts.holder.state == "lost" else gaining_types(process),
         )
@@ -67,6 +85,9 @@ def with_cure(job: Job, finding: Finding, sites: Sequence[Site] = ()) -> Finding
 
 
 def describe(holders: Sequence[Holder], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
-    """The holders that `Inquiry.look` has returned, as a report has them, and their cure."""
+    """Return the holders from one inspection of a live heap, with their shares, and their cure.
+
+    This is for callers that have no finding, such as the pytest plugin.
+    """
     described = tuple(replace(each, processes=(process_id,)) for each in with_shares(holders))
     return described, cures.advice_from(cures.OF_HOLDERS, facts_of(holders))

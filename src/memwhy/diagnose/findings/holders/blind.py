@@ -1,4 +1,8 @@
-"""Why holders could not be found, and what would show them."""
+"""Builds the blind spots that say why the holder of a leak is unknown, and how to find it.
+
+Holders come from heap walks, which read a process's memory from outside. A walk that fails records
+a cause, which is looked up here.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,7 +21,7 @@ _IN_CONTAINERS = (
     "start the container with `--cap-add SYS_PTRACE`, or in Kubernetes add `SYS_PTRACE` to "
     "`securityContext.capabilities.add`"
 )
-# By the cause that the walk gives: why, and the remedy.
+# For each cause that a walk can record: the reason, and the remedy.
 CAUSES = {
     "other-user": (
         "it belongs to another user",
@@ -83,7 +87,7 @@ CAUSES = {
     ),
     "allocator": (
         "the memory that it gains belongs to an allocator whose blocks cannot be told apart",
-        "",  # it depends on what is loaded
+        "",  # the remedy depends on which allocator is loaded
     ),
     "storages": (
         "the tensors that were found in it do not add up to what its allocator has in use",
@@ -96,14 +100,15 @@ CAUSES = {
     ),
 }
 
-# These say nothing of a finding that is not about a growing heap.
-_OF_HEAP_GROWTH = ("waiting", "disagreed")
+# These causes apply only to a finding about a growing heap.
+_GROWTH_ONLY_CAUSES = ("waiting", "disagreed")
 
 
 def _causes(process: Process, finding: Finding, device: int | None) -> Iterator[str]:
+    """Yield keys of `CAUSES` for the process's heap, or for its tensors on a CUDA `device`."""
     prefix = f"{topic_on(WALKED, device)}:"
     gaps = [gap.removeprefix(prefix) for gap in process.gaps if gap.startswith(prefix)]
-    if runtimes.heaps_of(process):  # what it gains in its runtime's own heaps is told of elsewhere
+    if runtimes.heaps_of(process):  # `unjudged_heaps` covers a runtime's own heaps
         yield from (gap for gap in gaps if gap != "waiting")
         return
     yield from gaps
@@ -111,24 +116,32 @@ def _causes(process: Process, finding: Finding, device: int | None) -> Iterator[
         unsure = (
             holder for holder in (finding.holders or walk.holders)[:1] if holder.state == "unsure"
         )
-        yield from [x for holder in unsure for x in holder.traits if x in CAUSES] or ["disagreed"]
+        yield from [trait for holder in unsure for trait in holder.traits if trait in CAUSES] or [
+            "disagreed"
+        ]
 
 
 def blind_spots(job: Job, findings: Iterable[Finding]) -> Iterator[BlindSpot]:
-    """Only where something piles up: a job that loads its data is walked too."""
+    """Yield one blind spot for each cause that hides the holder of a problem or of unsettled
+    growth.
+
+    Other failed walks are not reported: a job that only loads its data is walked too.
+    """
     affected: dict[str, list[Process]] = defaultdict(list)
     for finding in findings:
-        is_open = finding.severity == "problem" or (
+        needs_holder = finding.severity == "problem" or (
             finding.kind == UNSETTLED and job.is_long_enough
         )
-        if not is_open or (finding.holders and finding.holders[0].state != "unsure"):
+        if not needs_holder or (finding.holders and finding.holders[0].state != "unsure"):
             continue
         is_walkable = finding.memory in ("heap", "gpu") and finding.kind in ("leak", UNSETTLED)
         for process in map(job.recording.processes.__getitem__, finding.processes):
-            own = [each.device.index for each in job.cuda_shares if each.process is process]
-            devices: Iterable[int | None] = own if finding.memory == "gpu" else [None]
+            own_devices = [each.device.index for each in job.cuda_shares if each.process is process]
+            devices: Iterable[int | None] = own_devices if finding.memory == "gpu" else [None]
             for cause in (x for device in devices for x in _causes(process, finding, device)):
-                if (is_walkable or cause not in _OF_HEAP_GROWTH) and process not in affected[cause]:
+                if (is_walkable or cause not in _GROWTH_ONLY_CAUSES) and process not in affected[
+                    cause
+                ]:
                     affected[cause].append(process)
     for cause, (why, remedy) in CAUSES.items():
         if affected[cause]:

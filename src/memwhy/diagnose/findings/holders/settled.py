@@ -1,4 +1,4 @@
-"""The holders of growth that is over, as it levelled off or ended in a death."""
+"""Adds holders to findings about growth that is over, as it levelled off or ended in a death."""
 
 from dataclasses import replace
 
@@ -10,20 +10,27 @@ from memwhy.model.report import Finding
 
 
 def _explains(finding: Finding, seen: Seen) -> bool:
-    """Of a level, only a container that took most of the rise is news."""
-    first, each_bytes = seen.holders[0], (finding.growth_bytes or 0) / len(finding.processes)
-    # A script's globals gain a name with each stage.
+    """True if the walk's main holder belongs in the finding.
+
+    Any holder does for a death. For a plateau, only a container that took most of the rise does.
+    """
+    first, process_bytes = seen.holders[0], (finding.growth_bytes or 0) / len(finding.processes)
+    # A script's globals gain a name with each stage, which does not make them a growing container.
     is_container = first.entries is not None and first.path[:1] != ("__dict__",)
-    is_main = is_container and is_majority(first.rate * seen.process.end_s, each_bytes)
+    is_main = is_container and is_majority(first.rate * seen.process.end_s, process_bytes)
     return is_main or finding.kind == "out-of-memory"
 
 
 def with_holders(job: Job, finding: Finding) -> Finding:
+    """Return an `out-of-memory` or `levelled-off` finding with the holders that heap walks found.
+
+    Any other finding is returned unchanged.
+    """
     if finding.kind not in ("out-of-memory", "levelled-off") or finding.memory != "heap":
         return finding
     processes = map(job.recording.processes.__getitem__, finding.processes)
-    # What a runtime's own heap refers to cannot be walked.
-    found = (seen_in(each, 0, 0) for each in processes if not ledger_of(each).heaps)
-    seen = [each for each in found if each and _explains(finding, each)]
+    # The walker cannot follow references from a managed runtime's heap.
+    walks = (seen_in(each, 0, 0) for each in processes if not ledger_of(each).heaps)
+    seen = [each for each in walks if each and _explains(finding, each)]
     holders = merged([(each.described(), each.whole_rate) for each in seen])
     return replace(finding, holders=holders or finding.holders)
