@@ -1,4 +1,8 @@
-"""The results of `compare`, `check` and `bisect`, described as parts."""
+"""Describes the results of `compare`, `check` and `bisect` as `parts`, ready to be drawn.
+
+A comparison's "breakdown" explains its main change by kind of memory, line and holder. Its
+"subject" is what changed: some groups of processes, or the job's peak.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,8 +24,8 @@ from memwhy.model.recording import Recording
 from memwhy.model.report import Finding
 from memwhy.render.description.holders import holder_name, holder_parts
 from memwhy.render.description.peak import part_words
-from memwhy.render.description.sites import leading, place_name, places_of, site_parts
-from memwhy.render.parts import Command, Headline, Paragraph, Part, Places, Section, Table
+from memwhy.render.description.sites import leading, place_name, site_parts, source_lines_of
+from memwhy.render.parts import Command, Headline, Paragraph, Part, Section, SourceLines, Table
 from memwhy.units import (
     count_of,
     format_change,
@@ -33,7 +37,9 @@ from memwhy.units import (
 
 SHOWN_GROUPS, SHOWN_SITES, SHOWN_CHANGES, SHOWN_PARTS, SHOWN_HOLDERS = 8, 4, 40, 4, 4
 LEAST_PART_SHARE = 0.02  # of the largest part, for another to be named
-_MEASURES = {"level": "", "peak": ", at its peak", "gpu": ", on GPUs"}
+LEAST_HOST_CHANGE_SHARE = 0.1  # of the host's available memory, for a change in it to be shown
+SHOWN_GATE_SITES = 3
+_MEASURE_SUFFIXES = {"level": "", "peak": ", at its peak", "gpu": ", on GPUs"}
 _SUBJECTS = {
     "peak": "the job's peak",
     "gpu-peak": "the peak on GPUs",
@@ -44,11 +50,13 @@ _COLOURS = {"regression": "red", "improvement": "green", "same": "green"}
 
 
 def _row(name: str, before: int | None, after: int | None, word: str = "") -> list[str]:
+    """Return a row of the table. `word`, if given, stands in place of the change."""
     sizes = ["-" if each is None else format_size(each) for each in (before, after)]
     return [name, *sizes, word or format_change((after or 0) - (before or 0))]
 
 
-def _count(group: GroupChange) -> str:
+def _instances_suffix(group: GroupChange) -> str:
+    """Return a suffix such as " (all 8)" or " (4, then 8)", or "" for a single process."""
     old, new = group.before_size, group.after_size
     if old and new and old != new:
         return f" ({old:,}, then {new:,})"
@@ -56,10 +64,10 @@ def _count(group: GroupChange) -> str:
 
 
 def _group_rows(group: GroupChange, is_subject: bool) -> Iterator[list[str]]:
-    """Its total, and its typical and its worst instance if it has changed."""
+    """Yield the group's total, and its median and largest instances if it has changed."""
     is_same = group.change == "same" and not is_subject and group.before_size == group.after_size
     word = group.change if is_same or group.change in ("added", "removed") else ""
-    name = group.name + _count(group) + _MEASURES[group.measure]
+    name = group.name + _instances_suffix(group) + _MEASURE_SUFFIXES[group.measure]
     yield _row(name, group.before_total_bytes, group.after_total_bytes, word)
     if max(group.before_size, group.after_size) > 1 and not word:
         yield _row("  median instance", group.before_bytes, group.after_bytes)
@@ -67,10 +75,12 @@ def _group_rows(group: GroupChange, is_subject: bool) -> Iterator[list[str]]:
 
 
 def _common_age_s(comparison: Comparison) -> float | None:
+    """Return the age at which groups were compared, if the runs differ in length."""
     return next((each.age_seconds for each in comparison.groups if each.age_seconds), None)
 
 
 def _table(comparison: Comparison) -> Iterator[Part]:
+    """Yield the before-and-after table of groups and peaks."""
     subjects = comparison.breakdown.groups if comparison.breakdown else ()
     groups = sorted(comparison.groups, key=lambda each: each.name not in subjects)[:SHOWN_GROUPS]
     peak, gpu_peak = comparison.peak, comparison.gpu_peak
@@ -95,7 +105,7 @@ def _table(comparison: Comparison) -> Iterator[Part]:
 
 
 def _growth(group: GroupChange, comparison: Comparison) -> Iterator[Part]:
-    """Of all its instances together."""
+    """Yield the group's growth rate before and after, summed over its instances, if it has one."""
     run_s = comparison.duration_seconds or 0
 
     def words(rate: float | None, size: int) -> str:
@@ -110,7 +120,9 @@ def _growth(group: GroupChange, comparison: Comparison) -> Iterator[Part]:
         rates = f"{words(old, group.before_size)} to {words(new, group.after_size)}"
     where = ", off the GPU" if comparison.gpu_peak else ""
     if old or new:
-        yield Paragraph(f"{group.name}{_count(group)}{where}: from {rates}", label="Growth")
+        yield Paragraph(
+            f"{group.name}{_instances_suffix(group)}{where}: from {rates}", label="Growth"
+        )
 
 
 def _figures(comparison: Comparison) -> Iterator[Part]:
@@ -118,17 +130,17 @@ def _figures(comparison: Comparison) -> Iterator[Part]:
     for group in comparison.groups[:SHOWN_GROUPS]:
         yield from _growth(group, comparison)
     old, new = comparison.host.before_available_bytes, comparison.host.after_available_bytes
-    if old and new and abs(new - old) > old / 10:
+    if old and new and abs(new - old) > LEAST_HOST_CHANGE_SHARE * old:
         yield Paragraph(f"Available on the host: from {format_size(old)} to {format_size(new)}")
 
 
-def _places(sites: Sequence[SiteChange]) -> Iterator[Part]:
+def _made_by(sites: Sequence[SiteChange]) -> Iterator[Part]:
     if sites:
-        yield Places("Made by", places_of(leading(sites, SHOWN_SITES), format_change))
+        yield SourceLines("Made by", source_lines_of(leading(sites, SHOWN_SITES), format_change))
 
 
 def _made_of(breakdown: Breakdown) -> Iterator[Part]:
-    """The figures add up to the change, since the small parts are given as one."""
+    """Yield the change by kind of memory. Small parts are summed, so that the figures add up."""
     parts = breakdown.parts
     least_bytes = LEAST_PART_SHARE * max((abs(part.bytes) for part in parts), default=0)
     shown = [part for part in parts[:SHOWN_PARTS] if abs(part.bytes) >= least_bytes]
@@ -142,9 +154,12 @@ def _made_of(breakdown: Breakdown) -> Iterator[Part]:
 
 
 def _mapped_files(groups: Sequence[GroupChange], change_bytes: int) -> Iterator[Part]:
+    """Yield the mapped files that changed most in the first group."""
     for group in groups[:1]:
         least_bytes = LEAST_PART_SHARE * abs(change_bytes) / max(1, group.after_size)
-        files = [x for x in group.libraries.items() if abs(x[1]) >= least_bytes][:SHOWN_PARTS]
+        files = [each for each in group.libraries.items() if abs(each[1]) >= least_bytes][
+            :SHOWN_PARTS
+        ]
         words = ", ".join(f"{name} {format_change(size)}" for name, size in files)
         scope = ", as the mean instance maps them" if group.after_size > 1 else ""
         if files:
@@ -152,6 +167,7 @@ def _mapped_files(groups: Sequence[GroupChange], change_bytes: int) -> Iterator[
 
 
 def _retained(side: HolderSide | None) -> str:
+    """Return a holder's size on one side, such as "4 x 20 MiB" for four processes."""
     if side is None:
         return "not seen"
     size, count = format_size(side.retained_bytes), len(side.processes)
@@ -174,15 +190,19 @@ def _holders(holders: Sequence[HolderChange]) -> Iterator[Part]:
 
 
 def _subjects(comparison: Comparison) -> list[GroupChange]:
+    """Return the groups that the breakdown is about."""
     names = comparison.breakdown.groups if comparison.breakdown else ()
     return [each for each in comparison.groups if each.name in names]
 
 
 def subject_of(comparison: Comparison) -> str:
-    """What its breakdown is of."""
+    """Return a name for what the comparison's breakdown is about."""
     if comparison.breakdown and comparison.breakdown.subject in _SUBJECTS:
         return _SUBJECTS[comparison.breakdown.subject]
-    names = [each.name + _count(each) + _MEASURES[each.measure] for each in _subjects(comparison)]
+    names = [
+        each.name + _instances_suffix(each) + _MEASURE_SUFFIXES[each.measure]
+        for each in _subjects(comparison)
+    ]
     return " and ".join(names) if len(names) <= 2 else f"{len(names):,} groups together"
 
 
@@ -194,7 +214,7 @@ def _breakdown(comparison: Comparison) -> Section:
     details = [
         *_made_of(breakdown),
         *_mapped_files(groups, change_bytes),
-        *_places(breakdown.sites),
+        *_made_by(breakdown.sites),
         *_holders(comparison.holders),
     ]
     title = Paragraph(f"The {format_change(change_bytes)} in {subject}", 0, "bold")
@@ -202,37 +222,45 @@ def _breakdown(comparison: Comparison) -> Section:
 
 
 def _other_peak(comparison: Comparison, peak: PeakChange | None, name: str) -> Section:
-    """The lines of a peak that is not the breakdown's subject, where that has not told of them."""
+    """Return the lines that changed a peak, leaving out those that the breakdown has explained."""
     if not (peak and is_notable(peak)) or comparison.verdict == "same":
         return []
     shown = leading(comparison.breakdown.sites, SHOWN_SITES) if comparison.breakdown else []
-    told = {site.caller: site.bytes for site in shown}
+    listed = {site.caller: site.bytes for site in shown}
     least_bytes = LEAST_PART_SHARE * abs(peak.after_bytes - peak.before_bytes)
     sites = [
         site
         for site in peak.sites
         if site in leading(peak.sites, SHOWN_SITES) and abs(site.bytes) >= least_bytes
-        if not is_majority(told.get(site.caller, 0) / site.bytes, 1)
-        if not (site.caller in told and _common_age_s(comparison))  # it only grew for longer
+        if not is_majority(listed.get(site.caller, 0) / site.bytes, 1)
+        if not (site.caller in listed and _common_age_s(comparison))  # it just had longer to grow
     ]
-    return [Paragraph(f"Also in {name}", 0, "bold"), *_places(sites)] if sites else []
+    return [Paragraph(f"Also in {name}", 0, "bold"), *_made_by(sites)] if sites else []
 
 
 def _cure(problem: Finding, breakdown: Breakdown | None) -> Section:
-    """A slow leak's line may be lost in the sampling of two runs, but its finding has it."""
-    told = {site.caller for site in leading(breakdown.sites, SHOWN_SITES)} if breakdown else set()
-    callers = [x.caller for x in problem.sites[:1] if x.caller and x.caller not in told]
+    """Return a new or worse problem's holders and advice, and its line unless that is already
+    listed.
+
+    A slow leak's line may vanish in the sampling error of two runs, but its finding still has it.
+    """
+    listed = {site.caller for site in leading(breakdown.sites, SHOWN_SITES)} if breakdown else set()
+    callers = [
+        each.caller for each in problem.sites[:1] if each.caller and each.caller not in listed
+    ]
     lines = [Paragraph(place_name(each), label="Allocated") for each in callers]
     return [*holder_parts(problem.holders), *lines, Paragraph(problem.advice)]
 
 
 def _changes(title: str, changes: Sequence[Change]) -> Section:
+    """Return a titled list of differences between two environments, or nothing if there are
+    none."""
     lines = [
         f"{each.kind} {each.name}: ".replace("command command", "command")
         + (f"{each.before} -> {each.after}" if None not in (each.before, each.after) else "")
         + (f"added, {each.after}" if each.before is None else "")
         + (f"removed, was {each.before}" if each.after is None else "")
-        + "  (on a changed stack)" * each.on_changed_stack
+        + ("  (on a changed stack)" if each.on_changed_stack else "")
         for each in changes[:SHOWN_CHANGES]
     ]
     if len(changes) > len(lines):
@@ -241,7 +269,7 @@ def _changes(title: str, changes: Sequence[Change]) -> Section:
 
 
 def comparison_sections(comparison: Comparison, job: tuple[str, ...] = ()) -> Iterator[Section]:
-    """`job` is the command that was run after the change."""
+    """Yield the output of `compare`. `job` is the command that was run after the change."""
     verdict = comparison.verdict
     yield [Headline(verdict.upper(), _COLOURS.get(verdict, "yellow"), comparison.summary)]
     yield [
@@ -276,6 +304,7 @@ def _which_run(recording: Recording) -> str:
 
 
 def gate_sections(gate: Gate, checked: Recording, baseline: Recording | None) -> Iterator[Section]:
+    """Yield the output of `check`: each reason for its status, and which runs were checked."""
     word, colour = {PASSED: ("PASSED", "green"), FAILED: ("FAILED", "red")}.get(
         gate.status, ("UNDECIDED", "yellow")
     )
@@ -283,13 +312,17 @@ def gate_sections(gate: Gate, checked: Recording, baseline: Recording | None) ->
         is_change = any(isinstance(site, SiteChange) for site in reason.sites)
         yield [
             Headline(word, colour, f"{reason.word}: {reason.text}"),
-            *site_parts(reason.sites, 3, format_change if is_change else format_size),
+            *site_parts(
+                reason.sites, SHOWN_GATE_SITES, format_change if is_change else format_size
+            ),
         ]
     against = f", against {_which_run(baseline)}" if baseline else ""
     yield [Paragraph(f"Checked {_which_run(checked)}{against}.", 0, "dim")]
 
 
 def bisection_sections(bisection: Bisection) -> Iterator[Section]:
+    """Yield the output of `bisect`: the culprits, the lines that they changed, and the trial
+    count."""
     word = "RANGE" if bisection.is_range else "CULPRIT" if bisection.culprits else "NO CULPRIT"
     yield [Headline(word, "red" if bisection.culprits else "yellow", bisection.summary)]
     yield [

@@ -1,4 +1,4 @@
-"""The verdict so far, for a recording that is still growing."""
+"""The display of `report --live`: the verdict so far, for a recording that is still growing."""
 
 from typing import Self, TextIO
 
@@ -27,6 +27,7 @@ def _status(report: Report, recording: Recording) -> Headline:
 
 
 def _screen(report: Report, recording: Recording) -> list[Section]:
+    """Return one screenful: the status, the first answer, and the largest live processes."""
     alive = [p for p in recording.processes.values() if len(p.memory) and not p.has_ended]
     largest = sorted(alive, key=lambda each: -each.rss.low[-1])[:SHOWN_PROCESSES]
     curves = [curve_of(name_with_pid(each), each.rss, CHART_CHARS) for each in largest]
@@ -39,11 +40,14 @@ def _screen(report: Report, recording: Recording) -> list[Section]:
 
 
 class LiveView:
-    """A terminal is redrawn in place. A pipe gets the verdict only when it changes."""
+    """A context manager that shows successive reports on a stream.
+
+    A terminal is redrawn in place. A pipe gets the verdict only when it changes.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._said: object = None
+        self._last_state: object = None
         self._live = Live(console=console_for(stream), screen=True, auto_refresh=False)
 
     def __enter__(self) -> Self:
@@ -55,11 +59,14 @@ class LiveView:
         self._live.stop()
 
     def show(self, report: Report, recording: Recording) -> None:
-        gist = report.verdict, [each.kind for each in report.findings if each.severity == "problem"]
+        state = (
+            report.verdict,
+            [each.kind for each in report.findings if each.severity == "problem"],
+        )
         if self._stream.isatty():
             screen = drawn(_screen(report, recording), self._live.console)
             self._live.update(Group(*screen), refresh=True)
-        elif gist != self._said:
+        elif state != self._last_state:
             verdict = Headline(report.verdict.upper(), "", report.summary)
             print_sections([[_status(report, recording), verdict]], self._stream)
-        self._said = gist
+        self._last_state = state

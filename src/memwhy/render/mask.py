@@ -1,4 +1,8 @@
-"""What the page, its summary and the exports may show of a job's own words."""
+"""Hides possible secrets in output that is meant to be shared: the page, its summary and the
+exports.
+
+Secrets can be in commands, process names, source lines and the names of marks.
+"""
 
 import dataclasses
 import posixpath
@@ -12,14 +16,15 @@ from memwhy.masking.secrets import MASK
 from memwhy.model.naming import shell_line
 from memwhy.model.recording import Recording
 from memwhy.model.roles import MAX_LABEL_CHARS
-from memwhy.render.parts import Command, Place
+from memwhy.render.parts import Command, SourceLine
 
 T = TypeVar("T")
-_PLAIN = re.compile(r"\(?[A-Z]?[a-z]+:?\)?|[A-Z]{2,4}|\d+")
+# Words that cannot be secrets: ordinary words, short acronyms and numbers.
+_PLAIN_WORD = re.compile(r"\(?[A-Z]?[a-z]+:?\)?|[A-Z]{2,4}|\d+")
 
 
 class NoMask:
-    """Shows all that was recorded."""
+    """The mask for `--no-mask`, which returns everything unchanged. See `Mask` for the methods."""
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:
         return tuple(words)
@@ -31,36 +36,41 @@ class NoMask:
         return name
 
     def text(self, text: str) -> str:
-        """Anything that may quote a process's name or command."""
         return text
 
-    def parts(self, found: T) -> T:
-        """A description, or any part or list of parts."""
-        return found
+    def parts(self, value: T) -> T:
+        return value
 
 
-def _pieces(command: Iterable[str]) -> set[str]:
+def _command_words(command: Iterable[str]) -> set[str]:
+    """Return the words of a command, and the base name of each."""
     words = " ".join(command).split()
     return {*words, *map(posixpath.basename, words)}
 
 
 def _masked_name(name: str, given: set[str], shown: set[str]) -> str:
-    """A process is named for its program and its script, of the `given` words of its command. But
-    a flag's value can pass for a script, and a title that it set for itself can hold anything."""
+    """Return a process's name, with any word that may be a secret masked.
+
+    `given` has the words of its command, and `shown` those that are left once that is masked. A
+    name is made from the program and its script. But a flag's value can be mistaken for a script,
+    and a title that the process set for itself can hold anything.
+    """
     hidden = given - shown
 
-    def masked(place: int, word: str) -> str:
+    def masked(index: int, word: str) -> str:
         if word.startswith("-"):
             return harmless.harmless_word(word)
-        is_cut_short = len(name) >= MAX_LABEL_CHARS and any(x.startswith(word) for x in hidden)
-        is_title = given and place == 1 and word not in shown and not _PLAIN.fullmatch(word)
+        is_cut_short = len(name) >= MAX_LABEL_CHARS and any(
+            each.startswith(word) for each in hidden
+        )
+        is_title = given and index == 1 and word not in shown and not _PLAIN_WORD.fullmatch(word)
         return MASK if word != "worker" and (word in hidden or is_cut_short or is_title) else word
 
-    return " ".join(word and masked(place, word) for place, word in enumerate(name.split(" ")))
+    return " ".join(word and masked(index, word) for index, word in enumerate(name.split(" ")))
 
 
-class Mask(NoMask):
-    """Shows only what is known to be harmless."""
+class Mask:
+    """Masks everything from these recordings that is not known to be harmless."""
 
     def __init__(self, *recordings: Recording) -> None:
         recordings = tuple(run for each in recordings for run in (each, *each.pasted.others))
@@ -74,39 +84,47 @@ class Mask(NoMask):
             for join in (" ".join, shlex.join, shell_line)
         }
         for process in processes:
-            words = _pieces(process.command), _pieces(masked[process.command])
-            quoted |= {x: _masked_name(x, *words) for x in (process.label, process.group)}
+            words = _command_words(process.command), _command_words(masked[process.command])
+            quoted |= {each: _masked_name(each, *words) for each in (process.label, process.group)}
         changed = ((old, new) for old, new in quoted.items() if old != new)
         self._replacements = sorted(changed, key=lambda pair: -len(pair[0]))
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:
+        """Return the command with the values of its flags masked."""
         return tuple(harmless.harmless_command(list(words), self._programs))
 
     def source(self, line: str | None, file: str | None) -> str | None:
+        """Return a source line with the insides of its strings masked."""
         return line and harmless.harmless_source(line, file or "")
 
     def mark(self, name: str) -> str:
+        """Return the masked name of a `memwhy.mark`."""
         return harmless.harmless_mark(name)
 
     def text(self, text: str) -> str:
+        """Return any text with the commands and process names that it quotes masked."""
         for old, new in self._replacements:
             text = text.replace(old, new)
         return text
 
-    def parts(self, found: Any) -> Any:
-        if isinstance(found, str):
-            return self.text(found)
-        if isinstance(found, list | tuple):
-            return type(found)(map(self.parts, found))
-        if isinstance(found, Command):
-            return Command(found.words, self.command(found.job))
-        if not dataclasses.is_dataclass(found) or isinstance(found, type):
-            return found
-        fields = {name: self.parts(value) for name, value in vars(found).items()}
-        if isinstance(found, Place):
-            fields["source"] = self.source(found.source, found.file)
-        return dataclasses.replace(found, **fields)
+    def parts(self, value: Any) -> Any:
+        """Return a masked copy of a description, a part, or a list of either."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.parts, value))
+        if isinstance(value, Command):
+            return Command(value.words, self.command(value.job))
+        if not dataclasses.is_dataclass(value) or isinstance(value, type):
+            return value
+        fields = {name: self.parts(field) for name, field in vars(value).items()}
+        if isinstance(value, SourceLine):
+            fields["source"] = self.source(value.source, value.file)
+        return dataclasses.replace(value, **fields)
 
 
-def mask_for(is_unmasked: bool, *recordings: Recording) -> NoMask:
+AnyMask = Mask | NoMask
+
+
+def mask_for(is_unmasked: bool, *recordings: Recording) -> AnyMask:
     return NoMask() if is_unmasked else Mask(*recordings)

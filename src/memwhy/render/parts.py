@@ -1,6 +1,7 @@
-"""What a description is made of. The terminal, the summary and the page each draw these.
+"""The building blocks of a description. The terminal, the Markdown summary and the page draw these.
 
-Text is plain, and sets code in a pair of backticks. Whoever draws it keeps it from becoming markup.
+Text is plain, with code between backticks. It may come from the job, so each renderer must escape
+it.
 """
 
 import re
@@ -16,6 +17,8 @@ CUT = "..."  # the last word of a command that was not recorded whole
 
 @dataclass(frozen=True)
 class Headline:
+    """The first line of a section: a coloured word such as "LEAK", and a summary."""
+
     word: str
     colour: str  # red, yellow, green, magenta or blue
     text: str
@@ -23,10 +26,12 @@ class Headline:
 
 @dataclass(frozen=True)
 class Paragraph:
+    """Wrapped text. With a `label`, it is indented to leave that in the margin."""
+
     text: str
     indent: int = 2
     style: str = ""  # bold or dim
-    label: str = ""  # stands in the margin, as "Peak" does
+    label: str = ""  # such as "Peak"
 
 
 @dataclass(frozen=True)
@@ -38,25 +43,34 @@ class Command:
 
     @property
     def line(self) -> list[str]:
-        return [*self.words, *["--"] * bool(self.job), *self.job]
+        """All the words of the command, the job's included."""
+        return [*self.words, "--", *self.job] if self.job else [*self.words]
 
     @property
     def note(self) -> str:
-        """What must be done before it is run."""
+        """A sentence on what to fix in the command before running it, or ""."""
         if self.job[-1:] == (CUT,):
             return f"The job's command was too long to record: put the rest in place of `{CUT}`."
-        return f"Put back the values that `{MASK}` hides." * any(MASK in x for x in self.job)
+        is_masked = any(MASK in word for word in self.job)
+        return f"Put back the values that `{MASK}` hides." if is_masked else ""
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of cells.
+
+    The first `text_columns` are aligned left, and the rest, the figures, right.
+    """
+
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
-    text_columns: int = 1  # the rest are figures
+    text_columns: int = 1
 
 
 @dataclass(frozen=True)
 class Curve:
+    """A sparkline, between its first and last sizes as text."""
+
     name: str
     first: str
     heights: Sequence[float]  # from 0 to 1
@@ -65,15 +79,18 @@ class Curve:
 
 @dataclass(frozen=True)
 class Curves:
-    """Memory over time, small enough for a line each."""
+    """Sparklines of memory over time, one a line."""
 
     curves: Sequence[Curve]
     note: str = ""
 
 
 @dataclass(frozen=True)
-class Place:
-    """A line of the user's code, and the amount and kind of each thing that it allocated."""
+class SourceLine:
+    """A line of the user's code.
+
+    Each row is an amount, and a phrase for what the line allocated.
+    """
 
     title: str
     file: str
@@ -82,17 +99,20 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Places:
+class SourceLines:
+    """A labelled list of allocating lines."""
+
     label: str
-    places: Sequence[Place]
+    places: Sequence[SourceLine]
     note: str = ""
 
 
 @dataclass(frozen=True)
 class Chain:
-    """What keeps the memory. If it `grows`, `text` tells of the first step, its container.
+    """The path of references that keeps memory alive, from the root down.
 
-    The last step of a cycle points back to the first.
+    If `grows` is set, the first step is the container that grows, and `text` describes it. The last
+    step of a cycle points back to the first.
     """
 
     label: str
@@ -102,6 +122,6 @@ class Chain:
     is_cycle: bool = False
 
 
-# The empty string is a gap.
-Part = Headline | Paragraph | Command | Table | Curves | Places | Chain | Literal[""]
+# The empty string stands for a blank line.
+Part = Headline | Paragraph | Command | Table | Curves | SourceLines | Chain | Literal[""]
 Section = list[Part]

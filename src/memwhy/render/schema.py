@@ -21,6 +21,7 @@ RESULTS = {
 
 
 def schema_of(name: str) -> bytes:
+    """Return the JSON Schema of one command's `--json` output. `name` is a key of `RESULTS`."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return render_json(dialect | msgspec.json.schema(RESULTS[name]))
 

@@ -1,4 +1,7 @@
-"""Draws a description as text, in which the job's own words stay text."""
+"""Draws a description's parts as terminal text, with rich.
+
+Text from the job is escaped, so that it cannot act as markup or as a control sequence.
+"""
 
 import io
 import os
@@ -21,22 +24,30 @@ from memwhy.render.text import printable
 WIDTH = 80
 LABEL_CHARS = 11
 BARS, PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
-_FIXED_SPACE = "\0"  # printable text has none, so it can stand in for a while
+# Stands in for a space that must not break, while text is wrapped. Escaped text has no NUL.
+_FIXED_SPACE = "\0"
+# The space in "40 MiB", "3 min" or "pid 12".
 _QUANTITY = re.compile(r"(?<=\d) (?=([KMGT]i)?B\b|(s|min|h|days)\b)|(?<=\bpid) ")
 
 
 def _wrapped(text: str, width: int, first: str = "", others: str = "") -> list[str]:
-    """Code is never broken, so that it can be pasted, nor is a number parted from its unit."""
+    """Return the text's lines, with `first` before the first and `others` before the rest.
+
+    Code is never broken, so that it can be pasted, and a number stays with its unit.
+    """
     text = printable(text)
     for code in parts.CODE.finditer(text):
-        if len(others + code[0]) >= width:  # it gets a line, with nothing else that could be copied
+        # Code that is too long gets a line to itself, so that it can be copied whole.
+        if len(others + code[0]) >= width:
             before, after = text[: code.start()], text[code.end() :].lstrip(".,;: ")
             rest = _wrapped(after, width, others, others)
             return [*_wrapped(before, width, first, others), f"{others}  {code[1]}", *rest]
     pieces = parts.CODE.split(text)
     pieces[1::2] = [f"`{code}`".replace(" ", _FIXED_SPACE) for code in pieces[1::2]]
     too_long = re.compile(rf"\S{{{max(1, width - len(first))}}}(?=\S)")
-    pieces[::2] = [too_long.sub(r"\g<0> ", _QUANTITY.sub(_FIXED_SPACE, x)) for x in pieces[::2]]
+    pieces[::2] = [
+        too_long.sub(r"\g<0> ", _QUANTITY.sub(_FIXED_SPACE, piece)) for piece in pieces[::2]
+    ]
     lines = textwrap.wrap(
         "".join(pieces),
         width,
@@ -49,6 +60,8 @@ def _wrapped(text: str, width: int, first: str = "", others: str = "") -> list[s
 
 
 class _Drawer:
+    """Turns each kind of part into rich's lines, at one console's width and encoding."""
+
     def __init__(self, console: Console) -> None:
         self._width = console.width
         self._bars = BARS if console.encoding.startswith("utf") else PLAIN_BARS
@@ -56,8 +69,9 @@ class _Drawer:
     def _text(self, text: str, indent: int, style: str = "", label: str = "") -> Iterator[Text]:
         margin = " " * indent
         first = f"  {label}".ljust(indent) if label else margin
+        margin_style = "bold" if label else ""
         for line in _wrapped(text, self._width, first, margin):
-            yield Text.assemble((line[:indent], "bold" * bool(label)), (line[indent:], style))
+            yield Text.assemble((line[:indent], margin_style), (line[indent:], style))
 
     def _headline(self, part: parts.Headline) -> Iterator[Text]:
         first, *others = _wrapped(part.text, self._width, f"{part.word}  ") or [part.word]
@@ -85,11 +99,12 @@ class _Drawer:
         ]
         is_beside = len(lines) == 1 and len(f"  {lines[0]}    {part.note}") <= self._width
         for line in lines:
-            yield from self._text(line + f"    {part.note}" * is_beside, 2)
+            yield from self._text(f"{line}    {part.note}" if is_beside else line, 2)
         yield from self._text("" if is_beside else part.note, 2)
 
-    def _places(self, part: parts.Places) -> Iterator[Text]:
-        label, indent = part.label, 2 + LABEL_CHARS * bool(part.label)
+    def _source_lines(self, part: parts.SourceLines) -> Iterator[Text]:
+        label = part.label  # it is drawn once, on the first line
+        indent = 2 + LABEL_CHARS if label else 2
         width = max((len(amount) for place in part.places for amount, _ in place.rows), default=0)
         for place in part.places:
             source = printable(place.source or "")
@@ -98,9 +113,11 @@ class _Drawer:
                 lines[0].append(f"    {source}")
             else:
                 lines += self._text(source, indent + 2)
-            label *= not lines
+            if lines:
+                label = ""
+            row_indent = indent + 2 if place.title else indent
             for amount, what in place.rows:
-                first = f"  {label}".ljust(indent + 2 * bool(place.title)) + f"{amount:>{width}}  "
+                first = f"  {label}".ljust(row_indent) + f"{amount:>{width}}  "
                 lines += map(Text, _wrapped(what, self._width, first, " " * len(first)) or [first])
                 label = ""
             yield from lines
@@ -108,10 +125,12 @@ class _Drawer:
 
     def _chain(self, part: parts.Chain) -> Iterator[Text]:
         indent = 2 + LABEL_CHARS
-        head = part.steps[: part.grows]
-        tail = [*part.steps[part.grows :], *part.steps[: part.is_cycle]]
+        head, tail = (part.steps[:1], part.steps[1:]) if part.grows else ((), part.steps)
+        if part.is_cycle:
+            tail = [*tail, *part.steps[:1]]
         yield from self._text(", ".join(filter(None, [*head, part.text])), indent, label=part.label)
-        yield from self._text("> " * bool(head and tail) + " > ".join(tail), indent + 2)
+        link = "> " if head and tail else ""
+        yield from self._text(link + " > ".join(tail), indent + 2)
 
     def draw(self, part: Part) -> Iterable[RenderableType]:
         match part:
@@ -126,14 +145,18 @@ class _Drawer:
                 return [self._table(part)]
             case parts.Curves():
                 return self._curves(part)
-            case parts.Places():
-                return self._places(part)
+            case parts.SourceLines():
+                return self._source_lines(part)
             case parts.Chain():
                 return self._chain(part)
         return ()
 
 
 def console_for(stream: TextIO, is_plain: bool = False) -> Console:
+    """Return a console at most `WIDTH` wide, with no markup.
+
+    `is_plain` or NO_COLOR turns styles off.
+    """
     is_plain |= bool(os.environ.get("NO_COLOR"))  # rich alone would keep bold and dim
     console = Console(
         file=stream,
@@ -148,18 +171,20 @@ def console_for(stream: TextIO, is_plain: bool = False) -> Console:
 
 
 def drawn(sections: Iterable[Section], console: Console) -> Iterator[RenderableType]:
-    """Each section follows one empty line, and no gap is doubled."""
+    """Yield the sections' lines, with one blank line before each section and no two in a row."""
     drawer = _Drawer(console)
     for section in sections:
-        has_gap = True
+        needs_gap = True
         for part in section:
             if part:
-                yield from [Text()] * has_gap
+                if needs_gap:
+                    yield Text()
                 yield from drawer.draw(part)
-            has_gap = not part
+            needs_gap = not part
 
 
 def print_sections(sections: Iterable[Section], stream: TextIO, is_plain: bool = False) -> None:
+    """Write the sections to the stream, escaping any character that its encoding lacks."""
     console = console_for(stream, is_plain)
     with console.capture() as captured:
         for each in drawn(sections, console):
@@ -170,16 +195,17 @@ def print_sections(sections: Iterable[Section], stream: TextIO, is_plain: bool =
 
 
 def plain_text(sections: Iterable[Section]) -> str:
+    """Return the sections as text with no styles."""
     text = io.StringIO()
     print_sections(sections, text, is_plain=True)
     return text.getvalue().strip()
 
 
 @contextmanager
-def busy(doing: str) -> Iterator[None]:
-    """Shows on a terminal that work goes on, and leaves no trace."""
+def busy(activity: str) -> Iterator[None]:
+    """Show a spinner on stderr while the block runs, if that is a terminal, and then erase it."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield
         return
-    with console_for(sys.stderr).status(Text(doing), spinner="line"):
+    with console_for(sys.stderr).status(Text(activity), spinner="line"):
         yield

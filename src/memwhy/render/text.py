@@ -1,16 +1,20 @@
-"""Keeps the job's own words from being obeyed."""
+"""Escapes control characters in text from the job, so that a terminal or an editor cannot act on
+them."""
 
 import unicodedata
 
-_OBEYED = ("Cc", "Cf", "Cs", "Zl", "Zp")
+# Unicode's categories for controls, format characters, surrogates, and line and paragraph
+# separators.
+_CONTROL_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
-def is_obeyed(char: str) -> bool:
-    """Whether a terminal or an editor would act on it: a control, or an override of direction."""
-    return unicodedata.category(char) in _OBEYED
+def is_control(char: str) -> bool:
+    """True for a character that a terminal may act on, such as ESC or a bidirectional override."""
+    return unicodedata.category(char) in _CONTROL_CATEGORIES
 
 
 def printable(text: str) -> str:
+    """Return the text with each control character replaced by its Python escape."""
     if text.isprintable():
         return text
-    return "".join(repr(char)[1:-1] if is_obeyed(char) else char for char in text)
+    return "".join(repr(char)[1:-1] if is_control(char) else char for char in text)

@@ -1,4 +1,4 @@
-"""The result of `try`, described as parts."""
+"""Describes the result of `memwhy try` as `parts`, ready to be drawn."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ SHOWN_SITES = 2
 
 
 def _figures(peak_bytes: int | None, rate: float | None) -> list[str]:
+    """Return the table's cells for a peak and a growth rate."""
     growth = "unknown" if rate is None else format_rate(rate) if rate else "none"
     return [format_size(peak_bytes) if peak_bytes else "unknown", growth]
 
@@ -30,6 +31,8 @@ def _headline(result: Trials) -> Headline:
 
 
 def trial_sections(result: Trials) -> Iterator[Section]:
+    """Yield the outcome and the table of trials, and then the best command or the finding's
+    advice."""
     yield [_headline(result)]
     if result.trials:
         first = ["as it is", "", *_figures(result.peak_bytes, result.bytes_per_second), "1.00"]

@@ -1,5 +1,8 @@
-"""Says what a report holds, once, as `parts`: the answer first, the evidence second, the next step
-last. It draws nothing, and may import `diagnose`, `model` and `runtimes`."""
+"""Lays a report out as `parts`, once, for the terminal, the page and the Markdown summary to draw.
+
+The answer comes first, the evidence second and the next step last. `describe` is the entry point.
+This package draws nothing, and may import `diagnose`, `model` and `runtimes`.
+"""
 
 from memwhy.render.description.report import Description, describe
 

@@ -1,4 +1,5 @@
-"""`report --explain`: each account, its evidence, and the rule that decided it."""
+"""Describes `report --explain`: each account of a process, its evidence, and the rule that decided
+it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ def _line(account: ReportedAccount, recording: Recording) -> Paragraph:
 
 
 def sections(report: Report, recording: Recording) -> Iterator[Section]:
+    """Yield a section for each process that has accounts in the report."""
     by_process = defaultdict(list)
     for account in report.accounts:
         by_process[recording.processes[account.process]].append(account)

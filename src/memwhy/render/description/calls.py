@@ -1,4 +1,8 @@
-"""Short names for the calls on a stack."""
+"""Short, readable names for the calls on an allocation's stack.
+
+A site's "caller" is its innermost frame in the user's own code. The calls of interest lie between
+that frame and the allocator.
+"""
 
 import posixpath
 import re
@@ -9,6 +13,7 @@ from memwhy.model.sites import CUDA_LIBRARY, FOREIGN_CALL
 
 SHOWN_CALLS = 2
 MAX_CALL_CHARS = 44
+# Functions that only forward a call, and so say nothing about what was allocated.
 _DISPATCH = re.compile(
     r"(?i)vectorcall|_call|^_?Py(Eval|Number)_|^binary_i?op|^ffi_|_Malloc$|TpCall|start|main"
 )
@@ -21,7 +26,10 @@ def _without_templates(name: str) -> str:
 
 
 def call_name(frame: StackFrame) -> str:
-    """Short enough for a line: no arguments, no templates, and none of Cython's prefixes."""
+    """Return the frame's name without arguments, templates or Cython's prefixes, cut to fit a line.
+
+    A frame with no symbol is named by its library and offset.
+    """
     if not frame.function:
         library = posixpath.basename(frame.library or "?").partition(".")[0]
         return f"{library}+{frame.offset:#x}" if frame.offset is not None else library
@@ -38,7 +46,10 @@ def _is_caller(frame: StackFrame, site: ReportedSite) -> bool:
 
 
 def calls_below_caller(site: ReportedSite) -> list[StackFrame]:
-    """The frames between the user's line and the allocator, outermost first."""
+    """Return the frames between the user's line and the allocator, outermost first.
+
+    Frames of the interpreter and libc are left out, unless there are no others.
+    """
     below = [*takewhile(lambda frame: not _is_caller(frame, site), site.stack)]
     named = [frame for frame in below if not frame.folded]
     # For a plain Python object, the interpreter's outermost function says what was made.
@@ -47,9 +58,10 @@ def calls_below_caller(site: ReportedSite) -> list[StackFrame]:
 
 
 def call_path(site: ReportedSite) -> str:
-    """The innermost calls, down to the allocator's own symbol."""
+    """Return the innermost calls down to the allocator, as "outer > inner", or else the CUDA
+    call."""
     frames = calls_below_caller(site)
-    if cuda := next((f for f in frames if CUDA_LIBRARY.search(f.library or "")), None):
+    if cuda := next((frame for frame in frames if CUDA_LIBRARY.search(frame.library or "")), None):
         return f"{call_name(cuda)} in {posixpath.basename(cuda.library or '')}"
     named = [frame for frame in frames if frame.function]
     names = list(dict.fromkeys(map(call_name, named)))[-SHOWN_CALLS:]
@@ -59,12 +71,16 @@ def call_path(site: ReportedSite) -> str:
 
 
 def native_entry(site: ReportedSite, is_from_python: bool) -> str:
-    """The call by which the user's line entered a native library. Rust compiles its crates into
-    the user's binary. From Python, only a foreign call has a name that says much."""
+    """Return the name of the call by which the user's line entered a native library, or "".
+
+    From Python, only a call through ctypes or cffi has a useful name. Rust compiles its crates into
+    the user's binary, so those are recognised by their source path.
+    """
     below = [*takewhile(lambda frame: not _is_caller(frame, site), site.stack)][::-1]
     if is_from_python:
         is_binding = [bool(FOREIGN_CALL.search(frame.library or "")) for frame in below]
         below = below[len(below) - is_binding[::-1].index(True) :] if any(is_binding) else []
     entries = (each for each in below if not each.folded or "/.cargo/" in (each.file or ""))
     entry = next(entries, None)
+    # MPI libraries define MPI_Foo as an alias of PMPI_Foo.
     return re.sub("^P(?=MPI_)", "", call_name(entry)) if entry and entry.function else ""

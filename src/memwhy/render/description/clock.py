@@ -1,4 +1,4 @@
-"""Moments of a recording, as people would look them up in their own logs."""
+"""Formats a recording's times as clock times, which users can look up in their own logs."""
 
 from datetime import datetime
 
@@ -7,7 +7,7 @@ from memwhy.units import DAY_S, format_time
 
 
 def time_of_day(recording: Recording, time_s: float) -> str:
-    """In the reader's time zone, or counted from the start where the clock is not known."""
+    """Return the time in the local zone, or as a step or an offset if the clock is not known."""
     if recording.in_steps:
         return f"step {time_s:,.0f}"
     if not recording.started_wall_s:
@@ -17,6 +17,6 @@ def time_of_day(recording: Recording, time_s: float) -> str:
 
 
 def utc_offset_s(recording: Recording, time_s: float) -> float:
-    """Of the time zone that `time_of_day` uses at that moment."""
+    """Return the UTC offset, at that moment, of the zone that `time_of_day` uses."""
     offset = datetime.fromtimestamp(recording.started_wall_s + time_s).astimezone().utcoffset()
     return offset.total_seconds() if offset else 0

@@ -1,4 +1,8 @@
-"""What `ps --holders` says of a process."""
+"""Describes a heap by its holders, for `ps --holders` and for core files.
+
+There are three forms: what a heap holds at one time, what a live one gained over some seconds, and
+how it changed between two cores.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +22,8 @@ def _blind_spots(spots: Sequence[BlindSpot]) -> Section:
     return section
 
 
-def _managed(process: ProcessContents | ProcessGains | ProcessChange) -> Section:
+def _managed_heap_notice(process: ProcessContents | ProcessGains | ProcessChange) -> Section:
+    """Say that the process's objects are in a runtime's own heap, which memwhy cannot read."""
     runtime = TITLES[process.managed_heap or ""]
     text = (
         f"{process.name} (pid {process.pid}) is {runtime}. Its objects are in the runtime's own "
@@ -30,27 +35,33 @@ def _managed(process: ProcessContents | ProcessGains | ProcessChange) -> Section
     return [Headline("UNKNOWN", "yellow", text), "", Paragraph(advice)]
 
 
-def _name(holder: Holder) -> str:
+def _holder_name(holder: Holder) -> str:
     if holder.state == "kept":
-        return holder.path[0] + f" (in {holder.package})" * bool(holder.package)
+        return holder.path[0] + (f" (in {holder.package})" if holder.package else "")
     if holder.state == "unsure":
         return "could not be placed"
     what = "nothing: lost" if holder.state == "lost" else "cycles that nothing else points to"
-    return what + f", mostly {holder.object_type}" * bool(holder.object_type)
+    return what + (f", mostly {holder.object_type}" if holder.object_type else "")
 
 
 def _container(holder: Holder) -> str:
+    """Return a cell such as "deque of 1,130, at most 2,000"."""
     entries = "" if holder.entries is None else f" of {holder.entries:,}"
     limit = "" if holder.capacity is None else f", at most {holder.capacity:,}"
-    limit += " (inferred)" * holder.is_capacity_inferred
+    limit += " (inferred)" if holder.is_capacity_inferred else ""
     return f"{holder.container_type or ''}{entries}{limit}"
 
 
 def _holder_table(holders: Sequence[Holder], rest: Mapping[str, int], whole_bytes: int) -> Table:
-    rows = [(_name(each), _container(each), each.retained_bytes or 0) for each in holders]
+    """Return a row for each holder and each label in `rest`, with its share of `whole_bytes`."""
+    rows = [(_holder_name(each), _container(each), each.retained_bytes or 0) for each in holders]
     rows += [(name, "", size) for name, size in rest.items()]
     whole_bytes = max(1, whole_bytes)
-    cells = [(a, b, format_size(size), f"{size / whole_bytes:.0%}") for a, b, size in rows if size]
+    cells = [
+        (name, container, format_size(size), f"{size / whole_bytes:.0%}")
+        for name, container, size in rows
+        if size
+    ]
     return Table(("Kept by", "Container", "Retained", "Share"), cells, text_columns=2)
 
 
@@ -74,8 +85,9 @@ def _on_gpu(gpu: GpuContents) -> Section:
 
 
 def _contents(contents: ProcessContents) -> Section:
+    """Describe what a heap holds at one time."""
     if contents.managed_heap:
-        return _managed(contents)
+        return _managed_heap_notice(contents)
     rest = {"smaller holders": contents.other_bytes, "could not be placed": contents.unplaced_bytes}
     types = [(each.name, f"{each.count:,}", format_size(each.bytes)) for each in contents.types]
     sizes = (
@@ -99,9 +111,10 @@ def _contents(contents: ProcessContents) -> Section:
 def _gain_row(holder: Holder, seconds: float) -> tuple[str, ...]:
     entries = round((holder.entries_per_second or 0) * seconds)
     removed = {None: "", False: "none seen", True: "some"}[holder.has_removals]
-    is_second = SAME_OBJECTS in holder.traits
-    rate = "the same objects" if is_second else format_rate(holder.rate, seconds)
-    return _name(holder), _container(holder), removed, f"+{entries:,}" * bool(entries), rate
+    keeps_same_objects = SAME_OBJECTS in holder.traits
+    rate = "the same objects" if keeps_same_objects else format_rate(holder.rate, seconds)
+    added = f"+{entries:,}" if entries else ""
+    return _holder_name(holder), _container(holder), removed, added, rate
 
 
 def _gain_table(holders: Sequence[Holder], seconds: float) -> Table:
@@ -110,11 +123,12 @@ def _gain_table(holders: Sequence[Holder], seconds: float) -> Table:
 
 
 def _gains(gains: ProcessGains) -> Section:
+    """Describe what a live heap gained while it was inspected."""
     seconds, size = gains.seconds, format_size(abs(gains.gained_bytes))
     change = f"{'gave back' if gains.gained_bytes < 0 else 'gained'} {size}"
     heap = "native heap" if gains.managed_heap else "heap"
     headline = f"{gains.name} (pid {gains.pid}) {change} of {heap} in {format_time(seconds)}."
-    section: Section = [*_managed(gains), ""] if gains.managed_heap else []
+    section: Section = [*_managed_heap_notice(gains), ""] if gains.managed_heap else []
     section += [Headline("HEAP", "blue", headline), ""]
     if gains.holders:
         section += [_gain_table(gains.holders, seconds), ""]
@@ -139,11 +153,15 @@ def _gains(gains: ProcessGains) -> Section:
 
 
 def _change(change: ProcessChange) -> Section:
+    """Describe how a heap changed between two core files."""
     if change.managed_heap:
-        return _managed(change)
+        return _managed_heap_notice(change)
     sizes = f"{format_size(change.before_bytes)} to {format_size(change.after_bytes)}"
     headline = f"{change.name} (pid {change.pid}) went from {sizes} of heap in use."
-    rows = [(_name(x), _container(x), format_change(x.gained_bytes)) for x in change.holders]
+    rows = [
+        (_holder_name(holder), _container(holder), format_change(holder.gained_bytes))
+        for holder in change.holders
+    ]
     types = [(each.name, f"{each.count:+,}", format_change(each.bytes)) for each in change.types]
     table = Table(("Kept by", "Container", "Net growth"), rows, text_columns=2)
     section: Section = [Headline("HEAP", "blue", headline), ""]
@@ -153,6 +171,7 @@ def _change(change: ProcessChange) -> Section:
 
 
 def section_of(process: ProcessContents | ProcessGains | ProcessChange) -> Section:
+    """Describe one process, in the form that fits its type."""
     if isinstance(process, ProcessChange):
         return _change(process)
     return _gains(process) if isinstance(process, ProcessGains) else _contents(process)

@@ -1,4 +1,4 @@
-"""One finding: what is wrong, the evidence, and the next step."""
+"""Describes one finding: what is wrong, the evidence, and the next step."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -12,55 +12,68 @@ from memwhy.render.description import sites
 from memwhy.render.description.clock import time_of_day
 from memwhy.render.description.curves import curves_of
 from memwhy.render.description.holders import holder_parts
-from memwhy.render.parts import Command, Curves, Headline, Paragraph, Part, Places, Section
+from memwhy.render.parts import Command, Curves, Headline, Paragraph, Part, Section, SourceLines
 from memwhy.units import DAY_S, format_rate, format_rate_range, format_size, format_time
 
 SHOWN_SITES, SHOWN_NOTE_SITES, SHOWN_PIDS = 4, 2, 8
-VAGUE_SHARE = 0.5  # of a rate, for its interval to be worth a word
+VAGUE_SHARE = 0.5  # a rate's confidence interval is shown if it is wider than this share of it
 _SYSTEM_PACKAGES = re.compile(r"/usr/lib(64)?/python[\d.]+/(dist|site)-packages/")
+# A suggested `memwhy try` or `bisect` runs each trial for at most this long.
 LONGEST_TRIAL_S = 600
-FAR_S = 365 * DAY_S
-_WORDS = {"grew": "GROWTH"}
+# A time to the limit beyond this is not worth reporting.
+HORIZON_S = 365 * DAY_S
+_HEADLINE_WORDS = {"grew": "GROWTH"}
 
 
 def _limit_sentence(report: Report, finding: Finding) -> str:
     limit = next((each for each in report.limits if each.id == finding.limit), None)
     seconds = finding.seconds_to_limit
-    if limit is None or not seconds or seconds > FAR_S:
+    if limit is None or not seconds or seconds > HORIZON_S:
         return ""
     return f" At this rate {meeting_of(limit)} in {format_time(seconds)}."
 
 
 def _is_beyond_pip(package: str, finding: Finding, recording: Recording) -> bool:
-    """Whether conda or the system installed it, so that an index's releases cannot replace it."""
+    """True if conda or the system installed the package, so that pip cannot swap its release."""
     environments = [each for host in recording.hosts for each in host.environments]
     names = {canonicalize_name(name) for each in environments for name in each.pip}
     frames = [frame for site in finding.sites if site.package == package for frame in site.stack]
-    is_systems = any(_SYSTEM_PACKAGES.match(x.library or x.file or "") for x in frames)
-    return is_systems or (bool(environments) and canonicalize_name(package) not in names)
+    is_system_package = any(
+        _SYSTEM_PACKAGES.match(each.library or each.file or "") for each in frames
+    )
+    return is_system_package or (bool(environments) and canonicalize_name(package) not in names)
 
 
 def _job_command(report: Report) -> tuple[str, ...]:
-    ranks = sum(p.command == report.command for p in report.processes if p.label[:5] == "rank ")
-    # The launcher wrapped memwhy, and is not recorded.
-    return (*("mpiexec", "-n", str(ranks)) * (ranks > 1), *report.command)
+    """Return the command that would run the job again."""
+    ranks = sum(
+        p.command == report.command for p in report.processes if p.label.startswith("rank ")
+    )
+    # If each rank ran the recorded command, the launcher was outside memwhy and was not recorded.
+    return ("mpiexec", "-n", str(ranks), *report.command) if ranks > 1 else report.command
 
 
 def _length_flag(report: Report) -> tuple[str, ...]:
-    """A job that does not end by itself has to be stopped in each trial."""
+    """Return the `--for` option that stops each trial, if the job does not end by itself."""
     if report.ending.how in ("success", "failed", "out-of-memory"):
         return ()
     return "--for", f"{round(min(report.duration_seconds or 0, LONGEST_TRIAL_S))}s"
 
 
 class FindingDescriber:
+    """Turns the findings of one report into sections.
+
+    `verbose` shows every site, and more detail.
+    """
+
     def __init__(self, report: Report, recording: Recording, verbose: bool) -> None:
         self._report = report
         self._recording = recording
         self._verbose = verbose
 
-    def _rate(self, finding: Finding) -> str:
-        """What the headline's own figure leaves out."""
+    def _rate_details(self, finding: Finding) -> str:
+        """Return what the headline's rate leaves out: the total, the rate per step, and the
+        interval."""
         rate, run_s, facts = finding.bytes_per_second, self._recording.duration_s, []
         if rate is None or self._recording.in_steps:
             return ""
@@ -74,18 +87,21 @@ class FindingDescriber:
         return ", ".join(facts)
 
     def _curves(self, finding: Finding) -> Iterator[Part]:
+        """Yield the sparklines, and then any pids that the summary and the curves have not
+        named."""
         curves, began_s = list(curves_of(finding, self._recording)), finding.began_seconds
         since = "" if began_s is None else f"growing since {time_of_day(self._recording, began_s)}"
-        note = ", ".join(filter(None, [since, self._rate(finding)]))
+        note = ", ".join(filter(None, [since, self._rate_details(finding)]))
         if curves or note:
             yield Curves(curves, note)
         processes = [self._recording.processes[id_] for id_ in finding.processes]
         named = finding.summary + "".join(curve.name for curve in curves)
         if pids := [p.pid for p in processes if p.pid > 0 and f"pid {p.pid})" not in named]:
-            more = f" and {len(pids) - SHOWN_PIDS:,} more" * (len(pids) > SHOWN_PIDS)
+            more = f" and {len(pids) - SHOWN_PIDS:,} more" if len(pids) > SHOWN_PIDS else ""
             listed = ", ".join(map(str, pids[:SHOWN_PIDS]))
             word = "other pid" if len(pids) < len(processes) else "pid"
-            yield Paragraph(f"{word}{'s' * (len(pids) > 1)} {listed}{more}", style="dim")
+            plural = "s" if len(pids) > 1 else ""
+            yield Paragraph(f"{word}{plural} {listed}{more}", style="dim")
 
     def _holders(self, finding: Finding) -> Section:
         section = holder_parts(finding.holders, self._verbose)
@@ -97,40 +113,52 @@ class FindingDescriber:
             )
         if finding.types:
             paces = (
-                f"{x.name} (+{x.objects_per_second * 60:,.0f} a minute)" for x in finding.types
+                f"{each.name} (+{each.objects_per_second * 60:,.0f} a minute)"
+                for each in finding.types
             )
             section.append(Paragraph(", ".join(paces), label="Piling up"))
         return section
 
-    def _what(self, finding: Finding, site: ReportedSite) -> str:
+    def _site_phrase(self, finding: Finding, site: ReportedSite) -> str:
+        """Describe what the site allocates, and where, if only some of the processes have it."""
         what = sites.what_of(site, self._verbose)
         if site.count is None and 0 < len(site.processes) < len(finding.processes):
-            what += f", in {name_processes([self._recording.processes[x] for x in site.processes])}"
+            processes = [self._recording.processes[id_] for id_ in site.processes]
+            what += f", in {name_processes(processes)}"
         return what
 
     def _allocated(self, finding: Finding) -> Iterator[Part]:
+        """Yield the allocating lines, with their shares of the growth where those mean
+        something."""
         if not finding.sites:
             return
         shown = sites.leading(finding.sites, len(finding.sites) if self._verbose else SHOWN_SITES)
-        listed_bytes, growth_bytes = sum(x.bytes for x in finding.sites), finding.growth_bytes or 0
+        listed_bytes, growth_bytes = (
+            sum(each.bytes for each in finding.sites),
+            finding.growth_bytes or 0,
+        )
         whole_bytes = max(growth_bytes, listed_bytes)
-        is_shares = growth_bytes > 0 and shown[0].count is None and finding.kind != "fragmentation"
-        places = sites.places_of(
+        shows_shares = (
+            growth_bytes > 0 and shown[0].count is None and finding.kind != "fragmentation"
+        )
+        places = sites.source_lines_of(
             shown,
-            (lambda size: f"{size / whole_bytes:.0%}") if is_shares else format_size,
-            lambda site: self._what(finding, site),
+            (lambda size: f"{size / whole_bytes:.0%}") if shows_shares else format_size,
+            lambda site: self._site_phrase(finding, site),
         )
         note = ""
-        if is_shares:
+        if shows_shares:
             unexplained = finding.unexplained_bytes
             traced_bytes = listed_bytes if unexplained is None else growth_bytes - unexplained
             share = min(1, max(0, traced_bytes / growth_bytes))
             note = f"Traced sites explain {share:.0%} of the {format_size(growth_bytes)} gained."
             rest = share - sum(site.bytes for site in shown) / whole_bytes
-            note += f" Smaller ones, not shown, make {rest:.0%}." * (rest > sites.LEAST_SHOWN_SHARE)
-        yield Places("Allocated", places, note)
+            if rest > sites.LEAST_SHOWN_SHARE:
+                note += f" Smaller ones, not shown, make {rest:.0%}."
+        yield SourceLines("Allocated", places, note)
 
     def _next_step(self, finding: Finding) -> Iterator[Part]:
+        """Yield the advice, and the `memwhy try` and `memwhy bisect` commands that apply."""
         yield Paragraph(finding.advice)
         if not self._report.command:
             return
@@ -153,13 +181,12 @@ class FindingDescriber:
             )
 
     def problem(self, finding: Finding, ending: str = "") -> Section:
+        """Return the full section of a problem. `ending` is a sentence on how the job ended."""
         text = finding.summary + _limit_sentence(self._report, finding)
+        if ending not in text:
+            text += f" {ending}"
         return [
-            Headline(
-                _WORDS.get(finding.kind, finding.kind.upper()),
-                "red",
-                text + f" {ending}" * (ending not in text),
-            ),
+            Headline(_HEADLINE_WORDS.get(finding.kind, finding.kind.upper()), "red", text),
             "",
             *self._curves(finding),
             "",
@@ -169,14 +196,24 @@ class FindingDescriber:
             *self._next_step(finding),
         ]
 
-    def note(self, finding: Finding, seen: Collection[Caller | None] = ()) -> Section:
-        """The reader has just `seen` these lines, so they are only named."""
-        found = sites.leading(finding.sites, SHOWN_NOTE_SITES)
-        text = finding.summary + _limit_sentence(self._report, finding) * (finding.kind != "grew")
+    def note(self, finding: Finding, listed_callers: Collection[Caller | None] = ()) -> Section:
+        """Return the short section of a note.
+
+        If all its lines are in `listed_callers`, which the report has just shown, they are only
+        named.
+        """
+        top_sites = sites.leading(finding.sites, SHOWN_NOTE_SITES)
+        text = finding.summary
+        if finding.kind != "grew":
+            text += _limit_sentence(self._report, finding)
         section: Section = [Headline("NOTE", "yellow", text), *self._holders(finding)]
-        if any(not site.caller or site.caller not in seen for site in found):
-            places = sites.places_of(found, what=lambda site: sites.what_of(site, self._verbose))
-            section.append(Places("Allocated", places))
-        elif names := dict.fromkeys(sites.place_name(x.caller) for x in found if x.caller):
+        if any(not site.caller or site.caller not in listed_callers for site in top_sites):
+            places = sites.source_lines_of(
+                top_sites, what=lambda site: sites.what_of(site, self._verbose)
+            )
+            section.append(SourceLines("Allocated", places))
+        elif names := dict.fromkeys(
+            sites.place_name(each.caller) for each in top_sites if each.caller
+        ):
             section.append(Paragraph(" and ".join(names), label="Allocated"))
         return [*section, Paragraph(finding.advice)]

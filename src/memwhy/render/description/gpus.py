@@ -1,4 +1,5 @@
-"""What a process's share of a GPU is made of."""
+"""Describes a process's memory on a GPU: its split, the lines that made its tensors, and their
+holders."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,21 +7,23 @@ from memwhy.model.recording import Recording
 from memwhy.model.report import GpuShare, Report
 from memwhy.render.description import sites
 from memwhy.render.description.clock import time_of_day
-from memwhy.render.parts import Paragraph, Part, Places
+from memwhy.render.parts import Paragraph, Part, SourceLines
 from memwhy.units import format_size
 
 SHOWN_SHARES, SHOWN_SITES, SHOWN_HOLDERS = 2, 3, 4
-LEAST_SHARE = 0.02  # of the tensors, for a role or a holder to be worth a word
+LEAST_SHARE = 0.02  # of all tensor bytes, for a role or a holder to be shown
 _ROLES = {"optimizer-state": "optimizer state", "activations": "activations kept for backward"}
 
 
 def roles_phrase(roles: Mapping[str, int]) -> str:
+    """Return tensor bytes by purpose, such as "2 GiB parameters, 4 GiB optimizer state"."""
     least_bytes = LEAST_SHARE * sum(roles.values())
     shown = ((_ROLES.get(role, role), size) for role, size in roles.items() if size >= least_bytes)
     return ", ".join(f"{format_size(size)} {words}" for words, size in shown)
 
 
 def _split(share: GpuShare) -> str:
+    """Return the share's split into tensors, the framework's cache and the rest."""
     rest = "for the context and libraries" if share.framework else "in all"
     parts = (
         (share.tensor_bytes, "of tensors"),
@@ -30,13 +33,13 @@ def _split(share: GpuShare) -> str:
     return ", ".join(f"{format_size(size)} {words}" for size, words in parts if size is not None)
 
 
-def _share(share: GpuShare, recording: Recording, is_told: bool) -> Iterator[Part]:
+def _share_parts(share: GpuShare, recording: Recording, is_in_problem: bool) -> Iterator[Part]:
     name = recording.processes[share.process].label
     yield Paragraph(f"{name} on {share.label}, at its peak: {_split(share)}.", label="GPU")
-    if is_told:
+    if is_in_problem:
         return
     if share.sites:
-        yield Places("Made by", sites.places_of(sites.leading(share.sites, SHOWN_SITES)))
+        yield SourceLines("Made by", sites.source_lines_of(sites.leading(share.sites, SHOWN_SITES)))
     if share.roles and share.looked_seconds is not None:
         moment = time_of_day(recording, share.looked_seconds)
         yield Paragraph(f"{roles_phrase(share.roles)} (at {moment})", label="Tensors")
@@ -47,8 +50,11 @@ def _share(share: GpuShare, recording: Recording, is_told: bool) -> Iterator[Par
 
 
 def share_parts(report: Report, recording: Recording) -> Iterator[Part]:
-    """The largest share of each role. One whose lines a problem has shown gets only its split."""
-    told = {
+    """Describe the largest GPU share of each role.
+
+    A process whose lines a problem has already shown gets only its split.
+    """
+    problem_ids = {
         id_
         for each in report.findings
         if each.memory == "gpu" and each.severity == "problem" and each.sites
@@ -57,4 +63,4 @@ def share_parts(report: Report, recording: Recording) -> Iterator[Part]:
     ordered = sorted(report.gpu_shares, key=lambda share: share.known_bytes)
     largest = {recording.processes[share.process].group: share for share in ordered}
     for share in sorted(largest.values(), key=lambda each: -each.known_bytes)[:SHOWN_SHARES]:
-        yield from _share(share, recording, share.process in told)
+        yield from _share_parts(share, recording, share.process in problem_ids)

@@ -1,4 +1,4 @@
-"""What a runtime's own heap snapshots show."""
+"""Describes the heap snapshot files that a runtime writes itself, such as V8's: one, or a pair."""
 
 import posixpath
 
@@ -21,6 +21,7 @@ def _row(holder: Holder) -> tuple[str, ...]:
 
 
 def section_of(contents: SnapshotContents) -> Section:
+    """Return the holders and the types: their sizes for one snapshot, and their growth for two."""
     names = [posixpath.basename(name) for name in contents.files]
     live, gained_bytes = format_size(contents.live_bytes), contents.gained_bytes
     if gained_bytes is None:

@@ -1,4 +1,5 @@
-"""The tables of all that was seen, for which only the page has room."""
+"""Describes the full tables of groups, segments, GPUs and limits, for which only the page has
+room."""
 
 import re
 from collections import defaultdict
@@ -14,19 +15,25 @@ SHOWN_ROWS = 40
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Section:
-    more = Paragraph(f"And {len(rows) - SHOWN_ROWS:,} more: `--json` has them all.", style="dim")
-    return [Table(headings, rows[:SHOWN_ROWS], 2), *[more] * (len(rows) > SHOWN_ROWS)] * bool(rows)
+    if not rows:
+        return []
+    section: Section = [Table(headings, rows[:SHOWN_ROWS], text_columns=2)]
+    if (more := len(rows) - SHOWN_ROWS) > 0:
+        section.append(Paragraph(f"And {more:,} more: `--json` has them all.", style="dim"))
+    return section
 
 
 def _alike_segments(report: Report) -> list[list[ReportedSegment]]:
+    """Group segments with the same users whose names differ only by a number or an id, largest
+    first."""
     alike = defaultdict(list)
     for each in report.segments:
         alike[each.host, re.sub(r"[0-9a-f]*\d\w*", "", each.name), each.processes].append(each)
-    return sorted(alike.values(), key=lambda found: -sum(each.resident_bytes for each in found))
+    return sorted(alike.values(), key=lambda group: -sum(each.resident_bytes for each in group))
 
 
 def tables(report: Report, recording: Recording) -> Iterator[tuple[str, Section]]:
-    """Each with its title. One with no rows is empty."""
+    """Yield each table with its title. The section of a table with no rows is empty."""
 
     def names(ids: Iterable[str]) -> str:
         processes = [recording.processes[id_] for id_ in ids]
@@ -48,7 +55,7 @@ def tables(report: Report, recording: Recording) -> Iterator[tuple[str, Section]
     yield "Groups of processes", _table(headings, groups)
     segments = [
         [
-            alike[0].name + f" on {alike[0].host}" * (len(report.hosts) > 1),
+            alike[0].name + (f" on {alike[0].host}" if len(report.hosts) > 1 else ""),
             names(alike[0].processes),
             f"{len(alike):,}",
             size_if_known(sum(each.size_bytes for each in alike)),

@@ -1,4 +1,7 @@
-"""Sites, under the lines of the user's code that they belong to, and in plain words."""
+"""Describes allocation sites in plain words, grouped under the lines of the user's code.
+
+A site is one allocation stack. Its "caller" is the innermost frame in the user's own code.
+"""
 
 import posixpath
 import re
@@ -9,16 +12,16 @@ from itertools import takewhile
 from memwhy.model.report import Caller, ReportedSite
 from memwhy.model.sites import CUDA_LIBRARY
 from memwhy.render.description.calls import call_path, calls_below_caller, native_entry
-from memwhy.render.parts import Place, Places, Section
+from memwhy.render.parts import Section, SourceLine, SourceLines
 from memwhy.units import KIB, format_size
 
-LEAST_SHOWN_SHARE = 0.05
+LEAST_SHOWN_SHARE = 0.05  # of all the sites' bytes, for any but the first to be listed
 # A sampling error is shown from this share of a site's size.
 NOTABLE_ERROR_SHARE = 0.25
-CAPPED_BLOCK_BYTES = 2**31 - 1  # the tracer keeps no larger size
-NAMING_DEPTH = 6  # frames further from the allocator only lead to whatever made the block
-# What these allocators' blocks are called by those who use them.
-_THINGS = {
+CAPPED_BLOCK_BYTES = 2**31 - 1  # the tracer records any larger block as this size
+NAMING_DEPTH = 6  # only this many frames next to the allocator can say what a block is
+# What users call the blocks that come from these functions.
+_BLOCK_NAMES = {
     r"PyDataMem_|npy_alloc_cache": "numpy arrays",
     r"c10::alloc_cpu|c10::DefaultCPUAllocator": "PyTorch tensors",
     r"arrow::.*(MemoryPool|PoolBuffer|Allocator)": "Arrow buffers",
@@ -30,7 +33,8 @@ _THINGS = {
 }
 
 
-def _things(site: ReportedSite) -> str | None:
+def _block_name(site: ReportedSite) -> str | None:
+    """Return what the site's blocks are, such as "numpy arrays", or None if that is unknown."""
     if site.is_tensor:
         return "tensors"
     if site.object_type:
@@ -38,7 +42,10 @@ def _things(site: ReportedSite) -> str | None:
     native = takewhile(lambda frame: frame.library, site.stack[:NAMING_DEPTH])
     functions = [frame.function or "" for frame in native]
     found = (
-        words for each in functions for mark, words in _THINGS.items() if re.search(mark, each)
+        words
+        for each in functions
+        for pattern, words in _BLOCK_NAMES.items()
+        if re.search(pattern, each)
     )
     return next(found, None)
 
@@ -48,10 +55,10 @@ def _short_name(library: str) -> str:
 
 
 def _origin(site: ReportedSite) -> str:
-    """The library, and the call by which the user's own code entered it."""
+    """Return the call by which the user's code entered a library, and that library's name."""
     frames = calls_below_caller(site)
     is_python = site.caller and any(
-        f.file == site.caller.file and not f.library for f in site.stack
+        frame.file == site.caller.file and not frame.library for frame in site.stack
     )
     if any(CUDA_LIBRARY.search(frame.library or "") for frame in frames):
         call = call_path(site).strip("?")
@@ -61,53 +68,69 @@ def _origin(site: ReportedSite) -> str:
         call = call_path(site).strip("?")
     else:
         call = native_entry(site, bool(is_python))
-    libraries = (_short_name(f.library) for f in frames[::-1] if f.library and not f.folded)
+    libraries = (
+        _short_name(frame.library) for frame in frames[::-1] if frame.library and not frame.folded
+    )
     library = f"{site.package} {site.version}" if site.package else next(libraries, "")
     if site.call_package not in (None, site.package):
         return f"{call} in {site.call_package}, through {library}"
-    return " in ".join(filter(None, [call, library * (library not in call)]))
+    return call if library in call else " in ".join(filter(None, [call, library]))
+
+
+def _blocks_phrase(site: ReportedSite) -> str:
+    """Return what the blocks are, their size and their origin, as far as each adds anything."""
+    name, origin, block_bytes = _block_name(site), _origin(site), site.block_bytes or 0
+    has_many_blocks = (
+        0 < block_bytes < CAPPED_BLOCK_BYTES and round(abs(site.bytes) / block_bytes) > 1
+    )
+    size = ""
+    if has_many_blocks and not (name and block_bytes < KIB):
+        size = (
+            " of several sizes"
+            if site.has_several_sizes
+            else f" of {format_size(block_bytes)} each"
+        )
+    # "numpy arrays from numpy" would say the same thing twice.
+    name_gives_package = name and (not site.package or site.package.lower() in name.lower())
+    if name_gives_package:
+        is_implied = site.caller and site.call_package in (None, site.package)
+        origin = "" if is_implied else origin.partition(", through ")[0]
+    has_one_size = site.block_bytes not in (None, CAPPED_BLOCK_BYTES) and not site.has_several_sizes
+    noun = name or ("one block" if has_one_size and not has_many_blocks else "blocks")
+    return noun + size + (f" from {origin}" if origin else "")
 
 
 def what_of(site: ReportedSite, verbose: bool = False) -> str:
-    """Such as "numpy arrays of 78 KiB each"."""
+    """Return a phrase for what the site allocates, such as "numpy arrays of 78 KiB each".
+
+    `verbose` adds the package's version and the allocator's calls.
+    """
     if any(
         (frame.file or "").startswith("<frozen importlib") for frame in calls_below_caller(site)
     ):
         return f"importing {site.package or 'modules'}"
-    things, origin = _things(site), _origin(site)
-    is_telling = (
-        0 < (site.block_bytes or 0) < CAPPED_BLOCK_BYTES
-        and round(abs(site.bytes) / (site.block_bytes or 1)) > 1
-    )
-    if site.count is not None:
-        what = f"from {origin}" * bool(origin and not site.caller)
-    else:
-        has_size = is_telling and not (things and (site.block_bytes or 0) < KIB)
-        size = f" of {format_size(site.block_bytes or 0)} each" if has_size else ""
-        if has_size and site.has_several_sizes:
-            size = " of several sizes"
-        is_named = things and (not site.package or site.package.lower() in things.lower())
-        is_said = is_named and site.caller and site.call_package in (None, site.package)
-        origin = origin.partition(", through ")[0] if is_named else origin
-        source = f" from {origin}" if origin and not is_said else ""
-        is_one = site.block_bytes not in (None, CAPPED_BLOCK_BYTES) and not site.has_several_sizes
-        plain = "blocks" if is_telling else "one block" if is_one else "blocks"
-        what = (things or plain) + size + source
+    if site.count is None:
+        what = _blocks_phrase(site)
+    else:  # the site made threads, processes or segments, and not blocks
+        origin = _origin(site)
+        what = f"from {origin}" if origin and not site.caller else ""
     if site.is_inferred:
         what += (
             ", inferred from when its pool's pages were filled" if site.caller else "'s own pool"
         )
     if verbose:
-        package = f"{site.package} {site.version}: " * bool(site.package)
-        what += f" ({package}{call_path(site)})" * bool(package or call_path(site) not in what)
+        package = f"{site.package} {site.version}: " if site.package else ""
+        if package or call_path(site) not in what:
+            what += f" ({package}{call_path(site)})"
     if site.error_bytes and site.error_bytes > NOTABLE_ERROR_SHARE * abs(site.bytes) > 0:
         what += f" (sampled, +/-{min(1, site.error_bytes / abs(site.bytes)):.0%})"
     return what.strip()
 
 
 def place_name(caller: Caller) -> str:
+    """Return a name for the user's line, such as "train.py:12 in step"."""
     place = posixpath.basename(caller.file) + (f":{caller.line}" if caller.line else "")
-    if caller.file == "<dynamic-code>":  # cloudpickle sent it by value, with no file
+    if caller.file == "<dynamic-code>":  # cloudpickle sent the function by value, with no file
         place = f"line {caller.line}"
     if not (caller.line or caller.function):
         return f"many lines of {place}"
@@ -115,16 +138,21 @@ def place_name(caller: Caller) -> str:
 
 
 def leading(sites: Sequence[ReportedSite], most: int) -> list[ReportedSite]:
+    """Return the first site, and any others among the first `most` that are large enough to
+    list."""
     least_bytes = LEAST_SHOWN_SHARE * sum(abs(site.bytes) for site in sites)
     return [*sites[:1], *(site for site in sites[1:most] if abs(site.bytes) >= least_bytes)]
 
 
-def places_of(
+def source_lines_of(
     sites: Sequence[ReportedSite],
     amount: Callable[[float], str] = format_size,
     what: Callable[[ReportedSite], str] = what_of,
-) -> list[Place]:
-    """Sites of one line that read alike are one row."""
+) -> list[SourceLine]:
+    """Group sites under their lines of user code. Sites with the same description share a row.
+
+    `amount` formats a row's bytes, and `what` describes a site.
+    """
     lines: dict[Caller | None, dict[str, list[ReportedSite]]] = defaultdict(dict)
     for site in sites:
         lines[site.caller].setdefault(what(site), []).append(site)
@@ -135,7 +163,7 @@ def places_of(
         return f"{sum(site.count or 0 for site in alike):,} times"
 
     return [
-        Place(
+        SourceLine(
             place_name(caller) if caller else "outside your own code",
             caller.file if caller else "",
             caller.source if caller else None,
@@ -151,5 +179,6 @@ def site_parts(
     amount: Callable[[float], str] = format_size,
     verbose: bool = False,
 ) -> Section:
-    places = places_of(leading(sites, most), amount, lambda site: what_of(site, verbose))
-    return [Places("", places)] if places else []
+    """Return the leading sites as an unlabelled list, or an empty section if there are none."""
+    places = source_lines_of(leading(sites, most), amount, lambda site: what_of(site, verbose))
+    return [SourceLines("", places)] if places else []

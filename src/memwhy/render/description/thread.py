@@ -1,4 +1,5 @@
-"""A pasted thread: its runs, how they compare, and which lines were read."""
+"""Describes a pasted discussion, such as a bug report: its runs, how they compare, and the lines
+read."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,30 +10,31 @@ SHOWN_RUNS, SHOWN_DIFFERENCES = 12, 20
 _COLOURS = {"problem": "red", "regression": "red", "healthy": "green", "improvement": "green"}
 
 
-def _differences(title: str, found: Sequence[Difference]) -> Iterator[Paragraph]:
+def _differences(title: str, differences: Sequence[Difference]) -> Iterator[Paragraph]:
     shown = [
         f"{each.name} {each.before or 'absent'} -> {each.after or 'absent'}"
-        for each in found[:SHOWN_DIFFERENCES]
+        for each in differences[:SHOWN_DIFFERENCES]
     ]
-    if len(found) > len(shown):
-        shown.append(f"and {len(found) - len(shown):,} more; `--json` has them all")
+    if len(differences) > len(shown):
+        shown.append(f"and {len(differences) - len(shown):,} more; `--json` has them all")
     if shown:
         yield Paragraph(f"{title}: {', '.join(shown)}")
 
 
 def _runs(thread: Thread) -> Iterator[Section]:
-    for at, run in enumerate(thread.runs[:SHOWN_RUNS]):
+    """Yield a section for each run, and for each comparison between two of them."""
+    for index, run in enumerate(thread.runs[:SHOWN_RUNS]):
         label = f' "{run.label}"' if run.label else ""
-        above = " The report above is of this one." if at == thread.lead else ""
+        above = " The report above is of this one." if index == thread.lead else ""
         colour = _COLOURS.get(run.verdict, "yellow")
         section: Section = [
-            Headline(f"PART {at + 1}", colour, f"{name_lines(run.lines)}{label}"),
+            Headline(f"PART {index + 1}", colour, f"{name_lines(run.lines)}{label}"),
             Paragraph(f"{run.verdict.capitalize()}: {run.summary}{above}"),
         ]
         yield section + ([Paragraph(run.advice)] if run.advice and not above else [])
     if more := len(thread.runs[SHOWN_RUNS:]):
         yield [Paragraph(f"and {more:,} more parts; `--json` has them all", 0)]
-    for each in (x for x in thread.comparisons if x.after < SHOWN_RUNS):
+    for each in (pair for pair in thread.comparisons if pair.after < SHOWN_RUNS):
         word = f"PART {each.before + 1} TO {each.after + 1}"
         yield [
             Headline(word, _COLOURS.get(each.verdict, "yellow"), each.summary),
@@ -42,6 +44,7 @@ def _runs(thread: Thread) -> Iterator[Section]:
 
 
 def sections(thread: Thread | None) -> Iterator[Section]:
+    """Yield the runs if there are several, and then which lines of the text were read."""
     if thread is None:
         return
     if len(thread.runs) > 1:

@@ -1,4 +1,5 @@
-"""The peak by variable, what to delete, and the run's stages."""
+"""Describes the variables that were alive at the peak, the `del`s that would lower it, and the
+stages."""
 
 import posixpath
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from memwhy.render.parts import Paragraph, Part, Table
 from memwhy.units import format_change, format_size, format_time
 
 SHOWN_HOLDERS, SHOWN_STAGES = 6, 6
-LEAST_SHARE = 0.02  # of the peak, for a holder to be worth a row
+LEAST_SHARE = 0.02  # of the peak, for a holder to get a row
+DOMINANT_SHARE = 0.9  # of the job's peak, above which a process's peak is simply "the peak"
 
 
 def _line(caller: Caller | None, file: str | None = None) -> str:
-    """A line in the file that the reader is looking at needs no name."""
+    """Return "name.py:12", or just "line 12" if the caller is in `file`, which the reader has in
+    view."""
     if not (caller and caller.line):
         return ""
     return (
@@ -23,8 +26,8 @@ def _line(caller: Caller | None, file: str | None = None) -> str:
     )
 
 
-def where(report: Report) -> str:
-    """Such as ", in main() at stages.py:19"."""
+def peak_place(report: Report) -> str:
+    """Return a clause such as ", in main() at stages.py:19", or ""."""
     caller = report.peak_caller
     if not (caller and caller.line):
         return ""
@@ -45,6 +48,7 @@ def _row(holder: PeakHolder, report: Report, recording: Recording) -> list[str]:
 
 
 def _advice(deletion: Deletion, report: Report, recording: Recording, is_first: bool) -> str:
+    """Return a sentence on one deletion, and the peak that it would leave."""
     process = recording.processes[deletion.process]
     is_here = report.peak_caller and report.peak_caller.file == deletion.file
     line = f"line {deletion.after_line}" + (
@@ -54,11 +58,12 @@ def _advice(deletion: Deletion, report: Report, recording: Recording, is_first: 
     size, step = format_size(deletion.peak_bytes), f"`del {deletion.name}` after {place}"
     if not is_first:
         return f"With {step} too, it would be {size}."
-    is_alone = 10 * process.peak_rss_bytes > 9 * (report.peak_bytes or 0)
+    is_alone = process.peak_rss_bytes > DOMINANT_SHARE * (report.peak_bytes or 0)
     return f"{step} would lower the peak{'' if is_alone else f' of {process.label}'} to {size}."
 
 
 def alive(report: Report, recording: Recording) -> Iterator[Part]:
+    """Yield the "Alive then" table of variables, and the advice on what to delete."""
     least_bytes = LEAST_SHARE * (report.peak_bytes or 0)
     shown = [each for each in report.peak_holders[:SHOWN_HOLDERS] if each.bytes >= least_bytes]
     if shown:
@@ -69,16 +74,24 @@ def alive(report: Report, recording: Recording) -> Iterator[Part]:
         yield Paragraph(
             f"The peak was too brief to look at, so {rest} only its lines.", style="dim"
         )
-    advice = [_advice(x, report, recording, not at) for at, x in enumerate(report.deletions)]
-    yield from ("", Paragraph(" ".join(advice)), "") if advice else [""] if shown else ()
+    advice = [
+        _advice(deletion, report, recording, is_first=index == 0)
+        for index, deletion in enumerate(report.deletions)
+    ]
+    if advice:
+        yield from ("", Paragraph(" ".join(advice)), "")
+    elif shown:
+        yield ""
 
 
 def stage_name(stage: Stage) -> str:
+    """Return a name such as "load() at job.py:12"."""
     called = f"{stage.name}()" if (stage.name or "").isidentifier() else ""
     return " at ".join(filter(None, [called, _line(stage.caller)]))
 
 
 def stages(report: Report) -> Iterator[Part]:
+    """Yield the table of the largest stages, in order of time."""
     ranked = sorted(report.stages, key=lambda each: -max(each.left_bytes, each.peak_bytes))
     rows = [
         [

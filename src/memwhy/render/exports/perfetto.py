@@ -1,4 +1,5 @@
-"""The timeline as a Perfetto trace: counters for each process, its life, the marks and the GPUs."""
+"""Exports the timeline as a Perfetto trace: each process's life and counters, the marks and the
+GPUs."""
 
 import itertools
 from typing import Any
@@ -12,17 +13,20 @@ from memwhy.model.recording import Process
 from memwhy.model.report import Report
 from memwhy.model.series import Series
 from memwhy.render.description.report import CRASHES
-from memwhy.render.mask import NoMask
+from memwhy.render.mask import AnyMask
 
 _EVENT = protos.TrackEvent
 
 
 class _Trace:
+    """Builds the trace's protobuf `message`. Tracks are referred to by their uuid."""
+
     def __init__(self) -> None:
         self.message = protos.Trace()
         self._uuids = itertools.count(1)
 
     def track(self, name: str, parent: int | None = None, **fields: Any) -> int:
+        """Add a track and return its uuid."""
         uuid = next(self._uuids)
         fields |= {"uuid": uuid, "name": name, "parent_uuid": parent}
         self.message.packet.add(track_descriptor=fields, trusted_packet_sequence_id=1)
@@ -36,6 +40,7 @@ class _Trace:
         )
 
     def counter(self, name: str, parent: int, series: Series, is_needed: bool = False) -> None:
+        """Add a counter track of bytes. One that is always 0 is left out, unless `is_needed`."""
         if series.peak or is_needed:
             unit = {"unit": protos.CounterDescriptor.UNIT_SIZE_BYTES}
             track = self.track(name, parent, counter=unit)
@@ -43,6 +48,7 @@ class _Trace:
                 self.event(track, time_s, _EVENT.TYPE_COUNTER, counter_value=int(size))
 
     def process(self, process: Process, label: str, host: int) -> int:
+        """Add the process's track and counters under the `host` track, and return its uuid."""
         track = self.track(f"{label} (pid {process.pid})", host)
         self.event(track, process.start_s, _EVENT.TYPE_SLICE_BEGIN, name=label)
         if death := CRASHES.get(process.signal or 0):
@@ -62,13 +68,14 @@ class _Trace:
 
 
 def is_own(path: str) -> bool:
-    """Its first packets are a host's track, and that of the whole job on it."""
+    """True if the file starts as this export does, with a host's track and its "whole job"
+    counter."""
     with open(path, "rb") as file:
         start = file.read(1024)
     return start.startswith(b"\n") and b"\x12\x09whole job" in start
 
 
-def export(job: Job, report: Report, mask: NoMask) -> bytes:
+def export(job: Job, report: Report, mask: AnyMask) -> bytes:
     trace = _Trace()
     for host in job.recording.hosts:
         track = trace.track(host.name)

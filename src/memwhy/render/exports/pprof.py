@@ -1,4 +1,5 @@
-"""The sites as a pprof profile, with the sample types `growth` and `peak`."""
+"""Exports the allocation sites as a gzipped pprof profile, with the sample types `growth` and
+`peak`."""
 
 import gzip
 import zlib
@@ -12,11 +13,12 @@ from memwhy.errors import MemwhyError
 from memwhy.model.report import Report, StackFrame
 from memwhy.model.sites import Frame
 from memwhy.render.description.calls import call_name
-from memwhy.render.mask import NoMask
+from memwhy.render.mask import AnyMask
 from memwhy.render.text import printable
 
-MOST_BYTES = 256 << 20  # far more than any profile of ours
-# The part of pprof's profile.proto that is used: each field's number, and its type if not int64.
+MOST_BYTES = 256 << 20  # the most that `is_own` decompresses: far more than any of our profiles
+# The part of pprof's profile.proto that is used: each field's number and type. "*" marks a repeated
+# field, and an empty type is int64.
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "Profile": {
         "sample_type": (1, "*ValueType"),
@@ -37,13 +39,15 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 
 
 def _new_profile() -> Any:
+    """Return an empty Profile message, built from `_MESSAGES` so that no generated code is
+    needed."""
     field = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="profile.proto", syntax="proto3")
     for kind_name, fields in _MESSAGES.items():
         add = file.message_type.add(name=kind_name).field.add
-        for name, (number, written) in fields.items():
-            label = field.LABEL_REPEATED if "*" in written else field.LABEL_OPTIONAL
-            kind = written.lstrip("*")
+        for name, (number, spec) in fields.items():
+            label = field.LABEL_REPEATED if "*" in spec else field.LABEL_OPTIONAL
+            kind = spec.lstrip("*")
             scalar = {"": field.TYPE_INT64, "string": field.TYPE_STRING}.get(kind)
             typed: Any = {"type": scalar} if scalar else {"type_name": kind}
             add(name=name, number=number, label=label, **typed)
@@ -51,6 +55,7 @@ def _new_profile() -> Any:
 
 
 def is_own(path: str) -> bool:
+    """True if the file is a pprof profile with this export's sample types."""
     profile = _new_profile()
     try:
         with gzip.open(path) as file:
@@ -60,7 +65,8 @@ def is_own(path: str) -> bool:
     return list(profile.string_table[:4]) == ["", "growth", "bytes", "peak"]
 
 
-def export(job: Job, report: Report, mask: NoMask) -> bytes:
+def export(job: Job, report: Report, mask: AnyMask) -> bytes:
+    """Return the profile. Raise `MemwhyError` if the recording has no stacks."""
     columns = {"growth": sites_of_growth(job, report), "peak": sites_at_peak(job)}
     sites = [site for site in columns["growth"] | columns["peak"] if site.stack]
     if not sites:

@@ -1,4 +1,5 @@
-"""The table that CSV and Parquet share: a row for each reading of each process."""
+"""Builds the table that the CSV and Parquet exports share: a row for each sample of each
+process."""
 
 from collections.abc import Iterator
 
@@ -8,10 +9,10 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.report.history import latest_highs
 from memwhy.model.recording import Process
 from memwhy.model.series import Array, Series
-from memwhy.render.mask import NoMask
+from memwhy.render.mask import AnyMask
 
-TEXTS = ("host", "process", "label", "group")
-NUMBERS = (
+TEXT_COLUMNS = ("host", "process", "label", "group")
+NUMBER_COLUMNS = (
     *("pid", "rss_bytes", "highest_rss_bytes", "anonymous_bytes", "file_bytes", "shared_bytes"),
     *("swapped_bytes", "virtual_bytes", "threads", "pss_bytes", "gpu_bytes"),
 )
@@ -22,10 +23,14 @@ def time_column(job: Job) -> str:
 
 
 def _columns(job: Job, process: Process) -> list[Array]:
-    """A column that was not measured is empty."""
+    """Return the values of `NUMBER_COLUMNS` after "pid".
+
+    A column that was not measured is empty.
+    """
     times_s, nothing = process.memory.start_s, np.zeros(0)
 
     def latest(*parts: Series) -> Array:
+        """Sum series that were sampled at other times, each by its latest value at `times_s`."""
         known = [latest_highs(p, times_s) * (times_s >= p.start_s[0]) for p in parts if len(p)]
         return np.sum(known, axis=0) if known else nothing
 
@@ -41,9 +46,11 @@ def _columns(job: Job, process: Process) -> list[Array]:
     ]
 
 
-def rows_of(job: Job, mask: NoMask) -> Iterator[tuple[float | str | None, ...]]:
+def rows_of(job: Job, mask: AnyMask) -> Iterator[tuple[float | str | None, ...]]:
+    """Yield the rows: the time, `TEXT_COLUMNS`, and `NUMBER_COLUMNS` with None for an unknown
+    value."""
     for process in job.processes:
-        who = (
+        identity = (
             process.host,
             process.id,
             mask.text(process.label),
@@ -53,4 +60,8 @@ def rows_of(job: Job, mask: NoMask) -> Iterator[tuple[float | str | None, ...]]:
         columns = [column.tolist() for column in _columns(job, process)]
         for index, time_s in enumerate(process.memory.start_s.tolist()):
             values = (each[index] if each else np.nan for each in columns)
-            yield round(time_s, 3), *who, *(int(each) if each >= 0 else None for each in values)
+            yield (
+                round(time_s, 3),
+                *identity,
+                *(int(each) if each >= 0 else None for each in values),
+            )

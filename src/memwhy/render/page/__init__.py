@@ -1,2 +1,5 @@
-"""One HTML file that works offline: `report` and `comparison` each make one, with `template`.
-Jinja escapes the job's words, and scripts set only text."""
+"""Builds the HTML page: one file that works offline, with its scripts and data inline.
+
+`report` and `comparison` each make a page through `template`. Text from the job cannot become
+markup, as Jinja escapes it and the scripts set only `textContent`.
+"""

@@ -1,4 +1,4 @@
-"""The page of a comparison."""
+"""Builds the page of a comparison: its text, the two timelines, and a differential flame graph."""
 
 from collections import defaultdict
 
@@ -10,13 +10,13 @@ from memwhy.model.sites import Site
 from memwhy.render import markdown
 from memwhy.render.comparison import comparison_sections, subject_of
 from memwhy.render.mask import mask_for
-from memwhy.render.page.flames import Graph, Stacks
+from memwhy.render.page.flames import FlameBuilder, IcicleData
 from memwhy.render.page.template import page
 from memwhy.render.page.timeline import timeline_of
 
 
 def _columns(comparison: Comparison, before: Side, after: Side) -> list[dict[Site, float]]:
-    """Each side's bytes by stack, as the breakdown counts them. With none, of all the groups."""
+    """Return each side's bytes by site, as the breakdown counts them, or else over all groups."""
     pairs, breakdown = pairs_of(before, after), comparison.breakdown
     held = held_for(breakdown, pairs, before, after) if breakdown else held_in(pairs)
     columns: list[dict[Site, float]] = [defaultdict(float), defaultdict(float)]
@@ -29,16 +29,17 @@ def _columns(comparison: Comparison, before: Side, after: Side) -> list[dict[Sit
 def comparison_page(
     comparison: Comparison, before: Side, after: Side, no_mask: bool = False
 ) -> bytes:
+    """Return the page's HTML. Possible secrets are masked unless `no_mask` is set."""
     mask, sides = mask_for(no_mask, before.recording, after.recording), (before, after)
-    stacks, columns = Stacks(mask, across_versions=library_name), _columns(comparison, *sides)
+    stacks, columns = FlameBuilder(mask, across_versions=library_name), _columns(comparison, *sides)
     subject = subject_of(comparison) if comparison.breakdown else "all the groups"
     flame = stacks.flame(*columns) if any(columns) else []
-    graphs = {"change": Graph(stacks=flame, whole=None, of="the larger side's traced bytes")}
+    graphs = {"change": IcicleData(stacks=flame, whole=None, of="the larger side's traced bytes")}
     timelines = [timeline_of(side.job, side.report, mask, parts=2) for side in sides]
     sections = mask.parts(list(comparison_sections(comparison, after.recording.command)))
     titles = {"Before": before, "After": after}
     versions = [
-        f"{x}:\n{markdown.versions(side.recording, (), mask)}" for x, side in titles.items()
+        f"{title}:\n{markdown.versions(side.recording, (), mask)}" for title, side in titles.items()
     ]
     return page(
         "comparison.html",
@@ -48,7 +49,8 @@ def comparison_page(
         command=mask.command(after.recording.command),
         sections=sections,
         sides=[
-            (x, side.recording.path, mask.text(side.report.summary)) for x, side in titles.items()
+            (title, side.recording.path, mask.text(side.report.summary))
+            for title, side in titles.items()
         ],
         has_timeline=list(map(bool, timelines)),
         graphs=[*graphs] if flame else [],

@@ -1,4 +1,8 @@
-"""The page's map of who keeps the memory: retained bytes by process and holder."""
+"""Prepares the data of the page's holder map, for `assets/holders.js`: retained bytes by holder.
+
+The map is drawn like a flame graph. Each stack is a process, a holder and the path to its objects,
+and its two sizes are the retained bytes and their growth per second.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +20,10 @@ from memwhy.model.report import Report
 from memwhy.model.series import Series
 from memwhy.render.description.clock import time_of_day
 from memwhy.render.description.holders import holder_name
-from memwhy.render.description.sites import leading, places_of
-from memwhy.render.mask import NoMask
-from memwhy.render.page.flames import Graph
-from memwhy.render.parts import Paragraph, Places, Section
+from memwhy.render.description.sites import leading, source_lines_of
+from memwhy.render.mask import AnyMask
+from memwhy.render.page.flames import IcicleData
+from memwhy.render.parts import Paragraph, Section, SourceLines
 from memwhy.render.text import printable
 from memwhy.units import format_size
 
@@ -27,31 +31,43 @@ MOST_HOLDINGS, MOST_POINTS, SHOWN_SITES = 80, 120, 4
 
 
 def _points(series: Series) -> list[list[float]]:
-    """Times and values, of evenly chosen readings."""
+    """Return [times, values] for at most `MOST_POINTS` evenly chosen samples."""
     count = min(len(series), MOST_POINTS)
     rows = np.linspace(0, len(series) - 1, count).round().astype(int)
     return [series.start_s[rows].round(2).tolist(), series.low[rows].round().tolist()]
 
 
 def _lines(holding: Holding) -> Section:
-    """Their sizes are sampled, and of a walk's gain only, so they are given as shares."""
+    """Return the lines that allocated a holder's objects.
+
+    Their sizes are sampled, and cover only what was gained between two walks, so are given as
+    shares.
+    """
     sites = report_sites([(holding.process, holding.sites)])
     if not sites:
         why = "were too few to be sampled" if holding.process.traced else "were not traced"
         return [Paragraph(f"No lines are known, as its blocks {why}.", style="dim")]
     whole_bytes = sum(holding.sites.values())
     shown = leading(sites, SHOWN_SITES)
-    return [Places("Allocated", places_of(shown, lambda size: f"{size / whole_bytes:.0%}"))]
+    return [
+        SourceLines("Allocated", source_lines_of(shown, lambda size: f"{size / whole_bytes:.0%}"))
+    ]
 
 
 class HolderMaps:
-    def __init__(self, job: Job, report: Report, mask: NoMask) -> None:
+    """The maps of one report: `graphs` has those of "now", "peak" and "gpu" that are not empty.
+
+    `frames` is their shared table of nodes, and `first` names the map to open first.
+    """
+
+    def __init__(self, job: Job, report: Report, mask: AnyMask) -> None:
         self._job, self._mask = job, mask
         named = [holder for finding in report.findings for holder in finding.holders]
-        self._leading = key_of(named[0]) if named else None
-        self._walked = {id_ for holder in named[:1] for id_ in holder.processes}
+        self._main_holder_key = key_of(named[0]) if named else None
+        self._main_holder_processes = {id_ for holder in named[:1] for id_ in holder.processes}
         self.frames: list[dict[str, Any]] = []
-        self.lines: list[Section] = []  # of each holder, by its frame's `lines`
+        # each holder's allocating lines, indexed by its frame's `lines`
+        self.lines: list[Section] = []
         graphs = {
             "now": self._graph(self._latest(on_gpus=False), None),
             "peak": self._graph(holdings_at_peak(job, report), report.peak_bytes),
@@ -65,18 +81,25 @@ class HolderMaps:
         self.first = wanted if wanted in self.graphs else next(iter(self.graphs), None)
 
     def _latest(self, on_gpus: bool) -> list[Holding]:
+        """Return what each holder retained when last seen, in the heaps or on the GPUs."""
         job = self._job
         if on_gpus:
-            heaps = [Retained(job, x.process, x.device.index) for x in job.cuda_shares]
+            heaps = [Retained(job, share.process, share.device.index) for share in job.cuda_shares]
         else:
-            heaps = [Retained(job, x) for x in job.processes if x.notes]
+            heaps = [Retained(job, process) for process in job.processes if process.notes]
             heaps = [each for each in heaps if each]
-            # A worker that was replaced is gone, unless its successors have the same leak.
-            lasting = [x for x in heaps if not is_bounded_by_its_life(job, x.process)]
-            heaps = [x for x in heaps if x in lasting or x.process.id in self._walked] or heaps[-1:]
+            # A worker that was replaced is left out, unless the report's main holder was found in
+            # it.
+            lasting = [heap for heap in heaps if not is_bounded_by_its_life(job, heap.process)]
+            heaps = [
+                heap
+                for heap in heaps
+                if heap in lasting or heap.process.id in self._main_holder_processes
+            ] or heaps[-1:]
         return [holding for each in heaps if each for holding in each.at(each.latest_s)]
 
     def _frame(self, name: str, **facts: Any) -> int:
+        """Add a node to `frames`, and return its index."""
         self.frames.append({"name": printable(self._mask.text(name)), **facts})
         return len(self.frames) - 1
 
@@ -93,13 +116,14 @@ class HolderMaps:
         return self._frame(
             holder_name(holder.state, holder.path),
             facts=printable(self._mask.text(", ".join(filter(None, facts)))),
-            leads=key_of(holder) == self._leading,
+            leads=key_of(holder) == self._main_holder_key,
             lines=len(self.lines) - 1,
             unit="entries" if has_entries else "retained",
             history=_points(holding.entries if has_entries else holding.sizes),
         )
 
-    def _graph(self, holdings: Sequence[Holding], peak_bytes: int | None) -> Graph:
+    def _graph(self, holdings: Sequence[Holding], peak_bytes: int | None) -> IcicleData:
+        """Return one map, with the fastest-growing holders first."""
         ranked = sorted(holdings, key=lambda each: (-each.bytes_per_second, -each.size_bytes))
         shown = ranked[:MOST_HOLDINGS]
         processes = dict.fromkeys(each.process for each in shown)

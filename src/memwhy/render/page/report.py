@@ -1,4 +1,4 @@
-"""The page of one report."""
+"""Builds the page of one report: its text, the timeline, the holder map and the flame graphs."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from memwhy.model.report import Report
 from memwhy.render import markdown
 from memwhy.render.description import accounts, describe, inventory
 from memwhy.render.mask import mask_for
-from memwhy.render.page.flames import Graph, Stacks
+from memwhy.render.page.flames import FlameBuilder, IcicleData
 from memwhy.render.page.holders import HolderMaps
 from memwhy.render.page.template import page
 from memwhy.render.page.timeline import timeline_of
@@ -20,7 +20,8 @@ from memwhy.units import format_size
 EXPLAINED_PROCESSES = 24
 
 
-def _floor(job: Job, report: Report) -> Paragraph:
+def _detection_floor(job: Job, report: Report) -> Paragraph:
+    """Return a line on the slowest steady leak that would have shown."""
     rate = report.detection_floor_bytes_per_second or report.detection_floor_bytes_per_step
     if not rate:
         text = "None: only a healthy job has a slowest leak that would have shown."
@@ -30,14 +31,15 @@ def _floor(job: Job, report: Report) -> Paragraph:
 
 
 def _reasons(job: Job, report: Report) -> list[Section]:
-    """What `--explain` prints, for the processes that findings name and the largest others."""
+    """Return what `--explain` prints, for the processes that findings name and the largest
+    others."""
     if job.is_one_look:
         return []
     named = {id_ for finding in report.findings for id_ in finding.processes}
     ranked = sorted(job.processes, key=lambda each: (each.id not in named, -each.peak_rss_bytes))
     ids = {each.id for each in ranked[:EXPLAINED_PROCESSES]}
     explained = replace(report, accounts=tuple(explanation.accounts_of(job.while_running, ids)))
-    sections: list[Section] = [[_floor(job, report)]]
+    sections: list[Section] = [[_detection_floor(job, report)]]
     sections += accounts.sections(explained, job.recording)
     if more := len(ranked) - len(ids):
         text = f"`memwhy report --explain` has the other {more:,} too."
@@ -46,17 +48,21 @@ def _reasons(job: Job, report: Report) -> list[Section]:
 
 
 def report_page(job: Job, report: Report, verbose: bool = False, no_mask: bool = False) -> bytes:
+    """Return the page's HTML. Possible secrets are masked unless `no_mask` is set."""
     recording = job.recording
     mask = mask_for(no_mask, recording)
-    stacks = Stacks(mask)
+    stacks = FlameBuilder(mask)
     growth, at_peak = stacks.flame(sites_of_growth(job, report)), stacks.flame(sites_at_peak(job))
     peak = f"the {format_size(report.peak_bytes or 0)} peak"
     graphs = {
-        "growth": Graph(stacks=growth, whole=None, of="the traced growth"),
-        "peak": Graph(stacks=at_peak, whole=report.peak_bytes, of=peak),
+        "growth": IcicleData(stacks=growth, whole=None, of="the traced growth"),
+        "peak": IcicleData(stacks=at_peak, whole=report.peak_bytes, of=peak),
     }
-    if not any(f.kind == "leak" or f.severity == "problem" for f in report.findings):
-        graphs = dict(reversed(graphs.items()))  # the first is shown, and here growth is noise
+    if not any(
+        finding.kind == "leak" or finding.severity == "problem" for finding in report.findings
+    ):
+        # The first graph opens first. With no leak, growth is only noise, so the peak leads.
+        graphs = dict(reversed(graphs.items()))
     timeline, maps = timeline_of(job, report, mask), HolderMaps(job, report, mask)
     description = mask.parts(describe(report, recording, verbose))
     sites = [site for finding in report.findings for site in finding.sites] or report.peak_sites
@@ -74,7 +80,7 @@ def report_page(job: Job, report: Report, verbose: bool = False, no_mask: bool =
         description=description,
         tables=mask.parts(list(inventory.tables(report, recording))),
         has_timeline=bool(timeline),
-        graphs=[name for name, found in graphs.items() if found["stacks"]],
+        graphs=[name for name, graph in graphs.items() if graph["stacks"]],
         maps=maps,
         reasons=mask.parts(_reasons(job, report)),
         markdown=markdown.summary(report.verdict, description.sections(False), versions),

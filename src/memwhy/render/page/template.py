@@ -1,4 +1,4 @@
-"""Fills the templates, which draw a description's parts as HTML."""
+"""Fills the Jinja templates in `assets`, which draw a description's parts as HTML."""
 
 import base64
 import hashlib
@@ -12,10 +12,11 @@ from markupsafe import Markup
 
 from memwhy import __version__
 from memwhy.model.naming import shell_line
-from memwhy.render.mask import Mask, NoMask
+from memwhy.render.mask import AnyMask, Mask
 from memwhy.render.parts import CODE, Section
 from memwhy.render.text import printable
 
+# These are joined into one script in this order, and share its global scope.
 _SCRIPTS = (
     "vendor/uPlot.iife.min.js",
     "page.js",
@@ -34,8 +35,11 @@ def _asset(name: str) -> str:
 
 
 def _prose(text: str) -> Markup:
+    """Return the text as escaped HTML, with each span between backticks as <code>."""
     pieces = enumerate(CODE.split(printable(text)))
-    return Markup().join(Markup("<code>{}</code>").format(x) if n % 2 else x for n, x in pieces)
+    return Markup().join(
+        Markup("<code>{}</code>").format(piece) if index % 2 else piece for index, piece in pieces
+    )
 
 
 def _template(name: str) -> jinja2.Template:
@@ -47,14 +51,18 @@ def _template(name: str) -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    templates.filters.update(prose=_prose, shell=shell_line, kind=lambda x: type(x).__name__)
+    templates.filters.update(prose=_prose, shell=shell_line, kind=lambda part: type(part).__name__)
     return templates.get_template(name)
 
 
-def page(template: str, data: object, mask: NoMask, **values: Any) -> bytes:
-    """`data` is for the scripts. Both it and the values must have been through the mask."""
+def page(template: str, data: object, mask: AnyMask, **values: Any) -> bytes:
+    """Return a whole page, with `data` as JSON for the scripts and `values` for the template.
+
+    Both must already be masked. The page's Content-Security-Policy allows only its own script.
+    """
     script = f"/*\n{_asset('vendor/uPlot.LICENSE')}*/\n" + "\n".join(map(_asset, _SCRIPTS))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # Escaping "<" keeps a "</script>" in the data from ending its element.
     text = msgspec.json.encode(data, enc_hook=float).decode().replace("<", "\\u003c")
     return (
         _template(template)
@@ -72,6 +80,6 @@ def page(template: str, data: object, mask: NoMask, **values: Any) -> bytes:
 
 
 def notebook_card(sections: Iterable[Section]) -> str:
-    """With no script, as a notebook that is not trusted runs none."""
+    """Return the sections as HTML for a notebook, with no script, as an untrusted one runs none."""
     style = Markup(_asset("parts.css"))
     return _template("notebook.html").render(sections=sections, style=style)

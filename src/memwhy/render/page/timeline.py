@@ -1,4 +1,8 @@
-"""What the page's charts draw: the ledger, and every other series, on one even grid of times."""
+"""Prepares the data of the page's charts, for `assets/timeline.js`.
+
+Every series is resampled onto one even grid of intervals, keeping the maximum in each. A process's
+memory is split into layers by the kinds in its ledger, such as traced, files and shared.
+"""
 
 import math
 import re
@@ -26,25 +30,26 @@ from memwhy.model.series import Array, Series
 from memwhy.render.description.clock import time_of_day, utc_offset_s
 from memwhy.render.description.report import CRASHES
 from memwhy.render.description.variables import stage_name
-from memwhy.render.mask import NoMask
+from memwhy.render.mask import AnyMask
 from memwhy.render.text import printable
 
-# The grid is as fine as it can be with this many points over all processes, in a page of 2 MB.
+# The grid is as fine as it can be with this many points over all processes, for a page of 2 MB.
 POINTS, LEAST_TIMES, MOST_TIMES = 60_000, 40, 1200
-MOST_PROCESSES, MOST_MARKS, MOST_COUNTS = 4096, 300, 4
-UNIT_BYTES = 16 << 10
-# The job's total and its processes' layers are out of step if they differ by this share, and are so
-# for this long at most.
+MOST_PROCESSES, MOST_MARKS, MOST_NAMED_LIMITS = 4096, 300, 4
+LEAST_SAMPLES = 3  # for a chart to be drawn at all
+UNIT_BYTES = 16 << 10  # sizes are rounded to this, to keep the page small
+# The job's total and the sum of its processes' layers are out of step if they differ by this share.
+# That lasts for this long at most.
 MISALIGNED_SHARE, MISALIGNED_S = 0.1, 1
-REST = "unexplained"
+UNEXPLAINED_LAYER = "unexplained"
 SIGNAL_NAMES = {each.value: each.name for each in Signals}
 _RANK = re.compile(r"rank \d+")
 
-Layers = dict[str, Array]  # by a kind of the ledger, then a colon and its name if it has one
+Layers = dict[str, Array]  # keyed by the ledger's kind, or by "kind:name"
 
 
 def _packed(values: Array) -> list[int]:
-    """Each as its difference from the one before, which is shorter to write."""
+    """Return the sizes in units of `UNIT_BYTES`, delta-encoded, which is shorter as JSON."""
     return [int(each) for each in np.diff(np.round(values / UNIT_BYTES), prepend=0)]
 
 
@@ -53,26 +58,43 @@ def _layer(kind: str, name: str | None) -> str:
 
 
 def _realign(layers: Layers, mapped_files: Array, total: Array, reach: int) -> None:
-    """The job's total is read a moment after its processes, and stands a little after they end.
-    An interval whose layers fall far short of it takes those of a neighbour that do not: one of so
-    many before it, or the next."""
-    sums = np.sum([mapped_files, *(x for name, x in layers.items() if name != "file")], axis=0)
+    """Repair, in place, the intervals whose layers fall far short of the job's total.
+
+    The total is sampled a moment after the processes, and so lingers after they end. Such an
+    interval takes the layers of a neighbour that fits better: one of the `reach` before it, or the
+    next.
+    """
+    sums = np.sum(
+        [mapped_files, *(each for name, each in layers.items() if name != "file")], axis=0
+    )
     sources = np.arange(len(total))
-    for at in np.flatnonzero(total - sums > MISALIGNED_SHARE * total):
-        beside = (x for x in (*range(at - 1, at - reach - 1, -1), at + 1) if 0 <= x < len(total))
-        sources[at] = next((x for x in beside if 2 * sums[x] > total[at] + sums[at]), at)
+    for index in np.flatnonzero(total - sums > MISALIGNED_SHARE * total):
+        neighbours = (
+            each
+            for each in (*range(index - 1, index - reach - 1, -1), index + 1)
+            if 0 <= each < len(total)
+        )
+        sources[index] = next(
+            (each for each in neighbours if 2 * sums[each] > total[index] + sums[index]), index
+        )
     for column in (*layers.values(), mapped_files):
         column[:] = column[sources]
 
 
 class _Timeline:
-    def __init__(self, job: Job, report: Report, mask: NoMask, count: int) -> None:
+    """Resamples one job onto a grid of `count` intervals.
+
+    Call `process` for each process before `whole_job`, which uses the sums that those calls build
+    up.
+    """
+
+    def __init__(self, job: Job, report: Report, mask: AnyMask, count: int) -> None:
         self._job, self._report, self._mask = job, report, mask
         self._recording = job.recording
         self.edges_s = np.linspace(0, job.recording.duration_s, count + 1)
         self._sums: Layers = defaultdict(lambda: np.zeros(count))
         self._mapped_files = np.zeros(count)
-        findings = report.findings[::-1]  # so that the most important one has the last word
+        findings = report.findings[::-1]  # so that the most important one overwrites the others
         self._findings = {id_: each for each in findings for id_ in each.processes}
         self._victims = {id_: "out of memory" for each in findings for id_ in each.victims}
         self._rates: dict[tuple[str, str], float] = defaultdict(float)
@@ -81,25 +103,30 @@ class _Timeline:
                 if decision.state > State.SETTLED:
                     self._rates[account.process.id, account.memory] += account.rate.mid
 
-    def _place(self, time_s: float) -> int:
-        """The interval of the grid in which a time lies."""
+    def _interval_at(self, time_s: float) -> int:
+        """Return the index of the grid's interval that contains a time."""
         return int(np.searchsorted(self.edges_s[1:-1], time_s, "right"))
 
     def _layers(self, process: Process, first: int, last: int) -> Layers:
-        """Each shared page is divided among those that map it, so processes can be added up."""
+        """Return the process's layers over the intervals from `first` to `last`, inclusive.
+
+        Each shared page is divided among the processes that map it, so that processes can be
+        summed.
+        """
         edges_s, memory, ledger = self.edges_s[first : last + 2], process.memory, ledger_of(process)
         sizes = [
-            highest_in_each(x, edges_s) for x in (memory.anonymous, memory.file, memory.shared)
+            highest_in_each(each, edges_s)
+            for each in (memory.anonymous, memory.file, memory.shared)
         ]
         for peak in process.peaks if self._recording.mode == "run" else ():
-            # The kernel saw it, if no reading did.
-            at = min(max(self._place(peak.time_s), first), last) - first
-            if peak.rss_bytes > np.sum(sizes, axis=0)[: at + 1].max():
-                sizes[0][at] = peak.rss_bytes - sizes[1][at] - sizes[2][at]
+            # The kernel's high-water mark shows a peak that no sample caught.
+            index = min(max(self._interval_at(peak.time_s), first), last) - first
+            if peak.rss_bytes > np.sum(sizes, axis=0)[: index + 1].max():
+                sizes[0][index] = peak.rss_bytes - sizes[1][index] - sizes[2][index]
         shares = ledger.own_shares(edges_s[1:])
-        anonymous, file, shared = (x * share for x, share in zip(sizes, shares, strict=True))
+        anonymous, file, shared = (each * share for each, share in zip(sizes, shares, strict=True))
         self._mapped_files[first : last + 1] += sizes[1]
-        claims = {part: between_readings(x, edges_s[1:]) for part, x in ledger.claims.items()}
+        claims = {part: between_readings(each, edges_s[1:]) for part, each in ledger.claims.items()}
         claims |= site_claims(process, edges_s, sizes[0])
         table = ledger.divide(edges_s[1:], anonymous, file, shared) | settle(anonymous, claims)
         return {_layer(*part): column for part, column in table.items() if column.any()}
@@ -108,14 +135,16 @@ class _Timeline:
         return CRASHES.get(process.signal or 0) or self._victims.get(process.id)
 
     def _named_for(self, process: Process) -> str | None:
-        """Why a finding names it, with its own rate where it grows."""
+        """Return why a finding names the process: its own growth rate, or else the finding's
+        kind."""
         if not (finding := self._findings.get(process.id)):
             return None
         rate = self._rates.get((process.id, finding.memory))
         return f"gains {pace_phrase(self._job, rate, '')}" if rate else finding.kind
 
     def process(self, process: Process, is_suspect: bool) -> dict[str, Any]:
-        first, last = map(self._place, (process.memory.start_s[0], process.memory.end_s[-1]))
+        """Return the process's entry, and add its layers to the job's sums."""
+        first, last = map(self._interval_at, (process.memory.start_s[0], process.memory.end_s[-1]))
         layers = self._layers(process, first, last)
         for name, column in layers.items():
             self._sums[name][first : last + 1] += column
@@ -138,38 +167,50 @@ class _Timeline:
         }
 
     def whole_job(self) -> dict[str, list[int]]:
-        """The processes' layers, fitted to the job's own total. At the peak it is the report's."""
+        """Return the summed layers, scaled to the job's own total.
+
+        At the peak they match the report.
+        """
         report, hosts, sums = self._report, self._recording.hosts, self._sums
         total = np.sum([highest_in_each(host.job.total, self.edges_s) for host in hosts], axis=0)
         total = np.minimum(total, report.peak_bytes or np.inf).round()
         reach = math.ceil(MISALIGNED_S / self.edges_s[1])
         _realign(sums, self._mapped_files, total, reach)
-        # What the job made counts whether or not a process maps it.
-        made = np.sum([highest_in_each(host.job.segments, self.edges_s) for host in hosts], axis=0)
-        sums["shared"] = np.maximum(sums["shared"], made)
-        # So does all of a file's page that others outside the job map too.
+        # Shared segments that the job created count whether or not a process maps them.
+        segments = np.sum(
+            [highest_in_each(host.job.segments, self.edges_s) for host in hosts], axis=0
+        )
+        sums["shared"] = np.maximum(sums["shared"], segments)
+        # A file's page counts in full, even if a process outside the job maps it too.
         left = np.maximum(0, total - np.sum([*sums.values()], axis=0))
         sums["file"] = np.minimum(self._mapped_files, sums["file"] + left)
         factor = np.minimum(1, total / np.maximum(1, np.sum([*sums.values()], axis=0)))
-        layers = defaultdict(lambda: 0 * total, {x: np.floor(factor * sums[x]) for x in sums})
+        layers = defaultdict(
+            lambda: 0 * total, {each: np.floor(factor * sums[each]) for each in sums}
+        )
         if report.peak_bytes and report.peak_seconds is not None:
-            at = self._place(report.peak_seconds)
-            total[at] = report.peak_bytes
+            index = self._interval_at(report.peak_seconds)
+            total[index] = report.peak_bytes
             for column in layers.values() if report.peak_parts else ():
-                column[at] = 0
+                column[index] = 0
             for part in report.peak_parts:
-                layers[_layer(part.kind, part.name)][at] = part.bytes
-        layers[REST] += total - np.sum([*layers.values()], axis=0)
+                layers[_layer(part.kind, part.name)][index] = part.bytes
+        layers[UNEXPLAINED_LAYER] += total - np.sum([*layers.values()], axis=0)
         return {
             name: column.astype(int).tolist() for name, column in layers.items() if column.any()
         }
 
     def limits(self) -> Iterator[dict[str, Any]]:
-        """Those that a finding names come first. One of a single process counts in its own way."""
+        """Yield the limits to draw, starting with those that a finding names.
+
+        A limit on one process may count something other than RSS, so it comes with its own series.
+        """
         named = [finding.limit for finding in self._report.findings if finding.limit]
         counts = {each.limit.id: each.use for each in self._job.ceilings if each.limit.process}
-        for limit in sorted(self._report.limits, key=lambda x: (x.id not in named, x.value)):
-            is_named = limit.id in named[:MOST_COUNTS]
+        for limit in sorted(
+            self._report.limits, key=lambda each: (each.id not in named, each.value)
+        ):
+            is_named = limit.id in named[:MOST_NAMED_LIMITS]
             is_on_all = not limit.process and limit.source != "shm"
             if limit.unit == "bytes" and limit.source != "gpu" and (is_named or is_on_all):
                 count = counts.get(limit.id)
@@ -182,17 +223,20 @@ class _Timeline:
                 }
 
     def _gpus_of(self, finding: Finding) -> list[int]:
-        """The places among `gpus` of the devices on which a finding's memory grows."""
+        """Return the indexes, in `gpus`, of the devices on which a finding's memory grows."""
         ids, devices = set(finding.processes), self._devices()
-        own = [
-            place
-            for place, (gpu, shares) in enumerate(devices)
+        used = [
+            index
+            for index, (gpu, shares) in enumerate(devices)
             if ids & {*(gpu.opened if gpu else ()), *(each.process.id for each in shares)}
         ]
-        limited = [x for x in own if (gpu := devices[x][0]) and gpu.limit_id == finding.limit]
-        return limited or own
+        limited = [
+            each for each in used if (gpu := devices[each][0]) and gpu.limit_id == finding.limit
+        ]
+        return limited or used
 
     def onsets(self) -> Iterable[dict[str, Any]]:
+        """Return a marker for the time at which each problem began."""
         return (
             {
                 "time": finding.began_seconds,
@@ -205,7 +249,7 @@ class _Timeline:
         )
 
     def _devices(self) -> list[tuple[Gpu | None, list[CudaShare]]]:
-        """With its processes' shares. One that the driver does not list has only a share."""
+        """Return each GPU in use with its processes' shares. One that the driver omits is None."""
         shares = self._job.cuda_shares
         listed: list[tuple[Gpu | None, list[CudaShare]]] = [
             (gpu, [each for each in shares if each.gpu is gpu])
@@ -215,6 +259,8 @@ class _Timeline:
         return listed + [(None, [each]) for each in shares if not each.gpu]
 
     def gpus(self) -> Iterator[dict[str, Any]]:
+        """Yield each GPU's entry: its total use, and each process's memory and tensors on it."""
+
         def packed(series: Series) -> list[int]:
             return _packed(highest_in_each(series, self.edges_s))
 
@@ -231,12 +277,14 @@ class _Timeline:
                 "used": packed(gpu.used) if gpu else [],
                 "held": {id_: packed(series) for id_, series in held.items()},
                 "tensors": {
-                    x.process.id: packed(x.usage.most) for x in shares if x.device.framework
+                    each.process.id: packed(each.usage.most)
+                    for each in shares
+                    if each.device.framework
                 },
             }
 
     def ending(self) -> str | None:
-        """How the job died, if no process's own mark says so."""
+        """Return a label for how the job died, unless a process's own marker already says so."""
         ending, processes = self._report.ending, self._job.processes
         if ending.how not in ("failed", "interrupted", "out-of-memory"):
             return None
@@ -249,21 +297,27 @@ class _Timeline:
         )
 
     def clock(self) -> dict[str, Any] | None:
-        """The zone is that of the report's words, wherever the page is opened."""
+        """Return the start time and each change of UTC offset, or None if the clock is unknown.
+
+        The charts then use the same time zone as the report's text, wherever the page is opened.
+        """
         recording = self._recording
         if recording.in_steps or not recording.started_wall_s:
             return None
-        offsets = [(float(x), utc_offset_s(recording, x)) for x in self.edges_s]
+        offsets = [(float(each), utc_offset_s(recording, each)) for each in self.edges_s]
         changes = [next(alike) for _, alike in groupby(offsets, key=itemgetter(1))]
         return {"start": recording.started_wall_s, "offsets": changes}
 
 
-def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[str, Any] | None:
-    """`parts` is how many timelines share the page."""
+def timeline_of(job: Job, report: Report, mask: AnyMask, parts: int = 1) -> dict[str, Any] | None:
+    """Return the data of one timeline, or None if there is too little to draw.
+
+    `parts` is the number of timelines on the page, which share its budget of points.
+    """
     recording = job.recording
     measured = [process for process in job.processes if len(process.memory)]
     has_sizes = measured or job.gpus or any(len(host.job.total) for host in recording.hosts)
-    if job.points < 3 or not has_sizes or not recording.duration_s > 0:
+    if job.points < LEAST_SAMPLES or not has_sizes or not recording.duration_s > 0:
         return None
     suspects = {id_ for f in report.findings if f.severity == "problem" for id_ in f.processes}
     ranked = sorted(measured, key=lambda p: (p.id not in suspects, -p.peak_rss_bytes))
@@ -273,7 +327,7 @@ def timeline_of(job: Job, report: Report, mask: NoMask, parts: int = 1) -> dict[
     edges_s = timeline.edges_s
     processes = [timeline.process(each, each.id in suspects) for each in measured if each in shown]
     # A leak is in repeated work, whose statements are no stages of the job.
-    has_leak = any(x.severity == "problem" and x.kind == "leak" for x in report.findings)
+    has_leak = any(each.severity == "problem" and each.kind == "leak" for each in report.findings)
     stages = () if has_leak else report.stages
     marks = max((host.marks for host in recording.hosts), key=len)
     return {
