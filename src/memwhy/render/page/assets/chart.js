@@ -1,4 +1,6 @@
-// One chart of stacked layers, with what happened drawn over it. A value of null was not read.
+// One uPlot chart of stacked memory layers, with stages, deaths, marks and the limit drawn over it.
+// Every series has one value for each of the timeline's times, and null where there is no sample.
+// The allowed spacings of ticks, on an axis of bytes and on one of counts.
 const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
 const COUNT_STEPS = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map((n) => n * 10 ** power)).flat();
 
@@ -6,13 +8,15 @@ function axisStyle() {
   return { stroke: colour("quiet"), grid: { stroke: colour("rule"), width: 1 }, ticks: { show: false } };
 }
 
-// Ticks that are close together, as on an axis that does not start at 0, would read alike.
+// Returns the labels of a size axis. Ticks that are close together, as on an axis that does not
+// start at 0, get more digits so that they differ.
 function sizeTicks(sizes) {
   const labels = sizes.map(formatSize);
   if (new Set(labels).size === labels.length) return labels;
   return sizes.map((size) => `${Number((size / 2 ** 20).toFixed(1))} MiB`);
 }
 
+// Adds columns element by element. An element stays null if it is null in every column.
 function sum(columns, length) {
   const total = Array(length).fill(null);
   for (const column of columns) column?.forEach((value, at) => value === null || (total[at] += value));
@@ -20,15 +24,18 @@ function sum(columns, length) {
 }
 
 class Chart {
-  // `layers` are [label, colour, values], from the bottom up. `line` is the same, but not stacked.
-  // `span` is the least and the greatest size to draw, where those are not 0 and the top.
-  // `growing` is the series that `onsets` are about, if that is not the total.
+  // `layers`: each is [label, colour, values], from the bottom up. `line` is one more, not stacked.
+  // `top`: the size that the axis must reach. `span`: its [least, most], to override that.
+  // `limit`: a {name, value} to draw as a red line.
+  // `onsets`: the {time, label} at which each problem began.
+  // `growing`: the series whose size the onsets quote, if that is not the total.
+  // `ending`: a label for how the job died.
   constructor(parent, timeline, { layers, line, top, span, limit, processes = [], onsets = [], growing, growingName = "", ending, peakTime, title, height }) {
     Object.assign(this, { timeline, limit, processes, ending });
     const { times } = timeline;
-    const piles = layers.map((_, index) => sum(layers.slice(0, index + 1).map((each) => each[2]), times.length));
-    this.total = piles.at(-1) ?? sum([], times.length);
-    // An onset is drawn at the first point that has a reading from then on, and gives that size.
+    const stacked = layers.map((_, index) => sum(layers.slice(0, index + 1).map((each) => each[2]), times.length));
+    this.total = stacked.at(-1) ?? sum([], times.length);
+    // An onset is drawn at the first sample from its time on, and its label gives the size there.
     const sizes = growing ?? this.total;
     this.onsets = onsets.flatMap(({ time, label }) => {
       const at = sizes.findIndex((size, index) => size && times[index] >= time);
@@ -71,10 +78,10 @@ class Chart {
       cursor: { y: false, drag: { setScale: false }, points: { show: false }, bind: { dblclick: () => () => timeline.zoom(Infinity, 0), click: () => null } },
       hooks: { draw: [() => this.annotate()], setSelect: [zoomed] },
     };
-    this.plot = new uPlot(options, [times, this.total, ...[...piles].reverse(), ...(line ? [line[2]] : [])], parent);
+    this.plot = new uPlot(options, [times, this.total, ...[...stacked].reverse(), ...(line ? [line[2]] : [])], parent);
   }
 
-  // Moves the reading by so many points, as the pointer would, and never out of the zoomed view.
+  // Moves the cursor by a number of points, as the pointer would, but not out of the zoomed view.
   step(points) {
     const { plot } = this;
     const { times, range: [from, to] } = this.timeline;
@@ -87,13 +94,14 @@ class Chart {
     plot.setCursor({ left, top: 0 });
   }
 
+  // Draws everything but the series: stages, deaths, onsets, marks, the peak, starts and the limit.
   annotate() {
     const { plot, timeline, limit, processes } = this;
     const { ctx, bbox } = plot;
     const unit = devicePixelRatio;
     const [quiet, red, ink, paper] = ["quiet", "red", "ink", "paper"].map(colour);
     const [right, bottom] = [bbox.left + bbox.width, bbox.top + bbox.height];
-    const across = (time) => plot.valToPos(time, "x", true);
+    const xOf = (time) => plot.valToPos(time, "x", true);
     const isShown = (x) => x >= bbox.left && x <= right + 1;
     const fitted = (label, x) => Math.max(0, Math.min(Math.max(x, bbox.left), right - ctx.measureText(label).width));
     const written = [];
@@ -101,10 +109,12 @@ class Chart {
       ctx.fillText(label, x, y);
       written.push(label);
     };
-    // Labels along the top never overlap, and those that come first win. Red ones get a second row.
+    // The spans that labels occupy along the top, by row. Labels never overlap, and the first drawn
+    // wins. Red ones may use the second row.
     const taken = [[], []];
+    // Draws a vertical line at a time, with its label if there is room.
     const rule = (time, label, tone, width = 1) => {
-      const x = across(time);
+      const x = xOf(time);
       if (!isShown(x)) return;
       const left = fitted(label, x + 3 * unit);
       const span = [left, left + ctx.measureText(label).width + 24 * unit];
@@ -119,12 +129,12 @@ class Chart {
     };
     ctx.save();
     Object.assign(ctx, { font: `${11 * unit}px system-ui`, textAlign: "left", textBaseline: "bottom" });
-    // Stages are bands. One that was seen only once is still a sliver.
+    // Stages are shaded bands. One that was sampled only once still gets a thin band.
     const stages = timeline.data.stages.filter((stage) => processes.some(({ id }) => id === stage.process));
     for (const [index, { label, spans }] of stages.entries()) {
       let isLabelled = false;
       for (const [start, end] of spans) {
-        const [left, edge] = [Math.max(bbox.left, across(start)), Math.min(right, across(end) + 2 * unit)];
+        const [left, edge] = [Math.max(bbox.left, xOf(start)), Math.min(right, xOf(end) + 2 * unit)];
         if (edge <= left) continue;
         Object.assign(ctx, { fillStyle: quiet, globalAlpha: index % 2 ? 0.16 : 0.07 });
         ctx.fillRect(left, bbox.top, edge - left, bbox.height);
@@ -146,7 +156,7 @@ class Chart {
     ctx.globalAlpha = 0.7;
     for (const [time, name] of timeline.data.marks) rule(time, name.slice(0, 24), quiet);
     Object.assign(ctx, { globalAlpha: 1, fillStyle: ink });
-    const [peakX, peak] = [across(timeline.times[this.peakIndex]), this.total[this.peakIndex]];
+    const [peakX, peak] = [xOf(timeline.times[this.peakIndex]), this.total[this.peakIndex]];
     if (peak && peak <= plot.scales.y.max && isShown(peakX)) {
       const [label, y] = [`peak ${formatSize(peak)}`, plot.valToPos(peak, "y", true)];
       ctx.fillRect(peakX - 2 * unit, y - 2 * unit, 4 * unit, 4 * unit);
@@ -155,7 +165,7 @@ class Chart {
       write(label, fitted(label, peakX - ctx.measureText(label).width / 2), clearY - 4 * unit);
     }
     ctx.textAlign = "center";
-    for (const { start } of processes) if (isShown(across(start))) ctx.fillText("▲", across(start), bottom + 10 * unit);
+    for (const { start } of processes) if (isShown(xOf(start))) ctx.fillText("▲", xOf(start), bottom + 10 * unit);
     if (limit) {
       const y = plot.valToPos(limit.value, "y", true);
       Object.assign(ctx, { fillStyle: red, textAlign: "left", textBaseline: "top" });
@@ -163,7 +173,7 @@ class Chart {
       write(`the ${limit.name}`, bbox.left + 4 * unit, y + 4 * unit);
     }
     ctx.restore();
-    // A screen reader gets what the canvas says.
+    // The canvas's fallback text gives a screen reader the same labels.
     ctx.canvas.textContent = written.join("; ");
   }
 }

@@ -1,4 +1,5 @@
-// Flame graphs of stacks, callers on top. In a comparison a stack's sizes are before and after.
+// Flame graphs of allocation stacks, with callers on top, a search box, and folding of the
+// interpreter's frames. In a comparison, a stack's two sizes are before and after.
 class Flames extends Icicle {
   constructor(root) {
     super(root, DATA.flames);
@@ -13,13 +14,13 @@ class Flames extends Icicle {
     this.open(this.tabs[0].value);
   }
 
-  // `zoomed` is a node of the same graph as it was last drawn, and stays the zoom.
+  // Builds and draws a graph. `zoomed`, if given, is a node of its previous tree to stay zoomed on.
   open(name, zoomed) {
     const pinned = this.folds.checked && zoomed?.frame.origin === "folded" ? zoomed.frame : null;
     this.found = this.find(this.graphs[name].stacks.flatMap(([numbers]) => numbers));
     const isShown = (frame) => !this.folds.checked || frame.origin !== "folded" || this.found.has(frame) || frame === pinned;
     this.build(name, "all", isShown);
-    if (zoomed?.parent) this.focus = this.twinOf(zoomed) ?? this.top;
+    if (zoomed?.parent) this.focus = this.counterpartOf(zoomed) ?? this.top;
     this.draw();
     this.describe(this.bestMatch ?? this.hottest(this.focus));
     this.canvas.classList.toggle("searching", Boolean(this.search.value));
@@ -28,19 +29,20 @@ class Flames extends Icicle {
     this.root.querySelector("output").value = this.search.value ? result : "";
   }
 
-  // The same call path in the new tree, in which folded frames may have come or gone.
-  twinOf(old) {
+  // Returns the node with the same call path in the new tree, ignoring frames that can be folded.
+  counterpartOf(old) {
     const unfolded = (node) => this.pathTo(node).map((each) => each.frame).filter((frame) => frame.origin !== "folded");
     const wanted = unfolded(old);
-    const isTwin = (node) => {
+    const isCounterpart = (node) => {
       if (node.frame !== old.frame) return false;
       const path = unfolded(node);
       return path.length === wanted.length && path.every((frame, depth) => frame === wanted[depth]);
     };
-    return this.outermost(isTwin)[0];
+    return this.outermost(isCounterpart)[0];
   }
 
-  // The last of the user's own lines on the widest path or, in a comparison, that of most change.
+  // Returns the node to describe first: the user's innermost line on the widest path or, in a
+  // comparison, on the path that changed most.
   hottest(node) {
     const amount = (sizes) => (this.name === "change" ? Math.abs(sizes[1] - sizes[0]) : sizes[0]);
     const next = node.children.reduce((a, b) => (amount(b.sizes) > amount(a.sizes) ? b : a), node.children[0]);
@@ -59,8 +61,8 @@ class Flames extends Icicle {
     );
   }
 
-  // A caller's line spells the name of what it calls, but holds more than that. So lines and
-  // folders are searched only if no frame has such a name.
+  // Returns the frames that match the search. Paths and source lines are searched only if no name
+  // matches, because a caller's line contains its callee's name but holds more memory than that.
   find(numbers) {
     const words = this.search.value.trim().toLowerCase();
     const frames = words ? [...new Set(numbers)].map((number) => this.frames[number]) : [];
@@ -73,15 +75,15 @@ class Flames extends Icicle {
     return new Set(tiers.find((tier) => tier.length));
   }
 
-  isSought({ frame }) {
+  isTarget({ frame }) {
     return this.found.has(frame);
   }
 
   matchesIn(node) {
-    return this.outermost((each) => this.isSought(each), node);
+    return this.outermost((each) => this.isTarget(each), node);
   }
 
-  // The widest, and one inside the zoom if there is any.
+  // The widest match, preferring one inside the zoom.
   get bestMatch() {
     return this.matchesIn(this.focus)[0] ?? this.matchesIn(this.top)[0];
   }
@@ -90,7 +92,7 @@ class Flames extends Icicle {
     const change = node.sizes[1] - node.sizes[0];
     button.className = this.name !== "change" ? node.frame.origin : change > 0 ? "more" : "less";
     button.style.setProperty("--share", `${(100 * Math.abs(change)) / (node.weight || 1)}%`);
-    button.classList.toggle("match", this.isSought(node));
+    button.classList.toggle("match", this.isTarget(node));
   }
 }
 

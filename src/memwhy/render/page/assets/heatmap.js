@@ -1,14 +1,16 @@
-// A row for each process of a group, coloured by how far it is from the group's median.
-const LEAST_ROWS = 4;
-const MOST_LINES = 32;
+// A heat map of one group of processes over time. Each process is a row, coloured by its `excess`:
+// how far it is above or below the group's median.
+const LEAST_ROWS = 4; // a smaller group gets no map
+const MOST_LINES = 32; // beyond this, several rows share one line of the canvas
 const LINE_PIXELS = 16; // as in page.css
-const SHOWN_ODD = 6;
-const SHOWN_NAMED = 24; // the rest are folded
-// Full colour takes at least this share of the median, so that an even group looks even.
+const SHOWN_OUTLIERS = 6; // buttons for processes that no finding names
+const SHOWN_NAMED = 24; // further buttons are folded away
+// Full colour takes an excess of at least this share of the median, so that an even group looks
+// even.
 const FULL_SHARE = 0.25;
 
-// A process that has a problem comes first, however little it differs.
-function byOddness(a, b) {
+// Sorts rows by how far they are from the median. A process with a problem always comes first.
+function byDeviation(a, b) {
   return b.process.suspect - a.process.suspect || Math.abs(b.excess) - Math.abs(a.excess);
 }
 
@@ -26,12 +28,12 @@ class HeatMap {
     };
   }
 
-  // One line may stand for several processes, and shows the oddest of them.
+  // Returns the row that a line of the canvas shows: the most unusual of those that share it.
   rowOfLine(line) {
     const each = this.rows.length / this.canvas.height;
     const first = Math.floor(line * each);
     const rows = this.rows.slice(first, Math.max(first + 1, Math.floor((line + 1) * each)));
-    return rows.reduce((a, b) => (byOddness(a, b) > 0 ? b : a));
+    return rows.reduce((a, b) => (byDeviation(a, b) > 0 ? b : a));
   }
 
   rowAt(event) {
@@ -39,21 +41,22 @@ class HeatMap {
     return this.rowOfLine(Math.max(0, Math.min(line, this.canvas.height - 1)));
   }
 
+  // Shows a row's excess in the readout, or the key to the colours if there is no row.
   describe(row) {
     const each = Math.ceil(this.rows.length / this.canvas.height);
-    const folding = each > 1 ? ` A row shows the oddest of ${each}; in all, ${this.oddCount} of ${this.rows.length} differ.` : "";
+    const folding = each > 1 ? ` A row shows the oddest of ${each}; in all, ${this.outlierCount} of ${this.rows.length} differ.` : "";
     this.root.querySelector(".readout").textContent = row
       ? `${row.process.label} on ${row.process.host}: ${formatChange(row.excess)} from the median.`
       : `Full orange is ${formatSize(this.full)} above the median, and blue is below.${folding} Click a row to select it.`;
   }
 
-  // Every process that a finding names, in whichever group, and then the oddest of the others.
+  // Makes a button for each process that a finding names, in any group, and then for the outliers.
   list(notable) {
     const { timeline } = this;
     const excesses = new Map(notable.map((row) => [row.process, row.excess]));
     const named = timeline.data.processes.filter((each) => each.named).map((process) => ({ process, excess: excesses.get(process) ?? 0 }));
-    const others = notable.filter((row) => !row.process.named).slice(0, SHOWN_ODD);
-    const buttons = [...named.sort(byOddness), ...others].map(({ process, excess }) => {
+    const others = notable.filter((row) => !row.process.named).slice(0, SHOWN_OUTLIERS);
+    const buttons = [...named.sort(byDeviation), ...others].map(({ process, excess }) => {
       const words = [excess ? `${process.label} ${formatChange(excess)} from the median` : process.label, process.named];
       return element("button", { textContent: words.filter(Boolean).join(": "), onclick: () => timeline.select(process) });
     });
@@ -67,10 +70,14 @@ class HeatMap {
     this.root.querySelector(".odd").replaceChildren(...buttons);
   }
 
+  // Computes each member's excess at every time. A row's `excess` is its median over the last
+  // eighth.
   measure(members) {
     const { timeline } = this;
     const sizes = members.map((process) => timeline.sum(Object.values(process.layers)));
-    // A small process that leaks among large steady ones stands out only by what it has gained.
+    // If the group has a problem, growth is compared instead of size, or a small process that leaks
+    // would hide among large steady ones. Growth counts from the low in the second eighth of its
+    // life.
     const byGrowth = members.some((process) => process.suspect);
     for (const own of byGrowth ? sizes : []) {
       const alive = own.filter(Boolean);
@@ -87,12 +94,13 @@ class HeatMap {
     });
     const largest = this.rows.reduce((most, row) => Math.max(most, Math.abs(row.excess)), 1);
     this.full = Math.max(FULL_SHARE * Math.max(...medians), largest);
-    const notable = this.rows.filter((row) => Math.abs(row.excess) > this.full / 3).sort(byOddness);
-    this.oddCount = notable.length;
+    const notable = this.rows.filter((row) => Math.abs(row.excess) > this.full / 3).sort(byDeviation);
+    this.outlierCount = notable.length;
     this.list(notable);
     this.root.querySelector("h3").textContent = `${members[0].group}: the ${byGrowth ? "growth" : "size"} of each of ${members.length}, against the median`;
   }
 
+  // Draws the largest group among the chosen processes, preferring a group that has a problem.
   draw(chosen) {
     const { timeline, canvas } = this;
     const groups = [...new Set(chosen.map((process) => timeline.groups.get(process.group)))];

@@ -1,6 +1,8 @@
-// Who keeps the memory. A stack is a process, a holder and the way to its objects, and its two sizes
-// are the bytes retained and their growth a second.
-// The slowest growth is still this far from grey, in percent.
+// The holder map: what keeps the memory alive, drawn like a flame graph. A stack is a process, a
+// holder and the path to its objects. Its two sizes are the retained bytes and their growth per
+// second. Only a holder's frame has a `history`.
+
+// Even the slowest-growing holder is tinted this far from grey, in percent.
 const LEAST_TINT = 35;
 
 class HolderMap extends Icicle {
@@ -15,7 +17,8 @@ class HolderMap extends Icicle {
     this.build(name, "all holders");
     this.draw();
     const holders = this.outermost((node) => node.frame.history);
-    // The one that the report names, or else the fastest, or else the largest.
+    // Start with the holder that the report names, or else the fastest-growing, or else the
+    // largest.
     const [first] = holders.sort((a, b) => b.frame.leads - a.frame.leads || b.sizes[1] - a.sizes[1]);
     this.show(first);
     this.describe(first);
@@ -25,10 +28,11 @@ class HolderMap extends Icicle {
     return bytes;
   }
 
-  isSought({ frame, sizes: [, rate] }) {
+  isTarget({ frame, sizes: [, rate] }) {
     return Boolean(frame.history) && rate > 0;
   }
 
+  // Returns the holder that a node is or lies beneath, if any.
   holderOf(node) {
     return this.pathTo(node).find((each) => each.frame.history);
   }
@@ -48,13 +52,14 @@ class HolderMap extends Icicle {
     );
   }
 
-  // A holder is shown beneath the map, which stays as it is. Anything above one is zoomed to.
+  // A click on a holder shows it in the panel below, without zooming. A click above one zooms.
   choose(node) {
     const holder = this.holderOf(node);
     if (holder) this.show(holder);
     else this.zoom(node);
   }
 
+  // Fills the panel with a holder's name, its allocating lines and its size over time.
   show(node) {
     this.chosen = node;
     for (const [each, button] of this.buttons) this.paint(button, each);
@@ -96,7 +101,7 @@ class HolderMap extends Icicle {
   }
 }
 
-// After the timeline, whose axis it uses.
+// This listener must run after timeline.js's, because the history chart uses the timeline's axis.
 addEventListener("DOMContentLoaded", () => {
   for (const root of document.querySelectorAll("#holders")) new HolderMap(root);
 });

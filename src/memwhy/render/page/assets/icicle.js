@@ -1,12 +1,18 @@
-// A tree drawn from the top down, with width for bytes. Each node is a button, so a keyboard reaches
-// all of them. The flame graphs and the map of holders are both one.
+// The base class of the flame graphs and the holder map: a tree drawn from the top down, with width
+// for bytes. Each node is a button, so that the keyboard can reach it.
 const ROW_PIXELS = 22;
-const LEAST_WIDTH_SHARE = 0.003;
-// Slivers are not drawn below the deepest node that is this wide. Zooming shows them.
+const LEAST_WIDTH_SHARE = 0.003; // a narrower node is not drawn
+// The tree is cut off below the deepest node that is at least this wide. Zooming shows the rest.
 const READABLE_SHARE = 0.03;
-const MOST_LISTED = 12;
+const MOST_LISTED = 12; // of the targets that are too small to draw
+const LEAST_VISIBLE_PIXELS = 8;
 
-// A subclass has `paint`, `describe` and `isSought`. Each stack has two sizes, which it interprets.
+// A graph is a list of stacks. Each is [indexes into `frames`, sizes], with up to two sizes whose
+// meaning is up to the subclass. A subclass provides:
+//   open(name)           builds and draws one of `graphs`
+//   paint(button, node)  colours a node
+//   describe(node)       shows a node's details
+//   isTarget(node)       says whether the reader is looking for this node, as for a search match
 class Icicle {
   constructor(root, { graphs, frames }) {
     Object.assign(this, { root, graphs, frames, buttons: new Map() });
@@ -20,7 +26,9 @@ class Icicle {
     return this.graphs[this.name];
   }
 
-  // Builds the tree of one graph. Frames that are not shown give their place to what they call.
+  // Builds the tree of one graph. A frame that fails `isShown` is skipped, and its callees move up.
+  // A node's `own` sizes are those of the stacks that end there, and its `sizes` include its
+  // children.
   build(name, topName, isShown = () => true) {
     const node = (frame, parent) => ({ frame, parent, children: new Map(), sizes: [0, 0], own: [0, 0] });
     this.name = name;
@@ -41,6 +49,7 @@ class Icicle {
     return Math.max(...sizes);
   }
 
+  // Totals the sizes and the width (`weight`) of each node, and sorts its children, widest first.
   weigh(node) {
     node.children = [...node.children.values()];
     node.sizes = [...node.own];
@@ -53,12 +62,12 @@ class Icicle {
     node.children.sort((a, b) => b.weight - a.weight);
   }
 
-  // The nodes from the top down to this one.
+  // Returns the nodes from the root down to this one.
   pathTo(node) {
     return node ? [...this.pathTo(node.parent), node] : [];
   }
 
-  // The outermost nodes that pass a test, the widest first.
+  // Returns the nodes that pass a test and have no ancestor that does, widest first.
   outermost(test, node = this.top) {
     const found = test(node) ? [node] : node.children.flatMap((child) => this.outermost(test, child));
     return found.sort((a, b) => b.weight - a.weight);
@@ -74,7 +83,7 @@ class Icicle {
       textContent: node.frame.name,
       style: `top: ${depth * ROW_PIXELS}px; left: ${100 * left}%; width: ${100 * width}%`,
       tabIndex: node === this.focus ? 0 : -1,
-      // A redraw under a pointer that rests is an entry too, but no move.
+      // Not mouseenter, which also fires when a redraw puts a button under a resting pointer.
       onmousemove: () => this.describe(node),
       onfocus: () => this.describe(node),
       onclick: () => this.choose(node),
@@ -85,6 +94,7 @@ class Icicle {
     return button;
   }
 
+  // Handles a click on a node.
   choose(node) {
     this.zoom(node);
   }
@@ -95,12 +105,13 @@ class Icicle {
     this.buttons.get(node).focus({ preventScroll: true });
   }
 
-  // Moves the keyboard to a node, and zooms only if that is needed to show it.
+  // Gives a node the keyboard's focus, and zooms only if it is not drawn.
   goTo(node) {
     if (!this.buttons.has(node)) this.zoom(node);
     this.buttons.get(node).focus();
   }
 
+  // Handles a key: the arrows move through the tree, and Escape zooms out.
   move(event) {
     const { node } = event.target;
     const drawn = (nodes = []) => nodes.filter((each) => this.buttons.has(each));
@@ -113,10 +124,10 @@ class Icicle {
     this.buttons.get(next[event.key])?.focus();
   }
 
-  // Nodes that the reader is after, and that are too narrow to read or lie outside the zoom.
+  // Lists, as buttons, the target nodes that are too narrow to see or lie outside the zoom.
   listUnseen(widths) {
-    const leastShare = 8 / (this.canvas.clientWidth || Infinity);
-    const unseen = this.outermost((node) => this.isSought(node)).filter((node) => !(widths.get(node) >= leastShare));
+    const leastShare = LEAST_VISIBLE_PIXELS / (this.canvas.clientWidth || Infinity);
+    const unseen = this.outermost((node) => this.isTarget(node)).filter((node) => !(widths.get(node) >= leastShare));
     const button = (node) =>
       element("button", {
         textContent: `${node.frame.name} ${formatSize(node.weight)}`,
@@ -131,6 +142,8 @@ class Icicle {
     this.root.querySelector(".unseen").replaceChildren(...listed);
   }
 
+  // Lays out the zoomed node (`focus`) at full width, with its ancestors above and its subtree
+  // below.
   draw() {
     const callers = this.pathTo(this.focus.parent);
     const placed = callers.map((node, depth) => [node, depth, 0, 1]);
@@ -138,7 +151,7 @@ class Icicle {
     const place = (node, depth, left) => {
       const width = node === this.focus ? 1 : node.weight / (this.focus.weight || 1);
       if (width < LEAST_WIDTH_SHARE) return;
-      if (width >= READABLE_SHARE || this.isSought(node)) deepest = Math.max(deepest, depth);
+      if (width >= READABLE_SHARE || this.isTarget(node)) deepest = Math.max(deepest, depth);
       placed.push([node, depth, left, width]);
       for (const child of node.children) {
         place(child, depth + 1, left);

@@ -1,4 +1,7 @@
-// Memory over time, stacked by the ledger's kinds, for the whole job, a host, a group or a process.
+// The "Memory over time" section: a stacked chart for the whole job, a host, a group or a process,
+// with a chart for each GPU and the heat map. render/page/timeline.py makes its data.
+
+// The label and the colour of each kind of memory, from the bottom of the stack up.
 const KINDS = {
   file: ["libraries and files", "#9aa3ad"],
   stacks: ["stacks", "#f0e442"],
@@ -14,8 +17,13 @@ const KINDS = {
 const NEAR_LIMIT_FACTOR = 4;
 // Growth of less than this share of a GPU's chart would not show on an axis that starts at 0.
 const VISIBLE_SHARE = 0.25;
+// A layer that stays under this share of the largest is merged into "unexplained".
+const LEAST_LAYER_SHARE = 1 / 200;
+const MOST_GPU_CHARTS = 8;
 const DAY_S = 86400;
+// The allowed spacings of ticks on a clock axis, in seconds.
 const CLOCK_STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
+// The arguments of `zoom` for each button.
 const MOVES = { in: [0.5, 0], out: [2, 0], whole: [Infinity, 0], earlier: [1, -0.25], later: [1, 0.25] };
 const KEYS = { "+": "in", "=": "in", "-": "out", Escape: "whole", ArrowLeft: "earlier", ArrowRight: "later" };
 const timelines = [];
@@ -25,7 +33,7 @@ class Timeline {
     Object.assign(this, { root, data, charts: [] });
     this.end = data.step * data.count;
     this.range = [0, this.end];
-    // Each point stands for the interval that ends there, so nothing was read at the first.
+    // Each point stands for the interval that ends there, so the first has no sample.
     this.times = Array.from({ length: data.count + 1 }, (_, index) => index * data.step);
     for (const process of data.processes) {
       for (const name in process.layers) process.layers[name] = this.unpack(process.layers[name], process.first);
@@ -48,6 +56,8 @@ class Timeline {
     redraws.push(() => this.draw());
   }
 
+  // Decodes a delta-encoded series that starts at interval `first` into bytes, one value for each
+  // time.
   unpack(changes, first = 0) {
     const values = this.sum([]);
     let units = 0;
@@ -59,6 +69,7 @@ class Timeline {
     return sum(columns, this.times.length);
   }
 
+  // Fills the picker with the whole job, the hosts, the groups and the processes.
   offerChoices() {
     const { processes, hosts } = this.data;
     const offer = (parent, key, label, members) => {
@@ -82,6 +93,7 @@ class Timeline {
     }
   }
 
+  // The processes that the picker has selected.
   get chosen() {
     return this.choices.get(this.picker.value);
   }
@@ -99,13 +111,14 @@ class Timeline {
     return this.data.inSteps || this.end <= 300 ? [1, "s"] : this.end > 14400 ? [3600, "h"] : [60, "min"];
   }
 
-  // Seconds since 1970 on a clock that is in the report's time zone.
+  // Converts a time in the recording to seconds since 1970, shifted into the report's time zone.
   onClock(time) {
     const { start, offsets } = this.data.clock;
     return start + time + (offsets.findLast(([since]) => since <= time) ?? offsets[0])[1];
   }
 
-  // As the report's words give it, and as finely as times that are `apart` need.
+  // Formats a time as the report's text does, with enough digits to tell times `apart` seconds
+  // apart.
   formatTime(time, apart = this.data.step) {
     const [size, unit] = this.timeUnit;
     if (this.data.inSteps) return `step ${Math.round(time)}`;
@@ -116,6 +129,7 @@ class Timeline {
     return moment.toISOString().slice(11, 11 + length) + day;
   }
 
+  // Returns uPlot's options for the time axis.
   timeAxis(style) {
     const { clock, inSteps } = this.data;
     const powers = [0.01, 0.1, 1, 10, 100, 1e3, 1e4, 1e5, 1e6].slice(inSteps ? 2 : 0);
@@ -131,6 +145,7 @@ class Timeline {
     return { ...style, size: this.end < DAY_S / 2 ? 36 : 50, gap: 12, space: 84, incrs, splits, values };
   }
 
+  // Scales the visible span by `factor`, and moves it by `shift` times the new span.
   zoom(factor, shift) {
     const [from, to] = this.range;
     const span = Math.min(this.end, Math.max((to - from) * factor, 4 * this.data.step));
@@ -138,6 +153,7 @@ class Timeline {
     this.show([start, start + span]);
   }
 
+  // Sets the visible range of every chart, and updates the controls.
   show([min, max]) {
     this.range = [min, max];
     for (const { plot } of this.charts) plot.setScale("x", { min, max });
@@ -148,7 +164,8 @@ class Timeline {
     this.heat.draw(this.chosen);
   }
 
-  // A column for each layer of the choice, by name, with null wherever none of it was read.
+  // Returns each layer summed over the chosen processes, by name. It is null where none was
+  // sampled.
   columns() {
     const { chosen } = this;
     const read = this.sum([]);
@@ -159,13 +176,14 @@ class Timeline {
     return new Map(names.map((name) => [name, this.sum([read, ...own(name)])]));
   }
 
+  // Returns the layers as `Chart` takes them.
   layers() {
     const { measure, isTraced } = this.data;
     const columns = this.columns();
     const largest = Math.max(...[...columns.values()].map((values) => Math.max(...values)));
-    // A sliver would only crowd the legend, but it still counts in the total.
+    // A very thin layer would only crowd the legend, but it must still count in the total.
     for (const [name, values] of columns) {
-      if (name === "unexplained" || Math.max(...values) >= largest / 200) continue;
+      if (name === "unexplained" || Math.max(...values) >= LEAST_LAYER_SHARE * largest) continue;
       columns.set("unexplained", this.sum([columns.get("unexplained"), values]));
       columns.delete(name);
     }
@@ -177,6 +195,7 @@ class Timeline {
     });
   }
 
+  // The highest total of the chosen processes.
   get top() {
     return Math.max(...this.sum(this.columns().values()));
   }
@@ -185,7 +204,8 @@ class Timeline {
     return this.data.onsets.filter((onset) => chosen.some((process) => onset.processes.includes(process.id)));
   }
 
-  // The sizes to draw so that growth since a time shows, where `top` is the job's part of the GPU.
+  // Returns the [least, most] of an axis on which the growth after `since` is visible. `top` is the
+  // job's largest use of the GPU.
   spanOfGrowth(sizes, since, top) {
     const later = sizes.filter((size, at) => size && this.times[at] >= since);
     const most = Math.max(...later);
@@ -193,6 +213,7 @@ class Timeline {
     return most > least && most - least < VISIBLE_SHARE * top ? [Math.max(0, least - (most - least) / 2), most] : [0, top];
   }
 
+  // Adds one GPU's chart: the chosen processes' tensors, the rest of their memory, and others' use.
   drawGpu(gpu, onsets) {
     const chosen = (sizes) => this.sum(this.chosen.map((process) => this.unpack(sizes[process.id] ?? [])));
     const above = (sizes, below) => sizes.map((size, at) => size && Math.max(0, size - below[at]));
@@ -207,7 +228,9 @@ class Timeline {
     const options = { layers, onsets, title: gpu.label, height: onsets.length ? 220 : 170 };
     const limit = gpu.total && { name: `GPU's ${formatSize(gpu.total)}`, value: gpu.total };
     if (onsets.length) {
-      // Only the cache may be growing, and a driver may not say whose the memory is.
+      // Quote the most specific series that grows: the tensors, or else the processes' own memory
+      // if only a cache grows, or else the whole device if the driver gives no figure for each
+      // process.
       const since = Math.min(...onsets.map((onset) => onset.time));
       const gain = (sizes) => Math.max(...sizes) - (sizes.find((size, at) => size && this.times[at] >= since) ?? 0);
       options.growing = hasTensors && 2 * gain(tensors) > gain(own) ? tensors : own.some(Boolean) ? own : used;
@@ -225,12 +248,13 @@ class Timeline {
     const onsets = this.onsetsOf(this.chosen);
     const gpus = this.data.gpus.map((gpu, place) => [gpu, onsets.filter((onset) => onset.gpus?.includes(place))]);
     const shown = gpus.filter(([gpu]) => hosts.has(gpu.host)).sort((a, b) => b[1].length - a[1].length);
-    for (const each of shown.slice(0, 8)) this.drawGpu(...each);
+    for (const each of shown.slice(0, MOST_GPU_CHARTS)) this.drawGpu(...each);
   }
 
   draw() {
     for (const { plot } of this.charts.splice(0)) plot.destroy();
     const { chosen, data } = this;
+    // The two timelines of a comparison share one scale while both show the whole job.
     const top = Math.max(...(this.isWhole ? timelines.filter((each) => each.isWhole) : [this]).map((each) => each.top));
     const hosts = new Set(this.isWhole ? data.hosts : chosen.map((process) => process.host));
     const owner = (limit) => chosen.find((process) => process.id === limit.process);
