@@ -1,4 +1,4 @@
-"""A container's capacity excuses only the bytes that it alone keeps."""
+"""A container with a capacity, such as a cache, excuses only the growth that it alone keeps."""
 
 import pytest
 from support.synthetic import MIB, T, process, recording, site
@@ -23,7 +23,10 @@ def holder(name, mib_per_second, capacity=None, traits=()):
 
 
 def report_of(rates, *holders, allocations=()):
-    """Each allocation is a holder's place and a site's."""
+    """Diagnose sites that grow at `rates`, in MiB/s.
+
+    Each allocation is (holder index, site index).
+    """
     sites = {line: rate * T for line, rate in rates.items()}
     body = {"began_ago_s": 3, "ended_ago_s": 1, "holders": list(holders)}
     body["allocations"] = [{"holder": a, "site": b, "size_bytes": MIB} for a, b in allocations]

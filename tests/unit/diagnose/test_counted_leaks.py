@@ -1,4 +1,5 @@
-"""A leak that is too slow to show in a process's size is found by its holder's counts."""
+"""A leak that is too slow to show in a process's size is found by counting its container's
+entries."""
 
 import numpy as np
 import pytest
@@ -21,7 +22,10 @@ LOST = {"state": "lost", "bytes_per_second": 12_000}
 
 
 def report_of(*walks, entries=None, removed=0, until_s=60, **fields):
-    """Each walk is its time and its one holder."""
+    """Diagnose a process of flat size.
+
+    Each walk is (time, holder), and `entries` a function of time.
+    """
     series = [] if entries is None else [0]
     notes = tuple(
         Note("holders", at, {"began_ago_s": 4, "ended_ago_s": 0, "holders": [x], "series": series})
@@ -44,19 +48,19 @@ def test_a_list_that_gains_and_never_loses_is_a_leak_though_the_size_is_flat():
 @pytest.mark.parametrize(
     "entries", [lambda t: np.minimum(4 * t, 140), lambda t: 150 * (1 - np.exp(-t / 25))]
 )
-def test_a_container_that_levels_off_is_none(entries):
+def test_a_container_that_levels_off_is_not_a_leak(entries):
     assert not report_of((ANSWERED_S, AUDIT), entries=entries).findings
 
 
-def test_a_container_that_was_replaced_is_none():
+def test_a_container_that_was_replaced_is_not_a_leak():
     assert not report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, until_s=48).findings
 
 
-def test_a_variable_that_was_bound_to_a_longer_list_is_none():
+def test_a_variable_rebound_to_a_longer_list_is_not_a_leak():
     assert not report_of((55, AUDIT), entries=lambda t: 60 + 0 * t).findings
 
 
-def test_a_variable_that_has_been_as_large_before_is_none():
+def test_a_variable_that_has_been_as_large_before_is_not_a_leak():
     def rows(size_bytes):
         return AUDIT | {"entries_per_second": None, "retained_bytes": size_bytes}
 
@@ -67,16 +71,16 @@ def test_a_variable_that_has_been_as_large_before_is_none():
     assert verdict(580_000, 340_000, 580_000) == "healthy"
 
 
-def test_one_that_loses_entries_too_may_have_a_time_to_live():
+def test_a_container_with_removals_is_only_a_note_as_entries_may_expire():
     [note] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, removed=1).findings
     assert (note.severity, note.holders[0].has_removals) == ("note", True)
 
 
-def test_one_with_a_capacity_is_none():
+def test_a_container_with_a_capacity_is_not_a_leak():
     assert not report_of((ANSWERED_S, AUDIT | {"capacity": 900}), entries=lambda t: 4 * t).findings
 
 
-def test_a_static_table_that_fills_is_none():
+def test_a_static_table_that_fills_is_not_a_leak():
     table = {"state": "kept", "path": ["datacache"], "bytes_per_second": 25_000}
     assert report_of((15, table), (50, table)).findings
     table["traits"] = ["static-table"]
@@ -91,11 +95,11 @@ def test_a_static_table_that_fills_is_none():
         {"settings": {"SLURM_JOB_END_TIME": "600"}},
     ],
 )
-def test_a_job_that_ends_by_itself_or_soon_has_shown_all_that_it_needs(fields):
+def test_a_slow_leak_is_harmless_in_a_job_that_has_ended_or_soon_will(fields):
     assert report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, **fields).verdict == "healthy"
 
 
-def test_lost_blocks_need_two_answers_at_a_like_pace():
+def test_lost_blocks_are_a_leak_only_if_two_walks_agree_on_the_rate():
     assert report_of((15, LOST), (50, LOST)).verdict == "problem"
     assert report_of((50, LOST)).verdict != "problem"
     assert report_of((15, LOST), (50, LOST | {"bytes_per_second": 900})).verdict == "healthy"

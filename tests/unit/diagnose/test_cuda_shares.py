@@ -1,4 +1,5 @@
-"""Which GPU a process's CUDA device is, and when its figures are not to be believed."""
+"""Matching a process's CUDA devices to physical GPUs, and rejecting implausible allocator
+figures."""
 
 import numpy as np
 import pytest
@@ -38,21 +39,21 @@ def labels(*arguments, **options):
 TWO = [{"index": 0}, {"index": 1}]
 
 
-def test_a_uuid_comes_before_any_setting():
+def test_a_devices_uuid_overrides_cuda_visible_devices():
     devices = [{"index": 0, "uuid": "cccc03"}, {"index": 1, "uuid": "aaaa01"}]
     assert labels(devices, {"CUDA_VISIBLE_DEVICES": "0,1"}) == ["GPU 2", "GPU 0"]
 
 
-def test_the_only_gpu_that_it_uses():
+def test_a_single_device_is_the_only_gpu_that_the_process_uses():
     assert labels([{"index": 0}], on=[2]) == ["GPU 2"]
 
 
 @pytest.mark.parametrize("listed", ["2,0", "GPU-cccc, GPU-aaaa-01"])
-def test_the_visible_devices(listed):
+def test_devices_follow_cuda_visible_devices(listed):
     assert labels(TWO, {"CUDA_VISIBLE_DEVICES": listed}) == ["GPU 2", "GPU 0"]
 
 
-def test_unlike_gpus_are_in_no_known_order_unless_that_is_set():
+def test_mixed_gpu_models_are_matched_only_with_cuda_device_order():
     assert labels(TWO, names="ABA") == ["CUDA device 0", "CUDA device 1"]
     assert labels(TWO, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, names="ABA") == ["GPU 0", "GPU 1"]
 

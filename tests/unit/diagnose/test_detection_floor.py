@@ -1,4 +1,5 @@
-"""A healthy verdict names the slowest leak that would have shown, and `check` holds a job to it."""
+"""The detection floor, the slowest leak that a healthy verdict rules out, and `check`'s use of
+it."""
 
 from dataclasses import replace
 
@@ -38,6 +39,7 @@ def test_a_leak_at_twice_the_floor_is_not_healthy_under_other_noise(shape):
 
 
 def counted(conclusive=1, until_s=40, **fields):
+    """Return a process of flat size whose objects were counted until `until_s`."""
     census = readings(Readings, np.array([3.0, 7, until_s]), live=200, conclusive=conclusive / MIB)
     return process(200, cpu_ms=50 * T, gauges={"census": census}, **fields)
 
@@ -46,7 +48,7 @@ def floor_of(*processes):
     return diagnose(recording(*processes)).detection_floor_bytes_per_second
 
 
-def test_counts_show_a_leak_that_would_double_a_service_in_a_day():
+def test_object_counts_lower_the_floor_to_a_doubling_in_a_day():
     assert floor_of(counted()) == pytest.approx(200 * MIB / DAY_S, rel=0.02)
     assert floor_of(counted(), process(1, label="sh", cpu_ms=0)) < 3000
 
@@ -60,7 +62,7 @@ def test_counts_show_a_leak_that_would_double_a_service_in_a_day():
         [counted(), process(20, label="other", cpu_ms=50 * T)],
     ],
 )
-def test_what_was_not_counted_has_the_floor_of_its_size(processes):
+def test_without_usable_counts_the_floor_comes_from_the_size(processes):
     assert floor_of(*processes) > 2 * MIB / T[-1]
 
 
@@ -75,7 +77,7 @@ def gate(job, rate):
     return check(Side(recording(job)), None, None, parse_rate(rate))
 
 
-def test_growth_that_is_no_problem_can_still_be_over_the_limit():
+def test_harmless_growth_can_still_fail_the_check():
     creep = process(9000 + 0.2 * T, {site(7): 0.2 * T, site(2): 8990}, cpu_ms=50 * T)
     failed = gate(creep, "10M/h")
     assert (failed.status, failed.reasons[0].sites[0].caller.line) == (FAILED, 7)
@@ -99,6 +101,6 @@ def test_rates_as_people_type_them(text, rate):
 
 
 @pytest.mark.parametrize("text", ["10M", "10M/", "/h", "0/h", "-1M/h", "10M/fortnight", "1M/0s"])
-def test_what_is_no_rate(text):
+def test_malformed_rates_are_rejected(text):
     with pytest.raises(ValueError, match="is not a rate"):
         parse_rate(text)

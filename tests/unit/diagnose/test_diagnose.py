@@ -1,4 +1,4 @@
-"""Series and sites in, findings out."""
+"""Each kind of finding, diagnosed from a synthetic recording."""
 
 import numpy as np
 import pytest
@@ -189,7 +189,7 @@ def test_an_allocators_reserve_is_no_ceiling(kind):
     assert summary(job) == [("problem", "leak", "heap")]
 
 
-def test_threads():
+def test_thread_stacks_that_pile_up_are_a_leak():
     maker = shares(T, {site(9, "thread"): 10 * T}, unit=1)
     job = process(20 + 2 * T, {}, threads=1 + 10 * T, detail={"stacks": 2 * T}, makers=maker)
     (leak,) = findings(job)
@@ -235,11 +235,11 @@ def test_copy_on_write_is_a_problem_while_it_grows():
     ]
 
 
-def test_pages_that_the_parent_lets_go_are_not_copies():
+def test_pages_that_the_parent_frees_are_not_copy_on_write():
     assert summary(*forked(2 * T), job={"total": 800}) == []
 
 
-def test_file_pages():
+def test_mapped_file_pages_are_only_a_note():
     regions = shares(T, {Site("file-region", name="/data/rows"): 5 * T})
     assert summary(process(20, file=5 * T, regions=regions)) == [("note", "file-cache", "file")]
 
@@ -285,7 +285,7 @@ def test_uneven_growth_is_a_leak_only_if_the_same_stacks_gain_throughout():
 
 
 @pytest.mark.parametrize(("rate", "severity"), [(0.07, "note"), (0.3, "problem")])
-def test_evidence_carries_a_hundred_times_its_own_length(rate, severity):
+def test_steady_growth_is_extrapolated_to_100_times_its_duration(rate, severity):
     creep = process(100 + rate * T, {LINE: rate * T})
     assert summary(creep, process(900, label="other")) == [(severity, "leak", "heap")]
 
@@ -337,7 +337,7 @@ def test_steps_that_slow_down_do_not_hide_a_leak():
     assert diagnose(recording(job, job={"steps": steps})).verdict == "problem"
 
 
-def test_a_containers_client_is_never_healthy():
+def test_a_recording_of_only_the_docker_client_is_inconclusive():
     report = diagnose(recording(process(20, command=("/usr/bin/docker", "run", "image"))))
     assert report.verdict == "inconclusive"
     assert "memwhy run" in report.blind_spots[0].advice
@@ -350,7 +350,7 @@ def test_growth_spread_over_many_stacks_of_one_line_comes_first():
 
 
 def test_a_sawtooths_own_line_is_not_blamed_for_the_leak_beneath_it():
-    # Sparse readings catch the teeth at ever higher points, as if their floor rose.
+    # Sparse samples catch the teeth at ever higher points, as if their floor rose.
     teeth, kept = 120 * (T % 2 / 2), 0.3 * T
     job = process(20 + teeth + kept, {OTHER: teeth + 0.4 * T, LINE: kept})
     (leak,) = findings(job)

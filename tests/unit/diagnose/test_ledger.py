@@ -1,4 +1,5 @@
-"""The ledger adds up, whatever its sources claim, and growth is divided by it."""
+"""The ledger's split of a process's memory always adds up, and growth is attributed by that
+split."""
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ SEEDS = st.integers(0, 2**32)
 
 
 def contradictory(rng, label="job"):
-    """A process whose sources each claim what they like, often more than it has."""
+    """Return a process whose figures are random, and often add up to more than its size."""
 
     def curve():
         return np.abs(rng.uniform(0, 300) + rng.normal(0, rng.uniform(0, 9), len(T)).cumsum())
@@ -95,7 +96,7 @@ def test_the_free_space_between_leaked_blocks_is_a_share_of_that_leak():
     ("line", "expected"),
     [(9, [("leak", "stack", 5)]), (14, [("leak", "heap", 3), ("leak", "stack", 2)])],
 )
-def test_heap_beside_threads_is_theirs_only_if_they_took_it(line, expected):
+def test_heap_growth_joins_a_thread_leak_only_if_the_same_line_made_both(line, expected):
     job = process(
         20 + 5 * T,
         {site(line, function="main"): 3 * T},
@@ -123,7 +124,7 @@ def test_fragmentation_is_inferred_where_free_heap_was_not_measured():
     assert "inferred" in diagnose(recording(job)).summary
 
 
-def test_under_another_allocator_level_blocks_make_it_fragmentation():
+def test_a_custom_allocator_that_grows_with_flat_live_bytes_is_fragmented():
     job = process(20 + 5 * T, {LINE: 10, site(5, "pool"): 5 * T}, gaps=("foreign-malloc",))
     assert rates(job) == [("fragmentation", "heap", 5)]
 
@@ -139,7 +140,7 @@ def test_pages_that_the_kernel_may_take_back_are_no_leak():
 
 
 @pytest.mark.parametrize("held", [0, 2000])
-def test_sites_cannot_gain_what_the_process_has_no_room_for(held):
+def test_site_growth_beyond_the_process_size_is_not_a_leak(held):
     job = process(20 + held, {LINE: 15 + 5 * T, OTHER: held})
     assert diagnose(recording(job)).verdict == "healthy"
 

@@ -1,4 +1,5 @@
-"""Slight growth hides nothing larger, and a cure fits the container that it names."""
+"""Harmless slow growth does not hide a larger rise or spike, and a cure suits its container's
+limit."""
 
 import numpy as np
 import pytest

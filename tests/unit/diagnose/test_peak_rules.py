@@ -1,4 +1,5 @@
-"""Which memory is a pool, when peaks add up, and what a spike's note says."""
+"""Recognising allocators' pools, adding up brief peaks, and spotting two copies of the same
+data."""
 
 import pytest
 from support.synthetic import MIB, process, recording, site
@@ -30,7 +31,7 @@ def mapped_by(library, origin, function=None, package=None, kind="reservation"):
         (mapped_by("/p/libc10.so", "package", package="torch", kind="block"), None),
     ],
 )
-def test_what_is_a_pool(mapping, name):
+def test_a_mapping_is_named_as_a_pool_by_its_library_or_function(mapping, name):
     assert pool_name(mapping) == name
 
 

@@ -1,4 +1,4 @@
-"""What is shown beneath the user's line, and which call's handle is named."""
+"""The library call that is shown beneath the user's line, and the advice for a leaked handle."""
 
 import pytest
 from support.synthetic import T, process, recording
@@ -68,7 +68,7 @@ def test_a_line_that_only_ran_while_a_pool_filled_is_not_stated_as_a_fact():
 
 
 @pytest.mark.parametrize(
-    ("below", "twin"),
+    ("below", "freeing_call"),
     [
         (
             [native("VecCreateMPI", "libpetsc.so.3"), native("MPI_Comm_dup", "libmpi.so.12")],
@@ -79,10 +79,10 @@ def test_a_line_that_only_ran_while_a_pool_filled_is_not_stated_as_a_fact():
         ([native("nc_open", "libnetcdf.so.19"), native("H5Fopen", "libhdf5.so.103")], None),
     ],
 )
-def test_a_handle_that_the_users_call_made_gets_its_twin(below, twin):
+def test_a_leaked_handle_is_told_with_the_call_that_frees_it(below, freeing_call):
     in_c = Frame("main", "/srv/job.c", 7, "/srv/job", 1, "user")
     advice = leak(in_c, *below).advice
-    assert f"`{twin}`" in advice if twin else "closed with" not in advice
+    assert f"`{freeing_call}`" in advice if freeing_call else "closed with" not in advice
 
 
 def test_python_is_told_to_free_a_handle_only_if_it_made_the_call_itself():

@@ -1,4 +1,4 @@
-"""The kept recordings of the benchmark's cases are judged rightly, and their floors are true."""
+"""The recordings in benchmarks/corpus get the right reports, and their detection floors hold."""
 
 import runpy
 

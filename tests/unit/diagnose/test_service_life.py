@@ -1,4 +1,4 @@
-"""A service's start-up is no evidence, and its evidence outlives its processes."""
+"""A service's start-up growth is not a leak, and a leak is tracked across recycled workers."""
 
 from dataclasses import replace
 
@@ -43,7 +43,7 @@ def test_what_a_server_loads_before_it_listens_is_no_problem():
     assert verdict(loading(45), marks=((45, "request"),)) == "healthy"
 
 
-def test_a_leak_that_goes_on_after_start_up_is_one():
+def test_growth_that_goes_on_after_start_up_is_a_problem():
     assert verdict(loading(60, notes=stages(ready=30))) == "problem"
 
 
@@ -51,14 +51,14 @@ def test_a_service_that_has_yet_to_say_that_it_is_ready_is_in_doubt():
     assert verdict(loading(60), notes=stages(starting=0)) == "inconclusive"
 
 
-def test_so_is_a_worker_that_imports_but_not_another_fork_of_a_server():
+def test_a_starting_fork_is_in_doubt_only_if_its_growth_is_imports():
     waiting = {"is_fork": True, "notes": stages(starting=0)}
     assert verdict(loading(60, **waiting)) == "inconclusive"
     assert verdict(loading(60, site(1), **waiting)) == "problem"
 
 
 def worker(start_s, end_s, holder=AUDIT, **fields):
-    """Its holder is found after 5 s, and gains all through its life."""
+    """Return a worker whose holder grows all through its life, and is found after 5 s."""
     times = np.linspace(start_s, end_s, 100)
     read = times[times >= start_s + 5]
     lengths = np.stack([4 * (read - start_s), 0 * read], axis=1)
@@ -99,7 +99,7 @@ def test_a_leak_is_found_in_workers_that_are_recycled():
         generations(4, is_fork=False),  # a program that runs to its end, again and again
     ],
 )
-def test_but_not_from_too_few_lives_or_what_ends_by_itself(workers):
+def test_too_few_generations_or_bounded_growth_is_not_a_leak(workers):
     assert verdict(*workers) != "problem"
 
 
@@ -110,7 +110,7 @@ def test_the_floor_covers_a_servers_recycled_workers():
     assert (report.verdict, report.detection_floor_bytes_per_second > 12_000) == ("healthy", True)
 
 
-def test_a_service_that_exits_well_when_it_is_told_to_stop_has_not_finished():
+def test_a_clean_exit_on_a_stop_request_does_not_excuse_a_leak():
     def judged(**fields):
         ended = recording(worker(0, 60, has_ended=True, status=0), **fields)
         return diagnose(replace(ended, status=0)).verdict

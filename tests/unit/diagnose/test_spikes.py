@@ -1,4 +1,4 @@
-"""What the report says of a spike, of a rise that is over, and of the sizes of blocks."""
+"""The report's text for a spike, for a rise that is over, and for the sizes of blocks."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ def text_of(found):
 
 
 def bump(times, middle_s, size):
-    """It takes 0.6 s to rise, and lasts 2 s."""
+    """Return a spike of `size` that takes 0.6 s to rise, and lasts 2 s around `middle_s`."""
     return np.interp(times - middle_s, (-1.6, -1, 1, 1.01), (0, size, size, 0))
 
 

@@ -15,7 +15,7 @@ TABLES = 8
 
 
 def fetched_from(line, is_looped):
-    """A function's one line, called from a line of the script."""
+    """Return a site in `fetch()`, called from this line of the script."""
     inner = Frame("fetch", "/home/job.py", 3, origin="user", is_looped=is_looped and False)
     outer = Frame("<module>", "/home/job.py", line, origin="user", is_looped=is_looped)
     return Site("block", (inner, outer), block_bytes=4096)
@@ -29,7 +29,7 @@ def report_of(sites, times=T, status=0, notes=(), **options):
 
 
 def tables(fill_share, is_looped):
-    """Each table is read during this share of its turn."""
+    """Return sites that load one table each in turn, each during `fill_share` of its turn."""
     turns = T / T[-1] * TABLES
     return {
         fetched_from(10 + n, is_looped): 30 * ((turns - n) / fill_share).clip(0, 1)
@@ -44,11 +44,11 @@ def test_a_script_that_loads_tables_is_healthy_at_any_speed(length_s, fill_share
     assert (report.verdict, report.request_bytes) == ("healthy", 352 * MIB)
 
 
-def test_sudden_stages_need_no_source():
+def test_sudden_steps_are_stages_even_without_source_code():
     assert report_of(tables(0.01, is_looped=None)).verdict == "healthy"
 
 
-def test_a_leap_of_a_stack_whose_blocks_have_every_age_is_no_stage():
+def test_a_step_is_a_leak_if_its_blocks_are_of_every_age():
     sites = tables(0.01, is_looped=None)
     ages = Note("ages", 59, {"span_s": 59, "born_bytes": [[MIB] * 8] * TABLES}, tuple(sites))
     assert report_of(sites, notes=(ages,)).verdict == "problem"

@@ -1,4 +1,4 @@
-"""Seeded properties of the test for growth."""
+"""Property tests of the growth estimator, on seeded curves that are bounded or that leak."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ SEEDS = st.integers(0, 2**32)
 
 
 def times(rng):
-    """From 0 to 1, at uneven intervals."""
+    """Return uneven sample times from 0 to 1."""
     steps = rng.uniform(0.75, 1, rng.integers(120, 400))
     return np.concatenate([[0], steps.cumsum()]) / steps.sum()
 
@@ -140,7 +140,7 @@ def test_a_shutdown_does_not_hide_a_climb_with_passing_copies():
 @pytest.mark.parametrize(
     ("base_mib", "verdict"), [(40, "problem"), (400, "inconclusive"), (40_000, "healthy")]
 )
-def test_a_few_steps_are_harmless_only_if_their_pace_would_be(base_mib, verdict):
+def test_a_few_steps_are_judged_by_their_rate_against_the_process_size(base_mib, verdict):
     t = np.linspace(0, 60, 240)
     job = process(base_mib + 10 * np.floor(t / 11), times=t)
     assert diagnose(recording(job)).verdict == verdict

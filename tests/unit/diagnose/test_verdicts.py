@@ -1,4 +1,4 @@
-"""Each verdict is earned, and a request is never too low."""
+"""The evidence that each verdict needs, and that the suggested memory request is never too low."""
 
 import runpy
 from dataclasses import replace
@@ -28,7 +28,7 @@ def ended(*processes, status=0, **options):
 
 
 @pytest.mark.parametrize("shape", CURVES["SHAPES"], ids=lambda shape: shape.__name__)
-def test_days_of_a_service(shape, tmp_path):
+def test_each_shape_of_a_multi_day_curve_gets_the_right_verdict(shape, tmp_path):
     rngs = map(np.random.default_rng, range(2))
     assert [CURVES["fault"](shape, rng, tmp_path / "curve.csv") for rng in rngs] == [None] * 2
 
@@ -85,7 +85,7 @@ def test_a_job_that_loads_at_once_and_then_waits_is_healthy():
     assert ended(traced(100 * loaded, cpu_ms=900 * loaded)).verdict == "healthy"
 
 
-def test_with_no_sign_of_work_the_clock_is_named():
+def test_a_recording_without_cpu_times_says_that_it_was_judged_by_the_clock():
     job = process(100 + 5 * np.minimum(T, 30))
     assert any("clock" in spot.summary for spot in diagnose(recording(job)).blind_spots)
     assert not any("clock" in spot.summary for spot in ended(traced(0 * T)).blind_spots)
@@ -159,7 +159,7 @@ def test_each_rank_is_given_what_the_largest_needs():
     assert ended(traced(0 * T)).request_per_rank_bytes is None
 
 
-def test_more_fit_by_their_peaks():
+def test_the_number_of_ranks_that_fit_goes_by_their_peaks():
     report = ended(*ranks([341] * 4, [30] * 4), limits=[Limit("user", 24 * 1024 * MIB)])
     assert report.groups[0].more_that_fit == 24 * 1024 // 341 - 4
 

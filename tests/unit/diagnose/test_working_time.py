@@ -1,4 +1,5 @@
-"""Only time in which a process works can show that its memory has levelled off."""
+"""Growth is judged over the time that a process works: not its imports, shutdown or time
+stopped."""
 
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ def test_a_rise_that_ends_well_before_the_shutdown_is_healthy():
     assert finished(slow_job(ramp(10, 28, 32), shutdown_s=52)).verdict == "healthy"
 
 
-def test_growth_that_is_all_of_the_work_is_no_last_stage():
+def test_growth_during_all_the_work_is_not_excused_as_a_last_stage():
     assert finished(slow_job(ramp(20, 58, 60), imports_s=58)).verdict == "inconclusive"
 
 

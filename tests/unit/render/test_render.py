@@ -1,3 +1,5 @@
+"""A report as terminal text and as JSON: its layout, its escaping and its promised fields."""
+
 import io
 import json
 import os
@@ -47,7 +49,7 @@ def printed(*processes, encoding="utf-8"):
 
 
 def text_of(found, verbose=False, **finding):
-    """On one line. The first finding gets the given fields."""
+    """Return the report's text on one line, with the given fields set on its first finding."""
     report = diagnose(found)
     if finding:
         first = replace(report.findings[0], **finding)
@@ -109,11 +111,11 @@ def test_the_first_screen(utc):
         ({"package": "yarl", "state": "unsure"}, "Allocated", False),
     ],
 )
-def test_the_holder_says_whether_to_bisect(changes, words, is_bisected):
+def test_bisect_is_suggested_only_for_a_package_that_lost_memory(changes, words, is_bisected):
     text = text_of(leak(), holders=(replace(CACHE, **changes),))
     assert words in text
     commands = re.findall(r"memwhy bisect .*?'.*?'", text)
-    assert commands == ["memwhy bisect package yarl -- python 'a b.py'"] * is_bisected
+    assert commands == (["memwhy bisect package yarl -- python 'a b.py'"] if is_bisected else [])
 
 
 def test_a_package_that_pip_did_not_install_is_not_bisected():
@@ -131,7 +133,7 @@ def test_allocators_symbols_are_only_for_verbose():
     assert "(numpy 2.4: PyDataMem_UserNEW)" in text_of(found, verbose=True)
 
 
-def test_the_share_that_sites_explain_is_the_jsons():
+def test_the_explained_share_in_the_text_matches_the_json():
     found = recording(process(20 + 2 * T, {site(line): 1.6 * T / 500 for line in range(1, 501)}))
     finding = diagnose(found).findings[0]
     share = 1 - finding.unexplained_bytes / finding.growth_bytes
@@ -183,18 +185,18 @@ def test_ranks_that_differ_go_from_least_to_most():
         (0, 20, "0 B/s of heap"),
     ],
 )
-def test_a_rate_fits_the_run(rate, run_s, words):
+def test_a_rates_unit_suits_the_length_of_the_run(rate, run_s, words):
     assert format_rate(rate, run_s, of="heap") == words
 
 
-def test_json_escapes_what_a_terminal_would_obey():
+def test_json_escapes_control_characters():
     odd = "é\x1b\x7f\x9b\u202e\u2066\u2028\U000e0001"
     text = render_json({odd: odd}).decode()
     assert json.loads(text) == {odd: odd}
     assert {char for char in text if not char.isascii() or not char.isprintable()} == {"é", "\n"}
 
 
-def test_one_report_needs_nothing_of_a_comparison(tmp_path):
+def test_a_report_imports_no_comparison_code(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "memwhy", "report"]
     command += [ROOT / "tests/recordings/leak", "--html", tmp_path / "page"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
@@ -203,7 +205,7 @@ def test_one_report_needs_nothing_of_a_comparison(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
-def test_the_jobs_words_stay_text_and_fit_80_columns(encoding):
+def test_text_from_the_job_is_escaped_and_fits_80_columns(encoding):
     odd = "[red]\x1b]0;title\x07\u202eé:smile:" + "x" * 120
     hostile = Site("block", (Frame(odd, f"/{odd}.py", 1, origin="user", source=odd),), name=odd)
     text = printed(process(20 + 2 * T, {hostile: 2 * T}, label=odd), encoding=encoding)
