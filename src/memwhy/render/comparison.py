@@ -175,6 +175,7 @@ def _retained(side: HolderSide | None) -> str:
 
 
 def _holders(holders: Sequence[HolderChange]) -> Iterator[Part]:
+    """Yield the table of what each holder retains, before and after."""
     rows, counts = [], set()
     for holder in holders[:SHOWN_HOLDERS]:
         old, new = holder.before, holder.after
@@ -207,6 +208,7 @@ def subject_of(comparison: Comparison) -> str:
 
 
 def _breakdown(comparison: Comparison) -> Section:
+    """Return the main change by kind of memory, mapped file, line and holder."""
     if not (breakdown := comparison.breakdown):
         return []
     groups, subject = _subjects(comparison), subject_of(comparison)

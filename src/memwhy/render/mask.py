@@ -87,6 +87,8 @@ class Mask:
             words = _command_words(process.command), _command_words(masked[process.command])
             quoted |= {each: _masked_name(each, *words) for each in (process.label, process.group)}
         changed = ((old, new) for old, new in quoted.items() if old != new)
+        # The longest come first, so that a name inside a command is not replaced ahead of that
+        # command.
         self._replacements = sorted(changed, key=lambda pair: -len(pair[0]))
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:

@@ -1,5 +1,4 @@
-"""Shows the progress of `bisect` and `try` on stderr: a line for each trial, and a spinner on a
-terminal."""
+"""Shows the progress of `bisect` and `try` on stderr: a line for each trial, and a spinner."""
 
 import re
 import sys

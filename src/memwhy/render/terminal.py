@@ -103,6 +103,8 @@ class _Drawer:
         yield from self._text("" if is_beside else part.note, 2)
 
     def _source_lines(self, part: parts.SourceLines) -> Iterator[Text]:
+        """Yield each line of code, with its source beside it if that fits, and its amounts
+        below."""
         label = part.label  # it is drawn once, on the first line
         indent = 2 + LABEL_CHARS if label else 2
         width = max((len(amount) for place in part.places for amount, _ in place.rows), default=0)

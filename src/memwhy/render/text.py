@@ -1,5 +1,4 @@
-"""Escapes control characters in text from the job, so that a terminal or an editor cannot act on
-them."""
+"""Escapes control characters in the job's text, so that no terminal or editor acts on them."""
 
 import unicodedata
 

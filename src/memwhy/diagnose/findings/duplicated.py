@@ -27,8 +27,7 @@ SAME_SIZE_SHARE = 0.03
 
 
 def _largest_bytes(process: Process, time_s: float) -> float:
-    """Return the size of the process's largest private mapping, or of its main heap if that is
-    large."""
+    """Return the size of the largest anonymous mapping, or of the main heap if that is large."""
     detail = process.detail
     heap = detail.main_heap.at(time_s)
     return max(

@@ -1,5 +1,4 @@
-"""Builds the `file-cache` note: RSS grows by pages of mapped files, which the kernel can
-reclaim."""
+"""Builds the `file-cache` note: RSS grows by mapped files' pages, which the kernel can reclaim."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -164,6 +164,7 @@ def _context(job: Job, death: Death, named: list[Process]) -> Iterator[str]:
 
 
 def _cure(death: Death, victims: list[Process], holders: list[Process], held_bytes: int) -> str:
+    """Return the advice that fits the killer, and the processes that held the memory."""
     limit_bytes = death.limit_bytes or 0
     if death.killer == "slurm":
         if 0 < held_bytes < SAMPLED_SHARE * limit_bytes and "tasks" not in death.parts:
@@ -228,6 +229,7 @@ def _limit_id(job: Job, death: Death) -> str | None:
 
 
 def _finding(job: Job, death: Death) -> Finding:
+    """Return the finding for one death, whichever tool reported it."""
     victims = [job.recording.processes[id_] for id_ in death.victims]
     if death.killer in RUNTIMES:
         return pasted_runtime.finding_of(death, victims[0])

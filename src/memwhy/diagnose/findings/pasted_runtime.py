@@ -88,6 +88,7 @@ def _full_collections(death: Death) -> SummaryAndCure:
 
 
 def _javacpp(death: Death) -> SummaryAndCure:
+    """Explain a refusal by JavaCPP, which caps the native memory of its JVM."""
     pointers_bytes = death.parts.get("pointers")
     summary = f"JavaCPP refused native memory, outside the Java heap{_figures(death)}."
     cure = (

@@ -226,6 +226,7 @@ def _host_gaps(job: Job) -> Iterator[BlindSpot]:
 
 
 def _tracer_not_used(job: Job) -> Iterator[BlindSpot]:
+    """Yield a blind spot if the job was only watched, or was run with `--no-trace`."""
     if job.recording.mode == "watch" and job.processes:
         largest = max(job.processes, key=lambda process: process.peak_rss_bytes)
         yield BlindSpot(

@@ -1,5 +1,4 @@
-"""Builds the report's list of GPUs from the driver's figures, their blind spots, and room to
-scale."""
+"""Builds the report's list of GPUs, their blind spots, and how many more processes would fit."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

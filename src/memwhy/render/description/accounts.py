@@ -1,5 +1,4 @@
-"""Describes `report --explain`: each account of a process, its evidence, and the rule that decided
-it."""
+"""Describes `report --explain`: each account, its evidence, and the rule that decided it."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -66,6 +66,7 @@ def _holder_table(holders: Sequence[Holder], rest: Mapping[str, int], whole_byte
 
 
 def _on_gpu(gpu: GpuContents) -> Section:
+    """Describe the tensors on one CUDA device, by holder and by purpose."""
     text = (
         f"{gpu.framework} has {format_size(gpu.tensor_bytes)} of tensors on CUDA device "
         f"{gpu.device}, and has reserved {format_size(gpu.reserved_bytes)}."

@@ -104,6 +104,7 @@ class FindingDescriber:
             yield Paragraph(f"{word}{plural} {listed}{more}", style="dim")
 
     def _holders(self, finding: Finding) -> Section:
+        """Return the "Kept by" chains, where they were found, and the types that pile up."""
         section = holder_parts(finding.holders, self._verbose)
         walked = dict.fromkeys(id_ for holder in finding.holders for id_ in holder.processes)
         if section and walked and len(finding.processes) > 1:

@@ -1,5 +1,4 @@
-"""Describes a process's memory on a GPU: its split, the lines that made its tensors, and their
-holders."""
+"""Describes a process's GPU memory: its split, and its tensors' lines and holders."""
 
 from collections.abc import Iterator, Mapping
 

@@ -1,5 +1,4 @@
-"""Describes the full tables of groups, segments, GPUs and limits, for which only the page has
-room."""
+"""Describes the tables of groups, segments, GPUs and limits, for which only the page has room."""
 
 import re
 from collections import defaultdict

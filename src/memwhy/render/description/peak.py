@@ -1,5 +1,4 @@
-"""Describes the job's peak: its time, lines and kinds of memory, the room left, and what to
-request."""
+"""Describes the job's peak: its time, lines and make-up, the room left, and what to request."""
 
 import math
 import re

@@ -1,5 +1,4 @@
-"""Describes a pasted discussion, such as a bug report: its runs, how they compare, and the lines
-read."""
+"""Describes a pasted discussion, such as a bug report: its runs, and how they compare."""
 
 from collections.abc import Iterator, Sequence
 

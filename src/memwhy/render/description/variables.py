@@ -1,5 +1,4 @@
-"""Describes the variables that were alive at the peak, the `del`s that would lower it, and the
-stages."""
+"""Describes the variables alive at the peak, the `del`s that would lower it, and the stages."""
 
 import posixpath
 from collections.abc import Iterator

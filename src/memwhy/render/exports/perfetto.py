@@ -1,5 +1,4 @@
-"""Exports the timeline as a Perfetto trace: each process's life and counters, the marks and the
-GPUs."""
+"""Exports the timeline as a Perfetto trace: processes, their counters, marks and GPUs."""
 
 import itertools
 from typing import Any

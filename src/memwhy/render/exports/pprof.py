@@ -1,5 +1,4 @@
-"""Exports the allocation sites as a gzipped pprof profile, with the sample types `growth` and
-`peak`."""
+"""Exports the allocation sites as a pprof profile, with the sample types `growth` and `peak`."""
 
 import gzip
 import zlib

@@ -1,5 +1,4 @@
-"""Builds the table that the CSV and Parquet exports share: a row for each sample of each
-process."""
+"""Builds the table for the CSV and Parquet exports: a row for each sample of each process."""
 
 from collections.abc import Iterator
 

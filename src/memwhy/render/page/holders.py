@@ -104,6 +104,7 @@ class HolderMaps:
         return len(self.frames) - 1
 
     def _holder_frame(self, holding: Holding) -> int:
+        """Add a holder's node, with its details, lines and history, and return its index."""
         holder, rate = holding.holder, holding.bytes_per_second
         facts = [
             holder.container_type or holder.object_type,

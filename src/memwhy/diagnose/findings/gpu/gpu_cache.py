@@ -1,5 +1,4 @@
-"""Builds the `gpu-cache` finding: a framework's caching allocator grows, and its live tensors do
-not."""
+"""Builds the `gpu-cache` finding: a framework's cache grows, and its live tensors do not."""
 
 from memwhy.device import PYTORCH
 from memwhy.diagnose.accounting.attribution import Stretch

@@ -1,5 +1,4 @@
-"""Builds the `leak` finding for GPU memory, and the `levelled-off` note for a cache that warms
-up."""
+"""Builds the `leak` finding for GPU memory, and the note for a cache that warms up."""
 
 from collections import defaultdict
 from collections.abc import Iterator

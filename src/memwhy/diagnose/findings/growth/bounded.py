@@ -1,5 +1,4 @@
-"""Builds the `filling-reserve` finding: memory that grows toward a known bound, such as a full
-cache."""
+"""Builds the `filling-reserve` finding: growth toward a known bound, such as a cache's size."""
 
 from collections.abc import Iterator
 from dataclasses import replace

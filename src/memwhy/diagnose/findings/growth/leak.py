@@ -1,5 +1,4 @@
-"""Builds the `leak` finding for a heap: live blocks pile up, or private memory does with no known
-cause."""
+"""Builds the `leak` finding for a heap: live blocks pile up, or unexplained private memory does."""
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, ledger_of

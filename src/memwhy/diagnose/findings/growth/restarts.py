@@ -14,6 +14,7 @@ from memwhy.units import count_of, format_size
 
 
 def find(job: Job) -> Iterator[Finding]:
+    """Yield a note for each such series that climbs and drops back repeatedly."""
     for process in job.processes:
         if not process.pid and (sawtooth := find_restarts(process.private)):
             is_timed = not job.recording.in_steps

@@ -1,5 +1,4 @@
-"""Builds the `leak` findings for shared memory: segments that are left behind, and growing
-mappings."""
+"""Builds the `leak` findings for shared memory: segments left behind, and growing mappings."""
 
 from dataclasses import replace
 

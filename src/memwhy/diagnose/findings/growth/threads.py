@@ -1,5 +1,4 @@
-"""Builds the `leak` finding for thread stacks: each thread keeps the stack pages that it has
-touched."""
+"""Builds the `leak` finding for thread stacks. Each keeps the pages that its thread has touched."""
 
 from dataclasses import replace
 

@@ -1,5 +1,4 @@
-"""Chooses a finding's cure from the tables in `cures` and `library_cures`, and names suspect
-packages."""
+"""Chooses a finding's cure from `cures` and `library_cures`, and names suspect packages."""
 
 from collections.abc import Sequence
 from dataclasses import replace
