@@ -5,7 +5,7 @@ C_SOURCES := $(shell find launcher tracer src -name '*.[ch]')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test check format accuracy replay soak curves overhead peers guest budgets lock
-.PHONY: systems gpu wheel fuzz schemas
+.PHONY: systems gpu wheel fuzz schemas interfaces
 
 demo: .venv/installed
 	$(BIN)/memwhy run -o build/demo -- mpiexec -n 2 python examples/heat.py 12
@@ -65,7 +65,7 @@ soak: .venv/installed
 
 # Installs the peers too; heaptrack comes from the system's packages.
 peers: .venv/installed
-	$(BIN)/pip install --quiet memray scalene
+	$(BIN)/pip install --quiet django memray scalene
 	$(BIN)/python benchmarks/overhead/measure.py --peers --rounds 3
 	$(BIN)/python benchmarks/overhead/measure.py --peers --rounds 3 --alone --limit inf
 
@@ -73,10 +73,15 @@ guest: .venv/installed
 	tests/systems/guest/run.sh $(BIN)/memwhy
 
 overhead: .venv/installed
+	$(BIN)/pip install --quiet django
 	$(BIN)/python benchmarks/overhead/measure.py $(FLAGS)
 
 budgets: .venv/installed
+	$(BIN)/pip install --quiet guppy3
 	$(BIN)/python benchmarks/budgets.py $(FLAGS)
+
+interfaces: .venv/installed
+	$(BIN)/python benchmarks/interfaces.py $(FLAGS)
 
 schemas: .venv/installed
 	$(BIN)/python -m memwhy.render.schema docs/schemas

@@ -1,6 +1,6 @@
 """Measure memwhy against its budgets, and at ten times the usual size. Exits 1 if one is missed.
 
-Usage: budgets.py [SECTION...]. Run nothing else meanwhile. It takes about a quarter of an hour.
+Usage: budgets.py [SECTION...]. Run nothing else meanwhile. It takes about half an hour.
 """
 
 import os
@@ -13,11 +13,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import counting
+import holders
+
 HERE = Path(__file__).resolve().parent
 MEMWHY = str(Path(sys.executable).with_name("memwhy"))
 RUN = [MEMWHY, "run", "-o", "recording", "--"]
 MIB = 1 << 20
 SETTLE_S, STEADY_S = 40, 20
+SERVICE_SETTLE_S, SERVICE_STEADY_S = 300, 180
 missed = []
 
 
@@ -78,7 +82,7 @@ def short_process() -> None:
     for mib in ("0", "8"):
         job = ["spawn", mib, "20"]
         ours, control = median_ratios(job, job, 100, 5)
-        show(f"A short process that allocates and frees {mib} MiB in all", ours, "x plain", 1.2)
+        show(f"A short process that allocates and frees {mib} MiB in all", ours, "x plain", 1.1)
         show("  a second plain job", control, "x plain")
 
 
@@ -134,7 +138,7 @@ def cpu_seconds(pids: list[int]) -> float:
 
 
 def recorder() -> None:
-    for count, cpu_budget, memory_budget in ((16, 1, 60), (256, 5, 150)):
+    for count, cpu_budget, memory_budget in ((16, 1, 60), (256, 3, 150)):
         job = f"for i in $(seq {count - 1}); do ./stress busy <&0 & done; wait"
         with subprocess.Popen(
             [*RUN, "bash", "-c", job], stdin=-1, stderr=subprocess.DEVNULL
@@ -147,6 +151,49 @@ def recorder() -> None:
             pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
         show(f"Recorder and supervisor, {count} processes", percent, "% core", cpu_budget)
         show("  their RSS", pages * os.sysconf("SC_PAGE_SIZE") / MIB, "MiB", memory_budget)
+
+
+def service() -> None:
+    """The early allowances for counts are spent by the fifth minute."""
+    job = [sys.executable, str(counting.SERVICE), str(SERVICE_SETTLE_S + SERVICE_STEADY_S + 5), "0"]
+    alerts = ["--on-problem", "true", "--metrics", "metrics.prom"]
+    with subprocess.Popen([*RUN[:-1], *alerts, "--", *job], stderr=subprocess.DEVNULL) as run:
+
+        def ours() -> list[int]:
+            tree = map(int, counting.descendants(run.pid))
+            words = {pid: Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1] for pid in tree}
+            return [run.pid, *(pid for pid in words if words[pid] != job)]
+
+        time.sleep(SERVICE_SETTLE_S)
+        before_s = cpu_seconds(ours())
+        time.sleep(SERVICE_STEADY_S)
+        percent = 100 * (cpu_seconds(ours()) - before_s) / SERVICE_STEADY_S
+        rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in ours()]
+        pss_kib = sum(int(each.partition("Pss:")[2].split()[0]) for each in rollups)
+    show("All of memwhy beside a quiet service, with alerts and counts", percent, "% core", 1)
+    show("  their PSS", pss_kib / 1024, "MiB", 80)
+
+
+def report_delay() -> None:
+    """The job prints the time as its last act."""
+    job = [sys.executable, str(counting.SERVICE), "60", "3000"]
+
+    def delay() -> float:
+        (ended,) = numbers(*RUN, "sh", "-c", '"$@"; exec ./stress clock', "sh", *job)
+        return time.monotonic() - ended
+
+    def import_numpy() -> float:
+        start = time.monotonic()
+        numbers(sys.executable, "-c", "import numpy")
+        return time.monotonic() - start
+
+    value = ratio(delay, lambda: statistics.median(import_numpy() for _ in range(5)), 3)
+    show("From the end of a job of a minute to its report", value, "x numpy", 3)
+
+
+def walks() -> None:
+    show("A mapping job while it is walked", holders.slowdown_of_mapping_job(), "x plain", 1.2)
+    show("ps --holders on 7 million objects", 1 / holders.speedup_over_guppy(), "x guppy3", 0.2)
 
 
 def tracer() -> None:
@@ -202,7 +249,7 @@ def one_look() -> None:
         print("ps is not compared with smem, which is not installed")
         return
     for what, imports in (("numpy servers", "sys, numpy, http.server"), ("bare Pythons", "sys")):
-        show(f"ps on 256 {what}", against_smem(imports), "x smem", 1)
+        show(f"ps on 256 {what}", against_smem(imports), "x smem", 0.5)
 
 
 def long_recording(hosts: int, ranks: int, days: int) -> tuple[float, float, float]:
@@ -228,13 +275,13 @@ def long_runs() -> None:
     show("The same over ten days", days_mb / day_mb, "x a day", 2)
     show("  report", seconds, "s")
     _, seconds, mib = long_recording(16, 64, 1)
-    show("report on 1,024 ranks over a day", seconds, "s", 30)
+    show("report on 1,024 ranks over a day", seconds, "s", 10)
     show("  its peak", mib, "MiB", 2048)
 
 
 def main() -> int:
     sections = [maps, short_process, longest_malloc, shell_script, start_delay, recorder, tracer]
-    sections += [one_look, long_runs]
+    sections += [service, report_delay, walks, one_look, long_runs]
     by_name = {section.__name__: section for section in sections}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         sys.exit(f"no section {unknown.pop()}: choose from {', '.join(by_name)}")

@@ -63,7 +63,7 @@ def main():
         for n in range(PRODUCTS)
     )
     application, sent_bytes = get_wsgi_application(), 0
-    for number in range(int(sys.argv[1]) if len(sys.argv) > 1 else 30_000):
+    for number in range(int(sys.argv[1]) if len(sys.argv) > 1 else 3000):
         request = {
             "REQUEST_METHOD": "GET",
             "PATH_INFO": f"/category/{number * number // 7 % CATEGORIES}",
