@@ -1,4 +1,5 @@
-# The `memwhy` command. The installer puts its own Python in the script's first line.
+# Builds and installs the `memwhy` command. The installer writes its own Python into the #! line of
+# main.py, where memwhy.c reads it.
 if(NOT SKBUILD_SCRIPTS_DIR)
   set(SKBUILD_SCRIPTS_DIR bin)
 endif()

@@ -1,16 +1,22 @@
-/* Samples device memory by bytes, and keeps each device's totals, its peak and its last refusal.
+/* Samples GPU memory by bytes, and keeps each device's totals, its peak and its last failed
+ * allocation. devices.h has the contracts.
  *
- * A training step allocates gigabytes, so these samples have an interval of their own. Unified
- * addressing keeps device addresses apart from the host's, so they share the live set. */
+ * A training step allocates gigabytes, so these samples have an interval of their own. CUDA's
+ * unified addressing keeps device addresses apart from the host's, so both share one set of
+ * samples. */
 #include "gpu/devices.h"
 
 #include <elf.h>
 
 enum {
+    /* The first and the smallest mean distance between samples. */
     FINE_INTERVAL_BYTES = 32 << 10,
     /* A sample with only a Python stack takes one or two microseconds. */
     TARGET_SAMPLES_PER_S = 2000,
+    /* The interval grows with a device's usage, so that about this many samples stay alive at
+     * most. */
     TARGET_LIVE_SAMPLES = 4096,
+    /* The interval is tuned again after this many samples or this long, whichever comes first. */
     TUNE_AFTER_SAMPLES = 256,
     TUNE_AFTER_NS = 200 * 1000 * 1000,
 };
@@ -20,23 +26,24 @@ static uint64_t interval_bytes(void) {
     return bytes ? bytes : FINE_INTERVAL_BYTES;
 }
 
-/* The table must be locked. */
-static void tune(const struct device *device) {
+/* Count a sample on `device`, and adapt the interval to the two targets above. Needs the lock. */
+static void tune_interval(const struct device *device) {
     struct device_sampling *sampling = &table->state.device_sampling;
-    uint64_t now = monotonic_ns(), elapsed_ns = now - sampling->tuned_ns;
+    uint64_t now_ns = monotonic_ns(), elapsed_ns = now_ns - sampling->tuned_ns;
     if (++sampling->samples < TUNE_AFTER_SAMPLES && elapsed_ns < TUNE_AFTER_NS)
         return;
-    double rate = (double)sampling->samples * 1e9 / (double)(elapsed_ns + 1);
-    uint64_t bytes = (uint64_t)((double)interval_bytes() * rate / TARGET_SAMPLES_PER_S);
+    double samples_per_s = (double)sampling->samples * 1e9 / (double)(elapsed_ns + 1);
+    uint64_t bytes = (uint64_t)((double)interval_bytes() * samples_per_s / TARGET_SAMPLES_PER_S);
     uint64_t uncrowded_bytes = device->sampled_bytes / TARGET_LIVE_SAMPLES;
     bytes = bytes > uncrowded_bytes ? bytes : uncrowded_bytes;
     STORE(sampling->interval_bytes, bytes > FINE_INTERVAL_BYTES ? bytes : FINE_INTERVAL_BYTES);
-    sampling->tuned_ns = now;
+    sampling->tuned_ns = now_ns;
     sampling->samples = 0;
 }
 
-/* CUDA numbers its devices in another order than NVML does. These calls open no context. */
-static void identify(struct device *device, int index) {
+/* Fill in the UUID of `device` if the driver is loaded. The recorder needs it because CUDA and NVML
+ * number devices in different orders. These calls create no CUDA context. */
+static void read_device_uuid(struct device *device, int index) {
     void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     if (driver) {
         int (*get_device)(int *, int) = dlsym(driver, "cuDeviceGet");
@@ -50,19 +57,21 @@ static void identify(struct device *device, int index) {
     dlerror();
 }
 
+/* The slow path of device_get_or_open: create the table, and announce the device to the
+ * recorder. */
 static COLD struct device *open_device(int index) {
     if (!tracer_enter(true))
         return NULL;
     tracer_leave();
     struct device *device = &table->state.devices[index];
     if (!__atomic_exchange_n(&device->is_open, 1, __ATOMIC_RELAXED)) {
-        identify(device, index);
+        read_device_uuid(device, index);
         __atomic_fetch_or(&table->header.device_mask, 1ULL << index, __ATOMIC_RELEASE);
     }
     return device;
 }
 
-struct device *device_at(int index) {
+struct device *device_get_or_open(int index) {
     if (index < 0 || index >= MAX_DEVICES)
         return NULL;
     struct table *own = LOAD(table);
@@ -70,14 +79,18 @@ struct device *device_at(int index) {
                                                           : open_device(index);
 }
 
-static enum site_kind kind_for(int index, enum device_use use) {
+static enum site_kind device_site_kind(int index, enum device_use use) {
     return SITE_FIRST_DEVICE + DEVICE_USES * index + use;
 }
 
-/* As site_lock_current. Beneath a Python line, a tensor's native frames would cost the most and
- * say the least. A thread that works for a waiting one is charged to that one's line. */
-static uint16_t site_lock(int index, enum device_use use) {
-    enum site_kind kind = kind_for(index, use);
+/* Return the site to charge for a request on device `index`, with the table locked, or 0 without
+ * the lock.
+ *
+ * A tensor gets only its Python frames if it has any, since the native frames beneath them would
+ * cost the most and say the least. A worker thread's tensor is charged to the thread that waits for
+ * it. */
+static uint16_t lock_device_site(int index, enum device_use use) {
+    enum site_kind kind = device_site_kind(index, use);
     if (use == USE_DIRECT)
         return site_lock_current(kind);
     uint64_t python_hash = python_stack_hash(0);
@@ -85,28 +98,31 @@ static uint16_t site_lock(int index, enum device_use use) {
         return site_lock_python(kind, python_hash);
     const struct device_sampling *sampling = &table->state.device_sampling;
     const struct device *device = &table->state.devices[index];
-    if (LOAD(device->waiting_site) && stack_passes(sampling->worker_start, sampling->worker_end))
+    if (LOAD(device->waiting_site) &&
+        stack_has_frame_in(sampling->worker_start, sampling->worker_end))
         return table_lock() ? (uint16_t)device->waiting_site : 0;
     return site_lock_current(kind);
 }
 
-static COLD void sample(int index, enum device_use use, const void *address, size_t size) {
+/* Handle a request that ended this thread's GPU countdown: restart that, and record a sample. */
+static COLD void sample_device_block(int index, enum device_use use, const void *address,
+                                     size_t size) {
     struct countdown *countdown = &self.device_countdown;
     uint64_t drawn_with_bytes = countdown->interval_bytes;
     countdown->interval_bytes = interval_bytes();
     countdown->left_bytes = sampler_distance(countdown->interval_bytes);
-    if (!drawn_with_bytes) { /* this thread's first request had no distance to go by */
+    if (!drawn_with_bytes) { /* no distance had been drawn before this thread's first request */
         if (countdown_ends(countdown, size))
-            sample(index, use, address, size);
+            sample_device_block(index, use, address, size);
         return;
     }
     if (!tracer_enter(false))
         return;
-    uint16_t site = site_lock(index, use);
+    uint16_t site = lock_device_site(index, use);
     if (site) {
         double chance = sampler_chance(size + CHARGE_BYTES, drawn_with_bytes);
         samples_add_on_device(site, address, size, chance);
-        tune(&table->state.devices[index]);
+        tune_interval(&table->state.devices[index]);
         table_unlock();
     }
     tracer_leave();
@@ -114,7 +130,7 @@ static COLD void sample(int index, enum device_use use, const void *address, siz
 
 void device_note_allocation(int index, enum device_use use, const void *address, size_t size) {
     if (unlikely(countdown_ends(&self.device_countdown, size)))
-        sample(index, use, address, size);
+        sample_device_block(index, use, address, size);
 }
 
 void device_note_free(const void *address) {
@@ -122,7 +138,7 @@ void device_note_free(const void *address) {
         samples_remove_block(address);
 }
 
-void device_note_level(struct device *device, uint64_t used_bytes) {
+void device_note_usage(struct device *device, uint64_t used_bytes) {
     STORE(device->used_bytes, used_bytes);
     if (used_bytes < LOAD(device->least_bytes))
         STORE(device->least_bytes, used_bytes);
@@ -134,8 +150,9 @@ void device_note_level(struct device *device, uint64_t used_bytes) {
     }
 }
 
-/* A site that counts a block is not recycled. The table must be locked. */
-static void pin(uint64_t *pinned, uint16_t site) {
+/* Make `*pinned` refer to `site`, and release the site that it referred to. The reference counts as
+ * a block, which keeps the site from being recycled. Needs the lock. */
+static void pin_site(uint64_t *pinned, uint16_t site) {
     table->sites[site].blocks++;
     if (*pinned)
         table->sites[*pinned].blocks--;
@@ -143,13 +160,13 @@ static void pin(uint64_t *pinned, uint16_t site) {
 }
 
 void device_note_refusal(int index, enum device_use use, size_t size) {
-    struct device *device = device_at(index);
+    struct device *device = device_get_or_open(index);
     if (!device || !tracer_enter(false))
         return;
-    uint16_t site = site_lock(index, use);
+    uint16_t site = lock_device_site(index, use);
     if (site) {
         sites_save_at_refusal(device);
-        pin(&device->refusal.site, site);
+        pin_site(&device->refusal.site, site);
         device->refusal.time_ns = monotonic_ns();
         device->refusal.size_bytes = size;
         device->refusal.used_bytes = device->used_bytes;
@@ -160,7 +177,9 @@ void device_note_refusal(int index, enum device_use use, size_t size) {
     tracer_leave();
 }
 
-static void find_worker(const void *in_library, const char *function) {
+/* Store the address range of `function`, from the library that contains `in_library`. This is tried
+ * once: on failure the range is empty, but not zero. */
+static void locate_worker_function(const void *in_library, const char *function) {
     struct device_sampling *sampling = &table->state.device_sampling;
     if (LOAD(sampling->worker_end) || !table_lock())
         return;
@@ -175,13 +194,13 @@ void devices_note_delegation(const void *in_library, const char *worker_function
     uint64_t mask = table ? LOAD(table->header.device_mask) : 0;
     if (!mask || !tracer_enter(false))
         return;
-    find_worker(in_library, worker_function);
+    locate_worker_function(in_library, worker_function);
     uint64_t python_hash = python_stack_hash(0);
     for (; python_hash && mask; mask &= mask - 1) {
         int index = __builtin_ctzll(mask);
-        uint16_t site = site_lock_python(kind_for(index, USE_TENSOR), python_hash);
+        uint16_t site = site_lock_python(device_site_kind(index, USE_TENSOR), python_hash);
         if (site) {
-            pin(&table->state.devices[index].waiting_site, site);
+            pin_site(&table->state.devices[index].waiting_site, site);
             table_unlock();
         }
     }

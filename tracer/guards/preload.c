@@ -7,15 +7,16 @@
 #include <errno.h>
 #include <string.h>
 
-char own_tracer[MAX_TRACER_PATH];
-static bool was_alone;
-static char **copy; /* kept, so that a leak checker finds it */
+char hidden_tracer_path[MAX_TRACER_PATH];
+static bool was_only_preload; /* LD_PRELOAD named nothing but the tracer */
+static char **environ_copy;   /* kept here, so that a leak checker finds it reachable */
 
-/* Go reads the kernel's own array, and starts programs past every hook. So that array still holds
- * the whole entry, and `environ` no longer does. */
-static void hide_entry(char **entry, char **kernels) {
+/* Remove `*entry` from `environ`. If that is still `initial_environ`, the entry moves to the front
+ * of the array and `environ` starts after it. Go reads the initial array, and starts programs past
+ * every hook, so the entry must stay in that array. */
+static void hide_entry(char **entry, char **initial_environ) {
     char *hidden = *entry;
-    if (environ == kernels) {
+    if (environ == initial_environ) {
         for (; entry > environ; entry--)
             entry[0] = entry[-1];
         *environ++ = hidden;
@@ -26,45 +27,48 @@ static void hide_entry(char **entry, char **kernels) {
     while (*entry++);
 }
 
-static NOINLINE void show_only(char **entry, const char *others) {
-    size_t count = 0, place = (size_t)(entry - environ);
+/* Point `environ` at a copy in which `*entry` preloads only `others`. If malloc fails, nothing
+ * changes. */
+static NOINLINE void replace_with_other_preloads(char **entry, const char *others) {
+    size_t count = 0, entry_index = (size_t)(entry - environ);
     while (environ[count++])
         ;
     int saved_errno = errno;
-    copy = NEXT(malloc)(count * sizeof *copy + sizeof PRELOAD + strlen(others));
+    environ_copy =
+        NEXT(malloc)(count * sizeof *environ_copy + sizeof PRELOAD_PREFIX + strlen(others));
     errno = saved_errno;
-    if (!copy)
+    if (!environ_copy)
         return;
-    memcpy(copy, environ, count * sizeof *copy);
-    copy[place] = (char *)(copy + count);
-    strcpy(stpcpy(copy[place], PRELOAD), others);
-    environ = copy;
+    memcpy(environ_copy, environ, count * sizeof *environ_copy);
+    environ_copy[entry_index] = (char *)(environ_copy + count);
+    strcpy(stpcpy(environ_copy[entry_index], PRELOAD_PREFIX), others);
+    environ = environ_copy;
 }
 
-void hide_tracer(char **kernels_environ) {
+void hide_tracer(char **initial_environ) {
     for (char **entry = environ; entry && *entry; entry++) {
-        const char *list = after(*entry, PRELOAD);
+        const char *list = skip_prefix(*entry, PRELOAD_PREFIX);
         if (!list)
             continue;
-        size_t length = tracer_length(list);
-        if (!length || length >= sizeof own_tracer || apptainer_takes(entry))
+        size_t length = tracer_path_length(list);
+        if (!length || length >= sizeof hidden_tracer_path || apptainer_adapt_preload(entry))
             return;
         for (size_t index = 0; index < length; index++)
-            STORE(own_tracer[index], list[index]); /* or this would become a call into libc */
-        was_alone = !list[length];
-        if (was_alone)
-            hide_entry(entry, kernels_environ);
+            STORE(hidden_tracer_path[index], list[index]); /* atomic, or it compiles to memcpy */
+        was_only_preload = !list[length];
+        if (was_only_preload)
+            hide_entry(entry, initial_environ);
         else
-            show_only(entry, other_preloads(list, length));
+            replace_with_other_preloads(entry, other_preloads(list, length));
         return;
     }
 }
 
-/* `env -u LD_PRELOAD` asks for a program with nothing preloaded. Where the job had preloads of its
- * own, it is those that are meant. */
+/* `env -u LD_PRELOAD` asks for a program with nothing preloaded, so the tracer is not passed on. If
+ * the job had preloads of its own, only those are meant, and the tracer stays. */
 EXPORT int unsetenv(const char *name) {
     const char *volatile given = name; /* declared never NULL, but libc answers that with EINVAL */
-    if (was_alone && given && !strcmp(name, "LD_PRELOAD") && !getenv(name))
-        STORE(own_tracer[0], 0);
+    if (was_only_preload && given && !strcmp(name, "LD_PRELOAD") && !getenv(name))
+        STORE(hidden_tracer_path[0], 0);
     return NEXT(unsetenv)(name);
 }

@@ -1,8 +1,11 @@
-/* A seccomp filter may kill the job for any call that it does not list. So from the moment that
- * the job has one of its own, the tracer makes no system call, and therefore takes no new samples.
+/* Keeps the tracer's system calls away from the job's seccomp filter. kernel.h has the contracts.
  *
- * It learns of a filter here, as libc installs it; in guards/seccomp_start.c, before the program
- * runs; or from the recorder, which sees every filter from outside, but late. */
+ * A filter may kill the job for any call that it does not list. So from the moment that the job has
+ * one of its own, the tracer makes no system call, and therefore takes no new samples.
+ *
+ * The tracer learns of a filter from the hooks on prctl and syscall here; from
+ * guards/seccomp_start.c, before the program runs; or from the recorder, which sees every filter
+ * from outside, but late. */
 #include "hooks/next.h"
 
 #include <errno.h>
@@ -10,14 +13,17 @@
 #include <stdarg.h>
 #include <time.h>
 
-/* A thread that a signal handler has parked inside the tracer must not hang the job. */
-enum { NAP_NS = 100 * 1000, MAX_NAPS = 5000 };
+/* The wait for other threads is bounded: one that a signal handler has parked inside the tracer
+ * must not hang the job. */
+enum { SLEEP_NS = 100 * 1000, MAX_SLEEPS = 5000 };
 
-static int filters;    /* installed, or about to be */
-static int callers;    /* threads between calls_begin and calls_end */
-static bool is_sealed; /* even those may make no call */
+enum { MAX_ERRNO = 4095 }; /* the kernel returns an error as -1 to -MAX_ERRNO */
 
-long bare_call(long number, long a, long b, long c, long d, long e, long f) {
+static int filter_count;  /* installed, or about to be */
+static int open_sections; /* syscalls_begin calls not yet ended, in all threads */
+static bool is_sealed;    /* even an open section may make no call */
+
+long raw_syscall(long number, long a, long b, long c, long d, long e, long f) {
 #ifdef __x86_64__
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
     __asm__ volatile("syscall"
@@ -37,47 +43,48 @@ long bare_call(long number, long a, long b, long c, long d, long e, long f) {
 #endif
 }
 
-NOINLINE long own_call(long number, long a, long b, long c, long d, long e, long f) {
-    return self.call_depth && !LOAD(is_sealed) ? bare_call(number, a, b, c, d, e, f) : -ENOSYS;
+NOINLINE long guarded_syscall(long number, long a, long b, long c, long d, long e, long f) {
+    return self.syscall_depth && !LOAD(is_sealed) ? raw_syscall(number, a, b, c, d, e, f) : -ENOSYS;
 }
 
 void seccomp_note_filter(void) {
-    __atomic_fetch_add(&filters, 1, __ATOMIC_SEQ_CST);
+    __atomic_fetch_add(&filter_count, 1, __ATOMIC_SEQ_CST);
 }
 
 bool seccomp_has_filter(void) {
-    const struct table *own = LOAD(table);
-    if (unlikely(own && LOAD(own->header.is_filtered)) && !LOAD(filters))
+    const struct table *own_table = LOAD(table);
+    if (unlikely(own_table && LOAD(own_table->header.is_filtered)) && !LOAD(filter_count))
         seccomp_note_filter();
-    return __atomic_load_n(&filters, __ATOMIC_SEQ_CST);
+    return __atomic_load_n(&filter_count, __ATOMIC_SEQ_CST);
 }
 
-bool calls_begin(void) {
+bool syscalls_begin(void) {
     if (unlikely(!has_started))
         tracer_start();
     if (!table_folder[0])
         return false; /* not traced, so an inherited filter was not looked for */
-    __atomic_fetch_add(&callers, 1, __ATOMIC_SEQ_CST);
-    self.call_depth++;
+    __atomic_fetch_add(&open_sections, 1, __ATOMIC_SEQ_CST);
+    self.syscall_depth++;
     if (!seccomp_has_filter())
         return true;
-    calls_end();
+    syscalls_end();
     return false;
 }
 
-void calls_end(void) {
-    self.call_depth--;
-    __atomic_fetch_sub(&callers, 1, __ATOMIC_RELEASE);
+void syscalls_end(void) {
+    self.syscall_depth--;
+    __atomic_fetch_sub(&open_sections, 1, __ATOMIC_RELEASE);
 }
 
-void seccomp_leave_parent(void) {
-    callers = self.call_depth;
+void seccomp_reset_after_fork(void) {
+    open_sections = self.syscall_depth;
 }
 
-/* One filter can cover all threads, so those that are inside the tracer leave it first. Returns
- * the table to mark, which a child of vfork or of a raw clone does not have. */
-static struct table *fall_silent(void) {
-    if (!calls_begin()) {
+/* Stop the tracer's system calls, before the job installs a filter. One filter can cover all
+ * threads, so this waits for those that are inside the tracer to leave it. Returns the table to
+ * mark as filtered, or NULL: a child of vfork or of a raw clone has none of its own. */
+static struct table *stop_syscalls(void) {
+    if (!syscalls_begin()) {
         seccomp_note_filter();
         return NULL;
     }
@@ -85,17 +92,20 @@ static struct table *fall_silent(void) {
     if (is_traced && !table)
         event_send(EVENT_SANDBOXED, 0, 0, 0, "");
     seccomp_note_filter();
-    for (int naps = 0; is_traced && naps < MAX_NAPS && LOAD(callers) > self.call_depth; naps++)
-        CALL(nanosleep, &(struct timespec){.tv_nsec = NAP_NS});
+    for (int sleeps = 0;
+         is_traced && sleeps < MAX_SLEEPS && LOAD(open_sections) > self.syscall_depth; sleeps++)
+        SYSCALL(nanosleep, &(struct timespec){.tv_nsec = SLEEP_NS});
     STORE(is_sealed, true);
     python_watch_objects(false); /* strict mode forbids reading the processor's counter */
-    calls_end();
+    syscalls_end();
     return is_traced ? table : NULL;
 }
 
-/* Programs ask what the kernel supports with arguments that it must refuse. */
-static bool may_install(long number, long first, long second, long third) {
-    if (number == SYS_prctl && (int)first == PR_SET_TSC) /* no filter, but it makes clocks fatal */
+/* Return whether system call `number`, prctl or seccomp, could install a filter with these
+ * arguments. Programs probe the kernel's support with arguments that it must refuse, and those
+ * calls do not count. */
+static bool may_install_filter(long number, long first, long second, long third) {
+    if (number == SYS_prctl && (int)first == PR_SET_TSC) /* makes reading a clock fatal */
         return second == PR_TSC_SIGSEGV;
     if (number == SYS_prctl)
         return (int)first == PR_SET_SECCOMP &&
@@ -104,57 +114,61 @@ static bool may_install(long number, long first, long second, long third) {
            ((int)first == SECCOMP_SET_MODE_FILTER && third);
 }
 
-static long note_outcome(struct table *own, long result) {
-    if (result >= 0 && own)
-        STORE(own->header.is_filtered, 1);
-    if (result < 0 && !__atomic_sub_fetch(&filters, 1, __ATOMIC_SEQ_CST))
+/* Finish what stop_syscalls began, given the install's `result`: mark `own_table` if it succeeded,
+ * and allow system calls again if it failed and no other filter exists. Returns `result`. */
+static long note_install_result(struct table *own_table, long result) {
+    if (result >= 0 && own_table)
+        STORE(own_table->header.is_filtered, 1);
+    if (result < 0 && !__atomic_sub_fetch(&filter_count, 1, __ATOMIC_SEQ_CST))
         STORE(is_sealed, false);
     return result;
 }
 
 long as_libc_result(long result) {
-    if (result >= 0 || result < -4095)
+    if (result >= 0 || result < -MAX_ERRNO)
         return result;
     errno = (int)-result;
     return -1;
 }
 
-static NOINLINE long rare_syscall(long number, long a, long b, long c, long d, long e, long f) {
+/* Handle a call of syscall that comes before start-up, or is for seccomp, prctl or mlockall. */
+static NOINLINE long syscall_slow_path(long number, long a, long b, long c, long d, long e,
+                                       long f) {
     /* An allocator may make calls while dlsym is still looking for the real function. */
     if (next.resolving)
-        return as_libc_result(bare_call(number, a, b, c, d, e, f));
+        return as_libc_result(raw_syscall(number, a, b, c, d, e, f));
     next_resolve();
     if (number == SYS_mlockall)
         return mlockall((int)a);
-    if ((number != SYS_seccomp && number != SYS_prctl) || !may_install(number, a, b, c))
+    if ((number != SYS_seccomp && number != SYS_prctl) || !may_install_filter(number, a, b, c))
         return next.syscall(number, a, b, c, d, e, f);
-    struct table *own = fall_silent();
-    return note_outcome(own, next.syscall(number, a, b, c, d, e, f));
+    struct table *own_table = stop_syscalls();
+    return note_install_result(own_table, next.syscall(number, a, b, c, d, e, f));
 }
 
-/* libseccomp comes through here. All seven words are passed on, as libc itself does. The call
- * may be a vfork or a clone, so this ends in a jump, and leaves no frame. */
+/* The hook on syscall, which libseccomp uses. All seven words are passed on, as libc itself does.
+ * The call may be a vfork or a clone, so the hook ends in a tail call, and leaves no frame. */
 EXPORT long hook_syscall(long number, long a, long b, long c, long d, long e,
                          long f) __asm__("syscall");
 
 long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
     if (unlikely(!next.resolved || number == SYS_seccomp || number == SYS_prctl ||
                  number == SYS_mlockall))
-        return rare_syscall(number, a, b, c, d, e, f);
+        return syscall_slow_path(number, a, b, c, d, e, f);
     return next.syscall(number, a, b, c, d, e, f);
 }
 
 EXPORT int prctl(int option, ...) {
-    va_list words;
-    va_start(words, option);
-    long b = va_arg(words, long), c = va_arg(words, long);
-    long d = va_arg(words, long), e = va_arg(words, long);
-    va_end(words);
+    va_list arguments;
+    va_start(arguments, option);
+    long b = va_arg(arguments, long), c = va_arg(arguments, long);
+    long d = va_arg(arguments, long), e = va_arg(arguments, long);
+    va_end(arguments);
     if (unlikely(next.resolving))
-        return (int)as_libc_result(BARE(prctl, option, b, c, d, e));
+        return (int)as_libc_result(RAW_SYSCALL(prctl, option, b, c, d, e));
     next_resolve();
-    if (!may_install(SYS_prctl, option, b, c))
+    if (!may_install_filter(SYS_prctl, option, b, c))
         return next.prctl(option, b, c, d, e);
-    struct table *own = fall_silent();
-    return (int)note_outcome(own, next.prctl(option, b, c, d, e));
+    struct table *own_table = stop_syscalls();
+    return (int)note_install_result(own_table, next.prctl(option, b, c, d, e));
 }

@@ -1,30 +1,30 @@
-/* Start-up: find the functions behind the hooks. */
+/* Fills in `next`, the table of the real functions behind the tracer's hooks, with dlsym. */
 #include "hooks/next.h"
 
-/* The fast paths call these with no test for start-up. An old dlsym asks for memory itself,
- * and copes with a refusal. */
-static void *first_malloc(size_t size) {
+/* `next` starts with these stubs, which resolve it on first use, so that the fast paths need no
+ * test for start-up. An old glibc's dlsym allocates too, and copes with getting NULL. */
+static void *bootstrap_malloc(size_t size) {
     return next.resolving ? NULL : NEXT(malloc)(size);
 }
 
-static void *first_calloc(size_t count, size_t size) {
+static void *bootstrap_calloc(size_t count, size_t size) {
     return next.resolving ? NULL : NEXT(calloc)(count, size);
 }
 
-static void *first_realloc(void *block, size_t size) {
+static void *bootstrap_realloc(void *block, size_t size) {
     return next.resolving ? NULL : NEXT(realloc)(block, size);
 }
 
-static void first_free(void *block) {
+static void bootstrap_free(void *block) {
     if (!next.resolving)
         NEXT(free)(block);
 }
 
 struct next_functions next = {
-    .malloc = first_malloc,
-    .calloc = first_calloc,
-    .realloc = first_realloc,
-    .free = first_free,
+    .malloc = bootstrap_malloc,
+    .calloc = bootstrap_calloc,
+    .realloc = bootstrap_realloc,
+    .free = bootstrap_free,
 };
 
 void next_resolve(void) {

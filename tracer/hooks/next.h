@@ -1,4 +1,6 @@
-/* The definitions that the tracer's own stand in front of: libc's, or another preload's. */
+/* The real functions behind the tracer's hooks: the next definition in the loader's search order
+ * (RTLD_NEXT), which is libc's or another preloaded library's. A hook calls one as
+ * NEXT(name)(...). */
 #ifndef MEMWHY_NEXT_H
 #define MEMWHY_NEXT_H
 
@@ -27,8 +29,8 @@ int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)
 #pragma weak __pthread_register_cancel
 #pragma weak __pthread_unregister_cancel
 
-/* glibc 2.34 gave these a new version when it moved them. Asking for their first one lets a
- * tracer that was built on any system load on an old one. */
+/* glibc 2.34 gave the functions below a new symbol version when it moved them into libc. Asking for
+ * their first version lets a tracer that was built on any system load on an old one. */
 #ifdef __x86_64__
 #define FIRST_VERSION(name, version) __asm__(".symver " #name "," #name "@GLIBC_" version)
 #else
@@ -44,9 +46,8 @@ FIRST_VERSION(__pthread_register_cancel, "2.3.3");
 FIRST_VERSION(__pthread_unregister_cancel, "2.3.3");
 FIRST_VERSION(__pthread_unwind_next, "2.3.3");
 
-/* All are looked up at start-up. A later dlsym would clear the message that dlerror has for the
- * job.
- */
+/* Apply X to each function in `next`. All are looked up at start-up, because a later dlsym would
+ * clear the message that dlerror holds for the job. */
 /* clang-format off */
 #define NEXT_FUNCTIONS(X) \
     X(malloc) X(calloc) X(realloc) X(free) X(memalign) X(aligned_alloc) X(posix_memalign) \
@@ -61,22 +62,26 @@ struct next_functions {
 #define MEMBER(name) __typeof__(name) *name;
     NEXT_FUNCTIONS(MEMBER)
 #undef MEMBER
-    bool resolving, resolved;
+    bool resolving, resolved; /* while `resolving`, dlsym itself may call a hook */
 };
 
 #pragma GCC visibility push(hidden)
 
 extern struct next_functions next;
+
+/* Fill in `next`, unless that is done or under way. */
 void next_resolve(void);
-/* Does the same for hooks/new.c, which only one build of the tracer has. */
+
+/* Look up the real C++ operators. It is NULL except in the build that has hooks/new.c. */
 __attribute__((weak)) void operators_resolve(void);
 
 #pragma GCC visibility pop
 
-/* Other libraries' constructors may call a hook before the tracer's own has run. */
+/* The real function `name`, resolved first if need be: other libraries' constructors may call a
+ * hook before the tracer's own has run. */
 #define NEXT(name) (unlikely(!next.resolved) ? next_resolve() : (void)0, next.name)
 
-/* On the supported systems a function's large-file twin is the same function. */
+/* Export the hook `name` as name64 too. On 64-bit systems the two are the same function. */
 #define LARGE_FILE_ALIAS(name) EXPORT __typeof__(name##64) name##64 __attribute__((alias(#name)))
 
 #endif

@@ -1,4 +1,6 @@
-/* CPython's PyMemAllocatorEx, and the domains that each has one. */
+/* Copies of CPython's PyMemAllocatorDomain and PyMemAllocatorEx, for PyMem_GetAllocator and
+ * PyMem_SetAllocator. The tracer is built without Python's headers, as one build serves every
+ * version. */
 #ifndef MEMWHY_ALLOCATOR_H
 #define MEMWHY_ALLOCATOR_H
 
@@ -6,7 +8,7 @@
 
 enum { DOMAIN_RAW, DOMAIN_MEM, DOMAIN_OBJECT, DOMAINS };
 
-struct allocator {
+struct python_allocator {
     void *context;
     void *(*malloc)(void *context, size_t size);
     void *(*calloc)(void *context, size_t count, size_t size);

@@ -1,24 +1,28 @@
-/* Finds a Python's layout: in a list up to 3.12, and since then in its own _Py_DebugOffsets.
+/* Finds the offsets of a CPython's fields: from a built-in list up to 3.12, and since then from the
+ * interpreter's own _Py_DebugOffsets, which starts _PyRuntime.
  *
- * That table has no index, and each release inserts entries. But its sections keep their order and
- * their first entries, so each is found by its shape. python/stack.c then checks the result against
- * live frames, before it relies on it. */
+ * That struct has no index, and each release inserts entries. But its sections keep their order and
+ * their first entries, so each is recognised by its shape. python/stack.c then checks the result
+ * against live frames before it relies on it. */
 #include "python/layout.h"
 
 #include <string.h>
 
 enum {
-    MAX_TABLE_WORDS = 512,
-    MAX_STRUCT_BYTES = 4096,
-    VERSION = 1,
-    FREE_THREADED = 2,
-    FIRST_SECTION = 3
+    MAX_TABLE_WORDS = 512,   /* how far the search for sections goes */
+    MAX_STRUCT_BYTES = 4096, /* a section starts with its struct's size, which is at most this */
+    /* Positions in _Py_DebugOffsets, in 64-bit words. Word 0 is the cookie "xdebugpy". */
+    VERSION_WORD = 1,
+    FREE_THREADED_WORD = 2,
+    FIRST_SECTION_WORD = 3
 };
-enum { FIRST_FREE_THREADED = 0x030e0000, FREE_THREADED_HEAD_BYTES = 16 };
+
+/* Free-threaded builds are supported from 3.14 on, and their object header is this much longer. */
+enum { MIN_FREE_THREADED_VERSION = 0x030e0000, FREE_THREADED_HEAD_BYTES = 16 };
 
 static unsigned extra_head_bytes;
 
-/* From each version's headers. None of these will change again. */
+/* From each version's headers, in the order of struct python_layout. None will change again. */
 static const struct python_layout OLDER_LAYOUTS[] = {
     {"3.7.", 24, -1, 24, 32, 104, -1, -1, 1, 96, 104, 36, -1, 48, 72, 0, 0, 0},
     {"3.8.", 24, -1, 24, 32, 104, -1, -1, 1, 104, 112, 40, -1, 48, 72, 0, 0, 0},
@@ -48,41 +52,49 @@ union section {
     } text;
 };
 
-static bool is_field(uint64_t offset, uint64_t end, unsigned alignment) {
+/* Return whether `offset` has this `alignment` and lies below `end`. */
+static bool is_plausible_offset(uint64_t offset, uint64_t end, unsigned alignment) {
     return offset < end && offset % alignment == 0;
 }
 
-static bool is_thread(const union section *at) {
-    return at->thread.prev == 0 && at->thread.next == 8 && at->thread.interp == 16 &&
-           at->thread.current_frame > 16 && is_field(at->thread.current_frame, at->thread.size, 8);
+static bool is_thread_section(const union section *section) {
+    return section->thread.prev == 0 && section->thread.next == 8 && section->thread.interp == 16 &&
+           section->thread.current_frame > 16 &&
+           is_plausible_offset(section->thread.current_frame, section->thread.size, 8);
 }
 
 /* A frame and a code object each end in an array, of which their size includes one word. */
-static bool is_frame(const union section *at) {
-    uint64_t end = at->frame.localsplus;
-    return end + 8 == at->frame.size && is_field(at->frame.previous, end, 8) &&
-           is_field(at->frame.executable, end, 8) && is_field(at->frame.instr_ptr, end, 8) &&
-           at->frame.previous != at->frame.executable && is_field(at->frame.owner, end, 1);
+static bool is_frame_section(const union section *section) {
+    uint64_t end = section->frame.localsplus;
+    return end + 8 == section->frame.size && is_plausible_offset(section->frame.previous, end, 8) &&
+           is_plausible_offset(section->frame.executable, end, 8) &&
+           is_plausible_offset(section->frame.instr_ptr, end, 8) &&
+           section->frame.previous != section->frame.executable &&
+           is_plausible_offset(section->frame.owner, end, 1);
 }
 
-static bool is_code(const union section *at) {
-    uint64_t end = at->code.co_code_adaptive;
-    return end + 8 == at->code.size && is_field(at->code.filename, end, 8) &&
-           is_field(at->code.name, end, 8) && at->code.qualname == at->code.name + 8 &&
-           is_field(at->code.firstlineno, end, 4);
+static bool is_code_section(const union section *section) {
+    uint64_t end = section->code.co_code_adaptive;
+    return end + 8 == section->code.size && is_plausible_offset(section->code.filename, end, 8) &&
+           is_plausible_offset(section->code.name, end, 8) &&
+           section->code.qualname == section->code.name + 8 &&
+           is_plausible_offset(section->code.firstlineno, end, 4);
 }
 
-static bool is_type(const union section *at) {
-    return at->type.tp_name == TYPE_NAME + extra_head_bytes &&
-           at->type.tp_flags == TYPE_FLAGS + extra_head_bytes;
+static bool is_type_section(const union section *section) {
+    return section->type.tp_name == TYPE_NAME + extra_head_bytes &&
+           section->type.tp_flags == TYPE_FLAGS + extra_head_bytes;
 }
 
-static bool is_text(const union section *at) {
-    return at->text.state == TEXT_STATE + extra_head_bytes &&
-           at->text.length == OBJECT_LENGTH + extra_head_bytes &&
-           at->text.asciiobject_size > TEXT_STATE && at->text.asciiobject_size < at->text.size;
+static bool is_text_section(const union section *section) {
+    return section->text.state == TEXT_STATE + extra_head_bytes &&
+           section->text.length == OBJECT_LENGTH + extra_head_bytes &&
+           section->text.asciiobject_size > TEXT_STATE &&
+           section->text.asciiobject_size < section->text.size;
 }
 
+/* Return the first section from `*word` to `end` that `fits` accepts, and leave `*word` just past
+ * its first word. If there is none, return NULL with `*word` at `end`. */
 static const union section *next_section(const uint64_t **word, const uint64_t *end,
                                          bool (*fits)(const union section *)) {
     while (*word < end) {
@@ -93,18 +105,20 @@ static const union section *next_section(const uint64_t **word, const uint64_t *
     return NULL;
 }
 
+/* Fill in `layout` from the _Py_DebugOffsets at `words`, which may be NULL. Returns false, and
+ * leaves `layout` alone, if the build is not supported or a section is not recognised. */
 static bool read_debug_offsets(const uint64_t *words, struct python_layout *layout) {
     if (!words || memcmp(words, "xdebugpy", 8) ||
-        (words[FREE_THREADED] && words[VERSION] < FIRST_FREE_THREADED))
+        (words[FREE_THREADED_WORD] && words[VERSION_WORD] < MIN_FREE_THREADED_VERSION))
         return false;
-    extra_head_bytes = words[FREE_THREADED] ? FREE_THREADED_HEAD_BYTES : 0;
-    const uint64_t *word = words + FIRST_SECTION, *end = words + MAX_TABLE_WORDS;
-    const union section *thread = next_section(&word, end, is_thread);
-    const union section *frame = next_section(&word, end, is_frame);
-    const union section *code = next_section(&word, end, is_code);
-    next_section(&word, end, is_type);
-    const union section *text = next_section(&word, end, is_text);
-    if (!text) /* nor is it found if any before it was not */
+    extra_head_bytes = words[FREE_THREADED_WORD] ? FREE_THREADED_HEAD_BYTES : 0;
+    const uint64_t *word = words + FIRST_SECTION_WORD, *end = words + MAX_TABLE_WORDS;
+    const union section *thread = next_section(&word, end, is_thread_section);
+    const union section *frame = next_section(&word, end, is_frame_section);
+    const union section *code = next_section(&word, end, is_code_section);
+    next_section(&word, end, is_type_section);
+    const union section *text = next_section(&word, end, is_text_section);
+    if (!text) /* also NULL if any earlier section was missing */
         return false;
     struct python_layout found = {
         .thread_frame = (int)thread->thread.current_frame,
@@ -122,14 +136,14 @@ static bool read_debug_offsets(const uint64_t *words, struct python_layout *layo
         .compact_data = (int)text->text.size - 8, /* a whole str ends in a pointer to its data */
     };
     if (extra_head_bytes) {
-        if (!is_field(code->code.co_tlbc, code->code.size, 8) ||
-            !is_field(frame->frame.tlbc_index, frame->frame.size, 4))
+        if (!is_plausible_offset(code->code.co_tlbc, code->code.size, 8) ||
+            !is_plausible_offset(frame->frame.tlbc_index, frame->frame.size, 4))
             return false;
         found.extra_head_bytes = (int)extra_head_bytes;
         found.code_copies = (int)code->code.co_tlbc;
         found.frame_copy = (int)frame->frame.tlbc_index;
     }
-    /* Other threads may be reading the same values there, so it is never cleared first. */
+    /* Other threads may be reading the same values from `layout`, so it is never cleared first. */
     memcpy(layout, &found, sizeof found);
     return true;
 }

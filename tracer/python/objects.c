@@ -1,7 +1,8 @@
-/* Samples the small blocks of Python's own allocator.
+/* Samples the small blocks of pymalloc, Python's own allocator, which never reach malloc.
  *
- * Only allocation is wrapped. A sampled request is made one byte too large for pymalloc, which
- * passes it to malloc; so the hook on free sees it go, and PyObject_Free costs nothing extra. */
+ * Only allocation is wrapped. A sampled request is promoted: it is made one byte too large for
+ * pymalloc, which then passes it to malloc. So the hook on free sees the block go, and
+ * PyObject_Free costs nothing extra. */
 #include "python/allocator.h"
 #include "python/layout.h"
 
@@ -9,23 +10,25 @@
 #include <string.h>
 
 enum {
+    /* pymalloc passes any larger request to malloc. */
     PYMALLOC_LIMIT_BYTES = 512,
     /* The arena allocator's calls to mmap lie this near its start. With huge pages it has two. */
     ARENA_FUNCTION_BYTES = 192,
 };
 
+/* CPython's PyObjectArenaAllocator. */
 struct arena_allocator {
     void *context, *alloc, *free;
 };
 
-static void (*get_allocator)(int domain, struct allocator *);
-static void (*set_allocator)(int domain, struct allocator *);
+static void (*get_allocator)(int domain, struct python_allocator *);
+static void (*set_allocator)(int domain, struct python_allocator *);
 static void (*get_arena_allocator)(struct arena_allocator *);
 static struct module interpreter;
-static uintptr_t arena_caller;
-static struct allocator pymalloc;
-static void *(*plain_malloc)(void *context, size_t size); /* where an unsampled request goes */
-static struct countdown countdown;                        /* guarded by the GIL */
+static uintptr_t arena_caller;           /* the return address of Python's first arena mmap */
+static struct python_allocator pymalloc; /* the original; all NULL until it is wrapped */
+static void *(*unsampled_malloc)(void *context, size_t size); /* pymalloc's, or watched_malloc */
+static struct countdown countdown;                            /* guarded by the GIL */
 
 void python_objects_init(const struct module *module) {
     get_allocator = module_symbol(module, "PyMem_GetAllocator");
@@ -34,8 +37,10 @@ void python_objects_init(const struct module *module) {
     interpreter = *module;
 }
 
-/* Makes this thread's next malloc a sample that stands for the small request. */
-static size_t promote(size_t size, struct countdown *saved) {
+/* Handle a request of `size` bytes that ended the objects' countdown, and return the size to ask
+ * pymalloc for. If the request is sampled, this thread's next malloc is set up to record it.
+ * `*saved` gets the thread's own countdown, for end_promotion. */
+static size_t begin_promotion(size_t size, struct countdown *saved) {
     double chance = sampler_restart(&countdown, size);
     *saved = self.countdown;
     if (!chance || !size || size > PYMALLOC_LIMIT_BYTES || !traced_pid)
@@ -46,7 +51,8 @@ static size_t promote(size_t size, struct countdown *saved) {
     return PYMALLOC_LIMIT_BYTES + 1;
 }
 
-static void *promoted(void *block, const struct countdown *saved) {
+/* Undo what begin_promotion set up, given the countdown that it `saved`. Returns `block`. */
+static void *end_promotion(void *block, const struct countdown *saved) {
     if (self.object_bytes)
         self.countdown = *saved;
     self.object_bytes = 0;
@@ -55,34 +61,35 @@ static void *promoted(void *block, const struct countdown *saved) {
 
 static NOINLINE void *sampled_malloc(void *context, size_t size) {
     struct countdown saved;
-    return promoted(pymalloc.malloc(context, promote(size, &saved)), &saved);
+    return end_promotion(pymalloc.malloc(context, begin_promotion(size, &saved)), &saved);
 }
 
 static NOINLINE void *sampled_calloc(void *context, size_t size) {
     struct countdown saved;
-    return promoted(pymalloc.calloc(context, 1, promote(size, &saved)), &saved);
+    return end_promotion(pymalloc.calloc(context, 1, begin_promotion(size, &saved)), &saved);
 }
 
 static NOINLINE void *sampled_realloc(void *context, void *block, size_t size) {
     struct countdown saved;
-    return promoted(pymalloc.realloc(context, block, promote(size, &saved)), &saved);
+    return end_promotion(pymalloc.realloc(context, block, begin_promotion(size, &saved)), &saved);
 }
 
 static void *object_malloc(void *context, size_t size) {
     if (unlikely(countdown_ends(&countdown, size)))
         return sampled_malloc(context, size);
-    return LOAD(plain_malloc)(context, size);
+    return LOAD(unsampled_malloc)(context, size);
 }
 
+/* pymalloc's malloc, with a call that lets python/touches.c time the gaps between objects. */
 static void *watched_malloc(void *context, size_t size) {
     touches_note_object();
     return pymalloc.malloc(context, size);
 }
 
 bool python_watch_objects(bool is_wanted) {
-    bool was_off = LOAD(plain_malloc) != watched_malloc;
+    bool was_off = LOAD(unsampled_malloc) != watched_malloc;
     if (pymalloc.malloc)
-        STORE(plain_malloc, is_wanted ? watched_malloc : pymalloc.malloc);
+        STORE(unsampled_malloc, is_wanted ? watched_malloc : pymalloc.malloc);
     return pymalloc.malloc && is_wanted && was_off;
 }
 
@@ -99,49 +106,51 @@ static void *object_realloc(void *context, void *block, size_t size) {
     return pymalloc.realloc(context, block, size);
 }
 
-static void set_wrapper(int domain) {
-    set_allocator(domain, &(struct allocator){NULL, object_malloc, object_calloc, object_realloc,
-                                              pymalloc.free});
+static void install_wrapper(int domain) {
+    set_allocator(domain, &(struct python_allocator){NULL, object_malloc, object_calloc,
+                                                     object_realloc, pymalloc.free});
 }
 
-bool python_set_wrapper(bool is_on) {
-    struct allocator now;
-    get_allocator(DOMAIN_OBJECT, &now);
-    if (now.malloc != (is_on ? pymalloc.malloc : object_malloc))
+bool python_set_object_wrapper(bool is_on) {
+    struct python_allocator current;
+    get_allocator(DOMAIN_OBJECT, &current);
+    if (current.malloc != (is_on ? pymalloc.malloc : object_malloc))
         return false;
     if (is_on)
-        set_wrapper(DOMAIN_OBJECT);
+        install_wrapper(DOMAIN_OBJECT);
     else
         set_allocator(DOMAIN_OBJECT, &pymalloc);
     return true;
 }
 
-/* Python's start-up would overwrite a wrapper that was set earlier than its first arena. */
+/* Wrap the MEM and OBJECT domains if both are plain pymalloc, and return whether they were. This
+ * waits for Python's first arena, since its start-up would overwrite an earlier wrapper. */
 static bool wrap_pymalloc(void) {
-    /* This asks for statistics at each new arena, which Python prints only for its own allocator.
-     */
+    /* This variable asks for statistics at each new arena, which Python prints only while its
+     * allocator is not wrapped. */
     const char *statistics = getenv("PYTHONMALLOCSTATS");
     if (statistics && *statistics)
         return false;
-    struct allocator raw, mem, object;
+    struct python_allocator raw, mem, object;
     get_allocator(DOMAIN_RAW, &raw);
     get_allocator(DOMAIN_MEM, &mem);
     get_allocator(DOMAIN_OBJECT, &object);
     if (object.context || object.malloc == raw.malloc || memcmp(&mem, &object, sizeof mem))
         return false; /* debug hooks, or another allocator */
-    plain_malloc = object.malloc;
+    unsampled_malloc = object.malloc;
     pymalloc = object;
-    set_wrapper(DOMAIN_MEM);
-    set_wrapper(DOMAIN_OBJECT);
+    install_wrapper(DOMAIN_MEM);
+    install_wrapper(DOMAIN_OBJECT);
     python_keep_malloc_stats(&interpreter);
     return true;
 }
 
-/* Asked of each mapping that has the size of an arena. The first from Python is one. */
+/* Python's first mapping of an arena's size is an arena. Later ones must come from the same
+ * function. */
 bool python_is_arena(uintptr_t caller) {
     if (caller == arena_caller)
         return pymalloc.malloc;
-    if (!python_holds(caller) || !get_allocator || !set_allocator || !get_arena_allocator)
+    if (!is_python_code(caller) || !get_allocator || !set_allocator || !get_arena_allocator)
         return false;
     if (!arena_caller) {
         arena_caller = caller;

@@ -1,4 +1,7 @@
-/* The table's file: made when the first sample needs it, and backed with pages as it fills. */
+/* Creates and grows the file behind the table of samples (see table.h).
+ *
+ * The file is made when the first sample needs it, and is named PID.TIME in the folder that
+ * MEMWHY_TABLES gives. It is mapped whole but starts sparse: each array gets pages as it fills. */
 #include "hooks/next.h"
 
 #include <errno.h>
@@ -12,7 +15,8 @@
 enum {
     /* The job may need this file system too, so the tracer never takes its last space. */
     SPARE_DISK_BYTES = 32 << 20,
-    /* A process that has changed its user is let into the folder once the recorder sees that. */
+    /* The wait after EACCES. A process that has changed its user is let into the folder once the
+     * recorder has seen the change. */
     RETRY_NS = 100 * 1000 * 1000,
 };
 
@@ -25,14 +29,15 @@ _Static_assert(sizeof(struct device) == 144 && offsetof(struct table, state.devi
 
 #define EXTENT(member) {offsetof(struct table, member), sizeof table->member}
 
+/* Where each array lies in the file. */
 static const struct {
     size_t offset, bytes;
-} EXTENTS[ARRAYS] = {
+} EXTENTS[ARRAY_COUNT] = {
     [SITES] = EXTENT(sites),
     [STACKS] = EXTENT(stacks),
     [FRAMES] = EXTENT(frames),
     [STRINGS] = EXTENT(strings),
-    [SMALL] = {offsetof(struct table, samples), sizeof table->samples / 2},
+    [SMALL_SAMPLES] = {offsetof(struct table, samples), sizeof table->samples / 2},
     [SPANS] = {offsetof(struct table, samples[POOL_SLOTS]), sizeof table->samples / 2},
     [MODULES] = EXTENT(modules),
     [MAPPINGS] = EXTENT(mappings),
@@ -40,58 +45,67 @@ static const struct {
 
 bool table_has_holes;
 
+/* `unit` must be a power of two. */
 static size_t round_up(size_t bytes, size_t unit) {
     return (bytes + unit - 1) & ~(unit - 1);
 }
 
-/* Going past `ulimit -f` would raise SIGXFSZ. */
+/* Return whether `ulimit -f` allows a file of the table's size. Exceeding it raises SIGXFSZ. */
 static bool may_write_file(void) {
     return own_limit(RLIMIT_FSIZE) >= sizeof *table;
 }
 
-/* Touching a hole in a file on a full disk raises SIGBUS, so pages are allocated first. They
- * are touched at once, which makes `own_bytes` exactly what the table adds to the job's RSS.
- * Returns 0, or minus the error. */
-static long back(struct table *mapped, int fd, size_t offset, size_t bytes) {
+/* Allocate and fault in `bytes` at `offset` in the file `fd`, which is mapped at `mapped`. Returns
+ * 0, or -errno.
+ *
+ * Touching a hole in a file on a full disk raises SIGBUS, so the pages are allocated first. They
+ * are touched at once, which makes `own_bytes` exactly what the table adds to the job's RSS. */
+static long allocate_pages(struct table *mapped, int fd, size_t offset, size_t bytes) {
     struct statfs disk;
-    long error = CALL(fstatfs, fd, &disk);
+    long error = SYSCALL(fstatfs, fd, &disk);
     if (!error && disk.f_blocks &&
         disk.f_bavail * (uint64_t)disk.f_bsize < SPARE_DISK_BYTES + bytes)
         error = -ENOSPC;
-    if (error || (error = CALL(fallocate, fd, 0, offset, bytes)))
+    if (error || (error = SYSCALL(fallocate, fd, 0, offset, bytes)))
         return error;
-    if (CALL(madvise, (char *)mapped + offset, bytes, MADV_POPULATE_WRITE)) /* before Linux 5.14 */
+    if (SYSCALL(madvise, (char *)mapped + offset, bytes,
+                MADV_POPULATE_WRITE)) /* before Linux 5.14 */
         for (size_t done = 0; done < bytes; done += PAGE_BYTES)
             __atomic_fetch_or((char *)mapped + offset + done, 0, __ATOMIC_RELAXED);
     mapped->header.own_bytes += bytes;
     return 0;
 }
 
-/* After mlockall, a new mapping is locked and filled whole. One that grows stays as it was. */
+/* Map the whole file `fd` without locking it in memory. Returns the address, or -errno.
+ *
+ * After mlockall(MCL_FUTURE), a new mapping is locked and populated whole. A mapping that grows
+ * keeps its flags, so in that case one page is mapped, unlocked and then extended. */
 static long map_unlocked(int fd) {
     size_t bytes = LOAD(locks_new_mappings) ? PAGE_BYTES : sizeof *table;
-    long start = CALL(mmap, NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    long start = SYSCALL(mmap, NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (start < 0 || bytes == sizeof *table)
         return start;
-    CALL(munlock, start, bytes);
-    long whole = CALL(mremap, start, bytes, sizeof *table, MREMAP_MAYMOVE);
+    SYSCALL(munlock, start, bytes);
+    long whole = SYSCALL(mremap, start, bytes, sizeof *table, MREMAP_MAYMOVE);
     if (whole < 0)
-        CALL(munmap, start, bytes);
+        SYSCALL(munmap, start, bytes);
     return whole;
 }
 
-/* Returns the address, or minus the error. */
+/* Size and map the empty file `fd`, with pages for the header and the state. Returns the address,
+ * or -errno. */
 static long map_new_file(int fd) {
-    long error = may_write_file() ? CALL(ftruncate, fd, sizeof *table) : -EFBIG;
+    long error = may_write_file() ? SYSCALL(ftruncate, fd, sizeof *table) : -EFBIG;
     long start = error ? error : map_unlocked(fd);
     if (start < 0)
         return start;
     /* Reading ahead, or dumping core, would fill the holes. */
-    CALL(madvise, start, sizeof *table, MADV_RANDOM);
-    CALL(madvise, start, sizeof *table, MADV_DONTDUMP);
-    error = back((void *)start, fd, 0, round_up(offsetof(struct table, padding), PAGE_BYTES));
+    SYSCALL(madvise, start, sizeof *table, MADV_RANDOM);
+    SYSCALL(madvise, start, sizeof *table, MADV_DONTDUMP);
+    error =
+        allocate_pages((void *)start, fd, 0, round_up(offsetof(struct table, padding), PAGE_BYTES));
     if (error)
-        CALL(munmap, start, sizeof *table);
+        SYSCALL(munmap, start, sizeof *table);
     return error ? error : start;
 }
 
@@ -110,17 +124,17 @@ struct table *table_create(bool *may_retry) {
     }
     long start = fd < 0 ? fd : map_new_file(fd);
     if (fd >= 0)
-        CALL(close, fd);
+        SYSCALL(close, fd);
     if (start < 0) {
-        CALL(unlinkat, AT_FDCWD, path, 0);
+        SYSCALL(unlinkat, AT_FDCWD, path, 0);
         event_send(EVENT_NO_TABLE, 0, -start, 0, "");
         return NULL;
     }
     struct table *mapped = (void *)start;
-    struct state *state = &mapped->state;
+    struct tracer_state *state = &mapped->state;
     strcpy(state->path, path);
-    for (enum array array = 0; array < ARRAYS; array++)
-        state->room_bytes[array] = EXTENTS[array].bytes;
+    for (enum array array = 0; array < ARRAY_COUNT; array++)
+        state->capacity_bytes[array] = EXTENTS[array].bytes;
     state->frame_count = state->pool_count[0] = state->pool_count[1] = 1;
     state->string_bytes = sizeof(struct string);
     state->tuned_ns = now;
@@ -131,50 +145,53 @@ struct table *table_create(bool *may_retry) {
 }
 
 bool table_reserve(enum array array, size_t bytes) {
-    uint64_t *backed = &table->state.backed_bytes[array], room = table->state.room_bytes[array];
+    uint64_t *backed = &table->state.backed_bytes[array],
+             capacity = table->state.capacity_bytes[array];
     if (bytes <= *backed)
         return true;
-    if (bytes > room || !may_write_file())
+    if (bytes > capacity || !may_write_file())
         return false;
     size_t wanted = round_up(bytes + *backed / 2, PAGE_BYTES);
-    if (wanted > room)
-        wanted = room;
+    if (wanted > capacity)
+        wanted = capacity;
     int fd = open_file(table->state.path, O_RDWR);
     if (fd < 0)
         return false;
-    bool grown = !back(table, fd, EXTENTS[array].offset + *backed, wanted - *backed);
-    CALL(close, fd);
+    bool grown = !allocate_pages(table, fd, EXTENTS[array].offset + *backed, wanted - *backed);
+    SYSCALL(close, fd);
     if (grown)
         *backed = wanted;
     return grown;
 }
 
-/* How much of an array stays mapped. What follows is never read, even without the lock. */
-static size_t kept_bytes(enum array array) {
+/* Return how much of `array` stays mapped during mlockall: its allocated pages, and at least one,
+ * so that mremap can extend it again. Nothing reads beyond that, even without the lock. */
+static size_t mapped_prefix_bytes(enum array array) {
     size_t bytes = round_up(table->state.backed_bytes[array], (size_t)getpagesize());
     return bytes ? bytes : (size_t)getpagesize();
 }
 
 void table_unmap_holes(void) {
     STORE(table_has_holes, true);
-    for (enum array array = 0; array < ARRAYS; array++) {
-        size_t kept = kept_bytes(array), room = table->state.room_bytes[array];
-        if (kept < room)
-            CALL(munmap, (char *)table + EXTENTS[array].offset + kept, room - kept);
+    for (enum array array = 0; array < ARRAY_COUNT; array++) {
+        size_t kept = mapped_prefix_bytes(array), capacity = table->state.capacity_bytes[array];
+        if (kept < capacity)
+            SYSCALL(munmap, (char *)table + EXTENTS[array].offset + kept, capacity - kept);
     }
 }
 
-/* An array that finds another thread's new mapping in its way can grow no more. */
+/* If another thread has meanwhile mapped something in an array's way, that array's capacity is cut
+ * to what it already has. */
 void table_map_holes(void) {
     bool is_whole = true;
-    CALL(munlock, table, offsetof(struct table, sites));
-    for (enum array array = 0; array < ARRAYS; array++) {
+    SYSCALL(munlock, table, offsetof(struct table, sites));
+    for (enum array array = 0; array < ARRAY_COUNT; array++) {
         char *start = (char *)table + EXTENTS[array].offset;
-        uint64_t kept = kept_bytes(array), *room = &table->state.room_bytes[array];
-        CALL(munlock, start, kept < *room ? kept : *room);
-        if (kept < *room && CALL(mremap, start, kept, *room, 0) < 0)
-            *room = kept;
-        is_whole &= *room == EXTENTS[array].bytes;
+        uint64_t kept = mapped_prefix_bytes(array), *capacity = &table->state.capacity_bytes[array];
+        SYSCALL(munlock, start, kept < *capacity ? kept : *capacity);
+        if (kept < *capacity && SYSCALL(mremap, start, kept, *capacity, 0) < 0)
+            *capacity = kept;
+        is_whole &= *capacity == EXTENTS[array].bytes;
     }
     STORE(table_has_holes, !is_whole);
 }
