@@ -16,11 +16,11 @@ STATUS_BYTES = 16384
 READ_BYTES = 65536
 
 _MEMORY = re.compile(
-    rb"\nVmPeak:\s*(\d+) kB\nVmSize:\s*(\d+).*?\nVmHWM:\s*(\d+).*?\nRssAnon:\s*(\d+) kB"
-    rb"\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+).*?\nVmSwap:\s*(\d+) kB"
-    rb"(?:\nHugetlbPages:\s*(\d+))?.*?\nThreads:\s*(\d+)",
-    re.DOTALL,
+    rb"\nVmPeak:\s*(\d+) kB\nVmSize:\s*(\d+)(?:.*\n)+?VmHWM:\s*(\d+)(?:.*\n)+?RssAnon:\s*(\d+) kB"
+    rb"\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+)(?:.*\n)+?VmSwap:\s*(\d+) kB"
+    rb"(?:\nHugetlbPages:\s*(\d+))?(?:.*\n)+?Threads:\s*(\d+)"
 )
+_EFFECTIVE_UID = re.compile(rb"\nUid:\t\d+\t(\d+)")
 _FIGURES = re.compile(rb"\n(Vm\w+|Threads):\s*(\d+)")
 
 
@@ -192,6 +192,8 @@ class Handle:
         self._fd = os.open(f"{self.folder}/status", os.O_RDONLY)
         self._status = b""
         self._cpu_ms = 0
+        # The memory lines of the last `status` that was parsed, and the result.
+        self._parsed: tuple[bytes, Memory] | None = None
 
     def close(self) -> None:
         os.close(self._fd)
@@ -206,6 +208,8 @@ class Handle:
     def memory(self) -> Memory | None:
         try:
             self._status = os.pread(self._fd, STATUS_BYTES, 0)
+            if self._parsed and self._parsed[0] in self._status:
+                return self._parsed[1]
             match = _MEMORY.search(self._status)
             if not match and (unsplit := _unsplit_memory(self._status)):
                 return unsplit
@@ -216,10 +220,12 @@ class Handle:
             return None
         if not match:
             return None
-        top, virtual, peak, anonymous, file, shared, swapped, huge, threads = (
-            int(kib or 0) << 10 for kib in match.groups()
-        )
-        return Memory(anonymous, file, shared, swapped, virtual, threads >> 10, peak, top, huge)
+        top, virtual, peak, anonymous, file, shared, swapped, huge, threads = [
+            int(kib) << 10 for kib in match.groups(b"0")
+        ]
+        memory = Memory(anonymous, file, shared, swapped, virtual, threads >> 10, peak, top, huge)
+        self._parsed = match[0] + b"\n", memory
+        return memory
 
     def cpu_ms(self) -> int:
         """Used so far by all its threads, those that have ended too, but not by its children."""
@@ -240,6 +246,15 @@ class Handle:
     def is_stopped(self) -> bool:
         """By a signal or a debugger, as of the last call to `memory`."""
         return b"\nState:\tT" in self._status or b"\nState:\tt" in self._status
+
+    @property
+    def effective_uid(self) -> int | None:
+        """The user that the process runs as, at the last call to `memory`."""
+        # A first thread that has exited keeps the user that it had then.
+        is_first_thread = "/task/" not in self.folder
+        status = self._status if is_first_thread else read(f"{self.folder}/status")
+        match = _EFFECTIVE_UID.search(status or b"")
+        return int(match[1]) if match else None
 
     @property
     def own_pid(self) -> int:

@@ -191,7 +191,7 @@ class Holders(Collector):
                 for device in (None, *member.devices_with_storages):
                     self._subject(member, device, now_s).update(now_s, size_bytes)
 
-    def _is_due(self, subject: Subject, now_s: float) -> bool:
+    def _is_due(self, subject: Subject, now_s: float, free_bytes: float) -> bool:
         schedule, size_bytes = subject.schedule, subject.size_bytes
         if subject.is_unreadable:
             return False
@@ -202,11 +202,12 @@ class Holders(Collector):
         is_larger = size_bytes > subject.activity[1] + NOTABLE_BYTES
         if now_s < schedule.count_due_s(is_larger) or size_bytes < LEAST_COUNTED_BYTES:
             return False
-        is_idle = subject.activity == (subject.member.cpu_ms, size_bytes)
+        if subject.activity == (subject.member.cpu_ms, size_bytes):
+            return False  # it has been idle since its last census
         cost_s = self._counting_cost_s + schedule.expected_cost_s(size_bytes)
-        is_ample = self._free_bytes() > AMPLE_BYTES + AMPLE_SHARE * size_bytes
-        is_affordable = cost_s <= count_budget_s(now_s, schedule.is_hurried)
-        return not is_idle and is_affordable and (is_ample or bool(subject.rise))
+        if cost_s > count_budget_s(now_s, schedule.is_hurried):
+            return False
+        return bool(subject.rise) or free_bytes > AMPLE_BYTES + AMPLE_SHARE * size_bytes
 
     def _has_place(self, subject: Subject) -> bool:
         """It may take that of a process that needs it less."""
@@ -264,7 +265,8 @@ class Holders(Collector):
             is_followed = subject.number is not None
             return subject.urgency, subject.device is not None, is_followed, subject.size_bytes
 
-        due = (each for each in self._subjects.values() if self._is_due(each, now_s))
+        free_bytes = self._free_bytes()
+        due = (each for each in self._subjects.values() if self._is_due(each, now_s, free_bytes))
         if subject := next(filter(self._has_place, sorted(due, key=precedence)[::-1]), None):
             try:
                 self._order(subject, now_s)

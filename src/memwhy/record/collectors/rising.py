@@ -30,6 +30,7 @@ class Rising:
     def __init__(self, now_s: float) -> None:
         self._scales = [_Scale(SHORTEST_S * 2**power) for power in range(SCALES)]
         self._opened_s, self._low = now_s, math.inf
+        self._rising: list[_Scale] = []
 
     def add(self, now_s: float, size_bytes: int) -> None:
         self._low = min(self._low, size_bytes)
@@ -37,19 +38,25 @@ class Rising:
             return
         floor, self._low = self._low, math.inf
         self._opened_s = max(self._opened_s + SHORTEST_S, now_s - SHORTEST_S)
+        has_changed = False
         for index, scale in enumerate(self._scales):
             if index and scale.half is None:
                 scale.half = floor
-                return
+                break
             floor, scale.half = min(floor, scale.half or floor), None
-            is_step = floor >= max(scale.floors, default=math.inf) + STEP_BYTES
-            scale.steps = (scale.steps + 1) * is_step
-            scale.floors.append(floor)
+            floors = scale.floors
+            # The last floor alone nearly always rules a step out.
+            if floors and floor >= floors[-1] + STEP_BYTES and floor >= max(floors) + STEP_BYTES:
+                scale.steps, has_changed = scale.steps + 1, True
+            elif scale.steps:
+                scale.steps, has_changed = 0, True
+            floors.append(floor)
+        if has_changed:
+            self._rising = [scale for scale in self._scales if scale.steps >= 2]
 
     def rise(self, now_s: float) -> Rise | None:
         """By the shortest spans that show one. It lasts as long as any of the longer ones say."""
-        rising = [scale for scale in self._scales if scale.steps >= 2]
-        if not rising:
+        if not (rising := self._rising):
             return None
         floors, span_s = rising[0].floors, rising[0].span_s
         since_s = now_s - max(scale.steps * scale.span_s for scale in rising)

@@ -63,11 +63,13 @@ class Snapshots(Collector):
 
     def _update(self, now_s: float) -> None:
         for member in self.context.tree.members.values():
+            if not ((member.interpreter or member.devices_with_storages) and member.is_kept):
+                continue
             on_host = [None] if member.interpreter else []
-            for device in (*on_host, *member.devices_with_storages) if member.is_kept else ():
-                summit = Summit(LEAST_PEAK_BYTES if device is None else LEAST_TENSOR_BYTES)
-                new = _Subject(member, device, summit)
-                subject = self._subjects.setdefault((member, device), new)
+            for device in (*on_host, *member.devices_with_storages):
+                if not (subject := self._subjects.get((member, device))):
+                    summit = Summit(LEAST_PEAK_BYTES if device is None else LEAST_TENSOR_BYTES)
+                    subject = self._subjects[member, device] = _Subject(member, device, summit)
                 if device is None:
                     subject.summit.add(subject.size_bytes, now_s)
                 else:

@@ -52,8 +52,9 @@ class Subject:
         self.rising.add(now_s, self.held_bytes)
         self.rise = self.rising.rise(now_s)
         self.schedule.note_rise(self.rise)
-        has_reason = any(gap.startswith(self._gap_prefix) for gap in self.member.info.gaps)
-        if self.rise and not (self.has_answer or has_reason):
+        if not self.rise or self.has_answer:
+            return
+        if not any(gap.startswith(self._gap_prefix) for gap in self.member.info.gaps):
             self.set_gap("waiting")
 
     @property

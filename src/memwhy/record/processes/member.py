@@ -173,6 +173,33 @@ class Member:
             anonymous=memory.anonymous + private, shared=memory.shared + memory.huge - private
         )
 
+    def _without_tracer(
+        self, raw: proc.Memory, image: Image, tables_are_shared: bool
+    ) -> proc.Memory:
+        """Subtract the tracer's table, and the extra size of the Python objects that it samples."""
+        header, before = image.header, self.raw_memory
+        # The table can only have grown if the RSS counter that it is charged to has changed.
+        is_same_size = before and (
+            raw.shared == before.shared if tables_are_shared else raw.file == before.file
+        )
+        if not (header and is_same_size):
+            header = image.read_header()
+        if not header:
+            return raw
+        table_bytes = header.own_bytes
+        promoted_bytes = header.promoted_objects * table.PROMOTED_OBJECT_BYTES
+        return proc.Memory(  # `_replace` takes three times as long, and this runs at every poll
+            max(0, raw.anonymous - promoted_bytes),
+            raw.file if tables_are_shared else max(0, raw.file - table_bytes),
+            max(0, raw.shared - table_bytes) if tables_are_shared else raw.shared,
+            raw.swapped,
+            raw.virtual,
+            raw.threads,
+            max(0, raw.peak_rss - promoted_bytes - table_bytes),
+            raw.peak_virtual,
+            raw.huge,
+        )
+
     def read_memory(self, tables_are_shared: bool) -> proc.Memory | None:
         """The process's memory without the tracer's own."""
         raw = memory = self.handle.memory()
@@ -181,26 +208,12 @@ class Member:
         if not raw.is_split:
             memory = self._split(raw)
         elif self.image:
-            kind = "shared" if tables_are_shared else "file"
-            header = self.image.header
-            if (
-                not header
-                or not self.raw_memory
-                or getattr(raw, kind) != getattr(self.raw_memory, kind)
-            ):
-                header = self.image.read_header()
-            if header:
-                promoted = header.promoted_objects * table.PROMOTED_OBJECT_BYTES
-                memory = raw._replace(
-                    anonymous=max(0, raw.anonymous - promoted),
-                    peak_rss=max(0, raw.peak_rss - promoted - header.own_bytes),
-                    **{kind: max(0, getattr(raw, kind) - header.own_bytes)},
-                )
+            memory = self._without_tracer(raw, self.image, tables_are_shared)
         if raw.huge:
             memory = self._with_huge_pages(memory)
-        self.raw_memory, self.memory = raw, memory
-        self.peak_seen_bytes = max(self.peak_seen_bytes, memory.rss)
-        self.peak_rss_bytes = max(self.peak_rss_bytes, memory.peak_rss, memory.rss)
+        self.raw_memory, self.memory, rss_bytes = raw, memory, memory.rss
+        self.peak_seen_bytes = max(self.peak_seen_bytes, rss_bytes)
+        self.peak_rss_bytes = max(self.peak_rss_bytes, memory.peak_rss, rss_bytes)
         return memory
 
     def _find_interpreter(self) -> str | None:

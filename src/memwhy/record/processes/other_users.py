@@ -55,11 +55,8 @@ class OtherUsers:
     def look(self, members: Iterable[Member]) -> None:
         earlier, self._served = self._served, {}
         for member in members:
-            try:
-                uid = os.stat(member.handle.folder).st_uid
-            except OSError:
-                continue
-            if uid in (self._own_uid, 0):
+            uid = member.handle.effective_uid
+            if uid is None or uid in (self._own_uid, 0):
                 continue
             table = member.image.table.path if member.image else None
             self._served[member.handle.pid] = uid, table
