@@ -1,5 +1,6 @@
 """The few environment variables that are recorded. All others are never written."""
 
+import functools
 import os
 import re
 
@@ -32,8 +33,13 @@ _LAUNCHER = (
 )
 
 
+@functools.lru_cache(maxsize=4)  # sibling processes mostly have the same variables
+def _memory_variables(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(_MEMORY.fullmatch, names))
+
+
 def memory_settings(environment: dict[str, str]) -> dict[str, str]:
-    settings = {name: environment[name] for name in filter(_MEMORY.fullmatch, environment)}
+    settings = {name: environment[name] for name in _memory_variables(tuple(environment))}
     for name in OPTION_LISTS:
         settings[name] = memory_options(environment.get(name, ""))
     preloads = re.split("[ :]", settings.get("LD_PRELOAD", ""))

@@ -60,6 +60,6 @@ class Peaks(Collector):
             self._note_last_moment(member)
 
     def close(self) -> tuple[()]:
-        for member in self.context.tree.members.values() if self.context.mode != "ps" else ():
+        for member in self.context.tree.members.values():
             self._note_peak(member)
         return ()

@@ -41,7 +41,7 @@ class Readiness(Collector):
     def visit(self, member: Member) -> None:
         now_ms = self.context.now_ms()
         age_ms = now_ms - member.info.start_ms
-        if self.context.mode == "ps" or not member.is_kept or age_ms > LAST_AGE_MS:
+        if not member.is_kept or age_ms > LAST_AGE_MS:
             return
         if member not in self._workers and now_ms >= self._due_ms.get(member, 0):
             self._due_ms[member] = now_ms + max(LEAST_GAP_MS, AGE_SHARE * age_ms)

@@ -1,7 +1,7 @@
 """One process of the job, and what is known of it so far."""
 
+import functools
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +17,10 @@ from memwhy.record.processes.image import Image
 from memwhy.store import records
 
 MAX_TITLES = 12  # a server may put each request in its title
+
+
+# Masking is slow, and sibling processes mostly have the same command line.
+_masked = functools.lru_cache(maxsize=4)(mask_command)
 
 
 class DeviceUse(NamedTuple):
@@ -104,7 +108,7 @@ class Member:
         if not command or command == self._raw_command:
             return
         self._raw_command = command
-        words = mask_command(command)
+        words = list(_masked(tuple(command)))
         title = " ".join(words).strip()
         if is_new_program or not self.info.command:
             self.info.command, self.info.titles = words, []
@@ -224,6 +228,8 @@ class Member:
         if "/" in typed:
             path: str | None = os.path.join(self.handle.link("cwd") or "/", typed)
         else:
+            import shutil  # only here, since it loads the compression libraries
+
             path = shutil.which(typed, path=self.environment.get("PATH"))
         with suppress(OSError):
             if path and os.path.samefile(path, self.info.executable):

@@ -2,8 +2,12 @@
 
 import signal
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
+from memwhy.record.collectors.collector import Collector
+from memwhy.record.collectors.dask import DaskWorkers
+from memwhy.record.collectors.gpus import Gpus
+from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.launch.signal_wait import wait_for_signal
 from memwhy.record.processes.selection import Selection
 from memwhy.record.service.recorder import Recorder, Settings, prepare_process
@@ -11,12 +15,16 @@ from memwhy.record.service.recorder import Recorder, Settings, prepare_process
 # Without --for, a service gets this long to come back before the watch ends.
 RESTART_WAIT_S = 5
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+# The other collectors need a tracer, the process's memory or a second poll. `ps` has none of these,
+# and is quicker for not importing them.
+PS_COLLECTORS = (Runtimes, DaskWorkers, Gpus)
 
 
 def _recorder(
     selection: Selection,
     folder: str,
     mode: str,
+    collectors: Iterable[type[Collector]],
     limit_bytes: int | None = None,
     holders: bool = False,
     max_size_bytes: int | None = None,
@@ -37,7 +45,7 @@ def _recorder(
         started=selection.started,
         started_wall=time.time() - time.monotonic() + selection.started,
     )
-    return Recorder(given, selection, selection.limited_by())
+    return Recorder(given, selection, selection.limited_by(), collectors)
 
 
 def watch(
@@ -53,9 +61,10 @@ def watch(
 ) -> None:
     """Ends when the time is up, the processes have gone, or a signal says so."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
-    recorder = _recorder(
-        selection, folder, "watch", limit_bytes, holders, max_size_bytes, allowed, profilers
-    )
+    from memwhy.record.collectors.registry import COLLECTORS
+
+    options = limit_bytes, holders, max_size_bytes, allowed, profilers
+    recorder = _recorder(selection, folder, "watch", COLLECTORS, *options)
     end = selection.started + for_s if for_s else float("inf")
     patience_s = (for_s or RESTART_WAIT_S) if selection.takes_newcomers else 0
     last_seen = time.monotonic()
@@ -72,4 +81,4 @@ def watch(
 
 
 def look_once(selection: Selection, folder: str, smaps: Mapping[int, bytes] | None = None) -> None:
-    _recorder(selection, folder, "ps").look_once(smaps)
+    _recorder(selection, folder, "ps", PS_COLLECTORS).look_once(smaps)

@@ -9,6 +9,7 @@ from memwhy import lifecycle
 from memwhy.errors import MemwhyError
 from memwhy.probes import cgroup
 from memwhy.probes.tracer import events
+from memwhy.record.collectors.registry import COLLECTORS
 from memwhy.record.launch import link, rendezvous, workspace
 from memwhy.record.processes.other_users import OtherUsers
 from memwhy.record.processes.tree import JobTree
@@ -34,7 +35,9 @@ class _Session:
             self._refuge.look()
         given.folder = self._refuge.folder
         self._told_folder = self._refuge.home
-        self._recorder = Recorder(given, self._tree, cgroup.find(), self._supervisors.open_memory)
+        self._recorder = Recorder(
+            given, self._tree, cgroup.find(), COLLECTORS, self._supervisors.open_memory
+        )
 
     def _hear(self, supervisor: Supervisor) -> None:
         recorder = self._recorder

@@ -5,7 +5,7 @@ import os
 import random
 import resource
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -14,11 +14,10 @@ from memwhy.probes import proc
 from memwhy.probes.cgroup import Cgroup
 from memwhy.record.collectors import inspector
 from memwhy.record.collectors.budget import Budget, Rounds
-from memwhy.record.collectors.collector import Collectors, Context
+from memwhy.record.collectors.collector import Collector, Collectors, Context
 from memwhy.record.collectors.failures import Failures
 from memwhy.record.collectors.host import Host, Usage
 from memwhy.record.collectors.marks import Marks
-from memwhy.record.collectors.registry import COLLECTORS
 from memwhy.record.helpers.resolver import Resolver
 from memwhy.record.launch.first_record import start_record
 from memwhy.record.processes.catalog import Catalog
@@ -89,6 +88,7 @@ class Recorder:
         given: Settings,
         tree: Tree,
         limited_by: Cgroup | None,
+        collectors: Iterable[type[Collector]],
         open_memory: Callable[[int], int] | None = None,
     ) -> None:
         self._given = given
@@ -149,7 +149,7 @@ class Recorder:
         if given.notifies:
             self.note_stage(lifecycle.STARTING)
         writer.flush(0)
-        self._collectors.start(COLLECTORS, context)
+        self._collectors.start(collectors, context)
         self.failures.log(
             "memwhy %s records into %s, under %s", __version__, given.folder, limited_by
         )
