@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 IS_OFFERED = os.path.exists("/proc/self/pagemap")  # gVisor has none
@@ -10,12 +10,28 @@ IS_OFFERED = os.path.exists("/proc/self/pagemap")  # gVisor has none
 WHOLE_PAGES = 8192
 PARTS = 16
 PROBE_PAGES = 64
+# Ranges that are at most this many pages apart are fetched with one system call.
+MAX_GAP_PAGES = 32
 
 # Each page has eight bytes, and the last holds these flags.
 PRESENT, SWAPPED, FILE_OR_SHARED, GUARD, EXCLUSIVE = 0x80, 0x40, 0x20, 0x04, 0x01
 _ANY = bytes(bool(flags & (PRESENT | SWAPPED)) for flags in range(256))
 _ANONYMOUS = bytes(_ANY[flags] and not flags & FILE_OR_SHARED for flags in range(256))
 _OWN = bytes(_ANONYMOUS[flags] and bool(flags & (EXCLUSIVE | SWAPPED)) for flags in range(256))
+
+
+Range = tuple[int, int, bool]  # an address, a size in bytes, and whether the mapping is shared
+
+
+def _end_of_neighbours(bounds: Sequence[tuple[int, int]], index: int) -> int:
+    """Return the page at which to end a read that starts with the range at `index`."""
+    first, end = bounds[index]
+    for following in range(index + 1, len(bounds)):
+        next_first, next_end = bounds[following]
+        if next_first - end > MAX_GAP_PAGES or next_end - first > WHOLE_PAGES:
+            break
+        end = max(end, next_end)
+    return end
 
 
 class Pagemap:
@@ -28,11 +44,15 @@ class Pagemap:
     def close(self) -> None:
         os.close(self._fd)
 
-    def _count(self, first: int, pages: int, wanted: bytes) -> int:
+    def _flags(self, first: int, pages: int) -> bytes:
+        """Return one byte of flags for each page."""
         entries = os.pread(self._fd, 8 * pages, 8 * first)
         if not entries:
             raise ProcessLookupError
-        return entries[7::8].translate(wanted).count(1)
+        return entries[7::8]
+
+    def _count(self, first: int, pages: int, wanted: bytes) -> int:
+        return self._flags(first, pages).translate(wanted).count(1)
 
     def _estimate(self, first: int, pages: int, wanted: bytes) -> int:
         """A part that is empty, or full, at both of its ends is taken to be so throughout."""
@@ -58,6 +78,25 @@ class Pagemap:
         present = self._estimate(first, pages, _ANY if is_shared else self._private)
         return min(size_bytes, present * PAGE_BYTES)
 
+    def resident_bytes_of(self, ranges: Sequence[Range]) -> list[int]:
+        """Return `resident_bytes` for each range. They are sorted by address, so that neighbours,
+        such as the blocks of a growing heap, can be fetched together."""
+        bounds = [(at // PAGE_BYTES, (at + size - 1) // PAGE_BYTES + 1) for at, size, _ in ranges]
+        sizes = []
+        flags, fetched_first = b"", 0
+        for index, (address, size_bytes, is_shared) in enumerate(ranges):
+            first, end = bounds[index]
+            if end - first > WHOLE_PAGES:
+                sizes.append(self.resident_bytes(address, size_bytes, is_shared))
+                continue
+            if end > fetched_first + len(flags):
+                flags = self._flags(first, _end_of_neighbours(bounds, index) - first)
+                fetched_first = first
+            own_flags = flags[first - fetched_first : end - fetched_first]
+            present = own_flags.translate(_ANY if is_shared else self._private).count(1)
+            sizes.append(min(size_bytes, present * PAGE_BYTES))
+        return sizes
+
 
 class EvenPages:
     """Stands in where there is no pagemap: a range is taken to be as full as its whole mapping."""
@@ -75,3 +114,6 @@ class EvenPages:
             if address < end:
                 return size_bytes * resident_bytes // (end - start)
         return size_bytes
+
+    def resident_bytes_of(self, ranges: Sequence[Range]) -> list[int]:
+        return [self.resident_bytes(*each) for each in ranges]

@@ -1,7 +1,10 @@
+import ctypes
+import mmap
 import os
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,7 @@ import pytest
 from memwhy import mark
 from memwhy.masking.commands import mask_command
 from memwhy.model.roles import Launch
-from memwhy.probes import cgroup, smaps
+from memwhy.probes import cgroup, pagemap, smaps
 from memwhy.probes.code import packages
 from memwhy.probes.code.symbols import demangle
 from memwhy.record.collectors import budget
@@ -243,3 +246,19 @@ def test_one_costly_round_does_not_hold_up_the_next(monkeypatch):
     for tick in range(200):
         rounds.advance(now_s := tick / 10, 0.5, ["process"], 1)
     assert visits[3] - visits[2] < 1
+
+
+def test_ranges_fetched_together_measure_the_same_as_one_by_one():
+    pages = 3 * pagemap.WHOLE_PAGES
+    with mmap.mmap(-1, pages * pagemap.PAGE_BYTES, mmap.MAP_PRIVATE) as memory:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        for page in range(0, pages // 2, 3):
+            memory[page * pagemap.PAGE_BYTES] = 1
+        # Neighbours, one that overlaps them, a distant one, and one too large to be read whole.
+        extents = [(n * 50_000, 49_000) for n in range(900)] + [(70_000, 900_000)]
+        extents += [(len(memory) - 9000, 9000), (0, len(memory))]
+        ranges = sorted((start + offset, size, False) for offset, size in extents)
+        with closing(pagemap.Pagemap("/proc/self", has_forked=False)) as reader:
+            expected = [reader.resident_bytes(*each) for each in ranges]
+            assert reader.resident_bytes_of(ranges) == expected
+    assert sum(expected) > 0

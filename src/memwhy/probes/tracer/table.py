@@ -111,8 +111,8 @@ Span = tuple[int, int, int, int, int, int]
 
 
 def is_sound(span: Span) -> bool:
-    address, size_bytes, weight_bytes = span[:3]
-    return bool(address and size_bytes) and address + size_bytes < MAX_BYTES > weight_bytes
+    address, size_bytes, weight_bytes, _, _, _ = span
+    return 0 < address < address + size_bytes < MAX_BYTES > weight_bytes
 
 
 class LiveSample(NamedTuple):
@@ -238,16 +238,20 @@ class Table:
             else self.device_sites(raw, device)
         )
 
+    def all_samples(self, header: Header) -> list[Span]:
+        """Return the live samples, small and large, as plain tuples and in no order."""
+        return [*filter(is_sound, self._samples(_SMALL, header.small_count) | self.spans(header))]
+
     def live_samples(self, device: int | None = None) -> list[LiveSample]:
         """Every sample on the host or on a device, in the order of their addresses."""
         header = self.header()
         if header is None:
             return []
-        samples = self._samples(_SMALL, header.small_count) | self.spans(header)
+        samples = self.all_samples(header)
         sites = {site.slot: site for site in self.sites_on(header, device)}
         return [
             LiveSample(address, size, weight, site.kind, born_ns / 1e9, site.hash)
-            for address, size, weight, born_ns, _, slot in sorted(filter(is_sound, samples))
+            for address, size, weight, born_ns, _, slot in sorted(samples)
             if (site := sites.get(slot))
         ]
 

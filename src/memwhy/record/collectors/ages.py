@@ -22,13 +22,18 @@ class Ages(Collector):
         self._due_s: dict[Member, float] = {}
 
     def _record(self, member: Member, age_s: float) -> None:
-        if not member.image:
+        if not (member.image and (header := member.image.table.header())):
             return
+        table = member.image.table
+        samples, sites = table.all_samples(header), table.sites_on(header, None)
+        hashes = {site.slot: site.hash for site in sites if site.kind in ("block", "object")}
         now_s, by_site = time.monotonic(), defaultdict[int, list[int]](lambda: [0] * BUCKETS)
-        for sample in member.image.table.live_samples():
-            if sample.kind in ("block", "object"):
-                bucket = int(BUCKETS * (1 - (now_s - sample.born_s) / age_s))
-                by_site[sample.site_hash][min(max(0, bucket), BUCKETS - 1)] += sample.weight_bytes
+        for _, _, weight_bytes, born_ns, _, slot in samples:
+            if site_hash := hashes.get(slot):
+                bucket = int(BUCKETS * (1 - (now_s - born_ns / 1e9) / age_s))
+                if not 0 <= bucket < BUCKETS:
+                    bucket = 0 if bucket < 0 else BUCKETS - 1
+                by_site[site_hash][bucket] += weight_bytes
         # What is left from start-up says least, however large it is.
         ranked = sorted(by_site, key=lambda site: (sum(by_site[site][1:]), by_site[site][0]))
         if ids := member.image.site_ids(ranked[-SITES:]):

@@ -48,22 +48,26 @@ class Residency:
         untouched: dict[int, float] = defaultdict(float)
         readings = {}
         full_blocks = self._full_blocks & spans
+        unknown = sorted(
+            span
+            for span in filter(table.is_sound, spans - full_blocks)
+            # Unlike a free-threaded Python, pymalloc fills an arena before it opens the next.
+            if span[1] > MAX_ARENA_BYTES or kinds.get(span[5], "pymalloc") != "pymalloc"
+        )
+        ranges = [(span[0], span[1], kinds.get(span[5]) == "shared") for span in unknown]
         folder, has_forked = self._handle.folder, bool(header.has_forked)
         with closing(Pagemap(folder, has_forked) if IS_OFFERED else self.even_pages) as pagemap:
-            for span in filter(table.is_sound, spans - full_blocks):
-                address, size_bytes, weight_bytes, _, _, slot = span
-                kind = kinds.get(slot, "pymalloc")
-                # Unlike a free-threaded Python, pymalloc fills an arena before it opens the next.
-                if kind == "pymalloc" and size_bytes <= MAX_ARENA_BYTES:
-                    continue
-                share = pagemap.resident_bytes(address, size_bytes, kind == "shared") / size_bytes
-                if share < 1 and weight_bytes:
-                    untouched[slot] += weight_bytes * (1 - share)
-                # A block stays in memory until it is freed. A mapping's pages may be given back.
-                elif kind == "block" and IS_OFFERED:
-                    full_blocks.add(span)
-                before = self._latest.get(span)
-                readings[span] = _Reading(share, not before or share > before.share)
+            resident = pagemap.resident_bytes_of(ranges)
+        for span, resident_bytes in zip(unknown, resident, strict=True):
+            _, size_bytes, weight_bytes, _, _, slot = span
+            share = resident_bytes / size_bytes
+            if share < 1 and weight_bytes:
+                untouched[slot] += weight_bytes * (1 - share)
+            # A block stays in memory until it is freed. A mapping's pages may be given back.
+            elif kinds.get(slot) == "block" and IS_OFFERED:
+                full_blocks.add(span)
+            before = self._latest.get(span)
+            readings[span] = _Reading(share, not before or share > before.share)
         self._full_blocks, self._latest = full_blocks, readings
         if self._after_peak[0] != header.peak_epoch:
             self._after_peak = header.peak_epoch, readings
