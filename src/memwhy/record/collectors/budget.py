@@ -7,8 +7,9 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# The shares below hold up to this many processes, and grow fivefold by the larger count.
-FEW_PROCESSES, MANY_PROCESSES = 16, 256
+# A share holds up to FEW_PROCESSES, and grows in proportion from there. By MANY_PROCESSES it has
+# been multiplied by this factor.
+FEW_PROCESSES, MANY_PROCESSES, MANY_PROCESSES_FACTOR = 16, 256, 2.5
 # Start-up is when most changes, and a short job has nothing else, so shares start larger.
 EARLY_FACTOR, EARLY_S = 8, 9
 STARTING_CREDIT_S = 0.03
@@ -32,7 +33,8 @@ class Budget:
     def wait_s(self, now_s: float, processes: int) -> float:
         """How long it will take to earn back what was overspent."""
         extra = max(0, processes - FEW_PROCESSES) / (MANY_PROCESSES - FEW_PROCESSES)
-        share = self.share * (1 + 4 * extra + EARLY_FACTOR * math.exp(-now_s / EARLY_S))
+        factor = 1 + (MANY_PROCESSES_FACTOR - 1) * extra + EARLY_FACTOR * math.exp(-now_s / EARLY_S)
+        share = self.share * factor
         most_s = STARTING_CREDIT_S + CREDIT_PER_PROCESS_S * processes
         self._credit_s = min(most_s, self._credit_s + (now_s - self._accrued_s) * share)
         self._accrued_s = now_s
