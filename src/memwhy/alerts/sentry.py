@@ -18,10 +18,11 @@ from memwhy.alerts import handover
 from memwhy.alerts.events import Event, Events
 from memwhy.alerts.hook import Hooks
 from memwhy.alerts.incidents import Incidents
+from memwhy.alerts.no_tls import without_openssl
 from memwhy.alerts.standing import Standing, standing_of
 from memwhy.alerts.starter import LISTENER_FD
 from memwhy.record.launch.environment import original_environment
-from memwhy.record.launch.supervisor import adopt_orphans
+from memwhy.record.launch.spawn import adopt_orphans
 from memwhy.record.launch.trim import give_back_free_memory
 from memwhy.render.json import render_json
 from memwhy.render.text import printable
@@ -87,7 +88,8 @@ class _Sentry:
             listener.set_inheritable(False)
         self._metrics = None
         if file or listener:
-            from memwhy.alerts.metrics import Metrics  # it loads OpenSSL, and takes 9 MiB
+            with without_openssl():
+                from memwhy.alerts.metrics import Metrics  # only here, as it takes 4 MiB
 
             self._metrics = Metrics(file, listener)
         self._hold_s = float(hold_s)

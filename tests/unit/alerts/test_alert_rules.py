@@ -1,5 +1,7 @@
 """What sets off an alert, and how often verdicts are given."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -63,6 +65,20 @@ def test_metrics_leave_out_what_is_unknown():
     leaking = standing(60, a=leak)
     assert values(leaking)["memwhy_seconds_to_limit"] == [pytest.approx(430, rel=0.05)]
     assert values(replace(leaking, running=frozenset()))["memwhy_growth_bytes_per_second"] == [0]
+
+
+def test_metrics_are_written_without_loading_openssl(tmp_path):
+    code = """
+import sys
+from memwhy.alerts.no_tls import without_openssl
+with without_openssl():
+    from memwhy.alerts.metrics import Metrics
+Metrics(sys.argv[1], None).publish(None)
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.prom"], text=True)
+    assert not {"_ssl", "_hashlib"} & {*loaded.split()}
+    assert 'memwhy_recording{service="a"} 1.0' in (tmp_path / "a.prom").read_text()
 
 
 def test_verdicts_take_a_fixed_share_of_a_core_unless_a_limit_approaches():

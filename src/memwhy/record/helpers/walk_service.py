@@ -12,8 +12,6 @@ import msgspec
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.managed import managed_runtime
 from memwhy.holders.objects.python.roots import Roots
-from memwhy.holders.peak import variables_of
-from memwhy.holders.shares import tensors_of
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.record.helpers.walker import MAX_MESSAGE_BYTES, Drop, Lengths, Look, Looked, Outcome
 from memwhy.record.launch.trim import give_back_free_memory
@@ -59,6 +57,10 @@ class _Subject:
         return self._series.get(container)
 
     def _snapshot(self, order: Look) -> Looked:
+        # Only the short-lived helper for snapshots pays for these imports.
+        from memwhy.holders.peak import variables_of
+        from memwhy.holders.shares import tensors_of
+
         inquiry, began_s, snapshot = self.inquiry, time.monotonic(), None
         if inquiry.device is not None:
             snapshot = tensors_of(inquiry, order.room_bytes)

@@ -10,6 +10,7 @@ from memwhy.errors import CANNOT_RECORD, NOT_EXECUTABLE, NOT_FOUND, MemwhyError
 from memwhy.record.launch.environment import give_back_inheritance
 from memwhy.record.launch.signal_filter import is_signal_filter
 
+PR_SET_CHILD_SUBREAPER = 36
 # Other site packages' hooks still run, as an editable install needs its own. Each thread
 # of numpy's would reserve address space.
 _HELPER = (
@@ -96,6 +97,13 @@ def start_job(
         os.waitpid(pid, 0)
         raise _refusal(command[0], cause[0])
     return pid
+
+
+def adopt_orphans() -> None:
+    """Become a subreaper: an orphaned descendant is then re-parented here, and not to init."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def reserve_closed_streams() -> None:

@@ -38,16 +38,9 @@ if TYPE_CHECKING:
         def finish(self, limit_s: float) -> None: ...
 
 
-PR_SET_CHILD_SUBREAPER = 36
 MAX_COMMAND_CHARS = 4096
 # For a last verdict, or a word on the run before, that is still on its way when all else is done.
 COMPANION_WAIT_S = 5
-
-
-def adopt_orphans() -> None:
-    import ctypes
-
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def _exit_like(status: int) -> int:
@@ -146,7 +139,7 @@ def run(
             companion.prepare()
         if seat.leads:
             _open_recording(seat, _shortened(command), job_id, trace)
-        adopt_orphans()
+        spawn.adopt_orphans()
         started = time.monotonic()
         pid = spawn.start_job(command, environment, blocked, before_exec)
     except MemwhyError:

@@ -5,8 +5,6 @@ recording goes on in a temporary folder, and is put back when the job has ended.
 """
 
 import os
-import shutil
-import tempfile
 from contextlib import suppress
 
 from memwhy.store import layout
@@ -50,6 +48,8 @@ class Refuge:
             return {}
 
     def _copy_to(self, folder: str) -> None:
+        import shutil  # only here: with tempfile, it would add 1 MiB to every recorder
+
         os.makedirs(folder, layout.OWNER_ONLY, exist_ok=True)
         for name in (layout.LOG, layout.MARKS, *self._held):
             layout.claim(folder, name)
@@ -64,6 +64,8 @@ class Refuge:
         if layout.LOG in (files := self._files()):
             self._hold(files)
             return False
+        import tempfile
+
         # /tmp may be memory, and is emptied by a restart.
         parent = "/var/tmp" if os.access("/var/tmp", os.W_OK) else None
         self._shelter = tempfile.mkdtemp(prefix="memwhy-kept-", dir=parent)
@@ -75,6 +77,8 @@ class Refuge:
         """A run that hosts share keeps its name. Any other may have lost it to a later job."""
         if self._shelter is None:
             return
+        import shutil
+
         self._hold(self._files())
         run, name = os.path.split(self.home)
         layout.make_folder(recording := os.path.dirname(run))
