@@ -1,2 +1,5 @@
-"""Verdicts while the job runs, and what they set off: hooks and metrics. It reads the recording
-from a process of its own, and may import `record`, `render` and all below them."""
+"""Gives verdicts while the job runs, and acts on them with hooks and metrics.
+
+The work is done in a process of its own, `monitor.py`, which reads the growing recording. This
+package may import `record`, `render` and all below them.
+"""

@@ -1,6 +1,8 @@
-"""Hands the problems that have yet to last long enough from one run of a service to the next.
+"""Hands the incidents that have not lasted long enough to alert from one run of a service to the
+next, so that a restart does not reset their clocks.
 
-One that has paged is left out: the restart may have been the hook's doing, and is needed again.
+An incident that has alerted is left out: the restart may have been the hook's doing, and is then
+needed again.
 """
 
 import os
@@ -15,17 +17,19 @@ from memwhy.store import layout
 
 
 def save(folder: str, incidents: list[Incident]) -> None:
-    """`folder` is the recorder's. A file that is torn or missing only delays a page."""
+    """Save the pending incidents in a recorder's folder. A torn or missing file only delays an
+    alert."""
     path, waiting = Path(folder, layout.PENDING), [each for each in incidents if not each.page]
     with suppress(OSError):
         if waiting:
-            layout.claim(folder, layout.PENDING)  # which makes it the owner's alone
+            layout.claim(folder, layout.PENDING)  # creates it readable by the owner alone
             path.write_bytes(msgspec.json.encode(waiting))
         else:
             os.unlink(path)
 
 
 def load(recording: Recording) -> list[Incident]:
+    """Return the pending incidents of the run before this one."""
     with suppress(OSError, msgspec.MsgspecError):
         for run in recording.earlier_runs[:1]:
             for path in Path(run.path).glob(f"{layout.recorder_prefix()}*/{layout.PENDING}"):

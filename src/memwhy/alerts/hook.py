@@ -7,23 +7,26 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-# Long enough to write a large checkpoint.
+# A command is killed after this long, which is enough to write a large checkpoint.
 LIMIT_S = 600
-MOST_AT_ONCE = 8
-SHOWN_BYTES = 1 << 16
+MOST_AT_ONCE = 8  # beyond this many, the oldest is killed
+SHOWN_BYTES = 1 << 16  # of each command's output
 
 
 @dataclass
 class _Call:
+    """A command that is running."""
+
     option: str
-    output: int
+    output: int  # the reading end of its stdout and stderr
     deadline: float
     shown_bytes: int = 0
     unshown: bytes = b""
 
 
 class Hooks:
-    """Their output is relayed, so that one that hangs cannot hold the job's stderr open."""
+    """Runs commands in the background. Their output is relayed through `say`, so that one that
+    hangs cannot hold the job's stderr open."""
 
     def __init__(self, environment: Mapping[str, str], say: Callable[[str], None]) -> None:
         self._environment = environment
@@ -35,13 +38,14 @@ class Hooks:
         return bool(self._calls)
 
     def call(self, option: str, command: str, report: bytes, variables: dict[str, str]) -> None:
-        """`option` names the command in messages."""
+        """Start a shell command, with the report on its stdin and `variables` in its environment.
+        `option` names it in messages."""
         if len(self._calls) >= MOST_AT_ONCE:
             next(iter(self._calls.values())).deadline = 0
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
         try:
-            # A file, since the command need not read it.
+            # A file and not a pipe, since the command need not read it.
             with open(os.memfd_create("report"), "w+b") as given:
                 given.write(report)
                 given.seek(0)
@@ -62,13 +66,17 @@ class Hooks:
         os.close(writing)
 
     def hurry(self, limit_s: float) -> None:
+        """Give the running commands at most this much longer."""
         for call in self._calls.values():
             call.deadline = min(call.deadline, time.monotonic() + limit_s)
 
     def _relay(self, call: _Call, is_last: bool = False) -> None:
+        """Show the command's complete lines of output, and with `is_last` the rest too."""
         with suppress(BlockingIOError):
             call.unshown += os.read(call.output, SHOWN_BYTES)[: SHOWN_BYTES - call.shown_bytes]
-        *lines, call.unshown = (call.unshown + b"\n" * is_last).split(b"\n")
+        if is_last:
+            call.unshown += b"\n"
+        *lines, call.unshown = call.unshown.split(b"\n")
         for line in filter(None, lines):
             if call.shown_bytes < SHOWN_BYTES:
                 self._say(f"{call.option}: {line.decode(errors='replace')}")
@@ -76,7 +84,8 @@ class Hooks:
         call.unshown = call.unshown[:SHOWN_BYTES]
 
     def tend(self) -> None:
-        """Shows what they have written, and ends those that are overdue."""
+        """Show the commands' output, kill those that are overdue, and reap those that have
+        exited."""
         for pid, call in self._calls.items():
             self._relay(call)
             if time.monotonic() > call.deadline:

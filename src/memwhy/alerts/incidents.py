@@ -1,4 +1,8 @@
-"""Follows each cause from verdict to verdict: until it has lasted, and then until it has gone."""
+"""Follows each cause of a problem from verdict to verdict, to decide when to alert.
+
+An *incident* is one cause. It *pages*, or alerts, once it has been a problem for the *hold* time,
+and is *resolved* once it has stayed away as long.
+"""
 
 import os
 from collections.abc import Iterator
@@ -6,110 +10,124 @@ from typing import NamedTuple
 
 import msgspec
 
-from memwhy.alerts.causes import Cause, causes_in
-from memwhy.alerts.standing import Standing
+from memwhy.alerts.causes import AlertCause, causes_in
+from memwhy.alerts.live_status import LiveStatus
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.model.report import Finding
 
-# A cause has gone when it has not shown for as long as the hold, and for at least this long.
+# An incident is resolved after an absence as long as the hold, and of at least this long.
 LEAST_ABSENCE_S = 10
-# With no hook for its end, the page stands, and a cause that is back sooner than this sends none.
+# With no --on-resolved hook a page stays open, so a cause that returns within this time does not
+# page again.
 FORGET_AFTER_S = 3600
-# A run that is younger than this may not have found a cause of the run before it yet.
+# A run that is younger than this may not have rediscovered the previous run's causes yet.
 YOUNG_S = 60
 ID_BYTES = 8
 
 
 class Page(msgspec.Struct, frozen=True):
+    """One alert."""
+
     id: str  # by which a pager pairs it with its end
     summary: str
 
 
 class Incident(msgspec.Struct):
-    cause: Cause
-    page: Page | None = None  # that told of it
-    lasted_s: float = 0  # its time as a problem, less its time as none
+    """One cause, and how long it has been present or absent."""
+
+    cause: AlertCause
+    page: Page | None = None  # the alert that reported it
+    lasted_s: float = 0  # its time as a problem, less its time absent
     absent_s: float = 0
     is_resolved: bool = False
 
 
 class Changes(NamedTuple):
-    paged: dict[int, Page]  # by the finding's place in the report
+    """The pages that one verdict opens and resolves."""
+
+    paged: dict[int, Page]  # by the finding's index in the report
     resolved: list[Page]
 
 
-def _is_urgent(finding: Finding, standing: Standing) -> bool:
-    """Whether its limit is nearer than its growth has lasted."""
+def _is_urgent(finding: Finding, status: LiveStatus) -> bool:
+    """Whether the growth will reach its limit in less time than it has lasted so far."""
     ahead_s, began_s = finding.seconds_to_limit, finding.began_seconds
-    if ahead_s is None or began_s is None or finding not in standing.growing:
+    if ahead_s is None or began_s is None or finding not in status.growing:
         return False
-    return ahead_s < (standing.report.duration_seconds or 0) - began_s
+    return ahead_s < (status.report.duration_seconds or 0) - began_s
 
 
 class Incidents:
+    """The incidents of one run. `hold_s` is how long a problem must last before it pages."""
+
     def __init__(self, hold_s: float, pages_again: bool) -> None:
-        """`pages_again` says that ends are announced, so that a cause that returns is news."""
+        """`pages_again` says that resolutions are announced, so a cause that returns pages
+        again."""
         self.known: list[Incident] = []
         self._hold_s = hold_s
         self._pages_again = pages_again
         self._judged_s: float | None = None
 
-    def _matching(self, cause: Cause) -> Incident | None:
+    def _matching(self, cause: AlertCause) -> Incident | None:
         return next((each for each in self.known if each.cause.is_same_as(cause)), None)
 
-    def _of_problem(self, finding: Finding, standing: Standing) -> Iterator[Incident]:
-        for cause in causes_in(finding, standing.report):
+    def _incidents_of(self, finding: Finding, status: LiveStatus) -> Iterator[Incident]:
+        """Yield the incident of each of a problem's causes, creating or reopening it if need be."""
+        for cause in causes_in(finding, status.report):
             if not (incident := self._matching(cause)):
                 self.known.append(incident := Incident(cause))
             incident.cause = incident.cause.refined_by(cause)
-            if incident.is_resolved and standing.goes_on(finding):
+            if incident.is_resolved and status.is_current(finding):
                 incident.is_resolved, incident.lasted_s = False, 0
                 incident.page = None if self._pages_again else incident.page
             yield incident
 
-    def _showing(self, standing: Standing, is_problem: bool) -> Iterator[Incident]:
-        """The incidents that are problems now, or else those that are in doubt."""
-        for finding in filter(standing.goes_on, standing.report.findings):
+    def _showing(self, status: LiveStatus, is_problem: bool) -> Iterator[Incident]:
+        """Yield the incidents that are problems now, or with `is_problem` false those in doubt."""
+        for finding in filter(status.is_current, status.report.findings):
             if finding.severity == "problem" if is_problem else finding.kind == UNSETTLED:
-                yield from filter(None, map(self._matching, causes_in(finding, standing.report)))
+                yield from filter(None, map(self._matching, causes_in(finding, status.report)))
 
-    def _let_time_pass(self, standing: Standing, passed_s: float) -> None:
-        """A cause that is in doubt comes no nearer to a page, nor to its end."""
-        problems, doubted = ({*map(id, self._showing(standing, x))} for x in (True, False))
-        is_young = (standing.report.duration_seconds or 0) < min(YOUNG_S, self._hold_s)
+    def _advance_clocks(self, status: LiveStatus, passed_s: float) -> None:
+        """Advance each incident's clocks. One that is in doubt comes no nearer to a page, nor to
+        being resolved."""
+        problems, doubted = ({*map(id, self._showing(status, x))} for x in (True, False))
+        is_young = (status.report.duration_seconds or 0) < min(YOUNG_S, self._hold_s)
         for incident in self.known:
             if id(incident) in problems:
-                incident.lasted_s += passed_s * (not incident.absent_s)
+                if not incident.absent_s:
+                    incident.lasted_s += passed_s
                 incident.absent_s = 0
             elif id(incident) not in doubted and not is_young:
                 incident.lasted_s = max(0, min(self._hold_s, incident.lasted_s) - passed_s)
                 incident.absent_s += passed_s
 
-    def _pages(self, standing: Standing) -> Iterator[tuple[int, Page]]:
-        for index, finding in enumerate(standing.report.findings):
+    def _new_pages(self, status: LiveStatus) -> Iterator[tuple[int, Page]]:
+        """Yield a new page, with its finding's index, for each problem that is due one."""
+        for index, finding in enumerate(status.report.findings):
             if finding.severity != "problem" or finding.victims:
                 continue
-            untold = [each for each in self._of_problem(finding, standing) if not each.page]
-            is_urgent = _is_urgent(finding, standing)
-            if any(is_urgent or each.lasted_s >= self._hold_s for each in untold):
+            unpaged = [each for each in self._incidents_of(finding, status) if not each.page]
+            is_urgent = _is_urgent(finding, status)
+            if any(is_urgent or each.lasted_s >= self._hold_s for each in unpaged):
                 page = Page(os.urandom(ID_BYTES).hex(), finding.summary)
-                for incident in untold:  # the page names them all
+                for incident in unpaged:  # the page names them all
                     incident.page = page
                 yield index, page
 
     def _open_pages(self) -> dict[Page, None]:
         return {each.page: None for each in self.known if each.page and not each.is_resolved}
 
-    def update(self, standing: Standing, now_s: float) -> Changes:
-        """A page is resolved when the last of its causes has gone."""
-        self._let_time_pass(standing, 0 if self._judged_s is None else now_s - self._judged_s)
+    def update(self, status: LiveStatus, now_s: float) -> Changes:
+        """Take in the latest verdict. A page is resolved when the last of its causes is."""
+        self._advance_clocks(status, 0 if self._judged_s is None else now_s - self._judged_s)
         self._judged_s = now_s
-        paged = dict(self._pages(standing))
+        paged = dict(self._new_pages(status))
         were_open, gone_s = self._open_pages(), max(self._hold_s, LEAST_ABSENCE_S)
         for incident in self.known:
             incident.is_resolved = incident.absent_s >= gone_s
         # A process that has ended keeps its finding, which must not page again.
-        listed = [x for each in standing.problems for x in causes_in(each, standing.report)]
+        listed = [x for each in status.problems for x in causes_in(each, status.report)]
         self.known = [
             each
             for each in self.known

@@ -1,4 +1,5 @@
-"""Tells of the run before this one, if memory ran out and took its recorder too."""
+"""A helper that prints a note if the previous run ran out of memory, and the kill took its recorder
+too, so that no report was printed. Its argument is that run's folder."""
 
 import shlex
 import sys

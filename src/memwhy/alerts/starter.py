@@ -1,4 +1,7 @@
-"""Starts the process that gives verdicts while the job runs. This side loads almost nothing."""
+"""Starts and talks to the alerts process, `monitor.py`, on behalf of `memwhy run` or `watch`.
+
+This runs before the job starts, so it imports almost nothing.
+"""
 
 import os
 import select
@@ -12,6 +15,7 @@ LAST_VERDICT_WAIT_S = 5
 
 
 def _address_of(target: str) -> tuple[str, int] | None:
+    """Return the host and port in a `--metrics` value, or None if it names a file."""
     host, colon, port = target.rpartition(":")
     if "/" in target or not port.isdecimal():
         return None
@@ -24,7 +28,8 @@ def _address_of(target: str) -> tuple[str, int] | None:
 
 
 def _check_file(path: str) -> None:
-    """An earlier run's metrics may be replaced, and nothing else."""
+    """Raise MemwhyError unless the path is writable, and is new or holds an earlier run's
+    metrics."""
     try:
         if not os.access(os.path.dirname(path), os.W_OK | os.X_OK):
             cause = "its folder is missing, or cannot be written to"
@@ -43,19 +48,21 @@ def _check_file(path: str) -> None:
 
 
 class Alerts:
+    """The handle on the alerts process. The arguments are the command line's options."""
+
     def __init__(
         self, on_problem: str | None, on_resolved: str | None, hold_s: float, metrics: str | None
     ) -> None:
-        self._paging = on_problem or "", on_resolved or "", str(hold_s)
+        self._hook_options = on_problem or "", on_resolved or "", str(hold_s)
         self._address = _address_of(metrics) if metrics else None
         self._file = os.path.abspath(metrics) if metrics and not self._address else ""
         self._listener: socket.socket | None = None
-        self._line: socket.socket | None = None
+        self._socket: socket.socket | None = None
         if self._file:
             _check_file(self._file)
 
     def prepare(self) -> None:
-        """Before the job starts, while a refusal costs nothing."""
+        """Bind the metrics' port. Call this before the job starts, while an error costs nothing."""
         if not self._address:
             return
         family = socket.AF_INET6 if ":" in self._address[0] else socket.AF_INET
@@ -69,32 +76,35 @@ class Alerts:
             ) from None
 
     def start(self, folder: str, job_pid: int) -> int:
-        """`folder` is one recorder's. Returns the helper's pid."""
-        self._line, theirs = socket.socketpair()
+        """Start the process on one recorder's folder, and return its pid. Hooks get `job_pid` as
+        MEMWHY_PID."""
+        self._socket, theirs = socket.socketpair()
         descriptors = {0: theirs.fileno(), 1: 2}
         if self._listener:
             descriptors[LISTENER_FD] = self._listener.fileno()
-        words = folder, str(job_pid), *self._paging, self._file, "serves" * bool(self._listener)
+        serves = "serves" if self._listener else ""
+        words = folder, str(job_pid), *self._hook_options, self._file, serves
         try:
-            return spawn.start_helper("memwhy.alerts.sentry", *words, descriptors=descriptors)
+            return spawn.start_helper("memwhy.alerts.monitor", *words, descriptors=descriptors)
         finally:
             theirs.close()
             if self._listener:
                 self._listener.close()
 
     def move_to(self, folder: str) -> None:
+        """Send the recorder's new folder."""
         try:
-            if self._line:
-                self._line.send(os.fsencode(folder) + b"\0", socket.MSG_DONTWAIT)
+            if self._socket:
+                self._socket.send(os.fsencode(folder) + b"\0", socket.MSG_DONTWAIT)
         except OSError:
             pass
 
     def wake(self) -> None:
-        """Asks for an early verdict."""
+        """Ask for an early verdict."""
         self.move_to("")
 
     def finish(self, limit_s: float = LAST_VERDICT_WAIT_S) -> None:
-        """Asks for the last verdict, and waits that long for it at most."""
-        if self._line:
-            self._line.shutdown(socket.SHUT_WR)
-            select.select([self._line], [], [], limit_s)
+        """Ask for the last verdict, and wait for it for at most `limit_s`."""
+        if self._socket:
+            self._socket.shutdown(socket.SHUT_WR)
+            select.select([self._socket], [], [], limit_s)

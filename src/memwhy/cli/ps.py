@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
+    """Return the largest holders in each process, or with `for_s` those that grow in that time."""
     from memwhy.holders.contents import contents_of
     from memwhy.holders.gains import gains_of
     from memwhy.holders.sources.memory import Unreadable
@@ -53,6 +54,7 @@ def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
 
 
 def _show_holders(arguments: argparse.Namespace) -> None:
+    """Carry out `memwhy ps --holders`."""
     from memwhy.record.processes.selection import Selection
 
     selection = Selection(arguments.pids, arguments.name, None, with_children=False)
@@ -77,6 +79,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.holders:
         _show_holders(arguments)
         return 0
+    # The process is about to end, so garbage collection would only cost time.
     gc.disable()
     from tempfile import TemporaryDirectory
 

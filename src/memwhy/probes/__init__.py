@@ -1,2 +1,5 @@
-"""One source of facts a file. Probes measure; they do not judge.
-They import only each other, `units` and `errors`."""
+"""Readers of facts about processes and the host, with one source in each file.
+
+Probes measure, and do not judge. They import only each other, `masking`, `device`, `units` and
+`errors`.
+"""

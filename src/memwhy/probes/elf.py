@@ -1,7 +1,7 @@
 """Reads a 64-bit little-endian ELF file: its segments, sections and symbols.
 
-The recorder asks this of every program, and pyelftools would take longer to import than most of
-them run. Tables of symbols are streamed, since a large library's take hundreds of megabytes.
+The recorder reads every program that the job runs, and pyelftools would take longer to import than
+most of them run. Symbol tables are streamed, since a large library's take hundreds of megabytes.
 """
 
 import bisect
@@ -37,7 +37,9 @@ class _Header(NamedTuple):
     names_index: int = 0
 
 
-class Segment(NamedTuple):
+class LoadSegment(NamedTuple):
+    """A loaded segment, at the file's own addresses."""
+
     address: int
     end: int
     is_writable: bool
@@ -51,7 +53,7 @@ class Section(NamedTuple):
     size_bytes: int
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     name: str
     address: int
     size_bytes: int
@@ -59,7 +61,8 @@ class Symbol(NamedTuple):
 
 
 class Elf:
-    """A file that cannot be read, or is no such ELF file, has no segments and no sections."""
+    """The ELF file at `path`. One that cannot be read, or is of another kind, has no segments and
+    no sections."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -75,6 +78,7 @@ class Elf:
             return b""
 
     def _rows(self, row: struct.Struct, offset: int, count: int) -> Iterator[tuple[int, ...]]:
+        """Unpack a table of `count` rows, or as many as the file has."""
         data = self._read(offset, count * row.size) if count else b""
         return row.iter_unpack(data[: len(data) - len(data) % row.size])
 
@@ -84,11 +88,11 @@ class Elf:
         return self._read(section.offset, section.size_bytes)
 
     @cached_property
-    def segments(self) -> list[Segment]:
-        """Those that are loaded, in the order of their addresses."""
+    def segments(self) -> list[LoadSegment]:
+        """The loaded segments, in the order of their addresses."""
         rows = self._rows(_SEGMENT, self._header.segments_offset, self._header.segment_count)
         return [
-            Segment(address, address + size_bytes, bool(flags & _PF_W))
+            LoadSegment(address, address + size_bytes, bool(flags & _PF_W))
             for kind, flags, address, size_bytes in rows
             if kind == _PT_LOAD
         ]
@@ -103,6 +107,7 @@ class Elf:
         return {text[name : text.find(b"\0", name)]: each for name, each in listed}
 
     def build_id(self) -> str | None:
+        """Return the GNU build id in hex, if the file has one."""
         notes = (self._content(x) for name, x in self.sections.items() if name.startswith(b".note"))
         for data in notes:
             at = 0
@@ -115,7 +120,7 @@ class Elf:
         return None
 
     def unpacked_bytes(self, name: bytes) -> int:
-        """The size of a section's content once it is decompressed, or 0 if the file lacks it."""
+        """Return the size of a section once it is decompressed, or 0 if the file lacks it."""
         section = self.sections.get(name)
         if section is None or section.kind == _SHT_NOBITS:
             return 0
@@ -124,7 +129,7 @@ class Elf:
         return section.size_bytes
 
     def _symbols(self, table: bytes) -> Iterator[tuple[int, ...]]:
-        """Each one's offset among the names, its info byte, section index, address and size."""
+        """Yield each symbol's name offset, info byte, section index, address and size."""
         if section := self.sections.get(table):
             count = section.size_bytes // _SYMBOL.size
             for done in range(0, count, SYMBOLS_AT_A_TIME):
@@ -134,12 +139,15 @@ class Elf:
                 yield from self._rows(_SYMBOL, start, min(wanted, SYMBOLS_AT_A_TIME))
 
     def _fullest_tables(self) -> tuple[bytes, bytes]:
+        """Return the names of the full symbol and string tables, or if stripped, of the exported
+        ones."""
         return _ALL if _ALL[0] in self.sections else _EXPORTED
 
-    def symbols_at(self, addresses: Sequence[int]) -> dict[int, Symbol]:
-        """The function or variable that spans each of these sorted addresses, if one does. In a
-        stripped file, the nearest exported symbol is nearly always some other function."""
-        found: dict[int, Symbol] = {}
+    def symbols_at(self, addresses: Sequence[int]) -> dict[int, ElfSymbol]:
+        """Return the function or variable that spans each of these sorted addresses, where one
+        does. The nearest symbol is never guessed: in a stripped file it is nearly always another
+        function."""
+        found: dict[int, ElfSymbol] = {}
         for table, names in (_EXPORTED, _ALL) if addresses else ():
             for name, info, index, start, size in self._symbols(table):
                 if start > addresses[-1] or start + size <= addresses[0]:
@@ -151,12 +159,12 @@ class Elf:
                     text = proc.text(raw.partition(b"\0")[0])
                     for address in inside:
                         found.setdefault(
-                            address, Symbol(text, start, size, info & 15 == _STT_OBJECT)
+                            address, ElfSymbol(text, start, size, info & 15 == _STT_OBJECT)
                         )
         return found
 
     def addresses_of(self, *wanted: bytes, only_exported: bool = False) -> dict[bytes, int]:
-        """Of those of these symbols that the file defines."""
+        """Return the address of each of these symbols that the file defines."""
         tables = _EXPORTED if only_exported else self._fullest_tables()
         symbols, names = (self._content(self.sections.get(name)) for name in tables)
         addresses = {}
@@ -171,7 +179,7 @@ class Elf:
         return addresses
 
     def variables(self, least_bytes: int) -> set[tuple[int, int]]:
-        """The address and size of each that is at least this large."""
+        """Return the address and size of each writable variable that is at least this large."""
         writable = (self.sections.get(name) for name in (b".bss", b".lbss", b".data", b".ldata"))
         large = [each for each in writable if each and each.size_bytes >= least_bytes]
         table = self._fullest_tables()[0]
@@ -187,7 +195,8 @@ class Elf:
         }
 
     def bias_in(self, folder: str, mapped_as: str) -> int | None:
-        """What a process adds to the file's addresses."""
+        """Return the load bias: what the process with this /proc folder adds to the file's
+        addresses. `mapped_as` is the file's path in its maps. Return None if it is not mapped."""
         if self._header.kind == _ET_EXEC:
             return 0
         name = b" " + os.fsencode(mapped_as)

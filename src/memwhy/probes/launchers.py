@@ -1,6 +1,7 @@
-"""Which job a launcher started this process for, and as which of its parts.
+"""Finds out whether a launcher, such as mpiexec, srun or torchrun, started this process as one part
+of a larger job.
 
-The supervisor imports this before the job starts, so it stays with the cheapest modules.
+The supervisor imports this before the job starts, so it uses only the cheapest modules.
 """
 
 import os
@@ -10,7 +11,10 @@ SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # the batch script and its like have step ids 
 MOST_ANCESTORS = 8
 
 
-class Place:
+class JobPlace:
+    """This process's place in a job. `job` is an id that all the parts share, `part` is this one's
+    rank, and `parts` is their number, or 0 if that is not known."""
+
     def __init__(self, job: str, part: str, parts: str, ends_together: bool = False) -> None:
         self.job = job
         self.part = part
@@ -19,6 +23,7 @@ class Place:
 
 
 def _option(words: list[str], name: str) -> str:
+    """Return the value of a long option in a command, or an empty string."""
     for word, following in zip(words, [*words[1:], ""], strict=True):
         flag, equals, value = word.partition("=")
         if flag.replace("_", "-") == f"--{name}":
@@ -27,7 +32,7 @@ def _option(words: list[str], name: str) -> str:
 
 
 def _ancestors() -> list[list[str]]:
-    """Their commands, the parent's first."""
+    """Return the commands of this process's ancestors, the parent's first."""
     pid, commands = os.getppid(), []
     try:
         for _ in range(MOST_ANCESTORS):
@@ -41,14 +46,18 @@ def _ancestors() -> list[list[str]]:
 
 
 def _hydra_port() -> str:
-    """MPICH exports no job id. This is the same on every host, and differs between jobs."""
+    """Return the control port of MPICH's launcher, to stand in for the job id that MPICH does not
+    export. It is the same on every host, and differs between jobs."""
     proxy = next((words for words in _ancestors() if "hydra" in words[0]), [""])
     return _option(proxy, "control-port") or _option(proxy, "upstream-port")
 
 
-def _is_typed_in_slurms_shell() -> bool:
-    """`srun --pty bash` makes a step whose first task is a shell. A step that is started from that
-    shell inherits its variables, but has no shell without a script between it and its daemon."""
+def _is_in_interactive_slurm_shell() -> bool:
+    """Whether this command was typed into the shell of `srun --pty bash`, and so is no rank.
+
+    A step that is started from that shell inherits its variables too. But between that step's tasks
+    and their slurmstepd there is no interactive shell.
+    """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
     for program, *words in _ancestors():
@@ -59,48 +68,51 @@ def _is_typed_in_slurms_shell() -> bool:
     return True
 
 
-def _of_mpi() -> Place | None:
+def _mpi_place() -> JobPlace | None:
     get = os.environ.get
     if rank := get("OMPI_COMM_WORLD_RANK"):
         job = get("PMIX_NAMESPACE") or get("OMPI_MCA_ess_base_jobid") or ""
-        return Place(f"ompi-{job}", rank, get("OMPI_COMM_WORLD_SIZE", ""))
+        return JobPlace(f"ompi-{job}", rank, get("OMPI_COMM_WORLD_SIZE", ""))
     if (rank := get("PMI_RANK")) and (job := get("I_MPI_HYDRA_UUID") or _hydra_port()):
-        return Place(f"hydra-{job}", rank, get("PMI_SIZE", ""))
+        return JobPlace(f"hydra-{job}", rank, get("PMI_SIZE", ""))
     return None
 
 
-def _of_torch_worker() -> Place | None:
+def _torch_worker_place() -> JobPlace | None:
     get = os.environ.get
     if not (get("TORCHELASTIC_RUN_ID") and (rank := get("RANK"))):
         return None
     names = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
-    return Place(
+    return JobPlace(
         "-".join(["torch", *(get(n, "") for n in names)]), rank, get("WORLD_SIZE", ""), True
     )
 
 
-def _of_slurm() -> Place | None:
+def _slurm_place() -> JobPlace | None:
     get = os.environ.get
     step = get("SLURM_STEP_ID", "")
     if not (step.isdecimal() and int(step) < SLURM_SPECIAL_STEPS and get("SLURM_JOB_ID")):
         return None
-    if _is_typed_in_slurms_shell():
+    if _is_in_interactive_slurm_shell():
         return None
     restarts = get("SLURM_RESTART_COUNT", "0")
-    job = f"slurm-{get('SLURM_JOB_ID')}.{step}" + f"-restart-{restarts}" * (restarts != "0")
+    job = f"slurm-{get('SLURM_JOB_ID')}.{step}"
+    if restarts != "0":
+        job += f"-restart-{restarts}"
     size = get("SLURM_STEP_NUM_TASKS") or get("SLURM_NTASKS", "")
-    return Place(job, get("SLURM_PROCID", "0"), size)
+    return JobPlace(job, get("SLURM_PROCID", "0"), size)
 
 
-def _of_pals() -> Place | None:
-    """Cray's mpiexec and aprun. They tell the job's size only to some kinds of MPI."""
+def _pals_place() -> JobPlace | None:
+    """Recognise Cray's mpiexec and aprun. They tell the job's size only to some kinds of MPI."""
     get = os.environ.get
     if not ((job := get("PALS_APID")) and (rank := get("PALS_RANKID"))):
         return None
-    return Place(f"pals-{job}", rank, get("PMI_SIZE", ""))
+    return JobPlace(f"pals-{job}", rank, get("PMI_SIZE", ""))
 
 
-def _of_torchrun(command: list[str]) -> Place | None:
+def _torchrun_place(command: list[str]) -> JobPlace | None:
+    """Recognise a command that is itself torchrun, on one node of several."""
     if not any(re.search(r"(^|/)torchrun$|^torch.distributed.(run|launch)$", w) for w in command):
         return None
 
@@ -112,12 +124,13 @@ def _of_torchrun(command: list[str]) -> Place | None:
     job = "-".join(["torchrun", *filter(None, map(setting, names))])
     # Without a rendezvous of its own, a node that is given no rank is the first.
     part = setting("node-rank") or (os.uname().nodename if setting("rdzv-backend") else "0")
-    return Place(job, part, least if least != "1" else most, True)
+    return JobPlace(job, part, least if least != "1" else most, True)
 
 
-def find_place(command: list[str]) -> Place | None:
-    """None unless the job has several parts. The innermost launcher is the one that counts."""
-    pals = _of_pals()
-    places = (_of_torch_worker(), _of_mpi(), _of_slurm(), pals, _of_torchrun(command))
+def find_place(command: list[str]) -> JobPlace | None:
+    """Return this process's place, or None unless the job has several parts. If launchers are
+    nested, the innermost counts."""
+    pals = _pals_place()
+    places = (_torch_worker_place(), _mpi_place(), _slurm_place(), pals, _torchrun_place(command))
     several = (p for p in places if p and (p.parts > 1 or (p is pals and not p.parts)))
     return next(several, None)

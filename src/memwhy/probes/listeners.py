@@ -1,4 +1,7 @@
-"""Which of a process's sockets listen, and whether it is waiting for a connection."""
+"""Finds a process's listening sockets, and whether it is waiting for a connection.
+
+Each function takes the process's folder in /proc.
+"""
 
 import itertools
 import os
@@ -16,7 +19,8 @@ _WAITS = (b"select", b"poll", b"accept", b"skb_wait_for_more_packets")
 
 
 def sockets_of(folder: str) -> dict[int, str]:
-    """The inode of each TCP and Unix socket, with the name of the table that lists it."""
+    """Return the inode of each TCP and Unix socket, with the name of the /proc table that lists
+    it."""
     found = {}
     with suppress(OSError), os.scandir(f"{folder}/fd") as entries:
         for entry in itertools.islice(entries, MOST_DESCRIPTORS):
@@ -29,7 +33,8 @@ def sockets_of(folder: str) -> dict[int, str]:
 
 
 def listening_in(folder: str, table: str) -> set[int]:
-    """The inodes of the listening sockets in one table of the process's network namespace."""
+    """Return the inodes of the listening sockets in one table of the process's network
+    namespace."""
     with suppress(OSError), open(f"{folder}/net/{table}", "rb") as file:
         rows = (line.split() for line in itertools.islice(file, 1, None))
         if table == "unix":  # a path may hold a line break

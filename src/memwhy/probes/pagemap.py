@@ -1,4 +1,7 @@
-"""How much of an address range is in memory. A reservation costs nothing until it is touched."""
+"""Measures how much of an address range is resident, from /proc/PID/pagemap.
+
+An allocation's size does not tell, since its pages cost nothing until they are touched.
+"""
 
 import os
 from bisect import bisect_right
@@ -6,7 +9,8 @@ from collections.abc import Iterable, Sequence
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 IS_OFFERED = os.path.exists("/proc/self/pagemap")  # gVisor has none
-# A range of up to this many pages is read whole. A larger one is probed first.
+# A range of up to this many pages is read whole. A larger one is cut into PARTS, and PROBE_PAGES
+# are read at each edge first.
 WHOLE_PAGES = 8192
 PARTS = 16
 PROBE_PAGES = 64
@@ -15,6 +19,7 @@ MAX_GAP_PAGES = 32
 
 # Each page has eight bytes, and the last holds these flags.
 PRESENT, SWAPPED, FILE_OR_SHARED, GUARD, EXCLUSIVE = 0x80, 0x40, 0x20, 0x04, 0x01
+# Tables for `bytes.translate`, from a page's flags to 1 if the page counts.
 _ANY = bytes(bool(flags & (PRESENT | SWAPPED)) for flags in range(256))
 _ANONYMOUS = bytes(_ANY[flags] and not flags & FILE_OR_SHARED for flags in range(256))
 _OWN = bytes(_ANONYMOUS[flags] and bool(flags & (EXCLUSIVE | SWAPPED)) for flags in range(256))
@@ -35,9 +40,13 @@ def _end_of_neighbours(bounds: Sequence[tuple[int, int]], index: int) -> int:
 
 
 class Pagemap:
+    """The pagemap of the process with this /proc folder. Its methods raise OSError once that has
+    ended."""
+
     def __init__(self, folder: str, has_forked: bool) -> None:
-        """A page that was only ever read is the kernel's one page of zeros, and costs nothing. It
-        is present but not exclusive, as otherwise only pages that a fork has shared are."""
+        """`has_forked` says that the process may share pages with a fork. Otherwise a private page
+        that is present but not exclusive is the kernel's zero page: it was only ever read, and
+        costs nothing."""
         self._fd = os.open(f"{folder}/pagemap", os.O_RDONLY)
         self._private = _ANONYMOUS if has_forked else _OWN
 
@@ -55,7 +64,8 @@ class Pagemap:
         return self._flags(first, pages).translate(wanted).count(1)
 
     def _estimate(self, first: int, pages: int, wanted: bytes) -> int:
-        """A part that is empty, or full, at both of its ends is taken to be so throughout."""
+        """Estimate how many of these pages count. A part that is empty, or full, at both of its
+        ends is taken to be so throughout."""
         if pages <= WHOLE_PAGES:
             return self._count(first, pages, wanted)
         edges = [first + pages * part // PARTS for part in range(PARTS + 1)]
@@ -73,6 +83,8 @@ class Pagemap:
         return total
 
     def resident_bytes(self, address: int, size_bytes: int, is_shared: bool) -> int:
+        """Return the bytes of a range that are in memory or in swap. In a range that is not shared,
+        only anonymous pages count."""
         first = address // PAGE_BYTES
         pages = (address + size_bytes - 1) // PAGE_BYTES - first + 1
         present = self._estimate(first, pages, _ANY if is_shared else self._private)
@@ -99,10 +111,11 @@ class Pagemap:
 
 
 class EvenPages:
-    """Stands in where there is no pagemap: a range is taken to be as full as its whole mapping."""
+    """Stands in for `Pagemap` on a kernel that has none: a range is taken to be as full as the
+    whole mapping that it lies in."""
 
     def __init__(self, mappings: Iterable[tuple[int, int, int]] = ()) -> None:
-        """Each has its start, its end and its resident bytes."""
+        """Each mapping is a start, an end and its resident bytes."""
         self._mappings = sorted(mappings)
 
     def close(self) -> None:

@@ -1,4 +1,8 @@
-"""Processes, from /proc. This is the one place where a vanished or denied process becomes None."""
+"""Reads facts about processes from /proc.
+
+A process may exit or deny access at any moment. The functions here then return None or an empty
+result, so their callers need not handle OSError.
+"""
 
 import functools
 import os
@@ -25,26 +29,29 @@ _FIGURES = re.compile(rb"\n(Vm\w+|Threads):\s*(\d+)")
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that memwhy uses."""
+
     name: str
     state: str
     parent_pid: int
-    is_fork: bool  # it has not called exec
+    is_fork: bool  # it has not called exec since it was forked
     is_kernel_thread: bool
     faults: int
     threads: int
     start_ticks: int
-    image: int  # differs after exec
-    exit_status: int
+    image: int  # a hash of the program's addresses, which changes at an exec
+    exit_status: int  # of a zombie
     cpu_ticks: int = 0
 
     @property
     def has_ended(self) -> bool:
-        """A process whose first thread has left shows as a zombie while the others work."""
+        """Whether the whole process has exited. One whose main thread has exited shows as a zombie
+        while its other threads still run."""
         return self.state in "ZX" and self.threads <= 1
 
 
-class Memory(NamedTuple):
-    """Bytes, but for `threads`."""
+class MemoryCounters(NamedTuple):
+    """The memory counters of /proc/PID/status. All are bytes, except `threads`."""
 
     anonymous: int
     file: int
@@ -55,7 +62,7 @@ class Memory(NamedTuple):
     peak_rss: int
     peak_virtual: int
     huge: int = 0  # hugetlb pages, which are in none of the above
-    is_split: bool = True  # if not, all that is resident stands under `anonymous`
+    is_split: bool = True  # if false, the whole RSS is counted under `anonymous`
 
     @property
     def rss(self) -> int:
@@ -63,10 +70,12 @@ class Memory(NamedTuple):
 
 
 def text(data: bytes) -> str:
+    """Decode bytes from the kernel or the job, with escapes for those that are not UTF-8."""
     return data.decode(errors="backslashreplace")
 
 
 def read(path: str) -> bytes | None:
+    """Return a file's whole content, or None if it cannot be read."""
     try:
         fd = os.open(path, os.O_RDONLY)  # a file object would take twice the system calls
         try:
@@ -78,10 +87,11 @@ def read(path: str) -> bytes | None:
 
 
 def read_smaps(folder: str) -> bytes | None:
-    """None if they are denied, and empty if the process has ended or called exec meanwhile.
+    """Return the smaps in a process's /proc folder: None if access is denied, and empty if the
+    process exited or called exec during the read.
 
-    The file then just stops, with no error. It was whole if it reached the stack, which is last
-    but for the kernel's own pages, or if it can still be begun again.
+    In that case the file just stops, with no error. It was whole if it reached the stack, which is
+    last but for the kernel's own pages, or if it can still be read from its start.
     """
     try:
         with open(f"{folder}/smaps", "rb", buffering=0) as file:
@@ -121,12 +131,13 @@ def read_stat(pid: int | str) -> Stat | None:
 
 
 def leader_of(pid: int) -> int | None:
-    """The pid of a process, given that of any of its threads."""
+    """Return the pid of a process, given the id of any of its threads."""
     leader = re.search(rb"\nTgid:\s*(\d+)", read(f"/proc/{pid}/status") or b"")
     return int(leader[1]) if leader else None
 
 
 def owner_of(pid: int) -> int | None:
+    """Return the user that a process runs as."""
     try:
         return os.stat(f"/proc/{pid}").st_uid
     except OSError:
@@ -134,19 +145,20 @@ def owner_of(pid: int) -> int | None:
 
 
 def list_pids() -> dict[int, int]:
-    """Each pid with its folder's inode number, which changes when the pid is used again."""
+    """Return each pid with its folder's inode number, which changes when the pid is reused."""
     with os.scandir("/proc") as entries:
         return {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
 
 
 def last_pid() -> bytes:
-    """While this stays the same, no process has started."""
+    """Return a token that stays the same for as long as no new process starts."""
     pid = (read("/proc/loadavg") or b"0").split()[-1]
     return os.urandom(8) if pid == b"0" else pid  # gVisor always says 0
 
 
 def descendants(job: int, ignoring: Collection[int | None]) -> list[int]:
-    """The running processes that descend from this one and are not older than `job`."""
+    """Return the running descendants of this process that are no older than the process `job`,
+    leaving out `ignoring` and their own descendants."""
     stats = {pid: stat for pid in list_pids() if (stat := read_stat(pid))}
     ours = stats[os.getpid()].start_ticks
     earliest = stats[job].start_ticks if job in stats else ours + 1
@@ -161,18 +173,19 @@ def descendants(job: int, ignoring: Collection[int | None]) -> list[int]:
 
 
 def read_meminfo() -> dict[str, int]:
+    """Return the sizes in /proc/meminfo, in bytes."""
     pairs = re.findall(rb"^(\S+):\s*(\d+) kB", read("/proc/meminfo") or b"", re.MULTILINE)
     return {name.decode(): int(kib) << 10 for name, kib in pairs}
 
 
 @functools.lru_cache(maxsize=4)  # siblings mostly have the same
-def _variables(data: bytes) -> dict[str, str]:
+def _parse_environment(data: bytes) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in text(data).split("\0"))
     return {name: value for name, equals, value in pairs if equals}
 
 
-def _unsplit_memory(status: bytes) -> Memory | None:
-    """gVisor, and Linux before 4.5, give only the sum of what is resident."""
+def _unsplit_memory(status: bytes) -> MemoryCounters | None:
+    """Parse a `status` that has only the total RSS, as on gVisor and on Linux before 4.5."""
     found = {name.decode(): int(value) for name, value in _FIGURES.findall(status)}
     if "VmRSS" not in found or not found.get("VmSize"):  # gVisor's zombies have zeros
         return None
@@ -180,11 +193,14 @@ def _unsplit_memory(status: bytes) -> Memory | None:
     kib = (rss, 0, 0, found.get("VmSwap", 0), virtual, found.get("VmHWM", rss))
     anonymous, file, shared, swapped, virtual, peak = (each << 10 for each in kib)
     threads = found.get("Threads", 1)
-    return Memory(anonymous, file, shared, swapped, virtual, threads, peak, virtual, is_split=False)
+    return MemoryCounters(
+        anonymous, file, shared, swapped, virtual, threads, peak, virtual, is_split=False
+    )
 
 
 class Handle:
-    """One process. Its open `status` file is quick to poll, and cannot pass to a reused pid."""
+    """Polls one process. Its `status` file is kept open, which is quick to read again, and never
+    refers to another process that reuses the pid."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -193,19 +209,21 @@ class Handle:
         self._status = b""
         self._cpu_ms = 0
         # The memory lines of the last `status` that was parsed, and the result.
-        self._parsed: tuple[bytes, Memory] | None = None
+        self._parsed: tuple[bytes, MemoryCounters] | None = None
 
     def close(self) -> None:
         os.close(self._fd)
 
     def _follow_living_thread(self) -> None:
+        """Read through another thread's folder from now on, as the main thread has exited."""
         for thread in os.listdir(f"/proc/{self.pid}/task"):
             folder = f"/proc/{self.pid}/task/{thread}"
             if b"\nVmSize:" in (read(f"{folder}/status") or b""):
                 self.folder = folder
                 return
 
-    def memory(self) -> Memory | None:
+    def memory(self) -> MemoryCounters | None:
+        """Read the memory counters. Return None if the process has ended."""
         try:
             self._status = os.pread(self._fd, STATUS_BYTES, 0)
             if self._parsed and self._parsed[0] in self._status:
@@ -220,15 +238,18 @@ class Handle:
             return None
         if not match:
             return None
-        top, virtual, peak, anonymous, file, shared, swapped, huge, threads = [
+        peak_virtual, virtual, peak, anonymous, file, shared, swapped, huge, threads = [
             int(kib) << 10 for kib in match.groups(b"0")
         ]
-        memory = Memory(anonymous, file, shared, swapped, virtual, threads >> 10, peak, top, huge)
+        memory = MemoryCounters(
+            anonymous, file, shared, swapped, virtual, threads >> 10, peak, peak_virtual, huge
+        )
         self._parsed = match[0] + b"\n", memory
         return memory
 
     def cpu_ms(self) -> int:
-        """Used so far by all its threads, those that have ended too, but not by its children."""
+        """Return the CPU time of all its threads so far, ended ones included, but not of its
+        children."""
         try:
             # What clock_getcpuclockid(3) gives. It is finer than `stat`, and far cheaper.
             self._cpu_ms = time.clock_gettime_ns(~self.pid << 3 | CPUCLOCK_SCHED) // 1_000_000
@@ -239,12 +260,12 @@ class Handle:
 
     @property
     def name(self) -> bytes:
-        """As of the last call to `memory`."""
+        """The Name line of `status`, at the last call to `memory`."""
         return self._status[: self._status.find(b"\n")]
 
     @property
     def is_stopped(self) -> bool:
-        """By a signal or a debugger, as of the last call to `memory`."""
+        """Whether a signal or a debugger had stopped it, at the last call to `memory`."""
         return b"\nState:\tT" in self._status or b"\nState:\tt" in self._status
 
     @property
@@ -268,10 +289,11 @@ class Handle:
 
     def environment(self) -> dict[str, str] | None:
         data = read(f"{self.folder}/environ")
-        return None if data is None else dict(_variables(data))
+        return None if data is None else dict(_parse_environment(data))
 
     def lacks(self, path: str) -> bool:
-        """Whether a path of ours is missing among the process's own mounts, as in a container."""
+        """Whether a path that exists for us is missing in the process's mounts, as in a
+        container."""
         root = f"{self.folder}/root/"
         try:
             os.stat(root + path)
@@ -282,10 +304,12 @@ class Handle:
         return False
 
     def has_own_mounts(self) -> bool:
+        """Whether it is in another mount namespace than this process."""
         return self.link("ns/mnt") not in (None, read_link("/proc/self/ns/mnt"))
 
     def is_static(self) -> bool:
-        """Whether its program is known to name no loader. One that is being loaded has none yet."""
+        """Whether its executable is known to name no dynamic loader. Its mappings cannot tell, as a
+        program that is being loaded has no loader mapped yet."""
         try:
             with open(f"{self.folder}/exe", "rb") as file:
                 head = file.read(64)
@@ -299,14 +323,17 @@ class Handle:
         return PT_INTERP not in kinds
 
     def link(self, name: str) -> str | None:
+        """Return the target of a symlink in its /proc folder, such as `exe` or `cwd`."""
         return read_link(f"{self.folder}/{name}")
 
     def address_space_limit(self) -> int | None:
+        """Return its soft `ulimit -v` in bytes, or None if it has none."""
         match = re.search(rb"Max address space\s+(\d+)", read(f"{self.folder}/limits") or b"")
         return int(match[1]) if match else None
 
 
 def is_on_tmpfs(path: str) -> bool:
+    """Whether a path is on a file system in memory, whose mapped pages count as shared memory."""
     device = os.stat(path).st_dev
     mount = rb"^\d+ \d+ %d:%d .* - (?:tmpfs|ramfs) " % (os.major(device), os.minor(device))
     return bool(re.search(mount, read("/proc/self/mountinfo") or b"", re.MULTILINE))

@@ -1,4 +1,5 @@
-"""Reads many processes' smaps on several cores. The kernel takes long to walk their pages."""
+"""Reads the smaps of many processes in parallel threads, as the kernel is slow to walk their
+pages."""
 
 import os
 import threading
@@ -12,7 +13,8 @@ MOST_BYTES = 64 << 20
 
 
 def read_smaps(pids: Sequence[int]) -> dict[int, bytes]:
-    """As many as fit in MOST_BYTES. Those that cannot be read are empty."""
+    """Return the smaps of as many processes as fit in MOST_BYTES, by pid. Those that cannot be read
+    are empty."""
     texts: dict[int, bytes] = {}
     waiting, held_bytes = iter(pids), 0
 
@@ -22,12 +24,12 @@ def read_smaps(pids: Sequence[int]) -> dict[int, bytes]:
             texts[pid] = proc.read_smaps(f"/proc/{pid}") or b""
             held_bytes += len(texts[pid])
 
-    helpers = []
+    threads = []
     with suppress(RuntimeError):  # a limit on threads or on address space
         for _ in range(min(len(pids), len(os.sched_getaffinity(0)), MOST_THREADS) - 1):
-            (helper := threading.Thread(target=work, daemon=True)).start()
-            helpers.append(helper)
+            (thread := threading.Thread(target=work, daemon=True)).start()
+            threads.append(thread)
     work()
-    for helper in helpers:
-        helper.join()
+    for thread in threads:
+        thread.join()
     return texts

@@ -1,4 +1,5 @@
-"""The few environment variables that are recorded. All others are never written."""
+"""Picks the few environment variables and kernel settings that are recorded. No other variable is
+ever written, as any may hold a secret."""
 
 import functools
 import os
@@ -39,6 +40,7 @@ def _memory_variables(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def memory_settings(environment: dict[str, str]) -> dict[str, str]:
+    """Return the variables that affect memory use, masked, and without memwhy's own preload."""
     settings = {name: environment[name] for name in _memory_variables(tuple(environment))}
     for name in OPTION_LISTS:
         settings[name] = memory_options(environment.get(name, ""))
@@ -52,12 +54,13 @@ def memory_settings(environment: dict[str, str]) -> dict[str, str]:
 
 
 def launcher_settings(environment: dict[str, str]) -> dict[str, str]:
-    """The numbers by which a launcher tells a process its place in the job."""
+    """Return the numbers by which a launcher tells a process its place in the job."""
     found = {name: environment[name] for name in _LAUNCHER if environment.get(name, "").isdecimal()}
     return found | {n: "set" for n in ("OMPI_PARENT_PORT", "SLURM_PTY_PORT") if n in environment}
 
 
 def system_settings() -> dict[str, str]:
+    """Return the host's kernel, processors and memory settings."""
     files = {
         "transparent_hugepage": "/sys/kernel/mm/transparent_hugepage/enabled",
         "overcommit_memory": "/proc/sys/vm/overcommit_memory",

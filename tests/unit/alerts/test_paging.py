@@ -1,4 +1,4 @@
-"""When a cause pages, and when it has gone. Each verdict here is made by hand."""
+"""Tests of when a cause pages and when it is resolved, on made-up verdicts."""
 
 from dataclasses import replace
 
@@ -6,13 +6,13 @@ import pytest
 from support.synthetic import process, recording
 
 from memwhy.alerts.incidents import FORGET_AFTER_S, Incidents
+from memwhy.alerts.live_status import live_status_of
 from memwhy.alerts.metrics import MOST_HOLDERS, Metrics
-from memwhy.alerts.standing import standing_of
 from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.report import Caller, Finding, ReportedSite
 
 WORKERS = (process(100, label=name, group=name[:-1]) for name in ("web1", "web2", "cron1"))
-QUIET = standing_of(recording(*WORKERS, is_live=True))
+QUIET = live_status_of(recording(*WORKERS, is_live=True))
 
 
 def leak(*names, line=None, process_id="web1", **fields):
@@ -31,7 +31,7 @@ def leak(*names, line=None, process_id="web1", **fields):
     )
 
 
-def standing(findings, age_s=600, **fields):
+def status(findings, age_s=600, **fields):
     report = replace(QUIET.report, findings=tuple(findings), duration_seconds=age_s)
     return replace(QUIET, report=report, **fields)
 
@@ -41,7 +41,7 @@ def story(*stretches, hold_s=300, pages_again=True):
     incidents, now_s, told = Incidents(hold_s, pages_again), 0, []
     for length_s, *findings in stretches:
         for _ in range(length_s // 10):
-            changes = incidents.update(standing(findings, 600 + now_s), now_s)
+            changes = incidents.update(status(findings, 600 + now_s), now_s)
             told += [("page", now_s)] * len(changes.paged)
             told += [("resolved", now_s)] * len(changes.resolved)
             now_s += 10
@@ -68,7 +68,7 @@ def test_a_cause_in_doubt_is_neither_paged_nor_resolved():
 
 
 @pytest.mark.parametrize(("ahead_s", "told"), [(500, [("page", 0)]), (5000, [])])
-def test_it_pages_at_once_if_the_limit_is_nearer_than_the_growth_has_lasted(ahead_s, told):
+def test_a_problem_pages_at_once_if_the_limit_is_nearer_than_the_growth_has_lasted(ahead_s, told):
     assert story((100, leak("AUDIT", seconds_to_limit=ahead_s))) == told
 
 
@@ -77,7 +77,7 @@ def pages(*findings, **options):
     return [event for event, _ in story(*stretches, hold_s=0, **options)].count("page")
 
 
-def test_a_cause_that_becomes_clearer_or_moves_to_another_worker_is_no_news():
+def test_a_cause_that_becomes_clearer_or_moves_to_another_worker_pages_once():
     assert pages(leak(), leak(line=7), leak("AUDIT", line=7), leak("AUDIT", process_id="web2")) == 1
 
 
@@ -112,7 +112,7 @@ def test_the_finding_of_a_process_that_has_ended_is_resolved_and_stays_so():
     incidents, told = Incidents(0, pages_again=True), []
     for now_s in range(0, 2 * FORGET_AFTER_S, 60):
         running = QUIET.running if now_s < 100 else frozenset()
-        changes = incidents.update(standing([leak("AUDIT")], running=running), now_s)
+        changes = incidents.update(status([leak("AUDIT")], running=running), now_s)
         told += [*changes.paged.values(), *changes.resolved]
     assert told == [told[0]] * 2
 
@@ -122,7 +122,7 @@ def test_metrics_have_a_bounded_number_of_holders_with_their_latest_lengths():
     [first] = findings[0].holders
     findings[0] = replace(findings[0], holders=(replace(first, entries=5, processes=("web1",)),))
     (metrics := Metrics("", None)).publish(
-        standing(findings, lengths={("web1", ("kept", ("LIST0",))): 80})
+        status(findings, lengths={("web1", ("kept", ("LIST0",))): 80})
     )
     samples = {each.name: each.samples for each in metrics.collect()}
     assert len(samples["memwhy_holder_growth_bytes_per_second"]) == MOST_HOLDERS

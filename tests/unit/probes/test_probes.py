@@ -1,3 +1,6 @@
+"""Tests of the probes and of small parts of the recorder: masking, cgroups, smaps, pagemap,
+packages, labels, marks and budgets."""
+
 import ctypes
 import mmap
 import os

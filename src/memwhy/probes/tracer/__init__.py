@@ -1,2 +1,2 @@
-"""Reads what the tracer writes: its table of samples, and its events.
-It may import the other probes."""
+"""Reads what the tracer, the library that is preloaded into the job, writes: its table of sampled
+allocations, and its events. This package may import the other probes."""

@@ -1,4 +1,5 @@
-"""Reads the FIFO through which tracers report rare facts. See tracer/table/events.c."""
+"""Reads the FIFO through which tracers report rare events, such as an exit or a failed allocation.
+tracer/table/events.c writes them."""
 
 import fcntl
 import os
@@ -11,18 +12,23 @@ MAX_TEXT_BYTES = 512
 _EVENT = struct.Struct("<IiQqQI4x")
 
 
-class Kind(IntEnum):
-    EXIT = 0
-    REAPED = 1
-    NO_TABLE = 2
-    SEGMENT = 3
-    REFUSED = 4
-    WINDOW = 5
+class EventKind(IntEnum):
+    """The kinds of event."""
+
+    EXIT = 0  # `value` is the wait status, `extra` the peak RSS, and `text` the name
+    REAPED = 1  # `pid` was waited for: `value` is its wait status, and `extra` its peak RSS
+    NO_TABLE = 2  # `value` is the errno
+    SEGMENT = 3  # `text` is the path of a new file of shared memory
+    REFUSED = 4  # an allocation of `value` bytes failed
+    WINDOW = 5  # an MPI window of `value` bytes; `extra` is its site's hash
     PRIVATE_WINDOW = 6
-    SANDBOXED = 7
+    SANDBOXED = 7  # the process is installing a seccomp filter
 
 
-class Event(NamedTuple):
+class TracerEvent(NamedTuple):
+    """One event. `pid` is in the sender's namespace, and `time_s` on the clock of
+    time.monotonic()."""
+
     kind: int
     pid: int
     time_s: float
@@ -32,14 +38,16 @@ class Event(NamedTuple):
 
 
 def enlarge(fd: int) -> None:
+    """Make the FIFO's buffer as large as is allowed."""
     try:
         fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
     except OSError:
         pass
 
 
-def drain(fd: int) -> list[Event]:
-    """Each event is written whole and the pipe is read whole, so none is ever split."""
+def drain(fd: int) -> list[TracerEvent]:
+    """Return the waiting events. Each is written whole and the pipe is read whole, so none is
+    split."""
     try:
         data = os.read(fd, PIPE_BYTES)
     except BlockingIOError:
@@ -52,6 +60,6 @@ def drain(fd: int) -> list[Event]:
             break
         offset += _EVENT.size + text_bytes
         events.append(
-            Event(kind, pid, time_ns / 1e9, value, extra, data[offset - text_bytes : offset])
+            TracerEvent(kind, pid, time_ns / 1e9, value, extra, data[offset - text_bytes : offset])
         )
     return events

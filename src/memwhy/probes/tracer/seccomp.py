@@ -1,5 +1,8 @@
 """Tells the job's own seccomp filters from those that memwhy runs under too, as in a container.
-Under the first kind the tracer makes no system call: see tracer/guards/seccomp.c."""
+
+The job's own filter may kill it for an unexpected system call, so under one the tracer makes none:
+see tracer/guards/seccomp.c.
+"""
 
 import functools
 import os
@@ -11,7 +14,7 @@ _FILTERS = re.compile(rb"\nSeccomp:\t(\d+)(?:\nSeccomp_filters:\t(\d+))?")
 
 
 def _filters(folder: str) -> tuple[int, int]:
-    """The mode, and their number, which kernels before 5.9 do not give."""
+    """Return a process's seccomp mode and its number of filters, which is 0 before Linux 5.9."""
     found = _FILTERS.search(proc.read(f"{folder}/status") or b"")
     return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
@@ -29,4 +32,5 @@ def note_own_filters(tables: str) -> None:
 
 
 def has_own_filter(folder: str) -> bool:
+    """Whether the process with this /proc folder has a filter that memwhy does not run under."""
     return (found := _filters(folder))[0] > 0 and found != _ours()

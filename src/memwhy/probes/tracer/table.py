@@ -1,7 +1,8 @@
-"""Reads a tracer's table, laid out in tracer/table/table.h.
+"""Reads a tracer's table: the file in which it keeps its live samples, and their totals by site.
 
-The job writes it while it is read, and a wild write may hit it. So it is read with pread, never
-mapped, and every count and offset in it is bounded before use.
+A *site* is a stack with a kind of allocation, and its *slot* is its index in the table. The layout
+is in tracer/table/table.h. The job writes the table while it is read, and a wild write may hit it.
+So it is read with pread, never mapped, and every count and offset is bounded before use.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import NamedTuple
 from memwhy.device import DIRECT_SITES, TENSOR_SITES
 
 MAGIC = 0x31656C626174776D
+# The kinds of site, in the order of the tracer's numbers for them.
 KINDS = (
     "block",
     "object",
@@ -45,6 +47,7 @@ _SAMPLE = struct.Struct("<5Q4xH2x")
 _STRING = struct.Struct("<HH4x")
 _WORD = struct.Struct("<Q")
 _LAST_WORDS_BYTES = 16
+# Names without a unit, from here to _SPANS, are offsets in the file.
 _ARGUMENTS, _ARGUMENTS_BYTES = 256, 576
 _STACK_BYTES = 512
 _SITES = 1 << 18
@@ -59,9 +62,11 @@ MAX_BYTES = 1 << 48  # more than any address space holds
 
 
 class Header(NamedTuple):
+    """The first words of the table."""
+
     magic: int
-    own_bytes: int
-    interval_bytes: int
+    own_bytes: int  # the resident size of the table itself
+    interval_bytes: int  # the mean distance between samples
     lost_samples: int
     lost_stacks: int
     is_thinned: int
@@ -76,55 +81,62 @@ class Header(NamedTuple):
     foreign_malloc: int
     has_forked: int
     refused_site: int  # a slot
-    high_water_bytes: int  # the kernel's mark, when the tracer last read it
+    high_water_bytes: int  # the kernel's peak RSS, when the tracer last read it
     peak_bytes: int  # the same, at the moment for which sites keep their totals
-    peak_epoch: int
+    peak_epoch: int  # changes with each new peak
     peak_ns: int
     has_last_words: int
     device_mask: int
     watched_address: int
-    is_known: int
-    is_filtered: int
+    is_known: int  # the recorder has found the table
+    is_filtered: int  # the process has a seccomp filter of its own
 
 
 _HEADER = struct.Struct(f"<{len(Header._fields)}Q")
 
 
 class Site(NamedTuple):
+    """The totals of one site, estimated from its samples."""
+
     slot: int
     hash: int
     kind: str
     live_bytes: int
-    span_bytes: int
+    span_bytes: int  # the part of `live_bytes` that is in spans
     blocks: int
-    peak_bytes: int  # see tracer/table/peak.c
+    peak_bytes: int  # what `live_bytes` was at the process's peak: see tracer/table/peak.c
     dropped_bytes: int  # given back since that peak, from mappings that remain
-    refusal_bytes: int  # what `live_bytes` was at the last refusal
-    type_name: int  # a string: its objects' class and that class's bases, one on each line
-    block_bytes: int
+    refusal_bytes: int  # what `live_bytes` was when an allocation last failed
+    type_name: int  # the offset of a string: its objects' class and bases, one on each line
+    block_bytes: int  # the size of its latest block
 
 
-# A large block's or mapping's address, size, weight, time of birth in ns, resident bytes at exit
-# or 0, and site slot. A process has thousands, and a class for them would double the cost of
-# reading its table.
+# A sampled large block or mapping: its address, size, weight, time of allocation in ns, resident
+# bytes at exit or 0, and site slot. A process has thousands, and a class for them would double the
+# cost of reading its table.
 Span = tuple[int, int, int, int, int, int]
 
 
 def is_sound(span: Span) -> bool:
+    """Whether a sample is in use, and has a possible address and size."""
     address, size_bytes, weight_bytes, _, _, _ = span
     return 0 < address < address + size_bytes < MAX_BYTES > weight_bytes
 
 
 class LiveSample(NamedTuple):
+    """A sampled allocation that has not been freed."""
+
     address: int
     size_bytes: int
-    weight_bytes: int  # what it stands for
+    weight_bytes: int  # the bytes that it stands for
     kind: str
     born_s: float  # on the clock of time.monotonic()
     site_hash: int
 
 
 class Frame(NamedTuple):
+    """A stack frame. A native one has an `address`, and a Python one a `function`."""
+
     file: str
     address: int | None = None
     build_id: str | None = None
@@ -135,11 +147,13 @@ class Frame(NamedTuple):
 
 
 def _sites(raw: bytes, kinds: dict[int, str], peak_epoch: int, with_idle: bool) -> list[Site]:
+    """Parse the sites of these kinds. `with_idle` includes those with no live blocks."""
     found = []
     for slot, fields in enumerate(_SITE.iter_unpack(raw)):
         if not (fields[3] or with_idle):
             continue
         hash_, live, span, blocks, peak, dropped, refusal, epoch, name, kind, _, _, size = fields
+        # A site that has not changed since the peak still has the size that it had then.
         if epoch != peak_epoch & 0xFFFFFFFF:
             peak, dropped = live, 0
         sizes = live, span, blocks, peak, dropped, refusal
@@ -149,18 +163,22 @@ def _sites(raw: bytes, kinds: dict[int, str], peak_epoch: int, with_idle: bool) 
 
 
 def parse_name(name: str) -> tuple[int, int] | None:
-    """A table is named for its process's own pid and the time of its creation."""
+    """Return the pid, in its own namespace, and the creation time in ns that a table's file name
+    gives. Return None for any other file."""
     pid, _, created_ns = name.partition(".")
     return (int(pid), int(created_ns)) if pid.isdecimal() and created_ns.isdecimal() else None
 
 
 def created_wall_ns(path: str) -> int:
-    """When a table was made, on the wall clock. Python makes it before it loads any module."""
+    """Return when a table was created, on the wall clock. For Python, that is before any module is
+    loaded."""
     _, created_ns = parse_name(os.path.basename(path)) or (0, 0)
     return time.time_ns() - time.monotonic_ns() + created_ns
 
 
 class Table:
+    """One open table. A read that fails gives zeros, and a write that fails is ignored."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -179,6 +197,7 @@ class Table:
             return bytes(size)
 
     def header(self) -> Header | None:
+        """Return the header, or None if it is damaged or not yet written."""
         header = Header._make(_HEADER.unpack(self.read(0, _HEADER.size)))
         sizes = header._replace(magic=0, shutdown_ns=0, peak_ns=0, watched_address=0)
         is_sound = max(sizes) < MAX_BYTES
@@ -192,6 +211,7 @@ class Table:
         self.write(_WORD.size * Header._fields.index(name), _WORD.pack(value))
 
     def set_flag(self, name: str) -> None:
+        """Set the header's field of this name to 1, for the tracer to see."""
         self._write(name, 1)
 
     def watch(self, address: int) -> None:
@@ -199,25 +219,28 @@ class Table:
         self._write("watched_address", address)
 
     def last_words(self) -> bytes | None:
+        """Return the bytes that the tracer saved at exit for `watch`, if it has."""
         header = self.header()
         is_kept = header and header.has_last_words
         return self.read(_HEADER.size, _LAST_WORDS_BYTES) if is_kept else None
 
     def arguments(self) -> list[str]:
-        """Those that the program was started with, or none if they are too long to be kept."""
+        """Return the program's original arguments, or none if they were too long to be kept."""
         data = self.read(_ARGUMENTS, _ARGUMENTS_BYTES)
         return [os.fsdecode(each) for each in data.split(b"\0") if each]
 
     def raw_sites(self, header: Header) -> bytes:
+        """Return the bytes of all the sites, for `sites` or `device_sites` to parse."""
         return self.read(_SITES, min(header.site_count, _MAX_SITES) * _SITE.size)
 
     @staticmethod
     def sites(raw: bytes, header: Header, with_idle: bool = False) -> list[Site]:
-        """Those of host memory."""
+        """Parse the sites of host memory. `with_idle` includes those with no live blocks."""
         return _sites(raw, dict(enumerate(KINDS)), header.peak_epoch, with_idle)
 
     @staticmethod
     def device_sites(raw: bytes, index: int, peak_epoch: int = 0) -> list[Site]:
+        """Parse the sites of one CUDA device."""
         first = _FIRST_DEVICE_KIND + len(_DEVICE_KINDS) * index
         kinds = {number: kind.format(index) for number, kind in enumerate(_DEVICE_KINDS, first)}
         return _sites(raw, kinds, peak_epoch, with_idle=True)
@@ -226,11 +249,13 @@ class Table:
         return set(_SAMPLE.iter_unpack(self.read(offset, min(count, _POOL_SLOTS) * _SAMPLE.size)))
 
     def spans(self, header: Header) -> set[Span]:
-        """Free slots are among them, and so may be rubbish: see `is_sound`."""
+        """Return the samples of large blocks and mappings. Free slots are among them, and so may be
+        rubbish: filter them with `is_sound`."""
         return self._samples(_SPANS, header.span_count)
 
     def sites_on(self, header: Header, device: int | None) -> list[Site]:
-        """Of a CUDA device, or with None of the host. Their blocks may all have been freed."""
+        """Return the sites of a CUDA device, or with None of the host, even those with no live
+        blocks."""
         raw = self.raw_sites(header)
         return (
             self.sites(raw, header, with_idle=True)
@@ -243,7 +268,7 @@ class Table:
         return [*filter(is_sound, self._samples(_SMALL, header.small_count) | self.spans(header))]
 
     def live_samples(self, device: int | None = None) -> list[LiveSample]:
-        """Every sample on the host or on a device, in the order of their addresses."""
+        """Return every sample on the host or on a device, in the order of their addresses."""
         header = self.header()
         if header is None:
             return []
@@ -256,13 +281,14 @@ class Table:
         ]
 
     def stack(self, site: Site) -> tuple[array[int], array[int]] | None:
-        """Its native and its Python frame numbers, unless the slot has passed to another stack."""
+        """Return a site's native and Python frame numbers, or None if its slot has been reused."""
         frames = array("H", self.read(_STACKS + site.slot * _STACK_BYTES, _STACK_BYTES))
         now = _SITE.unpack(self.read(_SITES + site.slot * _SITE.size, _SITE.size))
         native, python = now[-3:-1]
         return (frames[:native], frames[native : native + python]) if now[0] == site.hash else None
 
     def _raw_string(self, offset: int) -> tuple[bytes, int]:
+        """Return a string's bytes, and the size of each of its characters."""
         if not 0 < offset < _MAX_STRING_BYTES:
             return b"", 0
         size, char_bytes = _STRING.unpack(self.read(_STRINGS + offset, _STRING.size))
@@ -276,6 +302,7 @@ class Table:
         return self._strings[offset]
 
     def frame(self, number: int) -> Frame | None:
+        """Return the frame with this number, or None if it is damaged."""
         place, file, name, kind = _FRAME.unpack(
             self.read(_FRAMES + number * _FRAME.size, _FRAME.size)
         )

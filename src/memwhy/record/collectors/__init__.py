@@ -1,2 +1,2 @@
-"""One kind of reading a file, and the budget that paces them.
-They may import `processes`, `helpers` and `launch`."""
+"""The collectors, each of which takes one kind of reading, and the budgets that pace them. Of
+`record`, this package may import only `processes`, `helpers` and `launch`."""

@@ -1,4 +1,5 @@
-"""Counts what the recorder survives, and with MEMWHY_DEBUG=1 keeps a log of its work."""
+"""Counts the errors that the recorder survives. With MEMWHY_DEBUG=1, also logs the recorder's
+work."""
 
 import os
 from collections import Counter
@@ -17,6 +18,9 @@ def _debug_log_path(folder: str) -> str:
 
 
 class Failures:
+    """Counts errors by step and type, and passes their records to `write`. True if there were
+    any."""
+
     def __init__(self, folder: str, write: Callable[[records.FailureRecord], None]) -> None:
         self._write = write
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -36,11 +40,12 @@ class Failures:
         return bool(self._counts)
 
     def log(self, message: str, *arguments: object) -> None:
+        """Add a line to the debug log, if there is one."""
         if self._logger:
             self._logger.debug(message, *arguments)
 
     def count(self, step: str, error: BaseException) -> None:
-        """The recording gets only the error's type: its message may hold the job's text."""
+        """Count an error. Only its type is recorded, as its message may hold the job's data."""
         kind = (step, type(error).__name__)
         self._counts[kind] += 1
         count = self._counts[kind]
@@ -51,11 +56,13 @@ class Failures:
 
     @contextmanager
     def counted(self, step: str) -> Iterator[None]:
+        """Count and swallow any exception that the block raises."""
         try:
             yield
         except Exception as error:
             self.count(step, error)
 
     def write_totals(self) -> None:
+        """Record the final count of each kind of error."""
         for (step, error), count in self._counts.items():
             self._write(records.FailureRecord(step=step, error=error, count=count))

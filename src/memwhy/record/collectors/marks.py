@@ -1,4 +1,4 @@
-"""Follows the file to which the job appends a line at each step."""
+"""Follows the marks file, to which the job appends a line at the end of each step of its work."""
 
 import os
 import re
@@ -9,13 +9,14 @@ from memwhy.masking.secrets import has_secret, mask_and_cut
 
 READ_BYTES = 1 << 18
 MAX_NAME_CHARS = 200
+# A kind is a writer and a name without its digits. Beyond this many, the rarer half is dropped.
 MAX_KINDS = 4096
 RECENT_NAMES = 64
 
 
 class Marks:
-    """Counts steps. Several ranks may mark the same step, and a job may mark several kinds, so
-    the count is that of the busiest kind from any one writer."""
+    """Counts steps. Several ranks may mark the same step, and a job may mark several kinds of step,
+    so the count is that of the most frequent kind from any one writer."""
 
     def __init__(self, path: str) -> None:
         self.steps = 0
@@ -25,7 +26,8 @@ class Marks:
         self._recent: dict[str, None] = {}
 
     def _is_repeat(self, line: str) -> bool:
-        """A line such as "round 3" that comes again is another rank's, not another step."""
+        """Whether a numbered line such as "round 3" has come before. It is then another rank's, and
+        not another step."""
         is_repeat = line in self._recent and any(map(str.isdigit, line))
         self._recent[line] = None
         if len(self._recent) > RECENT_NAMES:
@@ -33,6 +35,7 @@ class Marks:
         return is_repeat
 
     def _count(self, line: str) -> str | None:
+        """Count a line, and return its name if it is a new step."""
         name, _, writer = line.partition("\tpid=")
         if not writer and self._is_repeat(name):
             return None
@@ -46,11 +49,12 @@ class Marks:
         return name
 
     def move_to(self, path: str) -> None:
-        """A copy of the file is now there."""
+        """Follow the copy of the file at `path` from now on."""
         self._path = path
 
     def empty_if_over(self, most_bytes: int) -> None:
-        """A service may append a line at each request, for months."""
+        """Truncate the file once it is larger than this. A service may append a line at each
+        request, for months."""
         if self._offset > most_bytes:
             with suppress(OSError):
                 if os.path.getsize(self._path) == self._offset:  # all have been counted
@@ -58,6 +62,8 @@ class Marks:
                     self._offset = 0
 
     def read_new(self, most_names: int) -> list[str]:
+        """Count the lines that are new, and return the masked names of at most `most_names`
+        steps."""
         try:
             if os.stat(self._path).st_size == self._offset:
                 return []
@@ -71,12 +77,13 @@ class Marks:
         self._offset = start + len(whole)
         lines = (line.strip() for line in whole.decode("utf-8-sig", "replace").split("\n"))
         names = [name for line in lines if line and (name := self._count(line))]
-        self._blot_out(start, whole)
+        self._erase_secrets(start, whole)
         return [mask_and_cut(name, MAX_NAME_CHARS) for name in names[:most_names]]
 
-    def _blot_out(self, start: int, lines: bytes) -> None:
-        """The file is part of the recording, and a job that writes to it itself masks nothing.
-        What has been read is needed no more, and others append beyond it."""
+    def _erase_secrets(self, start: int, lines: bytes) -> None:
+        """Overwrite these lines with spaces if they hold a secret. The file is part of the
+        recording, and a job that writes to it directly masks nothing. The lines have been counted,
+        and writers append beyond them."""
         if not has_secret(lines.decode("latin-1")):
             return
         with suppress(OSError), open(self._path, "r+b") as file:

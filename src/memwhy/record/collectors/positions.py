@@ -1,7 +1,8 @@
-"""Records where the main threads of the largest Python processes are in the user's code.
+"""Samples where the main threads of the largest Python processes are in the user's code.
 
-Each reading is a site with the process's RSS at that moment. That divides a run into stages with no
-marks, and says which line waits while a pool's threads or processes do the work.
+Each sample is a stack, read from the process's memory, with the RSS at that moment. That divides a
+run into stages with no marks, and says which line waits while a pool's threads or processes do the
+work.
 """
 
 import time
@@ -20,58 +21,66 @@ from memwhy.probes.code.program import Program
 from memwhy.probes.tracer import table
 from memwhy.record.collectors.budget import Budget
 from memwhy.record.collectors.collector import Collector, Context
-from memwhy.record.processes.member import Member
+from memwhy.record.processes.tracked_process import TrackedProcess
 
 CPU_SHARE = 0.003
-FOLLOWED = 2  # the largest processes, beside the Python processes that started them
+FOLLOWED = 2  # how many of the largest are sampled, along with their Python ancestors
 # Readings are this share of the process's age apart, within these bounds.
 AGE_SHARE, LEAST_GAP_S, MOST_GAP_S = 0.02, 0.2, 30
 # The library's frames just beneath the user's line are enough to name its public call.
 LIBRARY_FRAMES, USER_FRAMES = 4, 12
+# A process is given up on after this many failures that may pass, or after one that will not.
 MOST_TRIES = 20
 
 
-def _is_users(position: Position) -> bool:
+def _is_user_code(position: Position) -> bool:
     return origins.of_python_file(position.file) == origins.USER
 
 
-class _Reader:
+class _StackReader:
+    """Reads the stack of one process's main thread."""
+
     def __init__(self, memory: LiveProcess, roots: Roots, thread: int, program: Program) -> None:
         self.memory, self.program = memory, program
         self._roots, self._thread, self._positions = roots, thread, Positions(roots.objects)
 
     def stack(self) -> list[Position]:
-        """Innermost first. Empty if none of the user's code is running."""
+        """Return the user's frames and the few beneath them, innermost first. Return none if none
+        of the user's code is running."""
         self.memory.forget()
         frames = self._roots.code_frames(self._thread)
         found = [self._positions.of(*each) for each in frames]
         self.memory.forget()
-        own = [each for each in found if _is_users(each)]
-        below = [*takewhile(lambda each: not _is_users(each), found)]
+        own = [each for each in found if _is_user_code(each)]
+        below = [*takewhile(lambda each: not _is_user_code(each), found)]
         return [*below[-LIBRARY_FRAMES:], *own[-USER_FRAMES:]] if own else []
 
 
 class CodePositions(Collector):
+    """Samples the chosen processes, less often as the run ages."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._budget = Budget(CPU_SHARE)
-        self._readers: dict[Member, _Reader] = {}
-        self._failures: dict[Member, int] = {}
+        self._readers: dict[TrackedProcess, _StackReader] = {}
+        self._failures: dict[TrackedProcess, int] = {}
         self._due_s = 0.0
 
-    def _chosen(self) -> set[Member]:
-        members = self.context.tree.members
-        pythons = (x for x in members.values() if x.interpreter and x.memory and x.exit_s is None)
+    def _chosen(self) -> set[TrackedProcess]:
+        """Return the largest Python processes, and the Python processes that started them."""
+        processes = self.context.tree.members
+        pythons = (x for x in processes.values() if x.interpreter and x.memory and x.exit_s is None)
         chosen = set()
-        for member in nlargest(FOLLOWED, pythons, key=lambda each: each.peak_rss_bytes):
-            each: Member | None = member
-            while each and each.interpreter and members.get(each.handle.pid) is each:
+        for process in nlargest(FOLLOWED, pythons, key=lambda each: each.peak_rss_bytes):
+            each: TrackedProcess | None = process
+            while each and each.interpreter and processes.get(each.handle.pid) is each:
                 chosen.add(each)
                 each = each.parent
         return chosen
 
-    def _open(self, member: Member) -> _Reader:
-        memory = self.context.memory_of(member)
+    def _open(self, process: TrackedProcess) -> _StackReader:
+        """Find the interpreter in a process. Raises `Unreadable`."""
+        memory = self.context.memory_of(process)
         try:
             roots = roots_of(memory)
             if not (thread := next((x for x in roots.threads if any(roots.code_frames(x))), 0)):
@@ -79,27 +88,30 @@ class CodePositions(Collector):
         except Unreadable:
             memory.close()
             raise
-        return _Reader(memory, roots, thread, self.context.program_of(member))
+        return _StackReader(memory, roots, thread, self.context.program_of(process))
 
-    def _read(self, member: Member) -> None:
-        if member not in self._readers:
-            self._readers[member] = self._open(member)
-        reader, catalog = self._readers[member], self.context.catalog
+    def _read(self, process: TrackedProcess) -> None:
+        """Record one sample of a process."""
+        if process not in self._readers:
+            self._readers[process] = self._open(process)
+        reader, catalog = self._readers[process], self.context.catalog
         frames = (
             table.Frame(x.file, function=x.function, line=x.line, first_line=x.first_line)
             for x in reader.stack()
             if 0 < x.first_line <= x.line < 1 << 31 and x.function
         )
-        ids = tuple(catalog.frame_id(each, member.handle.pid, reader.program) for each in frames)
-        if ids and member.memory:
-            site, size_bytes = catalog.report(catalog.site("position", (), ids)), member.memory.rss
+        ids = tuple(catalog.frame_id(each, process.handle.pid, reader.program) for each in frames)
+        if ids and process.memory:
+            site, size_bytes = catalog.report(catalog.site("position", (), ids)), process.memory.rss
             shares = {site: (float(size_bytes), float(size_bytes))}
             write = self.context.writer.shares
-            member.write(partial(write, member.key, POSITIONS_GAUGE, self.context.now_ms(), shares))
+            process.write(
+                partial(write, process.key, POSITIONS_GAUGE, self.context.now_ms(), shares)
+            )
 
-    def _close(self, members: Iterable[Member]) -> None:
-        for member in [*members]:
-            if reader := self._readers.pop(member, None):
+    def _close(self, processes: Iterable[TrackedProcess]) -> None:
+        for process in [*processes]:
+            if reader := self._readers.pop(process, None):
                 reader.memory.close()
 
     def advance(self, now_s: float) -> float:
@@ -108,22 +120,22 @@ class CodePositions(Collector):
         before_s, chosen = time.process_time(), self._chosen()
         self._close(self._readers.keys() - chosen)
         is_warm = all(each in self._readers for each in chosen)
-        for member in (each for each in chosen if self._failures.get(each, 0) < MOST_TRIES):
+        for process in (each for each in chosen if self._failures.get(each, 0) < MOST_TRIES):
             try:
-                self._read(member)
+                self._read(process)
             except Unreadable as error:
-                self._close([member])
+                self._close([process])
                 tries = 1 if error.cause in ("gone", "python") else MOST_TRIES
-                self._failures[member] = self._failures.get(member, 0) + tries
+                self._failures[process] = self._failures.get(process, 0) + tries
         self._due_s = now_s + min(max(LEAST_GAP_S, AGE_SHARE * now_s), MOST_GAP_S)
         cpu_s = time.process_time() - before_s
         # Opening a process is paid once, and must not hold up the readings of a short job.
         self._budget.spend(cpu_s if is_warm or now_s > MOST_GAP_S else 0)
         return cpu_s
 
-    def note_exec(self, member: Member) -> None:
-        self._close([member])
-        self._failures.pop(member, None)
+    def note_exec(self, process: TrackedProcess) -> None:
+        self._close([process])
+        self._failures.pop(process, None)
 
     note_end = note_exec
 

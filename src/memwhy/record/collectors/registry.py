@@ -1,4 +1,8 @@
-"""The collectors that every recorder runs, in this order. A new one is one line here."""
+"""The collectors that `memwhy run` and `memwhy watch` use, in the order in which they are called.
+
+A new collector is one line here. One that `memwhy ps` needs also goes in `PS_COLLECTORS`, in
+service/attached.py.
+"""
 
 from memwhy.record.collectors.ages import Ages
 from memwhy.record.collectors.collector import Collector

@@ -1,19 +1,23 @@
-"""Notices the job's own seccomp filters, and tells a tracer that has not noticed one itself."""
+"""Detects the job's own seccomp filters, under which a system call by the tracer could kill the
+job."""
 
 from memwhy.probes.tracer import seccomp
 from memwhy.record.collectors.collector import Collector
-from memwhy.record.processes.member import Member
+from memwhy.record.processes.tracked_process import TrackedProcess
 
 
 class Sandboxes(Collector):
-    def visit(self, member: Member) -> None:
-        image = member.image
-        if not (image or member.info.traced):
+    """Notes a filtered process's gap, and warns a tracer that has not noticed the filter itself."""
+
+    def visit(self, process: TrackedProcess) -> None:
+        image = process.image
+        if not (image or process.info.traced):
             return
-        if seccomp.has_own_filter(member.handle.folder):
-            member.add_gap("sandboxed")
+        if seccomp.has_own_filter(process.handle.folder):
+            process.add_gap("sandboxed")
             if image:
                 image.table.set_flag("is_filtered")
-        # A tracer with no table has to report a filter before the kernel may yet refuse it.
+        # A tracer with no table must report a filter before it is installed, and the kernel may
+        # then reject it. So a report that has proved false is withdrawn.
         elif image and image.header and not image.header.is_filtered:
-            member.info.gaps = [gap for gap in member.info.gaps if gap != "sandboxed"]
+            process.info.gaps = [gap for gap in process.info.gaps if gap != "sandboxed"]

@@ -1,7 +1,8 @@
-"""Records who holds a process's memory, or its tensors on a device, at each new high.
+"""Records which variables hold a process's memory, or its tensors on a GPU, at each new high.
 
-A high may be over in seconds, and a walk for a leak can take as long. So these looks have a helper
-of their own, which runs only around them.
+Such a *snapshot* is taken by a helper process that walks the heap. A high may be over in seconds,
+and the walks that look for a leak (see `holders.py`) can take as long. So snapshots have a second
+helper of their own, which runs only around them.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from memwhy.holder import LEAST_PEAK_BYTES, LEAST_TENSOR_BYTES, SNAPSHOT, WALKED
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import open_memory
 from memwhy.record.collectors.collector import Collector, Context
+from memwhy.record.collectors.high_water import HighWaterMark, snapshot_budget_s
 from memwhy.record.collectors.holders import (
     AMPLE_BYTES,
     AMPLE_SHARE,
@@ -22,114 +24,132 @@ from memwhy.record.collectors.holders import (
     PASSING_FAILURES,
     with_sites,
 )
-from memwhy.record.collectors.summits import Summit, snapshot_budget_s
-from memwhy.record.helpers.walker import Look, Looked, Outcome, Walker
-from memwhy.record.processes.member import Member
+from memwhy.record.helpers.walker import Outcome, ScanRequest, ScanResult, Walker
+from memwhy.record.processes.tracked_process import TrackedProcess
 
-# The other helper may take half of what is free.
+# The share of free memory that this helper may take. The helper for leaks may take half.
 FREE_SHARE = 0.25
-IDLE_S = 10  # after which the helper is stopped
+IDLE_S = 10  # the helper is stopped after this long without work
 
 
 @dataclass(eq=False)
-class _Subject:
-    member: Member
+class _SnapshotSubject:
+    """A process's heap, or with `device` its tensors on one GPU."""
+
+    process: TrackedProcess
     device: int | None
-    summit: Summit
-    number: int | None = None  # by which the helper knows it
+    high_water: HighWaterMark
+    number: int | None = None  # its id in the helper, once that has opened it
     is_unreadable: bool = False
 
     @property
     def size_bytes(self) -> int:
-        memory = self.member.memory
+        """The size of the process, which the cost of a snapshot goes by."""
+        memory = self.process.memory
         return memory.anonymous + memory.swapped if memory else 0
 
 
 class Snapshots(Collector):
+    """Drives the helper that takes snapshots, one at a time."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._subjects: dict[tuple[Member, int | None], _Subject] = {}
+        self._subjects: dict[tuple[TrackedProcess, int | None], _SnapshotSubject] = {}
         self._numbers = itertools.count()
         self._walker: Walker | None = None
-        self._looked_at: _Subject | None = None
+        self._pending: _SnapshotSubject | None = None
         self._checked_s = self._busy_s = self._cost_s = 0.0
 
     def _stop(self) -> None:
+        """Kill the helper."""
         if self._walker:
             self._walker.stop()
-        self._walker = self._looked_at = None
+        self._walker = self._pending = None
         for subject in self._subjects.values():
             subject.number = None
 
     def _update(self, now_s: float) -> None:
-        for member in self.context.tree.members.values():
-            if not ((member.interpreter or member.devices_with_storages) and member.is_kept):
+        """Feed the latest sizes of the Python processes and of their GPUs to their high-water
+        marks."""
+        for process in self.context.tree.members.values():
+            if not ((process.interpreter or process.devices_with_storages) and process.is_kept):
                 continue
-            on_host = [None] if member.interpreter else []
-            for device in (*on_host, *member.devices_with_storages):
-                if not (subject := self._subjects.get((member, device))):
-                    summit = Summit(LEAST_PEAK_BYTES if device is None else LEAST_TENSOR_BYTES)
-                    subject = self._subjects[member, device] = _Subject(member, device, summit)
+            on_host = [None] if process.interpreter else []
+            for device in (*on_host, *process.devices_with_storages):
+                if not (subject := self._subjects.get((process, device))):
+                    high_water = HighWaterMark(
+                        LEAST_PEAK_BYTES if device is None else LEAST_TENSOR_BYTES
+                    )
+                    subject = self._subjects[process, device] = _SnapshotSubject(
+                        process, device, high_water
+                    )
                 if device is None:
-                    subject.summit.add(subject.size_bytes, now_s)
+                    subject.high_water.add(subject.size_bytes, now_s)
                 else:
-                    subject.summit.add(member.devices[device].most_bytes, member.devices_read_s)
+                    subject.high_water.add(
+                        process.devices[device].most_bytes, process.devices_read_s
+                    )
 
-    def _note(self, subject: _Subject, looked: Looked) -> None:
-        self._cost_s += looked.cpu_s
-        if looked.outcome == Outcome.FAILED:
-            subject.number, subject.is_unreadable = None, looked.failure not in PASSING_FAILURES
-            # Growth on the host has its own blind spots, and a peak has its lines.
-            if subject.device is not None and looked.failure == "storages":
-                gap, info = f"{topic_on(WALKED, subject.device)}:storages", subject.member.info
+    def _note_result(self, subject: _SnapshotSubject, result: ScanResult) -> None:
+        """Record a snapshot, or note that it failed or was postponed."""
+        self._cost_s += result.cpu_s
+        if result.outcome == Outcome.FAILED:
+            subject.number, subject.is_unreadable = None, result.failure not in PASSING_FAILURES
+            # Only a GPU gets a gap. On the host the scans for leaks report their own, and a peak
+            # still has its allocation sites.
+            if subject.device is not None and result.failure == "storages":
+                gap, info = f"{topic_on(WALKED, subject.device)}:storages", subject.process.info
                 info.gaps = [*(each for each in info.gaps if each != gap), gap]
-        elif not looked.snapshot:
-            subject.summit.note_postponed()
+        elif not result.snapshot:
+            subject.high_water.note_postponed()
         else:
-            member, device = subject.member, subject.device
-            allocations, sites = with_sites(member, device, looked.snapshot.allocations)
-            ago_s = time.monotonic() - looked.span_s[1]
-            body = replace(looked.snapshot, ago_s=ago_s, allocations=allocations)
-            self.context.note(member, topic_on(SNAPSHOT, device), body, sites)
+            process, device = subject.process, subject.device
+            allocations, sites = with_sites(process, device, result.snapshot.allocations)
+            ago_s = time.monotonic() - result.span_s[1]
+            body = replace(result.snapshot, ago_s=ago_s, allocations=allocations)
+            self.context.note(process, topic_on(SNAPSHOT, device), body, sites)
 
-    def _listen(self) -> None:
+    def _read_replies(self) -> None:
+        """Handle the helper's replies, and its death."""
         for reply in self._walker.replies() if self._walker else ():
-            if isinstance(reply, Looked) and (subject := self._looked_at):
-                self._looked_at = None
-                self._note(subject, reply)
+            if isinstance(reply, ScanResult) and (subject := self._pending):
+                self._pending = None
+                self._note_result(subject, reply)
         if self._walker and self._walker.has_ended:
             self._stop()
 
-    def _order(self, subject: _Subject) -> None:
-        member, fd = subject.member, None
+    def _request_snapshot(self, subject: _SnapshotSubject) -> None:
+        """Ask the helper for a snapshot, starting it if need be. Raises `Unreadable` or OSError."""
+        process, fd = subject.process, None
         if subject.number is None:
-            fd = open_memory(member.handle.pid, member.handle.folder, self.context.open_memory)
+            fd = open_memory(process.handle.pid, process.handle.folder, self.context.open_memory)
             subject.number = next(self._numbers)
         try:
-            order = Look(
+            request = ScanRequest(
                 subject=subject.number,
-                pid=member.handle.pid,
-                folder=member.handle.folder,
-                table=member.image.table.path if member.image else None,
+                pid=process.handle.pid,
+                folder=process.handle.folder,
+                table=process.image.table.path if process.image else None,
                 room_bytes=int(FREE_SHARE * (self.context.free_bytes() - HELPER_BYTES)),
                 device=subject.device,
                 is_snapshot=True,
-                started_ns=self.context.program_of(member).started_ns,
+                started_ns=self.context.program_of(process).started_ns,
             )
             self._walker = self._walker or Walker()
-            self._walker.send(order, fd)
-            self._looked_at = subject
+            self._walker.send(request, fd)
+            self._pending = subject
         finally:
             if fd is not None:
                 os.close(fd)
 
-    def _next(self, now_s: float) -> _Subject | None:
-        """Tensors come first, as a GPU is the scarcer."""
+    def _next_due(self, now_s: float) -> _SnapshotSubject | None:
+        """Return the subject to take a snapshot of now, if any. GPUs come first, as their memory is
+        the scarcer, and then the largest process."""
         spent_share = self._cost_s / max(snapshot_budget_s(now_s), CHECK_S)
         due = (
             each
             for each in self._subjects.values()
-            if spent_share < 1 and each.summit.is_due(spent_share) and not each.is_unreadable
+            if spent_share < 1 and each.high_water.is_due(spent_share) and not each.is_unreadable
             if self.context.free_bytes() > AMPLE_BYTES + AMPLE_SHARE * each.size_bytes
         )
         return max(due, key=lambda each: (each.device is not None, each.size_bytes), default=None)
@@ -138,31 +158,31 @@ class Snapshots(Collector):
         if not self.context.holders or now_s - self._checked_s < CHECK_S:
             return 0
         self._checked_s = now_s
-        self._listen()
+        self._read_replies()
         self._update(now_s)
-        if not self._looked_at and (subject := self._next(now_s)):
-            subject.summit.note_look()
+        if not self._pending and (subject := self._next_due(now_s)):
+            subject.high_water.note_snapshot()
             try:
-                self._order(subject)
+                self._request_snapshot(subject)
             except (Unreadable, OSError):
                 subject.number, subject.is_unreadable = None, True
-        self._busy_s = now_s if self._looked_at else self._busy_s
+        self._busy_s = now_s if self._pending else self._busy_s
         is_idle = now_s - self._busy_s > IDLE_S
         if self._walker and (is_idle or self.context.free_bytes() < AMPLE_BYTES - HELPER_BYTES):
             self._stop()
         return 0
 
-    def note_exec(self, member: Member) -> None:
-        if self._looked_at and self._looked_at.member is member:
-            self._listen()
-        for device in (None, *member.devices):
-            subject = self._subjects.pop((member, device), None)
-            if subject and subject is self._looked_at:
+    def note_exec(self, process: TrackedProcess) -> None:
+        if self._pending and self._pending.process is process:
+            self._read_replies()
+        for device in (None, *process.devices):
+            subject = self._subjects.pop((process, device), None)
+            if subject and subject is self._pending:
                 self._stop()
 
     note_end = note_exec
 
     def close(self) -> Iterable[str]:
-        self._listen()
+        self._read_replies()
         self._stop()
         return ()

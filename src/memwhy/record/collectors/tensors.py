@@ -1,7 +1,8 @@
 """Records what each process has in use on its CUDA devices, and which lines allocated it.
 
-An allocator's totals are read from outside, so `watch` has them too. The tracer adds the extremes
-between two readings, the lines, and each refusal.
+The totals of a framework's allocator are read from the process's memory, so `memwhy watch` has them
+too. The tracer adds the extremes between two readings, the allocation sites, and each *refusal*: an
+allocation that failed for lack of device memory.
 """
 
 import time
@@ -17,8 +18,8 @@ from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 from memwhy.probes.tracer import devices, table
 from memwhy.record.collectors.collector import Collector, Context
-from memwhy.record.processes.image import Image
-from memwhy.record.processes.member import DeviceUse, Member
+from memwhy.record.processes.image import TracedImage
+from memwhy.record.processes.tracked_process import DeviceUse, TrackedProcess
 from memwhy.store.ageing.spans import Shares
 
 # A device may come into use at any time, so the search for counters is repeated after this share
@@ -32,9 +33,9 @@ MOST_REFUSALS = 16
 
 @dataclass
 class _State:
-    """Of one process. Each mapping is by the device's number."""
+    """What is known and recorded of one process. Each dict is by the device's number."""
 
-    allocator: int | None = None
+    allocator: int | None = None  # the address of PyTorch's caching allocator
     search_due_s: float = 0
     devices: dict[int, notes.Device] = field(default_factory=dict)
     allocator_peaks: dict[int, int] = field(default_factory=dict)
@@ -44,65 +45,85 @@ class _State:
 
 
 class Tensors(Collector):
+    """Writes the usage, sites, peak and refusals of each process's CUDA devices."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._states: dict[Member, _State] = {}
+        self._states: dict[TrackedProcess, _State] = {}
         self._declared: set[int] = set()
 
-    def _find_counters(self, member: Member, state: _State, memory: Memory) -> None:
+    def _find_counters(self, process: TrackedProcess, state: _State, memory: Memory) -> None:
+        """Search the process for PyTorch's per-device counters, if a search is due."""
         now_s = self.context.now_ms() / 1000
         if now_s < state.search_due_s:
             return
-        state.search_due_s = now_s + SEARCH_AGE_SHARE * (now_s - member.info.start_ms / 1000)
+        state.search_due_s = now_s + SEARCH_AGE_SHARE * (now_s - process.info.start_ms / 1000)
         memory.refresh()
         if state.allocator is None:
             (libraries := Libraries(memory)).refresh()
             state.allocator = device_counters.pytorch_allocator(libraries)
         if state.allocator:
             found = device_counters.pytorch_counters(memory, state.allocator)
-            member.device_counters |= {each.device: each for each in found}
+            process.device_counters |= {each.device: each for each in found}
 
-    def _read_counters(self, member: Member, state: _State, has_pytorch: bool) -> dict[int, Totals]:
-        if not (self.context.may_read and (has_pytorch or member.device_counters)):
+    def _read_counters(
+        self, process: TrackedProcess, state: _State, has_pytorch: bool
+    ) -> dict[int, Totals]:
+        """Return the allocator's own totals, by device."""
+        if not (self.context.may_read and (has_pytorch or process.device_counters)):
             return {}
         try:
-            with closing(self.context.memory_of(member)) as memory:
+            with closing(self.context.memory_of(process)) as memory:
                 if has_pytorch:
-                    self._find_counters(member, state, memory)
-                found = {index: x.read(memory) for index, x in member.device_counters.items()}
+                    self._find_counters(process, state, memory)
+                found = {index: x.read(memory) for index, x in process.device_counters.items()}
         except Unreadable:
             return {}
         return {index: totals for index, totals in found.items() if totals}
 
-    def _describe(self, member: Member, state: _State, device: notes.Device) -> None:
+    def _describe(self, process: TrackedProcess, state: _State, device: notes.Device) -> None:
+        """Record that a process uses a device, unless that is recorded already."""
         if device.index not in self._declared:
             self._declared.add(device.index)
             self.context.writer.declare(notes.USAGE_GAUGE.format(device.index), notes.USAGE_COLUMNS)
         if device.framework == notes.PYTORCH:
-            member.devices_with_storages.add(device.index)
+            process.devices_with_storages.add(device.index)
         if state.devices.get(device.index) != device:
             state.devices[device.index] = device
-            self.context.keep(member)
-            self.context.note(member, notes.DEVICE, device)
+            self.context.keep(process)
+            self.context.note(process, notes.DEVICE, device)
 
-    def _write(self, member: Member, index: int, use: DeviceUse, interval_bytes: int) -> None:
-        member.devices[index], member.devices_read_s = use, self.context.now_ms() / 1000
-        self.context.reading(member, notes.USAGE_GAUGE.format(index), (*use, interval_bytes))
+    def _write(
+        self, process: TrackedProcess, index: int, use: DeviceUse, interval_bytes: int
+    ) -> None:
+        """Record a reading. `interval_bytes` is the tracer's mean distance between samples, or
+        0."""
+        process.devices[index], process.devices_read_s = use, self.context.now_ms() / 1000
+        self.context.reading(process, notes.USAGE_GAUGE.format(index), (*use, interval_bytes))
 
-    def _write_untraced(self, member: Member, state: _State, index: int, totals: Totals) -> None:
-        """A peak that has changed since the last reading was reached in between."""
-        framework = member.device_counters[index].framework
-        self._describe(member, state, notes.Device(index=index, framework=framework))
+    def _write_untraced(
+        self, process: TrackedProcess, state: _State, index: int, totals: Totals
+    ) -> None:
+        """Record a device from its allocator's totals alone. If the allocator's peak has changed
+        since the last reading, it was reached in between."""
+        framework = process.device_counters[index].framework
+        self._describe(process, state, notes.Device(index=index, framework=framework))
         is_new = totals.peak_bytes != state.allocator_peaks.get(index, totals.peak_bytes)
         state.allocator_peaks[index], used_bytes = totals.peak_bytes, totals.used_bytes
         most_bytes = totals.peak_bytes if is_new else used_bytes
         use = DeviceUse(used_bytes, used_bytes, most_bytes, totals.reserved_bytes)
-        self._write(member, index, use, 0)
+        self._write(process, index, use, 0)
 
     def _note_refusal(
-        self, member: Member, index: int, device: devices.Device, sites: Iterable[table.Site]
+        self,
+        process: TrackedProcess,
+        index: int,
+        device: devices.DeviceEntry,
+        sites: Iterable[table.Site],
     ) -> None:
-        image = member.image
+        """Record the latest refusal: the site that asked comes first, then those that held
+        memory."""
+        image = process.image
         asking = [each for each in sites if each.slot == device.refused_site]
         if not (image and (first := image.site_ids_of(asking))):
             return
@@ -117,33 +138,47 @@ class Tensors(Collector):
             reserved_bytes=device.refusal_reserved_bytes if device.has_totals else None,
             site_bytes=tuple(int(held.get(each, (0, 0))[0]) for each in order),
         )
-        self.context.note(member, notes.DEVICE_REFUSAL, body, order)
-        self.context.has_news = True
+        self.context.note(process, notes.DEVICE_REFUSAL, body, order)
+        self.context.wants_verdict = True
 
     def _note_peak(
-        self, member: Member, image: Image, index: int, size_bytes: int, sites: Iterable[table.Site]
+        self,
+        process: TrackedProcess,
+        image: TracedImage,
+        index: int,
+        size_bytes: int,
+        sites: Iterable[table.Site],
     ) -> None:
+        """Record what each site held at the device's peak."""
         held = image.device_totals({each: each.peak_bytes for each in sites})
         sizes = tuple(int(size) for size, _ in held.values())
         body = notes.DevicePeak(index=index, used_bytes=size_bytes, site_bytes=sizes)
-        self.context.note(member, notes.DEVICE_PEAK, body, [*held])
+        self.context.note(process, notes.DEVICE_PEAK, body, [*held])
 
     def _note_moments(
-        self, member: Member, index: int, device: devices.Device, sites: list[table.Site]
+        self,
+        process: TrackedProcess,
+        index: int,
+        device: devices.DeviceEntry,
+        sites: list[table.Site],
     ) -> None:
-        state, is_last = self._states[member], member.exit_s is not None
+        """Record a new refusal or a notably higher peak, if there is one."""
+        state, is_last = self._states[process], process.exit_s is not None
         has_room = is_last or state.refusal_notes < MOST_REFUSALS
         if device.refusals > state.refusals.get(index, 0) and has_room:
             state.refusals[index] = device.refusals
             state.refusal_notes += 1
-            self._note_refusal(member, index, device, sites)
+            self._note_refusal(process, index, device, sites)
         factor = 1 if is_last else NOTABLE_PEAK_FACTOR
-        if member.image and device.peak_bytes > factor * state.written_peaks.get(index, 0):
+        if process.image and device.peak_bytes > factor * state.written_peaks.get(index, 0):
             state.written_peaks[index] = device.peak_bytes
-            self._note_peak(member, member.image, index, device.peak_bytes, sites)
+            self._note_peak(process, process.image, index, device.peak_bytes, sites)
 
-    def _write_traced(self, member: Member, image: Image, totals: dict[int, Totals]) -> set[int]:
-        """Returns the numbers of the devices whose allocators the tracer follows."""
+    def _write_traced(
+        self, process: TrackedProcess, image: TracedImage, totals: dict[int, Totals]
+    ) -> set[int]:
+        """Record the devices in the tracer's table. Return the numbers of those whose allocators
+        the tracer follows."""
         if not (header := image.read_header()):
             return set()
         found = devices.take_devices(image.table, header.device_mask)
@@ -152,9 +187,9 @@ class Tensors(Collector):
             sites = image.table.device_sites(raw, index, device.peak_epoch)
             has_tensors = any(x.kind == notes.TENSOR_SITES.format(index) for x in sites)
             live |= image.device_totals({each: each.live_bytes for each in sites})
-            self._note_moments(member, index, device, sites)
-            if index in member.device_counters and not (device.has_totals or has_tensors):
-                continue  # it has seen only the direct calls beside that allocator's
+            self._note_moments(process, index, device, sites)
+            if index in process.device_counters and not (device.has_totals or has_tensors):
+                continue  # the tracer has seen only direct CUDA calls, not that allocator's
             followed.add(index)
             described = notes.Device(
                 index=index,
@@ -162,41 +197,41 @@ class Tensors(Collector):
                 uuid=device.uuid.hex() if any(device.uuid) else None,
                 is_traced=True,
             )
-            self._describe(member, self._states[member], described)
+            self._describe(process, self._states[process], described)
             # `empty_cache` reports nothing, so the tracer's figure for the reserve goes stale.
             reserved_bytes = device.reserved_bytes if device.has_totals else notes.UNKNOWN
             reserved_bytes = totals[index].reserved_bytes if index in totals else reserved_bytes
             use = DeviceUse(
                 device.used_bytes, device.least_bytes, device.most_bytes, reserved_bytes
             )
-            self._write(member, index, use, devices.interval_bytes(image.table))
+            self._write(process, index, use, devices.interval_bytes(image.table))
         now_ms = self.context.now_ms()
-        member.write(
-            partial(self.context.writer.shares, member.key, notes.SITES_GAUGE, now_ms, live)
+        process.write(
+            partial(self.context.writer.shares, process.key, notes.SITES_GAUGE, now_ms, live)
         )
         return followed
 
-    def visit(self, member: Member) -> None:
-        image, libraries = member.image, member.smaps.libraries if member.smaps else ()
+    def visit(self, process: TrackedProcess) -> None:
+        image, libraries = process.image, process.smaps.libraries if process.smaps else ()
         is_traced = bool(image and image.header and image.header.device_mask)
         has_pytorch = any(device_counters.PYTORCH_LIBRARY in path for path in libraries)
         # A forked worker has a copy of its parent's counters, and cannot use the device.
-        is_copy = member.info.is_fork and member.parent and member.parent.devices
-        if not (is_traced or has_pytorch or member.device_counters) or is_copy:
+        is_copy = process.info.is_fork and process.parent and process.parent.devices
+        if not (is_traced or has_pytorch or process.device_counters) or is_copy:
             return
-        state = self._states.setdefault(member, _State())
-        is_alive = member.exit_s is None
-        totals = self._read_counters(member, state, has_pytorch) if is_alive else {}
-        followed = self._write_traced(member, image, totals) if image and is_traced else set()
+        state = self._states.setdefault(process, _State())
+        is_alive = process.exit_s is None
+        totals = self._read_counters(process, state, has_pytorch) if is_alive else {}
+        followed = self._write_traced(process, image, totals) if image and is_traced else set()
         for index in totals.keys() - followed:
-            self._write_untraced(member, state, index, totals[index])
+            self._write_untraced(process, state, index, totals[index])
 
-    def note_end(self, member: Member) -> None:
-        if member.image:
-            member.image.read_header()
-        self.visit(member)
-        self.note_exec(member)
+    def note_end(self, process: TrackedProcess) -> None:
+        if process.image:
+            process.image.read_header()
+        self.visit(process)
+        self.note_exec(process)
 
-    def note_exec(self, member: Member) -> None:
-        self._states.pop(member, None)
-        member.devices, member.device_counters, member.devices_with_storages = {}, {}, set()
+    def note_exec(self, process: TrackedProcess) -> None:
+        self._states.pop(process, None)
+        process.devices, process.device_counters, process.devices_with_storages = {}, {}, set()

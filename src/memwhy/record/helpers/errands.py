@@ -1,6 +1,7 @@
-"""Does the probes' slow work in a helper process, one errand at a time.
+"""Runs *errands*, the slow work of the runtimes' probes, in a helper process, one at a time.
 
-Such work may wait on the job or parse a large file, and the recorder may do neither.
+Such work may wait on the job or parse a large file, and the recorder may do neither. The function
+and its result are pickled through memfds.
 """
 
 import os
@@ -15,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 from memwhy.probes.runtimes.probe import Errand
 from memwhy.record.launch import sacrifice, spawn
 
-LONGEST_S = 300
+LONGEST_S = 300  # an errand that takes longer is killed
 POLL_S = 0.01
 
 
@@ -31,7 +32,8 @@ def _memory_file() -> BinaryIO:
 
 
 class Errands:
-    """The recorder's side."""
+    """The recorder's queue of errands. Each one's `when_done` gets its result, or None if it
+    failed."""
 
     def __init__(self) -> None:
         self._waiting: deque[Errand] = deque()
@@ -49,6 +51,7 @@ class Errands:
         self._running = _Running(errand, pid, result, time.monotonic())
 
     def _reap(self, running: _Running, is_overdue: bool) -> None:
+        """Deliver the result if the helper has exited. An overdue helper is killed first."""
         if is_overdue:
             os.kill(running.pid, signal.SIGKILL)
         pid, status = os.waitpid(running.pid, 0 if is_overdue else os.WNOHANG)
@@ -59,6 +62,7 @@ class Errands:
                 running.errand.when_done(None if status else pickle.load(file))
 
     def advance(self) -> None:
+        """Collect a finished errand and start the next, without blocking."""
         if running := self._running:
             self._reap(running, time.monotonic() - running.started_s > LONGEST_S)
         if self._waiting and not self._running:
@@ -69,7 +73,7 @@ class Errands:
                 errand.when_done(None)
 
     def finish(self, limit_s: float) -> None:
-        """Those that are not done by then are given up."""
+        """Run the remaining errands for at most `limit_s`, and give up on the rest."""
         deadline = time.monotonic() + limit_s
         while (self._running or self._waiting) and time.monotonic() < deadline:
             self.advance()
@@ -79,6 +83,7 @@ class Errands:
 
 
 def main() -> None:
+    """Call the function that is pickled on stdin, and pickle its result to stdout."""
     with suppress(OSError):
         os.nice(5)
     sacrifice.volunteer()

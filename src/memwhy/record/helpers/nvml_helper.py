@@ -1,4 +1,5 @@
-"""Asks NVML from a process of its own, so a driver that hangs or crashes costs nothing else."""
+"""Reads NVIDIA's GPUs through NVML in a helper process, so that a driver that hangs or crashes
+cannot take the recorder with it. The helper writes one line of JSON for each reading."""
 
 import os
 import select
@@ -14,19 +15,22 @@ PR_SET_PDEATHSIG = 1
 # Readings grow rarer as the run ages, and take at most this share of a core.
 FIRST_S, STEADY_S, READINGS_PER_AGE, CORE_SHARE = 0.1, 1.0, 60, 0.005
 RAREST_S = 3
-# A driver that is not kept loaded can take several seconds for each GPU to start.
+# The helper is restarted if its first reading, or any later one, takes this long. A driver that is
+# not kept loaded can take several seconds for each GPU to start.
 START_S, STALL_S = 30, 8
 MOST_STARTS = 3
 READ_BYTES = 1 << 20
 
 
 class NvmlHelper:
+    """The recorder's side. `has_failed` says that some readings are missing."""
+
     def __init__(self) -> None:
         self.has_failed = False
         self._starts_left = MOST_STARTS
         self._pid = self._fd = -1
-        self._heard = b""
-        self._deadline = self._heard_s = time.monotonic()
+        self._unread = b""
+        self._deadline = self._last_reading_s = time.monotonic()
         self._start()
 
     def _start(self) -> None:
@@ -37,10 +41,11 @@ class NvmlHelper:
             os.close(writing)
         except OSError:
             self.has_failed = True
-        self._heard, self._deadline = b"", time.monotonic() + START_S
+        self._unread, self._deadline = b"", time.monotonic() + START_S
 
     def close(self) -> None:
-        """A process that hangs in a driver may not die, so it is not waited for."""
+        """Kill the helper. It is not waited for, as a process that hangs in a driver may not
+        die."""
         if self._pid > 0:
             os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, os.WNOHANG)
@@ -49,9 +54,12 @@ class NvmlHelper:
 
     @property
     def is_overdue(self) -> bool:
-        return self._pid > 0 and time.monotonic() - self._heard_s > RAREST_S + STEADY_S
+        """Whether the helper has been silent for longer than it ever sleeps."""
+        return self._pid > 0 and time.monotonic() - self._last_reading_s > RAREST_S + STEADY_S
 
     def readings(self, wait_s: float = 0) -> list[Reading]:
+        """Return the new readings, waiting at most `wait_s` for one. A helper that has died or
+        stalled is restarted, and one that finds no GPU is stopped."""
         if self._pid < 0:
             return []
         is_ready = bool(select.select([self._fd], [], [], wait_s)[0])
@@ -62,10 +70,10 @@ class NvmlHelper:
             if self._starts_left:
                 self._start()
             return []
-        *lines, self._heard = (self._heard + data).split(b"\n")
+        *lines, self._unread = (self._unread + data).split(b"\n")
         found = [msgspec.json.decode(line, type=Reading) for line in lines]
         if found:
-            self._heard_s, self._deadline = time.monotonic(), time.monotonic() + STALL_S
+            self._last_reading_s, self._deadline = time.monotonic(), time.monotonic() + STALL_S
             self.has_failed |= any(reading.has_failed for reading in found)
             if not found[-1].devices:
                 self.close()
@@ -73,6 +81,7 @@ class NvmlHelper:
 
 
 def main() -> None:
+    """Write readings to stdout until killed."""
     import ctypes
     import resource
 
@@ -91,5 +100,6 @@ def main() -> None:
             pipe.flush()
             usual_s = min(STEADY_S, max(FIRST_S, (time.monotonic() - started) / READINGS_PER_AGE))
             # Start-up decides who gets a GPU, so it is followed closely whatever that costs.
-            thrifty_s = (time.process_time() - before_s) / CORE_SHARE * (usual_s == STEADY_S)
-            time.sleep(min(RAREST_S, max(usual_s, thrifty_s)))
+            cost_s = time.process_time() - before_s
+            budgeted_s = cost_s / CORE_SHARE if usual_s == STEADY_S else 0
+            time.sleep(min(RAREST_S, max(usual_s, budgeted_s)))

@@ -1,7 +1,8 @@
-"""Writes the symbols file: native names, the owners of files, and installed packages.
+"""Writes a recording's symbols file: the names of native frames, the package that owns each file,
+and each Python's installed packages.
 
-This can take seconds and hundreds of MiB, and it parses files that may be malformed. So it runs
-in batches, in a short-lived process that gives way to the job.
+This can take seconds and hundreds of MiB, and it parses files that may be malformed. So it runs in
+batches, each in a short-lived helper process with a low priority.
 """
 
 import os
@@ -27,23 +28,27 @@ MEMORY_PER_DWARF_BYTE = 40
 
 
 class Interpreter(msgspec.Struct, frozen=True):
+    """A Python whose installed packages are to be listed. `extra_folders` is its PYTHONPATH."""
+
     path: str
     version: str | None
     extra_folders: tuple[str, ...]
 
 
 class Batch(msgspec.Struct):
+    """The work of one helper process."""
+
     folder: str = ""
     free_bytes: int = 0
     is_retry: bool = False
-    frames: list[tuple[records.FrameRecord, int]] = []
+    frames: list[tuple[records.FrameRecord, int]] = []  # each with a pid that has it
     python_files: list[str] = []
     interpreters: list[Interpreter] = []
     archives: dict[int, list[str]] = {}  # by pid, for the processes of `frames`
 
 
 class Resolver:
-    """The recorder's side: collects questions, and starts one batch at a time."""
+    """The recorder's side: queues what is to be resolved, and runs one batch at a time."""
 
     def __init__(self, folder: str) -> None:
         self.has_failed = False
@@ -61,6 +66,7 @@ class Resolver:
         return is_new
 
     def ask_about_frame(self, frame: records.FrameRecord, pid: int) -> None:
+        """Queue a native frame for its name, or a Python frame's file for its package."""
         if frame.address is not None:
             self._batch.frames.append((frame, pid))
         elif frame.origin in (origins.PACKAGE, origins.USER) and self._is_new(frame.file):
@@ -71,11 +77,12 @@ class Resolver:
             self._batch.interpreters.append(interpreter)
 
     def note_archives(self, pid: int, paths: Iterable[str]) -> None:
-        """Packages that may have brought the process's native libraries."""
+        """Note the packages, such as jars, that may have brought the process's native libraries."""
         self._archives[pid] = sorted(paths)
 
     def _retry(self) -> None:
-        """Once, and without DWARF, which is the likeliest cause of a crash or a kill."""
+        """Queue a failed batch once more, without DWARF, which is the likeliest cause of a crash or
+        a kill."""
         failed = self._running
         self.has_failed |= failed.is_retry
         if not failed.is_retry:
@@ -85,6 +92,8 @@ class Resolver:
             self._batch.interpreters += failed.interpreters
 
     def _reap(self, now_s: float, options: int) -> None:
+        """Collect the helper if it has exited, and schedule the next. `options` are those of
+        wait4."""
         if self._pid is None:
             return
         pid, status, usage = os.wait4(self._pid, options)
@@ -92,11 +101,13 @@ class Resolver:
             self._pid = None
             if status:
                 self._retry()
-            # Early on, a kill must not find the names unwritten; later they rarely change.
+            # The pause is at most the run's age: early on, a kill must not find the names
+            # unwritten. Later they rarely change.
             pause_s = min((usage.ru_utime + usage.ru_stime) / CPU_SHARE, now_s)
             self._due_s = now_s + max(LEAST_PAUSE_S, pause_s)
 
     def _start(self, free_bytes: int) -> None:
+        """Start a helper on the queued work, if there is any."""
         batch, self._batch = self._batch, Batch()
         if batch == self._batch:
             return
@@ -115,19 +126,22 @@ class Resolver:
             self.has_failed = True
 
     def advance(self, now_s: float, free_bytes: int) -> None:
+        """Start the next batch if it is due and there is memory for it. Never waits for one to
+        end."""
         self._reap(now_s, os.WNOHANG)
         is_due = now_s >= max(self._due_s, LEAST_PAUSE_S)
         if self._pid is None and is_due and free_bytes >= LEAST_FREE_BYTES:
             self._start(free_bytes)
 
     def wait(self) -> None:
-        """Returns once no batch is running."""
+        """Block until no batch is running."""
         self._reap(0, 0)
 
     def move_to(self, folder: str) -> None:
         self._folder = folder
 
     def finish(self, free_bytes: int) -> None:
+        """Resolve all that is queued, and wait for it."""
         self.wait()
         self._start(free_bytes)
         self.wait()
@@ -138,6 +152,7 @@ def _packaged(path: str, name: str, version: str) -> records.OwnerRecord:
 
 
 def _owner(path: str, origin: str) -> records.OwnerRecord:
+    """Return the record of the package that a file belongs to."""
     from memwhy.probes.code import packages
 
     is_neutral = origin in (origins.INTERPRETER, origins.RUNTIME, origins.STANDARD)
@@ -146,15 +161,17 @@ def _owner(path: str, origin: str) -> records.OwnerRecord:
 
 
 def _symbols(frames: list[tuple[records.FrameRecord, int]], batch: Batch) -> list[records.Record]:
+    """Return the records that name these frames, which are all in one binary."""
     from memwhy.probes.code import sources, symbols
 
     first, pid = frames[0]
     # The interpreter's frames are folded away, and its DWARF is the costliest of all.
     is_shown = first.origin not in (origins.INTERPRETER, origins.RUNTIME)
-    dwarf_bytes = min(MAX_DWARF_BYTES, batch.free_bytes // MEMORY_PER_DWARF_BYTE) * is_shown
+    affordable_bytes = min(MAX_DWARF_BYTES, batch.free_bytes // MEMORY_PER_DWARF_BYTE)
+    dwarf_bytes = affordable_bytes if is_shown else 0
     paths = [first.file, f"/proc/{pid}/root{first.file}"]
     if first.build_id:
-        paths.append(f"/proc/{pid}/exe")  # it may have been deleted, or rebuilt
+        paths.append(f"/proc/{pid}/exe")  # the file may have been deleted, or rebuilt
     addresses = [frame.address or 0 for frame, _ in frames]
     calls, built_ns = symbols.resolve(paths, first.build_id, addresses, dwarf_bytes)
     found: list[records.Record] = [
@@ -173,6 +190,7 @@ def _symbols(frames: list[tuple[records.FrameRecord, int]], batch: Batch) -> lis
 
 
 def _environment(interpreter: Interpreter) -> records.EnvironmentRecord:
+    """Return the record of a Python's installed packages."""
     from memwhy.probes.code import packages
 
     pip, conda = packages.installed_for(
@@ -184,6 +202,7 @@ def _environment(interpreter: Interpreter) -> records.EnvironmentRecord:
 
 
 def main() -> None:
+    """Resolve the batch on stdin, and append the results to the symbols file."""
     from memwhy.store.blocks import BlockWriter
 
     batch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Batch)

@@ -1,4 +1,9 @@
-"""The helper's side of `walker`."""
+"""The main loop of the helper process that scans heaps. `walker.py` has the messages and the
+recorder's side.
+
+The helper serves one request at a time. In between, it polls the lengths of the containers that it
+has found to grow.
+"""
 
 import gc
 import select
@@ -13,31 +18,45 @@ from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.managed import managed_runtime
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.sources.memory import Unreadable
-from memwhy.record.helpers.walker import MAX_MESSAGE_BYTES, Drop, Lengths, Look, Looked, Outcome
+from memwhy.record.helpers.walker import (
+    MAX_MESSAGE_BYTES,
+    ContainerLengths,
+    DropRequest,
+    Outcome,
+    ScanRequest,
+    ScanResult,
+)
 from memwhy.record.launch.trim import give_back_free_memory
 
+# Lengths are polled at this interval, or more seldom to stay within this share of a core.
 POLL_S, POLL_CPU_SHARE = 1.0, 0.001
-MAX_LOOK_CPU_S = 900
-# A job that never stops importing is looked at all the same, after this many tries.
+MAX_SCAN_CPU_S = 900  # a scan that takes longer ends the helper
+# A job that never stops importing is scanned all the same, after this many tries.
 MAX_POSTPONEMENTS = 60
-MAX_SERIES = 64
+MAX_SERIES = 64  # the most containers of one process whose lengths are recorded
 
 
-class _Subject:
-    def __init__(self, order: Look, memory_fd: int) -> None:
-        self.inquiry = Inquiry(order.pid, order.table, memory_fd, order.folder, order.device)
-        self._series: dict[int, int] = {}  # by the address of a container
+class _OpenSubject:
+    """One heap, or one GPU's tensors, with all that earlier scans have learned of it."""
+
+    def __init__(self, request: ScanRequest, memory_fd: int) -> None:
+        self.inquiry = Inquiry(
+            request.pid, request.table, memory_fd, request.folder, request.device
+        )
+        self._series: dict[int, int] = {}  # each container's series number, by its address
         self._next_series = 0
-        self._modules = self._postponements = 0
+        self._module_count = self._postponements = 0
 
     def _is_loading(self, roots: Roots) -> bool:
-        """A job whose work runs inside an import loads no more modules, and is not starting."""
+        """Whether the process is still starting up. A job whose work runs inside an import loads no
+        more modules, and so is not."""
         if roots.threads and not roots.is_importing():
             return False
-        before, self._modules = self._modules, len(roots.modules)
-        return before != self._modules or not self._modules
+        before, self._module_count = self._module_count, len(roots.modules)
+        return before != self._module_count or not self._module_count
 
     def _postponement(self, must_walk: bool) -> Outcome | None:
+        """Return the reason not to take a census now, if there is one."""
         roots = self.inquiry.python_roots()
         if roots is None:
             is_managed = not must_walk and managed_runtime(self.inquiry.libraries)
@@ -48,7 +67,8 @@ class _Subject:
             return Outcome.STARTING
         return None
 
-    def _number(self, container: int | None) -> int | None:
+    def _series_of(self, container: int | None) -> int | None:
+        """Return the number of the time series for a container's length, if it is polled."""
         if container is None or container not in self.inquiry.counts.watched:
             return None
         if container not in self._series and self._next_series < MAX_SERIES:
@@ -56,35 +76,38 @@ class _Subject:
             self._next_series += 1
         return self._series.get(container)
 
-    def _snapshot(self, order: Look) -> Looked:
+    def _snapshot(self, request: ScanRequest) -> ScanResult:
+        """Find what holds the memory now. The result has no snapshot if Python is still
+        starting."""
         # Only the short-lived helper for snapshots pays for these imports.
         from memwhy.holders.peak import variables_of
         from memwhy.holders.shares import tensors_of
 
         inquiry, began_s, snapshot = self.inquiry, time.monotonic(), None
         if inquiry.device is not None:
-            snapshot = tensors_of(inquiry, order.room_bytes)
+            snapshot = tensors_of(inquiry, request.room_bytes)
         elif (roots := inquiry.python_roots()) and not self._is_loading(roots):
-            snapshot = variables_of(inquiry, order.room_bytes, order.started_ns)
+            snapshot = variables_of(inquiry, request.room_bytes, request.started_ns)
         inquiry.memory.forget()
-        return Looked(
-            subject=order.subject,
+        return ScanResult(
+            subject=request.subject,
             outcome=Outcome.SNAPSHOT,
             span_s=(began_s, began_s),
             snapshot=snapshot,
         )
 
-    def look(self, order: Look) -> Looked:
-        inquiry, self._next_series = self.inquiry, max(self._next_series, order.next_series)
-        if order.is_snapshot:
-            return self._snapshot(order)
-        if outcome := self._postponement(order.must_walk):
-            return Looked(subject=order.subject, outcome=outcome)
-        inquiry.look(order.room_bytes, order.must_walk)
+    def scan(self, request: ScanRequest) -> ScanResult:
+        """Carry out one request. Raises `Unreadable`."""
+        inquiry, self._next_series = self.inquiry, max(self._next_series, request.next_series)
+        if request.is_snapshot:
+            return self._snapshot(request)
+        if outcome := self._postponement(request.must_walk):
+            return ScanResult(subject=request.subject, outcome=outcome)
+        inquiry.look(request.room_bytes, request.must_walk)
         counts = inquiry.counts
-        looked = partial(
-            Looked,
-            subject=order.subject,
+        scan_result = partial(
+            ScanResult,
+            subject=request.subject,
             counters=inquiry.device_counters,
             live_bytes=counts.censuses[-1].live_bytes,
             free_bytes=inquiry.free_bytes,
@@ -92,18 +115,19 @@ class _Subject:
         )
         if not (answer := inquiry.answer):
             outcome = Outcome.QUIET if counts.is_quiet else Outcome.COUNTED
-            return looked(outcome=Outcome.WALKED if inquiry.awaits_second_walk else outcome)
+            return scan_result(outcome=Outcome.WALKED if inquiry.awaits_second_walk else outcome)
         self._postponements = MAX_POSTPONEMENTS  # a later import is no start-up
-        return looked(
+        return scan_result(
             outcome=Outcome.ANSWERED,
             span_s=answer.span_s,
             holders=answer.holders,
-            series=[self._number(each) for each in answer.containers],
+            series=[self._series_of(each) for each in answer.containers],
             allocations=answer.allocations,
             types=answer.types,
         )
 
     def lengths(self) -> list[tuple[int, int, bool]]:
+        """Return each polled container's series number, its length, and whether it lost entries."""
         self.inquiry.poll()
         watched = self.inquiry.counts.watched
         # Another container may come to have a dead one's address.
@@ -115,63 +139,69 @@ class _Subject:
 
 
 class _Service:
+    """Serves the recorder on `connection`."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._subjects: dict[int, _Subject] = {}
-        self._charged_s = 0.0
+        self._subjects: dict[int, _OpenSubject] = {}
+        self._charged_s = 0.0  # the CPU time that is accounted for so far
 
-    def _send(self, reply: Looked | Lengths) -> None:
+    def _send(self, reply: ScanResult | ContainerLengths) -> None:
         self._connection.send(msgspec.json.encode(reply))
 
     def _drop(self, subject: int) -> None:
         if found := self._subjects.pop(subject, None):
             found.inquiry.close()
 
-    def _look(self, order: Look, fds: list[int]) -> None:
-        signal.setitimer(signal.ITIMER_PROF, MAX_LOOK_CPU_S)  # its signal ends the helper
+    def _scan(self, request: ScanRequest, fds: list[int]) -> None:
+        """Scan and reply. `fds` has the descriptor of a new subject's memory."""
+        signal.setitimer(signal.ITIMER_PROF, MAX_SCAN_CPU_S)  # its signal ends the helper
         try:
             if fds:
-                self._subjects[order.subject] = _Subject(order, fds[0])
-            looked = self._subjects[order.subject].look(order)
+                self._subjects[request.subject] = _OpenSubject(request, fds[0])
+            scan_result = self._subjects[request.subject].scan(request)
         except Unreadable as error:
-            self._drop(order.subject)
-            looked = Looked(subject=order.subject, outcome=Outcome.FAILED, failure=error.cause)
+            self._drop(request.subject)
+            scan_result = ScanResult(
+                subject=request.subject, outcome=Outcome.FAILED, failure=error.cause
+            )
         signal.setitimer(signal.ITIMER_PROF, 0)
         give_back_free_memory()
-        looked.cpu_s = time.process_time() - self._charged_s
-        self._charged_s += looked.cpu_s
-        self._send(looked)
+        scan_result.cpu_s = time.process_time() - self._charged_s
+        self._charged_s += scan_result.cpu_s
+        self._send(scan_result)
 
-    def obey(self) -> bool:
-        """Carries out one order. False once the recorder has gone."""
+    def handle_request(self) -> bool:
+        """Carry out one request. Return False once the recorder has gone."""
         message, fds, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE_BYTES, 1)
-        match message and msgspec.json.decode(message, type=Look | Drop):
-            case Look() as order:
-                self._look(order, fds)
-            case Drop(subject):
+        match message and msgspec.json.decode(message, type=ScanRequest | DropRequest):
+            case ScanRequest() as request:
+                self._scan(request, fds)
+            case DropRequest(subject):
                 self._drop(subject)
         return bool(message)
 
     def poll(self) -> float:
-        """Returns how long to wait until the next time."""
+        """Send the containers' lengths, and return how long to wait until the next time."""
         before_s = time.process_time()
         for number, subject in self._subjects.items():
             try:
                 if readings := subject.lengths():
-                    self._send(Lengths(number, readings))
+                    self._send(ContainerLengths(number, readings))
             except Unreadable:
-                subject.inquiry.begin_anew()  # it has ended, which the recorder sees too
+                subject.inquiry.begin_anew()  # the process has ended, which the recorder sees too
         cpu_s = time.process_time() - before_s
         self._charged_s += cpu_s
         return max(POLL_S, cpu_s / POLL_CPU_SHARE)
 
 
 def serve(connection: socket.socket) -> None:
-    gc.freeze()  # so that collections pass over the modules
+    """Serve requests until the recorder closes the connection."""
+    gc.freeze()  # so that the GC skips the loaded modules
     service, due_s = _Service(connection), 0.0
     while True:
         if time.monotonic() >= due_s:
             due_s = service.poll() + time.monotonic()
-        has_order, _, _ = select.select([connection], [], [], max(0, due_s - time.monotonic()))
-        if has_order and not service.obey():
+        has_request, _, _ = select.select([connection], [], [], max(0, due_s - time.monotonic()))
+        if has_request and not service.handle_request():
             return

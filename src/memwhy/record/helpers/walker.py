@@ -1,7 +1,8 @@
-"""Counts and walks heaps in a helper process, so that no heap can hold up or crash the recorder.
+"""Runs the helper process that scans heaps, so that no heap can stall or crash the recorder.
 
-It keeps each process's last census, makes one look at a time as it is told, and in between reads
-the lengths of the containers that grow.
+A *scan* takes a census of a heap's live blocks, and if they grow, walks the pointers to find what
+holds them. A *subject* is one process's heap, or its tensors on one GPU. This module has the
+messages and the recorder's side. `walk_service.py` is the helper's side.
 """
 
 import os
@@ -22,61 +23,69 @@ MAX_MESSAGE_BYTES = 192 << 10
 
 
 class Outcome(StrEnum):
-    STARTING = "starting"  # it is still importing, so no census was taken
-    MANAGED = "managed"  # its objects are in a runtime's own heap, so none was taken
-    QUIET = "quiet"  # nothing has gained since the last census
-    COUNTED = "counted"  # something has, or this was the first census
-    WALKED = "walked"  # once, which needs a second walk to confirm it
-    ANSWERED = "answered"
+    """How far a scan got."""
+
+    STARTING = "starting"  # the process is still importing, so no census was taken
+    MANAGED = "managed"  # its objects are in a runtime's own heap, so no census was taken
+    QUIET = "quiet"  # nothing has grown since the last census
+    COUNTED = "counted"  # something has grown, or this was the first census
+    WALKED = "walked"  # a first walk was made, which a second has to confirm
+    ANSWERED = "answered"  # two walks have been compared
     SNAPSHOT = "snapshot"
     FAILED = "failed"
 
 
-class Look(msgspec.Struct, tag=True, kw_only=True):
-    """The first for a subject comes with the descriptor of its memory."""
+class ScanRequest(msgspec.Struct, tag=True, kw_only=True):
+    """Asks for one scan. A subject's first request comes with the descriptor of its memory."""
 
     subject: int
     pid: int
-    folder: str
-    table: str | None
-    room_bytes: int
-    device: int | None  # whose tensors to look at, in place of the heap
+    folder: str  # in /proc
+    table: str | None  # the path of the tracer's table
+    room_bytes: int  # the most memory that the scan may take
+    device: int | None  # the GPU whose tensors to scan, in place of the heap
     must_walk: bool = False
-    is_snapshot: bool = False  # who holds the memory now, and not what has grown
-    started_ns: int = 0  # on the wall clock: the process loaded no code before
-    next_series: int = 0  # the lowest number that none of the process's containers has had
+    is_snapshot: bool = False  # find what holds the memory now, and not what has grown
+    started_ns: int = 0  # on the wall clock: the process loaded no code before this
+    next_series: int = 0  # the lowest series number that the process has not used
 
 
-class Drop(msgspec.Struct, tag=True):
+class DropRequest(msgspec.Struct, tag=True):
+    """Tells the helper to forget a subject."""
+
     subject: int
 
 
-class Looked(msgspec.Struct, tag=True, kw_only=True):
-    """The fields from `span_s` on are those of `inquiry.Answer`."""
+class ScanResult(msgspec.Struct, tag=True, kw_only=True):
+    """The reply to a `ScanRequest`. The fields from `span_s` on are set only by an answer or a
+    snapshot."""
 
     subject: int
     outcome: Outcome
     cpu_s: float = 0
-    failure: str = ""
+    failure: str = ""  # the cause, if it failed
     live_bytes: int = 0  # by its census
-    free_bytes: int | None = None  # unless malloc is glibc's, which is measured more often
-    is_conclusive: bool = False  # a steady gain would have been named by now
-    span_s: tuple[float, float] = (0, 0)
+    free_bytes: int | None = None  # None for glibc's malloc, whose free heap is measured more often
+    is_conclusive: bool = False  # steady growth would have been named by now
+    span_s: tuple[float, float] = (0, 0)  # the period compared, by time.monotonic()
     holders: list[Holder] = []
     series: list[int | None] = []  # for each holder, the number under which its length is sent
-    allocations: list[tuple[int, int, int]] = []
+    allocations: list[tuple[int, int, int]] = []  # a holder's index, a site's hash, and bytes
     types: list[TypeGrowth] = []
     counters: list[DeviceCounter] = []
     snapshot: Snapshot | None = None  # taken at the end of `span_s`
 
 
-class Lengths(msgspec.Struct, tag=True):
+class ContainerLengths(msgspec.Struct, tag=True):
+    """The lengths of a subject's growing containers, which the helper sends unasked."""
+
     subject: int
     readings: list[tuple[int, int, bool]]  # a series, its entries, and whether any was removed
 
 
 class Walker:
-    """The recorder's side. No call blocks."""
+    """Starts a helper and talks to it. No call blocks. `has_ended` says that the helper has
+    died."""
 
     def __init__(self) -> None:
         self.has_ended = False
@@ -89,19 +98,20 @@ class Walker:
                 raise
         self._socket.setblocking(False)
 
-    def send(self, order: Look | Drop, memory_fd: int | None = None) -> None:
+    def send(self, request: ScanRequest | DropRequest, memory_fd: int | None = None) -> None:
         fds = [] if memory_fd is None else [memory_fd]
         try:
-            socket.send_fds(self._socket, [msgspec.json.encode(order)], fds)
+            socket.send_fds(self._socket, [msgspec.json.encode(request)], fds)
         except OSError:
             self.has_ended = True
 
-    def replies(self) -> list[Looked | Lengths]:
-        found: list[Looked | Lengths] = []
+    def replies(self) -> list[ScanResult | ContainerLengths]:
+        """Return the messages that have arrived."""
+        found: list[ScanResult | ContainerLengths] = []
         with suppress(BlockingIOError):
             with suppress(ConnectionError):
                 while message := self._socket.recv(MAX_MESSAGE_BYTES):
-                    found.append(msgspec.json.decode(message, type=Looked | Lengths))
+                    found.append(msgspec.json.decode(message, type=ScanResult | ContainerLengths))
             self.has_ended = True
         return found
 

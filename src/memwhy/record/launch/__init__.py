@@ -1,2 +1,3 @@
-"""The job's parent: starting it, its signals and environment, and who prints the report.
-It runs before the job does, so it imports only the cheapest modules and no other room."""
+"""The supervisor, which is the job's parent: it starts the job, passes on its signals, and has the
+report printed. This code runs before the job does, so it imports only the cheapest modules, and no
+other sub-package of `record`."""

@@ -1,4 +1,5 @@
-"""What the job starts with: all that it would have inherited, and what the tracer needs."""
+"""Builds the job's environment: all that it would have inherited without memwhy, plus the variables
+that load the tracer."""
 
 import os
 import re
@@ -10,9 +11,10 @@ import memwhy
 from memwhy.errors import CANNOT_RECORD, MemwhyError
 from memwhy.record.launch.workspace import private_folder
 
-# These bring C++ operators that bypass malloc. See tracer/hooks/new.c.
+# These allocators bring C++ `new` operators that bypass malloc. See tracer/hooks/new.c.
 _OWN_NEW = rb"jemalloc|tcmalloc|mimalloc|tbbmalloc_proxy"
 _TRACER = rb"[^ :]*libmemwhy(-new|-portable)?\.so"
+# These may run the job under an older glibc than the host's.
 _CONTAINERS = re.compile(r"\b(apptainer|singularity|bwrap|chroot|enroot|podman|ch-run)\b")
 # launcher/memwhy.c keeps LD_PRELOAD from memwhy's own Python under this name.
 HIDDEN_PRELOAD = b"MEMWHY_LDP"
@@ -20,9 +22,12 @@ HIDDEN_PRELOAD = b"MEMWHY_LDP"
 _OWN_PID_VARIABLES = (b"LISTEN_PID", b"WATCHDOG_PID", b"SYSTEMD_EXEC_PID")
 
 
-def give_back_inheritance(environment: dict[bytes, bytes]) -> None:
-    """In the job's process, before exec: undo what the launcher and Python have changed."""
-    # Without the launcher's notes, the signals' default action is by far the likelier.
+def restore_inherited_state(environment: dict[bytes, bytes]) -> None:
+    """Undo what memwhy's launcher and Python have changed: signal actions, resource limits and
+    standard streams. Called in the job's process, just before exec."""
+    # launcher/memwhy.c notes the original state in this option: whether SIGPIPE and SIGXFSZ were
+    # ignored, two soft limits, and the descriptors to which it moved standard streams that are
+    # folders. Without the notes, the signals' default action is by far the likelier.
     notes = [*map(int, sys._xoptions.get("memwhy_launcher", "0,0").split(","))]
     for number, was_ignored in zip((signal.SIGPIPE, signal.SIGXFSZ), notes, strict=False):
         signal.signal(number, signal.SIG_IGN if was_ignored else signal.SIG_DFL)
@@ -40,7 +45,8 @@ def give_back_inheritance(environment: dict[bytes, bytes]) -> None:
 
 
 def original_environment() -> dict[bytes, bytes]:
-    """Python's start-up may have added LC_CTYPE to `os.environ`; the kernel's copy is as given."""
+    """Return the environment that memwhy was started with. It is read from the kernel's copy, since
+    Python's start-up may have added LC_CTYPE to `os.environ`."""
     try:
         with open("/proc/self/environ", "rb") as file:
             pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
@@ -57,6 +63,7 @@ def original_environment() -> dict[bytes, bytes]:
 
 
 def _find_tracer(name: str) -> str:
+    """Return a path for LD_PRELOAD to the tracer library of this name."""
     for folder in memwhy.__path__:
         path = os.path.abspath(os.path.join(folder, name))
         if os.path.isfile(path):
@@ -67,7 +74,8 @@ def _find_tracer(name: str) -> str:
 
 
 def _loadable(path: str) -> str:
-    """LD_PRELOAD has no quoting. The link must outlast the run, as the job's daemons may."""
+    """Return the path, or a symlink to it if it has characters that LD_PRELOAD cannot quote. The
+    link is never removed, as the job's daemons may outlast the run."""
     if not re.search(r"[ :$]", path):
         return path
     from zlib import crc32
@@ -82,6 +90,7 @@ def _loadable(path: str) -> str:
 
 
 def _tracer_name(command: list[str], preloads: bytes) -> str:
+    """Return the file name of the tracer's build that suits this job."""
     if re.search(_OWN_NEW, preloads):
         return "libmemwhy-new.so"
     try:
@@ -98,16 +107,18 @@ def _tracer_name(command: list[str], preloads: bytes) -> str:
 
 
 def job_environment(command: list[str], marks: str, tables: str | None) -> dict[bytes, bytes]:
+    """Return the job's environment. `marks` is the file for `memwhy.mark`, and `tables` the folder
+    for the tracers' tables, or None to run without the tracer."""
     environment = original_environment()
     environment[b"MEMWHY_MARKS"] = os.fsencode(marks)
     if tables is None:
         return environment
     # Under another memwhy, only one tracer can be in the job, and it reports to the inner one.
-    own = environment.get(b"LD_PRELOAD")
-    if own and (outer := re.match(_TRACER + rb"([: ]?)", own)):
-        own = own[outer.end() :] if outer[2] else None
-    tracer = os.fsencode(_find_tracer(_tracer_name(command, own or b"")))
-    # First, or an allocator among the others would hide every malloc.
-    environment[b"LD_PRELOAD"] = tracer if own is None else tracer + b":" + own
+    preloads = environment.get(b"LD_PRELOAD")
+    if preloads and (outer := re.match(_TRACER + rb"([: ]?)", preloads)):
+        preloads = preloads[outer.end() :] if outer[2] else None
+    tracer = os.fsencode(_find_tracer(_tracer_name(command, preloads or b"")))
+    # The tracer comes first, or a preloaded allocator would hide every malloc from it.
+    environment[b"LD_PRELOAD"] = tracer if preloads is None else tracer + b":" + preloads
     environment[b"MEMWHY_TABLES"] = os.fsencode(tables)
     return environment

@@ -1,5 +1,5 @@
-"""The record that opens every file. It is on disk before the job starts, so that whenever the
-job and its recorder are killed, there is a recording that opens."""
+"""The record that opens every file of a recording. It is on disk before the job starts, so that the
+recording can be opened however early the job and its recorder are killed."""
 
 import os
 
@@ -10,11 +10,16 @@ from memwhy.store import coverage, layout, records
 from memwhy.store.blocks import BlockWriter
 
 
+def printable(text: str) -> str:
+    """Return a path or an argument as valid Unicode, with escapes for bytes that are not UTF-8."""
+    return proc.text(os.fsencode(text))
+
+
 def start_record(
     command: list[str], mode: str, job_id: str | None, trace: bool, started: float, wall_s: float
 ) -> records.StartRecord:
-    def printable(text: str) -> str:
-        return proc.text(os.fsencode(text))
+    """Return the record, with the command's secrets masked. `started` is the run's start by
+    time.monotonic(), and `wall_s` the same moment on the wall clock."""
 
     return records.StartRecord(
         host=printable(os.uname().nodename),
@@ -32,6 +37,7 @@ def start_record(
 
 
 def write(folder: str, start: records.StartRecord) -> None:
+    """Start the log in a recorder's folder with this record."""
     log = BlockWriter(os.path.join(folder, layout.LOG))
     log.write([start])
     log.close()

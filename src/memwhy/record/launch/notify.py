@@ -24,12 +24,14 @@ SEND_WAIT_S = 1
 _CREDENTIALS = struct.Struct("iII")
 
 
-def _send_on(line: socket.socket, text: bytes, descriptors: Sequence[int]) -> None:
+def _send_on(connection: socket.socket, text: bytes, descriptors: Sequence[int]) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
-    line.sendmsg([text], rights if descriptors else [])
+    connection.sendmsg([text], rights if descriptors else [])
 
 
 class Relay:
+    """Receives the job's messages at `address`, and forwards them to the socket `manager`."""
+
     def __init__(self, manager: bytes) -> None:
         self._manager = b"\0" + manager[1:] if manager.startswith(b"@") else manager
         self._main_pid = 0
@@ -50,11 +52,12 @@ class Relay:
     def start(
         self, job_pid: int, on_helper: Callable[[int], None], on_ready: Callable[[], None]
     ) -> None:
-        """`on_helper` is given the helper's pid, if one is ever needed. `on_ready` is called at
-        the first `READY=1`: a later one follows a reload."""
+        """Begin relaying for this job. `on_helper` is given the helper's pid, if one is ever
+        needed. `on_ready` is called at the first `READY=1` only: a later one follows a reload."""
         self._main_pid, self._on_helper, self._on_ready = job_pid, on_helper, on_ready
 
     def _send(self, text: bytes, descriptors: Sequence[int]) -> None:
+        """Send a message to the service manager, as from this process."""
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as outbox:
                 outbox.settimeout(SEND_WAIT_S)
@@ -63,16 +66,19 @@ class Relay:
         except OSError:
             pass
 
-    def _serve_as_helper(self, line: socket.socket) -> None:
-        """It stays until the supervisor has gone: systemd cannot place a sender that has ended."""
-        os.closerange(0, line.fileno())
-        os.closerange(line.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
-        while (message := socket.recv_fds(line, MAX_MESSAGE_BYTES, MAX_DESCRIPTORS))[0]:
+    def _serve_as_helper(self, connection: socket.socket) -> None:
+        """Forward messages until the supervisor has gone. The helper has to stay, since systemd
+        cannot tell which unit a sender belongs to once it has exited."""
+        os.closerange(0, connection.fileno())
+        os.closerange(connection.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        while (message := socket.recv_fds(connection, MAX_MESSAGE_BYTES, MAX_DESCRIPTORS))[0]:
             self._send(*message[:2])
             for fd in message[1]:
                 os.close(fd)
 
     def _send_through_helper(self, text: bytes, descriptors: Sequence[int]) -> None:
+        """Send a message as from a process that is not the main one, forking the helper if need
+        be."""
         try:
             if self._to_helper is None:
                 ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -90,6 +96,7 @@ class Relay:
             pass
 
     def _relay(self, pid: int, text: bytes, descriptors: Sequence[int]) -> None:
+        """Forward one message from the job's process `pid`."""
         if self._on_ready and b"READY=1" in text.split(b"\n"):
             self._on_ready()
             self._on_ready = None
@@ -103,6 +110,8 @@ class Relay:
             self._main_pid = int(successor[1])
 
     def pass_on(self) -> None:
+        """Forward the messages that are waiting, without blocking. Those from outside the job are
+        dropped."""
         room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
         for _ in range(MAX_MESSAGES_AT_ONCE):
             try:
@@ -114,7 +123,7 @@ class Relay:
             parts = {kind: data for _, kind, data in extras}
             pid, uid, _ = _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])
             descriptors = array("i", parts.get(socket.SCM_RIGHTS, b""))
-            # A sender that has already gone can be told only by its user.
+            # A sender that has already exited can be recognised only by its user.
             if is_descendant(pid) or (uid == os.getuid() and not proc.read_stat(pid)):
                 self._relay(pid, text, descriptors)
             for fd in descriptors:
@@ -123,7 +132,8 @@ class Relay:
 
 
 def relay_for(environment: dict[bytes, bytes]) -> Relay | None:
-    """Points the job at the relay. Where there can be none, the job speaks for itself."""
+    """Create a relay, and point the job's NOTIFY_SOCKET at it. If that cannot be done, return None
+    and leave the job to talk to systemd directly."""
     if environment[VARIABLE][:1] not in (b"/", b"@"):
         return None
     try:

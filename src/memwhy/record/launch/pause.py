@@ -1,4 +1,5 @@
-"""Stops the supervisor when the job has stopped, since the shell watches only the supervisor."""
+"""Stops the supervisor when the job is stopped, as by Ctrl-Z, since the shell's job control watches
+only the supervisor."""
 
 import os
 import select
@@ -17,30 +18,35 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
-def _wake(supervisor: int, job: int, deadline: float, leash: int) -> None:
-    """The job may be continued or killed by its own pid, and a stopped parent cannot see that."""
+def _wake(supervisor: int, job: int, deadline: float, lifeline: int) -> None:
+    """In a forked helper: continue the supervisor once the job runs or ends, or the deadline
+    passes. The job may be signalled by its own pid, and a stopped parent cannot see that. Return
+    when the supervisor closes `lifeline`."""
     os.setsid()
-    while not select.select([leash], [], [], POLL_S)[0]:
+    while not select.select([lifeline], [], [], POLL_S)[0]:
         if not is_stopped(job) or time.monotonic() > deadline:
             os.kill(supervisor, signal.SIGCONT)
 
 
-def stop_with(job: int, number: int, deadline: float, name_waker: Callable[[int], None]) -> None:
-    """Stop as the job did, until either is continued or the deadline has passed."""
+def stop_with(
+    job: int, number: int, deadline: float, register_waker: Callable[[int], None]
+) -> None:
+    """Stop this process with the signal that stopped the job, until either is continued or the
+    deadline has passed. `register_waker` is given the pid of the helper that watches for that."""
     supervisor = os.getpid()
     try:
-        leash, held = os.pipe()
+        lifeline, lifeline_writer = os.pipe()
         waker = os.fork()
     except OSError:
-        return  # with nothing to wake it, a stop might never end
+        return  # with no helper to wake the supervisor, a stop might never end
     if not waker:
         try:
-            os.close(held)
-            _wake(supervisor, job, deadline, leash)
+            os.close(lifeline_writer)
+            _wake(supervisor, job, deadline, lifeline)
         finally:
             os._exit(0)
-    os.close(leash)
-    name_waker(waker)
+    os.close(lifeline)
+    register_waker(waker)
     # Stopping would discard a SIGCONT that is still to be passed on.
     if is_stopped(job) and signal.SIGCONT not in signal.sigpending():
         if number != signal.SIGSTOP:
@@ -48,4 +54,4 @@ def stop_with(job: int, number: int, deadline: float, name_waker: Callable[[int]
         os.kill(supervisor, number)
         mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    os.close(held)
+    os.close(lifeline_writer)

@@ -1,7 +1,7 @@
-"""How the supervisors of one job on one host come to share a recorder.
+"""Lets the supervisors of one job on one host, such as those of MPI ranks, share a recorder.
 
-They meet in a workspace whose name follows from the run. The first to take its lock listens on a
-socket there, and hands that to the recorder. Whatever goes wrong, a supervisor records alone.
+They meet in a workspace whose name is derived from the run. The first to take its lock listens on a
+socket there, and hands that to the recorder. If anything goes wrong, a supervisor records alone.
 """
 
 import os
@@ -17,7 +17,11 @@ BACKLOG = 4096
 
 
 class Seat:
-    """What one supervisor has of its recorder. Only the supervisor that `leads` starts it."""
+    """The folders and descriptors through which one supervisor reaches its recorder. Only the
+    supervisor that `leads` starts the recorder.
+
+    `folder` is the recorder's. `place` is the workspace, and the descriptor of its FIFO of events.
+    """
 
     def __init__(self, folder: str, place: tuple[str, int] | None, leads: bool = True) -> None:
         self.folder = folder
@@ -25,12 +29,13 @@ class Seat:
         self.events = place[1] if place else None
         self.leads = leads
         self.started, self.started_wall = time.monotonic(), time.time()
-        self.line: int | None = None  # to a shared recorder
+        self.line: int | None = None  # a socket to a shared recorder
         self.listener: int | None = None
 
 
 def lock(path: str) -> int | None:
-    """Returns a descriptor whose closing releases it, or None if the folder has been removed."""
+    """Lock a workspace, waiting at most LOCK_WAIT_S. Return a descriptor whose closing releases the
+    lock, or None if the folder has been removed."""
     import fcntl
 
     fd, deadline = os.open(path, os.O_RDONLY | os.O_DIRECTORY), time.monotonic() + LOCK_WAIT_S
@@ -51,7 +56,9 @@ def lock(path: str) -> int | None:
         return None
 
 
-def _take_seat(path: str, run: str) -> Seat:
+def _connect_or_lead(path: str, run: str) -> Seat:
+    """Connect to the workspace's recorder, or become the leader if there is none. The caller holds
+    the lock."""
     import socket
 
     place, address = (path, workspace.open_events(path)), f"{path}/{SOCKET}"
@@ -60,7 +67,8 @@ def _take_seat(path: str, run: str) -> Seat:
         if line.connect_ex(address) == 0:
             seat = Seat(os.readlink(f"{path}/{FOLDER}"), place, leads=False)
         else:
-            for name in {SOCKET, FOLDER}.intersection(os.listdir(path)):  # of a killed recorder
+            # Left by a killed recorder.
+            for name in {SOCKET, FOLDER}.intersection(os.listdir(path)):
                 os.unlink(f"{path}/{name}")
             listener.bind(address)
             listener.listen(BACKLOG)
@@ -72,7 +80,8 @@ def _take_seat(path: str, run: str) -> Seat:
     return seat
 
 
-def _meet(run: str, settings: object) -> Seat:
+def _join_shared(run: str, settings: object) -> Seat:
+    """Find or create the workspace of this run's supervisors that have the same settings."""
     from hashlib import sha256
 
     # A recorder reads one host's /proc, and knows processes by the pids of one namespace.
@@ -81,20 +90,22 @@ def _meet(run: str, settings: object) -> Seat:
     while True:
         path = workspace.private_folder(workspace.parents()[0], name)
         try:
-            held = lock(path)
+            lock_fd = lock(path)
         except FileNotFoundError:
             continue  # the recorder has just closed
-        if held is not None:
+        if lock_fd is not None:
             try:
-                return _take_seat(path, run)
+                return _connect_or_lead(path, run)
             finally:
-                os.close(held)
+                os.close(lock_fd)
 
 
 def find_seat(run: str, is_shared: bool, trace: bool, limit_bytes: int | None) -> Seat:
+    """Return the way to a shared recorder if `is_shared` and that works, or else to a private
+    one."""
     if is_shared:
         try:
-            return _meet(run, (trace, limit_bytes))
+            return _join_shared(run, (trace, limit_bytes))
         except (OSError, MemwhyError):
             pass
     return Seat(layout.create_recorder_in(run), workspace.create() if trace else None)

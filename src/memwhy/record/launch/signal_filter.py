@@ -17,6 +17,7 @@ ENVIRONMENT = {"MEMWHY_WITNESS": "1"}
 
 
 def is_signal_filter(pid: int) -> bool:
+    """Whether this process is a signal filter, by the variable that marks one."""
     try:
         with open(f"/proc/{pid}/environ", "rb") as file:
             return file.read(64) == b"MEMWHY_WITNESS=1\0"
@@ -25,15 +26,17 @@ def is_signal_filter(pid: int) -> bool:
 
 
 class SignalFilter:
+    """The idle `cat`. `pid` is None if it could not be started."""
+
     def __init__(self) -> None:
         self.pid: int | None = None
-        self._leash: int | None = None
-        self._seen_by_former = 0
+        self._lifeline: int | None = None  # its stdin: it exits when this is closed
+        self._seen_by_former = 0  # a mask of the signals that replaced filters had pending
         self._start()
 
     def _start(self) -> None:
         try:
-            reading, self._leash = os.pipe()
+            reading, self._lifeline = os.pipe()
         except OSError:
             return
         actions = [
@@ -51,12 +54,13 @@ class SignalFilter:
         os.close(reading)
 
     def dismiss(self) -> None:
-        if self._leash is not None:
-            os.close(self._leash)
-        self.pid = self._leash = None
+        if self._lifeline is not None:
+            os.close(self._lifeline)
+        self.pid = self._lifeline = None
 
     @staticmethod
     def _pending(pid: int | None) -> int:
+        """Return the mask of a process's pending signals."""
         try:
             with open(f"/proc/{pid}/status", "rb") as status:
                 return int(status.read().partition(b"\nShdPnd:")[2].split()[0], 16)
@@ -64,21 +68,25 @@ class SignalFilter:
             return 0
 
     def _replace(self) -> None:
-        """A pending signal cannot be cleared from outside, so a new signal_filter takes over."""
-        former, leash = self.pid, self._leash
+        """Start a new filter in place of this one, as a pending signal cannot be cleared from
+        outside."""
+        former, lifeline = self.pid, self._lifeline
         self._start()
         self._seen_by_former |= self._pending(former)
-        if leash is not None:
-            os.close(leash)
+        if lifeline is not None:
+            os.close(lifeline)
 
     def forget_strays(self) -> None:
-        """A signal that reached the filter alone must not cancel a later one for the supervisor."""
+        """Discard signals that reached the filter alone. They must not cancel a later one that is
+        sent to the supervisor."""
         if self._pending(self.pid) and not signal.sigpending():
             self._replace()
         if not signal.sigpending():
             self._seen_by_former = 0
 
     def saw(self, number: int) -> bool:
+        """Whether the filter has received this signal too, waiting GRACE_S for it. The signal is
+        then cleared."""
         bit = 1 << number - 1
         deadline = time.monotonic() + GRACE_S
         while not (self._seen_by_former | self._pending(self.pid)) & bit:
@@ -87,7 +95,8 @@ class SignalFilter:
             time.sleep(POLL_S)
         while self._pending(self.pid) & bit:
             self._replace()
-            # Repeats that came meanwhile left no further trace in the signal filter.
+            # Repeats that came meanwhile left no further trace in the filter, so they are discarded
+            # here too.
             while signal.sigtimedwait({number}, 0):
                 pass
         self._seen_by_former &= ~bit

@@ -13,14 +13,17 @@ _TIMESPEC = struct.Struct("ll")
 _SIGINFO = struct.Struct("i4xi4xi108x")
 
 
-class Received(NamedTuple):
+class SignalInfo(NamedTuple):
+    """The fields of a `siginfo_t` that the supervisor needs."""
+
     number: int
     code: int  # si_code
     sender: int  # a pid
 
 
-def wait_for_signal(numbers: Iterable[int], timeout_s: float) -> Received | None:
-    """None if none came in time, or the wait was interrupted."""
+def wait_for_signal(numbers: Iterable[int], timeout_s: float) -> SignalInfo | None:
+    """Take one of these signals, which must be blocked. Return None if none came in time, or the
+    wait was interrupted."""
     import ctypes  # only now, so that it does not delay the job's start
 
     mask = _SIGSET.pack(sum(1 << number - 1 for number in numbers))
@@ -28,4 +31,4 @@ def wait_for_signal(numbers: Iterable[int], timeout_s: float) -> Received | None
     info = ctypes.create_string_buffer(_SIGINFO.size)
     if ctypes.CDLL(None).sigtimedwait(mask, info, timeout) < 0:
         return None
-    return Received(*_SIGINFO.unpack(info))
+    return SignalInfo(*_SIGINFO.unpack(info))

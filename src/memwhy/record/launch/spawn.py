@@ -1,4 +1,5 @@
-"""Starts the job as a shell would, and memwhy's own helpers out of the job's way."""
+"""Starts the job as a shell would, and starts memwhy's own helpers so that they stay out of its
+way."""
 
 import errno
 import os
@@ -7,12 +8,12 @@ import sys
 from collections.abc import Callable
 
 from memwhy.errors import CANNOT_RECORD, NOT_EXECUTABLE, NOT_FOUND, MemwhyError
-from memwhy.record.launch.environment import give_back_inheritance
+from memwhy.record.launch.environment import restore_inherited_state
 from memwhy.record.launch.signal_filter import is_signal_filter
 
 PR_SET_CHILD_SUBREAPER = 36
-# Other site packages' hooks still run, as an editable install needs its own. Each thread
-# of numpy's would reserve address space.
+# The code that starts a helper. The job's `sitecustomize` is skipped, but .pth hooks still run, as
+# an editable install needs its own. OpenBLAS gets one thread, as each would reserve address space.
 _HELPER = (
     "import site, sys; sys.modules['sitecustomize'] = None; site.main(); sys.path[:] = {path!r}; "
     "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'; from {module} import main; main()"
@@ -25,7 +26,7 @@ def _is_script(path: str) -> bool:
 
 
 def _exec(command: list[str], environment: dict[bytes, bytes]) -> int:
-    """Like execvp, but returns the errno."""
+    """Like execvp, but with this environment's PATH. Return the errno if every try fails."""
     search = os.fsdecode(environment.get(b"PATH", os.defpath.encode())).split(":")
     name = command[0]
     paths = [name] if "/" in name else [os.path.join(folder, name) for folder in search if name]
@@ -46,7 +47,8 @@ def _exec(command: list[str], environment: dict[bytes, bytes]) -> int:
     return cause
 
 
-def _refusal(name: str, cause: int) -> MemwhyError:
+def _exec_error(name: str, cause: int) -> MemwhyError:
+    """Return the error for a command that could not be run. `cause` is the errno."""
     if cause == errno.ENOENT and "/" in name and os.path.exists(name):
         return MemwhyError(
             f"cannot run {name!r}: its interpreter is missing. Check its #! line, and that it "
@@ -68,7 +70,8 @@ def start_job(
     blocked: set[int],
     before_exec: Callable[[], None] | None,
 ) -> int:
-    """The job keeps this process's descriptors and group, and gets its first signal mask."""
+    """Start the command and return its pid, or raise MemwhyError if it cannot be run. The job
+    inherits this process's descriptors and process group, and gets `blocked` as its signal mask."""
     ignored_children = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
     try:
         failure, failure_report = os.pipe()
@@ -81,7 +84,7 @@ def start_job(
         try:
             if before_exec:
                 before_exec()
-            give_back_inheritance(environment)
+            restore_inherited_state(environment)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
             if ignored_children:
@@ -95,7 +98,7 @@ def start_job(
     os.close(failure)
     if cause:
         os.waitpid(pid, 0)
-        raise _refusal(command[0], cause[0])
+        raise _exec_error(command[0], cause[0])
     return pid
 
 
@@ -107,13 +110,15 @@ def adopt_orphans() -> None:
 
 
 def reserve_closed_streams() -> None:
-    """Or a file of ours would take the place of a closed stderr. The job finds them closed."""
+    """Open /dev/null in place of closed standard streams, or a file of memwhy's would become
+    stderr. They close on exec, so the job still finds them closed."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)
 
 
 def is_descendant(pid: int) -> bool:
+    """Whether a process descends from this one."""
     from memwhy.probes.proc import read_stat
 
     while pid and (stat := read_stat(pid)):
@@ -123,7 +128,8 @@ def is_descendant(pid: int) -> bool:
 
 
 def release_inherited_descriptors() -> None:
-    """If the job closes a pipe, its other end must see that. Only stderr is still needed."""
+    """Close the supervisor's copies of the job's descriptors, except stderr. If the job closes a
+    pipe, the other end must see that."""
     null = os.open(os.devnull, os.O_RDWR)
     for fd in map(int, os.listdir("/proc/self/fd")):
         try:
@@ -137,11 +143,13 @@ def release_inherited_descriptors() -> None:
 
 
 def helper_command(module: str, *arguments: str) -> list[str]:
+    """Return the command that runs `main` of one of memwhy's modules in an isolated Python."""
     return [sys.executable, "-IS", "-c", _HELPER.format(path=sys.path, module=module), *arguments]
 
 
 def is_helper(pid: int, supervisor_pid: int) -> bool:
-    """For the recorder, which may come upon a new one before the supervisor has named it."""
+    """Whether a child of the supervisor is one of its helpers. The recorder may find a new one
+    before the supervisor has announced it."""
     from memwhy.probes.proc import read
 
     words = read(f"/proc/{pid}/cmdline") or b""
@@ -150,11 +158,13 @@ def is_helper(pid: int, supervisor_pid: int) -> bool:
 
 
 def start_helper(module: str, *arguments: str, descriptors: dict[int, int]) -> int:
-    return start_apart(helper_command(module, *arguments), descriptors)
+    """Run `main` of one of memwhy's modules in a new process, and return its pid. See
+    `start_detached`."""
+    return start_detached(helper_command(module, *arguments), descriptors)
 
 
-def start_apart(command: list[str], descriptors: dict[int, int]) -> int:
-    """Start a helper in a new session, free of what is meant for the job.
+def start_detached(command: list[str], descriptors: dict[int, int]) -> int:
+    """Start a helper in a new session and without LD_PRELOAD, and return its pid.
 
     `descriptors` maps the helper's numbers to ours. Its other standard streams are /dev/null.
     """

@@ -1,7 +1,8 @@
-"""`memwhy run` itself: a thin parent that passes on signals and the exit status.
+"""The supervisor, which is `memwhy run` itself: a thin parent that passes on signals and the exit
+status.
 
-All that can fail or stall happens in other processes. Once the job has started, nothing here
-may keep its status from the caller.
+All that can fail or stall, such as recording and reporting, happens in other processes. Once the
+job has started, nothing here may keep its status from the caller.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from memwhy import lifecycle
 from memwhy.errors import MemwhyError
 from memwhy.probes.launchers import find_place
 from memwhy.record.launch import report_election, spawn, workspace
-from memwhy.record.launch.closing import Closing
+from memwhy.record.launch.closing import JobShutdown
 from memwhy.record.launch.environment import job_environment
-from memwhy.record.launch.job import HANDLED, Job
+from memwhy.record.launch.job import HANDLED, SupervisedJob
 from memwhy.record.launch.link import Link, say
 from memwhy.record.launch.rendezvous import Seat, find_seat
 from memwhy.store import layout, staging
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from typing import Protocol
 
     class Companion(Protocol):
-        """What reads the recording as it grows. A host has one, beside its recorder."""
+        """A process that reads the recording as it grows: see `alerts.starter.Alerts`.
+        A host has one, beside its recorder."""
 
         def prepare(self) -> None: ...
         def start(self, folder: str, job_pid: int) -> int: ...
@@ -39,11 +41,12 @@ if TYPE_CHECKING:
 
 
 MAX_COMMAND_CHARS = 4096
-# For a last verdict, or a word on the run before, that is still on its way when all else is done.
+# The wait, when all else is done, for a last verdict or for the note on the previous run.
 COMPANION_WAIT_S = 5
 
 
 def _exit_like(status: int) -> int:
+    """Die of the job's signal if one killed it, or else return its exit code."""
     if not os.WIFSIGNALED(status):
         return os.WEXITSTATUS(status)
     number = os.WTERMSIG(status)
@@ -56,7 +59,8 @@ def _exit_like(status: int) -> int:
 
 
 def _shortened(command: list[str]) -> list[str]:
-    """The settings must fit in a pipe. Words are dropped whole, so that secrets stay maskable."""
+    """Cut the command so that the settings fit in a socket's buffer. Words are dropped whole, so
+    that secrets can still be recognised and masked."""
     room = MAX_COMMAND_CHARS
     for count, word in enumerate(command):
         if (room := room - len(word) - 1) < 0:
@@ -65,7 +69,8 @@ def _shortened(command: list[str]) -> list[str]:
 
 
 def _open_recording(seat: Seat, command: list[str], job_id: str | None, trace: bool) -> None:
-    """In a child, as the job's peak size would start from that of the code that this loads."""
+    """Write the recording's first record. A child does that, since the job's peak RSS starts from
+    this process's, and would include the code that it takes."""
     try:
         if pid := os.fork():
             os.waitpid(pid, 0)
@@ -86,6 +91,7 @@ def _open_recording(seat: Seat, command: list[str], job_id: str | None, trace: b
 def _with_profilers(
     environment: dict[bytes, bytes], profilers: tuple[str, ...], run: str
 ) -> dict[bytes, bytes]:
+    """Return the environment with the variables that turn on these runtimes' profilers."""
     from memwhy.probes.runtimes.profilers import with_profilers
 
     texts = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
@@ -110,6 +116,12 @@ def run(
     reports: bool = True,
     before_exec: Callable[[], None] | None = None,
 ) -> int:
+    """Run and record a command, and return the exit code for memwhy. If a signal kills the job,
+    this process dies of it too.
+
+    The options are those of `memwhy run`. `companion` gives verdicts meanwhile, `reports` prints
+    the report at the end, and `before_exec` is called in the job's process.
+    """
     blocked = set(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)))
     spawn.reserve_closed_streams()
     place = find_place(command) if job_id is None and reports else None
@@ -151,10 +163,10 @@ def run(
             workspace.remove(seat.workspace)
         raise
     spawn.release_inherited_descriptors()
-    job = Job(pid, link := Link(seat), follows)
+    job = SupervisedJob(pid, link := Link(seat), follows)
     if relay:
-        relay.start(pid, link.add_helper, lambda: link.tell(f"{lifecycle.TOPIC} {lifecycle.READY}"))
-        job.chores.append(relay.pass_on)
+        relay.start(pid, link.add_helper, lambda: link.send(f"{lifecycle.TOPIC} {lifecycle.READY}"))
+        job.wake_callbacks.append(relay.pass_on)
     settings: dict[str, object] = {
         "folder": seat.folder,
         "home": home,
@@ -173,33 +185,35 @@ def run(
         "started": seat.started,
         "started_wall": seat.started_wall,
     }
-    teller = None
+    last_run_pid = None
     try:
         link.start(settings, pid)
-        job.name_signal_filter()
+        job.register_signal_filter()
         if place:
             arguments = shown_run, str(parts), report_election.KILLED, "0"
             link.start_fallback_reporter(spawn.helper_command(report_election.__name__, *arguments))
         if companion:
             # A daemon's pid is not known, but signals to this one reach it.
             link.add_helper(companion.start(seat.folder, os.getpid() if follows else pid))
-            link.when_moved, link.when_news = companion.move_to, companion.wake
-        if reports and (before := layout.cut_short_before(shown_run)):
-            teller = spawn.start_helper("memwhy.alerts.last_run", before, descriptors={1: 2})
-            link.add_helper(teller)
+            link.on_moved, link.on_verdict_wanted = companion.move_to, companion.wake
+        if reports and (previous_run := layout.cut_short_before(shown_run)):
+            last_run_pid = spawn.start_helper(
+                "memwhy.alerts.last_run", previous_run, descriptors={1: 2}
+            )
+            link.add_helper(last_run_pid)
     except Exception as error:
         say(f"cannot start a helper: {error}. The job runs on without it.")
     status = job.wait(command, math.inf if for_s is None else started + for_s)
-    closing = Closing(job, link, shown_run, parts, reports, home)
+    shutdown = JobShutdown(job, link, shown_run, parts, reports, home)
     try:
         if relay:
             relay.pass_on()
-        closing.finish(bool(status), time.monotonic() - started)
-        closing.dismiss_reporter()
-        if teller:
-            closing.wait_for_helper(teller, COMPANION_WAIT_S)
+        shutdown.finish(bool(status), time.monotonic() - started)
+        shutdown.dismiss_reporter()
+        if last_run_pid:
+            shutdown.wait_for_helper(last_run_pid, COMPANION_WAIT_S)
         if companion:
-            companion.finish(closing.left_s(COMPANION_WAIT_S))
+            companion.finish(shutdown.left_s(COMPANION_WAIT_S))
     except Exception as error:
         say(f"cannot make the report: {error}. Try `memwhy report {link.final_run or recording}`.")
     link.dismiss_fallback_reporter()

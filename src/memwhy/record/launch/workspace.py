@@ -1,4 +1,5 @@
-"""The private, local folder that holds the tracers' tables while the job runs."""
+"""The *workspace*: a private, local folder that holds the tracers' tables and their FIFO of events
+while the job runs."""
 
 import errno
 import os
@@ -12,7 +13,7 @@ from memwhy.store import layout
 EVENTS = "events"
 # A container's /dev/shm is often 64 MiB, and the job may need all of it.
 ROOMY_SHM_BYTES = 1 << 30
-# Long enough for a starting supervisor to have opened its FIFO.
+# A younger workspace is never taken for abandoned: its supervisor may not have opened the FIFO yet.
 STALE_AFTER_S = 2
 MAX_PATH_BYTES = 300  # the tracer's buffer
 
@@ -22,6 +23,7 @@ def _prefix() -> str:
 
 
 def parents() -> list[str]:
+    """Return the folders in which a workspace may be created, the best first."""
     temporary = os.environ.get("TMPDIR", "")
     on_disk = ["/tmp", "/var/tmp"]
     if os.path.isabs(temporary) and len(os.fsencode(temporary)) < MAX_PATH_BYTES:
@@ -34,7 +36,8 @@ def parents() -> list[str]:
     return ["/dev/shm", *on_disk] if is_roomy else [*on_disk, "/dev/shm"]
 
 
-def _is_ours(path: str) -> bool:
+def _is_private_folder(path: str) -> bool:
+    """Whether a path is a folder that this user owns and that is closed to others."""
     status = os.lstat(path)
     # Once a user of the job has been let in, the group's bits show that user's rights.
     forbidden = 0o047 if status.st_mode & stat.S_ISVTX else 0o077
@@ -43,10 +46,11 @@ def _is_ours(path: str) -> bool:
 
 
 def private_folder(parent: str, name: str) -> str:
+    """Create or reuse a folder that only this user can write to. Raises MemwhyError."""
     path = os.path.join(parent, _prefix() + name)
     try:
         os.makedirs(path, 0o700, exist_ok=True)
-        if _is_ours(path):
+        if _is_private_folder(path):
             return path
         cause = "another user can write to it"
     except OSError as error:
@@ -55,6 +59,7 @@ def private_folder(parent: str, name: str) -> str:
 
 
 def open_events(path: str) -> int:
+    """Create a workspace's files, and return a descriptor of its FIFO."""
     try:
         os.mkfifo(f"{path}/{EVENTS}", 0o600)
     except FileExistsError:
@@ -65,7 +70,8 @@ def open_events(path: str) -> int:
 
 
 def pass_on_marks(path: str, folder: str) -> None:
-    """`memwhy.mark` writes here when the job can no longer reach the recording's own file."""
+    """Move marks from the workspace to the recording. `memwhy.mark` writes to the workspace when
+    the job can no longer reach the recording's own file."""
     spare = os.path.join(path, layout.MARKS)
     if os.path.exists(spare) and os.path.getsize(spare):
         with open(spare, "r+b") as source, open(os.path.join(folder, layout.MARKS), "ab") as marks:
@@ -75,7 +81,8 @@ def pass_on_marks(path: str, folder: str) -> None:
 
 
 def create() -> tuple[str, int] | None:
-    """Return the folder and the reading end of its FIFO, or None if no place is writable."""
+    """Create a workspace. Return its path and the reading end of its FIFO, or None if no place is
+    writable."""
     for parent in parents():
         path = os.path.join(parent, _prefix() + os.urandom(6).hex())
         try:
@@ -98,10 +105,11 @@ def remove(path: str) -> None:
 
 
 def _is_abandoned(path: str) -> bool:
-    """Its supervisor and recorder hold the FIFO open for as long as either lives."""
+    """Whether nobody reads a workspace's FIFO. Its supervisor and recorder hold that open for as
+    long as either lives."""
     fifo = f"{path}/{EVENTS}"
     try:
-        if _is_ours(path) and time.time() - os.lstat(fifo).st_ctime > STALE_AFTER_S:
+        if _is_private_folder(path) and time.time() - os.lstat(fifo).st_ctime > STALE_AFTER_S:
             os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
     except OSError as error:
         return error.errno == errno.ENXIO
@@ -109,7 +117,7 @@ def _is_abandoned(path: str) -> bool:
 
 
 def remove_abandoned() -> None:
-    """Clear away the tables of earlier runs whose supervisor and recorder were both killed."""
+    """Delete the workspaces of earlier runs whose supervisor and recorder were both killed."""
     for parent in parents():
         try:
             names = [name for name in os.listdir(parent) if name.startswith(_prefix())]

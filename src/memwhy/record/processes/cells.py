@@ -1,4 +1,8 @@
-"""The cells of a notebook. Their files do not exist: only the kernel has their text and numbers."""
+"""Names the notebook cells that stack frames are in, and reads their source.
+
+A cell's file does not exist on disk. Only the IPython kernel has its text and its number, so they
+are read from the kernel process's memory.
+"""
 
 import functools
 import re
@@ -18,17 +22,20 @@ if TYPE_CHECKING:
 
 # ipykernel names a cell for a hash of its text, and plain IPython for its number too.
 _CELL = re.compile(r"/ipykernel_\d+/(?P<hash>\d+)\.py$|^<ipython-input-(?P<number>\d+)-\w+>$")
-_WAY_TO_NUMBERS = ("InteractiveShell", "_instance", "compile", "_filename_map")
+# The attributes that lead from IPython's module to its dict of cell numbers.
+_PATH_TO_NUMBERS = ("InteractiveShell", "_instance", "compile", "_filename_map")
 MAX_READ_CHARS = 2048
 
 
 class _Kernel(NamedTuple):
+    """Where one IPython kernel keeps its cells."""
+
     python: "Python"
     lines: int  # the address of `linecache.cache`
-    numbers: int  # and of IPython's dict from each cell's file to its number
+    numbers: int  # the address of IPython's dict from each cell's file to its number
 
 
-def _find(memory: Memory) -> _Kernel:
+def _find_kernel(memory: Memory) -> _Kernel:
     # Only a notebook's recorder pays for these imports.
     from memwhy.holders.objects.python.roots import roots_of
 
@@ -36,23 +43,27 @@ def _find(memory: Memory) -> _Kernel:
     objects = roots.objects
     shell = roots.module("IPython.core.interactiveshell")
     lines = objects.attribute(roots.module("linecache"), "cache")
-    numbers = functools.reduce(objects.attribute, _WAY_TO_NUMBERS, shell)
+    numbers = functools.reduce(objects.attribute, _PATH_TO_NUMBERS, shell)
     return _Kernel(objects.python, lines, numbers)
 
 
-class Cells:
+class NotebookCells:
+    """Reads cells, if `may_read` allows reading the job's memory. `opener` opens a pid's memory
+    where this process may not."""
+
     def __init__(self, may_read: bool, opener: Opener | None) -> None:
         self._may_read, self._opener = may_read, opener
         self._kernels: dict[int, _Kernel] = {}
         self._titles: dict[str, str] = {}
 
     def _read(self, pid: int, file: str) -> tuple[int | None, list[str]]:
-        """The cell's number and its lines."""
+        """Return the cell's number and its lines. Raise `Unreadable` if the kernel cannot be
+        read."""
         from memwhy.holders.objects.python.objects import Objects
 
         with closing(LiveProcess.open(pid, opener=self._opener)) as memory:
             memory.refresh()
-            kernel = self._kernels[pid] = self._kernels.get(pid) or _find(memory)
+            kernel = self._kernels[pid] = self._kernels.get(pid) or _find_kernel(memory)
             objects = Objects(memory, kernel.python)
             # An entry of the cache is a size, a time, the lines and a name.
             lines = sum(map(objects.items, objects.items(objects.lookup(kernel.lines, file))), ())
@@ -60,14 +71,15 @@ class Cells:
             return objects.natural(objects.lookup(kernel.numbers, file)), texts
 
     def text_of(self, pid: int, file: str) -> str:
-        """Empty if the file is no cell, or cannot be read."""
+        """Return a cell's source, or an empty string if the file is no cell or cannot be read."""
         with suppress(Unreadable):
             if self._may_read and _CELL.search(file):
                 return "\n".join(self._read(pid, file)[1])
         return ""
 
     def named(self, frame: records.FrameRecord, pid: int) -> records.FrameRecord:
-        """A frame in a cell gets the name that IPython gives the cell, and its line's text."""
+        """Return a cell's frame with IPython's title for the cell, and the text of its line. Any
+        other frame is returned unchanged."""
         if not (cell := _CELL.search(frame.file)):
             return frame
         number, text = None, None
@@ -75,7 +87,9 @@ class Cells:
             if self._may_read:
                 number, lines = self._read(pid, frame.file)
                 text = shown_python_line(lines, frame.line or 0)
-        known = cell["number"] or number
-        title = f"Cell In[{known}]" if known is not None else f"Cell (id {cell['hash']})"
+        shown_number = cell["number"] or number
+        title = (
+            f"Cell In[{shown_number}]" if shown_number is not None else f"Cell (id {cell['hash']})"
+        )
         title = self._titles.setdefault(frame.file, title)
         return msgspec.structs.replace(frame, file=title, origin=origins.USER, source=text)

@@ -1,4 +1,8 @@
-"""How much of each large block and mapping is in memory: now, and when the process was largest."""
+"""Measures how much of each large block and mapping is resident, now and at the process's peak.
+
+The tracer knows only the size that was asked for, and untouched pages cost nothing. It lists each
+large allocation as a *span*, whose pages are looked up here in /proc/PID/pagemap.
+"""
 
 from collections import defaultdict
 from contextlib import closing
@@ -9,41 +13,47 @@ from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
 from memwhy.probes.tracer.table import Span
 
+# A Python arena up to this size is pymalloc's.
 MAX_ARENA_BYTES = 2 << 20
 
 
-class Unsure(NamedTuple):
-    """A span that is not known to be whole in memory, in the bytes that it stands for."""
+class PartialSpan(NamedTuple):
+    """A span that is not known to be fully resident. Sizes are scaled by the sample's weight."""
 
-    slot: int
+    slot: int  # of its site in the tracer's table
     missing_bytes: float  # when it was last measured; all of it if it never was
     most_bytes: float  # how much of that may have been touched since
     was_measured: bool = True
 
 
-class _Reading(NamedTuple):
+class _SpanReading(NamedTuple):
+    """The resident share of a span, and whether that had risen since the reading before."""
+
     share: float
     is_rising: bool
 
 
-def _as_born(span: Span) -> Span:
-    """The tracer fills in one field at exit."""
+def _without_exit_size(span: Span) -> Span:
+    """Return the span as it was while the process ran. The tracer fills in one field at exit."""
     return (*span[:4], 0, span[5]) if span[4] else span
 
 
 class Residency:
+    """The measurements of one process's spans."""
+
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self.even_pages = EvenPages()  # from the last smaps, for a kernel with no pagemap
-        self._full_blocks: set[Span] = set()
-        self._latest: dict[Span, _Reading] = {}
-        # The first readings after the peak of this epoch.
-        self._after_peak: tuple[int, dict[Span, _Reading]] = (-1, {})
+        self._full_blocks: set[Span] = set()  # fully resident, so never measured again
+        self._latest: dict[Span, _SpanReading] = {}
+        # The number of the tracer's latest peak, and the first readings after that peak.
+        self._after_peak: tuple[int, dict[Span, _SpanReading]] = (-1, {})
 
     def measure(
         self, header: table.Header, sites: list[table.Site], spans: set[Span]
     ) -> dict[int, float]:
-        """For each slot, the share of its spans that is not in memory."""
+        """Measure the spans, and return the share of each site's spans that is not resident, by the
+        site's slot. Raise OSError if pagemap cannot be read."""
         kinds = {each.slot: each.kind for each in sites if each.span_bytes}
         untouched: dict[int, float] = defaultdict(float)
         readings = {}
@@ -67,7 +77,7 @@ class Residency:
             elif kinds.get(slot) == "block" and IS_OFFERED:
                 full_blocks.add(span)
             before = self._latest.get(span)
-            readings[span] = _Reading(share, not before or share > before.share)
+            readings[span] = _SpanReading(share, not before or share > before.share)
         self._full_blocks, self._latest = full_blocks, readings
         if self._after_peak[0] != header.peak_epoch:
             self._after_peak = header.peak_epoch, readings
@@ -76,13 +86,19 @@ class Residency:
             weights[span[5]] += span[2]
         return {slot: missing / weights[slot] for slot, missing in untouched.items()}
 
-    def _unsure(self, spans: set[Span], exact: dict[Span, _Reading]) -> list[Unsure]:
-        """Those that are likeliest to have been touched come first: programs mostly fill one block
-        before they ask for the next, and what lay idle between two readings mostly stays so."""
+    def _partial_spans(
+        self, spans: set[Span], exact: dict[Span, _SpanReading]
+    ) -> list[PartialSpan]:
+        """Return the spans that are not fully resident. The readings in `exact` are taken as final.
+
+        The spans that are likeliest to have been touched since come first: programs mostly fill one
+        block before they ask for the next, and a span that was idle between two readings mostly
+        stays so.
+        """
         ranked = []
         for span in filter(table.is_sound, spans):
             _, size_bytes, weight_bytes, born_ns, exit_bytes, slot = span
-            known = _as_born(span)
+            known = _without_exit_size(span)
             reading = exact.get(known) or self._latest.get(known)
             if not reading and known in self._full_blocks:
                 continue
@@ -91,15 +107,17 @@ class Residency:
                 share = min(1, exit_bytes / size_bytes)
             missing_bytes = weight_bytes * (1 - share)
             most_bytes = 0 if exit_bytes or known in exact else missing_bytes
-            unsure = Unsure(slot, missing_bytes, most_bytes, bool(reading or exit_bytes))
-            ranked.append((bool(reading and not reading.is_rising), born_ns, unsure))
-        return [unsure for _, _, unsure in sorted(ranked) if unsure.missing_bytes]
+            partial = PartialSpan(slot, missing_bytes, most_bytes, bool(reading or exit_bytes))
+            ranked.append((bool(reading and not reading.is_rising), born_ns, partial))
+        return [partial for _, _, partial in sorted(ranked) if partial.missing_bytes]
 
-    def now(self, spans: set[Span]) -> list[Unsure]:
-        return self._unsure(spans, {})
+    def now(self, spans: set[Span]) -> list[PartialSpan]:
+        """Return those of `spans` that were not fully resident when they were last measured."""
+        return self._partial_spans(spans, {})
 
-    def at_peak(self, header: table.Header, spans: set[Span]) -> list[Unsure]:
-        """Of those that live on. The tracer measured the others as they were released."""
+    def at_peak(self, header: table.Header, spans: set[Span]) -> list[PartialSpan]:
+        """Return the live spans that were not fully resident at the peak. The tracer measured the
+        others as they were released."""
         epoch, readings = self._after_peak
         older = {span for span in spans if span[3] <= header.peak_ns}
-        return self._unsure(older, readings if epoch == header.peak_epoch else {})
+        return self._partial_spans(older, readings if epoch == header.peak_epoch else {})

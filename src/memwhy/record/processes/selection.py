@@ -1,4 +1,4 @@
-"""Keeps the set of chosen processes that already run, or of those in a cgroup."""
+"""The set of running processes that `memwhy watch` and `memwhy ps` record."""
 
 import os
 import time
@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 
 from memwhy.errors import MemwhyError
 from memwhy.probes import cgroup, proc
-from memwhy.record.processes.choice import Choice, can_be_chosen, hidden_hint
-from memwhy.record.processes.member import Member
-from memwhy.record.processes.tree import Tree
+from memwhy.record.processes.process_filter import ProcessFilter, can_be_chosen, hidden_hint
+from memwhy.record.processes.tracked_process import TrackedProcess
+from memwhy.record.processes.tree import ProcessTree
 
-# A young process may still call exec, and any may change its title or be moved to the cgroup.
+# A process that does not match is checked at every poll until it is this old, as it may still call
+# exec.
 SETTLED_MS = 2000
-LOOK_AGAIN_S = 5
+# All processes are checked again this often, as any may change its title or be moved to the cgroup.
+RECHECK_S = 5
 CGROUP_MOUNTS = ("/sys/fs/cgroup", "/sys/fs/cgroup/memory", "/sys/fs/cgroup/unified")
 
 
 def _cgroup_folder(path: str) -> str:
+    """Return the folder of a cgroup that is given by folder, or by its path in /proc/PID/cgroup."""
     for folder in (path, *(f"{mount}/{path}" for mount in CGROUP_MOUNTS)):
         if os.path.isfile(f"{folder}/cgroup.procs"):
             return os.path.abspath(folder)
@@ -25,8 +28,12 @@ def _cgroup_folder(path: str) -> str:
     )
 
 
-class Selection(Tree):
-    """`among` is the result of a `Choice` that has been made already."""
+class Selection(ProcessTree):
+    """The processes with the given pids, a command line that matches `name`, or a place in the
+    cgroup. Raises MemwhyError if there are none.
+
+    `among` has the start times, by pid, of processes that are already known to match.
+    """
 
     def __init__(
         self,
@@ -38,32 +45,33 @@ class Selection(Tree):
     ) -> None:
         self.started = time.monotonic()
         super().__init__(self.started)
-        self._choice = Choice(pids, name)
+        self._filter = ProcessFilter(pids, name)
         self._among = among
         self._folder = None if cgroup_path is None else _cgroup_folder(cgroup_path)
         self._in_cgroup: set[int] = set()
         self._with_children = with_children
-        self._look_again_s = 0.0
-        self._prepare()
-        self._found = super().discover()
-        if not self._found:
+        self._recheck_s = 0.0
+        self._prepare_search()
+        self._initial = super().discover()
+        if not self._initial:
             raise MemwhyError(self._why_empty())
 
     @property
-    def takes_newcomers(self) -> bool:
-        return bool(self._choice.pattern or self._folder)
+    def accepts_new_processes(self) -> bool:
+        """Whether a process that starts later can be selected in its own right."""
+        return bool(self._filter.pattern or self._folder)
 
     def _why_empty(self) -> str:
-        if self._choice.pattern:
+        if self._filter.pattern:
             hint = hidden_hint() or " Try the pattern with `pgrep -af`."
-            return f"no process matches --name {self._choice.pattern.pattern!r}.{hint}"
+            return f"no process matches --name {self._filter.pattern.pattern!r}.{hint}"
         if self._folder:
             hint = hidden_hint() or " Start the job first."
             return f"the cgroup {self._folder} holds no process.{hint}"
         return "there is no process to look at. Give a pid that is running, or --name."
 
     def limited_by(self) -> cgroup.Cgroup | None:
-        """The cgroup limit that all the processes share, if they do."""
+        """Return the memory cgroup that limits all the processes, if they share one."""
         if self._folder:
             return cgroup.tightest(self._folder)
         homes = {proc.read(f"/proc/{pid}/cgroup"): pid for pid in self.members}
@@ -73,29 +81,32 @@ class Selection(Tree):
     def _matches(self, pid: int, stat: proc.Stat) -> bool:
         if self._among is not None:
             return self._among.get(pid) == stat.start_ticks
-        return pid in self._in_cgroup if self._folder else self._choice.takes(pid, stat)
+        return pid in self._in_cgroup if self._folder else self._filter.matches(pid, stat)
 
-    def _is_ours(self, pid: int, stat: proc.Stat) -> bool:
-        # An older child was left to us by a shell's exec.
+    def _belongs(self, pid: int, stat: proc.Stat) -> bool:
+        # A child that is older than the recording is no helper: a shell started it, and then exec'd
+        # memwhy.
         is_helper = stat.parent_pid == os.getpid() and not self._is_older(stat)
         if is_helper or not can_be_chosen(pid, stat):
             return False
         return (self._with_children and stat.parent_pid in self.members) or self._matches(pid, stat)
 
-    def _is_stranger(self, stat: proc.Stat) -> bool:
+    def _is_unrelated(self, stat: proc.Stat) -> bool:
         return (time.monotonic() - self.started) * 1000 - self.start_ms(stat) > SETTLED_MS
 
-    def _prepare(self) -> None:
+    def _prepare_search(self) -> None:
+        """Read the cgroup's pids, and have rejected processes checked again if that is due."""
         in_cgroup = cgroup.members(self._folder) if self._folder else set()
-        is_due = self.takes_newcomers and time.monotonic() > self._look_again_s
-        if is_due or in_cgroup & self._strangers.keys():
-            self._strangers, self._last_pid = {}, b""
-            self._look_again_s = time.monotonic() + LOOK_AGAIN_S
+        is_due = self.accepts_new_processes and time.monotonic() > self._recheck_s
+        if is_due or in_cgroup & self._unrelated.keys():
+            self._unrelated, self._last_pid = {}, b""
+            self._recheck_s = time.monotonic() + RECHECK_S
         self._in_cgroup = in_cgroup
 
-    def discover(self) -> list[Member]:
-        if self._found:
-            found, self._found = self._found, []
+    def discover(self) -> list[TrackedProcess]:
+        """Return the processes that are new. The first call returns those of the initial search."""
+        if self._initial:
+            found, self._initial = self._initial, []
             return found
-        self._prepare()
+        self._prepare_search()
         return super().discover() if self._with_children else []

@@ -1,2 +1,2 @@
-"""The recorder process: its schedule, following the job, and which processes get records.
-It may import every other room of `record`."""
+"""The recorder process: its main loop, polling the job, and choosing which processes get records.
+This package may import every other sub-package of `record`."""

@@ -1,4 +1,7 @@
-"""Records processes that already run. Unless a profiler is asked for, it only reads /proc."""
+"""Records processes that are already running, for `memwhy watch` and `memwhy ps`.
+
+There is no tracer and no supervisor. Unless a profiler is asked for, only /proc is read.
+"""
 
 import signal
 import time
@@ -14,13 +17,13 @@ from memwhy.record.service.recorder import Recorder, Settings, prepare_process
 
 # Without --for, a service gets this long to come back before the watch ends.
 RESTART_WAIT_S = 5
-_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 # The other collectors need a tracer, the process's memory or a second poll. `ps` has none of these,
 # and is quicker for not importing them.
 PS_COLLECTORS = (Runtimes, DaskWorkers, Gpus)
 
 
-def _recorder(
+def _create_recorder(
     selection: Selection,
     folder: str,
     mode: str,
@@ -31,9 +34,10 @@ def _recorder(
     allowed: Mapping[str, int] | None = None,
     profilers: Collection[str] = (),
 ) -> Recorder:
+    """Return a recorder of the selected processes that writes into `folder`."""
     prepare_process()
     first = next(iter(selection.members.values()))
-    given = Settings(
+    settings = Settings(
         folder=folder,
         mode=mode,
         command=first.info.command,
@@ -45,7 +49,7 @@ def _recorder(
         started=selection.started,
         started_wall=time.time() - time.monotonic() + selection.started,
     )
-    return Recorder(given, selection, selection.limited_by(), collectors)
+    return Recorder(settings, selection, selection.limited_by(), collectors)
 
 
 def watch(
@@ -56,29 +60,37 @@ def watch(
     holders: bool,
     max_size_bytes: int | None,
     allowed: Mapping[str, int],
-    when_news: Callable[[], None] | None = None,
+    on_verdict_wanted: Callable[[], None] | None = None,
     profilers: Collection[str] = (),
 ) -> None:
-    """Ends when the time is up, the processes have gone, or a signal says so."""
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
+    """Record until `for_s` is up, the processes have gone, or a signal asks to stop.
+
+    `on_verdict_wanted` is called whenever something has happened that may change the verdict.
+    """
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     from memwhy.record.collectors.registry import COLLECTORS
 
     options = limit_bytes, holders, max_size_bytes, allowed, profilers
-    recorder = _recorder(selection, folder, "watch", COLLECTORS, *options)
+    recorder = _create_recorder(selection, folder, "watch", COLLECTORS, *options)
     end = selection.started + for_s if for_s else float("inf")
-    patience_s = (for_s or RESTART_WAIT_S) if selection.takes_newcomers else 0
+    restart_wait_s = (for_s or RESTART_WAIT_S) if selection.accepts_new_processes else 0
     last_seen = time.monotonic()
-    while (now := time.monotonic()) < end and (selection.members or now - last_seen < patience_s):
+    while (now := time.monotonic()) < end and (
+        selection.members or now - last_seen < restart_wait_s
+    ):
         last_seen = now if selection.members else last_seen
         sleep_s = recorder.step()
-        if when_news and recorder.take_news():
-            when_news()
-        if wait_for_signal(_ENDING, min(sleep_s, end - now)):
+        if on_verdict_wanted and recorder.take_verdict_request():
+            on_verdict_wanted()
+        if wait_for_signal(_STOP_SIGNALS, min(sleep_s, end - now)):
             break
-    recorder.last_look()
+    recorder.last_poll()
     recorder.finish()
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def look_once(selection: Selection, folder: str, smaps: Mapping[int, bytes] | None = None) -> None:
-    _recorder(selection, folder, "ps", PS_COLLECTORS).look_once(smaps)
+def record_once(
+    selection: Selection, folder: str, smaps: Mapping[int, bytes] | None = None
+) -> None:
+    """Record one reading of each selected process. `smaps` has files already read, by pid."""
+    _create_recorder(selection, folder, "ps", PS_COLLECTORS).record_once(smaps)

@@ -1,8 +1,8 @@
-"""Records the one look of `ps`, on two cores.
+"""Makes the recording that `memwhy ps` reports on: one reading of each process, on two cores.
 
-smaps come first. The kernel divides each page among those that map it, so every library that
-memwhy had loaded would make its other users seem smaller. The rest is left to a forked copy, while
-this process loads what the report needs.
+smaps are read first. PSS divides each page among the processes that map it, so every library that
+memwhy had already loaded would make its other users seem smaller. A forked child then writes the
+recording, while this process imports the report's code.
 """
 
 import os
@@ -10,47 +10,49 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from memwhy.probes.read_ahead import read_smaps
-from memwhy.record.processes.choice import Choice
+from memwhy.record.processes.process_filter import ProcessFilter
 
 
-def _side_by_side(in_copy: Callable[[], None], here: Callable[[], None]) -> None:
-    """The copy says nothing, whatever happens to it. Without a copy, neither is called."""
+def _run_in_parallel(in_child: Callable[[], None], in_parent: Callable[[], None]) -> None:
+    """Call `in_child` in a fork while `in_parent` runs here. The child's errors are not reported.
+    If the fork fails, neither is called."""
     try:
-        copy = os.fork()
+        child = os.fork()
     except OSError:
         return
-    if not copy:
+    if not child:
         try:
-            in_copy()
+            in_child()
         finally:
             os._exit(0)
     try:
-        here()
+        in_parent()
     finally:
         with suppress(ChildProcessError):  # SIGCHLD is ignored
-            os.waitpid(copy, 0)
+            os.waitpid(child, 0)
 
 
 def record(
     pids: Sequence[int], name: str | None, folder: str, meanwhile: Callable[[], None]
 ) -> str:
-    """Returns the recording, which is inside the folder."""
-    chosen = Choice(pids, name).running()
+    """Record the processes that `pids` or the pattern `name` select, and return the path of the
+    recording, which is inside `folder`. `meanwhile` may be called while that work goes on."""
+    chosen = ProcessFilter(pids, name).running()
     smaps = read_smaps(list(chosen))
     recording = f"{folder}/whole"
 
-    def look() -> None:
+    def write_recording() -> None:
         from memwhy.record.processes.selection import Selection
         from memwhy.record.service import attached
         from memwhy.store import layout
 
         selection = Selection(pids, name, None, with_children=False, among=chosen)
         draft = f"{folder}/{os.getpid()}"
-        attached.look_once(selection, layout.create_recorder_folder(draft, None), smaps)
+        attached.record_once(selection, layout.create_recorder_folder(draft, None), smaps)
         os.rename(draft, recording)
 
     if chosen and len(smaps) == len(chosen):
-        _side_by_side(look, meanwhile)
+        _run_in_parallel(write_recording, meanwhile)
     if not os.path.exists(recording):
-        look()  # what stopped the copy, if there was one, is reported from here
+        write_recording()  # if the child failed, the same error is raised here and reported
     return recording

@@ -1,4 +1,5 @@
-"""How the job stands now: its report so far, and the figures that alerts go by."""
+"""The job's live status: its report so far, and the further figures that alerts and metrics
+need."""
 
 import math
 from collections import Counter
@@ -15,18 +16,21 @@ from memwhy.model.report import Finding, PeakPart, Report, ReportedLimit
 
 
 @dataclass(frozen=True)
-class Standing:
+class LiveStatus:
+    """The result of one verdict on a recording that may still be growing."""
+
     report: Report
-    parts: tuple[PeakPart, ...]
-    uses: dict[ReportedLimit, float]  # as each limit counts, for those still in force
+    parts: tuple[PeakPart, ...]  # the job's memory now, by kind
+    uses: dict[ReportedLimit, float]  # the usage under each limit that is still in force
     running: frozenset[str]  # the ids of processes
     read_wall_s: float  # when the latest reading was taken
     is_live: bool
-    lengths: dict[tuple[str, Hashable], float]  # the latest, by process and holder
+    # Each container's latest length, by process and holder.
+    lengths: dict[tuple[str, Hashable], float]
     gpu_parts: dict[str, float] = field(default_factory=dict)  # by kind, over all its GPUs
 
     def entries_of(self, holder: Holder) -> float | None:
-        """A report has a container's length as the last walk found it."""
+        """Return a container's latest length. The report has only the length at the last walk."""
         lengths = (self.lengths.get((id_, key_of(holder))) for id_ in holder.processes)
         return max(filter(None, lengths), default=holder.entries)
 
@@ -34,23 +38,27 @@ class Standing:
     def problems(self) -> list[Finding]:
         return [each for each in self.report.findings if each.severity == "problem"]
 
-    def goes_on(self, finding: Finding) -> bool:
-        """False if its processes have ended, unless it was seen to pass from one to the next."""
+    def is_current(self, finding: Finding) -> bool:
+        """Whether a finding is current: one of its processes still runs, or it was seen to pass
+        from each worker to the next."""
         is_running = not finding.processes or not self.running.isdisjoint(finding.processes)
         return is_running or finding.carried_seconds is not None
 
     @property
     def growing(self) -> list[Finding]:
+        """The current problems that are growth."""
         rising = (x for x in self.problems if x.bytes_per_second or x.memory == "descriptors")
-        return [*filter(self.goes_on, rising)]
+        return [*filter(self.is_current, rising)]
 
     @property
     def seconds_to_limit(self) -> float | None:
+        """The time until that growth first reaches a limit, if it does."""
         times_s = (each.seconds_to_limit for each in self.growing)
         return min((time_s for time_s in times_s if time_s is not None), default=None)
 
 
 def _gpu_parts(job: Job, running: frozenset[str]) -> dict[str, float]:
+    """Return the running processes' GPU memory now, split into tensors, cache and other."""
     parts = Counter[str]()
     for gpu in job.gpus:
         parts["other"] += sum(int(x.at(math.inf)) for id_, x in gpu.held.items() if id_ in running)
@@ -63,14 +71,15 @@ def _gpu_parts(job: Job, running: frozenset[str]) -> dict[str, float]:
     return {kind: size for kind, size in parts.items() if size > 0}
 
 
-def standing_of(recording: Recording) -> Standing:
+def live_status_of(recording: Recording) -> LiveStatus:
+    """Diagnose a recording as it stands."""
     job = Job(recording)
     is_live = any(host.is_live for host in recording.hosts)
     # The last verdict is that of the whole run.
     running = frozenset(each.id for each in job.processes if not (is_live and each.has_ended))
     report = diagnose_job(job)
     named = {id_ for each in report.findings for x in each.holders for id_ in x.processes}
-    return Standing(
+    return LiveStatus(
         report=report,
         parts=parts_now(job),
         uses={

@@ -1,4 +1,5 @@
-"""One process of the job, and what is known of it so far."""
+"""One process of the job: its identity, its latest memory readings, and the recorder's notes on
+it."""
 
 import functools
 import os
@@ -13,10 +14,10 @@ from memwhy.probes import proc, settings
 from memwhy.probes.code import origins
 from memwhy.probes.smaps import Smaps
 from memwhy.probes.tracer import table
-from memwhy.record.processes.image import Image
+from memwhy.record.processes.image import TracedImage
 from memwhy.store import records
 
-MAX_TITLES = 12  # a server may put each request in its title
+MAX_TITLES = 12  # the most process titles that are kept: a server may set one for each request
 
 
 # Masking is slow, and sibling processes mostly have the same command line.
@@ -33,49 +34,60 @@ class DeviceUse(NamedTuple):
 
 
 @dataclass(eq=False)
-class Member:
+class TrackedProcess:
+    """A process that the recorder follows, from its discovery to its end.
+
+    `info` is its record. A process is *kept* once it is known to get records of its own: see
+    service/retention.py.
+    """
+
     handle: proc.Handle
     stat: proc.Stat
     info: records.ProcessRecord
-    parent: "Member | None"
-    # Until it has lived long enough to be kept, its writes wait here.
+    parent: "TrackedProcess | None"
+    # Its writes wait here until it is kept, and then this is None.
     backlog: list[Callable[[], None]] | None = field(default_factory=list)
-    written_info: records.ProcessRecord | None = None
-    memory: proc.Memory | None = None
-    raw_memory: proc.Memory | None = None  # with the tracer's own
+    written_info: records.ProcessRecord | None = None  # `info`, as last written
+    memory: proc.MemoryCounters | None = None  # at the last poll, without the tracer's own memory
+    raw_memory: proc.MemoryCounters | None = None  # the same, as the kernel gave it
     smaps: Smaps | None = None
-    image: Image | None = None
+    image: TracedImage | None = None  # the reader of its tracer's table
     program_started_ns: int = 0  # on the wall clock: its code was loaded no earlier. 0 if unknown
     environment: dict[str, str] = field(default_factory=dict)
-    own_pid: int = 0
-    status_name: bytes = b""
+    own_pid: int = 0  # in its own pid namespace
+    status_name: bytes = b""  # the Name line of `status`, at the last poll
     peak_rss_bytes: int = 0
-    peak_seen_bytes: int = 0  # by a reading, or by the last record of a peak
-    has_told_peak: bool = False  # its tracer does as it exits
+    peak_seen_bytes: int = 0  # the largest RSS in any reading or record of a peak
+    has_reported_peak: bool = False  # whether its tracer reported the peak at exit
     exit_status: int | None = None
     exit_s: float | None = None
-    refusal: records.RefusalRecord | None = None
-    was_found_running: bool = False
-    has_window: bool = False
+    refusal: records.RefusalRecord | None = None  # its last failed allocation
+    was_found_running: bool = False  # it is older than the recording
+    has_window: bool = False  # it has allocated an MPI shared-memory window
     opened_gpus: set[int] = field(default_factory=set)
-    # Each by the number that the process knows a CUDA device by.
+    # These three go by the number that the process knows a CUDA device by.
     devices: dict[int, DeviceUse] = field(default_factory=dict)
     device_counters: dict[int, DeviceCounter] = field(default_factory=dict)
-    devices_with_storages: set[int] = field(default_factory=set)  # which a walk can find
+    devices_with_storages: set[int] = field(default_factory=set)  # whose tensors a walk can find
     devices_read_s: float = 0
-    gpu_host_bytes: int = 0  # that a GPU's driver holds for it, outside its RSS
+    gpu_host_bytes: int = 0  # host memory that a GPU's driver holds for it, outside its RSS
     has_had_children: bool = False
-    has_new_kin: bool = False  # a fork since its last smaps has changed its share of their pages
+    has_outdated_pss: bool = False  # a fork in its family has outdated the PSS of its last smaps
     address_limit_bytes: int | None = None
-    interpreter: str | None = None
+    interpreter: str | None = None  # the path of its Python, if it runs one
     cpu_ms: int = -1  # at the last reading
     freezer_files: tuple[str, ...] | None = None  # looked up when it is first seen idle
-    smaps_cost_s: float = 0
-    swept: tuple[float, int, int] = (-1e9, 0, 0)  # time, faults and RSS at the last smaps
+    smaps_cost_s: float = 0  # the CPU time that its last smaps took to read
+    at_last_smaps: tuple[float, int, int] = (
+        -1e9,
+        0,
+        0,
+    )  # time, page faults and RSS at the last smaps
     _raw_command: list[str] = field(default_factory=list)
 
     @property
     def key(self) -> int:
+        """The id of the process in the recording. Unlike a pid, it is never reused."""
         return self.info.key
 
     @property
@@ -84,26 +96,31 @@ class Member:
 
     @property
     def first_command(self) -> list[str]:
-        """Redis overwrites its arguments before they can be read, so the tracer keeps a copy."""
+        """The original, unmasked command. Redis overwrites its arguments before they can be read,
+        so the tracer's copy is preferred."""
         return (self.image and self.image.first_command) or self._raw_command
 
     def write(self, action: Callable[[], None]) -> None:
+        """Run a write now if the process is kept, or else hold it back until it is."""
         if self.backlog is None:
             action()
         else:
             self.backlog.append(action)
 
     def add_gap(self, gap: str) -> None:
+        """Note the code of something that cannot be recorded of this process."""
         if gap not in self.info.gaps:
             self.info.gaps = [*self.info.gaps, gap]
 
     def drop_image(self) -> None:
+        """Close and delete the tracer's table, if there is one."""
         if self.image:
             self.image.table.close()
             remove_table(self.image.table.path)
         self.image = None
 
     def _read_command(self, is_new_program: bool) -> None:
+        """Read the command line. If it has changed without an exec, it is a process title."""
         command = self.handle.command()
         if not command or command == self._raw_command:
             return
@@ -116,6 +133,7 @@ class Member:
             self.info.titles = [*self.info.titles, title]
 
     def _read_program(self) -> None:
+        """Read the executable's path and the environment."""
         info = self.info
         info.executable = proc.text(os.fsencode(self.handle.link("exe") or ""))
         # A forked child's copy may have been overwritten by its parent's process title.
@@ -129,14 +147,17 @@ class Member:
             info.settings = settings.memory_settings(environment)
 
     def identify(self, is_first: bool = False) -> bool:
-        """Read who the process is. Returns whether it has run another program since."""
+        """Read the process's name, command and environment into `info`. Return whether it has
+        called exec since the last time."""
         stat = proc.read_stat(self.handle.pid)
         if stat is None or stat.start_ticks != self.stat.start_ticks or stat.state in "ZX":
             return False
         has_execed = stat.image != self.stat.image or stat.is_fork != self.stat.is_fork
-        has_execed &= bool(self.handle.command())  # an ending process loses both
+        # An exiting process also changes, but has no command.
+        has_execed &= bool(self.handle.command())
         if has_execed and self.stat.is_fork:
-            self.peak_rss_bytes = self.peak_seen_bytes = 0  # that was its parent's memory
+            # The peak so far was its parent's memory.
+            self.peak_rss_bytes = self.peak_seen_bytes = 0
         self.stat = stat
         self.info.name = stat.name
         self.info.is_fork = stat.is_fork
@@ -154,8 +175,9 @@ class Member:
             )
         return has_execed
 
-    def _split(self, raw: proc.Memory) -> proc.Memory:
-        """The last smaps say how much of the sum is not anonymous."""
+    def _split(self, raw: proc.MemoryCounters) -> proc.MemoryCounters:
+        """Split a bare RSS, which is all that some kernels give, into anonymous, file and shared
+        memory by the last smaps."""
         self.add_gap("coarse-kernel")
         if not self.smaps:
             return raw
@@ -167,9 +189,9 @@ class Member:
             anonymous=rss - file - shared, file=file, shared=shared, peak_rss=peak_rss
         )
 
-    def _with_huge_pages(self, memory: proc.Memory) -> proc.Memory:
-        """`status` does not say whose they are. Until smaps do, they pass for shared, as private
-        ones would be counted in every process."""
+    def _with_huge_pages(self, memory: proc.MemoryCounters) -> proc.MemoryCounters:
+        """Add hugetlb pages to the counters. `status` does not say whether they are private. Until
+        smaps do, they count as shared, since private ones would be added up over every process."""
         private = min(memory.huge, self.smaps.huge_private) if self.smaps else 0
         if private and self.smaps and not self.smaps.has_shared_huge:
             private = memory.huge
@@ -178,8 +200,8 @@ class Member:
         )
 
     def _without_tracer(
-        self, raw: proc.Memory, image: Image, tables_are_shared: bool
-    ) -> proc.Memory:
+        self, raw: proc.MemoryCounters, image: TracedImage, tables_are_shared: bool
+    ) -> proc.MemoryCounters:
         """Subtract the tracer's table, and the extra size of the Python objects that it samples."""
         header, before = image.header, self.raw_memory
         # The table can only have grown if the RSS counter that it is charged to has changed.
@@ -192,7 +214,8 @@ class Member:
             return raw
         table_bytes = header.own_bytes
         promoted_bytes = header.promoted_objects * table.PROMOTED_OBJECT_BYTES
-        return proc.Memory(  # `_replace` takes three times as long, and this runs at every poll
+        # This runs at every poll, and `_replace` is slow.
+        return proc.MemoryCounters(
             max(0, raw.anonymous - promoted_bytes),
             raw.file if tables_are_shared else max(0, raw.file - table_bytes),
             max(0, raw.shared - table_bytes) if tables_are_shared else raw.shared,
@@ -204,11 +227,14 @@ class Member:
             raw.huge,
         )
 
-    def read_memory(self, tables_are_shared: bool) -> proc.Memory | None:
-        """The process's memory without the tracer's own."""
-        raw = memory = self.handle.memory()
-        if raw is None or memory is None:
+    def read_memory(self, tables_are_shared: bool) -> proc.MemoryCounters | None:
+        """Read and return the memory counters, without the tracer's own memory. Return None if the
+        process has ended. `tables_are_shared` says that tables are on a tmpfs, and so count as
+        shared memory and not as files."""
+        raw = self.handle.memory()
+        if raw is None:
             return None
+        memory = raw
         if not raw.is_split:
             memory = self._split(raw)
         elif self.image:
@@ -221,7 +247,8 @@ class Member:
         return memory
 
     def _find_interpreter(self) -> str | None:
-        """The path that started this Python. Unlike the executable, it leads to its venv."""
+        """Return the path that started this Python, or None for any other program. Unlike the
+        executable, that path leads to the virtual environment."""
         if origins.of_binary(self.info.executable) != origins.INTERPRETER:
             return None
         typed = self.info.command[0] if self.info.command else ""
@@ -238,7 +265,5 @@ class Member:
 
 
 def remove_table(path: str) -> None:
-    try:
+    with suppress(OSError):
         os.unlink(path)
-    except OSError:
-        pass

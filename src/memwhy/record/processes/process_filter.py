@@ -1,5 +1,7 @@
-"""Which processes the user means, by pid or by command line. `ps` needs this before all else, so it
-imports little."""
+"""Finds the processes that the user means, by pid or by a pattern over the command line.
+
+`memwhy ps` needs this before it reads smaps, so the module imports little.
+"""
 
 import os
 import re
@@ -8,12 +10,14 @@ from collections.abc import Sequence
 from memwhy.errors import MemwhyError
 from memwhy.probes import proc
 
-# The pattern is in our own command line, and in that of a shell or sudo that started us.
+# Matches memwhy's own command line, and that of a shell or sudo that started it. Those contain the
+# user's pattern, and must not be selected for it.
 _OURSELVES = re.compile(r"(^|[ /])memwhy(\.\w+)* (watch|ps)\b|from memwhy\.")
 _AS_OWNER = "Run as that user, or with sudo."
 
 
 def hidden_hint() -> str:
+    """Return a sentence for an error message if /proc is mounted with hidepid, or else nothing."""
     is_hidden = re.search(rb" /proc proc \S*hidepid=[^0o]", proc.read("/proc/mounts") or b"")
     return f" /proc hides other users' processes here. {_AS_OWNER}" if is_hidden else ""
 
@@ -28,8 +32,9 @@ def _exists(pid: int) -> bool:
     return True
 
 
-def _checked(pid: int) -> tuple[int, int]:
-    """The process's pid, given that of any of its threads, and its start time."""
+def _check_readable(pid: int) -> tuple[int, int]:
+    """Return the pid and start time of a process, given the id of any of its threads. Raise
+    MemwhyError, with the way out, if its memory cannot be read."""
     cannot = f"cannot read the memory of pid {pid}"
     leader = proc.leader_of(pid)
     stat = proc.read_stat(leader) if leader else None
@@ -53,7 +58,7 @@ def _checked(pid: int) -> tuple[int, int]:
     return leader, stat.start_ticks
 
 
-def _compiled(name: str) -> re.Pattern[str]:
+def _compile_pattern(name: str) -> re.Pattern[str]:
     try:
         return re.compile(name)
     except re.error as error:
@@ -63,14 +68,15 @@ def _compiled(name: str) -> re.Pattern[str]:
         ) from None
 
 
-class Choice:
-    """With nothing to choose by, it takes the user's own processes."""
+class ProcessFilter:
+    """Selects the given pids, or the processes whose command line matches `name`. With neither, it
+    selects the user's own processes."""
 
     def __init__(self, pids: Sequence[int], name: str | None) -> None:
-        self.pids = dict(map(_checked, pids))
-        self.pattern = None if name is None else _compiled(name)
+        self.pids = dict(map(_check_readable, pids))  # each with its start time
+        self.pattern = None if name is None else _compile_pattern(name)
 
-    def takes(self, pid: int, stat: proc.Stat) -> bool:
+    def matches(self, pid: int, stat: proc.Stat) -> bool:
         if self.pattern:
             data = proc.read(f"/proc/{pid}/cmdline") or b""
             line = os.fsdecode(data.rstrip(b"\0").replace(b"\0", b" ")) or stat.name
@@ -80,14 +86,15 @@ class Choice:
         return proc.owner_of(pid) == os.geteuid()
 
     def running(self) -> dict[int, int]:
-        """The start time of each, by its pid."""
+        """Return the start time of each running process that matches, by pid."""
         stats = {pid: proc.read_stat(pid) for pid in self.pids or proc.list_pids()}
         return {
             pid: stat.start_ticks
             for pid, stat in stats.items()
-            if stat and can_be_chosen(pid, stat) and self.takes(pid, stat)
+            if stat and can_be_chosen(pid, stat) and self.matches(pid, stat)
         }
 
 
 def can_be_chosen(pid: int, stat: proc.Stat) -> bool:
+    """Whether a process may be recorded at all: it is neither this one nor a kernel thread."""
     return pid != os.getpid() and not stat.is_kernel_thread
