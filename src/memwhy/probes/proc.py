@@ -20,7 +20,7 @@ STATUS_BYTES = 16384
 READ_BYTES = 65536
 
 _MEMORY = re.compile(
-    rb"\nVmPeak:\s*(\d+) kB\nVmSize:\s*(\d+)(?:.*\n)+?VmHWM:\s*(\d+)(?:.*\n)+?RssAnon:\s*(\d+) kB"
+    rb"\nVmSize:\s*(\d+)(?:.*\n)+?VmHWM:\s*(\d+)(?:.*\n)+?RssAnon:\s*(\d+) kB"
     rb"\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+)(?:.*\n)+?VmSwap:\s*(\d+) kB"
     rb"(?:\nHugetlbPages:\s*(\d+))?(?:.*\n)+?Threads:\s*(\d+)"
 )
@@ -60,7 +60,6 @@ class MemoryCounters(NamedTuple):
     virtual: int
     threads: int
     peak_rss: int
-    peak_virtual: int
     huge: int = 0  # hugetlb pages, which are in none of the above
     is_split: bool = True  # if false, the whole RSS is counted under `anonymous`
 
@@ -193,9 +192,7 @@ def _unsplit_memory(status: bytes) -> MemoryCounters | None:
     kib = (rss, 0, 0, found.get("VmSwap", 0), virtual, found.get("VmHWM", rss))
     anonymous, file, shared, swapped, virtual, peak = (each << 10 for each in kib)
     threads = found.get("Threads", 1)
-    return MemoryCounters(
-        anonymous, file, shared, swapped, virtual, threads, peak, virtual, is_split=False
-    )
+    return MemoryCounters(anonymous, file, shared, swapped, virtual, threads, peak, is_split=False)
 
 
 class Handle:
@@ -238,11 +235,11 @@ class Handle:
             return None
         if not match:
             return None
-        peak_virtual, virtual, peak, anonymous, file, shared, swapped, huge, threads = [
+        virtual, peak, anonymous, file, shared, swapped, huge, threads = [
             int(kib) << 10 for kib in match.groups(b"0")
         ]
         memory = MemoryCounters(
-            anonymous, file, shared, swapped, virtual, threads >> 10, peak, peak_virtual, huge
+            anonymous, file, shared, swapped, virtual, threads >> 10, peak, huge
         )
         self._parsed = match[0] + b"\n", memory
         return memory

@@ -18,8 +18,7 @@ def _debug_log_path(folder: str) -> str:
 
 
 class Failures:
-    """Counts errors by step and type, and passes their records to `write`. True if there were
-    any."""
+    """Counts errors by step and type, and passes their records to `write`."""
 
     def __init__(self, folder: str, write: Callable[[records.FailureRecord], None]) -> None:
         self._write = write
@@ -35,9 +34,6 @@ class Failures:
                 line = "%(asctime)s %(levelname)s %(message)s"
                 logging.basicConfig(filename=path, level=logging.DEBUG, format=line, force=True)
                 self._logger = logging.getLogger("memwhy")
-
-    def __bool__(self) -> bool:
-        return bool(self._counts)
 
     def log(self, message: str, *arguments: object) -> None:
         """Add a line to the debug log, if there is one."""

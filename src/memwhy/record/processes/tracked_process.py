@@ -223,7 +223,6 @@ class TrackedProcess:
             raw.virtual,
             raw.threads,
             max(0, raw.peak_rss - promoted_bytes - table_bytes),
-            raw.peak_virtual,
             raw.huge,
         )
 
