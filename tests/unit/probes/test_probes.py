@@ -265,3 +265,16 @@ def test_ranges_fetched_together_measure_the_same_as_one_by_one():
             expected = [reader.resident_bytes(*each) for each in ranges]
             assert reader.resident_bytes_of(ranges) == expected
     assert sum(expected) > 0
+
+
+def test_credit_for_new_processes_is_not_saved_for_later():
+    def can_afford(cpu_s, at_s):
+        polls = budget.Budget(0.002)
+        for _ in range(256):
+            polls.credit_new_process()
+        for now_s in range(at_s + 1):
+            polls.wait_s(now_s, 256)
+        polls.spend(cpu_s)
+        return polls.wait_s(at_s, 256) == 0
+
+    assert [can_afford(0.5, at_s=1), can_afford(0.5, at_s=60)] == [True, False]

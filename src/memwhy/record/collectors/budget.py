@@ -14,7 +14,8 @@ FEW_PROCESSES, MANY_PROCESSES, MANY_PROCESSES_FACTOR = 16, 256, 2.5
 # Start-up is when most changes, and a short job has nothing else. So a share starts with this
 # multiple added, which decays with this time constant.
 EARLY_FACTOR, EARLY_S = 8, 9
-# The CPU time that a budget starts with, and that each process adds. Credit is capped at their sum.
+# The CPU time that a budget starts with and may save up, and what each new process adds for its
+# first readings. What is left of the latter decays over EARLY_S.
 STARTING_CREDIT_S = 0.03
 CREDIT_PER_PROCESS_S = 0.003
 # A verdict needs this many rounds however young the run is, and a job with thousands of new stacks
@@ -43,8 +44,10 @@ class Budget:
         extra = max(0, process_count - FEW_PROCESSES) / (MANY_PROCESSES - FEW_PROCESSES)
         factor = 1 + (MANY_PROCESSES_FACTOR - 1) * extra + EARLY_FACTOR * math.exp(-now_s / EARLY_S)
         share = self.share * factor
-        most_s = STARTING_CREDIT_S + CREDIT_PER_PROCESS_S * process_count
-        self._credit_s = min(most_s, self._credit_s + (now_s - self._accrued_s) * share)
+        passed_s = now_s - self._accrued_s
+        surplus_s = min(self._credit_s - STARTING_CREDIT_S, CREDIT_PER_PROCESS_S * process_count)
+        most_s = STARTING_CREDIT_S + max(0, surplus_s) * math.exp(-passed_s / EARLY_S)
+        self._credit_s = min(most_s, self._credit_s + passed_s * share)
         self._accrued_s = now_s
         return max(0.0, -self._credit_s / share)
 
