@@ -47,7 +47,7 @@ class Gpus(Collector):
         super().__init__(context)
         self._writer = context.writer
         self._tree = context.tree
-        self._members = context.tree.members
+        self._processes = context.tree.members
         self._keep = context.keep
         self._to_ms = context.to_ms
         self._nvml = NvmlHelper() if gpu.has_nvml() else None
@@ -57,12 +57,13 @@ class Gpus(Collector):
         self._rounds = Rounds(DESCRIPTORS_SHARE, self._visit, self._end_round)
         self._settle_ms = UNKNOWN_MS
         self._devices: dict[str, records.GpuRecord] = {}  # by UUID
-        self._minors: dict[int, int | None] = {}
+        self._minors: dict[int, int | None] = {}  # each NVIDIA GPU's device minor, by its id
         self._clients: dict[int, list[drm.Client]] = {}  # by pid, in this round
-        # The rest are by a GPU's id first. The job's processes on it, by the driver's pid for them:
+        # The job's processes, by a GPU's id and then by the driver's pid for them.
         self._users: dict[int, dict[int, TrackedProcess]] = {}
-        self._outsiders: dict[tuple[int, int], int] = {}  # each pid's last recorded size
-        self._unknown: dict[int, dict[int, int]] = {}  # since when each pid has matched nothing
+        self._outsiders: dict[tuple[int, int], int] = {}  # the last recorded size, by GPU and pid
+        # By GPU, since when each pid has been listed without being the job's.
+        self._unknown: dict[int, dict[int, int]] = {}
         # The time and size of the recent readings of memory that no listed process explains.
         self._remainders: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._unseen_bytes: dict[int, int] = {}
@@ -115,7 +116,7 @@ class Gpus(Collector):
 
     def _end_round(self) -> None:
         """Write the usage of the DRM cards, from the statistics of this round."""
-        clients = {pid: self._clients[pid] for pid in self._members if pid in self._clients}
+        clients = {pid: self._clients[pid] for pid in self._processes if pid in self._clients}
         self._clients = {}
         host_bytes: Counter[int] = Counter()
         for device in drm.devices(clients):
@@ -123,14 +124,14 @@ class Gpus(Collector):
             host_bytes.update(sizes if device.is_host_memory else {})
             is_slight = device.is_host_memory and sum(sizes.values()) < LEAST_HOST_BYTES
             if device.uuid in self._devices or not is_slight:
-                self._write(device, self._to_ms(time.monotonic()), self._members.get)
-        for pid, process in self._members.items():
+                self._write(device, self._to_ms(time.monotonic()), self._processes.get)
+        for pid, process in self._processes.items():
             process.gpu_host_bytes = host_bytes[pid]
 
     def _process_for_nvml(self, pid: int) -> TrackedProcess | None:
         """Return the job's process that NVML means by `pid`. In a container NVML may give the
         host's pids, which can equal ours by chance, so there the process must have a GPU open."""
-        process = self._members.get(pid) or self._members.get(proc.leader_of(pid) or 0)
+        process = self._processes.get(pid) or self._processes.get(proc.leader_of(pid) or 0)
         if process and self._has_own_pids and self._has_nodes and not process.opened_gpus:
             self._visit(process)
             return process if process.opened_gpus else None
@@ -174,7 +175,7 @@ class Gpus(Collector):
         they ended."""
         former = self._users.get(record.id, {})
         owners = {pid: process for pid in sizes if (process := find(pid))}
-        running = {pid: m for pid, m in former.items() if self._members.get(m.handle.pid) is m}
+        running = {pid: m for pid, m in former.items() if self._processes.get(m.handle.pid) is m}
         totals = dict.fromkeys(running.values(), 0)
         for pid, process in owners.items():
             size = sizes[pid]
@@ -202,7 +203,7 @@ class Gpus(Collector):
             recent.popleft()
         size_bytes = min(size for _, size in recent)
         # An older driver lists nobody in a container, and then the rest may be the job's own.
-        if not self._users and any(record.id in m.opened_gpus for m in self._members.values()):
+        if not self._users and any(record.id in m.opened_gpus for m in self._processes.values()):
             size_bytes = min(size_bytes, self._unseen_bytes.get(record.id, 0))
         self._unseen_bytes[record.id] = size_bytes
         if size_bytes > max(UNSEEN_BYTES, UNSEEN_SHARE * (device.total_bytes or 0)):
@@ -236,7 +237,7 @@ class Gpus(Collector):
 
     def advance(self, now_s: float) -> float:
         self._read_nvml()
-        processes = self._members.values()
+        processes = self._processes.values()
         return (
             self._rounds.advance(now_s, DESCRIPTORS_S, processes, len(processes))
             if self._reads_descriptors
@@ -246,7 +247,7 @@ class Gpus(Collector):
     def record_once(self) -> None:
         self._settle_ms = 0
         self._read_nvml(PS_WAIT_S)
-        for process in self._members.values() if self._reads_descriptors else ():
+        for process in self._processes.values() if self._reads_descriptors else ():
             self._visit(process)
         self._end_round()
 

@@ -78,11 +78,7 @@ class TrackedProcess:
     cpu_ms: int = -1  # at the last reading
     freezer_files: tuple[str, ...] | None = None  # looked up when it is first seen idle
     smaps_cost_s: float = 0  # the CPU time that its last smaps took to read
-    at_last_smaps: tuple[float, int, int] = (
-        -1e9,
-        0,
-        0,
-    )  # time, page faults and RSS at the last smaps
+    at_last_smaps: tuple[float, int, int] = (-1e9, 0, 0)  # time, page faults and RSS
     _raw_command: list[str] = field(default_factory=list)
 
     @property
