@@ -126,7 +126,7 @@ def own_processes(supervisor: int) -> list[int]:
     listing = subprocess.check_output(["ps", "-ww", "-o", "pid=,args=", "--ppid", str(supervisor)])
     return [
         supervisor,
-        *(int(line.split()[0]) for line in listing.splitlines() if b"recorder" in line),
+        *(int(line.split()[0]) for line in listing.splitlines() if b"job_recorder" in line),
     ]
 
 

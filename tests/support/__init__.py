@@ -86,7 +86,7 @@ def children_of(pid):
 def recorder_of(supervisor):
     return wait_for(
         lambda: next(
-            (p for p, args in children_of(supervisor.pid).items() if "recorder" in args), None
+            (p for p, args in children_of(supervisor.pid).items() if "job_recorder" in args), None
         )
     )
 

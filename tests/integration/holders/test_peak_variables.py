@@ -1,11 +1,13 @@
 """The peak by variable: each `del` that is advised is applied, and must do what was promised."""
 
 import ast
+import mmap
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import MIB, PROGRAMS, memwhy, wait_for_process
@@ -50,19 +52,28 @@ def with_deletions(source, deletions):
     return "\n".join(lines) + "\n"
 
 
+def is_asleep(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "S"
+
+
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
 @pytest.fixture
 def seen_at_peak(start, finish, tmp_path):
-    """Runs a job that waits for its input at its peak, until the peak has been looked at."""
+    """Runs a job that waits for its input at its peak, until a snapshot has seen all of that."""
 
     def run(job, peak_bytes):
+        def is_seen(process):
+            is_waiting = is_asleep(process.pid)
+            snapshots = notes_on(process.notes, SNAPSHOT, Snapshot)
+            seen_bytes = max((note.body.size_bytes for note in snapshots), default=0)
+            least_bytes = max(0.9 * peak_bytes, 0.985 * resident_bytes(process.pid))
+            return is_waiting and seen_bytes > least_bytes
+
         supervisor = start(sys.executable, job)
-        wait_for_process(
-            tmp_path / "recording",
-            lambda process: any(
-                note.body.size_bytes > 0.9 * peak_bytes
-                for note in notes_on(process.notes, SNAPSHOT, Snapshot)
-            ),
-        )
+        wait_for_process(tmp_path / "recording", is_seen)
         return finish(supervisor)
 
     return run

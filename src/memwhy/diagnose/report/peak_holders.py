@@ -236,8 +236,12 @@ def _holders_and_deletions(
     snapshots = [(note, _holder_bytes_at_peak(process, note, held, peak_site)) for note in notes]
     if not snapshots:
         return [], []
+    snapshots = [pair for pair in snapshots if _is_near_peak(process, pair[0])] or snapshots
+    enough_bytes = (1 - LEAST_SHARE) * max(sum(sizes.values()) for _, sizes in snapshots)
+    # A snapshot that races with the process's exit still finds the holders, but not their last use.
     note, sizes = max(
-        snapshots, key=lambda pair: (_is_near_peak(process, pair[0]), sum(pair[1].values()))
+        (pair for pair in snapshots if sum(pair[1].values()) >= enough_bytes),
+        key=lambda pair: (len(pair[0].body.unneeded), sum(pair[1].values())),
     )
     unneeded = {
         each.holder: each

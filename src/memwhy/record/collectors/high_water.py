@@ -12,6 +12,9 @@ CLIMB_FACTOR = 1.3
 LEVEL_SHARE = 0.01
 # A size that has not risen for this long may well be the top.
 LASTING_S = 5
+# A snapshot may have caught a rise just short of its top, with a variable still half built. So a
+# size that has stood level for this long gets another, while this share of the budget is not spent.
+SETTLED_S, SETTLED_BUDGET_SHARE = 1, 0.25
 # Snapshots take this share of a core, plus the larger share until they have used an allowance.
 CPU_SHARE, EARLY_CPU_SHARE, ALLOWANCE_S = 0.0025, 0.5, 8
 
@@ -27,6 +30,7 @@ class HighWaterMark:
 
     least_bytes: int  # a smaller size is of no interest
     _snapshot_bytes: int = 0  # the size at the last snapshot
+    _snapshot_s: float = 0  # the time of that reading
     _size_bytes: int = 0
     _read_s: float = 0
     _risen_s: float = 0
@@ -44,13 +48,16 @@ class HighWaterMark:
         higher a high must be, so that some is left for the top."""
         has_lasted = self._read_s - self._risen_s >= LASTING_S
         factor = NEW_FACTOR + (0 if has_lasted else (CLIMB_FACTOR - NEW_FACTOR) * spent_share)
+        has_settled = self._snapshot_s < self._risen_s <= self._read_s - SETTLED_S
+        if has_settled and spent_share < SETTLED_BUDGET_SHARE:
+            factor = 1 + LEVEL_SHARE
         is_new = self._size_bytes >= max(self.least_bytes, factor * self._snapshot_bytes)
         return is_new and (
             self._is_level or self._size_bytes >= CLIMB_FACTOR * self._snapshot_bytes
         )
 
     def note_snapshot(self) -> None:
-        self._snapshot_bytes = self._size_bytes
+        self._snapshot_bytes, self._snapshot_s = self._size_bytes, self._read_s
 
     def note_postponed(self) -> None:
         """Note that the process was still importing, so this size is due again once it stands
