@@ -128,5 +128,8 @@ class Shares:
         return [column for column, site in enumerate(self.sites) if site.kind in kinds]
 
     def series(self, columns: list[int]) -> Series:
-        low, high = (rows[:, columns].sum(axis=1, dtype=float) for rows in (self.low, self.high))
+        if len(columns) == 1:  # the usual case, in which the sum would take most of the time
+            low, high = (rows[:, columns[0]].astype(float) for rows in (self.low, self.high))
+        else:
+            low, high = (x[:, columns].sum(axis=1, dtype=float) for x in (self.low, self.high))
         return Series(self.start_s, self.end_s, low, high)

@@ -6,6 +6,7 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO
 
 import msgspec
@@ -28,6 +29,7 @@ SEARCH_BYTES = 4096
 _encode = msgspec.msgpack.Encoder().encode
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _decode = msgspec.msgpack.Decoder(AnyRecord).decode
+_decode_all = msgspec.msgpack.Decoder(list[AnyRecord]).decode
 
 
 def _length_check(length: int) -> int:
@@ -39,6 +41,17 @@ def pack(records: Sequence[Record]) -> bytes:
     return (
         _HEAD.pack(SYNC, len(payload), _length_check(len(payload)), zlib.crc32(payload)) + payload
     )
+
+
+def _records_in(block: bytes) -> list[AnyRecord]:
+    """Decode a block, skipping any record of a type from a later release."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return _decode_all(block)
+    found = []
+    for part in _split(block):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            found.append(_decode(part))
+    return found
 
 
 class BlockWriter:
@@ -115,12 +128,8 @@ class BlockReader:
     def __iter__(self) -> Iterator[AnyRecord]:
         for payload in self._payloads():
             try:
-                parts = _split(zlib.decompressobj().decompress(payload, MAX_BLOCK_BYTES))
+                found = _records_in(zlib.decompressobj().decompress(payload, MAX_BLOCK_BYTES))
             except (zlib.error, msgspec.DecodeError, RecursionError):
                 self.is_damaged = True
                 continue
-            for part in parts:
-                try:
-                    yield _decode(part)
-                except (msgspec.DecodeError, UnicodeDecodeError):
-                    continue  # a type from a later release
+            yield from found

@@ -59,8 +59,8 @@ class RecorderFiles:
         self._facts: dict[int, dict[str, str]] = defaultdict(dict)
         self._failures: dict[tuple[str, str], int] = {}
         self._columns: dict[str, list[str]] = {}
-        self._rows: dict[tuple[int, str], list[records.Row]] = defaultdict(list)
-        self._share_rows: dict[tuple[int, str], list[records.ShareRow]] = defaultdict(list)
+        self._rows: dict[str, rows.ReadingRows] = defaultdict(rows.ReadingRows)
+        self._share_rows: dict[str, rows.SiteRows] = defaultdict(rows.SiteRows)
         self._offset_s = 0.0
         self._is_quick = not detail_bytes
         self._presence = coverage.Presence(folder)
@@ -83,11 +83,9 @@ class RecorderFiles:
     def _add(self, record: records.AnyRecord) -> None:
         match record:
             case records.ReadingsRecord():
-                for row in record.rows:
-                    self._rows[row.subject, record.gauge].append(row)
+                self._rows[record.gauge].add(record.rows)
             case records.SharesRecord():
-                for share_row in record.rows:
-                    self._share_rows[share_row.subject, record.gauge].append(share_row)
+                self._share_rows[record.gauge].add(record.rows)
             case records.FinishRecord():
                 self.finish = record
             case records.ColumnsRecord():
@@ -136,17 +134,15 @@ class RecorderFiles:
         return time_ms / 1000 + self._offset_s
 
     def _readings(self, kind: type[G], subject: int, gauge: str) -> G:
-        found = self._rows.pop((subject, gauge), [])
-        return rows.to_readings(kind, found, self._columns.get(gauge, []), self._offset_s)
+        return self._rows[gauge].take(subject, kind, self._columns.get(gauge, []), self._offset_s)
 
     def _shares(self, subject: int, gauge: str) -> Shares:
-        found = self._share_rows.pop((subject, gauge), [])
-        return rows.to_shares(found, self._stacks.site, self._offset_s)
+        return self._share_rows[gauge].take(subject, self._stacks.site, self._offset_s)
 
     def _other_gauges(self, key: int) -> dict[str, Readings]:
         """Those that are left once the gauges with a field of their own have been taken."""
         names = (name for name in self._columns if not name.startswith(records.ON_GPU))
-        return {n: self._readings(Readings, key, n) for n in names if (key, n) in self._rows}
+        return {n: self._readings(Readings, key, n) for n in names if key in self._rows[n].subjects}
 
     def _notes_of(self, key: int) -> tuple[Note[object], ...]:
         site = self._stacks.site
@@ -187,7 +183,8 @@ class RecorderFiles:
     def _end_ms(self, info: records.ProcessRecord) -> int:
         if info.key in self._ends:
             return self._ends[info.key].time_ms
-        return max((row.end_ms for row in self._rows[info.key, "memory"]), default=info.start_ms)
+        memory = self._rows["memory"]
+        return memory.extent_ms(info.key)[1] if info.key in memory.subjects else info.start_ms
 
     def _process(
         self, info: records.ProcessRecord, host: str, ids: dict[int, str], role: tuple[str, str]
@@ -247,9 +244,9 @@ class RecorderFiles:
 
     def _infos(self, start: records.StartRecord) -> list[records.ProcessRecord]:
         """If damage took a process's description, its readings are still worth having."""
-        for (key, gauge), found in list(self._rows.items()):
-            if gauge == "memory" and key not in self._processes:
-                first_ms = min(row.start_ms for row in found)
+        for key in self._rows["memory"].subjects:
+            if key not in self._processes:
+                first_ms, _ = self._rows["memory"].extent_ms(key)
                 self._processes[key] = records.ProcessRecord(
                     key=key, pid=0, start_ticks=key, start_ms=first_ms
                 )

@@ -11,6 +11,7 @@ from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.recording import Process
 from memwhy.model.report import Library
+from memwhy.model.sites import Site
 
 SETTLED_SHARE = 0.25
 _NAMES = {Kind.STACKS: "stack", Kind.FILE: "file", Kind.SHARED: "shared"}
@@ -35,6 +36,12 @@ def own_cost_bytes(process: Process, time_s: float) -> float:
     return max(0.0, anonymous - inherited.at(time_s)) if len(inherited) else 0
 
 
+@cached_weakly
+def _has_named_kind(site: Site) -> bool:
+    """Cached, since matching a stack against every runtime is slow and ranks share their sites."""
+    return bool(runtimes.kinds_of({site: 1}))
+
+
 def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
     """Its ledger, with each shared page divided among those that map it, so that processes can be
     added up."""
@@ -50,7 +57,8 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
     for part, (size,) in table.items():
         parts[(part.kind is Kind.RUNTIME and part.name) or _NAMES.get(part.kind, "heap")] += size
     # These have names of their own, but are not columns of the ledger.
-    named = [("heap", *pair) for pair in runtimes.kinds_of(held_at(process, time_s)).items()]
+    held = {site: size for site, size in held_at(process, time_s).items() if _has_named_kind(site)}
+    named = [("heap", *pair) for pair in runtimes.kinds_of(held).items()]
     named += [("file", "cuda-driver", round(detail.gpu_driver.at(time_s)))]
     named += [("shared", "cuda-pinned", round(detail.gpu_pinned.at(time_s)))]
     for whole, name, size in (each for each in named if each[-1]):

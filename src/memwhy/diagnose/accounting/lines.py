@@ -5,6 +5,7 @@ import numpy as np
 from memwhy import runtimes
 from memwhy.device import USAGE_GAUGE
 from memwhy.diagnose.accounting.attribution import lines_of
+from memwhy.diagnose.accounting.ledger import cached_weakly
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.holder import AGES, Births
 from memwhy.model.gauges import CudaUsage
@@ -37,9 +38,14 @@ def with_folds(shares: Shares, found: set[Site]) -> set[Site]:
     return found
 
 
+@cached_weakly
+def _is_start_up(site: Site) -> bool:
+    return site.is_import or runtimes.is_start_up(site)
+
+
 def start_up_sites(shares: Shares) -> set[Site]:
     """Those that import, load classes or compile."""
-    return with_folds(shares, {x for x in shares.sites if x.is_import or runtimes.is_start_up(x)})
+    return with_folds(shares, set(filter(_is_start_up, shares.sites)))
 
 
 def of_every_age(process: Process) -> set[Site]:

@@ -73,10 +73,15 @@ def _merged(spans: Sequence[Span]) -> Iterator[Span]:
 def _unread_with_job(host: Host) -> Iterator[Span]:
     """A scheduler stops the recorder along with the job, which leaves only a gap in the readings.
     The job may run for a moment at either end, so the measure is its own pace."""
-    for span in host.unread_s:
-        counts = [each.memory.cpu_ms for each in host.processes if len(each.memory.cpu_ms)]
-        inside_ms, length_s = sum(_gain(each, span) for each in counts), span[1] - span[0]
-        outside_ms = sum(_gain(each, (0, host.end_s)) for each in counts) - inside_ms
+    if not host.unread_s:
+        return
+    edges_s = np.array([(0, host.end_s), *host.unread_s])
+    used_ms = np.zeros(len(edges_s))
+    for cpu_ms in filter(None, (process.memory.cpu_ms for process in host.processes)):
+        used_ms += np.ptp(np.interp(edges_s, cpu_ms.start_s, cpu_ms.low), axis=1)
+    total_ms, *gaps_ms = used_ms.tolist()
+    for span, inside_ms in zip(host.unread_s, gaps_ms, strict=True):
+        outside_ms, length_s = total_ms - inside_ms, span[1] - span[0]
         is_slight = inside_ms * (host.end_s - length_s) < MINOR_SHARE * outside_ms * length_s
         if is_slight and span[1] < host.end_s:
             yield span
