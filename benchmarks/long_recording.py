@@ -17,10 +17,11 @@ from memwhy.store.ageing import room, spans
 from memwhy.units import DAY_S, MIB
 
 SITES, REGIONS, STACK_DEPTH, FRAMES = 60, 10, 40, 600
-LOOK_MS = 500
+POLL_MS = 500
 
 
 def define(site: int) -> records.SiteRecord:
+    """Return a site's record: a stack for the first SITES ids, and a mapped file for the rest."""
     if site > SITES:
         return records.SiteRecord(id=site, kind="file-region", name=f"/lib/lib{site}.so")
     frames = random.Random(site).sample(range(1, FRAMES), STACK_DEPTH)
@@ -28,15 +29,16 @@ def define(site: int) -> records.SiteRecord:
 
 
 def clock(end_ms: int, detail_ms: int) -> Iterator[int]:
+    """Yield the times of the readings: three to a span, and every poll in the last `detail_ms`."""
     now_ms = 0
     while now_ms < end_ms - detail_ms:
         yield now_ms
-        now_ms += max(LOOK_MS, spans.longest_ms(now_ms, end_ms, end_ms - now_ms) // 3)
-    yield from range(max(0, end_ms - detail_ms), end_ms, LOOK_MS)
+        now_ms += max(POLL_MS, spans.longest_ms(now_ms, end_ms, end_ms - now_ms) // 3)
+    yield from range(max(0, end_ms - detail_ms), end_ms, POLL_MS)
 
 
 def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: int) -> None:
-    chance = random.Random(host)
+    rng = random.Random(host)
     start = records.StartRecord(host=f"node{host}", boot_id=str(host), wall_s=0, command=["job"])
     out = writer.Writer(layout.create_recorder_folder(recording, "long"), start, define)
     for gauge, columns in GAUGES.items():
@@ -61,9 +63,9 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: in
         )
 
     def noisy(size_bytes: int) -> int:
-        return size_bytes + chance.randrange(256) * 4096
+        return size_bytes + rng.randrange(256) * 4096
 
-    levels = [10 * MIB + chance.randrange(MIB) for _ in range(100_000)]
+    levels = [10 * MIB + rng.randrange(MIB) for _ in range(100_000)]
     for tick, now_ms in enumerate(clock(end_ms, detail_ms)):
         is_tail = now_ms >= end_ms - detail_ms
         for key in range(1, ranks + 1):
@@ -79,7 +81,7 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: in
                 0,
             ]
             out.reading(key, "memory", now_ms, values)
-            sizes = chance.choices(levels, k=SITES + REGIONS)
+            sizes = rng.choices(levels, k=SITES + REGIONS)
             if not is_tail or tick % 3 == 0:
                 sites = {site + 1: (size, size) for site, size in enumerate(sizes[:SITES])}
                 out.shares(key, "sites", now_ms, sites | {1: (leaked + MIB, leaked + MIB)})
@@ -90,7 +92,8 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: in
                 out.reading(key, "detail", now_ms, sizes[: len(GAUGES["detail"])])
         out.reading(0, "job", now_ms, [ranks * (650 * MIB + now_ms * 20 // 8), ranks, 0, 0, 0, 0])
         out.flush(now_ms)
-        for _ in range(1 if is_tail else 100):  # in life, many looks lie between two of these
+        # A real recorder polls many times between two of these.
+        for _ in range(1 if is_tail else 100):
             out.make_room(now_ms)
     out.close(records.FinishRecord(time_ms=end_ms, status=0))
 

@@ -33,7 +33,7 @@ def open(path: str | PathLike[str], *more: str | PathLike[str]) -> Report:
 def compare(
     before: str | PathLike[str] | Report, after: str | PathLike[str] | Report
 ) -> Comparison:
-    """What changed between two runs, each a path or a result of `open`.
+    """Compare two runs, each given as a path or as a result of `open`.
 
     The result has the fields of `compare --json`.
     """
@@ -43,5 +43,5 @@ def compare(
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """For `%load_ext memwhy`."""
+    """Register the notebook magics. IPython calls this for `%load_ext memwhy`."""
     shell.extension_manager.load_extension("memwhy.notebook")

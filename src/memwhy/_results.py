@@ -1,4 +1,7 @@
-"""What `memwhy.open` and `memwhy.compare` return: the model, able to show itself."""
+"""The results of `memwhy.open` and `memwhy.compare`.
+
+They subclass the frozen model classes to add display in a terminal and in a notebook.
+"""
 
 import os
 from typing import Self
@@ -20,6 +23,7 @@ class Report(report.Report):
 
     @classmethod
     def _read(cls, *paths: str | os.PathLike[str]) -> Self:
+        """Load and diagnose the paths. The recording is kept, for display and for `compare`."""
         side = Side(load([os.fspath(path) for path in paths]))
         result = cls(**vars(side.report))
         object.__setattr__(result, "_side", side)
@@ -32,7 +36,7 @@ class Report(report.Report):
         return plain_text(describe(self, self._side.recording).sections())
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """A notebook is saved and passed on, so both forms are masked."""
+        """Return HTML and text for a notebook, both masked since notebooks are passed on."""
         recording = self._side.recording
         sections = Mask(recording).parts(describe(self, recording).sections(has_closing=False))
         return {"text/html": notebook_card(sections), "text/plain": plain_text(sections)}

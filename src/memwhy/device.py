@@ -1,32 +1,38 @@
-"""What is recorded of a process's CUDA devices. The names and fields are on disk."""
+"""The names and record types with which a process's CUDA memory is stored.
+
+The recorder writes them and the diagnosis reads them. They are on disk, so never change them.
+"""
 
 from dataclasses import dataclass
 
 from memwhy.holder import Count
 
 PYTORCH, TENSORFLOW = "PyTorch", "TensorFlow"
-# Each of these takes the device's number in its process. The first is a gauge, and the others are
-# the kinds of site for a framework's tensors and for direct calls to the CUDA runtime.
+# Each is formatted with the device's index in its process. The first names a gauge (a series of
+# readings). The others are the kinds of allocation site for a framework's tensors, and for direct
+# calls to the CUDA runtime.
 USAGE_GAUGE, TENSOR_SITES, DIRECT_SITES = "cuda-{}", "tensor:{}", "cuda:{}"
 USAGE_COLUMNS = ("used", "least", "most", "reserved", "interval")
 UNKNOWN = -1
 SITES_GAUGE = "device-sites"
-# The topics of the notes whose bodies follow.
+# The topics of the notes (one-off records) whose bodies are the three classes below.
 DEVICE, DEVICE_PEAK, DEVICE_REFUSAL = "cuda-device", "cuda-peak", "cuda-refusal"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """The last note for a number counts."""
+    """A CUDA device that a process uses. Of several notes with one index, the last applies."""
 
     index: int
-    framework: str | None = None  # whose allocator the figures are of
+    framework: str | None = None  # the framework whose allocator gave the figures
     uuid: str | None = None  # 32 hexadecimal digits
     is_traced: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class DevicePeak:
+    """A process's highest use of a device, and the allocation sites that held the memory."""
+
     index: int
     used_bytes: Count
     site_bytes: tuple[Count, ...]  # what each of the note's sites held then
@@ -34,10 +40,10 @@ class DevicePeak:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceRefusal:
-    """The note's first site made the request."""
+    """An allocation that failed on a device. The note's first site made the request."""
 
     index: int
-    ago_s: float
+    ago_s: float  # how long before the note was written
     count: int  # of the refusals so far
     size_bytes: Count
     used_bytes: Count

@@ -1,4 +1,9 @@
-"""What keeps memory, from the walker to the report. The field names are on disk and in the JSON."""
+"""The records that say what keeps memory alive, shared by the walker, the store and the report.
+
+A walk reads a process's heap from outside and follows pointers from its roots. A holder is the
+container or variable that keeps a set of blocks reachable. The results are stored as notes: one-off
+records with a topic and a body. Field names are on disk and in the JSON, so never change them.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +15,8 @@ from msgspec import Meta
 
 from memwhy.units import MAX_SIZE_BYTES
 
+# kept: reachable from a root. lost: nothing points to the blocks. cycle: only a reference cycle
+# keeps them. unsure: the walk could not tell.
 State = Literal["kept", "lost", "cycle", "unsure"]
 # A note with a size or a rate outside these bounds is damaged, and is skipped.
 Amount = Annotated[float, Meta(ge=-MAX_SIZE_BYTES, le=MAX_SIZE_BYTES)]
@@ -17,16 +24,16 @@ Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
 
 
 class Trait(StrEnum):
-    """What a walk saw of a holder, or on the way to what it keeps."""
+    """A fact that a walk saw on a holder or on the path to its objects. Cures depend on these."""
 
-    SHARED = "shared"  # it has a capacity, and its entries have other references too
-    SAME_OBJECTS = "same-objects"  # as the holder before it keeps, so it adds no bytes
+    SHARED = "shared"  # bounded, but its entries have other references too
+    SAME_OBJECTS = "same-objects"  # keeps the previous holder's objects, so adds no bytes
     STATIC_TABLE = "static-table"  # a native global with room for many pointers, as a cache has
-    PRIVATE = "private"  # the standard library or the interpreter made it, for its own use
+    PRIVATE = "private"  # internal to the standard library or the interpreter
     QUEUE = "queue"
-    CACHED_METHOD = "cached-method"  # its keys hold `self`
+    CACHED_METHOD = "cached-method"  # a cache whose keys refer to `self`
     WEAK = "weak"
-    OWN_KEYS = "own-keys"  # it is weak, but its values keep its keys alive
+    OWN_KEYS = "own-keys"  # a weak mapping whose values keep its keys alive
     SMALL_VIEW = "small-view"  # a numpy array with under half of its base's elements
     TENSOR_VIEW = "tensor-view"  # a tensor with under half of its storage's bytes
     GRAD_FN = "grad-fn"
@@ -42,14 +49,16 @@ class Role(StrEnum):
     PARAMETERS = "parameters"
     GRADIENTS = "gradients"
     OPTIMIZER = "optimizer-state"
-    ACTIVATIONS = "activations"  # that an autograd graph keeps for the backward pass
+    ACTIVATIONS = "activations"  # kept by an autograd graph for the backward pass
     OTHER = "other"
 
 
 SHARED, SAME_OBJECTS, STATIC_TABLE = Trait.SHARED, Trait.SAME_OBJECTS, Trait.STATIC_TABLE
-# With a type's name after it, the trait of a cycle through an object that the collector ignores.
+# A trait's prefix, followed by a type's name: the cycle passes through an object of that type,
+# which the GC does not track.
 NO_GC = "no-gc:"
-# A growing container's length is recorded under this name, with a number.
+# The names of gauges (series of readings): a growing container's length, formatted with a number;
+# the counts of the whole heap; and the lines at which the main thread was found.
 ENTRIES_GAUGE = "entries-{}"
 CENSUS_GAUGE = "census"
 POSITIONS_GAUGE = "positions"
@@ -57,25 +66,27 @@ POSITIONS_GAUGE = "positions"
 AGES = "ages"
 # The topics of the notes whose bodies are `Walked` and `Snapshot`. See `topic_on`.
 WALKED, SNAPSHOT = "holders", "snapshot"
-# From these sizes on, a new high gets a snapshot: of tensors on a device, and of a process.
+# A new high gets a snapshot of its holders from these sizes on: for a device's tensors, and for a
+# process.
 LEAST_TENSOR_BYTES, LEAST_PEAK_BYTES = 1 << 20, 80 << 20
 
 
 def topic_on(topic: str, device: int | None) -> str:
-    """What is said of a CUDA device has a topic, or a gauge, of its own. None is the host."""
+    """Return the name of a topic or a gauge for a CUDA device, or for the host if it is None."""
     return topic if device is None else f"{topic}-on-cuda-{device}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Holder:
-    """What points to a set of blocks. The path is names from the code, root first.
+    """A container or variable that keeps a set of blocks alive.
 
-    If they are `kept`, the path's first string names the container, or else the variable.
+    `path` has names from the code, root first. If the state is `kept`, its first string names the
+    container, or else the variable.
     """
 
     state: State
     path: tuple[str, ...] = ()
-    native_path: tuple[str, ...] = ()  # the whole way, where `path` leaves out an extension's part
+    native_path: tuple[str, ...] = ()  # the full path, if `path` omits an extension's part
     container_type: str | None = None
     entries: Count | None = None
     entries_per_second: Amount | None = None
@@ -89,7 +100,7 @@ class Holder:
     retained_bytes: Count | None = None
     bytes_per_second: Amount | None = None
     types: tuple[str, ...] = ()  # of every object from the root on, each with its module
-    traits: tuple[str, ...] = ()  # what else the walk saw that bears on the cure
+    traits: tuple[str, ...] = ()  # `Trait` values, from which the cure is chosen
     share: float = 0  # of a finding's growth, or of the heap
     processes: tuple[str, ...] = ()
 
@@ -100,14 +111,17 @@ class Holder:
 
 
 def with_shares(holders: Sequence[Holder]) -> tuple[Holder, ...]:
-    """Each with its share of what they gain together, in which every object counts once."""
+    """Set each holder's `share` of their combined growth. Shared objects count once."""
     total = sum(each.rate for each in holders if SAME_OBJECTS not in each.traits)
     return tuple(replace(each, share=round(min(1, each.rate / total), 3)) for each in holders)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TypeGrowth:
-    """A type that gained objects from census to census. Its bytes are the objects' own."""
+    """A type whose objects grew in number between two counts of the heap.
+
+    The bytes are those of the objects themselves, without what they refer to.
+    """
 
     name: str
     count: Count
@@ -117,17 +131,19 @@ class TypeGrowth:
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
-    """Of the bytes that one site has allocated, those that one holder keeps."""
+    """The bytes that one allocation site made and one holder keeps."""
 
-    holder: int  # a place among the note's holders
-    site: int  # and among its sites
+    holder: int  # an index into the note's holders
+    site: int  # an index into the note's sites
     size_bytes: Count
 
 
 @dataclass(frozen=True, kw_only=True)
 class Walked:
-    """The body of a `holders` note: what grew in one span, which began and ended so long before
-    the note was written. Fastest first."""
+    """The body of a `holders` note: the holders that grew over one interval, fastest first.
+
+    The interval's ends are in seconds before the note was written.
+    """
 
     began_ago_s: float
     ended_ago_s: float
@@ -141,7 +157,7 @@ class Walked:
 class Unneeded:
     """A variable that no later line reads. A `del` of it may follow `after_line`."""
 
-    holder: int  # a place among the note's holders
+    holder: int  # an index into the note's holders
     name: str
     file: str
     function: str
@@ -149,12 +165,12 @@ class Unneeded:
     after_line: Count
     is_after_block: bool
     freed_bytes: Count
-    next_turn_lines: tuple[int, int] | None = None  # of a loop, until it is bound again
+    next_turn_lines: tuple[int, int] | None = None  # a loop's lines before it is bound again
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    """Who held the memory at one moment, so long before the note was written. Largest first."""
+    """The holders of the memory `ago_s` before the note was written, largest first."""
 
     ago_s: float = 0
     size_bytes: Count
@@ -166,14 +182,17 @@ class Snapshot:
 
 @dataclass(frozen=True, kw_only=True)
 class Births:
-    """The body of an `ages` note. For each of the note's sites, the live bytes that were born in
-    each of several equal parts of the span before it, oldest first."""
+    """The body of an `ages` note: how old each allocation site's live blocks are.
+
+    The `span_s` before the note is cut into equal parts. For each of the note's sites, `born_bytes`
+    has the live bytes that were allocated in each part, oldest first.
+    """
 
     span_s: float
     born_bytes: tuple[tuple[Count, ...], ...]
 
 
 def allocator_of(path: str) -> str | None:
-    """The name of the allocator that a shared library is, if it is one that replaces malloc."""
+    """Return the allocator's name if the shared library at `path` replaces malloc."""
     found = re.search(r"/lib(jemalloc|tcmalloc|mimalloc)[^/]*$", path)
     return found[1] if found else None

@@ -1,2 +1,4 @@
 """Frozen, typed data: what was recorded, and what was found.
-It does no I/O, and imports only `units` and `errors`."""
+
+This package does no I/O, and imports only top-level modules such as `units` and `holder`.
+"""

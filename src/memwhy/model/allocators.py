@@ -1,4 +1,4 @@
-"""What to do about memory that no known allocator has."""
+"""The advice for a process whose memory is in no allocator that the heap walk knows."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from memwhy.holder import allocator_of
 
 
 def advice_on_allocators(libraries: Iterable[str]) -> str:
-    """`libraries` are the paths of those that the process has loaded."""
+    """Return that advice, given the paths of the libraries that the process has loaded."""
     if name := next(filter(None, map(allocator_of, libraries)), None):
         return f"If that is {name}, this build of it is not known: run once without {name}."
     return (

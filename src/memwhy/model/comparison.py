@@ -1,4 +1,4 @@
-"""What `compare` and `bisect` find. The fields are the JSON's."""
+"""The results of `compare` and `bisect`. Their fields are those of the JSON."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,15 +17,19 @@ Outcome = Literal["good", "bad", "skipped", "unclear"]
 
 @dataclass(frozen=True, kw_only=True)
 class GroupChange:
-    """The processes with one role, on both sides. `before_bytes` and `after_bytes` are the median
-    instance. Rates, `memory` and `libraries` are means per instance."""
+    """The processes with one role, compared between the two runs.
+
+    `before_bytes` and `after_bytes` are those of the median process, and `before_size` and
+    `after_size` count the processes. Rates, `memory` and `libraries` are means per process.
+    """
 
     name: str
     before_name: str | None
     change: Literal["higher", "lower", "same", "added", "removed"]
     measure: Measure
-    statistic: Statistic  # of the instances, that `change` is about
-    age_seconds: float | None  # at which sizes were taken, if the runs differ in length and grow
+    statistic: Statistic  # the statistic over the processes that `change` describes
+    # The age at which sizes were taken, if the runs grow and differ in length.
+    age_seconds: float | None
     before_bytes: int | None
     after_bytes: int | None
     before_largest_bytes: int | None
@@ -43,7 +47,7 @@ class GroupChange:
 
 @dataclass(frozen=True)
 class SiteChange(ReportedSite):
-    """A site whose `bytes` is its change, and may be negative."""
+    """An allocation site whose `bytes` is its change, and may be negative."""
 
     before_bytes: int
     after_bytes: int
@@ -52,8 +56,10 @@ class SiteChange(ReportedSite):
 
 @dataclass(frozen=True)
 class PeakChange:
-    """The whole job at its largest. `parts` are the changes in the report's `peak_parts`, and
-    the `sites` count all instances."""
+    """The change in the whole job's peak.
+
+    `parts` are the changes in the report's `peak_parts`, and `sites` are summed over all processes.
+    """
 
     before_bytes: int
     after_bytes: int
@@ -63,8 +69,10 @@ class PeakChange:
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
-    """The change that the verdict is about, over all instances. Its `parts` are changes too, and
-    add up to it."""
+    """The change that the verdict is about, summed over all processes.
+
+    Its `parts` are changes too, and add up to it.
+    """
 
     subject: Subject
     groups: tuple[str, ...]  # their names, if they are the subject
@@ -76,7 +84,7 @@ class Breakdown:
 
 @dataclass(frozen=True, kw_only=True)
 class HolderSide:
-    """The figures are means over the processes in which the holder was found."""
+    """A holder in one run. The figures are means over the processes in which it was found."""
 
     retained_bytes: int
     bytes_per_second: float
@@ -85,7 +93,7 @@ class HolderSide:
 
 @dataclass(frozen=True, kw_only=True)
 class HolderChange:
-    """A side is None if no walk or snapshot found the holder there, so its size is unknown."""
+    """A holder in both runs. A side is None if it was not found there, so its size is unknown."""
 
     state: State
     path: tuple[str, ...]
@@ -117,7 +125,7 @@ class HostChange:
 
 @dataclass(frozen=True, kw_only=True)
 class ProblemOutcome:
-    """What became of one problem of the first run."""
+    """Whether the second run cured one problem of the first."""
 
     summary: str
     outcome: CureState
@@ -143,13 +151,14 @@ class Comparison:
     gpu_peak: PeakChange | None = None  # its parts are tensors, cache and other
     breakdown: Breakdown | None = None
     holders: tuple[HolderChange, ...] = ()  # at the breakdown's moment
-    worse_problems: tuple[Finding, ...] = ()  # of the second side, which the first has more slowly
+    # The second run's, where the first has them more slowly.
+    worse_problems: tuple[Finding, ...] = ()
     duration_seconds: float | None = None  # of the longer side
 
 
 @dataclass(frozen=True)
 class Culprit:
-    """A package and its version, None if it was removed, or `commit` and its hash."""
+    """A package and its version (None if it was removed), or the name `commit` and a hash."""
 
     name: str
     value: str | None
@@ -167,7 +176,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Bisection:
-    """The end of a search. If `is_range`, the fault lies with one of the `culprits`."""
+    """The result of a search. If `is_range`, the fault lies with one of the `culprits`."""
 
     format: int = FORMAT
     summary: str

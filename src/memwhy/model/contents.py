@@ -1,4 +1,7 @@
-"""What `ps --holders` finds in a process's heap. Its fields are the JSON's: see docs/holders.md."""
+"""The result of `ps --holders`: what is in a process's heap, and what keeps it.
+
+The fields are those of the JSON: see docs/holders.md.
+"""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +13,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class TypeTotal:
-    """The objects themselves, without what they keep. Native types are estimated."""
+    """The objects of one type, without what they refer to. Native types are estimated."""
 
     name: str
     count: int
@@ -19,7 +22,7 @@ class TypeTotal:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuContents:
-    """What a framework has on one CUDA device. `roles` is None if its tensors were not found."""
+    """A framework's memory on one CUDA device. `roles` is None if its tensors were not found."""
 
     device: int
     framework: str
@@ -31,11 +34,14 @@ class GpuContents:
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessContents:
-    """The holders, `other_bytes` and `unplaced_bytes` add up to `live_bytes`."""
+    """One heap at one moment.
+
+    The holders, `other_bytes` and `unplaced_bytes` add up to `live_bytes`.
+    """
 
     pid: int
     name: str
-    managed_heap: str | None  # the runtime whose own heap, which cannot be read, has its objects
+    managed_heap: str | None  # the runtime, if its objects are in a heap that cannot be read
     core: str | None = None  # the file that it was read from
     rss_bytes: int | None  # a core file does not say
     live_bytes: int
@@ -50,7 +56,7 @@ class ProcessContents:
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessGains:
-    """What gained in both halves of some time."""
+    """The holders and types of a live process that grew in both halves of `seconds`."""
 
     pid: int
     name: str
@@ -70,7 +76,7 @@ class GrownHolder(Holder):
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessChange:
-    """From one core file to another. `types` has what each type gained."""
+    """The difference between two core files. `types` has what each type gained."""
 
     pid: int
     name: str

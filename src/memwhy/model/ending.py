@@ -8,8 +8,12 @@ How = Literal["success", "stopped", "interrupted", "failed", "out-of-memory", "r
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
-    """`stopped` is by --for, and `interrupted` by anyone else's request, such as Ctrl-C. The code
-    or the signal is that of the process that `summary` names, which is None if all went well."""
+    """How a job ended.
+
+    `stopped` means by --for, and `interrupted` by anyone else's request, such as Ctrl-C. The exit
+    code or the signal is that of the process that `summary` names. `summary` is None if all went
+    well.
+    """
 
     how: How
     exit_code: int | None = None

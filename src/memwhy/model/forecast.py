@@ -1,4 +1,4 @@
-"""What `forecast` foretells. Its fields are the JSON's: docs/forecast.md describes them."""
+"""The result of `forecast`. Its fields are those of the JSON: see docs/forecast.md."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,8 +19,11 @@ class MeasuredRun:
 
 @dataclass(frozen=True)
 class ForecastSite(ReportedSite):
-    """A line whose `bytes` is what it will hold in all processes. It grows as the `exponent`th
-    power of the ranks or the size, and held `measured_bytes` in the runs."""
+    """An allocating line whose `bytes` is what it is predicted to hold, in all processes.
+
+    It grows as the `exponent`th power of the ranks or the size, and held `measured_bytes` in the
+    runs.
+    """
 
     exponent: float
     measured_bytes: tuple[int, ...]
@@ -28,8 +31,10 @@ class ForecastSite(ReportedSite):
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """The whole job, on all its hosts, at `value` ranks or that size. Of GPU memory, it is the
-    process that needs most."""
+    """The predicted memory of the whole job, on all its hosts, at `value` ranks or that size.
+
+    For GPU memory, the figures are those of the process that needs most.
+    """
 
     format: int = FORMAT
     summary: str
@@ -45,4 +50,4 @@ class Forecast:
     runs: tuple[MeasuredRun, ...]
     memory: Literal["host", "gpu"] = "host"
     gpu_bytes: int | None = None  # the size of the GPU
-    largest_size: int | None = None  # that fits on it
+    largest_size: int | None = None  # the largest size that fits on that GPU

@@ -1,4 +1,4 @@
-"""The quantities that are read together, each as a typed column. docs/format.md defines them.
+"""The gauges: groups of quantities that are read together. docs/format.md defines each column.
 
 Sizes are bytes. A column that a recording lacks is an empty series: unknown, not zero.
 """
@@ -7,7 +7,7 @@ from memwhy.model.series import Column, Readings
 
 
 class ProcessMemory(Readings):
-    """One process, from the quick look at its `status`."""
+    """One process's sizes and CPU time, which are cheap to read from /proc at every poll."""
 
     anonymous = Column()
     file = Column()
@@ -20,7 +20,7 @@ class ProcessMemory(Readings):
 
 
 class Detail(Readings):
-    """One process, from its `smaps`, which are read less often."""
+    """One process's sizes from /proc/PID/smaps, which is costly and so is read less often."""
 
     pss = Column()
     private = Column()
@@ -41,7 +41,7 @@ class Detail(Readings):
 
 
 class TracedHeap(Readings):
-    """One process, from its tracer's samples."""
+    """One process's heap totals from the tracer, and its sampling `interval` in bytes."""
 
     blocks = Column()
     objects = Column()
@@ -63,6 +63,8 @@ class JobTotals(Readings):
 
 
 class HostUsage(Readings):
+    """The memory of the whole host, and of the job's cgroup."""
+
     available = Column()
     free = Column()
     shared = Column()
@@ -73,7 +75,7 @@ class HostUsage(Readings):
     cgroup_held = Column()
     cgroup_oom_kills = Column()
     cgroup_ooms = Column()
-    throttle_held = Column()  # what stands against memory.high
+    throttle_held = Column()  # the usage that counts against memory.high
     throttle_events = Column()
     cgroup_swap_free = Column()  # what it may still swap out, once it is at its limit
     # Only pasted text has these.
@@ -84,7 +86,7 @@ class HostUsage(Readings):
 
 
 class GpuUsage(Readings):
-    """A device. What one process has on it is only `used`."""
+    """A GPU as its driver reports it. The gauge for one process on it has only `used`."""
 
     used = Column()
     free = Column()
@@ -93,7 +95,7 @@ class GpuUsage(Readings):
 
 
 class CudaUsage(Readings):
-    """What one process has in use on one CUDA device: tensors, or else its direct allocations."""
+    """One process's use of one CUDA device: its tensors, or else its direct allocations."""
 
     used = Column()
     least = Column()  # since the reading before, if the process is traced
@@ -103,15 +105,17 @@ class CudaUsage(Readings):
 
 
 class Entries(Readings):
-    """A growing container's length, and 1 from when it was first seen to lose an entry."""
+    """A growing container's length. `removed` is 1 once it has been seen to lose an entry."""
 
     entries = Column()
     removed = Column()
 
 
 class Census(Readings):
-    """Each count of a heap's blocks. It is `conclusive`, or 1, if a steady gain would have been
-    named by then."""
+    """The live size at each census, which is a count of all of a heap's blocks.
+
+    `conclusive` is 1 if any steady growth would have been found and named by then.
+    """
 
     live = Column()
     conclusive = Column()

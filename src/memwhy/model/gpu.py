@@ -12,7 +12,7 @@ UNSEEN = "someone that memwhy cannot see"
 class Outsider:
     """A process that is not the job's, at its largest, and when it was first seen."""
 
-    pid: int | None  # None for what the processes that the driver lists do not explain
+    pid: int | None  # None for memory that no listed process explains
     name: str
     size_bytes: int
     since_s: float
@@ -20,6 +20,8 @@ class Outsider:
 
 @dataclass(frozen=True, eq=False)
 class Gpu:
+    """A GPU's readings from its driver, and the processes that used it."""
+
     host: str
     uuid: str
     name: str
@@ -28,11 +30,12 @@ class Gpu:
     used: Series = field(default_factory=Series)
     free: Series = field(default_factory=Series)
     outside: Series = field(default_factory=Series)  # held by processes that are not the job's
-    # By process id. One whose figure the driver withholds is only in `opened`.
+    # By process id: the bytes held, and when the GPU was opened. A process whose size the driver
+    # withholds is only in `opened`.
     held: Mapping[str, Series] = field(default_factory=dict)
     opened: Mapping[str, float] = field(default_factory=dict)
     outsiders: tuple[Outsider, ...] = ()
-    is_list_unclear: bool = False  # it was refused, or had pids that match no process here
+    is_list_unclear: bool = False  # the driver refused to list processes, or listed unknown pids
     shows_opening: bool = False  # whether a process that used it would be in `opened`
     hides_neighbours: bool = False  # the job is in a container, and others may be on the GPU
 

@@ -1,4 +1,4 @@
-"""How messages name sets of processes, limits and commands."""
+"""Formats sets of processes, limits and commands for messages."""
 
 import re
 import shlex
@@ -9,8 +9,9 @@ from memwhy.model.recording import Process
 from memwhy.model.report import ReportedLimit
 from memwhy.units import format_size
 
-MOST_RANGES = 4
-MOST_NAMES = 3
+# With more ranges of ranks, or more groups, a message gives only a count.
+MAX_RANGES = 4
+MAX_NAMES = 3
 # For each source: the limit's name after "the", and what happens when it is met.
 _LIMITS = {
     "host": ("host's {} of memory", "the host ({}) runs out of memory"),
@@ -26,28 +27,30 @@ _LIMITS = {
 
 
 def _limit_words(limit: ReportedLimit) -> list[str]:
+    """Return the limit's name, and a clause for what happens when it is reached."""
     value = format_size(limit.value) if limit.unit == "bytes" else f"{limit.value:,}"
     if limit.title:
-        setting = f"`{limit.setting}`" if limit.setting else ""
+        setting = f" (`{limit.setting}`)" if limit.setting else ""
         return [
-            f"{value} limit of {limit.title}" + f" ({setting})" * bool(setting),
-            f"{limit.title} reaches its limit of {value}" + f" ({setting})" * bool(setting),
+            f"{value} limit of {limit.title}{setting}",
+            f"{limit.title} reaches its limit of {value}{setting}",
         ]
     plain = "{} limit", "the job reaches its limit ({})"
     return [words.format(value) for words in _LIMITS.get(limit.source, plain)]
 
 
 def name_limit(limit: ReportedLimit) -> str:
-    """To follow "the", as in "the container's 2 GiB limit"."""
+    """Return the limit's name, to follow "the": "container's 2 GiB limit"."""
     return _limit_words(limit)[0]
 
 
 def meeting_of(limit: ReportedLimit) -> str:
-    """What happens at the limit, such as "the container (2 GiB) runs out of memory"."""
+    """Say what happens at the limit, such as "the container (2 GiB) runs out of memory"."""
     return _limit_words(limit)[1]
 
 
 def _ranges(numbers: list[int]) -> list[str]:
+    """Collapse numbers into ranges, such as ["0-3", "7"]."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and number == runs[-1][1] + 1:
@@ -64,29 +67,30 @@ def _name_group(processes: list[Process]) -> str:
     if not (ranks[0] and all(ranks)):
         return f"{len(processes):,} processes of {processes[0].group}"
     ranges = _ranges([int(rank[2]) for rank in ranks if rank])
-    if len(ranges) > MOST_RANGES:
+    if len(ranges) > MAX_RANGES:
         return f"{len(processes):,} {ranks[0][1]}s"
     return f"{ranks[0][1]}s {', '.join(ranges)}"
 
 
 def name_with_pid(process: Process) -> str:
-    return process.label + f" (pid {process.pid})" * (process.pid > 0)
+    return f"{process.label} (pid {process.pid})" if process.pid > 0 else process.label
 
 
 def name_processes(processes: Sequence[Process], with_pid: bool = False) -> str:
-    """Such as "rank 3", "ranks 0-7" or "4 processes of python train.py worker"."""
+    """Name processes, such as "rank 3", "ranks 0-7" or "4 processes of python train.py worker"."""
     if with_pid and len(set(processes)) == 1:
         return name_with_pid(processes[0])
     groups = defaultdict(list)
     for process in dict.fromkeys(processes):
         groups[process.group].append(process)
     names = [_name_group(group) for group in groups.values()]
-    if not 0 < len(names) <= MOST_NAMES:
+    if not 0 < len(names) <= MAX_NAMES:
         return f"{len(set(processes)):,} processes"
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _shell_word(word: str) -> str:
+    """Quote a word for a shell, in the $'...' form if it has backticks or control characters."""
     if word.isprintable() and "`" not in word:
         return shlex.quote(word)
     named = {"\n": r"\n", "\t": r"\t", "'": r"\'", "\\": r"\\"}
@@ -100,8 +104,8 @@ def _shell_word(word: str) -> str:
 
 
 def shell_line(words: Iterable[str]) -> str:
-    """A command as one printable line that a shell turns back into these words.
+    """Return a command as one printable line that a shell turns back into these words.
 
-    It holds no backtick, so a message can set it in a pair of them.
+    The line has no backtick, so a message can set it in a pair of them.
     """
     return " ".join(map(_shell_word, words))

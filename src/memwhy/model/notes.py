@@ -1,4 +1,4 @@
-"""Facts whose shape belongs to the collector that wrote them, and not to the store."""
+"""Notes: one-off records whose body is defined by their collector, and not by the store."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +16,8 @@ ALLOWED = "allowed"
 
 @dataclass(frozen=True)
 class Note(Generic[T]):
+    """A body with its topic and its time. The body refers to `sites` by index."""
+
     topic: str
     time_s: float
     body: T
@@ -23,7 +25,10 @@ class Note(Generic[T]):
 
 
 def notes_on(notes: Iterable[Note[object]], topic: str, kind: type[T]) -> Iterator[Note[T]]:
-    """Oldest first. One that does not fit `kind` is from a later release, and is skipped."""
+    """Yield the notes on a topic, in the order given, with their bodies converted to `kind`.
+
+    A body that does not fit is from a later release, and is skipped.
+    """
     for note in notes:
         if note.topic == topic:
             with suppress(msgspec.ValidationError):

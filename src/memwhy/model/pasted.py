@@ -1,4 +1,7 @@
-"""What only pasted text has: deaths that other tools reported, and how the text was read."""
+"""The parts of the model that only pasted text has.
+
+These are the out-of-memory deaths that other tools reported, and how the text was interpreted.
+"""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,6 +13,7 @@ if TYPE_CHECKING:  # the command line takes `Hints` before it loads numpy
     from memwhy.model.recording import Recording
     from memwhy.model.series import Readings
 
+# A heap that is known only in percent is modelled as if 100% were this size.
 SHARE_WHOLE_BYTES = 1 << 30
 # Tools round their figures, so a total is above its host's memory only beyond this factor.
 HOST_SLACK = 1.1
@@ -32,7 +36,7 @@ RUNTIMES = ("java", "node", "go", "numpy", "tensorflow", "xla")
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user said of the text, where the text itself does not."""
+    """The user's flags on how to read a text that is ambiguous."""
 
     columns: tuple[str, ...] = ()
     unit_bytes: int | None = None
@@ -46,10 +50,10 @@ NO_HINTS = Hints()
 
 @dataclass(frozen=True)
 class Death:
-    """One kill or refusal at a limit. Processes are given by their ids."""
+    """One OOM kill, or one failed allocation at a limit. Processes are given by their ids."""
 
     killer: Killer
-    source: str  # the limit's, as in `Limit`
+    source: str  # which limit it was, as in `Limit.source`
     limit_bytes: int | None = None
     used_bytes: int | None = None  # as the limit counted it
     asked_bytes: int | None = None
@@ -68,21 +72,24 @@ class Death:
 
 @dataclass(frozen=True)
 class Tasks:
-    """The tasks of a scheduler's job, which gives the peak of only the largest."""
+    """The tasks of a scheduler's job. The scheduler reports the peak of only the largest."""
 
-    count: int | None  # that share one limit. None if the text does not say
+    count: int | None  # how many share one limit; None if the text does not say
     largest_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pasted:
+    """All that was read from a pasted text besides its series. It is empty for a real recording."""
+
     deaths: tuple[Death, ...] = ()
     # What a process's size is: RSS, PSS, USS, working set, size, a scheduler's peak, a host's use,
     # the rise of that use where the total is unknown, a Java heap, the share of one, or what a JVM
     # has committed.
     measure: str = "RSS"
     states: Mapping[str, str] = field(default_factory=dict)  # by process, in the tool's words
-    # By process. Its size is what all its tasks may have taken or, with no count, the largest's.
+    # By process. The process's size is then the most that all its tasks may have taken or, with no
+    # count, the largest task's.
     tasks: Mapping[str, Tasks] = field(default_factory=dict)
     # Heaps that are known only as percentages, by process, as if each held SHARE_WHOLE_BYTES.
     shares: Mapping[str, "Readings"] = field(default_factory=dict)
@@ -92,11 +99,12 @@ class Pasted:
     containers: tuple[str, ...] = ()  # the processes that stand for whole containers
     categories: Mapping[str, int] = field(default_factory=dict)  # sizes with labels, and no order
     host_bytes: int | None = None  # as the %MEM of `ps` implies
-    has_old_collections: bool | None = None  # in a GC log, any that took in the old generation
+    has_old_collections: bool | None = None  # whether a GC log has any old-generation collection
     preallocated_bytes: int | None = None  # what TensorFlow set aside on a GPU
-    # Where the text is a thread, the heading or sentence above this run, and the lines of it.
+    # If the text is a thread of several runs: the heading or sentence above this run, and its
+    # lines.
     label: str = ""
     lines: tuple[Span, ...] = ()
     unread: tuple[Unread, ...] = ()
-    others: tuple["Recording", ...] = ()  # the text's later runs, until they are related
-    thread: Thread | None = None  # how they relate
+    others: tuple["Recording", ...] = ()  # the text's later runs, until they have been compared
+    thread: Thread | None = None  # the result of that comparison

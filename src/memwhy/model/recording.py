@@ -1,4 +1,8 @@
-"""What was recorded of one run. Times are seconds since its first recorder started."""
+"""The model of one recorded run: its hosts, their processes, and all their readings.
+
+`store` and `pasted` build it, and `diagnose` reads it. Times are seconds since the run's first
+recorder started.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +15,7 @@ from memwhy.model.notes import ALLOWED, Note
 from memwhy.model.pasted import Pasted
 from memwhy.model.series import Readings, Series, Shares
 from memwhy.model.sites import Site
+from memwhy.statuses import signal_of
 
 UNKNOWN_VERSION = "unknown"
 
@@ -19,7 +24,10 @@ G = TypeVar("G", bound=Readings)
 
 @dataclass(frozen=True)
 class Peak:
-    """A process's true peak so far, noticed at `time_s`, and what the tracer saw at its own."""
+    """A process's true peak RSS so far, which was noticed at `time_s`.
+
+    `sites` has the bytes by allocation site at the moment when the tracer's own total peaked.
+    """
 
     time_s: float
     rss_bytes: int
@@ -49,6 +57,12 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Process:
+    """One process over its life.
+
+    `label` names it alone ("rank 3"), and `group` names all with its role. `gaps` lists the ways in
+    which it could not be observed.
+    """
+
     id: str
     host: str
     pid: int
@@ -78,13 +92,16 @@ class Process:
     memory: ProcessMemory = field(default_factory=ProcessMemory)
     detail: Detail = field(default_factory=Detail)
     heap: TracedHeap = field(default_factory=TracedHeap)
-    sites: Shares = field(default_factory=Shares)
+    sites: Shares = field(default_factory=Shares)  # live bytes by allocation site
     device_sites: Shares = field(default_factory=Shares)  # of all its CUDA devices
-    positions: Shares = field(default_factory=Shares)  # of its main thread, each with its RSS then
-    parents_positions: Shares = field(default_factory=Shares)  # of the nearest that has any
-    profile: Shares = field(default_factory=Shares)  # what its runtime says is live, by stack
-    makers: Shares = field(default_factory=Shares)
-    regions: Shares = field(default_factory=Shares)
+    # The main thread's stacks, each with the RSS then.
+    positions: Shares = field(default_factory=Shares)
+    # Those of the nearest ancestor that has any.
+    parents_positions: Shares = field(default_factory=Shares)
+    # Live bytes by stack, from its runtime's own profiler.
+    profile: Shares = field(default_factory=Shares)
+    makers: Shares = field(default_factory=Shares)  # threads and the like, by creating stack
+    regions: Shares = field(default_factory=Shares)  # bytes by region of the address space
     peaks: tuple[Peak, ...] = ()
     # Bytes and blocks that outlived Python's shutdown; None if it did not shut down in full.
     survivors: Mapping[Site, tuple[int, int]] | None = None
@@ -95,7 +112,7 @@ class Process:
     executable: str = ""
 
     def gauge(self, name: str, kind: type[G]) -> G:
-        """Empty if it was not recorded."""
+        """Return one of `gauges` as the type that names its columns. Empty if not recorded."""
         return kind(**vars(self.gauges[name])) if name in self.gauges else kind()
 
     @cached_property
@@ -104,16 +121,19 @@ class Process:
 
     @cached_property
     def private(self) -> Series:
-        """Anonymous memory, wherever it is: swapping a page out does not free it."""
+        """Anonymous memory, resident or swapped: swapping a page out does not free it."""
         return self.memory.anonymous + self.memory.swapped
 
     @property
     def signal(self) -> int | None:
-        return self.status & 0x7F or None if self.status is not None else None
+        """The signal that killed the process, if one did."""
+        return None if self.status is None else signal_of(self.status)
 
 
 @dataclass(frozen=True)
 class Limit:
+    """A limit on one process or, with none, on the job. `source` is such as "host" or "cgroup"."""
+
     source: str
     value: int
     unit: str = "bytes"
@@ -130,6 +150,8 @@ class SharedSegment:
 
 @dataclass(frozen=True)
 class Environment:
+    """The packages installed for one Python interpreter, as versions by name."""
+
     interpreter: str
     version: str | None
     pip: Mapping[str, str]
@@ -156,6 +178,8 @@ class Failure:
 
 @dataclass(frozen=True, eq=False)
 class Host:
+    """The job's part on one machine. `gaps` lists what is missing from its recording."""
+
     name: str
     boot_id: str = ""
     end_s: float = 0
@@ -171,7 +195,7 @@ class Host:
     system: Mapping[str, str] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()
     stopped_s: float | None = None  # when --for ended the job
-    is_live: bool = False  # it has no end because its recorder is still at work
+    is_live: bool = False  # the recording has no end because its recorder is still running
     # Stretches with no readings, from and to: the disk was full, or the recorder stalled.
     unread_s: tuple[tuple[float, float], ...] = ()
     notes: tuple[Note[object], ...] = ()
@@ -185,7 +209,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Period:
-    """Where a part lies in its whole run, in seconds from that run's start."""
+    """The interval that --since and --until cut from a run, in seconds from that run's start."""
 
     since_s: float
     until_s: float
@@ -197,7 +221,7 @@ class Period:
 
 
 class EarlierRun(Protocol):
-    """It is read only if its evidence is needed, and is hashable so that it is read only once."""
+    """A run before a restart. It is read only if needed, and is hashable to allow caching."""
 
     @property
     def path(self) -> str: ...
@@ -209,6 +233,8 @@ class EarlierRun(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """One run of a job, on all its hosts."""
+
     hosts: tuple[Host, ...]
     command: tuple[str, ...] = ()
     path: str = ""
@@ -218,7 +244,8 @@ class Recording:
     in_steps: bool = False  # its "times" are step numbers, as in a pasted series
     trace: bool = True
     other_runs: tuple[str, ...] = ()
-    earlier_runs: tuple[EarlierRun, ...] = ()  # that it follows as a restart does, latest first
+    # The runs that this one is a restart of, latest first.
+    earlier_runs: tuple[EarlierRun, ...] = ()
     pasted: Pasted = field(default_factory=Pasted)
     period: Period | None = None  # if this is only part of the run
 
@@ -227,7 +254,7 @@ class Recording:
         return {process.id: process for host in self.hosts for process in host.processes}
 
     def allowing(self, sizes: Mapping[str, int]) -> "Recording":
-        """With what `--allow` gives now, which counts over what it gave when the job was run."""
+        """Return a copy with these `--allow` sizes, which override those given at run time."""
         *others, last = self.hosts
         last = replace(last, notes=(*last.notes, Note(ALLOWED, last.end_s, dict(sizes))))
         return replace(self, hosts=(*others, last)) if sizes else self

@@ -1,4 +1,4 @@
-"""The report. Its fields are the JSON's: docs/json.md describes them."""
+"""The result of a diagnosis. Its fields are those of the JSON: see docs/json.md."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
@@ -25,7 +25,7 @@ class Caller:
 
 @dataclass(frozen=True)
 class StackFrame:
-    """A Python frame has no `library`. `folded` marks the interpreter, libc and the like."""
+    """One frame. A Python frame has no `library`. `folded` marks the interpreter, libc and such."""
 
     function: str | None
     file: str | None
@@ -52,9 +52,9 @@ class ReportedSite:
     _: KW_ONLY
     call: str | None = None  # the library's public Python call beneath `caller`
     call_package: str | None = None
-    has_several_sizes: bool = False  # of block, of which `block_bytes` is one
+    has_several_sizes: bool = False  # its blocks differ in size, and `block_bytes` is one of them
     is_tensor: bool = False  # on a GPU
-    is_inferred: bool = False  # its line ran while a pool's pages filled, and made no traced call
+    is_inferred: bool = False  # the line made no traced call, but ran while a pool's pages filled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ class Remedy:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One cause, with the ids of the processes that it concerns. Rates are their sum."""
+    """One cause, with the ids of the processes that it concerns. Rates are summed over them."""
 
     severity: Severity
     kind: str
@@ -76,9 +76,8 @@ class Finding:
     processes: tuple[str, ...]
     victims: tuple[str, ...] = ()
     began_seconds: float | None = None
-    carried_seconds: float | None = (
-        None  # its holder grew this long in its role's earlier processes
-    )
+    # How long the same holder grew in earlier processes with this role.
+    carried_seconds: float | None = None
     growth_bytes: int | None = None
     bytes_per_second: float | None = None
     rate_interval: tuple[float, float] | None = None
@@ -91,15 +90,15 @@ class Finding:
     advice: str
     sites: tuple[ReportedSite, ...] = ()
     holders: tuple[Holder, ...] = ()
-    types: tuple[TypeGrowth, ...] = ()  # that pile up, where no container is known to hold them
+    types: tuple[TypeGrowth, ...] = ()  # types that pile up with no known container
     libraries: tuple[str, ...] = ()  # the packages that are involved, the likeliest first
-    suspect_package: str | None = None  # it lost the memory, so its releases are worth bisecting
+    suspect_package: str | None = None  # the package that leaked, so is worth bisecting
     remedies: tuple[Remedy, ...] = ()
 
 
 @dataclass(frozen=True)
 class PeakPart:
-    """One column of the ledger at the peak. A `runtime` or a `pool` has a name."""
+    """The bytes of one kind of memory at the peak. A `runtime` or a `pool` has a name."""
 
     kind: str
     bytes: int
@@ -120,20 +119,22 @@ class PeakHolder:
 
 @dataclass(frozen=True, kw_only=True)
 class Deletion:
-    """A `del` that is safe, and its process's peak once it and those before it are done."""
+    """A `del` that is safe to add, and the process's peak with it and those listed before it."""
 
     process: str
     name: str
     file: str
     after_line: int
-    is_after_block: bool  # it goes after the block that ends there, at that block's own indentation
+    is_after_block: bool  # it goes after the block that ends there, at that block's indentation
     peak_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A statement of the main thread, named for the function that it calls. Its `spans` are from
-    its first reading to its last, each time that it was seen."""
+    """A statement of the main thread, named for the function that it calls.
+
+    `spans` has the times of the first and the last reading for each time that it was seen running.
+    """
 
     process: str
     name: str | None
@@ -147,7 +148,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class ReportedHost:
-    """The job's peak on one host, and how the host's memory stood then."""
+    """The job's peak on one host, and the host's memory at that moment."""
 
     name: str
     peak_bytes: int | None
@@ -160,7 +161,7 @@ class ReportedHost:
 
 @dataclass(frozen=True)
 class ReportedLimit:
-    """A ceiling in force, and the job's `peak` as that ceiling counts it."""
+    """A limit in force, and the job's `peak` as that limit counts it."""
 
     id: str
     host: str
@@ -171,7 +172,7 @@ class ReportedLimit:
     peak: int | None
     explanation: str | None
     title: str | None = None  # what runs out, for a runtime's own limit
-    setting: str | None = None  # and what sets it
+    setting: str | None = None  # the option that sets that limit
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ class Library:
 
 @dataclass(frozen=True)
 class ReportedProcess:
-    """One process. `memory` is its settled PSS by kind."""
+    """One process. `memory` is its PSS by kind, after start-up and before shutdown."""
 
     id: str
     host: str
@@ -256,8 +257,10 @@ class ReportedGpu:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuShare:
-    """One process's part of one CUDA device at its largest. `roles` and `holders` are of a look at
-    its tensors at `looked_seconds`."""
+    """One process's use of one CUDA device at its largest.
+
+    `roles` and `holders` come from a snapshot of its tensors at `looked_seconds`.
+    """
 
     process: str
     device: int  # as the process numbers it
@@ -274,7 +277,7 @@ class GpuShare:
 
     @property
     def needed_bytes(self) -> int:
-        """Without the cache, which makes way."""
+        """The size without the framework's cache, which is released when the device is full."""
         return (self.tensor_bytes or 0) + (self.other_bytes or 0)
 
     @property
@@ -322,7 +325,7 @@ class Report:
     peak_parts: tuple[PeakPart, ...] = ()
     peak_caller: Caller | None = None  # the line on which the largest process came to its peak
     peak_holders: tuple[PeakHolder, ...] = ()
-    is_peak_seen: bool | None = None  # False if looks at its holders missed the peak itself
+    is_peak_seen: bool | None = None  # False if the snapshots of holders missed the peak itself
     deletions: tuple[Deletion, ...] = ()
     stages: tuple[Stage, ...] = ()
     request_bytes: int | None

@@ -1,4 +1,7 @@
-"""Names each process for its role in the job, from how it was started."""
+"""Names each process for its role in the job, such as "rank 3" or "DataLoader worker".
+
+The names come from how a process was started: its command, its title and a launcher's variables.
+"""
 
 import posixpath
 import re
@@ -23,6 +26,8 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Launch:
+    """The facts on how one process was started. `launcher` has variables such as PMI_RANK."""
+
     key: int
     parent: int | None
     name: str
@@ -40,7 +45,10 @@ class Launch:
 
 
 def _rank(launcher: Mapping[str, str], busy_steps: Collection[str]) -> str | None:
-    """`busy_steps` are the Slurm steps of which a task other than the first was seen."""
+    """Return a name such as "rank 3" from a launcher's variables, or None if they give no rank.
+
+    `busy_steps` are the Slurm steps in which a task other than the first was seen.
+    """
     number = next((launcher[name] for name in _RANK_VARIABLES if name in launcher), None)
     if number is None and launcher.keys() >= {"RANK", "WORLD_SIZE"}:
         number = launcher["RANK"]
@@ -50,12 +58,17 @@ def _rank(launcher: Mapping[str, str], busy_steps: Collection[str]) -> str | Non
         is_shell = "SLURM_PTY_PORT" in launcher and step not in busy_steps
         number = None if is_shell else launcher.get("SLURM_PROCID")
     is_spawned = launcher.get("PMI_SPAWNED") == "1" or "OMPI_PARENT_PORT" in launcher
-    return None if number is None else f"{'spawned ' * is_spawned}rank {number}"
+    if number is None:
+        return None
+    return f"spawned rank {number}" if is_spawned else f"rank {number}"
 
 
-def _rank_holders(launches: Mapping[int, Launch]) -> dict[int, str]:
-    """Whatever a rank starts inherits its variables. The rank is the one that loads MPI or,
-    failing that, the first that is no mere wrapper."""
+def _rank_processes(launches: Mapping[int, Launch]) -> dict[int, str]:
+    """Return the rank's name, by key, for the one process that stands for each rank.
+
+    All that a rank starts inherits its variables. The rank itself is the longest-lived process that
+    loads MPI or, failing that, that is not a wrapper such as a shell.
+    """
     families: dict[int, list[Launch]] = defaultdict(list)
     heads: dict[int, int] = {}
     tasks = (each.launcher for each in launches.values())
@@ -66,31 +79,32 @@ def _rank_holders(launches: Mapping[int, Launch]) -> dict[int, str]:
         heads[launch.key] = heads[parent.key] if parent and inherits else launch.key
         if _rank(launch.launcher, busy_steps) and not _LAUNCHERS.fullmatch(launch.program):
             families[heads[launch.key]].append(launch)
-    holders = {}
+    ranks = {}
     for family in families.values():
         started = [each for each in family if not each.is_fork] or family
         chosen = [each for each in started if any(map(_MPI_LIBRARY.search, each.libraries))]
         workers = [each for each in started if not _WRAPPERS.fullmatch(each.program)]
-        holder = max(chosen or workers or started[:1], key=lambda each: each.life_s)
-        holders[holder.key] = _rank(holder.launcher, busy_steps) or ""
-    return holders
+        main = max(chosen or workers or started[:1], key=lambda each: each.life_s)
+        ranks[main.key] = _rank(main.launcher, busy_steps) or ""
+    return ranks
 
 
 def script_role(launch: Launch, has_short_options: bool = True) -> str:
-    """An interpreter, and the script, module or class that it was asked to run."""
-    words, skips = launch.command[1:], False
+    """Return the interpreter's name, with the script, module or class that it was asked to run."""
+    words, is_option_value = launch.command[1:], False
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word in ("-m", "-jar", "--module"):
             return f"{launch.program} {posixpath.basename(following)}".strip()
         if word in ("-c", "-e") or (has_short_options and re.fullmatch(r"-[a-zA-Z]+c", word)):
             return f"{launch.program} -c"
-        if not skips and not word.startswith("-"):
+        if not is_option_value and not word.startswith("-"):
             return f"{launch.program} {posixpath.basename(word)}".strip()
-        skips = word in _OPTIONS_WITH_VALUE
+        is_option_value = word in _OPTIONS_WITH_VALUE
     return launch.program
 
 
 def _role(launch: Launch) -> str:
+    """Return a role from the process's title, its script or its program, in that order."""
     if launch.titles and not launch.titles[-1].startswith("/"):
         return re.sub(r"\d+", "", " ".join(launch.titles[-1].split()[:2])).strip() or launch.name
     if launch.name == "pt_data_worker":
@@ -107,9 +121,13 @@ def name_roles(
     role_of: Callable[[Launch], str | None],
     part_of: Callable[[Launch, Sequence[Launch]], str | None],
 ) -> dict[int, tuple[str, str]]:
-    """Each process's label and its group's name. The functions give what a runtime knows."""
+    """Return each process's label and its group's name, by key.
+
+    The callbacks add what a runtime knows. `role_of` may override the role, and `part_of`, which
+    also gets the process's children, may give a remark to add to the label.
+    """
     by_key = {launch.key: launch for launch in launches}
-    ranks = _rank_holders(by_key)
+    ranks = _rank_processes(by_key)
     own = {launch.key: (role_of(launch) or _role(launch))[:MAX_LABEL_CHARS] for launch in launches}
     roles, children = {}, defaultdict(list)
     for launch in launches:

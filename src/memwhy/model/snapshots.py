@@ -1,4 +1,4 @@
-"""What `memwhy report` finds in a runtime's own heap snapshots. Its fields are the JSON's."""
+"""The result of `memwhy report` on a runtime's own heap snapshots. Its fields are the JSON's."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class ClassTotal:
-    """The objects themselves, without what they keep."""
+    """The objects of one class, without what they refer to."""
 
     name: str
     count: int
@@ -18,11 +18,11 @@ class ClassTotal:
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotContents:
-    """Of two snapshots, each holder's and type's bytes and count are what it gained."""
+    """The contents of one snapshot or, for two, what each holder and type gained."""
 
     format: int = FORMAT
     files: tuple[str, ...]  # the earlier first
-    heap: str  # in words
+    heap: str  # the heap's name, for messages
     live_bytes: int
     gained_bytes: int | None  # None for one snapshot
     holders: tuple[Holder, ...]

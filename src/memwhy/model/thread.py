@@ -1,5 +1,7 @@
-"""A pasted text of several blocks: its runs, how they compare, and what was not read. The fields
-are the JSON's."""
+"""The model of a pasted discussion thread, such as a bug report with output from several runs.
+
+It has the runs, how they compare, and the lines that were not read. The fields are the JSON's.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +12,10 @@ SHOWN_SPANS = 12
 
 
 def spans_of(indexes: Iterable[int]) -> tuple[Span, ...]:
-    """The stretches of these lines, which are counted from 0. A stretch may skip single lines."""
+    """Group line indexes, from 0, into spans of line numbers, from 1.
+
+    A gap of a single line does not end a span.
+    """
     numbers = sorted(at + 1 for at in indexes)
     gaps = [(last, first) for last, first in pairwise(numbers) if first > last + 2]
     ends = [*numbers[:1], *chain.from_iterable(gaps), *numbers[-1:]]
@@ -18,7 +23,7 @@ def spans_of(indexes: Iterable[int]) -> tuple[Span, ...]:
 
 
 def name_lines(spans: Iterable[Span]) -> str:
-    """Such as "lines 3-9, 12". Spans are in order, and those that touch are joined."""
+    """Format spans, which must be in order, as "lines 3-9, 12". Adjacent ones are joined."""
     joined: list[Span] = []
     for first, last in spans:
         is_touching = joined and first <= joined[-1][1] + 1
@@ -31,8 +36,10 @@ def name_lines(spans: Iterable[Span]) -> str:
 
 @dataclass(frozen=True)
 class Unread:
-    """Lines with figures that gave nothing. `is_refused` if they show memory, in a way that is
-    damaged or could mean two things."""
+    """Lines with figures from which nothing was read.
+
+    `is_refused` means that they show memory, but are damaged or ambiguous.
+    """
 
     lines: Span
     reason: str | None = None
@@ -62,7 +69,7 @@ class Difference:
 
 @dataclass(frozen=True, kw_only=True)
 class ThreadComparison:
-    """What `compare` says of two runs, which are given by their places in `runs`."""
+    """The result of `compare` on two runs, which are given as indexes into `runs`."""
 
     before: int
     after: int
@@ -74,7 +81,10 @@ class ThreadComparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Thread:
-    """The rest of the report is about `runs[lead]`, which is the worst."""
+    """The runs in a pasted text.
+
+    The rest of the report is about `runs[lead]`, which is the worst.
+    """
 
     runs: tuple[ThreadRun, ...]
     lead: int

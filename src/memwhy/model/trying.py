@@ -1,4 +1,4 @@
-"""What `try` finds. The fields are the JSON's."""
+"""The result of `memwhy try`, which reruns a job with each cure. The fields are the JSON's."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ CureOutcome = Literal["cured", "better", "same", "unclear", "worse", "failed"]
 
 @dataclass(frozen=True, kw_only=True)
 class CureTrial:
-    """The job with one cure. Its figures are those of its last run."""
+    """The job run with one cure. The figures are those of its last run."""
 
     cure: str
     settings: dict[str, str]
@@ -22,17 +22,17 @@ class CureTrial:
     runs: int = 0
     peak_bytes: int | None = None
     bytes_per_second: float | None = None
-    cpu_ratio: float | None = None  # to the first run's, for the same work
-    command: tuple[str, ...] = ()  # what applies it
+    cpu_ratio: float | None = None  # CPU time over the original run's, for the same work
+    command: tuple[str, ...] = ()  # the command that applies the cure
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trials:
-    """The `trials` are ranked. `best` is the place of one that cured the job."""
+    """The cures that were tried, best first. `best` is the index of one that cured the job."""
 
     format: int = FORMAT
     summary: str
-    finding: Finding | None = None  # of the first run, that was to be cured
+    finding: Finding | None = None  # the original run's problem, which was to be cured
     peak_bytes: int | None = None
     bytes_per_second: float | None = None
     trials: tuple[CureTrial, ...] = ()

@@ -10,6 +10,8 @@ from memwhy.store.records import JOB
 
 
 class GpuRecords:
+    """Collects the records of GPUs, of who opened them, and of other jobs' processes on them."""
+
     def __init__(self) -> None:
         self._devices: dict[int, records.GpuRecord] = {}
         self._openings: dict[int, dict[int, int]] = defaultdict(dict)
@@ -33,16 +35,23 @@ class GpuRecords:
         readings: Callable[[int, str], GpuUsage],
         seconds: Callable[[int], float],
     ) -> Iterator[Gpu]:
-        for known in self._devices.values():
-            own = {id_: readings(key, known.process_gauge).used for key, id_ in ids.items()}
+        """Yield each GPU of the host.
+
+        `ids` maps process keys to the model's ids, `readings` fetches a subject's gauge, and
+        `seconds` converts a record's time to the run's clock.
+        """
+        for record in self._devices.values():
+            own = {id_: readings(key, record.process_gauge).used for key, id_ in ids.items()}
             opened = {id_: float(series.start_s[0]) for id_, series in own.items() if len(series)}
-            for key, time_ms in self._openings[known.id].items():
+            for key, time_ms in self._openings[record.id].items():
                 if key in ids:
                     opened[ids[key]] = min(seconds(time_ms), opened.get(ids[key], float("inf")))
-            device = readings(JOB, known.gauge)
+            device = readings(JOB, record.gauge)
+            # This counts the listed pids that match no process, or is -1 if the list was refused.
             unknown = device.unknown
+            is_list_unclear = bool(unknown and (unknown.peak or (unknown.low < 0).mean() > 0.5))
             yield Gpu(
-                *(host, known.uuid, known.name, known.label, known.total_bytes or None),
+                *(host, record.uuid, record.name, record.label, record.total_bytes or None),
                 used=device.used.known(),
                 free=device.free.known(),
                 outside=device.outside,
@@ -59,11 +68,9 @@ class GpuRecords:
                         each[-1].size_bytes,
                         seconds(each[0].time_ms),
                     )
-                    for pid, each in self._outsiders[known.id].items()
+                    for pid, each in self._outsiders[record.id].items()
                 ),
-                is_list_unclear=bool(unknown.peak or (unknown.low < 0).mean() > 0.5)
-                if len(unknown)
-                else False,
-                shows_opening=known.shows_opening,
-                hides_neighbours=known.hides_neighbours,
+                is_list_unclear=is_list_unclear,
+                shows_opening=record.shows_opening,
+                hides_neighbours=record.hides_neighbours,
             )

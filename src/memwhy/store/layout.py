@@ -1,6 +1,6 @@
-"""The folders of a recording: RECORDING/RUN/RECORDER/FILE.
+"""Names and creates the folders of a recording: RECORDING/RUN/RECORDER/FILE.
 
-The supervisor imports this before the job starts, so it stays with the cheapest modules.
+The supervisor imports this before the job starts, so it may import only cheap modules.
 """
 
 import os
@@ -14,15 +14,16 @@ LOG = "log"
 SYMBOLS = "symbols"
 TAIL_PREFIX = "tail-"
 MARKS = "marks"
-# The problems that had yet to last long enough to page, for the service's next run.
+# Problems that have not yet lasted long enough to page anyone, kept for the service's next run.
 PENDING = "pending"
-# Empty files by which the wrappers of one job agree on their run, and on who reports it.
+# Empty marker files. With them, the `memwhy run` wrappers of one job (one for each rank, say) agree
+# on their run and on which of them prints its report.
 PARTS, DONE, REPORTED, EXPLAINED = "parts", "done", "reported", "explained"
 # An empty file in a run whose job could not be started.
 NOT_STARTED = "not-started"
 GITIGNORE = ".gitignore"
 OWNER_ONLY = 0o700
-# A launcher may use an id again. A run that ended this long ago is another job's.
+# A launcher may reuse a job id. A run that ended this long ago belongs to an earlier job.
 LATE_START_S = 600
 
 
@@ -31,17 +32,19 @@ def _file_name(text: str) -> str:
 
 
 def default_name(command: list[str], job_id: str | None = None) -> str:
+    """Return a name for the recording from the script or program, and the job id or the time."""
     program = os.path.basename(command[0])
     scripts = [word for word in command[1:] if word.endswith((".py", ".sh", ".jar", ".js"))]
     name = os.path.basename(scripts[0]).rpartition(".")[0] if scripts else program
     if not re.fullmatch(r"[\w.+-]+", name):
         name = "job"
-    if job_id is not None:  # its wrappers start at different times, and must agree
+    if job_id is not None:  # the job's wrappers start at different times, yet must agree
         return f"memwhy-{_file_name(name)}-{_job_name(job_id)}"
     return f"memwhy-{_file_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 def _job_name(job_id: str) -> str:
+    """Return the id as a file name. A checksum keeps ids apart if characters were replaced."""
     from zlib import crc32
 
     name = _file_name(job_id)
@@ -49,7 +52,7 @@ def _job_name(job_id: str) -> str:
 
 
 def claim(folder: str, name: str) -> bool:
-    """Whether this caller was the first to. It is atomic, on NFS too."""
+    """Create a marker file, and return whether this caller was the first. Atomic, on NFS too."""
     try:
         os.close(os.open(os.path.join(folder, name), os.O_CREAT | os.O_EXCL, 0o600))
     except FileExistsError:
@@ -63,7 +66,7 @@ def recorder_folders(run: str) -> list[str]:
 
 
 def make_folder(path: str) -> bool:
-    """Returns whether it is new. Only then is it ours, and told to keep itself out of git."""
+    """Create a private folder, and return whether it is new. Only a new one gets a .gitignore."""
     try:
         os.makedirs(path, OWNER_ONLY)
     except FileExistsError:
@@ -73,7 +76,8 @@ def make_folder(path: str) -> bool:
     return True
 
 
-def _ended_over(run: str, age_s: float) -> bool:
+def _has_ended_for(run: str, age_s: float) -> bool:
+    """Whether all of a run's recorders have finished, more than `age_s` ago."""
     try:
         ends = [os.stat(f"{folder}/{DONE}").st_mtime for folder in recorder_folders(run)]
     except FileNotFoundError:
@@ -82,18 +86,23 @@ def _ended_over(run: str, age_s: float) -> bool:
 
 
 def _join_run(recording: str, job_id: str, part: str, late_start_s: float) -> str:
-    """The first run of this id that lacks this part: a task may run several commands in turn."""
+    """Claim `part` in the first run of this job id that lacks it, and return that run.
+
+    One task may run several commands in turn, and each of those gets a run of its own.
+    """
     number = 1
     while True:
-        run = os.path.join(recording, f"job-{_job_name(job_id)}" + f"+{number}" * (number > 1))
+        suffix = f"+{number}" if number > 1 else ""
+        run = os.path.join(recording, f"job-{_job_name(job_id)}{suffix}")
         make_folder(run)
         os.makedirs(parts := os.path.join(run, PARTS), OWNER_ONLY, exist_ok=True)
-        if not _ended_over(run, late_start_s) and claim(parts, _job_name(part)):
+        if not _has_ended_for(run, late_start_s) and claim(parts, _job_name(part)):
             return run
         number += 1
 
 
 def _create_run(recording: str, job_id: str | None) -> str:
+    """Return the job id's folder or, with no id, a new `run-N` after the last."""
     if job_id is not None:
         run = os.path.join(recording, f"job-{_job_name(job_id)}")
         make_folder(run)
@@ -105,8 +114,8 @@ def _create_run(recording: str, job_id: str | None) -> str:
     return run
 
 
-def _create_next(parent: str, prefix: str, number: int) -> str:
-    """mkdir is atomic, on NFS too, so rivals never get the same folder."""
+def _create_numbered_folder(parent: str, prefix: str, number: int) -> str:
+    """Create the first free folder from `number` on. mkdir is atomic, on NFS too."""
     while True:
         try:
             folder = os.path.join(parent, f"{prefix}{number}")
@@ -117,7 +126,7 @@ def _create_next(parent: str, prefix: str, number: int) -> str:
             return folder
 
 
-def _refusal(recording: str, error: OSError) -> MemwhyError:
+def _cannot_record(recording: str, error: OSError) -> MemwhyError:
     cause = "It is a file" if os.path.isfile(recording) else error.strerror
     return MemwhyError(
         f"cannot record into {recording!r}: {cause}. Give -o a folder that you can write to.",
@@ -128,7 +137,11 @@ def _refusal(recording: str, error: OSError) -> MemwhyError:
 def create_run(
     recording: str, job_id: str | None, part: str | None = None, ends_together: bool = False
 ) -> str:
-    """Make or find the folder of this job's run, and return its absolute path."""
+    """Create or find the folder of this job's run, and return its absolute path.
+
+    Wrappers with one `job_id` share a run, each as its own `part`. With `ends_together` no part can
+    start after the others have ended, so a finished run is never joined. Raises MemwhyError.
+    """
     try:
         make_folder(recording)
         if job_id is None or part is None:
@@ -136,11 +149,11 @@ def create_run(
         late_start_s = 0 if ends_together else LATE_START_S
         return _join_run(os.path.abspath(recording), job_id, part, late_start_s)
     except OSError as error:
-        raise _refusal(recording, error) from None
+        raise _cannot_record(recording, error) from None
 
 
 def cut_short_before(run: str) -> str | None:
-    """The run before this one, if a recorder of it never said that it was done."""
+    """Return the previous run's path if one of its recorders never finished, or else None."""
     recording, name = os.path.split(run)
     if not (number := re.fullmatch(r"run-([0-9]+)", name)):
         return None
@@ -153,18 +166,18 @@ def cut_short_before(run: str) -> str | None:
 
 
 def recorder_prefix() -> str:
-    """How the names of this host's recorders' folders start."""
+    """Return the prefix of the folder names of this host's recorders."""
     return f"{_file_name(os.uname().nodename)}."
 
 
 def create_recorder_in(run: str) -> str:
-    """Make a folder that no other writer has."""
+    """Create a folder in the run that no other recorder has, with an empty log in it."""
     try:
-        folder = _create_next(run, recorder_prefix(), os.getpid())
+        folder = _create_numbered_folder(run, recorder_prefix(), os.getpid())
         for name in (LOG, MARKS):
             claim(folder, name)
     except OSError as error:
-        raise _refusal(os.path.dirname(run), error) from None
+        raise _cannot_record(os.path.dirname(run), error) from None
     return folder
 
 
@@ -173,7 +186,7 @@ def create_recorder_folder(recording: str, job_id: str | None) -> str:
 
 
 def note_refusal(recording: str | None) -> None:
-    """Adds a run that never started to a recording, so that nobody takes the one before for it."""
+    """Add a run marked as not started, so that the previous run is not mistaken for this one."""
     try:
         if recording and any(re.match("(run|job)-", name) for name in os.listdir(recording)):
             claim(_create_run(recording, None), NOT_STARTED)
@@ -182,8 +195,11 @@ def note_refusal(recording: str | None) -> None:
 
 
 def note_failed_start(folder: str, is_new_recording: bool) -> None:
-    """Takes back the recorder's folder of a job that never started. In a recording that was there
-    before, its run stays and is marked, so that nobody takes the run before for it."""
+    """Remove the recorder's folder of a job that could not be started.
+
+    A recording that was made for this job is removed too. In an older one the run stays, marked as
+    not started, so that the previous run is not mistaken for it.
+    """
     try:
         for name in (LOG, MARKS):
             os.unlink(os.path.join(folder, name))

@@ -1,4 +1,7 @@
-"""Cuts a recording down to part of its time. What is left reads like a watch that began then."""
+"""Cuts a recording down to an interval, for --since and --until.
+
+The result reads like a recording of `memwhy watch` that began at the interval's start.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,25 +15,32 @@ from memwhy.model.series import Readings, Series, Shares
 S = TypeVar("S", bound=Series | Readings | Shares)
 T = TypeVar("T")
 
-# An untraced peak is dated by when it was noticed, which may be the process's end. So it is this
-# period's only if it stands this far above all that came before.
+# An untraced peak is dated by when it was noticed, which may be as late as the process's end. So it
+# is attributed to the interval only if it stands this far above everything before.
 NEW_PEAK_FACTOR = 1.1
-_ABOUT_THE_END = ("unfinished", "readings-stop", "readings-missing")
+# These gaps depend on where the recording ends, so they are worked out again for the interval.
+_TIME_DEPENDENT_GAPS = ("unfinished", "readings-stop", "readings-missing")
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Interval:
+    """The times to keep. Each method returns part of the model, cut and shifted to start at 0."""
+
     since_s: float
     until_s: float
 
-    def holds(self, time_s: float) -> bool:
+    def contains(self, time_s: float) -> bool:
         return self.since_s <= time_s <= self.until_s
 
     def time_s(self, time_s: float) -> float:
+        """Clamp a time to the interval, and count it from the interval's start."""
         return min(max(time_s, self.since_s), self.until_s) - self.since_s
 
     def table(self, table: S) -> S:
-        """A span that lies partly outside is left out, as its extremes may lie there."""
+        """Keep the rows inside.
+
+        A span that is partly outside goes, as its extremes may be there.
+        """
         kept = (table.start_s >= self.since_s) & (table.end_s <= self.until_s)
         if not kept.any():
             return type(table)()
@@ -39,30 +49,30 @@ class _Cut:
             columns[name] -= self.since_s
         return replace(table, **columns)
 
-    def _tables_of(self, owner: T) -> T:
+    def _cut_table_fields(self, owner: T) -> T:
         kinds = (Series, Readings, Shares)
         fields = vars(owner).keys() & owner.__dataclass_fields__  # type: ignore[attr-defined]
         tables = {n: self.table(v) for n in fields if isinstance(v := getattr(owner, n), kinds)}
         return replace(owner, **tables)  # type: ignore[type-var]
 
-    def _each(self, tables: Mapping[str, S]) -> dict[str, S]:
+    def _cut_tables(self, tables: Mapping[str, S]) -> dict[str, S]:
         return {name: cut for name, table in tables.items() if len(cut := self.table(table))}
 
     def _notes(self, notes: Iterable[Note[object]]) -> tuple[Note[object], ...]:
-        """All are kept: what holds the memory may have been found just outside the period."""
+        """Shift all notes and drop none: a holder may have been found just outside the interval."""
         return tuple(replace(note, time_s=note.time_s - self.since_s) for note in notes)
 
     def process(self, whole: Process) -> Process:
-        part = self._tables_of(whole)
+        part = self._cut_table_fields(whole)
         earlier = [peak.rss_bytes for peak in whole.peaks if peak.time_s < self.since_s]
         earlier += whole.rss.high[whole.rss.start_s < self.since_s].tolist()
         least_bytes = NEW_PEAK_FACTOR * max(earlier, default=0)
         peaks = [
             replace(peak, time_s=self.time_s(peak.time_s))
             for peak in whole.peaks
-            if self.holds(min(peak.time_s, whole.end_s)) and peak.rss_bytes > least_bytes
+            if self.contains(min(peak.time_s, whole.end_s)) and peak.rss_bytes > least_bytes
         ]
-        is_inside = self.holds(whole.start_s) and self.holds(whole.end_s)
+        is_inside = self.contains(whole.start_s) and self.contains(whole.end_s)
         peak_bytes = max([int(part.rss.peak), *(peak.rss_bytes for peak in peaks)])
         refusal = whole.refusal
         part = replace(
@@ -72,9 +82,9 @@ class _Cut:
             peaks=tuple(peaks),
             peak_rss_bytes=whole.peak_rss_bytes if is_inside else peak_bytes,
             refusal=refusal and replace(refusal, time_s=self.time_s(refusal.time_s)),
-            gauges=self._each(whole.gauges),
+            gauges=self._cut_tables(whole.gauges),
             notes=self._notes(whole.notes),
-            # What outlived the shutdown may have been allocated before the period.
+            # Blocks that survived Python's shutdown may have been allocated before the interval.
             survivors=whole.survivors if is_inside else None,
             shutdown_s=whole.shutdown_s and self.time_s(whole.shutdown_s),
         )
@@ -84,8 +94,8 @@ class _Cut:
 
     def gpu(self, whole: Gpu, ids: set[str]) -> Gpu:
         return replace(
-            self._tables_of(whole),
-            held=self._each({id_: held for id_, held in whole.held.items() if id_ in ids}),
+            self._cut_table_fields(whole),
+            held=self._cut_tables({id_: held for id_, held in whole.held.items() if id_ in ids}),
             opened={
                 id_: self.time_s(time_s)
                 for id_, time_s in whole.opened.items()
@@ -106,7 +116,7 @@ class _Cut:
         unread_s = [(self.time_s(a), self.time_s(b)) for a, b in whole.unread_s]
         unread_s = [(a, b) for a, b in unread_s if a < b]
         end_s, has_end = self.time_s(whole.end_s), whole.end_s <= self.until_s
-        gaps = {gap for gap in whole.gaps if gap not in _ABOUT_THE_END}
+        gaps = {gap for gap in whole.gaps if gap not in _TIME_DEPENDENT_GAPS}
         gaps |= {"readings-stop" if to_s >= end_s else "readings-missing" for _, to_s in unread_s}
         gaps |= {"unfinished"}.intersection(whole.gaps if has_end else ())
         segments = [
@@ -116,7 +126,7 @@ class _Cut:
         ]
         stopped_s = whole.stopped_s
         return replace(
-            self._tables_of(whole),
+            self._cut_table_fields(whole),
             end_s=end_s,
             processes=tuple(
                 self.process(each if each.parent in ids else replace(each, parent=None))
@@ -125,8 +135,8 @@ class _Cut:
             limits=tuple(each for each in whole.limits if not each.process or each.process in ids),
             segments=tuple(segments),
             gpus=tuple(self.gpu(gpu, ids) for gpu in whole.gpus),
-            brief=(),  # they have no times
-            marks=tuple((t - self.since_s, name) for t, name in whole.marks if self.holds(t)),
+            brief=(),  # short-lived processes are stored without times
+            marks=tuple((t - self.since_s, name) for t, name in whole.marks if self.contains(t)),
             notes=self._notes(whole.notes),
             gaps=tuple(sorted(gaps)),
             stopped_s=self.time_s(stopped_s) if stopped_s and stopped_s <= self.until_s else None,
@@ -136,12 +146,15 @@ class _Cut:
 
 
 def within(whole: Recording, since_s: float, until_s: float) -> Recording:
-    """Its times count from `since_s`, and `started_wall_s` moves with them."""
+    """Return the part of a recording between two times.
+
+    Its times count from `since_s`, and `started_wall_s` moves with them.
+    """
     has_end = until_s >= whole.duration_s
     if since_s <= 0 and has_end:
         return whole
     # The last readings are taken just after the job's end.
-    cut = _Cut(max(0.0, since_s), float("inf") if has_end else until_s)
+    cut = _Interval(max(0.0, since_s), float("inf") if has_end else until_s)
     return replace(
         whole,
         hosts=tuple(cut.host(host) for host in whole.hosts if host.end_s >= since_s),

@@ -1,4 +1,7 @@
-"""Opens a recording, and merges its recorders into one run. It reads no file that one names."""
+"""Opens a recording, and merges the folders of its recorders into one `Recording`.
+
+Paths that a recording mentions, such as source files, are never opened.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,13 +20,14 @@ from memwhy.store.recorder_files import RecorderFiles
 from memwhy.store.runs import find_run, read_start, restarted_from
 
 # Launchers start their hosts up to this far apart.
-LEAST_SKEW_S = 2
-# An hour of some 32 busy processes. It takes about eight times this in memory.
+MIN_CLOCK_SKEW_S = 2
+# How much of the tails (the files with every recent reading) is read: an hour of some 32 busy
+# processes. It takes up to eight times this in memory.
 DETAIL_BYTES = 48 << 20
 
 
-def _added(parts: list[JobTotals]) -> JobTotals:
-    """Each part counts from its first span to its last."""
+def _sum_totals(parts: list[JobTotals]) -> JobTotals:
+    """Sum several recorders' totals for one host. Each counts from its first span to its last."""
     parts = [part for part in parts if len(part)]
     parts = [part for part in parts if part.names == parts[0].names]
     if len(parts) < 2:
@@ -42,8 +46,11 @@ def _added(parts: list[JobTotals]) -> JobTotals:
     return JobTotals(longest.names, times, times, low, high)
 
 
-def _merged_gpus(parts: list[Gpu]) -> Iterator[Gpu]:
-    """To one recorder, another's processes are outsiders."""
+def _merge_gpus(parts: list[Gpu]) -> Iterator[Gpu]:
+    """Merge several recorders' views of each GPU.
+
+    One recorder lists another's processes as outsiders, so those entries are dropped.
+    """
     for uuid in dict.fromkeys(part.uuid for part in parts):
         same = [part for part in parts if part.uuid == uuid]
         longest = max(same, key=lambda part: len(part.used))
@@ -57,8 +64,8 @@ def _merged_gpus(parts: list[Gpu]) -> Iterator[Gpu]:
         )
 
 
-def _merged(parts: list[Host]) -> Host:
-    """Several recorders of one host. What concerns the whole host is counted once."""
+def _merge_hosts(parts: list[Host]) -> Host:
+    """Merge several recorders of one host. Host-wide readings are taken from the longest."""
     longest = max(parts, key=lambda part: part.end_s)
     if len(parts) == 1:
         return longest
@@ -66,13 +73,13 @@ def _merged(parts: list[Host]) -> Host:
     return replace(
         longest,
         processes=tuple({p.id: p for part in parts for p in part.processes}.values()),
-        job=_added([part.job for part in parts]),
+        job=_sum_totals([part.job for part in parts]),
         limits=tuple({(x.source, x.process): x for part in parts for x in part.limits}.values()),
         segments=tuple(segment for part in parts for segment in part.segments),
         environments=tuple(
             {e.interpreter: e for part in parts for e in part.environments}.values()
         ),
-        gpus=tuple(_merged_gpus([gpu for part in parts for gpu in part.gpus])),
+        gpus=tuple(_merge_gpus([gpu for part in parts for gpu in part.gpus])),
         marks=max((part.marks for part in parts), key=len),
         brief=tuple(brief for part in parts for brief in part.brief),
         gaps=tuple(sorted({gap for part in parts for gap in part.gaps})),
@@ -84,20 +91,26 @@ def _merged(parts: list[Host]) -> Host:
 
 
 def _host_name(start: records.StartRecord, starts: list[records.StartRecord]) -> str:
+    """Return the host's name, with its boot id if another machine or boot has that name too."""
     is_ambiguous = any(each.host == start.host and each.boot_id != start.boot_id for each in starts)
     return f"{start.host}/{start.boot_id[:8]}" if is_ambiguous else start.host
 
 
 def _has_wrong_clock(host: Host, start_s: float, earlier: list[Host]) -> bool:
-    """The parts of a job run together. One that seems to follow the others, or to have run just
-    as long but later, is on a host whose clock is ahead."""
-    if not earlier or start_s < LEAST_SKEW_S:
+    """Whether a host's wall clock is ahead of those of the `earlier` hosts.
+
+    The parts of a job run together. So a clock is wrong if its part seems to start after the others
+    end, or to run just as long as they do but later.
+    """
+    if not earlier or start_s < MIN_CLOCK_SKEW_S:
         return False
     end_s = max(each.end_s for each in earlier)
     return start_s > end_s or abs(host.end_s - start_s - end_s) < start_s / 2
 
 
 class _EarlierRun(NamedTuple):
+    """A run that came before a restart. It is read only on demand."""
+
     path: str
     started_wall_s: float
 
@@ -127,8 +140,10 @@ def _read(sources: Sequence[str], detail_bytes: int) -> Recording:
             files = RecorderFiles(folder, sites, detail_bytes // len(starts))
             parts.append(files.host(starts[folder], name, starts[folder].wall_s - zero_wall_s))
             statuses.append(files.finish.status if files.finish else None)
-        host = _merged(parts)
-        return replace(host, gaps=(*host.gaps, *["empty-recorder"] * (len(starts) < len(folders))))
+        host = _merge_hosts(parts)
+        if len(starts) < len(folders):
+            return replace(host, gaps=(*host.gaps, "empty-recorder"))
+        return host
 
     hosts: dict[str, Host] = {}
     for name, own in folders_of.items():
@@ -151,10 +166,11 @@ def _read(sources: Sequence[str], detail_bytes: int) -> Recording:
 
 
 def read_recording(sources: Sequence[str], detail_bytes: int = DETAIL_BYTES) -> Recording:
-    """The logs cover the whole run. `detail_bytes` of tails add every reading of its latest part.
+    """Read the latest run of each source, and merge them as the hosts of one job.
 
-    With 0 the reading is quick however old the run: it has only the last minute or two in full,
-    and of thousands of processes that have ended, only the latest.
+    The logs cover the whole run coarsely, and up to `detail_bytes` of tails add every reading of
+    its latest part. With 0, reading is quick however long the run: only the last minute or two are
+    in full, and of thousands of ended processes only the latest are kept. Raises MemwhyError.
     """
     try:
         return _read(sources, detail_bytes)

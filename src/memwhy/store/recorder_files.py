@@ -1,4 +1,4 @@
-"""Reads one recorder's folder into the model of a host."""
+"""Reads one recorder's folder into the model of a host. `reader` then merges the hosts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -22,14 +22,18 @@ from memwhy.store.gpus import GpuRecords
 from memwhy.store.records import JOB
 from memwhy.store.rows import G
 from memwhy.store.runs import files_of, newest
-from memwhy.store.stacks import Stacks
+from memwhy.store.stacks import SiteBuilder
 
-# A service may start a process every few seconds, for months.
+# A quick read keeps only this many ended processes, since a service may start one every few seconds
+# for months.
 QUICK_ENDS = 1000
 
 
-def _with_parents(processes: Iterable[model.Process]) -> tuple[model.Process, ...]:
-    """They come in the order of their starts."""
+def _with_parents_positions(processes: Iterable[model.Process]) -> tuple[model.Process, ...]:
+    """Give each process the main-thread positions of its nearest ancestor that has any.
+
+    The processes must come in the order of their starts.
+    """
     found: dict[str | None, model.Process] = {}
     for process in processes:
         parent = found.get(process.parent)
@@ -39,10 +43,17 @@ def _with_parents(processes: Iterable[model.Process]) -> tuple[model.Process, ..
 
 
 class RecorderFiles:
+    """The records of one recorder's log, symbols and newest tails, sorted by kind.
+
+    The constructor reads the files. Call `host` once to build the model, which uses up the
+    readings. `sites` is shared between recorders, so that equal stacks become one `Site`. With no
+    `detail_bytes` the read is a quick one: see `reader.read_recording`.
+    """
+
     def __init__(self, folder: Path, sites: dict[object, Site], detail_bytes: int) -> None:
         self.finish: records.FinishRecord | None = None
         self._gaps: set[str] = set()
-        self._stacks = Stacks(sites)
+        self._stacks = SiteBuilder(sites)
         self._gpus = GpuRecords()
         self._processes: dict[int, records.ProcessRecord] = {}
         self._ends: dict[int, records.EndedRecord] = {}
@@ -131,6 +142,7 @@ class RecorderFiles:
                 self._stacks.add(record)
 
     def _seconds(self, time_ms: int) -> float:
+        """Convert a record's time to seconds since the whole run's start."""
         return time_ms / 1000 + self._offset_s
 
     def _readings(self, kind: type[G], subject: int, gauge: str) -> G:
@@ -140,7 +152,7 @@ class RecorderFiles:
         return self._share_rows[gauge].take(subject, self._stacks.site, self._offset_s)
 
     def _other_gauges(self, key: int) -> dict[str, Readings]:
-        """Those that are left once the gauges with a field of their own have been taken."""
+        """Take the process's remaining gauges. Call this after those with a field of their own."""
         names = (name for name in self._columns if not name.startswith(records.ON_GPU))
         return {n: self._readings(Readings, key, n) for n in names if key in self._rows[n].subjects}
 
@@ -172,6 +184,7 @@ class RecorderFiles:
         return model.Window(found.size_bytes, found.is_private, found.library, site)
 
     def _survivors(self, end: records.EndedRecord | None) -> dict[Site, tuple[int, int]] | None:
+        """Return (bytes, blocks) by site for what was still allocated after Python's shutdown."""
         if end is None or end.survivors is None:
             return None
         found: dict[Site, tuple[int, int]] = {}
@@ -181,6 +194,7 @@ class RecorderFiles:
         return found
 
     def _end_ms(self, info: records.ProcessRecord) -> int:
+        """Return when a process ended or, if it has not, when it was last read."""
         if info.key in self._ends:
             return self._ends[info.key].time_ms
         memory = self._rows["memory"]
@@ -189,11 +203,13 @@ class RecorderFiles:
     def _process(
         self, info: records.ProcessRecord, host: str, ids: dict[int, str], role: tuple[str, str]
     ) -> model.Process:
+        """Build one process. `ids` maps keys to the model's ids, and `role` is (label, group)."""
         key, end, end_s = info.key, self._ends.get(info.key), self._seconds(self._end_ms(info))
         memory = self._readings(ProcessMemory, key, "memory")
         peaks = tuple(map(self._peak, self._peaks[key]))
         known_peaks = [peak.rss_bytes for peak in peaks] + [end.peak_rss_bytes if end else 0]
-        # Readings from before exec show the parent's memory, so a record's figure comes first.
+        # Readings from before exec show the parent's memory, so they count only if there is no end
+        # record.
         seen_bytes = 0 if end else int((memory.anonymous + memory.file + memory.shared).peak)
         process = model.Process(
             id=ids[key],
@@ -242,8 +258,11 @@ class RecorderFiles:
         )
         return with_names(process)
 
-    def _infos(self, start: records.StartRecord) -> list[records.ProcessRecord]:
-        """If damage took a process's description, its readings are still worth having."""
+    def _process_records(self, start: records.StartRecord) -> list[records.ProcessRecord]:
+        """Return the records of the processes to report, in the order of their starts.
+
+        A process whose record was lost to damage gets a placeholder, so that its readings are kept.
+        """
         for key in self._rows["memory"].subjects:
             if key not in self._processes:
                 first_ms, _ = self._rows["memory"].extent_ms(key)
@@ -253,17 +272,21 @@ class RecorderFiles:
         for info in self._processes.values():
             if info.is_root and not info.command:
                 info.command = start.command
-        past = self._long_past() if self._is_quick else ()
+        past = self._old_ended_keys() if self._is_quick else ()
         infos = [info for info in self._processes.values() if info.is_root or info.key not in past]
         return sorted(infos, key=lambda info: (info.start_ms, info.key))
 
-    def _long_past(self) -> set[int]:
-        """All but the latest of the processes that ended, and of those that ended badly."""
+    def _old_ended_keys(self) -> set[int]:
+        """Return the keys of the ended processes that a quick read leaves out.
+
+        The latest to end stay, and so do the latest to fail.
+        """
         ends = sorted(self._ends.values(), key=lambda end: end.time_ms)
         kept = ends[-QUICK_ENDS:] + [end for end in ends if end.status][-QUICK_ENDS:]
         return self._ends.keys() - {end.key for end in kept}
 
     def _totalled_brief(self) -> tuple[model.Brief, ...]:
+        """Total the short-lived processes by name."""
         by_name = defaultdict(list)
         for record in self._brief:
             by_name[record.name].append(record)
@@ -273,8 +296,9 @@ class RecorderFiles:
         )
 
     def host(self, start: records.StartRecord, name: str, offset_s: float) -> model.Host:
+        """Build the host. This recorder started `offset_s` after the run's first."""
         self._offset_s = offset_s
-        infos = self._infos(start)
+        infos = self._process_records(start)
         ids = {
             info.key: f"{name}:{info.pid}:{info.start_ticks or f'k{info.key}'}" for info in infos
         }
@@ -290,7 +314,9 @@ class RecorderFiles:
                 for info in infos
             ]
         )
-        processes = _with_parents(self._process(x, name, ids, roles[x.key]) for x in infos)
+        processes = _with_parents_positions(
+            self._process(x, name, ids, roles[x.key]) for x in infos
+        )
         job, finish = self._readings(JobTotals, JOB, "job"), self.finish
         last_s = max([offset_s, *job.end_s[-1:], *(process.end_s for process in processes)])
         stopped_ms = finish.stopped_ms if finish else None

@@ -1,28 +1,31 @@
-"""The records of format 1. Their tags and field names are on disk for good.
+"""The records of format 1. Their tags and field names are on disk, and must never change.
 
-A later release may add record types, fields with defaults, gauges and columns: readers skip
-what they do not know. Times are milliseconds since the `StartRecord`, on a clock that never
-steps. Process keys, frame ids and site ids are private to one recorder's folder.
+A later release may add record types, fields with defaults, gauges and columns: readers skip what
+they do not know. Times are milliseconds since the `StartRecord`, on a monotonic clock. Process
+keys, frame ids and site ids are private to one recorder's folder.
+
+A gauge is a named series of readings. Its subject is a process's key, or `JOB`. A site is a stack
+that allocates, or a named region of the address space.
 """
 
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-PROFILE = "profile"  # the gauge of what a runtime's own profile says is live, by stack
+PROFILE = "profile"  # the gauge of live bytes by stack, from a runtime's own profiler
 JOB = 0  # the subject of readings that concern the whole job on this host
-UNSEEN_PID = 0  # stands for all on a GPU that its driver does not list
-ON_GPU = "on-gpu-"
+UNSEEN_PID = 0  # stands for all of a GPU's users that its driver does not list
+ON_GPU = "on-gpu-"  # with a GPU's id, the gauge of what a process has on it
 # The kernel counts its clocks in 64 bits of nanoseconds.
 Clock = Annotated[float, Meta(ge=-(2**63) / 1e9, le=2**63 / 1e9)]
 
 
 class Record(Struct, tag_field="type", omit_defaults=True, kw_only=True):
-    pass
+    """The base of all records. Each is stored as a map, with its tag under "type"."""
 
 
 class StartRecord(Record, tag="start"):
-    """Opens every file, so that each still makes sense when another is lost."""
+    """The first record of every file, so that each file can be read if another is lost."""
 
     host: str
     boot_id: str
@@ -38,7 +41,7 @@ class StartRecord(Record, tag="start"):
 
 
 class ProcessRecord(Record, tag="process"):
-    """Written again when any of it changes, as after exec. The last one counts."""
+    """A process's description. It is written again when it changes, and the last applies."""
 
     key: int
     pid: int
@@ -61,12 +64,14 @@ class ProcessRecord(Record, tag="process"):
 
 
 class LibrariesRecord(Record, tag="libraries"):
+    """A list of loaded libraries, which a `ProcessRecord` refers to by id."""
+
     id: int
     paths: list[str]
 
 
 class PeakRecord(Record, tag="peak"):
-    """A process's true peak, where it is well above every reading, and the tracer's view of it."""
+    """A process's true peak, if well above every reading, with the traced bytes by site id."""
 
     key: int
     time_ms: int
@@ -75,6 +80,8 @@ class PeakRecord(Record, tag="peak"):
 
 
 class EndedRecord(Record, tag="ended"):
+    """The end of a process."""
+
     key: int
     time_ms: int
     status: int | None = None  # as wait() gives it
@@ -108,7 +115,7 @@ class WindowRecord(Record, tag="window"):
 
 
 class BriefRecord(Record, tag="brief"):
-    """Processes of one name that lived under a second, since the last such record."""
+    """A count of processes of one name that lived under a second, since the last such record."""
 
     name: str
     count: int
@@ -116,6 +123,8 @@ class BriefRecord(Record, tag="brief"):
 
 
 class LimitRecord(Record, tag="limit"):
+    """A limit on one process or, with no `key`, on the whole job on this host."""
+
     source: str
     value: int
     key: int | None = None
@@ -123,12 +132,14 @@ class LimitRecord(Record, tag="limit"):
 
 
 class ColumnsRecord(Record, tag="columns"):
+    """The names of the columns in a gauge's rows."""
+
     gauge: str
     names: list[str]
 
 
 class Row(Struct, array_like=True, gc=False):
-    """The least and greatest value of each column over a span. One reading has no `high`."""
+    """The least and greatest value of each column over a span. A single reading has no `high`."""
 
     subject: int
     start_ms: int
@@ -143,7 +154,12 @@ class ReadingsRecord(Record, tag="readings"):
 
 
 class ShareRow(Struct, array_like=True, gc=False):
-    """Like a Row, with a site for each column. Arrays of little-endian uint32 and float32."""
+    """Like a Row, with a column for each site.
+
+    `sites` is an array of ids as little-endian uint32, and the others are sizes as float32. `low`
+    and `high` are resident bytes, and `reserved` includes untouched pages. None means the same as
+    `low`.
+    """
 
     subject: int
     start_ms: int
@@ -160,6 +176,8 @@ class SharesRecord(Record, tag="shares"):
 
 
 class FrameRecord(Record, tag="frame"):
+    """A Python or native stack frame, which a `SiteRecord` refers to by id."""
+
     id: int
     file: str
     address: int | None = None  # set for a native frame
@@ -175,6 +193,8 @@ class FrameRecord(Record, tag="frame"):
 
 
 class SiteRecord(Record, tag="site"):
+    """An allocation site. `native` and `python` are frame ids, innermost first."""
+
     id: int
     kind: str
     native: list[int] = []
@@ -193,6 +213,8 @@ class SymbolRecord(Record, tag="symbol"):
 
 
 class OwnerRecord(Record, tag="owner"):
+    """The origin of a source file or a library, and the package that installed it."""
+
     file: str
     origin: str
     package: str | None = None
@@ -206,6 +228,8 @@ class SourceLineRecord(Record, tag="source"):
 
 
 class EnvironmentRecord(Record, tag="environment"):
+    """The packages installed for one Python interpreter, as versions by name."""
+
     interpreter: str
     version: str | None
     pip: dict[str, str]
@@ -213,7 +237,7 @@ class EnvironmentRecord(Record, tag="environment"):
 
 
 class SegmentRecord(Record, tag="segment"):
-    """Shared memory at its largest. The last record for an id counts."""
+    """A shared memory segment at its largest. The last record for an id applies."""
 
     id: str
     name: str
@@ -243,13 +267,15 @@ class GpuRecord(Record, tag="gpu"):
 
 
 class GpuOpenedRecord(Record, tag="gpu-opened"):
+    """The time at which a process was first seen to have a GPU open."""
+
     key: int
     gpu: int
     time_ms: int
 
 
 class GpuOutsiderRecord(Record, tag="gpu-outsider"):
-    """A process that is not the job's. Written again as it grows."""
+    """A process on a GPU that is not the job's. It is written again as it grows."""
 
     gpu: int
     pid: int
@@ -259,12 +285,14 @@ class GpuOutsiderRecord(Record, tag="gpu-outsider"):
 
 
 class MarkRecord(Record, tag="mark"):
+    """A step that the job marked, as with `memwhy.mark`."""
+
     time_ms: int
     name: str
 
 
 class FactRecord(Record, tag="fact"):
-    """What a process's runtime says of itself. The last one of a name counts."""
+    """A named fact that a process's runtime reported. The last one of a name applies."""
 
     key: int
     name: str
@@ -272,18 +300,21 @@ class FactRecord(Record, tag="fact"):
 
 
 class NoteRecord(Record, tag="note"):
-    """A fact about a process, or about JOB. The topic says what shape its body has: a struct that
-    is declared beside its collector, and kept for good like those here."""
+    """A one-off record about a process, or about JOB.
+
+    The topic says which struct the body is. That struct is declared beside its collector and, like
+    those here, must stay readable for good.
+    """
 
     topic: str
     key: int
     time_ms: int
     body: Any
-    sites: list[int] = []  # the body refers to them by their place in this list
+    sites: list[int] = []  # site ids, which the body refers to by index
 
 
 class FailureRecord(Record, tag="failure"):
-    """An exception that the recorder survived. The last record of a step and an error counts."""
+    """An exception that the recorder survived. The last one for a step and an error applies."""
 
     step: str
     error: str
@@ -291,6 +322,8 @@ class FailureRecord(Record, tag="failure"):
 
 
 class FinishRecord(Record, tag="finish"):
+    """The last record of a recorder that ended in good order."""
+
     time_ms: int
     status: int | None = None
     stopped_ms: int | None = None  # when --for ended the job

@@ -10,7 +10,6 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from operator import attrgetter
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -53,7 +52,7 @@ def without_overlaps(start_ms: Array, end_ms: Array) -> Indexes:
     is_span = (start_ms < end_ms) & ~(has_start & has_end)
     # Of rows with one start, the last in this order wins. A tail begins with the part of a span
     # that came before it, which is better than the whole span: that would hide the tail's readings.
-    order = np.lexsort((end_ms, ~has_end, start_ms))
+    order: Indexes = np.lexsort((end_ms, ~has_end, start_ms))
     order = order[(is_reading | is_span)[order]]
     order = order[np.diff(start_ms[order], append=np.inf) > 0]
     starts_ms, ends_ms = start_ms[order], end_ms[order]
@@ -132,7 +131,7 @@ class ReadingRows(_GaugeRows[Row]):
 
     def _store_values(self, batch: list[Row]) -> None:
         values: list[int] = []
-        lengths = []
+        lengths: list[int] = []
         for row in batch:
             low, high = row.low, row.high or ()
             values += low
@@ -219,11 +218,11 @@ class SiteRows(_GaugeRows[ShareRow]):
         if len(rows) < len(chosen):
             indexes = indexes[[row is not None for row in chosen]]
         times_s = self._times_s(indexes, offset_s)
-        site_lists = list(map(attrgetter("sites"), rows))
+        site_lists = [row.sites for row in rows]
         ids = np.frombuffer(b"".join(site_lists), "<u4")
         low = reserved = _sizes([row.low for row in rows])
         high = _sizes([row.high or row.low for row in rows])
-        if any(map(attrgetter("reserved"), rows)):
+        if any(row.reserved for row in rows):
             reserved = _sizes([row.reserved or row.low for row in rows])
         if len(rows) == 1 and len(ids) <= MAX_SITES:  # as in `ps`, where speed shows
             only = tuple(map(site_of, ids.tolist()))

@@ -1,4 +1,4 @@
-"""Finds the run to read in what the user pointed at."""
+"""Finds the run to read, given a path to a recording, to a run, or to one recorder's folder."""
 
 import os
 import re
@@ -18,17 +18,19 @@ WAY_OUT = "Give the folder that `memwhy run -o DIR` wrote."
 _OWN_RUN = re.compile(r"run-[0-9]+|job-.+")
 _NUMBERED = re.compile(r"(?:(run)-|(job-.+)\+)([0-9]{1,18})")
 # Kubernetes waits up to five minutes before it restarts a container.
-RESTART_GAP_S, MOST_RESTARTS = 360, 8
+RESTART_GAP_S, MAX_RESTARTS = 360, 8
 
 
-class Run(NamedTuple):
+class RunFolders(NamedTuple):
+    """A run's folder, its recorders' folders, and the names of the recording's other runs."""
+
     path: Path
     recorders: list[Path]
     others: list[str]
 
 
 def files_of(recorder: Path) -> tuple[list[Path], list[Path]]:
-    """The lasting files, and the tails from oldest to newest."""
+    """Return a recorder's permanent files (log and symbols), and its tails, oldest first."""
     tails = {
         int(number): path
         for path in recorder.glob(f"{layout.TAIL_PREFIX}*")
@@ -60,6 +62,7 @@ def _recorders_in(run: Path) -> list[Path]:
 
 
 def read_start(recorder: Path) -> records.StartRecord | None:
+    """Return the first intact start record among a recorder's files, if there is one."""
     lasting, tails = files_of(recorder)
     for path in lasting + tails:
         with suppress(FileNotFoundError):  # the recorder has just removed this tail
@@ -68,15 +71,17 @@ def read_start(recorder: Path) -> records.StartRecord | None:
     return None
 
 
-def restarted_from(run: Run, start: records.StartRecord) -> Iterator[tuple[str, float]]:
-    """The path and start time of each earlier run of the same command that the next one followed
-    within minutes, latest first."""
+def restarted_from(run: RunFolders, start: records.StartRecord) -> Iterator[tuple[str, float]]:
+    """Yield the path and start time of each run that this one is a restart of, latest first.
+
+    These are earlier runs of the same command, each followed by the next within minutes.
+    """
     path = (run.path.parent if run.path in run.recorders else run.path).absolute()
     numbered = _NUMBERED.fullmatch(path.name)
     if not (numbered and numbered[1] and start.mode == "run"):
         return
     with suppress(OSError, MemwhyError):  # it may have been removed, or be another user's
-        for number in range(int(numbered[3]) - 1, 0, -1)[:MOST_RESTARTS]:
+        for number in range(int(numbered[3]) - 1, 0, -1)[:MAX_RESTARTS]:
             recorders = _recorders_in(earlier := path.with_name(f"run-{number}"))
             before = read_start(recorders[0]) if recorders else None
             if not before or before.command != start.command:
@@ -89,7 +94,7 @@ def restarted_from(run: Run, start: records.StartRecord) -> Iterator[tuple[str, 
 
 
 def newest(tails: list[Path], most_bytes: int) -> list[Path]:
-    """The last two, and as many more as fit."""
+    """Return the last two tails, and as many before them as fit in `most_bytes`."""
     count = size_bytes = 0
     with suppress(FileNotFoundError):
         for path in reversed(tails):
@@ -100,25 +105,30 @@ def newest(tails: list[Path], most_bytes: int) -> list[Path]:
     return tails[len(tails) - count :]
 
 
-def _started(run: Path, recorders: list[Path]) -> float:
+def _start_wall_s(run: Path, recorders: list[Path]) -> float:
+    """Return a run's start by the wall clock, or else its folder's modification time."""
     start = next(filter(None, map(read_start, recorders)), None)
     return start.wall_s if start else (recorders[0] if recorders else run).stat().st_mtime
 
 
-def _in_order(runs: dict[Path, list[Path]]) -> list[Path]:
-    """Oldest first. A clock may be set back, so runs of one series go by their numbers. Only
-    different series, such as a launcher's jobs, are ordered by when their last runs started."""
+def _oldest_first(runs: dict[Path, list[Path]]) -> list[Path]:
+    """Sort runs, oldest first.
+
+    A clock may be set back, so the runs of one series go by their numbers. Only different series,
+    such as a launcher's jobs, are ordered by when their last runs started.
+    """
     series: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for run in runs:
         numbered = _NUMBERED.fullmatch(run.name)
         name, number = (numbered[1] or numbered[2], int(numbered[3])) if numbered else (run.name, 1)
         series[name].append((number, run))
     ordered = [[run for _, run in sorted(each)] for each in series.values()]
-    ordered.sort(key=lambda each: _started(each[-1], runs[each[-1]]))
+    ordered.sort(key=lambda each: _start_wall_s(each[-1], runs[each[-1]]))
     return [run for each in ordered for run in each]
 
 
-def _without_record(source: Path, run: Path, earlier: list[Path]) -> MemwhyError:
+def _empty_run_error(source: Path, run: Path, earlier: list[Path]) -> MemwhyError:
+    """Return the error for a latest run that is empty, pointing to the run before it."""
     is_failed = (run / layout.NOT_STARTED).exists()
     cause = "could not be started" if is_failed else "holds no record yet, or could not write one"
     way_out = f" For the run before, give {str(earlier[-1])!r}." if earlier else ""
@@ -127,18 +137,18 @@ def _without_record(source: Path, run: Path, earlier: list[Path]) -> MemwhyError
     )
 
 
-def _find(source: Path) -> Run:
+def _find(source: Path) -> RunFolders:
     if _is_recorder(source):
-        return Run(source, [source], [])
+        return RunFolders(source, [source], [])
     if recorders := _recorders_in(source):
-        return Run(source, recorders, [])
+        return RunFolders(source, recorders, [])
     folders = {run: _recorders_in(run) for run in _subfolders(source)}
-    if not any(folders.values()):  # it may hold a copy of each host's recording
+    if not any(folders.values()):  # the source may hold a copy of each host's recording
         copies: dict[Path, list[Path]] = defaultdict(list)
         for run in sorted(source.glob("*/job-*/")):
             copies[source / run.name] += _recorders_in(run)
         if runs := {run: recorders for run, recorders in copies.items() if recorders}:
-            return Run(source, runs[_in_order(runs)[-1]], [])
+            return RunFolders(source, runs[_oldest_first(runs)[-1]], [])
     # A run with no record still counts, or the one before it would pass for the latest.
     runs = {
         run: recorders
@@ -147,18 +157,20 @@ def _find(source: Path) -> Run:
     }
     for run in source.glob("run-*/"):
         if not folders[run]:
-            _subfolders(run)  # raises if that is for want of permission
+            _subfolders(run)  # raises PermissionError if that is why the run looks empty
     if not runs:
         raise MemwhyError(f"{str(source)!r} is not a recording: it holds no run. {WAY_OUT}")
-    *others, latest = _in_order(runs)
+    *others, latest = _oldest_first(runs)
     if not runs[latest]:
-        raise _without_record(source, latest, [run for run in others if runs[run]])
-    return Run(latest, runs[latest], [run.name for run in others if runs[run]])
+        raise _empty_run_error(source, latest, [run for run in others if runs[run]])
+    return RunFolders(latest, runs[latest], [run.name for run in others if runs[run]])
 
 
-def _staged(source: str) -> Path | None:
-    """A recording with the default name is found by that name, or by a pattern that the shell could
-    not expand, while it is not in its place yet."""
+def _find_staged(source: str) -> Path | None:
+    """Find a recording with the default name that has not been moved into place yet.
+
+    `source` is its future path, or a glob that the shell could not expand. See `staging`.
+    """
     folder, pattern = os.path.split(os.path.abspath(source))
     if not pattern.startswith("memwhy-") or not hasattr(os, "geteuid"):
         return None
@@ -170,11 +182,11 @@ def _staged(source: str) -> Path | None:
     return max(fitting, key=lambda each: each.stat().st_mtime, default=None)
 
 
-def find_run(source: str) -> Run:
-    """`source` is a recording, whose latest run is meant, or a run, or one recorder's folder."""
+def find_run(source: str) -> RunFolders:
+    """Return the run at `source`, or its latest run if it has several. Raises MemwhyError."""
     try:
         path = Path(source)
-        path = path if path.exists() else _staged(source) or path
+        path = path if path.exists() else _find_staged(source) or path
         if not source or not path.exists():
             raise MemwhyError(f"there is no recording at {source!r}: it does not exist. {WAY_OUT}")
         if not path.is_dir():

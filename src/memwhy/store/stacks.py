@@ -1,4 +1,4 @@
-"""Builds sites from their records: names the native frames, and merges in the Python ones."""
+"""Builds `Site`s from their records: symbolises native frames, and merges in the Python ones."""
 
 import re
 from collections.abc import Iterable
@@ -10,12 +10,16 @@ UNKNOWN = Frame()
 _EVALUATOR = re.compile(r"_PyEval_EvalFrameDefault")
 
 
-def _how_telling(site: records.SiteRecord) -> tuple[bool, bool, int]:
+def _detail_rank(site: records.SiteRecord) -> tuple[bool, bool, int]:
+    """Rank the definitions of one site, so that the most informative is kept."""
     return bool(site.name), site.has_several_sizes, site.block_bytes or 0
 
 
-class Stacks:
-    """One recorder's frames and sites. `shared` lets equal stacks of all hosts be one Site."""
+class SiteBuilder:
+    """The frames, symbols and sites of one recorder.
+
+    `shared` is a cache common to all recorders, so that equal stacks on all hosts are one `Site`.
+    """
 
     def __init__(self, shared: dict[object, Site]) -> None:
         self._shared = shared
@@ -37,21 +41,27 @@ class Stacks:
                 self._owners[record.file] = record
             case records.SourceLineRecord():
                 self._sources[record.file, record.line] = record.text
-            case records.SiteRecord():  # it is written again once it has a name, or larger blocks
+            # A site is written again once it has a name, or larger blocks.
+            case records.SiteRecord():
                 known = self._definitions.get(record.id, record)
-                self._definitions[record.id] = max(known, record, key=_how_telling)
+                self._definitions[record.id] = max(known, record, key=_detail_rank)
 
     def _expand(self, frame: records.FrameRecord) -> tuple[Frame, ...]:
+        """Return the model's frames for a record. Inlined calls make one native frame several."""
         owner = self._owners.get(frame.file) or records.OwnerRecord(
             file=frame.file, origin=frame.origin or "system"
         )
-        whose = (owner.origin, owner.package, owner.version)
+        ownership = (owner.origin, owner.package, owner.version)
         if frame.address is None:
             place = frame.function, frame.file, frame.line, None, None
             text = frame.source, frame.is_outdated
             return (
                 Frame(
-                    *place, *whose, *text, is_looped=frame.is_looped, class_name=frame.class_name
+                    *place,
+                    *ownership,
+                    *text,
+                    is_looped=frame.is_looped,
+                    class_name=frame.class_name,
                 ),
             )
         symbol = self._symbols.get(frame.id)
@@ -59,7 +69,13 @@ class Stacks:
         calls = symbol.calls if symbol and symbol.calls else [(None, None, None)]
         return tuple(
             Frame(
-                name, file, line, frame.file, frame.address, *whose, self._sources.get((file, line))
+                name,
+                file,
+                line,
+                frame.file,
+                frame.address,
+                *ownership,
+                self._sources.get((file, line)),
             )
             for name, file, line in calls
         )
@@ -71,7 +87,11 @@ class Stacks:
         return self._expanded[id_]
 
     def _merge(self, site: records.SiteRecord) -> tuple[Frame, ...]:
-        """Each native frame of the evaluator stands for the Python frames up to an entry."""
+        """Interleave a site's native and Python frames, innermost first.
+
+        Each native frame of CPython's eval loop is replaced by the Python frames that it was
+        running, which end at one that was called from C.
+        """
         runs: list[list[Frame]] = [[]]
         for id_ in site.python:
             runs[-1] += self._frames_of(id_)
@@ -85,10 +105,12 @@ class Stacks:
             merged += native[done:place] + run
             done = place + 1
         left = [frame for run in runs[len(places) :] for frame in run]
-        # With no symbols, what was left over still lies outside the code that it called.
+        # Without symbols no eval loop is recognised. The unplaced Python frames then go outermost,
+        # since they called the native code.
         return (*merged, *native[done:], *left)
 
     def site(self, id_: int) -> Site:
+        """Return the site with this id. One whose record was lost has the kind "unknown"."""
         if id_ not in self._sites:
             site = self._definitions.get(id_) or records.SiteRecord(id=id_, kind="unknown")
             stack = self._merge(site)

@@ -1,10 +1,11 @@
-"""Where a recording with the default name stays until its job has ended.
+"""Keeps a recording with the default name out of the working directory until its job has ended.
 
-Its place is the working directory, but a job may need that to be empty, or may pack up all that is
-in it. So it is written elsewhere, and moved. That place must last as long as the working directory
-does, so that the recording is still there if memwhy is killed with its job or its container.
+A job may need that directory to be empty, or may pack up all that is in it. So the recording is
+written in a staging area, and moved afterwards. The area must last as long as the working directory
+does, so that the recording survives if memwhy is killed with its job or its container.
 
-The supervisor imports this before the job starts, so it stays with the cheapest modules.
+`home` below is the working directory in which a recording belongs. The supervisor imports this
+module before the job starts, so it may import only cheap ones.
 """
 
 import os
@@ -13,7 +14,7 @@ from zlib import crc32
 
 from memwhy.store import layout
 
-# A run that nobody holds has this long to get its recorder, before it counts as abandoned.
+# An unlocked run may be waiting for its recorder to start. After this long it is abandoned.
 ABANDONED_AFTER_S = 60
 
 
@@ -22,15 +23,15 @@ def _state_root() -> str:
     return f"{state if os.path.isabs(state) else os.path.expanduser('~/.local/state')}/memwhy"
 
 
-def _beside_name() -> str:
+def _sibling_folder_name() -> str:
     return f".memwhy-{os.geteuid()}-staged"
 
 
-def _areas(home: str) -> list[str]:
-    """The folders that may hold the recordings which belong in `home`, the best first."""
+def _staging_areas(home: str) -> list[str]:
+    """Return the possible staging folders for `home`, best first. Those inside it come last."""
     roots = [_state_root()] if os.path.isabs(_state_root()) else []
     roots += [f"{parent}/memwhy-{os.geteuid()}-staged" for parent in ("/var/tmp", "/tmp")]
-    roots += [os.path.join(os.path.dirname(home), _beside_name())]
+    roots += [os.path.join(os.path.dirname(home), _sibling_folder_name())]
     name = f"{crc32(os.fsencode(home)):08x}"
     inside = home.rstrip("/") + "/"
     roots.sort(key=lambda root: os.path.realpath(root).startswith(inside))
@@ -38,6 +39,7 @@ def _areas(home: str) -> list[str]:
 
 
 def _is_private(folder: str) -> bool:
+    """Whether this is a real directory, not a symlink, that only the current user can enter."""
     status = os.lstat(folder)
     return (
         stat.S_ISDIR(status.st_mode)
@@ -47,27 +49,34 @@ def _is_private(folder: str) -> bool:
 
 
 def _device_of(path: str) -> int:
+    """Return the device of a path, or of its nearest ancestor that exists."""
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return os.stat(path).st_dev
 
 
 def _lasts_as_long(root: str, home: str) -> bool:
-    """The same file system does. So does the user's state folder, unless it is on a root file
-    system with no device of its own, which is a container's."""
+    """Whether files under `root` will outlive a kill just as those in `home` would.
+
+    That holds on the same file system. It holds for the user's state folder too, unless that is on
+    a root file system with no block device, as in a container.
+    """
     device = _device_of(root)
     is_containers = device == _device_of("/") and not os.major(device)
     return device == _device_of(home) or (root == _state_root() and not is_containers)
 
 
 def place_for(name: str) -> str | None:
-    """Where to write the recording that is to be `name` in the working directory. None if it must
-    be written there at once, or could not be moved there."""
+    """Return the staging path for the recording that is to be `name` in the working directory.
+
+    None means that there is no safe staging area, or that the recording could not be moved in
+    later.
+    """
     try:
         home = os.getcwd()
     except OSError:
         return None
-    for area in _areas(home) if os.access(home, os.W_OK | os.X_OK) else ():
+    for area in _staging_areas(home) if os.access(home, os.W_OK | os.X_OK) else ():
         try:
             if not _lasts_as_long(os.path.dirname(area), home):
                 continue
@@ -81,9 +90,9 @@ def place_for(name: str) -> str | None:
 
 
 def staged_for(home: str) -> list[str]:
-    """The recordings that belong in `home`, and are not there yet."""
+    """Return the staged recordings that belong in `home`."""
     found = []
-    for area in _areas(home):
+    for area in _staging_areas(home):
         try:
             if _is_private(os.path.dirname(area)):
                 found += [os.path.join(area, name) for name in sorted(os.listdir(area))]
@@ -93,21 +102,23 @@ def staged_for(home: str) -> list[str]:
 
 
 def remove_if_empty(recording: str) -> None:
-    """Removes a staged recording that has no run left, and its area if that was the last."""
+    """Remove a staged recording that has no run left, and its area if that is then empty."""
     try:
         if os.path.isdir(recording) and os.listdir(recording) == [layout.GITIGNORE]:
             os.unlink(os.path.join(recording, layout.GITIGNORE))
             os.rmdir(recording)
         os.rmdir(area := os.path.dirname(recording))
-        if os.path.basename(os.path.dirname(area)) == _beside_name():
+        if os.path.basename(os.path.dirname(area)) == _sibling_folder_name():
             os.rmdir(os.path.dirname(area))
     except OSError:
         pass
 
 
 def move_run(run: str, home: str) -> str:
-    """Moves a staged run into `home`, and returns where it now is. If that fails, as on a full
-    disk, it stays whole where it was."""
+    """Move a staged run into `home`, and return its path.
+
+    If the move fails, as on a full disk, the run stays whole where it was.
+    """
     import shutil
 
     from memwhy.errors import MemwhyError
@@ -132,7 +143,7 @@ def move_run(run: str, home: str) -> str:
 
 
 def move_abandoned(home: str) -> None:
-    """Brings in the earlier runs of this host whose supervisor and recorder were both killed."""
+    """Move in this host's earlier runs whose supervisor and recorder were both killed."""
     import glob
     import time
 

@@ -71,7 +71,7 @@ def test_a_time_can_be_typed_in_many_ways(whole, typed):
 
 
 @pytest.mark.parametrize("typed", ["", "10", "10x", "1h30", "25:00", "2025-13-01", "@1e99", "@nan"])
-def test_what_is_no_time_is_refused(typed):
+def test_an_invalid_time_is_refused(typed):
     with pytest.raises(argparse.ArgumentTypeError, match="is not a time"):
         period.moment(typed)
 
@@ -97,7 +97,7 @@ def test_a_period_that_runs_backwards_is_refused(whole):
         part(whole, "--since", "10m", "--until", "20m")
 
 
-def test_what_came_before_is_left_out(whole):
+def test_since_leaves_out_the_earlier_leak(whole):
     report = diagnose(part(whole, "--since", "50m"))
     assert report.verdict == "healthy"
     assert report.peak_bytes == 1000 * MIB
@@ -105,7 +105,7 @@ def test_what_came_before_is_left_out(whole):
     assert "Only 50 min of the run's 2 h" in report.blind_spots[0].summary
 
 
-def test_what_came_after_is_left_out(whole):
+def test_until_leaves_out_the_later_plateau(whole):
     found = part(whole, "--until", "23:25")
     assert not any(process.has_ended for process in found.processes.values())
     report = diagnose(found)

@@ -1,4 +1,4 @@
-"""The files of a recording, written by the real writer with a simulated clock."""
+"""Writing, ageing and reading a recording's files, with the real writer and a simulated clock."""
 
 import contextlib
 import os
@@ -78,7 +78,7 @@ def test_the_last_hour_is_whole_and_older_spans_keep_their_extremes(tmp_path):
     assert len(list(folder.glob("tail-*"))) <= 62
 
 
-def test_a_quick_reading_has_the_whole_run_and_only_its_last_minutes_in_full(tmp_path):
+def test_a_quick_read_covers_the_whole_run_with_only_its_last_minutes_in_full(tmp_path):
     write(tmp_path, 3000, step_s=2)
     (process,) = read_recording([str(tmp_path)], detail_bytes=0).processes.values()
     series = process.private
@@ -88,7 +88,7 @@ def test_a_quick_reading_has_the_whole_run_and_only_its_last_minutes_in_full(tmp
     assert len(series.between(2940, 3000)) == 30
 
 
-def test_a_quick_reading_leaves_out_processes_that_ended_well_long_ago(tmp_path, monkeypatch):
+def test_a_quick_read_drops_old_processes_that_exited_cleanly(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder_files, "QUICK_ENDS", 3)
 
     def each_step(writer, now_ms):
@@ -102,7 +102,7 @@ def test_a_quick_reading_leaves_out_processes_that_ended_well_long_ago(tmp_path,
     assert len(read_recording([str(tmp_path)]).processes) == 21
 
 
-def test_spans_grow_with_how_long_ago_they_were(tmp_path, monkeypatch):
+def test_older_spans_are_longer(tmp_path, monkeypatch):
     monkeypatch.setattr(room, "LEAST_GROWTH_BYTES", 50_000)
     write(tmp_path, 5 * DAY_S, step_s=100)
     process = only_process(tmp_path)
@@ -207,7 +207,7 @@ def bare_writer(folder, **start):
         ([], ("readings-stop",), ((0, 60),)),
     ],
 )
-def test_stretches_with_no_readings_show(tmp_path, read_s, gaps, unread_s):
+def test_intervals_with_no_readings_are_reported_as_gaps(tmp_path, read_s, gaps, unread_s):
     writer = bare_writer(tmp_path)
     for time_s in read_s:
         writer.reading(0, "job", time_s * 1000, [1])
@@ -249,7 +249,7 @@ def test_a_run_that_has_only_its_start_is_inconclusive(tmp_path):
 
 @pytest.mark.parametrize("clock", ["wall_s", "monotonic_s"])
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e308])
-def test_a_start_at_an_impossible_time_gives_way_to_the_next_files(whole, tmp_path, clock, value):
+def test_a_start_record_with_an_impossible_time_is_taken_from_a_tail(whole, tmp_path, clock, value):
     copy = shutil.copytree(whole, tmp_path / "node")
     start, *rest = blocks.BlockReader(str(copy / "log"))
     with contextlib.closing(blocks.BlockWriter(str(copy / "log"), is_draft=True)) as log:
@@ -318,7 +318,7 @@ def test_a_block_that_unpacks_to_gigabytes_is_refused(tmp_path, monkeypatch):
     assert reader.is_damaged
 
 
-def test_records_wait_out_a_disk_that_refuses_them(tmp_path):
+def test_records_are_retried_after_a_failed_write(tmp_path):
     start = records.StartRecord(host="node", boot_id="", wall_s=0, command=[])
     writer = Writer(str(tmp_path), start, lambda _: None)
     writer.flush(0)

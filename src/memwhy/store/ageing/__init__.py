@@ -1,2 +1,4 @@
-"""How a recording grows coarser with age and stays within its size: spans, their merging, the cap.
-It may import the store's records, blocks and layout."""
+"""Keeps a long recording small, by summarising old readings ever more coarsely.
+
+This package may import the store's `records`, `blocks` and `layout`.
+"""

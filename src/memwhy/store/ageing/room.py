@@ -1,4 +1,8 @@
-"""Keeps a recorder's folder within its share of the run's size, and its last hour in full."""
+"""Keeps a recorder's folder within its share of the run's size limit.
+
+The tails, which have every reading, are kept for an hour if they fit. The log, which covers the
+whole run, is compacted a slice at a time between polls.
+"""
 
 import os
 import time
@@ -11,17 +15,21 @@ from memwhy.store import layout
 from memwhy.store.ageing import spans
 from memwhy.store.ageing.compaction import compact
 
-# A month of 16 processes takes a twentieth of this, and the next month little more.
-DEFAULT_RUN_BYTES, LEAST_DEFAULT_BYTES = 512 << 20, 32 << 20
+# The default limit for a run, and the least that one recorder gets of it. A month of 16 processes
+# takes a twentieth of the former, and a second month adds little.
+DEFAULT_RUN_BYTES, MIN_DEFAULT_BYTES = 512 << 20, 32 << 20
+# How long tails are kept.
 DETAIL_MS = 3_600_000
-# Shares of the folder's size. While the log is compacted there are two of it. Tails get the rest.
+# Shares of the folder's limit: the log's size at which compaction starts, and which it aims for;
+# one tail; and the marks. A log exists twice while it is compacted. Older tails get the rest.
 FULL_LOG_SHARE, COMPACTED_LOG_SHARE, TAIL_SHARE, MARKS_SHARE = 0.4, 0.3, 0.07, 0.04
-# However much room there is, the log is compacted when it has grown so, to keep it quick to read.
+# Even with room to spare, the log is compacted after this much growth, to keep it quick to read.
 GROWTH_FACTOR, LEAST_GROWTH_BYTES = 1.5, 1 << 20
-# When nothing more can be merged, facts fill the log, and another try soon would be wasted.
+# A full log must grow by this factor before another try. If the last compaction left it full, it is
+# mostly facts, which cannot be merged.
 STUCK_GROWTH_FACTOR = 1.2
-SLICE_S = 0.02
-SURVEY_MS = 5000
+SLICE_S = 0.02  # of compaction at a time, so that polls stay on schedule
+SURVEY_MS = 5000  # between counts of the run's recorders
 
 
 class _Tail(NamedTuple):
@@ -37,14 +45,21 @@ def _size_bytes(path: str) -> int:
         return 0
 
 
-class Room:
+class DiskBudget:
+    """The disk budget of one recorder's folder.
+
+    `run_bytes` is the limit for the whole run, or None for the default. `reopen_log` is called
+    after the log has been replaced. `squeeze` rises when spans must be longer than usual for the
+    log to fit, and `is_exceeded` is set if the log has passed the limit all the same.
+    """
+
     def __init__(self, folder: str, run_bytes: int | None, reopen_log: Callable[[], None]) -> None:
         self.folder = folder
         self.squeeze = 0
         self.is_exceeded = False
         self._run_bytes = run_bytes
         self._reopen_log = reopen_log
-        self._most_bytes = run_bytes or DEFAULT_RUN_BYTES
+        self._limit_bytes = run_bytes or DEFAULT_RUN_BYTES
         self._symbols_bytes = self._compacted_bytes = 0
         self._surveyed_ms = -SURVEY_MS
         self._tails: deque[_Tail] = deque()
@@ -53,23 +68,23 @@ class Room:
 
     @property
     def marks_bytes(self) -> int:
-        return int(MARKS_SHARE * self._most_bytes)
+        return int(MARKS_SHARE * self._limit_bytes)
 
     @property
     def tail_bytes(self) -> int:
-        return int(TAIL_SHARE * self._most_bytes)
+        return int(TAIL_SHARE * self._limit_bytes)
 
     def _survey(self) -> None:
-        """A run's recorders, one on each host, divide its size evenly."""
+        """Work out this folder's limit: a run's recorders divide the run's evenly."""
         with suppress(OSError):
             names = os.listdir(os.path.dirname(self.folder))
             recorders = max(1, sum("." in name for name in names))
-            default_bytes = max(LEAST_DEFAULT_BYTES, DEFAULT_RUN_BYTES // recorders)
-            self._most_bytes = self._run_bytes // recorders if self._run_bytes else default_bytes
+            default_bytes = max(MIN_DEFAULT_BYTES, DEFAULT_RUN_BYTES // recorders)
+            self._limit_bytes = self._run_bytes // recorders if self._run_bytes else default_bytes
         self._symbols_bytes = _size_bytes(os.path.join(self.folder, layout.SYMBOLS))
 
     def add_tail(self, name: str, end_ms: int, size_bytes: int) -> None:
-        """One that is complete."""
+        """Register a tail that is complete, so that it can be removed later."""
         self._tails.append(_Tail(name, end_ms, size_bytes))
         self._tails_bytes += size_bytes
 
@@ -89,14 +104,15 @@ class Room:
         return now_ms > 2 * DETAIL_MS and log_bytes > self._compacted_bytes + growth_bytes
 
     def _compact(self, now_ms: int, room_bytes: int) -> Generator[None, None, None]:
+        """Compact the log, with longer spans each time, until it fits or cannot shrink."""
         path = os.path.join(self.folder, layout.LOG)
-        self._compacted_bytes = _size_bytes(path)  # if this fails, it is not tried again at once
+        self._compacted_bytes = _size_bytes(path)  # so that a failure is not retried at once
         while True:
             yield from compact(path, now_ms, self.squeeze)
             self._reopen_log()
             self._compacted_bytes = _size_bytes(path)
             is_small = self._compacted_bytes <= COMPACTED_LOG_SHARE * room_bytes
-            if is_small or self.squeeze == spans.MOST_SQUEEZE:
+            if is_small or self.squeeze == spans.MAX_SQUEEZE:
                 return
             self.squeeze += 1
 
@@ -106,11 +122,14 @@ class Room:
         self._compaction = None
 
     def advance(self, now_ms: int, log_bytes: int, is_log_whole: bool) -> None:
-        """Does a slice of the work. While the log lacks spans, the tails that have them stay."""
+        """Remove old tails, and compact the log for up to `SLICE_S`.
+
+        Unless `is_log_whole`, the log has unwritten spans, so the tails that cover them are kept.
+        """
         if now_ms - self._surveyed_ms >= SURVEY_MS:
             self._surveyed_ms = now_ms
             self._survey()
-        room_bytes = self._most_bytes - self._symbols_bytes
+        room_bytes = self._limit_bytes - self._symbols_bytes
         self.is_exceeded |= log_bytes > room_bytes
         if is_log_whole:
             reserved_bytes = 2 * log_bytes + 2 * self.tail_bytes + self.marks_bytes
