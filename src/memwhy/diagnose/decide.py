@@ -1,4 +1,9 @@
-"""The one place that says whether an account's growth is a problem. It may import `accounts`."""
+"""Decides whether one account's growth is a problem. No other code sets a severity.
+
+An account is one owner's part of a process's memory: see `accounts.account`. Its growth is
+extrapolated to a horizon, and matters if by then it would double the job or reach a limit. This
+module may import `accounts`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +15,19 @@ from memwhy.diagnose.series.rate import Rate, Shape
 from memwhy.model.report import Severity
 from memwhy.units import DAY_S
 
-# How far evidence carries, in times the growth's own length. Any growth carries the near way.
-FAR_REACH, NEAR_REACH = 100, 5
-# Fewer separate steps than this have no pace to count on.
-REGULAR_STEPS = 6
-# Idle time that is this share of the growth's length leaves open whether it was only loading.
+# Growth is extrapolated by these multiples of its own duration: the first if it is steady, and the
+# second in any case.
+FAR_HORIZON_FACTOR, NEAR_HORIZON_FACTOR = 100, 5
+# Growth in fewer separate steps than this is too irregular to extrapolate far.
+MIN_REGULAR_STEPS = 6
+# If a process has since been idle for this share of the growth's duration, it may only have been
+# loading.
 IDLE_SHARE = 0.25
 
 
 class Fate(Enum):
+    """How a process's life ended, which sets how far its growth is extrapolated."""
+
     FINISHED = auto()  # it came to the end of its work by itself
     RUNS_ON = auto()  # it is still running, or was stopped from outside
     FAILED = auto()
@@ -27,33 +36,38 @@ class Fate(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What an account is judged against. Accounts with one cause each get a share of the bytes."""
+    """The facts about the job that an account is judged against.
 
-    size_bytes: float  # the job's, which growth must not double
-    room_bytes: float = math.inf  # under the nearest limit
+    Where several accounts have one cause, each is given its share of the two sizes.
+    """
+
+    size_bytes: float  # the job's size, which the growth must not double
+    room_bytes: float = math.inf  # left under the nearest limit
     time_left_s: float = math.inf  # until a scheduler ends the job
     fate: Fate = Fate.RUNS_ON
-    is_too_short: bool = False  # to tell a leak from a program that is loading
-    lasting_s: float = 0  # how long growth must have gone on to be more than a stage
+    is_too_short: bool = False  # the run cannot tell a leak from loading
+    lasting_s: float = 0  # how long growth must go on to be more than a one-off stage
     start_s: float = 0  # when the process's own work began
 
 
 class State(IntEnum):
-    """From the best to the worst."""
+    """The outcome for an account, from the best to the worst. The last two are problems."""
 
-    SETTLED = auto()
-    BOUNDED = auto()
-    SLIGHT = auto()
-    HARMLESS = auto()
-    UNSETTLED = auto()
-    OVER_LIMIT = auto()
+    SETTLED = auto()  # the growth is over
+    BOUNDED = auto()  # it will stop before any limit
+    SLIGHT = auto()  # far too slow to matter
+    HARMLESS = auto()  # too slow to matter within the horizon
+    UNSETTLED = auto()  # it would matter, but may not go on
+    OVER_LIMIT = auto()  # it has a bound, but a limit comes first
     LEAKING = auto()
 
 
 @dataclass(frozen=True)
 class Decision:
+    """An account's state, and for an unsettled one the gap in the evidence."""
+
     state: State
-    rule: str  # the one that decided it, for `report --explain`
+    rule: str  # the reason in words, for `report --explain`
     doubt: Doubt | None = None
 
     @property
@@ -83,8 +97,12 @@ _UNSURE = Doubt(
 
 
 def horizon_s(account: Account, rate: Rate, limits: Limits) -> float:
-    """How far ahead steady growth is carried."""
-    far_s = FAR_REACH * rate.lasted_s
+    """Return how far ahead steady growth is extrapolated.
+
+    For a job that runs on, this is the time that its scheduler still allows. With no scheduler it
+    is at least a day if counts or reachability back the growth, and not only its size.
+    """
+    far_s = FAR_HORIZON_FACTOR * rate.lasted_s
     if limits.fate is not Fate.RUNS_ON:
         return min(far_s, limits.time_left_s)
     if limits.time_left_s < math.inf:
@@ -93,27 +111,27 @@ def horizon_s(account: Account, rate: Rate, limits: Limits) -> float:
 
 
 def _is_proven(account: Account, rate: Rate) -> bool:
-    """Whether its blocks are lost, or its container has gained for a while and lost no entry."""
+    """Whether the blocks are unreachable, or a container has long gained and lost no entry."""
     has_removals = any(holder.has_removals for holder in account.holders[:1])
     is_long = rate.lasted_s + account.carried_s >= COUNTED_S
     is_counted = account.evidence is Evidence.COUNTS and is_long
     return account.evidence is Evidence.LOST or (is_counted and rate.is_steady and not has_removals)
 
 
-def _ahead_bytes(account: Account, rate: Rate, limits: Limits) -> tuple[float, float]:
-    """What it will add within the horizon: surely, and likely."""
-    near_bytes, far_s = NEAR_REACH * rate.total_growth, horizon_s(account, rate, limits)
+def _projected_bytes(account: Account, rate: Rate, limits: Limits) -> tuple[float, float]:
+    """Return the bytes that the account will add within the horizon: (surely, probably)."""
+    near_bytes, far_s = NEAR_HORIZON_FACTOR * rate.total_growth, horizon_s(account, rate, limits)
     if account.is_slack or rate.shape is Shape.UNEVEN:
         return near_bytes, near_bytes
-    is_regular = (rate.steps or REGULAR_STEPS) >= REGULAR_STEPS
-    far_bytes = min(far_s, FAR_REACH * rate.lasted_s) * rate.low * is_regular
+    is_regular = (rate.steps or MIN_REGULAR_STEPS) >= MIN_REGULAR_STEPS
+    far_bytes = min(far_s, FAR_HORIZON_FACTOR * rate.lasted_s) * rate.low if is_regular else 0
     sure_bytes = max(near_bytes, far_s * rate.pace if _is_proven(account, rate) else far_bytes)
     has_pace = rate.is_steady and rate.lasted_s >= limits.lasting_s
-    return sure_bytes, max(sure_bytes, far_s * rate.pace * has_pace)
+    return sure_bytes, max(sure_bytes, far_s * rate.pace) if has_pace else sure_bytes
 
 
 def _doubt(rate: Rate, limits: Limits) -> Doubt | None:
-    """Why growth that matters is not surely going on."""
+    """Return a reason to think that the growth may stop by itself, if there is one."""
     has_waited = rate.onset_s - limits.start_s > IDLE_SHARE * rate.lasted_s
     is_loading = rate.idle_s > IDLE_SHARE * rate.lasted_s and not (rate.steps or has_waited)
     if rate.is_slowing:
@@ -126,39 +144,41 @@ def _doubt(rate: Rate, limits: Limits) -> Doubt | None:
 
 
 def _is_stage(account: Account, rate: Rate, limits: Limits) -> bool:
-    """Whether the work that took the memory is over, and was not repeated for long."""
-    is_last = LEAST_STEPS * rate.lasted_s < min(limits.lasting_s, rate.end_s - limits.start_s)
+    """Whether the growth was a one-off stage of the job: over now, and not repeated for long."""
+    is_brief_ending = LEAST_STEPS * rate.lasted_s < min(
+        limits.lasting_s, rate.end_s - limits.start_s
+    )
     if rate.idle_s:
         return rate.lasted_s < limits.lasting_s or not account.is_repeated
-    return limits.fate is Fate.FINISHED and (is_last or not account.is_repeated)
+    return limits.fate is Fate.FINISHED and (is_brief_ending or not account.is_repeated)
 
 
 def decide(account: Account, rate: Rate, limits: Limits) -> Decision:
-    """Growth matters if within the horizon it would double the job or reach a limit."""
+    """Return the state of an account that grows at `rate`. The first rule that applies wins."""
     is_lost = account.evidence is Evidence.LOST
     is_cut_short = limits.is_too_short and limits.fate is Fate.RUNS_ON
-    sure_bytes, likely_bytes = _ahead_bytes(account, rate, limits)
-    stake_bytes = min(limits.size_bytes, limits.room_bytes)
+    sure_bytes, likely_bytes = _projected_bytes(account, rate, limits)
+    harmful_bytes = min(limits.size_bytes, limits.room_bytes)
     to_come_bytes = account.bound.room_bytes if account.bound else rate.still_to_come
     if limits.fate is Fate.REPLACED:
         return Decision(State.SETTLED, "it ends with its process, which the job outlives")
-    if is_lost and sure_bytes >= stake_bytes and not is_cut_short:
+    if is_lost and sure_bytes >= harmful_bytes and not is_cut_short:
         return Decision(State.LEAKING, "nothing points to its blocks, and it matters")
     if _is_stage(account, rate, limits):
         return Decision(State.SETTLED, "it is a stage that is over, and belongs to the peak")
-    if limits.is_too_short and likely_bytes >= stake_bytes:
+    if limits.is_too_short and likely_bytes >= harmful_bytes:
         return Decision(State.UNSETTLED, "it matters, but the run is too short", _SHORT)
     if to_come_bytes is not None:
-        if to_come_bytes >= limits.room_bytes and likely_bytes >= MINOR_SHARE * stake_bytes:
+        if to_come_bytes >= limits.room_bytes and likely_bytes >= MINOR_SHARE * harmful_bytes:
             return Decision(State.OVER_LIMIT, "a limit comes before its bound")
         return Decision(State.BOUNDED, "its bound comes before any limit")
-    if likely_bytes < MINOR_SHARE * stake_bytes:
+    if likely_bytes < MINOR_SHARE * harmful_bytes:
         return Decision(State.SLIGHT, "it is far too slow to matter")
-    if likely_bytes < stake_bytes:
+    if likely_bytes < harmful_bytes:
         return Decision(State.HARMLESS, "it neither doubles the job nor reaches a limit in time")
-    if sure_bytes < stake_bytes:
+    if sure_bytes < harmful_bytes:
         return Decision(State.UNSETTLED, "it matters, but not at the low end", _UNSURE)
-    # Whatever it is, there is no time to find out if it has less room left than it just took.
+    # With less room left than the growth has already taken, there is no time to resolve a doubt.
     if limits.room_bytes <= rate.low * rate.lasted_s and not rate.idle_s:
         return Decision(State.LEAKING, "it has less room left than it has just taken")
     if doubt := account.doubt or _doubt(rate, limits):

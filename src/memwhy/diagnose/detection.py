@@ -1,7 +1,7 @@
-"""The detection floor: the slowest steady leak that would have shown.
+"""Finds the detection floor of a healthy job: the slowest steady leak that would have shown.
 
-It is found by trial. A leak is added to what was recorded, and made faster until the accounts that
-are built from that are no longer passed.
+It is found by trial. A synthetic leak is added to what was recorded, and made faster until the
+accounts that are built from the result are no longer judged healthy.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.diagnose.accounting.attribution import Stretch
-from memwhy.diagnose.accounting.holders import Walk, walks_of
+from memwhy.diagnose.accounting.holders import RecordedWalk, walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import FREE_HEAP, Kind, ledger_of
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life, is_recycled
@@ -22,7 +22,7 @@ from memwhy.diagnose.accounts import brief, gpu, of_private_memory, promotion, r
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.accounts.bounds import with_declared_bound
 from memwhy.diagnose.accounts.private import has_other_malloc
-from memwhy.diagnose.decide import FAR_REACH, NEAR_REACH, State, horizon_s
+from memwhy.diagnose.decide import FAR_HORIZON_FACTOR, NEAR_HORIZON_FACTOR, State, horizon_s
 from memwhy.diagnose.estimate import estimate
 from memwhy.diagnose.judge import judge, limits_on
 from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
@@ -38,26 +38,33 @@ from memwhy.units import DAY_S
 FIRST_FACTOR, STEP_FACTOR = 1.01, 1.5
 
 
-class Floor(NamedTuple):
+class DetectionFloor(NamedTuple):
+    """A detection floor, and the length of evidence that it rests on."""
+
     rate: float  # in bytes a second, or a step
-    span_s: float  # a run that is many times as long as this has a floor that many times as low
+    span_s: float  # a run that is N times as long as this has a floor N times as low
 
 
-class _Subject(NamedTuple):
-    """Somewhere a leak could lie."""
+class _LeakTarget(NamedTuple):
+    """A place where a leak could be: a process's heap, a runtime's heap or a GPU."""
 
-    account: Account  # that it would be part of
+    account: Account  # the account that the leak would be part of
     noise_bytes: float
-    with_leak: Callable[[float], list[Account]]  # the accounts that one of this rate would give
+    # Builds the accounts with a leak of this rate added.
+    with_leak: Callable[[float], list[Account]]
 
 
-def _unbounded_rate(walk: Walk) -> float:
+def _unbounded_rate(walk: RecordedWalk) -> float:
+    """Return the combined growth, in bytes a second, of a walk's holders with no capacity."""
     return sum(each.rate for each in walk.holders if each.capacity is None)
 
 
 def _is_counted(process: Process) -> bool:
-    """Whether censuses of its whole heap would have found a container or blocks that gain. They
-    must have come after any large rise, and have left no growth unexplained."""
+    """Whether censuses of the whole heap would have found a growing container or lost blocks.
+
+    The censuses must be recent, must have come after any large rise, and must have left no growth
+    unexplained. They cannot see into a runtime's heap, a library's pool or another malloc.
+    """
     census, ledger = process.gauge(CENSUS_GAUGE, Census).conclusive, ledger_of(process)
     pools = (size.peak for part, size in ledger.claims.items() if part.kind is Kind.POOL)
     if not census.at(np.inf) or ledger.heaps or any(pools) or has_other_malloc(process):
@@ -73,9 +80,12 @@ def _is_counted(process: Process) -> bool:
     )
 
 
-def _in_process(job: Job, process: Process, rate: float) -> list[Account]:
-    """The leak has no samples and no holder, which is the hardest kind to see. If the process has
-    none either, a leak first fills its free heap."""
+def _with_leak_in_process(job: Job, process: Process, rate: float) -> list[Account]:
+    """Return a process's accounts with a leak of `rate` added to its anonymous memory.
+
+    The leak has no samples and no holder, which is the hardest kind to see. In an untraced process
+    it first fills the free heap, and so shows only after that.
+    """
     memory, free = process.memory, ledger_of(process).claims.get(FREE_HEAP, Series())
     unseen_bytes = 0 if process.traced else free.at(process.end_s)
     sizes = (rate * (memory.start_s - memory.start_s[0]) - unseen_bytes).clip(0)
@@ -85,16 +95,23 @@ def _in_process(job: Job, process: Process, rate: float) -> list[Account]:
     return [with_declared_bound(job, account) for account in accounts]
 
 
-def _in_series(job: Job, account: Account, noise_bytes: float, rate: float) -> list[Account]:
+def _with_leak_in_series(
+    job: Job, account: Account, noise_bytes: float, rate: float
+) -> list[Account]:
+    """Return the account with a leak of `rate` added to its series, if that shows as growth."""
     leaked = rate * (account.size.start_s - account.process.start_s)
     size = replace(account.size, low=account.size.low + leaked, high=account.size.high + leaked)
     found = estimate(size, job.work_of(account.process), noise_bytes)
     return [replace(account, size=size, rate=found)] if found else []
 
 
-def _subjects(job: Job, process: Process) -> Iterator[_Subject]:
-    def of_series(noise_bytes: float, account: Account) -> _Subject:
-        return _Subject(account, noise_bytes, partial(_in_series, job, account, noise_bytes))
+def _leak_targets(job: Job, process: Process) -> Iterator[_LeakTarget]:
+    """Yield each place in a process where a leak could be."""
+
+    def of_series(noise_bytes: float, account: Account) -> _LeakTarget:
+        return _LeakTarget(
+            account, noise_bytes, partial(_with_leak_in_series, job, account, noise_bytes)
+        )
 
     whole_life = Rate.uneven(1, process.start_s, process.end_s + LOOK_S)
     account = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=whole_life)
@@ -102,7 +119,7 @@ def _subjects(job: Job, process: Process) -> Iterator[_Subject]:
         no_entries = Series.of_points(process.memory.start_s, 0 * process.memory.start_s)
         yield of_series(1, replace(account, size=no_entries, evidence=Evidence.COUNTS))
     elif process.private:
-        yield _Subject(account, NOISE_BYTES, partial(_in_process, job, process))
+        yield _LeakTarget(account, NOISE_BYTES, partial(_with_leak_in_process, job, process))
     for heap in runtime_heaps.judged_heaps(process):
         own = replace(account, kind=Kind.RUNTIME, owner=heap.name, size=runtime_heaps.live_of(heap))
         yield of_series(promotion.unseen_bytes(heap), own)
@@ -115,48 +132,65 @@ def _subjects(job: Job, process: Process) -> Iterator[_Subject]:
         yield of_series(NOISE_BYTES, own)
 
 
-def _shown_rate(job: Job, subject: _Subject, rate: float) -> float:
-    """The growth that shows once this leak is added, or 0. It has any drift in it that was already
-    there, which may be a leak just below the floor."""
-    found = subject.with_leak(rate)
+def _shown_rate(job: Job, target: _LeakTarget, rate: float) -> float:
+    """Return the growth that would be flagged with this leak added, or 0.
+
+    The result includes any drift that was already there, which may be a real leak just below the
+    floor.
+    """
+    found = target.with_leak(rate)
     return sum(x.rate.mid for x in found if judge(job, [x]).decision.state >= State.UNSETTLED)
 
 
-def _least_shown_rate(job: Job, subject: _Subject, rate: float, most: float) -> float:
-    """A faster leak may be charged to another account than a slower one, so both are tried."""
-    while rate < most:
-        if (shown := _shown_rate(job, subject, rate)) and _shown_rate(job, subject, 2 * rate):
+def _slowest_shown_rate(job: Job, target: _LeakTarget, rate: float, max_rate: float) -> float:
+    """Return the slowest leak that would be flagged, searching from `rate` up to `max_rate`.
+
+    A faster leak may be charged to a different account and be missed, so twice the rate must show
+    too.
+    """
+    while rate < max_rate:
+        if (shown := _shown_rate(job, target, rate)) and _shown_rate(job, target, 2 * rate):
             return max(rate, shown)
         rate *= STEP_FACTOR
     return rate
 
 
-def _floor(job: Job, subject: _Subject, least: Floor) -> Floor:
-    """At least `least`. A process with too few readings for a curve has only its peak."""
-    account = subject.account
+def _floor(job: Job, target: _LeakTarget, known_floor: DetectionFloor) -> DetectionFloor:
+    """Return the floor for one place, or `known_floor` if that is higher.
+
+    A process with too few readings for a curve is judged by its peak alone.
+    """
+    account = target.account
     cause, life_s = judge(job, [account]), account.rate.lasted_s
     limits = limits_on(job, account, cause.size_bytes, cause.room_bytes)
     ahead_s = max(horizon_s(account, account.rate, limits), life_s)
-    mattering = min(limits.size_bytes, limits.room_bytes) / ahead_s
-    rate = max(least.rate, FIRST_FACTOR * max(mattering, subject.noise_bytes / life_s))
+    harmful_rate = min(limits.size_bytes, limits.room_bytes) / ahead_s
+    rate = max(known_floor.rate, FIRST_FACTOR * max(harmful_rate, target.noise_bytes / life_s))
     if brief.has_curve(job, account.process):
-        most = NEAR_REACH * max(cause.size_bytes, brief.LEAST_BYTES) / life_s
-        rate = _least_shown_rate(job, subject, rate, most)
+        max_rate = NEAR_HORIZON_FACTOR * max(cause.size_bytes, brief.MIN_BYTES) / life_s
+        rate = _slowest_shown_rate(job, target, rate, max_rate)
     else:
-        rate = max(rate, brief.LEAST_BYTES / life_s)
-    return Floor(rate, max(ahead_s / FAR_REACH, life_s)) if rate > least.rate else least
+        rate = max(rate, brief.MIN_BYTES / life_s)
+    return (
+        DetectionFloor(rate, max(ahead_s / FAR_HORIZON_FACTOR, life_s))
+        if rate > known_floor.rate
+        else known_floor
+    )
 
 
 def _was_at_work(process: Process) -> bool:
-    """A shell that waits for its child can leak nothing."""
+    """Whether the process used CPU in the later half of its life. A waiting shell cannot leak."""
     cpu_ms = process.memory.cpu_ms
     return not cpu_ms or cpu_ms.peak > cpu_ms.at((process.start_s + process.end_s) / 2)
 
 
 def _hardest_to_see(job: Job) -> list[Process]:
-    """Of each role's lasting processes, one that was not counted, and whose size swings most."""
+    """Return, for each role, the long-lived process in which a leak would be hardest to see.
 
-    def obscurity(process: Process) -> tuple[bool, float]:
+    That is one with no census if there is any, and of those the one whose size swings most.
+    """
+
+    def difficulty(process: Process) -> tuple[bool, float]:
         return not _is_counted(process), float(np.abs(np.diff(process.private.low)).sum())
 
     least_s = MINOR_SHARE * job.recording.duration_s
@@ -166,27 +200,31 @@ def _hardest_to_see(job: Job) -> list[Process]:
         if process.end_s - process.start_s >= least_s and not is_bounded_by_its_life(job, process)
     ]
     chosen = [*filter(_was_at_work, lasting)] or lasting or job.processes
-    return list({process.group: process for process in sorted(chosen, key=obscurity)}.values())
+    return list({process.group: process for process in sorted(chosen, key=difficulty)}.values())
 
 
-def _in_recycled(workers: Sequence[Process]) -> float:
-    """Only a holder shows a leak in a server's recycled workers, and one that was found may have
-    yet to be proven. Where none was counted, a leak could take a worker's size in its life."""
+def _floor_of_recycled(workers: Sequence[Process]) -> float:
+    """Return the floor for a server's workers that are recycled before a curve can show a leak.
+
+    Only a holder can show one, and a holder that was found may not be proven yet. If no worker had
+    a conclusive census, a leak could take a worker's whole size within its life.
+    """
     if not any(each.gauge(CENSUS_GAUGE, Census).conclusive.peak for each in workers):
         return min(each.peak_rss_bytes / max(LOOK_S, each.end_s - each.start_s) for each in workers)
     walks = (walk for each in workers for walk in walks_of(each))
     return LEAST_STEPS * max(map(_unbounded_rate, walks), default=0)
 
 
-def detection_floor(job: Job) -> Floor:
+def detection_floor(job: Job) -> DetectionFloor:
+    """Return the job's floor, which is the highest among its roles and kinds of memory."""
     duration_s = max(job.recording.duration_s, LOOK_S)
     roles = (
         [each for each in group if is_server(each) and is_recycled(job, each)]
         for group in job.groups.values()
         if not job.ends_by_itself
     )
-    floor = Floor(max(map(_in_recycled, filter(None, roles)), default=0), duration_s)
+    floor = DetectionFloor(max(map(_floor_of_recycled, filter(None, roles)), default=0), duration_s)
     for process in _hardest_to_see(job):
-        for subject in _subjects(job, process):
-            floor = _floor(job, subject, floor)
-    return floor if floor.rate else Floor(brief.LEAST_BYTES / duration_s, duration_s)
+        for target in _leak_targets(job, process):
+            floor = _floor(job, target, floor)
+    return floor if floor.rate else DetectionFloor(brief.MIN_BYTES / duration_s, duration_s)

@@ -1,5 +1,9 @@
-"""The only test for growth. It measures against work: marks if there are any, else CPU time, and
-else the clock. It may import `series`."""
+"""The only test for growth: `estimate` takes a series, and returns its `Rate` or None.
+
+Growth is measured against work: the job's marked steps if there are any, else CPU time, and else
+the clock. So a process that is idle or starved does not pass for level. This module may import
+`series`.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -19,7 +23,10 @@ TOP_SHARE = 0.02
 
 @dataclass(frozen=True)
 class Work:
-    """Running counts of what a process has done. One that was not recorded is empty."""
+    """The work that a process did, as running counts, and the times that bound it.
+
+    A count that was not recorded is empty.
+    """
 
     steps: Series = field(default_factory=Series)
     cpu_ms: Series = field(default_factory=Series)
@@ -28,7 +35,7 @@ class Work:
     ready_s: float = -np.inf  # when a service began to serve. Nothing before that is evidence
 
     def was_idle(self, idle: tuple[float, float], busy: tuple[float, float]) -> bool:
-        """Whether it did next to nothing in the first span, by the measure of the second."""
+        """Whether the process did next to no work in the interval `idle`, compared with `busy`."""
         if idle[1] <= idle[0] or busy[1] <= busy[0]:
             return False
         if len(self.steps):
@@ -37,6 +44,7 @@ class Work:
         return usual_pace(self.cpu_ms, *idle) < min(IDLE_CPU_MS, MINOR_SHARE * float(busy_pace[0]))
 
     def in_service(self, series: Series) -> Series:
+        """Cut a series to the time from readiness to shutdown."""
         return series.between(self.ready_s, self.end_s)
 
 
@@ -46,7 +54,10 @@ def _steady(series: Series, noise: float) -> Rate | None:
 
 
 def _by_step(life: Series, steps: Series, noise: float) -> Rate | None:
-    """Steps that take ever longer, or come in fits, hide a leak from the clock."""
+    """Find steady growth per step, and convert it to a rate per second.
+
+    Steps that take ever longer, or come in bursts, would hide a leak from a test against the clock.
+    """
     counts = steps.low[np.searchsorted(steps.start_s, life.end_s + LOOK_S, "right") - 1]
     counts, first = np.unique(np.maximum.accumulate(counts), return_index=True)
     if not (rate := _steady(Series.of_points(counts, life.low[first]), noise)):
@@ -64,7 +75,7 @@ def _by_step(life: Series, steps: Series, noise: float) -> Rate | None:
 
 
 def _until_idle(life: Series, work: Work, noise: float) -> Rate | None:
-    """Growth that stopped only because the work did."""
+    """Find steady growth that stopped only because the process ran out of work."""
     first_s, end_s = float(life.start_s[0]), float(life.start_s[-1])
     top_s = last_rise_s(life, max(noise, TOP_SHARE * float(np.ptp(life.low))))
     rate = _steady(life.between(first_s, top_s), noise)
@@ -74,6 +85,7 @@ def _until_idle(life: Series, work: Work, noise: float) -> Rate | None:
 
 
 def _against_work(series: Series, work: Work, noise: float) -> Rate | None:
+    """Look for growth per step, then by the clock, then up to when the process fell idle."""
     if len(series) < LEAST_POINTS or np.ptp(series.low) < noise:
         return None
     life = working_life(series)
@@ -84,14 +96,15 @@ def _against_work(series: Series, work: Work, noise: float) -> Rate | None:
 
 
 def estimate(series: Series, work: Work, noise: float) -> Rate | None:
-    """Growth of at least `noise` that has not stopped, in the series' own units.
+    """Return the growth of a series, in its own units, if that is at least `noise` and goes on.
 
-    None if the series ends level, or in a cycle that it has been through before.
+    Returns None if the series ends level, or in a cycle that it has been through before.
     """
     life = work.in_service(series)
     rate = _against_work(life, work, noise)
     if not life or life.start_s[-1] - work.start_s >= WINDOWS[0] * np.ptp(life.start_s):
         return rate
-    # A start-up that reaches into the longest window makes what follows it look like its tail.
+    # If start-up reaches into the longest window, a leak after it looks like start-up slowing down.
+    # So the part after start-up is also tested alone.
     later = _against_work(life.between(work.start_s, np.inf), work, noise)
     return max(filter(None, (later, rate)), key=lambda each: each.is_steady, default=None)

@@ -1,4 +1,8 @@
-"""Groups a job's accounts by cause, and has each decided against the limits that it is under."""
+"""Groups a job's growing accounts by cause, and has `decide` rule on each.
+
+An account is one owner's part of one process's memory. Ranks that leak on the same line have an
+account each, but use up the job's room together.
+"""
 
 import math
 from collections import defaultdict
@@ -14,21 +18,22 @@ from memwhy.diagnose.accounting.limits import Ceiling
 from memwhy.diagnose.accounts import accounts_of
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.headroom import nearest
-from memwhy.diagnose.decide import NEAR_REACH, Decision, Fate, Limits, decide
+from memwhy.diagnose.decide import NEAR_HORIZON_FACTOR, Decision, Fate, Limits, decide
 from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.model.recording import Process
 
-# Growth must last half of its process's life, within these bounds: seconds, or marked steps.
-LEAST_LASTING, MOST_LASTING = 5, 8
+# To be more than a stage, growth must last half of its process's life, clamped to these bounds in
+# seconds. The upper bound in marked steps is enough too.
+MIN_LASTING, MAX_LASTING = 5, 8
 
 
 @dataclass(frozen=True)
 class Cause:
-    """The accounts of the processes that grow for one reason, each with its decision."""
+    """The accounts of all the processes that grow for one reason, each with its decision."""
 
     decisions: dict[Account, Decision]
     ceiling: Ceiling | None  # the limit that they reach first
-    room_bytes: float
+    room_bytes: float  # left under that limit
     size_bytes: float  # of the job, or of its part on their GPUs
 
     @property
@@ -37,6 +42,7 @@ class Cause:
 
     @property
     def decision(self) -> Decision:
+        """The worst of the decisions."""
         return max(self.decisions.values(), key=lambda each: each.state)
 
 
@@ -49,33 +55,38 @@ def _fate(job: Job, process: Process) -> Fate:
 
 
 def _lasting_s(job: Job, account: Account) -> float:
+    """Return how long an account's growth must go on to be more than a one-off stage."""
     process, rate = account.process, account.rate
     life_s = rate.end_s + rate.idle_s - process.start_s
-    lasting_s = float(np.clip(MAJOR_LIFE_SHARE * life_s, LEAST_LASTING, MOST_LASTING))
+    lasting_s = float(np.clip(MAJOR_LIFE_SHARE * life_s, MIN_LASTING, MAX_LASTING))
     # A young process of a long job may only be starting.
-    lasting_s = max(lasting_s, WINDOWS[-1] * job.host_of(process).end_s * (not died(process)))
+    if not died(process):
+        lasting_s = max(lasting_s, WINDOWS[-1] * job.host_of(process).end_s)
     if job.has_enough_steps and (steps := job.steps_during(rate)):
-        return min(lasting_s, MOST_LASTING * (rate.end_s - rate.start_s) / steps)
+        return min(lasting_s, MAX_LASTING * (rate.end_s - rate.start_s) / steps)
     return lasting_s
 
 
 def _size_bytes(job: Job, accounts: Sequence[Account]) -> float:
-    """Of what they must not double."""
+    """Return the size that the accounts' growth must not double: usually the job's peak."""
     if accounts[0].memory == "gpu":
         gpus = {account.gpu for account in accounts if account.gpu}
         sizes = (sum(held.peak for held in gpu.held.values()) or gpu.used.peak for gpu in gpus)
         return sum(sizes) or sum(account.size.peak for account in accounts)
     hosts = {account.process.host for account in accounts}
     size_bytes = sum(job.peaks[host].size_bytes or 0 for host in hosts)
-    # The user's own line in a small worker is no housekeeping, however large the other processes.
+    # A leak on the user's own line in a small worker matters however large the other processes are.
     if all(any(site.caller for site in each.largest_sites[:1]) for each in accounts):
-        return min(size_bytes, NEAR_REACH * sum(each.process.peak_rss_bytes for each in accounts))
+        return min(
+            size_bytes, NEAR_HORIZON_FACTOR * sum(each.process.peak_rss_bytes for each in accounts)
+        )
     return size_bytes or sum(account.size.peak for account in accounts)
 
 
 def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) -> Limits:
+    """Gather the facts that `decide` needs for one account."""
     process = account.process
-    if account.carried_s:  # it is judged as one life that goes on
+    if account.carried_s:  # growth over successive workers is judged as one life that goes on
         return Limits(size_bytes=size_bytes, room_bytes=room_bytes)
     return Limits(
         size_bytes=size_bytes,
@@ -89,7 +100,7 @@ def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) 
 
 
 def judge(job: Job, accounts: Sequence[Account]) -> Cause:
-    """They use up the job's room together, each by its share of their rate."""
+    """Decide the accounts of one cause. Each gets a share of the job's room by its rate."""
     rate = sum(account.rate.mid for account in accounts)
     is_recycled = all(x.carried_s and is_bounded_by_its_life(job, x.process) for x in accounts)
     ceiling, seconds = nearest([] if is_recycled else job.ceilings, accounts) or (None, math.inf)
@@ -104,7 +115,7 @@ _judged: WeakKeyDictionary[Job, list[Cause]] = WeakKeyDictionary()
 
 
 def causes_of(job: Job) -> list[Cause]:
-    """Every account of the job that grows."""
+    """Return every growing account of the job, grouped by cause and decided. Cached per job."""
     if job not in _judged:
         groups: dict[Hashable, list[Account]] = defaultdict(list)
         for account in accounts_of(job):

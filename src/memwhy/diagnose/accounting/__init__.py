@@ -1,2 +1,4 @@
-"""Where memory is and how that changes: the ledger, limits, attribution and the peak.
-It may import `series`."""
+"""Works out where a job's memory is: by kind, by allocating line, at the peak, and against limits.
+
+Nothing here decides whether growth is a problem. This package may import `series` and `estimate`.
+"""

@@ -1,4 +1,8 @@
-"""Which sites grew over a stretch of time."""
+"""Attributes growth over an interval to allocation sites, and to the source lines that they share.
+
+Growth is measured on a series' floor, its minimum over a short window, so that temporaries do not
+count.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,19 +14,25 @@ from memwhy.diagnose.series.rate import Rate
 from memwhy.model.series import Array, Series, Shares
 from memwhy.model.sites import Site
 
-# Time is cut at these points. A line gains throughout if both outer parts bring this share of
-# its growth, where a steady one would bring twice as much.
+# An interval is cut into an early, a middle and a late part at these points. A line gains
+# throughout if both outer parts bring OUTER_SHARE of its growth. A steady one brings twice that.
 CUTS = (0, 0.4, 0.6, 1)
 OUTER_SHARE = 0.2
-# A site's floor is its least value over this share of the time, or longer under a sawtooth.
+# The window for a floor is this share of the interval, or longer under a sawtooth, but
+# never longer than the parts are on average.
 FLOOR_SHARE = 1 / 8
-# Readings miss the very bottom of a sawtooth, so its floor seems to move by a part of its height.
+# Readings miss the very bottom of a sawtooth, so its floor seems to move by part of its height. A
+# gain is firm only if the line's deepest fall is under this multiple of it.
 SAWTOOTH_FACTOR = 2
 
 
 def line_of(site: Site) -> Hashable:
-    """Stacks that a person would call the same place. Theirs is the total that stays true when
-    the recorder folds small stacks together."""
+    """Return a key that is equal for stacks that allocate on the same line, or in the same
+    function.
+
+    Totals by line stay true when the recorder folds small stacks together, which those by stack do
+    not.
+    """
     place = site.place
     if place is None:
         return None
@@ -32,6 +42,7 @@ def line_of(site: Site) -> Hashable:
 
 
 def by_line(sizes: Mapping[Site, float]) -> dict[Hashable, float]:
+    """Sum sizes by `line_of` their sites."""
     totals: dict[Hashable, float] = defaultdict(float)
     for site, size in sizes.items():
         totals[line_of(site)] += size
@@ -39,6 +50,7 @@ def by_line(sizes: Mapping[Site, float]) -> dict[Hashable, float]:
 
 
 def lines_of(shares: Shares, columns: Iterable[int]) -> dict[Hashable, list[int]]:
+    """Group the columns of a table by `line_of` their sites."""
     lines = defaultdict(list)
     for column in columns:
         lines[line_of(shares.sites[column])].append(column)
@@ -47,18 +59,21 @@ def lines_of(shares: Shares, columns: Iterable[int]) -> dict[Hashable, list[int]
 
 @dataclass(frozen=True)
 class Stretch:
+    """An interval over which to measure gains. A floor is the minimum over `floor_s` seconds."""
+
     start_s: float
     end_s: float
     floor_s: float = 0
 
     @classmethod
     def of(cls, rate: Rate) -> "Stretch":
+        """Return the interval of a rate, with a window long enough to ride out its cycles."""
         length_s = rate.end_s - rate.start_s
-        floor_s = min(max(rate.spacing_s, length_s * FLOOR_SHARE), length_s / 3)
+        floor_s = min(max(rate.spacing_s, length_s * FLOOR_SHARE), length_s / (len(CUTS) - 1))
         return cls(rate.start_s, rate.end_s, floor_s)
 
     def gains(self, times_s: Array, values: Array) -> Array:
-        """How the floor of each column rose early on, in the middle, and late."""
+        """Return how far each column's floor rose in the early, the middle and the late part."""
         if not len(times_s):
             return np.zeros((len(CUTS) - 1, *values.shape[1:]))
         last = max(0, int(np.searchsorted(times_s, self.end_s, "right")) - 1)
@@ -67,28 +82,30 @@ class Stretch:
         firsts = np.minimum(np.searchsorted(times_s, starts_s), last)
         stops = np.maximum(np.searchsorted(times_s, starts_s + self.floor_s, "right"), firsts + 1)
         floors = [values[first:stop].min(axis=0) for first, stop in zip(firsts, stops, strict=True)]
-        # The floors lie a little closer together than the ends of the stretch do.
+        # The first and last floors are closer together than the interval's ends, so the gains are
+        # scaled up, by at most two.
         seen_s = float(np.ptp(times_s[firsts]))
         scale = min(2.0, (self.end_s - self.start_s) / seen_s) if seen_s and self.floor_s else 1
         return np.diff(np.array(floors, float), axis=0) * scale
 
     def gain(self, series: Series) -> float:
+        """Return how far the floor of a series rose over the interval."""
         return float(self.gains(series.start_s, series.low).sum())
 
     def steady_gain(self, series: Series) -> float:
-        """The gain, if there was some both early and late. Otherwise 0."""
+        """Return the gain if there was some both early and late, and otherwise 0."""
         early, middle, late = self.gains(series.start_s, series.low)
         return float(early + middle + late) if min(early, late) > 0 else 0
 
 
 @dataclass(frozen=True)
-class Gains:
-    """What the lines of one process gained."""
+class SiteGains:
+    """The bytes that one process's sites gained over an interval."""
 
-    sites: Mapping[Site, float]  # of the lines that gained throughout
-    passing: Mapping[Site, float]  # of those that gained for part of the time
-    drained: float  # what the lines that fell throughout lost
-    firm: Mapping[Site, float]  # those of `sites` whose gain is not lost in their own swings
+    sites: Mapping[Site, float]  # on lines that gained throughout
+    passing: Mapping[Site, float]  # on lines that gained for only part of the time
+    drained: float  # the bytes lost by lines that fell throughout
+    firm: Mapping[Site, float]  # those of `sites` whose gain stands out from their own swings
 
     @property
     def total(self) -> float:
@@ -99,10 +116,11 @@ class Gains:
         return {**self.passing, **self.sites}
 
 
-def site_gains(shares: Shares, columns: Iterable[int], stretch: Stretch) -> Gains:
+def site_gains(shares: Shares, columns: Iterable[int], stretch: Stretch) -> SiteGains:
+    """Measure each line's gain over the interval, and divide it among the line's sites."""
     lines = list(lines_of(shares, columns).values())
     if not lines:
-        return Gains({}, {}, 0, {})
+        return SiteGains({}, {}, 0, {})
     totals = np.stack([shares.low[:, line].sum(axis=1, dtype=float) for line in lines], axis=1)
     gains = stretch.gains(shares.start_s, totals)
     own = stretch.gains(shares.start_s, shares.low.astype(float)).sum(axis=0).clip(min=0)
@@ -124,4 +142,4 @@ def site_gains(shares: Shares, columns: Iterable[int], stretch: Stretch) -> Gain
             (steady if is_throughout else passing).update(found)
             if is_throughout and fall < SAWTOOTH_FACTOR * gain:
                 firm.update(found)
-    return Gains(steady, passing, drained, firm)
+    return SiteGains(steady, passing, drained, firm)

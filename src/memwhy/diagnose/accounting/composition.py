@@ -1,4 +1,4 @@
-"""What a process's memory is made of, once it has settled."""
+"""Breaks a process's steady-state memory down by kind and by library, for the report's lists."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,13 +13,14 @@ from memwhy.model.recording import Process
 from memwhy.model.report import Library
 from memwhy.model.sites import Site
 
+# The steady state is looked for in this last share of a process's working life.
 SETTLED_SHARE = 0.25
 _NAMES = {Kind.STACKS: "stack", Kind.FILE: "file", Kind.SHARED: "shared"}
 
 
 @cached_weakly
 def settled_s(process: Process) -> float:
-    """A time at which it had started up and had not begun to shut down."""
+    """Return a typical moment after start-up and before shutdown: that of the median late size."""
     life = working_life(process.private)
     if len(life) < 2:
         return float(life.start_s[0]) if len(life) else process.end_s
@@ -28,7 +29,10 @@ def settled_s(process: Process) -> float:
 
 
 def own_cost_bytes(process: Process, time_s: float) -> float:
-    """What would be freed if it ended: not its libraries, nor what it shares with its parent."""
+    """Return the bytes that the process's exit would free.
+
+    Libraries do not count, nor do pages that a fork still shares with its parent.
+    """
     anonymous = process.private.at(time_s)
     if not process.is_fork:
         return anonymous
@@ -43,8 +47,10 @@ def _has_named_kind(site: Site) -> bool:
 
 
 def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
-    """Its ledger, with each shared page divided among those that map it, so that processes can be
-    added up."""
+    """Return a process's PSS by kind (heap, stack, file and so on) at one time.
+
+    Each shared page is divided among those that map it, so that processes can be added up.
+    """
     if not len(process.memory) or "rss-only" in process.gaps:
         return {}
     memory, detail = process.memory, process.detail
@@ -56,7 +62,7 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
     parts: dict[str, float] = defaultdict(float, swapped=memory.swapped.at(time_s))
     for part, (size,) in table.items():
         parts[(part.kind is Kind.RUNTIME and part.name) or _NAMES.get(part.kind, "heap")] += size
-    # These have names of their own, but are not columns of the ledger.
+    # These kinds are not columns of the ledger, so each is carved out of the kind that contains it.
     held = {site: size for site, size in held_at(process, time_s).items() if _has_named_kind(site)}
     named = [("heap", *pair) for pair in runtimes.kinds_of(held).items()]
     named += [("file", "cuda-driver", round(detail.gpu_driver.at(time_s)))]
@@ -68,6 +74,7 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
 
 
 def libraries_of(process: Process) -> tuple[Library, ...]:
+    """Return the process's mapped files in its steady state, largest first."""
     regions = process.regions
     if not len(regions):
         return ()
@@ -80,11 +87,16 @@ def libraries_of(process: Process) -> tuple[Library, ...]:
 
 
 def combined(libraries: Iterable[Library]) -> tuple[Library, ...]:
+    """Merge several processes' libraries, counting shared pages once."""
     return _by_path((each.path, each.shared_bytes, each.private_bytes) for each in libraries)
 
 
 def _by_path(parts: Iterable[tuple[str, int, int]]) -> tuple[Library, ...]:
-    """A file's own pages are in memory once, and each process's changes to them once each."""
+    """Total (path, shared, private) by path, largest first.
+
+    A file's own pages are in memory once, while each process has its own copy of those that it
+    changed.
+    """
     totals: dict[str, tuple[int, int]] = {}
     for path, shared_bytes, private_bytes in parts:
         before = totals.get(path, (0, 0))

@@ -1,7 +1,7 @@
-"""Which limit, if any, each process died at.
+"""Works out which limit, if any, each process died at.
 
-A death counts only with evidence from the limit itself. A bare SIGKILL may have been anyone's, and
-so may a kill that the kernel counted.
+A death counts only with evidence from the limit itself. A bare SIGKILL could have come from anyone,
+and an OOM kill that the kernel counted could have hit another job's process.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,44 +21,51 @@ DYING_S = 0.5
 # The host is read again as soon as an end is noticed.
 NOTICE_S = 0.05
 
-Ceilings = Mapping[str, Ceiling]  # those over one process, by source
+Ceilings = Mapping[str, Ceiling]  # the limits on one process, by source
 
 
 class Death(NamedTuple):
+    """A process that died at a limit. It is not certain if the recording was cut off with it."""
+
     process: Process
     ceiling: Ceiling
     is_certain: bool = True
 
 
 def _is_full(ceiling: Ceiling | None, time_s: float, more_bytes: float = 0) -> bool:
+    """Whether use near that time, plus `more_bytes`, was just about at the limit."""
     if not (ceiling and ceiling.use):
         return False
     return around(ceiling.use, time_s).peak + more_bytes >= FULL_SHARE * ceiling.limit.value
 
 
-def _first_after(series: Series, time_s: float) -> int:
+def _first_reading_after(series: Series, time_s: float) -> int:
+    """Return the index of the first reading after a process's end at `time_s`."""
     return min(int(series.end_s.searchsorted(time_s - NOTICE_S)), len(series) - 1)
 
 
 def _kills_during(counts: Series, process: Process) -> int:
-    """Between the last sight of the process and its end."""
+    """Return how far an OOM kill counter rose between a process's last reading and its end."""
     if not counts:
         return 0
     seen_s = process.memory.end_s[-1] if process.memory else process.start_s
-    after = counts.high[_first_after(counts, process.end_s)]
+    after = counts.high[_first_reading_after(counts, process.end_s)]
     return int(after - counts.at(min(seen_s, process.end_s) - DYING_S))
 
 
 def _was_chosen(process: Process, others: Sequence[Process], kills: int, ceiling: Ceiling) -> bool:
-    """The kernel kills the largest process first. What filled the limit, and was gone afterwards,
-    is either a process of the job or a neighbour."""
+    """Whether the process can have been among the `kills` victims of the OOM killer.
+
+    The kernel kills the largest first, so there must be fewer larger candidates than kills. Those
+    are the job's other killed processes, and a neighbour if more memory vanished than the job had.
+    """
     ended = [each for each in others if abs(each.end_s - process.end_s) <= NEAR_S]
     larger = sum(
         each.signal == SIGKILL and each.peak_rss_bytes > process.peak_rss_bytes for each in ended
     )
     # The true peak is known only with the status.
     if ceiling.use and process.status is not None:
-        left_bytes = ceiling.use.low[_first_after(ceiling.use, process.end_s)]
+        left_bytes = ceiling.use.low[_first_reading_after(ceiling.use, process.end_s)]
         ours_bytes = sum(each.peak_rss_bytes for each in ended)
         larger += (
             FULL_SHARE * ceiling.limit.value - left_bytes - ours_bytes > process.peak_rss_bytes
@@ -66,58 +73,75 @@ def _was_chosen(process: Process, others: Sequence[Process], kills: int, ceiling
     return larger < kills
 
 
-def _killer(host: Host, process: Process, over: Ceilings) -> Ceiling | None:
-    # How a watched process ended is not known, but its own cgroup's count is evidence enough.
+def _oom_kill_ceiling(host: Host, process: Process, ceilings: Ceilings) -> Ceiling | None:
+    """Return the limit at which the OOM killer ended the process, if it did."""
+    # A watched process's status is unknown, but its own cgroup's kill count is evidence enough.
     if process.signal != SIGKILL and process.status is not None:
         return None
     in_cgroup = _kills_during(host.usage.cgroup_oom_kills, process)
     on_host = _kills_during(host.usage.oom_kills, process) if process.signal else 0
     if not (in_cgroup or on_host):
         return None
-    cgroup, end_s = over.get("cgroup"), process.end_s
-    ceiling = over.get("host") if not cgroup or _is_full(over.get("host"), end_s) else cgroup
-    # Under v1 a kill counts only in the victim's own cgroup, which may lie below the limit's.
+    cgroup, end_s = ceilings.get("cgroup"), process.end_s
+    ceiling = (
+        ceilings.get("host") if not cgroup or _is_full(ceilings.get("host"), end_s) else cgroup
+    )
+    # Under cgroup v1 a kill counts only in the victim's own cgroup, which may lie below the
+    # limit's.
     if ceiling is None or (ceiling is cgroup and not in_cgroup and not _is_full(cgroup, end_s)):
         return None
     ended = [each for each in host.processes if each.has_ended]
     return ceiling if _was_chosen(process, ended, in_cgroup or on_host, ceiling) else None
 
 
-def _refuser(process: Process, over: Ceilings) -> Ceiling | None:
+def _refusing_ceiling(process: Process, ceilings: Ceilings) -> Ceiling | None:
+    """Return the limit that made an allocation fail just before the process ended, if any."""
     refusal = process.refusal
     if refusal is None or process.end_s - refusal.time_s > AFTER_REFUSAL_S:
         return None
-    mappings, host = over.get("mappings"), over.get("host")
+    mappings, host = ceilings.get("mappings"), ceilings.get("host")
     if mappings and refusal.mappings >= FULL_SHARE * mappings.limit.value:
         return mappings
     if refusal.address_limit_bytes:
-        return over.get("address-space")
+        return ceilings.get("address-space")
     return host if host and refusal.size_bytes > host.limit.value else None
 
 
 def _filled_dev_shm(process: Process, ceiling: Ceiling | None) -> bool:
-    """Its own segments may have gone with it, so what it had mapped counts as well."""
+    """Whether /dev/shm was full when the process ended.
+
+    Its own segments may have vanished with it before the next reading, so what it had mapped counts
+    too.
+    """
     seen_bytes = around(process.memory.shared, process.end_s).peak
     return _is_full(ceiling, process.end_s, max(0.0, process.last_shared_bytes - seen_bytes))
 
 
-def _fatal_ceiling(host: Host, process: Process, over: Ceilings) -> Ceiling | None:
+def _fatal_ceiling(host: Host, process: Process, ceilings: Ceilings) -> Ceiling | None:
     if process.signal == SIGBUS:
-        return over["shm"] if _filled_dev_shm(process, over.get("shm")) else None
+        return ceilings["shm"] if _filled_dev_shm(process, ceilings.get("shm")) else None
     has_failed = process.has_ended and process.status != 0
-    if has_failed and (ceiling := _killer(host, process, over) or _refuser(process, over)):
+    if has_failed and (
+        ceiling := _oom_kill_ceiling(host, process, ceilings)
+        or _refusing_ceiling(process, ceilings)
+    ):
         return ceiling
-    bound = runtimes.fatal_bound(process, {s: each.bound for s, each in over.items() if each.bound})
-    return over[bound.limit.source] if bound else None
+    bound = runtimes.fatal_bound(
+        process, {s: each.bound for s, each in ceilings.items() if each.bound}
+    )
+    return ceilings[bound.limit.source] if bound else None
 
 
 def _was_cut_off(job: Job, host: Host, cgroup: Ceiling | None) -> bool:
-    """Kubernetes and systemd may have the kernel kill a whole cgroup, with its recorder."""
+    """Whether the recording stops abruptly with the cgroup at its limit.
+
+    Kubernetes and systemd may have the kernel kill a whole cgroup, including the recorder.
+    """
     period = job.recording.period
     if "unfinished" not in host.gaps or host.is_live or (period and not period.has_end):
         return False
     last = around(cgroup.use, host.end_s) if cgroup else Series()
-    # The last moments are not on disk, so growth is taken to have gone on through them.
+    # The last moments never reached the disk, so growth is assumed to have gone on through them.
     if not (cgroup and last):
         return False
     growth_bytes = max(0, last.high[-1] - last.low[0])
@@ -127,6 +151,7 @@ def _was_cut_off(job: Job, host: Host, cgroup: Ceiling | None) -> bool:
 
 
 def deaths_on(job: Job, host: Host) -> Iterator[Death]:
+    """Yield each process on the host that died at a limit."""
     by_process: dict[str | None, dict[str, Ceiling]] = {None: {}}
     for ceiling in job.ceilings:
         if ceiling.limit.host == host.name:

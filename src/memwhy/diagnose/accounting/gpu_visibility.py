@@ -1,4 +1,4 @@
-"""Whether the driver shows who holds a GPU's memory."""
+"""Tells whether a GPU's driver hides which processes hold its memory, as it may in a container."""
 
 import numpy as np
 
@@ -6,19 +6,19 @@ from memwhy.model.gpu import Gpu
 from memwhy.model.series import Series
 from memwhy.units import MIB
 
-# Less than a CUDA context takes.
+# Unattributed memory matters from this size on, which is less than any CUDA context takes.
 UNCLAIMED_BYTES = 100 * MIB
 
 
 def unclaimed(gpu: Gpu) -> Series:
-    """What is in use, less what is known to be held outside the job."""
+    """Return the memory in use on a GPU, less what is known to be held outside the job."""
     used = gpu.used
     others = np.array([gpu.outside.at(time_s) for time_s in used.start_s])
     return Series(used.start_s, used.end_s, used.low - others, used.high - others)
 
 
 def is_hidden(gpu: Gpu) -> bool:
-    """Whether the job may hold memory here that is charged to none of its processes."""
+    """Whether the job may hold memory on this GPU that is charged to none of its processes."""
     if gpu.shows_opening and not gpu.opened:
         return False
     if gpu.held:

@@ -1,4 +1,8 @@
-"""What the walks recorded of a process's holders: their rates, their lines and their lengths."""
+"""Reads the recorded walks of a process's heap into `RecordedWalk`s.
+
+A walk follows pointers from the heap's roots to find the holders that grew: the containers or
+variables that keep the new blocks alive.
+"""
 
 import re
 from collections import defaultdict
@@ -20,25 +24,30 @@ from memwhy.model.notes import Note, notes_on
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
 
-MOST_TYPES = 3
-_IN_POOLS = re.compile(r"(pyarrow|polars)\.|(builtins\.)?Py(DataFrame|Series)$")
+MAX_TYPES = 3
+# The types whose buffers lie in Arrow's or Polars' own allocator.
+_POOLED_TYPES = re.compile(r"(pyarrow|polars)\.|(builtins\.)?Py(DataFrame|Series)$")
 
 
 def key_of(holder: Holder) -> Hashable:
-    """What a holder is known by, from walk to walk and from process to process."""
+    """Return the key that identifies a holder from walk to walk, and from process to process."""
     return holder.state, holder.path[:1] if holder.state == "kept" else None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Walk:
-    """What two walks agreed on. Each mapping is by `key_of` a holder."""
+class RecordedWalk:
+    """The holders that grew from `start_s` to `end_s`, as recorded at `answered_s`.
+
+    Each mapping is by `key_of` a holder. `sites` has the bytes that each allocation site gave it,
+    and `entries` its length over time.
+    """
 
     start_s: float
     end_s: float
     answered_s: float
-    holders: Sequence[Holder]  # whose rates add up, since each block counts once
-    # Those that keep the same objects as one of them.
-    seconds: Mapping[Hashable, Sequence[Holder]] = field(default_factory=dict)
+    holders: Sequence[Holder]  # their rates add up, since each block counts once
+    # Further holders that keep the same objects as one of `holders`.
+    co_holders: Mapping[Hashable, Sequence[Holder]] = field(default_factory=dict)
     sites: Mapping[Hashable, Mapping[Site, float]] = field(default_factory=dict)
     entries: Mapping[Hashable, Entries] = field(default_factory=dict)
 
@@ -47,16 +56,19 @@ class Walk:
 
 
 def is_tensor_bookkeeping(holder: Holder) -> bool:
-    """PyTorch's allocator has a record on the host for each block on a GPU. It keeps no tensor."""
+    """Whether this is PyTorch's host-side record of GPU blocks, which keeps no tensor alive."""
     return "".join(holder.path[:1]).startswith("c10::cuda::")
 
 
 def _with_pooled(holders: Sequence[Holder]) -> Sequence[Holder]:
-    """A pool's pages cannot be followed, but the objects that own its buffers can."""
+    """Charge unexplained growth in a library's pool to the container of that library's objects.
+
+    Pointers into a pool's pages cannot be followed, but the objects that own its buffers can be.
+    """
     if not (holders and holders[0].state == "unsure" and "allocator" in holders[0].traits):
         return holders
     for holder in holders:
-        if (holder.entries_per_second or 0) > 0 and any(map(_IN_POOLS.match, holder.types)):
+        if (holder.entries_per_second or 0) > 0 and any(map(_POOLED_TYPES.match, holder.types)):
             rate = holder.rate + holders[0].rate
             owner = replace(holder, bytes_per_second=rate, traits=(*holder.traits, Trait.POOLED))
             return [owner, *(each for each in holders[1:] if each is not holder)]
@@ -64,7 +76,7 @@ def _with_pooled(holders: Sequence[Holder]) -> Sequence[Holder]:
 
 
 def _with_facts(holder: Holder, sites: Mapping[Site, float], entries: Entries | None) -> Holder:
-    """With its main line, and with removals that were seen after the walk too."""
+    """Add the holder's main allocating line, and any removals that were seen after the walk."""
     place = max(sites, key=sites.__getitem__).place if sites else None
     if place and place.file and place.line:
         holder = replace(holder, allocated_at=f"{place.file.rpartition('/')[2]}:{place.line}")
@@ -73,7 +85,7 @@ def _with_facts(holder: Holder, sites: Mapping[Site, float], entries: Entries | 
     return holder
 
 
-def _walk(process: Process, note: Note[Walked]) -> Walk:
+def _walk(process: Process, note: Note[Walked]) -> RecordedWalk:
     body = note.body
     keys = dict(enumerate(map(key_of, body.holders)))
     sites: dict[Hashable, dict[Site, float]] = defaultdict(dict)
@@ -86,33 +98,34 @@ def _walk(process: Process, note: Note[Walked]) -> Walk:
         if number is not None
     }
     holders: list[Holder] = []
-    seconds = defaultdict(list)
+    co_holders = defaultdict(list)
     for key, recorded in zip(keys.values(), body.holders, strict=True):
         holder = _with_facts(recorded, sites.get(key, {}), entries.get(key))
         if not (holders and SAME_OBJECTS in holder.traits):
             holders.append(holder)
         elif not is_tensor_bookkeeping(holder):
-            seconds[key_of(holders[-1])].append(holder)
-    return Walk(
+            co_holders[key_of(holders[-1])].append(holder)
+    return RecordedWalk(
         start_s=note.time_s - body.began_ago_s,
         end_s=note.time_s - body.ended_ago_s,
         answered_s=note.time_s,
         holders=_with_pooled(holders),
-        seconds=dict(seconds),
+        co_holders=dict(co_holders),
         sites=dict(sites),
         entries=entries,
     )
 
 
-def walks_of(process: Process, device: int | None = None) -> list[Walk]:
-    """Of its heap, or of its tensors on a CUDA device. Oldest first."""
+def walks_of(process: Process, device: int | None = None) -> list[RecordedWalk]:
+    """Return the walks of a process's heap, or of its tensors on a CUDA device, oldest first."""
     notes = notes_on(process.notes, topic_on(WALKED, device), Walked)
     return [_walk(process, note) for note in notes if note.body.began_ago_s > note.body.ended_ago_s]
 
 
 def gaining_types(process: Process) -> tuple[TypeGrowth, ...]:
-    """The classes whose objects gained most by the last walk. Python's own say too little."""
+    """Return the classes whose objects grew most in the last walk.
+
+    Built-in types say too little.
+    """
     notes = [*notes_on(process.notes, WALKED, Walked)][-1:]
-    return tuple(each for note in notes for each in note.body.types if "." in each.name)[
-        :MOST_TYPES
-    ]
+    return tuple(each for note in notes for each in note.body.types if "." in each.name)[:MAX_TYPES]

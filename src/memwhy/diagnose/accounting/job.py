@@ -1,4 +1,4 @@
-"""What every kind of finding needs to know about the job as a whole."""
+"""`Job`: a recording, with the derived facts that all parts of the diagnosis share."""
 
 import math
 from collections import defaultdict
@@ -22,21 +22,24 @@ from memwhy.model.recording import Host, Process, Recording
 from memwhy.model.series import LOOK_S, Series
 from memwhy.units import count_of, format_time
 
-# Less than this cannot tell a leak from a program that is loading.
+# A run with fewer seconds, and fewer marked steps, cannot tell a leak from loading.
 ENOUGH_S = 10
 ENOUGH_STEPS = 10
 # A command that works for exactly ten seconds may be recorded for a little less.
-_SLACK = 0.98
-# These count something other than the pages that a process has in memory.
-_OTHER_COUNTS = ("shm", "mappings", "address-space", "gpu")
+_RECORDED_SHARE = 0.98
+# The limits that count something other than a process's resident pages.
+_NON_RESIDENT_LIMITS = ("shm", "mappings", "address-space", "gpu")
 _ORDERLY_SIGNALS = (None, SIGHUP, SIGINT, SIGTERM)
 
 
 def died(process: Process) -> bool:
+    """Whether the process crashed, was killed outright, or ended after a failed allocation."""
     return process.signal not in _ORDERLY_SIGNALS or process.refusal is not None
 
 
 class Job:
+    """A recording, with its peak on each host, its limits, and other facts cached on first use."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.hosts = {host.name: host for host in recording.hosts}
@@ -59,7 +62,7 @@ class Job:
 
     @cached_property
     def cuda_shares(self) -> list[CudaShare]:
-        """Those whose figures the driver does not contradict."""
+        """The processes' uses of CUDA devices whose figures the driver does not contradict."""
         return [share for share in self.all_cuda_shares if share.is_plausible]
 
     @cached_property
@@ -68,43 +71,50 @@ class Job:
 
     @cached_property
     def while_running(self) -> "Job":
-        """The same job without the time in which it was stopped. Growth is judged on that."""
+        """The same job without the time in which it was suspended. Growth is judged on this."""
         return Job(self.clock.without_pauses(self.recording)) if self.clock.pauses else self
 
     def length(self, span: float) -> str:
+        """Format a duration, or a number of steps if the recording has no times."""
         return count_of(round(span), "step") if self.recording.in_steps else format_time(span)
 
     def host_of(self, process: Process) -> Host:
         return self.hosts[process.host]
 
     def has_succeeded(self, process: Process) -> bool:
-        """Whether it came to the end of its work by itself."""
+        """Whether the process came to the end of its work by itself."""
         is_done = process.status == 0 or (process.has_ended and self.recording.status == 0)
         return is_done and not died(process) and process.host not in self._stopped
 
     def runs_on(self, process: Process) -> bool:
-        """Whether it is still running, or would be if it had not been stopped from outside."""
+        """Whether the process is still running, or was stopped from outside."""
         is_stopped = process.signal is not None or process.host in self._stopped
         return is_stopped or not process.has_ended
 
     @property
     def ends_by_itself(self) -> bool:
+        """Whether the job exited on its own, as a batch job does and a service does not."""
         status, hosts = self.recording.status, self.hosts.values()
         is_exit = status is not None and statuses.signal_of(status) is None
         return is_exit and not self._stopped and not any(host.is_live for host in hosts)
 
     def time_left_s(self, process: Process, time_s: float) -> float:
-        """Until the scheduler ends it."""
+        """Return the time from `time_s` until Slurm ends the process, or infinity."""
         end = process.settings.get("SLURM_JOB_END_TIME", "")
         return int(end) - self.recording.started_wall_s - time_s if end.isdecimal() else math.inf
 
     def tightest(
         self, host: str, time_s: float, processes: Sequence[Process] = ()
     ) -> Ceiling | None:
-        """Of the limits on resident memory there, the one with the least room then. Those that
-        these processes have for themselves count too."""
+        """Return the limit on a host's resident memory that has the least room at that time.
+
+        Limits on single processes count only for the given `processes`.
+        """
         ids = {None, *(process.id for process in processes)}
-        apart = {*_OTHER_COUNTS, *(h.limit for each in processes for h in ledger_of(each).heaps)}
+        apart = {
+            *_NON_RESIDENT_LIMITS,
+            *(h.limit for each in processes for h in ledger_of(each).heaps),
+        }
         over = (
             ceiling
             for ceiling in self.ceilings
@@ -116,7 +126,7 @@ class Job:
 
     @cached_property
     def steps(self) -> Series | None:
-        """The count of marks over time, if there are enough to go by."""
+        """The running count of marked steps, or None if there are fewer than two."""
         counts = max((host.job.steps for host in self.hosts.values()), key=lambda s: s.peak)
         return counts if counts.peak >= 2 else None
 
@@ -125,12 +135,14 @@ class Job:
 
     @cached_property
     def has_enough_steps(self) -> bool:
+        """Whether enough steps were marked, and seen apart, to measure growth per step."""
         steps = self.steps
         return bool(
             steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= LEAST_POINTS + 2
         )
 
     def work_of(self, process: Process) -> Work:
+        """Return the steps, CPU time and working life against which growth is measured."""
         if process.id not in self._work:
             steps = self.steps if self.steps and self.has_enough_steps else Series()
             start_s, end_s = working_time_of(process)
@@ -143,12 +155,13 @@ class Job:
 
     @cached_property
     def allowed(self) -> dict[str, int]:
-        """The sizes that `--allow` gave, by name. Those given later count."""
+        """The sizes that `--allow` gave, by name. Later ones override earlier ones."""
         notes = (x for h in self.hosts.values() for x in notes_on(h.notes, ALLOWED, dict[str, int]))
         return {name: size_bytes for note in notes for name, size_bytes in note.body.items()}
 
     @cached_property
     def points(self) -> int:
+        """The number of points in the job's longest series."""
         own = (each for gpu in self.gpus for each in (gpu.used, *gpu.held.values()))
         totals = [host.job.total for host in self.hosts.values()]
         only_heaps = (p for p in self.processes if not len(p.memory))
@@ -157,19 +170,21 @@ class Job:
 
     @property
     def is_one_look(self) -> bool:
+        """Whether the recording shows a single moment, and so can show no growth."""
         return self.recording.mode == "ps" or (self.recording.mode == "pasted" and self.points < 2)
 
     @property
     def is_long_enough(self) -> bool:
+        """Whether the run is long enough to tell a leak from loading."""
         if self.recording.in_steps:
             return self.points >= ENOUGH_STEPS
         if self.recording.mode == "pasted" and self.points < LEAST_POINTS + 2:
             return False
-        return self.recording.duration_s >= ENOUGH_S * _SLACK or self.has_enough_steps
+        return self.recording.duration_s >= ENOUGH_S * _RECORDED_SHARE or self.has_enough_steps
 
     @cached_property
     def groups(self) -> dict[tuple[str, str], list[Process]]:
-        """By host and role."""
+        """The processes, by host and role."""
         groups = defaultdict(list)
         for process in self.processes:
             groups[process.host, process.group].append(process)

@@ -1,4 +1,8 @@
-"""The whole job's ledger at one moment: its worst, or its latest."""
+"""Divides the whole job's memory by kind at one moment: its peak, or its latest reading.
+
+Each process claims bytes of each kind (see `ledger`), and the claims are then fitted to the job's
+total.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,7 +21,7 @@ from memwhy.diagnose.accounting.ledger import (
     part_of,
     settle,
 )
-from memwhy.diagnose.accounting.peak import HostPeak, holders
+from memwhy.diagnose.accounting.peak import END_MARGIN_S, HostPeak, holders
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import PeakPart
 from memwhy.model.series import LOOK_S
@@ -25,7 +29,11 @@ from memwhy.model.sites import Site
 
 
 def job_peak(job: Job) -> tuple[int | None, float]:
-    """Its size and its time. Hosts need not peak together, and their clocks may differ a little."""
+    """Return the size and time of the whole job's peak.
+
+    Hosts need not peak together, and their clocks may differ a little, so their totals are summed
+    over time.
+    """
     best = max(job.peaks.values(), key=lambda peak: peak.size_bytes or 0)
     totals = [total for host in job.hosts.values() if len(total := host.job.total)]
     if len(totals) < 2:
@@ -43,6 +51,11 @@ def job_peak(job: Job) -> tuple[int | None, float]:
 def _claims(
     process: Process, time_s: float, sites: Mapping[Site, float] | None, made_peak: bool = False
 ) -> Counter[Part]:
+    """Return one process's bytes by kind at a time, with shared pages divided among their users.
+
+    `sites`, if given, replaces the readings of its traced bytes. `made_peak` means that this
+    process caused a peak between two readings.
+    """
     memory = process.memory
     anonymous, file, shared = (
         float(series.high[series.index_at(time_s + LOOK_S)]) if len(series) else 0
@@ -64,12 +77,16 @@ def _claims(
     return Counter({p: int(s[0]) for p, s in ledger.divide(times_s, *sizes, known).items()})
 
 
-def _is_there(process: Process, time_s: float) -> bool:
-    return process.start_s <= time_s + LOOK_S and time_s <= process.end_s + 5 * LOOK_S
+def _is_alive(process: Process, time_s: float) -> bool:
+    """Whether the process was alive at that time, give or take the length of a poll."""
+    return process.start_s <= time_s + LOOK_S and time_s <= process.end_s + END_MARGIN_S
 
 
 def _claim_segments(claims: Counter[Part], host: Host, time_s: float) -> None:
-    """The job's segments count whether or not it maps them, unless a runtime's heap is in them."""
+    """Raise the claim for shared memory to the size of the job's segments.
+
+    Segments count whether or not they are mapped, except for a runtime's heap that lies in them.
+    """
     heaps = (heap for process in host.processes for heap in ledger_of(process).heaps)
     in_segments = {Part(Kind.RUNTIME, heap.name) for heap in heaps if heap.pages == "shared"}
     left_bytes = round(host.job.segments.at(time_s)) - sum(claims[part] for part in in_segments)
@@ -79,14 +96,17 @@ def _claim_segments(claims: Counter[Part], host: Host, time_s: float) -> None:
 def _at_peak(host: Host, peak: HostPeak) -> Counter[Part]:
     claims = Counter[Part]()
     for process, sites in holders(host, peak):
-        if sites or process is peak.process or _is_there(process, peak.time_s):
+        if sites or process is peak.process or _is_alive(process, peak.time_s):
             claims.update(_claims(process, peak.time_s, sites, process is peak.process))
     _claim_segments(claims, host, peak.time_s)
     return claims
 
 
 def _parts(claims: Counter[Part], total_bytes: int) -> tuple[PeakPart, ...]:
-    """Each process claims all of its file pages, which others may map too, so they come last."""
+    """Fit the claims to a total, and return the parts, largest first.
+
+    Each process claims all of its file pages, which others may map too, so those are met last.
+    """
     file_bytes, unexplained_bytes = claims.pop(FILE, 0), claims.pop(UNEXPLAINED, 0)
     parts = {part: int(size) for part, (size,) in settle(np.array([total_bytes]), claims).items()}
     parts[FILE] = min(file_bytes, max(0, parts[UNEXPLAINED] - unexplained_bytes))
@@ -96,7 +116,7 @@ def _parts(claims: Counter[Part], total_bytes: int) -> tuple[PeakPart, ...]:
 
 
 def parts_at_peak(job: Job, peak_bytes: int) -> tuple[PeakPart, ...]:
-    """They add up to `peak_bytes`."""
+    """Return the job's memory by kind at its peak. The parts add up to `peak_bytes`."""
     claims = Counter[Part]()
     for host in job.hosts.values():
         claims.update(_at_peak(host, job.peaks[host.name]))
@@ -104,12 +124,12 @@ def parts_at_peak(job: Job, peak_bytes: int) -> tuple[PeakPart, ...]:
 
 
 def parts_now(job: Job) -> tuple[PeakPart, ...]:
-    """They add up to the job's last reading."""
+    """Return the job's memory by kind now. The parts add up to its last reading."""
     claims, total_bytes = Counter[Part](), 0
     for host in (host for host in job.hosts.values() if len(host.job.total)):
         time_s, own = float(host.job.end_s[-1]), Counter[Part]()
         for process in host.processes:
-            if _is_there(process, time_s):
+            if _is_alive(process, time_s):
                 own.update(_claims(process, time_s, None))
         _claim_segments(own, host, time_s)
         claims.update(own)

@@ -1,8 +1,8 @@
-"""One table over time for a process, whose columns add up to what is resident.
+"""A process's ledger: a table over time whose columns, one for each kind of memory, add up to RSS.
 
 Each source of evidence claims some of the process's anonymous pages. The surest claims are met
-first, none beyond what is left, and the rest is `unexplained`. So sampled sites can never hold
-more than the process has, and no page is counted twice.
+first, none beyond what is left, and the rest is `unexplained`. So sampled sites can never hold more
+than the process has, and no page is counted twice.
 """
 
 from collections import defaultdict
@@ -22,25 +22,28 @@ from memwhy.model.sites import Site
 
 K = TypeVar("K")
 T = TypeVar("T")
+# The kinds of site that the tracer records for private allocations.
 ALLOCATED_KINDS = ("block", "object", "mapping", "reservation")
 
 
 class Kind(StrEnum):
-    RECLAIMABLE = "reclaimable"
+    """A kind of memory. Claims are met in this order."""
+
+    RECLAIMABLE = "reclaimable"  # given back with MADV_FREE
     STACKS = "stacks"
-    RUNTIME = "runtime"
-    TRACED = "traced"
-    POOL = "pool"
+    RUNTIME = "runtime"  # a garbage-collected heap
+    TRACED = "traced"  # live allocations that the tracer sampled
+    POOL = "pool"  # a library's own allocator
     FREE_HEAP = "free-heap"
     UNEXPLAINED = "unexplained"
     FILE = "file"
     SHARED = "shared"
     # The rest are kinds of account that have no column: parts of one, or memory of another sort.
     HOLDER = "holder"
-    ONCE = "once"
-    RESERVE = "reserve"
-    FREE_ARENAS = "free-arenas"
-    COPIED = "copied"
+    ONCE = "once"  # allocated by code that runs once, such as an import
+    RESERVE = "reserve"  # a buffer that was allocated at once and is touched gradually
+    FREE_ARENAS = "free-arenas"  # free space in Python's own allocator
+    COPIED = "copied"  # a fork's copy-on-write pages
     SEGMENTS = "segments"
     PROCESSES = "processes"
     DESCRIPTORS = "descriptors"
@@ -49,6 +52,8 @@ class Kind(StrEnum):
 
 
 class Part(NamedTuple):
+    """A column of the ledger."""
+
     kind: Kind
     name: str | None = None  # of a runtime's heap, or of a pool
 
@@ -60,7 +65,10 @@ FILE, SHARED = Part(Kind.FILE), Part(Kind.SHARED)
 
 
 def cached_weakly(compute: Callable[[K], T]) -> Callable[[K], T]:
-    """Keeps each result for as long as its argument lives. A result must not refer to it."""
+    """Cache a function of one argument for as long as that argument lives.
+
+    A result must not refer to its argument, or neither would ever be freed.
+    """
     results: WeakKeyDictionary[K, T] = WeakKeyDictionary()
 
     @wraps(compute)
@@ -73,7 +81,10 @@ def cached_weakly(compute: Callable[[K], T]) -> Callable[[K], T]:
 
 
 def settle(total: Array, claims: Mapping[Part, Array | float], rest: Part = UNEXPLAINED) -> Table:
-    """Meets the claims in their order. The result adds up to the total, with nothing negative."""
+    """Meet the claims in the order of `Kind`, and give what is left to `rest`.
+
+    The result adds up to the total, and has nothing negative.
+    """
     table: Table = {}
     left = np.maximum(total, 0)
     for part in sorted(claims, key=lambda each: list(Kind).index(each.kind)):
@@ -83,12 +94,13 @@ def settle(total: Array, claims: Mapping[Part, Array | float], rest: Part = UNEX
 
 
 def between_readings(series: Series, times_s: Array) -> Array:
+    """Interpolate a series at these times. An empty one gives zeros."""
     return np.interp(times_s, series.start_s, series.low) if len(series) else 0 * times_s
 
 
 @cached_weakly
 def part_of(site: Site) -> Part | None:
-    """None if its memory is not anonymous, or is in a runtime's own column already."""
+    """Return a site's column. None if it is not anonymous memory, or is in a runtime's heap."""
     if runtimes.heap_of(site):
         return None
     if site.kind == "pool":
@@ -97,6 +109,8 @@ def part_of(site: Site) -> Part | None:
 
 
 class Ledger:
+    """The claims on one process's memory. Get it with `ledger_of`, which caches it."""
+
     def __init__(self, process: Process) -> None:
         self._memory, self._detail = process.memory, process.detail
         self.heaps = runtimes.heaps_of(process)
@@ -108,7 +122,7 @@ class Ledger:
         claims |= self._heaps_in("anonymous")
         claims |= {part: process.sites.series(own) for part, own in self.site_columns.items()}
         claims[FREE_HEAP] = process.gauge("malloc", Malloc).free or process.heap.free.known()
-        # Each on the times of its own readings. One that was never read makes no claim.
+        # Each claim has the times of its own readings. A source that was never read makes no claim.
         self.claims = {part: series for part, series in claims.items() if len(series)}
 
     def _heaps_in(self, pages: str) -> dict[Part, Series]:
@@ -122,7 +136,7 @@ class Ledger:
         shared: Array,
         known: Mapping[Part, float] | None = None,
     ) -> Table:
-        """The table for these sizes. Claims that are `known` better replace the readings'."""
+        """Divide the given sizes among the columns. `known` overrides the claims from readings."""
         claims: dict[Part, Array | float] = {
             part: between_readings(series, times_s) for part, series in self.claims.items()
         }
@@ -131,20 +145,23 @@ class Ledger:
         return table | settle(shared, in_shared, SHARED) | {FILE: file}
 
     def at(self, times_s: Array) -> Table:
+        """Return the table for the process's own sizes at these times."""
         memory = self._memory
         kinds = memory.anonymous, memory.file, memory.shared
         anonymous, file, shared = (between_readings(series, times_s) for series in kinds)
         return self.divide(times_s, anonymous, file, shared)
 
     def own_shares(self, times_s: Array) -> tuple[Array, Array, Array]:
-        """What part of its anonymous, file and shared pages is its own, with each page divided
-        among those that map it. Shares are read less often than sizes, so they scale the sizes."""
+        """Return PSS as a fraction of RSS at these times, for anonymous, file and shared pages.
+
+        PSS is read less often than RSS, so callers scale a recent RSS by these fractions.
+        """
         detail, memory = self._detail, self._memory
         if not len(detail.pss + detail.anonymous_pss + detail.shared_pss):
             return (np.ones(len(times_s)),) * 3
         anonymous, shared = detail.anonymous_pss.high, detail.shared_pss.high
         wholes = (detail.private + detail.inherited) or memory.anonymous, memory.file, memory.shared
-        rows = np.maximum(0, np.searchsorted(detail.start_s, times_s, "right") - 1)
+        rows = detail.pss.indexes_at(times_s)
 
         def share(own: Array, whole: Series) -> Array:
             size = between_readings(whole, detail.end_s)

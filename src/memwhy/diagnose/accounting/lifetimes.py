@@ -1,10 +1,11 @@
-"""Growth that ends with its process, because that is replaced or is one step of the job."""
+"""Recognises processes whose growth ends with them: recycled workers, and steps of a longer job."""
 
 from memwhy.diagnose.accounting.job import Job, died
 from memwhy.model.recording import Process
 
-# A process that ends well before the job does has given its memory back.
+# A process that ends this share of the job's length before the job has given its memory back.
 EARLY_END_SHARE = 0.1
+# From this share on, a life is a major part of the job, or comparable to another life.
 MAJOR_LIFE_SHARE = 0.5
 # A worker is within what recycling allows until it is this much larger than any before it.
 RECYCLED_SIZE_FACTOR = 1.3
@@ -23,7 +24,7 @@ def _ended_early(job: Job, process: Process) -> bool:
 
 
 def is_recycled(job: Job, process: Process) -> bool:
-    """Whether it was replaced, or is no larger than those like it became before they were."""
+    """Whether the process was replaced, or is no larger than a predecessor was when replaced."""
     peers = [peer for peer in job.groups[process.host, process.group] if peer is not process]
     slack_s = HANDOVER_SHARE * _life_s(process)
     if _ended_early(job, process) and any(
@@ -41,7 +42,7 @@ def is_recycled(job: Job, process: Process) -> bool:
 
 
 def has_finished(job: Job, process: Process) -> bool:
-    """Whether it was one step of a longer job, and ended in good order."""
+    """Whether the process was one step of a longer job, and ended in good order."""
     is_minor = _life_s(process) < MAJOR_LIFE_SHARE * job.host_of(process).end_s
     return is_minor and _ended_early(job, process)
 

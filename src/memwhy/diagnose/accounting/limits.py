@@ -1,4 +1,7 @@
-"""The ceilings that a job can hit. Each counts memory in its own way."""
+"""Lists the limits that a job can hit, each with the job's use as that limit counts it.
+
+A cgroup counts page cache, Slurm may add up RSS, and `ulimit -v` counts reserved addresses.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +15,16 @@ from memwhy.model.series import LOOK_S, Series
 from memwhy.runtimes.curves import taken
 from memwhy.units import MIB, format_size
 
+# A limit's count needs an explanation if it exceeds the job's real use by both of these.
 FAR_ABOVE_FACTOR, FAR_ABOVE_BYTES = 1.5, 100 * MIB
 
 
 @dataclass(frozen=True)
 class Ceiling:
+    """A limit, with the use that counts against it over time."""
+
     limit: ReportedLimit
-    # What stands against the limit over time. Page cache that would make way is left out.
+    # Page cache that the kernel would reclaim is left out.
     use: Series
     bound: runtimes.Bound | None = None  # if a runtime sets it
     # A cgroup at its limit swaps, and nothing is killed until this is used up too.
@@ -26,10 +32,11 @@ class Ceiling:
 
     @property
     def heap(self) -> str | None:
-        """The runtime's heap that alone counts against it."""
+        """The name of a runtime's heap, if only that heap counts against this limit."""
         return self.bound.heap if self.bound else None
 
     def room_at(self, time_s: float) -> float:
+        """Return how much more the job could take at that time before the limit ends it."""
         value = self.limit.value * (self.bound.fatal_share if self.bound else 1)
         if not len(self.use):
             return value
@@ -38,6 +45,7 @@ class Ceiling:
 
 
 def summed_rss(host: Host) -> Series:
+    """Return the sum of the processes' RSS, in which a shared page counts once for each."""
     times_s = host.job.total.start_s
     total = np.zeros(len(times_s))
     for rss in (process.rss for process in host.processes):
@@ -48,7 +56,7 @@ def summed_rss(host: Host) -> Series:
 
 
 def _schedulers_limits(host: Host) -> Iterator[Limit]:
-    """What Slurm has told the job."""
+    """Yield the memory limit that Slurm's variables give, if any."""
     settings = host.processes[0].settings if host.processes else {}
     per_node, per_cpu, cpus = (
         int(value) if (value := settings.get(f"SLURM_{name}", "")).isdecimal() else 0
@@ -61,7 +69,7 @@ def _schedulers_limits(host: Host) -> Iterator[Limit]:
 def _use(
     host: Host, limit: Limit, process: Process | None, given: Mapping[str, int]
 ) -> tuple[Series, Series]:
-    """What the limit counts, and what of that cannot make way."""
+    """Return the use as a limit counts it, and the part of that which cannot be reclaimed."""
     match limit.source:
         case "cgroup" | "scheduler" if process:
             use = process.rss  # pasted text may give each container or job its own
@@ -89,7 +97,7 @@ def _use(
 def _explanation(
     host: Host, source: str, counted: Series, held: Series, true_bytes: int
 ) -> str | None:
-    """That a limit slowed the job, or why its count stands far above what the job really uses."""
+    """Say that a limit throttled the job or lets it swap, or why its count is so high."""
     if source == "cgroup-high" and (events := host.usage.throttle_events):
         count = int(events.peak - events.low[0])
         return f"The kernel held the job back {count:,} times to keep it below." if count else None
@@ -109,7 +117,7 @@ def _explanation(
     return None
 
 
-def _of_runtime(host: Host, bound: runtimes.Bound) -> Ceiling:
+def _runtime_ceiling(host: Host, bound: runtimes.Bound) -> Ceiling:
     limit, peak = bound.limit, int(bound.counted.peak) if bound.counted else None
     reported = ReportedLimit(
         id=f"{limit.source}:{limit.process or host.name}",
@@ -127,6 +135,7 @@ def _of_runtime(host: Host, bound: runtimes.Bound) -> Ceiling:
 
 
 def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
+    """Yield a host's limits: the system's, the scheduler's, the runtimes' and the GPUs'."""
     processes = {process.id: process for process in host.processes}
     given = {each.source: each.value for each in host.limits}
     for limit in (*host.limits, *_schedulers_limits(host)):
@@ -145,7 +154,7 @@ def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
         )
         swap_free = host.usage.cgroup_swap_free if limit.source == "cgroup" else Series()
         yield Ceiling(reported, held, swap_free=swap_free)
-    yield from (_of_runtime(host, bound) for bound in runtimes.bounds_of(host))
+    yield from (_runtime_ceiling(host, bound) for bound in runtimes.bounds_of(host))
     for gpu in host.gpus:
         if total := gpu.total_bytes:
             use = taken(gpu.free, total)

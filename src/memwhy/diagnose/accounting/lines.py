@@ -1,4 +1,4 @@
-"""What the stacks of a process's traced lines say about them."""
+"""Classifies a process's traced allocation sites, by their stacks and the ages of their blocks."""
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from memwhy.model.series import Shares
 from memwhy.model.sites import Site
 from memwhy.units import MIB
 
-# Allocators take memory from the kernel a MiB at a time, and any process settles by about this.
+# Growth below this is noise: allocators take memory from the kernel a MiB at a time, and any
+# process drifts by about this much as it settles.
 NOISE_BYTES = 2 * MIB
 
 
 def sample_interval_bytes(process: Process, is_on_device: bool = False) -> float:
-    """All of a process's devices have one interval."""
+    """Return the tracer's typical sampling interval, or 0. All of a process's GPUs share one."""
     prefix = USAGE_GAUGE.format("")
     devices = (process.gauge(x, CudaUsage) for x in process.gauges if x.startswith(prefix))
     intervals = (next(devices, CudaUsage()) if is_on_device else process.heap).interval.high
@@ -28,8 +29,10 @@ def sample_interval_bytes(process: Process, is_on_device: bool = False) -> float
 
 
 def with_folds(shares: Shares, found: set[Site]) -> set[Site]:
-    """A folded site has lost the frames that would tell what it is, so it goes with the whole
-    stacks of its line."""
+    """Add to `found` the folded sites of each line whose whole stacks are mostly in it.
+
+    A folded site has lost the frames that would classify it, so it follows the rest of its line.
+    """
     for columns in lines_of(shares, range(len(shares.sites))).values() if found else ():
         sites = {shares.sites[column]: float(shares.high[:, column].max()) for column in columns}
         whole = {site: size for site, size in sites.items() if not site.is_folded}
@@ -44,13 +47,16 @@ def _is_start_up(site: Site) -> bool:
 
 
 def start_up_sites(shares: Shares) -> set[Site]:
-    """Those that import, load classes or compile."""
+    """Return the sites that import modules, load classes or compile code."""
     return with_folds(shares, set(filter(_is_start_up, shares.sites)))
 
 
 def of_every_age(process: Process) -> set[Site]:
-    """The sites whose live blocks were born all through its life, as a leak's are. Those of a stage
-    are all of one age, and those of a full cache are young."""
+    """Return the sites whose live blocks were allocated all through the process's life.
+
+    A leak looks like that. The blocks of a one-off stage are all of one age, and those of a full
+    cache are young.
+    """
     return {
         site
         for note in [*notes_on(process.notes, AGES, Births)][-1:]
@@ -60,7 +66,11 @@ def of_every_age(process: Process) -> set[Site]:
 
 
 def is_programs_buffer(site: Site) -> bool:
-    """A library that maps memory itself is most likely an allocator, whose reserve has no end."""
+    """Whether a site allocates a buffer of the program's own, and not an allocator's reserve.
+
+    A library that calls mmap itself is most likely an allocator, which will map more when this is
+    full.
+    """
     if site.kind != "mapping":
         return site.kind == "block"
     first = site.stack[0] if site.stack else None

@@ -1,6 +1,6 @@
-"""Time in which the job was stopped, as by Ctrl-Z, a scheduler or `docker pause`.
+"""Removes the time in which a job was suspended, as by Ctrl-Z, a scheduler or `docker pause`.
 
-Memory that stands still then says nothing, so growth is judged on a clock that leaves it out.
+Memory that stands still then is no evidence, so growth is judged on a clock that leaves it out.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Span = tuple[float, float]
 
 # A shorter stop is lost among the readings.
-LEAST_PAUSE_S = 1
+MIN_PAUSE_S = 1
 # A pause shrinks to this, so that the readings on its two sides keep times of their own.
 REMNANT_S = 0.1
 # The model's fields that are points in time.
@@ -28,19 +28,22 @@ _TIME_FIELDS = ("start_s", "end_s", "time_s", "since_s", "stopped_s", "shutdown_
 
 
 def stops_of(process: Process) -> list[Span]:
-    """When it was stopped. A reading that says so covers the time since the one before."""
+    """Return the intervals in which a process was suspended.
+
+    A reading with the `stopped` flag covers the time since the reading before.
+    """
     stopped = process.memory.stopped
     edges = np.flatnonzero(np.diff(stopped.low > 0, prepend=False, append=False))
     starts_s, ends_s = stopped.end_s[np.maximum(edges[::2] - 1, 0)], stopped.end_s[edges[1::2] - 1]
     return [
         (a, b)
         for a, b in zip(starts_s.tolist(), ends_s.tolist(), strict=True)
-        if b - a >= LEAST_PAUSE_S
+        if b - a >= MIN_PAUSE_S
     ]
 
 
 def sizeable(processes: Sequence[Process]) -> list[Process]:
-    """Without the small helpers, whose stop is not the job's."""
+    """Leave out small helper processes, whose suspension is not the job's."""
     least_bytes = MINOR_SHARE * max((each.peak_rss_bytes for each in processes), default=0)
     return [each for each in processes if each.peak_rss_bytes >= least_bytes]
 
@@ -60,6 +63,7 @@ def _stood_still(processes: Sequence[Process], span: Span) -> bool:
 
 
 def _merged(spans: Sequence[Span]) -> Iterator[Span]:
+    """Merge overlapping intervals. There must be at least one."""
     ordered = sorted(spans)
     start_s, end_s = ordered[0]
     for next_start_s, next_end_s in ordered[1:]:
@@ -70,9 +74,12 @@ def _merged(spans: Sequence[Span]) -> Iterator[Span]:
     yield start_s, end_s
 
 
-def _unread_with_job(host: Host) -> Iterator[Span]:
-    """A scheduler stops the recorder along with the job, which leaves only a gap in the readings.
-    The job may run for a moment at either end, so the measure is its own pace."""
+def _suspended_gaps(host: Host) -> Iterator[Span]:
+    """Yield the gaps in the readings during which the job was suspended along with the recorder.
+
+    A scheduler stops both, which leaves only a gap. The job may run for a moment at either end, so
+    the test is that it used far less CPU in the gap than it usually does.
+    """
     if not host.unread_s:
         return
     edges_s = np.array([(0, host.end_s), *host.unread_s])
@@ -88,32 +95,33 @@ def _unread_with_job(host: Host) -> Iterator[Span]:
 
 
 class RunningClock:
-    """Maps a recording's times to those that leave out its pauses, and back."""
+    """Maps a recording's times to a clock that leaves out its pauses, and back."""
 
     def __init__(self, recording: Recording) -> None:
         processes = list(recording.processes.values())
         stops = [span for each in sizeable(processes) for span in stops_of(each)]
         spans = [span for span in _merged(stops) if _stood_still(processes, span)] if stops else []
-        # One host's gap may be its recorder's alone, while the job goes on elsewhere.
-        spans += _unread_with_job(recording.hosts[0]) if len(recording.hosts) == 1 else ()
+        # With several hosts a gap may be one recorder's alone, while the job goes on elsewhere.
+        spans += _suspended_gaps(recording.hosts[0]) if len(recording.hosts) == 1 else ()
         self.pauses = list(_merged(spans)) if spans else []
         lengths_s = np.array([end_s - start_s - REMNANT_S for start_s, end_s in self.pauses])
         self.paused_s = float(lengths_s.sum())
         self._edges_s = np.ravel(self.pauses)
-        # How much has been left out by each edge.
+        # The time that has been left out up to each edge.
         self._skipped_s = np.ravel([lengths_s.cumsum() - lengths_s, lengths_s.cumsum()], "F")
 
     def _running_s(self, times_s: Any) -> Any:
         return times_s - np.interp(times_s, self._edges_s, self._skipped_s)
 
     def recorded_s(self, running_s: float) -> float:
+        """Convert a time on the running clock back to the recording's own."""
         if not self.pauses:
             return running_s
         edges_s = self._edges_s - self._skipped_s
         return running_s + float(np.interp(running_s, edges_s, self._skipped_s))
 
     def _table(self, table: Series | Readings | Shares) -> Any:
-        """Of the readings inside a pause, only the last is kept."""
+        """Move a table to the running clock. Only the last reading inside a pause is kept."""
         places = np.searchsorted(self._edges_s, table.start_s)
         is_kept = (places % 2 == 0) | (np.diff(places, append=-1) != 0)
         arrays = {n: v[is_kept] for n, v in vars(table).items() if isinstance(v, np.ndarray)}
@@ -121,7 +129,7 @@ class RunningClock:
         return replace(table, **(arrays | times))
 
     def without_pauses(self, part: T) -> T:
-        """A copy of a recording, or of any part of one, with its times on the running clock."""
+        """Return a copy of a recording, or of any part of one, with times on the running clock."""
         copy: Any = part
         if isinstance(part, Series | Readings | Shares):
             copy = self._table(part) if len(part) else part

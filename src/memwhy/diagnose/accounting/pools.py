@@ -1,5 +1,8 @@
-"""Allocators that a library brings with it. Such a pool is mapped by whichever call needs it
-first, and then serves every later one, so its memory is never charged to that first call."""
+"""Recognises pools: allocators that a library brings with it, such as Arrow's or OpenBLAS's.
+
+A pool is mapped by whichever call needs it first, and then serves every later call. So its memory
+is charged to the pool by name, and never to that first call.
+"""
 
 import re
 from collections import defaultdict
@@ -14,9 +17,9 @@ from memwhy.model.series import Shares
 from memwhy.model.sites import Site
 from memwhy.units import format_size
 
-# A pool hides enough to be worth a word from this share of the peak.
+# A pool is reported as a blind spot from this share of the peak on.
 NOTABLE_SHARE = 0.2
-# By their functions' names, for a program that has one linked in.
+# Allocators by the names of their functions, for a program that links one statically.
 _ALLOCATORS = {
     "jemalloc": re.compile(r"(_rjem_)?je_|_rjem_|(os_)?pages_(map|commit)|extent_alloc_"),
     "mimalloc": re.compile(r"_?mi_|unix_mmap"),
@@ -33,7 +36,7 @@ _CURES = {
     "mimalloc in libpython": "To get its lines, unset `PYTHONMALLOC`.",
     "openblas": "OpenBLAS keeps a buffer for each thread: `OPENBLAS_NUM_THREADS` sets how many.",
 }
-_CURE = "To get its lines, use a build that takes its memory from the system's malloc."
+_DEFAULT_CURE = "To get its lines, use a build that takes its memory from the system's malloc."
 
 
 def _library_name(path: str) -> str:
@@ -41,7 +44,7 @@ def _library_name(path: str) -> str:
 
 
 def pool_name(site: Site) -> str | None:
-    """Whose pool this is, if it is one: its package, or else its library or its allocator."""
+    """Return the package, library or allocator whose pool a site maps, if it maps one."""
     first = site.stack[0] if site.stack else None
     if site.kind not in ("mapping", "reservation") or not first or not first.library:
         return None
@@ -61,8 +64,10 @@ def _pool(name: str) -> Site:
 
 
 def with_pools(sizes: Mapping[Site, float]) -> dict[Site, float]:
-    """Each pool becomes one named site with no stack. A runtime's heap is mapped in the same way,
-    and is left out, as the ledger has it already."""
+    """Merge the sites of each pool into one named site with no stack.
+
+    Mappings of a runtime's heap are dropped, since the ledger counts that heap already.
+    """
     merged: dict[Site, float] = defaultdict(float)
     for site, size in sizes.items():
         if site.kind == "block" or not runtimes.heap_of(site):
@@ -73,21 +78,27 @@ def with_pools(sizes: Mapping[Site, float]) -> dict[Site, float]:
 def without_first_users(
     shares: Shares, gains: Mapping[Site, float], start_s: float
 ) -> dict[Site, float]:
-    """A line that has the pool map more as it grows is one that fills it. Any other came first."""
+    """Charge each pool's gain to the pool, except on lines that expanded it repeatedly.
+
+    Such a line is filling the pool. Any other line was only the first to use it.
+    """
     if not any(map(pool_name, gains)):
         return dict(gains)
     mapped = shares.reserved[shares.index_at(start_s) :]
-    more = dict(zip(shares.sites, (np.diff(mapped, axis=0) > 0).sum(axis=0), strict=True))
-    own = {site: size for site, size in gains.items() if more[site] > 1 or not pool_name(site)}
+    expansions = dict(zip(shares.sites, (np.diff(mapped, axis=0) > 0).sum(axis=0), strict=True))
+    own = {
+        site: size for site, size in gains.items() if expansions[site] > 1 or not pool_name(site)
+    }
     return own | with_pools({site: size for site, size in gains.items() if site not in own})
 
 
 def cure_for(name: str) -> str:
-    return next((cure for key, cure in _CURES.items() if key in name.lower()), _CURE)
+    """Return advice on seeing inside a pool, or on making it give memory back."""
+    return next((cure for key, cure in _CURES.items() if key in name.lower()), _DEFAULT_CURE)
 
 
 def blind_spots(parts: Sequence[PeakPart], holders: Sequence[PeakHolder]) -> Iterator[BlindSpot]:
-    """A pool hides nothing if the variables that have its buffers are known."""
+    """Yield a blind spot for each large pool, unless the variables with its buffers are known."""
     peak_bytes = sum(part.bytes for part in parts)
     traced_bytes = sum(part.bytes for part in parts if part.kind == "traced")
     pooled_bytes = max(0, sum(holder.bytes for holder in holders) - traced_bytes)

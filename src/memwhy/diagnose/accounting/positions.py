@@ -1,4 +1,8 @@
-"""Where a process's main thread was in the user's code, and what others allocated meanwhile."""
+"""Uses samples of the main thread's stack to find the user's line behind a worker's allocations.
+
+A position is one such sample. A pool's worker has none of the user's lines on its own stack, so its
+memory is charged to the line at which the main thread was waiting for it.
+"""
 
 import re
 from collections.abc import Mapping
@@ -19,13 +23,15 @@ _THREAD_START = re.compile(r"start_thread|_*clone3?$")
 
 
 class Reading(NamedTuple):
+    """One sample of the main thread's stack, with the process's RSS at that time."""
+
     time_s: float
     site: Site
     rss_bytes: float
 
 
 def readings_of(process: Process) -> list[Reading]:
-    """In order. Where several old readings were merged into one span, they have its time."""
+    """Return the positions in order. Old ones that were merged into one span all have its time."""
     shares = process.positions
     rows, columns = np.nonzero(shares.high)
     return [
@@ -35,13 +41,13 @@ def readings_of(process: Process) -> list[Reading]:
 
 
 def users_frames(site: Site) -> list[Frame]:
-    """Outermost first."""
+    """Return the frames of the user's own Python code, outermost first."""
     own = [x for x in site.stack if x.is_python and (x.origin == "user" or x is site.caller)]
     return own[::-1]
 
 
 def position_at(positions: Shares, time_s: float) -> Site | None:
-    """By the nearest reading."""
+    """Return the main thread's stack in the sample nearest to that time."""
     if not (positions and positions.sites):
         return None
     row = np.abs(positions.start_s - time_s).argmin()
@@ -49,6 +55,7 @@ def position_at(positions: Shares, time_s: float) -> Site | None:
 
 
 def _is_delegated(site: Site) -> bool:
+    """Whether the stack is a pool worker's or a library's own thread's, with no user's line."""
     if site.caller or site.is_under_import or not site.stack:
         return False
     if site.is_python:
@@ -57,7 +64,7 @@ def _is_delegated(site: Site) -> bool:
 
 
 def _rise_s(process: Process, site: Site) -> float:
-    """When the site gained most."""
+    """Return the time at which a site gained most."""
     shares = process.sites
     if site not in shares.sites:
         return own_peak_s(process)
@@ -66,8 +73,12 @@ def _rise_s(process: Process, site: Site) -> float:
 
 
 def _waits_for(waiting: Site, site: Site) -> bool:
-    """A line that is in no library's call does work of its own beside the pool. A library's own
-    threads may work at any time, unless the line is in a call to that library."""
+    """Whether the main thread, at the stack `waiting`, was waiting for the work at `site`.
+
+    For a Python pool, the main thread must be inside a library call, or else it is doing work of
+    its own. A library's native threads may work at any time, so that call must be to the same
+    library.
+    """
     if site.is_python:
         return waiting.stack[0] is not waiting.caller
     packages = {
@@ -93,5 +104,5 @@ def _with_waiting_line(process: Process, site: Site) -> Site:
 
 
 def with_waiting_lines(process: Process, sizes: Mapping[Site, float]) -> dict[Site, float]:
-    """A pool's stacks have none of the user's lines, so each gets the one that waited for it."""
+    """Extend each pool worker's stack with that of the main thread that was waiting for it."""
     return {_with_waiting_line(process, site): size for site, size in sizes.items()}

@@ -1,4 +1,4 @@
-"""Where a service's start-up ends, and whether it was stopped from outside."""
+"""Reads the lifecycle notes: when a service became ready, and whether it was told to stop."""
 
 import math
 from collections.abc import Iterable
@@ -12,13 +12,16 @@ LONGEST_SHUTDOWN_S = 120
 
 
 def _times_s(notes: Iterable[Note[object]]) -> dict[str, float]:
-    """When each state was first noted."""
+    """Return when each lifecycle state was first noted."""
     return {note.body: note.time_s for note in [*notes_on(notes, lifecycle.TOPIC, str)][::-1]}
 
 
 def ready_s_of(process: Process, host: Host) -> float:
-    """When it listened and its job said `READY=1`, or else when the job marked its first step.
-    Minus infinity if none of that happened during its life."""
+    """Return when a process began to serve, or minus infinity if not during its life.
+
+    That is when it listened on a socket and its job sent `READY=1`, whichever are known. Failing
+    both, it is when the job marked its first step.
+    """
     own, jobs = (_times_s(owner.notes).get(lifecycle.READY) for owner in (process, host))
     said = [time_s for time_s in (own, jobs) if time_s is not None]
     times_s = said or [time_s for time_s, _ in host.marks[:1] if not host.job.steps.at(0)]
@@ -26,11 +29,12 @@ def ready_s_of(process: Process, host: Host) -> float:
 
 
 def is_server(process: Process) -> bool:
+    """Whether the process has lifecycle notes, which come from a listening socket."""
     return bool(_times_s(process.notes))
 
 
 def is_awaited(owner: Process | Host) -> bool:
-    """Whether it is known to be a service that has yet to become ready."""
+    """Whether a process or a host is known to be a service that has yet to become ready."""
     return _times_s(owner.notes).keys() == {lifecycle.STARTING}
 
 

@@ -1,4 +1,4 @@
-"""Presents sites in the report: like stacks merged, the largest first."""
+"""Turns bytes by allocation site into the report's list: similar stacks merged, largest first."""
 
 import math
 import re
@@ -18,23 +18,29 @@ from memwhy.model.recording import Process
 from memwhy.model.report import Caller, ReportedSite, StackFrame
 from memwhy.model.sites import Frame, Site
 
-MOST_SITES = 10
-LEAST_SHARE = 0.02
+# The list has at most this many sites, each with at least this share of the bytes.
+MAX_SITES = 10
+MIN_SHARE = 0.02
 # Blocks are alike within this share of their size. A site has several sizes if this share of its
 # bytes is in blocks that are not.
 ALIKE_SHARE, MIXED_SHARE = 0.1, 0.15
-# A block of this many sampling intervals is always traced, and at its exact size.
+# A block that is this many sampling intervals long is always traced, and at its exact size.
 EXACT_INTERVALS = 8
 # Over more blocks than this, slight differences in size add up to a part of a block.
-MOST_COUNTED = 16
+MAX_COUNTED_BLOCKS = 16
+# This keeps `exp` from overflowing. The variance is already negligible here.
+MAX_EXPONENT = 50
+# A source line that only waits.
 _WAIT = re.compile(r"[\w.]*\b(sleep|wait|join)\(")
 
 
 @dataclass
-class _Merged:
+class _MergedSites:
+    """The sites that are reported as one, with their bytes by site and by process."""
+
     sizes: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
     processes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    variance: float = 0
+    variance: float = 0  # of the size, from sampling
     mixed: set[Site] = field(default_factory=set)  # its stacks with blocks of several sizes
 
     @property
@@ -43,7 +49,7 @@ class _Merged:
 
     @property
     def main(self) -> Site:
-        """A whole stack tells more than a fold does."""
+        """The site to show: the largest, with a whole stack preferred to a folded one."""
         return max(self.sizes, key=lambda site: (not site.is_folded, self.sizes[site]))
 
     @property
@@ -61,15 +67,18 @@ class _Merged:
 
 @cached_weakly
 def _mixed_sites(process: Process) -> set[Site]:
-    """A site records only one block's size. Large blocks are all traced, so if they are alike their
-    total is always a multiple of it."""
+    """Return the sites of large blocks whose totals show that the blocks differ in size.
+
+    A site records only one block's size. Large blocks are all traced, so if they are alike their
+    total is always a multiple of that size.
+    """
     shares, least_bytes = process.sites, EXACT_INTERVALS * process.heap.interval.peak
     mixed = set()
     for column in shares.columns("block") if least_bytes else ():
         site, totals = shares.sites[column], shares.reserved[:, column]
         block_bytes = site.block_bytes or 0
         if block_bytes > least_bytes and not site.is_folded:
-            counts = totals[totals < MOST_COUNTED * block_bytes] / block_bytes
+            counts = totals[totals < MAX_COUNTED_BLOCKS * block_bytes] / block_bytes
             if (np.abs(counts - counts.round()) > ALIKE_SHARE).any():
                 mixed.add(site)
     return mixed
@@ -93,8 +102,9 @@ def _by_function(site: Site) -> Hashable:
 
 def _merge(
     held: Iterable[tuple[Process, Mapping[Site, float]]], key: Callable[[Site], Hashable]
-) -> list[_Merged]:
-    merged: dict[Hashable, _Merged] = defaultdict(_Merged)
+) -> list[_MergedSites]:
+    """Merge the processes' sites that have the same `key`, largest first."""
+    merged: dict[Hashable, _MergedSites] = defaultdict(_MergedSites)
     keys: dict[Site, Hashable] = {}
     for process, sizes in held:
         interval_bytes = sample_interval_bytes(process, any(site.is_on_device for site in sizes))
@@ -106,7 +116,9 @@ def _merge(
                 entry.mixed.add(site)
             if interval_bytes:
                 block = site.block_bytes or 1
-                entry.variance += size * block / math.expm1(min(block / interval_bytes, 50))
+                # A block is sampled with probability 1 - exp(-block / interval).
+                intervals = min(block / interval_bytes, MAX_EXPONENT)
+                entry.variance += size * block / math.expm1(intervals)
     return sorted(merged.values(), key=lambda entry: entry.size, reverse=True)
 
 
@@ -114,12 +126,13 @@ def caller_of(frame: Frame) -> Caller:
     return Caller(frame.file or frame.library or "", frame.line, frame.function, frame.source)
 
 
-def _reported(entry: _Merged, count: int | None) -> ReportedSite:
+def _reported(entry: _MergedSites, count: int | None) -> ReportedSite:
+    """Describe a merged site. `count` is given if it counts threads or the like, not samples."""
     site, caller, owner = entry.main, entry.main.caller, entry.main.owner
     if site.is_import and entry.sizes[site] < entry.size / 2:
-        owner = site.imported  # it stands for all that the import loaded
+        owner = site.imported  # the site stands for all that the import loaded
     if site.is_inferred and caller and _WAIT.match(caller.source or ""):
-        caller = None  # the pool's own threads filled it meanwhile
+        caller = None  # the line only waited, while the pool's own threads filled it
     calls = (".".join(filter(None, (x.class_name, x.function))) for x in site.public_calls)
     return ReportedSite(
         call=" > ".join(each.removesuffix(".__init__") for each in calls) or None,
@@ -138,7 +151,7 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
         processes=tuple(
             id_
             for id_, size in entry.processes.items()
-            if size >= LEAST_SHARE * max(entry.processes.values())
+            if size >= MIN_SHARE * max(entry.processes.values())
         ),
         stack=tuple(
             StackFrame(
@@ -149,8 +162,8 @@ def _reported(entry: _Merged, count: int | None) -> ReportedSite:
     )
 
 
-def _of_file(entry: _Merged) -> ReportedSite:
-    """Where no line stands out, a file's lines are shown as one site, which names none of them."""
+def _of_file(entry: _MergedSites) -> ReportedSite:
+    """Describe all of a file's lines as one site with no line, for when none stands out."""
     site = _reported(entry, None)
     if not site.caller or len(set(map(line_of, entry.sizes))) == 1:
         return site
@@ -160,7 +173,10 @@ def _of_file(entry: _Merged) -> ReportedSite:
 def report_sites(
     held: Iterable[tuple[Process, Mapping[Site, float]]], bytes_per_count: float | None = None
 ) -> tuple[ReportedSite, ...]:
-    """The sizes are bytes, or counts of threads or the like if `bytes_per_count` is given."""
+    """Return the largest sites of these processes, merged by function, line or file.
+
+    The sizes are bytes or, if `bytes_per_count` is given, counts of threads or the like.
+    """
     held = [
         (process, with_waiting_lines(process, {s: size for s, size in sizes.items() if s.stack}))
         for process, sizes in held
@@ -171,13 +187,13 @@ def report_sites(
         if merged and line_of(merged[0].main) != line_of(lines[0].main):
             merged = _merge(held, key)
     total = sum(entry.size for entry in merged)
-    is_spread = not is_majority(sum(entry.size for entry in lines[:MOST_SITES]), total)
+    is_spread = not is_majority(sum(entry.size for entry in lines[:MAX_SITES]), total)
     if is_spread and bytes_per_count is None:
-        files = _merge(held, _by_file)[:MOST_SITES]
-        return tuple(_of_file(entry) for entry in files if entry.size >= LEAST_SHARE * total)
-    least = LEAST_SHARE * total
+        files = _merge(held, _by_file)[:MAX_SITES]
+        return tuple(_of_file(entry) for entry in files if entry.size >= MIN_SHARE * total)
+    least = MIN_SHARE * total
     chosen = [
-        entry for rank, entry in enumerate(merged[:MOST_SITES]) if entry.size >= least or not rank
+        entry for rank, entry in enumerate(merged[:MAX_SITES]) if entry.size >= least or not rank
     ]
     if bytes_per_count is None:
         return tuple(_reported(entry, None) for entry in chosen)

@@ -1,4 +1,4 @@
-"""A process's peak, where it is brief and stands far above the rest of its life."""
+"""Finds a spike: a process's peak that is brief, and stands far above the rest of its life."""
 
 from dataclasses import dataclass
 
@@ -11,14 +11,17 @@ from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.units import MIB
 
-# A peak is a spike if it stands this far above the level that is otherwise exceeded only rarely.
+# A spike stands at least this far above the level that RSS otherwise exceeds for RARE_SHARE of the
+# time.
 LEAST_SPIKE_BYTES, RARE_SHARE = 16 * MIB, 0.1
-# That must also be this share of its range otherwise, or it is only the tip of a slope or tooth.
-LEAST_SHARE_OF_RANGE = 0.25
-# A spike stays above half its height only that rarely or, in a short run, for this long and for
-# this share of the run at most. The size otherwise is the one that is exceeded for this share.
+# Its height above that level must also be this share of the range that RSS otherwise covers, or it
+# is only the tip of a slope or a sawtooth.
+MIN_SHARE_OF_RANGE = 0.25
+# A spike stays above half its height for at most RARE_SHARE of the life. In a short run it may stay
+# for BRIEF_S, up to BRIEF_SHARE of the life. The usual size is the one that is exceeded for
+# BRIEF_SHARE of the time.
 BRIEF_S, BRIEF_SHARE = 5, 0.25
-LEAST_READINGS = 20
+MIN_READINGS = 20
 # A reading is on a spike's slope if the next one out is lower by this share of its height.
 SLOPE_SHARE = 0.01
 # A fall is the process's exit if it is this near the last reading, in time and as a share of life.
@@ -27,8 +30,10 @@ EXIT_S, EXIT_SHARE = 1, 0.05
 
 @dataclass(frozen=True)
 class Spike:
+    """The interval of a spike, from its foot on one side to that on the other."""
+
     start_s: float  # the last reading before it
-    end_s: float  # and the first after it
+    end_s: float  # the first reading after it
     usual_bytes: float  # the process's size otherwise
 
     def removed_from(self, series: Series) -> Series:
@@ -37,7 +42,7 @@ class Spike:
 
 
 def _exceeded_for(series: Series, share: float) -> float:
-    """The level above which it spends that share of its time. A gap in it counts for nothing."""
+    """Return the level above which a series spends that share of its time. Gaps do not count."""
     gaps_s = np.diff(series.start_s)
     spans_s = np.minimum(np.append(gaps_s[:1], gaps_s), np.append(gaps_s, gaps_s[-1:]))
     order = np.argsort(series.low)
@@ -46,14 +51,14 @@ def _exceeded_for(series: Series, share: float) -> float:
 
 
 def _around(rss: Series, time_s: float, level_bytes: float) -> tuple[int, int]:
-    """The nearest readings at or below that level, before and after that time."""
+    """Return the indexes of the nearest readings at or below a level, before and after a time."""
     rows = np.flatnonzero(rss.low <= level_bytes)
     before, after = rows[rss.start_s[rows] <= time_s], rows[rss.start_s[rows] >= time_s]
     return int(before.max(initial=0)), int(after.min(initial=len(rss) - 1))
 
 
 def _foot(rss: Series, row: int, step: int, least_bytes: float) -> float:
-    """The time at which a slope ends, going outwards from that reading."""
+    """Walk down a slope from `row`, in the direction `step`, and return when it flattens."""
     while 0 <= row + step < len(rss) and rss.low[row] - rss.low[row + step] > least_bytes:
         row += step
     return float(rss.start_s[row])
@@ -61,9 +66,10 @@ def _foot(rss: Series, row: int, step: int, least_bytes: float) -> float:
 
 @cached_weakly
 def spike_of(process: Process) -> Spike | None:
+    """Return the process's spike, or None if its peak is not one."""
     rss = process.rss.between(-np.inf, process.shutdown_s or np.inf)
     peak_bytes = process.peak_rss_bytes
-    if len(rss) < LEAST_READINGS or counts_pages_twice(process):
+    if len(rss) < MIN_READINGS or counts_pages_twice(process):
         return None
     # The kernel's mark is noticed late, so a reading that saw the peak gives the better time.
     is_read = process.rss.peak + LEAST_SPIKE_BYTES > peak_bytes
@@ -89,13 +95,13 @@ def spike_of(process: Process) -> Spike | None:
     if len(rest) < 2:
         return None
     high_bytes, low_bytes = _exceeded_for(rest, RARE_SHARE), _exceeded_for(rest, 1 - RARE_SHARE)
-    least_bytes = max(LEAST_SPIKE_BYTES, LEAST_SHARE_OF_RANGE * (high_bytes - low_bytes))
+    least_bytes = max(LEAST_SPIKE_BYTES, MIN_SHARE_OF_RANGE * (high_bytes - low_bytes))
     if peak_bytes <= high_bytes + least_bytes:
         return None
     return Spike(start_s, end_s, max(base_bytes, _exceeded_for(rest, BRIEF_SHARE)))
 
 
 def without_spike(process: Process, series: Series) -> Series:
-    """One of the process's series, without the readings of its spike."""
+    """Remove the readings during a process's spike from one of its series."""
     spike = spike_of(process)
     return spike.removed_from(series) if spike else series

@@ -1,5 +1,8 @@
-"""Builds the accounts that grow, with one builder for each source of evidence. A builder
-estimates, and decides nothing. It may import `estimate` and `accounting`."""
+"""Builds a job's growing accounts, with one module for each source of evidence.
+
+An account is one owner's part of a process's memory: see `account`. A builder estimates its growth,
+and leaves the verdict to `decide`. This package may import `estimate` and `accounting`.
+"""
 
 from collections.abc import Iterator
 
@@ -24,6 +27,7 @@ from memwhy.model.recording import Process
 
 
 def of_private_memory(job: Job, process: Process) -> Iterator[Account]:
+    """Return the accounts of a process's anonymous memory, split by kind and then by holder."""
     work = job.work_of(process)
     sized = threads.with_threads(process, work, private.accounts(process, work))
     sized = brief.with_last_moments(job, process, sized)
@@ -31,6 +35,7 @@ def of_private_memory(job: Job, process: Process) -> Iterator[Account]:
 
 
 def _of_this_run(job: Job) -> list[Account]:
+    """Run every builder, and add the declared bounds and the doubts of start-up."""
     found: list[Account] = []
     for process in job.processes:
         found += of_private_memory(job, process)
@@ -43,4 +48,5 @@ def _of_this_run(job: Job) -> list[Account]:
 
 
 def accounts_of(job: Job) -> list[Account]:
+    """Return all of a job's growing accounts, with the evidence from earlier workers and runs."""
     return generations.carried_over(job, _of_this_run)

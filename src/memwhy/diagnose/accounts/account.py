@@ -1,4 +1,8 @@
-"""An account: one owner's part of a process's memory, and the evidence on its growth."""
+"""`Account`: one owner's part of a process's memory, with the evidence on its growth.
+
+The owner may be a container, an allocating line, a runtime's heap, free heap, stacks, shared pages
+or a GPU. The builders beside this module make accounts, and `decide` rules on them.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,10 +19,12 @@ from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
 
-# A line leads an account from this share on. Below it, which line is the largest is mere chance.
+# A line identifies an account's cause from this share of its growth on. Below that, which line is
+# the largest is mere chance.
 LEADING_SHARE = 0.2
-# A service's containers may still be warming up for this long, so counts carry no further yet.
+# A service's containers may still be warming up for this long, so counts prove no leak sooner.
 COUNTED_S = 30
+# The report's name for the memory that each kind takes up. The others take "heap".
 _MEMORY = {
     Kind.STACKS: "stack",
     Kind.SHARED: "shared",
@@ -29,23 +35,27 @@ _MEMORY = {
 
 
 class Evidence(StrEnum):
+    """The strongest evidence for an account's growth."""
+
     SIZE = "size"
     COUNTS = "counts"  # a container's length, or what walks found that a holder retains
     LOST = "reachability"  # nothing points to the blocks
 
 
 class Cap(StrEnum):
-    """What sets a bound."""
+    """The kind of thing that sets a bound."""
 
-    BUFFER = "buffer"
-    SEGMENT = "segment"
-    CAPACITY = "capacity"
-    SETTING = "setting"
-    ALLOWED = "allowed"
-    CACHE = "cache"
+    BUFFER = "buffer"  # already allocated, and being touched
+    SEGMENT = "segment"  # shared memory of a fixed size
+    CAPACITY = "capacity"  # a container's maximum length
+    SETTING = "setting"  # a server's configured size
+    ALLOWED = "allowed"  # the user's `--allow`
+    CACHE = "cache"  # a GPU allocator's, which is released on demand
 
 
 class Bound(NamedTuple):
+    """A known size at which an account's growth stops."""
+
     cap: Cap
     name: str  # of the container, the setting or the segment
     value: float  # in entries for a capacity, and else in bytes
@@ -53,7 +63,11 @@ class Bound(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """A gap in the evidence. `advice` may say `{longer}`, for the way to get more of it."""
+    """A gap in the evidence, in words for the report.
+
+    `reason` continues a sentence about the growth. In `advice`, `{longer}` is replaced by the way
+    to record for longer.
+    """
 
     reason: str
     advice: str
@@ -61,25 +75,27 @@ class Doubt(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Account:
+    """One owner's growing part of one process's memory."""
+
     process: Process
     kind: Kind
-    size: Series  # the series that was estimated, of whose growth this account has `share`
+    size: Series  # the series that `rate` came from; this account has `share` of its growth
     rate: Rate
     share: float = 1
     owner: str | None = None  # a runtime's heap, a region or a holder, where one has a name
-    sites: Mapping[Site, float] = field(default_factory=dict)  # what each gained
+    sites: Mapping[Site, float] = field(default_factory=dict)  # the bytes that each gained
     holders: tuple[Holder, ...] = ()
     evidence: Evidence = Evidence.SIZE
     bound: Bound | None = None
     doubt: Doubt | None = None
-    carried_s: float = 0  # how long its holder grew in the processes that its role had before
+    carried_s: float = 0  # how long its holder grew in earlier processes with this role
     is_repeated: bool = True  # False if the work that takes this memory is seen to run only once
-    is_slack: bool = False  # an allocator's or a compiler's own, which settles
+    is_slack: bool = False  # an allocator's or a compiler's overhead, which tends to level off
     is_inferred: bool = False  # its kind was not measured, but is what the others leave
-    pinned_share: float = 0  # of it, that is free space between its blocks
+    pinned_share: float = 0  # the share that is free space trapped between its blocks
     members: tuple[Process, ...] = ()  # other processes that it is about
     gpu: Gpu | None = None
-    cuda: CudaShare | None = None  # if more is known of it than the driver says
+    cuda: CudaShare | None = None  # set if the process's own allocator gave figures for the GPU
 
     @property
     def device(self) -> int | None:
@@ -87,14 +103,18 @@ class Account:
 
     @property
     def memory(self) -> str:
-        """What it takes up, which says which limits it can reach."""
+        """The kind of memory that the account takes up, which sets the limits that it can reach."""
         if self.kind is Kind.RUNTIME and self.owner:
             return self.owner
         return "gpu" if self.cuda else _MEMORY.get(self.kind, "heap")
 
     @property
     def cause(self) -> Hashable:
-        """Processes share a cause if the same owner or line leads in each, or else the role."""
+        """A key that is equal for the accounts of processes that grow for the same reason.
+
+        They have the same kind and owner, and the same leading line or, if none leads, the same
+        role.
+        """
         lines = by_line(self.sites)
         line = max(lines, key=lines.__getitem__, default=None)
         is_leading = line and lines[line] > LEADING_SHARE * sum(lines.values())
@@ -103,11 +123,12 @@ class Account:
 
     @property
     def largest_sites(self) -> list[Site]:
-        """The first is of the largest line, however many stacks its bytes are spread over."""
+        """The sites by size, but led by one of the largest line, however many stacks that has."""
         lines, sizes = by_line(self.sites), self.sites
         first = max(sizes, key=lambda site: (lines[line_of(site)], sizes[site]), default=None)
         return sorted(sizes, key=lambda site: (site is first, sizes[site]), reverse=True)
 
     def portion(self, share: float, sites: Mapping[Site, float]) -> "Account":
+        """Return an account for `share` of this one's growth, with the given sites."""
         kept = {site: size for site, size in sites.items() if size > 0}
         return replace(self, rate=self.rate.scaled(share), share=self.share * share, sites=kept)

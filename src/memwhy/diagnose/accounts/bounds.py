@@ -1,5 +1,7 @@
-"""Bounds that the job declares, or that the user gives with `--allow`. One that has been outgrown
-bounds nothing."""
+"""Finds the bound on an account: a container's capacity, a server's setting, or `--allow`.
+
+A bound that the account has already outgrown is ignored.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,22 +15,26 @@ from memwhy.runtimes.servers import declared_bound
 # A walk's rate and the process's differ by up to this share, even where one holder has it all. A
 # bound is outgrown when growth has passed it by this share of the whole.
 TOLERANCE = 0.15
-# A server has set itself up by this age. What it holds then is no part of its cache.
+# A server has set itself up by this age. What it holds then is not part of its cache.
 SET_UP_S = 2
 
 
 def is_name_of(name: str, holder: Holder) -> bool:
-    """The module or the object in front of a holder's name may be left out."""
+    """Whether `name` names a holder. The module or object in front of it may be left out."""
     return any(f".{each}".endswith(f".{name}") for each in holder.path[:1])
 
 
 def has_room(holder: Holder) -> bool:
-    """Whether its container has a capacity, and is on its way there."""
+    """Whether the holder's container has a capacity, and is still growing towards it."""
     return None not in (holder.capacity, holder.entries) and (holder.entries_per_second or 0) > 0
 
 
 def bound_of(holder: Holder, allowed: Mapping[str, int]) -> Bound | None:
-    """As it stood at the walk. A capacity bounds nothing that something else refers to as well."""
+    """Return a holder's bound as it stood at the walk, from `--allow` or from its capacity.
+
+    A capacity is no bound if something else also refers to the entries, as eviction would not free
+    them.
+    """
     for name in (each for each in allowed if holder.state == "kept" and is_name_of(each, holder)):
         return Bound(Cap.ALLOWED, name, allowed[name], allowed[name] - (holder.retained_bytes or 0))
     if not has_room(holder) or SHARED in holder.traits:
@@ -40,24 +46,31 @@ def bound_of(holder: Holder, allowed: Mapping[str, int]) -> Bound | None:
 
 
 def unless_outgrown(bound: Bound, gained_bytes: float, size_bytes: float) -> Bound | None:
+    """Return the bound with `gained_bytes` taken off its room, or None if it was clearly passed.
+
+    The tolerance is a share of `size_bytes`.
+    """
     room_bytes = bound.room_bytes - gained_bytes
     is_outgrown = -room_bytes > TOLERANCE * size_bytes + NOISE_BYTES
     return None if is_outgrown else bound._replace(room_bytes=max(0.0, room_bytes))
 
 
-def _of_server(job: Job, account: Account) -> Bound | None:
+def _server_bound(job: Job, account: Account) -> Bound | None:
+    """Return the bound that a server's own setting puts on its cache."""
     process, declared = account.process, declared_bound(account.process)
     if not declared or account.memory != declared.memory:
         return None
     used = process.memory.shared if declared.memory == "shared" else process.private
-    # One that was found running may have filled its cache before.
+    # A server that was already running when it was found may have filled its cache before.
     is_new = job.recording.mode == "run" or process.start_s > 0
-    gained_bytes = used.at(account.rate.end_s) - is_new * used.at(process.start_s + SET_UP_S)
+    base_bytes = used.at(process.start_s + SET_UP_S) if is_new else 0
+    gained_bytes = used.at(account.rate.end_s) - base_bytes
     bound = Bound(Cap.SETTING, declared.setting, declared.size_bytes, declared.size_bytes)
     return unless_outgrown(bound, gained_bytes, used.peak)
 
 
-def _of_role(job: Job, account: Account) -> Bound | None:
+def _role_bound(job: Job, account: Account) -> Bound | None:
+    """Return the bound that `--allow` puts on a whole process, by its label or its role."""
     process = account.process
     name = next((each for each in (process.label, process.group) if each in job.allowed), None)
     if name is None or account.memory in ("gpu", "processes"):
@@ -67,6 +80,7 @@ def _of_role(job: Job, account: Account) -> Bound | None:
 
 
 def with_declared_bound(job: Job, account: Account) -> Account:
+    """Set an account's bound to a server's setting, or else its own, or else its role's."""
     return replace(
-        account, bound=_of_server(job, account) or account.bound or _of_role(job, account)
+        account, bound=_server_bound(job, account) or account.bound or _role_bound(job, account)
     )

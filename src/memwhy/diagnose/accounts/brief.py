@@ -1,7 +1,7 @@
-"""What the tracer saw in a process's last moments, which needs no curve.
+"""Evidence that needs no curve: the tracer's view of a process's peak, and of its exit.
 
-A leak and a loader grow alike until Python shuts down. Then the loader's data is freed, and the
-leaked blocks are not.
+A very short process is judged by what it held at its peak. And a leak and a loader grow alike until
+Python shuts down, but then the loader's data is freed and the leaked blocks are not.
 """
 
 from dataclasses import replace
@@ -21,28 +21,30 @@ from memwhy.model.sites import Site
 from memwhy.units import MIB
 
 # Libraries keep tables of their own to the end, but not this much for one line of the job.
-LEAST_BYTES, LEAST_BLOCKS = 8 * MIB, 2000
+MIN_BYTES, MIN_BLOCKS = 8 * MIB, 2000
 # A leak repeats a few stacks. Code that builds a large table goes through many.
 FEW_STACKS = 6
 
 
 def has_curve(job: Job, process: Process) -> bool:
+    """Whether the process has enough readings to estimate a trend from."""
     return job.is_long_enough or len(process.memory) >= 2 * LEAST_POINTS
 
 
 def _is_once(site: Site, size_bytes: float) -> bool:
+    """Whether a site allocates only once: an import, straight-line code, a pool or a few blocks."""
     is_few_blocks = size_bytes < LEAST_STEPS * (site.block_bytes or 0)
     return site.is_import or site.is_straight_line or site.kind == "pool" or is_few_blocks
 
 
 def _at_peak(process: Process) -> list[Account]:
-    """All that a process of a few readings shows is what it held when it was largest."""
+    """Return an account for what repeated code held at the peak of a process with few readings."""
     held = with_pools(held_at_own_peak(process))
     sites = {site: size for site, size in held.items() if not _is_once(site, size)}
     size_bytes = (
         sum(sites.values()) if process.traced else process.private.peak - process.private.at(0)
     )
-    if size_bytes < LEAST_BYTES:
+    if size_bytes < MIN_BYTES:
         return []
     rate = Rate.uneven(size_bytes, process.start_s, process.end_s + LOOK_S)
     kind = Kind.TRACED if sites else Kind.UNEXPLAINED
@@ -50,7 +52,7 @@ def _at_peak(process: Process) -> list[Account]:
 
 
 def _never_freed(process: Process) -> dict[Site, float]:
-    """The sites of one line that left thousands of blocks after Python's shutdown, if one did."""
+    """Return the sites of a line that left thousands of blocks after Python's shutdown."""
     survivors = process.survivors or {}
     own = (x for x in survivors if x.caller and x.caller.is_python and not x.is_import)
     sizes = {site: float(survivors[site][0]) for site in own}
@@ -59,15 +61,18 @@ def _never_freed(process: Process) -> dict[Site, float]:
     sizes = {site: size for site, size in sizes.items() if line_of(site) == line}
     stacks = sorted(size for site, size in sizes.items() if not site.is_folded)
     is_leak = (
-        sum(survivors[site][1] for site in sizes) >= LEAST_BLOCKS
+        sum(survivors[site][1] for site in sizes) >= MIN_BLOCKS
         and is_majority(sum(stacks[-FEW_STACKS:]), sum(sizes.values()))
-        and sum(sizes.values()) >= LEAST_BYTES
+        and sum(sizes.values()) >= MIN_BYTES
     )
     return scaled_to(sizes, process.peak_rss_bytes) if is_leak else {}
 
 
 def with_last_moments(job: Job, process: Process, accounts: list[Account]) -> list[Account]:
-    """An account that still grew at the end, and whose blocks outlived Python, has lost them."""
+    """Mark a traced account as lost if most of its growth outlived Python's shutdown.
+
+    For a process with too few readings, `accounts` is first replaced by one for its peak.
+    """
     lost = _never_freed(process)
 
     def with_evidence(account: Account) -> Account:

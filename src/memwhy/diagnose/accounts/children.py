@@ -1,4 +1,4 @@
-"""Children that pile up, though none of them grows."""
+"""Builds the account for child processes that pile up, even though none of them grows."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,21 +14,24 @@ from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.model.recording import Host
 
-# A handful of servers that start one after another is a fleet coming up, not a pile.
-LEAST_PROCESSES = 5
+# Fewer processes than this that start one after another are a service starting up, not a leak.
+MIN_PROCESSES = 5
 
 
 def accounts(job: Job, host: Host) -> Iterator[Account]:
-    """It is the account of the parent that started most of them, and is owned by their role."""
-    if not (rate := estimate(host.job.processes, Work(), LEAST_PROCESSES)):
+    """Yield an account if the number of processes on a host keeps rising.
+
+    It belongs to the parent that started most of them, and its owner is their commonest role.
+    """
+    if not (rate := estimate(host.job.processes, Work(), MIN_PROCESSES)):
         return
     late_s = rate.end_s - TOGETHER_S
     piled = [
         p for p in host.processes if rate.onset_s <= p.start_s < rate.end_s and p.end_s >= late_s
     ]
     names = Counter(process.group for process in piled)
-    # A system that starts one each of many programs is coming up too.
-    if max(names.values(), default=0) < LEAST_PROCESSES and len(piled) < LEAST_PROCESSES**2:
+    # Many different programs that start once each are also a start-up, unless there are very many.
+    if max(names.values(), default=0) < MIN_PROCESSES and len(piled) < MIN_PROCESSES**2:
         return
     each_bytes = float(np.mean([own_cost_bytes(process, rate.end_s) for process in piled]))
     starters = Counter(process.parent for process in piled if process.parent).most_common()

@@ -1,4 +1,9 @@
-"""Holders whose counts rise. Each is an account however little shows in its process's size."""
+"""Builds an account for each holder whose count rises, however little shows in the process's RSS.
+
+A holder is a container or variable that keeps blocks alive. Walks of the heap find those that grow,
+and a container's length is then polled. A length is exact, so it shows a slow leak long before RSS
+does.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memwhy.diagnose.accounting.holders import Walk, key_of, walks_of
+from memwhy.diagnose.accounting.holders import RecordedWalk, key_of, walks_of
 from memwhy.diagnose.accounting.ledger import Kind, ledger_of
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
 from memwhy.diagnose.accounts.bounds import bound_of, unless_outgrown
@@ -21,25 +26,29 @@ from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.units import KIB
 
-# A few entries may come and go at any time.
+# A few entries may come and go at any time, so less growth than this is noise.
 NOISE_BYTES = 4 * KIB
 # The last reading of a length may be this long before the end of its process.
 READ_S = 3
 
 
-class Counted(NamedTuple):
-    """A holder as the last walk that found it gave it, and its bytes over time."""
+class CountedHolder(NamedTuple):
+    """A holder as the last walk to find it described it, and its bytes over time."""
 
     holder: Holder
-    walk: Walk
+    walk: RecordedWalk
     size: Series
-    has_length: bool
+    has_length: bool  # `size` is from its polled length, and not from the walks' rates
     is_confirmed: bool  # the walk before found it too, at half its pace or more
 
 
-def _by_walks(process: Process, key: Hashable, walks: Sequence[Walk]) -> Series:
-    """What a holder with no length has gained, by its rate at each walk from the first that found
-    it. That walk agreed with one before it, and a later census that gained nothing ends it."""
+def _by_walks(process: Process, key: Hashable, walks: Sequence[RecordedWalk]) -> Series:
+    """Estimate the growth of a holder with no length, by integrating its rate at each walk.
+
+    The series starts at the census before the first walk that found it, since a walk reports only
+    what gained in two intervals. Censuses after the last walk found no gain, so the series ends
+    level there.
+    """
     walks = walks[next(index for index, walk in enumerate(walks) if walk.holder(key)) :]
     census = process.gauge(CENSUS_GAUGE, Census).live
     before_s = census.between(0, walks[0].start_s).start_s[-2:][:1]
@@ -50,8 +59,12 @@ def _by_walks(process: Process, key: Hashable, walks: Sequence[Walk]) -> Series:
     return evenly(Series.of_points(np.append(edges_s, later_s), sizes))
 
 
-def _by_length(key: Hashable, walks: Sequence[Walk], entries: Series) -> Series:
-    """Its entries' bytes, from the start of the walk after which its length was first read."""
+def _by_length(key: Hashable, walks: Sequence[RecordedWalk], entries: Series) -> Series:
+    """Convert a container's length over time to bytes.
+
+    The series is extended back to the start of the walk that found the container, at that walk's
+    rate.
+    """
     found = [
         (x, walk) for walk in walks if (x := walk.holder(key)) and (x.entries_per_second or 0) > 0
     ]
@@ -65,10 +78,13 @@ def _by_length(key: Hashable, walks: Sequence[Walk], entries: Series) -> Series:
     return evenly(Series.of_points(np.append(start_s, entries.start_s), counts * entry_bytes))
 
 
-def _is_confirmed(key: Hashable, found: Holder, walks: Sequence[Walk]) -> bool:
-    """Whether the walk before the last found it at half its pace or more, and most of what those
-    two saw it gain lies above all that it retained earlier. A variable whose size goes up and down
-    is found only when it has gone up."""
+def _is_confirmed(key: Hashable, found: Holder, walks: Sequence[RecordedWalk]) -> bool:
+    """Whether two walks in a row found the holder growing to a new high.
+
+    The walk before the last must have found at least half the rate, and most of the gain in those
+    two must lie above all that the holder retained earlier. That excludes a variable whose size
+    goes up and down, which is found only when it has gone up.
+    """
     earlier = [walk.holder(key) for walk in walks[:-1]]
     before = earlier.pop() if earlier else None
     if not (before and is_majority(before.rate, found.rate)):
@@ -80,10 +96,14 @@ def _is_confirmed(key: Hashable, found: Holder, walks: Sequence[Walk]) -> bool:
     return not found.retained_bytes or is_majority(found.retained_bytes - high_bytes, gained_bytes)
 
 
-def counted_in(process: Process, work: Work, device: int | None = None) -> Iterator[Counted]:
-    """Garbage in cycles comes and goes with the collector, and a static table has a fixed size.
-    What a runtime's own heap refers to cannot be walked."""
-    walks = [  # a part of a run has the walks of the whole
+def counted_in(process: Process, work: Work, device: int | None = None) -> Iterator[CountedHolder]:
+    """Yield each holder that a walk found growing during the process's work.
+
+    Cycles are left out, as they come and go with the GC, and so are static tables, whose size is
+    fixed. A process with a runtime's own heap yields nothing, since pointers from that heap cannot
+    be followed.
+    """
+    walks = [  # a recording cut to a period still has all of the run's walks
         walk
         for walk in walks_of(process, device)
         if not process.start_s <= walk.start_s < work.start_s and walk.end_s <= process.end_s
@@ -92,23 +112,30 @@ def counted_in(process: Process, work: Work, device: int | None = None) -> Itera
     for key, (found, index) in {} if ledger_of(process).heaps else latest.items():
         if found.state in ("kept", "lost") and STATIC_TABLE not in found.traits:
             walk, is_confirmed = walks[index], _is_confirmed(key, found, walks[: index + 1])
-            # One that took another's place under the same name has lost all of that one's entries.
+            # A container that replaced another under the same name has dropped all of that one's
+            # entries.
             firsts = {x.entries[key].start_s[0] for x in walks if x.entries.get(key)}
             holder = replace(found, has_removals=True) if len(firsts) > 1 else found
-            # A variable that is bound to a longer list now and then has a pace, but no list gains.
+            # A variable that is rebound to ever longer lists has a rate, though no one list grows.
             lengths = walk.entries.get(key)
             has_gained = lengths and lengths.entries.low[-1] > lengths.entries.low[0]
             if lengths and has_gained and (holder.entries_per_second or 0) > 0:
-                yield Counted(
+                yield CountedHolder(
                     holder, walk, _by_length(key, walks, lengths.entries), True, is_confirmed
                 )
             else:
-                yield Counted(holder, walk, _by_walks(process, key, walks), False, is_confirmed)
+                yield CountedHolder(
+                    holder, walk, _by_walks(process, key, walks), False, is_confirmed
+                )
 
 
-def _is_current(process: Process, work: Work, counted: Counted) -> bool:
-    """A length's readings stop when its container is freed or replaced. Bytes that something keeps
-    are no count, so one answer may have been passing work."""
+def _is_current(process: Process, work: Work, counted: CountedHolder) -> bool:
+    """Whether the evidence on a holder reaches far enough into the process's life.
+
+    A length must be read until near the end: its readings stop when the container is freed or
+    replaced. A holder with no length needs a second walk, or lost blocks, since one walk may have
+    caught temporary data.
+    """
     life_s = min(process.end_s, work.end_s) - process.start_s
     seen_s = float(counted.size.end_s[-1]) - process.start_s
     if counted.has_length:
@@ -117,8 +144,10 @@ def _is_current(process: Process, work: Work, counted: Counted) -> bool:
 
 
 def _rate(size: Series, work: Work) -> Rate | None:
-    """Entries come with requests. When those ease off, the clock shows growth that slows, and CPU
-    time does not."""
+    """Estimate a holder's growth by the clock or, if that is not steady, by CPU time.
+
+    Entries come with requests. When those ease off, growth slows by the clock but not by CPU time.
+    """
     rate = estimate(size, work, NOISE_BYTES)
     if rate and rate.is_steady and rate.lasted_s >= COUNTED_S:
         return rate
@@ -127,19 +156,18 @@ def _rate(size: Series, work: Work) -> Rate | None:
 
 
 def account_of(
-    process: Process, work: Work, counted: Counted, allowed: Mapping[str, int]
+    process: Process, work: Work, counted: CountedHolder, allowed: Mapping[str, int]
 ) -> Account | None:
+    """Return a holder's account, or None if it is stale, full or not growing."""
     holder, walk, size = counted.holder, counted.walk, counted.size
     bound = bound_of(holder, allowed)
     if (holder.capacity is not None and not bound) or not _is_current(process, work, counted):
         return None
     if not (rate := _rate(size, work)):
         return None
-    # What its lines had allocated by the walk is carried on to the end of the evidence.
-    sites, is_lost = (
-        walk.sites.get(key_of(holder), {}),
-        holder.state == "lost" and counted.is_confirmed,
-    )
+    # The growth is divided among the sites in the proportions that the walk found.
+    sites = walk.sites.get(key_of(holder), {})
+    is_lost = holder.state == "lost" and counted.is_confirmed
     return Account(
         process=process,
         kind=Kind.HOLDER,

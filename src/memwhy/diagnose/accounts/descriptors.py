@@ -1,4 +1,4 @@
-"""File descriptors that pile up. This account counts descriptors, where the others count bytes."""
+"""Builds the account for file descriptors that pile up. It is in descriptors, and not in bytes."""
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from memwhy.model.series import Column, Readings
 from memwhy.runtimes.interface import FULL_SHARE
 
 # A pool of connections that follows its load moves by fewer than this, or this share of the limit.
-LEAST_DESCRIPTORS, LEAST_SHARE = 64, 1 / 8
+MIN_DESCRIPTORS, MIN_SHARE = 64, 1 / 8
 
 
-class Descriptors(Readings):
+class DescriptorCounts(Readings):
+    """The gauge of a process's open descriptors: in all, by kind, and their limit."""
+
     open = Column()
     sockets = Column()
     files = Column()
@@ -21,23 +23,25 @@ class Descriptors(Readings):
     limit = Column()
 
 
-def descriptors_of(process: Process) -> Descriptors:
-    return process.gauge("descriptors", Descriptors)
+def descriptors_of(process: Process) -> DescriptorCounts:
+    return process.gauge("descriptors", DescriptorCounts)
 
 
 def limit_of(process: Process) -> float:
+    """Return the process's latest limit on open descriptors, or infinity."""
     limits = descriptors_of(process).limit.known()
     return float(limits.low[-1]) if limits else np.inf
 
 
 def account_of(process: Process, work: Work) -> Account | None:
+    """Return an account if the number of open descriptors rises steadily."""
     counts, limit = descriptors_of(process).open, limit_of(process)
-    # A count that stays at its limit has only been stopped.
+    # A count that stays at its limit has not levelled off by itself, so only the rise is tested.
     if len(counts) and counts.low[-1] >= FULL_SHARE * limit:
         counts = counts.between(
             -np.inf, counts.start_s[np.argmax(counts.low >= FULL_SHARE * limit)]
         )
-    rate = estimate(counts, work, min(LEAST_DESCRIPTORS, LEAST_SHARE * limit))
+    rate = estimate(counts, work, min(MIN_DESCRIPTORS, MIN_SHARE * limit))
     if not (rate and rate.is_steady):
         return None
     return Account(

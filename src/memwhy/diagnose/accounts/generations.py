@@ -1,7 +1,7 @@
-"""Carries a holder's evidence over from the processes that a role had before.
+"""Adds up the evidence on a holder over the successive processes of one role.
 
-A worker that is recycled, or a container that restarts, may not live long enough to tell a leak
-from a warm-up. One that gains in the same container all through life after life has a leak.
+A worker that is recycled, or a service that restarts, may not live long enough to tell a leak from
+a warm-up. But if the same container grows throughout life after life, it leaks.
 """
 
 from collections import defaultdict
@@ -24,13 +24,18 @@ Builder = Callable[[Job], list[Account]]
 
 
 class _Life(NamedTuple):
+    """One process's life, in which a holder grew for `grew_s` seconds."""
+
     key: Hashable  # of the role and the holder
     grew_s: float
 
 
 def _is_worker(job: Job, process: Process, holder: Holder) -> bool:
-    """A program that runs to its end is a task, and so is a function whose variable is the holder.
-    What they gather ends with them."""
+    """Whether the holder belongs to a long-running worker, and not to a task.
+
+    A program that runs to its end is a task, and so is a function whose local variable is the
+    holder. Their data is meant to end with them.
+    """
     is_pooled = process.is_fork or "--multiprocessing-fork" in process.command
     return not job.has_succeeded(process) or (
         (is_pooled or is_server(process)) and holder.types[:1] != ("frame",)
@@ -38,8 +43,11 @@ def _is_worker(job: Job, process: Process, holder: Holder) -> bool:
 
 
 def _key(job: Job, account: Account) -> Hashable | None:
-    """None unless a service's account grew until its process's end, in a holder that never gave
-    anything back. A job that came to its end was bounded by its recycling."""
+    """Return the key by which an account is matched with other lives, or None if it is not.
+
+    It must be a service's account that grew until its process's end, in a holder that never gave
+    anything back. A job that came to its own end was bounded by its recycling.
+    """
     holder, rate, process = next(iter(account.holders), None), account.rate, account.process
     if not holder or account.bound or account.doubt or not rate.is_steady or job.ends_by_itself:
         return None
@@ -54,6 +62,7 @@ def _lives(job: Job, accounts: Iterable[Account]) -> list[_Life]:
 
 @lru_cache
 def _lives_in(run: EarlierRun, build: Builder) -> list[_Life]:
+    """Read and diagnose an earlier run, and return its lives. One that is unreadable has none."""
     try:
         job = Job(run.read()).while_running
     except MemwhyError:
@@ -62,8 +71,10 @@ def _lives_in(run: EarlierRun, build: Builder) -> list[_Life]:
 
 
 def _has_stopped(job: Job, account: Account) -> bool:
-    """Whether several later lives were counted, and its holder did not gain in them. Most lives are
-    not counted at all."""
+    """Whether several later lives had a census in which this holder did not grow.
+
+    Most lives have no census, and say nothing either way.
+    """
     process, key = account.process, key_of(account.holders[0])
     later = (x for x in job.groups[process.host, process.group] if x.start_s > process.start_s)
     counted = (each for each in later if each.gauge(CENSUS_GAUGE, Census).conclusive.peak)
@@ -74,7 +85,10 @@ def _has_stopped(job: Job, account: Account) -> bool:
 
 
 def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> Iterator[Account]:
-    """The latest of one holder's accounts stand for the rest."""
+    """Yield one holder's accounts, with the earlier lives' duration carried into the latest.
+
+    Earlier runs are read only if no life in this one is long enough by itself.
+    """
     last_start_s = max(each.process.start_s for each in peers)
     earlier = [each for each in peers if each.process.end_s <= last_start_s]
     lives, key = _lives(job, earlier), _key(job, peers[0])
@@ -92,7 +106,7 @@ def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> I
 
 
 def carried_over(job: Job, build: Builder) -> list[Account]:
-    """The accounts that `build` gives."""
+    """Return the accounts that `build` gives, with evidence from earlier lives added."""
     accounts, groups = build(job), defaultdict(list)
     for account in accounts:
         groups[_key(job, account)].append(account)

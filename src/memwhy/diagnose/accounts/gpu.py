@@ -1,4 +1,7 @@
-"""What each process holds on a GPU, or a whole device where the driver hides that."""
+"""Builds accounts from the GPU driver's figures: per process, or per device if those are hidden.
+
+`tensors` does better where a process's own allocator could be read.
+"""
 
 from collections.abc import Iterator
 
@@ -16,19 +19,20 @@ from memwhy.units import MIB
 
 # Drivers hand out memory in pieces of 2 MiB, and frameworks ask for 20 MiB at a time.
 NOISE_BYTES = 16 * MIB
-# Above this share at the start, someone else may be using the device too.
+# If more than this share was in use at the start, someone else may be using the device too.
 IDLE_SHARE = 0.05
 WHOLE_DEVICE = "the whole device"
-_WHOSE = Doubt("and who holds that is hidden", "")
+_HOLDER_HIDDEN = Doubt("and who holds that is hidden", "")
 
 
 def in_use(series: Series) -> Series:
-    """From the first memory that it got to the last."""
+    """Cut a series to the time from its first nonzero reading to its last."""
     times_s = series.start_s[series.high > 0]
     return series.between(times_s.min(initial=float("inf")), times_s.max(initial=0))
 
 
-def _of_device(job: Job, gpu: Gpu) -> Iterator[Account]:
+def _device_accounts(job: Job, gpu: Gpu) -> Iterator[Account]:
+    """Yield an account for a whole GPU that grows. It is in doubt unless the job had it alone."""
     size, users = unclaimed(gpu), [job.recording.processes[id_] for id_ in gpu.opened]
     roots = [
         each for each in job.hosts[gpu.host].processes if each.is_root and not gpu.shows_opening
@@ -43,15 +47,18 @@ def _of_device(job: Job, gpu: Gpu) -> Iterator[Account]:
             size=size,
             rate=rate,
             owner=WHOLE_DEVICE,
-            doubt=None if was_idle else _WHOSE,
+            doubt=None if was_idle else _HOLDER_HIDDEN,
             members=tuple(suspects[1:]),
             gpu=gpu,
         )
 
 
 def _until_near_the_end(process: Process, size: Series, work: Work, noise: float) -> Rate | None:
-    """Where nothing shows when a process began to shut down, a level stretch at its end may be
-    just that. It shows that growth is over only if it is longer than the growth was."""
+    """Return uneven growth if steady growth levelled off only shortly before the process ended.
+
+    Where no shutdown was seen, a level end may be just that. It shows that growth is over only if
+    it lasted longer than the growth did.
+    """
     life = working_life(size)
     if not (process.has_ended and process.shutdown_s is None and life):
         return None
@@ -63,6 +70,7 @@ def _until_near_the_end(process: Process, size: Series, work: Work, noise: float
 
 
 def rate_of(process: Process, size: Series, work: Work, noise: float = NOISE_BYTES) -> Rate | None:
+    """Estimate the growth of GPU memory, allowing for a level stretch during shutdown."""
     rate = estimate(size, work, noise)
     if not rate or rate.still_to_come is not None:
         return _until_near_the_end(process, size, work, noise) or rate
@@ -70,11 +78,15 @@ def rate_of(process: Process, size: Series, work: Work, noise: float = NOISE_BYT
 
 
 def accounts(job: Job) -> Iterator[Account]:
-    """Of what only the driver has a figure for. A share whose GPU is not known may be any."""
+    """Yield the accounts for GPU memory that only the driver has a figure for.
+
+    A process with its own figures for an unidentified GPU is skipped on every GPU, as it may be
+    any.
+    """
     split = {(share.process.id, share.gpu) for share in job.cuda_shares}
     for gpu in job.gpus:
         if is_hidden(gpu) and not gpu.held and all(gpu is not each for _, each in split):
-            yield from _of_device(job, gpu)
+            yield from _device_accounts(job, gpu)
         for id_, held in gpu.held.items():
             process, size = job.recording.processes[id_], in_use(held)
             is_split = not split.isdisjoint([(id_, gpu), (id_, None)])

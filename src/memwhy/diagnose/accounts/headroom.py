@@ -1,4 +1,4 @@
-"""The limit that growing accounts reach first. Each limit counts memory in its own way."""
+"""Finds the limit that growing accounts reach first. Each limit counts memory in its own way."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,11 @@ MAPPED_BLOCK_BYTES = 128 * KIB
 
 
 def _takes_up(source: str, accounts: Sequence[Account], memory: str) -> bool:
-    """Whether this growth comes as threads, or as mappings. Another beside it may."""
+    """Whether this growth uses up a limit on threads or on mappings.
+
+    Such a limit's count may also be rising for some other cause, which must not be blamed on this
+    one.
+    """
     if source != "mappings" or memory != "heap":
         return memory == "stack" or (source == "mappings" and memory == "shared")
     sites = [site for account in accounts for site in account.sites]
@@ -26,7 +30,7 @@ def _takes_up(source: str, accounts: Sequence[Account], memory: str) -> bool:
 
 
 def _pace(ceiling: Ceiling, accounts: Sequence[Account], memory: str) -> float:
-    """How fast this growth uses up the limit."""
+    """Return how fast the accounts use up a limit, in its own units a second. 0 if they do not."""
     limit = ceiling.limit
     if "gpu" in (memory, limit.source):
         return sum(x.rate.mid for x in accounts if x.gpu and x.gpu.limit_id == limit.id)
@@ -51,6 +55,7 @@ def _pace(ceiling: Ceiling, accounts: Sequence[Account], memory: str) -> float:
 
 
 def _untouched_bytes(account: Account, own: Ceiling) -> float:
+    """Return how much more a runtime's heap can take before its own limit ends the process."""
     heaps = (heap for heap in ledger_of(account.process).heaps if heap.name == own.heap)
     is_hard = bool(own.bound and own.bound.death)
     return own.limit.value - sum(heap.resident.peak for heap in heaps) if is_hard else np.inf
@@ -59,13 +64,16 @@ def _untouched_bytes(account: Account, own: Ceiling) -> float:
 def nearest(
     ceilings: Sequence[Ceiling], accounts: Sequence[Account]
 ) -> tuple[Ceiling, float] | None:
-    """The limit that this growth reaches first, and how many seconds after the evidence ends."""
+    """Return the limit that the accounts reach first, and the seconds until then, or None.
+
+    The seconds count from the end of the evidence.
+    """
     memory, end_s = accounts[0].memory, max(account.rate.end_s for account in accounts)
     by_host: dict[str, list[Account]] = {}
     for account in accounts:
         by_host.setdefault(account.process.host, []).append(account)
-    # A heap stops at its own limit. A wider one comes first only if it has less room than the
-    # heap has yet to touch.
+    # A runtime's heap stops at its own limit. A wider limit comes first only if it has less room
+    # than the heap has yet to touch.
     own = {each.limit.process: each for each in ceilings if each.heap == memory}
     untouched_bytes = sum(
         _untouched_bytes(account, own[account.process.id]) if account.process.id in own else np.inf

@@ -1,5 +1,7 @@
-"""Divides the growth of a process's heap among its holders, and sets their counts beside it.
+"""Divides the growth of a process's heap among its holders, and merges in their counts.
 
+There are two kinds of evidence: "sized" accounts from RSS (see `private`), and "counted" ones from
+the lengths of containers (see `counted`). Where both show the same growth, they become one account.
 A container's bound caps only the bytes that it alone keeps.
 """
 
@@ -15,7 +17,7 @@ from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounts.account import Account, Cap, Doubt, Evidence
 from memwhy.diagnose.accounts.bounds import TOLERANCE, bound_of, has_room, unless_outgrown
-from memwhy.diagnose.accounts.counted import Counted, account_of, counted_in
+from memwhy.diagnose.accounts.counted import CountedHolder, account_of, counted_in
 from memwhy.diagnose.accounts.private import FREE_KINDS
 from memwhy.diagnose.accounts.walks import Seen, seen_in
 from memwhy.diagnose.estimate import Work
@@ -36,8 +38,11 @@ _SHARED_ENTRIES = Doubt(
 
 
 def _own_sites(heap: Account, filling: Seen, share: float) -> dict[Site, float]:
-    """Of each line's gain, what these containers keep. If the walk recorded no lines, the largest
-    line goes to the part that has most of the growth."""
+    """Return the part of each site's gain that the bounded containers in `filling` keep.
+
+    They have `share` of the growth. If the walk recorded no lines, the largest line goes to
+    whichever side has most of the growth.
+    """
     walk, lines = filling.walk, by_line(heap.sites)
     own, every = (
         sum((Counter(by_line(walk.sites.get(key, {}))) for key in keys), Counter[Hashable]())
@@ -49,31 +54,35 @@ def _own_sites(heap: Account, filling: Seen, share: float) -> dict[Site, float]:
     return {site: size * shares.get(line_of(site), share) for site, size in heap.sites.items()}
 
 
-def _with_holders(heap: Account, seen: Seen) -> Account:
-    first = seen.holders[0]
+def _with_holders(heap: Account, walked: Seen) -> Account:
+    """Attach a walk's holders to an account, with the first one's evidence or doubt."""
+    first = walked.holders[0]
     evidence = Evidence.LOST if first.state == "lost" else heap.evidence
     doubt = _SHARED_ENTRIES if has_room(first) and SHARED in first.traits else heap.doubt
-    return replace(heap, holders=seen.described(), evidence=evidence, doubt=doubt)
+    return replace(heap, holders=walked.described(), evidence=evidence, doubt=doubt)
 
 
-def _split(heap: Account, seen: Seen, allowed: Mapping[str, int]) -> list[Account]:
-    """An account for the bounded containers that are filling, and one for any other growth."""
-    bounds = {holder: bound for holder in seen.holders if (bound := bound_of(holder, allowed))}
-    filling = seen._replace(holders=list(bounds), rate=0)
-    share, since_s = filling.whole_rate / seen.whole_rate, max(0.0, heap.rate.end_s - seen.time_s)
-    bound, room_bytes = (
-        next(iter(bounds.values()), None),
-        sum(x.room_bytes for x in bounds.values()),
+def _split(heap: Account, walked: Seen, allowed: Mapping[str, int]) -> list[Account]:
+    """Return an account for the bounded containers that are filling, and one for other growth."""
+    bounds = {holder: bound for holder in walked.holders if (bound := bound_of(holder, allowed))}
+    filling = walked._replace(holders=list(bounds), rate=0)
+    share, since_s = (
+        filling.whole_rate / walked.whole_rate,
+        max(0.0, heap.rate.end_s - walked.time_s),
     )
+    bound = next(iter(bounds.values()), None)
+    room_bytes = sum(x.room_bytes for x in bounds.values())
     gained_bytes, whole_bytes = share * heap.rate.pace * since_s, heap.rate.total_growth
     bound = bound and unless_outgrown(
         bound._replace(room_bytes=room_bytes), gained_bytes, whole_bytes
     )
-    named = [holder for holder in seen.holders if holder not in bounds and holder.state != "unsure"]
-    if not bound:  # any that were filling at the walk have been full for long
-        others = [x for x in seen.holders if x not in bounds or bounds[x].cap is Cap.ALLOWED]
-        return [_with_holders(heap, seen._replace(holders=others)) if others else heap]
-    named_share = sum(holder.rate for holder in named) / seen.whole_rate
+    named = [
+        holder for holder in walked.holders if holder not in bounds and holder.state != "unsure"
+    ]
+    if not bound:  # any container that was filling at the walk has long been full
+        others = [x for x in walked.holders if x not in bounds or bounds[x].cap is Cap.ALLOWED]
+        return [_with_holders(heap, walked._replace(holders=others)) if others else heap]
+    named_share = sum(holder.rate for holder in named) / walked.whole_rate
     rest_share = 1 - share if 1 - share - named_share > TOLERANCE else named_share
     share /= share + rest_share
     sites = _own_sites(heap, filling, share)
@@ -81,13 +90,17 @@ def _split(heap: Account, seen: Seen, allowed: Mapping[str, int]) -> list[Accoun
     own = replace(own, kind=Kind.HOLDER, owner=bound.name, holders=filling.described(), bound=bound)
     rest = heap.portion(1 - share, {x: size - sites[x] for x, size in heap.sites.items()})
     if named:
-        beside = seen._replace(holders=named, rate=rest_share * seen.whole_rate)
+        beside = walked._replace(holders=named, rate=rest_share * walked.whole_rate)
         return [own, _with_holders(rest, beside)]
     return [own, replace(rest, doubt=_BESIDE_A_BOUND)] if rest_share else [own]
 
 
 def _with_counts(heap: Account, counted: Sequence[Account]) -> Account:
-    """Counts are surer than sizes, unless those are as steady and have the overhead in them too."""
+    """Merge counted accounts into the sized account that shows the same growth.
+
+    The rate from counts is used if the size is noisy. A steady size is better, as it includes the
+    allocator's overhead.
+    """
     first = max(counted, key=lambda account: account.rate.mid)
     own, theirs = heap.rate, first.rate
     is_as_long = is_majority(theirs.end_s - theirs.start_s, own.end_s - own.start_s)
@@ -105,8 +118,8 @@ def _with_counts(heap: Account, counted: Sequence[Account]) -> Account:
     )
 
 
-def _is_all_counted(heap: Account, counted: Sequence[Counted]) -> bool:
-    """Whether what containers gained meanwhile leaves no more than noise of the heap's growth."""
+def _is_all_counted(heap: Account, counted: Sequence[CountedHolder]) -> bool:
+    """Whether the containers' own gains leave no more than noise of the heap's growth."""
     span_s = heap.rate.start_s, heap.rate.end_s
     sizes = (each.size for each in counted if each.has_length)
     gained_bytes = sum(float(np.diff(np.interp(span_s, x.start_s, x.low))[0]) for x in sizes)
@@ -114,19 +127,22 @@ def _is_all_counted(heap: Account, counted: Sequence[Counted]) -> bool:
     return gained_bytes > 0 and rest_bytes < NOISE_BYTES and is_slight
 
 
-def _explained(part: Account, accounts: Sequence[Account]) -> list[Account]:
-    """The counted accounts whose growth is this one's, as it shows in the process's size."""
+def _matching_counts(part: Account, accounts: Sequence[Account]) -> list[Account]:
+    """Return the counted accounts that make up most of a sized account's growth, or none."""
     own = [
         each
         for each in accounts
         if part.rate.end_s > each.rate.start_s and bool(each.bound) == (part.kind is Kind.HOLDER)
     ]
-    is_its = is_majority(sum(each.rate.mid for each in own), part.rate.mid)
-    return own if is_its and part.kind not in FREE_KINDS else []
+    is_same_growth = is_majority(sum(each.rate.mid for each in own), part.rate.mid)
+    return own if is_same_growth and part.kind not in FREE_KINDS else []
 
 
 def _pinned_by(free: Account) -> Account:
-    """Free space with the holders and lines of the blocks that were born while it grew."""
+    """Attach to growing free space the holder and lines of the blocks allocated meanwhile.
+
+    Those are the blocks that keep the allocator from giving the space back.
+    """
     walks = [walk for walk in walks_of(free.process) if walk.end_s > free.rate.onset_s]
     found = [
         (holder, walk) for walk in walks for holder in walk.holders if holder.state != "unsure"
@@ -139,14 +155,15 @@ def _pinned_by(free: Account) -> Account:
     return replace(free, holders=Seen(free.process, walk, [holder]).described(), sites=sites)
 
 
-def _parts(account: Account, allowed: Mapping[str, int]) -> list[Account]:
+def _split_by_holder(account: Account, allowed: Mapping[str, int]) -> list[Account]:
+    """Split one sized account by the holders that a walk found for it."""
     if account.kind in FREE_KINDS:
         return [_pinned_by(account)]
     rate = account.rate.mid * (1 - account.pinned_share)
-    seen = account.kind in HEAP_KINDS and seen_in(
+    walked = account.kind in HEAP_KINDS and seen_in(
         account.process, account.rate.onset_s, rate, account.cuda
     )
-    return _split(account, seen, allowed) if seen else [account]
+    return _split(account, walked, allowed) if walked else [account]
 
 
 def divided(
@@ -156,13 +173,16 @@ def divided(
     allowed: Mapping[str, int],
     device: int | None = None,
 ) -> Iterator[Account]:
-    """With a `device`, the accounts are of its tensors there."""
+    """Yield the `sized` accounts split by holder, and then the holders that only counts show.
+
+    With a `device`, the accounts are of the process's tensors on that CUDA device.
+    """
     counted = list(counted_in(process, work, device))
     accounts = [x for each in counted if (x := account_of(process, work, each, allowed))]
     # Growth that is hardly above the noise says less than its counts do.
     unexplained = (x for x in sized if x.kind not in HEAP_KINDS or not _is_all_counted(x, counted))
-    for part in (each for account in unexplained for each in _parts(account, allowed)):
-        own = _explained(part, accounts)
+    for part in (each for account in unexplained for each in _split_by_holder(account, allowed)):
+        own = _matching_counts(part, accounts)
         accounts = [each for each in accounts if each not in own]
         yield _with_counts(part, own) if own and part.kind in HEAP_KINDS else part
     yield from accounts

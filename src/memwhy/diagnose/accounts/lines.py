@@ -1,5 +1,4 @@
-"""Which of a process's traced lines gain beyond what sampling gives by chance, and which of them
-do so only once."""
+"""Finds which of a process's traced lines grow by more than sampling error, and which run once."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -24,11 +23,13 @@ from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
 
+# A gain is real if it is this many standard errors.
 SIGNIFICANT_ERRORS = 3
-# Blocks of this many sampling intervals are all sampled, so their total has no error.
+# Blocks that are this many sampling intervals long are all sampled, so their total has no error.
 EXACT_INTERVALS = 4
-MOST_LINES_TRIED = 4
-# The lines that gain throughout stand for all that gained, if they have this share of that.
+# Only this many lines, those that rose most, are tested for growth that RSS does not show.
+MAX_LINES_TRIED = 4
+# Only the lines that gained throughout are named, if they have this share of all the gain.
 THROUGHOUT_SHARE = 0.75
 # A buffer is a reserve if it had this share of its size while under that share of it was touched.
 # One that grows by doubling is half touched as soon as it is made.
@@ -36,7 +37,7 @@ RESERVE_MADE_SHARE, RESERVE_TOUCHED_SHARE = 0.9, 0.4
 
 
 def _is_reserve(process: Process, column: int) -> bool:
-    """Whether its buffers were allocated at once, and are being touched little by little."""
+    """Whether a site's buffers were allocated at once, and are being touched little by little."""
     resident, reserved = process.sites.low[:, column], process.sites.reserved[:, column]
     if (reserved - resident).max() <= NOISE_BYTES:
         return False
@@ -46,14 +47,21 @@ def _is_reserve(process: Process, column: int) -> bool:
 
 
 def _path_of(site: Site) -> Hashable:
-    """Stacks with one path are one use of a line. Code with no line of the user's has only its
-    whole stacks to go by."""
+    """Return a key that is equal for stacks that reach a line by the same calls.
+
+    Native code with no line of the user's is keyed by its whole stack.
+    """
     return site.call_path if site.caller or site.is_python else site.stack, site.is_folded
 
 
-class Lines:
+class TracedLines:
+    """The traced sites of one process's heap, or of its memory on one GPU.
+
+    Reserves, which are buffers that are touched gradually, are kept apart from the other sites.
+    """
+
     def __init__(self, process: Process, on_device: tuple[CudaShare, str] | None = None) -> None:
-        """`on_device` is one of its shares of a GPU, and the kind of that share's sites."""
+        """`on_device` is the process's use of a GPU, and which kind of its sites to take."""
         self._process, self.reserves = process, []
         if on_device:
             self._shares, self._columns = process.device_sites, on_device[0].columns(on_device[1])
@@ -68,19 +76,22 @@ class Lines:
         self._of_every_age = of_every_age(process)
 
     def untouched_bytes(self, time_s: float) -> dict[int, float]:
-        """By column, for the reserves that still have room then."""
+        """Return the bytes yet to be touched at that time, by column, for each reserve with any."""
         shares, row = self._shares, self._shares.index_at(time_s)
         sizes = {c: float(shares.reserved[row, c] - shares.low[row, c]) for c in self.reserves}
         return {column: size for column, size in sizes.items() if size >= NOISE_BYTES}
 
     def _error_bytes(self, columns: list[int], level_bytes: float) -> float:
-        """The standard error of the difference between two independent samplings of a line."""
+        """Return the standard error of the difference between two samplings of a line."""
         smallest = min(self._shares.sites[column].block_bytes or 0 for column in columns)
         is_exact = smallest > EXACT_INTERVALS * self._interval_bytes
         return 0 if is_exact else float(np.sqrt(2 * level_bytes * self._interval_bytes))
 
     def _beyond_chance(self, sites: Mapping[Site, float], rate: Rate) -> dict[Site, float]:
-        """The samples of a full cache come and go, so its total wanders."""
+        """Keep the lines whose gain is beyond sampling error.
+
+        The samples of a full cache come and go, so its estimated total wanders.
+        """
         shares, kept = self._shares, dict[Site, float]()
         for columns in lines_of(shares, self._columns).values():
             if own := {s: sites[s] for s in (shares.sites[c] for c in columns) if s in sites}:
@@ -92,21 +103,24 @@ class Lines:
         return kept
 
     def gained(self, rate: Rate) -> dict[Site, float]:
-        """The lines that gained throughout, or if those are not enough, all that gained."""
+        """Return bytes gained by site: on lines that gained throughout or, if too few, on any."""
         gains = site_gains(self._shares, self._columns, Stretch.of(rate))
         enough = THROUGHOUT_SHARE * min(rate.growth, sum(gains.all_sites.values()))
-        telling = (each for each in (gains.firm, gains.sites) if sum(each.values()) >= enough)
-        return self._beyond_chance(next(telling, gains.all_sites), rate)
+        sufficient = (each for each in (gains.firm, gains.sites) if sum(each.values()) >= enough)
+        return self._beyond_chance(next(sufficient, gains.all_sites), rate)
 
     def _paths(self, sites: Iterable[Site]) -> Iterable[list[int]]:
+        """Group the columns of these sites by `_path_of`."""
         paths, wanted = defaultdict(list), set(sites)
         for column in (each for each in self._columns if self._shares.sites[each] in wanted):
             paths[_path_of(self._shares.sites[column])].append(column)
         return paths.values()
 
     def _stages(self, sites: Iterable[Site], rate: Rate) -> Iterator[Site]:
-        """One use of a line ran once if no loop leads to it, unless that one call is all of the
-        growth. It also did if its gain came in a leap or two, where many readings could show more.
+        """Yield the sites that were one-off stages of the growth.
+
+        A call path is one if no loop leads to it, unless it gains all through the growth. It also
+        is if its gain came in a leap or two, where there were enough readings to show more.
         """
         stretch = Stretch.of(rate)
         for columns in self._paths(sites):
@@ -121,13 +135,15 @@ class Lines:
                 yield from own
 
     def run_once(self, sites: Iterable[Site], rate: Rate) -> set[Site]:
-        """Imports and compilation, and the stages of a script."""
+        """Return the sites that run only once: imports, compilation, and a script's stages."""
         stages = with_folds(self._shares, set(self._stages(sites, rate)))
         return start_up_sites(self._shares) | stages
 
     def recurs(self, sites: Mapping[Site, float], rate: Rate) -> bool:
-        """Whether most of the gain is from uses of a line that gain both early and late. A fold
-        of native stacks cannot show that, as different ones pass through it."""
+        """Whether most of the gain is from call paths that gain both early and late.
+
+        A folded native site cannot show that, as different stacks pass through it over time.
+        """
         old = self._of_every_age & sites.keys()
         whole = (site for site in sites.keys() - old if site.is_python or not site.is_folded)
         stretch = Stretch.of(rate)
@@ -141,29 +157,32 @@ class Lines:
         return rate if rate and rate.is_steady and (rate.steps or rate.low) else None
 
     def _has_room(self, rate: Rate) -> bool:
-        """Whether the process's pages could hold that gain. If not, its frees were not seen."""
+        """Whether the process's pages could hold a traced gain. If not, its frees were missed."""
         process, ledger = self._process, ledger_of(self._process)
         during = process.private.between(rate.start_s, rate.end_s)
         ends_s = np.array([rate.start_s, rate.end_s])
         table = ledger.at(ends_s)
         slack = sum(s[0] for p, s in table.items() if p.kind in (Kind.FREE_HEAP, Kind.UNEXPLAINED))
         # A fork may be replacing blocks that it inherited, which have no samples.
-        room_bytes = slack * (not process.is_fork) + during.peak - min(during.low, default=0)
+        room_bytes = (0 if process.is_fork else slack) + during.peak - min(during.low, default=0)
         excess_bytes = between_readings(ledger.claims[TRACED], ends_s)[1] - during.peak
         return is_majority(room_bytes, rate.growth) and not is_majority(excess_bytes, rate.growth)
 
     def hidden(self, work: Work) -> tuple[Rate, Mapping[Site, float]] | None:
-        """Lines that keep gaining, though something larger hides that in the process's size."""
+        """Find lines that grow steadily while something larger hides that in the process's size.
+
+        Returns their combined rate and their gains by site, or None.
+        """
         shares = self._shares
         if not (shares and self._columns):
             return None
         early_s = shares.start_s[-1] - WINDOWS[0] * float(np.ptp(shares.start_s))
         lines = [columns for line, columns in lines_of(shares, self._columns).items() if line]
-        reach = [(series := shares.series(each)).peak - series.at(early_s) for each in lines]
+        rises = [(series := shares.series(each)).peak - series.at(early_s) for each in lines]
         columns = [
             column
-            for index in np.argsort(reach)[::-1][:MOST_LINES_TRIED]
-            if reach[index] >= NOISE_BYTES and self._steady_rate(lines[index], work)
+            for index in np.argsort(rises)[::-1][:MAX_LINES_TRIED]
+            if rises[index] >= NOISE_BYTES and self._steady_rate(lines[index], work)
             for column in lines[index]
         ]
         rate = self._steady_rate(columns, work) if columns else None

@@ -1,7 +1,8 @@
-"""Divides the growth of one process's private memory among the columns of its ledger.
+"""Splits the growth of one process's anonymous memory into accounts by kind.
 
-The process's size is exact and its sites are samples, so the size gives the rate and the columns
-give the shares.
+The kinds are the columns of its ledger: traced allocations, free heap, stacks and so on. The
+process's size is exact while its sites are samples, so the size gives the rate and the columns give
+the shares.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounting.peak import scaled_to
 from memwhy.diagnose.accounting.pools import without_first_users
 from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
-from memwhy.diagnose.accounts.lines import Lines
+from memwhy.diagnose.accounts.lines import TracedLines
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE, deepest_fall, is_majority
 from memwhy.diagnose.series.rate import Rate
@@ -25,12 +26,13 @@ from memwhy.model.series import Series
 from memwhy.model.sites import Site
 from memwhy.runtimes import ManagedHeap
 
-# A second cause has an account of its own from this share on. Below it, it is the first's overhead.
+# A second kind gets its own account from this share of the growth on. Below that, it is counted as
+# overhead of the first.
 SECOND_SHARE = 0.25
 FREE_KINDS = (Kind.FREE_HEAP, Kind.FREE_ARENAS)
 MALLOC_REGIONS = {"[heap]": "malloc's main heap", "[thread heaps]": "malloc's thread heaps"}
 # These end by themselves, or are judged apart, so they never count toward another's rate.
-_APART = (Kind.RESERVE, Kind.ONCE, Kind.RUNTIME, Kind.RECLAIMABLE)
+_SEPARATE_KINDS = (Kind.RESERVE, Kind.ONCE, Kind.RUNTIME, Kind.RECLAIMABLE)
 _STARTING = Doubt(
     "as it is starting up or going through stages",
     "Loading and the stages of a script belong to the peak: {longer} to see what comes after them.",
@@ -50,32 +52,36 @@ def _has_sites_during(process: Process, rate: Rate) -> bool:
 
 
 def is_traced_during(process: Process, rate: Rate) -> bool:
-    """A tracer that has sampled nothing has no readings."""
+    """Whether the tracer was working during the growth. One with no samples has no readings."""
     return process.traced and (_has_sites_during(process, rate) or not process.heap)
 
 
 def growing_region(process: Process, rate: Rate, kind: str) -> str | None:
+    """Return the name of the mapped region of this kind that has most of the growth, if any."""
     regions, stretch = process.regions, Stretch.of(rate)
     gains = ((regions.sites[c], stretch.gain(regions.series([c]))) for c in regions.columns(kind))
     return next((site.name for site, gain in gains if is_majority(gain, rate.growth)), None)
 
 
 def has_other_malloc(process: Process) -> bool:
+    """Whether the process uses an allocator other than glibc's."""
     return "foreign-malloc" in process.gaps or any(map(allocator_of, process.libraries))
 
 
 def is_in_malloc(process: Process, region: str | None) -> bool:
+    """Whether growth in a region may be malloc's: it is glibc's, or another malloc is loaded."""
     return region in MALLOC_REGIONS or any(map(allocator_of, process.libraries))
 
 
-def _is_allocators(account: Account, region: str | None) -> bool:
-    """Whether growth that has no samples is an allocator's own, where samples were being taken."""
+def _is_allocator_overhead(account: Account, region: str | None) -> bool:
+    """Whether growth with no samples, in a process that was being traced, is allocator overhead."""
     process, rate = account.process, account.rate
     is_in_arenas = Stretch.of(rate).gain(process.heap.pymalloc) > 0
     return is_traced_during(process, rate) and (is_in_arenas or is_in_malloc(process, region))
 
 
 def _place_of_free(account: Account) -> str:
+    """Say in words where an account's free space lies."""
     detail, stretch = account.process.detail, Stretch.of(account.rate)
     if account.kind is Kind.FREE_ARENAS:
         return "Python's arenas"
@@ -86,7 +92,10 @@ def _place_of_free(account: Account) -> str:
 
 
 def _inferred_kind(process: Process, rate: Rate, rest_bytes: float) -> Kind:
-    """Free space, if an allocator's own regions grow and the blocks alive in them do not."""
+    """Classify growth that no column of the ledger claims.
+
+    It is free space if an allocator's own regions grow while the live blocks in them do not.
+    """
     stretch, heap, detail = Stretch.of(rate), process.heap, process.detail
     free = ledger_of(process).claims.get(FREE_HEAP, Series())
     is_measured = len(free.between(rate.start_s, rate.end_s)) > 1
@@ -100,13 +109,13 @@ def _inferred_kind(process: Process, rate: Rate, rest_bytes: float) -> Kind:
 
 
 def _gains(
-    process: Process, lines: Lines, rate: Rate
+    process: Process, lines: TracedLines, rate: Rate
 ) -> tuple[dict[Kind, float], dict[Kind, dict[Site, float]]]:
-    """What each kind brought, which adds up to the growth, and the sites of those that have any."""
+    """Return the bytes gained by kind, which add up to the growth, and by site within kinds."""
     ledger, stretch = ledger_of(process), Stretch.of(rate)
     gained = without_first_users(process.sites, lines.gained(rate), rate.start_s)
     once = lines.run_once(gained, rate)
-    # Filling a buffer that is now full was a stage.
+    # Filling a buffer that is now full was a one-off stage.
     filling = lines.untouched_bytes(rate.end_s)
     filled = site_gains(process.sites, [*{*lines.reserves} - filling.keys()], stretch).all_sites
     sites = {
@@ -115,8 +124,8 @@ def _gains(
         Kind.TRACED: {site: size for site, size in gained.items() if site not in once},
     }
     traced_bytes = sum(sum(each.values()) for each in sites.values())
-    # Another allocator's pools hold the traced blocks, and its slack.
-    left_out = (Kind.POOL,) * ("foreign-malloc" in process.gaps)
+    # Another malloc's pools contain the traced blocks, so they would count those twice.
+    left_out = (Kind.POOL,) if "foreign-malloc" in process.gaps else ()
     claims = {p: stretch.gain(x) for p, x in ledger.claims.items() if p.kind not in left_out}
     table = settle(np.array([rate.growth]), claims | {TRACED: traced_bytes})
     sizes, factor = dict.fromkeys(Kind, 0.0), float(table.pop(TRACED)[0]) / (traced_bytes or 1)
@@ -131,33 +140,39 @@ def _gains(
 
 
 def _main_kinds(process: Process, rate: Rate, gains: Mapping[Kind, float]) -> dict[Kind, float]:
-    """Those that get an account, with what is too small for one added to the largest."""
-    apart = {kind: gains[kind] for kind in _APART if gains[kind] >= SECOND_SHARE * rate.growth}
-    own = {kind: size for kind, size in gains.items() if kind not in _APART}
+    """Return the gains of the kinds that get an account. Smaller ones are added to the largest."""
+    separate = {
+        kind: gains[kind] for kind in _SEPARATE_KINDS if gains[kind] >= SECOND_SHARE * rate.growth
+    }
+    own = {kind: size for kind, size in gains.items() if kind not in _SEPARATE_KINDS}
     whole_bytes, rest_bytes = sum(own.values()), own.pop(Kind.UNEXPLAINED)
     found = {kind: size for kind, size in own.items() if size >= SECOND_SHARE * whole_bytes > 0}
-    # Loading code and running a heap take pages of their own, which no site shows. A buffer takes
-    # none, but its pages are counted less often than the process's.
-    least_bytes = rest_bytes / SECOND_SHARE if Kind.RESERVE in apart else rest_bytes
-    is_theirs = is_majority(sum(apart.values()), least_bytes)
+    # Loading code and running a heap take extra pages that no site shows, so the unexplained rest
+    # may be theirs. A buffer takes none, but its pages are counted less often than the process's.
+    least_bytes = rest_bytes / SECOND_SHARE if Kind.RESERVE in separate else rest_bytes
+    is_theirs = is_majority(sum(separate.values()), least_bytes)
     is_slight = not is_majority(whole_bytes, max(NOISE_BYTES, SECOND_SHARE * rate.growth))
     if is_slight or (is_theirs and not found):
-        return apart
+        return separate
     found = found or {_inferred_kind(process, rate, whole_bytes): whole_bytes}
     found[max(found, key=found.__getitem__)] += whole_bytes - sum(found.values())
-    return apart | found
+    return separate | found
 
 
 def _is_ratchet(process: Process, rate: Rate) -> bool:
-    """Free heap that gets used follows the largest temporary, unless its pace is even."""
+    """Whether free heap only steps up with each larger temporary block.
+
+    That is assumed if the space gets reused and its pace is uneven, or if there is no sure pace at
+    all.
+    """
     live = process.heap.blocks.between(rate.start_s, rate.end_s)
     is_reused = is_majority(deepest_fall(live.high), rate.growth)
     is_even = rate.steps is None and is_majority(rate.low, rate.mid)
     return not is_even if is_reused else not (rate.steps or rate.low)
 
 
-def _with_facts(account: Account, lines: Lines) -> Account:
-    """What the kind of an account, and its sites, say of its future."""
+def _with_facts(account: Account, lines: TracedLines) -> Account:
+    """Add the bound, the owner or the doubt that follows from an account's kind and its sites."""
     process, rate = account.process, account.rate
     match account.kind:
         case Kind.RESERVE:
@@ -172,17 +187,20 @@ def _with_facts(account: Account, lines: Lines) -> Account:
                 return replace(account, doubt=_RATCHET, is_repeated=False)
         case Kind.UNEXPLAINED:
             account = replace(account, owner=growing_region(process, rate, "anonymous-region"))
-            return replace(account, is_slack=_is_allocators(account, account.owner))
+            return replace(account, is_slack=_is_allocator_overhead(account, account.owner))
         case Kind.TRACED:
             is_traced = is_majority(sum(account.sites.values()), rate.growth)
             region = None if is_traced else growing_region(process, rate, "anonymous-region")
-            account = replace(account, is_slack=not is_traced and _is_allocators(account, region))
+            account = replace(
+                account, is_slack=not is_traced and _is_allocator_overhead(account, region)
+            )
             if rate.error > MINOR_SHARE * rate.mid and not lines.recurs(account.sites, rate):
                 return replace(account, doubt=_SCATTERED)
     return account
 
 
-def _divided(whole: Account, lines: Lines) -> Iterator[Account]:
+def _divided(whole: Account, lines: TracedLines) -> Iterator[Account]:
+    """Split the account for a process's whole growth by kind."""
     process, rate = whole.process, whole.rate
     gains, sites = _gains(process, lines, rate)
     for kind, size in _main_kinds(process, rate, gains).items():
@@ -193,7 +211,7 @@ def _divided(whole: Account, lines: Lines) -> Iterator[Account]:
 
 
 def _with_pinned_space(accounts: dict[Kind, Account]) -> dict[Kind, Account]:
-    """Blocks that pile up leave holes between them. Those are part of the leak."""
+    """Merge growing free heap into a leak of blocks, whose holes are part of the leak."""
     leak, free = accounts.get(Kind.TRACED), accounts.get(Kind.FREE_HEAP)
     if leak and free and leak.rate.is_steady and any(site.kind == "block" for site in leak.sites):
         own_share = leak.rate.mid / (leak.rate.mid + free.rate.mid)
@@ -204,7 +222,8 @@ def _with_pinned_space(accounts: dict[Kind, Account]) -> dict[Kind, Account]:
     return accounts
 
 
-def _hidden(process: Process, work: Work, lines: Lines) -> Account | None:
+def _hidden(process: Process, work: Work, lines: TracedLines) -> Account | None:
+    """Return an account for repeated lines whose growth the process's size does not show."""
     if not (found := lines.hidden(work)):
         return None
     rate, sites = found
@@ -216,31 +235,34 @@ def _hidden(process: Process, work: Work, lines: Lines) -> Account | None:
 
 
 def _unplaced_bytes(heap: ManagedHeap, rate: Rate) -> float:
-    """How much of a heap that touches its pages unseen may have been counted as something else."""
+    """Return how much of a runtime's heap may have been counted as some other kind."""
     if not heap.capacity_bytes or heap.pages != "anonymous":
         return 0
     during = heap.resident.between(rate.start_s, rate.end_s)
     if not heap.is_located or len(during) <= 1:
         return heap.capacity_bytes
-    # It is sampled, and read at other times than the process's size is.
+    # The heap's resident size is sampled, and is read at other times than the process's.
     last_bytes = float(during.high[-1])
     return MINOR_SHARE * last_bytes + max(0, last_bytes - heap.resident.at(rate.start_s))
 
 
-def _may_be_runtimes(account: Account) -> bool:
-    """Whether growth that no sample explains could be a runtime's heap, which is judged by what its
-    collections leave. A part of a heap that lies above a gap also looks like a thread's stack."""
+def _may_be_runtime_heap(account: Account) -> bool:
+    """Whether growth that no sample explains could be a runtime's own heap.
+
+    That heap is judged in `runtime_heaps`, by what survives its GCs. A part of it that lies above a
+    gap in the address space also looks like a thread's stack.
+    """
     process, rate = account.process, account.rate
     match account.kind:
         case Kind.UNEXPLAINED:
-            is_open = account.owner not in MALLOC_REGIONS
+            is_ambiguous = account.owner not in MALLOC_REGIONS
         case Kind.TRACED:
-            is_open = account.is_inferred
+            is_ambiguous = account.is_inferred
         case Kind.STACKS:
-            is_open = Stretch.of(rate).gain(process.memory.threads) < LEAST_STEPS
+            is_ambiguous = Stretch.of(rate).gain(process.memory.threads) < LEAST_STEPS
         case _:
-            is_open = False
-    return is_open and any(
+            is_ambiguous = False
+    return is_ambiguous and any(
         is_majority(_unplaced_bytes(x, rate), rate.growth) for x in ledger_of(process).heaps
     )
 
@@ -250,16 +272,17 @@ def _is_long(process: Process, rate: Rate) -> bool:
 
 
 def accounts(process: Process, work: Work) -> list[Account]:
-    lines, found = Lines(process), dict[Kind, Account]()
+    """Return the growing accounts of a process's anonymous memory, at most one of each kind."""
+    lines, found = TracedLines(process), dict[Kind, Account]()
     if rate := estimate(process.private, work, NOISE_BYTES):
         whole = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=rate)
         found = {account.kind: account for account in _divided(whole, lines)}
     traced = found.get(Kind.TRACED)
     # A runtime's heap that shrinks and grows again cuts the rise of the process's size short.
     is_whole = not ledger_of(process).heaps or (traced and _is_long(process, traced.rate))
-    is_plain = (traced and traced.rate.is_steady and is_whole) or Kind.RECLAIMABLE in found
-    if not is_plain and (hidden := _hidden(process, work, lines)):
-        # What the process's size showed less clearly is the same growth, unless it is far larger.
+    is_explained = (traced and traced.rate.is_steady and is_whole) or Kind.RECLAIMABLE in found
+    if not is_explained and (hidden := _hidden(process, work, lines)):
+        # The growth in the process's size is taken to be this same growth, unless it is far larger.
         sized = found.pop(Kind.TRACED, None) or found.pop(Kind.UNEXPLAINED, None)
         found[Kind.TRACED] = hidden
         if sized and not is_majority(hidden.rate.growth, sized.rate.growth):
@@ -268,4 +291,4 @@ def accounts(process: Process, work: Work) -> list[Account]:
     # The kernel takes reclaimable pages back, and a runtime's heap has a builder of its own.
     judged_elsewhere = (Kind.RECLAIMABLE, Kind.RUNTIME)
     kept = (x for x in _with_pinned_space(found).values() if x.kind not in judged_elsewhere)
-    return [account for account in kept if not _may_be_runtimes(account)]
+    return [account for account in kept if not _may_be_runtime_heap(account)]

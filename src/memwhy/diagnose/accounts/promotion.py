@@ -1,8 +1,12 @@
-"""What young collections have promoted: an upper bound on a leak, and no leak by itself."""
+"""Measures what a generational GC promotes to its old generation.
+
+Until an old collection has run, promoted objects may be a leak or mere garbage. So promotion is an
+upper bound on a leak, and never proves one.
+"""
 
 import numpy as np
 
-from memwhy.diagnose.accounts.runtime_heaps import is_tested, noise_of, reading_of
+from memwhy.diagnose.accounts.runtime_heaps import assess_heap, is_tested, noise_of
 from memwhy.diagnose.estimate import Work
 from memwhy.diagnose.series.floor import (
     LEAST_STEPS,
@@ -16,9 +20,12 @@ from memwhy.runtimes.collections import (
 )
 from memwhy.runtimes.interface import NOISE_BYTES, SLACK_BYTES
 
+# Smooth promotion is steady if each part of the time has this share of the mean gain.
+MIN_PART_GAIN_SHARE = 0.25
+
 
 def _promoted_bytes(heap: ManagedHeap) -> float:
-    """By how much its upper bound has risen since it was loaded."""
+    """Return how far that upper bound has risen since the program finished loading."""
     if not heap.promoted:
         return 0
     loaded_s = heap.used.start_s[0] + LOADING_S
@@ -27,7 +34,7 @@ def _promoted_bytes(heap: ManagedHeap) -> float:
 
 
 def unseen_bytes(heap: ManagedHeap) -> float:
-    """What a leak could have taken in its whole life, and not have shown."""
+    """Return how much a leak could have taken in the heap's whole life without showing."""
     return noise_of(heap) + max(0, _promoted_bytes(heap))
 
 
@@ -38,12 +45,14 @@ def _is_kept(heap: ManagedHeap) -> bool:
 
 
 def promotion_rate(heap: ManagedHeap, work: Work) -> float:
-    """How fast it steadily promotes what no old collection has tested: a leak, or garbage.
+    """Return the bytes a second that are steadily promoted, and not known to be garbage.
 
-    0 if that comes in bursts. A leak would add to every interval between two collections."""
-    if not heap.promoted or reading_of(heap, work)[0]:
+    Returns 0 if the heap's growth is already known, or if promotion comes in bursts: a leak would
+    add to every interval between two collections.
+    """
+    if not heap.promoted or assess_heap(heap, work)[0]:
         return 0
-    # Old collections that found its growth to be garbage speak for what is promoted after them.
+    # If old collections freed the earlier promotions, the later ones are presumably garbage too.
     if is_tested(heap) and not _is_kept(heap):
         return 0
     first_s = heap.used.start_s[0] + max(LOADING_S, MINOR_SHARE * np.ptp(heap.used.start_s))
@@ -55,6 +64,6 @@ def promotion_rate(heap: ManagedHeap, work: Work) -> float:
     gains = np.diff(np.interp(cuts_s, times_s, sizes))
     steps = np.diff(sizes)
     is_smooth = -MINOR_SHARE * gain_bytes <= steps.min() and steps.max() < NOISE_BYTES
-    has_no_burst = is_smooth and gains.min() > gains.mean() / 4
+    has_no_burst = is_smooth and gains.min() > MIN_PART_GAIN_SHARE * gains.mean()
     is_steady = has_no_burst or is_majority(gains.min(), gains.mean())
     return float(gain_bytes / np.ptp(times_s)) if is_steady else 0

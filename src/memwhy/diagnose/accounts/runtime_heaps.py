@@ -1,7 +1,7 @@
-"""What survives the collections of a runtime's own heap. Its RSS may hardly move meanwhile.
+"""Builds the accounts for garbage-collected heaps, such as the JVM's, V8's and Go's.
 
-A collected heap grows for a while whether or not anything leaks, so only its size just after a
-collection says anything. Where collections are too few, the heap cannot be judged yet.
+Such a heap grows between GCs whether or not anything leaks, and its RSS may hardly move. So only
+its size just after a GC, `heap.left`, is evidence. With too few GCs, the heap cannot be judged yet.
 """
 
 from collections.abc import Iterator
@@ -32,27 +32,38 @@ from memwhy.runtimes.collections import (
 )
 from memwhy.runtimes.curves import values_at
 
-# Collections speak for a life of up to this many times their own span.
-REACH_FACTOR = 5
+# GCs are evidence for a life of up to this many times the span that they cover.
+EVIDENCE_SPAN_FACTOR = 5
+# Growth must exceed this multiple of the upper quartile of what GCs left above the floor.
+SCATTER_FACTOR = 2
+# However short a life is, no more than this share of it is set aside as loading.
+MAX_LOADING_SHARE = 0.25
 
 
 def noise_of(heap: ManagedHeap) -> float:
-    """A collection that comes during a large request leaves more than a later one does. Growth
-    must stand out from that."""
+    """Return the size that growth must exceed to stand out from the scatter between GCs.
+
+    A GC during a large request leaves more than a later one does.
+    """
     excess = np.zeros(0) if heap.is_read_late else heap.left.low - lasting(heap.left.low)
-    return max(heap.noise_bytes, 2 * float(np.percentile(excess, 75)) if len(excess) else 0)
+    scatter_bytes = SCATTER_FACTOR * float(np.quantile(excess, 0.75)) if len(excess) else 0
+    return max(heap.noise_bytes, scatter_bytes)
 
 
 def _is_dense(heap: ManagedHeap) -> bool:
-    """Whether its collections are so many that they show its floor by themselves."""
+    """Whether the GCs are so many that they show the heap's floor by themselves."""
     return len(heap.left) >= MANY_COLLECTIONS and len(recent(heap.left, heap.used)) > LEAST_STEPS
 
 
 def _lower_envelope(left: Series) -> Series:
-    """What leaks is still there at every later collection. The last few have too few after them,
-    so they may go on only at the pace of those before."""
+    """Return the floor of the sizes after GC, since leaked objects survive every later GC.
+
+    The last few GCs have too few after them to be checked, so they may rise only at the earlier
+    pace.
+    """
     floor, times_s = lasting(left.low), left.start_s
     last = len(left) - 1 - min(MANY_COLLECTIONS // 2, len(left) // MANY_COLLECTIONS + 1)
+    # The earlier pace is taken over a quarter of the GCs.
     first = last - max(LEAST_STEPS, len(left) // 4)
     pace = (floor[last] - floor[first]) / (times_s[last] - times_s[first])
     return Series.of_points(
@@ -61,15 +72,18 @@ def _lower_envelope(left: Series) -> Series:
 
 
 def _later_half(heap: ManagedHeap) -> int:
-    """Where the collections of the later half of their span start. There are at least two."""
+    """Return the index of the first GC in the later half of their span, leaving at least two."""
     middle_s = (heap.used.start_s[0] + heap.left.start_s[-1]) / 2
     return min(heap.left.index_at(middle_s), len(heap.left) - 2)
 
 
 @cached_weakly
 def live_of(heap: ManagedHeap) -> Series:
-    """What collections left. If they are few, growth goes on at its pace between them and
-    after the last, as far as the heap did."""
+    """Estimate the live size at each reading of the heap, from what its GCs left.
+
+    Growth is interpolated between GCs and extrapolated after the last, but never past the heap's
+    own size.
+    """
     left, times_s = heap.left, heap.used.start_s
     if len(left) <= 1:
         return Series.of_points(times_s, np.full(len(times_s), left.peak))
@@ -88,8 +102,11 @@ def live_of(heap: ManagedHeap) -> Series:
 
 
 def _is_shown(heap: ManagedHeap, rate: Rate) -> bool:
-    """Whether collections after start-up show this growth: three that each left more, or two
-    that were counted, or that nearly everything survived."""
+    """Whether GCs after start-up confirm a growth.
+
+    Three rises from GC to GC do. Two are enough if the live objects were counted, or if nearly
+    everything survived.
+    """
     left, used = heap.left, heap.used
     rises = np.diff(left.low[left.index_at(rate.onset_s) :])
     if _is_dense(heap):
@@ -99,21 +116,21 @@ def _is_shown(heap: ManagedHeap, rate: Rate) -> bool:
     freed = -np.diff(used.between(rate.onset_s, left.start_s[-1]).low).clip(max=0).sum()
     is_kept = heap.is_counted or rises.sum() > SURVIVING_SHARE * (rises.sum() + freed)
     span_s = left.start_s[-1] - used.start_s[0]
-    is_late = span_s >= max(ENOUGH_S, np.ptp(used.start_s) / REACH_FACTOR)
+    is_late = span_s >= max(ENOUGH_S, np.ptp(used.start_s) / EVIDENCE_SPAN_FACTOR)
     return bool(
         is_late and np.count_nonzero(rises > MINOR_SHARE * rises.mean()) >= LEAST_STEPS - is_kept
     )
 
 
 def is_tested(heap: ManagedHeap) -> bool:
-    """Whether a collection of the whole heap came late enough to speak for its life."""
+    """Whether a full GC came late enough to be evidence for the heap's whole life."""
     first_s = heap.used.start_s[0]
     span_s = heap.left.start_s[-1] - first_s if heap.left else 0
-    return bool(span_s >= max(ENOUGH_S, (heap.used.start_s[-1] - first_s) / REACH_FACTOR))
+    return bool(span_s >= max(ENOUGH_S, (heap.used.start_s[-1] - first_s) / EVIDENCE_SPAN_FACTOR))
 
 
 def _has_recent(heap: ManagedHeap) -> bool:
-    """A collection in the later half of its life, or once it is loaded, in the later two thirds."""
+    """Whether a GC came in the later half of the life or, after loading, the later two thirds."""
     seen, first_s = heap.promoted or heap.left, heap.used.start_s[0]
     if len(seen) <= 1:
         return False
@@ -122,30 +139,35 @@ def _has_recent(heap: ManagedHeap) -> bool:
 
 
 def _is_filling(heap: ManagedHeap) -> bool:
+    """Whether the heap's used size is rising towards its next GC."""
     used, middle_s = heap.used, float(np.mean(heap.used.start_s[[0, -1]]))
     if len(heap.promoted or heap.left) > 1:  # a collection may have ended a passing rise
         last = used.between(used.start_s[-1] - MINOR_SHARE * np.ptp(used.start_s), np.inf)
         return bool(last.low.max() - used.at(middle_s) > heap.slack_bytes)
-    # Its only collection says nothing of the rise that led to it.
+    # A single GC says nothing about the rise that led to it.
     rise = used.between((used.start_s[0] + middle_s) / 2, middle_s)
     has_risen = rise and recent(heap.left, used) and np.ptp(rise.low) > heap.slack_bytes
     return bool(has_risen or late_gain(used) > heap.slack_bytes)
 
 
 def _growth(heap: ManagedHeap, work: Work) -> Rate | None:
-    """The noise is held against all that it has gained since it was loaded, which only rises while
-    it leaks. Against the last stretch alone, a slow leak would come and go."""
+    """Estimate the growth of the live size.
+
+    The noise is compared with the whole gain since loading, which only rises during a leak.
+    Compared with the last window alone, a slow leak would appear and vanish from one report to the
+    next.
+    """
     live, noise_bytes = live_of(heap), noise_of(heap)
     life_s = float(np.ptp(live.start_s))
-    loading_s = max(min(LOADING_S, life_s / 4), MINOR_SHARE * life_s)
+    loading_s = max(min(LOADING_S, MAX_LOADING_SHARE * life_s), MINOR_SHARE * life_s)
     loaded = heap.left.between(live.start_s[0] + loading_s, np.inf)
     if live.peak - min(loaded.low, default=0) < noise_bytes:
         return None
     return estimate(live, work, noise_bytes / 2)
 
 
-def reading_of(heap: ManagedHeap, work: Work) -> tuple[Rate | None, bool]:
-    """Its growth, and whether enough collections were seen to say that."""
+def assess_heap(heap: ManagedHeap, work: Work) -> tuple[Rate | None, bool]:
+    """Return the heap's growth, if any, and whether enough GCs were seen to be sure of that."""
     rate, is_filling, has_recent = _growth(heap, work), _is_filling(heap), _has_recent(heap)
     if rate and not _is_shown(heap, rate):
         # Where collections are regular, one that leaves more came during a large request.
@@ -155,17 +177,19 @@ def reading_of(heap: ManagedHeap, work: Work) -> tuple[Rate | None, bool]:
 
 
 def judged_heaps(process: Process) -> list[ManagedHeap]:
+    """Return the process's runtime heaps whose sizes could be read."""
     return [heap for heap in ledger_of(process).heaps if heap.used and not heap.hidden]
 
 
 def seldom_collected(process: Process, work: Work) -> list[ManagedHeap]:
-    """The heaps that are filling, with too few collections to tell garbage from a leak."""
-    return [heap for heap in judged_heaps(process) if not reading_of(heap, work)[1]]
+    """Return the heaps that are filling, with too few GCs to tell garbage from a leak."""
+    return [heap for heap in judged_heaps(process) if not assess_heap(heap, work)[1]]
 
 
 def accounts(process: Process, work: Work) -> Iterator[Account]:
+    """Yield an account for each heap whose live size grows, or whose tasks pile up."""
     for heap in judged_heaps(process):
-        sized, piling = reading_of(heap, work)[0], piling_tasks(heap, work)
+        sized, piling = assess_heap(heap, work)[0], piling_tasks(heap, work)
         if rate := sized or next(iter(piling.values()), None):
             is_counted = heap.is_counted and bool(heap.sites)
             account = Account(

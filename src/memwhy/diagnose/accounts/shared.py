@@ -1,4 +1,4 @@
-"""Shared memory that grows: in segments that the job leaves behind, or in a process's mappings."""
+"""Builds the accounts for shared memory: segments that pile up, and a process's own mappings."""
 
 from collections.abc import Iterator
 
@@ -14,8 +14,8 @@ from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.recording import Host, Process
 
 
-def _of_segments(host: Host) -> Account | None:
-    """Files and System V segments that the job made, and that nobody removes."""
+def _segments_account(host: Host) -> Account | None:
+    """Return an account for shared files and System V segments that are made and never removed."""
     rate = estimate(host.job.segments, Work(), NOISE_BYTES)
     if not (rate and is_majority(Stretch.of(rate).steady_gain(host.job.segment_size), rate.growth)):
         return None  # at most, a segment of fixed size is being filled
@@ -32,8 +32,8 @@ def _of_segments(host: Host) -> Account | None:
     )
 
 
-def _of_mappings(job: Job, process: Process) -> Iterator[Account]:
-    """New mappings, or else the same ones being filled."""
+def _mapping_accounts(job: Job, process: Process) -> Iterator[Account]:
+    """Yield an account if a process maps ever more, or a bounded one if it fills what it has."""
     detail = process.detail
     # `shared_resident` leaves out a runtime's heap that lies in shared memory.
     size = detail.shared_resident if counts_pages_twice(process) else process.memory.shared
@@ -55,11 +55,11 @@ def _of_mappings(job: Job, process: Process) -> Iterator[Account]:
 
 
 def accounts(job: Job, host: Host) -> list[Account]:
-    """Processes that map the same pages do not each add them to the job."""
-    mapped = [account for process in host.processes for account in _of_mappings(job, process)]
+    """Return a host's accounts for shared memory. A page counts once, however many map it."""
+    mapped = [account for process in host.processes for account in _mapping_accounts(job, process)]
     by_rate = sorted(mapped, key=lambda account: account.rate.mid)
     filling = list({each.owner: each for each in by_rate if each.bound}.values())
-    if host.processes and (segments := _of_segments(host)):
+    if host.processes and (segments := _segments_account(host)):
         return [segments, *filling]
     new = [account for account in mapped if not account.bound]
     growths = [account.rate.growth for account in new]

@@ -1,4 +1,4 @@
-"""Growth in a service that has not begun to serve, which may only be loading."""
+"""Casts doubt on growth in a service that has not begun to serve, which may only be loading."""
 
 from dataclasses import replace
 
@@ -17,13 +17,18 @@ _NOT_READY = Doubt(
 
 
 def _is_importing(account: Account) -> bool:
-    """A worker imports its application. Any other fork of a server has the listener too."""
+    """Whether most of an account's growth is under an import, or it has no sites to tell by.
+
+    That marks a worker that loads its application. Other forks of a server inherit the listener
+    too.
+    """
     sizes = account.sites
     importing_bytes = sum(size for site, size in sizes.items() if site.is_under_import)
     return not sizes or is_majority(importing_bytes, sum(sizes.values()))
 
 
 def with_doubt(job: Job, account: Account) -> Account:
+    """Add a doubt to the account if its process belongs to a service that is not ready yet."""
     process = account.process
     is_young = process.end_s - process.start_s < LONGEST_START_UP_S
     is_loading = is_awaited(process) and process.is_fork and _is_importing(account)

@@ -1,4 +1,7 @@
-"""A runtime's light threads that pile up. They are part of the account of its heap."""
+"""Finds a runtime's lightweight tasks, such as goroutines, that pile up.
+
+They are reported as part of the account for that runtime's heap.
+"""
 
 from dataclasses import replace
 
@@ -9,18 +12,21 @@ from memwhy.diagnose.series.rate import Rate
 from memwhy.runtimes import ManagedHeap, Tasks
 
 # A pool that follows its load moves by fewer tasks than this.
-LEAST_TASKS = 64
+MIN_TASKS = 64
 
 
 def piling_tasks(heap: ManagedHeap, work: Work) -> dict[Tasks, Rate]:
-    """Each statement whose tasks pile up, with their rate, the fastest first."""
-    rates = {each: estimate(each.count, work, LEAST_TASKS) for each in heap.tasks}
+    """Return each group of tasks, by the statement that starts them, that grows. Fastest first."""
+    rates = {each: estimate(each.count, work, MIN_TASKS) for each in heap.tasks}
     steady = {each: rate for each, rate in rates.items() if rate and rate.is_steady}
     return dict(sorted(steady.items(), key=lambda item: -item[1].mid))
 
 
 def with_tasks(whole: Account, sized: Rate | None, piling: dict[Tasks, Rate]) -> Account:
-    """Their stacks lie beside the heap, and their count shows the growth sooner than its size."""
+    """Add piling tasks to a heap's account. `sized` is the growth of the heap itself, if any.
+
+    Their stacks lie outside the heap, and their count shows the growth sooner than its size does.
+    """
     stacks = {each.site: Stretch.of(rate).gain(each.size) for each, rate in piling.items()}
     stacks_rate = sum(stacks[each.site] * rate.mid / rate.growth for each, rate in piling.items())
     counted = next(iter(piling.values()))

@@ -1,4 +1,4 @@
-"""Divides a process's share of a GPU into its tensors, the framework's cache, and the rest."""
+"""Splits the growth of a process's GPU memory into tensors, the framework's cache, and the rest."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,21 +13,22 @@ from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounting.peak import scaled_to
 from memwhy.diagnose.accounts import gpu, heap
 from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
-from memwhy.diagnose.accounts.lines import Lines
+from memwhy.diagnose.accounts.lines import TracedLines
 from memwhy.diagnose.accounts.private import SECOND_SHARE
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.series import Series
 
-LEAST_LOOKS = 3
+# A variable must grow over this many snapshots to be named as the holder.
+MIN_SNAPSHOTS = 3
 # PyTorch empties its cache when the device is full, so the cache ends no job by itself.
-_GIVES_WAY = Bound(Cap.CACHE, "", 0, 0)
+_RELEASED_ON_DEMAND = Bound(Cap.CACHE, "", 0, 0)
 _LARGER_STEPS = Doubt(
     "and that may be kept tensors or ever larger steps",
     "`memwhy run` sees what is left between steps, which tells them apart.",
 )
 
 
-def _of_series(
+def _series_account(
     job: Job, share: CudaShare, kind: Kind, size: Series, noise_bytes: float = gpu.NOISE_BYTES
 ) -> Account | None:
     process = share.process
@@ -37,31 +38,38 @@ def _of_series(
 
 
 def _with_lines(account: Account, share: CudaShare, kind: str) -> Account:
-    lines, rate = Lines(account.process, (share, kind)), account.rate
+    """Add the sites of `kind` that gained, and whether they are repeated work."""
+    lines, rate = TracedLines(account.process, (share, kind)), account.rate
     sites = scaled_to(lines.gained(rate), rate.growth)
     once_bytes = sum(sites[site] for site in lines.run_once(sites, rate) & sites.keys())
     return replace(account, sites=sites, is_repeated=not is_majority(once_bytes, rate.growth))
 
 
 def _beyond(whole: Account | None, part: Series) -> Account | None:
-    """What an account gains beyond one of its parts, if that is enough to count."""
+    """Return what an account gains beyond one of its parts, if that is enough to count."""
     share = 1 - max(0, Stretch.of(whole.rate).gain(part)) / whole.rate.growth if whole else 0
     is_enough = whole and share >= SECOND_SHARE and share * whole.rate.growth >= gpu.NOISE_BYTES
     return whole.portion(share, {}) if whole and is_enough else None
 
 
-def _with_holder_from_looks(account: Account, share: CudaShare) -> Account:
-    """A variable that is bound anew at each step can escape the walks that compare two censuses.
-    The looks at each new high still name it, if it had more each time and explains the growth."""
+def _with_snapshot_holder(account: Account, share: CudaShare) -> Account:
+    """Name an account's holder from the snapshots, if no walk named one.
+
+    A variable that is rebound at each step can escape the walks, which compare two censuses. The
+    snapshots at each new high still name it, if it had more each time and explains the growth.
+    """
     rate = account.rate
-    looks = [each for each in share.snapshots() if rate.start_s <= each.time_s <= rate.end_s]
-    if any(each.state != "unsure" for each in account.holders[:1]) or len(looks) < LEAST_LOOKS:
+    snapshots = [each for each in share.snapshots() if rate.start_s <= each.time_s <= rate.end_s]
+    if (
+        any(each.state != "unsure" for each in account.holders[:1])
+        or len(snapshots) < MIN_SNAPSHOTS
+    ):
         return account
-    span_s = looks[-1].time_s - looks[0].time_s
-    for holder in looks[-1].body.holders:
+    span_s = snapshots[-1].time_s - snapshots[0].time_s
+    for holder in snapshots[-1].body.holders:
         sizes = [
-            sum(x.retained_bytes or 0 for x in look.body.holders if x.path[0] == holder.path[0])
-            for look in looks
+            sum(x.retained_bytes or 0 for x in snapshot.body.holders if x.path[0] == holder.path[0])
+            for snapshot in snapshots
         ]
         pace = (sizes[-1] - sizes[0]) / span_s
         if all(0 < a < b for a, b in pairwise(sizes)) and is_majority(pace, rate.mid):
@@ -70,30 +78,33 @@ def _with_holder_from_looks(account: Account, share: CudaShare) -> Account:
     return account
 
 
-def _of_framework(job: Job, share: CudaShare) -> Iterator[Account]:
+def _framework_accounts(job: Job, share: CudaShare) -> Iterator[Account]:
+    """Yield the accounts for a framework's tensors, by holder, and for its cache."""
     usage, process = share.usage, share.process
-    tensors = _of_series(job, share, Kind.TRACED, usage.least, NOISE_BYTES)
-    cache = _of_series(job, share, Kind.GPU_CACHE, share.reserved)
-    # With no tracer a reading falls anywhere in a step, and that noise may hide a leak.
+    tensors = _series_account(job, share, Kind.TRACED, usage.least, NOISE_BYTES)
+    cache = _series_account(job, share, Kind.GPU_CACHE, share.reserved)
+    # With no tracer a reading falls anywhere in a step, and that noise may hide a leak of tensors.
+    # A cache that grows along with their highs is then taken as their growth, with a doubt.
     is_needed = cache and is_majority(Stretch.of(cache.rate).gain(usage.most), cache.rate.growth)
     if cache and is_needed and not (tensors or share.device.is_traced):
         tensors, cache = replace(cache, kind=Kind.TRACED, doubt=_LARGER_STEPS), None
     sized = [_with_lines(tensors, share, TENSOR_SITES)] if tensors else []
     for each in heap.divided(process, job.work_of(process), sized, job.allowed, share.device.index):
-        yield replace(_with_holder_from_looks(each, share), gpu=share.gpu, cuda=share)
-    is_theirs = tensors and cache and is_majority(tensors.rate.mid, cache.rate.mid)
-    if not is_theirs and (cache := _beyond(cache, usage.least)):
-        yield replace(cache, bound=_GIVES_WAY)
+        yield replace(_with_snapshot_holder(each, share), gpu=share.gpu, cuda=share)
+    is_due_to_tensors = tensors and cache and is_majority(tensors.rate.mid, cache.rate.mid)
+    if not is_due_to_tensors and (cache := _beyond(cache, usage.least)):
+        yield replace(cache, bound=_RELEASED_ON_DEMAND)
 
 
 def accounts(job: Job, share: CudaShare) -> Iterator[Account]:
+    """Yield the growing accounts of one process on one CUDA device."""
     if share.device.framework:
-        yield from _of_framework(job, share)
+        yield from _framework_accounts(job, share)
         rest = _beyond(
-            _of_series(job, share, Kind.GPU, gpu.in_use(share.driver)),
+            _series_account(job, share, Kind.GPU, gpu.in_use(share.driver)),
             share.reserved or share.usage.most,
         )
     else:
-        rest = _of_series(job, share, Kind.GPU, gpu.in_use(share.driver or share.usage.least))
+        rest = _series_account(job, share, Kind.GPU, gpu.in_use(share.driver or share.usage.least))
     if rest:
         yield _with_lines(rest, share, DIRECT_SITES)

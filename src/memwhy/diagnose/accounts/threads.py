@@ -1,4 +1,4 @@
-"""Threads that pile up, each with the part of its stack that it has touched and its own heap."""
+"""Builds the account for threads that pile up, with their touched stacks and their own heap."""
 
 from dataclasses import replace
 
@@ -11,14 +11,14 @@ from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import LEAST_STEPS
 from memwhy.model.recording import Process
 
-# A pool that follows its load moves by fewer than this.
-LEAST_THREADS = 64
+# A thread pool that follows its load moves by fewer threads than this.
+MIN_THREADS = 64
 _MAINS = ("main", "<module>")
 
 
 def _by_count(process: Process, work: Work) -> Account | None:
-    """Something larger may hide their stacks in the process's size."""
-    stacks, rate = process.detail.stacks, estimate(process.memory.threads, work, LEAST_THREADS)
+    """Return an account from the count of threads, for when larger growth hides their stacks."""
+    stacks, rate = process.detail.stacks, estimate(process.memory.threads, work, MIN_THREADS)
     if not (
         rate and rate.is_steady and (gain_bytes := Stretch.of(rate).gain(stacks)) > NOISE_BYTES
     ):
@@ -28,7 +28,10 @@ def _by_count(process: Process, work: Work) -> Account | None:
 
 
 def _with_their_heap(stacks: Account, heap: Account) -> list[Account]:
-    """New threads bring all of the heap but what the main thread's other lines take."""
+    """Move the heap's growth into the threads' account, except for the main thread's own lines.
+
+    Returns the threads' account, and then one for those lines if they are large enough.
+    """
     makers = stacks.process.makers
     starts = {line_of(makers.sites[column]) for column in makers.columns("thread")}
     others = {
@@ -39,12 +42,15 @@ def _with_their_heap(stacks: Account, heap: Account) -> list[Account]:
     }
     rest = heap.portion(sum(others.values()) / (sum(heap.sites.values()) or 1), others)
     whole = stacks.rate.mid + heap.rate.mid
-    kept = [rest] * (rest.rate.mid >= SECOND_SHARE * whole)
+    kept = [rest] if rest.rate.mid >= SECOND_SHARE * whole else []
     return [stacks.portion((whole - sum(x.rate.mid for x in kept)) / stacks.rate.mid, {}), *kept]
 
 
 def with_threads(process: Process, work: Work, accounts: list[Account]) -> list[Account]:
-    """The sites of the account for stacks are counts of the threads that each line started."""
+    """Return a process's accounts, with one for piling threads added or completed.
+
+    That account's `sites` are counts of the threads that each line started, and not bytes.
+    """
     by_kind = {account.kind: account for account in accounts}
     stacks, heap = by_kind.get(Kind.STACKS), by_kind.get(Kind.TRACED)
     others = [account for account in accounts if account is not stacks]

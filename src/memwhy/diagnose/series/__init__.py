@@ -1,2 +1,4 @@
-"""Arithmetic on curves. It knows nothing of memory.
-It may import `model.series`, and no other room."""
+"""Statistics on curves: floors, trends and phases. Nothing here is specific to memory.
+
+This package may import `model.series`, and no other part of memwhy.
+"""

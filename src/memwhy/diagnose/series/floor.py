@@ -1,4 +1,7 @@
-"""The floor of a curve: what it does not give back, however high it climbs meanwhile."""
+"""The floor of a curve: the level that it does not fall back below, however high it climbs.
+
+Temporaries and garbage raise a curve only for a while. A leak raises its floor.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,25 +15,26 @@ from memwhy.model.series import Array
 
 # Two rises may be two stages. A third is a pattern.
 LEAST_STEPS = 3
-# The floor is the least value in each of this many bins; longer ones ride out longer cycles.
+# The floor is the least value in each of this many bins. Fewer, longer bins ride out longer cycles.
 BINS = (24, 12, 8, 6, 4)
 # A part of the growth that is smaller than this share of it is no more than noise or a tail.
 MINOR_SHARE = 0.1
-# Rises are alike beyond chance at this confidence. Neighbouring ones are not independent, so
-# however many there are, they count as no more than this many.
+# A floor is steady if its mean slope is above zero at this confidence, by a t-test. Neighbouring
+# slopes are not independent, so however many there are, they count as no more than this many.
 STEADY_CONFIDENCE, INDEPENDENT_RISES = 0.99, 5
 # The interval of a rate has this confidence, and comes from the spread between this many batches.
 RATE_CONFIDENCE, BATCHES = 0.95, 8
-# A rise of this many times the usual is a one-off, such as a new stage, if there are few.
+# A rise of this many times the upper quartile is a one-off, such as a new stage, if there are few.
 JUMP_FACTOR = 4
 
 
 def is_majority(part: float, whole: float) -> bool:
+    """Whether `part` is more than half of `whole`."""
     return part > whole - part
 
 
 def student_t(confidence: float, samples: int) -> float:
-    """The two-sided quantile, by Wallace's approximation, which errs high for three samples."""
+    """Return the two-sided t quantile, by Wallace's approximation. It errs high for 3 samples."""
     if samples == 2:
         return math.tan(confidence * math.pi / 2)
     freedom, z = samples - 1, NormalDist().inv_cdf((1 + confidence) / 2)
@@ -39,6 +43,8 @@ def student_t(confidence: float, samples: int) -> float:
 
 @dataclass(frozen=True)
 class Floor:
+    """A few points on a curve's floor, in order of time."""
+
     times: Array
     values: Array
     steps: int | None = None  # set if these are the corners of separate steps
@@ -57,22 +63,28 @@ class Floor:
 
     @property
     def is_monotonic(self) -> bool:
+        """Whether its falls add up to only a minor share of its growth."""
         return bool(-np.diff(self.values).clip(max=0).sum() <= MINOR_SHARE * self.growth)
 
     @property
     def is_steady(self) -> bool:
+        """Whether its mean slope is above zero beyond chance."""
         slopes = self.slopes
         needed = student_t(STEADY_CONFIDENCE, min(len(slopes), INDEPENDENT_RISES))
         return bool(slopes.mean() * np.sqrt(len(slopes)) > needed * slopes.std(ddof=1))
 
     def gains(self, parts: int) -> Array:
-        """What it gained in each of so many equal parts of its time."""
+        """Return the gain in each of so many equal parts of its time."""
         cuts = np.linspace(self.times[0], self.times[-1], parts + 1)
         return np.diff(np.interp(cuts, self.times, self.values))
 
     @property
     def rate_error(self) -> float:
-        """Half the 95% interval. The spread between batches holds even where noise adds up."""
+        """Half the width of the slope's 95% interval.
+
+        It comes from the spread between batches, which stays valid where the noise is a random
+        walk.
+        """
         count = min(BATCHES, len(self.times) - 1)
         edges = np.linspace(0, len(self.times) - 1, count + 1).round().astype(int)
         slopes = np.diff(self.values[edges]) / np.diff(self.times[edges])
@@ -80,7 +92,7 @@ class Floor:
 
     @property
     def slope_noise(self) -> float:
-        """The standard error of the mean slope, from what is left beside the slopes' own drift."""
+        """The standard error of the mean slope, once a linear drift in the slopes is taken out."""
         slopes = self.slopes
         if len(slopes) <= LEAST_STEPS:
             return float(slopes.std(ddof=1) / np.sqrt(len(slopes)))
@@ -89,6 +101,7 @@ class Floor:
         return float(residuals.std(ddof=2) / np.sqrt(len(slopes)))
 
     def without_jumps(self) -> "Floor":
+        """Return the floor with one or two outsized jumps replaced by the usual slope."""
         rises, spans = np.diff(self.values), np.diff(self.times)
         is_jump = rises > JUMP_FACTOR * max(0.0, float(np.sort(rises)[len(rises) * 3 // 4]))
         # One jump may straddle two bins.
@@ -99,16 +112,20 @@ class Floor:
 
 
 def lasting(values: Array) -> Array:
-    """At each point, the level that it never went below again."""
+    """Return, at each point, the level that the curve never went below again."""
     return np.minimum.accumulate(values[::-1])[::-1]
 
 
 def deepest_fall(values: Array) -> float:
+    """Return the largest drop from any point to a later one."""
     return float((np.maximum.accumulate(values) - values).max(initial=0))
 
 
 def bin_minima(times: Array, values: Array, bins: int) -> Floor:
-    """The work follows the points and not the bins, of which a long gap makes very many."""
+    """Return the lowest point in each of so many equal bins of time. Empty bins are skipped.
+
+    The cost follows the number of points and not of bins, of which a long gap makes very many.
+    """
     numbers = np.minimum((times - times[0]) * (bins / (np.ptp(times) or 1)) // 1, bins - 1)
     cuts = np.flatnonzero(np.diff(numbers, prepend=-1))
     lows = np.repeat(np.minimum.reduceat(values, cuts), np.diff(cuts, append=len(values)))
@@ -117,8 +134,8 @@ def bin_minima(times: Array, values: Array, bins: int) -> Floor:
     return Floor(times[least], values[least])
 
 
-def _troughs(values: Array) -> list[int]:
-    """The lowest point after each deep fall, once the curve has climbed out of it again."""
+def _cycle_bottoms(values: Array) -> list[int]:
+    """Return the index of the bottom of each deep fall that the curve climbs out of again."""
     depth = deepest_fall(values) / 2
     found: list[int] = []
     points = values.tolist() if depth > 0 else []
@@ -136,7 +153,7 @@ def _troughs(values: Array) -> list[int]:
 
 
 def rising_floors(times: Array, values: Array, least: float) -> Iterator[Floor]:
-    """Views of the floor, from fine to coarse, in which it rises by more than chance."""
+    """Yield views of the floor, from fine to coarse, that rise by `least` and beyond chance."""
     if np.ptp(values) < least:
         return
     for bins in BINS:
@@ -147,12 +164,12 @@ def rising_floors(times: Array, values: Array, least: float) -> Iterator[Floor]:
         if floor.growth < least:
             continue
         # A few minima of a curve that swings can line up by chance.
-        is_telling = len(raw.times) > BINS[2] or deepest_fall(values) <= MINOR_SHARE * raw.growth
-        if floor.is_steady or (floor.is_monotonic and is_telling and bins > BINS[2]):
+        is_convincing = len(raw.times) > BINS[2] or deepest_fall(values) <= MINOR_SHARE * raw.growth
+        if floor.is_steady or (floor.is_monotonic and is_convincing and bins > BINS[2]):
             yield floor
     # On a slope, a cycle need not fall at all: it shows once the slope is taken off.
     slope = np.polyfit(times - times[0], values, 1)[0]
-    if slope > 0 and len(corners := _troughs(values - slope * times)) >= LEAST_STEPS:
+    if slope > 0 and len(corners := _cycle_bottoms(values - slope * times)) >= LEAST_STEPS:
         floor = Floor(times[corners], values[corners])
         if floor.growth >= least and floor.is_steady:
             yield floor

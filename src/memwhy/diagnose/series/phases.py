@@ -1,17 +1,21 @@
-"""Stretches of a curve that say nothing of its growth: a shutdown, or a time with no work."""
+"""Handles the parts of a curve that say nothing about growth: a shutdown, or idle time."""
 
 import numpy as np
 
 from memwhy.diagnose.series.floor import MINOR_SHARE, lasting
 from memwhy.model.series import Series
 
+# The fewest points that a trend is looked for in, and the fewest that `evenly` gives.
 LEAST_POINTS, EVEN_POINTS = 6, 32
 # Giving everything back at the end may take this share of a life.
 TEARDOWN_SHARE = 0.2
 
 
 def _level_until(series: Series, top: int) -> int:
-    """The last reading at about that top. Which one of a level stretch is highest is chance."""
+    """Return the index of the last reading that is about as high as the one at `top`.
+
+    Which reading of a plateau is the highest is chance.
+    """
     times, values = series.start_s, series.low
     earlier = np.interp(times[top] - TEARDOWN_SHARE * (times[-1] - times[0]), times, values)
     margin = MINOR_SHARE * max(0, values[top] - max(earlier, values[-1]))
@@ -19,7 +23,7 @@ def _level_until(series: Series, top: int) -> int:
 
 
 def working_life(series: Series) -> Series:
-    """The series without the fall at its very end."""
+    """Return the series without its final fall, in which a process frees everything and exits."""
     if len(series) < LEAST_POINTS:
         return series
     times, values = series.start_s, series.low
@@ -39,18 +43,18 @@ def working_life(series: Series) -> Series:
 
 
 def evenly(series: Series) -> Series:
-    """For a quantity that is read seldom, and changes smoothly between its readings."""
+    """Resample a series at even times, for a quantity that is seldom read and changes smoothly."""
     times_s = np.linspace(series.start_s[0], series.start_s[-1], max(EVEN_POINTS, len(series)))
     return Series.of_points(times_s, np.interp(times_s, series.start_s, series.low))
 
 
 def last_rise_s(series: Series, least: float) -> float:
-    """When the floor came within `least` of where it ends."""
+    """Return when the floor came within `least` of its final level."""
     floor = lasting(series.low)
     return float(series.start_s[np.argmax(floor >= floor[-1] - least)])
 
 
 def usual_pace(count: Series, first_s: float, last_s: float) -> float:
-    """How fast a running count rose for most of that time. A burst or two do not show in it."""
+    """Return the median rate of a running count between two times, which ignores a burst or two."""
     cuts_s = np.linspace(first_s, last_s, LEAST_POINTS)
     return float(np.median(np.diff(np.interp(cuts_s, count.start_s, count.low)) / np.diff(cuts_s)))

@@ -1,4 +1,4 @@
-"""How fast a curve grows, since when, and how surely."""
+"""`Rate`: how fast a curve grows, since when, and how surely."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -14,22 +14,23 @@ class Shape(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Rate:
-    """Growth that goes on to the end of the evidence. Units are those of the series."""
+    """Growth that goes on to the end of the evidence, in the series' own units a second."""
 
     shape: Shape
-    mid: float
+    mid: float  # the best estimate of the rate
     error: float  # half the width of the 95% interval
     start_s: float  # the rate is taken from here on
     end_s: float
     onset_s: float  # since when it has gone on at about this pace
-    late_share: float = 1  # of `mid`, that is left in the second half of growth that slows
-    spacing_s: float = 0  # how long one must watch to see the floor
+    late_share: float = 1  # if the growth slows, its rate in the second half over `mid`
+    spacing_s: float = 0  # the window over which a minimum shows the floor
     steps: int | None = None  # set if it came in separate steps
-    still_to_come: float | None = None  # set if it slows so fast that it has a ceiling
+    still_to_come: float | None = None  # the growth that remains, if it slows towards a ceiling
     idle_s: float = 0  # how long there has been no work since `end_s`
 
     @classmethod
     def uneven(cls, growth: float, start_s: float, end_s: float) -> "Rate":
+        """Return the rate for growth with no steady pace, whose error is as large as itself."""
         mid = growth / (end_s - start_s)
         return cls(
             shape=Shape.UNEVEN, mid=mid, error=mid, start_s=start_s, end_s=end_s, onset_s=start_s
@@ -45,7 +46,7 @@ class Rate:
 
     @property
     def pace(self) -> float:
-        """The rate to look ahead with."""
+        """The rate to extrapolate with, which is the recent one if the growth slows."""
         return self.mid * self.late_share
 
     @property
@@ -58,6 +59,7 @@ class Rate:
 
     @property
     def growth(self) -> float:
+        """The gain from `start_s` to `end_s`."""
         return self.mid * (self.end_s - self.start_s)
 
     @property
@@ -66,10 +68,15 @@ class Rate:
 
     @property
     def total_growth(self) -> float:
+        """The gain since `onset_s`."""
         return self.mid * self.lasted_s
 
     def without_slight_slowing(self) -> "Rate":
-        """For growth that only a whole copy or heap bounds, which still counts at half its pace."""
+        """Treat slowing growth as steady if it has kept over half its pace.
+
+        This is for copy-on-write and for fragmentation. Both slow as they go on, but their only
+        bound is a copy of the whole parent, or the whole heap.
+        """
         is_slight = self.is_slowing and is_majority(self.late_share, 1)
         return replace(self, shape=Shape.STEADY, late_share=1) if is_slight else self
 

@@ -1,4 +1,4 @@
-"""A leak whose process is restarted again and again looks like a cycle, and is none."""
+"""Recognises a leak whose process keeps being restarted, which looks like a harmless cycle."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,9 +8,16 @@ import numpy as np
 from memwhy.diagnose.series.floor import BINS, LEAST_STEPS, MINOR_SHARE, bin_minima
 from memwhy.model.series import Series
 
+# The next climb starts this many points after the top, since a drop may be spread over two.
+DROP_POINTS = 3
+# The last, unfinished tooth must climb too, once it has this share of the longest one's points.
+MIN_LAST_SHARE = 0.25
+
 
 @dataclass(frozen=True)
 class Restarts:
+    """A sawtooth of `count` drops. It climbs from `low` to `high` at `rate`, from `first_s` on."""
+
     count: int
     low: float
     high: float
@@ -19,13 +26,13 @@ class Restarts:
 
 
 def _climbs(part: Series, height: float) -> bool:
-    """Whether it rises all along, with no rest at the bottom or the top."""
+    """Whether one tooth rises all along, with no plateau at the bottom or the top."""
     floor = bin_minima(part.start_s, part.low, BINS[0])
     return floor.growth > MINOR_SHARE * height and floor.gains(3).min() > MINOR_SHARE * floor.growth
 
 
 def find_restarts(series: Series) -> Restarts | None:
-    """Steady climbs that each add half to the level or more, and that a sudden drop cuts short."""
+    """Find steady climbs that each add half to the level or more, and end in a sudden drop."""
     times, values = series.start_s, series.low
     if len(series) <= LEAST_STEPS**2:
         return None
@@ -35,12 +42,12 @@ def find_restarts(series: Series) -> Restarts | None:
     drops = np.flatnonzero(np.diff(is_drop, prepend=False) & is_drop)
     if not len(drops) or height < bottom / 2:
         return None
-    edges = itertools.pairwise([-3, *drops, len(series) - 1])
-    *teeth, last = (series.between(times[min(a + 3, b)], times[b]) for a, b in edges)
+    edges = itertools.pairwise([-DROP_POINTS, *drops, len(series) - 1])
+    *teeth, last = (series.between(times[min(a + DROP_POINTS, b)], times[b]) for a, b in edges)
     climbs = [each for each in teeth if len(each) > LEAST_STEPS and _climbs(each, height)]
     if len(climbs) <= len(teeth) / 2:
         return None
-    is_too_short = len(last) <= max(LEAST_STEPS, max(map(len, climbs)) / 4)
+    is_too_short = len(last) <= max(LEAST_STEPS, MIN_LAST_SHARE * max(map(len, climbs)))
     if not (is_too_short or _climbs(last, height)):
         return None
     rate = float(np.median([np.ptp(each.low) / np.ptp(each.start_s) for each in climbs]))

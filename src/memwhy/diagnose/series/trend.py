@@ -1,7 +1,7 @@
-"""How does a curve end: level, growing, slowing, or too unevenly to say?
+"""Classifies how a curve ends: level, growing steadily, slowing, or too uneven to say.
 
 Every rule is in fractions of the curve's own length and growth, so neither the unit of time nor a
-constant offset changes the answer.
+constant offset changes the answer. The rules look at the curve's floor: see `floor`.
 """
 
 import numpy as np
@@ -25,34 +25,52 @@ SLOWING_RATIO = 0.75
 # Growth with no bound, even a logarithm's, keeps more than this share from one third to the next.
 FILLING_RATIO = 0.5
 # Longer curves are thinned to this many minima, which keeps the floor and bounds the work.
-MOST_POINTS = 4000
+MAX_POINTS = 4000
+# A bin counts as rising from this share of the mean rise on. Below it, the floor is pausing.
+RISING_SHARE = 0.25
+# More than half, by a margin that noise does not give.
+CLEAR_MAJORITY = 1 / 2 + MINOR_SHARE
+# A change of pace is a knee, and not noise, once it amounts to this share of the growth.
+KNEE_SHARE = 0.25
+# An earlier rise is a precedent if this share of the growth was held for this share of its time.
+PRECEDENT_SIZE_SHARE, PRECEDENT_LENGTH_SHARE = 1 / 3, 0.25
+# This keeps the logarithm finite when the growth has stopped altogether.
+MIN_PACE_RATIO = 1e-3
 
 
 def _to_the_end(floor: Floor, end_s: float) -> Floor | None:
-    """The floor, if it rises throughout and to the end. Steps are reduced to their corners."""
+    """Return the floor if it rises throughout and up to `end_s`, and otherwise None.
+
+    A floor that rises in separate steps is reduced to their corners.
+    """
     rises = np.diff(floor.values)
-    is_rising = rises > rises.mean() / 4
+    is_rising = rises > RISING_SHARE * rises.mean()
     edges = np.flatnonzero(np.diff(is_rising, prepend=False, append=False))
     starts, ends = floor.times[edges[::2]], floor.times[edges[1::2]]
-    # It has stopped once it is overdue by twice its longest pause. Each end is known to a bin.
+    # Growth has stopped once it is overdue by twice its longest pause. Each end is known only to
+    # within a bin.
     longest_pause_s = float((starts[1:] - ends[:-1]).max(initial=0))
     allowed_s = 2 * longest_pause_s + max(2 * floor.length / len(rises), MINOR_SHARE * floor.length)
     if end_s - ends[-1] > allowed_s or starts[0] - floor.times[0] > allowed_s:
         return None
-    if is_rising.mean() > 1 / 2 + MINOR_SHARE:
+    if is_rising.mean() > CLEAR_MAJORITY:
         return floor
     sizes = floor.values[edges[1::2]] - floor.values[edges[::2]]
-    if len(sizes) < LEAST_STEPS or sizes.max() > (1 / 2 + MINOR_SHARE) * floor.growth:
+    if len(sizes) < LEAST_STEPS or sizes.max() > CLEAR_MAJORITY * floor.growth:
         return None
     return Floor(ends, floor.values[edges[1::2]], steps=len(sizes))
 
 
 def _onset_s(life: Series, start_s: float, rate: float) -> float:
-    """Going back, the knee before which the floor rose at under half or over twice this pace."""
+    """Return when the growth began.
+
+    Going back in time, that is the knee before which the floor rose at under half or over twice
+    `rate`.
+    """
     end_s = life.start_s[-1]
     is_early = life.start_s <= (start_s + end_s) / 2
     times, floor = life.start_s[is_early][::-1], lasting(life.low)[is_early][::-1]
-    slack = rate * (end_s - start_s) / 4
+    slack = KNEE_SHARE * rate * (end_s - start_s)
     for sign, pace in ((-1, 2 * rate), (1, rate / 2)):
         behind = sign * (floor - pace * times)
         has_left = behind - np.minimum.accumulate(behind) > slack
@@ -62,7 +80,7 @@ def _onset_s(life: Series, start_s: float, rate: float) -> float:
 
 
 def _still_to_come(floor: Floor) -> float | None:
-    """The rest of a geometric series, if the gains fall fast enough to be one."""
+    """Return the growth that remains if the gains shrink like a geometric series, or else None."""
     _, middle, last = map(float, floor.gains(3))
     if not floor.steps and 0 < last <= FILLING_RATIO * middle:
         return last**2 / (middle - last)
@@ -71,6 +89,7 @@ def _still_to_come(floor: Floor) -> float | None:
 
 
 def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Rate:
+    """Build the `Rate` for a rising floor. Steady growth is measured from its onset if later."""
     onset_s = _onset_s(life, start_s, floor.growth / floor.length)
     is_later = floor.times >= onset_s
     is_knee = shape is Shape.STEADY and onset_s > start_s and is_later.sum() > LEAST_STEPS
@@ -97,21 +116,29 @@ def _has_precedent(life: Series, start_s: float, growth: float) -> bool:
     earlier = life.between(life.start_s[0], (start_s + end_s) / 2)
     if len(earlier) < LEAST_POINTS or not np.ptp(earlier.start_s):
         return False
-    bins = int(np.ptp(earlier.start_s) / ((end_s - start_s) / 4)) + 1
+    bins = int(np.ptp(earlier.start_s) / (PRECEDENT_LENGTH_SHARE * (end_s - start_s))) + 1
     held = bin_minima(earlier.start_s, earlier.low, bins).values
     risen = held - np.minimum.accumulate(held)
     is_as_high = earlier.peak > life.low[-1] - growth / 2
-    return bool(is_as_high and np.minimum(risen, held - lasting(held)).max() > growth / 3)
+    return bool(
+        is_as_high and np.minimum(risen, held - lasting(held)).max() > PRECEDENT_SIZE_SHARE * growth
+    )
 
 
 def _last(life: Series, share: float) -> Series:
+    """Return the last `share` of a series' time."""
     end_s = life.start_s[-1]
     return life.between(end_s - share * (end_s - life.start_s[0]), end_s)
 
 
-def _paced(life: Series, least: float, windows: tuple[float, ...] = WINDOWS) -> Rate | None:
+def _paced_growth(life: Series, least: float, windows: tuple[float, ...] = WINDOWS) -> Rate | None:
+    """Return steady growth from the longest window that shows any, or else slowing growth.
+
+    Once a long window has shown the pace to decay, a shorter one counts as steady only if it beats
+    that decay.
+    """
     slowing: Rate | None = None
-    decay = 0.0  # of the pace, per whole life, as a longer window showed it
+    decay = 0.0  # the pace's exponential decay over the whole life, from a longer window
     for window in windows:
         part = _last(life, window)
         if len(part) < LEAST_POINTS - 1:
@@ -141,19 +168,23 @@ def _paced(life: Series, least: float, windows: tuple[float, ...] = WINDOWS) -> 
             slowing = slowing or (None if decay else trend)
         if is_slowing and not decay:
             slowing = slowing or _trend(life, rising, Shape.SLOWING, start_s)
-            decay = -float(np.log(max(second / first, 1e-3))) / window
+            decay = -float(np.log(max(second / first, MIN_PACE_RATIO))) / window
     return slowing
 
 
-def _unsettled(life: Series, least: float, known: Rate | None) -> Rate | None:
-    """It keeps reaching new heights and staying there, or has only just reached one, at over
-    twice the pace that is known already."""
+def _uneven_growth(life: Series, least: float, known: Rate | None) -> Rate | None:
+    """Return uneven growth if the curve keeps reaching new heights, or has only just reached one.
+
+    Growth throughout a window counts only if it ends at over twice the pace that is `known`
+    already.
+    """
     times, values, floor = life.start_s, life.low, lasting(life.low)
     for window in WINDOWS:
         cuts_s = times[-1] - window * (times[-1] - times[0]) * np.linspace(1, 0, LEAST_STEPS + 1)
         cuts = np.searchsorted(times, cuts_s, "right") - 1
-        # The last few readings have had no time to be given back.
-        cuts[-1] -= (cuts[-1] - cuts[-2]) // 4 * (window != WINDOWS[-1])
+        # The last quarter of the last part has had no time to be given back, so it is left out.
+        if window != WINDOWS[-1]:
+            cuts[-1] -= (cuts[-1] - cuts[-2]) // 4
         gains = np.diff(floor[cuts])
         new = float(values[-1] - values[: cuts[0] + 1].max())
         is_throughout = gains.min() > MINOR_SHARE * gains.sum()
@@ -170,28 +201,31 @@ def _unsettled(life: Series, least: float, known: Rate | None) -> Rate | None:
 
 
 def _thinned(life: Series) -> Series:
-    if len(life) <= 2 * MOST_POINTS:
+    """Reduce a long series to the minima of even bins, and its last point."""
+    if len(life) <= 2 * MAX_POINTS:
         return life
-    floor = bin_minima(life.start_s[:-1], life.low[:-1], MOST_POINTS)
+    floor = bin_minima(life.start_s[:-1], life.low[:-1], MAX_POINTS)
     return Series.of_points(
         np.append(floor.times, life.start_s[-1]), np.append(floor.values, life.low[-1])
     )
 
 
 def find_trend(series: Series, least: float) -> Rate | None:
-    """Growth of at least `least` that has not stopped. None if the curve ends level, or in a
-    cycle that it has been through before."""
+    """Return growth of at least `least` that has not stopped.
+
+    Returns None if the curve ends level, or in a cycle that it has been through before.
+    """
     life = _thinned(working_life(series))
     if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
-    paced = _paced(life, least)
-    unsettled = _unsettled(life, least, paced)
+    paced = _paced_growth(life, least)
+    uneven = _uneven_growth(life, least, paced)
     # A slow cycle or a few steps may take the whole curve to show that they repeat.
-    if unsettled and not paced and (whole := _paced(life, least, (1,))) and whole.is_steady:
+    if uneven and not paced and (whole := _paced_growth(life, least, (1,))) and whole.is_steady:
         return whole
-    if not (paced and unsettled):
-        return paced or unsettled
-    # A steady pace gives way only to a rise that dwarfs it, and a ceiling to any.
+    if not (paced and uneven):
+        return paced or uneven
+    # Uneven growth overrides a steady pace only if it dwarfs it, but always overrides a ceiling.
     weight = MINOR_SHARE if paced.is_steady else 1
-    is_outdone = paced.total_growth < weight * unsettled.total_growth
-    return unsettled if is_outdone or paced.still_to_come is not None else paced
+    is_outdone = paced.total_growth < weight * uneven.total_growth
+    return uneven if is_outdone or paced.still_to_come is not None else paced
