@@ -52,12 +52,12 @@ def without_overlaps(start_ms: Array, end_ms: Array) -> Indexes:
     is_span = (start_ms < end_ms) & ~(has_start & has_end)
     # Of rows with one start, the last in this order wins. A tail begins with the part of a span
     # that came before it, which is better than the whole span: that would hide the tail's readings.
-    order: Indexes = np.lexsort((end_ms, ~has_end, start_ms))
+    order = np.lexsort((end_ms, ~has_end, start_ms))
     order = order[(is_reading | is_span)[order]]
     order = order[np.diff(start_ms[order], append=np.inf) > 0]
     starts_ms, ends_ms = start_ms[order], end_ms[order]
     if (starts_ms[1:] > ends_ms[:-1]).all():
-        return order
+        return np.asarray(order)
     kept, covered_ms = [], -np.inf
     for index, first_ms, last_ms in zip(
         order.tolist(), starts_ms.tolist(), ends_ms.tolist(), strict=True
