@@ -58,7 +58,7 @@ def _by_step(life: Series, steps: Series, noise: float) -> Rate | None:
 
     Steps that take ever longer, or come in bursts, would hide a leak from a test against the clock.
     """
-    counts = steps.low[np.searchsorted(steps.start_s, life.end_s + LOOK_S, "right") - 1]
+    counts = steps.low[steps.indexes_at(life.end_s + LOOK_S)]
     counts, first = np.unique(np.maximum.accumulate(counts), return_index=True)
     if not (rate := _steady(Series.of_points(counts, life.low[first]), noise)):
         return None
