@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from memwhy.model.series import Array, Readings, Shares
@@ -160,7 +161,7 @@ class ReadingRows(_GaugeRows[Row]):
         indexes = indexes[(lengths[indexes] == len(names)).all(axis=1)]
         if not len(indexes):
             return kind()
-        low, high = values[offsets[indexes].T[:, :, None] + np.arange(len(names))]
+        low, high = sliding_window_view(values, len(names))[offsets[indexes].T]
         return kind(tuple(names), *self._times_s(indexes, offset_s), low, high)
 
 
