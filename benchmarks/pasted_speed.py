@@ -24,6 +24,7 @@ from memwhy.render.terminal import plain_text
 START = datetime(2026, 3, 16)
 MIB = 1 << 20
 PODS = 40
+PS_HEADER = "USER PID %CPU %MEM VSZ RSS TTY STAT START TIME COMMAND"
 
 
 def size(second: int) -> int:
@@ -40,6 +41,35 @@ def formatted(size_bytes: int) -> str:
     return f"{mib:.3g} MiB" if mib < 1000 else f"{mib / 1024:.3g} GiB"
 
 
+def ps_frame(second: int) -> str:
+    """Return one turn of a loop over `date; ps aux`."""
+    rows = (
+        f"app {900 + n:7} {random.uniform(0, 99):4.1f}  2.5 9000000 {size(second) >> 10} ?   Sl   "
+        f"09:00 {second // 60}:{second % 60:02} /opt/bin/program{n} --port {8000 + n}"
+        for n in range(PODS)
+    )
+    return "\n".join([f"{when(second):%a %b %d %T UTC %Y}", PS_HEADER, *rows])
+
+
+def top_frame(second: int) -> str:
+    """Return one screen of `top -b`."""
+    summary = (
+        f"top - {when(second):%T} up 3 days,  1 user,  load average: 0.52, 0.58, 0.59\n"
+        f"Tasks: {PODS} total,   1 running, {PODS - 1} sleeping,   0 stopped,   0 zombie\n"
+        "%Cpu(s):  5.9 us,  2.0 sy,  0.0 ni, 92.2 id,  0.0 wa,  0.0 hi,  0.0 si,  0.0 st\n"
+        "MiB Mem :  64000.0 total,  40000.0 free,  20000.0 used,   4000.0 buff/cache\n"
+        "MiB Swap:      0.0 total,      0.0 free,      0.0 used.  43000.0 avail Mem\n\n"
+        "    PID USER      PR  NI    VIRT    RES    SHR S  %CPU  %MEM     TIME+ COMMAND"
+    )
+    rows = (
+        f"{900 + n:7} app       20   0 {9000000 + n} {size(second) >> 10}  12000 S "
+        f"{random.uniform(0, 99):5.1f}   2.5 {second // 60:3}:{second % 60:02}.00 program{n}"
+        for n in range(PODS)
+    )
+    return "\n".join([summary, *rows, ""])
+
+
+# Each layout has a header, and a function that gives the text of one sample.
 LAYOUTS: dict[str, tuple[str, Callable[[int], str]]] = {
     "seconds": ("seconds,cpu,rss_bytes", lambda i: f"{i},{random.random():.3f},{size(i)}"),
     "dates": ("time,rss_bytes", lambda i: f"{when(i)},{size(i)}"),
@@ -59,10 +89,13 @@ LAYOUTS: dict[str, tuple[str, Callable[[int], str]]] = {
             f"900M->{size(0) // MIB}M(2048M) 3.120ms"
         ),
     ),
+    "ps-loop": ("", ps_frame),
+    "top-loop": ("", top_frame),
 }
 
 
 def series(layout: str, size_bytes: float) -> bytes:
+    """Return a file of about `size_bytes` in one of the `LAYOUTS`."""
     header, row = LAYOUTS[layout]
     lines, total = [header], 0
     while total < size_bytes:
@@ -82,7 +115,7 @@ def listing(programs: int) -> bytes:
         f"me {n + 9} 0.0 0.1 90000 {4000 + n} ? S 09:00 0:01 /opt/bin/program{n} --port {n}"
         for n in range(programs)
     )
-    return "\n".join(["USER PID %CPU %MEM VSZ RSS TTY STAT START TIME COMMAND", *rows]).encode()
+    return "\n".join([PS_HEADER, *rows]).encode()
 
 
 def parse(data: bytes) -> None:
