@@ -1,6 +1,6 @@
-"""Reads the output of other tools, as people paste it, into the same model as a recording. A new
-reader is one file in a room here, with a function under `@reader`. It may import runtimes and
-model."""
+"""Reads the output of other tools, as people paste it, into the same model as a recording. To add a
+reader, put a function under `@reader` in a file in `deaths/`, `series/` or `snapshots/`. This
+package may import `masking`, `runtimes` and `model`."""
 
 from memwhy.pasted.reader import MAX_BYTES, read_pasted
 

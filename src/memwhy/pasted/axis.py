@@ -1,4 +1,4 @@
-"""Puts every track on one line of time or of steps, as the model's readings."""
+"""Puts all tracks on one x-axis, of seconds or of steps, and converts them to `Readings`."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -6,67 +6,67 @@ from typing import TypeVar
 import numpy as np
 
 from memwhy.model.series import Array, Readings
-from memwhy.pasted.evidence import Track
-from memwhy.pasted.moments import Calendar
-from memwhy.pasted.sizes import MOST_BYTES
+from memwhy.pasted.parsed import Track
+from memwhy.pasted.sizes import HUGE_BYTES
+from memwhy.pasted.timestamps import Calendar
 
 G = TypeVar("G", bound=Readings)
-# A longer series is kept as this many spans, each with its least and its greatest size.
-MOST_POINTS = 16_384
+# A longer series is reduced to this many buckets, each with its minimum and its maximum.
+MAX_POINTS = 16_384
 
 
-def _is_near(places: Array, place: float) -> bool:
-    """A date and the seconds since a start, or a date with no year, are not one clock."""
-    return bool(abs(places.min() - place) < 3e8)
+def _same_clock(coords: Array, place: float) -> bool:
+    """True if both use one clock: an uptime, a date and a yearless date are decades apart."""
+    return bool(abs(coords.min() - place) < 3e8)
 
 
 class Axis:
-    """The longest track says whether places are seconds or steps."""
+    """Each track's x-coordinates. The longest track decides whether they are seconds or steps."""
 
     def __init__(self, tracks: list[Track], calendar: Calendar) -> None:
         stamps_s = calendar.stamps_s([stamp for track in tracks for stamp in track.stamps])
         own_s = np.split(stamps_s, np.cumsum([len(track.stamps) for track in tracks], dtype=int))
         # NaN where a sample has neither a time nor a step.
-        self.places = {
-            track: np.concatenate([stamped_s, *(places for places, _ in track.runs)])
+        self.coords = {
+            track: np.concatenate([stamped_s, *(coords for coords, _ in track.series)])
             for track, stamped_s in zip(tracks, own_s, strict=False)
         }
         longest = max(tracks, key=lambda track: track.length, default=Track())
-        places = self.places.get(longest, stamps_s)
-        known = places[~np.isnan(places)]
-        # One time for several samples was the time of only the first.
-        is_lumped = not longest.runs and len(np.unique(known)) <= len(places) / 2
-        self._is_counted = len(known) <= len(places) / 2 or (is_lumped and len(places) > 1)
-        self.in_steps = len(places) > 1 and (longest.in_steps or self._is_counted)
+        coords = self.coords.get(longest, stamps_s)
+        known = coords[~np.isnan(coords)]
+        # If most samples share their timestamp with others, it dates only the first: count steps.
+        is_lumped = not longest.series and len(np.unique(known)) <= len(coords) / 2
+        self._uses_index = len(known) <= len(coords) / 2 or (is_lumped and len(coords) > 1)
+        self.in_steps = len(coords) > 1 and (longest.in_steps or self._uses_index)
         self.first = self._length = 0.0
-        if not self._is_counted:
+        if not self._uses_index:
             # Series that follow one another, such as pods that were replaced, share the clock.
-            series = [x for x in self.places.values() if len(x) > 1 and _is_near(x, known.max())]
+            series = [x for x in self.coords.values() if len(x) > 1 and _same_clock(x, known.max())]
             every = np.concatenate([known, *(series if np.ptp(known) else ())])
             self.first, self._length = float(every.min()), float(np.ptp(every))
 
     def readings(self, kind: type[G], track: Track, names: Iterable[str]) -> G:
-        names, places = tuple(names), self.places[track]
+        names, coords = tuple(names), self.coords[track]
         if not names or not track.length:
             return kind()
         values = np.array([[s.get(name, 0) for name in names] for s in track.samples], float)
-        if len(track.samples) == 1 and not track.runs:
-            # A table from another moment than the series still belongs with it.
-            place = np.nan_to_num(places - self.first).clip(0, self._length)
+        if len(track.samples) == 1 and not track.series:
+            # A single snapshot from outside the series' time span is moved to the nearest end.
+            place = np.nan_to_num(coords - self.first).clip(0, self._length)
             return kind(names, place, place, values, values)
-        runs = [np.transpose([r.get(x, np.zeros(len(at))) for x in names]) for at, r in track.runs]
-        values = np.concatenate([values.reshape(-1, len(names)), *runs]).clip(0, MOST_BYTES)
-        is_placed = ~np.isnan(places)
-        if self._is_counted or is_placed.sum() <= len(places) / 2:
-            places = np.arange(len(places), dtype=float)
+        runs = [np.transpose([r.get(x, np.zeros(len(t))) for x in names]) for t, r in track.series]
+        values = np.concatenate([values.reshape(-1, len(names)), *runs]).clip(0, HUGE_BYTES)
+        is_placed = ~np.isnan(coords)
+        if self._uses_index or is_placed.sum() <= len(coords) / 2:
+            coords = np.arange(len(coords), dtype=float)
         else:
-            values, places = values[is_placed], places[is_placed]
-            places -= self.first if _is_near(places, self.first) else places.min()
-            places = places.clip(0, self._length if len(places) == 1 else None)
-        order = np.argsort(places, kind="stable")
-        values, places = values[order], places[order]
-        starts = np.flatnonzero(np.diff(places, prepend=-1))
-        starts = starts[:: -(-len(starts) // MOST_POINTS)]
-        ends = np.append(starts[1:], len(places)) - 1
+            values, coords = values[is_placed], coords[is_placed]
+            coords -= self.first if _same_clock(coords, self.first) else coords.min()
+            coords = coords.clip(0, self._length if len(coords) == 1 else None)
+        order = np.argsort(coords, kind="stable")
+        values, coords = values[order], coords[order]
+        starts = np.flatnonzero(np.diff(coords, prepend=-1))
+        starts = starts[:: -(-len(starts) // MAX_POINTS)]
+        ends = np.append(starts[1:], len(coords)) - 1
         low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-        return kind(names, places[starts], places[ends], low, high)
+        return kind(names, coords[starts], coords[ends], low, high)

@@ -1,4 +1,4 @@
-"""A file's lines, without what a terminal, a chat or an editor added to them."""
+"""A file's lines, stripped of terminal, chat and editor markup, and the readers' view of them."""
 
 import re
 import unicodedata
@@ -10,14 +10,14 @@ from textwrap import shorten
 import ftfy
 
 from memwhy.masking.secrets import mask_and_cut
-from memwhy.pasted.moments import Stamp, clock_in, split_stamp
-from memwhy.pasted.unclear import Unclear
+from memwhy.pasted.errors import ReadError
+from memwhy.pasted.timestamps import Stamp, clock_in, split_stamp
 
-FENCE = "\f"  # what is left of a code fence: a blank line that can be told from the others
+FENCE = "\f"  # replaces a code fence: a blank line that can be told from the others
 _QUOTE = re.compile(r"^(?:(?: {0,8}>)+ ?)?", re.MULTILINE)
 # French writes Mo for MB.
 _OCTETS = re.compile(r"([\d(\[_]|\d |\ben )([kKMG]i?)o\b(?![ -]?routine| \d{1,2}\.\D)")
-# Each has strings, one of which must be there for it to match. They are far quicker to look for.
+# (substrings, pattern, replacement). The pattern runs only if a quick search finds a substring.
 _DECORATIONS = (
     ("\x1b", re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)"), ""),
     ("\0\u200b\ufeff", re.compile("[\0\u200b\ufeff]"), ""),
@@ -29,27 +29,27 @@ _DECORATIONS = (
     (("ko", "Ko", "Mo", "Go", "Kio", "Mio", "Gio"), _OCTETS, r"\1\2B"),
 )
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-# A command line can be longer than this, but its start says all that is used.
+# A command line can be longer than this, but only its start is used.
 MAX_LINE_CHARS = 4096
-# What is typed or said about a table stands at most this many lines above it.
+# The command that printed a table is looked for in this many unconsumed lines above it.
 PROSE_LINES = 3
 MAX_LABEL_CHARS = 80
 
 
-def squeezed(line: str) -> str:
+def squeeze(line: str) -> str:
     return " ".join(line[:MAX_LINE_CHARS].split())
 
 
 def label_of(line: str) -> str:
-    """A heading, or the last sentence of a paragraph, masked."""
-    line = re.sub(r"</?\w+>|[`*\x00-\x1f\x7f-\x9f]", "", squeezed(line)).strip("#-=_:., ")
+    """Return a short, masked label from a heading, or from the last sentence of a paragraph."""
+    line = re.sub(r"</?\w+>|[`*\x00-\x1f\x7f-\x9f]", "", squeeze(line)).strip("#-=_:., ")
     sentence = re.split(r"(?<=[.?!]) (?=[A-Z]\S* \S+ \S)", line)[-1]
     return shorten(mask_and_cut(sentence, 2 * MAX_LABEL_CHARS), MAX_LABEL_CHARS, placeholder="...")
 
 
 class Text:
-    """A line's shape is that line with each digit a 0. A long file has few shapes, so whatever
-    depends only on the shape is worked out once."""
+    """A file's lines, with a flag in `unread` for each that no reader has consumed. A line's shape
+    has 0 for every digit. A long file has few shapes, so results are cached by shape."""
 
     def __init__(self, name: str, data: bytes) -> None:
         text = unicodedata.normalize("NFKC", ftfy.guess_bytes(data)[0])
@@ -64,14 +64,14 @@ class Text:
         self.lines = text.split("\n")
         self.shapes = text.encode(errors="replace").translate(_ZEROS).decode().split("\n")
         self.unread = bytearray(map(bool, map(str.strip, self.lines)))
-        self.prose: set[int] = set()  # the lines of it, once the text is cut
-        self.host_bytes: float | None = None  # as the last %MEM of `ps` implies
+        self.prose: set[int] = set()  # indexes of prose lines, set when the text is split
+        self.host_bytes: float | None = None  # the host's RAM, from the last `ps` or `free`
 
     @cached_property
     def clocks(self) -> list[Stamp]:
-        """The lines that give the time of what follows them."""
-        lines = self.where({shape for shape in {*self.shapes} if clock_in(squeezed(shape))})
-        return [(self.name, at, clock_in(squeezed(self.lines[at]))) for at in lines]
+        """The lines from `date`, `watch` or `top`, which give the time of what follows them."""
+        lines = self.where({shape for shape in {*self.shapes} if clock_in(squeeze(shape))})
+        return [(self.name, at, clock_in(squeeze(self.lines[at]))) for at in lines]
 
     def where(self, shapes: set[str]) -> list[int]:
         return [at for at, shape in enumerate(self.shapes) if shape in shapes] if shapes else []
@@ -85,43 +85,43 @@ class Text:
 
 
 class Line:
-    """`whole` has single spaces, and `rest` lacks the time that a loop may put in front."""
+    """One line. `whole` has single spaces, and `rest` also lacks the leading timestamp, `stamp`."""
 
     def __init__(self, text: Text, at: int) -> None:
         self.text, self.at, self.number, self.raw = text, at, at + 1, text.lines[at]
-        self.whole = squeezed(self.raw)
+        self.whole = squeeze(self.raw)
         self.stamp, self.rest = split_stamp(self.whole)
 
     def take(self, since: int | None = None) -> None:
-        """With `since`, also the lines from there on, unless a blank one is among them."""
+        """Consume this line, and those from index `since` on if none of them is blank."""
         self.text.unread[self.at] = False
         if since is not None and all(map(str.strip, self.text.lines[since : self.at])):
             self.text.take(range(since, self.at))
 
-    def unclear(self, message: str) -> Unclear:
-        return Unclear(message, self.number)
+    def error(self, message: str) -> ReadError:
+        return ReadError(message, self.number)
 
     def ahead(self, count: int) -> list[str]:
-        """This line and those after it."""
+        """Return up to `count` raw lines, starting with this one."""
         return self.text.lines[self.at : self.at + count]
 
     @property
     def when(self) -> Stamp | None:
-        """Its own time, or else the last that the text gave."""
+        """The line's own timestamp, or else the last one above it."""
         return (self.text.name, self.at, self.stamp) if self.stamp else self.text.time_at(self.at)
 
-    def typed(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        """A command on one of the last lines that were no table's, such as `$ free -m`."""
+    def above(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Search the last unconsumed lines above for a typed command, such as `$ free -m`."""
         at = self.at
         for _ in range(PROSE_LINES):
             at = self.text.unread.rfind(True, 0, max(0, at))
-            if found := at >= 0 and pattern.search(squeezed(self.text.lines[at])):
+            if found := at >= 0 and pattern.search(squeeze(self.text.lines[at])):
                 return found
         return None
 
 
 class Block:
-    """Lines that are read together. `header` is a line above them that they lack."""
+    """A range of lines that are parsed together. `header` indexes a table header above them."""
 
     def __init__(self, text: Text, span: range, header: int | None = None) -> None:
         self.text, self.span, self.header = text, span, header
@@ -130,12 +130,12 @@ class Block:
         self._digest = " ".join(self._digest.lower().split())
 
     def has(self, *cues: str) -> bool:
-        """Cues are in lower case, with single spaces, and with 0 for any digit."""
+        """True if any cue occurs. Write cues in lower case, with single spaces and 0 for digits."""
         return any(cue in self._digest for cue in cues)
 
     def __iter__(self) -> Iterator[Line]:
-        """The lines that nobody has taken. Once the reader has passed over a line, others of that
-        shape are not offered until it takes one, so a long file of another tool costs little."""
+        """Yield the unconsumed lines. Once the reader skips a line, others of that shape are left
+        out until it consumes one, so another tool's long output costs little."""
         text, at, passed = self.text, self.span.start - 1, set[str]()
         if self.header is not None:
             yield Line(text, self.header)

@@ -1,2 +1,1 @@
-"""Readers of what a tool says once memory has run out, one tool a file.
-They may import the files beside this folder, and the model."""
+"""Readers of out-of-memory errors and kill reports, one tool a file."""

@@ -1,4 +1,4 @@
-"""The kernel's report of an OOM kill, from 2.6 on, as `dmesg`, syslog or the journal show it.
+"""Reads the kernel's OOM kill report, from 2.6 on, as `dmesg`, syslog or the journal show it.
 
 Each of those puts something else in front of a line, so the patterns look anywhere in it. The
 wording is that of mm/oom_kill.c, mm/memcontrol.c and mm/show_mem.c.
@@ -7,8 +7,8 @@ wording is that of mm/oom_kill.c, mm/memcontrol.c and mm/show_mem.c.
 import re
 
 from memwhy.model.pasted import Death
-from memwhy.pasted.evidence import Evidence, Kill, Party, Turn, reader
-from memwhy.pasted.sizes import MOST_BYTES
+from memwhy.pasted.parsed import Kill, Parsed, Party, Phase, reader
+from memwhy.pasted.sizes import HUGE_BYTES
 from memwhy.pasted.text import Block
 from memwhy.units import KIB
 
@@ -31,15 +31,15 @@ _HUGE = re.compile(rf"hugepages_total={_N} .*hugepages_size={_N}kB", re.IGNORECA
 _PART = re.compile(rf"\b(shmem|slab_unreclaimable|sock)([: ]){_N}(KB)?\b", re.IGNORECASE)
 _PARTS = {"shmem": "shared", "slab_unreclaimable": "kernel", "sock": "sockets"}
 _AFTERMATH = re.compile(r"oom_reaper|memory\.oom\.group|sharing same memory", re.IGNORECASE)
-_SURE = (_TASK, _INVOKED, _KILLED, _CHOSEN, _USAGE, _TASKS, _CGROUP, _PAGES)
+_REPORT_LINES = (_TASK, _INVOKED, _KILLED, _CHOSEN, _USAGE, _TASKS, _CGROUP, _PAGES)
 _DETAILS = (_COMM, _SMALLEST_BLOCK, _HUGE, _PART)  # these count only inside a report
 _PAGE_SIZES = (4 * KIB, 16 * KIB, 64 * KIB)
 # A report has a line for each task, and at most about this many others in a row.
-MOST_OTHER_LINES = 300
+MAX_OTHER_LINES = 300
 
 
-def _parts(report: str, page_bytes: int, is_cgroups: bool) -> dict[str, int]:
-    """The first figure of each kind is the whole host's or cgroup's. Those of its parts follow."""
+def _breakdown(report: str, page_bytes: int, is_cgroups: bool) -> dict[str, int]:
+    """Return bytes by kind of memory. The first figure of each is for the whole host or cgroup."""
     parts = {kind.lower(): int(count) * page_bytes for count, kind in _PAGES.findall(report)}
     parts["huge"] = sum(int(count) * int(kib) * KIB for count, kib in _HUGE.findall(report))
     own: dict[str, int] = {}
@@ -52,7 +52,7 @@ def _parts(report: str, page_bytes: int, is_cgroups: bool) -> dict[str, int]:
     return parts | own
 
 
-def _add(report: str, evidence: Evidence) -> None:
+def _add_report(report: str, parsed: Parsed) -> None:
     header, chosen, usage = _TASKS.search(report), _CHOSEN.search(report), _USAGE.search(report)
     columns = (header[1].lower() if header else "uid tgid total_vm rss").split()
     rows = {
@@ -69,7 +69,7 @@ def _add(report: str, evidence: Evidence) -> None:
     victims = [*killed] or [listed.get(int(p), Party(n, int(p))) for n, p in picked[:1] if p]
     if not ((invoked := _INVOKED.search(report)) or victims or rows):
         return
-    # The victim's addresses are given both in pages and in kB.
+    # The victim's virtual size is given both in pages and in kB, which reveals the page size.
     seen_kib = [*map(float, _SMALLEST_BLOCK.findall(report))] + [
         sizes["total-vm"] / rows[party]["total_vm"]
         for party, sizes in killed.items()
@@ -77,7 +77,7 @@ def _add(report: str, evidence: Evidence) -> None:
     ]
     page_bytes = min(_PAGE_SIZES, key=lambda size: abs(size - KIB * [0, *seen_kib][-1]))
     if rows and not seen_kib:
-        evidence.assume(
+        parsed.assume(
             "The log does not show the size of a page, which was taken to be 4 KiB.",
             "Paste the whole report, down to `Killed process`.",
         )
@@ -86,39 +86,39 @@ def _add(report: str, evidence: Evidence) -> None:
         held[party] = KIB * (sum(sizes.values()) - sizes.get("total-vm", 0)) or held.get(party, 0)
     constraint = chosen[1].lower() if chosen else ""
     is_cgroups = bool(usage) or constraint == "memcg" or "memory cgroup out" in report.lower()
-    parts = _parts(report, page_bytes, is_cgroups)
+    parts = _breakdown(report, page_bytes, is_cgroups)
     installed, reserved = parts.pop("ram", 0), parts.pop("reserved", 0)
     parts["swapped"] = page_bytes * sum(rows.get(each, {}).get("swapents", 0) for each in victims)
     limit_bytes = int(usage[2]) * KIB if usage else 0 if is_cgroups else installed - reserved
-    if not is_cgroups:  # `bound` says that only the job's NUMA nodes were full
+    if not is_cgroups:  # `bound` means that only the job's NUMA nodes were full
         parts |= {"installed": installed, "bound": int(constraint in ("cpuset", "memory_policy"))}
     death = Death(
         killer="kernel",
         source="cgroup" if is_cgroups else "host",
-        limit_bytes=limit_bytes if 0 < limit_bytes < MOST_BYTES else None,
+        limit_bytes=limit_bytes if 0 < limit_bytes < HUGE_BYTES else None,
         used_bytes=int(usage[1]) * KIB if usage else None,
-        parts={name: size for name, size in parts.items() if 0 < size < MOST_BYTES},
-        asker=(_COMM.search(report) or invoked)[1] if invoked else None,  # `Comm` has it whole
+        parts={name: size for name, size in parts.items() if 0 < size < HUGE_BYTES},
+        asker=(_COMM.search(report) or invoked)[1] if invoked else None,  # `Comm` is untruncated
         place=cgroup[1] if is_cgroups and (cgroup := _CGROUP.search(report)) else "",
     )
-    held = {party: size for party, size in held.items() if 0 < size < MOST_BYTES}
-    evidence.kills.append(Kill(death, victims, held))
+    held = {party: size for party, size in held.items() if 0 < size < HUGE_BYTES}
+    parsed.kills.append(Kill(death, victims, held))
 
 
-@reader(Turn.MESSAGE, "oom-kill", "killed process 0", "kill process 0", "oom_score_adj name")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.MESSAGE, "oom-kill", "killed process 0", "kill process 0", "oom_score_adj name")
+def read(block: Block, parsed: Parsed) -> None:
     reports: list[list[str]] = []
     last_at, named, is_group = 0, None, False
     for line in block:
         for text in line.whole.split("#012"):  # rsyslog joins the lines of one message
-            is_near = bool(reports) and line.at - last_at <= MOST_OTHER_LINES
+            is_near = bool(reports) and line.at - last_at <= MAX_OTHER_LINES
             is_over, victim = named and named[1], _KILLED.search(text)
             is_open = is_near and not is_over and not _INVOKED.search(text)
             if victim and named and is_near:  # a cgroup's processes may all be killed at once
                 is_open = victim[2] == named[2] or bool(victim[1] and (is_group or not is_over))
             if _AFTERMATH.search(text):
                 is_group |= "oom.group" in text
-            elif any(each.search(text) for each in _SURE):
+            elif any(each.search(text) for each in _REPORT_LINES):
                 if not is_open:
                     reports.append([])
                     named, is_group = None, False
@@ -129,4 +129,4 @@ def read(block: Block, evidence: Evidence) -> None:
             line.take(since=last_at if is_open else None)
             last_at, named = line.at, victim or named
     for report in reports:
-        _add("\n".join(report), evidence)
+        _add_report("\n".join(report), parsed)

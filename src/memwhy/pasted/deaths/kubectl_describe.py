@@ -1,4 +1,4 @@
-"""`kubectl describe pod`, and the rows of `kubectl get pods` that say OOMKilled.
+"""Reads `kubectl describe pod`, and the rows of `kubectl get pods` that say OOMKilled.
 
 A web page loses the indentation, so the fields' names alone give the structure.
 """
@@ -6,7 +6,7 @@ A web page loses the indentation, so the fields' names alone give the structure.
 import re
 
 from memwhy.model.pasted import Death
-from memwhy.pasted.evidence import Evidence, Kill, Party, Turn, reader
+from memwhy.pasted.parsed import Kill, Parsed, Party, Phase, reader
 from memwhy.pasted.sizes import quantity
 from memwhy.pasted.text import Block
 
@@ -40,12 +40,12 @@ def _eviction(line: str, pod: str) -> Kill:
     return Kill(death, [*held] or [Party(pod or "the pod")], held, "working set")
 
 
-def _add(evidence: Evidence, name: str, pod: str, fields: Fields, pod_fields: Fields) -> None:
-    """`pod_fields` are those of the pod's own `Resources:`, which all its containers share."""
+def _add_container(parsed: Parsed, name: str, pod: str, fields: Fields, pod_fields: Fields) -> None:
+    """Add a container, and any OOM kill of it. `pod_fields` is the pod's shared `Resources:`."""
     own_bytes = quantity(fields.get(("limits", "memory"), ""))
     pods_bytes = quantity(pod_fields.get(("limits", "memory"), ""))
     limit_bytes, label = own_bytes or pods_bytes or None, _label(pod, name)
-    instance = evidence.instance("describe", label, label=label)
+    instance = parsed.instance("describe", label, label=label)
     instance.limit = ("cgroup", limit_bytes) if limit_bytes else None
     for state in ("state", "last state"):
         reason, code = (fields.get((state, key), "") for key in ("reason", "exit code"))
@@ -56,12 +56,12 @@ def _add(evidence: Evidence, name: str, pod: str, fields: Fields, pod_fields: Fi
     else:
         return
     restarts = fields.get(("restart count", ""), "")
-    # Limits stand between these two fields, so here the container surely has none.
+    # Limits are printed between these fields, so if both are here, the container has no limit.
     is_whole = restarts and fields.keys() & {("requests", ""), ("environment", ""), ("limits", "")}
     request_bytes = quantity((pod_fields | fields).get(("requests", "memory"), ""))
     parts = {"request": request_bytes, "pod": None if own_bytes else pods_bytes}
     ends = [fields.get((state, key), "") for key in ("started", "finished")]
-    first_s, last_s = evidence.calendar.seconds(ends) if all(ends) else (0, 0)
+    first_s, last_s = parsed.calendar.seconds(ends) if all(ends) else (0, 0)
     death = Death(
         killer="container",
         source="host" if is_whole and not limit_bytes else "cgroup",
@@ -71,15 +71,15 @@ def _add(evidence: Evidence, name: str, pod: str, fields: Fields, pod_fields: Fi
         life_s=float(last_s - first_s) if 0 < last_s - first_s < 1e9 else None,
         restarts=int(restarts) if re.fullmatch(r"\d{1,9}", restarts) else 0,
     )
-    evidence.kill(death, label)
+    parsed.kill(death, label)
 
 
-@reader(Turn.MESSAGE, "oomkilled", "restart count", "last state", "low on resource")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.MESSAGE, "oomkilled", "restart count", "last state", "low on resource")
+def read(block: Block, parsed: Parsed) -> None:
     if block.has("containerstatuses") and not block.has("restart count"):
-        evidence.doubt("this is a pod's YAML or JSON. Give `kubectl describe pod` for it.", 1)
+        parsed.add_error("this is a pod's YAML or JSON. Give `kubectl describe pod` for it.", 1)
         return
-    containers: list[tuple[str, str, Fields, Fields]] = []  # as `_add` takes them
+    containers: list[tuple[str, str, Fields, Fields]] = []  # the arguments of `_add_container`
     fields: Fields | None = None  # of the container that is being listed
     pod, heading, pod_fields, last_at = "", "", Fields(), None
 
@@ -93,17 +93,17 @@ def read(block: Block, evidence: Evidence) -> None:
         following = next(filter(str.strip, line.ahead(4)[1:]), "")
         is_volume = heading == "volumes" and not following.lower().lstrip().startswith("namespace")
         if _EVICTED.search(line.whole):
-            evidence.kills.append(_eviction(line.whole, pod))
+            parsed.kills.append(_eviction(line.whole, pod))
         elif listed:
             death = Death("container", "cgroup", place=listed[1], restarts=int(listed[2]))
-            evidence.kill(death, listed[1])
+            parsed.kill(death, listed[1])
             last_at = None
         elif key == "name" and value and heading != "environment" and not is_volume:
             pod, fields, heading, pod_fields, last_at = value, None, "", {}, None
         elif key in _AFTER_CONTAINERS:
             fields, heading = None, "volumes"
         elif key == "resources" and not value and _POD_RESOURCES.match(following):
-            fields, heading = pod_fields, ""  # it is read like a container's, but is none
+            fields, heading = pod_fields, ""  # pod-level resources are parsed like a container's
         elif found and not value and key not in _HEADINGS and _FIRST_FIELDS.match(following):
             # A sentence above an excerpt names no container.
             fields, heading = start("" if " " in key else found[1]), ""
@@ -123,4 +123,4 @@ def read(block: Block, evidence: Evidence) -> None:
         line.take(since=last_at)
         last_at = line.at
     for container in (each for each in containers if each[2]):
-        _add(evidence, *container)
+        _add_container(parsed, *container)

@@ -1,9 +1,9 @@
-"""What Ray's memory monitor says when it kills a worker, from Ray 1 on. Its `GB` are GiB."""
+"""Reads the message of Ray's memory monitor on killing a worker, from Ray 1 on. `GB` is GiB."""
 
 import re
 
 from memwhy.model.pasted import Death
-from memwhy.pasted.evidence import Evidence, Kill, Party, Turn, reader
+from memwhy.pasted.parsed import Kill, Parsed, Party, Phase, reader
 from memwhy.pasted.text import Block, Line
 from memwhy.units import GIB
 
@@ -24,7 +24,7 @@ _USER = re.compile(r"(?:^|(?<=[\s,;]))(\d{1,9})\s+(\d{1,6}\.\d+)(?:GiB)?\s+(?=\S
 _END = re.compile(r"refer to the doc|in addition, up to|to adjust the kill", re.IGNORECASE)
 _STORE = re.compile(rf"- bytes in use: (\d{{1,16}})|up to {_N} GiB of shared memory", re.IGNORECASE)
 _PREFIX = re.compile(r"^(?:E\s+)?\([^()]*\)")
-MOST_LINES, MOST_CHARS = 120, 50_000
+MAX_LINES, MAX_CHARS = 120, 50_000
 
 
 def _in_bytes(gib: str) -> int:
@@ -32,11 +32,11 @@ def _in_bytes(gib: str) -> int:
 
 
 def _message(line: Line) -> list[str]:
-    """It goes on to the end of the list of memory users, or else to the node's figures."""
+    """Return the message's lines, through the list of memory users, or else the node's usage."""
     lines: list[str] = []
     kept, has_node, has_users = 1, False, False
-    for raw in line.ahead(MOST_LINES):
-        own = _PREFIX.sub("", raw[:MOST_CHARS]).replace(r"\n", "\n").replace(r"\t", " ")
+    for raw in line.ahead(MAX_LINES):
+        own = _PREFIX.sub("", raw[:MAX_CHARS]).replace(r"\n", "\n").replace(r"\t", " ")
         if has_node and _START.search(own):
             break
         lines.append(own)
@@ -72,13 +72,13 @@ def _kill(message: str) -> Kill:
     return Kill(death, victims or [Party("a Ray worker")], held, "size")
 
 
-@reader(Turn.MESSAGE, "low on memory", "memory on the node", "memory on node", "memory pressure")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.MESSAGE, "low on memory", "memory on the node", "memory on node", "memory pressure")
+def read(block: Block, parsed: Parsed) -> None:
     for line in block:
         if tally := _TALLY.search(line.whole):
-            evidence.kills += [_kill("")] if tally[1] != "0" else []
+            parsed.kills += [_kill("")] if tally[1] != "0" else []
             line.take()
         elif _START.search(line.whole):
             lines = _message(line)
-            evidence.kills.append(_kill("\n".join(lines)))
+            parsed.kills.append(_kill("\n".join(lines)))
             block.text.take(range(line.at, line.at + len(lines)))

@@ -1,16 +1,16 @@
-"""What Java, Node, Go and numpy say when they are refused memory, and where in the program."""
+"""Reads the out-of-memory errors of Java, Node, Go and numpy, and the stack that raised them."""
 
 import re
 from dataclasses import replace
 
 from memwhy.masking.secrets import mask_text
 from memwhy.model.pasted import Death, Killer
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.sizes import size_patterns, sizes_in
-from memwhy.pasted.text import Block, Line, squeezed
+from memwhy.pasted.text import Block, Line, squeeze
 
 _JAVA = r"OutOf(?:Direct)?MemoryError\W+"
-# The first that fits a line says whose error it is, and what ran out.
+# (runtime, what ran out, pattern). The first pattern that matches a line wins.
 _MESSAGES: tuple[tuple[Killer, str, str], ...] = (
     ("java", "javacpp", r"maxPhysicalBytes|totalBytes ?[=(].*(?:physical|max)Bytes"),
     ("java", "java-direct", _JAVA + r".*direct (?:buffer )?memory"),
@@ -33,52 +33,52 @@ _FIGURES = size_patterns(
 _NODE_GC = re.compile(r"\d ms: [a-z -]+(?:\([a-z ]+\) )?[\d.]+ \([\d.]+\) -> (\d{1,9})", re.I)
 _PLACE = r"(?P<file>(?:\w:)?[^\n\"():]+)(?::|\", line )(?P<line>\d{1,9})"
 _NAME = r"(?P<function>[^\s/]+)"
-# The stack among the lines near the error, and one frame of it.
+# By runtime: a pattern for the whole stack trace near the error, and one for a frame of it.
 _STACKS = {
     "java": (r"\A.*(?:\n\n?.{0,80}?\bat \S+\(.*)*", rf"\bat (?:\S+/)?{_NAME}\({_PLACE}"),
     "go": (r"\A(?s:.*?)\[running.*(?:\n.+)*", rf"(?m)^(?:\S+/)?{_NAME}\([^()\n]*\)\n{_PLACE}"),
     "numpy": (r"Traceback \((?s:(?!.*Traceback \().*)", rf'File "{_PLACE}, in {_NAME}'),
 }
-_NOT_OWN = re.compile(
+_LIBRARY_FRAME = re.compile(
     r"\bat (?:\S+/)?(?:javax?|jdk|sun|com\.sun|scala|kotlin|io\.netty|org\.bytedeco)\."
     r"|^runtime[./]|[/\\]src[/\\](?:bytes|strings|bufio|io|encoding)[/\\]|(?:site|dist)-packages"
 )
-# A stack, or the collections before Node's error, are looked for in so many lines.
-MOST_LINES = 80
+# A stack trace, or the GC lines before Node's error, are looked for within this many lines.
+MAX_LINES = 80
 
 
 def _caller(killer: Killer, line: Line) -> str:
-    """The innermost frame of the program's own code. Takes the lines of the stack."""
+    """Return the innermost frame of the program's own code, and consume the stack's lines."""
     if killer not in _STACKS:
         return ""
     whole, frame = _STACKS[killer]
     # Python prints its stack above the error, with the innermost frame last.
-    first = max(0, line.at - MOST_LINES) if killer == "numpy" else line.at
-    lines = line.text.lines[first : first + MOST_LINES if first == line.at else line.at]
-    near = "\n".join(map(squeezed, lines))
+    first = max(0, line.at - MAX_LINES) if killer == "numpy" else line.at
+    lines = line.text.lines[first : first + MAX_LINES if first == line.at else line.at]
+    near = "\n".join(map(squeeze, lines))
     if not (stack := re.search(whole, near)):
         return ""
     line.text.take(range(*(first + near.count("\n", 0, end) + 1 for end in stack.span())))
-    own = [each for each in re.finditer(frame, stack[0]) if not _NOT_OWN.search(each[0])]
+    own = [each for each in re.finditer(frame, stack[0]) if not _LIBRARY_FRAME.search(each[0])]
     named = ["{function} ({file}:{line})".format(**each.groupdict()) for each in own] or [""]
     return mask_text(named[-1 if killer == "numpy" else 0])
 
 
-@reader(Turn.MESSAGE, "memoryerror", "out of memory", "allocat", "physicalbytes", "totalbytes")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.MESSAGE, "memoryerror", "out of memory", "allocat", "physicalbytes", "totalbytes")
+def read(block: Block, parsed: Parsed) -> None:
     for line in block:
         found = (each for each in _MESSAGES if re.search(each[2], line.whole, re.IGNORECASE))
         if not (message := next(found, None)):
             continue
         (killer, source, _), sizes = message, sizes_in(line.whole, _FIGURES)
-        near = range(max(0, line.at - MOST_LINES), line.at + len(line.ahead(10)))
+        near = range(max(0, line.at - MAX_LINES), line.at + len(line.ahead(10)))
         for at in near if killer == "node" else ():
-            if left := _NODE_GC.findall(squeezed(block.text.lines[at])):
+            if left := _NODE_GC.findall(squeeze(block.text.lines[at])):
                 sizes["used"], block.text.unread[at] = int(left[-1]) << 20, False
         shape = re.search(r"shape (\([\d, ]+\)) and data type (\w+)", line.whole)
         who = "the JVM" if killer == "java" else "the job"
         subject = f"{shape[2]} array of shape {shape[1]}" if shape else ""
         figures = sizes.get("limit"), sizes.get("used"), sizes.get("asked")
         death = Death(killer, source, *figures, parts=sizes | {"thrown": 1}, subject=subject)
-        evidence.kill(replace(death, caller=_caller(killer, line)), who)
+        parsed.kill(replace(death, caller=_caller(killer, line)), who)
         line.take()

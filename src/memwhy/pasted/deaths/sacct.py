@@ -1,4 +1,4 @@
-"""Slurm's `sacct` and `sstat`, with any columns: as a table, parsable, or collapsed by a web page.
+"""Reads Slurm's `sacct` and `sstat`, with any columns: aligned, parsable, or with spaces collapsed.
 
 A job's row has its request, and the rows of its steps have the use. Every unit is binary.
 """
@@ -6,11 +6,11 @@ A job's row has its request, and the rows of its steps have the use. Every unit 
 import re
 
 from memwhy.pasted.deaths.slurm import SlurmJob, elapsed_s, ran_out
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.errors import ReadError
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.series.table import split_rows
 from memwhy.pasted.sizes import binary_size
 from memwhy.pasted.text import Block, Line
-from memwhy.pasted.unclear import Unclear
 from memwhy.units import MIB
 
 Row = dict[str, str]
@@ -36,8 +36,8 @@ _FIGURE = re.compile(
 _ONLY_STEPS = re.compile(r"(max|ave|min)\w+|ntasks|tresusage\w+")
 _ONLY_JOBS = re.compile(r"user|group|partition|timelimit|qos|reqtres|priority|workdir")
 _CPUS = ("alloccpus", "ncpus", "reqcpus", "cpu")
-_TELLING = {"state", "maxrss", "reqmem"}
-_KNOWN = {"jobid", "jobidraw", "jobname", "elapsed", "exitcode", *_TELLING}
+_KEY_COLUMNS = {"state", "maxrss", "reqmem"}
+_KNOWN = {"jobid", "jobidraw", "jobname", "elapsed", "exitcode", *_KEY_COLUMNS}
 _TYPED = re.compile(r"\bs(?:acct|stat)\b.* (?:-\w*o ?|--format[ =]|--fields[ =])[\"']?([\w%,-]+)")
 _ID = re.compile(r"(\d+(?:_[\d\[\],%-]+|\+\d+)?)(?:\.(\S*)|(\+))?")
 _REQUEST = re.compile(rf"({_SIZE})([nc]?)", re.IGNORECASE)
@@ -45,19 +45,19 @@ _RULE = re.compile(r"-+(?: -+)*")
 
 
 def _count(row: Row, *names: str) -> int:
-    """From 1,024 on, a table may show one as 1K."""
+    """Return the first non-zero number in these columns. A table may show 1,024 as 1K."""
     counts = (binary_size(row.get(name, ""), 1) for name in names)
     return next(filter(None, counts), 0)
 
 
 def _resources(row: Row) -> Row:
-    """Such as `cpu=2,mem=4G,node=1`. What was given counts, and else what was asked for."""
+    """Parse TRES, such as `cpu=2,mem=4G,node=1`. Allocated values override requested ones."""
     whole = f"{row.get('reqtres', '')},{row.get('alloctres', '')},"
     return dict(re.findall(r"(?<![^,])(cpu|mem|node)=([\w.]+)(?=,)", whole.lower()))
 
 
 def _realigned(names: list[str], words: list[str], is_step: bool) -> Row:
-    """Gives each word to the next column that it could be in."""
+    """Parse a row that lost its empty cells: each word goes to the next column that it fits."""
     row: Row = {}
     words = words[::-1]
     for name in names:
@@ -65,7 +65,7 @@ def _realigned(names: list[str], words: list[str], is_step: bool) -> Row:
             continue
         cell = next((cell for kind, cell in _CELLS.items() if re.fullmatch(kind, name)), None)
         if name == "reqmem" and is_step:
-            cell = rf"{_SIZE}[nc]"  # a step has one only in old versions, which end it so
+            cell = rf"{_SIZE}[nc]"  # a step has one only in old versions, which add this suffix
         if name == "state":  # a job's name may have had spaces
             at = next((at for at, word in enumerate(words[::-1]) if re.fullmatch(_STATE, word)), 0)
             del words[len(words) - at :]
@@ -76,8 +76,8 @@ def _realigned(names: list[str], words: list[str], is_step: bool) -> Row:
 
 
 def _set_limit(job: SlurmJob, row: Row) -> None:
-    """For one node. From Slurm 21.08 a request is for the whole job, and before it ended in `n`
-    for each node, or `c` for each CPU."""
+    """Set the job's memory limit per node. From Slurm 21.08 a request is for the whole job. Before
+    that it ended in `n` for each node, or `c` for each CPU."""
     row = row | _resources(row)
     nodes = _count(row, "nnodes", "allocnodes", "reqnodes", "node")
     cpus = _count(row, *_CPUS)
@@ -96,8 +96,8 @@ def _set_limit(job: SlurmJob, row: Row) -> None:
 
 
 def _task_count(step: str, row: Row, own: Row, job: SlurmJob) -> int | None:
-    """How many of a step's tasks share one limit, which is a node's where the nodes are known.
-    MaxRSS is the peak of the largest task, and not of them all."""
+    """Return how many of a step's tasks share one limit (a node's, if the nodes are known), or None
+    if unknown. It matters because MaxRSS is the peak of only the largest task."""
     cpus = _count(row, *_CPUS[:2]) or _count(own | _resources(own), *_CPUS)
     is_single = step.startswith(("ba", "ex", "in")) or cpus == 1  # batch, extern, interactive
     tasks = _count(row, "ntasks") or int(is_single)
@@ -108,7 +108,7 @@ def _task_count(step: str, row: Row, own: Row, job: SlurmJob) -> int | None:
 
 def _job(id_: str, rows: list[tuple[str, Row]]) -> SlurmJob:
     own = next((row for step, row in rows if not step), rows[0][1])
-    # The step that only holds the job's place is often marked too, and wrongly.
+    # The `extern` step, which only holds the allocation, is often wrongly marked OUT_OF_MEMORY.
     states = [row.get("state", "") for step, row in rows if not step.startswith("ex")]
     state = own.get("state", "").partition(" ")[0].rstrip("+").upper()
     job = SlurmJob(id_, state, any(map(ran_out, states)), elapsed_s(own.get("elapsed", "")))
@@ -134,14 +134,14 @@ def _row(line: Line, names: list[str], delimiter: str, spans: list[tuple[int, in
     return _realigned(names, words, is_step)
 
 
-def _whose(row: Row, names: list[str], jobs: Jobs) -> tuple[str, str] | None:
-    """The row's job and step, if it is one. `jobs` are those so far."""
+def _job_and_step(row: Row, names: list[str], jobs: Jobs) -> tuple[str, str] | None:
+    """Return the row's job id and step, or None if it is no job row. `jobs` are those so far."""
     last = next(reversed(jobs), "")
     if {"jobid", "jobidraw"} & {*names}:
         found = _ID.fullmatch(row.get("jobid") or row.get("jobidraw") or "")
         if not found or len([*filter(None, row.values())]) < 2:
             return None
-        if found[3] or found[2] == "+":  # cut short, so only its name says which step it is
+        if found[3] or found[2] == "+":  # the id is truncated, so only the name identifies the step
             return last if last.startswith(found[1]) else found[1], row.get("jobname") or "step"
         return found[1], found[2] or ""
     has_size = binary_size(row.get("maxrss") or row.get("reqmem", "").rstrip("nc"))
@@ -151,29 +151,29 @@ def _whose(row: Row, names: list[str], jobs: Jobs) -> tuple[str, str] | None:
     return last if step else f"#{len(jobs) + 1}", step
 
 
-@reader(Turn.TOOL, "jobid", "maxrss", "max rss", "reqmem", "out_of_me")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.TOOL, "jobid", "maxrss", "max rss", "reqmem", "out_of_me")
+def read(block: Block, parsed: Parsed) -> None:
     jobs: Jobs = {}
     names, spans, delimiter, header = list[str](), list[tuple[int, int]](), " ", ""
     for line in block:
         mark = next((mark for mark in "|;,\t" if mark in line.raw.strip()), " ")
         words = ["".join(name.lower().split()) for name in split_rows([line.raw], mark)[0]]
-        if not names and (typed := line.typed(_TYPED)):
+        if not names and (typed := line.above(_TYPED)):
             names = [name.partition("%")[0].lower() for name in typed[1].split(",")]
             delimiter = "|" if "|" in line.raw else " "
-        if len(_KNOWN & {*words}) > 1 and _TELLING & {*words} and "sacct" not in line.raw:
+        if len(_KNOWN & {*words}) > 1 and _KEY_COLUMNS & {*words} and "sacct" not in line.raw:
             names, delimiter, header, spans = words, mark, line.raw.lower(), []
         elif names and _RULE.fullmatch(line.whole):
             spans = [rule.span() for rule in re.finditer("-+", line.raw)]
             spans = spans if [header[start:end].strip() for start, end in spans] == names else []
-        elif whose := _whose(row := _row(line, names, delimiter, spans), names, jobs):
+        elif whose := _job_and_step(row := _row(line, names, delimiter, spans), names, jobs):
             jobs.setdefault(whose[0], []).append((whose[1], row))
         else:
             if not names and re.search(r"\d\S*[ |].*OUT_OF_ME", line.whole):
-                evidence.doubt("this `sacct` has no header. Run it without -n.", line.number)
+                parsed.add_error("this `sacct` has no header. Run it without -n.", line.number)
             continue
         line.take()
     if jobs and not {"state", "maxrss"} & {*names}:
-        raise Unclear("this `sacct` shows no use. Add `-o JobID,State,ReqMem,MaxRSS,NNodes`.")
+        raise ReadError("this `sacct` shows no use. Add `-o JobID,State,ReqMem,MaxRSS,NNodes`.")
     for id_, rows in jobs.items():
-        _job("" if [*jobs] == ["#1"] else id_, rows).add_to(evidence)
+        _job("" if [*jobs] == ["#1"] else id_, rows).add_to(parsed)

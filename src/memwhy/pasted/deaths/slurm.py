@@ -1,11 +1,11 @@
-"""A Slurm job, as `seff` and the job's own output tell of it, and for the reader of `sacct`.
-The `GB` of `seff` are GiB, and its sizes are sums over the job's nodes."""
+"""Reads `seff` and slurmstepd's OOM messages, and defines the job that `sacct.py` fills in too. The
+`GB` of `seff` are GiB, and its sizes are sums over the job's nodes."""
 
 import re
 from dataclasses import dataclass, field, replace
 
 from memwhy.model.pasted import Death, Tasks
-from memwhy.pasted.evidence import Evidence, Kill, Party, Turn, reader
+from memwhy.pasted.parsed import Kill, Parsed, Party, Phase, reader
 from memwhy.pasted.sizes import size_patterns, sizes_in
 from memwhy.pasted.text import Block
 from memwhy.units import DAY_S
@@ -23,7 +23,7 @@ _KILLED = re.compile(
 
 
 def ran_out(state: str) -> bool:
-    """The table cuts OUT_OF_MEMORY short."""
+    """True for OUT_OF_MEMORY, which a table may truncate."""
     return state.upper().startswith(("OUT_OF", "OOM"))
 
 
@@ -47,15 +47,15 @@ class SlurmJob:
     task_count: int | None = 1
     parts: dict[str, int] = field(default_factory=dict)
 
-    def add_to(self, evidence: Evidence) -> None:
+    def add_to(self, parsed: Parsed) -> None:
         place = f"job {self.id}" if self.id else "the job"
         label = f"{self.name} ({place})" if self.name else place
-        instance = evidence.instance("slurm", self.id, label=label)
+        instance = parsed.instance("slurm", self.id, label=label)
         instance.measure, instance.state = "peak", self.state or instance.state
         if self.limit_bytes and not instance.limit:
             instance.limit = "scheduler", self.limit_bytes
         if self.peak_bytes and not instance.samples:
-            # The tasks' peaks need not have come together, and the limit held them all.
+            # The tasks' peaks need not have been simultaneous, and their sum cannot pass the limit.
             most_bytes = self.peak_bytes * (self.task_count or 1)
             most_bytes = min(most_bytes, self.limit_bytes or most_bytes)
             instance.add(None, rss=max(self.peak_bytes, most_bytes))
@@ -66,11 +66,11 @@ class SlurmJob:
             death = Death("slurm", "scheduler", self.limit_bytes, self.peak_bytes, place=place)
             death = replace(death, parts=self.parts, life_s=self.life_s)
             held = {victim: self.peak_bytes} if self.peak_bytes else {}
-            evidence.kills.append(Kill(death, [victim], held))
+            parsed.kills.append(Kill(death, [victim], held))
 
 
-@reader(Turn.TOOL, "memory utili", "memory efficiency")
-def seff(block: Block, evidence: Evidence) -> None:
+@reader(Phase.TOOL, "memory utili", "memory efficiency")
+def seff(block: Block, parsed: Parsed) -> None:
     jobs: list[dict[str, str]] = [{}]
     for line in block:
         if found := _SEFF.fullmatch(line.whole):
@@ -85,13 +85,13 @@ def seff(block: Block, evidence: Evidence) -> None:
         job = SlurmJob(id_, state.partition(" ")[0].upper(), ran_out(state), life_s)
         job.limit_bytes, job.peak_bytes = sizes.get("limit") or None, sizes.get("peak") or None
         job.parts = {"summed nodes": int(nodes)} if re.fullmatch(r"[2-9]|\d{2,6}", nodes) else {}
-        job.add_to(evidence)
+        job.add_to(parsed)
 
 
-@reader(Turn.MESSAGE, "kill event", "memory limit")
-def slurmstepd(block: Block, evidence: Evidence) -> None:
+@reader(Phase.MESSAGE, "kill event", "memory limit")
+def slurmstepd(block: Block, parsed: Parsed) -> None:
     for line in block:
         if found := _KILLED.search(line.whole):
             place = f"job {found[1] or found[2]}"
-            evidence.kill(Death("slurm", "scheduler", place=place), place)
+            parsed.kill(Death("slurm", "scheduler", place=place), place)
             line.take()

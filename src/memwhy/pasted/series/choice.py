@@ -6,42 +6,42 @@ from dataclasses import replace
 
 import numpy as np
 
-from memwhy.pasted.evidence import Evidence
-from memwhy.pasted.series.columns import Adder, Column, quoted
+from memwhy.pasted.errors import ReadError
+from memwhy.pasted.parsed import Parsed
+from memwhy.pasted.series.columns import Metric, TrackBuilder, quoted
 from memwhy.pasted.series.meanings import UNITS, words_of
-from memwhy.pasted.unclear import Unclear
 from memwhy.units import MIB
 
 _TORCH_WORDS = {"allocated", "reserved"}
-# Alone, each of these names a kind of memory. Beside services' names it is one more service.
+# Alone, each of these names a kind of memory. Beside services' names, it is one more service.
 _SERVICES = ("cache", "storage", "shared", "buffer", "io", "read", "write")
 
 
-def is_asked(name: str, evidence: Evidence) -> bool:
-    return any(words_of(each) == words_of(name) for each in evidence.hints.columns)
+def is_asked(name: str, parsed: Parsed) -> bool:
+    return any(words_of(each) == words_of(name) for each in parsed.hints.columns)
 
 
-def _as_told(column: Column, evidence: Evidence, is_named: bool) -> Column:
-    told, meaning = evidence.hints.meaning, column.meaning
+def _apply_hints(column: Metric, parsed: Parsed, is_named: bool) -> Metric:
+    hint, meaning = parsed.hints.meaning, column.meaning
     if is_named and meaning.kind not in ("used", "available"):
         meaning = replace(meaning, kind="used")
-    if told and meaning.kind in ("used", "available", "unknown"):
-        gpu = {"gpu": meaning.gpu or "", "used": None}.get(told, meaning.gpu)
-        meaning = replace(meaning, kind="available" if told == "available" else "used", gpu=gpu)
+    if hint and meaning.kind in ("used", "available", "unknown"):
+        gpu = {"gpu": meaning.gpu or "", "used": None}.get(hint, meaning.gpu)
+        meaning = replace(meaning, kind="available" if hint == "available" else "used", gpu=gpu)
     column.meaning = meaning
     return column
 
 
-def _is_charted(column: Column) -> bool:
-    """Whether bare figures are large enough to be bytes of memory, and no count."""
+def _looks_like_bytes(column: Metric) -> bool:
+    """True if unitless figures are large enough to be bytes of memory, rather than a count."""
     try:
         return bool(np.nanmax(column.figures, initial=0) >= MIB)
-    except Unclear:
+    except ReadError:
         return False
 
 
-def _levels(columns: list[Column], evidence: Evidence) -> list[Column]:
-    """Those that may show use. On a dashboard each is named only for its pod or its service."""
+def _use_columns(columns: list[Metric], parsed: Parsed) -> list[Metric]:
+    """Return the columns that may show use. A dashboard names them only for a pod or a service."""
     named = [each for each in columns if each.meaning.kind in ("used", "available")]
     unnamed = [each for each in columns if each.meaning.kind == "unknown"]
     is_plain = any(not each.meaning.owner and not each.meaning.is_total for each in named)
@@ -56,31 +56,31 @@ def _levels(columns: list[Column], evidence: Evidence) -> list[Column]:
     sized = [each for each in unnamed if each.has_unit]
     if is_plain or (named and not any(each.unit for each in sized) and named[0].meaning.unit):
         if left := [each for each in sized if not each.meaning.is_total]:
-            evidence.assume(f"Left out, as no memory: {quoted(left)}.", "`--column` chooses.")
+            parsed.assume(f"Left out, as no memory: {quoted(left)}.", "`--column` chooses.")
         return named
     if sized or any(each.has_unit for each in named):
         return named + sized
-    is_told = evidence.hints.unit_bytes is not None
-    return named + [each for each in unnamed if is_told or _is_charted(each)]
+    is_told = parsed.hints.unit_bytes is not None
+    return named + [each for each in unnamed if is_told or _looks_like_bytes(each)]
 
 
-def _is_setting(column: Column) -> bool:
-    """A plain `memory` that never moves, beside another figure, is what the job was given."""
+def _is_setting(column: Metric) -> bool:
+    """True for a constant column named just `memory`, which beside another is the job's request."""
     is_plain = {*words_of(column.name)} - UNITS.keys() <= {"mem", "memory", "ram", "size"}
     return is_plain and len(np.unique(column.figures)) == 1
 
 
-def _on_gpu(levels: list[Column], evidence: Evidence) -> None:
-    """Those two words together are PyTorch's, for its GPU."""
+def _mark_torch_gpu(levels: list[Metric], parsed: Parsed) -> None:
+    """Mark `allocated` and `reserved` as a GPU's if both appear, since they are PyTorch's terms."""
     pair = [c for c in levels if c.meaning.gpu is None and {*words_of(c.name)} & _TORCH_WORDS]
-    if not evidence.hints.meaning and {w for c in pair for w in words_of(c.name)} >= _TORCH_WORDS:
+    if not parsed.hints.meaning and {w for c in pair for w in words_of(c.name)} >= _TORCH_WORDS:
         for column in pair:
             column.meaning = replace(column.meaning, gpu="")
-        evidence.assume(f"{quoted(pair)} were read as a GPU's.", "If not, add `--meaning used`.")
+        parsed.assume(f"{quoted(pair)} were read as a GPU's.", "If not, add `--meaning used`.")
 
 
-def _label(column: Column, is_alone: bool) -> str:
-    """A dashboard's name for a series is kept as it is."""
+def _label(column: Metric, is_alone: bool) -> str:
+    """Return the process label for a column. A dashboard's name for a series is kept as it is."""
     owner = column.meaning.owner
     if column.meaning.kind == "unknown" and not column.meaning.unit and owner:
         return f"{column.who} {column.name}".strip()
@@ -91,8 +91,8 @@ def _label(column: Column, is_alone: bool) -> str:
     return " ".join(filter(None, [column.who, " ".join(kept) if "-" in column.name else owner]))
 
 
-def _bounds(columns: list[Column], of: Column) -> list[Column]:
-    """A total is the limit only beside what is used or left of it."""
+def _limit_columns(columns: list[Metric], of: Metric) -> list[Metric]:
+    """Return the columns that may limit `of`. A total does so only beside `used` or `available`."""
     wants_total = of.meaning.kind == "available" or bool({"used", "usage"} & {*words_of(of.name)})
     return [
         each
@@ -103,24 +103,22 @@ def _bounds(columns: list[Column], of: Column) -> list[Column]:
         and (each.meaning.gpu is None) == (of.meaning.gpu is None)
         and each.meaning.gpu in (None, "", of.meaning.gpu)
         and each.meaning.owner in ("", of.meaning.owner)
-        # A heap's total is only what it has taken so far.
+        # A heap's total is only its current size, not a limit.
         and (not each.meaning.is_heap or (of.meaning.is_heap and not each.meaning.is_total))
     ]
 
 
-def add_columns(
-    evidence: Evidence, source: str, columns: list[Column], in_steps: bool
-) -> list[Column]:
-    """Returns those that were read as memory in use."""
-    asked = [each for each in columns if is_asked(each.name, evidence)]
-    if evidence.hints.columns:
+def add_columns(parsed: Parsed, source: str, columns: list[Metric], in_steps: bool) -> list[Metric]:
+    """Add the best memory column of each process to `parsed`, and return those columns."""
+    asked = [each for each in columns if is_asked(each.name, parsed)]
+    if parsed.hints.columns:
         if not asked:
-            wanted = evidence.hints.columns[0]
-            evidence.doubt(f"there is no `{wanted}`. There are {quoted(columns)}.", columns[0].line)
-        levels = [_as_told(each, evidence, True) for each in asked]
+            message = f"there is no `{parsed.hints.columns[0]}`. There are {quoted(columns)}."
+            parsed.add_error(message, columns[0].line)
+        levels = [_apply_hints(each, parsed, True) for each in asked]
     else:
-        levels = [_as_told(each, evidence, False) for each in _levels(columns, evidence)]
-    _on_gpu(levels, evidence)
+        levels = [_apply_hints(each, parsed, False) for each in _use_columns(columns, parsed)]
+    _mark_torch_gpu(levels, parsed)
     by_owner, turns = defaultdict(list), Counter[tuple[str, int, str, str | None]]()
     for each in levels:
         owner = each.name if asked or each.meaning.kind == "unknown" else each.meaning.owner
@@ -131,7 +129,7 @@ def add_columns(
         if own[1:]:
             own.sort(key=lambda column: (_is_setting(column), column.meaning.order))
     chosen = [own[0] for own in by_owner.values()]
-    adder = Adder(evidence, source, chosen, in_steps)
+    builder = TrackBuilder(parsed, source, chosen, in_steps)
     bounds = defaultdict(list)
     for each in columns:
         if each.meaning.kind == "limit" or each.meaning.is_total:
@@ -140,8 +138,8 @@ def add_columns(
     for (*_, turn), own in by_owner.items():
         first = own[0]
         keys = dict.fromkeys([(first.who, first.meaning.owner), (first.who, ""), ("", "")])
-        limits = _bounds([each for key in keys for each in bounds[key]], first)
+        limits = _limit_columns([each for key in keys for each in bounds[key]], first)
         label = _label(first, is_alone or first.meaning.gpu is not None)
         label = label or (first.name if len(asked) > 1 and not is_alone else "")
-        adder.add(f"{label or first.name} {turn}" if turn > 1 else label, own, limits)
+        builder.add(f"{label or first.name} {turn}" if turn > 1 else label, own, limits)
     return chosen

@@ -1,4 +1,4 @@
-"""A column of a table, a log or a query, and how its figures become bytes in use."""
+"""A column of a table, a log or a query, and the conversion of its figures to bytes in use."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,31 +8,31 @@ from functools import cached_property
 import numpy as np
 
 from memwhy.model.series import Array
-from memwhy.pasted.evidence import Evidence, Track
+from memwhy.pasted.errors import ReadError
+from memwhy.pasted.parsed import Parsed, Track
 from memwhy.pasted.series.meanings import UNITS, Meaning, words_of
-from memwhy.pasted.sizes import MOST_BYTES
+from memwhy.pasted.sizes import HUGE_BYTES
 from memwhy.pasted.text import label_of
-from memwhy.pasted.unclear import Unclear
 from memwhy.units import MIB, format_size
 
-# Bare figures from here up are bytes: as KiB they would be 64 GiB. A dashboard's are bytes sooner.
-LEAST_BARE_BYTES, LEAST_CHARTED_BYTES = 64 * MIB, 4 * MIB
+# Unitless figures from here up are bytes (as KiB they would be 64 GiB). Dashboards' start lower.
+MIN_BARE_BYTES, MIN_CHARTED_BYTES = 64 * MIB, 4 * MIB
 PAGE_BYTES = 4096
 SHOWN_NAMES = 3
 
 
 @dataclass(eq=False)
-class Column:
-    """`load` gives the figures, in bytes if the cells have a `unit`. It is put off, as most columns
-    of a file are of no use, and may hold anything."""
+class Metric:
+    """One named series. `load` returns its figures, in bytes if the cells have a `unit`. Loading is
+    lazy because most columns of a file are unused, and may hold anything."""
 
     name: str
     meaning: Meaning
     load: Callable[[], Array]
-    places: Array | None
+    coords: Array | None
     line: int
     unit: str | None = None  # that of its cells, if they have one
-    who: str = ""  # from outside its name, such as a row's rank
+    who: str = ""  # the owner given outside the column's name, such as a row's rank
     pid: int = 0
     labels: dict[str, str] = field(default_factory=dict)  # as Prometheus gives them
 
@@ -45,85 +45,85 @@ class Column:
         return bool(self.unit or self.meaning.unit)
 
 
-def unit_bytes(unit: str, evidence: Evidence) -> int | None:
-    """`--unit MiB` also says that a file's MB and GB are binary."""
-    size_bytes, given = UNITS.get(unit.lower()), evidence.hints.unit_bytes
+def unit_bytes(unit: str, parsed: Parsed) -> int | None:
+    """Return the bytes in a unit, or None. `--unit MiB` also makes a file's MB and GB binary."""
+    size_bytes, given = UNITS.get(unit.lower()), parsed.hints.unit_bytes
     if size_bytes and size_bytes % 1000 == 0 and given and given % 1024 == 0:
         return UNITS[unit[0].lower()]
     return size_bytes
 
 
-def quoted(columns: Iterable[Column]) -> str:
+def quoted(columns: Iterable[Metric]) -> str:
     names = [*dict.fromkeys(f"`{column.name[:60]}`" for column in columns)]
     more = f" and {len(names) - SHOWN_NAMES:,} more" if names[SHOWN_NAMES:] else ""
     return ", ".join(names[:SHOWN_NAMES]) + more
 
 
 def are_labels(texts: Sequence[str]) -> bool:
-    """Whether most rows have a name of their own. Files' names are a loop's inputs."""
+    """True if most rows have a distinct name. File names do not count: they are a loop's inputs."""
     names = {re.sub(r"\S*[^\W\d][./]\w\S*|[\d\W_]+", " ", text).strip() for text in texts[:1000]}
     return len(names - {"", *UNITS}) > max(1, len(texts[:1000]) / 2)
 
 
-def as_categories(evidence: Evidence, labels: Sequence[str]) -> None:
-    """The series that was added last has a label for each size, so it is none. Its sizes may be
-    parts, stages or versions, so they are not added up either: the largest stands for them."""
-    for track in [each for each in evidence.tracks.values() if each.runs][-1:]:
-        name, sizes = next(iter(track.runs.pop()[1].items()))
+def as_categories(parsed: Parsed, labels: Sequence[str]) -> None:
+    """Replace the series added last by one sample, because its rows are labelled categories. They
+    may be parts, stages or versions, so the sample is the largest of them, and not their sum."""
+    for track in [each for each in parsed.tracks.values() if each.series][-1:]:
+        name, sizes = next(iter(track.series.pop()[1].items()))
         track.add(None, **{name: sizes.max()})
         pairs = zip(map(label_of, labels), map(int, sizes), strict=True)
-        evidence.remarks["categories"] = dict(pairs) if len(labels) == len(sizes) else {}
-        evidence.assume(
+        parsed.remarks["categories"] = dict(pairs) if len(labels) == len(sizes) else {}
+        parsed.assume(
             "Rows with different labels were read as categories, and not as a series.",
             "If they follow one another, give each a time or a step.",
         )
 
 
-def _bare_unit(columns: list[Column], evidence: Evidence) -> int:
+def _bare_unit(columns: list[Metric], parsed: Parsed) -> int:
     figures = np.concatenate([each.figures for each in columns])
     figures = figures[figures > 0]
     is_charted = all(each.meaning.kind == "unknown" or each.who for each in columns)
     is_paged = not (figures % PAGE_BYTES).any()
-    least_bytes = LEAST_CHARTED_BYTES if is_charted or is_paged else LEAST_BARE_BYTES
+    least_bytes = MIN_CHARTED_BYTES if is_charted or is_paged else MIN_BARE_BYTES
     if len(figures) and figures.max() < least_bytes:
         message = f"{quoted(columns)} has no unit. Say which it is, as with `--unit MiB`."
-        raise Unclear(message, columns[0].line)
-    evidence.assume(
+        raise ReadError(message, columns[0].line)
+    parsed.assume(
         f"No unit is given for {quoted(columns)}, so the figures were read as bytes of memory.",
         "If they are not, say what they are, as with `--unit KiB`.",
     )
     return 1
 
 
-class Adder:
-    """Adds the chosen columns of one table to the evidence."""
+class TrackBuilder:
+    """Converts the chosen columns of one table to bytes, and adds them to `parsed` as tracks."""
 
-    def __init__(self, evidence: Evidence, source: str, read: list[Column], in_steps: bool) -> None:
-        self._evidence, self._source, self._in_steps = evidence, source, in_steps
+    def __init__(self, parsed: Parsed, source: str, read: list[Metric], in_steps: bool) -> None:
+        self._evidence, self._source, self._in_steps = parsed, source, in_steps
         bare = [each for each in read if not each.has_unit]
-        self._bare_bytes = evidence.hints.unit_bytes or (bare and _bare_unit(bare, evidence))
+        self._bare_bytes = parsed.hints.unit_bytes or (bare and _bare_unit(bare, parsed))
         units = {(each.unit or each.meaning.unit or "").lower() for each in read}
-        if any(UNITS.get(unit, 1) % 1000 == 0 for unit in units) and not evidence.hints.unit_bytes:
-            evidence.assume(
+        if any(UNITS.get(unit, 1) % 1000 == 0 for unit in units) and not parsed.hints.unit_bytes:
+            parsed.assume(
                 "MB and GB were read as powers of 1,000.",
                 "If the program divides by 1,024, add `--unit MiB`.",
             )
 
-    def sizes(self, column: Column) -> Array:
+    def sizes(self, column: Metric) -> Array:
         named = column.meaning.unit and unit_bytes(column.meaning.unit, self._evidence)
         sizes = column.figures * (1 if column.unit else named or self._bare_bytes or np.nan)
-        return np.where(sizes < MOST_BYTES, sizes, np.nan)
+        return np.where(sizes < HUGE_BYTES, sizes, np.nan)
 
-    def _put(self, track: Track, column: Column, kept: Array, figures: dict[str, Array]) -> None:
+    def _put(self, track: Track, column: Metric, kept: Array, figures: dict[str, Array]) -> None:
         is_kept = kept > 0
-        if column.places is not None:
-            is_kept &= ~np.isnan(column.places)
+        if column.coords is not None:
+            is_kept &= ~np.isnan(column.coords)
         if is_kept.any():
             track.in_steps = self._in_steps
-            places = np.full(len(kept), np.nan) if column.places is None else column.places
-            track.runs.append((places[is_kept], {name: x[is_kept] for name, x in figures.items()}))
+            coords = np.full(len(kept), np.nan) if column.coords is None else column.coords
+            track.series.append((coords[is_kept], {key: x[is_kept] for key, x in figures.items()}))
 
-    def _use(self, column: Column, total_bytes: int | None) -> Array:
+    def _use(self, column: Metric, total_bytes: int | None) -> Array:
         sizes, meaning = self.sizes(column), column.meaning
         if meaning.is_peak:
             self._evidence.assume(
@@ -144,8 +144,8 @@ class Adder:
         )
         return (top - sizes).clip(min=0)
 
-    def add(self, label: str, own: list[Column], limits: list[Column]) -> None:
-        column, evidence = own[0], self._evidence
+    def add(self, label: str, own: list[Metric], limits: list[Metric]) -> None:
+        column, parsed = own[0], self._evidence
         known = (sizes[sizes > 0] for sizes in map(self.sizes, limits))
         limit_bytes = next((int(x[-1]) for x in known if len(x)), None)  # it may have been raised
         meaning = column.meaning
@@ -154,13 +154,13 @@ class Adder:
             return
         if meaning.gpu is not None:
             name = f"GPU {meaning.gpu or 0}" if meaning.gpu or not label else f"GPU of {label}"
-            device = evidence.gpus[f"{name} of {label}" if meaning.gpu and label else name]
+            device = parsed.gpus[f"{name} of {label}" if meaning.gpu and label else name]
             device.name, device.total_bytes = "GPU", limit_bytes
             self._put(device, column, sizes + 1, {"used": sizes})
             return
         is_hosts = meaning.kind == "available" or any(each.meaning.is_total for each in limits[:1])
         label = label or ("the host" if is_hosts else "")
-        instance = evidence.instance(self._source, (label, column.pid), column.pid, "", label)
+        instance = parsed.instance(self._source, (label, column.pid), column.pid, "", label)
         figures = {"rss": sizes}
         for each in (each for each in own if each.meaning.measure in ("PSS", "USS")):
             if len(more := self.sizes(each)) == len(sizes):
@@ -171,7 +171,7 @@ class Adder:
             instance.limit = "available", int(np.nanmax(self.sizes(column))) or 1
         elif limit_bytes and label == "the host":
             host = {"total": np.full(len(sizes), limit_bytes), "available": limit_bytes - sizes}
-            self._put(evidence.hosts[self._source], column, sizes + 1, host)
+            self._put(parsed.hosts[self._source], column, sizes + 1, host)
         elif limit_bytes:
             instance.limit = "cgroup", limit_bytes
         # A process that has ended shows as 0.

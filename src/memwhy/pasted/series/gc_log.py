@@ -1,4 +1,4 @@
-"""The JVM's GC log, in the form of Java 8 and in the unified form of later versions."""
+"""Reads the JVM's GC log, in Java 8's form and in the unified form of later versions."""
 
 import re
 from functools import cache
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.model.pasted import Death
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.sizes import binary_size
 from memwhy.pasted.text import MAX_LINE_CHARS, Block, Line
 
@@ -22,17 +22,17 @@ _ONE_PART = re.compile(
 _UPTIME = re.compile(r"(?<![\d:.,])(\d{1,9}[.,]\d{3})(?:s\]|: )")
 _OLD = re.compile(r"Full|[Mm]ixed|[Cc]leanup|Remark|(?:Major|Garbage) Coll|Tenured|\[CMS:")
 _FORCED = re.compile(r"Full(?!.*\((?:System|Metadata|Heap [DI]|Diagnostic|Jvmti))")
-# The heap is full if so many old collections in a row leave this share of it. A forced full one
-# need only leave the old generation full, which is two thirds of the heap by default.
-LEAST_FUTILE, FULL_SHARE, OLD_SHARE = 3, 0.9, 2 / 3
+# The heap is exhausted if MIN_FUTILE_GCS old collections in a row leave FULL_SHARE of it in use.
+# After a forced full GC, a full old generation (two thirds of the heap by default) is enough.
+MIN_FUTILE_GCS, FULL_SHARE, OLD_SHARE = 3, 0.9, 2 / 3
 
 
 class _Form(NamedTuple):
-    """What a line's shape tells of it."""
+    """The layout shared by all lines of one shape (the line with every digit replaced by 0)."""
 
     is_start: bool
     is_old: bool
-    share: float  # of the heap, above which this collection has left it full
+    share: float  # the heap counts as full if this collection leaves more than this share in use
     uptime: slice | None
     sizes: tuple[slice, ...]  # before, after, the heap's, and ZGC's share of it
 
@@ -48,10 +48,10 @@ def _form(shape: str) -> _Form | None:
     return form if is_start or sizes or _OTHER.search(shape) else None
 
 
-@reader(Turn.TOOL, "[gc", "full gc", "gc(0")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.TOOL, "[gc", "full gc", "gc(0")
+def read(block: Block, parsed: Parsed) -> None:
     text, forms = block.text, {shape: _form(shape[:MAX_LINE_CHARS]) for shape in block.shapes}
-    starts: list[tuple[int, _Form]] = []  # the line that gives each one's time and kind
+    starts: list[tuple[int, _Form]] = []  # the line with each collection's time and kind
     cells, start, to_bytes = list[str](), None, cache(lambda size: binary_size(size, 1) or 0)
     for at in block.span:
         if (form := forms[text.shapes[at]]) and text.unread[at]:
@@ -67,16 +67,16 @@ def read(block: Block, evidence: Evidence) -> None:
     uptimes = [text.lines[at][form.uptime].replace(",", ".") for at, form in starts if form.uptime]
     times_s = np.array(uptimes, float)
     if len(uptimes) < len(starts):
-        times_s = evidence.calendar.stamps_s([Line(text, at).when for at, _ in starts])
-    is_old, instance = [x.is_old for _, x in starts], evidence.instance("gc", None, label="the JVM")
+        times_s = parsed.calendar.stamps_s([Line(text, at).when for at, _ in starts])
+    is_old, instance = [x.is_old for _, x in starts], parsed.instance("gc", None, label="the JVM")
     counts = {"collections": np.arange(len(left)), "full_collections": np.cumsum(is_old)}
-    instance.runs.append((times_s, {"used": used, "old_used": left, **counts}))
-    instance.measure, evidence.timeline = "heap", ([at + 1 for at, _ in starts], times_s)
-    evidence.remarks["has_old_collections"] = any(x and x.is_old for x in forms.values())
+    instance.series.append((times_s, {"used": used, "old_used": left, **counts}))
+    instance.measure, parsed.timeline = "heap", ([at + 1 for at, _ in starts], times_s)
+    parsed.remarks["has_old_collections"] = any(x and x.is_old for x in forms.values())
     is_full = (heap > 0) & (left > heap * [form.share for _, form in starts])
     olds = np.flatnonzero(is_full & is_old)
-    streaks = np.cumsum(~is_full)[olds]  # those that no collection with room parts have one number
-    if len(old := olds[streaks == np.bincount(streaks, minlength=1).argmax()]) >= LEAST_FUTILE:
+    streaks = np.cumsum(~is_full)[olds]  # equal within an unbroken streak of full heaps
+    if len(old := olds[streaks == np.bincount(streaks, minlength=1).argmax()]) >= MIN_FUTILE_GCS:
         parts = {"full collections": len(old), "first": int(left[old[0]])}
         death = Death("java", "java-heap", int(heap[old[-1]]), int(left[old[-1]]), parts=parts)
-        evidence.kill(death, "the JVM")
+        parsed.kill(death, "the JVM")

@@ -1,4 +1,4 @@
-"""`jstat -gc`, `-gcold`, `-gcutil` and `-gccause`, from Java 7 on. Sizes are KiB."""
+"""Reads `jstat -gc`, `-gcold`, `-gcutil` and `-gccause`, from Java 7 on. Its sizes are KiB."""
 
 import re
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from memwhy.model.pasted import SHARE_WHOLE_BYTES
 from memwhy.model.series import Array
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.text import Block, Line
 from memwhy.units import KIB
 
@@ -26,10 +26,10 @@ _SIZES = {
 _COUNTS = {"collections": ("YGC", "FGC", "CGC"), "full_collections": ("FGC",)}
 
 
-def _add(evidence: Evidence, names: list[str], header: Line, rows: list[Line]) -> None:
+def _add(parsed: Parsed, names: list[str], header: Line, rows: list[Line]) -> None:
     cells = [row.rest.replace(";", " ").replace(",", ".").split()[: len(names)] for row in rows]
     table = np.array([[x if x[0].isdecimal() else "0" for x in row] for row in cells], float)
-    columns, typed = dict(zip(names, table.T, strict=True)), header.typed(_TYPED)
+    columns, typed = dict(zip(names, table.T, strict=True)), header.above(_TYPED)
 
     def summed(parts: tuple[str, ...]) -> Array:
         return sum((columns[name] for name in parts if name in columns), np.zeros(len(rows)))
@@ -38,36 +38,36 @@ def _add(evidence: Evidence, names: list[str], header: Line, rows: list[Line]) -
     if not is_share:
         figures |= {x: summed(parts) * KIB for x, parts in _SIZES.items() if {*names} & {*parts}}
     elif columns["O"].max() > 100:
-        raise header.unclear("the column O is over 100%. Paste `jstat` with its own header.")
+        raise header.error("the column O is over 100%. Paste `jstat` with its own header.")
     else:
         figures["old_used"] = SHARE_WHOLE_BYTES / 100 * columns["O"]
         figures["used"] = SHARE_WHOLE_BYTES / 100 * summed(("O", "E"))
     if not {"E", "EU"} & {*names}:
         del figures["collections"]  # or `-gcold` would pass for a heap with no young part
     pid, interval, unit = typed.groups("") if typed else ("", "", "")
-    instance = evidence.instance("jstat", (pid, is_share), label=f"the JVM {pid}".strip())
+    instance = parsed.instance("jstat", (pid, is_share), label=f"the JVM {pid}".strip())
     instance.measure, stamps = "share" if is_share else "heap", [row.when for row in rows]
     if "TIMESTAMP" in columns or (interval and len({*stamps}) <= len(stamps) / 2):
         interval_s = int(interval or 0) / (1 if unit == "s" else 1000)
         times_s = columns.get("TIMESTAMP", np.arange(len(rows), dtype=float) * interval_s)
-        instance.runs.append((times_s, figures))
-        evidence.timeline = [row.number for row in rows], times_s
+        instance.series.append((times_s, figures))
+        parsed.timeline = [row.number for row in rows], times_s
     else:
         for at, stamp in enumerate(stamps):
             instance.add(stamp, **{name: float(each[at]) for name, each in figures.items()})
 
 
-@reader(Turn.TOOL, "ygc")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.TOOL, "ygc")
+def read(block: Block, parsed: Parsed) -> None:
     names, header, rows = list[str](), None, list[Line]()
     for line in block:
         cells = [x for x in line.rest.upper().replace(";", " ").split() if x not in _CAUSES]
         if "YGC" in cells and "FGC" in cells:
             if not {"OU", "O"} & {*cells}:
                 advice = "Use `jstat -gc -t PID 10s`."
-                raise line.unclear(f"this `jstat` does not show the old generation's use. {advice}")
+                raise line.error(f"this `jstat` does not show the old generation's use. {advice}")
             if header and rows and cells != names:
-                _add(evidence, names, header, rows)
+                _add(parsed, names, header, rows)
             names, header, rows = (names, header, rows) if cells == names else (cells, line, [])
         elif len(cells) >= len(names) > 0 and all(map(_CELL.fullmatch, cells[: len(names)])):
             rows.append(line)
@@ -75,4 +75,4 @@ def read(block: Block, evidence: Evidence) -> None:
             continue
         line.take()
     if header and rows:
-        _add(evidence, names, header, rows)
+        _add(parsed, names, header, rows)

@@ -1,4 +1,4 @@
-"""A program's own log, as text or JSON lines, with a size and a time or a step in some lines."""
+"""Reads a program's own log, as text or JSON lines, that has sizes with a time or a step."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,24 +10,24 @@ from itertools import compress
 import numpy as np
 
 from memwhy.model.series import Array
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.errors import ReadError
+from memwhy.pasted.interleaving import SPLIT_FACTOR, count_streams, variation
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.series.choice import add_columns, is_asked
-from memwhy.pasted.series.columns import Column, are_labels, as_categories, quoted, unit_bytes
+from memwhy.pasted.series.columns import Metric, are_labels, as_categories, quoted, unit_bytes
 from memwhy.pasted.series.log_fields import Fields, fields_of
 from memwhy.pasted.series.meanings import Meaning, meaning_of
-from memwhy.pasted.series.numbers import Cells
-from memwhy.pasted.series.places import places_of
+from memwhy.pasted.series.numbers import RawCells
+from memwhy.pasted.series.x_axis import choose_axis
 from memwhy.pasted.text import Block
-from memwhy.pasted.turns import CALMER_FACTOR, count_turns, movement
-from memwhy.pasted.unclear import Unclear
 
-# Fewer lines than this with one field are a remark, and no log of it.
-LEAST_LINES = 3
-# With no time and no step it takes more, unless they are in a row: a manifest's are no series.
-LEAST_UNPLACED_LINES = 8
-MAX_LINE_CHARS = 1000
-# Sizes that move by less than this share from line to line are one process's.
-LEAST_MOVEMENT = 0.03
+# A field on fewer lines than this is a passing remark, not a series.
+MIN_LINES = 3
+# With no time or step, a series needs more lines, or adjacent ones, to be told from a manifest.
+MIN_UNTIMED_LINES = 8
+MAX_PARSED_CHARS = 1000
+# Sizes that change by less than this share from line to line come from a single process.
+MIN_VARIATION = 0.03
 _PHASE = re.compile(r"\b(before|after|start|end|pre|post)\b", re.IGNORECASE)
 _LEVELS = {"INFO", "DEBUG", "WARN", "WARNING", "ERROR", "TRACE"}
 
@@ -46,12 +46,12 @@ class _Field:
 
 
 class _Log:
-    def __init__(self, block: Block, evidence: Evidence) -> None:
-        self.text, self.evidence, text = block.text, evidence, block.text
+    def __init__(self, block: Block, parsed: Parsed) -> None:
+        self.text, self.parsed, text = block.text, parsed, block.text
         self.found: dict[tuple[str, Meaning, str], _Field] = defaultdict(_Field)
         self.fields: dict[int, Fields] = {}  # by line
         self.step_lines: dict[int, int] = {}  # "Epoch 3" may stand on a line above the sizes
-        fields_in, step_line = cache(lambda shape: fields_of(shape[:MAX_LINE_CHARS])), -1
+        fields_in, step_line = cache(lambda shape: fields_of(shape[:MAX_PARSED_CHARS])), -1
         by_name = cache(self._field)
         for at in compress(block.span, text.unread[block.span.start : block.span.stop]):
             fields = self.fields[at] = fields_in(text.shapes[at])
@@ -68,19 +68,19 @@ class _Log:
                     found.lines.append(at)
 
     def _field(self, who: str, name: str, gpu: str | None) -> _Field:
-        """The other words of a sentence name no owner. A size with no word for memory is kept
-        apart by its name, as is one that the user asked for."""
+        """Return the series for a size. Known names are keyed by meaning, ignoring a sentence's
+        other words. Unknown names are keyed by their text, as are all names under `--column`."""
         meaning = meaning_of(name)
-        is_known = meaning.kind != "unknown" and not self.evidence.hints.columns
+        is_known = meaning.kind != "unknown" and not self.parsed.hints.columns
         meaning = replace(meaning, owner="", gpu=meaning.gpu if None in (gpu, meaning.gpu) else gpu)
         return self.found[who, meaning, "" if is_known else name]
 
-    def _cells(self, name: str, texts: list[str], lines: list[int]) -> Cells:
+    def _cells(self, name: str, texts: list[str], lines: list[int]) -> RawCells:
         # A program that groups thousands writes 1,234. One in another locale writes 1,2 as well.
         numbers = [at + 1 for at in lines]
-        return Cells(name, texts, numbers, lambda: ".", self.evidence.hints.decimal)
+        return RawCells(name, texts, numbers, lambda: ".", self.parsed.hints.decimal)
 
-    def _places(self, lines: list[int]) -> tuple[Array | None, bool]:
+    def _x_axis(self, lines: list[int]) -> tuple[Array | None, bool]:
         for sources in (lines, [self.step_lines[at] for at in lines]):
             if -1 in sources:
                 break
@@ -91,61 +91,61 @@ class _Log:
                     cells = zip(sources, (x.get((kind, name), slice(0)) for x in axes), strict=True)
                     texts = [self.text.lines[at][cell] for at, cell in cells]
                     candidates.append((kind, self._cells(name, texts, sources)))
-            places, in_steps = places_of(candidates, self.evidence)
-            if places is not None:
-                return places, in_steps
+            coords, in_steps = choose_axis(candidates, self.parsed)
+            if coords is not None:
+                return coords, in_steps
         stamps = [self.text.time_at(at) for at in lines]
         if None not in stamps and len({*stamps}) > len(stamps) / 2:
-            return self.evidence.calendar.stamps_s(stamps), False
+            return self.parsed.calendar.stamps_s(stamps), False
         return None, True
 
-    def _marks(self, found: _Field) -> list[list[str]]:
-        """The words in front of the sizes, in each line."""
+    def _prefixes(self, found: _Field) -> list[list[str]]:
+        """Return the words in front of the sizes, for each line of the field."""
         return [[self.text.lines[at][cell] for cell in self.fields[at].words] for at in found.lines]
 
-    def _speakers(self, found: _Field, numbers: Array) -> Mapping[str, list[int] | slice]:
-        """Several services or ranks may write to one log, each with its own mark in front."""
-        if movement(numbers) < LEAST_MOVEMENT * np.nansum(numbers):
+    def _writers(self, found: _Field, numbers: Array) -> Mapping[str, list[int] | slice]:
+        """Split the rows by writer, if several services or ranks prefix their lines in one log."""
+        if variation(numbers) < MIN_VARIATION * np.nansum(numbers):
             return {"": slice(None)}
-        marks, speakers = self._marks(found), defaultdict(list)
+        marks, writers = self._prefixes(found), defaultdict(list)
         counts = Counter(word for words in marks for word in {*words})
-        telling = {word for word, n in counts.items() if LEAST_LINES <= n < len(marks)} - _LEVELS
+        telling = {word for word, n in counts.items() if MIN_LINES <= n < len(marks)} - _LEVELS
         for row, words in enumerate(marks):
-            speakers[" ".join(word for word in words if word in telling)].append(row)
-        is_phased = any(map(_PHASE.search, speakers))
-        are_several = not is_phased and min(map(len, speakers.values())) >= LEAST_LINES
-        apart = sum(movement(numbers[rows]) for rows in speakers.values())
-        if are_several and CALMER_FACTOR * apart < movement(numbers):
-            return {f"process {n}" if n.isdecimal() else n: rows for n, rows in speakers.items()}
-        if count_turns(numbers) > 1:
-            self.evidence.assume(
+            writers[" ".join(word for word in words if word in telling)].append(row)
+        is_phased = any(map(_PHASE.search, writers))
+        are_several = not is_phased and min(map(len, writers.values())) >= MIN_LINES
+        apart = sum(variation(numbers[rows]) for rows in writers.values())
+        if are_several and SPLIT_FACTOR * apart < variation(numbers):
+            return {f"process {n}" if n.isdecimal() else n: rows for n, rows in writers.items()}
+        if count_streams(numbers) > 1:
+            self.parsed.assume(
                 "The log's sizes go up and down in turn, and were read as one process's.",
                 "If several write to it, have each give its `pid` or its `rank`.",
             )
         return {"": slice(None)}
 
-    def _columns(self, who: str, meaning: Meaning, found: _Field) -> Iterator[tuple[Column, bool]]:
-        """Each comes with whether its places are steps."""
+    def _columns(self, who: str, meaning: Meaning, found: _Field) -> Iterator[tuple[Metric, bool]]:
+        """Yield a column for each writer of the field, and whether its x-axis is in steps."""
         name, lines = self._asked(found.name) or found.name or "size", found.lines
         cells = self._cells(name, found.cells, lines)
-        numbers = cells.read(False, partial(unit_bytes, evidence=self.evidence))
-        places, in_steps = self._places(lines)
+        numbers = cells.read(False, partial(unit_bytes, parsed=self.parsed))
+        coords, in_steps = self._x_axis(lines)
         is_in_a_row = len(self.step_lines) > max(self.step_lines) - min(self.step_lines)
-        is_enough = len(lines) >= LEAST_UNPLACED_LINES or is_in_a_row or meaning.measure != "size"
-        if places is None and not (found.name and is_enough):
+        is_enough = len(lines) >= MIN_UNTIMED_LINES or is_in_a_row or meaning.measure != "size"
+        if coords is None and not (found.name and is_enough):
             return
         pid = int(named[1]) if (named := re.search(r"\bpid (\d+)", who)) else 0
-        for speaker, rows in self._speakers(found, numbers).items():
-            own = None if places is None else places[rows]
-            if own is not None and not self.evidence.timeline:
-                self.evidence.timeline = np.array(cells.lines)[rows].tolist(), own
-            load, label = numbers[rows].copy, f"{speaker} {who}".strip()
-            yield Column(name, meaning, load, own, lines[0] + 1, cells.unit, label, pid), in_steps
+        for writer, rows in self._writers(found, numbers).items():
+            own = None if coords is None else coords[rows]
+            if own is not None and not self.parsed.timeline:
+                self.parsed.timeline = np.array(cells.lines)[rows].tolist(), own
+            load, label = numbers[rows].copy, f"{writer} {who}".strip()
+            yield Metric(name, meaning, load, own, lines[0] + 1, cells.unit, label, pid), in_steps
 
     def _asked(self, name: str) -> str | None:
-        """The user may give only the last words of a phrase."""
+        """Return the end of `name` that `--column` names, as the user may give only last words."""
         ends = (" ".join(name.split()[-count:]) for count in range(1, 6))
-        return next((end for end in ends if is_asked(end, self.evidence)), None)
+        return next((end for end in ends if is_asked(end, self.parsed)), None)
 
     def _wanted(self) -> Iterator[tuple[str, Meaning, _Field]]:
         wanted, most = [], Counter[tuple[str, bool]]()
@@ -153,11 +153,11 @@ class _Log:
             is_level, key = meaning.kind in ("used", "available"), (who, meaning.gpu is None)
             is_bound = meaning.kind == "limit" or (meaning.is_total and not meaning.is_heap)
             is_wanted = is_level or is_bound or not found.name
-            is_wanted = bool(self._asked(found.name)) if self.evidence.hints.columns else is_wanted
-            if is_wanted and len(found.lines) >= LEAST_LINES:
+            is_wanted = bool(self._asked(found.name)) if self.parsed.hints.columns else is_wanted
+            if is_wanted and len(found.lines) >= MIN_LINES:
                 wanted.append((who, meaning, found))
                 most[key] = max(most[key], len(found.lines) if is_level else 0)
-        # What is said only now and then, such as a model's size, does not stand for the process.
+        # A size that is logged only now and then, such as a model's, is not the process's.
         return (x for x in wanted if len(x[2].lines) >= most[x[0], x[1].gpu is None] / 10)
 
     def add(self) -> None:
@@ -165,28 +165,28 @@ class _Log:
         # Seconds and steps cannot share an axis, so the longest field's kind is kept.
         in_steps = max(made, key=lambda each: len(each[2].lines))[1] if made else False
         fields = {column: found for column, is_in_steps, found in made if is_in_steps == in_steps}
-        if not (chosen := fields and add_columns(self.evidence, "log", [*fields], in_steps)):
+        if not (chosen := fields and add_columns(self.parsed, "log", [*fields], in_steps)):
             return
         reading = f"The sizes were read from the log's {quoted(chosen)}."
-        self.evidence.assume(reading, "`--column` names another field.")
+        self.parsed.assume(reading, "`--column` names another field.")
         np.asarray(self.text.unread)[[at for each in chosen for at in fields[each].lines]] = False
-        if len(chosen) == 1 and chosen[0].places is None and not self.evidence.hints.columns:
-            labels = [" ".join(words) for words in self._marks(fields[chosen[0]])]
+        if len(chosen) == 1 and chosen[0].coords is None and not self.parsed.hints.columns:
+            labels = [" ".join(words) for words in self._prefixes(fields[chosen[0]])]
             if are_labels(labels):
-                as_categories(self.evidence, labels)
+                as_categories(self.parsed, labels)
 
 
-@reader(Turn.LOG)
-def read(block: Block, evidence: Evidence) -> None:
-    log = _Log(block, evidence)
+@reader(Phase.LOG)
+def read(block: Block, parsed: Parsed) -> None:
+    log = _Log(block, parsed)
     # Another tool's series would be of the same processes.
-    if not any(each.length > 1 for each in evidence.instances.values()):
+    if not any(each.length > 1 for each in parsed.instances.values()):
         try:
             log.add()
-        except Unclear as error:
-            evidence.doubts.append(error)
+        except ReadError as error:
+            parsed.errors.append(error)
     found = max(log.found.values(), key=lambda each: len(each.lines), default=_Field())
-    if len(found.lines) >= LEAST_UNPLACED_LINES and found.name:
+    if len(found.lines) >= MIN_UNTIMED_LINES and found.name:
         unknown = f"`{found.name}` is not known to be memory in use."
-        evidence.doubt(f"{unknown} If it is, add `--column '{found.name}'`.", found.lines[0] + 1)
-    evidence.skipped += [at + 1 for at in log.step_lines if block.text.unread[at]]
+        parsed.add_error(f"{unknown} If it is, add `--column '{found.name}'`.", found.lines[0] + 1)
+    parsed.skipped += [at + 1 for at in log.step_lines if block.text.unread[at]]

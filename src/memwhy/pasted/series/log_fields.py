@@ -1,14 +1,14 @@
 """Finds the time, the step, the process and the sizes in a line of a program's own log.
 
-It looks only at the line's shape, so it gives places in the line and not their text.
+It parses the line's shape, in which every digit is 0, so it returns slices and not their text.
 """
 
 import re
 from dataclasses import dataclass, field
 
-from memwhy.pasted.moments import DATED, EPOCH, TIME_OF_DAY
 from memwhy.pasted.series.meanings import UNITS, meaning_of
-from memwhy.pasted.series.places import axis_kind
+from memwhy.pasted.series.x_axis import axis_kind
+from memwhy.pasted.timestamps import DATED, EPOCH, TIME_OF_DAY
 
 _DATED = re.compile(rf"(?<![\w.]){DATED}".replace("20\\d", "00\\d"), re.IGNORECASE)
 # A time of day in the middle of a line may be how long is left.
@@ -46,7 +46,7 @@ MAX_NAME_CHARS = 60
 class Size:
     name: str
     cell: slice
-    unit: str | None = None  # where it stands after another number, as in 3/16 GB
+    unit: str | None = None  # a unit borrowed from the next number, as in 3/16 GB
     gpu: slice | None = None
 
 
@@ -68,13 +68,13 @@ def _name_before(text: str) -> str:
     return name[0].strip() if name else ""
 
 
-def _is_telling(name: str) -> bool:
+def _names_memory(name: str) -> bool:
     meaning = meaning_of(name)
     return meaning.is_memory or meaning.gpu is not None
 
 
-def _under(topic: str, name: str) -> str:
-    """A line says only once what it is about, as in "GPU: allocated 2 GB, reserved 3 GB"."""
+def _with_topic(topic: str, name: str) -> str:
+    """Prefix `name` with the line's topic, as in "GPU: allocated 2 GB, reserved 3 GB"."""
     meaning = meaning_of(name)
     if topic in ("gpu", "cuda", "vram", "disk", "swap"):
         is_meant = meaning.measure == "size" and (bool(name) or topic in ("gpu", "vram"))
@@ -103,7 +103,7 @@ def fields_of(shape: str) -> Fields:
         following = figures[at + 1] if at + 1 < len(figures) else None
         is_part = following and _OUT_OF.fullmatch(shape[end : following.start()])
         lent = following["unit"] if following and is_part and not unit else None
-        is_count = figure["letter"] and not _is_telling(name)  # as in "5k requests"
+        is_count = figure["letter"] and not _names_memory(name)  # as in "5k requests"
         is_sized = (unit or lent or "").lower() in UNITS and not is_count
         last = name.rpartition(" ")[2]
         if not is_sized and (kind := axis_kind(last)) and (kind == "time" or not unit):
@@ -115,15 +115,15 @@ def fields_of(shape: str) -> Fields:
             continue
         after = _AFTER.match(shape, end) if is_sized else None
         said = meaning_of(after[1]).kind if after else "unknown"
-        if after and said != "unknown" and (said == "available" or not _is_telling(name)):
+        if after and said != "unknown" and (said == "available" or not _names_memory(name)):
             name = f"{name} {after[1]}".strip()
         topic = [topic, *_TOPIC.findall(before)][-1].lower()
         topic = topic or ("memory" if _MEMORY.search(shape, 0, figure.start()) else "")
-        name = _under(topic, name)
+        name = _with_topic(topic, name)
         is_after_size = fields.sizes and figures[at - 1].start() == fields.sizes[-1].cell.start
         if is_after_size and _OUT_OF.fullmatch(before):
             name = f"{fields.sizes[-1].name} limit"
-        if figure["sign"] or not (is_sized or (not unit and _is_telling(name))):
+        if figure["sign"] or not (is_sized or (not unit and _names_memory(name))):
             continue
         if not fields.sizes:
             words = (slice(*word.span()) for word in _WORD.finditer(shape, 0, figure.start()))

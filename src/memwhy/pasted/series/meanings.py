@@ -1,4 +1,4 @@
-"""What the name of a column, a log's field or a metric says of its figures."""
+"""Infers from the name of a column, a log field or a metric what its figures measure."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Literal
 from memwhy.pasted.sizes import PREFIXES
 from memwhy.units import GIB, KIB, MIB
 
-# `limit` bounds the others, `part` is memory that is no level of use, and `other` is no memory.
+# `limit` bounds the others, `part` is memory but not total use, and `other` is not memory.
 Kind = Literal["used", "available", "limit", "part", "other", "unknown"]
 
 # Linux's `kB` is binary. The larger units follow the standard, as memwhy's flags do.
@@ -20,7 +20,7 @@ for _power, _prefix in enumerate(PREFIXES[:4], 1):
 UNITS |= {"kb": KIB, "kbytes": KIB, "kilobytes": KIB, "megabytes": 10**6, "gigabytes": 10**9}
 UNITS |= {"kibibytes": KIB, "mebibytes": MIB, "gibibytes": GIB, "ko": KIB, "mo": 10**6}
 
-# The words for memory in use, the most telling first, each with its name in a report.
+# The words for memory in use, the most specific first, each with its name in a report.
 _MEASURES = {
     **dict.fromkeys(("rss", "resident", "res", "real", "rsz"), "RSS"),
     "pss": "PSS",
@@ -47,20 +47,20 @@ _OTHER |= {"filesystem", "storage", "count", "faults", "failures", "failcnt", "b
 _OTHER |= {"per", "seconds", "objects", "mallocs", "frees", "power", "clock"}
 _FILLER = {"in", "of", "the", "size", "value", "current", "cur", "process", "proc", "vm", "set"}
 _FILLER |= {"container", "node", "system", "sys", "host", "avg", "mean", "sum", "total", "physical"}
-_FILLER |= {"go", "memstats", "jvm", "nodejs", "dev", "fi", "torch", "spec", "kube", "pod"}
 _FILLER |= {
-    "w",
-    "o",
-    "resource",
-    "is",
-    "now",
-    "info",
-    "active",
-    "without",
-    "private",
-    "and",
+    "go",
+    "memstats",
+    "jvm",
+    "nodejs",
+    "dev",
+    "fi",
+    "torch",
+    "spec",
+    "kube",
+    "pod",
     "psutil",
 }
+_FILLER |= {"w", "o", "resource", "is", "now", "info", "active", "without", "private", "and"}
 _VOCABULARY = {*_MEASURES, *_GPU, *_AVAILABLE, *_LIMIT, *_PEAK, *_PART, *_OTHER, *_FILLER, *UNITS}
 # A name with hyphens that ends in one of these is a column's, such as `api-rss` or `elapsed-time`.
 _ENDINGS = {*_MEASURES, *UNITS, *_AVAILABLE, *_LIMIT, "set", "total", "peak", "request", "requests"}
@@ -71,7 +71,7 @@ _RUN_TOGETHER = re.compile(
     r"(?i)(?<![a-z])(kb|vm|gpu)?(vm|gpu|mem|heap|rss)"
     r"(available|avail|free|total|used|usage|rss|hwm|mem|[kmg]i?b)(?![a-z])"
 )
-_JOINED = (
+_REWRITES = (
     (re.compile(r"\(w/o cache\)|without cache", re.IGNORECASE), ""),
     (re.compile(r"%"), " percent "),
     (re.compile(r"\b([kmg]i?) b\b", re.IGNORECASE), r"\1b"),
@@ -85,17 +85,17 @@ _JOINED = (
 )
 
 
-def _is_proper(word: str) -> bool:
-    """A pod's name, such as `rate-limiter-x2kb7`, says nothing of a rate or of kB."""
+def _is_pod_name(word: str) -> bool:
+    """True for a pod's name, such as `rate-limiter-x2kb7`, which says nothing of a rate or kB."""
     *first, last = re.split("[-_]", word.lower())
     return last not in _ENDINGS and first != ["gpu"]
 
 
 def words_of(name: str) -> list[str]:
     name = _LABELS.sub("", name)
-    proper = [word for word in _HYPHENED.findall(name) if _is_proper(word)]
+    proper = [word for word in _HYPHENED.findall(name) if _is_pod_name(word)]
     name = _HYPHENED.sub(lambda found: " " if found[0] in proper else found[0], name)
-    for pattern, replacement in _JOINED:
+    for pattern, replacement in _REWRITES:
         name = pattern.sub(replacement, name)
     return [*map(str.lower, proper), *re.findall(r"[^\W\d_]+|\d+", name.lower())]
 
@@ -103,20 +103,20 @@ def words_of(name: str) -> list[str]:
 @dataclass(frozen=True)
 class Meaning:
     kind: Kind
-    rank: float  # of two names for one thing's memory, the lower tells more
+    rank: float  # of two columns for one process, the lower rank is preferred
     measure: str
     unit: str | None
-    owner: str  # the words that are about no measure, such as a service's name
+    owner: str  # the words that name no measure, such as a service's name
     gpu: str | None  # its number, if this is a GPU's memory
-    is_memory: bool  # whether the name says so itself
+    is_memory: bool  # whether the name has a word that can only mean memory
     is_total: bool
     is_peak: bool
     is_heap: bool
 
     @property
     def order(self) -> tuple[bool, bool, bool, bool, float]:
-        """The most telling comes first. A peak never falls, a total may be the host's size, what
-        is left depends on others too, and a heap is only a part of its process."""
+        """A sort key, best first. A peak never falls, a total may be the host's size, available
+        memory depends on other processes too, and a heap is only a part of its process."""
         return self.is_peak, self.is_total, self.kind == "available", self.is_heap, self.rank
 
 

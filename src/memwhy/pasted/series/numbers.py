@@ -1,4 +1,4 @@
-"""Columns of numbers, whose decimal mark may be a point or a comma, and which may have units."""
+"""Parses columns of numbers, whose decimal mark may be a point or a comma, with optional units."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,8 +9,8 @@ from itertools import chain, islice
 import numpy as np
 
 from memwhy.model.series import Array
+from memwhy.pasted.errors import ReadError
 from memwhy.pasted.series.meanings import UNITS
-from memwhy.pasted.unclear import Unclear
 
 _NUMBER = r"[-+]?(?:\d[\d.,' ]{0,40}?|[.,]\d{1,30})(?:e[-+]?\d{1,2})?"
 PLAIN = re.compile(_NUMBER, re.IGNORECASE)
@@ -32,14 +32,14 @@ def _shown_mark(text: str) -> str | None:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that these cells show beyond doubt. `1,234` alone shows none."""
+    """Return the decimal mark if the cells prove it, or else None. `1,234` alone proves nothing."""
     found = filter(None, map(WITH_UNIT.fullmatch, cells))
     marks = {_shown_mark(each[1]) for each in found} - {None}
     return marks.pop() if len(marks) == 1 else None
 
 
 def _mark_by_size(cells: Iterable[str]) -> str | None:
-    """Beside 960, in the same unit, 1.020 is a thousand and twenty, and so is 1,020."""
+    """Infer the decimal mark from magnitudes: next to 960, both 1.020 and 1,020 mean 1020."""
     found = [*filter(None, map(WITH_UNIT.fullmatch, cells))]
     marked = [each for each in found if _EITHER.fullmatch(each[1])]
     if not marked:
@@ -61,18 +61,18 @@ def _to_number(text: str, mark: str) -> float | None:
 
 
 @dataclass(eq=False)
-class Cells:
+class RawCells:
     """One column's texts. `mark` gives the decimal mark where the column itself shows none."""
 
     name: str
     texts: Sequence[str]
     lines: Sequence[int]
     mark: Callable[[], str | None]
-    told: str | None = None  # point or comma
+    hint: str | None = None  # `--decimal`: point or comma
 
     @cached_property
     def unit(self) -> str | None:
-        """That of the cells. A unit of size comes before any other."""
+        """The unit written in the cells, if any. A unit of size is preferred to any other."""
         spread = self.texts[:: max(1, len(self.texts) // SAMPLED_CELLS)]
         texts = chain(spread, islice(filter(None, self.texts), SAMPLED_CELLS))
         units = [x[2] for x in map(WITH_UNIT.fullmatch, map(str.strip, texts)) if x and x[2]]
@@ -80,17 +80,17 @@ class Cells:
 
     def _mark(self, distinct: list[str], is_whole: bool) -> str:
         sample = distinct[:: max(1, len(distinct) // (10 * SAMPLED_CELLS))]
-        mark = _MARKS.get(self.told) or decimal_mark(sample) or _mark_by_size(sample) or self.mark()
+        mark = _MARKS.get(self.hint) or decimal_mark(sample) or _mark_by_size(sample) or self.mark()
         comma = next((text for text in distinct if "," in text), None)
         if mark is None and is_whole:
             return "." if comma else ","
         if mark is None and comma:
-            raise self.unclear(comma, TWO_WAYS)
+            raise self.error(comma, TWO_WAYS)
         return mark or "."
 
-    def unclear(self, text: str, fault: str) -> Unclear:
+    def error(self, text: str, fault: str) -> ReadError:
         line = self.lines[self.texts.index(text)]
-        return Unclear(f"{text[:40]!r} in {self.name!r} {fault}", line)
+        return ReadError(f"{text[:40]!r} in {self.name!r} {fault}", line)
 
     def _value(self, text: str, mark: str, unit_of: Callable[[str], float | None]) -> float:
         found = WITH_UNIT.fullmatch(text.strip())
@@ -101,11 +101,11 @@ class Cells:
         is_last = text == self.texts[-1] and self.texts.index(text) == len(self.texts) - 1 > 0
         if _MISSING.fullmatch(text.strip()) or is_last:  # that line may have been cut short
             return np.nan
-        raise self.unclear(text, _NO_SIZE)
+        raise self.error(text, _NO_SIZE)
 
     def read(self, is_whole: bool, unit_of: Callable[[str], float | None]) -> Array:
-        """With the cells' own units applied, and NaN where one is missing. `is_whole` says that
-        bare numbers have no fractions, so that any mark parts thousands."""
+        """Return the numbers with the cells' own units applied, and NaN where one is missing.
+        `is_whole` means that bare numbers are integers, so any mark is a thousands separator."""
         sample = [*self.texts[:: max(1, len(self.texts) // SAMPLED_CELLS)], self.texts[-1]]
         try:
             numbers = np.array(self.texts, float)
@@ -118,5 +118,5 @@ class Cells:
             numbers = np.fromiter(map(known.__getitem__, self.texts), float, len(self.texts))
         numbers[np.isinf(numbers)] = np.nan
         if (numbers < 0).any():
-            raise self.unclear(self.texts[int(np.argmax(numbers < 0))], _NO_SIZE)
+            raise self.error(self.texts[int(np.argmax(numbers < 0))], _NO_SIZE)
         return numbers

@@ -1,4 +1,4 @@
-"""Prometheus: the JSON replies of `query` and `query_range`, what `promtool query` prints of
+"""Reads Prometheus: the JSON replies of `query` and `query_range`, what `promtool query` prints of
 them, and the lines of a `/metrics` page."""
 
 import json
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from memwhy.model.series import Array
-from memwhy.pasted.evidence import MAX_PROCESSES, Evidence, Turn, reader
-from memwhy.pasted.moments import Stamp, from_epoch
+from memwhy.pasted.errors import ReadError
+from memwhy.pasted.parsed import MAX_PROCESSES, Parsed, Phase, reader
 from memwhy.pasted.series.choice import add_columns
-from memwhy.pasted.series.columns import Column
-from memwhy.pasted.series.labels import LABEL, who_of, without_sums
+from memwhy.pasted.series.columns import Metric
+from memwhy.pasted.series.labels import LABEL, owner_of, without_sums
 from memwhy.pasted.series.meanings import Meaning, meaning_of
 from memwhy.pasted.text import Block, Line
-from memwhy.pasted.unclear import Unclear
+from memwhy.pasted.timestamps import Stamp, from_epoch
 
 _VALUE = r"(\d[\d.]*(?:e[-+]?\d+)?|NaN)"
 _AT = r"(?: @?\[?(\d{9,13}(?:\.\d+)?)\]?)"
@@ -33,19 +33,19 @@ Labels = tuple[tuple[str, str], ...]
 
 
 def _reply(line: Line, whole: str, start: int) -> Iterator[tuple[dict[str, str], list[Any]]]:
-    """The labels and the samples of each series in the JSON at `start`."""
+    """Yield the labels and the samples of each series in the JSON at offset `start`."""
     try:
         reply, end = json.JSONDecoder().raw_decode(whole, start)
     except (ValueError, RecursionError):
         if '"metric"' not in whole[start : start + 500]:
             return
-        raise line.unclear("this reply is cut short, or is not JSON. Save all of it.") from None
+        raise line.error("this reply is cut short, or is not JSON. Save all of it.") from None
     if isinstance(reply, dict) and reply.get("status") == "error":
-        raise line.unclear(f"Prometheus refused the query: {str(reply.get('error'))[:200]!r}.")
+        raise line.error(f"Prometheus refused the query: {str(reply.get('error'))[:200]!r}.")
     for key in ("data", "result"):  # `jq` may have taken off the outer layers
         reply = reply.get(key, reply) if isinstance(reply, dict) else reply
     if reply == [] and '"resultType"' in whole[start:end]:
-        raise line.unclear("this reply has no series. Check the query and its times.")
+        raise line.error("this reply has no series. Check the query and its times.")
     for each in reply if isinstance(reply, list) else [reply]:
         if not (isinstance(each, dict) and isinstance(each.get("metric"), dict)):
             return
@@ -65,27 +65,27 @@ def _meaning(labels: dict[str, str]) -> Meaning:
         meaning = replace(meaning, kind="limit" if is_limit else "other", unit="bytes")
     if meaning.gpu is not None:
         meaning = replace(meaning, gpu=labels.get("gpu", ""))
-    # The other words of a metric's name are its exporter's, and say nothing of whose it is.
-    return replace(meaning, owner="", rank=meaning.rank + 0.5 * bool(meaning.owner))
+    # The other words of a metric's name come from its exporter, and do not name an owner.
+    return replace(meaning, owner="", rank=meaning.rank + (0.5 if meaning.owner else 0))
 
 
-def _column(key: Labels, samples: list[Any], stamped_s: Array, line: int) -> Column:
+def _column(key: Labels, samples: list[Any], stamped_s: Array, line: int) -> Metric:
     try:
         times, values = np.array(samples, float).reshape(-1, 2).T
     except (ValueError, TypeError, OverflowError):
-        raise Unclear("a sample is no time and number. Save it again.", line) from None
-    places: Array | None = from_epoch(np.where(np.isfinite(times), times, np.nan))
+        raise ReadError("a sample is no time and number. Save it again.", line) from None
+    coords: Array | None = from_epoch(np.where(np.isfinite(times), times, np.nan))
     if not np.isfinite(times).any():
-        places = stamped_s if np.count_nonzero(~np.isnan(stamped_s)) == len(times) else None
+        coords = stamped_s if np.count_nonzero(~np.isnan(stamped_s)) == len(times) else None
     meaning = _meaning(labels := dict(key))
-    who = who_of(labels) if meaning.gpu is None else labels.get("Hostname", "")
+    who = owner_of(labels) if meaning.gpu is None else labels.get("Hostname", "")
     load = np.where(np.isfinite(values) & (values >= 0), values, np.nan).copy
     name = labels.get("__name__", "value")
-    return Column(name, meaning, load, places, line, who=who, labels=labels)
+    return Metric(name, meaning, load, coords, line, who=who, labels=labels)
 
 
-@reader(Turn.TOOL, '"metric"', '"resulttype"', '"errortype"', "_bytes", " @[0", " @0", "dcgm_fi")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.TOOL, '"metric"', '"resulttype"', '"errortype"', "_bytes", " @[0", " @0", "dcgm_fi")
+def read(block: Block, parsed: Parsed) -> None:
     series: dict[Labels, list[Any]] = defaultdict(list)
     stamps: dict[Labels, list[Stamp | None]] = defaultdict(list)
     span, is_json = block.span, block.has('"metric"', 'type"')
@@ -94,7 +94,7 @@ def read(block: Block, evidence: Evidence) -> None:
     last, first = None, 0
 
     def key_of(labels: dict[str, str], line: Line) -> Labels:
-        if "__name__" not in labels and (typed := line.typed(_TYPED)):
+        if "__name__" not in labels and (typed := line.above(_TYPED)):
             labels["__name__"] = typed[1]  # a sum has no name, but the query above it has
         return tuple(sorted(labels.items()))
 
@@ -119,11 +119,11 @@ def read(block: Block, evidence: Evidence) -> None:
         elif line.whole.startswith(("# HELP ", "# TYPE ")):
             line.take()
     if len(series) > 10 * MAX_PROCESSES:
-        raise Unclear(f"there are over {10 * MAX_PROCESSES:,} series. Keep only the job's.")
-    to_s = evidence.calendar.stamps_s
+        raise ReadError(f"there are over {10 * MAX_PROCESSES:,} series. Keep only the job's.")
+    to_s = parsed.calendar.stamps_s
     columns = without_sums(_column(key, x, to_s(stamps[key]), first) for key, x in series.items())
-    if columns and not add_columns(evidence, "prometheus", columns, False):
-        evidence.doubt(
+    if columns and not add_columns(parsed, "prometheus", columns, False):
+        parsed.add_error(
             f"`{columns[0].name}` is not known to be memory in use. Query "
             "container_memory_working_set_bytes, or add `--column` and `--unit`.",
             first,

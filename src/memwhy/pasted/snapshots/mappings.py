@@ -1,9 +1,9 @@
-"""One process by kind of memory: `pmap -x`, and `/proc/PID/smaps`, `smaps_rollup` and `status`."""
+"""Reads a process's mappings from `pmap -x`, and `/proc/PID/smaps`, `smaps_rollup` and `status`."""
 
 import re
 
-from memwhy.pasted.evidence import Evidence, Instance, Turn, reader
-from memwhy.pasted.snapshots.meminfo import fields_of
+from memwhy.pasted.parsed import Instance, Parsed, Phase, reader
+from memwhy.pasted.snapshots.meminfo import kib_fields
 from memwhy.pasted.text import Block, Line
 
 _SHARED_MEMORY = ("/dev/shm/", "/memfd:", "memfd:", "/SYSV", "/dev/zero", "zero", "[ shmid")
@@ -14,7 +14,7 @@ _PMAP_ROW = re.compile(
 _PLAIN_PMAP_ROW = re.compile(r"[0-9a-f]{8,16} \d+K [r-][w-][x-]", re.IGNORECASE)
 _HEADING = re.compile(r"([0-9a-f]+)-[0-9a-f]+ ...([ps]) [0-9a-f]+ \S+ \d+ ?(.*)", re.IGNORECASE)
 _TYPED = re.compile(r"/proc/(\d{1,9})/s")
-_WHO = re.compile(r"(pid)\s?: ?(\d{1,9})|(name) ?: ?(.+)", re.IGNORECASE)
+_PID_OR_NAME = re.compile(r"(pid)\s?: ?(\d{1,9})|(name) ?: ?(.+)", re.IGNORECASE)
 _OTHER = re.compile(r"\w+ ?:(?: ?[\w,./() -]*)")
 _FIELDS = {"rss", "pss", "anonymous", "pss_anon", "pss_shmem", "swap", "private_dirty"}
 _RSS = {"rss", "vmrss"}
@@ -27,10 +27,11 @@ def _add_mapping(
     sample = instance.samples[-1]
     kind = "shared" if is_shared and name.startswith(_SHARED_MEMORY) else "file"
     sizes = {"anonymous": anonymous, "file": 0.0, "shared": 0.0}
-    sizes |= {kind: rss - anonymous, "stacks": anonymous * ("stack" in name and "[" in name)}
+    sizes |= {kind: rss - anonymous, "stacks": anonymous if "stack" in name and "[" in name else 0}
     if pss is not None:
         own = pss * anonymous / rss if rss else 0
-        sizes |= {"pss": pss, "anonymous_pss": own, "shared_pss": (pss - own) * (kind == "shared")}
+        shared = pss - own if kind == "shared" else 0
+        sizes |= {"pss": pss, "anonymous_pss": own, "shared_pss": shared}
     for key, size in sizes.items():
         sample[key] = sample.get(key, 0) + size
     if name and not name.startswith("["):
@@ -39,15 +40,15 @@ def _add_mapping(
         instance.regions["anonymous-region", path] += int(anonymous)
 
 
-def _start(evidence: Evidence, line: Line, source: str, pid: int, command: str) -> Instance:
-    instance = evidence.instance(source, pid, pid, command)
+def _start(parsed: Parsed, line: Line, source: str, pid: int, command: str) -> Instance:
+    instance = parsed.instance(source, pid, pid, command)
     instance.add(line.when)
     instance.regions.clear()
     return instance
 
 
-@reader(Turn.TOOL, " r-", " rw")
-def pmap(block: Block, evidence: Evidence) -> None:
+@reader(Phase.TOOL, " r-", " rw")
+def pmap(block: Block, parsed: Parsed) -> None:
     who, instance = (0, ""), None
     for line in block:
         if title := _PMAP_TITLE.fullmatch(line.whole):
@@ -55,13 +56,13 @@ def pmap(block: Block, evidence: Evidence) -> None:
         elif line.whole.lower().startswith(("address kbytes", "total kb")):
             instance = None
         elif row := _PMAP_ROW.fullmatch(line.whole):
-            instance = instance or _start(evidence, line, "pmap", *who)
+            instance = instance or _start(parsed, line, "pmap", *who)
             rss, dirty, name = int(row[1]) << 10, int(row[2]) << 10, row[4]
             is_shared = row[3][3].lower() == "s"
             anonymous = 0 if is_shared else rss if name[:1] in "[" else min(rss, dirty)
             _add_mapping(instance, name.replace("STACK", "stack"), is_shared, rss, anonymous, None)
         elif _PLAIN_PMAP_ROW.match(line.whole):
-            raise line.unclear("this `pmap` shows reserved addresses, not memory. Use `pmap -x`.")
+            raise line.error("this `pmap` shows reserved addresses, not memory. Use `pmap -x`.")
         else:
             continue
         line.take()
@@ -70,7 +71,7 @@ def pmap(block: Block, evidence: Evidence) -> None:
 def _add_fields(
     instance: Instance | None, fields: dict[str, int], mapping: tuple[str, bool] | None
 ) -> None:
-    """Those of one mapping, with its name and whether it is shared, or of the whole process."""
+    """Add the fields of one `mapping` (its name, and whether it is shared), or of the process."""
     rss = fields.get("rss", fields.get("vmrss"))
     if rss is None or instance is None:
         return
@@ -90,15 +91,15 @@ def _add_fields(
         sample["rss"] = rss
 
 
-@reader(Turn.LISTING, "kb", "kib")
-def smaps(block: Block, evidence: Evidence) -> None:
+@reader(Phase.LISTING, "kb", "kib")
+def smaps(block: Block, parsed: Parsed) -> None:
     instance, mapping, address, fields, status = None, None, -1, dict[str, int](), dict[str, str]()
     is_status = block.has("vmpeak", "vmflags")
     is_listing = block.has("rss:", "rss :", "memtotal", "memfree", "anonpages")
 
     def start(line: Line) -> Instance:
-        pid = typed[1] if (typed := line.typed(_TYPED)) else status.get("pid", 0)
-        return _start(evidence, line, "smaps", int(pid), status.get("name", ""))
+        pid = typed[1] if (typed := line.above(_TYPED)) else status.get("pid", 0)
+        return _start(parsed, line, "smaps", int(pid), status.get("name", ""))
 
     for line in block:
         if heading := _HEADING.fullmatch(line.whole):
@@ -106,7 +107,7 @@ def smaps(block: Block, evidence: Evidence) -> None:
             is_whole, last, address = heading[3].lower() == "[rollup]", address, int(heading[1], 16)
             instance = start(line) if is_whole or not mapping or address <= last else instance
             fields, mapping = {}, None if is_whole else (heading[3], heading[2].lower() == "s")
-        elif found := dict(fields_of(line.rest)):
+        elif found := dict(kib_fields(line.rest)):
             if not (is_listing or found.keys() & {*_FIELDS, *_STATUS, "vmrss"}):
                 continue
             if found.keys() & _RSS and (not instance or fields.keys() & _RSS):
@@ -115,7 +116,7 @@ def smaps(block: Block, evidence: Evidence) -> None:
             fields |= found
         elif not (is_status and _OTHER.fullmatch(line.rest)):
             continue
-        elif who := _WHO.fullmatch(line.rest):
+        elif who := _PID_OR_NAME.fullmatch(line.rest):
             status[(who[1] or who[3]).lower()] = who[2] or who[4]
         line.take()
     _add_fields(instance, fields, mapping)

@@ -1,10 +1,10 @@
-"""`pip freeze`, `pip list`, `conda list`, and conda's environment and explicit files."""
+"""Reads package versions from `pip freeze`, `pip list`, `conda list` and conda's own files."""
 
 import re
 
 from memwhy.masking.secrets import mask_text
 from memwhy.model.recording import UNKNOWN_VERSION
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.text import Block, Line
 
 _NAME = r"([A-Za-z0-9_][\w.-]*)"
@@ -21,7 +21,7 @@ _IN_FILE_NAME = re.compile(r"/[^/]+?-(\d[\w.!+%]*?)(?:-[^/]+\.whl|\.tar\.gz|\.zi
 
 
 def _package(line: Line, table: str) -> tuple[str, str, bool] | None:
-    """Its name, its version, and whether it is conda's. `table` is a word of the last header."""
+    """Return (name, version, is_conda) for a package line. `table` is a word of the last header."""
     text, is_listed = line.whole, table in ("package", "build", "dependencies")
     if pinned := _PINNED.fullmatch(text):
         return pinned[1], pinned[2], False
@@ -35,13 +35,13 @@ def _package(line: Line, table: str) -> tuple[str, str, bool] | None:
         return archive[1], archive[2], True
     if table == "dependencies" and (loose := _LOOSE.fullmatch(text)):
         return loose[1], UNKNOWN_VERSION, True
-    if (row := _ROW.fullmatch(text)) and (is_listed or line.typed(_TYPED)):
+    if (row := _ROW.fullmatch(text)) and (is_listed or line.above(_TYPED)):
         return row[1], row[2], table == "build" and "pypi" not in row[3]
     return None
 
 
-@reader(Turn.PACKAGES)
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.PACKAGES)
+def read(block: Block, parsed: Parsed) -> None:
     table = ""
     for line in block:
         if header := _HEADER.match(line.whole):
@@ -50,5 +50,5 @@ def read(block: Block, evidence: Evidence) -> None:
                 line.take()
         elif line.at not in block.text.prose and (package := _package(line, table)):
             name, version, is_conda = package
-            (evidence.conda if is_conda else evidence.pip)[name] = mask_text(version)
+            (parsed.conda if is_conda else parsed.pip)[name] = mask_text(version)
             line.take()

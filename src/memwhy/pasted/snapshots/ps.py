@@ -1,8 +1,8 @@
-"""`ps`, `pidstat -r` and `smem`, with any columns under a header, and `ps aux` without one."""
+"""Reads `ps`, `pidstat -r` and `smem` with any columns under a header, and headless `ps aux`."""
 
 import re
 
-from memwhy.pasted.evidence import Evidence, Instance, Turn, reader
+from memwhy.pasted.parsed import Instance, Parsed, Phase, reader
 from memwhy.pasted.sizes import binary_size
 from memwhy.pasted.text import Block, Line
 
@@ -29,13 +29,13 @@ _OTHER_COLUMNS = {"UID", "PPID", "TTY", "TT", "STAT", "STIME", "ELAPSED", "SZ", 
 _TYPED = re.compile(r"\bps\b.* -?\w*o ([\w%=,]+)", re.IGNORECASE)
 _TYPED_THREADS = re.compile(r"\bps (?:\S+ )*?(?:[a-z]*H[a-z]*|-[a-z]*[LT][a-z]*)\b")
 _HEADLESS = re.compile(r"\d+ \d+ [^\d\s].*")
-# The commands that took the listing.
+# The commands that produced the listing, which are left out of it.
 _LISTERS = re.compile(
     r"(?i)(\S*python\S* (?=\S*smem))?(\S*/)?(e?grep|rg|ps|h?top|watch|smem|pidstat)( |$)"
 )
 _TREE = re.compile(r"^(?:[|\\_`\- ]*(?:\\_|`-) |[│├└─ ]+)")
-# %MEM has one decimal, so it tells the host's size only from this value up.
-TELLING_SHARE = 1.0
+# %MEM has one decimal, so only from this value up is it precise enough to give the host's RAM.
+MIN_MEM_PERCENT = 1.0
 
 
 def row_pattern(words: list[str]) -> re.Pattern[str]:
@@ -46,49 +46,49 @@ def row_pattern(words: list[str]) -> re.Pattern[str]:
 
 
 def add_row(
-    evidence: Evidence, source: str, row: dict[str, str], line: Line, turn: int = 0
+    parsed: Parsed, source: str, row: dict[str, str], line: Line, repeat: int = 0
 ) -> Instance | None:
-    """With no pid, the second `python` of one listing, by its `turn`, is the second of the next."""
+    """Add a row as a sample. With no pid, match listings by `repeat`: the nth row of that name."""
     command, pid = _TREE.sub("", row.get("command") or ""), int(row.get("pid") or 0)
     if "%" in row.get("pss", row.get("uss", "")):
-        raise line.unclear("this `smem` shows shares of memory, and no sizes. Run it without -p.")
+        raise line.error("this `smem` shows shares of memory, and no sizes. Run it without -p.")
     found = ((name, binary_size(row[name])) for name in ("rss", "pss", "uss") if name in row)
     sizes = {name: size_bytes for name, size_bytes in found if size_bytes is not None}
     if not any(sizes.values()) or _LISTERS.match(command):
         return None
     label = f"user {row['user']}" if "user" in row and not (pid or command) else None
-    key = (pid, command.partition(" ")[0]) if pid else (label or command, turn)
-    instance = evidence.instance(source, key, pid, command, label)
+    key = (pid, command.partition(" ")[0]) if pid else (label or command, repeat)
+    instance = parsed.instance(source, key, pid, command, label)
     if "rss" not in sizes:
         instance.measure = "PSS" if "pss" in sizes else "USS"
     instance.add(line.when, **{"rss": max(sizes.values())} | sizes)
     return instance
 
 
-def _header(words: list[str], line: Line, evidence: Evidence) -> list[str]:
+def _header(words: list[str], line: Line, parsed: Parsed) -> list[str]:
     if "RSS" in words and words[0] in ("TIME", "DATE", "TIMESTAMP"):
-        words = words[1:]  # the rows' own times are taken off too
+        words = words[1:]  # `Line.rest` lacks the rows' timestamps too
     columns = [_NAMES.get(word, word) for word in words]
     known = {name for name in columns if name in _CELLS or name in _OTHER_COLUMNS}
     if not (2 <= len(known) >= len({*columns}) / 2 and {"PID", "COMMAND", "PSS"} & known):
         return []
     if not {"RSS", "PSS", "USS"} & known:
-        evidence.doubt("this `ps` has no RSS column. Use `ps aux`.", line.number)
+        parsed.add_error("this `ps` has no RSS column. Use `ps aux`.", line.number)
         return []
     return columns
 
 
-@reader(Turn.LISTING)
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.LISTING)
+def read(block: Block, parsed: Parsed) -> None:
     aux, columns, pattern = row_pattern(_AUX.split()), list[str](), None
-    seen, turns, last, headers = dict[Instance, None](), dict[str, int](), None, 0
+    seen, repeats, last, headers = dict[Instance, None](), dict[str, int](), None, 0
     for line in block:
         match = pattern and pattern.fullmatch(line.rest)
-        header = [] if match else _header(line.rest.upper().split(), line, evidence)
-        typed = not (pattern or header) and line.typed(_TYPED)
-        asked = typed and _header(typed[1].upper().replace("=", "").split(","), line, evidence)
+        header = [] if match else _header(line.rest.upper().split(), line, parsed)
+        typed = not (pattern or header) and line.above(_TYPED)
+        asked = typed and _header(typed[1].upper().replace("=", "").split(","), line, parsed)
         if found := header or asked:
-            columns, pattern, turns, last = found, row_pattern(found), {}, None
+            columns, pattern, repeats, last = found, row_pattern(found), {}, None
             match, headers = pattern.fullmatch(line.rest), headers + 1
         if header or (pattern and line.rest.startswith("Average:")):
             line.take()
@@ -97,22 +97,22 @@ def read(block: Block, evidence: Evidence) -> None:
         elif match := match or aux.fullmatch(line.rest):
             row, when = match.groupdict(), line.when and line.when[2]
             share = float((row.get("share") or "0").replace(",", "."))
-            if share >= TELLING_SHARE and (rss := binary_size(row.get("rss", ""))):
-                block.text.host_bytes = evidence.remarks["host_bytes"] = int(100 * rss / share)
-            turns = {} if last and last[0] != when else turns
-            is_again = last == (when, row.get("pid"))
-            if not (is_again and ("LWP" in columns or line.typed(_TYPED_THREADS))):
+            if share >= MIN_MEM_PERCENT and (rss := binary_size(row.get("rss", ""))):
+                block.text.host_bytes = parsed.remarks["host_bytes"] = int(100 * rss / share)
+            repeats = {} if last and last[0] != when else repeats
+            is_same_pid = last == (when, row.get("pid"))
+            if not (is_same_pid and ("LWP" in columns or line.above(_TYPED_THREADS))):
                 name = row.get("command") or row.get("user") or ""
-                turns[name] = turns.get(name, 0) + 1
-                if instance := add_row(evidence, "ps", row, line, turns[name]):
+                repeats[name] = repeats.get(name, 0) + 1
+                if instance := add_row(parsed, "ps", row, line, repeats[name]):
                     seen[instance] = None
             last = when, row.get("pid")
             line.take()
         elif _HEADLESS.fullmatch(line.rest):
             message = "these columns have no header. Put one above them, such as `PID RSS COMMAND`."
-            evidence.doubt(message, line.number)
-    # In one listing, `ps H` gives each thread a row with the same sizes.
-    is_still = all(x.samples == x.samples[:1] * x.length and not x.stamps[-1] for x in seen)
+            parsed.add_error(message, line.number)
+    # In a single listing, `ps H` gives each thread an identical row. Keep one sample of them.
+    is_constant = all(x.samples == x.samples[:1] * x.length and not x.stamps[-1] for x in seen)
     is_listing = headers == 1 or (not headers and len({x.length for x in seen}) > 1)
-    for each in seen if is_still and is_listing else ():
+    for each in seen if is_constant and is_listing else ():
         del each.stamps[1:], each.samples[1:]

@@ -1,8 +1,8 @@
-"""`top` and `htop`. With `-H`, and in `htop`, each thread has a row with its process's sizes."""
+"""Reads `top` and `htop`. With `-H`, and in `htop`, each thread's row has its process's sizes."""
 
 import re
 
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.sizes import binary_size
 from memwhy.pasted.snapshots.ps import add_row, row_pattern
 from memwhy.pasted.text import Block, Line
@@ -15,16 +15,16 @@ _FIGURE = re.compile(r"(\d+(?:[.,]\d+)?)k?[ +](total|free|used|buff/cache|avail)
 _TYPED = re.compile(r"\btop\b.* -[a-z]*H")
 _HOST_NAMES = {"buff/cache": "cached", "avail": "available"}
 _USUAL_COLUMNS = "PID USER PR NI VSZ RSS SHR S %CPU %MEM TIME COMMAND"
-# Idle workers that were forked alike can have the very same sizes, but not when this large.
-LEAST_THREADED_BYTES = 256 * MIB
-# `top` reads one thread after another, while their process may change by about this much.
+# Identical rows this large are threads. Smaller ones may be idle workers forked from one parent.
+MIN_THREADED_BYTES = 256 * MIB
+# `top` reads one thread after another, and meanwhile their RSS may change by about this share.
 THREAD_SPREAD = 0.02
 
 
-def _families(
-    rows: list[Row], listed: str | None, total_bytes: float, evidence: Evidence
+def _group_threads(
+    rows: list[Row], listed: str | None, total_bytes: float, parsed: Parsed
 ) -> list[list[Row]]:
-    """The rows of each process. `listed` is tasks or threads, if the text says."""
+    """Group one screen's rows by process. `listed` is "tasks" or "threads", if the text says."""
     families: dict[object, list[Row]] = {}
     for row in rows:
         size_bytes = binary_size(row["rss"]) or 0
@@ -34,24 +34,24 @@ def _families(
             first_bytes = binary_size(families.get(key, [row])[0]["rss"]) or 0
             if abs(size_bytes - first_bytes) > THREAD_SPREAD * first_bytes:
                 key = key, row["rss"]
-        elif "tgid" not in row and size_bytes >= LEAST_THREADED_BYTES:
+        elif "tgid" not in row and size_bytes >= MIN_THREADED_BYTES:
             key = row.get("vsz"), row["rss"], row.get("shr")
         families.setdefault(key, []).append(row)
     found = []
     for family in families.values():
         summed_bytes = len(family) * (binary_size(family[0]["rss"]) or 0)
-        is_apart = listed == "tasks" and not 0 < total_bytes < summed_bytes  # old `top -H` says so
+        is_apart = listed == "tasks" and not 0 < total_bytes < summed_bytes  # old -H says tasks too
         found += [[row] for row in family] if is_apart else [family]
         if len(family) > 1 and not (is_apart or listed == "threads" or "tgid" in family[0]):
-            evidence.assume(
+            parsed.assume(
                 "Rows with the very same sizes were read as threads of one process.",
                 "`ps aux` lists only processes.",
             )
     return found
 
 
-@reader(Turn.TOOL, " res ", "top - ", "b mem", ":00.00 ")
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.TOOL, " res ", "top - ", "b mem", ":00.00 ")
+def read(block: Block, parsed: Parsed) -> None:
     pattern, host, listed = row_pattern(_USUAL_COLUMNS.split()), dict[str, float](), None
     frames: list[tuple[Line, dict[str, Row]]] = []
     is_open = False
@@ -66,24 +66,24 @@ def read(block: Block, evidence: Evidence) -> None:
             listed = counts[1].lower() if counts[1] else listed
         elif summary := _SUMMARY.match(line.whole):
             unit, is_memory = summary[1] or "k", summary[2].lower() == "mem"
-            host = evidence.hosts["top"].add(line.when) if is_memory else host
+            host = parsed.hosts["top"].add(line.when) if is_memory else host
             for number, word in _FIGURE.findall(summary[3].lower()):
                 if is_memory or word == "avail":
                     host[_HOST_NAMES.get(word, word)] = binary_size(number + unit) or 0
         elif {"PID", "RES", "COMMAND"} <= set(words):
-            pattern, listed = row_pattern(words), "threads" if line.typed(_TYPED) else listed
+            pattern, listed = row_pattern(words), "threads" if line.above(_TYPED) else listed
         else:
             is_open = False
             continue
         is_open = bool(row)
         line.take()
-    leaders: dict[str, Row] = {}  # by the ids of their threads, as the busiest of those change
+    leaders: dict[str, Row] = {}  # by thread id, since the threads on screen change
     for line, rows in frames:
-        for family in _families([*rows.values()], listed, host.get("total", 0), evidence):
+        for family in _group_threads([*rows.values()], listed, host.get("total", 0), parsed):
             leader = first = min(family, key=lambda row: int(row["pid"]))
             if listed == "threads" or len(family) > 1:
                 known = (leaders[each["pid"]] for each in family if each["pid"] in leaders)
                 leader = next(known, first | {"pid": first.get("tgid") or first["pid"]})
                 leaders |= {each["pid"]: leader for each in family}
             named = first | {"pid": leader["pid"], "command": leader["command"]}
-            add_row(evidence, "top", named, line)
+            add_row(parsed, "top", named, line)

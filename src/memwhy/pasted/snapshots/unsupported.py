@@ -1,10 +1,10 @@
-"""Output that memwhy knows and does not read. It is named, and kept from the other readers, which
-would take its sizes for a process's."""
+"""Recognises tools that memwhy does not read. Their output is named in an error and consumed, since
+the other readers would take its sizes for a process's."""
 
 import re
 from itertools import takewhile
 
-from memwhy.pasted.evidence import Evidence, Turn, reader
+from memwhy.pasted.parsed import Parsed, Phase, reader
 from memwhy.pasted.text import Block
 
 # Each starts a paragraph of that tool's output, and is matched in lower case.
@@ -23,12 +23,12 @@ _TOOLS = {
 _START = re.compile("|".join(f"({pattern})" for pattern in _TOOLS.values()))
 
 
-@reader(Turn.MESSAGE)
-def read(block: Block, evidence: Evidence) -> None:
+@reader(Phase.MESSAGE)
+def read(block: Block, parsed: Parsed) -> None:
     for line in block:
         if found := _START.match(line.whole.lower()):
             tool, advice = [*_TOOLS][(found.lastindex or 1) - 1], "Use `memwhy run -- COMMAND`."
-            evidence.doubt(f"memwhy does not read the output of {tool}. {advice}", line.number)
+            parsed.add_error(f"memwhy does not read the output of {tool}. {advice}", line.number)
             # A program's own lines may stand between those of valgrind or tracemalloc.
             is_marked = line.whole.startswith("==") or "size=" in line.whole
             rows = [line.raw] if is_marked else [*takewhile(str.strip, line.ahead(10_000))]

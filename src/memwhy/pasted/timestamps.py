@@ -1,4 +1,4 @@
-"""Dates and times of day, as seconds."""
+"""Parses dates and times of day, in the many forms that tools print, into seconds."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,17 +9,17 @@ import numpy as np
 from dateutil import parser
 
 from memwhy.model.series import Array
-from memwhy.pasted.unclear import Unclear
+from memwhy.pasted.errors import ReadError
 from memwhy.units import DAY_S, HOUR_S
 
-Stamp = tuple[str, int, str]  # a file, a line of it, and the time as that line writes it
+Stamp = tuple[str, int, str]  # the file name, the line index, and the time as written there
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _DATE = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?(?:[-/.](?:\d{4}|\d\d))?"
     rf"|(?:[a-z]{{3}},? )?(?:{MONTH} +\d\d?(?:,? \d{{4}})?|\d\d?[ /-]{MONTH}[ /-]\d{{4}})"
 )
 _ZONE = r"(?: ?[ap]m\b)?(?:z\b| ?[-+]\d\d:?\d\d\b|(?-i: (?:UTC|[A-Z]{1,3}T))\b)?"
-_YEAR = r"[02]0\d\d"  # in a line, or in its shape
+_YEAR = r"[02]0\d\d"  # matches in a line, and in its shape, where every digit is 0
 TIME_OF_DAY = rf"\d\d?:\d\d:\d\d(?:[.,]\d{{1,9}})?{_ZONE}"
 DATED = (
     rf"(?:{_DATE})(?:[t_:]|,? +)\d\d?:\d\d(?::\d\d(?:[.,]\d{{1,9}})?)?{_ZONE}(?: {_YEAR}(?= |$))?"
@@ -35,15 +35,15 @@ _CLOCK = re.compile(
     rf"|(?=.*\b{_YEAR}(?!\d))[^:=]{{4,40}}? (\d\d?:\d\d:\d\d)(?: [^:=]{{1,12}})?",
     re.IGNORECASE,
 )
-# Up to the hour, the minutes and seconds, and the zone. Only the few distinct hours need dateutil.
+# Splits a time into date and hour, minutes and seconds, and zone. Only the few hours need dateutil.
 _PARTS = re.compile(
     r"^([^:\n]*(?::\d\d(?=:\d\d:\d\d(?!\d)))?)(:\d\d(?::\d\d(?:[.,]\d{1,9})?)?|)(.*)", re.MULTILINE
 )
-_TWO_WAYS = re.compile(r"(?<![\d/.-])(\d\d?)([-/.])(\d\d?)(?![\d:])")
+_AMBIGUOUS_DATE = re.compile(r"(?<![\d/.-])(\d\d?)([-/.])(\d\d?)(?![\d:])")
 _UNIX = datetime(1970, 1, 1)
 # Dates with no year, as in syslog, are put in a leap year.
 _DEFAULT, _YEAR_S = datetime(2000, 1, 1), 366 * DAY_S
-# Between samples, a gap of most of a month where the other reading has none is no gap.
+# A day/month order that leaves a gap this long, where the other order leaves none, is wrong.
 _MONTH_GAP_S = 27 * DAY_S
 
 
@@ -53,13 +53,13 @@ def split_stamp(line: str) -> tuple[str | None, str]:
 
 
 def clock_in(line: str) -> str:
-    """The time, if this is a line from `date`, `watch` or `top`."""
+    """Return the time if this line is from `date`, `watch` or `top`, and else an empty string."""
     found = len(line) < 200 and _CLOCK.fullmatch(line)
     return found[found.lastindex or 0] if found else ""
 
 
 def from_epoch(numbers: Array) -> Array:
-    """Seconds since 1970 may be counted in thousandths, millionths or billionths."""
+    """Convert Unix times in seconds, milliseconds, microseconds or nanoseconds to seconds."""
     top = np.nanmax(numbers, initial=0)
     return numbers / next(unit for unit in (1e9, 1e6, 1e3, 1) if top >= 1e8 * unit or unit == 1)
 
@@ -72,13 +72,13 @@ def _past_hour_s(minutes: str) -> float:
     return clock.minute * 60 + clock.second + clock.microsecond / 1e6
 
 
-def _rolled(times_s: Array, period_s: float) -> Array:
-    """A time that goes back by more than half a day has passed midnight. So for a year."""
+def _unwrap(times_s: Array, period_s: float) -> Array:
+    """Add a period (a day or a year) wherever the time jumps back by more than half of one."""
     return times_s + period_s * np.cumsum(np.diff(times_s, prepend=times_s[0]) < -period_s / 2)
 
 
 class Calendar:
-    """Times are counted as the text's own clock shows them, in the zone of the first."""
+    """Converts a text's timestamps to seconds of its local time, in the zone of the first one."""
 
     def __init__(self, order: str | None, assume: Callable[[str, str], None]) -> None:
         self._order, self._assume = order, assume
@@ -106,7 +106,7 @@ class Calendar:
         except (ValueError, OverflowError):
             return np.nan
 
-    def _written(self, texts: Sequence[str]) -> Array:
+    def _parse_general(self, texts: Sequence[str]) -> Array:
         heads, minutes, zones = zip(*_PARTS.findall("\n".join(texts))[: len(texts)], strict=True)
         hours = [*zip(heads, map(bool, minutes), zones, strict=True)]
         distinct, past_s = dict.fromkeys(hours), {each: _past_hour_s(each) for each in {*minutes}}
@@ -116,16 +116,16 @@ class Calendar:
             return np.add([*map(hours_s.__getitem__, hours)], [*map(past_s.__getitem__, minutes)])
 
         dates = [head for head, _, _ in distinct]
-        pairs = {found.groups() for found in map(_TWO_WAYS.search, dates) if found}
+        pairs = {found.groups() for found in map(_AMBIGUOUS_DATE.search, dates) if found}
         is_day_first = any(int(first) > 12 or mark == "." for first, mark, _ in pairs)
         order = self._order or ("day-first" if is_day_first else "")
         is_sure = bool(order) or not pairs or any(int(second) > 12 for _, _, second in pairs)
-        # Within one day, lengths of time are the same both ways.
+        # Within a single day, both orders give the same intervals.
         if not is_sure and len(pairs) > 1:
             gaps_s = {x: np.diff(np.sort(read(x))).max() for x in ("day-first", "month-first")}
             fitting = [each for each, gap_s in gaps_s.items() if gap_s < _MONTH_GAP_S]
             if len(fitting) != 1 or len(texts) <= 2 * len(pairs):
-                raise Unclear(
+                raise ReadError(
                     f"in {min(dates).partition(' ')[0]!r} and the other dates, the day or the "
                     "month could come first. Add `--dates day-first` or `--dates month-first`."
                 )
@@ -134,34 +134,34 @@ class Calendar:
             self._assume(f"{reading} without a gap.", "`--dates` says otherwise.")
         times_s = read(order)
         if not any(re.search(r"\d\D+\d|\d{6}", date) for date in dates):
-            return _rolled(times_s, DAY_S)
+            return _unwrap(times_s, DAY_S)
         if np.nanmax(times_s, initial=0) < self._seconds(_DEFAULT) + _YEAR_S:
-            return _rolled(times_s, _YEAR_S)
+            return _unwrap(times_s, _YEAR_S)
         self.has_dates, self.is_date_sure = True, self.is_date_sure and is_sure
         return times_s
 
     def seconds(self, texts: Sequence[str]) -> Array:
-        """NaN where a text is no time."""
+        """Parse timestamps into seconds, with NaN for any that is invalid."""
         try:
             if not re.match(r"\d{4}-\d\d-", texts[0]):
                 raise ValueError
             moments = [*map(datetime.fromisoformat, texts)]  # far quicker than the general parser
         except ValueError:
-            return self._written(texts)
+            return self._parse_general(texts)
         self.has_dates = True
         return np.fromiter(map(self._seconds, moments), float, len(texts))
 
     def stamps_s(self, stamps: Sequence[Stamp | None]) -> Array:
-        """All are read together and in their order, which settles 01/02/2026, and midnight."""
+        """Parse stamps together and in text order, which settles 01/02/2026 and midnight."""
         every = sorted(filter(None, {*stamps}))
-        counted = {each: float(each[2]) for each in every if re.fullmatch(EPOCH, each[2])}
-        found: dict[Any, float] = {k: n / 1000 if n > 1e11 else n for k, n in counted.items()}
-        if written := [each for each in every if each not in counted]:
+        epochs = {each: float(each[2]) for each in every if re.fullmatch(EPOCH, each[2])}
+        found: dict[Any, float] = {k: n / 1000 if n > 1e11 else n for k, n in epochs.items()}
+        if written := [each for each in every if each not in epochs]:
             found |= zip(written, self.seconds([text for _, _, text in written]), strict=True)
         return np.array([found.get(stamp, np.nan) for stamp in stamps])
 
     def wall_s(self, time_s: float) -> float:
-        """The moment that this host's clock would show as the text does."""
+        """Return the Unix time at which this host's clock shows `time_s`, or 0 if unsure."""
         try:
             return (_UNIX + timedelta(seconds=time_s)).timestamp() if self.is_date_sure else 0
         except (ValueError, OverflowError):

@@ -1,7 +1,7 @@
-"""The error of a reader."""
+"""The error that a reader raises for text that it cannot parse."""
 
 
-class Unclear(Exception):
+class ReadError(Exception):
     """The text cannot be read without a guess. The message gives the cause and the way out."""
 
     def __init__(self, message: str, line: int = 0) -> None:

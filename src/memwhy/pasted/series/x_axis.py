@@ -1,4 +1,4 @@
-"""Which column, or which field of a log, gives the time or the step of each sample."""
+"""Chooses the x-axis: the column, or the log field, that gives each sample's time or step."""
 
 import re
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from memwhy.model.series import Array
-from memwhy.pasted.evidence import Evidence
-from memwhy.pasted.moments import MONTH, from_epoch
+from memwhy.pasted.errors import ReadError
+from memwhy.pasted.parsed import Parsed
 from memwhy.pasted.series.meanings import UNITS, meaning_of, words_of
-from memwhy.pasted.series.numbers import PLAIN, Cells
-from memwhy.pasted.unclear import Unclear
+from memwhy.pasted.series.numbers import PLAIN, RawCells
+from memwhy.pasted.timestamps import MONTH, from_epoch
 from memwhy.units import DAY_S, HOUR_S
 
 SECONDS = {"s": 1.0, "sec": 1, "secs": 1, "second": 1, "seconds": 1, "ms": 0.001, "min": 60}
@@ -25,13 +25,13 @@ _NO_AXIS = {"cpu", "gc", "latency", "size", "per", "rate", "eta", "remaining", "
 _WRITTEN = re.compile(rf"(?i)\d:\d\d|\d[/-]\d\d?[/-]\d|\d\.\d\d?\.\d{{4}}|\b{MONTH}[ -]\d")
 # A spreadsheet counts days from the end of 1899: these are 2000 and 2100, and then 1970.
 _SERIAL_DAYS, _UNIX_DAY = (36_526, 73_051), 25_569
-# A column that turns back more often than this is a length of time, or starts again and again.
-MOST_TURNS = 0.2
+# A column that reverses in more than this share of its changes is a duration, or keeps resetting.
+MAX_REVERSALS = 0.2
 STRAY_GAP_S = 1000 * DAY_S
 
 
 def axis_kind(name: str) -> str | None:
-    """`time`, `step` or None."""
+    """Return "time" or "step" if a column of this name can be the x-axis, and else None."""
     words = {*words_of(name)}
     if meaning_of(name).is_memory or words & _NO_AXIS or {w for w in words if w[1:]} & UNITS.keys():
         return None
@@ -42,19 +42,19 @@ def axis_kind(name: str) -> str | None:
     return "time" if telling & TIME or words >= {"t", "s"} else "step" if telling & STEP else None
 
 
-def is_written(text: str) -> bool:
+def is_timestamp(text: str) -> bool:
     return bool(_WRITTEN.search(text)) and not PLAIN.fullmatch(text)
 
 
-def _times_s(cells: Cells, evidence: Evidence) -> Array:
-    if any(map(is_written, cells.texts[:3])):
+def _times_s(cells: RawCells, parsed: Parsed) -> Array:
+    if any(map(is_timestamp, cells.texts[:3])):
         try:
-            times_s = evidence.calendar.seconds([*map(str.strip, cells.texts)])
-        except Unclear as error:
-            raise Unclear(str(error), cells.lines[0]) from None
+            times_s = parsed.calendar.seconds([*map(str.strip, cells.texts)])
+        except ReadError as error:
+            raise ReadError(str(error), cells.lines[0]) from None
         if np.isnan(times_s[:-1]).any():
             text = cells.texts[int(np.argmax(np.isnan(times_s)))]
-            raise cells.unclear(text, "is not a time. Write it as 2026-01-31 12:00:00.")
+            raise cells.error(text, "is not a time. Write it as 2026-01-31 12:00:00.")
         return times_s
     numbers = cells.read(False, lambda unit: SECONDS.get(unit.lower()))
     units = [SECONDS[word] for word in words_of(cells.name) if word in SECONDS]
@@ -64,49 +64,49 @@ def _times_s(cells: Cells, evidence: Evidence) -> Array:
     is_fine = any(re.search(r"[.,]\d{5}", text) for text in cells.texts[:20])
     is_whole_s = is_fine and np.abs(numbers * DAY_S - np.round(numbers * DAY_S)).max() < 0.1
     if is_in_range and ("date" in words_of(cells.name) or is_whole_s):
-        evidence.calendar.has_dates = True
+        parsed.calendar.has_dates = True
         return np.round((numbers - _UNIX_DAY) * DAY_S)
     return from_epoch(numbers)
 
 
-def _refuse_strays(times_s: Array, cells: Cells) -> None:
+def _refuse_outliers(times_s: Array, cells: RawCells) -> None:
     """One wrong time would squeeze all the others into a moment."""
     known = np.sort(times_s[~np.isnan(times_s)])
     gap_s = np.diff(known).max(initial=0)
     if len(known) > 2 and gap_s > STRAY_GAP_S and gap_s > 100 * (np.ptp(known) - gap_s):
         text = cells.texts[int(np.nanargmax(np.abs(times_s - np.median(known))))]
-        raise cells.unclear(text, "is years from the other times. Correct it.")
+        raise cells.error(text, "is years from the other times. Correct it.")
 
 
-def _runs_one_way(places: Array) -> bool:
-    changes = np.diff(places[~np.isnan(places)])
+def _is_monotonic(coords: Array) -> bool:
+    changes = np.diff(coords[~np.isnan(coords)])
     turns = min((changes < 0).sum(), (changes > 0).sum())
-    return bool(changes.any() and turns <= MOST_TURNS * np.count_nonzero(changes))
+    return bool(changes.any() and turns <= MAX_REVERSALS * np.count_nonzero(changes))
 
 
-def places_of(
-    candidates: Sequence[tuple[str, Cells]], evidence: Evidence
+def choose_axis(
+    candidates: Sequence[tuple[str, RawCells]], parsed: Parsed
 ) -> tuple[Array | None, bool]:
-    """The best axis of these, each with its kind, and whether it is in steps. Seconds give a time
-    to the limit, so they come before steps. None leaves only the samples' order."""
+    """Return the best x-values of these (kind, column) pairs, or None, and whether they are steps.
+    Times are preferred to steps, since they allow an estimate of the time until the limit."""
     steps, still = [], None
     for kind, cells in sorted(candidates, key=lambda each: each[0] != "time"):
         if kind == "time":
-            places = _times_s(cells, evidence)
-            _refuse_strays(places, cells)
-            is_dated = np.nanmin(places, initial=np.inf) > 1e8
-            if _runs_one_way(places) or (is_dated and len(np.unique(places)) > 1):
-                return places, False
-            still = places if len(np.unique(places)) == 1 else still
+            coords = _times_s(cells, parsed)
+            _refuse_outliers(coords, cells)
+            is_dated = np.nanmin(coords, initial=np.inf) > 1e8
+            if _is_monotonic(coords) or (is_dated and len(np.unique(coords)) > 1):
+                return coords, False
+            still = coords if len(np.unique(coords)) == 1 else still
             continue
         try:
-            places = cells.read(True, lambda _: None)
-        except Unclear:
+            coords = cells.read(True, lambda _: None)
+        except ReadError:
             if len(candidates) == 1:
                 raise
             continue
-        if _runs_one_way(places) or len(np.unique(places)) == 1:
-            steps.append(places)
+        if _is_monotonic(coords) or len(np.unique(coords)) == 1:
+            steps.append(coords)
     if steps:
         # Of an epoch and a step that starts again in each, only the epoch never goes back.
         return max(steps, key=lambda p: (not (np.diff(p) < 0).any(), len(np.unique(p)))), True
