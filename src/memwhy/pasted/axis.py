@@ -49,7 +49,7 @@ class Axis:
         names, coords = tuple(names), self.coords[track]
         if not names or not track.length:
             return kind()
-        values = np.array([[s.get(name, 0) for name in names] for s in track.samples], float)
+        values = np.array([[s.get(name, 0) for s in track.samples] for name in names], float).T
         if len(track.samples) == 1 and not track.series:
             # A single snapshot from outside the series' time span is moved to the nearest end.
             place = np.nan_to_num(coords - self.first).clip(0, self._length)

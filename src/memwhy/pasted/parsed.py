@@ -117,7 +117,9 @@ class Parsed:
                 if isinstance(new, Track) and (old := ours.get(key)):
                     # Two tools may both report a job's peak, which must stay a single sample.
                     if not (old.length and getattr(old, "measure", "") == "peak"):
-                        new.stamps, new.samples = old.stamps + new.stamps, old.samples + new.samples
+                        old.stamps += new.stamps
+                        old.samples += new.samples
+                        new.stamps, new.samples = old.stamps, old.samples
                     new.series = old.series + new.series
                     vars(new).update({k: v for k, v in vars(old).items() if not getattr(new, k)})
                 ours[key] = new

@@ -15,8 +15,9 @@ from memwhy.pasted.timestamps import Stamp, clock_in, split_stamp
 
 FENCE = "\f"  # replaces a code fence: a blank line that can be told from the others
 _QUOTE = re.compile(r"^(?:(?: {0,8}>)+ ?)?", re.MULTILINE)
-# French writes Mo for MB.
-_OCTETS = re.compile(r"([\d(\[_]|\d |\ben )([kKMG]i?)o\b(?![ -]?routine| \d{1,2}\.\D)")
+# French writes Mo for MB. The search is quick because the pattern starts with the rare letter.
+_AFTER_NUMBER = r"(?:(?<=[\d(\[_].)|(?<=\d .)|(?<=\ben .))"
+_OCTETS = re.compile(rf"([kKMG]{_AFTER_NUMBER}i?)o\b(?![ -]?routine| \d{{1,2}}\.\D)")
 # (substrings, pattern, replacement). The pattern runs only if a quick search finds a substring.
 _DECORATIONS = (
     ("\x1b", re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)"), ""),
@@ -26,7 +27,7 @@ _DECORATIONS = (
     ("<", re.compile(r"</?(?:pre|code)>"), ""),
     ("`~", re.compile(r"^([ >]*)(?:```|~~~)+ ?[\w+-]* *$", re.MULTILINE), rf"\1{FENCE}"),
     ("`", re.compile(r"^([ >]*)`+(?=.+`$)|`{1,3}$", re.MULTILINE), r"\1"),
-    (("ko", "Ko", "Mo", "Go", "Kio", "Mio", "Gio"), _OCTETS, r"\1\2B"),
+    ("o", _OCTETS, r"\1B"),
 )
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 # A command line can be longer than this, but only its start is used.

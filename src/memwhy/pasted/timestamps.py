@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, time, timedelta
-from typing import Any
 
 import numpy as np
 from dateutil import parser
@@ -155,7 +154,7 @@ class Calendar:
         """Parse stamps together and in text order, which settles 01/02/2026 and midnight."""
         every = sorted(filter(None, {*stamps}))
         epochs = {each: float(each[2]) for each in every if re.fullmatch(EPOCH, each[2])}
-        found: dict[Any, float] = {k: n / 1000 if n > 1e11 else n for k, n in epochs.items()}
+        found: dict[object, float] = {k: n / 1000 if n > 1e11 else n for k, n in epochs.items()}
         if written := [each for each in every if each not in epochs]:
             found |= zip(written, self.seconds([text for _, _, text in written]), strict=True)
         return np.array([found.get(stamp, np.nan) for stamp in stamps])

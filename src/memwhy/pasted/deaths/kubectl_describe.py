@@ -23,7 +23,6 @@ _EVICTED = re.compile(r"node was low on resource: \[?memory", re.IGNORECASE)
 _USING = re.compile(r"(?i)container (\S+) was using ([\d.]+\w*)(?:,.*?request (?:is|of) (\d+\w*))?")
 _LISTED = re.compile(r"(?:\S+ )?(\S+) \d+/\d+ (?:init:)?oomkilled (\d{1,9})\b.*", re.IGNORECASE)
 
-
 Fields = dict[tuple[str, str], str]  # by heading and name
 
 

@@ -1,7 +1,6 @@
 """Reads the out-of-memory errors of Java, Node, Go and numpy, and the stack that raised them."""
 
 import re
-from dataclasses import replace
 
 from memwhy.masking.secrets import mask_text
 from memwhy.model.pasted import Death, Killer
@@ -76,9 +75,9 @@ def read(block: Block, parsed: Parsed) -> None:
             if left := _NODE_GC.findall(squeeze(block.text.lines[at])):
                 sizes["used"], block.text.unread[at] = int(left[-1]) << 20, False
         shape = re.search(r"shape (\([\d, ]+\)) and data type (\w+)", line.whole)
-        who = "the JVM" if killer == "java" else "the job"
         subject = f"{shape[2]} array of shape {shape[1]}" if shape else ""
         figures = sizes.get("limit"), sizes.get("used"), sizes.get("asked")
-        death = Death(killer, source, *figures, parts=sizes | {"thrown": 1}, subject=subject)
-        parsed.kill(replace(death, caller=_caller(killer, line)), who)
+        parts, caller = sizes | {"thrown": 1}, _caller(killer, line)
+        death = Death(killer, source, *figures, parts=parts, subject=subject, caller=caller)
+        parsed.kill(death, "the JVM" if killer == "java" else "the job")
         line.take()

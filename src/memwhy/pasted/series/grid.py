@@ -60,14 +60,13 @@ class RawTable:
     keys: list[int]  # a row has a number or a time in one of these columns
     is_sure: bool  # whether the header alone shows that it is about memory
     lines: list[int] = field(default_factory=list)  # the numbers of its rows
-    rows: list[list[str]] = field(default_factory=list)
 
 
 class Grid:
     """A table's cells, by column. `is_open` means that the file ends without a newline."""
 
-    def __init__(self, parsed: Parsed, table: RawTable, is_open: bool) -> None:
-        names, rows, lines = table.names, table.rows, table.lines
+    def __init__(self, parsed: Parsed, table: RawTable, rows: list[list[str]], is_open: bool):
+        names, lines = table.names, table.lines
 
         @cache
         def mark() -> str | None:

@@ -10,7 +10,7 @@ from memwhy.pasted.series.meanings import UNITS, meaning_of
 from memwhy.pasted.series.x_axis import axis_kind
 from memwhy.pasted.timestamps import DATED, EPOCH, TIME_OF_DAY
 
-_DATED = re.compile(rf"(?<![\w.]){DATED}".replace("20\\d", "00\\d"), re.IGNORECASE)
+_DATED = re.compile(rf"(?<![\w.]){DATED}", re.IGNORECASE)
 # A time of day in the middle of a line may be how long is left.
 _LEADING = re.compile(
     rf"(?i)\W{{0,3}}(?:[a-z]{{1,8}}\d{{0,4}}\W{{1,4}})?({TIME_OF_DAY})|\W?({EPOCH})\b"

@@ -25,8 +25,7 @@ _MEASURES = {
     **dict.fromkeys(("rss", "resident", "res", "real", "rsz"), "RSS"),
     "pss": "PSS",
     "uss": "USS",
-    "workingset": "working set",
-    "wss": "working set",
+    **dict.fromkeys(("workingset", "wss"), "working set"),
     **dict.fromkeys(("allocated", "alloc", "used", "usage", "use", "using", "inuse"), "size"),
     **dict.fromkeys(("mem", "memory", "ram", "footprint", "heap", "reserved", "vram"), "size"),
 }

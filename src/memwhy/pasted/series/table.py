@@ -91,7 +91,7 @@ def _with_units(table: RawTable, line: Line) -> list[str]:
 
 def _grid(table: RawTable, text: Text, parsed: Parsed) -> Grid:
     numbers, width = table.lines, len(table.names)
-    rows = table.rows = split_rows([text.lines[n - 1] for n in numbers], table.delimiter)
+    rows = split_rows([text.lines[n - 1] for n in numbers], table.delimiter)
     named = max(at for at, name in enumerate(table.names, 1) if name)
     for at in np.flatnonzero(np.fromiter(map(len, rows), int, len(rows)) != width).tolist():
         if any(cell.strip() for cell in rows[at][width:]):
@@ -105,7 +105,7 @@ def _grid(table: RawTable, text: Text, parsed: Parsed) -> Grid:
             rows.pop()
         else:
             rows[at] += [""] * (width - len(rows[at]))
-    return Grid(parsed, table, is_open=numbers[-1] == len(text.lines))
+    return Grid(parsed, table, rows, is_open=numbers[-1] == len(text.lines))
 
 
 @reader(Phase.TABLE)

@@ -1,6 +1,7 @@
 """Reads `ps`, `pidstat -r` and `smem` with any columns under a header, and headless `ps aux`."""
 
 import re
+from functools import lru_cache
 
 from memwhy.pasted.parsed import Instance, Parsed, Phase, reader
 from memwhy.pasted.sizes import binary_size
@@ -45,16 +46,21 @@ def row_pattern(words: list[str]) -> re.Pattern[str]:
     return re.compile(" ".join(cells), re.IGNORECASE)
 
 
+@lru_cache(maxsize=4096)
+def _program(cell: str) -> str | None:
+    """Return a command without its tree drawing, or None if it is the listing's own."""
+    return None if _LISTERS.match(command := _TREE.sub("", cell)) else command
+
+
 def add_row(
     parsed: Parsed, source: str, row: dict[str, str], line: Line, repeat: int = 0
 ) -> Instance | None:
     """Add a row as a sample. With no pid, match listings by `repeat`: the nth row of that name."""
-    command, pid = _TREE.sub("", row.get("command") or ""), int(row.get("pid") or 0)
+    command, pid = _program(row.get("command") or ""), int(row.get("pid") or 0)
     if "%" in row.get("pss", row.get("uss", "")):
         raise line.error("this `smem` shows shares of memory, and no sizes. Run it without -p.")
-    found = ((name, binary_size(row[name])) for name in ("rss", "pss", "uss") if name in row)
-    sizes = {name: size_bytes for name, size_bytes in found if size_bytes is not None}
-    if not any(sizes.values()) or _LISTERS.match(command):
+    sizes = {x: n for x in ("rss", "pss", "uss") if (n := binary_size(row.get(x, ""))) is not None}
+    if not any(sizes.values()) or command is None:
         return None
     label = f"user {row['user']}" if "user" in row and not (pid or command) else None
     key = (pid, command.partition(" ")[0]) if pid else (label or command, repeat)
@@ -95,7 +101,7 @@ def read(block: Block, parsed: Parsed) -> None:
         elif pattern and "PSS" in columns and re.fullmatch("-{10,}", line.rest):
             block.text.take(range(line.at, line.at + 2))  # `smem -t` has a rule and then the sums
         elif match := match or aux.fullmatch(line.rest):
-            row, when = match.groupdict(), line.when and line.when[2]
+            row, when = match.groupdict(), (stamp := line.when) and stamp[2]
             share = float((row.get("share") or "0").replace(",", "."))
             if share >= MIN_MEM_PERCENT and (rss := binary_size(row.get("rss", ""))):
                 block.text.host_bytes = parsed.remarks["host_bytes"] = int(100 * rss / share)

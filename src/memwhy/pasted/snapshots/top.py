@@ -13,6 +13,7 @@ _COUNTS = re.compile(r"(tasks|threads) ?: ?\d+ total|%?cpu\S{0,5} ?:|top - \d\d:
 _SUMMARY = re.compile(r"(?:([kmgt]i)b )?(mem|swap) ?:(.*(?:total|used).*)", re.IGNORECASE)
 _FIGURE = re.compile(r"(\d+(?:[.,]\d+)?)k?[ +](total|free|used|buff/cache|avail)", re.IGNORECASE)
 _TYPED = re.compile(r"\btop\b.* -[a-z]*H")
+_WORD = re.compile(r"[^ △▽]+")  # `htop` marks the sort column with a triangle
 _HOST_NAMES = {"buff/cache": "cached", "avail": "available"}
 _USUAL_COLUMNS = "PID USER PR NI VSZ RSS SHR S %CPU %MEM TIME COMMAND"
 # Identical rows this large are threads. Smaller ones may be idle workers forked from one parent.
@@ -56,7 +57,6 @@ def read(block: Block, parsed: Parsed) -> None:
     frames: list[tuple[Line, dict[str, Row]]] = []
     is_open = False
     for line in block:
-        words = line.whole.upper().replace("△", " ").replace("▽", " ").split()
         if row := pattern.fullmatch(line.rest):
             # `grep` may have left out the lines between frames.
             if not is_open or line.stamp or row["pid"] in frames[-1][1]:
@@ -70,7 +70,7 @@ def read(block: Block, parsed: Parsed) -> None:
             for number, word in _FIGURE.findall(summary[3].lower()):
                 if is_memory or word == "avail":
                     host[_HOST_NAMES.get(word, word)] = binary_size(number + unit) or 0
-        elif {"PID", "RES", "COMMAND"} <= set(words):
+        elif {"PID", "RES", "COMMAND"} <= {*(words := _WORD.findall(line.whole.upper()))}:
             pattern, listed = row_pattern(words), "threads" if line.above(_TYPED) else listed
         else:
             is_open = False
@@ -80,10 +80,10 @@ def read(block: Block, parsed: Parsed) -> None:
     leaders: dict[str, Row] = {}  # by thread id, since the threads on screen change
     for line, rows in frames:
         for family in _group_threads([*rows.values()], listed, host.get("total", 0), parsed):
-            leader = first = min(family, key=lambda row: int(row["pid"]))
+            row = min(family, key=lambda each: int(each["pid"])) if family[1:] else family[0]
             if listed == "threads" or len(family) > 1:
                 known = (leaders[each["pid"]] for each in family if each["pid"] in leaders)
-                leader = next(known, first | {"pid": first.get("tgid") or first["pid"]})
+                leader = next(known, row | {"pid": row.get("tgid") or row["pid"]})
                 leaders |= {each["pid"]: leader for each in family}
-            named = first | {"pid": leader["pid"], "command": leader["command"]}
-            add_row(parsed, "top", named, line)
+                row = row | {"pid": leader["pid"], "command": leader["command"]}
+            add_row(parsed, "top", row, line)
