@@ -1,3 +1,6 @@
-"""Keeps secrets out. `secrets`, `commands` and `python_source` mask the likely ones as text comes
-in. `harmless` masks all else that could be one, in what is made to be passed on. This package
-imports nothing of memwhy's."""
+"""Keeps secrets out of recordings and reports.
+
+`secrets`, `commands` and `python_source` mask likely secrets as text is recorded (a denylist).
+`harmless` masks everything not known to be safe (an allowlist), for output that is meant to be
+shared. This package imports nothing else of memwhy's.
+"""

@@ -23,12 +23,14 @@ _MOST_WORDS_BACK = 16
 
 
 def _is_known_to_be_plain(before: Sequence[str]) -> bool:
-    """`before` are the words before a `-p`. The nearest that is a name is taken for the program."""
+    """True if the program is one whose `-p` takes no password. `before` are the words before the
+    `-p`, and the nearest that is no flag or number is taken for the program."""
     names = (word for word in reversed(before) if not re.match(r"-|\d+$", word))
     return bool(_PLAIN_P_PROGRAMS.fullmatch(posixpath.basename(next(names, ""))))
 
 
 def _is_ambiguous_secret(before: Sequence[str], flag: str, value: str) -> bool:
+    """True if `flag` is one that may take a password, and `value` is no port, number or path."""
     if flag not in _AMBIGUOUS_FLAGS or not value or value.startswith("-"):
         return False
     if _PORT_OR_NUMBER.fullmatch(value) or is_path(value):
@@ -37,7 +39,8 @@ def _is_ambiguous_secret(before: Sequence[str], flag: str, value: str) -> bool:
 
 
 def _mask_by_flag(before: Sequence[str], word: str) -> str | None:
-    """The word, masked, if its own flag or the words `before` it show a secret."""
+    """Return `word` masked if its own flag or the words `before` it mark it as a secret, and else
+    None."""
     previous = before[-1] if before else ""
     flag, _, value = word.partition("=")
     if _is_ambiguous_secret(before[:-1], previous, word.strip("\"'")):
@@ -51,7 +54,7 @@ def _mask_by_flag(before: Sequence[str], word: str) -> str | None:
 
 
 def _mask_inner_command(text: str) -> str:
-    """A word may itself be a command, as after `sh -c` or in a process's title."""
+    """Mask the flags in a word that is itself a command, as after `sh -c` or in a process title."""
     before: list[str] = []
 
     def masked(found: re.Match[str]) -> str:
@@ -76,7 +79,7 @@ def _mask_word(before: Sequence[str], word: str) -> str:
 
 
 def mask_command(words: Sequence[str]) -> list[str]:
-    """The words with their secrets masked, and then cut to MAX_COMMAND_CHARS in all."""
+    """Return the command with its secrets masked, and then cut to MAX_COMMAND_CHARS in all."""
     masked, room_chars = [], MAX_COMMAND_CHARS
     for place, word in enumerate(words):
         before = [*words[: min(1, place)], *words[max(1, place - _MOST_WORDS_BACK) : place]]

@@ -1,6 +1,7 @@
-"""Keeps only what is known to be harmless, for what is made to be passed on.
+"""Masks everything that is not known to be harmless, for output that is meant to be shared.
 
-A list of secret-looking names always misses some, so here the list is of what may be shown.
+A denylist of secret-looking names always misses some, so this is an allowlist: flags' names,
+numbers, paths, programs and subcommands stay, and any other word is masked.
 """
 
 import itertools
@@ -11,7 +12,8 @@ from collections.abc import Collection, Sequence
 from memwhy.masking.secrets import MASK
 
 MOST_SUBCOMMANDS = 2  # as in `docker compose up`
-# Longer than any size, count or address that people type, and so perhaps a key or an account.
+# A longer run of digits is no size, count or address that people type, and may be a key or an
+# account number.
 _DIGITS = r"\d{1,12}"
 _NUMBER = re.compile(
     rf"[-+]?\.?{_DIGITS}([-.,:x_]{_DIGITS}){{0,7}}(e[-+]?\d\d?)?([kKmMgGtT]i?[bB]?|[sdh%]|ms|min)?"
@@ -33,7 +35,7 @@ _FILE_NAME = re.compile(
     r"|pem|key|crt|der|p12|pub)"
 )
 _PATH_CHARACTERS = re.compile(r"[\w./~+ -]+")
-# Base64 has slashes too. What tells it from a path is that about half of its letters are capitals.
+# Base64 has slashes too. Unlike in a path, about half of its letters are capitals.
 _BASE64 = re.compile(r"[A-Za-z\d+/]{16,}")
 _LEAST_CAPITALS_SHARE = 0.25
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*t?|(ba|da|z)?sh|java|node|ruby|perl|Rscript|julia")
@@ -66,6 +68,7 @@ def is_path(word: str) -> bool:
 
 
 def _value(word: str) -> str:
+    """Return a number or a list of paths as it is. Mask any other value, but for a URL's scheme."""
     if _NUMBER.fullmatch(word) or all(map(is_path, word.split(":"))) or not word:
         return word
     scheme = re.match(r"[a-z][a-z\d+]{1,23}://", word)
@@ -73,7 +76,7 @@ def _value(word: str) -> str:
 
 
 def harmless_word(word: str) -> str:
-    """A flag's name, a number or a path, where nothing around the word says more."""
+    """Mask one word, without context, keeping only a flag's name, a number or a path."""
     if _FLAG.fullmatch(word) or _JAVA_SWITCH.fullmatch(word):
         return word
     if setting := _SETTING.fullmatch(word):
@@ -85,7 +88,7 @@ def harmless_word(word: str) -> str:
 
 
 def _script_place(words: Sequence[str]) -> int | None:
-    """Where the script, module or class stands in an interpreter's command, if that is sure."""
+    """Return the index of the script, module or class in an interpreter's command, if certain."""
     for place, (previous, word) in enumerate(itertools.pairwise(words), 1):
         if not word.startswith("-") and previous not in _OPTIONS_WITH_VALUE:
             option = f"{posixpath.basename(words[0])} {previous}"
@@ -94,10 +97,11 @@ def _script_place(words: Sequence[str]) -> int | None:
 
 
 def _one_program(words: Sequence[str]) -> list[str]:
+    """Mask one program's words, keeping its script, its subcommands and a server's `module:app`."""
     shown = [words[0], *map(harmless_word, words[1:])]
     start = (_INTERPRETER.fullmatch(posixpath.basename(words[0])) and _script_place(words)) or 0
     subcommands = itertools.takewhile(_WORD.fullmatch, words[start + 1 :][:MOST_SUBCOMMANDS])
-    kept = [start] * bool(_MODULE.fullmatch(words[start]))
+    kept = [start] if _MODULE.fullmatch(words[start]) else []
     kept += [place for place, _ in enumerate(subcommands, start + 1)]
     if _SERVER.fullmatch(posixpath.basename(words[start])):
         kept += [
@@ -109,7 +113,8 @@ def _one_program(words: Sequence[str]) -> list[str]:
 
 
 def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> list[str]:
-    """`programs` are those that the job is known to have run, as a launcher may start them."""
+    """Return the command with all but its harmless words masked. `programs` are those that the job
+    is known to have run: their names are kept where a launcher has them as arguments."""
     if words and " " in words[0] and (" -" in words[0] or not is_path(words[0])):
         # A process that sets its title puts all of it into the first word.
         title = " ".join(harmless_command(words[0].split(), programs))
@@ -126,7 +131,8 @@ def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> li
 
 
 def harmless_mark(name: str) -> str:
-    """Its first word, its numbers and paths, and the plain word before each number."""
+    """Mask the name of a mark (a label that the job gave to a moment). Its first word, its numbers
+    and paths, and the plain word before each number are kept."""
     words = name.split()
     shown = []
     for index, (word, following) in enumerate(zip(words, [*words[1:], ""], strict=False)):
@@ -138,13 +144,15 @@ def harmless_mark(name: str) -> str:
 
 
 def _emptied(literal: re.Match[str]) -> str:
+    """Return a string literal with its contents masked."""
     if literal["nested"]:
         return f"{literal['nested']}{literal['first']}{MASK}{literal['first']}"
-    return literal["quote"] + MASK * bool(literal["inside"]) + literal["end"]
+    return literal["quote"] + (MASK if literal["inside"] else "") + literal["end"]
 
 
 def harmless_source(line: str, file: str) -> str:
-    """The code of one line, without its comment or what is inside its string literals."""
+    """Return a line of code without its comment, and with its string literals masked. The extension
+    of `file` gives the comment syntax."""
     start = ""
     if line.count('"""') + line.count("'''") == 1 and (tail := _OPEN_FROM_ABOVE.match(line)):
         start, line = MASK + tail[1], line[tail.end() :]

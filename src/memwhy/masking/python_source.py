@@ -1,4 +1,4 @@
-"""Masks the likely secrets in a line of Python, which the tokenizer takes apart.
+"""Masks the likely secrets in a line of Python, using the tokenizer.
 
 The literals in a value are masked if the value is given to a name such as `password`: by an
 assignment, with or without an annotation, as a keyword argument, or after a key. The code stays.
@@ -24,13 +24,14 @@ _Marked = tuple[TokenInfo, bool]
 
 
 def _text_of(token: TokenInfo) -> str:
-    """A string's characters without its quotes, or any other token as it is."""
+    """Return a string token without its quotes, or any other token as it is."""
     found = _STRING.fullmatch(token.string) if token.type == tokenize.STRING else None
     return found[3] if found else token.string
 
 
 def _marked_tokens(lines: Sequence[str]) -> Iterator[_Marked]:
-    """A secret value runs from its name to the end of its statement, or of its argument."""
+    """Yield each token, and whether it is in a secret value. Such a value runs from the secret's
+    name to the end of the statement, or of the argument."""
     depth, secret_depth, name = 0, None, None
     for token in tokenize.generate_tokens((f"{line}\n" for line in lines).__next__):
         text = token.string if token.type == tokenize.OP else ""
@@ -51,7 +52,8 @@ def _marked_tokens(lines: Sequence[str]) -> Iterator[_Marked]:
 
 
 def _shown(token: TokenInfo, part: str, is_secret: bool, previous: str) -> str:
-    """`part` is what the shown line has of the token, which may span lines."""
+    """Return `part`, masked as needed. It is the part of `token`, which may span lines, that lies
+    on the line being shown. `previous` is the token before."""
     if token.type == tokenize.NUMBER:
         return MASK if is_secret and previous in _GIVES_VALUE else part
     if token.type == tokenize.COMMENT:
@@ -74,7 +76,7 @@ def _shown(token: TokenInfo, part: str, is_secret: bool, previous: str) -> str:
 
 
 def _mask_last_line(lines: Sequence[str], following: Sequence[str]) -> str | None:
-    """None if the tokenizer cannot get past that line."""
+    """Return the last of `lines` masked, or None if the tokenizer cannot get past that line."""
     row, line = len(lines), lines[-1]
     pieces, done, previous = [], 0, ""
     try:
@@ -95,7 +97,7 @@ def _mask_last_line(lines: Sequence[str], following: Sequence[str]) -> str | Non
 
 
 def mask_python_line(lines: Sequence[str], number: int, first_number: int = 1) -> str:
-    """Line `number` of `lines`, masked. `first_number` is that of a line at or above it where a
+    """Return line `number` of `lines`, masked. `first_number` is a line at or above it where a
     statement starts, such as its function's first. Both count from 1."""
     above = "\n".join(lines[max(first_number - 1, number - 1 - MOST_LINES_BACK) : number - 1])
     needs_context = any(map(names_a_secret, set(re.findall(r"\w+", above))))

@@ -1,10 +1,11 @@
-"""Masks what looks like a secret. Every source of text passes through here on its way in."""
+"""Masks what looks like a secret in any text. All text passes through here before it is
+recorded."""
 
 import functools
 import re
 
 MASK = "***"
-# A text is masked up to this many times the length that is kept, which bounds the work.
+# `mask_and_cut` masks only this many times the length that it keeps, which bounds its work.
 MASKED_PER_KEPT = 4
 
 # A name that ends in one of these words: --api-key, DB_PASSWORD, -Dstore.secret, authToken.
@@ -16,7 +17,7 @@ _NAME = (
 )
 # A quoted value may have lost its end, as in a line of `ps`.
 _VALUE = r"""(?:(?:\b[brfu]{1,2})?(?:"[^"]*"?|'[^']*'?)|[^\s"'&;]+)"""
-# `secrets` and `api_keys` hold secrets too, but `tokens` are mostly those of a text.
+# `secrets` and `api_keys` hold secrets too, but `tokens` usually means a tokenizer's output.
 _ENDS_IN_NAME = re.compile(rf"(?:{_NAME}|(?<=[a-z]_)key)(?:(?<!token)s)?$", re.IGNORECASE)
 SECRET_FLAG = re.compile(rf"-[\w.-]{{0,64}}?{_NAME}", re.IGNORECASE)
 SECRET_SETTING = re.compile(rf"([\w.-]{{0,64}}?{_NAME}=).+", re.IGNORECASE | re.DOTALL)
@@ -41,15 +42,16 @@ _KNOWN_SHAPES = re.compile(
 )
 
 
-@functools.lru_cache(maxsize=256)  # a fleet repeats its words
+@functools.lru_cache(maxsize=256)  # a job's processes mostly share their arguments
 def mask_text(text: str) -> str:
+    """Mask passwords in URLs, values given to secret names, and tokens with well-known prefixes."""
     for pattern in _IN_TEXT:
         text = pattern.sub(rf"\1{MASK}", text)
     return _KNOWN_SHAPES.sub(MASK, text)
 
 
 def mask_and_cut(text: str, most_chars: int) -> str:
-    """The start of a text, masked. Cutting first could drop what shows a secret to be one."""
+    """Mask a text, then cut it. Cutting first could drop the part that identifies a secret."""
     window_chars = MASKED_PER_KEPT * most_chars
     if len(text) <= window_chars:
         return mask_text(text)[:most_chars]
@@ -63,4 +65,5 @@ def names_a_secret(name: str) -> bool:
 
 
 def has_secret(text: str) -> bool:
+    """True if the text has anything that `mask_text` would mask."""
     return any(pattern.search(text) for pattern in (*_IN_TEXT, _KNOWN_SHAPES))

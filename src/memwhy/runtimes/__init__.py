@@ -1,5 +1,9 @@
-"""What is known of each runtime: its looks, heaps, limits, deaths and cures. A new one is a file
-here and a line in `RUNTIMES`. It is pure, and may import the model."""
+"""What memwhy knows of each runtime: its processes, heaps, limits, fatal errors and cures.
+
+The diagnosis calls the functions here, which ask each of `RUNTIMES` in turn; `interface.py`
+describes the questions. To add a runtime, add a file and list its class in `RUNTIMES`. This package
+does no I/O, and may import the model.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,7 +44,7 @@ RUNTIMES: tuple[Runtime, ...] = (
     OpenMp(),
     Threads(),
 )
-# Of those that collect their own heaps, by the names that `managed_heap` has.
+# How reports name the garbage-collected runtimes, by the values of `managed_heap`.
 TITLES = {"jvm": "a JVM", "node": "Node", "go": "a Go program"}
 
 
@@ -49,7 +53,7 @@ def _first(answers: Iterable[T | None]) -> T | None:
 
 
 def name_roles(launches: Sequence[Launch]) -> dict[int, tuple[str, str]]:
-    """Each process's label and its group's name, by key."""
+    """Return each process's label and the name of its group, by its key."""
     return roles.name_roles(
         launches,
         lambda launch: _first(runtime.role(launch) for runtime in RUNTIMES),
@@ -58,12 +62,14 @@ def name_roles(launches: Sequence[Launch]) -> dict[int, tuple[str, str]]:
 
 
 def with_names(process: Process) -> Process:
+    """Return the process with the frame names that the runtimes can infer filled in."""
     for runtime in RUNTIMES:
         process = runtime.with_names(process)
     return process
 
 
 def heaps_of(process: Process) -> list[ManagedHeap]:
+    """Return the process's managed heaps, ignoring a fall in their live size at shutdown."""
     heaps = [heap for runtime in RUNTIMES for heap in runtime.heaps(process)]
     if not process.has_ended:
         return heaps
@@ -72,7 +78,7 @@ def heaps_of(process: Process) -> list[ManagedHeap]:
 
 
 def heap_of(site: Site) -> str | None:
-    """The heap that already counts this traced site's memory."""
+    """Return the name of the managed heap that already counts this site's memory, if any."""
     return _first(runtime.heap_of(site) for runtime in RUNTIMES)
 
 
@@ -81,7 +87,7 @@ def is_start_up(site: Site) -> bool:
 
 
 def kinds_of(held: Mapping[Site, float]) -> Mapping[str, float]:
-    """The parts of these sites' bytes that have a name of their own in a process's `memory`."""
+    """Sum the sites' bytes by the names that runtimes give them in a process's `memory`."""
     kinds = Counter[str]()
     for site, size_bytes in held.items():
         if kind := _first(runtime.kind_of(site) for runtime in RUNTIMES):
@@ -90,13 +96,16 @@ def kinds_of(held: Mapping[Site, float]) -> Mapping[str, float]:
 
 
 def advice_for(process: Process, sites: Sequence[Site]) -> str | None:
-    """The cause and cure of a leak at these sites, largest first, if a runtime knows them."""
+    """Return the cause and cure of a leak at these sites, largest first, if a runtime knows
+    them."""
     if not sites or sites[0].kind == "thread":
         return None
     return _first(runtime.advice(process, sites) for runtime in RUNTIMES)
 
 
 def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
+    """Return bytes by site, with the managed code that called each native site added to its
+    stack."""
     for runtime in RUNTIMES:
         sizes = runtime.with_callers(process, sizes)
     return sizes
@@ -107,6 +116,7 @@ def remarks_on(process: Process) -> list[Unseen]:
 
 
 def settings_for(memory: str, is_leak: bool) -> Mapping[str, str]:
+    """Return environment variables that may shrink the heap named `memory`, for `memwhy try`."""
     return _first(runtime.settings(memory, is_leak) for runtime in RUNTIMES) or {}
 
 
@@ -123,6 +133,7 @@ def packages_of(process: Process) -> dict[str, str]:
 
 
 def segment(name: str) -> KnownSegment | None:
+    """Return what a runtime uses the shared memory segment of this name for, if any does."""
     return _first(runtime.segment(name) for runtime in RUNTIMES)
 
 
@@ -131,12 +142,12 @@ def bounds_of(host: Host) -> list[Bound]:
 
 
 def fatal_bound(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
-    """`bounds` are those over the process, by source."""
+    """Return the limit that ended the process, if any. `bounds` are its limits, by source."""
     return _first(runtime.fatal_bound(process, bounds) for runtime in RUNTIMES)
 
 
 def read_snapshots(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotContents:
-    """Of one or two of a runtime's own heap snapshots."""
+    """Analyse one heap snapshot, or the growth between two. `read` returns a file's bytes."""
     from memwhy.runtimes.v8_snapshots import contents_of
 
     return contents_of(names, read)
@@ -147,4 +158,5 @@ def blind_spots_of(host: Host) -> list[Unseen]:
 
 
 def unseen_work(command: Sequence[str]) -> Unseen | None:
+    """Return a caveat if the command leaves its work to processes that are not recorded."""
     return _first(runtime.unseen(command) for runtime in RUNTIMES)

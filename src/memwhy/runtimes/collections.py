@@ -1,4 +1,4 @@
-"""A collected heap's size just after each collection, from its counters or from its size alone."""
+"""Estimates a managed heap's size just after each GC, from its counters or from its size alone."""
 
 from collections.abc import Callable
 
@@ -8,32 +8,33 @@ from memwhy.model.series import Series
 from memwhy.runtimes.curves import values_at
 from memwhy.runtimes.interface import SLACK_BYTES
 
-# A collection has freed next to nothing if this share of what was added since the last survives it.
+# A GC has freed next to nothing if this share of what was added since the last one survives it.
 SURVIVING_SHARE = 2 / 3
 # A heap that shrinks by less than this share may only have given back spare pages.
 FALL_SHARE = 0.05
-# This many collections in the later half of a life show its troughs by themselves.
+# This many GCs in the later half of a process's life are enough to sample the heap's troughs.
 MANY_COLLECTIONS = 8
-# Of the most garbage that one has freed, this share may still be in use at a full collection.
+# At a full GC, work in progress may keep alive this share of the most garbage that a GC has freed.
 IN_USE_SHARE = 0.25
-# A program has loaded its data by this age.
+# A program is assumed to have loaded its data by this age.
 LOADING_S = 10
-# It shuts down within this last share of its life.
+# A program is assumed to shut down within this last share of its life.
 SHUTDOWN_SHARE = 0.05
 
 
 def at_changes(sizes: Series, count: Series, is_first_one: bool = False) -> Series:
-    """The sizes as first read after each change in a count of collections."""
+    """Return the first of `sizes` after each change in `count`, a count of GCs. With
+    `is_first_one`, the first reading counts as following a GC too."""
     if not (len(sizes) and len(count)):
         return Series()
-    # A span has the least size in it, and a count that rose in it or just before.
+    # A reading may span several polls. It has their least size, and a GC in or just before them.
     counts = values_at(Series.of_points(count.start_s, count.high), sizes.end_s)
     has_changed = np.diff(counts, prepend=counts[0] - is_first_one) != 0
     return Series.of_points(sizes.start_s[has_changed], sizes.low[has_changed])
 
 
 def troughs(sizes: Series) -> Series:
-    """The bottom of each fall, but for one that the readings end in, as they do at shutdown."""
+    """Return the bottom of each fall, except one that the readings end in, as at shutdown."""
     found, top, bottom = [], 0.0, None
     for index, (low, high) in enumerate(zip(sizes.low, sizes.high, strict=True)):
         if bottom is not None and low > sizes.low[bottom]:
@@ -48,10 +49,10 @@ def troughs(sizes: Series) -> Series:
 
 
 def left_by_size(sizes: Series, least_left: Callable[[float], float]) -> Series:
-    """What collections left, where all that can be seen is the heap's size.
+    """Estimate the sizes after GCs, where only the heap's total size can be seen.
 
-    A fall is a collection. So is enough growth: a collector starts before the heap passes some
-    multiple of what it last left, so a heap of this size had one that left at least `least_left`.
+    A fall is a GC. Enough growth implies one too: a collector runs before the heap passes some
+    multiple of its last live size. `least_left` gives the least live size that a heap size implies.
     """
     left = troughs(sizes)
     since = sizes.between(float(left.start_s[-1]) if len(left) else -np.inf, np.inf)
@@ -67,7 +68,8 @@ def left_by_size(sizes: Series, least_left: Callable[[float], float]) -> Series:
 
 
 def before_shutdown(left: Series, start_s: float, end_s: float) -> Series:
-    """A program that ends may let go of all that it has leaked, and then collect."""
+    """Drop the post-GC sizes from a fall at the very end: an exiting program may release all that
+    it leaked, and then collect."""
     is_late = left.start_s > end_s - SHUTDOWN_SHARE * (end_s - start_s)
     has_fallen = is_late & (left.low < np.maximum.accumulate(left.low))
     return (
@@ -80,7 +82,7 @@ def _middle_s(series: Series) -> float:
 
 
 def late_gain(used: Series) -> float:
-    """Over the later half of its readings."""
+    """Return the most that `used` rose above its value halfway through, in its later half."""
     if not len(used):
         return 0
     late = used.between(_middle_s(used), np.inf)
@@ -88,4 +90,5 @@ def late_gain(used: Series) -> float:
 
 
 def recent(left: Series, used: Series) -> Series:
+    """Return the part of `left` that lies in the later half of the time span of `used`."""
     return left.between(_middle_s(used), np.inf)

@@ -1,4 +1,4 @@
-"""The little arithmetic on series that runtimes share."""
+"""Arithmetic on series, and selection of traced sites, shared by the runtimes."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from memwhy.runtimes.interface import NEAR_S
 
 
 def around(series: Series, time_s: float) -> Series:
-    """The readings near a moment, and the last one before those."""
+    """Return the readings within NEAR_S of a moment, and the last one before those."""
     first_s = float(series.start_s[series.index_at(time_s - NEAR_S)]) if len(series) else 0
     return series.between(first_s, time_s + NEAR_S)
 
@@ -23,15 +23,17 @@ def rise_around(series: Series, time_s: float) -> float:
 
 
 def taken(left: Series, total_bytes: int) -> Series:
+    """Return the bytes in use, given the series of bytes `left` out of a total."""
     return Series(left.start_s, left.end_s, total_bytes - left.high, total_bytes - left.low)
 
 
 def values_at(series: Series, times_s: Array) -> Array:
-    """The last value read by each of these times."""
+    """Return the last value read at or before each of these times."""
     return np.take(series.low, series.start_s.searchsorted(times_s, "right") - 1, mode="clip")
 
 
 def at_most(series: Series, most: Series) -> Series:
+    """Return `series`, capped by `most` at each time. An empty `most` caps nothing."""
     if not (len(series) and len(most)):
         return series
     top = values_at(most, series.end_s)
@@ -39,12 +41,13 @@ def at_most(series: Series, most: Series) -> Series:
 
 
 def traced(process: Process, is_wanted: Callable[[Site], bool]) -> Series:
-    """What the wanted sites held. It is empty if there are none."""
+    """Return the bytes held by the wanted sites over time, or an empty series if there are none."""
     columns = [column for column, site in enumerate(process.sites.sites) if is_wanted(site)]
     return process.sites.series(columns) if columns else Series()
 
 
 def without(series: Series, part: Series) -> Series:
+    """Return `series` minus `part`, never below zero."""
     if not (len(series) and len(part)):
         return series
     less = values_at(part, series.end_s)
@@ -52,14 +55,15 @@ def without(series: Series, part: Series) -> Series:
 
 
 def most_traced(process: Process, is_wanted: Callable[[Site], bool]) -> float:
-    """At its end. The tracer's last word counts too: that may have come between two readings."""
+    """Return the most that the wanted sites held near the process's end. The tracer's last peak
+    counts too, since it may have come between two readings."""
     last = process.peaks[-1].sites if process.peaks else {}
     at_peak = sum(size_bytes for site, size_bytes in last.items() if is_wanted(site))
     return max(at_peak, around(traced(process, is_wanted), process.end_s).peak)
 
 
 def shares_of_gain(process: Process, is_wanted: Callable[[Site], bool]) -> dict[Site, float]:
-    """How the wanted sites divide what they gained in the later half of the readings."""
+    """Return each wanted site's share of their growth in the later half of the readings."""
     sites = process.sites
     if not len(sites):
         return {}
@@ -73,4 +77,5 @@ def shares_of_gain(process: Process, is_wanted: Callable[[Site], bool]) -> dict[
 
 
 def calls(site: Site, pattern: re.Pattern[str]) -> bool:
+    """True if any function on the site's stack matches the pattern."""
     return any(pattern.search(frame.function or "") for frame in site.stack)

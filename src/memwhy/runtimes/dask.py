@@ -16,7 +16,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGKILL)
 
 
 def _settings(process: Process, host: Host) -> tuple[int, float] | None:
-    """One that died before it was read has its siblings' settings, if they all have the same."""
+    """Return a worker's `memory_limit` in bytes, and the share of it at which it is killed. A
+    worker that died before it was read gets its siblings' settings, if those all agree."""
     kin = [process] if _LIMIT in process.facts else host.processes
     found = {
         (each.facts[_LIMIT], each.facts.get(_SHARE, ""))
@@ -31,7 +32,7 @@ def _settings(process: Process, host: Host) -> tuple[int, float] | None:
 
 
 def _carried_on(process: Process) -> float:
-    """Its size at its end, if it went on as between its last two readings."""
+    """Extrapolate the RSS from the last two readings to the time of the process's end."""
     times_s, sizes = process.rss.start_s[-2:], process.rss.high[-2:]
     if len(sizes) < 2 or times_s[1] <= times_s[0]:
         return 0

@@ -1,4 +1,4 @@
-"""C libraries whose calls make a handle that the program must free with a twin call."""
+"""Advice for leaks of C libraries' handles, such as HDF5's, which need a matching call to free."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,14 @@ from memwhy.model.recording import Process
 from memwhy.model.sites import FOREIGN_CALL, Site
 from memwhy.runtimes.interface import Runtime
 
-# The largest site may be a handle's first use, and one of the next its making.
+# The largest site may be a handle's first use, and one of the next largest its creation.
 SITES_LOOKED_AT = 4
 
 
 class _Handle(NamedTuple):
     made_by: str  # a pattern for the whole name of a call
     what: str
-    freed_by: str  # both may have the pattern's groups in them
+    freed_by: str  # this and `what` may refer to the pattern's groups
 
 
 _HANDLES = (
@@ -52,8 +52,11 @@ _HANDLES = (
 
 
 def _direct_calls(site: Site) -> Iterator[str]:
-    """The calls that the user's line made itself, outermost first. What a library makes for its
-    own use is its own to free. A Fortran binding or a foreign function call only passes one on."""
+    """Yield the library functions that the user's own line called.
+
+    What a library allocates for itself is not the user's to free. A Fortran binding or a foreign
+    function call only passes a call on, and is skipped.
+    """
     below = site.stack[: site.stack.index(site.caller)][::-1] if site.caller else ()
     foreign = [frame for frame in below if FOREIGN_CALL.search(frame.library or "")]
     # A Python module's objects free their handles themselves.
@@ -67,12 +70,12 @@ def _direct_calls(site: Site) -> Iterator[str]:
     )
     for library in [*libraries][:1]:
         yield next(frame.function or "" for frame in entered if frame.library == library)
-        # A call that ends in a jump leaves no frame, but its line still names it.
+        # A tail call leaves no frame, but the source line still names it.
         yield from re.findall(r"(\w+) *\(", (site.caller and site.caller.source) or "")
 
 
 def _made(site: Site) -> tuple[str, str] | None:
-    """What the site makes, and the call that frees it."""
+    """Return the kind of handle that the site creates, and the call that frees it, or None."""
     calls = (
         (each, re.fullmatch(each.made_by, call))
         for call in _direct_calls(site)

@@ -1,4 +1,4 @@
-"""Just-in-time compilers of Python functions, which keep every program that they have compiled."""
+"""Advice for leaks in Python's JIT compilers, which keep every program that they have compiled."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from memwhy.model.recording import Process
 from memwhy.model.sites import Site
 from memwhy.runtimes.interface import Runtime
 
-# A compiler allocates at so many stacks that the largest are folds, which have lost its frames.
+# A compiler allocates at so many stacks that its largest sites are folded ones, which have lost its
+# frames. This many of the unfolded ones are checked.
 SITES_LOOKED_AT = 8
-# The files that run only while each one compiles, and what makes it compile again.
+# The keys match files that run only during compilation, and the values explain recompilation.
 _COMPILERS = {
     r"/jax/_src/(compiler|interpreters/(mlir|pxla|partial_eval))\.py": (
         "JAX compiles this function again at every step, and keeps each program. That comes from "
@@ -42,7 +43,7 @@ def _cure(site: Site) -> str | None:
 
 class Jit(Runtime):
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
-        """Most of the whole stacks of the leading line must be the compiler's."""
+        """Give a compiler's cure if it is on most of the full stacks of the top line of code."""
         whole = [x for x in sites if x.caller == sites[0].caller and not x.is_folded]
         cures = [*filter(None, map(_cure, whole[:SITES_LOOKED_AT]))]
         return cures[0] if 2 * len(cures) > len(whole[:SITES_LOOKED_AT]) else None

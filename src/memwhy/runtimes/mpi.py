@@ -1,4 +1,4 @@
-"""MPI: the objects that a program must free, and the pools that the library keeps for them."""
+"""Advice for MPI leaks: objects that a program must free, and the library's pools for them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from memwhy.model.sites import Site
 from memwhy.runtimes.curves import calls
 from memwhy.runtimes.interface import Runtime
 
-# The largest site may be a pool, or an object's first use, and one of the next its making.
+# The largest site may be a pool or an object's first use, and one of the next its creation.
 SITES_LOOKED_AT = 4
 # In a stripped library, only the size of its blocks shows a pool.
 POOL_BLOCK_BYTES = 256 << 10
@@ -71,7 +71,8 @@ _POOL = re.compile(r"free_list_grow|mpool_grow|bufpool_grow|MPIR_Handle_|genq\w*
 
 
 def _calls_of(site: Site) -> Iterator[str]:
-    """Outermost first. A call that ends in a jump leaves no frame, but its line still names it."""
+    """Yield the site's MPI calls, outermost first, in lower case and without "MPI_". A tail call
+    leaves no frame, so the calls on the source line follow."""
     for frame in reversed(site.stack):
         if call := _CALL.fullmatch(frame.function or ""):
             yield (call[1] or call[2]).lower()
@@ -80,6 +81,7 @@ def _calls_of(site: Site) -> Iterator[str]:
 
 
 def _made(site: Site) -> _Object | None:
+    """Return the kind of MPI object that the site creates, by its call or its mpi4py method."""
     call = next(_calls_of(site), None)
     source = (site.caller.source if site.caller else None) or ""
     for each in _OBJECTS:
@@ -100,7 +102,7 @@ def _cure(made: _Object, site: Site, has_others: bool) -> str:
     is_python = any(frame.is_python for frame in site.stack)
     call = f"{made.python_cure} ({made.cure})" if is_python else made.cure
     line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
-    others = ", with what MPI adds for it in other calls," * has_others
+    others = ", with what MPI adds for it in other calls," if has_others else ""
     return (
         f"Each MPI {made.what} made{line} is kept{others} until the program frees it. "
         f"End each one with {call}."

@@ -1,4 +1,4 @@
-"""OpenMP and Fortran put large arrays on stacks, whose size is fixed when a thread starts."""
+"""Explains a segfault in OpenMP or Fortran code, which puts large arrays on fixed-size stacks."""
 
 import re
 import signal

@@ -1,4 +1,4 @@
-"""What a runtime's own profiler found, and what it cost."""
+"""Reads what a runtime's own profiler recorded: growth by stack, and the pauses that it caused."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -16,20 +16,20 @@ T = TypeVar("T")
 
 
 def fact_of(process: Process, name: str, kind: type[T]) -> T | None:
-    """A fact that is JSON. None if it is missing or damaged."""
+    """Decode a recorded fact that holds JSON, or return None if it is missing or damaged."""
     with suppress(msgspec.DecodeError):
         return msgspec.json.decode(process.facts.get(name, ""), type=kind)
     return None
 
 
 def gaining_stacks(process: Process, kind: str, language: str) -> dict[Site, float]:
-    """How the stacks of a heap's profile divide what it gained, in about the later half of its
-    readings. A lone profile shows only what is live."""
+    """Return each profiled stack's share of a heap's growth, over about the later half of the
+    readings. With only one profile, the shares are of what is live."""
     profile, columns = process.profile, process.profile.columns(kind)
     if not columns:
         return {}
     sizes = profile.low[:, columns]
-    # A profile changes only with a collection, and the last may have come early.
+    # A profile changes only with a GC, and the last GC may have come before the middle.
     earlier = np.flatnonzero((sizes != sizes[-1]).any(axis=1) & sizes.any(axis=1))
     middle = profile.index_at((profile.start_s[0] + profile.start_s[-1]) / 2)
     gains = (sizes[-1] - (sizes[min(middle, earlier[-1])] if len(earlier) else 0)).clip(0)
@@ -41,6 +41,7 @@ def gaining_stacks(process: Process, kind: str, language: str) -> dict[Site, flo
 
 
 def pauses(process: Process, fact: str, flag: str) -> Unseen | None:
+    """Return a note on the pauses caused by the profiler that `flag` turns on, if any."""
     if not (figures := fact_of(process, fact, tuple[int, float, float])):
         return None
     count, longest_s, all_s = figures

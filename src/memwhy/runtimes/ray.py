@@ -21,6 +21,7 @@ _STORE = KnownSegment(
 
 
 def _threshold(raylet: Process) -> float:
+    """Return the share of a node's memory at which Ray kills workers, or 0 if it never does."""
     if raylet.settings.get("RAY_memory_monitor_refresh_ms") == "0":
         return 0
     try:

@@ -1,4 +1,4 @@
-"""Threads of any runtime: their common name, and the limit on their number."""
+"""Thread leaks in any runtime: the threads' common name, and the limit on their number."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,11 +9,12 @@ SOURCE = "threads"
 
 
 def thread_name(process: Process) -> str | None:
-    """What most of its newest threads are called, with * for a number."""
+    """Return the name of most of the process's newest threads, with * for a number."""
     return process.facts.get("thread-name")
 
 
 def was_refused_a_thread(process: Process) -> bool:
+    """True if creating a thread failed shortly before the process ended."""
     refusal = process.refusal
     return bool(
         refusal and not refusal.size_bytes and process.end_s - refusal.time_s <= AFTER_REFUSAL_S
@@ -38,10 +39,11 @@ class Threads(Runtime):
                 )
 
     def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
-        """A thread needs addresses and mappings too, so those limits are asked first."""
+        """Blame the thread limit for a failure that follows a refused thread. A thread also needs
+        address space and mappings, so the diagnosis checks those limits first."""
         bound = bounds.get(SOURCE)
         if not (bound and process.status and was_refused_a_thread(process)):
             return None
-        # Other processes may have the rest of a user's or a cgroup's, but hardly the host's.
+        # Other processes may use up a user's or a cgroup's limit, but hardly the kernel's.
         is_far = bound.setting.startswith("kernel.") and 2 * bound.held.peak < bound.limit.value
         return None if is_far else bound

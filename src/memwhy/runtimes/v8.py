@@ -1,4 +1,4 @@
-"""Node's V8. Without `--heap-prof`, its collections are told from the size of its heap."""
+"""Node's V8 heap and Buffers. Without `--heap-prof`, GCs are inferred from the heap's size."""
 
 import re
 import signal
@@ -34,11 +34,11 @@ from memwhy.units import GIB, MIB
 
 HEAP, BUFFERS = "node-heap", "node-buffers"
 WORDS = "JavaScript heap"
-# heap-controller.cc: the next full collection is due by this multiple of what the last one left,
-# plus the young generation, and at most halfway to the limit. Buffers get 64 MiB more.
+# heap-controller.cc: the next full GC is due by this multiple of the last live size, plus the young
+# generation, and at most halfway to the limit. Buffers get 64 MiB more.
 MOST_GROWTH_FACTOR = 4
 BUFFER_SLACK_BYTES = 64 * MIB
-YOUNG_BYTES = (32 * MIB, 128 * MIB)  # its two halves, in older and in newer releases
+YOUNG_BYTES = (32 * MIB, 128 * MIB)  # both semi-spaces, in older and in newer releases
 # heap.cc: V8 gives up when several collections in a row leave this share of the limit.
 FATAL_SHARE = 0.8
 _FATAL_SIGNALS = (signal.SIGABRT, signal.SIGTRAP, signal.SIGILL)
@@ -52,7 +52,7 @@ _OLD_SPACE, _PERCENTAGE, _WHOLE_HEAP = (
     "--max-heap-size",
 )
 _OWN = re.compile(r"^(\S+ )?(v8::(base|internal)|heap::base|cppgc)::")
-# A young page may become an old one as it is, so a page that replaces it counts as old.
+# A young page may be promoted whole, so a page that replaces one counts as old.
 _YOUNG = re.compile(r"SemiSpace::(GrowTo|Commit)")
 _ONCE_YOUNG = re.compile(r"SemiSpace::")
 _BUFFER = re.compile(r"BackingStore::Allocate|ArrayBufferAllocator|ArrayBuffer::NewBackingStore")
@@ -67,7 +67,7 @@ _PROFILER = f"memwhy run --heap-prof -- {COMMAND}"
 
 
 class Profiled(Readings):
-    """From `--heap-prof`, for a process with its workers."""
+    """The gauge that `--heap-prof` records for a process with its workers."""
 
     live = Column()
     collections = Column()
@@ -85,7 +85,7 @@ def _add_on(site: Site) -> str | None:
 def _heap_of(site: Site) -> str | None:
     if calls(site, _BUFFER):
         return BUFFERS
-    # Whatever fills a page has the next one mapped, the compiler too.
+    # Any code that fills a page causes the next to be mapped, so even the compiler's count.
     if site.kind != "block" and calls(site, _PAGES):
         return HEAP
     inner = next((frame.function for frame in site.stack if frame.origin != "runtime"), None)
@@ -98,12 +98,13 @@ def _is_old(site: Site) -> bool:
 
 
 def _old_space(process: Process) -> Series:
-    """With no stacks to tell them apart, all of its memory stands in."""
+    """Return the old space's size, or all private memory if no traced stack identifies it."""
     return traced(process, _is_old) or process.private
 
 
 def _given_limit(process: Process) -> tuple[str, float]:
-    """The flag that wins, and its last value. That is 0 if none is given."""
+    """Return the heap limit flag that takes precedence, and its last value, or 0 if none is
+    given."""
     options = " ".join([process.settings.get("NODE_OPTIONS", ""), *process.command])
     given = {flag.replace("_", "-"): float(value) for flag, value in _LIMIT.findall(options)}
     flag = next(
@@ -113,7 +114,7 @@ def _given_limit(process: Process) -> tuple[str, float]:
 
 
 def _limit(process: Process, host: Host) -> tuple[str, int | None]:
-    """The flag that sets the heap's limit, and that limit in bytes."""
+    """Return the flag that sets the heap's limit, and that limit in bytes, if known."""
     flag, value = _given_limit(process)
     if value and flag != _PERCENTAGE:
         return flag, round(value * MIB)
@@ -132,6 +133,8 @@ def _limit(process: Process, host: Host) -> tuple[str, int | None]:
 def _with_collections(
     heap: ManagedHeap, used: Series, slack_bytes: float, limit_bytes: int | None
 ) -> ManagedHeap:
+    """Return the heap with its post-GC sizes, its next GC and its noise inferred from `used`."""
+
     def least_left(size_bytes: float) -> float:
         size_bytes -= slack_bytes
         return max(size_bytes / MOST_GROWTH_FACTOR, 2 * size_bytes - (limit_bytes or np.inf))
@@ -142,9 +145,9 @@ def _with_collections(
         heap, used=used, left=left, due_bytes=MOST_GROWTH_FACTOR * settled_bytes + slack_bytes
     )
     if len(left) > 1 and left.start_s[-1] > used.start_s[0] + 2 * LOADING_S:
-        # It collects under load, so a rise too small to count as growth is no reason to wait.
+        # GCs are running under load, so a rise within the noise is no reason to wait for more.
         heap = replace(heap, slack_bytes=NOISE_BYTES)
-    # If only the last of a few has left more, it may have come during a large request.
+    # If only the last of a few GCs left more, it may have come during a large request.
     if 2 < len(left) < MANY_COLLECTIONS and np.ptp(left.low[:-1]) < NOISE_BYTES:
         freed_bytes = np.max(np.maximum.accumulate(used.high) - used.low)
         heap = replace(heap, noise_bytes=max(NOISE_BYTES, IN_USE_SHARE * float(freed_bytes)))
@@ -152,7 +155,7 @@ def _with_collections(
 
 
 def _young_bytes(process: Process) -> float:
-    """At most this much of what counts as old space is young."""
+    """Return an upper bound on the young pages that are counted as old space."""
     pages = traced(process, lambda site: _is_old(site) and calls(site, _ONCE_YOUNG))
     return float(np.clip(pages.peak, *YOUNG_BYTES))
 
@@ -168,9 +171,10 @@ def _after_collections(process: Process, sizes: Series) -> Series:
 
 
 def _with_profile(process: Process, heap: ManagedHeap) -> ManagedHeap:
+    """Return the heap with `--heap-prof`'s stacks, and its live sizes if they are recent."""
     heap = replace(heap, sites=gaining_stacks(process, HEAP, "JavaScript"))
     left = _after_collections(process, process.gauge("v8", Profiled).live)
-    # A program that keeps its event loop waiting gives no figures meanwhile.
+    # A program that blocks its event loop gives no figures meanwhile.
     if len(left) < 2 or not recent(left, heap.used):
         return heap
     return replace(heap, words=WORDS, left=left, is_counted=True, noise_bytes=SLACK_BYTES)
@@ -266,7 +270,7 @@ class V8(Runtime):
         if not bound or process.signal not in _FATAL_SIGNALS:
             return None
         if old_bytes := most_traced(process, _is_old):
-            # It also gives up when the old space could not take in one half of the young.
+            # V8 also aborts when the old space has no room to promote one semi-space.
             young_bytes = most_traced(process, lambda site: _heap_of(site) == HEAP) - old_bytes
             needed_bytes = max(old_bytes / FATAL_SHARE, old_bytes + young_bytes / 2)
             error_bytes = 2 * np.sqrt(old_bytes * process.heap.interval.peak)  # pages are sampled

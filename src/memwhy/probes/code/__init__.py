@@ -1,2 +1,2 @@
-"""Whose code a file is, and its symbols, source lines and package.
-It may import the other probes."""
+"""Facts about the job's code: who wrote a file, and its symbols, source lines and package. This
+package may import the other probes."""

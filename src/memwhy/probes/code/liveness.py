@@ -1,7 +1,7 @@
-"""Where a `del` of a variable is safe, from the source of the code that has it.
+"""Liveness analysis: finds where a `del` of a variable can safely be suggested, from its source.
 
-A wrong `del` breaks the user's program. So this follows the text and not the paths through it: the
-name must be bound for certain, and must not appear again, or be reachable in any indirect way.
+A wrong `del` breaks the user's program, so the analysis is conservative and ignores control flow:
+the name must be bound for certain, must not appear again, and must not be reachable indirectly.
 """
 
 import ast
@@ -14,7 +14,7 @@ from memwhy.probes.code.loops import MAX_PARSED_CHARS
 
 Block = Sequence[ast.stmt]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
-# Code in these runs at some later time. A list, set or dict comprehension runs at once.
+# The code inside these nodes runs later. A list, set or dict comprehension runs at once.
 _DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 # A file that has one of these words may read a variable without naming it, may keep only its
@@ -31,6 +31,8 @@ _QUERIES = ("query",)
 
 
 class Deletion(NamedTuple):
+    """The place for a `del`. Line numbers count from 1."""
+
     last_used_line: int
     after_line: int  # the last line of the statement that the `del` may follow
     is_after_block: bool  # that statement has a body, and the `del` goes at its own indentation
@@ -39,7 +41,8 @@ class Deletion(NamedTuple):
 
 
 def parse(source: str) -> ast.Module | None:
-    """None if nothing in this source can be told safely."""
+    """Parse a module. Return None if it is too long or invalid, or if it may use a variable without
+    naming it, so that no `del` in it is known to be safe."""
     if len(source) > MAX_PARSED_CHARS:
         return None
     try:
@@ -52,13 +55,14 @@ def parse(source: str) -> ast.Module | None:
 
 
 class _WithoutText(ast.NodeTransformer):
-    """Strings and comments may use any word."""
+    """Blanks string literals, so that their words do not match `_INDIRECT`."""
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return ast.Constant("") if isinstance(node.value, str) else node
 
 
 def _is_open_query(node: ast.AST) -> bool:
+    """True for a `.query(...)` whose text is not a literal, and so may name any variable."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
         return False
     texts = [*node.args, *(each.value for each in node.keywords)][:1]
@@ -66,6 +70,7 @@ def _is_open_query(node: ast.AST) -> bool:
 
 
 def _mentions(node: ast.AST, name: str) -> Iterator[ast.AST]:
+    """Yield the nodes that read, bind or declare `name`, including `@name` in a pandas query."""
     for each in ast.walk(node):
         names = [getattr(each, field, None) for field in ("id", "name", "asname", "rest", "arg")]
         names += each.names if isinstance(each, ast.Global | ast.Nonlocal) else []
@@ -87,7 +92,8 @@ def _spans(statement: ast.stmt, line: int) -> bool:
 
 
 def _way_to(block: Block, line: int) -> list[tuple[Block, int]]:
-    """Each block around the line, outermost first, with the place in it of the next one."""
+    """Return each block around the line, outermost first, with the index in it of the statement
+    that contains the line."""
     index = next((at for at, each in enumerate(block) if _spans(each, line)), None)
     if index is None:
         return []
@@ -96,7 +102,7 @@ def _way_to(block: Block, line: int) -> list[tuple[Block, int]]:
 
 
 def _assigns(statement: ast.stmt, name: str) -> bool:
-    """Whether it is a plain assignment to the name."""
+    """True if the statement is a plain assignment to the name."""
     if isinstance(statement, ast.Assign):
         targets = statement.targets
     elif isinstance(statement, ast.AnnAssign) and statement.value:
@@ -121,14 +127,14 @@ def _surely_binds(block: Block, name: str) -> bool:
 
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Without what is inside nested functions and classes."""
+    """Yield the descendants of `node`, without entering nested functions, classes or lambdas."""
     for child in ast.iter_child_nodes(node):
         yield child
         yield from () if isinstance(child, _DEFERRED) else _own_nodes(child)
 
 
 def _has_own(function: ast.AST, name: str) -> bool:
-    """Whether the name is one of a function's own locals, so that it hides any other."""
+    """True if the name is a local of `function`, and so shadows the outer variable."""
     if not isinstance(function, _Function):
         return False
     if any(isinstance(x, ast.Global | ast.Nonlocal) for x in _mentions(function, name)):
@@ -142,13 +148,13 @@ def _has_own(function: ast.AST, name: str) -> bool:
 
 
 def _is_captured(scope: ast.AST, name: str) -> bool:
-    """Whether code that runs at some other time may use the variable."""
+    """True if a nested function, class or generator may use the variable later."""
     nested = (each for each in _own_nodes(scope) if isinstance(each, _DEFERRED))
     return any(any(_mentions(each, name)) and not _has_own(each, name) for each in nested)
 
 
 def scope_at(tree: ast.Module, function: str, line: int) -> ast.Module | _Function | None:
-    """The code of a frame that is at this line."""
+    """Return the module or function that a frame at this line is running, or None if ambiguous."""
     if function == "<module>":
         return tree
     functions = (each for each in ast.walk(tree) if isinstance(each, _Function))
@@ -157,7 +163,8 @@ def scope_at(tree: ast.Module, function: str, line: int) -> ast.Module | _Functi
 
 
 def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | None:
-    """Where, on the way to `line`, the variable can be deleted. None if that is in any doubt."""
+    """Return where the variable `name` can be deleted before execution reaches `line`, or None if
+    there is any doubt."""
     if _is_captured(scope, name):
         return None
     own = {*_own_nodes(scope)}
@@ -172,7 +179,7 @@ def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | 
     is_bound = isinstance(scope, _Function) and any(_mentions(scope.args, name))
     loop: ast.For | ast.AsyncFor | ast.While | None = None
     for block, index in _way_to(scope.body, line):
-        # While a loop makes the next value, the variable still has the last one.
+        # While a loop computes the next value, the variable still holds the previous one.
         is_rebinding = loop is not None and block is loop.body and _assigns(block[index], name)
         earlier = block if is_rebinding else block[:index]
         place = next((at for at, each in enumerate(earlier) if _spans(each, last_line)), None)
@@ -192,8 +199,8 @@ def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | 
 
 
 def _made_anew(block: Block, name: str, uses: Sequence[ast.AST]) -> ast.stmt | None:
-    """The statement with which each turn of a loop binds the name before it reads it, if nothing
-    outside the block uses it."""
+    """Return the statement with which each iteration binds the name before reading it. Return None
+    if there is none, or if any of `uses` lies outside the block."""
     first = next(each for each in block if any(_mentions(each, name)))
     inside = {x for each in block for x in _mentions(each, name)}
     is_read = sum(1 for _ in _mentions(first, name)) > 1

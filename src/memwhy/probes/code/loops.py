@@ -12,7 +12,8 @@ _LOOPS = (
 
 
 def looped_lines(source: str) -> frozenset[int] | None:
-    """None if the source is too long, or if this Python cannot parse it."""
+    """Return the numbers of the lines inside loops and comprehensions, or None if the source is too
+    long or this Python cannot parse it."""
     if len(source) > MAX_PARSED_CHARS:
         return None
     try:

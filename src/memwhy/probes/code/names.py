@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 MAX_FILE_BYTES = 8 << 20
-# Underscores at a word's ends are left out, and two in a row part it. A private attribute's mangled
-# name, `_Class__name`, then consists of two words that the source has.
+# Underscores at a word's ends are left out, and two in a row split it. A private attribute's
+# mangled name, `_Class__name`, then consists of two words that the source has.
 _WORD = re.compile(r"[^\W_]+(?:_[^\W_]+)*")
 _NAME = re.compile(r"[\w -~]+")
 # The interpreter makes its own names from these, so no source needs to have them.
@@ -50,12 +50,14 @@ def is_python_source(path: str) -> bool:
 
 
 def is_written_by_hand(file: str) -> bool:
-    """Whether the names in code with this `co_filename` can be trusted with no source to check."""
+    """True if code with this `co_filename` was written by a person, so that its names can be
+    trusted with no source to check them against."""
     return file.endswith(_SOURCE_SUFFIXES) or bool(_FILELESS.match(file))
 
 
 def words_in_file(path: str) -> Words:
-    """Empty unless the file is a Python module: a template or a settings file holds data."""
+    """Return the words of a Python module, and none for other files: a template or a settings file
+    holds data."""
     if not (os.path.isfile(path) and (path.endswith(_COMPILED_SUFFIXES) or is_python_source(path))):
         return frozenset()
     try:
@@ -66,7 +68,7 @@ def words_in_file(path: str) -> Words:
 
 
 def words_in_command(command: Sequence[str]) -> Words:
-    """Those of the code after `python -c`. The command's other words are the job's input."""
+    """Return the words of the code after `python -c`. The other arguments are the job's data."""
     pairs = pairwise(command)
     return words_in(next((code for flag, code in pairs if _INLINE_FLAG.fullmatch(flag)), ""))
 

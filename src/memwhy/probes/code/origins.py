@@ -1,4 +1,4 @@
-"""Whose code a file is, as far as its path tells."""
+"""Classifies a file by its path: the user's code, a package, the standard library and so on."""
 
 import os
 import re
@@ -27,6 +27,7 @@ _SENT_BY_VALUE = "<dynamic-code>"
 
 
 def of_python_file(path: str) -> str:
+    """Return the origin of a `co_filename`: USER, PACKAGE, STANDARD or GENERATED."""
     if path.startswith("<frozen "):
         return STANDARD
     if path.startswith("<"):
@@ -37,6 +38,7 @@ def of_python_file(path: str) -> str:
 
 
 def of_binary(path: str) -> str:
+    """Return the origin of an executable or a shared library: one of the constants above."""
     name = os.path.basename(path.removesuffix(" (deleted)"))
     if _INTERPRETER.fullmatch(name):
         return INTERPRETER

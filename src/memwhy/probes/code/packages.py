@@ -1,4 +1,4 @@
-"""Installed packages, pip's and conda's. They are read from disk: no interpreter is started."""
+"""Finds installed pip and conda packages by reading their metadata, with no interpreter started."""
 
 import functools
 import json
@@ -21,7 +21,7 @@ class Package(NamedTuple):
 
 class _Installed(NamedTuple):
     package: Package
-    files: str  # a line each, relative to the site folder, and each ending in a comma
+    files: str  # its RECORD: lines of "path,hash,size", each path relative to the site folder
     top_level: frozenset[str]
 
 
@@ -58,6 +58,8 @@ def _conda_records(prefix: Path) -> Iterator[tuple[Package, Path]]:
 
 @functools.cache
 def _conda_files(prefix: Path) -> dict[str, Package]:
+    """Map each shared library and program of a conda environment, by relative path, to its
+    package."""
     owners: dict[str, Package] = {}
     for package, record in _conda_records(prefix):
         try:
@@ -84,6 +86,7 @@ def _pip_owner(path: str, site: str) -> Package | None:
 
 
 def owner_of(path: str) -> Package | None:
+    """Return the pip or conda package that installed this file, or None."""
     if site := origins.SITE_FOLDER.match(path):
         return _pip_owner(path, site[0])
     # A wheel may put libraries and scripts beside its site folder, as the MPI wheels do.
@@ -100,7 +103,8 @@ def owner_of(path: str) -> Package | None:
 def installed_for(
     interpreter: str, version: str | None, extra_folders: list[str]
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """The pip and the conda packages of an interpreter, named by the path that started it."""
+    """Return an interpreter's pip packages and its conda packages, each as versions by name.
+    `interpreter` is the path that started it, unresolved, since that identifies a virtualenv."""
     short = ".".join(version.split(".")[:2]) + "*" if version else "*"
     own, base = Path(interpreter).parent.parent, Path(interpreter).resolve().parent.parent
     try:

@@ -1,4 +1,8 @@
-"""The Python code of one process: what of its frames and types may be recorded."""
+"""Decides what may be recorded of one Python process's frames and type names.
+
+A name is kept only if it is written in the program's code, since generated names may hold the job's
+data. A source line is kept only if its file has not changed since the process started.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,14 +11,14 @@ from typing import NamedTuple
 from memwhy.probes.code import names, origins, sources
 from memwhy.probes.tracer.table import Frame
 
-# Stands for a function's or a pseudo-file's name that is nowhere in the program's code.
+# Replaces a function's or a pseudo-file's name that is nowhere in the program's code.
 GENERATED = "<generated>"
-# Beyond the files of its own stack, a name is looked for in this many of the user's.
+# A name is looked for in the files of its own stack, and in up to this many of the user's others.
 MOST_USER_FILES = 64
 
 
 class Shown(NamedTuple):
-    """What is recorded of a Python frame."""
+    """The fields that are recorded for a Python frame."""
 
     file: str
     function: str | None
@@ -25,9 +29,12 @@ class Shown(NamedTuple):
 
 
 class Program:
-    """`root` is where the process's files are seen if it has mounts of its own, and else empty.
-    It loaded no code before `started_ns`, on the wall clock. `read_cell` gives the text of a
-    notebook's cell, by its file's name."""
+    """The Python code of one process.
+
+    The process loaded no code before `started_ns`, on the wall clock. `root` is the prefix under
+    which its files are seen if it has its own mount namespace, and `folder` is its working
+    directory. `read_cell` returns the text of a notebook's cell, given the cell's file name.
+    """
 
     def __init__(
         self,
@@ -43,14 +50,15 @@ class Program:
         self._type_names: dict[str, str] = {}
 
     def located(self, frame: Frame) -> Frame:
-        """With an absolute path: Python before 3.9 names a script as it was typed."""
+        """Return the frame with an absolute path: Python before 3.9 names a script as typed."""
         if frame.address is not None or frame.file.startswith(("/", "<")):
             return frame
         path = os.path.normpath(os.path.join(self._folder, frame.file))
         return frame._replace(file=path) if os.path.isfile(self._root + path) else frame
 
     def version_of(self, file: str) -> sources.Version | None:
-        """The file's state when it was first asked about. None if it is no file that is shown."""
+        """Return the file's version when it was first asked about, or None unless it is a real file
+        of the user's or of a package."""
         if file not in self._versions:
             is_shown = origins.of_python_file(file) in (origins.USER, origins.PACKAGE)
             is_file = is_shown and file.startswith("/")
@@ -58,6 +66,8 @@ class Program:
         return self._versions[file]
 
     def _vocabularies(self, files: Iterable[str]) -> Iterator[names.Words]:
+        """Lazily yield the words of the command, of `files`, and of the user's files seen so
+        far."""
         yield names.words_in_command(self._command)
         seen = (file for file, version in self._versions.items() if version)
         users = [file for file in seen if origins.of_python_file(file) == origins.USER]
@@ -65,8 +75,11 @@ class Program:
             yield names.words_in_file(self._root + file) or names.words_in(self._read_cell(file))
 
     def type_name(self, lineage: str, files: Iterable[str]) -> str:
-        """Of a class and its bases, as the tracer lists them, the first whose name is from code.
-        `files` are those of the stack that allocated its instances."""
+        """Return the first name in `lineage` that is written in the code.
+
+        The tracer lists a class and its bases one a line, ending with a type written in C, whose
+        name is always safe. `files` are those of the stack that allocated the instances.
+        """
         if lineage not in self._type_names:
             *classes, written_in_c = lineage.split("\n")
             files = list(files)
@@ -80,7 +93,7 @@ class Program:
         return name if names.is_from_code(name, self._vocabularies([file])) else GENERATED
 
     def _source(self, frame: Frame, loaded: sources.Version) -> tuple[str | None, bool]:
-        """The line's text, and whether the file has changed."""
+        """Return the frame's source line, if known, and whether its file has changed."""
         # Once the process has ended, the same file may still be found among our own mounts.
         versions = {root: sources.version_of(root, frame.file) for root in {self._root, ""}}
         root = next((root for root, version in versions.items() if version == loaded), None)
@@ -90,6 +103,7 @@ class Program:
         return sources.python_line(root + frame.file, loaded, frame.function or "", *numbers), False
 
     def shown(self, frame: Frame) -> Shown:
+        """Return what may be recorded of a frame, with any generated names replaced."""
         file, function = frame.file, frame.function
         loaded = self.version_of(file)
         source, is_outdated = self._source(frame, loaded) if loaded else (None, False)

@@ -27,14 +27,15 @@ _OPENING = re.compile(r"(\s*)(?:async\s+)?(class|def)\s+(\w+)\s*[(:\[]")
 
 
 class Version(NamedTuple):
-    """One state of a file. `changed_ns` also covers the symbolic links on the way to it."""
+    """One version of a file. `changed_ns` also covers the symbolic links in its path."""
 
     inode: int
     changed_ns: int
 
 
 def version_of(root: str, file: str) -> Version | None:
-    """`root` is the folder under which the process's own files are seen, or empty."""
+    """Return the file's current version, or None if it cannot be read. `root` is the prefix under
+    which the process's files are seen, or empty."""
     try:
         status = os.stat(root + file)
         # A deployment may swap a link, which changes the file without touching it.
@@ -42,13 +43,13 @@ def version_of(root: str, file: str) -> Version | None:
         links = [os.lstat(place).st_ctime_ns for place in places if os.path.islink(place)]
     except (OSError, ValueError):
         return None
-    # Unlike the time of modification, the time of change cannot be set back by `cp -p` or `tar`.
+    # Unlike mtime, ctime cannot be set back by `cp -p` or `tar`.
     return Version(status.st_ino, max([status.st_ctime_ns, *links]))
 
 
 @functools.lru_cache(maxsize=MOST_CACHED_FILES)
 def _python_lines(path: str, version: Version) -> list[str]:
-    """`version` keeps the lines of a file's earlier state from being used again."""
+    """Return a file's lines, or none if it is unreadable. `version` is only a cache key."""
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > MAX_FILE_BYTES:
             return []
@@ -67,7 +68,7 @@ def looped_lines(path: str, version: Version) -> frozenset[int] | None:
 
 
 def class_around(path: str, version: Version, first_number: int) -> str | None:
-    """The class whose method starts at this line. A frame names only its function."""
+    """Return the name of the class whose method starts at this line, which a frame lacks."""
     lines = _python_lines(path, version)[:first_number]
     if not (depth := lines and len(lines[-1]) - len(lines[-1].lstrip())):
         return None
@@ -84,7 +85,8 @@ def _defines(lines: Sequence[str], function: str) -> bool:
 
 
 def shown_python_line(lines: Sequence[str], number: int, first_number: int = 1) -> str | None:
-    """Line `number`, masked and cut. `first_number` is its function's first line."""
+    """Return line `number`, masked and cut, or None if it is missing, blank or too long.
+    `first_number` is its function's first line."""
     if not 0 < first_number <= number <= len(lines) or len(lines[number - 1]) > MAX_MASKED_CHARS:
         return None
     return mask_python_line(lines, number, first_number)[:MAX_LINE_CHARS] or None
@@ -93,7 +95,8 @@ def shown_python_line(lines: Sequence[str], number: int, first_number: int = 1) 
 def python_line(
     path: str, version: Version, function: str, first_number: int, number: int
 ) -> str | None:
-    """The text of a frame's line, or None unless the file has that function where its code says."""
+    """Return a frame's source line, masked. Return None unless the file defines `function` at line
+    `first_number`, where the code object says that it starts."""
     lines = _python_lines(path, version)
     if not 0 < first_number <= number <= len(lines):
         return None
@@ -106,14 +109,15 @@ def python_line(
 
 
 def native_line(path: str, number: int, built_ns: int) -> str | None:
-    """The text of a line of compiled code, or None if its file is newer than the binary."""
+    """Return a masked line of compiled code's source, or None if the file is unreadable or newer
+    than `built_ns`, the binary's mtime."""
     try:
         status = os.stat(path)
         if not os.path.isfile(path) or status.st_size > MAX_FILE_BYTES:
             return None
         if status.st_mtime_ns > built_ns:
             return None
-        # A compiler, unlike Python, takes a file in any encoding without being told which.
+        # Source files of compiled languages declare no encoding, so undecodable bytes are replaced.
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             line = "".join(islice(file, max(0, number - 1), number))
     except OSError:

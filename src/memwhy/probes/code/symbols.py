@@ -1,4 +1,4 @@
-"""Names for native addresses: from DWARF where a file has it, and else from its symbols."""
+"""Symbolizes native addresses: from DWARF where a file has it, and else from its symbol table."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import pycxxfilt
 
 from memwhy.probes.elf import Elf
 
-Call = tuple[str, str | None, int | None]
+Call = tuple[str, str | None, int | None]  # function, file and line
 
 DEBUG_FOLDER = "/usr/lib/debug/.build-id"
 MAX_NAME_CHARS = 400
@@ -39,6 +39,7 @@ def _rust_escape(match: re.Match[str]) -> str:
 
 
 def demangle(name: str) -> str:
+    """Return the readable form of a C++, Rust or Fortran symbol, without compiler suffixes."""
     name = _COMPILER_SUFFIX.sub("", name.partition("@")[0])
     if fortran := _FORTRAN.fullmatch(name):
         return "::".join(filter(None, fortran.groups()))[:MAX_NAME_CHARS]
@@ -54,7 +55,7 @@ def demangle(name: str) -> str:
 
 
 def _variable(name: str) -> str:
-    """Fortran's compilers add an underscore to a common block's name, and a number to a local's."""
+    """Undo a Fortran compiler's suffix: `_` on a common block's name, or a number on a local's."""
     if name in ("__BLNK__", "_BLNK__"):
         return "common //"
     if block := re.fullmatch(r"((?!.*_mp_)[a-z]\w*)_", name):
@@ -97,8 +98,11 @@ def _resolve(elf: Elf, addresses: list[int], max_dwarf_bytes: int) -> dict[int, 
 def resolve(
     paths: list[str], build_id: str | None, addresses: list[int], max_dwarf_bytes: int
 ) -> tuple[dict[int, list[Call]], int]:
-    """The calls at each address, and the file's time of modification in ns. `paths` are the places
-    where the file may be. One that was rebuilt since is not used."""
+    """Return the calls at each address (inlined ones first), and the binary's mtime in ns.
+
+    `paths` are the places where the binary may be. One whose build id differs was rebuilt, and is
+    skipped. DWARF larger than `max_dwarf_bytes` is not read.
+    """
     addresses = sorted(addresses)
     debug_file = f"{DEBUG_FOLDER}/{build_id[:2]}/{build_id[2:]}.debug" if build_id else ""
     for path in filter(os.path.isfile, [debug_file, *paths]):

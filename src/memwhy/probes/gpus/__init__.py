@@ -1,2 +1,2 @@
-"""What GPU drivers say of their devices and of who uses them.
-It may import the other probes."""
+"""Reads GPU memory from the drivers, by device and by process. This package may import the other
+probes."""

@@ -1,4 +1,4 @@
-"""AMD and Intel GPUs, from the `fdinfo` of each descriptor that a process has on one."""
+"""Reads AMD and Intel GPUs from the DRM `fdinfo` of each descriptor that a process has on one."""
 
 import re
 from collections import Counter
@@ -16,12 +16,15 @@ _FIGURE = re.compile(r"drm-(total|memory|resident)-([a-z]+\d*)")
 _WORST_TO_BEST = ("total", "memory", "resident")
 # The card's own memory: amdgpu calls it vram, xe vram0 and i915 local0.
 _OWN_MEMORY = re.compile(r"(vram|local)\d*")
-# The host's, which the driver allocates, so that it is in no process's RSS.
+# Host memory that the driver allocates, and that is therefore in no process's RSS.
 _HOST_MEMORY = re.compile(r"gtt|cpu|system\d*")
 _SIZE = re.compile(r"(\d+)(?: ([KMG])iB)?")
 
 
 class Client(NamedTuple):
+    """One open DRM file. `address` is the card's PCI address, and `own_bytes` is its VRAM in
+    use."""
+
     address: str
     id: str
     driver: str
@@ -30,6 +33,7 @@ class Client(NamedTuple):
 
 
 def read_client(fdinfo: str) -> Client | None:
+    """Parse the `fdinfo` file at this path, or return None if it is not a DRM client's."""
     pairs = (line.partition(":") for line in proc.text(proc.read(fdinfo) or b"").splitlines())
     fields = {name: value.strip() for name, _, value in pairs}
     if not fields.keys() >= {"drm-driver", "drm-pdev", "drm-client-id"}:
@@ -48,13 +52,15 @@ def read_client(fdinfo: str) -> Client | None:
 
 
 def _device(client: Client, is_host_memory: bool, sizes: dict[int, int], folder: str) -> Device:
+    """Return one memory pool of a card. `sizes` is bytes by pid, and `folder` is in sysfs."""
+
     def read(name: str) -> str:
         return proc.text(proc.read(f"{folder}/{name}") or b"").strip()
 
     device = Device(
-        uuid=client.address + "/host" * is_host_memory,
+        uuid=f"{client.address}/host" if is_host_memory else client.address,
         name=read("product_name") or client.driver,
-        label=f"GPU {client.address}" + " (host memory)" * is_host_memory,
+        label=f"GPU {client.address}" + (" (host memory)" if is_host_memory else ""),
         processes=dict(sizes),
         is_drm=True,
         is_host_memory=is_host_memory,
@@ -64,7 +70,7 @@ def _device(client: Client, is_host_memory: bool, sizes: dict[int, int], folder:
     if total.isdecimal() and used.isdecimal():  # only amdgpu has these
         device.total_bytes, device.used_bytes = int(total), int(used)
     elif not is_host_memory and (total_bytes := intel.total_bytes(client.driver, folder, NODES)):
-        # What others use takes privileges to see, so this is a lower bound.
+        # Seeing other processes' use takes privileges, so this is a lower bound.
         device.total_bytes, device.used_bytes = total_bytes, sum(sizes.values())
     if device.total_bytes is not None and device.used_bytes is not None:
         device.free_bytes = max(0, device.total_bytes - device.used_bytes)
@@ -74,8 +80,9 @@ def _device(client: Client, is_host_memory: bool, sizes: dict[int, int], folder:
 def devices(
     clients: Mapping[int, Iterable[Client]], pci_devices: str = PCI_DEVICES
 ) -> list[Device]:
-    """A card's own memory, and the host's that it uses, are a device each. A descriptor that was
-    duplicated or inherited counts once, for the first pid that has it."""
+    """Return a device for each card's own memory, and one for the host memory that it uses.
+    `clients` is keyed by pid. A duplicated or inherited descriptor counts once, for the first pid
+    that has it."""
     firsts: dict[tuple[str, str], tuple[int, Client]] = {}
     for pid, own in clients.items():
         for client in own:

@@ -1,4 +1,4 @@
-"""What every source of GPU readings gives, and which GPUs a process has open."""
+"""The types that every GPU probe returns, and checks for NVIDIA's driver and device nodes."""
 
 import os
 import re
@@ -14,7 +14,7 @@ WSL_NODE = "/dev/dxg"
 
 
 class Device(Struct):
-    """One GPU, or one MIG instance, at one moment. A figure that is withheld is None."""
+    """One GPU, or one MIG instance, at one moment. A figure that the driver withholds is None."""
 
     uuid: str
     name: str
@@ -23,19 +23,22 @@ class Device(Struct):
     total_bytes: int | None = None
     used_bytes: int | None = None
     free_bytes: int | None = None  # what the driver reserves is neither used nor free
-    processes: dict[int, int | None] | None = None
+    processes: dict[int, int | None] | None = None  # bytes by pid
     is_drm: bool = False
-    is_host_memory: bool = False  # that the GPU uses, such as AMD's GTT
+    is_host_memory: bool = False  # host memory that the GPU uses, such as AMD's GTT
 
 
 class Reading(Struct):
+    """All GPUs at one moment of the monotonic clock."""
+
     time_s: float
     devices: list[Device]
     has_failed: bool = False  # some GPU is there, and could not be read
 
 
 def has_nvml() -> bool:
-    """Whether the loader would find it. Loading it to see is left to a process that may crash."""
+    """True if the loader would find NVML. It is not loaded here, since that can crash the
+    caller."""
     folders = (*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *_LIBRARY_FOLDERS)
     is_in_folder = any(os.path.exists(os.path.join(folder, NVML_LIBRARY)) for folder in folders)
     return is_in_folder or NVML_LIBRARY.encode() in (proc.read("/etc/ld.so.cache") or b"")
@@ -46,7 +49,7 @@ def has_nvidia_nodes() -> bool:
 
 
 def open_devices(folder: str) -> dict[str, str]:
-    """A process's descriptors that lead into /dev, each with its path."""
+    """Return the paths in /dev that a process has open, by descriptor. `folder` is /proc/PID."""
     try:
         links = {fd: proc.read_link(f"{folder}/fd/{fd}") for fd in os.listdir(f"{folder}/fd")}
     except OSError:
@@ -55,7 +58,8 @@ def open_devices(folder: str) -> dict[str, str]:
 
 
 def cuda_minors(paths: set[str]) -> set[int | None]:
-    """The GPUs that CUDA has opened; None stands for any. A mere monitor opens no nvidia-uvm."""
+    """Return the minor numbers of the GPUs that CUDA has open, given a process's open `paths`. None
+    stands for any GPU. A mere monitor opens no nvidia-uvm, and so has none."""
     if WSL_NODE in paths:
         return {None}
     nodes = filter(None, map(_NVIDIA_NODE.fullmatch, paths))

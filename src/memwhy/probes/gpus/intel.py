@@ -1,4 +1,5 @@
-"""The size of an Intel card's own memory, which its mainline drivers tell only by an ioctl."""
+"""Reads the size of an Intel card's own memory, which its mainline drivers give only by an
+ioctl."""
 
 import fcntl
 import functools
@@ -16,7 +17,7 @@ I915_QUERY, I915_MEMORY_REGIONS = 0xC0106479, 4
 DEVICE_CLASS = 1
 # In both drivers a region starts with its class, and has its size at byte 8.
 _REGION = struct.Struct("=H6xQ72x")
-# Intel's own builds of the drivers have these instead.
+# Intel's out-of-tree builds of the drivers have these sysfs files instead.
 _FILES = ("tile*/physical_vram_size_bytes", "drm/card*/lmem_total_bytes")
 
 
@@ -32,7 +33,7 @@ def _ask_i915(fd: int, size: int, address: int) -> int:
     return max(0, int(struct.unpack_from("=i", item, 8)[0]))  # a negative one is an error
 
 
-# Each with the size of the header that comes before its regions.
+# By driver: the query, which returns the answer's size, and the size of the answer's header.
 _DRIVERS: dict[str, tuple[Callable[[int, int, int], int], int]] = {
     "xe": (_ask_xe, 8),
     "i915": (_ask_i915, 16),
@@ -40,7 +41,7 @@ _DRIVERS: dict[str, tuple[Callable[[int, int, int], int], int]] = {
 
 
 def _queried_bytes(driver: str, node: str) -> int:
-    """Asked with a size of 0, a driver says what size its answer has."""
+    """Return the sum of the card's memory regions. A first query, of size 0, sizes the buffer."""
     ask, header_bytes = _DRIVERS[driver]
     fd = os.open(node, os.O_RDONLY)
     try:
@@ -54,6 +55,8 @@ def _queried_bytes(driver: str, node: str) -> int:
 
 @functools.cache
 def total_bytes(driver: str, device_folder: str, nodes: str) -> int | None:
+    """Return the card's memory, or None if unknown. `device_folder` is its folder in sysfs, and
+    `nodes` is the folder of DRM device nodes."""
     paths = (path for name in _FILES for path in glob.glob(f"{device_folder}/{name}"))
     sizes = [(proc.read(path) or b"0").strip() for path in paths]
     try:

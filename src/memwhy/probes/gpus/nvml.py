@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through NVML. It opens no CUDA context.
+"""Reads NVIDIA GPUs through NVML, which opens no CUDA context.
 
 A driver call may hang or crash its caller, so only a helper process imports this.
 """
@@ -15,11 +15,12 @@ import pynvml
 from memwhy.probes.gpus.gpu import NVML_LIBRARY, Device, Reading
 
 _NO_GPU = (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-# The list can outgrow its buffer from one call to the next.
+# The list of processes can outgrow its buffer from one call to the next.
 TRIES, SPARE_ENTRIES = 3, 16
 # An entry starts with a pid and its bytes. Drivers 535.43 to 535.86 made it 32 bytes long without
 # a new name for the call, and others have been seen to use the first version's 16.
 _ENTRY, ENTRY_SIZES = struct.Struct("=I4xQ"), (24, 32, 16)
+# A pid or a size from these values up is implausible, and shows that the entry size is wrong.
 PID_END, SIZE_END, NOT_AVAILABLE = 1 << 23, 1 << 50, (1 << 64) - 1
 UNWRITTEN = b"\xa5"
 
@@ -37,7 +38,8 @@ def _library() -> ctypes.CDLL:
 
 
 def _entries(data: bytes, count: int) -> list[tuple[int, int | None]] | None:
-    """Read at the wrong size, the second entry has no pid, or no amount of memory."""
+    """Parse (pid, bytes) entries, trying each known entry size. At a wrong size, the second entry
+    has an implausible pid or amount of memory."""
     for entry_bytes in ENTRY_SIZES:
         found = [_ENTRY.unpack_from(data, n * entry_bytes) for n in range(count)]
         if all(0 < pid < PID_END and not SIZE_END <= size < NOT_AVAILABLE for pid, size in found):
@@ -46,7 +48,8 @@ def _entries(data: bytes, count: int) -> list[tuple[int, int | None]] | None:
 
 
 def _listed(name: str, handle: object) -> list[tuple[int, int | None]] | None:
-    """The binding knows one size of entry, so the driver is called without it."""
+    """Call the NVML function `name` for a list of processes, or return None if it fails. This
+    bypasses pynvml, which knows only one entry size."""
     call, count = getattr(_library(), name, None), ctypes.c_uint(0)
     for _ in range(TRIES if call else 0):
         count.value = 2 * count.value + SPARE_ENTRIES
@@ -58,7 +61,8 @@ def _listed(name: str, handle: object) -> list[tuple[int, int | None]] | None:
 
 
 def _processes(handle: object) -> dict[int, int | None] | None:
-    """A process that both computes and draws is in two lists, with the same memory."""
+    """Return bytes by pid, or None if the driver gives no list. A process that both computes and
+    draws is in two lists with the same memory, and counts once."""
     found: dict[int, int | None] = {}
     for kind in ("Compute", "Graphics", "MPSCompute"):
         lists = (_listed(f"nvmlDeviceGet{kind}RunningProcesses_v{n}", handle) for n in (3, 2))
@@ -90,6 +94,7 @@ def _device(handle: object, label: str, minor: int | None) -> Device:
 
 
 def _instances(index: int) -> Iterator[Device]:
+    """Yield the GPU with this index, or each of its MIG instances."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
     mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
@@ -102,7 +107,7 @@ def _instances(index: int) -> Iterator[Device]:
 
 
 def start() -> int | None:
-    """The number of GPUs, or None if there is a driver and it will not say."""
+    """Initialise NVML. Return the number of GPUs, or None if a driver is present but fails."""
     try:
         pynvml.nvmlInit()
         return int(pynvml.nvmlDeviceGetCount())
@@ -111,11 +116,12 @@ def start() -> int | None:
 
 
 def read(count: int) -> Reading:
+    """Read the first `count` GPUs, after `start`."""
     reading = Reading(time.monotonic(), [])
     for index in range(count):
         try:
             reading.devices += _instances(index)
         except pynvml.NVMLError as error:
-            # A scheduler keeps other jobs' GPUs from us, and those are no loss.
+            # A scheduler denies access to other jobs' GPUs, which is not a failure.
             reading.has_failed |= error.value != pynvml.NVML_ERROR_NO_PERMISSION
     return reading

@@ -1,5 +1,5 @@
-"""What a process's runtime says of itself, read from outside: one runtime a file or a folder.
-`registry` lists the probes. It may import the other probes."""
+"""Probes that read a process's runtime from outside, one runtime a file or a folder. `probe` has
+their interface, and `registry` lists them. This package may import the other probes."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ def is_own_heap(name: str) -> bool:
 
 
 def package_of(symbols: Iterable[str], archives: Iterable[str]) -> tuple[str, str] | None:
-    """The name and version of the archive that brought the native library with these symbols."""
+    """Return the name and version of the jar that brought the native library with these symbols."""
     from memwhy.probes.runtimes.jvm import jars
 
     native_methods = [name for name in symbols if name.startswith("Java_")]

@@ -9,9 +9,11 @@ from typing import NamedTuple, Self
 from memwhy.probes import proc
 from memwhy.probes.runtimes.probe import UNKNOWN, Probe, Target
 
-# The kinds are estimated from this many links, and again once the count has moved by this share.
+# The kinds are estimated from this many descriptors, and again once the count has changed by this
+# share.
 SAMPLED_LINKS, RESAMPLE_SHARE = 64, 0.2
-# Without the kernel's own count, each descriptor that is listed adds this to the wait for the next.
+# Where the kernel gives no count, each descriptor listed adds this much to the wait before the next
+# poll.
 WAIT_PER_LISTED_S = 0.001
 # A process that has always had fewer than this is near no limit, and gets no readings.
 LEAST_RECORDED = 16
@@ -20,11 +22,13 @@ _KINDS = {"socket:": "sockets", "pipe:": "pipes", "/": "files"}
 
 
 class Counts(NamedTuple):
+    """The gauge's columns. The counts by kind are estimates from a sample."""
+
     open: int
     sockets: int
     files: int
     pipes: int
-    limit: int  # the soft one
+    limit: int  # the soft RLIMIT_NOFILE
 
 
 def _kind_of(link: str) -> str:
@@ -32,6 +36,8 @@ def _kind_of(link: str) -> str:
 
 
 class Descriptors(Probe):
+    """Polls the number of open descriptors of every process."""
+
     gauge, columns = "descriptors", Counts._fields
     has_own_limits = False
 

@@ -1,10 +1,10 @@
-"""How the runtimes that collect their own heaps are recognised, and the settings that they read."""
+"""Recognises the garbage-collected runtimes (JVM, Node and Go), and lists their memory settings."""
 
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
 
-# Their own binaries are often unpacked under a home folder, but are not the user's code.
+# The runtimes' own binaries are often unpacked under a home folder, but are not the user's code.
 PLATFORM_FILE = re.compile(
     r"lib(?:jvm|java|jli|jimage|zip|nio|net|node)\.so[\d.]*|java|node(?:js)?"
 )
@@ -21,13 +21,15 @@ _V8_ISOLATE = "_ZN2v87Isolate10GetCurrentEv"
 
 
 def memory_options(options: str) -> str:
+    """Return only the JVM's or Node's options that concern memory, which are safe to record."""
     return " ".join(filter(_MEMORY_OPTION.fullmatch, _VALUE_APART.sub(r"\1=", options).split()))
 
 
 def runtime_of(
     libraries: Iterable[str], sections: Collection[bytes], exports: Callable[[str], object]
 ) -> str | None:
-    """`sections` and `exports` are those of the program's own file."""
+    """Return "jvm", "node", "go" or None. `sections` are the executable's ELF sections, and
+    `exports` tests whether it exports a symbol."""
     names = [*map(os.path.basename, libraries)]
     if "libjvm.so" in names:
         return "jvm"

@@ -1,4 +1,7 @@
-"""What every runtime's probe is given, and what it gives."""
+"""The interface between the recorder and the probes of runtimes such as the JVM, Go and Node.
+
+The recorder offers each process to `Probe.find`, and polls `read` on the probes that it gets.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
@@ -6,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 from memwhy.probes.code import origins
 from memwhy.probes.smaps import Smaps
 
-UNKNOWN = -1  # in a column
+UNKNOWN = -1  # the value of a gauge's column that could not be read
 
 
 class Memory(Protocol):
-    """A process's memory. What cannot be read reads as zeros."""
+    """A reader of another process's memory. Unreadable bytes read as zeros."""
 
     def refresh(self) -> None: ...
     def read(self, address: int, size_bytes: int) -> bytes: ...
@@ -19,9 +22,9 @@ class Memory(Protocol):
 
 
 class Target(NamedTuple):
-    """A process, as last seen."""
+    """The recorder's latest view of a process, which is all that a probe is given."""
 
-    folder: str  # in /proc
+    folder: str  # /proc/PID
     command: Sequence[str]
     first_command: Sequence[str]  # unmasked, and from before the program set a title of its own
     environment: Mapping[str, str]
@@ -30,10 +33,10 @@ class Target(NamedTuple):
     # Gives None if the process has ended, or if its memory may not be read.
     open_memory: Callable[[], Memory | None]
     pid: int = 0
-    own_pid: int = 0  # in its own namespace
+    own_pid: int = 0  # in its own pid namespace
     age_s: float = 0  # since it was first seen
     private_bytes: int = 0
-    room_bytes: float = float("inf")  # under the job's tightest limit
+    room_bytes: float = float("inf")  # left under the job's tightest limit
     run_folder: str = ""
     is_watched: bool = False  # it was running before the recording began
     has_ended: bool = False
@@ -44,7 +47,7 @@ class Target(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """Of code that a runtime names by itself."""
+    """A frame of Go or JavaScript code, symbolized from the runtime's own tables."""
 
     function: str | None
     file: str
@@ -60,13 +63,13 @@ class Stack(NamedTuple):
     frames: tuple[Frame, ...] = ()  # innermost first; none for the sum of the smaller stacks
 
 
-# What is live, by stack: its amount, which is bytes or a count, and its bytes.
+# Live objects by stack: their amount (bytes, or a count of goroutines), and their bytes.
 Profile = dict[Stack, tuple[float, float]]
 MOST_STACKS = 32
 
 
 def largest(profile: Profile) -> Profile:
-    """The rest of each kind is added up under a stack with no frames."""
+    """Keep the largest stacks, and sum the rest of each kind under a stack with no frames."""
     kept: Profile = {}
     ranked = sorted(profile, key=profile.__getitem__, reverse=True)
     for rank, stack in enumerate(ranked):
@@ -84,8 +87,9 @@ class Errand(NamedTuple):
 
 
 class Probe:
-    """It serves one program in one process, and ends when that calls exec."""
+    """Reads one runtime in one process, until that process exits or calls exec."""
 
+    # The name and the columns under which the results of `read` are recorded, if they are.
     gauge: ClassVar[str | None] = None
     columns: ClassVar[Sequence[str]] = ()
     # Whether the process is kept in the recording if it fails, however brief it was.
@@ -97,27 +101,28 @@ class Probe:
         self.profile: Profile | None = None
         self.errands: list[Errand] = []
         self.archives: frozenset[str] = frozenset()  # packages that may bring native libraries
-        # The tracer copies what lies at this address as the process exits, into `last_words`.
+        # As the process exits, the tracer copies the bytes at this address into `last_words`.
         self.watched_address: int | None = None
         self.last_words: bytes | None = None
 
     @classmethod
     def find(cls, target: Target) -> Self | None:
-        """One for this process, if it has the runtime. It is asked again as the process changes."""
+        """Return a probe if the process has this runtime. It is called again as the process
+        changes."""
         raise NotImplementedError
 
     def read(self, target: Target) -> Sequence[int] | None:
-        """The gauge's columns. This also brings `facts` up to date. The process may have ended."""
+        """Return the gauge's columns, or None, and update `facts`. The process may have ended."""
         raise NotImplementedError
 
     def leave(self, target: Target) -> None:
-        """The recording ends while the process goes on."""
+        """Clean up, because the recording ends while the process keeps running."""
 
 
 class Profiler(Probe):
-    """A probe that changes the job, and so serves only when a flag asks for it."""
+    """A probe that changes the job, and so runs only when a flag asks for it."""
 
     @staticmethod
     def variables(environment: Mapping[str, str], folder: str) -> dict[str, str]:
-        """What to set for the job, whose processes may leave files in `folder`."""
+        """Return the variables to set for the job, whose processes may leave files in `folder`."""
         raise NotImplementedError

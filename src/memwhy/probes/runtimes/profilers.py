@@ -1,4 +1,4 @@
-"""The runtimes' own profilers, which change the job and so start only when a flag asks."""
+"""Sets up the runtimes' own profilers, which change the job and so start only when a flag asks."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -10,12 +10,12 @@ JFR, HEAP_PROF = "jfr", "heap-prof"
 
 
 def folder_of(profiler: str, run_folder: str) -> str:
-    """Where the job's processes on this host leave that profiler's files for the recorder."""
+    """Return the folder where the job's processes on this host leave that profiler's files."""
     return os.path.join(os.path.abspath(run_folder), f"{profiler}-{os.uname().nodename}")
 
 
 def profiler_named(name: str) -> type[Profiler]:
-    """Its code is loaded only when it is asked for."""
+    """Return the profiler's class. It is imported lazily, as most runs use none."""
     if name == JFR:
         from memwhy.probes.runtimes.jvm.flight_recorder import FlightRecorder
 
@@ -28,6 +28,7 @@ def profiler_named(name: str) -> type[Profiler]:
 def with_profilers(
     environment: Mapping[str, str], profilers: Collection[str], run_folder: str
 ) -> dict[str, str]:
+    """Create each profiler's folder, and return the job's environment with the profilers on."""
     changed = dict(environment)
     for name in profilers:
         os.makedirs(folder := folder_of(name, run_folder), exist_ok=True)
@@ -36,7 +37,8 @@ def with_profilers(
 
 
 def clear_up(profilers: Collection[str], run_folder: str, is_job_over: bool) -> None:
-    """A process that starts later, beneath a daemon of the job, may still need the folder."""
+    """Delete the profilers' files. The folders stay until the job is over, since a daemon of the
+    job may still start a process that needs them."""
     for folder in (folder_of(name, run_folder) for name in profilers):
         with suppress(OSError):
             for name in os.listdir(folder):

@@ -1,4 +1,4 @@
-"""Every runtime's probe. A new one is one line here."""
+"""The list of the runtimes' probes. To add one, add it to `PROBES`."""
 
 from collections.abc import Collection
 
@@ -22,4 +22,5 @@ PROBES: tuple[type[Probe], ...] = (
 
 
 def probes_with(profilers: Collection[str]) -> tuple[type[Probe], ...]:
+    """Return the probes that always run, and those of the named profilers."""
     return (*PROBES, *map(profiler_named, profilers))

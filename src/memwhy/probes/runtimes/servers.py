@@ -1,4 +1,5 @@
-"""The bound that a cache or a database declares, on its command line or in the file that it names.
+"""Reads the memory size that a cache or a database is configured with, from its command line or
+its configuration file.
 
 Only the number is recorded. These files hold passwords too.
 """
@@ -31,18 +32,19 @@ def _binary(unit: str) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class _Server:
-    """Each pattern's first group is what it looks for. The last match counts."""
+    """How one server is configured. The strings are regular expressions, except `setting`,
+    `usual_files` and `pages`. The last size found wins."""
 
     program: str
     setting: str
     option: str  # what comes before the size on the command line
     unit_bytes: Callable[[str], int]
     files: tuple[str, ...] = ()  # patterns over the command line, each for a file's path
-    usual_files: tuple[str, ...] = ()  # in its working directory, read after those
+    usual_files: tuple[str, ...] = ()  # in its working directory, read after `files`
     directive: str = _NOTHING  # what comes before the size on a line of a file
     include: str = _NOTHING
     default_bytes: int = 0
-    pages: str = "anonymous"
+    pages: str = "anonymous"  # the kind of memory that the size bounds: anonymous or shared
 
 
 _SERVERS = (
@@ -99,7 +101,7 @@ _SERVERS = (
 
 
 def _lines(server: _Server, root: str, path: str, opened: set[str]) -> Iterator[str]:
-    """A file's lines without comments, and those of the files that it includes in their place."""
+    """Yield a file's lines without comments, with those of the files that it includes in place."""
     file = Path(root + path)
     try:
         if path in opened or len(opened) > MAX_INCLUDED_FILES or not file.is_file():
@@ -119,7 +121,7 @@ def _lines(server: _Server, root: str, path: str, opened: set[str]) -> Iterator[
 
 
 def _folders(target: Target) -> list[str]:
-    """Where a relative path may start. A server often leaves the folder that it was started in."""
+    """Return the folders that a relative path may start from: a server often changes directory."""
     try:
         return [os.readlink(f"{target.folder}/cwd"), target.environment.get("PWD", "/")]
     except OSError:
@@ -127,6 +129,7 @@ def _folders(target: Target) -> list[str]:
 
 
 def _declared_bytes(server: _Server, target: Target) -> int:
+    """Return the server's configured size: from its command, else its files, else the default."""
     command, root = " ".join(target.first_command), f"{target.folder}/root"
     folders, opened = _folders(target), set[str]()
     named = [path for pattern in server.files for path in re.findall(pattern, command)]
@@ -144,6 +147,8 @@ def _declared_bytes(server: _Server, target: Target) -> int:
 
 
 class ServerBound(Probe):
+    """Records a known server's configured size once, as the fact `declared-bound`."""
+
     @classmethod
     def find(cls, target: Target) -> Self | None:
         program = os.path.basename("".join(target.first_command[:1]))
@@ -156,4 +161,4 @@ class ServerBound(Probe):
         return probe
 
     def read(self, target: Target) -> None:
-        """A change at run time, such as by Redis's `CONFIG SET`, is not seen."""
+        """Do nothing: a change at run time, such as by Redis's `CONFIG SET`, is not seen."""

@@ -1,4 +1,4 @@
-"""The size of the stack of a program that uses OpenMP or Fortran."""
+"""Records `ulimit -s` for programs that use OpenMP or Fortran, which put large arrays on stacks."""
 
 import re
 from typing import Self

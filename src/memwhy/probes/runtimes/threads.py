@@ -17,7 +17,7 @@ NAMED_THREADS = 24
 
 
 def _pids_limits(folder: str) -> list[bytes]:
-    """`pids.max` of its cgroup and of each above, under v2 and v1."""
+    """Return `pids.max` of the process's cgroup and of each ancestor, under v2 and v1."""
     groups = re.findall(rb"^\d+:(pids)?:(.*)$", proc.read(f"{folder}/cgroup") or b"", re.M)
     return [
         proc.read(os.fsdecode(b"/".join([b"/sys/fs/cgroup", tree, *parts[:n], b"pids.max"]))) or b""
@@ -27,7 +27,8 @@ def _pids_limits(folder: str) -> list[bytes]:
 
 
 def thread_limit(folder: str) -> tuple[int, str] | None:
-    """The tightest limit on tasks, and what sets it. Other processes count against it too."""
+    """Return the tightest limit on a process's threads, and the setting's name. Other processes
+    count against it too. `folder` is /proc/PID."""
     limits = [(text, "pids.max") for text in _pids_limits(folder)]
     limits += [(proc.read("/proc/sys/kernel/threads-max") or b"", "kernel.threads-max")]
     is_root = re.search(rb"\nUid:\t0\t", proc.read(f"{folder}/status") or b"")
@@ -39,6 +40,9 @@ def thread_limit(folder: str) -> tuple[int, str] | None:
 
 
 class Threads(Probe):
+    """Records the thread limit and the commonest name of new threads, for a JVM or a process with
+    many threads."""
+
     def __init__(self) -> None:
         super().__init__()
         self._due_threads = 0.0

@@ -1,4 +1,5 @@
-"""Go. Its collector's own figures say what is live. Where those cannot be read, its size does."""
+"""Go's heap. Live sizes come from the GC's own figures, or else are inferred from the heap's
+size."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ SLACK_SHARE, SLACK_BYTES = 0.1, 16 * MIB
 _MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)|^runtime/cgo\(")
 _CGO = re.compile(r"^_cgo_[0-9a-f]+_Cfunc_+(\w+)")
 _SIZE = re.compile(r"(\d{1,19})(?:([KMGT])i)?B?")
-# A profile that has less than this share of what is live, or this size, was not being kept.
+# A profile with less than this share of the live heap, or this size, means that profiling is off.
 PROFILED_SHARE, LEAST_PROFILED_BYTES = 1 / 8, 2 * MIB
 _REFERRED = "Something still refers to these values."
 _BY_LINE = (
@@ -45,8 +46,10 @@ _PPROF = (
 
 
 class Collector(Readings):
+    """The gauge that the Go probe records, from the runtime's `gcController`."""
+
     used = Column()
-    marked = Column()  # what the last collection left
+    marked = Column()  # live after the last GC
     goal = Column()
     limit = Column()
     collections = Column()
@@ -61,8 +64,11 @@ def _is_mapped_by_go(site: Site) -> bool:
 
 
 def _with_named_mmap(process: Process) -> Process:
-    """With cgo, Go maps its heap through libc. In a stripped program that frame has no name, but
-    its whole stacks end just after it, as they cannot be followed into Go's own."""
+    """Name the frame through which Go maps its heap under cgo, in a stripped program.
+
+    That frame is recognised by its stacks, which have no names and end just after it, since the
+    unwinder cannot follow them onto Go's own stack.
+    """
     ends = (site for site in process.sites.sites if site.kind != "block" and not site.is_folded)
     nameless = (x.stack for x in ends if not any(frame.function for frame in x.stack))
     frames = {stack[0] for stack in nameless if 0 < len(stack) <= MOST_CGO_FRAMES}
@@ -79,7 +85,7 @@ def _with_named_mmap(process: Process) -> Process:
 
 
 def _most_mapped(process: Process) -> Series:
-    """More than this is not the heap, however sparse its spans are. It is empty if not known."""
+    """Return an upper bound on the heap's RSS, however sparse its spans. It is empty if unknown."""
     collector, profile = process.gauge("go", Collector), process.profile
     if not (collector and profile):
         return Series()
@@ -89,7 +95,7 @@ def _most_mapped(process: Process) -> Series:
 
 
 def _resident(process: Process) -> Series:
-    """All that C code did not allocate."""
+    """Estimate the Go heap's RSS as the private memory that C code did not allocate."""
     native = traced(process, lambda site: site.kind != "shared" and not _is_mapped_by_go(site))
     if not process.traced:
         native = process.detail.main_heap + process.detail.thread_heaps
@@ -97,6 +103,7 @@ def _resident(process: Process) -> Series:
 
 
 def _by_size(process: Process, heap: ManagedHeap) -> ManagedHeap:
+    """Infer the post-GC sizes from the heap's RSS and GOGC, when the GC's figures are missing."""
     setting, used = process.settings.get("GOGC", str(DEFAULT_PERCENT)), heap.resident
     factor = (1 + int(setting[:9]) / 100) * (1 + SLACK_SHARE) if setting.isdecimal() else 1e9
     left = left_by_size(used, lambda size_bytes: (size_bytes - SLACK_BYTES) / factor)
@@ -114,8 +121,9 @@ def _with_profile(process: Process, heap: ManagedHeap) -> ManagedHeap:
 
 
 def _by_collector(process: Process, collector: Collector, heap: ManagedHeap) -> ManagedHeap:
+    """Take the post-GC sizes from the GC's own figures."""
     marked, counts = collector.marked, collector.collections
-    # The first reading may come after a collection, which then stands for all before it.
+    # The first reading may come after a GC, which then stands for all before it.
     left = at_changes(marked, counts, is_first_one=bool(counts.low[0]))
     due_bytes = collector.goal.at(marked.end_s[-1]) or float("inf")
     return _with_profile(

@@ -1,4 +1,5 @@
-"""Goroutines by the `go` statement that made them: where they wait, and what would end them."""
+"""Groups goroutines by the `go` statement that made them, with where they wait and how to end
+them."""
 
 import posixpath
 import re
@@ -22,7 +23,8 @@ _END_THEM = (
     "Give each goroutine a way to end: close its channel, buffer the result that nobody waits for, "
     "or have it return on `ctx.Done()`."
 )
-# What starts goroutines on its caller's behalf, and the call that ends them.
+# The keys match library functions that start goroutines for their caller, and the values say how to
+# end those.
 _CURES = {
     r"^http\.\(\*(Transport|http2Transport)\)\.(dialConn|newClientConn)": (
         "Each is part of an open HTTP connection. Close every response's `Body`, and share one "
@@ -47,7 +49,7 @@ def _place(frame: Frame) -> str:
 
 
 def _state(site: Site) -> str:
-    """Such as "wait in `time.Sleep` at poll.go:12 in `main.poll`"."""
+    """Describe where they wait, such as "wait in `time.Sleep` at poll.go:12 in `main.poll`"."""
     stack = site.stack[:-1]
     if not stack:
         return "are running, or in a system call"
@@ -59,6 +61,7 @@ def _state(site: Site) -> str:
 
 
 def tasks_of(process: Process) -> Iterator[Tasks]:
+    """Yield the goroutines of each `go` statement, with their count and stack size over time."""
     profile, by_statement = process.profile, defaultdict(list)
     for column in profile.columns(KIND):
         if stack := profile.sites[column].stack:

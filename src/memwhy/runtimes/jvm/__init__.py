@@ -1,5 +1,5 @@
-"""The HotSpot JVM: its heaps and their limits, how it dies at each, and its native callers.
-It may import the model, and what runtimes share."""
+"""The HotSpot JVM: its heaps and their limits, its OutOfMemoryErrors, and its native callers. This
+package may import the model, and the modules that runtimes share."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -50,7 +50,7 @@ class Jvm(Runtime):
             )
 
     def settings(self, memory: str, is_leak: bool) -> Mapping[str, str]:
-        if memory == DIRECT:  # each thread keeps one, as large as the largest that it has used
+        if memory == DIRECT:  # each thread caches a buffer as large as the largest that it has used
             return {"JAVA_TOOL_OPTIONS": "-Djdk.nio.maxCachedBufferSize=262144"}
         is_roomy = memory == HEAP and not is_leak
         return (

@@ -1,4 +1,5 @@
-"""What the JVM's probe recorded. Pasted text and older recordings have only the first columns."""
+"""The gauges and options recorded for a JVM. Pasted text and old recordings lack the later
+columns."""
 
 import re
 
@@ -7,13 +8,15 @@ from memwhy.model.series import Column, Readings
 
 GAUGE = "jvm"
 HEAP, METASPACE, CODE, DIRECT = "java-heap", "java-metaspace", "java-code", "java-direct"
-# Why the last collection was made.
+# The cause of the last GC, as stored in `Counters.cause`.
 FOR_HEAP, FOR_METASPACE, ON_REQUEST = 1, 2, 3
-# In the order in which the JVM reads them: the last word counts.
+# The variables that the JVM reads before and after its command line. The last value wins.
 _BEFORE_COMMAND, _AFTER_COMMAND = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS"), "_JAVA_OPTIONS"
 
 
 class Counters(Readings):
+    """A JVM's perf counters over time. All are bytes, except the counts and the cause."""
+
     used = Column()
     old_used = Column()
     committed = Column()
@@ -23,9 +26,9 @@ class Counters(Readings):
     full_collections = Column()
     survivors = Column()
     old_maximum = Column()
-    old_collections = Column()  # pauses of those that take in the old generation
+    old_collections = Column()  # pauses of GCs that cover the old generation
     metaspace_committed = Column()
-    class_space = Column()  # the part of it that compressed pointers reach
+    class_space = Column()  # the part of metaspace that compressed class pointers reach
     classes = Column()
     cause = Column()
     code = Column()
@@ -37,7 +40,7 @@ class Counters(Readings):
 
 
 class Counted(Readings):
-    """From `--jfr`."""
+    """The gauge that `--jfr` records: live bytes, and how often they have been counted."""
 
     live = Column()
     counts = Column()
@@ -54,18 +57,20 @@ def is_jvm(process: Process) -> bool:
 
 
 def jcmd(process: Process, words: str) -> str:
-    """A pid that has ended may be someone else's by now."""
+    """Return a `jcmd` command for advice. An ended process's pid may be reused, so it is left
+    out."""
     return f"`jcmd {'PID' if process.has_ended or not process.pid else process.pid} {words}`"
 
 
 def options_of(process: Process) -> list[str]:
-    """The JVM's own list is best, as it has those from files too."""
+    """Return the JVM's options. Its own list is preferred, as that includes those from files."""
     before = (process.settings.get(name, "") for name in _BEFORE_COMMAND)
     typed = " ".join([*before, *process.command, process.settings.get(_AFTER_COMMAND, "")])
     return process.facts.get("java-options", typed).split()
 
 
 def size_option(process: Process, prefix: str) -> int | None:
+    """Return the bytes given to the last option with this prefix, such as "-Xmx", or None."""
     pattern = re.compile(re.escape(prefix) + r"(\d{1,18})([kmgt]?)", re.I)
     sizes = filter(None, map(pattern.fullmatch, reversed(options_of(process))))
     return next((int(s[1]) << 10 * " kmgt".index(s[2].lower() or " ") for s in sizes), None)

@@ -1,4 +1,4 @@
-"""What is live in a heap with generations.
+"""Estimates the live size of a generational Java heap from its counters.
 
 A young collection promotes whatever is reachable then, so what it leaves is only an upper bound.
 Only a collection of the old generation shows how much of that was garbage.
@@ -15,28 +15,33 @@ from memwhy.runtimes.jvm.counters import Counters
 
 # After G1 has marked, one more young collection comes before the first that frees old regions.
 YOUNG_AFTER_MARKING = 2
-# Of fewer old collections than this, each may have come at a time of much work.
+# With fewer old GCs than this, each may by chance have come at a busy time.
 FEW_CYCLES = 4
-# Of the most garbage that one has freed, a concurrent cycle may leave this share unswept.
+# A concurrent cycle may leave unswept this share of the most garbage that a GC has freed.
 UNSWEPT_SHARE = 0.5
 
 
 class Live(NamedTuple):
-    left: Series  # as far as old collections have tested it
+    """The estimate: sizes after old GCs, and after young ones, which are only an upper bound."""
+
+    left: Series  # up to the last time that an old GC confirmed it
     promoted: Series
-    garbage_bytes: float = 0  # that an old collection may miss, as it was in use just then
+    garbage_bytes: float = 0  # that an old GC may miss, because it was in use just then
 
 
 def _without_garbage(old: Series) -> Series | None:
-    """What a collection takes back is taken to have piled up evenly since the one before, and to
-    go on so after the last. None if they took back so much that only their troughs count."""
+    """Return the old generation's size minus its estimated garbage.
+
+    The garbage that a GC frees is assumed to have built up evenly since the GC before, and to keep
+    doing so after the last. Return None if GCs freed so much that only their troughs count.
+    """
     changes = np.diff(old.low)
     falls = np.flatnonzero(changes < 0)
     if not len(falls):
         return old
     if -changes[falls].sum() > (1 - SURVIVING_SHARE) * changes.clip(min=0).sum():
         return None
-    # A collection that lowered it also promoted what each one does.
+    # A GC that lowered the size also promoted the usual amount, so it freed that much more.
     taken = (changes < 0) * (np.median(changes[changes > 0]) - changes)
     collected = np.concatenate([[0], taken.cumsum()])
     knots = np.concatenate([[0], falls + 1])
@@ -47,9 +52,9 @@ def _without_garbage(old: Series) -> Series | None:
 
 
 def _cycles(counters: Counters, times_s: Array) -> list[range]:
-    """The readings that follow each old collection that has had its effect, up to the next."""
+    """Return, for each old GC that has taken effect, the indexes in `times_s` up to the next."""
     sizes = counters.old_used
-    # Pasted text may lack the counts, or G1's. Nothing else lowers the old generation.
+    # Pasted text may lack all counts, or G1's. Only an old GC lowers the old generation.
     falls = Series.of_points(
         sizes.start_s, np.cumsum(np.diff(sizes.low, prepend=0) < 0, dtype=float)
     )
@@ -74,12 +79,14 @@ def _lowest_of_each(promoted: Series, cycles: list[range]) -> Series:
 
 
 def _rises_evenly(sizes: Series) -> bool:
-    """The first rise may be faster, as it takes in what the program loads."""
+    """True if every step rises, at over half the fastest rate. The first may be faster still, as it
+    includes what the program loads."""
     paces = np.diff(sizes.low) / np.diff(sizes.start_s)
     return bool(paces.min() > max(0, paces[1:].max() / 2))
 
 
 def live_in(counters: Counters) -> Live:
+    """Estimate the live heap over time from the counters of a generational collector."""
     kept = (counters.old_used + counters.survivors) or counters.old_used
     if not counters.collections:  # pasted text may have sizes alone
         return Live(_without_garbage(at_changes(kept, kept)) or kept, Series())
@@ -94,7 +101,7 @@ def live_in(counters: Counters) -> Live:
         tested = min(cycles[-1].start + YOUNG_AFTER_MARKING, len(left) - 1)
         return Live(left.between(-np.inf, left.start_s[tested]), promoted)
     left = _lowest_of_each(promoted, cycles)
-    # No more than the first reading was live then, so an even rise that goes on from it is real.
+    # The first reading bounds what was live then, so an even rise that continues from it is real.
     first = int(promoted.start_s[0] < left.start_s[0])
     whole = Series.of_points(
         np.append(promoted.start_s[:first], left.start_s), np.append(promoted.low[:first], left.low)
@@ -102,7 +109,7 @@ def live_in(counters: Counters) -> Live:
     is_by_full = np.ptp(counters.full_collections.low) if counters.old_collections else True
     if len(cycles) >= FEW_CYCLES - bool(is_by_full) and _rises_evenly(whole):
         return Live(whole, promoted)
-    if len(cycles) >= 2 * MANY_COLLECTIONS:  # their own scatter shows that
+    if len(cycles) >= 2 * MANY_COLLECTIONS:  # so many show the noise by their own scatter
         return Live(left, promoted)
     freed = [promoted.low[max(0, each.start - 1)] for each in cycles] - left.low
     share = IN_USE_SHARE if is_by_full else 1 if len(cycles) < FEW_CYCLES else UNSWEPT_SHARE

@@ -1,4 +1,5 @@
-"""The JVM's four heaps, and what collections leave in each."""
+"""The JVM's four heaps (Java heap, metaspace, direct buffers, code cache), and their post-GC
+sizes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -36,10 +37,11 @@ from memwhy.runtimes.jvm.java_frames import with_callers
 from memwhy.runtimes.profiles import fact_of
 from memwhy.units import MIB
 
-# Classes and their caches settle by a few MiB, and G1 counts in regions of about as much.
+# Classes and their caches vary by a few MiB, and G1 counts in regions of about as much.
 LEAST_BYTES = 8 * MIB
+# `--jfr`'s live sizes replace the counters once there are this many.
 LEAST_COUNTS = 3
-# Classes from ever new loaders spend at least this share of their memory on those.
+# If classes keep coming from new loaders, the loaders take at least this share of the growth.
 LOADERS_SHARE = 0.02
 # No application takes longer than this to load its classes.
 STARTING_S = 300
@@ -57,6 +59,7 @@ _NETTY_CURE = (
 
 
 def direct_cure(process: Process) -> str:
+    """Return the advice for a leak of direct buffers, which is specific if Netty made them."""
     jars = fact_of(process, "java-jars", dict[str, str]) or {}
     netty = next((name for name in jars if name in ("netty-buffer", "netty-all")), None)
     sites = [*with_callers(process, shares_of_gain(process, partial(is_of, DIRECT)))]
@@ -71,7 +74,8 @@ def is_of(name: str, site: Site) -> bool:
 
 
 def _left_in_one(counters: Counters) -> Series:
-    """ZGC and Shenandoah collect while the program runs, so a reading may come at any point."""
+    """Return the post-GC sizes of a heap with one generation. ZGC and Shenandoah collect
+    concurrently, so a reading may come at any point of a cycle."""
     marked = at_changes(counters.marked, counters.collections)
     if marked.peak > 0:
         return Series.of_points(marked.start_s[marked.low > 0], marked.low[marked.low > 0])
@@ -81,6 +85,7 @@ def _left_in_one(counters: Counters) -> Series:
 
 
 def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
+    """Return why the counters cannot show a leak in the Java heap, or None if they can."""
     if not counters:
         given = [option for option in options_of(process) if option in _NO_COUNTERS]
         remedy = "Give it a writable /tmp, and none of the flags that turn its counters off."
@@ -99,7 +104,7 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
 
 
 def _with_counts(process: Process, heap: ManagedHeap) -> ManagedHeap:
-    """`--jfr` counts the live objects, which is better than any counter while it keeps up."""
+    """Use `--jfr`'s counts of live objects in place of the counters, if enough are recent."""
     counted = process.gauge("jvm-live", Counted)
     left, used = (
         at_changes(counted.live, counted.counts, is_first_one=True),
@@ -124,7 +129,7 @@ def _with_collections(process: Process, heap: ManagedHeap) -> ManagedHeap:
     if hidden := _why_hidden(process, counters):
         return replace(heap, hidden=hidden)
     live = live_in(counters) if counters.has_generations else Live(_left_in_one(counters), Series())
-    # Some collectors bring their counters up to date only when they collect.
+    # Some collectors update their counters only when they collect.
     is_stale = not late_gain(counters.used) and not late_gain(counters.collections)
     used = heap.resident if is_stale and heap.resident and counters.collections else counters.used
     return replace(
@@ -143,8 +148,8 @@ def _java_heap(process: Process) -> ManagedHeap:
     regions, low = process.regions, process.detail.low_anonymous
     in_file = [c for c, site in enumerate(regions.sites) if "memfd:java_heap" in (site.name or "")]
     resident = regions.series(in_file) if in_file else traced(process, partial(is_of, HEAP))
-    # Up to about 30 GiB it lies at low addresses, so that its pointers fit in 32 bits.
-    # Those pages are counted whole, where a sample may miss the part of the heap that is in use.
+    # A heap of up to about 30 GiB lies at low addresses, so that its pointers fit in 32 bits. Those
+    # pages are counted exactly, whereas sampling may miss the part of the heap in use.
     is_located = bool(in_file or resident.peak or low.peak)
     if not (in_file or resident.peak > low.peak):
         resident = at_most(low if low.peak else process.private, counters_of(process).committed)
@@ -166,7 +171,7 @@ def _metaspace(process: Process) -> ManagedHeap | None:
     counters = counters_of(process)
     is_class = partial(is_of, METASPACE)
     resident = traced(process, is_class)
-    if not (resident and np.median(resident.low) > 0):  # no sample fell on what it has touched
+    if not (resident and np.median(resident.low) > 0):  # no sample fell on its resident pages
         resident = counters.metaspace_committed or counters.metaspace or resident
     if not resident:
         return None

@@ -26,11 +26,14 @@ _STREAMS = {
 
 
 class Frames:
+    """Converts Flight Recorder's calls to frames, with the library of each class."""
+
     def __init__(self, process: Process) -> None:
         self._libraries = fact_of(process, "java-libraries", dict[str, tuple[str, str]]) or {}
 
     def _frame(self, class_name: str, method: str, line: int) -> Frame:
-        """A class's file is not recorded, but is nearly always named for the outermost class."""
+        """Build a frame. The file is not recorded, but is nearly always named for the outer
+        class."""
         package, version = self._libraries.get(class_name, (None, None))
         return Frame(
             function=f"{class_name.rpartition('.')[2]}.{method}",
@@ -46,6 +49,7 @@ class Frames:
 
 
 def _is_caller(site: Site, class_name: str, method: str) -> bool:
+    """True if a Java stack whose innermost frame is this method can have led to the site."""
     if native.heap_of(site) == DIRECT:
         is_owner = _MAKES_DIRECT.match(class_name) and not method.endswith("0")
         return bool(is_owner) or method.endswith("allocateMemory0")
@@ -56,8 +60,8 @@ def _is_caller(site: Site, class_name: str, method: str) -> bool:
 
 
 def _telling(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """With none of the user's code on it, as in an event loop, a stack ends where it leaves the
-    library that allocates."""
+    """Cut a stack with no user code, as in an event loop, where it leaves the allocating
+    library."""
     package = next((frame.package for frame in frames if frame.package), None)
     if any(frame.origin == "user" for frame in frames):
         return frames
@@ -65,7 +69,7 @@ def _telling(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 
 def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
-    """Each site's bytes are divided among the Java stacks that were seen to make its call."""
+    """Divide each site's bytes among the sampled Java stacks that make its native call."""
     sampled = fact_of(process, "java-native-stacks", list[tuple[tuple[Call, ...], int]])
     if not sampled:
         return sizes

@@ -28,22 +28,24 @@ from memwhy.runtimes.jvm.counters import (
 from memwhy.units import GIB, MIB
 
 DEFAULT_CLASS_SPACE_BYTES, DEFAULT_CODE_BYTES, UNTIERED_CODE_BYTES = GIB, 240 * MIB, 48 * MIB
-# A JVM collects in full more than once before it gives up, and then most of its heap is live.
+# Before it gives up, a JVM runs at least this many full GCs, and this share of its heap is live.
 LAST_COLLECTIONS, LIVE_SHARE = 2, 0.5
 # Direct buffers are known only from samples, and the one that is refused may be large.
 DIRECT_FULL_SHARE = 0.8
+# These options end the JVM at the first error, with this wait status.
 _EXITS_AT_ONCE = {"-XX:+ExitOnOutOfMemoryError": 3 << 8, "-XX:+CrashOnOutOfMemoryError": 6}
 _CORE_DUMPED = 0x80
 
 
 def _share(counted: Series, whole: Series) -> float:
-    """As it was when the counter was last brought up to date."""
+    """Return the share of `whole` that `counted` was at its peak, when it was last updated."""
     if not counted.peak:
         return 1
     return min(1.0, counted.peak / (whole.at(counted.start_s[counted.high.argmax()]) or 1))
 
 
 def bounds_of(process: Process) -> Iterator[Bound]:
+    """Yield a JVM's limits on the Java heap, metaspace, direct buffers and the code cache."""
     if not is_jvm(process):
         return
     counters, option = counters_of(process), partial(size_option, process)
@@ -83,7 +85,7 @@ def bounds_of(process: Process) -> Iterator[Bound]:
         )
     direct = traced(process, partial(heaps.is_of, DIRECT))
     direct_bytes = option("-XX:MaxDirectMemorySize=") or heap_bytes
-    # What Unsafe allocates for others than ByteBuffers has no limit, and shows by passing it.
+    # Unsafe's allocations other than ByteBuffers have no limit, and show that by exceeding it.
     if direct_bytes and 0 < direct.peak < direct_bytes / DIRECT_FULL_SHARE:
         yield Bound(
             limit=limit(DIRECT, direct_bytes),
@@ -109,7 +111,8 @@ def bounds_of(process: Process) -> Iterator[Bound]:
 
 
 def _is_out_of_metaspace(process: Process, bound: Bound | None) -> bool:
-    """Its counters stand still between collections, so a last one for it proves nothing alone."""
+    """True if metaspace was near its limit. Its counters change only at a GC, so a last GC caused
+    by metaspace lowers the threshold, but proves nothing alone."""
     if bound is None:
         return False
     is_for_it = counters_of(process).cause.at(process.end_s) == FOR_METASPACE
@@ -120,7 +123,8 @@ def _is_out_of_metaspace(process: Process, bound: Bound | None) -> bool:
 
 
 def _is_out_of_direct_memory(process: Process, bound: Bound | None) -> bool:
-    """Java code throws this one, uncounted. It first asks for a collection, unless forbidden."""
+    """True if direct buffers were near their limit. The JVM does not count this error, which Java
+    code throws, but that code first calls `System.gc()`, unless that is disabled."""
     counters = counters_of(process)
     has_asked = counters.cause.at(process.end_s) == ON_REQUEST
     share = DIRECT_FULL_SHARE if has_asked else FULL_SHARE
@@ -129,6 +133,8 @@ def _is_out_of_direct_memory(process: Process, bound: Bound | None) -> bool:
 
 
 def _looks_out_of_heap(process: Process) -> bool:
+    """True if the JVM ended with a full heap and GCs for lack of room. It is for when the count of
+    errors is unknown."""
     counters, end_s = counters_of(process), process.end_s
     if (
         around(counters.old_used, end_s).peak
@@ -142,7 +148,8 @@ def _looks_out_of_heap(process: Process) -> bool:
 
 
 def _has_collected_for_room(counters: Counters) -> bool:
-    """The next young collection overwrites the cause, but the full ones stay counted."""
+    """True if any GC was for lack of heap. The next young GC overwrites the cause, so full GCs in a
+    row count too."""
     causes = set(counters.cause.high)
     is_in_a_row = np.diff(counters.full_collections.high).max(initial=0) >= LAST_COLLECTIONS
     is_unasked = causes.isdisjoint((FOR_METASPACE, ON_REQUEST))
@@ -150,8 +157,8 @@ def _has_collected_for_room(counters: Counters) -> bool:
 
 
 def _was_pressed(process: Process) -> bool:
-    """The JVM's count takes in threads that were refused, and arrays too long to index. An error
-    about the heap comes only after it has collected all that it can."""
+    """True if a counted OutOfMemoryError can have been about the heap, which the JVM first collects
+    in full. The count also includes refused threads, and arrays too long to index."""
     counters = counters_of(process)
     if not counters:
         return bool(process.status)
@@ -170,7 +177,8 @@ def _has_thrown(process: Process) -> bool | None:
 
 
 def exhausted(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
-    """A JVM that throws the error may lose only a thread, and go on."""
+    """Return the limit that the JVM ran out of, if any. It need not have exited, since the error
+    may end only one thread."""
     if not is_jvm(process):
         return None
     has_thrown, has_failed = _has_thrown(process), bool(process.status)

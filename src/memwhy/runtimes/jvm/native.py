@@ -1,4 +1,5 @@
-"""What a native stack in a JVM is for. The Java frames beyond it cannot be unwound."""
+"""Classifies the native stacks in a JVM by purpose. The Java frames beyond them cannot be
+unwound."""
 
 import re
 
@@ -29,15 +30,15 @@ def _is_tail_called(site: Site) -> bool:
 
 
 def heap_of(site: Site) -> str | None:
-    """The JVM reserves its heaps and then fills them. It allocates a part of each class by malloc,
-    which lives and dies with the rest."""
+    """Return the JVM heap that a site's memory belongs to, or None. The heaps are reserved and then
+    filled, but a part of each class is from malloc, and is counted with metaspace."""
     if not _is_in_jvm(site) or site.kind not in ("reservation", "mapping", "block", "shared"):
         return None
     if calls(site, _DIRECT) or _is_tail_called(site):
         return DIRECT
     if site.kind == "block":
         return METASPACE if calls(site, _CLASSES) else None
-    # A collection may enlarge the heap on behalf of anything, so the innermost reason counts.
+    # Any call may trigger a GC that enlarges the heap, so the innermost frames decide.
     for name in (frame.function or "" for frame in site.stack[:6]):
         if is_code := _CODE.match(name) or _CLASSES.match(name):
             return CODE if is_code.re is _CODE else METASPACE
@@ -49,12 +50,12 @@ def is_loader(site: Site) -> bool:
 
 
 def is_housekeeping(site: Site) -> bool:
-    """The compilers' and collectors' own tables, which settle as the code warms up."""
+    """True for the JIT compilers' and collectors' own tables, which level off after warm-up."""
     return _is_in_jvm(site) and not calls(site, _ASKED_FOR)
 
 
 def decode(symbol: str) -> str:
-    """The Java method of a JNI function's name. An overload's signature is left off."""
+    """Return the Java method for a JNI function's name, without an overload's signature."""
     name = re.split(r"__(?![01])", symbol.removeprefix("Java_"))[0]
     return re.sub(
         r"_0[0-9a-f]{4}|_[123]?", lambda m: _ESCAPES.get(m[0]) or chr(int(m[0][2:], 16)), name
@@ -62,11 +63,13 @@ def decode(symbol: str) -> str:
 
 
 def method_of(site: Site) -> str | None:
+    """Return the Java name of the native method on the site's stack, if there is one."""
     names = (frame.function or "" for frame in site.stack)
     return next((decode(name) for name in names if name.startswith("Java_")), None)
 
 
 def advice(site: Site) -> str | None:
+    """Return the cause and cure of a leak in a JNI method, or None if the site is in none."""
     method = method_of(site)
     if method is None:
         return None

@@ -1,6 +1,6 @@
 """Turns Flight Recorder's samples of old objects into the lines and holders of a Java leak.
 
-Its live objects should be spread over the run, but may all be early ones.
+The samples are of objects that are still live. They should span the run, but may all be early ones.
 """
 
 from collections import Counter, defaultdict
@@ -17,7 +17,8 @@ from memwhy.runtimes.jvm.java_frames import PLATFORM, Call, Frames
 from memwhy.runtimes.profiles import fact_of
 
 FACT = "java-old-objects"
-# Objects from this first share of a life are what the program loaded.
+# Objects from the first LOADING_SHARE of the run are start-up data, and those younger than
+# YOUNG_SHARE of it may be work in progress. Objects made within BURST_S are a single burst.
 LOADING_SHARE, BURST_S, YOUNG_SHARE = 0.25, 1, 0.1
 # Fewer samples than this are chance, and so is a path or a line with less than this share of them.
 LEAST_SAMPLES, LEAST_SHARE = 5, 0.1
@@ -27,6 +28,8 @@ _PRIMITIVES = dict(
 
 
 class _Link(msgspec.Struct, frozen=True):
+    """One reference on the path to a GC root: the referring object's type and field."""
+
     type: str
     field: str | None
     entries: int | None
@@ -43,12 +46,15 @@ class _Sample(msgspec.Struct):
 
 
 class Explanation(TypedDict):
+    """The fields of `ManagedHeap` that say where a leak is."""
+
     cure: str
     sites: dict[Site, float]
     holders: tuple[Holder, ...]
 
 
 def _type_name(name: str) -> str:
+    """Return a short Java name for a JVM type, such as `byte[]` for `[B`."""
     inner = name.lstrip("[")
     depth = len(name) - len(inner)
     if depth:
@@ -66,18 +72,18 @@ def _sites(process: Process, samples: list[_Sample]) -> dict[Site, float]:
 
 
 def _is_inner(link: _Link) -> bool:
-    """Whether it is within one of the JDK's own collections."""
+    """True if the link is internal to one of the JDK's collections."""
     return not link.is_static and (link.field is None or bool(PLATFORM.match(link.type)))
 
 
 def _is_table_of(link: _Link) -> bool:
-    """Whether the array that it points to is a collection's own. The user's may extend one."""
+    """True if the link points to a collection's backing array. A user's class may extend one."""
     return _is_inner(link) or link.entries is not None
 
 
 def _way(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
-    """The name of the largest collection on the way from the root, and that collection. Not every
-    one tells its size, but its table does."""
+    """Return the path to the largest collection between the root and the object, and that
+    collection. Not every collection reports its size, but its backing array does."""
     links = sample.links[::-1]
     sizes = [max(link.entries or 0, link.slots or 0) for link in links]
     end = sizes.index(max(sizes)) if any(sizes) else len(links)
@@ -87,7 +93,7 @@ def _way(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
     container = links[end] if end < len(links) else None
     if not fields:
         return ((sample.root or "a root").lower(),) if links else (), container
-    # From a static field the whole way is the code's own. Any other root is only some thread's.
+    # From a static field, the whole path names the code. Any other root is just some thread's.
     shown = fields if fields[0].is_static else fields[-1:]
     names = dict.fromkeys(link.field or "" for link in shown)
     return (".".join([_type_name(shown[0].type), *names]),), container
@@ -116,9 +122,10 @@ def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
 
 
 def _after_loading(samples: list[_Sample], span_s: float) -> tuple[list[_Sample], bool]:
-    """If it kept only early ones, their later half, provided that it was not made in one burst."""
+    """Return the samples made after start-up, and False. If too few are, return the later half of
+    the early ones (or none if that was one burst), and True."""
     late = [each for each in samples if (each.age_s or 0) <= (1 - LOADING_SHARE) * span_s]
-    # The youngest may be in a full cache, or part of the work in hand.
+    # The youngest may be in a full cache, or part of the work in progress.
     aged = [each for each in late if (each.age_s or 0) >= YOUNG_SHARE * span_s]
     if len(late) >= LEAST_SAMPLES or not samples:
         return aged if len(aged) >= LEAST_SAMPLES else late, False
@@ -127,7 +134,8 @@ def _after_loading(samples: list[_Sample], span_s: float) -> tuple[list[_Sample]
 
 
 def _without_caches(late: list[_Sample], samples: list[_Sample]) -> list[_Sample]:
-    """A leak has objects of every age. Beside it, a holder with only young ones drops them."""
+    """Drop the samples of holders that have only young objects. Those are caches that evict,
+    whereas a leak has objects of every age."""
     oldest_s: dict[tuple[str, ...], float] = defaultdict(float)
     for sample in samples:
         path = _way(sample)[0]
@@ -139,7 +147,7 @@ def _without_caches(late: list[_Sample], samples: list[_Sample]) -> list[_Sample
 
 
 def profiler_for(process: Process) -> str:
-    """The command that asks for Flight Recorder, unless that was done."""
+    """Return the command that would turn on Flight Recorder, or "" if it was already on."""
     if "java-jfr" in process.facts or FACT in process.facts:
         return ""
     is_running = process.pid and not process.has_ended and counters_of(process)
@@ -158,6 +166,7 @@ def _gaining_classes(process: Process) -> str:
 
 
 def explain(process: Process) -> Explanation:
+    """Return the allocation sites and holders of a Java heap leak, if sampled, and the advice."""
     dump = f"Take a heap dump with {jcmd(process, 'GC.heap_dump FILE')}, and see what retains most."
     if command := profiler_for(process):
         cure = f"To name the line and the field that keep them, run `{command}`."

@@ -1,6 +1,6 @@
-"""V8's heap snapshots: what holds most of one, or what grew between two.
+"""Analyses V8 heap snapshots: what retains most of one, or what grew between two.
 
-Only names from the code come out. No string's text does.
+Only names from the code are reported, and never a string's text.
 """
 
 from collections import Counter
@@ -16,9 +16,10 @@ from memwhy.runtimes.v8_snapshots.graph import DAMAGE, Graph, Numbers
 from memwhy.runtimes.v8_snapshots.holders import holders_of
 
 MOST_HOLDERS = MOST_TYPES = 8
-# A holder has at least this share of the whole, and this size.
+# A holder is reported if it retains at least this share of the whole, and this many bytes.
 LEAST_SHARE, LEAST_BYTES = 0.02, 64 << 10
-# Snapshots of one process give most objects that both have the same class.
+# Two snapshots are of one process if this share of a sample of their common ids have the same
+# class.
 SAME_SHARE, COMPARED_OBJECTS = 0.9, 2000
 
 
@@ -33,11 +34,13 @@ def _graph(name: str, data: bytes) -> Graph:
 
 
 def _mask(graph: Graph, nodes: Numbers) -> bytes:
+    """Return a byte for each node, true for those in `nodes`. Bytes index faster than an array."""
     return np.isin(np.arange(len(graph.ids)), nodes).tobytes()
 
 
 def _gains(before: Graph, after: Graph) -> Numbers:
-    """An object keeps its id from one snapshot to the next."""
+    """Return the growth in retained bytes of each node of `after`. Objects are matched by id, which
+    V8 keeps from one snapshot to the next."""
     _, earlier, later = np.intersect1d(before.ids, after.ids, return_indices=True)
     pairs = np.stack([earlier, later], axis=1)[:: len(later) // COMPARED_OBJECTS + 1]
     if np.mean([before.class_of(a) == after.class_of(b) for a, b in pairs] or [False]) < SAME_SHARE:
@@ -49,7 +52,7 @@ def _gains(before: Graph, after: Graph) -> Numbers:
     is_same = before.sizes[earlier] == after.sizes[later]
     is_same &= before.parent_types(earlier) == after.parent_types(later)
     earlier, later = earlier[is_same], later[is_same]
-    # What has gone is taken from the nearest thing that kept it and is still there.
+    # Freed bytes are subtracted from the nearest retainer that is in both snapshots.
     lost = before.sizes * (before.parents >= 0)
     sizes, parents, is_left = lost.data, before.parents.data, _mask(before, earlier)
     for node in (each for each in reversed(before.order[1:]) if not is_left[each]):
@@ -65,6 +68,7 @@ def _gains(before: Graph, after: Graph) -> Numbers:
 
 
 def _types(graph: Graph) -> tuple[Counter[str], Counter[str]]:
+    """Return the count and the shallow size of the reachable objects, by class."""
     counts, sizes = Counter[str](), Counter[str]()
     for name, count, size_bytes in graph.classes(np.flatnonzero(graph.parents >= 0), graph.sizes):
         counts[name] += count
@@ -73,7 +77,7 @@ def _types(graph: Graph) -> tuple[Counter[str], Counter[str]]:
 
 
 def _merged(holders: Sequence[Holder], whole_bytes: int) -> tuple[Holder, ...]:
-    """The entries of one container have one path."""
+    """Merge holders that have the same path, as one container's entries do. Keep the largest."""
     by_path: dict[tuple[str, ...], list[Holder]] = {}
     for holder in holders:
         by_path.setdefault(holder.path, []).append(holder)
@@ -89,7 +93,8 @@ def _merged(holders: Sequence[Holder], whole_bytes: int) -> tuple[Holder, ...]:
 
 
 def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotContents:
-    """Of one snapshot, or of two in either order."""
+    """Return the holders and the classes of one snapshot, or their growth between two, given in
+    either order. `read` returns a file's bytes."""
     graphs = sorted(
         ((_graph(name, read(name)), name) for name in names), key=lambda x: x[0].ids.max()
     )

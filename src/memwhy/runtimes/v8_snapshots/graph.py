@@ -1,4 +1,4 @@
-"""Reads V8's `.heapsnapshot` format, and gives each object the nearest thing that keeps it.
+"""Reads V8's `.heapsnapshot` format, and builds the tree of shortest paths from the GC roots.
 
 The file is JSON, with the nodes and the edges each in one flat list of numbers.
 """
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 Numbers = NDArray[np.int64]
 HEADER_BYTES = 1 << 16
-# What reading a damaged file raises.
+# The exceptions that reading a damaged file can raise.
 DAMAGE = (ValueError, LookupError, TypeError)
 # The names of other nodes are the job's data: a string's text, or a regular expression.
 _NAMED_TYPES = ("object", "native", "synthetic")
 _PLAIN_NAMES = {"closure": "function", "regexp": "RegExp"}
-# Compiled code and hidden classes point to the objects that they have seen.
+# Compiled code and hidden classes point to objects that they have merely seen.
 _SIDE_TYPES = ("code", "object shape")
 STACK_ROOTS = ("(Stack roots)", "(Handle scope)")
 
@@ -31,6 +31,7 @@ def _list_start(data: bytes, name: bytes, start: int = 0) -> int:
 
 
 def _table(data: bytes, name: bytes, fields: list[str], rows: int) -> dict[str, Numbers]:
+    """Parse the flat list of numbers called `name` into columns, without Python's JSON parser."""
     start = _list_start(data, name)
     numbers = np.fromstring(data[start : data.index(b"]", start)], np.int64, sep=",")
     return dict(zip(fields, numbers.reshape(rows, len(fields)).T, strict=True))
@@ -41,7 +42,8 @@ def _value_at(data: bytes) -> Any:
 
 
 class Graph:
-    """Node 0 is the root. The constructor raises one of `DAMAGE`."""
+    """A snapshot's objects and references. Node 0 is the root, and `order` has the reachable nodes,
+    parents first. The constructor raises one of `DAMAGE` on a damaged file."""
 
     def __init__(self, data: bytes) -> None:
         start = data.index(b":") + 1
@@ -57,12 +59,14 @@ class Graph:
         self._first_edges = np.concatenate([[0], nodes["edge_count"].cumsum()])
         self._kinds, self._labels = edges["type"], edges["name_or_index"]
         self.targets: Numbers = edges["to_node"] // len(meta["node_fields"])
-        # For each node, the edge by which it was reached, and that edge's node. -1 if it was not.
+        # For each node, the edge by which it was reached, and that edge's source. -1 if
+        # unreachable.
         self.ways, self.parents = np.full((2, len(self.ids)), -1)
         self.order = self._search()
 
     def _search(self) -> list[int]:
-        """Breadth first. Stacks and the runtime's side tables come last as they have no names."""
+        """Search breadth first, ignoring weak edges. Stack roots and V8's internal tables come
+        last, since paths through them have no useful names."""
         side_types = [n for n, name in enumerate(self._node_types) if name in _SIDE_TYPES]
         is_side = bytearray(np.isin(self._types, side_types).tobytes())
         for node in np.flatnonzero(self._types == self._node_types.index("synthetic")).tolist():
@@ -81,7 +85,7 @@ class Graph:
         return order
 
     def totals(self, own: Numbers) -> Numbers:
-        """Each node's own amount, and that of all that is nearest to the root through it."""
+        """Return the sum of `own` over each node's subtree, or 0 for an unreachable node."""
         totals = own * (self.parents >= 0)
         sizes, parents = totals.data, self.parents.data
         for node in reversed(self.order[1:]):
@@ -107,7 +111,7 @@ class Graph:
         return int(np.isin(self._kinds[self.edges_of(node)], wanted).sum())
 
     def edge(self, edge: int) -> tuple[str, str]:
-        """Its kind and its name. A property's name may be a key of the job's."""
+        """Return an edge's kind and name. A property's name may be the job's data, as a key."""
         kind = self._edge_types[self._kinds[edge]]
         return kind, "" if kind in ("element", "hidden") else self._texts[self._labels[edge]]
 
@@ -118,13 +122,15 @@ class Graph:
         return self._texts[int(self._names[node])]
 
     def class_of(self, node: int) -> str:
+        """Return the node's constructor name, or a name for its type. It is never the job's
+        data."""
         type_ = self.type_of(node)
         if type_ in _NAMED_TYPES:
             return self.raw_name(node).rpartition(" / ")[2] or self.raw_name(node).partition(" ")[0]
         return "string" if type_.endswith("string") else _PLAIN_NAMES.get(type_, f"({type_})")
 
     def classes(self, nodes: Numbers, sizes: Numbers) -> Iterator[tuple[str, int, int]]:
-        """The count and the sum of `sizes` for each class among these nodes. One may repeat."""
+        """Yield (class, count, sum of `sizes`) for these nodes. A class may come more than once."""
         named = [n for n, name in enumerate(self._node_types) if name in _NAMED_TYPES]
         types = self._types[nodes]
         keys = (

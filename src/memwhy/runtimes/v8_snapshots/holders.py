@@ -31,6 +31,7 @@ def _is_collection(graph: Graph, node: int) -> bool:
 
 
 def _list_head(graph: Graph, node: int) -> int | None:
+    """Return the node a few links up if this one is inside a linked list, and else None."""
     steps = set()
     for _ in range(LINKED_STEPS):
         if not node:
@@ -41,7 +42,8 @@ def _list_head(graph: Graph, node: int) -> int | None:
 
 
 def _containers(graph: Graph, sizes: Numbers, least_bytes: float) -> Counter[int]:
-    """From the root down, as far as where the bytes divide among many children."""
+    """Return bytes by container. Descend from the root until a node's bytes are spread over many
+    children."""
     found, waiting = Counter[int](), [0]
     while waiting:
         node = waiting.pop()
@@ -59,7 +61,8 @@ def _containers(graph: Graph, sizes: Numbers, least_bytes: float) -> Counter[int
 
 
 def _owner(graph: Graph, node: int) -> int:
-    """The object that the code knows, of which this node is an inner part."""
+    """Return the JavaScript object of which this node is an internal part, such as a Map's
+    table."""
     while node and graph.edge(graph.ways[node])[0] in ("internal", "hidden"):
         if graph.class_of(node) == "Context" or graph.raw_name(graph.parents[node]) in STACK_ROOTS:
             break
@@ -68,7 +71,7 @@ def _owner(graph: Graph, node: int) -> int:
 
 
 def _script_of(graph: Graph, context: int) -> str | None:
-    """That of any function that closes over these variables."""
+    """Return the script of any function that closes over this context's variables."""
     closures = (each for each in graph.referrers_of(context) if graph.type_of(each) == "closure")
     node = next(closures, None)
     for names in (("shared",), ("script", "script_or_debug_info")):
@@ -79,7 +82,8 @@ def _script_of(graph: Graph, context: int) -> str | None:
 
 
 def _path(graph: Graph, node: int) -> tuple[str, str | None]:
-    """From the nearest variable, or else the last few fields, and that variable's script."""
+    """Return a path to the node, from the nearest variable or else of the last few fields, and that
+    variable's script, if known."""
     steps: list[str] = []
     while node and len(steps) < SHOWN_STEPS:
         (kind, name), node = graph.edge(graph.ways[node]), int(graph.parents[node])
@@ -97,10 +101,10 @@ def _path(graph: Graph, node: int) -> tuple[str, str | None]:
         above = int(graph.parents[node])
         if graph.type_of(above) == "synthetic" and graph.raw_name(above) not in STACK_ROOTS:
             break
-    is_object = graph.type_of(node) == "object"
-    return "".join(
-        [graph.class_of(node) if is_object else "(internal)", *steps]
-    ) if steps else "", None
+    if not steps:
+        return "", None
+    start = graph.class_of(node) if graph.type_of(node) == "object" else "(internal)"
+    return "".join([start, *steps]), None
 
 
 def _holder(graph: Graph, sizes: Numbers, node: int, size_bytes: int) -> Holder:
@@ -124,7 +128,8 @@ def _holder(graph: Graph, sizes: Numbers, node: int, size_bytes: int) -> Holder:
 
 
 def holders_of(graph: Graph, sizes: Numbers, least_bytes: float) -> Iterator[Holder]:
-    """`sizes` are each node's with all that it keeps. Those of the runtime itself have no path."""
+    """Yield the containers that retain at least `least_bytes`, largest first. `sizes` has each
+    node's retained bytes. V8's internal containers have an empty path."""
     for node, size_bytes in _containers(graph, sizes, least_bytes).most_common():
         if size_bytes >= least_bytes:
             yield _holder(graph, sizes, node, size_bytes)

@@ -1,4 +1,4 @@
-"""A Go program's collector, goroutines and heap profile, from its memory. None needs symbols."""
+"""Reads a Go program's GC state, goroutines and heap profile from its memory, with no symbols."""
 
 import time
 from typing import Self
@@ -11,13 +11,16 @@ from memwhy.probes.runtimes.go.heap_profile import HeapProfile
 from memwhy.probes.runtimes.go.program import Program
 from memwhy.probes.runtimes.probe import Memory, Probe, Target, largest
 
-# Profiles take this share of a core at most, but a life of any length gets this many.
+# Profiling takes at most CPU_SHARE of a core, except that the wait between profiles never exceeds
+# the process's age divided by PROFILES_PER_AGE.
 CPU_SHARE, PROFILES_PER_AGE = 0.001, 12
 # A program that ends sooner, as most of Go's own tools do, is not worth the search.
 LEAST_AGE_S = 1
 
 
 class GoRuntime(Probe):
+    """The probe for Go. `bias` is the offset at which the executable is loaded."""
+
     gauge, columns = "go", Heap._fields
 
     def __init__(self, elf: Elf, bias: int) -> None:
@@ -42,6 +45,7 @@ class GoRuntime(Probe):
         return None if bias is None else cls(elf, bias)
 
     def _search(self, target: Target, memory: Memory) -> None:
+        """Try once more to locate the runtime's tables, which may not be initialised at first."""
         self._searches_left -= 1
         self._program = self._program or Program.find(self._elf, self._bias, target, memory)
         if self._program:
@@ -51,7 +55,7 @@ class GoRuntime(Probe):
             self.facts["go-goroutines"] = "unknown"
 
     def _take_profile(self, target: Target, memory: Memory, collections: int) -> None:
-        memory.refresh()  # the mappings lead to the program's pages that it has not touched
+        memory.refresh()  # the mappings locate file pages that the program has not touched
         if not self._goroutines and self._searches_left:
             self._search(target, memory)
         before_s = time.process_time()

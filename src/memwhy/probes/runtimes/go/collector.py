@@ -1,8 +1,8 @@
-"""The state of Go's collector, from the program's own memory. It needs no symbols.
+"""Reads the state of Go's garbage collector from the program's memory, with no symbols.
 
-`gcController` in runtime/mgcpacer.go begins with GOGC, GOMEMLIMIT and a least heap that follows
-from GOGC. A little later come the goal and the figures that it is worked out from. Those two
-sums find the struct and prove its layout, which holds from Go 1.19.
+`gcController` in runtime/mgcpacer.go begins with GOGC, GOMEMLIMIT and a minimum heap that follows
+from GOGC. A little later come the heap goal and the figures that it is computed from. Checking
+those two formulas finds the struct and proves its layout, which holds from Go 1.19.
 """
 
 import struct
@@ -13,20 +13,22 @@ from memwhy.probes.runtimes.probe import Memory
 MAX_SEARCHED_BYTES = 4 << 20
 MOST_SEARCHES = 5
 _LEAST_HEAP_BYTES, _WORD, _NO_LIMIT = 4 << 20, 1 << 64, 1 << 60
-_SETTINGS = struct.Struct("<i4xqQ")
-_PACING = struct.Struct("<Q24xQ16xQ8xQQ")
+# A fall of more than this in the heap's size means that a collection has run.
+_MIN_FALL_BYTES = 1 << 20
+_SETTINGS = struct.Struct("<i4xqQ")  # GOGC, GOMEMLIMIT, minimum heap
+_PACING = struct.Struct("<Q24xQ16xQ8xQQ")  # goal, used, stacks, globals, marked
 _PACING_OFFSETS = range(40, 160, 8)
 _STATE_BYTES = _PACING_OFFSETS[-1] + _PACING.size
 
 
 class Heap(NamedTuple):
-    """Bytes. The goal and the limit are 0 if there is none."""
+    """One reading of the Go heap, in bytes. The goal and the limit are 0 if there is none."""
 
     used: int
-    marked: int  # what the last collection left
-    goal: int  # the size at which the next one is due
+    marked: int  # live after the last collection
+    goal: int  # the size at which the next collection is due
     limit: int
-    collections: int  # of those that came between two readings, one is counted
+    collections: int  # several between two readings count as one
 
 
 def _is_settings(data: bytes, offset: int) -> bool:
@@ -42,7 +44,7 @@ def _is_pacing(state: bytes, offset: int) -> bool:
 
 
 def locate(data: bytes) -> tuple[int, int] | None:
-    """Where the struct lies in the program's variables, and where its goal lies in it."""
+    """Return the offset of `gcController` in `data`, and of the heap goal within it, or None."""
     words = memoryview(data[: len(data) // 8 * 8]).cast("Q")
     for index in range(len(words) - _STATE_BYTES // 8):
         if words[index + 2] and words[index] and _is_settings(data, 8 * index):
@@ -54,7 +56,7 @@ def locate(data: bytes) -> tuple[int, int] | None:
 
 
 class Collector:
-    """`variables` is the range of `.noptrbss` in the process."""
+    """Finds and polls `gcController`. `variables` is the range of `.noptrbss` in the process."""
 
     def __init__(self, variables: range) -> None:
         self._variables = variables
@@ -73,6 +75,7 @@ class Collector:
         return found and (start + found[0], found[1])
 
     def read(self, memory: Memory) -> Heap | None:
+        """Return the heap's figures, or None if the struct is not found or is inconsistent now."""
         if not self._place and self._searches_left:
             self._searches_left -= 1
             self._place = self._search(memory)
@@ -81,10 +84,10 @@ class Collector:
         address, offset = self._place
         state = memory.read(address, offset + _PACING.size)
         if not (any(state) and _is_pacing(state, offset)):
-            return None  # it has ended, or is in the middle of a change
+            return None  # the process has ended, or the runtime is updating the struct
         limit = _SETTINGS.unpack_from(state)[1]
         goal, used, _, _, marked = _PACING.unpack_from(state, offset)
-        has_collected = marked != self._last.marked or used < self._last.used - (1 << 20)
+        has_collected = marked != self._last.marked or used < self._last.used - _MIN_FALL_BYTES
         sizes = (size if 0 < size < _NO_LIMIT else 0 for size in (used, marked, goal, limit))
         self._last = Heap._make([*sizes, self._last.collections + has_collected])
         return self._last

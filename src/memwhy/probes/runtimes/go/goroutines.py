@@ -1,7 +1,7 @@
 """Counts a Go program's goroutines, by the `go` statement that made them and where they wait.
 
 The runtime lists them in `allgs`. The layout of each `g` comes from the program's own type data.
-The program runs on meanwhile, so a goroutine that has just moved may lose its place of waiting.
+The program is not stopped, so a goroutine that has just moved may be counted without its stack.
 """
 
 import struct
@@ -13,17 +13,17 @@ from memwhy.probes.runtimes.go.program import Program, words_in
 from memwhy.probes.runtimes.probe import Frame, Memory, Profile, Stack
 
 KIND = "goroutine"
-# Of more than this many, a sample is read. A larger list is taken for a misreading.
+# Beyond MAX_READ goroutines, a sample is read. A list longer than MAX_LISTED is a misreading.
 MOST_READ, MOST_LISTED = 4096, 1 << 25
 MOST_DEPTH, MOST_STACKS_WALKED = 48, 128
-_GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in step with no pattern in the list
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples do not alias with any period in the list
 _WAITING, _SCAN_BIT = 4, 0x1000
 _LIVE = (1, 2, 3, _WAITING, 8, 9, 10)  # the others are unused, dead, or kept for C's threads
 _NEEDED = ("stack", "sched", "syscallsp", "atomicstatus", "goid", "gopc")
 
 
 def _without_wrappers(frames: list[Frame], go: tuple[Frame, ...]) -> list[Frame]:
-    """`go f(x)` starts in a function that the compiler made, on the statement's own line."""
+    """Drop `goexit`, and the wrapper that the compiler generates on the line of a `go f(x)`."""
     frames = [each for each in frames if each.function != "runtime.goexit"]
     is_wrapped = len(frames) > 1 and bool(go) and frames[-1][1:3] == go[0][1:3]
     is_wrapped = is_wrapped and not (frames[-2].function or "").startswith("runtime.")
@@ -31,6 +31,8 @@ def _without_wrappers(frames: list[Frame], go: tuple[Frame, ...]) -> list[Frame]
 
 
 class Goroutines:
+    """Reads `allgs`, the slice at `list_address`. `fields` are the offsets in a `g`, by name."""
+
     def __init__(self, program: Program, fields: dict[str, int], list_address: int) -> None:
         self._program, self._list_address = program, list_address
         # `sched` starts with the stack pointer and the program counter, and ends with the frame
@@ -44,7 +46,7 @@ class Goroutines:
 
     @classmethod
     def find(cls, program: Program, memory: Memory) -> Self | None:
-        """`allgs` is the slice whose first element is goroutine 1, which points to itself."""
+        """Locate `allgs`: the slice whose first element is goroutine 1, which points to itself."""
         fields = program.fields_beside(memory, "atomicstatus")
         offsets = [fields.get(name, -1) for name in _NEEDED]
         if offsets[0] or offsets != sorted(set(offsets)):
@@ -59,6 +61,7 @@ class Goroutines:
         return None
 
     def _waiting_in(self, memory: Memory, pc: int, pointer: int, stack: range) -> list[Frame]:
+        """Unwind a parked goroutine by its frame pointers, innermost frame first."""
         frames = [*self._program.frames_before(memory, pc)]
         while pointer in stack and len(frames) < MOST_DEPTH:
             outer, return_address = memory.words(pointer, 2)
@@ -67,11 +70,11 @@ class Goroutines:
         return frames
 
     def _addresses(self, memory: Memory) -> tuple[list[int], float]:
-        """Those to read, and how many each stands for."""
+        """Return the addresses of the goroutines to read, and how many each one stands for."""
         start, count = memory.words(self._list_address, 2)
         if count <= MOST_READ:
             return sorted(memory.words(start, count)), 1
-        # The same places are chosen each time, so that the estimate does not jitter. Neighbours
+        # The same indexes are sampled each time, so that the estimate does not jitter. Neighbours
         # share pages, so they are taken in runs.
         runs, run = range(min(count, MOST_LISTED) // 16), 16
         share = MOST_READ / count
@@ -82,7 +85,8 @@ class Goroutines:
         return sorted(found), count / max(1, len(found))
 
     def read(self, memory: Memory) -> Profile:
-        """A stack is where its goroutines wait, if they do, and then their `go` statement."""
+        """Return the count and the stack bytes of the goroutines, by stack. Each stack has the
+        frames where they wait, if they do, and then their `go` statement."""
         addresses, weight = self._addresses(memory)
         groups = defaultdict(list)
         for address in addresses:
@@ -90,7 +94,8 @@ class Goroutines:
                 memory.read(address, self._g.size)
             )
             if (status := status & ~_SCAN_BIT) in _LIVE and low < high:
-                # Those that wait at the same depth of the same function have the same stack.
+                # Goroutines that wait at the same pc and stack depth are taken to have the same
+                # stack.
                 place = (pc, high - sp) if status == _WAITING else (0, 0)
                 groups[go, *place].append((pointer, range(low, high)))
         profile: Profile = {}
@@ -109,5 +114,5 @@ class Goroutines:
 
 
 def _is_the_runtimes(go: Frame) -> bool:
-    """Such as the collector's workers, which `runtime.NumGoroutine` leaves out too."""
+    """True if the runtime started it, like a GC worker. `runtime.NumGoroutine` omits those too."""
     return go.origin == origins.STANDARD and (go.function or "").startswith("runtime.")

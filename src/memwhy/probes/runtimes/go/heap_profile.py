@@ -1,7 +1,7 @@
 """Reads the heap profile that Go's runtime keeps, unless the linker found that nothing reads it.
 
-`mbuckets` in runtime/mprof.go is a list with one `bucket` for each stack and size. Each has a hash
-of both, which finds the list and proves its layout.
+`mbuckets` in runtime/mprof.go is a list with one `bucket` for each stack and size. Each bucket has
+a hash of both, and checking that hash finds the list and proves its layout.
 """
 
 import math
@@ -19,6 +19,7 @@ _LEAST_ADDRESS, _MOST_ADDRESS = 1 << 32, 1 << 56
 
 
 def _hash(values: tuple[int, ...]) -> int:
+    """Return the hash that `stkbucket` in runtime/mprof.go computes."""
     total = 0
     for value in values:
         total = (total + value) * 1025 & _WORD
@@ -28,7 +29,7 @@ def _hash(values: tuple[int, ...]) -> int:
 
 
 def _bucket_at(memory: Memory, address: int) -> tuple[int, int, tuple[int, ...]] | None:
-    """The next one's address, its objects' size, and its stack."""
+    """Return a bucket's next address, object size and stack, or None if no bucket is there."""
     following, kind, hashed, size_bytes, depth = _BUCKET.unpack(memory.read(address, _BUCKET.size))
     if kind != _HEAP_BUCKET or depth > MOST_DEPTH or not size_bytes:
         return None
@@ -37,6 +38,8 @@ def _bucket_at(memory: Memory, address: int) -> tuple[int, int, tuple[int, ...]]
 
 
 class HeapProfile:
+    """Finds the list of buckets, and turns it into live bytes by stack."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._head: int | None = None
@@ -59,7 +62,8 @@ class HeapProfile:
             self._buckets[address], address = bucket[1:], bucket[0]
 
     def read(self, memory: Memory, collections: int) -> Profile:
-        """Live bytes by stack. The runtime brings them up to date only when it collects."""
+        """Return live bytes by stack. The runtime updates them only in a GC, so the last profile is
+        reused until `collections` changes. That is -1 if unknown."""
         if collections in (self._collections, -1):
             return self._last
         self._collections = collections

@@ -1,4 +1,4 @@
-"""A Go program's own tables, which stripping leaves in place: where its variables lie, the layouts
+"""Reads a Go program's own tables, which survive stripping: where its variables lie, the layouts
 of its structs, and the function, file and line of each address.
 
 The layouts are those of `moduledata`, `pcHeader` and `_func` in the runtime, from Go 1.19 on.
@@ -19,7 +19,7 @@ from memwhy.probes.runtimes.probe import Frame, Memory, Target
 MAX_VARIABLE_BYTES = 2 << 20  # the linker puts the smallest first
 MAX_TYPE_BYTES, CHUNK_BYTES = 128 << 20, 1 << 20
 MAX_NAME_BYTES, MAX_TABLE_BYTES, MOST_INLINED, MOST_FIELDS = 512, 1 << 16, 16, 128
-# Places in `moduledata`, in words.
+# Offsets in `moduledata`, in words.
 _NAMES, _UNITS, _FILES, _VALUES, _FUNCTIONS, _INDEX = 1, 4, 7, 10, 13, 16
 _FIRST_PC, _LAST_PC, _TEXT, _BSS, _NO_POINTER_BSS, _MODULE_WORDS = 20, 21, 22, 28, 30, 44
 _INLINE_INDEX, _INLINE_TREE = 2, 3
@@ -34,7 +34,7 @@ _VENDORED = re.compile(r".*/vendor/([^/]+\.[^/]+/[^/]+(?:/[^/]+)?)/")
 
 
 class _Layout(NamedTuple):
-    types: int  # a place in `moduledata`. Its end follows, and `gofunc` is three words on
+    types: int  # an offset in `moduledata`, in words. `etypes` follows, and `gofunc` is three on
     function: struct.Struct  # name, file table, line table, pcdata count, unit, funcdata count
     inlined: struct.Struct  # name, and the offset of the call in its parent
 
@@ -59,6 +59,7 @@ def _text(memory: Memory, address: int) -> str:
 
 
 def _search(memory: Memory, span: range, wanted: bytes) -> Iterator[int]:
+    """Yield each address in `span` at which these bytes occur."""
     for start in span[:MAX_TYPE_BYTES:CHUNK_BYTES]:
         data = memory.read(start, min(CHUNK_BYTES + len(wanted) - 1, span.stop - start))
         yield from (start + found.start() for found in re.finditer(re.escape(wanted), data))
@@ -69,6 +70,8 @@ def words_in(memory: Memory, span: range) -> tuple[int, ...]:
 
 
 class Program:
+    """A Go program's globals, struct layouts and line tables. `module` is its `moduledata`."""
+
     def __init__(self, module: tuple[int, ...], header: bytes, target: Target) -> None:
         self._module = module
         self._layout = _LAYOUTS[int.from_bytes(header[:4], "little")]
@@ -85,7 +88,8 @@ class Program:
 
     @classmethod
     def find(cls, elf: Elf, bias: int, target: Target, memory: Memory) -> Self | None:
-        """`moduledata` starts with the table's header, and the names that directly follow that."""
+        """Locate `moduledata`. It starts with pointers to the `pcHeader` and to the table of names,
+        which directly follows that header."""
         section = elf.sections.get(b".go.module") or elf.sections.get(b".noptrdata")
         start = bias + section.address if section else 0
         words = words_in(memory, range(start, start + (section.size_bytes if section else 0)))
@@ -98,8 +102,8 @@ class Program:
         return None
 
     def fields_beside(self, memory: Memory, name: str) -> dict[str, int]:
-        """The offsets of the fields of the struct that has a field of this name. The runtime keeps
-        a type's fields as an array of (name, type, offset), for reflection."""
+        """Return the field offsets, by name, of the struct that has a field called `name`. The
+        runtime keeps a type's fields as an array of (name, type, offset), for reflection."""
         types = range(*self._module[self._layout.types : self._layout.types + 2])
         for named in _search(memory, types, bytes([0, len(name)]) + name.encode()):
             for entry in _search(memory, types, struct.pack("<Q", named)):
@@ -115,7 +119,8 @@ class Program:
         return {}
 
     def _value_at(self, memory: Memory, table: int, offset: int) -> int:
-        """A table is pairs of changes: to the value, in zigzag form, and to the address."""
+        """Look up a code offset in a pc-value table, or return -1. A table is pairs of varint
+        deltas: to the value, in zigzag form, and to the pc."""
         size_bytes = min(MAX_TABLE_BYTES, 2 * offset + 16) if table else 0
         numbers = _varints(memory.read(self._module[_VALUES] + table, size_bytes))
         value, reached = -1, 0
@@ -129,7 +134,7 @@ class Program:
         return -1
 
     def _calls_at(self, memory: Memory, pc: int) -> Iterator[tuple[str, str, int]]:
-        """The function, file and line of an instruction, and of each call that was inlined."""
+        """Yield the function, file and line of an instruction, innermost inlined call first."""
         module, layout = self._module, self._layout
         if not module[_FIRST_PC] <= pc < module[_LAST_PC]:
             return
@@ -181,7 +186,8 @@ class Program:
         return frame._replace(source=sources.native_line(self._root + file, line, self._built_ns))
 
     def frames_before(self, memory: Memory, return_address: int) -> tuple[Frame, ...]:
-        """Those of the call that returns there, innermost first. None outside Go's code."""
+        """Return the frames of the call that returns to this address, innermost first. There are
+        none outside Go code."""
         if return_address not in self._frames:
             calls = self._calls_at(memory, return_address - 1)
             self._frames[return_address] = tuple(self._frame(memory, *call) for call in calls)

@@ -1,4 +1,5 @@
-"""A HotSpot JVM: what it publishes unasked, and what Flight Recorder adds with `--jfr`."""
+"""The probe for a HotSpot JVM: its perf counters, its OutOfMemoryErrors and its jars. These need no
+change to the job. `flight_recorder` adds more, with `--jfr`."""
 
 import json
 import struct
@@ -17,14 +18,15 @@ _ERROR_COUNTS = [
     for name in [b"_out_of_memory_error_%s_errors" % kind]
 ]
 _ERRORS = struct.Struct("<3i")
-# ZGC without generations brings its counters up to date before it frees anything. What it found
-# live is only in its statistics, after the heap's capacity, free and used bytes.
+# Non-generational ZGC updates its counters before it frees anything. The live size is only in its
+# statistics, after the heap's capacity, free and used bytes.
 _AT_MARK_END = [b"_ZN9ZStatHeap12_at_mark_endE", b"_ZN9XStatHeap12_at_mark_endE"]
 _MARK = struct.Struct("<8x3Q")
 
 
 def _addresses(folder: str, library: str) -> tuple[int | None, list[int]]:
-    """Of the three counts of errors, if they lie together, and of ZGC's figures."""
+    """Return the address of the three error counts, if they are adjacent, and the addresses of
+    ZGC's statistics. `folder` is /proc/PID, and `library` is libjvm.so."""
     elf = Elf(f"{folder}/root{library}")
     found, bias = elf.addresses_of(*_ERROR_COUNTS, *_AT_MARK_END), elf.bias_in(folder, library)
     if bias is None:
@@ -42,6 +44,8 @@ def _jar_versions(paths: frozenset[str]) -> str:
 
 
 class JvmCounters(Probe):
+    """Polls the hsperfdata file, and a few of libjvm's globals."""
+
     gauge, columns = "jvm", Heap._fields
 
     def __init__(self, target: Target, library: str) -> None:
@@ -59,6 +63,7 @@ class JvmCounters(Probe):
         return cls(target, library) if library else None
 
     def _count_errors(self, target: Target) -> int:
+        """Return how many OutOfMemoryErrors the JVM has thrown, or UNKNOWN."""
         data = self.last_words
         if not data and self.watched_address:
             data = target.read_memory(self.watched_address, _ERRORS.size)
@@ -67,6 +72,7 @@ class JvmCounters(Probe):
         return self._errors
 
     def _marked_bytes(self, target: Target, heap: Heap) -> int:
+        """Return what non-generational ZGC last marked as live, or UNKNOWN."""
         for address in self._marks:
             data = target.read_memory(address, _MARK.size) or bytes(_MARK.size)
             free, used, live = _MARK.unpack(data)
@@ -79,7 +85,7 @@ class JvmCounters(Probe):
             self.facts["java-jars"] = versions
 
     def _list_jars(self, target: Target) -> None:
-        """That opens each jar, so it waits until the JVM is twice as old as the last time."""
+        """Queue a read of the jars' versions. It opens each jar, so it backs off exponentially."""
         is_due = target.has_ended or target.age_s >= self._due_jars_s
         if is_due and self.archives != self._listed_jars:
             self._listed_jars, self._due_jars_s = self.archives, 2 * target.age_s + 1

@@ -17,12 +17,14 @@ LISTENER_WAIT_S, POLL_S, ANSWER_WAIT_S = 10, 0.05, 280
 
 
 class Refused(Exception):
-    """Its text completes "The JVM could not be asked, as ..."."""
+    """The JVM cannot be attached to. The text completes "The JVM could not be asked, as ..."."""
 
 
 class Jvm(NamedTuple):
+    """A client for one JVM's attach socket."""
+
     pid: int
-    own_pid: int  # in its own namespace
+    own_pid: int  # in its own pid namespace
 
     @property
     def root(self) -> str:
@@ -37,7 +39,8 @@ class Jvm(NamedTuple):
         return bool(caught and int(caught[1], 16) >> signal.SIGQUIT - 1 & 1)
 
     def start_listener(self) -> None:
-        """A JVM that finds this file takes SIGQUIT as the request. With no handler it dies."""
+        """Have the JVM open its attach socket, by creating `.attach_pid` and sending SIGQUIT. Raise
+        `Refused` if it has no handler for that signal, which would kill it."""
         if os.path.exists(self._socket):
             return
         if not self._handles_sigquit():
@@ -56,7 +59,7 @@ class Jvm(NamedTuple):
             os.unlink(request)
 
     def run(self, command: str) -> str:
-        """Returns what the command printed. Raises `Refused` or `OSError`."""
+        """Run a `jcmd` command and return its output. Raise `Refused` or `OSError` if it fails."""
         with socket.socket(socket.AF_UNIX) as line:
             line.settimeout(ANSWER_WAIT_S)
             line.connect(self._socket)

@@ -1,5 +1,6 @@
-"""A HotSpot JVM's own counters, from the hsperfdata file that it keeps without being asked.
+"""Reads a HotSpot JVM's perf counters from the hsperfdata file that it keeps by default.
 
+The counters' meaning depends on the garbage collector:
 | Collector                  | Generation 0 | collector.0 | collector.1 | collector.2   |
 | Serial, Parallel           | young        | young       | full        |               |
 | G1                         | young        | young       | full        | cycle's pause |
@@ -28,12 +29,12 @@ _WANTED = re.compile(
     rb"|sun\.(rt\.(?:safepointTime|jvmCapabilities|javaCommand)|os\.hrt\.frequency)"
     rb"|java\.(cls\.(?:un)?loadedClasses|rt\.vmArgs|property\.java\.(?:version|class\.path))"
 )
-# Why the last collection was made: docs/format.md has these numbers.
+# The cause of the last collection. These numbers are stored: docs/format.md lists them.
 ORDINARY, FOR_HEAP, FOR_METASPACE, ON_REQUEST = range(4)
 
 
 class Heap(NamedTuple):
-    """Bytes, but for the counts and the cause."""
+    """One reading of a JVM's memory. All are bytes, except the counts and the cause."""
 
     used: int
     old_used: int
@@ -44,16 +45,18 @@ class Heap(NamedTuple):
     full_collections: int
     survivors: int
     old_maximum: int
-    old_collections: int  # pauses of those that take in the old generation, and unload classes
+    old_collections: int  # pauses of collections that cover the old generation and unload classes
     metaspace_committed: int
     class_space: int
     classes: int
     cause: int
-    code: int = UNKNOWN  # resident
-    marked: int = UNKNOWN
+    code: int = UNKNOWN  # the resident part of the code cache
+    marked: int = UNKNOWN  # live after the last marking, for non-generational ZGC
 
 
 class Counters(NamedTuple):
+    """The counters that memwhy uses, by name, without a prefix such as `sun.gc.`."""
+
     numbers: dict[str, int]
     texts: dict[str, str]
 
@@ -62,6 +65,7 @@ class Counters(NamedTuple):
 
 
 def counters_in(data: bytes) -> Counters:
+    """Parse an hsperfdata file. A damaged one gives the counters before the damage."""
     found = Counters({}, {})
     with suppress(struct.error):
         magic, offset, count = _HEADER.unpack_from(data)
@@ -92,7 +96,8 @@ def _cause(counters: Counters) -> int:
 
 
 def _finished(counters: Counters, collector: int) -> int:
-    """A pause is counted as it begins, and the sizes are brought up to date only as it ends."""
+    """Return the number of finished pauses. The JVM counts a pause as it begins, but updates the
+    sizes only as it ends."""
     begun, began, ended = (
         counters.total(f"collector.{collector}.{name}")
         for name in ("invocations", "lastEntryTime", "lastExitTime")
@@ -101,6 +106,7 @@ def _finished(counters: Counters, collector: int) -> int:
 
 
 def heap_of(counters: Counters) -> Heap | None:
+    """Return the heap's figures, or None if the counters have no heap yet."""
     total = counters.total
     # G1 pads each space by a word, so that no tool divides by zero.
     maxima = [total(f"generation.{n}.maxCapacity") >> 10 << 10 for n in (0, 1)]
@@ -137,7 +143,7 @@ def library_of(target: Target) -> str | None:
 
 
 class CounterFile:
-    """The JVM removes the file as it ends. Held open, it still gives the last figures."""
+    """The hsperfdata file, held open: the JVM unlinks it on exit, but the last figures remain."""
 
     def __init__(self) -> None:
         self._fd: int | None = None
@@ -161,7 +167,7 @@ def path_of(target: Target) -> str | None:
 
 
 def jars_of(target: Target, counters: Counters) -> frozenset[str]:
-    """Those on its class path, and those that it has open as it has loaded a class from them."""
+    """Return the jars on the class path, and those that are open because classes were loaded."""
     folder = proc.read_link(f"{target.folder}/cwd") or "/"
     listed = counters.texts.get("property.java.class.path", "").split(":")
     paths = [os.path.join(folder, path) for path in listed]

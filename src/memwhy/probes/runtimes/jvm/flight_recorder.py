@@ -1,7 +1,7 @@
 """`--jfr`: starts Flight Recorder in a JVM, and decides when to ask what is live and what keeps it.
 
-Counting the live objects takes a full collection, and finding their paths takes a walk of the
-heap. Both stop the JVM, so they come ever more rarely, and paths only once the heap has grown.
+Counting the live objects takes a full GC, and finding their paths to GC roots takes a walk of the
+heap. Both pause the JVM, so counts back off with its age, and paths wait until the heap has grown.
 """
 
 import json
@@ -32,39 +32,46 @@ from memwhy.units import HOUR_S, MIB
 
 # Only the `java` launcher of JDK 9 and later reads this, so javac and Java 8 are left alone.
 VARIABLE = "JDK_JAVA_OPTIONS"
-# An object is sampled when it starts a thread's next allocation buffer. Left to itself, the JVM
-# makes those megabytes long, and a slow leak gets no sample.
+# An object is sampled when it starts a thread's next allocation buffer (TLAB). By default those
+# grow to megabytes, and a slow leak gets no sample.
 _DENSER_SAMPLES = (
     "-XX:TLABSize=64k -XX:-ResizeTLAB -XX:FlightRecorderOptions=old-object-queue-size=2048"
 )
 FIRST_S = LEAST_WAIT_S = 4
-# The wait for the next count, as a share of the JVM's age, while its heap grows and otherwise.
+# The wait for the next count is a share of the JVM's age: the first share while the heap grows or
+# there are fewer than FIRST_COUNTS counts, and otherwise the second.
 GROWING_WAIT_SHARE, LEVEL_WAIT_SHARE, FIRST_COUNTS = 0.2, 1, 4
-# Pauses take at most the first share of the time in a new JVM, and soon only the second.
+# The share of time that pauses may take falls from the first to the second within EARLY_S.
 EARLY_PAUSE_SHARE, PAUSE_SHARE, EARLY_S = 0.05, 0.01, 240
-# Less than these has not grown: what is live, and what the heap or the process has taken.
+# The least growth that counts: of the live objects, and of the used heap or private memory.
 LEAST_LIVE_BYTES, LEAST_TAKEN_BYTES = MIB // 16, 8 * MIB
-# Paths are found again once the JVM is this many times as old.
+# Paths are searched for again once the JVM's age has grown by this factor.
 PATHS_AGE_FACTOR = 1.5
-# They are found early from this share of the heap's limit, or of the job's.
+# From this share of the heap's limit, or of the job's, paths are searched for early.
 PRESSED_SHARE = 0.7
-# Finding them takes native memory: this much, and this share of the heap.
+# The search needs native memory: this much, plus this share of the heap.
 PATHS_BYTES, PATHS_SHARE = 48 * MIB, 0.1
 MOST_NATIVE_STACKS, STACKS_PER_CALL, SHOWN_CLASSES = 60, 4, 3
 
 
 class Live(NamedTuple):
+    """The gauge's columns: live bytes at the last count, and the number of counts so far."""
+
     live: int
-    counts: int  # how often it has been counted
+    counts: int
 
 
 class _Count(NamedTuple):
+    """One class histogram. `classes` has the objects and the bytes of each class."""
+
     age_s: float
     live_bytes: int
     classes: Mapping[str, tuple[int, int]]
 
 
 class FlightRecorder(Profiler):
+    """Schedules inspections of one JVM as errands, and keeps their results as facts."""
+
     gauge, columns = "jvm-live", Live._fields
 
     def __init__(self) -> None:
@@ -85,7 +92,7 @@ class FlightRecorder(Profiler):
 
     @staticmethod
     def variables(environment: Mapping[str, str], folder: str) -> dict[str, str]:
-        """A JVM that is given a folder names its file there by its pid."""
+        """Start the recording through JDK_JAVA_OPTIONS. Each JVM names its file by its pid."""
         files = f'settings="{inspection.SETTINGS}",filename="{folder}"'
         recording = f"name={inspection.NAME},{files},path-to-gc-roots=true"
         ours = f"'-XX:StartFlightRecording={recording},dumponexit=true,disk=false' -Xlog:jfr*=error"
@@ -118,6 +125,7 @@ class FlightRecorder(Profiler):
         return len(sizes) > 1 and sizes[1] - sizes[0] >= LEAST_LIVE_BYTES
 
     def _note_count(self, count: _Count) -> None:
+        """Keep a class histogram, and note the classes that grew most in recent ones."""
         self._counts_made += 1
         self._is_heap_stale = True
         later = [each for each in self._counts if each.age_s >= count.age_s / 3]
@@ -132,9 +140,10 @@ class FlightRecorder(Profiler):
         self.facts["java-classes"] = json.dumps(shown[:SHOWN_CLASSES])
 
     def _note_samples(self, age_s: float, outcome: Outcome) -> None:
+        """Keep a dump's old objects, its commonest native stacks, and their libraries."""
         assert outcome.found
         old_objects = outcome.found.old_objects
-        # As a JVM exits, what its threads' variables kept has no path any more.
+        # As a JVM exits, objects that only its threads' locals held have no path any more.
         is_telling = sum(bool(each["links"]) for each in old_objects) > len(old_objects) / 2
         if outcome.has_paths and (is_telling or "java-old-objects" not in self.facts):
             self.facts["java-old-objects"] = json.dumps(old_objects)
@@ -151,11 +160,12 @@ class FlightRecorder(Profiler):
         self.facts["java-libraries"] = json.dumps(self._libraries)
 
     def _take(self, age_s: float, outcome: Outcome | None) -> None:
+        """Store the result of an errand, which is None if it failed, and schedule the next."""
         self._is_busy = False
         self._due_s = age_s + max(LEAST_WAIT_S, LEVEL_WAIT_SHARE * age_s)
         if outcome is None:
             return
-        # One that has answered before was only ending.
+        # A refusal from a JVM that has answered before only means that it is exiting.
         if outcome.refusal and not self._counts:
             self.facts["java-jfr"] = f"refused {outcome.refusal}"
             return
@@ -176,8 +186,11 @@ class FlightRecorder(Profiler):
         self._due_s = age_s + max(LEAST_WAIT_S, wait_s, sum(pauses_s) / share)
 
     def _has_worked(self, heap: Heap | None) -> bool:
-        """A collection that the JVM is far from making by itself would run the cleaners of
-        unclosed streams and buffers, and so hide that they pile up."""
+        """True if the JVM has allocated or collected enough to justify a count.
+
+        A forced GC long before the JVM's own would run the cleaners of unclosed streams and
+        buffers, and so hide that they pile up.
+        """
         before = self._heap
         if heap is None or self._is_growing:
             return True
@@ -185,11 +198,13 @@ class FlightRecorder(Profiler):
         return heap.collections > collections or heap.used - used_bytes >= LEAST_TAKEN_BYTES
 
     def _is_pressed(self, target: Target, heap: Heap | None) -> bool:
+        """True if the Java heap or the job is near its limit."""
         is_full = bool(heap and heap.old_used > PRESSED_SHARE * heap.maximum)
         size_bytes = target.private_bytes
         return is_full or size_bytes > PRESSED_SHARE * (size_bytes + target.room_bytes)
 
     def _inspect(self, target: Target, counters: Counters) -> None:
+        """Queue a count, a search for paths or a dump of native stacks, if any is due."""
         heap, age_s = heap_of(counters), target.age_s
         is_pressed = self._is_pressed(target, heap)
         # A kill may come before the count that is due, and the paths must be known by then.
@@ -210,7 +225,8 @@ class FlightRecorder(Profiler):
             )
 
     def _attach(self, target: Target, counters: Counters) -> None:
-        """Only its counters show that it takes a signal as a request to attach."""
+        """Start recording in a running JVM, but only if its counters say that attach is enabled.
+        Nothing else shows that it takes SIGQUIT as a request to attach."""
         if counters.texts.get("rt.jvmCapabilities", "").startswith("1"):
             self._send(target, counters, inspection.start)
         else:

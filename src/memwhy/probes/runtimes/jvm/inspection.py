@@ -1,4 +1,4 @@
-"""What a helper process asks of a JVM under `--jfr`. Each function is one errand."""
+"""The slow `--jfr` commands. Each public function is an errand that a helper process runs."""
 
 import os
 import re
@@ -22,6 +22,8 @@ _ROW = re.compile(r"^ *\d+: +(\d+) +(\d+) +(\S+)", re.M)
 
 @dataclass(frozen=True)
 class Subject:
+    """What a helper process needs to know of the JVM to inspect it."""
+
     jvm: Jvm
     counter_file: str | None
     jars: frozenset[str]
@@ -30,17 +32,22 @@ class Subject:
 
 @dataclass
 class Outcome:
+    """The result of one errand. `refusal` is the reason, if the JVM could not be asked."""
+
     refusal: str | None = None
     pauses_s: list[float] = field(default_factory=list)
     live_bytes: int | None = None
     classes: dict[str, tuple[int, int]] = field(default_factory=dict)  # objects and bytes
     found: samples.Samples | None = None
     has_paths: bool = False
-    libraries: dict[str, tuple[str, str]] = field(default_factory=dict)  # by class
+    libraries: dict[str, tuple[str, str]] = field(
+        default_factory=dict
+    )  # name and version, by class
 
 
 @contextmanager
 def _asking(outcome: Outcome) -> Iterator[None]:
+    """Turn a failure to attach into the result's `refusal`."""
     try:
         yield
     except Refused as refusal:
@@ -51,9 +58,10 @@ def _asking(outcome: Outcome) -> Iterator[None]:
 
 @contextmanager
 def _private_folder(jvm: Jvm) -> Iterator[str]:
-    """Its path as the JVM sees it. Flight Recorder's files may quote the job's data."""
+    """Make a temporary folder that only the JVM's user can read, since Flight Recorder's files may
+    quote the job's data. Yield its path as the JVM sees it."""
     folder = tempfile.mkdtemp(prefix="memwhy-jfr-", dir=f"{jvm.root}/tmp")
-    # The path through /proc ends with the JVM, which may be killed meanwhile.
+    # The path through /proc vanishes if the JVM is killed meanwhile, so a descriptor is kept.
     parent = os.open(f"{jvm.root}/tmp", os.O_RDONLY)
     try:
         owner = os.stat(f"/proc/{jvm.pid}")
@@ -65,13 +73,14 @@ def _private_folder(jvm: Jvm) -> Iterator[str]:
 
 
 def _stopped_s(subject: Subject) -> float:
-    """How long the JVM has been at safepoints, or else the time of day."""
+    """Return the JVM's total time at safepoints, or the monotonic clock if it has no counters."""
     found = counters.counters_in(proc.read(subject.counter_file or "") or b"")
     ticks_per_s = found.total("os.hrt.frequency")
     return found.total("rt.safepointTime") / ticks_per_s if ticks_per_s else time.monotonic()
 
 
 def _pausing(subject: Subject, outcome: Outcome, command: str) -> str:
+    """Run a command that pauses the JVM, record the pause, and return the command's output."""
     before_s, began_s = _stopped_s(subject), time.monotonic()
     text = subject.jvm.run(command)
     took_s = time.monotonic() - began_s
@@ -115,7 +124,8 @@ def _dump(subject: Subject, outcome: Outcome) -> None:
 def inspect(
     subject: Subject, counts_live: bool, paths_from_bytes: float, wants_stacks: bool
 ) -> Outcome:
-    """Counts the live objects, and finds what keeps them if they take `paths_from_bytes`."""
+    """Count the live objects if `counts_live`. Search for their paths to GC roots if they take at
+    least `paths_from_bytes`, and dump the samples in that case or if `wants_stacks`."""
     with _asking(outcome := Outcome()):
         if counts_live:
             _count_live(subject, outcome)
@@ -126,7 +136,7 @@ def inspect(
 
 
 def read_last_files(subject: Subject, paths: list[str]) -> Outcome:
-    """Those that a JVM wrote as it exited."""
+    """Read and delete the files that a JVM wrote as it exited."""
     outcome = Outcome(has_paths=True)
     for path in paths:
         with suppress(OSError):
@@ -140,7 +150,7 @@ def _is_recording(run: Callable[[str], str]) -> bool:
 
 
 def start(subject: Subject) -> Outcome:
-    """In a JVM that already runs. A watch that was killed may have left its recording going."""
+    """Start recording in a running JVM, unless a killed `watch` left its recording going."""
     jvm = subject.jvm
     with _asking(outcome := Outcome()):
         jvm.start_listener()

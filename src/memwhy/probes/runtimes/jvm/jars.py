@@ -23,7 +23,8 @@ def _named(path: str) -> Package:
 
 
 def _package(path: str, jar: zipfile.ZipFile) -> Package:
-    """Maven's file names say most. Debian links a plain name to such a file."""
+    """Name a jar by its real file name, as Maven writes it, or else by its manifest's version.
+    Symbolic links are resolved because Debian links a plain name to the versioned file."""
     package = _named(os.path.realpath(path))
     if package.version == UNKNOWN_VERSION:
         with suppress(*_DAMAGE), jar.open("META-INF/MANIFEST.MF") as manifest:
@@ -39,7 +40,7 @@ def _opened(paths: Iterable[str]) -> Iterator[tuple[Package, zipfile.ZipFile]]:
 
 
 def versions(paths: Iterable[str]) -> dict[str, str]:
-    """With the jars inside them, as Spring Boot and a war pack those."""
+    """Return the jars' versions by name, including nested jars, as in Spring Boot or a war."""
     found: dict[str, str] = {}
     for package, jar in _opened(paths):
         found.update([package, *(_named(n) for n in jar.namelist() if n.endswith(".jar"))])
@@ -47,7 +48,7 @@ def versions(paths: Iterable[str]) -> dict[str, str]:
 
 
 def owner_of(symbols: Iterable[str], paths: Iterable[str]) -> Package | None:
-    """The jar that declares one of these native methods, given by their JNI symbols."""
+    """Return the jar that declares one of these native methods, given by their JNI symbols."""
     wanted = tuple(symbols)
     for package, jar in _opened(paths):
         classes = (
@@ -70,10 +71,10 @@ def _main_class(started: str, jars: Iterable[tuple[Package, zipfile.ZipFile]]) -
 
 
 def libraries_of(classes: Iterable[str], paths: Iterable[str], started: str) -> dict[str, Package]:
-    """Those of these classes that are a library's. `started` is the main class or jar.
+    """Return the library of each class that has one. `started` is the main class or jar.
 
-    The user's own are in no jar, or share their first two words with the main class, as in
-    `com.example`. In a jar that holds everything, a library is known only by those two words.
+    The user's own classes are in no jar, or share their first two package components with the main
+    class, as in `com.example`. In a fat jar, a library is known only by those two components.
     """
     paths = sorted(paths)
     main = _main_class(started, _opened(paths))

@@ -13,17 +13,21 @@ MAGIC = b"FLR\0"
 _HEADER = struct.Struct(">4s4xQ8xQ24xQ4x")  # its size, the metadata's offset, ticks a second
 _POOLS = 1
 _NULL, _EMPTY, _POOLED, _UTF8, _CHARS, _LATIN1 = range(6)
-# What reading a damaged file raises.
+# The exceptions that reading a damaged file can raise.
 DAMAGE = (AttributeError, LookupError, TypeError, ValueError, RecursionError, struct.error)
 
 
 class _Element(NamedTuple):
+    """A node of the metadata tree, which describes the types."""
+
     name: str
     attributes: dict[str, str]
     children: list["_Element"]
 
 
 class _Constant(NamedTuple):
+    """A reference into a constant pool. It is resolved lazily, as the pool may come later."""
+
     pool: dict[int, Any]
     key: int
 
@@ -35,7 +39,7 @@ def _resolved(value: Any) -> Any:
 
 
 class Struct(dict[str, Any]):
-    """A field that is missing is None, and one that refers to a constant is that constant."""
+    """A record's fields. A missing field reads as None, and a pool reference as its constant."""
 
     def __getitem__(self, name: str) -> Any:
         return _resolved(self.get(name))
@@ -48,6 +52,8 @@ class Event(NamedTuple):
 
 
 class _Chunk:
+    """A parser for one chunk. It builds a reader function for each type in the metadata."""
+
     def __init__(self, data: bytes, metadata_offset: int) -> None:
         self._data, self._at = data, metadata_offset
         self._pools: dict[int, dict[int, Any]] = {}
@@ -65,6 +71,7 @@ class _Chunk:
         return self._data[self._at - count : self._at]
 
     def _number(self) -> int:
+        """Read a varint: 7 bits a byte, and all 8 bits of a ninth byte."""
         value = 0
         for shift in range(0, 64, 7):
             byte = self._data[self._at]
@@ -75,6 +82,7 @@ class _Chunk:
         return value | byte << shift
 
     def _counted(self) -> range:
+        """Read a count, and return a range of that length."""
         if (count := self._number()) > len(self._data):
             raise ValueError("a count is larger than its file")
         return range(count)
@@ -150,7 +158,7 @@ class _Chunk:
 
 
 def events(data: bytes, names: Collection[str]) -> Iterator[Event]:
-    """Those of these types. Raises one of `DAMAGE` if the file is damaged."""
+    """Yield the events whose type is one of `names`. Raise one of `DAMAGE` on a damaged file."""
     start = 0
     while start < len(data):
         magic, size_bytes, metadata_offset, ticks_per_s = _HEADER.unpack_from(data, start)

@@ -1,8 +1,8 @@
-"""Flight Recorder's samples: where old objects were made and what keeps them, and which Java code
-calls for native memory.
+"""Extracts from a Flight Recorder file where old objects were allocated, what retains them, and
+which Java code asks for native memory.
 
-Only names from the code are kept. Of the descriptions, which may quote the job's data, that is a
-class's name and a collection's size.
+Only names from the code are kept. JFR's descriptions may quote the job's data, so only a class's
+name and a collection's size are taken from those.
 """
 
 import re
@@ -25,7 +25,7 @@ _OLD, _NATIVE, _ALLOCATED = (
     "jdk.ObjectAllocationSample",
 )
 _STATIC, _NO_LINE = 0x8, 1 << 31
-# An object that is made beneath one of these methods stands for native memory.
+# An object that is allocated beneath one of these methods owns native memory.
 _OWNER = re.compile(
     r"java\.nio\.(DirectByteBuffer\.<init>|ByteBuffer\.allocateDirect)"
     r"|java\.util\.zip\.(GZIP\w+|Deflater\w*|Inflater\w*|Zip\w+Stream)\.<init>"
@@ -40,7 +40,7 @@ class Samples(NamedTuple):
 
 
 def class_name(name: str | None) -> str:
-    """Without the address that a lambda's class has in its name."""
+    """Return a dotted class name, without the address that a lambda's class has in its name."""
     return re.sub(r"[/+.]0x[0-9a-f]+.*", "", name or "").replace("/", ".")
 
 
@@ -49,7 +49,7 @@ def _name(type_: Struct | None) -> str:
 
 
 def _links(sample: Struct) -> Iterator[dict[str, Any]]:
-    """From the object's own referrer towards the root, as far as a static field."""
+    """Yield the chain of references, from the object towards its GC root or a static field."""
     referrer = sample["referrer"]
     while referrer and (holder := referrer["object"]):
         field, description = referrer["field"] or Struct(), holder["description"] or ""
@@ -83,13 +83,13 @@ def _old_object(event: Event) -> dict[str, Any]:
         "type": _name(fields["object"]["type"]),
         "age_s": round((fields["startTime"] - fields["allocationTime"]) / event.ticks_per_s, 2),
         "stack": _stack(fields["stackTrace"]),
-        "links": [link for link, _ in groupby(links)],  # a linked list repeats one
+        "links": [link for link, _ in groupby(links)],  # a linked list repeats one link
         "root": (fields["root"] or Struct())["type"],
     }
 
 
 def _spread(events: list[Event]) -> list[Event]:
-    """A few from each equal part of their span of ages, since most may be from start-up."""
+    """Keep a few samples from each quarter of their time span, as most may be from start-up."""
     events = sorted(events, key=lambda each: each.fields["allocationTime"])
     first, last = (events[end].fields["allocationTime"] for end in (0, -1))
     parts = groupby(
@@ -103,12 +103,13 @@ def _spread(events: list[Event]) -> list[Event]:
 
 
 def _from_owner(stack: Stack) -> Stack:
+    """Cut a stack to start at the method that owns native memory. It is empty if none does."""
     owners = (i for i, call in enumerate(stack) if _OWNER.fullmatch(f"{call[0]}.{call[1]}"))
     return stack[next(owners, len(stack)) :]
 
 
 def read(data: bytes) -> Samples | None:
-    """None if the file is damaged or was cut short."""
+    """Return the samples in a `.jfr` file, or None if it is damaged or cut short."""
     with suppress(*jfr_file.DAMAGE):
         events = list(jfr_file.events(data, (_OLD, _NATIVE, _ALLOCATED)))
         stacks: dict[tuple[bool, int], Stack] = {}

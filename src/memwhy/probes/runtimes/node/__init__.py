@@ -22,11 +22,15 @@ _PROGRAM = re.compile(r"/(node(js)?|libnode\.so[\d.]*)( \(deleted\))?$")
 
 
 class Live(NamedTuple):
-    live: int  # what the last major collection left, in the process and its workers
+    """The gauge's columns."""
+
+    live: int  # bytes after the last major GC, in the process and its workers
     collections: int
 
 
 class _Heap(msgspec.Struct):
+    """A thread's `.heap` file, as the agent writes it."""
+
     live: int
     collections: int
     pauses: int
@@ -35,17 +39,22 @@ class _Heap(msgspec.Struct):
 
 
 class _Profile(msgspec.Struct):
+    """A thread's `.profile` file: bytes for each of the largest stacks, and for the rest."""
+
     stacks: list[tuple[float, Calls]]
     rest: float
 
 
 def _steps(calls: Calls) -> Iterator[Step]:
-    """Built-in functions have no file, and show only as what their caller called."""
+    """Yield each call that has a file, with its callee. Built-in functions have no file, and appear
+    only as a callee."""
     callees = ["", *(call[0] for call in calls)]
     return (Step(*call, callee) for call, callee in zip(calls, callees, strict=False) if call[1])
 
 
 class HeapProfiler(Profiler):
+    """Preloads the agent into Node, and turns its files into a gauge and a profile."""
+
     gauge, columns = "v8", Live._fields
 
     def __init__(self, target: Target) -> None:
@@ -72,6 +81,7 @@ class HeapProfiler(Profiler):
         return cls(target) if is_asked and any(map(_PROGRAM.search, files)) else None
 
     def _files(self, target: Target, extension: str, kind: type[T]) -> dict[str, T]:
+        """Return the decoded file with this extension of each live thread that has a valid one."""
         found = {}
         for thread in self._threads:
             data = proc.read(f"{self._folder}/{target.own_pid}-{thread}.{extension}")
@@ -80,7 +90,8 @@ class HeapProfiler(Profiler):
         return found
 
     def _list_threads(self, target: Target) -> None:
-        """A worker that has ended has left its files. At the process's end, the last list holds."""
+        """Update the live threads, so as to ignore the files of workers that have ended. Once the
+        process is gone, the last list stays."""
         own = f"{target.folder}/root/proc/{target.own_pid}"
         with suppress(OSError):
             tasks = os.listdir(f"{target.folder if target.pid == target.own_pid else own}/task")
@@ -107,6 +118,7 @@ class HeapProfiler(Profiler):
         self.profile = largest(profile)
 
     def _read_profiles(self, target: Target) -> None:
+        """Read the profiles, and queue an errand to look up any frames that are new."""
         profiles = [*self._files(target, "profile", _Profile).values()]
         steps = {step for each in profiles for _, calls in each.stacks for step in _steps(calls)}
         if new := steps - self._frames.keys():
@@ -120,7 +132,7 @@ class HeapProfiler(Profiler):
         if not target.has_ended:
             self._list_threads(target)
         running = self._files(target, "heap", _Heap)
-        # The sum is news only when its largest part is: the others' figures are older.
+        # Count a collection only when the largest heap has changed, as it dominates the sum.
         main = max(running, key=lambda thread: running[thread].live, default="")
         self._collections += running.get(main) != self._heaps.get(main)
         self._heaps |= running

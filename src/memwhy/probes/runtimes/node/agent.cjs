@@ -40,7 +40,8 @@ function start(folder) {
     renameSync(`${path}.new`, path);
   }
 
-  // If the program has run on since the collection, what it has made meanwhile is young.
+  // If the program has run since the collection, its new objects are in the young spaces, so those
+  // are left out.
   function noteCollection(hasRunOn) {
     const isYoung = (space) => space.space_name.startsWith("new_");
     const spaces = v8.getHeapSpaceStatistics().filter((space) => !(hasRunOn && isYoung(space)));
@@ -100,7 +101,7 @@ function start(folder) {
   );
   schedule(0);
 
-  // Once the recording has gone, or anything else fails, the profiler stops for good.
+  // After any failure, such as the recording's folder being removed, the profiler stops for good.
   function guarded(action) {
     return (...values) => {
       try {

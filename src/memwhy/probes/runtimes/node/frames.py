@@ -1,4 +1,4 @@
-"""Turns V8's call frames into lines of the sources, and tells whose code each is.
+"""Maps V8's call frames to source lines, through source maps, and to the packages they belong to.
 
 V8's heap profile names where a function starts, and not the line in it that was running. That
 line is taken to be the only one in the function that calls the next frame's function.
@@ -26,6 +26,8 @@ _CODE_FILE = re.compile(r".*\.([cm]?[jt]sx?|vue|svelte|coffee)$")
 
 
 class Step(NamedTuple):
+    """A function on a stack, by where it starts (counted from 0), and the function it calls."""
+
     function: str
     url: str
     line: int
@@ -69,7 +71,8 @@ def _indent(line: str) -> int:
 
 
 def calling_lines(lines: Sequence[str], first: int, callee: str, is_module: bool) -> list[int]:
-    """Of the function that starts on line `first`, those that call `callee`. Both count from 0."""
+    """Return the lines that call `callee`, in the function that starts on line `first`. Lines count
+    from 0, and the function's end is told by indentation."""
     name = callee.rpartition(".")[2].rpartition(" ")[2]
     if not name or first >= len(lines):
         return [first]
@@ -86,13 +89,13 @@ def _frame(step: Step, root: str, started_ns: int) -> Located:
     file = unquote(step.url.removeprefix("file://")) if step.url.startswith("file:") else step.url
     if not file.startswith("/"):
         origin = origins.STANDARD if file.startswith("node:") else origins.GENERATED
-        # Any other may be a data: URL, which is the script's own text.
+        # Any other name may be a data: URL, which holds the script's own text.
         shown = file if origin == origins.STANDARD or file == "[eval]" else "[generated]"
         return Located(Frame(function, shown, step.line + 1, origin))
     line, is_module = max(0, step.line), not (step.function or step.line > 0 or step.column > 0)
     source_map = _source_map(root, file)
     if place := source_map and source_map.original(line, step.column):
-        # A package's own sources are seldom installed, so its frames keep to its folder.
+        # A package's original sources are seldom installed, so its frames stay in its folder.
         package_folder = _PACKAGE.match(file)
         if not package_folder or place.file.startswith(package_folder[0]):
             file, line, function = place.file, place.line, place.name or function
@@ -108,7 +111,8 @@ def _frame(step: Step, root: str, started_ns: int) -> Located:
 
 
 def frames_of(steps: Iterable[Step], root: str, started_ns: int) -> dict[Step, Located]:
-    """`root` leads to the process's files while it lives. A file that is newer gives no text."""
+    """Look up each call's source line. `root` is the prefix of the process's files while it lives.
+    A file that changed after `started_ns` gives no text."""
     root = root if os.path.isdir(root) else ""
     return {step: _frame(step, root, started_ns) for step in steps}
 
@@ -119,6 +123,7 @@ def _is_part_of(part: Sequence[object], whole: Sequence[object]) -> bool:
 
 
 def with_inlined(calls: Calls, others: Iterable[Calls]) -> Calls:
-    """V8 leaves out the functions that it has inlined. The same calls before that have them."""
+    """Restore the frames that V8 omits once it has inlined them, from the longest of `others` that
+    contains this stack and so was sampled before the inlining."""
     fuller = (x for x in others if x[0] == calls[0] and _is_part_of(calls, x))
     return max(fuller, key=len, default=calls)

@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 def _numbers(segment: str) -> Iterator[int]:
-    """Five bits a digit, the least first, and the sign in the lowest bit."""
+    """Decode base64 VLQ: five bits a digit, low bits first, with the sign in the lowest bit."""
     value = shift = 0
     for digit in map(_DIGITS.__getitem__, segment):
         value, shift = value | (digit & 31) << shift, shift + 5
@@ -36,6 +36,8 @@ def _numbers(segment: str) -> Iterator[int]:
 
 
 class SourceMap:
+    """A parsed source map. `folder` is where its relative paths start."""
+
     def __init__(self, content: dict[str, Any], folder: str) -> None:
         base = posixpath.join(folder, _SCHEME.sub("", content.get("sourceRoot") or ""))
         names = (unquote(_SCHEME.sub("", name or "")) for name in content["sources"])
@@ -55,7 +57,8 @@ class SourceMap:
             self._lines.append(sorted(segments))  # type: ignore[arg-type]
 
     def original(self, line: int, column: int) -> Place | None:
-        """Of a function whose parameters start there. Its name is the token before those."""
+        """Return the original position of the function whose parameters start at this line and
+        column of the script, or None. Its name is that of the token before the parameters."""
         with suppress(IndexError):
             segments = self._lines[line]
             index = max(0, bisect.bisect_right(segments, column, key=lambda each: each[0]) - 1)
@@ -67,7 +70,8 @@ class SourceMap:
 
 
 def of_script(file: str, text: str, read: Callable[[str], str]) -> SourceMap | None:
-    """None if it has none, or one that is damaged or lies on a server."""
+    """Return the source map of a script, or None if it has none, or one that is damaged or remote.
+    `read` returns the text of a file."""
     _, comment, rest = text.rpartition(_COMMENT)
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         if comment and (url := rest.split()[0]).startswith("data:"):
