@@ -19,10 +19,10 @@ _PLAIN_P_PROGRAMS = re.compile(
 _PORT_OR_NUMBER = re.compile(r"(localhost:|\[[\da-f:]+\]:|:)?\d{1,5}([-.,:]+\d{1,5})*(/(tcp|udp))?")
 _WORD_IN_TEXT = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&|])+""")
 # The program is looked for among this many words before a flag.
-_MOST_WORDS_BACK = 16
+_MAX_WORDS_BACK = 16
 
 
-def _is_known_to_be_plain(before: Sequence[str]) -> bool:
+def _p_takes_no_password(before: Sequence[str]) -> bool:
     """True if the program is one whose `-p` takes no password. `before` are the words before the
     `-p`, and the nearest that is no flag or number is taken for the program."""
     names = (word for word in reversed(before) if not re.match(r"-|\d+$", word))
@@ -35,7 +35,7 @@ def _is_ambiguous_secret(before: Sequence[str], flag: str, value: str) -> bool:
         return False
     if _PORT_OR_NUMBER.fullmatch(value) or is_path(value):
         return False
-    return flag.lower() != "-p" or not _is_known_to_be_plain(before)
+    return flag.lower() != "-p" or not _p_takes_no_password(before)
 
 
 def _mask_by_flag(before: Sequence[str], word: str) -> str | None:
@@ -58,7 +58,7 @@ def _mask_inner_command(text: str) -> str:
     before: list[str] = []
 
     def masked(found: re.Match[str]) -> str:
-        shown = _mask_by_flag(before[-_MOST_WORDS_BACK:], found[0])
+        shown = _mask_by_flag(before[-_MAX_WORDS_BACK:], found[0])
         before.append(found[0])
         return shown or found[0]
 
@@ -81,8 +81,8 @@ def _mask_word(before: Sequence[str], word: str) -> str:
 def mask_command(words: Sequence[str]) -> list[str]:
     """Return the command with its secrets masked, and then cut to MAX_COMMAND_CHARS in all."""
     masked, room_chars = [], MAX_COMMAND_CHARS
-    for place, word in enumerate(words):
-        before = [*words[: min(1, place)], *words[max(1, place - _MOST_WORDS_BACK) : place]]
+    for index, word in enumerate(words):
+        before = [*words[: min(1, index)], *words[max(1, index - _MAX_WORDS_BACK) : index]]
         masked.append(_mask_word(before, word)[:room_chars])
         room_chars -= len(masked[-1]) + 1
         if room_chars <= 0:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 from memwhy.masking.secrets import MASK
 
-MOST_SUBCOMMANDS = 2  # as in `docker compose up`
+MAX_SUBCOMMANDS = 2  # as in `docker compose up`
 # A longer run of digits is no size, count or address that people type, and may be a key or an
 # account number.
 _DIGITS = r"\d{1,12}"
@@ -37,7 +37,7 @@ _FILE_NAME = re.compile(
 _PATH_CHARACTERS = re.compile(r"[\w./~+ -]+")
 # Base64 has slashes too. Unlike in a path, about half of its letters are capitals.
 _BASE64 = re.compile(r"[A-Za-z\d+/]{16,}")
-_LEAST_CAPITALS_SHARE = 0.25
+_MIN_CAPITALS_SHARE = 0.25
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*t?|(ba|da|z)?sh|java|node|ruby|perl|Rscript|julia")
 # An interpreter, and an option of its own that the script may follow.
 _BEFORE_SCRIPT = re.compile(
@@ -54,20 +54,22 @@ _LITERAL = re.compile(
     r"""(?P<first>["']).*["']"""
     r"""|(?P<quote>\"\"\"|'''|["'`])(?P<inside>(?:\\.?|(?!(?P=quote))[^\\])*)(?P<end>(?P=quote)?)"""
 )
-_OPEN_FROM_ABOVE = re.compile(r"""(?!.*[(=,\[{+%]\s*[a-zA-Z]{0,2}(?:\"\"\"|''')).+?(\"\"\"|''')""")
+_END_OF_MULTILINE_STRING = re.compile(
+    r"""(?!.*[(=,\[{+%]\s*[a-zA-Z]{0,2}(?:\"\"\"|''')).+?(\"\"\"|''')"""
+)
 
 
 def is_path(word: str) -> bool:
     """Whether a word is shaped like a path or a file's name, and not like an encoded key."""
     is_random = any(
-        sum(map(str.isupper, run)) >= _LEAST_CAPITALS_SHARE * len(run)
+        sum(map(str.isupper, run)) >= _MIN_CAPITALS_SHARE * len(run)
         for run in _BASE64.findall(word)
     )
     is_shaped = _PATH_START.match(word) or _FILE_NAME.fullmatch(word)
     return bool(is_shaped and _PATH_CHARACTERS.fullmatch(word)) and not is_random
 
 
-def _value(word: str) -> str:
+def _mask_value(word: str) -> str:
     """Return a number or a list of paths as it is. Mask any other value, but for a URL's scheme."""
     if _NUMBER.fullmatch(word) or all(map(is_path, word.split(":"))) or not word:
         return word
@@ -80,36 +82,36 @@ def harmless_word(word: str) -> str:
     if _FLAG.fullmatch(word) or _JAVA_SWITCH.fullmatch(word):
         return word
     if setting := _SETTING.fullmatch(word):
-        return setting[1] + _value(setting[2])
+        return setting[1] + _mask_value(setting[2])
     if re.match("-[A-Za-z]", word):
         joined = _FLAG_WITH_NUMBER.fullmatch(word)
-        return word if joined and _value(joined[2]) == joined[2] else word[:2] + MASK
-    return _value(word)
+        return word if joined and _mask_value(joined[2]) == joined[2] else word[:2] + MASK
+    return _mask_value(word)
 
 
-def _script_place(words: Sequence[str]) -> int | None:
+def _script_index(words: Sequence[str]) -> int | None:
     """Return the index of the script, module or class in an interpreter's command, if certain."""
-    for place, (previous, word) in enumerate(itertools.pairwise(words), 1):
+    for index, (previous, word) in enumerate(itertools.pairwise(words), 1):
         if not word.startswith("-") and previous not in _OPTIONS_WITH_VALUE:
             option = f"{posixpath.basename(words[0])} {previous}"
-            return place if previous[:1] != "-" or _BEFORE_SCRIPT.fullmatch(option) else None
+            return index if previous[:1] != "-" or _BEFORE_SCRIPT.fullmatch(option) else None
     return None
 
 
-def _one_program(words: Sequence[str]) -> list[str]:
+def _mask_program(words: Sequence[str]) -> list[str]:
     """Mask one program's words, keeping its script, its subcommands and a server's `module:app`."""
     shown = [words[0], *map(harmless_word, words[1:])]
-    start = (_INTERPRETER.fullmatch(posixpath.basename(words[0])) and _script_place(words)) or 0
-    subcommands = itertools.takewhile(_WORD.fullmatch, words[start + 1 :][:MOST_SUBCOMMANDS])
+    start = (_INTERPRETER.fullmatch(posixpath.basename(words[0])) and _script_index(words)) or 0
+    subcommands = itertools.takewhile(_WORD.fullmatch, words[start + 1 :][:MAX_SUBCOMMANDS])
     kept = [start] if _MODULE.fullmatch(words[start]) else []
-    kept += [place for place, _ in enumerate(subcommands, start + 1)]
+    kept += [index for index, _ in enumerate(subcommands, start + 1)]
     if _SERVER.fullmatch(posixpath.basename(words[start])):
         kept += [
-            place
-            for place, (previous, word) in enumerate(itertools.pairwise(words), 1)
+            index
+            for index, (previous, word) in enumerate(itertools.pairwise(words), 1)
             if _APPLICATION.fullmatch(word) and not _FLAG.fullmatch(previous)
         ]
-    return [words[place] if place in kept else word for place, word in enumerate(shown)]
+    return [words[index] if index in kept else word for index, word in enumerate(shown)]
 
 
 def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> list[str]:
@@ -125,9 +127,9 @@ def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> li
         is_known = name in programs or _INTERPRETER.fullmatch(name) or _SERVER.fullmatch(name)
         return bool(is_known) and (word == name or is_path(word))
 
-    starts = [place for place, word in enumerate(words) if not place or is_program(word)]
+    starts = [index for index, word in enumerate(words) if not index or is_program(word)]
     stretches = itertools.pairwise([*starts, len(words)])
-    return [word for start, end in stretches for word in _one_program(words[start:end])]
+    return [word for start, end in stretches for word in _mask_program(words[start:end])]
 
 
 def harmless_mark(name: str) -> str:
@@ -143,7 +145,7 @@ def harmless_mark(name: str) -> str:
     return " ".join(shown)
 
 
-def _emptied(literal: re.Match[str]) -> str:
+def _mask_literal(literal: re.Match[str]) -> str:
     """Return a string literal with its contents masked."""
     if literal["nested"]:
         return f"{literal['nested']}{literal['first']}{MASK}{literal['first']}"
@@ -154,12 +156,14 @@ def harmless_source(line: str, file: str) -> str:
     """Return a line of code without its comment, and with its string literals masked. The extension
     of `file` gives the comment syntax."""
     start = ""
-    if line.count('"""') + line.count("'''") == 1 and (tail := _OPEN_FROM_ABOVE.match(line)):
+    if line.count('"""') + line.count("'''") == 1 and (
+        tail := _END_OF_MULTILINE_STRING.match(line)
+    ):
         start, line = MASK + tail[1], line[tail.end() :]
     extension = posixpath.splitext(file)[1].lower()
     is_compiled = re.fullmatch(r"\.([ch](c|h|pp|xx|uh?)?|rs|go|java|kt|scala|[jt]s|zig)", extension)
     comment = (
         "!" if re.fullmatch(r"\.f(or|\d\d)?", extension) else "//|/\\*" if is_compiled else "#"
     )
-    code = _LITERAL.sub(_emptied, line)
+    code = _LITERAL.sub(_mask_literal, line)
     return start + re.split(rf"(?<!\br)(?:{comment})", code)[0].rstrip()

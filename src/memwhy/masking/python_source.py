@@ -13,7 +13,7 @@ from memwhy.masking.harmless import harmless_source
 from memwhy.masking.secrets import MASK, mask_text, names_a_secret
 
 # A statement that names a secret is looked for this many lines above the one that is shown.
-MOST_LINES_BACK = 40
+MAX_LINES_BACK = 40
 _STRING = re.compile(r"(\w*(\"\"\"|'''|\"|'))(.*)\2", re.DOTALL)
 _GIVES_VALUE = ("=", ":", ":=", "+=", "==", "!=")
 # From Python 3.12 on, an f-string is several tokens. These are its literal parts.
@@ -51,7 +51,7 @@ def _marked_tokens(lines: Sequence[str]) -> Iterator[_Marked]:
             name = None
 
 
-def _shown(token: TokenInfo, part: str, is_secret: bool, previous: str) -> str:
+def _mask_token(token: TokenInfo, part: str, is_secret: bool, previous: str) -> str:
     """Return `part`, masked as needed. It is the part of `token`, which may span lines, that lies
     on the line being shown. `previous` is the token before."""
     if token.type == tokenize.NUMBER:
@@ -86,7 +86,10 @@ def _mask_last_line(lines: Sequence[str], following: Sequence[str]) -> str | Non
             if token.start[0] <= row <= token.end[0] and token.string.strip():
                 start = token.start[1] if token.start[0] == row else 0
                 end = token.end[1] if token.end[0] == row else len(line)
-                pieces += [line[done:start], _shown(token, line[start:end], is_secret, previous)]
+                pieces += [
+                    line[done:start],
+                    _mask_token(token, line[start:end], is_secret, previous),
+                ]
                 done = end
             if token.end[0] > row or (token.start[0] == row and token.string == "\n"):
                 return "".join(pieces) + line[done:]
@@ -99,9 +102,9 @@ def _mask_last_line(lines: Sequence[str], following: Sequence[str]) -> str | Non
 def mask_python_line(lines: Sequence[str], number: int, first_number: int = 1) -> str:
     """Return line `number` of `lines`, masked. `first_number` is a line at or above it where a
     statement starts, such as its function's first. Both count from 1."""
-    above = "\n".join(lines[max(first_number - 1, number - 1 - MOST_LINES_BACK) : number - 1])
+    above = "\n".join(lines[max(first_number - 1, number - 1 - MAX_LINES_BACK) : number - 1])
     needs_context = any(map(names_a_secret, set(re.findall(r"\w+", above))))
-    following = lines[number : number + MOST_LINES_BACK]
+    following = lines[number : number + MAX_LINES_BACK]
     # The lines above matter only if they name a secret, or if this one cannot be read alone.
     for first in (first_number,) if needs_context else (number, first_number):
         # Indentation is dropped, since the tokenizer refuses a dedent below where it began.

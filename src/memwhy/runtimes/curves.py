@@ -54,7 +54,7 @@ def without(series: Series, part: Series) -> Series:
     return Series(series.start_s, series.end_s, *np.maximum([series.low, series.high] - less, 0))
 
 
-def most_traced(process: Process, is_wanted: Callable[[Site], bool]) -> float:
+def traced_at_end(process: Process, is_wanted: Callable[[Site], bool]) -> float:
     """Return the most that the wanted sites held near the process's end. The tracer's last peak
     counts too, since it may have come between two readings."""
     last = process.peaks[-1].sites if process.peaks else {}

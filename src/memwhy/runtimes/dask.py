@@ -18,10 +18,10 @@ _SIGNALS = (signal.SIGTERM, signal.SIGKILL)
 def _settings(process: Process, host: Host) -> tuple[int, float] | None:
     """Return a worker's `memory_limit` in bytes, and the share of it at which it is killed. A
     worker that died before it was read gets its siblings' settings, if those all agree."""
-    kin = [process] if _LIMIT in process.facts else host.processes
+    candidates = [process] if _LIMIT in process.facts else host.processes
     found = {
         (each.facts[_LIMIT], each.facts.get(_SHARE, ""))
-        for each in kin
+        for each in candidates
         if _LIMIT in each.facts and each.parent == process.parent
     }
     try:
@@ -31,7 +31,7 @@ def _settings(process: Process, host: Host) -> tuple[int, float] | None:
         return None
 
 
-def _carried_on(process: Process) -> float:
+def _extrapolated_rss(process: Process) -> float:
     """Extrapolate the RSS from the last two readings to the time of the process's end."""
     times_s, sizes = process.rss.start_s[-2:], process.rss.high[-2:]
     if len(sizes) < 2 or times_s[1] <= times_s[0]:
@@ -81,7 +81,7 @@ class Dask(Runtime):
         last_bytes = around(process.rss, process.end_s).peak
         earlier_bytes = process.rss.between(0, process.end_s - 1).peak
         top_bytes = process.peak_rss_bytes if earlier_bytes <= last_bytes else last_bytes
-        top_bytes = max(top_bytes, _carried_on(process))
+        top_bytes = max(top_bytes, _extrapolated_rss(process))
         return bound if top_bytes >= FULL_SHARE * bound.fatal_share * bound.limit.value else None
 
     def blind_spot(self, host: Host) -> Unseen | None:

@@ -9,7 +9,7 @@ from memwhy.model.sites import FOREIGN_CALL, Site
 from memwhy.runtimes.interface import Runtime
 
 # The largest site may be a handle's first use, and one of the next largest its creation.
-SITES_LOOKED_AT = 4
+MAX_SITES_CHECKED = 4
 
 
 class _Handle(NamedTuple):
@@ -74,7 +74,7 @@ def _direct_calls(site: Site) -> Iterator[str]:
         yield from re.findall(r"(\w+) *\(", (site.caller and site.caller.source) or "")
 
 
-def _made(site: Site) -> tuple[str, str] | None:
+def _created_at(site: Site) -> tuple[str, str] | None:
     """Return the kind of handle that the site creates, and the call that frees it, or None."""
     calls = (
         (each, re.fullmatch(each.made_by, call))
@@ -89,16 +89,16 @@ class Handles(Runtime):
         if not any(_direct_calls(sites[0])):
             return None
         made: dict[tuple[str, str], Site] = {}
-        for site in sites[:SITES_LOOKED_AT]:
-            if handle := _made(site):
+        for site in sites[:MAX_SITES_CHECKED]:
+            if handle := _created_at(site):
                 made.setdefault(handle, site)
         sentences = []
-        for (what, twin), site in made.items():
+        for (what, free_call), site in made.items():
             line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
             is_fortran = any(
                 "hdf5" in x.library and "fortran" in x.library for x in site.stack if x.library
             )
-            call = f"{twin.lower()}_f" if is_fortran else twin
+            call = f"{free_call.lower()}_f" if is_fortran else free_call
             sentences.append(
                 f"Each {what} made or used{line} stays until it is closed with `{call}`."
             )

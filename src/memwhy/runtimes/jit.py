@@ -9,7 +9,7 @@ from memwhy.runtimes.interface import Runtime
 
 # A compiler allocates at so many stacks that its largest sites are folded ones, which have lost its
 # frames. This many of the unfolded ones are checked.
-SITES_LOOKED_AT = 8
+MAX_SITES_CHECKED = 8
 # The keys match files that run only during compilation, and the values explain recompilation.
 _COMPILERS = {
     r"/jax/_src/(compiler|interpreters/(mlir|pxla|partial_eval))\.py": (
@@ -45,5 +45,5 @@ class Jit(Runtime):
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         """Give a compiler's cure if it is on most of the full stacks of the top line of code."""
         whole = [x for x in sites if x.caller == sites[0].caller and not x.is_folded]
-        cures = [*filter(None, map(_cure, whole[:SITES_LOOKED_AT]))]
-        return cures[0] if 2 * len(cures) > len(whole[:SITES_LOOKED_AT]) else None
+        cures = [*filter(None, map(_cure, whole[:MAX_SITES_CHECKED]))]
+        return cures[0] if 2 * len(cures) > len(whole[:MAX_SITES_CHECKED]) else None

@@ -10,7 +10,7 @@ from memwhy.runtimes.curves import calls
 from memwhy.runtimes.interface import Runtime
 
 # The largest site may be a pool or an object's first use, and one of the next its creation.
-SITES_LOOKED_AT = 4
+MAX_SITES_CHECKED = 4
 # In a stripped library, only the size of its blocks shows a pool.
 POOL_BLOCK_BYTES = 256 << 10
 
@@ -80,7 +80,7 @@ def _calls_of(site: Site) -> Iterator[str]:
     yield from re.findall(r"\bmpi_(\w+) *\(", (source or "").lower())
 
 
-def _made(site: Site) -> _Object | None:
+def _created_at(site: Site) -> _Object | None:
     """Return the kind of MPI object that the site creates, by its call or its mpi4py method."""
     call = next(_calls_of(site), None)
     source = (site.caller.source if site.caller else None) or ""
@@ -113,8 +113,8 @@ class Mpi(Runtime):
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         if not _is_in_library(sites[0]):
             return None
-        for site in filter(_is_in_library, sites[:SITES_LOOKED_AT]):
-            if made := _made(site):
+        for site in filter(_is_in_library, sites[:MAX_SITES_CHECKED]):
+            if made := _created_at(site):
                 return _cure(made, site, has_others=site is not sites[0])
         if not calls(sites[0], _POOL) and (sites[0].block_bytes or 0) < POOL_BLOCK_BYTES:
             return None

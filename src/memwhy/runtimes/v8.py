@@ -19,7 +19,7 @@ from memwhy.runtimes.collections import (
     left_by_size,
     recent,
 )
-from memwhy.runtimes.curves import calls, most_traced, shares_of_gain, traced
+from memwhy.runtimes.curves import calls, shares_of_gain, traced, traced_at_end
 from memwhy.runtimes.interface import (
     COMMAND,
     NOISE_BYTES,
@@ -36,7 +36,7 @@ HEAP, BUFFERS = "node-heap", "node-buffers"
 WORDS = "JavaScript heap"
 # heap-controller.cc: the next full GC is due by this multiple of the last live size, plus the young
 # generation, and at most halfway to the limit. Buffers get 64 MiB more.
-MOST_GROWTH_FACTOR = 4
+MAX_GROWTH_FACTOR = 4
 BUFFER_SLACK_BYTES = 64 * MIB
 YOUNG_BYTES = (32 * MIB, 128 * MIB)  # both semi-spaces, in older and in newer releases
 # heap.cc: V8 gives up when several collections in a row leave this share of the limit.
@@ -66,7 +66,7 @@ _SNAPSHOT = (
 _PROFILER = f"memwhy run --heap-prof -- {COMMAND}"
 
 
-class Profiled(Readings):
+class HeapProfReadings(Readings):
     """The gauge that `--heap-prof` records for a process with its workers."""
 
     live = Column()
@@ -137,12 +137,12 @@ def _with_collections(
 
     def least_left(size_bytes: float) -> float:
         size_bytes -= slack_bytes
-        return max(size_bytes / MOST_GROWTH_FACTOR, 2 * size_bytes - (limit_bytes or np.inf))
+        return max(size_bytes / MAX_GROWTH_FACTOR, 2 * size_bytes - (limit_bytes or np.inf))
 
     left = left_by_size(used, least_left)
     settled_bytes = max([used.at(used.start_s[0] + LOADING_S), *left.low[-1:]])
     heap = replace(
-        heap, used=used, left=left, due_bytes=MOST_GROWTH_FACTOR * settled_bytes + slack_bytes
+        heap, used=used, left=left, due_bytes=MAX_GROWTH_FACTOR * settled_bytes + slack_bytes
     )
     if len(left) > 1 and left.start_s[-1] > used.start_s[0] + 2 * LOADING_S:
         # GCs are running under load, so a rise within the noise is no reason to wait for more.
@@ -160,20 +160,20 @@ def _young_bytes(process: Process) -> float:
     return float(np.clip(pages.peak, *YOUNG_BYTES))
 
 
-def _way_to_lines(process: Process) -> str:
+def _next_steps(process: Process) -> str:
     if "node-heap-prof" in process.facts:
         return _SNAPSHOT
     return f"To get the line and the package, run `{_PROFILER}`. {_SNAPSHOT}"
 
 
 def _after_collections(process: Process, sizes: Series) -> Series:
-    return at_changes(sizes, process.gauge("v8", Profiled).collections, is_first_one=True)
+    return at_changes(sizes, process.gauge("v8", HeapProfReadings).collections, is_first_one=True)
 
 
 def _with_profile(process: Process, heap: ManagedHeap) -> ManagedHeap:
     """Return the heap with `--heap-prof`'s stacks, and its live sizes if they are recent."""
     heap = replace(heap, sites=gaining_stacks(process, HEAP, "JavaScript"))
-    left = _after_collections(process, process.gauge("v8", Profiled).live)
+    left = _after_collections(process, process.gauge("v8", HeapProfReadings).live)
     # A program that blocks its event loop gives no figures meanwhile.
     if len(left) < 2 or not recent(left, heap.used):
         return heap
@@ -197,7 +197,7 @@ class V8(Runtime):
             resident=pages or process.private,
             capacity_bytes=pages.peak,
             limit=HEAP,
-            cure=f"Something still refers to these objects. {_way_to_lines(process)}",
+            cure=f"Something still refers to these objects. {_next_steps(process)}",
             profiler="" if "node-heap-prof" in process.facts else _PROFILER,
         )
         heap = _with_collections(heap, _old_space(process), _young_bytes(process), limit_bytes)
@@ -262,16 +262,16 @@ class V8(Runtime):
                     held=old,
                     heap=HEAP,
                     death="ran out of JavaScript heap",
-                    cure=f"Raise `{flag}` only if all of it is needed. {_way_to_lines(process)}",
+                    cure=f"Raise `{flag}` only if all of it is needed. {_next_steps(process)}",
                 )
 
     def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
         bound = bounds.get(HEAP)
         if not bound or process.signal not in _FATAL_SIGNALS:
             return None
-        if old_bytes := most_traced(process, _is_old):
+        if old_bytes := traced_at_end(process, _is_old):
             # V8 also aborts when the old space has no room to promote one semi-space.
-            young_bytes = most_traced(process, lambda site: _heap_of(site) == HEAP) - old_bytes
+            young_bytes = traced_at_end(process, lambda site: _heap_of(site) == HEAP) - old_bytes
             needed_bytes = max(old_bytes / FATAL_SHARE, old_bytes + young_bytes / 2)
             error_bytes = 2 * np.sqrt(old_bytes * process.heap.interval.peak)  # pages are sampled
             return bound if needed_bytes + error_bytes >= bound.limit.value else None

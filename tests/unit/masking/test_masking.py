@@ -1,4 +1,4 @@
-"""What is kept, and what is masked, in whatever is made to be passed on."""
+"""What is kept, and what is masked, in output that is meant to be shared."""
 
 import shlex
 import string

@@ -24,7 +24,7 @@ from memwhy.probes.code import names, sources
         ("tokens = tokenizer(text, max_tokens=512)", "tokens = tokenizer(text, max_tokens=512)"),
     ],
 )
-def test_a_line_of_python(source, shown):
+def test_secrets_in_a_line_of_python_are_masked(source, shown):
     lines = source.split("\n")
     assert mask_python_line([*lines, ")"] if len(lines) > 1 else lines, len(lines)) == shown
 

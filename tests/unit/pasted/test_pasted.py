@@ -29,7 +29,7 @@ def compare(before, after):
         ("ps-free-cuda10", "ps-free-cuda11", "regression", (13, 13), (736_992, 913_672)),
     ],
 )
-def test_fleets(before, after, verdict, sizes, medians_kib):
+def test_two_listings_of_many_processes_are_compared(before, after, verdict, sizes, medians_kib):
     comparison = compare(f"{before}.txt", f"{after}.txt")
     (group,) = comparison.groups
     assert (comparison.verdict, group.name) == (verdict, "marian-server")
@@ -52,7 +52,7 @@ def test_shared_memory_is_not_taken_for_cache():
     assert "cannot be reclaimed" in comparison.summary
 
 
-def test_a_series_in_steps():
+def test_a_series_may_count_steps_instead_of_time():
     report = api.open(PASTED / "ranks-one-leaks.csv")
     (leak,) = (each for each in report.findings if each.severity == "problem")
     assert [each.label for each in report.processes if each.id in leak.processes] == ["rank 0"]
@@ -79,7 +79,7 @@ def test_one_snapshot_gives_figures_and_no_verdict(name, count, pid, field, valu
     ("name", "total", "available"),
     [("free-h.txt", 23 * GIB, 22 * GIB), ("proc-meminfo.txt", 25_273_536_512, 24_009_129_984)],
 )
-def test_a_hosts_figures(name, total, available):
+def test_a_hosts_memory_is_read(name, total, available):
     report = api.open(PASTED / name)
     assert (report.hosts[0].total_bytes, report.hosts[0].available_bytes) == (total, available)
     assert report.verdict == "inconclusive"
@@ -103,14 +103,14 @@ def test_a_series_for_each_process(name, count, points):
     )
 
 
-def test_lists_of_packages():
+def test_package_lists_are_read():
     added = compare("pip-freeze.txt", "pip-list.txt").changes
     assert [(each.name, each.before) for each in added] == [("pip", None), ("setuptools", None)]
     assert not compare("micromamba-list.txt", "micromamba-env-export.yml").changes
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_as_people_save_it_gives_the_same_result(name, tmp_path):
+def test_encoding_and_line_ends_do_not_change_the_result(name, tmp_path):
     text, clean = (PASTED / name).read_text(), render_json(api.open(PASTED / name))
     variants = [
         text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -133,7 +133,7 @@ def test_semicolons_and_decimal_commas(name, tmp_path):
     assert render_json(api.open(tmp_path / name)) == render_json(api.open(PASTED / name))
 
 
-def test_from_stdin():
+def test_text_is_read_from_stdin():
     done = memwhy("report", "--json", "-", input=(PASTED / "ranks-one-leaks.csv").read_text())
     assert json.loads(done.stdout)["verdict"] == "problem"
 

@@ -1,4 +1,4 @@
-"""Deaths, as other tools report them. The layouts are the tools' own, and the figures invented."""
+"""OOM kills as other tools report them, in the tools' own layouts, with invented figures."""
 
 import re
 import textwrap
@@ -48,7 +48,9 @@ def death_in(text):
         ("ray-several-workers", "ray::decode 1", ("ray", 65283502899), "decode held 55 GiB"),
     ],
 )
-def test_the_victim_the_limit_and_the_holder(name, victim, limit, words):
+def test_an_oom_report_gives_the_victim_the_limit_and_the_largest_process(
+    name, victim, limit, words
+):
     text = sample(f"{name}.txt")
     for form in (text, collapsed(text), textwrap.indent(text, "> ")):
         finding, victims, found = death_in(form)
@@ -72,7 +74,7 @@ def test_the_size_of_a_page_comes_from_the_log():
         "[ 12.000001][ T4021] ",
     ],
 )
-def test_what_stands_before_a_kernel_line_makes_no_difference(prefix):
+def test_a_log_prefix_on_kernel_lines_is_ignored(prefix):
     text = sample("dmesg-cgroup-kill.txt")
     other = re.sub(r"(?m)^\[[\d.]+\] ", lambda _: prefix, text)
     assert death_in(other) == death_in(text)
@@ -134,7 +136,7 @@ def test_a_whole_cgroup_is_killed_at_once():
     assert len(finding.victims) == 2
 
 
-def test_a_pod_with_no_limit_met_its_nodes():
+def test_a_pod_with_no_limit_ran_out_of_its_nodes_memory():
     text = re.sub(r"    Limits:\n      cpu: +1\n.*\n", "", sample("kubectl-describe.txt"))
     finding, _, limit = death_in(text)
     assert limit is None
@@ -234,7 +236,7 @@ def test_maxrss_is_the_peak_of_one_task(columns, job, step, words):
     assert "no_file_cache" in caveats(report)
 
 
-def test_a_pods_own_limit_is_no_container():
+def test_pod_level_resources_are_not_read_as_a_container():
     finding, victims, limit = death_in(
         "Name: shop\nNamespace: default\nResources:\n  Limits:\n    memory: 200Mi\nContainers:\n"
         "  app:\n    Image: shop:1\n    Last State: Terminated\n      Reason: OOMKilled\n"
@@ -298,7 +300,7 @@ CURES = {
         ("too large", NEW.format(96, 37, OWN.format(2.9), 2, 0.2)),
     ],
 )
-def test_why_a_gpu_refused(cause, text):
+def test_a_gpu_out_of_memory_error_gets_its_cause(cause, text):
     for form in (text, textwrap.fill(text, 70), f"[rank3]: {text}\n" * 2):
         finding, _, limit = death_in(form)
         assert (finding.memory, limit) == ("gpu", ("gpu", 40 * GIB))
@@ -343,6 +345,6 @@ def test_secrets_in_a_list_of_processes_are_masked():
         ("I keep getting CUDA out of memory, please help\n", "no format"),
     ],
 )
-def test_what_would_need_a_guess_is_refused(text, words):
+def test_ambiguous_input_is_refused(text, words):
     with pytest.raises(MemwhyError, match=words):
         report_of(text)

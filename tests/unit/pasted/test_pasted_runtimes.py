@@ -110,7 +110,7 @@ NUMPY = (
         (sample("gc-java8-full.txt"), "java-heap", ["14 old collections", "1.3 GiB of 1.9 GiB"]),
     ],
 )
-def test_a_runtime_that_ran_out(text, memory, words):
+def test_a_runtimes_out_of_memory_error_is_recognised(text, memory, words):
     for form in (text, collapsed(text), f"It fails with this:\n\n```\n{text}\n```\nAny idea?"):
         (finding,) = report_of(form).findings
         assert (finding.kind, finding.memory) == ("out-of-memory", memory)
@@ -126,7 +126,7 @@ def test_a_runtime_that_ran_out(text, memory, words):
         "2.00GiB. The caller indicates that this is not a failure, but may be slower.",
     ],
 )
-def test_what_only_looks_like_a_refusal_is_none(text):
+def test_a_harmless_allocator_message_is_no_out_of_memory_error(text):
     with pytest.raises(MemwhyError, match="no format"):
         report_of(text)
 
@@ -135,13 +135,13 @@ def test_what_only_looks_like_a_refusal_is_none(text):
     ("second", "kinds"),
     [((400, "0:3b"), ["gpu-hoarding"]), ((400, "0:af"), []), ((21000, "0:3b"), [])],
 )
-def test_a_process_that_is_left_little_of_the_same_gpu(second, kinds):
+def test_a_process_starved_by_another_on_the_same_gpu(second, kinds):
     report = report_of(CREATED.format(22000, "0:3b") + CREATED.format(*second))
     assert [each.kind for each in report.findings] == kinds
     assert "set aside" in report.summary
 
 
-def test_other_tools_words_do_not_change_whose_refusal_it_is():
+def test_other_tools_lines_do_not_change_which_library_is_blamed():
     text = (THREADS / "tensorflow-gpu.txt").read_text() + "\njax==0.4.1\nIt is an H100 80GB HBM3.\n"
     assert report_of(text).summary.startswith(
         "TensorFlow in process 7731 was refused 512 MiB on GPU"

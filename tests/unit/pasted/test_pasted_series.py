@@ -223,7 +223,7 @@ def test_a_leak_by_the_step(text, memory):
         json.dumps(matrix((RESIDENT, lambda _: GIB), ({"__name__": "sent_bytes_total"}, up))),
     ],
 )
-def test_what_grows_beside_level_memory_is_no_leak(text):
+def test_another_column_that_grows_while_memory_is_flat_is_no_leak(text):
     assert report_of(text).verdict == "healthy"
 
 
@@ -258,7 +258,7 @@ def test_pods_that_follow_one_another_share_the_clock():
     assert recording.hosts[0].job.total.peak >= 900 * MIB
 
 
-def test_the_old_generations_floor():
+def test_jstat_is_judged_by_the_old_generations_floor():
     _, leak = leak_in(sample("jstat-gc.txt"))
     assert leak.memory == "java-heap"
     assert leak_in(sample("jstat-gc.txt").replace(".", ","))[1] == leak
@@ -359,7 +359,7 @@ def test_the_flags_reach_the_reader():
     )
 
 
-def test_mb_is_decimal_unless_told():
+def test_mb_is_decimal_unless_the_unit_flag_is_binary():
     text = lines("{t} rss={flat} MB")
     assert report_of(text).peak_bytes == 301e6
     assert "powers of 1,000" in caveats(report_of(text))

@@ -77,7 +77,7 @@ def test_two_runs_are_never_joined(between, template):
         + rows("2026-03-02 09:{i:02}:00 rss={mib}MiB", 100, 10),
     ],
 )
-def test_the_worst_run_leads_wherever_it_stands(text):
+def test_the_worst_run_is_reported_first(text):
     report = report_of(text)
     assert (report.verdict, report.thread.lead, report.peak_bytes) == ("problem", 1, 290 * MIB)
     assert report.thread.comparisons[0].verdict == "regression"
@@ -250,7 +250,7 @@ VALGRIND = "==71== HEAP SUMMARY:\n" + rows("==71== in use at exit: {mib},000 byt
         ("r b swpd free buff cache\n1 0 0 9000 100 2000\n", "vmstat"),
     ],
 )
-def test_what_is_known_and_not_read_is_refused_by_name(text, name):
+def test_an_unsupported_tool_is_refused_by_name(text, name):
     with pytest.raises(MemwhyError, match=f"does not read the output of {name}"):
         report_of(text)
     report = report_of(f"{LEAKING}\n{text}")
@@ -316,7 +316,7 @@ def readings(text):
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.sampled_from(sorted(TABLES)), AROUND, AROUND, st.sampled_from(["fence", "quote", "bare"]))
-def test_what_stands_around_a_table_never_changes_what_is_read_from_it(name, above, below, form):
+def test_prose_around_a_table_never_changes_what_is_read_from_it(name, above, below, form):
     table = sample(name)
     kin = [f"```\n{sample(other)}```" for other, shows in TABLES.items() if shows & TABLES[name]]
     above, below = ([each for each in side if each not in kin] for side in (above, below))

@@ -29,7 +29,7 @@ def write(folder, files):
         (folder / name).write_text(f"{value}\n")
 
 
-def test_clients_count_once(tmp_path, client):
+def test_a_drm_client_counts_once(tmp_path, client):
     write(tmp_path / AMD, {"mem_info_vram_total": 16 << 30, "mem_info_vram_used": 3 << 30})
     both = client("amdgpu", AMD, 7, memory_vram="2048 KiB", resident_vram="2 MiB")
     clients = {

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from memwhy.probes.runtimes.jvm import jars, jfr_file, samples
-from memwhy.probes.runtimes.node.frames import Step, frames_of, with_inlined
+from memwhy.probes.runtimes.node.frames import V8Call, frames_of, with_inlined
 
 SOURCE = """\
 // A cache.
@@ -25,7 +25,7 @@ MAP |= {"mappings": "QACO,SAASA,CAAQ"}
 
 
 def frame_of(path, line=0, column=18, callee="set", function="r"):
-    step = Step(function, f"file://{path}", line, column, callee)
+    step = V8Call(function, f"file://{path}", line, column, callee)
     return frames_of([step], "", time.time_ns() + 10**9)[step]
 
 
@@ -61,7 +61,7 @@ def test_an_npm_package_has_its_version(tmp_path):
 
 
 def test_a_script_that_is_its_own_url_is_not_recorded():
-    step = Step("f", "data:text/javascript,const token='secret'", 0, 0, "")
+    step = V8Call("f", "data:text/javascript,const token='secret'", 0, 0, "")
     assert "secret" not in str(frames_of([step], "", 0).values())
 
 

@@ -1,4 +1,4 @@
-"""How collected heaps and descriptors are judged, on recordings made from formulas."""
+"""How garbage-collected heaps and descriptors are judged, on recordings made from formulas."""
 
 from dataclasses import replace
 
@@ -31,14 +31,14 @@ def counted(job, live):
 
 
 @pytest.mark.parametrize("mib_an_hour", [10, 86, 700])
-def test_what_is_only_promoted_is_neither_a_leak_nor_healthy(mib_an_hour):
+def test_promotion_with_no_old_gc_is_neither_a_leak_nor_healthy(mib_an_hour):
     report = diagnose(recording(jvm(60 + mib_an_hour * HOUR / 3600)))
     assert report.verdict == "inconclusive"
     (spot,) = (x for x in report.blind_spots if "the most that can be leaking" in x.summary)
     assert "`memwhy watch --jfr 1`" in spot.advice
 
 
-def test_a_leak_that_old_collections_leave():
+def test_growth_that_survives_old_gcs_is_a_leak():
     (leak,) = diagnose(recording(jvm(60 + HOUR / 10, HOUR // 900))).findings
     assert (leak.memory, leak.severity) == ("java-heap", "problem")
 
@@ -50,12 +50,12 @@ def test_promotion_in_bursts_is_healthy_only_above_all_of_it():
 
 
 @pytest.mark.parametrize(("rate", "verdict"), [(0, "healthy"), (1 / 30, "problem")])
-def test_counts_of_live_objects_settle_what_was_promoted(rate, verdict):
+def test_counts_of_live_objects_override_promoted_sizes(rate, verdict):
     job = counted(jvm(60 + HOUR / 10), 60 + rate * HOUR)
     assert diagnose(recording(job)).verdict == verdict
 
 
-def test_a_collection_as_it_shuts_down_hides_no_leak():
+def test_a_gc_at_shutdown_does_not_hide_a_leak():
     job = jvm(60 + HOUR / 10, has_ended=True, status=0)
     live = np.where(HOUR < 3590, 60 + HOUR / 10, 3)
     gauge = readings(Readings, HOUR, live=live, counts=(HOUR + 8) // 100 / MIB)
@@ -86,7 +86,7 @@ def with_descriptors(counts, anonymous=50, limit=1024):
     return diagnose(recording(job))
 
 
-def test_sockets_that_pile_up():
+def test_sockets_that_pile_up_are_a_leak():
     (leak,) = with_descriptors(24 + HOUR / 12).findings
     assert (leak.kind, leak.memory, leak.severity) == ("leak", "descriptors", "problem")
     assert leak.seconds_to_limit == pytest.approx(700 * 12, rel=0.02)
@@ -101,6 +101,6 @@ def test_a_pool_a_wave_and_a_few_more_are_no_leak(counts):
     assert with_descriptors(counts).verdict == "healthy"
 
 
-def test_sockets_beside_a_leak_of_memory_are_told_with_it():
+def test_leaked_sockets_are_reported_with_a_memory_leak():
     (leak,) = with_descriptors(24 + HOUR / 12, anonymous=50 + HOUR).findings
     assert (leak.memory, "open sockets pile up" in leak.advice) == ("heap", True)

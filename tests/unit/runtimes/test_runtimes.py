@@ -33,7 +33,7 @@ def test_javacpps_own_cap_is_mentioned():
 
 
 @pytest.mark.parametrize("data", [b"", jvm.MAGIC + b"\xff" * 100, jvm.MAGIC + b"\x7f" * 100])
-def test_counters_that_are_not_counters(data):
+def test_damaged_perf_counters_are_ignored(data):
     assert jvm.parse(data) is None
 
 
@@ -55,7 +55,7 @@ def test_a_late_collection_hides_no_leak_and_makes_none(collected_s):
 
 
 @pytest.mark.parametrize(("rate", "word"), [(5, "problem"), (0, "healthy")])
-def test_three_full_collections_settle_it(rate, word):
+def test_three_full_gcs_are_enough_for_a_verdict(rate, word):
     old = 200 + rate * T + 30 * (T % 19)
     counters = {"used": old + 9, "old_used": old, "committed": 2000, "collections": T // 1}
     assert verdict(process(2000, {}, jvm=counters))[0] == word
@@ -69,7 +69,7 @@ def test_a_jvm_with_no_counters_is_never_healthy():
 
 
 @pytest.mark.parametrize(("errors", "kinds"), [("0", []), ("1", ["out-of-memory"])])
-def test_a_busy_collector_is_no_death_unless_the_jvm_threw(errors, kinds):
+def test_frequent_gcs_are_not_out_of_memory_unless_the_jvm_threw(errors, kinds):
     counters = {"used": 90, "old_used": 60, "committed": 100, "maximum": 100, "old_maximum": 70}
     counters |= {"collections": 9 * T, "full_collections": 9 * T, "old_collections": 9 * T}
     job = process(120, jvm=counters, has_ended=True, status=1 << 8, facts={"java-errors": errors})
@@ -94,7 +94,7 @@ def test_a_survived_error_shows_though_a_later_collection_hid_its_cause(fulls, c
         ("Java_org_sqlite_NativeDB__1open_1utf8", "org.sqlite.NativeDB._open_utf8"),
     ],
 )
-def test_jni_names(symbol, method):
+def test_jni_symbols_are_decoded(symbol, method):
     assert native.decode(symbol) == method
 
 
@@ -142,13 +142,13 @@ def test_a_leak_is_never_healthy(make, base, garbage_rate, length_s):
     assert verdict(make(base + 3 * times, garbage_rate, times))[0] != "healthy"
 
 
-def test_enough_collections_settle_it():
+def test_enough_gcs_give_a_verdict():
     assert verdict(node(30 + 0 * T, 20)) == verdict(go_job(30 + 0 * T, 20)) == ("healthy", [])
     assert verdict(node(5 + 10 * T, 0)) == ("problem", ["node-heap"])
     assert verdict(go_job(30 + 3 * T, 20)) == ("problem", ["go-heap"])
 
 
-def test_with_no_collection_it_says_how_long_to_record():
+def test_with_no_gc_the_report_says_how_long_to_record():
     report = diagnose(recording(go_job(400 + 0 * T, 2)))
     assert report.verdict == "inconclusive"
     assert "Record for 5 min or more" in " ".join(spot.advice for spot in report.blind_spots)
@@ -167,7 +167,7 @@ def test_gos_soft_limit_from_its_setting():
     assert (limit.setting, limit.value) == ("GOMEMLIMIT", 2048 * MIB)
 
 
-def test_gos_collector_is_found_only_where_its_sums_hold():
+def test_gos_gc_controller_is_found_only_where_its_formulas_hold():
     def variables(goal):
         settings = struct.pack("<i4xqQ", 50, 2**63 - 1, 2 * MIB)
         pacing = struct.pack("<11Q", goal, 0, 0, 0, 9 * MIB, 0, 0, 0, 0, 0, 8 * MIB)
@@ -178,7 +178,7 @@ def test_gos_collector_is_found_only_where_its_sums_hold():
 
 
 @pytest.mark.parametrize("data", [b"", b"#!/bin/sh\n" * 20, b"\x7fELF\2\1" + b"\xff" * 200])
-def test_files_that_are_no_programs(tmp_path, data):
+def test_files_that_are_not_elf_programs_are_tolerated(tmp_path, data):
     (tmp_path / "file").write_bytes(data)
     elf = Elf(str(tmp_path / "file"))
     assert (elf.sections, elf.variables(1), elf.addresses_of(b"main")) == ({}, set(), {})
@@ -249,7 +249,7 @@ def test_a_leak_inside_a_collective_is_not_the_programs():
         ("__libc_start_main", "__libc_start_main"),
     ],
 )
-def test_fortran_names(symbol, name):
+def test_fortran_symbols_are_demangled(symbol, name):
     assert symbols.demangle(symbol) == name
 
 
@@ -294,7 +294,7 @@ def test_what_the_shell_of_srun_pty_starts_is_no_rank(monkeypatch):
     assert launchers.find_place(["job"]).parts == 4
 
 
-def test_crays_pals(monkeypatch):
+def test_ranks_under_crays_pals_launcher(monkeypatch):
     rank = {"PALS_APID": "3f1c-77", "PALS_RANKID": "2"}
     monkeypatch.setattr(launchers.os, "environ", rank)
     place = launchers.find_place(["job"])

@@ -80,10 +80,10 @@ def read(block: Block, parsed: Parsed) -> None:
     leaders: dict[str, Row] = {}  # by thread id, since the threads on screen change
     for line, rows in frames:
         for family in _group_threads([*rows.values()], listed, host.get("total", 0), parsed):
-            row = min(family, key=lambda each: int(each["pid"])) if family[1:] else family[0]
+            first = min(family, key=lambda each: int(each["pid"])) if family[1:] else family[0]
             if listed == "threads" or len(family) > 1:
                 known = (leaders[each["pid"]] for each in family if each["pid"] in leaders)
-                leader = next(known, row | {"pid": row.get("tgid") or row["pid"]})
+                leader = next(known, first | {"pid": first.get("tgid") or first["pid"]})
                 leaders |= {each["pid"]: leader for each in family}
-                row = row | {"pid": leader["pid"], "command": leader["command"]}
-            add_row(parsed, "top", row, line)
+                first = first | {"pid": leader["pid"], "command": leader["command"]}
+            add_row(parsed, "top", first, line)

@@ -48,20 +48,20 @@ def parse(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
-            code = ast.unparse(_WithoutText().visit(ast.parse(source)))
+            code = ast.unparse(_StringBlanker().visit(ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
-    return None if _INDIRECT.search(code) or any(map(_is_open_query, ast.walk(tree))) else tree
+    return None if _INDIRECT.search(code) or any(map(_is_dynamic_query, ast.walk(tree))) else tree
 
 
-class _WithoutText(ast.NodeTransformer):
+class _StringBlanker(ast.NodeTransformer):
     """Blanks string literals, so that their words do not match `_INDIRECT`."""
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return ast.Constant("") if isinstance(node.value, str) else node
 
 
-def _is_open_query(node: ast.AST) -> bool:
+def _is_dynamic_query(node: ast.AST) -> bool:
     """True for a `.query(...)` whose text is not a literal, and so may name any variable."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
         return False
@@ -91,14 +91,14 @@ def _spans(statement: ast.stmt, line: int) -> bool:
     return first <= line <= (statement.end_lineno or 0)
 
 
-def _way_to(block: Block, line: int) -> list[tuple[Block, int]]:
+def _enclosing_blocks(block: Block, line: int) -> list[tuple[Block, int]]:
     """Return each block around the line, outermost first, with the index in it of the statement
     that contains the line."""
     index = next((at for at, each in enumerate(block) if _spans(each, line)), None)
     if index is None:
         return []
     inner = () if isinstance(block[index], _DEFERRED) else _blocks_in(block[index])
-    return [(block, index), *next(filter(None, (_way_to(x, line) for x in inner)), [])]
+    return [(block, index), *next(filter(None, (_enclosing_blocks(x, line) for x in inner)), [])]
 
 
 def _assigns(statement: ast.stmt, name: str) -> bool:
@@ -133,7 +133,7 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
         yield from () if isinstance(child, _DEFERRED) else _own_nodes(child)
 
 
-def _has_own(function: ast.AST, name: str) -> bool:
+def _is_local(function: ast.AST, name: str) -> bool:
     """True if the name is a local of `function`, and so shadows the outer variable."""
     if not isinstance(function, _Function):
         return False
@@ -150,7 +150,7 @@ def _has_own(function: ast.AST, name: str) -> bool:
 def _is_captured(scope: ast.AST, name: str) -> bool:
     """True if a nested function, class or generator may use the variable later."""
     nested = (each for each in _own_nodes(scope) if isinstance(each, _DEFERRED))
-    return any(any(_mentions(each, name)) and not _has_own(each, name) for each in nested)
+    return any(any(_mentions(each, name)) and not _is_local(each, name) for each in nested)
 
 
 def scope_at(tree: ast.Module, function: str, line: int) -> ast.Module | _Function | None:
@@ -178,7 +178,7 @@ def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | 
     last_line = max((getattr(each, "end_lineno", 0) for each in uses), default=line)
     is_bound = isinstance(scope, _Function) and any(_mentions(scope.args, name))
     loop: ast.For | ast.AsyncFor | ast.While | None = None
-    for block, index in _way_to(scope.body, line):
+    for block, index in _enclosing_blocks(scope.body, line):
         # While a loop computes the next value, the variable still holds the previous one.
         is_rebinding = loop is not None and block is loop.body and _assigns(block[index], name)
         earlier = block if is_rebinding else block[:index]
@@ -189,7 +189,7 @@ def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | 
             continue
         statement, end = earlier[place], earlier[place].end_lineno or 0
         is_bound |= _surely_binds(earlier[: place + 1], name)
-        binding = loop and _made_anew(earlier[: place + 1], name, uses)
+        binding = loop and _rebinding(earlier[: place + 1], name, uses)
         is_alone = all(end < each.lineno for each in block[place + 1 :][:1])
         if not (is_bound and is_alone) or (loop and not binding):
             return None
@@ -198,7 +198,7 @@ def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | 
     return None
 
 
-def _made_anew(block: Block, name: str, uses: Sequence[ast.AST]) -> ast.stmt | None:
+def _rebinding(block: Block, name: str, uses: Sequence[ast.AST]) -> ast.stmt | None:
     """Return the statement with which each iteration binds the name before reading it. Return None
     if there is none, or if any of `uses` lies outside the block."""
     first = next(each for each in block if any(_mentions(each, name)))

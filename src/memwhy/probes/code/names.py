@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 8 << 20
 _WORD = re.compile(r"[^\W_]+(?:_[^\W_]+)*")
 _NAME = re.compile(r"[\w -~]+")
 # The interpreter makes its own names from these, so no source needs to have them.
-_PYTHONS_OWN = frozenset(
+_INTERPRETER_WORDS = frozenset(
     _WORD.findall(
         "<module> <lambda> <locals> <genexpr> <listcomp> <dictcomp> <setcomp> <string> __main__ "
         "__mp_main__ builtins __init__ __new__ __annotate__ __warningregistry__"
@@ -77,7 +77,7 @@ def is_from_code(name: str, vocabularies: Iterable[Words]) -> bool:
     """Whether each word of `name` is in one of the vocabularies, which are read only as needed."""
     if not _NAME.fullmatch(name):
         return False
-    missing = words_in(name) - _PYTHONS_OWN
+    missing = words_in(name) - _INTERPRETER_WORDS
     for words in vocabularies if missing else ():
         if not (missing := missing - words):
             break

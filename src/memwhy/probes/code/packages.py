@@ -14,13 +14,13 @@ from packaging.utils import canonicalize_name
 from memwhy.probes.code import origins
 
 
-class Package(NamedTuple):
+class InstalledPackage(NamedTuple):
     name: str
     version: str
 
 
 class _Installed(NamedTuple):
-    package: Package
+    package: InstalledPackage
     files: str  # its RECORD: lines of "path,hash,size", each path relative to the site folder
     top_level: frozenset[str]
 
@@ -31,7 +31,7 @@ def _pip_packages(site: str) -> list[_Installed]:
     for distribution in metadata.distributions(path=[site]):
         try:
             fields = distribution.metadata
-            package = Package(canonicalize_name(fields["Name"]), fields["Version"] or "")
+            package = InstalledPackage(canonicalize_name(fields["Name"]), fields["Version"] or "")
             files = "\n" + (distribution.read_text("RECORD") or "")
             top_level = frozenset((distribution.read_text("top_level.txt") or "").split())
         except (OSError, ValueError, TypeError, KeyError):
@@ -50,17 +50,17 @@ def _site_folders(prefix: Path, version: str = "*") -> list[str]:
     return [str(site) for pattern in patterns for site in sorted(prefix.glob(pattern))]
 
 
-def _conda_records(prefix: Path) -> Iterator[tuple[Package, Path]]:
+def _conda_records(prefix: Path) -> Iterator[tuple[InstalledPackage, Path]]:
     for record in sorted(prefix.glob("conda-meta/*-*-*.json")):
         name, version, _build = record.stem.rsplit("-", 2)
-        yield Package(name, version), record
+        yield InstalledPackage(name, version), record
 
 
 @functools.cache
-def _conda_files(prefix: Path) -> dict[str, Package]:
+def _conda_files(prefix: Path) -> dict[str, InstalledPackage]:
     """Map each shared library and program of a conda environment, by relative path, to its
     package."""
-    owners: dict[str, Package] = {}
+    owners: dict[str, InstalledPackage] = {}
     for package, record in _conda_records(prefix):
         try:
             files = json.loads(record.read_bytes())["files"]
@@ -70,7 +70,7 @@ def _conda_files(prefix: Path) -> dict[str, Package]:
     return owners
 
 
-def _pip_owner(path: str, site: str) -> Package | None:
+def _pip_owner(path: str, site: str) -> InstalledPackage | None:
     relative = os.path.relpath(path, site)
     installed = _pip_packages(site)
     top = re.split(r"[/.]", relative)[0]
@@ -85,7 +85,7 @@ def _pip_owner(path: str, site: str) -> Package | None:
     return owner.package if owner else None
 
 
-def owner_of(path: str) -> Package | None:
+def owner_of(path: str) -> InstalledPackage | None:
     """Return the pip or conda package that installed this file, or None."""
     if site := origins.SITE_FOLDER.match(path):
         return _pip_owner(path, site[0])

@@ -14,10 +14,10 @@ from memwhy.probes.tracer.table import Frame
 # Replaces a function's or a pseudo-file's name that is nowhere in the program's code.
 GENERATED = "<generated>"
 # A name is looked for in the files of its own stack, and in up to this many of the user's others.
-MOST_USER_FILES = 64
+MAX_USER_FILES = 64
 
 
-class Shown(NamedTuple):
+class RecordedFrame(NamedTuple):
     """The fields that are recorded for a Python frame."""
 
     file: str
@@ -71,7 +71,7 @@ class Program:
         yield names.words_in_command(self._command)
         seen = (file for file, version in self._versions.items() if version)
         users = [file for file in seen if origins.of_python_file(file) == origins.USER]
-        for file in dict.fromkeys([*files, *users[:MOST_USER_FILES]]):
+        for file in dict.fromkeys([*files, *users[:MAX_USER_FILES]]):
             yield names.words_in_file(self._root + file) or names.words_in(self._read_cell(file))
 
     def type_name(self, lineage: str, files: Iterable[str]) -> str:
@@ -89,7 +89,7 @@ class Program:
             self._type_names[lineage] = next(known, written_in_c)
         return self._type_names[lineage]
 
-    def _checked(self, name: str, file: str) -> str:
+    def _name_if_from_code(self, name: str, file: str) -> str:
         return name if names.is_from_code(name, self._vocabularies([file])) else GENERATED
 
     def _source(self, frame: Frame, loaded: sources.Version) -> tuple[str | None, bool]:
@@ -102,7 +102,7 @@ class Program:
         numbers = frame.first_line or 0, frame.line or 0
         return sources.python_line(root + frame.file, loaded, frame.function or "", *numbers), False
 
-    def shown(self, frame: Frame) -> Shown:
+    def shown(self, frame: Frame) -> RecordedFrame:
         """Return what may be recorded of a frame, with any generated names replaced."""
         file, function = frame.file, frame.function
         loaded = self.version_of(file)
@@ -110,16 +110,16 @@ class Program:
         # Where the file can be read, the function's name must be in it.
         has_no_text = is_outdated or not loaded
         if function and not source and not (has_no_text and names.is_written_by_hand(file)):
-            function = self._checked(function, file)
+            function = self._name_if_from_code(function, file)
         if not (file.startswith("/") or names.is_written_by_hand(file)):
-            file = self._checked(file, file)
+            file = self._name_if_from_code(file, file)
         if not (source and loaded):
-            return Shown(file, function, source, is_outdated)
+            return RecordedFrame(file, function, source, is_outdated)
         root = self._root if sources.version_of(self._root, file) == loaded else ""
         if origins.of_python_file(file) != origins.USER:
             class_name = sources.class_around(root + file, loaded, frame.first_line or 0)
-            return Shown(file, function, source, class_name=class_name)
+            return RecordedFrame(file, function, source, class_name=class_name)
         lines = sources.looped_lines(root + file, loaded)
-        return Shown(
+        return RecordedFrame(
             file, function, source, is_looped=None if lines is None else frame.line in lines
         )

@@ -21,8 +21,8 @@ MAX_FILE_BYTES = 4 << 20
 MAX_LINE_CHARS = 200
 # A longer line is generated or minified, and would take long to mask.
 MAX_MASKED_CHARS = 16 * MAX_LINE_CHARS
-MOST_CACHED_FILES = 8
-MOST_DECORATOR_LINES = 100
+MAX_CACHED_FILES = 8
+MAX_DECORATOR_LINES = 100
 _OPENING = re.compile(r"(\s*)(?:async\s+)?(class|def)\s+(\w+)\s*[(:\[]")
 
 
@@ -47,7 +47,7 @@ def version_of(root: str, file: str) -> Version | None:
     return Version(status.st_ino, max([status.st_ctime_ns, *links]))
 
 
-@functools.lru_cache(maxsize=MOST_CACHED_FILES)
+@functools.lru_cache(maxsize=MAX_CACHED_FILES)
 def _python_lines(path: str, version: Version) -> list[str]:
     """Return a file's lines, or none if it is unreadable. `version` is only a cache key."""
     try:
@@ -62,7 +62,7 @@ def python_text(path: str, version: Version) -> str:
     return "\n".join(_python_lines(path, version))
 
 
-@functools.lru_cache(maxsize=MOST_CACHED_FILES)
+@functools.lru_cache(maxsize=MAX_CACHED_FILES)
 def looped_lines(path: str, version: Version) -> frozenset[int] | None:
     return loops.looped_lines(python_text(path, version))
 
@@ -102,7 +102,7 @@ def python_line(
         return None
     if function.isidentifier():
         # A class's own frame may be at its first decorator, which is above its definition.
-        is_source = _defines(lines[first_number - 1 : number + MOST_DECORATOR_LINES], function)
+        is_source = _defines(lines[first_number - 1 : number + MAX_DECORATOR_LINES], function)
     else:  # a module, a lambda or a comprehension has no definition to look for
         is_source = function.startswith("<") and names.is_python_source(path)
     return shown_python_line(lines, number, first_number) if is_source else None

@@ -47,7 +47,7 @@ def _entries(data: bytes, count: int) -> list[tuple[int, int | None]] | None:
     return None
 
 
-def _listed(name: str, handle: object) -> list[tuple[int, int | None]] | None:
+def _query_processes(name: str, handle: object) -> list[tuple[int, int | None]] | None:
     """Call the NVML function `name` for a list of processes, or return None if it fails. This
     bypasses pynvml, which knows only one entry size."""
     call, count = getattr(_library(), name, None), ctypes.c_uint(0)
@@ -65,7 +65,9 @@ def _processes(handle: object) -> dict[int, int | None] | None:
     draws is in two lists with the same memory, and counts once."""
     found: dict[int, int | None] = {}
     for kind in ("Compute", "Graphics", "MPSCompute"):
-        lists = (_listed(f"nvmlDeviceGet{kind}RunningProcesses_v{n}", handle) for n in (3, 2))
+        lists = (
+            _query_processes(f"nvmlDeviceGet{kind}RunningProcesses_v{n}", handle) for n in (3, 2)
+        )
         listed = next((each for each in lists if each is not None), None)
         if listed is None and kind == "Compute":
             return None

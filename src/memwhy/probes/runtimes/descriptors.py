@@ -16,12 +16,12 @@ SAMPLED_LINKS, RESAMPLE_SHARE = 64, 0.2
 # poll.
 WAIT_PER_LISTED_S = 0.001
 # A process that has always had fewer than this is near no limit, and gets no readings.
-LEAST_RECORDED = 16
+MIN_RECORDED = 16
 _LIMIT = re.compile(rb"Max open files +(\d+)")
 _KINDS = {"socket:": "sockets", "pipe:": "pipes", "/": "files"}
 
 
-class Counts(NamedTuple):
+class DescriptorCounts(NamedTuple):
     """The gauge's columns. The counts by kind are estimates from a sample."""
 
     open: int
@@ -35,10 +35,10 @@ def _kind_of(link: str) -> str:
     return next((kind for prefix, kind in _KINDS.items() if link.startswith(prefix)), "others")
 
 
-class Descriptors(Probe):
+class DescriptorProbe(Probe):
     """Polls the number of open descriptors of every process."""
 
-    gauge, columns = "descriptors", Counts._fields
+    gauge, columns = "descriptors", DescriptorCounts._fields
     has_own_limits = False
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Descriptors(Probe):
         limit = _LIMIT.search(proc.read(f"{folder}/limits") or b"")
         self._limit = int(limit[1]) if limit else self._limit
 
-    def read(self, target: Target) -> Counts | None:
+    def read(self, target: Target) -> DescriptorCounts | None:
         if target.has_ended or target.age_s < self._due_s:
             return None
         try:
@@ -68,12 +68,14 @@ class Descriptors(Probe):
             if not (count := os.stat(f"{target.folder}/fd").st_size):
                 count = len(os.listdir(f"{target.folder}/fd"))
                 self._due_s = target.age_s + count * WAIT_PER_LISTED_S
-            if max(count, self._sampled_count) < LEAST_RECORDED:
+            if max(count, self._sampled_count) < MIN_RECORDED:
                 return None
             if abs(count - self._sampled_count) > RESAMPLE_SHARE * max(count, SAMPLED_LINKS):
                 self._sample(target.folder)
-                self._sampled_count = max(count, LEAST_RECORDED)
+                self._sampled_count = max(count, MIN_RECORDED)
         except OSError:
             return None
-        kinds = (round(count * self._shares.get(kind, 0)) for kind in Counts._fields[1:-1])
-        return Counts._make([count, *kinds, self._limit]) if count else None
+        kinds = (
+            round(count * self._shares.get(kind, 0)) for kind in DescriptorCounts._fields[1:-1]
+        )
+        return DescriptorCounts._make([count, *kinds, self._limit]) if count else None

@@ -12,7 +12,7 @@ from memwhy.probes.smaps import Smaps
 UNKNOWN = -1  # the value of a gauge's column that could not be read
 
 
-class Memory(Protocol):
+class MemoryReader(Protocol):
     """A reader of another process's memory. Unreadable bytes read as zeros."""
 
     def refresh(self) -> None: ...
@@ -31,7 +31,7 @@ class Target(NamedTuple):
     smaps: Smaps
     threads: int
     # Gives None if the process has ended, or if its memory may not be read.
-    open_memory: Callable[[], Memory | None]
+    open_memory: Callable[[], MemoryReader | None]
     pid: int = 0
     own_pid: int = 0  # in its own pid namespace
     age_s: float = 0  # since it was first seen
@@ -65,7 +65,7 @@ class Stack(NamedTuple):
 
 # Live objects by stack: their amount (bytes, or a count of goroutines), and their bytes.
 Profile = dict[Stack, tuple[float, float]]
-MOST_STACKS = 32
+MAX_STACKS = 32
 
 
 def largest(profile: Profile) -> Profile:
@@ -73,7 +73,7 @@ def largest(profile: Profile) -> Profile:
     kept: Profile = {}
     ranked = sorted(profile, key=profile.__getitem__, reverse=True)
     for rank, stack in enumerate(ranked):
-        key = stack if rank < MOST_STACKS else Stack(stack.kind)
+        key = stack if rank < MAX_STACKS else Stack(stack.kind)
         amount, size_bytes = kept.get(key, (0, 0))
         kept[key] = amount + profile[stack][0], size_bytes + profile[stack][1]
     return kept

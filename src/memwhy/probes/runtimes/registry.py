@@ -2,22 +2,22 @@
 
 from collections.abc import Collection
 
-from memwhy.probes.runtimes.descriptors import Descriptors
+from memwhy.probes.runtimes.descriptors import DescriptorProbe
 from memwhy.probes.runtimes.go import GoRuntime
 from memwhy.probes.runtimes.jvm import JvmCounters
 from memwhy.probes.runtimes.probe import Probe
 from memwhy.probes.runtimes.profilers import profiler_named
 from memwhy.probes.runtimes.servers import ServerBound
 from memwhy.probes.runtimes.stacks import StackLimit
-from memwhy.probes.runtimes.threads import Threads
+from memwhy.probes.runtimes.threads import ThreadProbe
 
 PROBES: tuple[type[Probe], ...] = (
     JvmCounters,
     GoRuntime,
     ServerBound,
     StackLimit,
-    Threads,
-    Descriptors,
+    ThreadProbe,
+    DescriptorProbe,
 )
 
 

@@ -39,7 +39,7 @@ def thread_limit(folder: str) -> tuple[int, str] | None:
     return min(((int(text), name) for text, name in limits if text.strip().isdigit()), default=None)
 
 
-class Threads(Probe):
+class ThreadProbe(Probe):
     """Records the thread limit and the commonest name of new threads, for a JVM or a process with
     many threads."""
 

@@ -21,14 +21,14 @@ from memwhy.units import MIB
 HEAP, WORDS = "go-heap", "Go heap"
 FORCED_COLLECTION_S = 120
 DEFAULT_PERCENT = 100
-MOST_CGO_FRAMES = 2
+MAX_CGO_FRAMES = 2
 # Beside the heap's objects lie stacks, the runtime's tables, and the free ends of spans.
 SLACK_SHARE, SLACK_BYTES = 0.1, 16 * MIB
 _MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)|^runtime/cgo\(")
 _CGO = re.compile(r"^_cgo_[0-9a-f]+_Cfunc_+(\w+)")
 _SIZE = re.compile(r"(\d{1,19})(?:([KMGT])i)?B?")
 # A profile with less than this share of the live heap, or this size, means that profiling is off.
-PROFILED_SHARE, LEAST_PROFILED_BYTES = 1 / 8, 2 * MIB
+PROFILED_SHARE, MIN_PROFILED_BYTES = 1 / 8, 2 * MIB
 _REFERRED = "Something still refers to these values."
 _BY_LINE = (
     "Something still refers to what this line makes. Look for a map, slice or channel with no "
@@ -45,7 +45,7 @@ _PPROF = (
 )
 
 
-class Collector(Readings):
+class GoGcReadings(Readings):
     """The gauge that the Go probe records, from the runtime's `gcController`."""
 
     used = Column()
@@ -71,7 +71,7 @@ def _with_named_mmap(process: Process) -> Process:
     """
     ends = (site for site in process.sites.sites if site.kind != "block" and not site.is_folded)
     nameless = (x.stack for x in ends if not any(frame.function for frame in x.stack))
-    frames = {stack[0] for stack in nameless if 0 < len(stack) <= MOST_CGO_FRAMES}
+    frames = {stack[0] for stack in nameless if 0 < len(stack) <= MAX_CGO_FRAMES}
 
     @cache
     def named(site: Site) -> Site:
@@ -84,9 +84,9 @@ def _with_named_mmap(process: Process) -> Process:
     return replace(process, sites=sites, peaks=tuple(peaks))
 
 
-def _most_mapped(process: Process) -> Series:
+def _max_resident(process: Process) -> Series:
     """Return an upper bound on the heap's RSS, however sparse its spans. It is empty if unknown."""
-    collector, profile = process.gauge("go", Collector), process.profile
+    collector, profile = process.gauge("go", GoGcReadings), process.profile
     if not (collector and profile):
         return Series()
     stacks_bytes = profile.reserved[:, profile.columns(goroutines.KIND)].sum(axis=1).max()
@@ -99,7 +99,7 @@ def _resident(process: Process) -> Series:
     native = traced(process, lambda site: site.kind != "shared" and not _is_mapped_by_go(site))
     if not process.traced:
         native = process.detail.main_heap + process.detail.thread_heaps
-    return at_most(without(process.private, native), _most_mapped(process))
+    return at_most(without(process.private, native), _max_resident(process))
 
 
 def _by_size(process: Process, heap: ManagedHeap) -> ManagedHeap:
@@ -115,12 +115,12 @@ def _with_profile(process: Process, heap: ManagedHeap) -> ManagedHeap:
     if not process.profile:
         return heap
     profiled_bytes = process.profile.series(process.profile.columns(HEAP)).peak
-    if profiled_bytes < max(LEAST_PROFILED_BYTES, PROFILED_SHARE * heap.left.peak):
+    if profiled_bytes < max(MIN_PROFILED_BYTES, PROFILED_SHARE * heap.left.peak):
         return replace(heap, cure=f"{_REFERRED} {_TURN_ON}")
     return replace(heap, sites=gaining_stacks(process, HEAP, "Go"), cure=_BY_LINE)
 
 
-def _by_collector(process: Process, collector: Collector, heap: ManagedHeap) -> ManagedHeap:
+def _by_collector(process: Process, collector: GoGcReadings, heap: ManagedHeap) -> ManagedHeap:
     """Take the post-GC sizes from the GC's own figures."""
     marked, counts = collector.marked, collector.collections
     # The first reading may come after a GC, which then stands for all before it.
@@ -132,7 +132,7 @@ def _by_collector(process: Process, collector: Collector, heap: ManagedHeap) -> 
 
 
 def _limit_bytes(process: Process) -> int:
-    if collector := process.gauge("go", Collector):
+    if collector := process.gauge("go", GoGcReadings):
         return int(collector.limit.low[-1])
     size = _SIZE.fullmatch(process.settings.get("GOMEMLIMIT", ""))
     return int(size[1]) << 10 * " KMGT".index(size[2] or " ") if size else 0
@@ -144,7 +144,7 @@ class Go(Runtime):
 
     def heaps(self, process: Process) -> Iterator[ManagedHeap]:
         if _is_go(process) and (resident := _resident(process)):
-            collector = process.gauge("go", Collector)
+            collector = process.gauge("go", GoGcReadings)
             heap = ManagedHeap(
                 name=HEAP,
                 words=WORDS,
@@ -190,6 +190,6 @@ class Go(Runtime):
                     title="Go's soft limit",
                     setting="GOMEMLIMIT",
                     counted=resident,
-                    held=process.gauge("go", Collector).marked or resident,
+                    held=process.gauge("go", GoGcReadings).marked or resident,
                     heap=HEAP,
                 )

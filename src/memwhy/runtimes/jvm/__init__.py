@@ -33,7 +33,7 @@ class Jvm(Runtime):
         advice = native.advice(sites[0])
         if not advice or sites[0].caller:
             return advice
-        return f"{advice} {old_objects.way_to_callers(process)}".strip()
+        return f"{advice} {old_objects.callers_advice(process)}".strip()
 
     def with_callers(self, process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
         return java_frames.with_callers(process, sizes)

@@ -39,7 +39,7 @@ class Counters(Readings):
         return not self.collections or bool((self.used.high != self.old_used.high).any())
 
 
-class Counted(Readings):
+class JfrCounts(Readings):
     """The gauge that `--jfr` records: live bytes, and how often they have been counted."""
 
     live = Column()

@@ -21,7 +21,7 @@ FEW_CYCLES = 4
 UNSWEPT_SHARE = 0.5
 
 
-class Live(NamedTuple):
+class LiveEstimate(NamedTuple):
     """The estimate: sizes after old GCs, and after young ones, which are only an upper bound."""
 
     left: Series  # up to the last time that an old GC confirmed it
@@ -85,21 +85,21 @@ def _rises_evenly(sizes: Series) -> bool:
     return bool(paces.min() > max(0, paces[1:].max() / 2))
 
 
-def live_in(counters: Counters) -> Live:
+def live_in(counters: Counters) -> LiveEstimate:
     """Estimate the live heap over time from the counters of a generational collector."""
     kept = (counters.old_used + counters.survivors) or counters.old_used
     if not counters.collections:  # pasted text may have sizes alone
-        return Live(_without_garbage(at_changes(kept, kept)) or kept, Series())
+        return LiveEstimate(_without_garbage(at_changes(kept, kept)) or kept, Series())
     promoted = at_changes(kept, counters.collections)
     if not promoted:
-        return Live(promoted, Series())
+        return LiveEstimate(promoted, Series())
     if not (cycles := _cycles(counters, promoted.start_s)):
-        return Live(Series(), promoted)
+        return LiveEstimate(Series(), promoted)
     old = at_changes(counters.old_used, counters.collections)
     if (live := _without_garbage(old)) is not None:
         left = Series.of_points(promoted.start_s, promoted.low - old.low + live.low)
         tested = min(cycles[-1].start + YOUNG_AFTER_MARKING, len(left) - 1)
-        return Live(left.between(-np.inf, left.start_s[tested]), promoted)
+        return LiveEstimate(left.between(-np.inf, left.start_s[tested]), promoted)
     left = _lowest_of_each(promoted, cycles)
     # The first reading bounds what was live then, so an even rise that continues from it is real.
     first = int(promoted.start_s[0] < left.start_s[0])
@@ -108,9 +108,9 @@ def live_in(counters: Counters) -> Live:
     )
     is_by_full = np.ptp(counters.full_collections.low) if counters.old_collections else True
     if len(cycles) >= FEW_CYCLES - bool(is_by_full) and _rises_evenly(whole):
-        return Live(whole, promoted)
+        return LiveEstimate(whole, promoted)
     if len(cycles) >= 2 * MANY_COLLECTIONS:  # so many show the noise by their own scatter
-        return Live(left, promoted)
+        return LiveEstimate(left, promoted)
     freed = [promoted.low[max(0, each.start - 1)] for each in cycles] - left.low
     share = IN_USE_SHARE if is_by_full else 1 if len(cycles) < FEW_CYCLES else UNSWEPT_SHARE
-    return Live(left, promoted, share * float(freed.max()))
+    return LiveEstimate(left, promoted, share * float(freed.max()))

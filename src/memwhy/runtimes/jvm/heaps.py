@@ -25,22 +25,22 @@ from memwhy.runtimes.jvm.counters import (
     DIRECT,
     HEAP,
     METASPACE,
-    Counted,
     Counters,
+    JfrCounts,
     counters_of,
     is_jvm,
     jcmd,
     options_of,
 )
-from memwhy.runtimes.jvm.generations import Live, live_in
+from memwhy.runtimes.jvm.generations import LiveEstimate, live_in
 from memwhy.runtimes.jvm.java_frames import with_callers
 from memwhy.runtimes.profiles import fact_of
 from memwhy.units import MIB
 
 # Classes and their caches vary by a few MiB, and G1 counts in regions of about as much.
-LEAST_BYTES = 8 * MIB
+MIN_GROWTH_BYTES = 8 * MIB
 # `--jfr`'s live sizes replace the counters once there are this many.
-LEAST_COUNTS = 3
+MIN_COUNTS = 3
 # If classes keep coming from new loaders, the loaders take at least this share of the growth.
 LOADERS_SHARE = 0.02
 # No application takes longer than this to load its classes.
@@ -62,18 +62,18 @@ def direct_cure(process: Process) -> str:
     """Return the advice for a leak of direct buffers, which is specific if Netty made them."""
     jars = fact_of(process, "java-jars", dict[str, str]) or {}
     netty = next((name for name in jars if name in ("netty-buffer", "netty-all")), None)
-    sites = [*with_callers(process, shares_of_gain(process, partial(is_of, DIRECT)))]
+    sites = [*with_callers(process, shares_of_gain(process, partial(is_in_heap, DIRECT)))]
     frames = [frame for site in sites for frame in site.stack if frame.is_python]
     is_netty = any("/netty/" in (frame.file or "") for frame in frames) if frames else bool(netty)
     cure = _NETTY_CURE.format(jar=netty or "Netty") if is_netty else DIRECT_CURE
-    return f"{cure} {old_objects.way_to_callers(process)}".strip()
+    return f"{cure} {old_objects.callers_advice(process)}".strip()
 
 
-def is_of(name: str, site: Site) -> bool:
+def is_in_heap(name: str, site: Site) -> bool:
     return native.heap_of(site) == name
 
 
-def _left_in_one(counters: Counters) -> Series:
+def _left_without_generations(counters: Counters) -> Series:
     """Return the post-GC sizes of a heap with one generation. ZGC and Shenandoah collect
     concurrently, so a reading may come at any point of a cycle."""
     marked = at_changes(counters.marked, counters.collections)
@@ -93,9 +93,9 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
             "The JVM publishes no counters, so a leak in its Java heap cannot be seen.",
             f"Run it without `{given[-1]}`." if given else remedy,
         )
-    is_zgcs = not (counters.has_generations or counters.full_collections.peak)
+    is_zgc = not (counters.has_generations or counters.full_collections.peak)
     least_bytes = min(recent(counters.used, counters.used).low, default=0)
-    if is_zgcs and counters.marked.peak <= 0 and 0 < counters.maximum.peak / 2 < least_bytes:
+    if is_zgc and counters.marked.peak <= 0 and 0 < counters.maximum.peak / 2 < least_bytes:
         return Unseen(
             "ZGC's counters show the Java heap mostly full, and do not tell garbage from the rest.",
             "Record it under `-XX:+UseG1GC`, or with a larger `-Xmx`.",
@@ -105,12 +105,12 @@ def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
 
 def _with_counts(process: Process, heap: ManagedHeap) -> ManagedHeap:
     """Use `--jfr`'s counts of live objects in place of the counters, if enough are recent."""
-    counted = process.gauge("jvm-live", Counted)
+    counted = process.gauge("jvm-live", JfrCounts)
     left, used = (
         at_changes(counted.live, counted.counts, is_first_one=True),
         heap.used or heap.resident,
     )
-    if len(left) < LEAST_COUNTS or not (used and recent(left, used)):
+    if len(left) < MIN_COUNTS or not (used and recent(left, used)):
         return heap
     return replace(
         heap,
@@ -128,7 +128,11 @@ def _with_collections(process: Process, heap: ManagedHeap) -> ManagedHeap:
     counters = counters_of(process)
     if hidden := _why_hidden(process, counters):
         return replace(heap, hidden=hidden)
-    live = live_in(counters) if counters.has_generations else Live(_left_in_one(counters), Series())
+    live = (
+        live_in(counters)
+        if counters.has_generations
+        else LiveEstimate(_left_without_generations(counters), Series())
+    )
     # Some collectors update their counters only when they collect.
     is_stale = not late_gain(counters.used) and not late_gain(counters.collections)
     used = heap.resident if is_stale and heap.resident and counters.collections else counters.used
@@ -140,14 +144,14 @@ def _with_collections(process: Process, heap: ManagedHeap) -> ManagedHeap:
         promoted=live.promoted,
         noise_bytes=max(heap.noise_bytes, live.garbage_bytes),
         due_bytes=counters.committed.peak,
-        slack_bytes=LEAST_BYTES,
+        slack_bytes=MIN_GROWTH_BYTES,
     )
 
 
 def _java_heap(process: Process) -> ManagedHeap:
     regions, low = process.regions, process.detail.low_anonymous
     in_file = [c for c, site in enumerate(regions.sites) if "memfd:java_heap" in (site.name or "")]
-    resident = regions.series(in_file) if in_file else traced(process, partial(is_of, HEAP))
+    resident = regions.series(in_file) if in_file else traced(process, partial(is_in_heap, HEAP))
     # A heap of up to about 30 GiB lies at low addresses, so that its pointers fit in 32 bits. Those
     # pages are counted exactly, whereas sampling may miss the part of the heap in use.
     is_located = bool(in_file or resident.peak or low.peak)
@@ -169,7 +173,7 @@ def _java_heap(process: Process) -> ManagedHeap:
 
 def _metaspace(process: Process) -> ManagedHeap | None:
     counters = counters_of(process)
-    is_class = partial(is_of, METASPACE)
+    is_class = partial(is_in_heap, METASPACE)
     resident = traced(process, is_class)
     if not (resident and np.median(resident.low) > 0):  # no sample fell on its resident pages
         resident = counters.metaspace_committed or counters.metaspace or resident
@@ -191,13 +195,13 @@ def _metaspace(process: Process) -> ManagedHeap | None:
         used=resident,
         left=at_changes(resident, counters.old_collections or counters.full_collections),
         due_bytes=2 * resident.peak,
-        slack_bytes=LEAST_BYTES,
-        hidden=loading if is_starting and late_gain(resident) >= LEAST_BYTES else None,
+        slack_bytes=MIN_GROWTH_BYTES,
+        hidden=loading if is_starting and late_gain(resident) >= MIN_GROWTH_BYTES else None,
     )
 
 
 def _direct_buffers(process: Process) -> ManagedHeap | None:
-    is_direct, counters = partial(is_of, DIRECT), counters_of(process)
+    is_direct, counters = partial(is_in_heap, DIRECT), counters_of(process)
     resident = traced(process, is_direct)
     if not resident:
         return None
@@ -217,7 +221,7 @@ def _direct_buffers(process: Process) -> ManagedHeap | None:
 
 
 def code_cache(process: Process) -> Series:
-    return traced(process, partial(is_of, CODE)) or counters_of(process).code
+    return traced(process, partial(is_in_heap, CODE)) or counters_of(process).code
 
 
 def heaps_of(process: Process) -> Iterator[ManagedHeap]:

@@ -59,7 +59,7 @@ def _is_caller(site: Site, class_name: str, method: str) -> bool:
     return is_made or called == f"{class_name}.{method}"
 
 
-def _telling(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+def _trim_to_library(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     """Cut a stack with no user code, as in an event loop, where it leaves the allocating
     library."""
     package = next((frame.package for frame in frames if frame.package), None)
@@ -79,7 +79,9 @@ def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site,
         native_part = tuple(frame for frame in site.stack if frame.library)
         for stack, count in callers.items():
             whole = Site(
-                site.kind, native_part + _telling(frames.of(stack)), block_bytes=site.block_bytes
+                site.kind,
+                native_part + _trim_to_library(frames.of(stack)),
+                block_bytes=site.block_bytes,
             )
             divided[whole] = size_bytes * count / sum(callers.values())
         if not callers:

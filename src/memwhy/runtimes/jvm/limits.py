@@ -8,7 +8,7 @@ import numpy as np
 from memwhy.model.recording import Limit, Process
 from memwhy.model.series import Series
 from memwhy.runtimes import threads
-from memwhy.runtimes.curves import around, most_traced, rise_around, traced
+from memwhy.runtimes.curves import around, rise_around, traced, traced_at_end
 from memwhy.runtimes.interface import FULL_SHARE, Bound
 from memwhy.runtimes.jvm import heaps, old_objects
 from memwhy.runtimes.jvm.counters import (
@@ -76,14 +76,14 @@ def bounds_of(process: Process) -> Iterator[Bound]:
             counted=counted,
             held=counted,
             counted_share=_share(
-                counted, traced(process, partial(heaps.is_of, METASPACE)) or classes
+                counted, traced(process, partial(heaps.is_in_heap, METASPACE)) or classes
             ),
             heap=METASPACE,
             death="ran out of metaspace",
             cure="Raise the limit if the program needs this many classes. If they keep coming, "
             "`jcmd PID VM.classloader_stats` shows which class loaders pile up.",
         )
-    direct = traced(process, partial(heaps.is_of, DIRECT))
+    direct = traced(process, partial(heaps.is_in_heap, DIRECT))
     direct_bytes = option("-XX:MaxDirectMemorySize=") or heap_bytes
     # Unsafe's allocations other than ByteBuffers have no limit, and show that by exceeding it.
     if direct_bytes and 0 < direct.peak < direct_bytes / DIRECT_FULL_SHARE:
@@ -118,7 +118,10 @@ def _is_out_of_metaspace(process: Process, bound: Bound | None) -> bool:
     is_for_it = counters_of(process).cause.at(process.end_s) == FOR_METASPACE
     share = LIVE_SHARE if is_for_it and _has_thrown(process) else FULL_SHARE
     if not bound.counted:
-        return most_traced(process, partial(heaps.is_of, METASPACE)) >= share * bound.limit.value
+        return (
+            traced_at_end(process, partial(heaps.is_in_heap, METASPACE))
+            >= share * bound.limit.value
+        )
     return bound.counted.peak >= share * bound.limit.value
 
 
@@ -128,7 +131,7 @@ def _is_out_of_direct_memory(process: Process, bound: Bound | None) -> bool:
     counters = counters_of(process)
     has_asked = counters.cause.at(process.end_s) == ON_REQUEST
     share = DIRECT_FULL_SHARE if has_asked else FULL_SHARE
-    held_bytes = most_traced(process, partial(heaps.is_of, DIRECT))
+    held_bytes = traced_at_end(process, partial(heaps.is_in_heap, DIRECT))
     return bool(bound and held_bytes >= share * bound.limit.value)
 
 
@@ -156,7 +159,7 @@ def _has_collected_for_room(counters: Counters) -> bool:
     return FOR_HEAP in causes or bool(is_in_a_row and is_unasked and counters.has_generations)
 
 
-def _was_pressed(process: Process) -> bool:
+def _had_heap_pressure(process: Process) -> bool:
     """True if a counted OutOfMemoryError can have been about the heap, which the JVM first collects
     in full. The count also includes refused threads, and arrays too long to index."""
     counters = counters_of(process)
@@ -187,7 +190,7 @@ def exhausted(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
             return None
         if _is_out_of_metaspace(process, bounds.get(METASPACE)):
             return bounds[METASPACE]
-        if _was_pressed(process) if has_thrown else _looks_out_of_heap(process):
+        if _had_heap_pressure(process) if has_thrown else _looks_out_of_heap(process):
             return bounds.get(HEAP)
     if has_failed and _is_out_of_direct_memory(process, bounds.get(DIRECT)):
         return bounds[DIRECT]

@@ -21,7 +21,7 @@ FACT = "java-old-objects"
 # YOUNG_SHARE of it may be work in progress. Objects made within BURST_S are a single burst.
 LOADING_SHARE, BURST_S, YOUNG_SHARE = 0.25, 1, 0.1
 # Fewer samples than this are chance, and so is a path or a line with less than this share of them.
-LEAST_SAMPLES, LEAST_SHARE = 5, 0.1
+MIN_SAMPLES, MIN_SHARE = 5, 0.1
 _PRIMITIVES = dict(
     zip("BCDFIJSZ", "byte char double float int long short boolean".split(), strict=True)  # noqa: SIM905
 )
@@ -81,7 +81,7 @@ def _is_table_of(link: _Link) -> bool:
     return _is_inner(link) or link.entries is not None
 
 
-def _way(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
+def _holder_path(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
     """Return the path to the largest collection between the root and the object, and that
     collection. Not every collection reports its size, but its backing array does."""
     links = sample.links[::-1]
@@ -102,7 +102,7 @@ def _way(sample: _Sample) -> tuple[tuple[str, ...], _Link | None]:
 def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
     by_path = defaultdict(list)
     for sample in samples:
-        path, container = _way(sample)
+        path, container = _holder_path(sample)
         if path:
             by_path[path].append((sample.type, container))
     return tuple(
@@ -117,7 +117,7 @@ def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
         )
         for path, found in sorted(by_path.items(), key=lambda item: -len(item[1]))
         for container in [found[0][1]]
-        if len(found) >= max(LEAST_SAMPLES, LEAST_SHARE * len(samples))
+        if len(found) >= max(MIN_SAMPLES, MIN_SHARE * len(samples))
     )
 
 
@@ -127,8 +127,8 @@ def _after_loading(samples: list[_Sample], span_s: float) -> tuple[list[_Sample]
     late = [each for each in samples if (each.age_s or 0) <= (1 - LOADING_SHARE) * span_s]
     # The youngest may be in a full cache, or part of the work in progress.
     aged = [each for each in late if (each.age_s or 0) >= YOUNG_SHARE * span_s]
-    if len(late) >= LEAST_SAMPLES or not samples:
-        return aged if len(aged) >= LEAST_SAMPLES else late, False
+    if len(late) >= MIN_SAMPLES or not samples:
+        return aged if len(aged) >= MIN_SAMPLES else late, False
     half = sorted(samples, key=lambda each: each.age_s or 0)[: len(samples) // 2 + 1]
     return half if (half[-1].age_s or 0) - (half[0].age_s or 0) > BURST_S else [], True
 
@@ -138,12 +138,12 @@ def _without_caches(late: list[_Sample], samples: list[_Sample]) -> list[_Sample
     whereas a leak has objects of every age."""
     oldest_s: dict[tuple[str, ...], float] = defaultdict(float)
     for sample in samples:
-        path = _way(sample)[0]
+        path = _holder_path(sample)[0]
         oldest_s[path] = max(oldest_s[path], sample.age_s or 0)
-    counts = Counter(_way(sample)[0] for sample in late)
-    ages_s = (oldest_s[path] for path, count in counts.items() if path and count >= LEAST_SAMPLES)
+    counts = Counter(_holder_path(sample)[0] for sample in late)
+    ages_s = (oldest_s[path] for path, count in counts.items() if path and count >= MIN_SAMPLES)
     least_s = (1 - LOADING_SHARE) * max(ages_s, default=0)
-    return [sample for sample in late if oldest_s[_way(sample)[0]] >= least_s]
+    return [sample for sample in late if oldest_s[_holder_path(sample)[0]] >= least_s]
 
 
 def profiler_for(process: Process) -> str:
@@ -154,7 +154,7 @@ def profiler_for(process: Process) -> str:
     return f"memwhy watch --jfr {process.pid}" if is_running else f"memwhy run --jfr -- {COMMAND}"
 
 
-def way_to_callers(process: Process) -> str:
+def callers_advice(process: Process) -> str:
     command = profiler_for(process)
     return f"To get the Java code that calls for it, run `{command}`." if command else ""
 
@@ -177,7 +177,7 @@ def explain(process: Process) -> Explanation:
     found = fact_of(process, FACT, list[_Sample]) or []
     samples, early = _after_loading(found, span_s)
     samples = _without_caches(samples, found)
-    if len(samples) < LEAST_SAMPLES:
+    if len(samples) < MIN_SAMPLES:
         cure = "Flight Recorder has too few samples of them to name a line or a field."
         return Explanation(cure=f"{_gaining_classes(process)}{cure} {dump}", sites={}, holders=())
     holders = _holders(process, samples)

@@ -12,20 +12,20 @@ import numpy as np
 from memwhy.errors import MemwhyError
 from memwhy.holder import Holder
 from memwhy.model.snapshots import ClassTotal, SnapshotContents
-from memwhy.runtimes.v8_snapshots.graph import DAMAGE, Graph, Numbers
+from memwhy.runtimes.v8_snapshots.graph import DAMAGE, HeapGraph, Numbers
 from memwhy.runtimes.v8_snapshots.holders import holders_of
 
-MOST_HOLDERS = MOST_TYPES = 8
+MAX_HOLDERS = MAX_TYPES = 8
 # A holder is reported if it retains at least this share of the whole, and this many bytes.
-LEAST_SHARE, LEAST_BYTES = 0.02, 64 << 10
+MIN_SHARE, MIN_BYTES = 0.02, 64 << 10
 # Two snapshots are of one process if this share of a sample of their common ids have the same
 # class.
 SAME_SHARE, COMPARED_OBJECTS = 0.9, 2000
 
 
-def _graph(name: str, data: bytes) -> Graph:
+def _graph(name: str, data: bytes) -> HeapGraph:
     try:
-        return Graph(data)
+        return HeapGraph(data)
     except DAMAGE:
         raise MemwhyError(
             f"{name!r} is a heap snapshot that is damaged or cut short. If the process is still "
@@ -33,12 +33,12 @@ def _graph(name: str, data: bytes) -> Graph:
         ) from None
 
 
-def _mask(graph: Graph, nodes: Numbers) -> bytes:
+def _mask(graph: HeapGraph, nodes: Numbers) -> bytes:
     """Return a byte for each node, true for those in `nodes`. Bytes index faster than an array."""
     return np.isin(np.arange(len(graph.ids)), nodes).tobytes()
 
 
-def _gains(before: Graph, after: Graph) -> Numbers:
+def _gains(before: HeapGraph, after: HeapGraph) -> Numbers:
     """Return the growth in retained bytes of each node of `after`. Objects are matched by id, which
     V8 keeps from one snapshot to the next."""
     _, earlier, later = np.intersect1d(before.ids, after.ids, return_indices=True)
@@ -67,7 +67,7 @@ def _gains(before: Graph, after: Graph) -> Numbers:
     return gains
 
 
-def _types(graph: Graph) -> tuple[Counter[str], Counter[str]]:
+def _types(graph: HeapGraph) -> tuple[Counter[str], Counter[str]]:
     """Return the count and the shallow size of the reachable objects, by class."""
     counts, sizes = Counter[str](), Counter[str]()
     for name, count, size_bytes in graph.classes(np.flatnonzero(graph.parents >= 0), graph.sizes):
@@ -89,7 +89,7 @@ def _merged(holders: Sequence[Holder], whole_bytes: int) -> tuple[Holder, ...]:
         for size_bytes in [sum(each.retained_bytes or 0 for each in alike)]
         if path
     ]
-    return tuple(sorted(merged, key=lambda each: -(each.retained_bytes or 0))[:MOST_HOLDERS])
+    return tuple(sorted(merged, key=lambda each: -(each.retained_bytes or 0))[:MAX_HOLDERS])
 
 
 def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotContents:
@@ -105,7 +105,7 @@ def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotC
         sizes, earlier = _gains(graphs[0][0], last), _types(graphs[0][0])
         counts, own_sizes = counts - earlier[0], own_sizes - earlier[1]
     whole_bytes = max(1, int(sizes[0]))
-    holders = [*holders_of(last, sizes, max(LEAST_BYTES, LEAST_SHARE * whole_bytes))]
+    holders = [*holders_of(last, sizes, max(MIN_BYTES, MIN_SHARE * whole_bytes))]
     return SnapshotContents(
         files=tuple(name for _, name in graphs),
         heap="JavaScript heap",
@@ -113,6 +113,6 @@ def contents_of(names: Sequence[str], read: Callable[[str], bytes]) -> SnapshotC
         gained_bytes=int(sizes[0]) if is_pair else None,
         holders=_merged(holders, whole_bytes),
         types=tuple(
-            ClassTotal(name, counts[name], size) for name, size in own_sizes.most_common(MOST_TYPES)
+            ClassTotal(name, counts[name], size) for name, size in own_sizes.most_common(MAX_TYPES)
         ),
     )

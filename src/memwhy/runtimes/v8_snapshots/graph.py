@@ -37,21 +37,21 @@ def _table(data: bytes, name: bytes, fields: list[str], rows: int) -> dict[str, 
     return dict(zip(fields, numbers.reshape(rows, len(fields)).T, strict=True))
 
 
-def _value_at(data: bytes) -> Any:
+def _leading_json(data: bytes) -> Any:
     return json.JSONDecoder().raw_decode(data.decode(errors="replace").lstrip())[0]
 
 
-class Graph:
+class HeapGraph:
     """A snapshot's objects and references. Node 0 is the root, and `order` has the reachable nodes,
     parents first. The constructor raises one of `DAMAGE` on a damaged file."""
 
     def __init__(self, data: bytes) -> None:
         start = data.index(b":") + 1
-        header = _value_at(data[start : start + HEADER_BYTES])
+        header = _leading_json(data[start : start + HEADER_BYTES])
         meta = header["meta"]
         nodes = _table(data, b"nodes", meta["node_fields"], header["node_count"])
         edges = _table(data, b"edges", meta["edge_fields"], header["edge_count"])
-        self._texts: list[str] = _value_at(data[_list_start(data, b"strings") - 1 :])
+        self._texts: list[str] = _leading_json(data[_list_start(data, b"strings") - 1 :])
         self._node_types: list[str] = meta["node_types"][0]
         self._edge_types: list[str] = meta["edge_types"][0]
         self.ids, self.sizes = nodes["id"], nodes["self_size"]
@@ -61,7 +61,7 @@ class Graph:
         self.targets: Numbers = edges["to_node"] // len(meta["node_fields"])
         # For each node, the edge by which it was reached, and that edge's source. -1 if
         # unreachable.
-        self.ways, self.parents = np.full((2, len(self.ids)), -1)
+        self.parent_edges, self.parents = np.full((2, len(self.ids)), -1)
         self.order = self._search()
 
     def _search(self) -> list[int]:
@@ -73,14 +73,14 @@ class Graph:
             is_side[node] = self.raw_name(node) in STACK_ROOTS
         is_weak = self._kinds == self._edge_types.index("weak")
         targets, firsts = np.where(is_weak, 0, self.targets).data, self._first_edges.data
-        ways, parents = self.ways.data, self.parents.data
+        parent_edges, parents = self.parent_edges.data, self.parents.data
         order, near, later = [], deque([0]), deque[int]()
         parents[0] = 0
         while near or later:
             order.append(node := (near or later).popleft())
             for edge in range(firsts[node], firsts[node + 1]):
                 if parents[target := targets[edge]] < 0:
-                    ways[target], parents[target] = edge, node
+                    parent_edges[target], parents[target] = edge, node
                     (later if is_side[target] else near).append(target)
         return order
 
@@ -97,7 +97,7 @@ class Graph:
 
     def children_of(self, node: int) -> Numbers:
         edges = self.edges_of(node)
-        return np.asarray(self.targets[edges[self.ways[self.targets[edges]] == edges]])
+        return np.asarray(self.targets[edges[self.parent_edges[self.targets[edges]] == edges]])
 
     def referrers_of(self, node: int) -> Iterator[int]:
         edges = np.flatnonzero(self.targets == node)

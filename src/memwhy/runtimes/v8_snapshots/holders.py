@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from memwhy.holder import Holder
-from memwhy.runtimes.v8_snapshots.graph import STACK_ROOTS, Graph, Numbers
+from memwhy.runtimes.v8_snapshots.graph import STACK_ROOTS, HeapGraph, Numbers
 
-SHOWN_STEPS, LEAST_ENTRIES = 4, 4
+SHOWN_STEPS, MIN_ENTRIES = 4, 4
 # An object with more properties than this is a dictionary, whose keys are data.
-MOST_FIELDS = 48
+MAX_FIELDS = 48
 # The same field this many times in a row is a linked list.
 LINKED_STEPS = 3
 _COLLECTIONS = ("Array", "Map", "Set", "WeakMap", "WeakSet")
@@ -19,29 +19,29 @@ _GLOBAL = re.compile(r"global( /|$)|\w+ (\[JSGlobalObject\]|\(global\*?\))")
 _PACKAGE = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/]+)/")
 
 
-def _is_dictionary(graph: Graph, node: int) -> bool:
+def _is_dictionary(graph: HeapGraph, node: int) -> bool:
     is_plain = graph.type_of(node) == "object" and graph.raw_name(node) == "Object"
-    return is_plain and graph.count_edges(node, "property", "element") > MOST_FIELDS
+    return is_plain and graph.count_edges(node, "property", "element") > MAX_FIELDS
 
 
-def _is_collection(graph: Graph, node: int) -> bool:
-    if graph.ways[node] >= 0 and graph.edge(graph.ways[node])[1] in _BACKING_STORES:
-        return graph.edge(graph.ways[node])[0] == "internal"
+def _is_collection(graph: HeapGraph, node: int) -> bool:
+    if graph.parent_edges[node] >= 0 and graph.edge(graph.parent_edges[node])[1] in _BACKING_STORES:
+        return graph.edge(graph.parent_edges[node])[0] == "internal"
     return graph.class_of(node) in _COLLECTIONS or _is_dictionary(graph, node)
 
 
-def _list_head(graph: Graph, node: int) -> int | None:
+def _list_head(graph: HeapGraph, node: int) -> int | None:
     """Return the node a few links up if this one is inside a linked list, and else None."""
     steps = set()
     for _ in range(LINKED_STEPS):
         if not node:
             return None
-        steps.add((*graph.edge(graph.ways[node]), graph.class_of(node)))
+        steps.add((*graph.edge(graph.parent_edges[node]), graph.class_of(node)))
         node = int(graph.parents[node])
     return node if len(steps) == 1 and steps.pop()[0] == "property" else None
 
 
-def _containers(graph: Graph, sizes: Numbers, least_bytes: float) -> Counter[int]:
+def _containers(graph: HeapGraph, sizes: Numbers, least_bytes: float) -> Counter[int]:
     """Return bytes by container. Descend from the root until a node's bytes are spread over many
     children."""
     found, waiting = Counter[int](), [0]
@@ -52,7 +52,7 @@ def _containers(graph: Graph, sizes: Numbers, least_bytes: float) -> Counter[int
         if (head := _list_head(graph, node)) is not None:
             found[head] += int(sizes[node])
             continue
-        is_spread = len(children) >= LEAST_ENTRIES and 2 * sizes[children].max() < sizes[node]
+        is_spread = len(children) >= MIN_ENTRIES and 2 * sizes[children].max() < sizes[node]
         if is_spread and _is_collection(graph, node):
             large = large[:0]
         waiting += large.tolist()
@@ -60,17 +60,17 @@ def _containers(graph: Graph, sizes: Numbers, least_bytes: float) -> Counter[int
     return found
 
 
-def _owner(graph: Graph, node: int) -> int:
+def _owner(graph: HeapGraph, node: int) -> int:
     """Return the JavaScript object of which this node is an internal part, such as a Map's
     table."""
-    while node and graph.edge(graph.ways[node])[0] in ("internal", "hidden"):
+    while node and graph.edge(graph.parent_edges[node])[0] in ("internal", "hidden"):
         if graph.class_of(node) == "Context" or graph.raw_name(graph.parents[node]) in STACK_ROOTS:
             break
         node = int(graph.parents[node])
     return node
 
 
-def _script_of(graph: Graph, context: int) -> str | None:
+def _script_of(graph: HeapGraph, context: int) -> str | None:
     """Return the script of any function that closes over this context's variables."""
     closures = (each for each in graph.referrers_of(context) if graph.type_of(each) == "closure")
     node = next(closures, None)
@@ -81,12 +81,12 @@ def _script_of(graph: Graph, context: int) -> str | None:
     return name.removeprefix("file://") if name.startswith(("/", "file:///", "node:")) else None
 
 
-def _path(graph: Graph, node: int) -> tuple[str, str | None]:
+def _path(graph: HeapGraph, node: int) -> tuple[str, str | None]:
     """Return a path to the node, from the nearest variable or else of the last few fields, and that
     variable's script, if known."""
     steps: list[str] = []
     while node and len(steps) < SHOWN_STEPS:
-        (kind, name), node = graph.edge(graph.ways[node]), int(graph.parents[node])
+        (kind, name), node = graph.edge(graph.parent_edges[node]), int(graph.parents[node])
         if graph.raw_name(node) in STACK_ROOTS:
             return "".join(["(a local variable)", *steps]), None
         if kind == "context":
@@ -107,7 +107,7 @@ def _path(graph: Graph, node: int) -> tuple[str, str | None]:
     return "".join([start, *steps]), None
 
 
-def _holder(graph: Graph, sizes: Numbers, node: int, size_bytes: int) -> Holder:
+def _holder(graph: HeapGraph, sizes: Numbers, node: int, size_bytes: int) -> Holder:
     owner = _owner(graph, node)
     path, script = _path(graph, owner)
     package = _PACKAGE.match(script or "")
@@ -127,7 +127,7 @@ def _holder(graph: Graph, sizes: Numbers, node: int, size_bytes: int) -> Holder:
     )
 
 
-def holders_of(graph: Graph, sizes: Numbers, least_bytes: float) -> Iterator[Holder]:
+def holders_of(graph: HeapGraph, sizes: Numbers, least_bytes: float) -> Iterator[Holder]:
     """Yield the containers that retain at least `least_bytes`, largest first. `sizes` has each
     node's retained bytes. V8's internal containers have an empty path."""
     for node, size_bytes in _containers(graph, sizes, least_bytes).most_common():

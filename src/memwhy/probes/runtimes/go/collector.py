@@ -8,11 +8,11 @@ those two formulas finds the struct and proves its layout, which holds from Go 1
 import struct
 from typing import NamedTuple
 
-from memwhy.probes.runtimes.probe import Memory
+from memwhy.probes.runtimes.probe import MemoryReader
 
 MAX_SEARCHED_BYTES = 4 << 20
-MOST_SEARCHES = 5
-_LEAST_HEAP_BYTES, _WORD, _NO_LIMIT = 4 << 20, 1 << 64, 1 << 60
+MAX_SEARCHES = 5
+_MIN_HEAP_BYTES, _WORD, _NO_LIMIT = 4 << 20, 1 << 64, 1 << 60
 # A fall of more than this in the heap's size means that a collection has run.
 _MIN_FALL_BYTES = 1 << 20
 _SETTINGS = struct.Struct("<i4xqQ")  # GOGC, GOMEMLIMIT, minimum heap
@@ -21,7 +21,7 @@ _PACING_OFFSETS = range(40, 160, 8)
 _STATE_BYTES = _PACING_OFFSETS[-1] + _PACING.size
 
 
-class Heap(NamedTuple):
+class GoHeapStats(NamedTuple):
     """One reading of the Go heap, in bytes. The goal and the limit are 0 if there is none."""
 
     used: int
@@ -33,7 +33,7 @@ class Heap(NamedTuple):
 
 def _is_settings(data: bytes, offset: int) -> bool:
     percent, limit_bytes, least_bytes = _SETTINGS.unpack_from(data, offset)
-    return bool(limit_bytes > 0 and least_bytes == _LEAST_HEAP_BYTES * percent % _WORD // 100)
+    return bool(limit_bytes > 0 and least_bytes == _MIN_HEAP_BYTES * percent % _WORD // 100)
 
 
 def _is_pacing(state: bytes, offset: int) -> bool:
@@ -55,26 +55,26 @@ def locate(data: bytes) -> tuple[int, int] | None:
     return None
 
 
-class Collector:
+class GcController:
     """Finds and polls `gcController`. `variables` is the range of `.noptrbss` in the process."""
 
     def __init__(self, variables: range) -> None:
         self._variables = variables
-        self._searches_left = MOST_SEARCHES
+        self._searches_left = MAX_SEARCHES
         self._place: tuple[int, int] | None = None
-        self._last = Heap(0, 0, 0, 0, 0)
+        self._last = GoHeapStats(0, 0, 0, 0, 0)
 
     @property
     def is_unknown(self) -> bool:
         return not (self._place or self._searches_left)
 
-    def _search(self, memory: Memory) -> tuple[int, int] | None:
+    def _search(self, memory: MemoryReader) -> tuple[int, int] | None:
         start = self._variables.start
         data = memory.read(start, min(len(self._variables), MAX_SEARCHED_BYTES))
         found = locate(data + bytes(_STATE_BYTES))
         return found and (start + found[0], found[1])
 
-    def read(self, memory: Memory) -> Heap | None:
+    def read(self, memory: MemoryReader) -> GoHeapStats | None:
         """Return the heap's figures, or None if the struct is not found or is inconsistent now."""
         if not self._place and self._searches_left:
             self._searches_left -= 1
@@ -89,5 +89,5 @@ class Collector:
         goal, used, _, _, marked = _PACING.unpack_from(state, offset)
         has_collected = marked != self._last.marked or used < self._last.used - _MIN_FALL_BYTES
         sizes = (size if 0 < size < _NO_LIMIT else 0 for size in (used, marked, goal, limit))
-        self._last = Heap._make([*sizes, self._last.collections + has_collected])
+        self._last = GoHeapStats._make([*sizes, self._last.collections + has_collected])
         return self._last

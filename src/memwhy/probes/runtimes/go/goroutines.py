@@ -9,13 +9,13 @@ from collections import defaultdict
 from typing import Self
 
 from memwhy.probes.code import origins
-from memwhy.probes.runtimes.go.program import Program, words_in
-from memwhy.probes.runtimes.probe import Frame, Memory, Profile, Stack
+from memwhy.probes.runtimes.go.program import GoProgram, words_in
+from memwhy.probes.runtimes.probe import Frame, MemoryReader, Profile, Stack
 
 KIND = "goroutine"
 # Beyond MAX_READ goroutines, a sample is read. A list longer than MAX_LISTED is a misreading.
-MOST_READ, MOST_LISTED = 4096, 1 << 25
-MOST_DEPTH, MOST_STACKS_WALKED = 48, 128
+MAX_READ, MAX_LISTED = 4096, 1 << 25
+MAX_DEPTH, MAX_STACKS_WALKED = 48, 128
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples do not alias with any period in the list
 _WAITING, _SCAN_BIT = 4, 0x1000
 _LIVE = (1, 2, 3, _WAITING, 8, 9, 10)  # the others are unused, dead, or kept for C's threads
@@ -33,7 +33,7 @@ def _without_wrappers(frames: list[Frame], go: tuple[Frame, ...]) -> list[Frame]
 class Goroutines:
     """Reads `allgs`, the slice at `list_address`. `fields` are the offsets in a `g`, by name."""
 
-    def __init__(self, program: Program, fields: dict[str, int], list_address: int) -> None:
+    def __init__(self, program: GoProgram, fields: dict[str, int], list_address: int) -> None:
         self._program, self._list_address = program, list_address
         # `sched` starts with the stack pointer and the program counter, and ends with the frame
         # pointer.
@@ -45,46 +45,46 @@ class Goroutines:
         )
 
     @classmethod
-    def find(cls, program: Program, memory: Memory) -> Self | None:
+    def find(cls, program: GoProgram, memory: MemoryReader) -> Self | None:
         """Locate `allgs`: the slice whose first element is goroutine 1, which points to itself."""
-        fields = program.fields_beside(memory, "atomicstatus")
+        fields = program.struct_with_field(memory, "atomicstatus")
         offsets = [fields.get(name, -1) for name in _NEEDED]
         if offsets[0] or offsets != sorted(set(offsets)):
             return None
         words = words_in(memory, program.variables)
         for index in range(len(words) - 2):
-            if 1 < words[index + 1] <= words[index + 2] < MOST_LISTED < words[index]:
+            if 1 < words[index + 1] <= words[index + 2] < MAX_LISTED < words[index]:
                 first = memory.word(words[index])
                 is_g = first and memory.word(first + fields["sched"] + 16) == first
                 if is_g and memory.word(first + fields["goid"]) == 1:
                     return cls(program, fields, program.variables.start + 8 * index)
         return None
 
-    def _waiting_in(self, memory: Memory, pc: int, pointer: int, stack: range) -> list[Frame]:
+    def _unwind(self, memory: MemoryReader, pc: int, pointer: int, stack: range) -> list[Frame]:
         """Unwind a parked goroutine by its frame pointers, innermost frame first."""
         frames = [*self._program.frames_before(memory, pc)]
-        while pointer in stack and len(frames) < MOST_DEPTH:
+        while pointer in stack and len(frames) < MAX_DEPTH:
             outer, return_address = memory.words(pointer, 2)
             frames += self._program.frames_before(memory, return_address)
             pointer = outer if outer > pointer else 0
         return frames
 
-    def _addresses(self, memory: Memory) -> tuple[list[int], float]:
+    def _addresses(self, memory: MemoryReader) -> tuple[list[int], float]:
         """Return the addresses of the goroutines to read, and how many each one stands for."""
         start, count = memory.words(self._list_address, 2)
-        if count <= MOST_READ:
+        if count <= MAX_READ:
             return sorted(memory.words(start, count)), 1
         # The same indexes are sampled each time, so that the estimate does not jitter. Neighbours
         # share pages, so they are taken in runs.
-        runs, run = range(min(count, MOST_LISTED) // 16), 16
-        share = MOST_READ / count
+        runs, run = range(min(count, MAX_LISTED) // 16), 16
+        share = MAX_READ / count
         chosen = (each for each in runs if each * _GOLDEN_RATIO % 1 < share)
         found = [
             address for each in chosen for address in memory.words(start + 8 * run * each, run)
         ]
         return sorted(found), count / max(1, len(found))
 
-    def read(self, memory: Memory) -> Profile:
+    def read(self, memory: MemoryReader) -> Profile:
         """Return the count and the stack bytes of the goroutines, by stack. Each stack has the
         frames where they wait, if they do, and then their `go` statement."""
         addresses, weight = self._addresses(memory)
@@ -102,10 +102,10 @@ class Goroutines:
         ranked = sorted(groups.items(), key=lambda item: len(item[1]), reverse=True)
         for rank, ((go, pc, _), alike) in enumerate(ranked):
             made = self._program.frames_before(memory, go)[:1]
-            if not made or _is_the_runtimes(made[0]):
+            if not made or _is_system_goroutine(made[0]):
                 continue
-            is_walked = pc and rank < MOST_STACKS_WALKED
-            waits = self._waiting_in(memory, pc, *alike[0]) if is_walked else []
+            is_walked = pc and rank < MAX_STACKS_WALKED
+            waits = self._unwind(memory, pc, *alike[0]) if is_walked else []
             stack = Stack(KIND, (*_without_wrappers(waits, made), *made))
             count, size_bytes = profile.get(stack, (0, 0))
             size_bytes += weight * sum(each.stop - each.start for _, each in alike)
@@ -113,6 +113,6 @@ class Goroutines:
         return profile
 
 
-def _is_the_runtimes(go: Frame) -> bool:
+def _is_system_goroutine(go: Frame) -> bool:
     """True if the runtime started it, like a GC worker. `runtime.NumGoroutine` omits those too."""
     return go.origin == origins.STANDARD and (go.function or "").startswith("runtime.")

@@ -7,15 +7,15 @@ a hash of both, and checking that hash finds the list and proves its layout.
 import math
 import struct
 
-from memwhy.probes.runtimes.go.program import Program, words_in
-from memwhy.probes.runtimes.probe import MOST_STACKS, Memory, Profile, Stack
+from memwhy.probes.runtimes.go.program import GoProgram, words_in
+from memwhy.probes.runtimes.probe import MAX_STACKS, MemoryReader, Profile, Stack
 
 KIND = "go-heap"
 SAMPLE_BYTES = 512 << 10  # `runtime.MemProfileRate`, unless the program sets another
-MOST_BUCKETS, MOST_DEPTH, SHOWN_DEPTH = 50_000, 1100, 32
+MAX_BUCKETS, MAX_DEPTH, SHOWN_DEPTH = 50_000, 1100, 32
 _HEAP_BUCKET, _WORD = 1, (1 << 64) - 1
 _BUCKET = struct.Struct("<8xQQQQQ")  # the next, its type, hash, size and depth
-_LEAST_ADDRESS, _MOST_ADDRESS = 1 << 32, 1 << 56
+_MIN_ADDRESS, _MAX_ADDRESS = 1 << 32, 1 << 56
 
 
 def _hash(values: tuple[int, ...]) -> int:
@@ -28,10 +28,10 @@ def _hash(values: tuple[int, ...]) -> int:
     return total ^ total >> 11
 
 
-def _bucket_at(memory: Memory, address: int) -> tuple[int, int, tuple[int, ...]] | None:
+def _bucket_at(memory: MemoryReader, address: int) -> tuple[int, int, tuple[int, ...]] | None:
     """Return a bucket's next address, object size and stack, or None if no bucket is there."""
     following, kind, hashed, size_bytes, depth = _BUCKET.unpack(memory.read(address, _BUCKET.size))
-    if kind != _HEAP_BUCKET or depth > MOST_DEPTH or not size_bytes:
+    if kind != _HEAP_BUCKET or depth > MAX_DEPTH or not size_bytes:
         return None
     stack = memory.words(address + _BUCKET.size, depth)
     return (following, size_bytes, stack) if _hash((*stack, size_bytes)) == hashed else None
@@ -40,28 +40,28 @@ def _bucket_at(memory: Memory, address: int) -> tuple[int, int, tuple[int, ...]]
 class HeapProfile:
     """Finds the list of buckets, and turns it into live bytes by stack."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: GoProgram) -> None:
         self._program = program
         self._head: int | None = None
         self._buckets: dict[int, tuple[int, tuple[int, ...]]] = {}  # they are never freed
         self._collections = self._searched_at = 0
         self._last: Profile = {}
 
-    def _search(self, memory: Memory) -> int | None:
-        for span in (self._program.variables, self._program.plain_variables):
+    def _search(self, memory: MemoryReader) -> int | None:
+        for span in (self._program.variables, self._program.noptr_variables):
             for index, word in enumerate(words_in(memory, span)):
-                is_pointer = _LEAST_ADDRESS < word < _MOST_ADDRESS and not word % 8
+                is_pointer = _MIN_ADDRESS < word < _MAX_ADDRESS and not word % 8
                 if is_pointer and _bucket_at(memory, word):
                     return span.start + 8 * index
         return None
 
-    def _learn_new_buckets(self, memory: Memory, address: int) -> None:
-        while address not in self._buckets and len(self._buckets) < MOST_BUCKETS:
+    def _learn_new_buckets(self, memory: MemoryReader, address: int) -> None:
+        while address not in self._buckets and len(self._buckets) < MAX_BUCKETS:
             if not (bucket := _bucket_at(memory, address)):
                 return
             self._buckets[address], address = bucket[1:], bucket[0]
 
-    def read(self, memory: Memory, collections: int) -> Profile:
+    def read(self, memory: MemoryReader, collections: int) -> Profile:
         """Return live bytes by stack. The runtime updates them only in a GC, so the last profile is
         reused until `collections` changes. That is -1 if unknown."""
         if collections in (self._collections, -1):
@@ -82,7 +82,7 @@ class HeapProfile:
         self._last = {}
         for rank, stack in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True)):
             # The runtime has already given each inlined call an address of its own.
-            named = stack if rank < 4 * MOST_STACKS else ()
+            named = stack if rank < 4 * MAX_STACKS else ()
             frames = (x for pc in named for x in self._program.frames_before(memory, pc)[:1])
             site = Stack(KIND, tuple(frames))
             total = self._last.get(site, (0, 0))[0] + sizes[stack]

@@ -14,11 +14,11 @@ from typing import NamedTuple, Self
 from memwhy.probes import proc
 from memwhy.probes.code import origins, sources
 from memwhy.probes.elf import Elf
-from memwhy.probes.runtimes.probe import Frame, Memory, Target
+from memwhy.probes.runtimes.probe import Frame, MemoryReader, Target
 
 MAX_VARIABLE_BYTES = 2 << 20  # the linker puts the smallest first
 MAX_TYPE_BYTES, CHUNK_BYTES = 128 << 20, 1 << 20
-MAX_NAME_BYTES, MAX_TABLE_BYTES, MOST_INLINED, MOST_FIELDS = 512, 1 << 16, 16, 128
+MAX_NAME_BYTES, MAX_TABLE_BYTES, MAX_INLINED, MAX_FIELDS = 512, 1 << 16, 16, 128
 # Offsets in `moduledata`, in words.
 _NAMES, _UNITS, _FILES, _VALUES, _FUNCTIONS, _INDEX = 1, 4, 7, 10, 13, 16
 _FIRST_PC, _LAST_PC, _TEXT, _BSS, _NO_POINTER_BSS, _MODULE_WORDS = 20, 21, 22, 28, 30, 44
@@ -33,15 +33,15 @@ _STANDARD = re.compile(
 _VENDORED = re.compile(r".*/vendor/([^/]+\.[^/]+/[^/]+(?:/[^/]+)?)/")
 
 
-class _Layout(NamedTuple):
+class _TableLayout(NamedTuple):
     types: int  # an offset in `moduledata`, in words. `etypes` follows, and `gofunc` is three on
     function: struct.Struct  # name, file table, line table, pcdata count, unit, funcdata count
     inlined: struct.Struct  # name, and the offset of the call in its parent
 
 
 _LAYOUTS = {
-    0xFFFFFFF0: _Layout(35, struct.Struct("<4xi12xIIII3xB"), struct.Struct("<12xii")),
-    0xFFFFFFF1: _Layout(37, struct.Struct("<4xi12xIIII7xB"), struct.Struct("<4xii4x")),
+    0xFFFFFFF0: _TableLayout(35, struct.Struct("<4xi12xIIII3xB"), struct.Struct("<12xii")),
+    0xFFFFFFF1: _TableLayout(37, struct.Struct("<4xi12xIIII7xB"), struct.Struct("<4xii4x")),
 }
 
 
@@ -54,22 +54,22 @@ def _varints(data: bytes) -> Iterator[int]:
             value = shift = 0
 
 
-def _text(memory: Memory, address: int) -> str:
+def _text(memory: MemoryReader, address: int) -> str:
     return proc.text(memory.read(address, MAX_NAME_BYTES).partition(b"\0")[0])
 
 
-def _search(memory: Memory, span: range, wanted: bytes) -> Iterator[int]:
+def _search(memory: MemoryReader, span: range, wanted: bytes) -> Iterator[int]:
     """Yield each address in `span` at which these bytes occur."""
     for start in span[:MAX_TYPE_BYTES:CHUNK_BYTES]:
         data = memory.read(start, min(CHUNK_BYTES + len(wanted) - 1, span.stop - start))
         yield from (start + found.start() for found in re.finditer(re.escape(wanted), data))
 
 
-def words_in(memory: Memory, span: range) -> tuple[int, ...]:
+def words_in(memory: MemoryReader, span: range) -> tuple[int, ...]:
     return memory.words(span.start, min(len(span), MAX_VARIABLE_BYTES) // 8)
 
 
-class Program:
+class GoProgram:
     """A Go program's globals, struct layouts and line tables. `module` is its `moduledata`."""
 
     def __init__(self, module: tuple[int, ...], header: bytes, target: Target) -> None:
@@ -84,10 +84,10 @@ class Program:
         self._frames: dict[int, tuple[Frame, ...]] = {}
         self._go_root: str | None = None
         self.variables = range(module[_BSS], module[_BSS + 1])
-        self.plain_variables = range(module[_NO_POINTER_BSS], module[_NO_POINTER_BSS + 1])
+        self.noptr_variables = range(module[_NO_POINTER_BSS], module[_NO_POINTER_BSS + 1])
 
     @classmethod
-    def find(cls, elf: Elf, bias: int, target: Target, memory: Memory) -> Self | None:
+    def find(cls, elf: Elf, bias: int, target: Target, memory: MemoryReader) -> Self | None:
         """Locate `moduledata`. It starts with pointers to the `pcHeader` and to the table of names,
         which directly follows that header."""
         section = elf.sections.get(b".go.module") or elf.sections.get(b".noptrdata")
@@ -101,16 +101,16 @@ class Program:
                     return cls(module, header, target)
         return None
 
-    def fields_beside(self, memory: Memory, name: str) -> dict[str, int]:
+    def struct_with_field(self, memory: MemoryReader, name: str) -> dict[str, int]:
         """Return the field offsets, by name, of the struct that has a field called `name`. The
         runtime keeps a type's fields as an array of (name, type, offset), for reflection."""
         types = range(*self._module[self._layout.types : self._layout.types + 2])
         for named in _search(memory, types, bytes([0, len(name)]) + name.encode()):
             for entry in _search(memory, types, struct.pack("<Q", named)):
-                back = range(entry, entry - 24 * MOST_FIELDS, -24)
+                back = range(entry, entry - 24 * MAX_FIELDS, -24)
                 first = next((each for each in back if not memory.word(each + 16)), entry)
                 fields: dict[str, int] = {}
-                for at in range(first, first + 24 * MOST_FIELDS, 24):
+                for at in range(first, first + 24 * MAX_FIELDS, 24):
                     label, _, offset = memory.words(at, 3)
                     if label not in types or offset < max(fields.values(), default=0):
                         break
@@ -118,7 +118,7 @@ class Program:
                 return fields
         return {}
 
-    def _value_at(self, memory: Memory, table: int, offset: int) -> int:
+    def _value_at(self, memory: MemoryReader, table: int, offset: int) -> int:
         """Look up a code offset in a pc-value table, or return -1. A table is pairs of varint
         deltas: to the value, in zigzag form, and to the pc."""
         size_bytes = min(MAX_TABLE_BYTES, 2 * offset + 16) if table else 0
@@ -133,7 +133,7 @@ class Program:
                 return value
         return -1
 
-    def _calls_at(self, memory: Memory, pc: int) -> Iterator[tuple[str, str, int]]:
+    def _calls_at(self, memory: MemoryReader, pc: int) -> Iterator[tuple[str, str, int]]:
         """Yield the function, file and line of an instruction, innermost inlined call first."""
         module, layout = self._module, self._layout
         if not module[_FIRST_PC] <= pc < module[_LAST_PC]:
@@ -152,7 +152,7 @@ class Program:
         has_tree = tables > _INLINE_INDEX and extras > _INLINE_TREE
         indexes = number(rest + 4 * _INLINE_INDEX) if has_tree else 0
         tree = module[layout.types + 3] + number(rest + 4 * (tables + _INLINE_TREE))
-        for _ in range(MOST_INLINED):
+        for _ in range(MAX_INLINED):
             file = number(module[_UNITS] + 4 * (unit + self._value_at(memory, files, offset)))
             place = _text(memory, module[_FILES] + file), self._value_at(memory, lines, offset)
             if (index := self._value_at(memory, indexes, offset)) < 0:
@@ -164,7 +164,7 @@ class Program:
             )
             yield _text(memory, module[_NAMES] + inner), *place
 
-    def _is_standard(self, memory: Memory, function: str, file: str) -> bool:
+    def _is_standard(self, memory: MemoryReader, function: str, file: str) -> bool:
         if self._go_root is None:  # the first function is always the standard library's
             first = next(self._calls_at(memory, self._module[_FIRST_PC]), ("", "", 0))[1]
             self._go_root = re.split(r"(?:^|(?<=/))(?:internal|runtime)/(?!.*/src/)", first)[0]
@@ -173,7 +173,7 @@ class Program:
         # With -trimpath a file is named by its import path.
         return bool(_STANDARD.match(file)) and not function.startswith("main.")
 
-    def _frame(self, memory: Memory, function: str, file: str, line: int) -> Frame:
+    def _frame(self, memory: MemoryReader, function: str, file: str, line: int) -> Frame:
         frame = Frame(function.rpartition("/")[2], file, line if line > 0 else None)
         if self._is_standard(memory, function, file):
             return frame._replace(origin=origins.STANDARD)
@@ -185,7 +185,7 @@ class Program:
             return frame._replace(origin=origins.PACKAGE, package=module[1], version="unknown")
         return frame._replace(source=sources.native_line(self._root + file, line, self._built_ns))
 
-    def frames_before(self, memory: Memory, return_address: int) -> tuple[Frame, ...]:
+    def frames_before(self, memory: MemoryReader, return_address: int) -> tuple[Frame, ...]:
         """Return the frames of the call that returns to this address, innermost first. There are
         none outside Go code."""
         if return_address not in self._frames:

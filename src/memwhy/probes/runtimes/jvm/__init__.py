@@ -8,7 +8,13 @@ from typing import Self
 
 from memwhy.probes.elf import Elf
 from memwhy.probes.runtimes.identity import memory_options
-from memwhy.probes.runtimes.jvm.counters import CounterFile, Heap, heap_of, jars_of, library_of
+from memwhy.probes.runtimes.jvm.counters import (
+    CounterFile,
+    JvmHeapStats,
+    heap_of,
+    jars_of,
+    library_of,
+)
 from memwhy.probes.runtimes.probe import UNKNOWN, Errand, Probe, Target
 
 # The JVM counts the OutOfMemoryErrors that it throws, for its crash report.
@@ -46,7 +52,7 @@ def _jar_versions(paths: frozenset[str]) -> str:
 class JvmCounters(Probe):
     """Polls the hsperfdata file, and a few of libjvm's globals."""
 
-    gauge, columns = "jvm", Heap._fields
+    gauge, columns = "jvm", JvmHeapStats._fields
 
     def __init__(self, target: Target, library: str) -> None:
         super().__init__()
@@ -71,7 +77,7 @@ class JvmCounters(Probe):
             self._errors = max(0, self._errors, sum(_ERRORS.unpack_from(data)))
         return self._errors
 
-    def _marked_bytes(self, target: Target, heap: Heap) -> int:
+    def _marked_bytes(self, target: Target, heap: JvmHeapStats) -> int:
         """Return what non-generational ZGC last marked as live, or UNKNOWN."""
         for address in self._marks:
             data = target.read_memory(address, _MARK.size) or bytes(_MARK.size)
@@ -95,7 +101,7 @@ class JvmCounters(Probe):
         self._due_jars_s = 0
         self._list_jars(target)
 
-    def read(self, target: Target) -> Heap | None:
+    def read(self, target: Target) -> JvmHeapStats | None:
         counters, errors = self._file.read(target), self._count_errors(target)
         if errors > 0:
             self.facts["java-errors"] = str(errors)

@@ -20,7 +20,7 @@ class Refused(Exception):
     """The JVM cannot be attached to. The text completes "The JVM could not be asked, as ..."."""
 
 
-class Jvm(NamedTuple):
+class AttachClient(NamedTuple):
     """A client for one JVM's attach socket."""
 
     pid: int

@@ -33,7 +33,7 @@ _WANTED = re.compile(
 ORDINARY, FOR_HEAP, FOR_METASPACE, ON_REQUEST = range(4)
 
 
-class Heap(NamedTuple):
+class JvmHeapStats(NamedTuple):
     """One reading of a JVM's memory. All are bytes, except the counts and the cause."""
 
     used: int
@@ -54,7 +54,7 @@ class Heap(NamedTuple):
     marked: int = UNKNOWN  # live after the last marking, for non-generational ZGC
 
 
-class Counters(NamedTuple):
+class PerfData(NamedTuple):
     """The counters that memwhy uses, by name, without a prefix such as `sun.gc.`."""
 
     numbers: dict[str, int]
@@ -64,9 +64,9 @@ class Counters(NamedTuple):
         return sum(self.numbers.get(name, 0) for name in names)
 
 
-def counters_in(data: bytes) -> Counters:
+def counters_in(data: bytes) -> PerfData:
     """Parse an hsperfdata file. A damaged one gives the counters before the damage."""
-    found = Counters({}, {})
+    found = PerfData({}, {})
     with suppress(struct.error):
         magic, offset, count = _HEADER.unpack_from(data)
         for _ in range(count if magic == MAGIC else 0):
@@ -84,7 +84,7 @@ def counters_in(data: bytes) -> Counters:
     return found
 
 
-def _cause(counters: Counters) -> int:
+def _cause(counters: PerfData) -> int:
     cause = counters.texts.get("lastCause", "")
     young, full = (counters.total(f"collector.{n}.lastExitTime") for n in (0, 1))
     if cause.startswith("Metadata"):
@@ -95,7 +95,7 @@ def _cause(counters: Counters) -> int:
     return FOR_HEAP if cause == "Allocation Stall" or (is_for_room and full > young) else ORDINARY
 
 
-def _finished(counters: Counters, collector: int) -> int:
+def _finished_pauses(counters: PerfData, collector: int) -> int:
     """Return the number of finished pauses. The JVM counts a pause as it begins, but updates the
     sizes only as it ends."""
     begun, began, ended = (
@@ -105,7 +105,7 @@ def _finished(counters: Counters, collector: int) -> int:
     return max(0, begun - (began > ended))
 
 
-def heap_of(counters: Counters) -> Heap | None:
+def heap_of(counters: PerfData) -> JvmHeapStats | None:
     """Return the heap's figures, or None if the counters have no heap yet."""
     total = counters.total
     # G1 pads each space by a word, so that no tool divides by zero.
@@ -116,13 +116,13 @@ def heap_of(counters: Counters) -> Heap | None:
     is_divided = ":" in counters.texts.get("policy.name", "")
     survivors = total("generation.0.space.1.used", "generation.0.space.2.used")
     old = total("generation.1.space.0.used")
-    return Heap(
+    return JvmHeapStats(
         used=total("generation.0.space.0.used") + survivors + old,
         old_used=old,
         committed=total("generation.0.capacity", "generation.1.capacity"),
         maximum=sum(maxima) if is_divided else max(maxima),
         metaspace=total("metaspace.used"),
-        collections=sum(_finished(counters, collector) for collector in range(3)),
+        collections=sum(_finished_pauses(counters, collector) for collector in range(3)),
         full_collections=total("collector.1.invocations"),
         survivors=survivors,
         old_maximum=maxima[1],
@@ -134,7 +134,7 @@ def heap_of(counters: Counters) -> Heap | None:
     )
 
 
-def parse(data: bytes) -> Heap | None:
+def parse(data: bytes) -> JvmHeapStats | None:
     return heap_of(counters_in(data))
 
 
@@ -152,13 +152,13 @@ class CounterFile:
         if self._fd is not None:
             os.close(self._fd)
 
-    def read(self, target: Target) -> Counters:
+    def read(self, target: Target) -> PerfData:
         with suppress(OSError):
             if self._fd is None and (path := path_of(target)):
                 self._fd = os.open(path, os.O_RDONLY)
             if self._fd is not None:
                 return counters_in(os.pread(self._fd, MAX_FILE_BYTES, 0))
-        return Counters({}, {})
+        return PerfData({}, {})
 
 
 def path_of(target: Target) -> str | None:
@@ -166,7 +166,7 @@ def path_of(target: Target) -> str | None:
     return next((f"{target.folder}/root{name}" for name in names), None)
 
 
-def jars_of(target: Target, counters: Counters) -> frozenset[str]:
+def jars_of(target: Target, counters: PerfData) -> frozenset[str]:
     """Return the jars on the class path, and those that are open because classes were loaded."""
     folder = proc.read_link(f"{target.folder}/cwd") or "/"
     listed = counters.texts.get("property.java.class.path", "").split(":")

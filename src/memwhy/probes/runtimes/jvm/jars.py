@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from memwhy.probes.code.packages import Package
+from memwhy.probes.code.packages import InstalledPackage
 
 UNKNOWN_VERSION = "unknown"
 MAX_MANIFEST_BYTES = 1 << 20
@@ -16,24 +16,26 @@ _MAIN = re.compile(rb"^(Start|Main)-Class: *([\w.$]+)", re.M)
 _DAMAGE = (OSError, KeyError, ValueError, NotImplementedError, RuntimeError, zipfile.BadZipFile)
 
 
-def _named(path: str) -> Package:
+def _named(path: str) -> InstalledPackage:
     stem = os.path.splitext(os.path.basename(path))[0]
     match = _NAME.fullmatch(stem)
-    return Package(match[1], match[2]) if match else Package(stem, UNKNOWN_VERSION)
+    return (
+        InstalledPackage(match[1], match[2]) if match else InstalledPackage(stem, UNKNOWN_VERSION)
+    )
 
 
-def _package(path: str, jar: zipfile.ZipFile) -> Package:
+def _package(path: str, jar: zipfile.ZipFile) -> InstalledPackage:
     """Name a jar by its real file name, as Maven writes it, or else by its manifest's version.
     Symbolic links are resolved because Debian links a plain name to the versioned file."""
     package = _named(os.path.realpath(path))
     if package.version == UNKNOWN_VERSION:
         with suppress(*_DAMAGE), jar.open("META-INF/MANIFEST.MF") as manifest:
             if version := _VERSION.search(manifest.read(MAX_MANIFEST_BYTES)):
-                return Package(package.name, version[1].decode())
+                return InstalledPackage(package.name, version[1].decode())
     return package
 
 
-def _opened(paths: Iterable[str]) -> Iterator[tuple[Package, zipfile.ZipFile]]:
+def _opened(paths: Iterable[str]) -> Iterator[tuple[InstalledPackage, zipfile.ZipFile]]:
     for path in filter(os.path.isfile, sorted(paths)):
         with suppress(*_DAMAGE), zipfile.ZipFile(path) as jar:
             yield _package(path, jar), jar
@@ -47,7 +49,7 @@ def versions(paths: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def owner_of(symbols: Iterable[str], paths: Iterable[str]) -> Package | None:
+def owner_of(symbols: Iterable[str], paths: Iterable[str]) -> InstalledPackage | None:
     """Return the jar that declares one of these native methods, given by their JNI symbols."""
     wanted = tuple(symbols)
     for package, jar in _opened(paths):
@@ -61,7 +63,7 @@ def owner_of(symbols: Iterable[str], paths: Iterable[str]) -> Package | None:
     return None
 
 
-def _main_class(started: str, jars: Iterable[tuple[Package, zipfile.ZipFile]]) -> str:
+def _main_class(started: str, jars: Iterable[tuple[InstalledPackage, zipfile.ZipFile]]) -> str:
     for _, jar in jars:
         if os.path.basename(jar.filename or "") == os.path.basename(started):
             with suppress(*_DAMAGE), jar.open("META-INF/MANIFEST.MF") as manifest:
@@ -70,7 +72,9 @@ def _main_class(started: str, jars: Iterable[tuple[Package, zipfile.ZipFile]]) -
     return started.rpartition("/")[2]
 
 
-def libraries_of(classes: Iterable[str], paths: Iterable[str], started: str) -> dict[str, Package]:
+def libraries_of(
+    classes: Iterable[str], paths: Iterable[str], started: str
+) -> dict[str, InstalledPackage]:
     """Return the library of each class that has one. `started` is the main class or jar.
 
     The user's own classes are in no jar, or share their first two package components with the main
@@ -89,5 +93,5 @@ def libraries_of(classes: Iterable[str], paths: Iterable[str], started: str) -> 
         is_bundle = f"{main.replace('.', '/')}.class" in members
         for name in map(wanted.__getitem__, wanted.keys() & members):
             words = ".".join(name.split(".")[:-1][:2])
-            found[name] = Package(words, UNKNOWN_VERSION) if is_bundle else package
+            found[name] = InstalledPackage(words, UNKNOWN_VERSION) if is_bundle else package
     return found

@@ -45,13 +45,13 @@ class Struct(dict[str, Any]):
         return _resolved(self.get(name))
 
 
-class Event(NamedTuple):
+class JfrEvent(NamedTuple):
     name: str
     fields: Struct
     ticks_per_s: int
 
 
-class _Chunk:
+class _JfrChunk:
     """A parser for one chunk. It builds a reader function for each type in the metadata."""
 
     def __init__(self, data: bytes, metadata_offset: int) -> None:
@@ -157,13 +157,13 @@ class _Chunk:
         return found
 
 
-def events(data: bytes, names: Collection[str]) -> Iterator[Event]:
+def events(data: bytes, names: Collection[str]) -> Iterator[JfrEvent]:
     """Yield the events whose type is one of `names`. Raise one of `DAMAGE` on a damaged file."""
     start = 0
     while start < len(data):
         magic, size_bytes, metadata_offset, ticks_per_s = _HEADER.unpack_from(data, start)
         if magic != MAGIC or not _HEADER.size < size_bytes <= len(data) - start or not ticks_per_s:
             raise ValueError("not a whole chunk")
-        chunk = _Chunk(data[start : start + size_bytes], metadata_offset)
-        yield from (Event(name, fields, ticks_per_s) for name, fields in chunk.events(names))
+        chunk = _JfrChunk(data[start : start + size_bytes], metadata_offset)
+        yield from (JfrEvent(name, fields, ticks_per_s) for name, fields in chunk.events(names))
         start += size_bytes

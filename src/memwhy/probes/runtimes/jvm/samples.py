@@ -13,12 +13,12 @@ from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from memwhy.probes.runtimes.jvm import jfr_file
-from memwhy.probes.runtimes.jvm.jfr_file import Event, Struct
+from memwhy.probes.runtimes.jvm.jfr_file import JfrEvent, Struct
 
 Call = tuple[str, str, int]  # class, method and line
 Stack = tuple[Call, ...]  # innermost first
 
-STACK_DEPTH, MOST_LINKS, MOST_OLD_OBJECTS = 32, 256, 128
+STACK_DEPTH, MAX_LINKS, MAX_OLD_OBJECTS = 32, 256, 128
 _OLD, _NATIVE, _ALLOCATED = (
     "jdk.OldObjectSample",
     "jdk.NativeMethodSample",
@@ -76,9 +76,9 @@ def _stack(trace: Struct | None) -> Stack:
     )
 
 
-def _old_object(event: Event) -> dict[str, Any]:
+def _old_object(event: JfrEvent) -> dict[str, Any]:
     fields = event.fields
-    links = islice(_links(fields["object"]), MOST_LINKS)
+    links = islice(_links(fields["object"]), MAX_LINKS)
     return {
         "type": _name(fields["object"]["type"]),
         "age_s": round((fields["startTime"] - fields["allocationTime"]) / event.ticks_per_s, 2),
@@ -88,7 +88,7 @@ def _old_object(event: Event) -> dict[str, Any]:
     }
 
 
-def _spread(events: list[Event]) -> list[Event]:
+def _spread(events: list[JfrEvent]) -> list[JfrEvent]:
     """Keep a few samples from each quarter of their time span, as most may be from start-up."""
     events = sorted(events, key=lambda each: each.fields["allocationTime"])
     first, last = (events[end].fields["allocationTime"] for end in (0, -1))
@@ -98,7 +98,7 @@ def _spread(events: list[Event]) -> list[Event]:
     kept = []
     for _, group in parts:
         part = list(group)
-        kept += part[:: -(-4 * len(part) // MOST_OLD_OBJECTS)]
+        kept += part[:: -(-4 * len(part) // MAX_OLD_OBJECTS)]
     return kept
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self, TypeVar
 import msgspec
 
 from memwhy.probes import proc
-from memwhy.probes.runtimes.node.frames import Calls, Located, Step, frames_of, with_inlined
+from memwhy.probes.runtimes.node.frames import Calls, Located, V8Call, frames_of, with_inlined
 from memwhy.probes.runtimes.probe import Errand, Profile, Profiler, Stack, Target, largest
 
 T = TypeVar("T")
@@ -21,14 +21,14 @@ _AGENT = os.path.join(os.path.dirname(__file__), "agent.cjs")
 _PROGRAM = re.compile(r"/(node(js)?|libnode\.so[\d.]*)( \(deleted\))?$")
 
 
-class Live(NamedTuple):
+class LiveHeap(NamedTuple):
     """The gauge's columns."""
 
     live: int  # bytes after the last major GC, in the process and its workers
     collections: int
 
 
-class _Heap(msgspec.Struct):
+class _HeapFile(msgspec.Struct):
     """A thread's `.heap` file, as the agent writes it."""
 
     live: int
@@ -38,24 +38,24 @@ class _Heap(msgspec.Struct):
     paused_ms: float
 
 
-class _Profile(msgspec.Struct):
+class _ProfileFile(msgspec.Struct):
     """A thread's `.profile` file: bytes for each of the largest stacks, and for the rest."""
 
     stacks: list[tuple[float, Calls]]
     rest: float
 
 
-def _steps(calls: Calls) -> Iterator[Step]:
+def _steps(calls: Calls) -> Iterator[V8Call]:
     """Yield each call that has a file, with its callee. Built-in functions have no file, and appear
     only as a callee."""
     callees = ["", *(call[0] for call in calls)]
-    return (Step(*call, callee) for call, callee in zip(calls, callees, strict=False) if call[1])
+    return (V8Call(*call, callee) for call, callee in zip(calls, callees, strict=False) if call[1])
 
 
 class HeapProfiler(Profiler):
     """Preloads the agent into Node, and turns its files into a gauge and a profile."""
 
-    gauge, columns = "v8", Live._fields
+    gauge, columns = "v8", LiveHeap._fields
 
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -63,9 +63,9 @@ class HeapProfiler(Profiler):
         self._folder = target.environment[VARIABLE]
         self._started_ns = time.time_ns()
         self._threads: set[str] = set()
-        self._heaps: dict[str, _Heap] = {}  # by thread, those that have ended too
+        self._heaps: dict[str, _HeapFile] = {}  # by thread, those that have ended too
         self._profiled_pauses = self._collections = 0
-        self._frames: dict[Step, Located] = {}
+        self._frames: dict[V8Call, Located] = {}
         self._is_busy = False
 
     @staticmethod
@@ -102,7 +102,9 @@ class HeapProfiler(Profiler):
     def _located(self, calls: Calls) -> list[Located]:
         return [self._frames[step] for step in _steps(calls) if step in self._frames]
 
-    def _note_profile(self, profiles: list[_Profile], frames: dict[Step, Located] | None) -> None:
+    def _note_profile(
+        self, profiles: list[_ProfileFile], frames: dict[V8Call, Located] | None
+    ) -> None:
         self._is_busy = False
         self._frames |= frames or {}
         sizes = {Stack(KIND): sum(each.rest for each in profiles)}
@@ -119,7 +121,7 @@ class HeapProfiler(Profiler):
 
     def _read_profiles(self, target: Target) -> None:
         """Read the profiles, and queue an errand to look up any frames that are new."""
-        profiles = [*self._files(target, "profile", _Profile).values()]
+        profiles = [*self._files(target, "profile", _ProfileFile).values()]
         steps = {step for each in profiles for _, calls in each.stacks for step in _steps(calls)}
         if new := steps - self._frames.keys():
             self._is_busy = True
@@ -128,10 +130,10 @@ class HeapProfiler(Profiler):
         else:
             self._note_profile(profiles, {})
 
-    def read(self, target: Target) -> Live | None:
+    def read(self, target: Target) -> LiveHeap | None:
         if not target.has_ended:
             self._list_threads(target)
-        running = self._files(target, "heap", _Heap)
+        running = self._files(target, "heap", _HeapFile)
         # Count a collection only when the largest heap has changed, as it dominates the sum.
         main = max(running, key=lambda thread: running[thread].live, default="")
         self._collections += running.get(main) != self._heaps.get(main)
@@ -146,4 +148,4 @@ class HeapProfiler(Profiler):
             self.facts["node-pauses"] = json.dumps(figures)
         if not running:
             return None
-        return Live(sum(x.live for x in running.values()), self._collections)
+        return LiveHeap(sum(x.live for x in running.values()), self._collections)

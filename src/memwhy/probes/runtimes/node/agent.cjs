@@ -7,17 +7,17 @@
 
 const SAMPLE_BYTES = 256 * 1024;
 const STACK_DEPTH = 32;
-const MOST_STACKS = 128;
+const MAX_STACKS = 128;
 // Taking a profile is a full collection. The wait for the next is at least this long, this share
 // of the process's age, and this many times the last pause.
-const LEAST_WAIT_MS = 3000;
+const MIN_WAIT_MS = 3000;
 const AGE_SHARE = 0.125;
 const PAUSE_FACTOR = 100;
 // A verdict needs a few profiles, so the first ones come sooner.
 const FIRST_PROFILES = 4;
 const FIRST_PAUSE_FACTOR = 30;
 const LONGEST_WAIT_MS = 15 * 60 * 1000;
-const LEAST_WRITE_WAIT_MS = 500;
+const MIN_WRITE_WAIT_MS = 500;
 
 function start(folder) {
   const { readlinkSync, renameSync, writeFileSync } = require("fs");
@@ -65,8 +65,8 @@ function start(folder) {
     session.post("HeapProfiler.getSamplingProfile", (_, result) => (head = result?.profile.head));
     const stacks = stacksOf(head, [], []).sort((a, b) => b[0] - a[0]);
     write("profile", {
-      stacks: stacks.slice(0, MOST_STACKS),
-      rest: stacks.slice(MOST_STACKS).reduce((sum, [size]) => sum + size, 0),
+      stacks: stacks.slice(0, MAX_STACKS),
+      rest: stacks.slice(MAX_STACKS).reduce((sum, [size]) => sum + size, 0),
     });
     const pause = now() - before;
     heap.pauses += 1;
@@ -79,7 +79,7 @@ function start(folder) {
   function schedule(pause) {
     const aged = Math.min(AGE_SHARE * (now() - began), LONGEST_WAIT_MS);
     const factor = heap.pauses < FIRST_PROFILES ? FIRST_PAUSE_FACTOR : PAUSE_FACTOR;
-    const wait = Math.max(LEAST_WAIT_MS, aged, factor * pause);
+    const wait = Math.max(MIN_WAIT_MS, aged, factor * pause);
     setTimeout(guarded(() => schedule(takeProfile())), wait).unref();
   }
 
@@ -88,7 +88,7 @@ function start(folder) {
   const observer = new PerformanceObserver(
     guarded((list) => {
       const isMajor = (entry) => entry.detail?.kind === constants.NODE_PERFORMANCE_GC_MAJOR;
-      if (now() - writtenAt >= LEAST_WRITE_WAIT_MS && list.getEntries().some(isMajor)) noteCollection(true);
+      if (now() - writtenAt >= MIN_WRITE_WAIT_MS && list.getEntries().some(isMajor)) noteCollection(true);
     }),
   );
   observer.observe({ type: "gc" });
@@ -96,7 +96,7 @@ function start(folder) {
   process.once(
     "exit",
     guarded(() => {
-      if (!heap.pauses && now() - began > LEAST_WAIT_MS) takeProfile();
+      if (!heap.pauses && now() - began > MIN_WAIT_MS) takeProfile();
     }),
   );
   schedule(0);

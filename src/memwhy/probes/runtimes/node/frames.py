@@ -20,12 +20,12 @@ from memwhy.probes.runtimes.probe import Frame
 Call = tuple[str, str, int, int]  # function, URL, and its first line and column, counted from 0
 Calls = tuple[Call, ...]  # innermost first
 
-MAX_FILE_BYTES, MOST_FUNCTION_LINES = 64 << 20, 500
+MAX_FILE_BYTES, MAX_FUNCTION_LINES = 64 << 20, 500
 _PACKAGE = re.compile(r".*(?:^|/)node_modules/((?:@[^/]+/)?[^/]+)(?=/)")
 _CODE_FILE = re.compile(r".*\.([cm]?[jt]sx?|vue|svelte|coffee)$")
 
 
-class Step(NamedTuple):
+class V8Call(NamedTuple):
     """A function on a stack, by where it starts (counted from 0), and the function it calls."""
 
     function: str
@@ -76,7 +76,7 @@ def calling_lines(lines: Sequence[str], first: int, callee: str, is_module: bool
     name = callee.rpartition(".")[2].rpartition(" ")[2]
     if not name or first >= len(lines):
         return [first]
-    last = min(len(lines), first + MOST_FUNCTION_LINES)
+    last = min(len(lines), first + MAX_FUNCTION_LINES)
     if not is_module:
         outside = (n for n in range(first + 1, last) if _indent(lines[n]) <= _indent(lines[first]))
         last = next((n for n in outside if lines[n].strip()[:1] not in ("", ")")), last)
@@ -84,7 +84,7 @@ def calling_lines(lines: Sequence[str], first: int, callee: str, is_module: bool
     return [number for number in range(first, last) if call.search(lines[number])]
 
 
-def _frame(step: Step, root: str, started_ns: int) -> Located:
+def _frame(step: V8Call, root: str, started_ns: int) -> Located:
     function = step.function or "(anonymous)"
     file = unquote(step.url.removeprefix("file://")) if step.url.startswith("file:") else step.url
     if not file.startswith("/"):
@@ -110,14 +110,14 @@ def _frame(step: Step, root: str, started_ns: int) -> Located:
     return Located(Frame(function, file, line + 1, source=source), is_direct=bool(calls))
 
 
-def frames_of(steps: Iterable[Step], root: str, started_ns: int) -> dict[Step, Located]:
+def frames_of(steps: Iterable[V8Call], root: str, started_ns: int) -> dict[V8Call, Located]:
     """Look up each call's source line. `root` is the prefix of the process's files while it lives.
     A file that changed after `started_ns` gives no text."""
     root = root if os.path.isdir(root) else ""
     return {step: _frame(step, root, started_ns) for step in steps}
 
 
-def _is_part_of(part: Sequence[object], whole: Sequence[object]) -> bool:
+def _is_subsequence(part: Sequence[object], whole: Sequence[object]) -> bool:
     rest = iter(whole)
     return all(each in rest for each in part)
 
@@ -125,5 +125,5 @@ def _is_part_of(part: Sequence[object], whole: Sequence[object]) -> bool:
 def with_inlined(calls: Calls, others: Iterable[Calls]) -> Calls:
     """Restore the frames that V8 omits once it has inlined them, from the longest of `others` that
     contains this stack and so was sampled before the inlining."""
-    fuller = (x for x in others if x[0] == calls[0] and _is_part_of(calls, x))
+    fuller = (x for x in others if x[0] == calls[0] and _is_subsequence(calls, x))
     return max(fuller, key=len, default=calls)

@@ -19,7 +19,7 @@ _COMMENT = "//# sourceMappingURL="
 _SCHEME = re.compile(r"^(file://|webpack://[^/]*/)")
 
 
-class Place(NamedTuple):
+class SourcePosition(NamedTuple):
     file: str
     line: int  # counted from 0
     name: str | None
@@ -56,7 +56,7 @@ class SourceMap:
                     segments.append((*state[:3], state[4] if len(changes) > 4 else -1))
             self._lines.append(sorted(segments))  # type: ignore[arg-type]
 
-    def original(self, line: int, column: int) -> Place | None:
+    def original(self, line: int, column: int) -> SourcePosition | None:
         """Return the original position of the function whose parameters start at this line and
         column of the script, or None. Its name is that of the token before the parameters."""
         with suppress(IndexError):
@@ -65,7 +65,9 @@ class SourceMap:
             _, file, first, _ = segments[index]
             before = segments[index - 1 if index and segments[index][0] == column else index]
             is_named = before[3] >= 0 and before[1:3] == (file, first) and before[0] < column
-            return Place(self._files[file], first, self._names[before[3]] if is_named else None)
+            return SourcePosition(
+                self._files[file], first, self._names[before[3]] if is_named else None
+            )
         return None
 
 
