@@ -1,4 +1,8 @@
-"""The Python code of one process: what of its frames and types may be recorded."""
+"""Decides what may be recorded of one Python process's frames and type names.
+
+A name is kept only if it is written in the program's code, since generated names may hold the job's
+data. A source line is kept only if its file has not changed since the process started.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,14 +11,14 @@ from typing import NamedTuple
 from memwhy.probes.code import names, origins, sources
 from memwhy.probes.tracer.table import Frame
 
-# Stands for a function's or a pseudo-file's name that is nowhere in the program's code.
+# Replaces a function's or a pseudo-file's name that is nowhere in the program's code.
 GENERATED = "<generated>"
-# Beyond the files of its own stack, a name is looked for in this many of the user's.
-MOST_USER_FILES = 64
+# A name is looked for in the files of its own stack, and in up to this many of the user's others.
+MAX_USER_FILES = 64
 
 
-class Shown(NamedTuple):
-    """What is recorded of a Python frame."""
+class RecordedFrame(NamedTuple):
+    """The fields that are recorded for a Python frame."""
 
     file: str
     function: str | None
@@ -25,9 +29,12 @@ class Shown(NamedTuple):
 
 
 class Program:
-    """`root` is where the process's files are seen if it has mounts of its own, and else empty.
-    It loaded no code before `started_ns`, on the wall clock. `read_cell` gives the text of a
-    notebook's cell, by its file's name."""
+    """The Python code of one process.
+
+    The process loaded no code before `started_ns`, on the wall clock. `root` is the prefix under
+    which its files are seen if it has its own mount namespace, and `folder` is its working
+    directory. `read_cell` returns the text of a notebook's cell, given the cell's file name.
+    """
 
     def __init__(
         self,
@@ -43,14 +50,15 @@ class Program:
         self._type_names: dict[str, str] = {}
 
     def located(self, frame: Frame) -> Frame:
-        """With an absolute path: Python before 3.9 names a script as it was typed."""
+        """Return the frame with an absolute path: Python before 3.9 names a script as typed."""
         if frame.address is not None or frame.file.startswith(("/", "<")):
             return frame
         path = os.path.normpath(os.path.join(self._folder, frame.file))
         return frame._replace(file=path) if os.path.isfile(self._root + path) else frame
 
     def version_of(self, file: str) -> sources.Version | None:
-        """The file's state when it was first asked about. None if it is no file that is shown."""
+        """Return the file's version when it was first asked about, or None unless it is a real file
+        of the user's or of a package."""
         if file not in self._versions:
             is_shown = origins.of_python_file(file) in (origins.USER, origins.PACKAGE)
             is_file = is_shown and file.startswith("/")
@@ -58,15 +66,20 @@ class Program:
         return self._versions[file]
 
     def _vocabularies(self, files: Iterable[str]) -> Iterator[names.Words]:
+        """Lazily yield the words of the command, of `files`, and of the user's files seen so
+        far."""
         yield names.words_in_command(self._command)
         seen = (file for file, version in self._versions.items() if version)
         users = [file for file in seen if origins.of_python_file(file) == origins.USER]
-        for file in dict.fromkeys([*files, *users[:MOST_USER_FILES]]):
+        for file in dict.fromkeys([*files, *users[:MAX_USER_FILES]]):
             yield names.words_in_file(self._root + file) or names.words_in(self._read_cell(file))
 
     def type_name(self, lineage: str, files: Iterable[str]) -> str:
-        """Of a class and its bases, as the tracer lists them, the first whose name is from code.
-        `files` are those of the stack that allocated its instances."""
+        """Return the first name in `lineage` that is written in the code.
+
+        The tracer lists a class and its bases one a line, ending with a type written in C, whose
+        name is always safe. `files` are those of the stack that allocated the instances.
+        """
         if lineage not in self._type_names:
             *classes, written_in_c = lineage.split("\n")
             files = list(files)
@@ -76,11 +89,11 @@ class Program:
             self._type_names[lineage] = next(known, written_in_c)
         return self._type_names[lineage]
 
-    def _checked(self, name: str, file: str) -> str:
+    def _name_if_from_code(self, name: str, file: str) -> str:
         return name if names.is_from_code(name, self._vocabularies([file])) else GENERATED
 
     def _source(self, frame: Frame, loaded: sources.Version) -> tuple[str | None, bool]:
-        """The line's text, and whether the file has changed."""
+        """Return the frame's source line, if known, and whether its file has changed."""
         # Once the process has ended, the same file may still be found among our own mounts.
         versions = {root: sources.version_of(root, frame.file) for root in {self._root, ""}}
         root = next((root for root, version in versions.items() if version == loaded), None)
@@ -89,23 +102,24 @@ class Program:
         numbers = frame.first_line or 0, frame.line or 0
         return sources.python_line(root + frame.file, loaded, frame.function or "", *numbers), False
 
-    def shown(self, frame: Frame) -> Shown:
+    def shown(self, frame: Frame) -> RecordedFrame:
+        """Return what may be recorded of a frame, with any generated names replaced."""
         file, function = frame.file, frame.function
         loaded = self.version_of(file)
         source, is_outdated = self._source(frame, loaded) if loaded else (None, False)
         # Where the file can be read, the function's name must be in it.
         has_no_text = is_outdated or not loaded
         if function and not source and not (has_no_text and names.is_written_by_hand(file)):
-            function = self._checked(function, file)
+            function = self._name_if_from_code(function, file)
         if not (file.startswith("/") or names.is_written_by_hand(file)):
-            file = self._checked(file, file)
+            file = self._name_if_from_code(file, file)
         if not (source and loaded):
-            return Shown(file, function, source, is_outdated)
+            return RecordedFrame(file, function, source, is_outdated)
         root = self._root if sources.version_of(self._root, file) == loaded else ""
         if origins.of_python_file(file) != origins.USER:
             class_name = sources.class_around(root + file, loaded, frame.first_line or 0)
-            return Shown(file, function, source, class_name=class_name)
+            return RecordedFrame(file, function, source, class_name=class_name)
         lines = sources.looped_lines(root + file, loaded)
-        return Shown(
+        return RecordedFrame(
             file, function, source, is_looped=None if lines is None else frame.line in lines
         )

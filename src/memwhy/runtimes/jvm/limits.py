@@ -8,7 +8,7 @@ import numpy as np
 from memwhy.model.recording import Limit, Process
 from memwhy.model.series import Series
 from memwhy.runtimes import threads
-from memwhy.runtimes.curves import around, most_traced, rise_around, traced
+from memwhy.runtimes.curves import around, rise_around, traced, traced_at_end
 from memwhy.runtimes.interface import FULL_SHARE, Bound
 from memwhy.runtimes.jvm import heaps, old_objects
 from memwhy.runtimes.jvm.counters import (
@@ -28,22 +28,24 @@ from memwhy.runtimes.jvm.counters import (
 from memwhy.units import GIB, MIB
 
 DEFAULT_CLASS_SPACE_BYTES, DEFAULT_CODE_BYTES, UNTIERED_CODE_BYTES = GIB, 240 * MIB, 48 * MIB
-# A JVM collects in full more than once before it gives up, and then most of its heap is live.
+# Before it gives up, a JVM runs at least this many full GCs, and this share of its heap is live.
 LAST_COLLECTIONS, LIVE_SHARE = 2, 0.5
 # Direct buffers are known only from samples, and the one that is refused may be large.
 DIRECT_FULL_SHARE = 0.8
+# These options end the JVM at the first error, with this wait status.
 _EXITS_AT_ONCE = {"-XX:+ExitOnOutOfMemoryError": 3 << 8, "-XX:+CrashOnOutOfMemoryError": 6}
 _CORE_DUMPED = 0x80
 
 
 def _share(counted: Series, whole: Series) -> float:
-    """As it was when the counter was last brought up to date."""
+    """Return the share of `whole` that `counted` was at its peak, when it was last updated."""
     if not counted.peak:
         return 1
     return min(1.0, counted.peak / (whole.at(counted.start_s[counted.high.argmax()]) or 1))
 
 
 def bounds_of(process: Process) -> Iterator[Bound]:
+    """Yield a JVM's limits on the Java heap, metaspace, direct buffers and the code cache."""
     if not is_jvm(process):
         return
     counters, option = counters_of(process), partial(size_option, process)
@@ -74,16 +76,16 @@ def bounds_of(process: Process) -> Iterator[Bound]:
             counted=counted,
             held=counted,
             counted_share=_share(
-                counted, traced(process, partial(heaps.is_of, METASPACE)) or classes
+                counted, traced(process, partial(heaps.is_in_heap, METASPACE)) or classes
             ),
             heap=METASPACE,
             death="ran out of metaspace",
             cure="Raise the limit if the program needs this many classes. If they keep coming, "
             "`jcmd PID VM.classloader_stats` shows which class loaders pile up.",
         )
-    direct = traced(process, partial(heaps.is_of, DIRECT))
+    direct = traced(process, partial(heaps.is_in_heap, DIRECT))
     direct_bytes = option("-XX:MaxDirectMemorySize=") or heap_bytes
-    # What Unsafe allocates for others than ByteBuffers has no limit, and shows by passing it.
+    # Unsafe's allocations other than ByteBuffers have no limit, and show that by exceeding it.
     if direct_bytes and 0 < direct.peak < direct_bytes / DIRECT_FULL_SHARE:
         yield Bound(
             limit=limit(DIRECT, direct_bytes),
@@ -109,26 +111,33 @@ def bounds_of(process: Process) -> Iterator[Bound]:
 
 
 def _is_out_of_metaspace(process: Process, bound: Bound | None) -> bool:
-    """Its counters stand still between collections, so a last one for it proves nothing alone."""
+    """True if metaspace was near its limit. Its counters change only at a GC, so a last GC caused
+    by metaspace lowers the threshold, but proves nothing alone."""
     if bound is None:
         return False
     is_for_it = counters_of(process).cause.at(process.end_s) == FOR_METASPACE
     share = LIVE_SHARE if is_for_it and _has_thrown(process) else FULL_SHARE
     if not bound.counted:
-        return most_traced(process, partial(heaps.is_of, METASPACE)) >= share * bound.limit.value
+        return (
+            traced_at_end(process, partial(heaps.is_in_heap, METASPACE))
+            >= share * bound.limit.value
+        )
     return bound.counted.peak >= share * bound.limit.value
 
 
 def _is_out_of_direct_memory(process: Process, bound: Bound | None) -> bool:
-    """Java code throws this one, uncounted. It first asks for a collection, unless forbidden."""
+    """True if direct buffers were near their limit. The JVM does not count this error, which Java
+    code throws, but that code first calls `System.gc()`, unless that is disabled."""
     counters = counters_of(process)
     has_asked = counters.cause.at(process.end_s) == ON_REQUEST
     share = DIRECT_FULL_SHARE if has_asked else FULL_SHARE
-    held_bytes = most_traced(process, partial(heaps.is_of, DIRECT))
+    held_bytes = traced_at_end(process, partial(heaps.is_in_heap, DIRECT))
     return bool(bound and held_bytes >= share * bound.limit.value)
 
 
 def _looks_out_of_heap(process: Process) -> bool:
+    """True if the JVM ended with a full heap and GCs for lack of room. It is for when the count of
+    errors is unknown."""
     counters, end_s = counters_of(process), process.end_s
     if (
         around(counters.old_used, end_s).peak
@@ -142,16 +151,17 @@ def _looks_out_of_heap(process: Process) -> bool:
 
 
 def _has_collected_for_room(counters: Counters) -> bool:
-    """The next young collection overwrites the cause, but the full ones stay counted."""
+    """True if any GC was for lack of heap. The next young GC overwrites the cause, so full GCs in a
+    row count too."""
     causes = set(counters.cause.high)
     is_in_a_row = np.diff(counters.full_collections.high).max(initial=0) >= LAST_COLLECTIONS
     is_unasked = causes.isdisjoint((FOR_METASPACE, ON_REQUEST))
     return FOR_HEAP in causes or bool(is_in_a_row and is_unasked and counters.has_generations)
 
 
-def _was_pressed(process: Process) -> bool:
-    """The JVM's count takes in threads that were refused, and arrays too long to index. An error
-    about the heap comes only after it has collected all that it can."""
+def _had_heap_pressure(process: Process) -> bool:
+    """True if a counted OutOfMemoryError can have been about the heap, which the JVM first collects
+    in full. The count also includes refused threads, and arrays too long to index."""
     counters = counters_of(process)
     if not counters:
         return bool(process.status)
@@ -170,7 +180,8 @@ def _has_thrown(process: Process) -> bool | None:
 
 
 def exhausted(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
-    """A JVM that throws the error may lose only a thread, and go on."""
+    """Return the limit that the JVM ran out of, if any. It need not have exited, since the error
+    may end only one thread."""
     if not is_jvm(process):
         return None
     has_thrown, has_failed = _has_thrown(process), bool(process.status)
@@ -179,7 +190,7 @@ def exhausted(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
             return None
         if _is_out_of_metaspace(process, bounds.get(METASPACE)):
             return bounds[METASPACE]
-        if _was_pressed(process) if has_thrown else _looks_out_of_heap(process):
+        if _had_heap_pressure(process) if has_thrown else _looks_out_of_heap(process):
             return bounds.get(HEAP)
     if has_failed and _is_out_of_direct_memory(process, bounds.get(DIRECT)):
         return bounds[DIRECT]

@@ -1,5 +1,6 @@
-"""A HotSpot JVM's own counters, from the hsperfdata file that it keeps without being asked.
+"""Reads a HotSpot JVM's perf counters from the hsperfdata file that it keeps by default.
 
+The counters' meaning depends on the garbage collector:
 | Collector                  | Generation 0 | collector.0 | collector.1 | collector.2   |
 | Serial, Parallel           | young        | young       | full        |               |
 | G1                         | young        | young       | full        | cycle's pause |
@@ -28,12 +29,12 @@ _WANTED = re.compile(
     rb"|sun\.(rt\.(?:safepointTime|jvmCapabilities|javaCommand)|os\.hrt\.frequency)"
     rb"|java\.(cls\.(?:un)?loadedClasses|rt\.vmArgs|property\.java\.(?:version|class\.path))"
 )
-# Why the last collection was made: docs/format.md has these numbers.
+# The cause of the last collection. These numbers are stored: docs/format.md lists them.
 ORDINARY, FOR_HEAP, FOR_METASPACE, ON_REQUEST = range(4)
 
 
-class Heap(NamedTuple):
-    """Bytes, but for the counts and the cause."""
+class JvmHeapStats(NamedTuple):
+    """One reading of a JVM's memory. All are bytes, except the counts and the cause."""
 
     used: int
     old_used: int
@@ -44,16 +45,18 @@ class Heap(NamedTuple):
     full_collections: int
     survivors: int
     old_maximum: int
-    old_collections: int  # pauses of those that take in the old generation, and unload classes
+    old_collections: int  # pauses of collections that cover the old generation and unload classes
     metaspace_committed: int
     class_space: int
     classes: int
     cause: int
-    code: int = UNKNOWN  # resident
-    marked: int = UNKNOWN
+    code: int = UNKNOWN  # the resident part of the code cache
+    marked: int = UNKNOWN  # live after the last marking, for non-generational ZGC
 
 
-class Counters(NamedTuple):
+class PerfData(NamedTuple):
+    """The counters that memwhy uses, by name, without a prefix such as `sun.gc.`."""
+
     numbers: dict[str, int]
     texts: dict[str, str]
 
@@ -61,8 +64,9 @@ class Counters(NamedTuple):
         return sum(self.numbers.get(name, 0) for name in names)
 
 
-def counters_in(data: bytes) -> Counters:
-    found = Counters({}, {})
+def counters_in(data: bytes) -> PerfData:
+    """Parse an hsperfdata file. A damaged one gives the counters before the damage."""
+    found = PerfData({}, {})
     with suppress(struct.error):
         magic, offset, count = _HEADER.unpack_from(data)
         for _ in range(count if magic == MAGIC else 0):
@@ -80,7 +84,7 @@ def counters_in(data: bytes) -> Counters:
     return found
 
 
-def _cause(counters: Counters) -> int:
+def _cause(counters: PerfData) -> int:
     cause = counters.texts.get("lastCause", "")
     young, full = (counters.total(f"collector.{n}.lastExitTime") for n in (0, 1))
     if cause.startswith("Metadata"):
@@ -91,8 +95,9 @@ def _cause(counters: Counters) -> int:
     return FOR_HEAP if cause == "Allocation Stall" or (is_for_room and full > young) else ORDINARY
 
 
-def _finished(counters: Counters, collector: int) -> int:
-    """A pause is counted as it begins, and the sizes are brought up to date only as it ends."""
+def _finished_pauses(counters: PerfData, collector: int) -> int:
+    """Return the number of finished pauses. The JVM counts a pause as it begins, but updates the
+    sizes only as it ends."""
     begun, began, ended = (
         counters.total(f"collector.{collector}.{name}")
         for name in ("invocations", "lastEntryTime", "lastExitTime")
@@ -100,7 +105,8 @@ def _finished(counters: Counters, collector: int) -> int:
     return max(0, begun - (began > ended))
 
 
-def heap_of(counters: Counters) -> Heap | None:
+def heap_of(counters: PerfData) -> JvmHeapStats | None:
+    """Return the heap's figures, or None if the counters have no heap yet."""
     total = counters.total
     # G1 pads each space by a word, so that no tool divides by zero.
     maxima = [total(f"generation.{n}.maxCapacity") >> 10 << 10 for n in (0, 1)]
@@ -110,13 +116,13 @@ def heap_of(counters: Counters) -> Heap | None:
     is_divided = ":" in counters.texts.get("policy.name", "")
     survivors = total("generation.0.space.1.used", "generation.0.space.2.used")
     old = total("generation.1.space.0.used")
-    return Heap(
+    return JvmHeapStats(
         used=total("generation.0.space.0.used") + survivors + old,
         old_used=old,
         committed=total("generation.0.capacity", "generation.1.capacity"),
         maximum=sum(maxima) if is_divided else max(maxima),
         metaspace=total("metaspace.used"),
-        collections=sum(_finished(counters, collector) for collector in range(3)),
+        collections=sum(_finished_pauses(counters, collector) for collector in range(3)),
         full_collections=total("collector.1.invocations"),
         survivors=survivors,
         old_maximum=maxima[1],
@@ -128,7 +134,7 @@ def heap_of(counters: Counters) -> Heap | None:
     )
 
 
-def parse(data: bytes) -> Heap | None:
+def parse(data: bytes) -> JvmHeapStats | None:
     return heap_of(counters_in(data))
 
 
@@ -137,7 +143,7 @@ def library_of(target: Target) -> str | None:
 
 
 class CounterFile:
-    """The JVM removes the file as it ends. Held open, it still gives the last figures."""
+    """The hsperfdata file, held open: the JVM unlinks it on exit, but the last figures remain."""
 
     def __init__(self) -> None:
         self._fd: int | None = None
@@ -146,13 +152,13 @@ class CounterFile:
         if self._fd is not None:
             os.close(self._fd)
 
-    def read(self, target: Target) -> Counters:
+    def read(self, target: Target) -> PerfData:
         with suppress(OSError):
             if self._fd is None and (path := path_of(target)):
                 self._fd = os.open(path, os.O_RDONLY)
             if self._fd is not None:
                 return counters_in(os.pread(self._fd, MAX_FILE_BYTES, 0))
-        return Counters({}, {})
+        return PerfData({}, {})
 
 
 def path_of(target: Target) -> str | None:
@@ -160,8 +166,8 @@ def path_of(target: Target) -> str | None:
     return next((f"{target.folder}/root{name}" for name in names), None)
 
 
-def jars_of(target: Target, counters: Counters) -> frozenset[str]:
-    """Those on its class path, and those that it has open as it has loaded a class from them."""
+def jars_of(target: Target, counters: PerfData) -> frozenset[str]:
+    """Return the jars on the class path, and those that are open because classes were loaded."""
     folder = proc.read_link(f"{target.folder}/cwd") or "/"
     listed = counters.texts.get("property.java.class.path", "").split(":")
     paths = [os.path.join(folder, path) for path in listed]

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self, TypeVar
 import msgspec
 
 from memwhy.probes import proc
-from memwhy.probes.runtimes.node.frames import Calls, Located, Step, frames_of, with_inlined
+from memwhy.probes.runtimes.node.frames import Calls, Located, V8Call, frames_of, with_inlined
 from memwhy.probes.runtimes.probe import Errand, Profile, Profiler, Stack, Target, largest
 
 T = TypeVar("T")
@@ -21,12 +21,16 @@ _AGENT = os.path.join(os.path.dirname(__file__), "agent.cjs")
 _PROGRAM = re.compile(r"/(node(js)?|libnode\.so[\d.]*)( \(deleted\))?$")
 
 
-class Live(NamedTuple):
-    live: int  # what the last major collection left, in the process and its workers
+class LiveHeap(NamedTuple):
+    """The gauge's columns."""
+
+    live: int  # bytes after the last major GC, in the process and its workers
     collections: int
 
 
-class _Heap(msgspec.Struct):
+class _HeapFile(msgspec.Struct):
+    """A thread's `.heap` file, as the agent writes it."""
+
     live: int
     collections: int
     pauses: int
@@ -34,19 +38,24 @@ class _Heap(msgspec.Struct):
     paused_ms: float
 
 
-class _Profile(msgspec.Struct):
+class _ProfileFile(msgspec.Struct):
+    """A thread's `.profile` file: bytes for each of the largest stacks, and for the rest."""
+
     stacks: list[tuple[float, Calls]]
     rest: float
 
 
-def _steps(calls: Calls) -> Iterator[Step]:
-    """Built-in functions have no file, and show only as what their caller called."""
+def _steps(calls: Calls) -> Iterator[V8Call]:
+    """Yield each call that has a file, with its callee. Built-in functions have no file, and appear
+    only as a callee."""
     callees = ["", *(call[0] for call in calls)]
-    return (Step(*call, callee) for call, callee in zip(calls, callees, strict=False) if call[1])
+    return (V8Call(*call, callee) for call, callee in zip(calls, callees, strict=False) if call[1])
 
 
 class HeapProfiler(Profiler):
-    gauge, columns = "v8", Live._fields
+    """Preloads the agent into Node, and turns its files into a gauge and a profile."""
+
+    gauge, columns = "v8", LiveHeap._fields
 
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -54,9 +63,9 @@ class HeapProfiler(Profiler):
         self._folder = target.environment[VARIABLE]
         self._started_ns = time.time_ns()
         self._threads: set[str] = set()
-        self._heaps: dict[str, _Heap] = {}  # by thread, those that have ended too
+        self._heaps: dict[str, _HeapFile] = {}  # by thread, those that have ended too
         self._profiled_pauses = self._collections = 0
-        self._frames: dict[Step, Located] = {}
+        self._frames: dict[V8Call, Located] = {}
         self._is_busy = False
 
     @staticmethod
@@ -72,6 +81,7 @@ class HeapProfiler(Profiler):
         return cls(target) if is_asked and any(map(_PROGRAM.search, files)) else None
 
     def _files(self, target: Target, extension: str, kind: type[T]) -> dict[str, T]:
+        """Return the decoded file with this extension of each live thread that has a valid one."""
         found = {}
         for thread in self._threads:
             data = proc.read(f"{self._folder}/{target.own_pid}-{thread}.{extension}")
@@ -80,7 +90,8 @@ class HeapProfiler(Profiler):
         return found
 
     def _list_threads(self, target: Target) -> None:
-        """A worker that has ended has left its files. At the process's end, the last list holds."""
+        """Update the live threads, so as to ignore the files of workers that have ended. Once the
+        process is gone, the last list stays."""
         own = f"{target.folder}/root/proc/{target.own_pid}"
         with suppress(OSError):
             tasks = os.listdir(f"{target.folder if target.pid == target.own_pid else own}/task")
@@ -91,7 +102,9 @@ class HeapProfiler(Profiler):
     def _located(self, calls: Calls) -> list[Located]:
         return [self._frames[step] for step in _steps(calls) if step in self._frames]
 
-    def _note_profile(self, profiles: list[_Profile], frames: dict[Step, Located] | None) -> None:
+    def _note_profile(
+        self, profiles: list[_ProfileFile], frames: dict[V8Call, Located] | None
+    ) -> None:
         self._is_busy = False
         self._frames |= frames or {}
         sizes = {Stack(KIND): sum(each.rest for each in profiles)}
@@ -107,7 +120,8 @@ class HeapProfiler(Profiler):
         self.profile = largest(profile)
 
     def _read_profiles(self, target: Target) -> None:
-        profiles = [*self._files(target, "profile", _Profile).values()]
+        """Read the profiles, and queue an errand to look up any frames that are new."""
+        profiles = [*self._files(target, "profile", _ProfileFile).values()]
         steps = {step for each in profiles for _, calls in each.stacks for step in _steps(calls)}
         if new := steps - self._frames.keys():
             self._is_busy = True
@@ -116,11 +130,11 @@ class HeapProfiler(Profiler):
         else:
             self._note_profile(profiles, {})
 
-    def read(self, target: Target) -> Live | None:
+    def read(self, target: Target) -> LiveHeap | None:
         if not target.has_ended:
             self._list_threads(target)
-        running = self._files(target, "heap", _Heap)
-        # The sum is news only when its largest part is: the others' figures are older.
+        running = self._files(target, "heap", _HeapFile)
+        # Count a collection only when the largest heap has changed, as it dominates the sum.
         main = max(running, key=lambda thread: running[thread].live, default="")
         self._collections += running.get(main) != self._heaps.get(main)
         self._heaps |= running
@@ -134,4 +148,4 @@ class HeapProfiler(Profiler):
             self.facts["node-pauses"] = json.dumps(figures)
         if not running:
             return None
-        return Live(sum(x.live for x in running.values()), self._collections)
+        return LiveHeap(sum(x.live for x in running.values()), self._collections)

@@ -19,14 +19,14 @@ _COMMENT = "//# sourceMappingURL="
 _SCHEME = re.compile(r"^(file://|webpack://[^/]*/)")
 
 
-class Place(NamedTuple):
+class SourcePosition(NamedTuple):
     file: str
     line: int  # counted from 0
     name: str | None
 
 
 def _numbers(segment: str) -> Iterator[int]:
-    """Five bits a digit, the least first, and the sign in the lowest bit."""
+    """Decode base64 VLQ: five bits a digit, low bits first, with the sign in the lowest bit."""
     value = shift = 0
     for digit in map(_DIGITS.__getitem__, segment):
         value, shift = value | (digit & 31) << shift, shift + 5
@@ -36,6 +36,8 @@ def _numbers(segment: str) -> Iterator[int]:
 
 
 class SourceMap:
+    """A parsed source map. `folder` is where its relative paths start."""
+
     def __init__(self, content: dict[str, Any], folder: str) -> None:
         base = posixpath.join(folder, _SCHEME.sub("", content.get("sourceRoot") or ""))
         names = (unquote(_SCHEME.sub("", name or "")) for name in content["sources"])
@@ -54,20 +56,24 @@ class SourceMap:
                     segments.append((*state[:3], state[4] if len(changes) > 4 else -1))
             self._lines.append(sorted(segments))  # type: ignore[arg-type]
 
-    def original(self, line: int, column: int) -> Place | None:
-        """Of a function whose parameters start there. Its name is the token before those."""
+    def original(self, line: int, column: int) -> SourcePosition | None:
+        """Return the original position of the function whose parameters start at this line and
+        column of the script, or None. Its name is that of the token before the parameters."""
         with suppress(IndexError):
             segments = self._lines[line]
             index = max(0, bisect.bisect_right(segments, column, key=lambda each: each[0]) - 1)
             _, file, first, _ = segments[index]
             before = segments[index - 1 if index and segments[index][0] == column else index]
             is_named = before[3] >= 0 and before[1:3] == (file, first) and before[0] < column
-            return Place(self._files[file], first, self._names[before[3]] if is_named else None)
+            return SourcePosition(
+                self._files[file], first, self._names[before[3]] if is_named else None
+            )
         return None
 
 
 def of_script(file: str, text: str, read: Callable[[str], str]) -> SourceMap | None:
-    """None if it has none, or one that is damaged or lies on a server."""
+    """Return the source map of a script, or None if it has none, or one that is damaged or remote.
+    `read` returns the text of a file."""
     _, comment, rest = text.rpartition(_COMMENT)
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         if comment and (url := rest.split()[0]).startswith("data:"):
