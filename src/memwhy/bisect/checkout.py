@@ -11,7 +11,6 @@ from urllib.parse import unquote, urlparse
 from memwhy.bisect import environments
 from memwhy.bisect.copies import Copy
 from memwhy.bisect.environments import Environment, is_prefix
-from memwhy.bisect.indexes.settings import indexes_of
 from memwhy.bisect.isolation.confinement import Protection
 from memwhy.bisect.isolation.links import copy_tree, in_copy, relink
 from memwhy.bisect.isolation.shield import Shield, Stage, words_of
@@ -95,7 +94,7 @@ class Checkout:
             needs_copy = (is_used and may_install) if can_be_read_only else (is_used or may_install)
             if needs_copy and prefix not in found:
                 place = self._scratch / f"env{len(found) or ''}"
-                copy = Copy(place, indexes_of(origin.prefix), {self._root: self.folder})
+                copy = Copy(place, {self._root: self.folder})
                 copy.reset_to(origin)
             found.setdefault(prefix, (origin, copy))
         return used[0] if used else None, found

@@ -8,19 +8,15 @@ from importlib import metadata
 from itertools import product
 from pathlib import Path
 
-from uv import find_uv_bin
-
 from memwhy.bisect import conda
 from memwhy.bisect.environments import PYTHON, Environment, is_prefix
 from memwhy.bisect.indexes.settings import Indexes
 from memwhy.bisect.isolation.confinement import Protection
 from memwhy.bisect.isolation.links import copy_tree
 from memwhy.bisect.isolation.shield import Shield, Stage
-from memwhy.bisect.tools import Failed, output_of
+from memwhy.bisect.tools import ACTIVATION_VARIABLES, Failed, run_uv
 
 MAX_SCRIPT_BYTES = 1 << 20
-# These would send an installer, or Python itself, back to the user's environment.
-_DROPPED = ("PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON", "UV_SYSTEM_PYTHON")
 # An installer links to the files in its cache, which the user's environment has links to as well.
 _NO_LINKS = {"UV_LINK_MODE": "copy", "CONDA_ALWAYS_COPY": "true"}
 _PARTS = ("bin", "lib", "libexec", "include", "share", "etc", "opt")
@@ -37,12 +33,9 @@ def _is_in(file: Path, origin: Environment) -> bool:
 class Copy:
     """Every trial's environment has the same path, which its scripts have written in them."""
 
-    def __init__(
-        self, prefix: Path, indexes: Indexes, checkouts: Mapping[Path, Path] | None = None
-    ) -> None:
+    def __init__(self, prefix: Path, checkouts: Mapping[Path, Path] | None = None) -> None:
         """A link into one of `checkouts` leads to that checkout's copy."""
         self.prefix = prefix
-        self._indexes = indexes
         self._checkouts = dict(checkouts or {})
         self._templates: dict[Path, Path] = {}
 
@@ -86,7 +79,7 @@ class Copy:
     def _make_venv(self, origin: Environment) -> None:
         # For an old Python, uv links to the very path that it is given, which the copy will cover.
         base = Path(str(origin.python)).resolve()
-        self._uv("venv", "--no-project", "--python", str(base), str(self.prefix))
+        run_uv(["venv", "-q", "--no-project", "--python", str(base), str(self.prefix)], _NO_LINKS)
         if is_prefix(origin.prefix) and _is_in(python := self.prefix / "bin/python", origin):
             python.unlink()
             shutil.copy2(base, python)
@@ -119,29 +112,29 @@ class Copy:
         template = self._templates[origin.prefix]
         shutil.copytree(template, self.prefix, symlinks=True, copy_function=os.link)
 
-    def _uv(self, *arguments: str) -> None:
-        environment = {k: v for k, v in os.environ.items() if k not in _DROPPED}
-        output_of(
-            [find_uv_bin(), "-q", *arguments], None, environment | self._indexes.for_uv | _NO_LINKS
-        )
+    def _uv_pip(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+        python = f"{self.prefix}/bin/python"
+        run_uv(["pip", *arguments, "-q", "--python", python], {**variables, **_NO_LINKS})
 
-    def install(self, name: str, version: str, beside: Iterable[str] | None) -> None:
+    def install(
+        self, name: str, version: str, indexes: Indexes, beside: Iterable[str] | None
+    ) -> None:
         """With what it needs, which may be among the packages `beside` it. With None, alone."""
         # A module that is compiled during a trial would raise its peak.
-        flags = ["--compile-bytecode", *["--no-index"] * self._indexes.is_offline]
+        flags = ["--compile-bytecode", *["--no-index"] * indexes.is_offline]
         flags += ["--no-deps"] * (beside is None)
         wanted = [f"{name}=={version}"]
-        if self._indexes.pinned:
+        if indexes.pinned:
             (project := self.prefix.with_name("pins") / "pyproject.toml").parent.mkdir(
                 exist_ok=True
             )
-            project.write_text(self._indexes.project(wanted[0], beside or ()))
+            project.write_text(indexes.project(wanted[0], beside or ()))
             wanted = ["-r", str(project)]
-        self._uv("pip", "install", "--python", f"{self.prefix}/bin/python", *flags, *wanted)
+        self._uv_pip(["install", *flags, *wanted], indexes.for_uv)
 
     def remove(self, names: Sequence[str]) -> None:
         if names:
-            self._uv("pip", "uninstall", "--python", f"{self.prefix}/bin/python", *names)
+            self._uv_pip(["uninstall", *names], {})
 
     def cover(self, shield: Shield, origin: Environment) -> None:
         """Part by part, as an environment's folder may also hold the user's own files."""
@@ -166,7 +159,7 @@ class Copy:
     def activation(self, path: str | None) -> dict[str, str | None]:
         is_conda = (self.prefix / "conda-meta").is_dir()
         return {
-            **dict.fromkeys(_DROPPED),
+            **dict.fromkeys(ACTIVATION_VARIABLES),
             **_NO_LINKS,
             "CONDA_PREFIX" if is_conda else "VIRTUAL_ENV": str(self.prefix),
             "PATH": f"{self.prefix}/bin:{path or os.defpath}",

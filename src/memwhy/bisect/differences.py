@@ -15,6 +15,7 @@ from memwhy.bisect import conda, matchspec
 from memwhy.bisect.copies import Copy, files_of
 from memwhy.bisect.environments import CondaPackage, Environment
 from memwhy.bisect.indexes.releases import final
+from memwhy.bisect.indexes.settings import indexes_of
 from memwhy.bisect.tools import Failed
 from memwhy.model.comparison import Change
 
@@ -186,4 +187,4 @@ class Differences:
                     # An index that is asked for it learns its name, and may have another by it.
                     raise Failed(f"{name} came from no index, so it cannot be had for this Python")
                 else:
-                    copy.install(name, package.version, None)
+                    copy.install(name, package.version, indexes_of(self.bad.prefix), beside=None)

@@ -8,7 +8,6 @@ from pathlib import Path
 from memwhy.bisect import conda, environments
 from memwhy.bisect.copies import Copy
 from memwhy.bisect.differences import PYTHON, Differences
-from memwhy.bisect.indexes.settings import indexes_of
 from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.search import Request, Search, trials_for
 from memwhy.bisect.workshop import open_workshop
@@ -146,7 +145,7 @@ def bisect_env(request: Request, good_name: str, bad_name: str) -> Bisection:
     with open_workshop(
         request.command, request.for_s, *identity, allows_unprotected=request.allows_unprotected
     ) as workshop:
-        copy = Copy(workshop.scratch / "env", indexes_of(bad.prefix))
+        copy = Copy(workshop.scratch / "env")
 
         def prepare(value: str) -> Stage:
             if value in (GOOD, BAD):

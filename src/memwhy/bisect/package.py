@@ -11,7 +11,7 @@ from memwhy.bisect import conda, criterion, environments
 from memwhy.bisect.copies import Copy
 from memwhy.bisect.indexes.releases import final
 from memwhy.bisect.indexes.releases import releases as list_releases
-from memwhy.bisect.indexes.settings import indexes_of
+from memwhy.bisect.indexes.settings import Indexes, indexes_of
 from memwhy.bisect.isolation.shield import Stage
 from memwhy.bisect.search import Request, Search, trials_for
 from memwhy.bisect.tools import Failed
@@ -141,9 +141,12 @@ class Package:
         self.origin = origin = _origin(command, name)
         self.name = name = _checked(name, list(origin.conda))
         self.is_condas = name in origin.conda and name not in origin.pip
-        self._indexes = indexes_of(origin.prefix)
         own = origin.conda[name] if self.is_condas else origin.pip.get(name)
         self.installed = own.version if own and _is_version(own.version) else None
+
+    @cached_property
+    def _indexes(self) -> Indexes:
+        return indexes_of(self.origin.prefix)
 
     @cached_property
     def releases(self) -> _Releases:
@@ -162,7 +165,7 @@ class Package:
         return _Releases(name, found | own, python)
 
     def copy_in(self, shop: Workshop) -> Copy:
-        return Copy(shop.scratch / "env", self._indexes)
+        return Copy(shop.scratch / "env")
 
     def stage(self, copy: Copy, version: str, command: Sequence[str], shop: Workshop) -> Stage:
         protection = shop.protection
@@ -170,7 +173,7 @@ class Package:
         if version != self.installed and self.is_condas:
             conda.install(copy.prefix, self.name, version, self.origin.conda)
         elif version != self.installed:
-            copy.install(self.name, version, self.origin.pip)
+            copy.install(self.name, version, self._indexes, beside=self.origin.pip)
         return copy.stage(command, [self.origin], protection)
 
 

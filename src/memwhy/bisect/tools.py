@@ -7,11 +7,21 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from uv import find_uv_bin
+
 from memwhy.masking.secrets import mask_text
 from memwhy.probes import proc
 
 TAIL_BYTES, TAIL_LINES, TAIL_CHARS = 1 << 14, 3, 400
 OWNER = "MEMWHY_BISECT"
+# These variables would send an installer, or Python itself, back to the user's environment.
+ACTIVATION_VARIABLES = (
+    "PYTHONHOME",
+    "VIRTUAL_ENV",
+    "CONDA_PREFIX",
+    "UV_PYTHON",
+    "UV_SYSTEM_PYTHON",
+)
 
 
 class Failed(Exception):
@@ -76,13 +86,24 @@ def execute(
         return subprocess.CompletedProcess(command, status, stdout.read(), stderr.read())
 
 
+def _checked(result: subprocess.CompletedProcess[bytes]) -> subprocess.CompletedProcess[bytes]:
+    if result.returncode:
+        words = last_words(result.stderr or result.stdout)
+        raise Failed(words or f"{result.args[0]} ended with status {result.returncode}")
+    return result
+
+
 def output_of(
     command: Sequence[str | Path],
     folder: Path | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> str:
-    result = execute(command, folder, environment)
-    if result.returncode:
-        words = last_words(result.stderr or result.stdout)
-        raise Failed(words or f"{command[0]} ended with status {result.returncode}")
-    return os.fsdecode(result.stdout)
+    return os.fsdecode(_checked(execute(command, folder, environment)).stdout)
+
+
+def run_uv(
+    arguments: Sequence[str], variables: Mapping[str, str]
+) -> subprocess.CompletedProcess[bytes]:
+    """Run memwhy's own uv, with no environment active. Raises `Failed` unless it exits with 0."""
+    inherited = {k: v for k, v in os.environ.items() if k not in ACTIVATION_VARIABLES}
+    return _checked(execute([find_uv_bin(), *arguments], None, {**inherited, **variables}))

@@ -17,8 +17,9 @@ from support.bisecting import settings, venv, wheel
 
 from memwhy.bisect import environments
 from memwhy.bisect.copies import Copy
-from memwhy.bisect.indexes import releases
+from memwhy.bisect.indexes import releases, uv_settings
 from memwhy.bisect.indexes.settings import indexes_of
+from memwhy.bisect.tools import Failed, run_uv
 from memwhy.errors import MemwhyError
 
 OFFERED = {"public": ["9"], "private": ["1", "2"], "locked": ["1", "2"], "empty": []}
@@ -81,7 +82,9 @@ def configure(tmp_path, monkeypatch):
 
     def configure(given):
         for name, text in (own | given).items():
-            value = text.replace("@/", f"http://127.0.0.1:{server.server_port}/")
+            address = f"127.0.0.1:{server.server_port}"
+            value = text.replace("LOGIN@/", f"http://ann:s3cret%2F@{address}/")
+            value = value.replace("@/", f"http://{address}/")
             if name in given and name.endswith(".toml"):
                 (tmp_path / name).parent.mkdir(exist_ok=True)
                 (tmp_path / name).write_text(value)
@@ -143,6 +146,16 @@ PINNED += index("locked", "explicit = true", "tool.uv.index")
             ["private", "public"],
             "129",
         ),
+        (
+            {"PIP_INDEX_URL": "@/private", "PIP_EXTRA_INDEX_URL": "@/public"}
+            | {"uv.toml": 'index-strategy = "first-index"'},
+            ["private"],
+            "12",
+        ),
+        (PUBLIC | {"UV_INDEX": "LOGIN@/locked"}, ["locked"], "12"),
+        ({"PIP_INDEX_URL": "LOGIN@/locked"}, ["locked"], "12"),
+        (PUBLIC | {"pyproject.toml": PINNED.replace("@/", "LOGIN@/")}, ["locked"], "12"),
+        (PUBLIC | {"UV_INDEX": "public=@/private", "uv.toml": index("public")}, ["private"], "12"),
     ],
 )
 def test_listing_and_installing_ask_alike(tmp_path, configure, given, expected, versions):
@@ -153,9 +166,9 @@ def test_listing_and_installing_ask_alike(tmp_path, configure, given, expected, 
     assert asked == expected
     asked.clear()
     (tmp_path / "scratch").mkdir()
-    copy = Copy(tmp_path / "scratch" / "env", indexes)
+    copy = Copy(tmp_path / "scratch" / "env")
     copy.reset_to(origin)
-    copy.install("thing", versions[-1], origin.pip)
+    copy.install("thing", versions[-1], indexes, origin.pip)
     assert environments.at(str(copy.prefix)).pip["thing"].version == versions[-1]
     # Where uv is to ask them all, it asks them at once.
     assert (asked if indexes.stops_at_first else sorted(asked)) == expected
@@ -171,3 +184,29 @@ def test_an_index_that_refuses_is_not_one_without_releases(configure, monkeypatc
     with pytest.raises(MemwhyError, match=words):
         releases.releases("thing", (3, 11), indexes_of(environments.at("env").prefix))
     assert asked == [name]
+
+
+def test_a_project_whose_settings_uv_would_ignore_stops_the_search(tmp_path, configure):
+    """uv only warns, and would ask the public index for the private package."""
+    broken = index("private", 'explicit = "maybe"', "tool.uv.index")
+    asked = configure(PUBLIC | {"pyproject.toml": broken})
+    with pytest.raises(MemwhyError, match=r"cannot parse pyproject\.toml"):
+        indexes_of(tmp_path / "env")
+    assert asked == []
+
+
+def test_asking_uv_writes_no_file_of_the_users(tmp_path, configure):
+    given = 'find-links = ["../wheels"]\n[pip]\noutput-file = "requirements.txt"'
+    configure({"UV_DEFAULT_INDEX": "LOGIN@/locked", "uv/uv.toml": given})
+    links = indexes_of(tmp_path / "env").links
+    assert [link.url for link in links] == [(tmp_path / "wheels").as_uri()]
+    assert not list(tmp_path.rglob("requirements.txt"))
+
+
+@pytest.mark.parametrize("field", ["indexes", "Index", "explicit", "format", "index_strategy"])
+def test_settings_in_an_unknown_form_are_not_guessed_at(configure, field):
+    configure(PUBLIC | {"UV_INDEX": "@/private"})
+    printed = run_uv(["pip", "install", "--show-settings", "thing"], {}).stdout.decode()
+    assert len(uv_settings.parse(printed).indexes) == 2
+    with pytest.raises(Failed, match="does not know"):
+        uv_settings.parse(printed.replace(f" {field}", " renamed"))

@@ -12,7 +12,8 @@ from unearth import Package, PackageFinder, TargetPython
 from unearth.auth import MultiDomainBasicAuth
 from unearth.fetchers import PyPIClient
 
-from memwhy.bisect.indexes.settings import Index, Indexes
+from memwhy.bisect.indexes.settings import Indexes
+from memwhy.bisect.indexes.uv_settings import Index
 from memwhy.errors import MemwhyError
 from memwhy.masking.secrets import mask_text
 
