@@ -16,7 +16,7 @@ from support import MEMWHY
 
 
 def settings(folder, **more):
-    """An environment in which nothing but the test's own packages can be found."""
+    """Return environment variables under which only the test's own packages can be found."""
     inherited = {
         k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "UV_", "VIRTUAL"))
     }
@@ -29,6 +29,7 @@ def settings(folder, **more):
 
 
 def bisect(folder, *arguments, cwd=None, env=None):
+    """Run `memwhy bisect`, check its exit status and that it cleaned up, and return its JSON."""
     form, *rest = map(str, arguments)
     done = subprocess.run(
         [MEMWHY, "bisect", form, "--json", *rest],
@@ -50,7 +51,7 @@ def culprits(result):
 
 
 def snapshot(*folders):
-    """Each file's hash, and each link's target."""
+    """Return each file's hash and each link's target, to show later that nothing changed."""
     return {
         path: os.readlink(path) if path.is_symlink() else hashlib.sha256(path.read_bytes()).digest()
         for folder in folders
@@ -73,10 +74,12 @@ def commit(folder, message, files):
 
 
 def holding(megabytes):
+    """Return a line of Python that allocates and keeps this many MiB."""
     return f"held = b'x' * ({megabytes} << 20)\n"
 
 
 def wheel(folder, name, version, source, requires=(), module=None):
+    """Write a wheel with one module into `folder`/wheels."""
     info = f"{name}-{version}.dist-info"
     needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
     files = {
@@ -97,6 +100,7 @@ def wheel(folder, name, version, source, requires=(), module=None):
 
 
 def venv(folder, name, *packages):
+    """Make the environment `folder`/`name`, with packages from `folder`/wheels."""
     env = settings(folder)
     subprocess.run(
         [find_uv_bin(), "venv", "-q", "-p", sys.executable, folder / name], env=env, check=True

@@ -1,4 +1,8 @@
-"""Makes and changes conda environments, with whichever of micromamba, mamba and conda is there."""
+"""Makes and changes copies of conda environments, with micromamba, mamba or conda.
+
+Every install passes `--copy`. Without it, conda hard-links to the files in its cache, which the
+user's environment shares, so a trial that wrote to one would change the original.
+"""
 
 import json
 import os
@@ -7,11 +11,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from memwhy.bisect.environments import CondaPackage
-from memwhy.bisect.tools import Failed, output_of
+from memwhy.bisect.tools import TrialError, output_of
 from memwhy.errors import MemwhyError
 
 
 def tool() -> str:
+    """Return the path of the fastest conda program that is installed."""
     names = [
         "micromamba",
         os.environ.get("MAMBA_EXE"),
@@ -31,16 +36,15 @@ def _call(*arguments: str | Path) -> str:
 
 
 def _channels(packages: Iterable[CondaPackage]) -> list[str]:
-    """Those that the environment was made from, mirrors and all."""
+    """Return the flags that select the channels these packages came from, mirrors included."""
     channels = dict.fromkeys(package.channel for package in packages if package.url)
     return ["--override-channels", *(word for each in channels for word in ("-c", each))]
 
 
-# Each is told to --copy: it would link to its cache, and so to the files of the user's environment.
 def create(prefix: Path, packages: Mapping[str, CondaPackage]) -> None:
-    """Exactly these builds, with no solver."""
-    if lost := [name for name, package in packages.items() if not package.url]:
-        raise Failed(f"conda does not say where {lost[0]} came from")
+    """Make an environment at `prefix` with exactly these builds. No solver runs."""
+    if without_url := [name for name, package in packages.items() if not package.url]:
+        raise TrialError(f"conda does not say where {without_url[0]} came from")
     urls = [packages[name].url for name in sorted(packages, key=lambda name: name != "python")]
     listing = prefix.with_name("explicit.txt")
     listing.write_text("\n".join(["@EXPLICIT", *urls, ""]))
@@ -48,12 +52,16 @@ def create(prefix: Path, packages: Mapping[str, CondaPackage]) -> None:
 
 
 def solve(prefix: Path, packages: Mapping[str, CondaPackage]) -> None:
-    """These versions, in whichever builds go together."""
+    """Make an environment at `prefix` with these versions, in whichever builds go together."""
     specs = [f"{name}=={each.version}" for name, each in packages.items() if name != "python_abi"]
     _call("create", "-qy", "--copy", "-p", prefix, *_channels(packages.values()), *specs)
 
 
 def install(prefix: Path, name: str, version: str, packages: Mapping[str, CondaPackage]) -> None:
+    """Install one release in the environment at `prefix`, which holds `packages`.
+
+    The other packages stay as they are if they can. Failing that, all but Python may change.
+    """
     python = (
         [f"python=={packages['python'].version}"] if packages.keys() - {name} >= {"python"} else []
     )
@@ -67,18 +75,20 @@ def install(prefix: Path, name: str, version: str, packages: Mapping[str, CondaP
     ]
     try:
         _call(*arguments, "--freeze-installed", f"{name}=={version}")
-    except Failed:
+    except TrialError:
         _call(*arguments, f"{name}=={version}", *python)
 
 
 def releases(name: str, packages: Mapping[str, CondaPackage]) -> set[str]:
-    """Those with a build for this environment's Python, or for any."""
+    """Return the versions of `name` that have a build for the Python in `packages`, or for any."""
     answer = json.loads(_call("search", "--json", *_channels([packages[name]]), name))
     builds = answer["result"]["pkgs"] if "result" in answer else answer.get(name, [])
-    short = ".".join(packages["python"].version.split(".")[:2]) if "python" in packages else ""
+    python_minor = (
+        ".".join(packages["python"].version.split(".")[:2]) if "python" in packages else ""
+    )
 
     def fits(depends: list[str]) -> bool:
         abis = [spec.split()[1] for spec in depends if spec.startswith("python_abi ")]
-        return name == "python" or all(abi.startswith(f"{short}.") for abi in abis)
+        return name == "python" or all(abi.startswith(f"{python_minor}.") for abi in abis)
 
     return {each["version"] for each in builds if each["name"] == name and fits(each["depends"])}

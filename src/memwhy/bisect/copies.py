@@ -1,4 +1,8 @@
-"""Throwaway copies of environments, and commands that run in them."""
+"""A throwaway copy of one of the user's virtual or conda environments.
+
+`bisect` and `try` install other releases into the copy, and run the job there. The copy shares no
+file with its original, so nothing that a trial writes can reach the user's environment.
+"""
 
 import os
 import shutil
@@ -9,32 +13,41 @@ from itertools import product
 from pathlib import Path
 
 from memwhy.bisect import conda
-from memwhy.bisect.environments import PYTHON, Environment, is_prefix
+from memwhy.bisect.environments import PYTHON, UserEnvironment, is_prefix
 from memwhy.bisect.indexes.settings import Indexes
 from memwhy.bisect.isolation.confinement import Protection
 from memwhy.bisect.isolation.links import copy_tree
-from memwhy.bisect.isolation.shield import Shield, Stage
-from memwhy.bisect.tools import ACTIVATION_VARIABLES, Failed, run_uv
+from memwhy.bisect.isolation.sandbox import Sandbox, TrialSetup
+from memwhy.bisect.tools import ACTIVATION_VARIABLES, TrialError, run_uv
 
+# A larger file in bin/ is taken for a binary, and is not searched for the environment's path.
 MAX_SCRIPT_BYTES = 1 << 20
-# An installer links to the files in its cache, which the user's environment has links to as well.
+# By default an installer hard-links to the files in its cache, which the user's environment shares.
 _NO_LINKS = {"UV_LINK_MODE": "copy", "CONDA_ALWAYS_COPY": "true"}
-_PARTS = ("bin", "lib", "libexec", "include", "share", "etc", "opt")
+# The folders that belong to an environment. Anything else beside them is the user's own.
+_ENVIRONMENT_FOLDERS = ("bin", "lib", "libexec", "include", "share", "etc", "opt")
 
 
 def files_of(package: metadata.Distribution) -> list[Path]:
+    """Return the absolute paths of the files that an installed package lists."""
     return [Path(os.path.normpath(str(file.locate()))) for file in package.files or ()]
 
 
-def _is_in(file: Path, origin: Environment) -> bool:
+def _is_in(file: Path, origin: UserEnvironment) -> bool:
     return file.resolve().is_relative_to(origin.prefix.resolve())
 
 
-class Copy:
-    """Every trial's environment has the same path, which its scripts have written in them."""
+class EnvironmentCopy:
+    """The environment at `prefix`, which is made anew for each trial.
+
+    The path never changes, because an environment's scripts have it written in them.
+    """
 
     def __init__(self, prefix: Path, checkouts: Mapping[Path, Path] | None = None) -> None:
-        """A link into one of `checkouts` leads to that checkout's copy."""
+        """`checkouts` maps a checkout to its clone.
+
+        A link into one is made to lead to the other.
+        """
         self.prefix = prefix
         self._checkouts = dict(checkouts or {})
         self._templates: dict[Path, Path] = {}
@@ -43,32 +56,34 @@ class Copy:
     def _site(self) -> Path:
         return next(self.prefix.glob("lib/*/site-packages"))
 
-    def _copy_file(self, origin: Environment, source: Path, target: Path) -> None:
-        is_program, is_listing = target.parent.name == "bin", target.suffix == ".pth"
-        is_small = (is_program or is_listing) and source.stat().st_size < MAX_SCRIPT_BYTES
+    def _copy_file(self, origin: UserEnvironment, source: Path, target: Path) -> None:
+        """Copy one file. In a script or a .pth file, the origin's path becomes the copy's."""
+        is_program, is_pth = target.parent.name == "bin", target.suffix == ".pth"
+        is_small = (is_program or is_pth) and source.stat().st_size < MAX_SCRIPT_BYTES
         text = source.read_bytes() if is_small else b""
-        if (is_listing and is_small) or text.startswith(b"#!"):
-            parts = _PARTS if is_prefix(origin.prefix) else ["bin/python"]
+        if (is_pth and is_small) or text.startswith(b"#!"):
+            parts = _ENVIRONMENT_FOLDERS if is_prefix(origin.prefix) else ["bin/python"]
             for prefix, part in product(origin.spellings, parts):
                 text = text.replace(os.fsencode(prefix / part), os.fsencode(self.prefix / part))
             target.write_bytes(text)
             shutil.copymode(source, target)
         elif is_program and source.is_symlink() and not _is_in(source, origin):
-            target.symlink_to(source.resolve())  # it finds its libraries from where it really is
+            target.symlink_to(source.resolve())  # a program finds its libraries by its real path
         else:
             shutil.copy2(source, target)
 
-    def _copy(self, origin: Environment, source: Path, target: Path) -> None:
-        parts = _PARTS if is_prefix(origin.prefix) else ()
-        twins = {(origin.prefix / part).resolve(): self.prefix / part for part in parts}
-        twins |= {self.prefix.parent: self.prefix.parent} | self._checkouts
-        copy_tree(source, target, partial(self._copy_file, origin), twins)
+    def _copy(self, origin: UserEnvironment, source: Path, target: Path) -> None:
+        """Copy a tree. Links into the origin or a checkout are made to lead to their copies."""
+        parts = _ENVIRONMENT_FOLDERS if is_prefix(origin.prefix) else ()
+        copies = {(origin.prefix / part).resolve(): self.prefix / part for part in parts}
+        copies |= {self.prefix.parent: self.prefix.parent} | self._checkouts
+        copy_tree(source, target, partial(self._copy_file, origin), copies)
 
-    def add(self, package: metadata.Distribution, origin: Environment) -> None:
-        """Copies its very files, so a local build or a private package needs no index."""
+    def add(self, package: metadata.Distribution, origin: UserEnvironment) -> None:
+        """Copy an installed package file by file, so that a local or private one needs no index."""
         site = Path(str(package.locate_file("")))
         if package.files is None:
-            raise Failed(f"{package.name} does not list its files, so it cannot be copied")
+            raise TrialError(f"{package.name} does not list its files, so it cannot be copied")
         for file in filter(Path.is_file, files_of(package)):
             target = Path(os.path.normpath(self._site / os.path.relpath(file, site)))
             if target.parent.resolve().is_relative_to(self.prefix):
@@ -76,14 +91,19 @@ class Copy:
                 target.unlink(missing_ok=True)
                 self._copy_file(origin, file, target)
 
-    def _make_venv(self, origin: Environment) -> None:
-        # For an old Python, uv links to the very path that it is given, which the copy will cover.
+    def _make_venv(self, origin: UserEnvironment) -> None:
+        """Make a virtual environment with the origin's Python and all of its packages.
+
+        The origin may be a system Python, of which only the packages and their scripts are copied.
+        """
+        # For an old Python, uv links to the path as it is given. That path must be resolved, as the
+        # copy will be mounted over the origin's bin/.
         base = Path(str(origin.python)).resolve()
         run_uv(["venv", "-q", "--no-project", "--python", str(base), str(self.prefix)], _NO_LINKS)
         if is_prefix(origin.prefix) and _is_in(python := self.prefix / "bin/python", origin):
             python.unlink()
             shutil.copy2(base, python)
-        for part in _PARTS if is_prefix(origin.prefix) else ():
+        for part in _ENVIRONMENT_FOLDERS if is_prefix(origin.prefix) else ():
             self._copy(origin, (origin.prefix / part).resolve(), self.prefix / part)
         for site in origin.sites:
             if not (is_prefix(origin.prefix) and site.is_relative_to(origin.prefix)):
@@ -96,8 +116,12 @@ class Copy:
     def clear(self) -> None:
         shutil.rmtree(self.prefix, ignore_errors=True)
 
-    def reset_to(self, origin: Environment) -> None:
-        """The user's files are copied once, and only that copy is linked to."""
+    def reset_to(self, origin: UserEnvironment) -> None:
+        """Make the copy the same as `origin`.
+
+        The user's files are copied once, to a template. Each reset then hard-links to the template,
+        which is fast.
+        """
         self.clear()
         if origin.prefix not in self._templates:
             if origin.is_conda:
@@ -107,7 +131,7 @@ class Copy:
             else:
                 self._make_venv(origin)
             template = self.prefix.with_suffix(f".template-{len(self._templates)}")
-            shutil.rmtree(template, ignore_errors=True)  # an earlier `Copy` of this path left it
+            shutil.rmtree(template, ignore_errors=True)  # left by an earlier copy at this path
             self._templates[origin.prefix] = self.prefix.rename(template)
         template = self._templates[origin.prefix]
         shutil.copytree(template, self.prefix, symlinks=True, copy_function=os.link)
@@ -119,15 +143,21 @@ class Copy:
     def install(
         self, name: str, version: str, indexes: Indexes, beside: Iterable[str] | None
     ) -> None:
-        """With what it needs, which may be among the packages `beside` it. With None, alone."""
+        """Install one release from `indexes`. Raises `TrialError` if it does not install.
+
+        `beside` names the environment's other packages, whose pins to an index must hold if the
+        release needs another version of them. If `beside` is None, no dependency is installed.
+        """
         # A module that is compiled during a trial would raise its peak.
-        flags = ["--compile-bytecode", *["--no-index"] * indexes.is_offline]
-        flags += ["--no-deps"] * (beside is None)
+        flags = ["--compile-bytecode"]
+        if indexes.is_offline:
+            flags.append("--no-index")
+        if beside is None:
+            flags.append("--no-deps")
         wanted = [f"{name}=={version}"]
         if indexes.pinned:
-            (project := self.prefix.with_name("pins") / "pyproject.toml").parent.mkdir(
-                exist_ok=True
-            )
+            project = self.prefix.with_name("pins") / "pyproject.toml"
+            project.parent.mkdir(exist_ok=True)
             project.write_text(indexes.project(wanted[0], beside or ()))
             wanted = ["-r", str(project)]
         self._uv_pip(["install", *flags, *wanted], indexes.for_uv)
@@ -136,27 +166,32 @@ class Copy:
         if names:
             self._uv_pip(["uninstall", *names], {})
 
-    def cover(self, shield: Shield, origin: Environment) -> None:
-        """Part by part, as an environment's folder may also hold the user's own files."""
+    def cover(self, sandbox: Sandbox, origin: UserEnvironment) -> None:
+        """Have the sandbox show this copy in place of `origin`.
+
+        That is done folder by folder, as an environment's folder may also hold the user's own
+        files.
+        """
         if not is_prefix(origin.prefix):
             for site in origin.sites:
-                shield.cover(site, self._site)
+                sandbox.cover(site, self._site)
             for name in (origin.python.name if origin.python else "python", "pip", "pip3"):
                 if (self.prefix / "bin" / name).exists():
-                    shield.moves[(origin.prefix / "bin" / name).resolve()] = (
+                    sandbox.redirects[(origin.prefix / "bin" / name).resolve()] = (
                         self.prefix / "bin" / name
                     )
             return
         if not _is_in(Path.cwd(), origin):
-            shield.guard(origin.prefix)
-            shield.moves[origin.prefix.resolve()] = self.prefix
+            sandbox.protect(origin.prefix)
+            sandbox.redirects[origin.prefix.resolve()] = self.prefix
         for part in origin.prefix.iterdir():
             if not (self.prefix / part.name).exists():
-                shield.moves.setdefault(part.resolve(), part.resolve())
+                sandbox.redirects.setdefault(part.resolve(), part.resolve())
             elif part.name == "pyvenv.cfg" or (part.is_dir() and part.name != "lib64"):
-                shield.cover(part, self.prefix / part.name)
+                sandbox.cover(part, self.prefix / part.name)
 
     def activation(self, path: str | None) -> dict[str, str | None]:
+        """Return the variables that activate the copy, ahead of `path`. None means unset."""
         is_conda = (self.prefix / "conda-meta").is_dir()
         return {
             **dict.fromkeys(ACTIVATION_VARIABLES),
@@ -169,19 +204,25 @@ class Copy:
         }
 
     def with_own_python(self, command: Sequence[str]) -> list[str]:
-        """The copy has a `python` on PATH, but may lack one called `python3.9`."""
+        """Return `command` with the copy's Python in place of any that PATH would not redirect.
+
+        The copy has a `python` on PATH, but that does not catch `/usr/bin/python` or `python3.9`.
+        """
         return [
             f"{self.prefix}/bin/python"
-            if PYTHON.fullmatch(os.path.basename(word)) and shutil.which(word) and {*word} & {*"/."}
+            if PYTHON.fullmatch(os.path.basename(word))
+            and shutil.which(word)
+            and ("/" in word or "." in word)
             else word
             for word in command
         ]
 
-    def stage(
-        self, command: Sequence[str], origins: Iterable[Environment], protection: Protection
-    ) -> Stage:
-        shield = Shield(self.prefix.parent, protection)
+    def setup(
+        self, command: Sequence[str], origins: Iterable[UserEnvironment], protection: Protection
+    ) -> TrialSetup:
+        """Return how to run `command` in this copy, with each of `origins` protected."""
+        sandbox = Sandbox(self.prefix.parent, protection)
         for origin in origins:
-            self.cover(shield, origin)
-        own = self.activation(shield.moved(os.environ.get("PATH", "")))
-        return shield.stage(self.with_own_python(command), own)
+            self.cover(sandbox, origin)
+        variables = self.activation(sandbox.redirected(os.environ.get("PATH", "")))
+        return sandbox.setup(self.with_own_python(command), variables)

@@ -1,4 +1,8 @@
-"""The differences between two environments, and mixtures of the two."""
+"""The packages in which two environments differ, and mixtures of the two, for `bisect env`.
+
+A mixture is the good environment with some packages taken from the bad one. Taking one package may
+force others along, to satisfy the dependencies of both sides.
+"""
 
 import hashlib
 import os
@@ -12,39 +16,48 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from memwhy.bisect import conda, matchspec
-from memwhy.bisect.copies import Copy, files_of
-from memwhy.bisect.environments import CondaPackage, Environment
-from memwhy.bisect.indexes.releases import final
+from memwhy.bisect.copies import EnvironmentCopy, files_of
+from memwhy.bisect.environments import CondaPackage, UserEnvironment
+from memwhy.bisect.indexes.releases import final_version
 from memwhy.bisect.indexes.settings import indexes_of
-from memwhy.bisect.tools import Failed
+from memwhy.bisect.tools import TrialError
 from memwhy.model.comparison import Change
 
 PYTHON = "python"
 
 
 @dataclass(frozen=True)
-class Piece:
+class Component:
     """A package or the interpreter, as one environment has it."""
 
     version: str
     build: str
-    # Other packages, each with a test of whether one will do. It gets None for one that is absent.
-    needs: list["_Need"]
+    # Each is another package's name, and a test of whether its version will do. The test is given
+    # None if that package is absent.
+    needs: list["_Requirement"]
     conda_build: str = ""
 
 
-_Need = tuple[str, Callable[[Piece | None], bool]]
+_Requirement = tuple[str, Callable[[Component | None], bool]]
 
 
-def _meets(wanted: SpecifierSet, piece: Piece | None) -> bool:
-    return piece is not None and (not final(piece.version) or piece.version in wanted)
+def _meets(wanted: SpecifierSet, component: Component | None) -> bool:
+    """Whether a package meets a pip requirement. A pre-release or an odd version always does."""
+    return component is not None and (
+        not final_version(component.version) or component.version in wanted
+    )
 
 
-def _matches(wanted: str, is_optional: bool, piece: Piece | None) -> bool:
-    return matchspec.matches(wanted, piece.version, piece.conda_build) if piece else is_optional
+def _matches(wanted: str, is_optional: bool, component: Component | None) -> bool:
+    return (
+        matchspec.matches(wanted, component.version, component.conda_build)
+        if component
+        else is_optional
+    )
 
 
-def _needs(package: metadata.Distribution, environment: Environment) -> Iterator[_Need]:
+def _needs(package: metadata.Distribution, environment: UserEnvironment) -> Iterator[_Requirement]:
+    """Yield the requirements of a pip package that apply in this environment."""
     numbers = list(map(str, environment.version))
     facts = {"python_version": ".".join(numbers[:2]), "python_full_version": ".".join(numbers)}
     for text in package.requires or ():
@@ -56,15 +69,22 @@ def _needs(package: metadata.Distribution, environment: Environment) -> Iterator
             yield canonicalize_name(need.name), partial(_meets, need.specifier)
 
 
-def _conda_needs(package: CondaPackage, keeps_builds: bool) -> Iterator[_Need]:
-    """If the solver is to choose other builds, these builds' bounds do not hold."""
+def _conda_needs(package: CondaPackage, keeps_builds: bool) -> Iterator[_Requirement]:
+    """Yield a conda package's `depends` and `constrains`.
+
+    Unless `keeps_builds`, the solver will choose other builds, so the version bounds of these are
+    dropped.
+    """
     for spec in (*package.depends, *package.constrains):
         name, wanted = matchspec.split(spec)
-        yield name, partial(_matches, wanted * keeps_builds, spec not in package.depends)
+        yield name, partial(_matches, wanted if keeps_builds else "", spec not in package.depends)
 
 
-def _build(package: metadata.Distribution) -> str:
-    """Two builds of one version differ in their files' hashes. Scripts hold their own path."""
+def _build_hash(package: metadata.Distribution) -> str:
+    """Return a hash that tells two builds of one version apart, from the hashes of their files.
+
+    Scripts are left out, since each has its environment's path in it.
+    """
     hashes = [
         f"{file} {file.hash.value}"
         for file in package.files or ()
@@ -74,21 +94,24 @@ def _build(package: metadata.Distribution) -> str:
     return hashlib.sha256("\n".join(sorted(hashes)).encode()).hexdigest()
 
 
-def _pieces(environment: Environment, keeps_builds: bool) -> dict[str, Piece]:
-    pieces = {
-        name: Piece(each.version, each.url, [*_conda_needs(each, keeps_builds)], each.build)
+def _components(environment: UserEnvironment, keeps_builds: bool) -> dict[str, Component]:
+    """Return the environment's packages and its interpreter, by name."""
+    components = {
+        name: Component(each.version, each.url, [*_conda_needs(each, keeps_builds)], each.build)
         for name, each in environment.conda.items()
     }
     for name, package in environment.pip.items():
-        pieces[name] = Piece(package.version, _build(package), [*_needs(package, environment)])
+        components[name] = Component(
+            package.version, _build_hash(package), [*_needs(package, environment)]
+        )
     if environment.python and not environment.is_conda:
         version = ".".join(map(str, environment.version))
-        pieces[PYTHON] = Piece(version, os.path.realpath(environment.python), [])
-    return pieces
+        components[PYTHON] = Component(version, os.path.realpath(environment.python), [])
+    return components
 
 
-def _loose_files(environment: Environment) -> dict[str, str]:
-    """Modules and .pth files that were put in by hand."""
+def _loose_files(environment: UserEnvironment) -> dict[str, str]:
+    """Return a hash of each module and .pth file that no installed package owns."""
     owned = {file for package in environment.pip.values() for file in files_of(package)}
     owned |= {environment.prefix / f for each in environment.conda.values() for f in each.files}
     return {
@@ -101,15 +124,28 @@ def _loose_files(environment: Environment) -> dict[str, str]:
 
 
 class Differences:
-    def __init__(self, good: Environment, bad: Environment) -> None:
+    """The differences between a good and a bad environment."""
+
+    def __init__(self, good: UserEnvironment, bad: UserEnvironment) -> None:
         self.good, self.bad = good, bad
         self._shares_abi = good.version[:2] == bad.version[:2]
-        self.before, self.after = _pieces(good, self._shares_abi), _pieces(bad, self._shares_abi)
+        self.before, self.after = (
+            _components(good, self._shares_abi),
+            _components(bad, self._shares_abi),
+        )
 
     @cached_property
     def names(self) -> list[str]:
-        def identity(piece: Piece | None, name: str) -> object:
-            return piece and (piece.version, (self._shares_abi or name == PYTHON) and piece.build)
+        """The packages that differ.
+
+        Builds are compared only if both have one Python minor version.
+        """
+
+        def identity(component: Component | None, name: str) -> object:
+            return component and (
+                component.version,
+                (self._shares_abi or name == PYTHON) and component.build,
+            )
 
         names = sorted(self.before.keys() | self.after.keys())
         return [
@@ -119,10 +155,12 @@ class Differences:
         ]
 
     def is_rebuild(self, name: str) -> bool:
+        """Whether both environments have the same version of `name`."""
         old, new = self.before.get(name), self.after.get(name)
         return bool(old and new and old.version == new.version)
 
     def loose_changes(self) -> Iterator[Change]:
+        """Yield the differences in files that were put in by hand, and so cannot be swapped."""
         old, new = _loose_files(self.good), _loose_files(self.bad)
         for name in sorted(old.keys() | new.keys()):
             if old.get(name) != new.get(name):
@@ -130,7 +168,7 @@ class Differences:
 
     @cached_property
     def _forces(self) -> dict[str, set[str]]:
-        """For each difference, the others that must be taken if it is."""
+        """For each difference, the others that must be taken from the bad environment with it."""
         forces = {name: set[str]() for name in self.names}
         for name in self.names:
             for other, will_do in self.after[name].needs if name in self.after else ():
@@ -142,7 +180,7 @@ class Differences:
         return forces
 
     def with_needs(self, taken: Collection[str]) -> frozenset[str]:
-        """These from the bad environment, and whatever they cannot do without."""
+        """Return `taken`, and every difference that it forces, directly or not."""
         found, new = set[str](), set(taken)
         while new:
             found |= new
@@ -150,20 +188,24 @@ class Differences:
         return frozenset(found)
 
     def without(self, taken: Collection[str], name: str) -> frozenset[str]:
-        """A Python package may well do without what it declares. A library will not even load."""
+        """Return `taken` less `name` and, under conda, less whatever needs `name`.
+
+        A Python package may well run without a dependency that it declares. A native library will
+        not even load.
+        """
         if not self.good.is_conda:
             return frozenset(taken) - {name}
         return frozenset(each for each in taken if name not in self.with_needs([each]))
 
     def owner_of(self, path: str) -> str | None:
-        """The conda package that has this file, given from the environment's folder."""
+        """Return the conda package that has this file. `path` is relative to the environment."""
         packages = (*self.bad.conda.items(), *self.good.conda.items())
         return next((name for name, each in packages if path in each.files), None)
 
-    def build(self, copy: Copy, taken: Collection[str]) -> None:
-        """The good environment, with `taken` as they are in the bad one."""
+    def build(self, copy: EnvironmentCopy, taken: Collection[str]) -> None:
+        """Make `copy` the good environment, with `taken` as they are in the bad one."""
 
-        def origin(name: str) -> Environment:
+        def origin(name: str) -> UserEnvironment:
             return self.bad if name in taken else self.good
 
         base = origin(PYTHON)
@@ -184,7 +226,10 @@ class Differences:
                 if self._shares_abi or source is base:
                     copy.add(package, source)
                 elif package.read_text("direct_url.json"):
-                    # An index that is asked for it learns its name, and may have another by it.
-                    raise Failed(f"{name} came from no index, so it cannot be had for this Python")
+                    # Asking an index would give away the name, and might fetch a stranger's
+                    # package of that name.
+                    raise TrialError(
+                        f"{name} came from no index, so it cannot be had for this Python"
+                    )
                 else:
                     copy.install(name, package.version, indexes_of(self.bad.prefix), beside=None)

@@ -17,14 +17,17 @@ _OPERATORS = {
     ">": operator.gt,
     "<": operator.lt,
 }
-# Words sort before numbers, so 1.2a0 is before 1.2. These two are the exceptions.
+# Words sort before numbers, so 1.2a0 is before 1.2. But "dev" sorts before every other word, and
+# "post" after every number.
 _RANKS = {"dev": -2, "post": 1}
 _ZERO = (0, 0, "")
 
+# The text between two dots, as runs of digits or letters. Each run is a rank, a number and a word.
 _Part = list[tuple[int, int, str]]
 
 
 def _parts(version: str) -> list[_Part]:
+    """Split a version into its epoch and its dotted parts, in a form that sorts as conda does."""
     epoch, _, rest = version.lower().partition("+")[0].rpartition("!")
     return [
         [
@@ -36,6 +39,7 @@ def _parts(version: str) -> list[_Part]:
 
 
 def _order(one: list[_Part], other: list[_Part]) -> int:
+    """Return -1, 0 or 1 as `one` is older than, equal to or newer than `other`."""
     for left, right in zip_longest(one, other, fillvalue=[_ZERO]):
         for a, b in zip_longest(left, right, fillvalue=_ZERO):
             if a != b:
@@ -44,6 +48,7 @@ def _order(one: list[_Part], other: list[_Part]) -> int:
 
 
 def _meets(version: str, term: str) -> bool:
+    """Whether `version` meets one term, such as `>=1.2` or `1.2.*`."""
     wanted = term.lstrip("=!<>~")
     sign, stem = term.removesuffix(wanted), wanted.rstrip(".*")
     if not stem:
@@ -57,12 +62,13 @@ def _meets(version: str, term: str) -> bool:
 
 
 def split(spec: str) -> tuple[str, str]:
-    """The name, and the rest."""
+    """Return a spec's package name, and its versions and build."""
     name = re.split(r"[\s=!<>~\[]", spec, maxsplit=1)[0]
     return name, spec.removeprefix(name).partition("[")[0].strip()
 
 
 def matches(wanted: str, version: str, build: str) -> bool:
+    """Whether a package's version and build meet `wanted`, which is a spec without its name."""
     versions, builds, *_ = *re.sub(r"(?<=[,|=<>])\s+|\s+(?=[,|])", "", wanted).split(), "*", "*"
     return fnmatchcase(build, builds) and any(
         all(_meets(version, term) for term in choice.split(",")) for choice in versions.split("|")

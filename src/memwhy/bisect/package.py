@@ -1,4 +1,8 @@
-"""`bisect package`: the release of one package that brought the fault, or cured it."""
+"""`bisect package`: finds the release of one package that brought the fault, or fixed it.
+
+Each trial runs in a copy of the job's environment, with that release installed. If the user gives
+no bounds, the search looks for them outwards from the installed release.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,28 +12,32 @@ from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from memwhy.bisect import conda, criterion, environments
-from memwhy.bisect.copies import Copy
-from memwhy.bisect.indexes.releases import final
+from memwhy.bisect.copies import EnvironmentCopy
+from memwhy.bisect.indexes.releases import final_version
 from memwhy.bisect.indexes.releases import releases as list_releases
 from memwhy.bisect.indexes.settings import Indexes, indexes_of
-from memwhy.bisect.isolation.shield import Stage
+from memwhy.bisect.isolation.sandbox import TrialSetup
 from memwhy.bisect.search import Request, Search, trials_for
-from memwhy.bisect.tools import Failed
-from memwhy.bisect.workshop import Workshop, open_workshop
+from memwhy.bisect.tools import TrialError
+from memwhy.bisect.workspace import Workspace, open_workspace
 from memwhy.errors import MemwhyError
 from memwhy.model.comparison import Bisection, Culprit, Direction
 
+# An error about a release that does not exist lists this many on each side of it.
 NEAREST_SHOWN = 3
 
 
 class _Releases:
-    """Oldest first. One without a wheel has to be built, so it is tried only if it must be."""
+    """The releases of one package. `finals` are those that are no pre-release, oldest first.
+
+    A release without a wheel has to be built, so it is tried only if it must be.
+    """
 
     def __init__(self, name: str, has_wheel: dict[str, bool], python: str) -> None:
         self._name, self._python = name, python
         self._known = {Version(text): text for text in has_wheel if _is_version(text)}
         self.has_wheel = has_wheel
-        self.finals = [text for _, text in sorted(self._known.items()) if final(text)]
+        self.finals = [text for _, text in sorted(self._known.items()) if final_version(text)]
         if not self.finals:
             raise MemwhyError(
                 f"no release of {name!r} was found for {python}. Check its spelling, and your "
@@ -37,6 +45,7 @@ class _Releases:
             )
 
     def find(self, text: str) -> str:
+        """Return the release that the user typed, as the index spells it."""
         if not _is_version(text):
             raise MemwhyError(f"{text!r} is not a version. Write it like {self.finals[-1]}.")
         if Version(text) not in self._known:
@@ -49,11 +58,12 @@ class _Releases:
         return self._known[Version(text)]
 
     def between(self, old: str, new: str) -> list[str]:
+        """Return `old`, the final releases after it, and `new`."""
         inside = [text for text in self.finals if Version(old) < Version(text) < Version(new)]
         return [old, *inside, new]
 
     def outwards(self, start: str) -> Iterator[str]:
-        """In strides that double, older and newer by turns, out to both ends."""
+        """Yield releases on both sides of `start` by turns, in strides that double."""
         ready = [text for text in self.finals if self.has_wheel[text]] or self.finals
         older = [text for text in reversed(ready) if Version(text) < Version(start)]
         newer = [text for text in ready if Version(text) > Version(start)]
@@ -74,17 +84,22 @@ def _is_version(text: str) -> bool:
 def _find_ends(
     search: Search, start: str, others: Iterator[str], is_good: bool | None
 ) -> tuple[str, str] | None:
-    """The good and the bad end. Unless it is said, a start with a problem is the bad one."""
+    """Try `others` until one differs from `start`, and return the good and the bad end.
+
+    `is_good` says which end `start` is, or is None if the user did not say. Then a start with a
+    problem is the bad end, and otherwise a better release is preferred to a worse one. Returns None
+    if no release differs.
+    """
     first = search.require(start)
     if is_good is None and first.report.verdict == "problem":
         is_good = False
     worse = None
     for other in others:
-        side = search.look_at(other)
+        side = search.survey(other)
         if side and not is_good and criterion.learn(side, first):
             if (
                 first.report.verdict != "problem"
-                or type(criterion.learn(side, first)) is criterion.Problem
+                or type(criterion.learn(side, first)) is criterion.ProblemCriterion
             ):
                 return other, start
         elif side and is_good is not False and criterion.learn(first, side):
@@ -95,6 +110,7 @@ def _find_ends(
 
 
 def _search(search: Search, name: str, releases: _Releases, good: str, bad: str) -> Bisection:
+    """Run the two ends, and then bisect the releases between them."""
     direction: Direction = "introduced" if Version(good) < Version(bad) else "fixed"
     values = releases.between(*sorted((good, bad), key=Version))
     search.trials_left = trials_for(len(values) - 1) + 2
@@ -116,32 +132,36 @@ def _search(search: Search, name: str, releases: _Releases, good: str, bad: str)
     )
 
 
-def _checked(name: str, condas: Sequence[str]) -> str:
+def _canonical_name(name: str, conda_names: Sequence[str]) -> str:
+    """Return a name as conda spells it if it is in `conda_names`, and else as pip does."""
     try:
-        name = name if name in condas else canonicalize_name(name, validate=True)
+        name = name if name in conda_names else canonicalize_name(name, validate=True)
     except InvalidName:
         raise MemwhyError(
             f"{name!r} is not the name of a package. Give versions with --good and --bad."
         ) from None
-    return next((each for each in condas if canonicalize_name(each) == name), name)
+    return next((each for each in conda_names if canonicalize_name(each) == name), name)
 
 
-def _origin(command: Sequence[str], name: str) -> environments.Environment:
-    """A shell command may name the environment, and then that need not be the active one."""
+def _origin(command: Sequence[str], name: str) -> environments.UserEnvironment:
+    """Return the environment that has the package.
+
+    A shell command may name the environment, which then need not be the active one.
+    """
     for each in environments.named_in(command) if not environments.python_in(command) else ():
         if name in each.conda or canonicalize_name(name) in each.pip:
             return each
     return environments.active(command)
 
 
-class Package:
+class TargetPackage:
     """One package of the environment that a command runs in, and its releases."""
 
     def __init__(self, command: Sequence[str], name: str) -> None:
         self.origin = origin = _origin(command, name)
-        self.name = name = _checked(name, list(origin.conda))
-        self.is_condas = name in origin.conda and name not in origin.pip
-        own = origin.conda[name] if self.is_condas else origin.pip.get(name)
+        self.name = name = _canonical_name(name, list(origin.conda))
+        self.is_from_conda = name in origin.conda and name not in origin.pip
+        own = origin.conda[name] if self.is_from_conda else origin.pip.get(name)
         self.installed = own.version if own and _is_version(own.version) else None
 
     @cached_property
@@ -152,11 +172,11 @@ class Package:
     def releases(self) -> _Releases:
         name, origin = self.name, self.origin
         try:
-            if self.is_condas:
+            if self.is_from_conda:
                 found = dict.fromkeys(conda.releases(name, origin.conda), True)
             else:
                 found = list_releases(name, origin.version, self._indexes)
-        except Failed as error:
+        except TrialError as error:
             raise MemwhyError(f"cannot list the releases of {name}: {error}.") from None
         python = (
             f"Python {'.'.join(map(str, origin.version[:2]))}" if origin.python else "this system"
@@ -164,27 +184,27 @@ class Package:
         own = {self.installed: True} if self.installed and found else {}
         return _Releases(name, found | own, python)
 
-    def copy_in(self, shop: Workshop) -> Copy:
-        return Copy(shop.scratch / "env")
+    def copy_in(self, workspace: Workspace) -> EnvironmentCopy:
+        return EnvironmentCopy(workspace.scratch / "env")
 
-    def stage(self, copy: Copy, version: str, command: Sequence[str], shop: Workshop) -> Stage:
-        protection = shop.protection
+    def setup(
+        self, copy: EnvironmentCopy, version: str, command: Sequence[str], workspace: Workspace
+    ) -> TrialSetup:
+        """Install `version` in `copy`, and return how to run `command` there."""
+        protection = workspace.protection
         copy.reset_to(self.origin)
-        if version != self.installed and self.is_condas:
+        if version != self.installed and self.is_from_conda:
             conda.install(copy.prefix, self.name, version, self.origin.conda)
         elif version != self.installed:
             copy.install(self.name, version, self._indexes, beside=self.origin.pip)
-        return copy.stage(command, [self.origin], protection)
+        return copy.setup(command, [self.origin], protection)
 
 
 def bisect_package(request: Request, name: str, good: str | None, bad: str | None) -> Bisection:
-    package = Package(request.command, name)
-    name, origin, installed, releases = (
-        package.name,
-        package.origin,
-        package.installed,
-        package.releases,
-    )
+    """Search the releases of `name`. A bound that is None is searched for."""
+    package = TargetPackage(request.command, name)
+    name, origin, installed = package.name, package.origin, package.installed
+    releases = package.releases
     good, bad = (text and releases.find(text) for text in (good, bad))
     start = bad or good or installed
     if not start:
@@ -192,7 +212,7 @@ def bisect_package(request: Request, name: str, good: str | None, bad: str | Non
         raise MemwhyError(f"{name} is not installed in {where}. Give --good or --bad, or both.")
     if good and good == bad:
         raise MemwhyError(f"--good and --bad are both {good}. Give two releases.")
-    with open_workshop(
+    with open_workspace(
         request.command,
         request.for_s,
         name,
@@ -200,10 +220,12 @@ def bisect_package(request: Request, name: str, good: str | None, bad: str | Non
         bad,
         origin.contents,
         allows_unprotected=request.allows_unprotected,
-    ) as shop:
-        copy = package.copy_in(shop)
+    ) as workspace:
+        copy = package.copy_in(workspace)
         search = Search(
-            request, shop, lambda version: package.stage(copy, version, request.command, shop)
+            request,
+            workspace,
+            lambda version: package.setup(copy, version, request.command, workspace),
         )
         if good and bad:
             return _search(search, name, releases, good, bad)

@@ -1,7 +1,7 @@
-"""The command line: one command a file.
+"""The command line. Each command is a module with `add_arguments`, `execute` and `EXAMPLE`.
 
-Every import here delays the job. So argparse is used, only the command that was named is loaded,
-and it imports its work late.
+A command module's docstring is its help text. Every import here delays the job of `memwhy run`. So
+argparse is used, only the command that was named is loaded, and that imports its work late.
 """
 
 import argparse
@@ -28,10 +28,11 @@ COMMANDS = (
     "forecast",
     "export",
 )
-INTERRUPTED = 130
+INTERRUPTED = 130  # the status that a shell gives for SIGINT
 
 
 def build_parser(names: tuple[str, ...] = COMMANDS) -> argparse.ArgumentParser:
+    """Return a parser for these commands, whose modules are imported for it."""
     parser = Parser(
         prog="memwhy",
         description="Find out why a job's memory grows.",
@@ -55,8 +56,12 @@ def build_parser(names: tuple[str, ...] = COMMANDS) -> argparse.ArgumentParser:
     return parser
 
 
-def _follow_launcher() -> None:
-    """Take over from launcher/memwhy.c, which has kept the job's settings from this Python."""
+def _take_over_from_launcher() -> None:
+    """Finish the work of launcher/memwhy.c, if that started this Python.
+
+    The launcher hides the job's LD_PRELOAD, so that it is not loaded into memwhy. The job must get
+    it back.
+    """
     if "memwhy_launcher" not in sys._xoptions:
         return
     if "MEMWHY_LDP" in os.environ:
@@ -68,8 +73,12 @@ def _follow_launcher() -> None:
         pass
 
 
-def _follow_terminals_encoding() -> None:
-    """Of Python's variables, this one alone describes the terminal and not the job."""
+def _use_terminal_encoding() -> None:
+    """Apply PYTHONIOENCODING to stdout.
+
+    The launcher has Python ignore its variables, which are meant for the job. This one alone
+    describes the terminal.
+    """
     encoding = os.environ.get("PYTHONIOENCODING", "").partition(":")[0]
     try:
         if encoding and isinstance(sys.stdout, io.TextIOWrapper):
@@ -94,8 +103,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
-    _follow_launcher()
-    _follow_terminals_encoding()
+    """Run the command in `sys.argv`, and exit with its status."""
+    _take_over_from_launcher()
+    _use_terminal_encoding()
     try:
         arguments = _parse(sys.argv[1:])
         status = arguments.execute(arguments)

@@ -1,4 +1,8 @@
-"""The report at the end of `memwhy run`. It loads first, and is then told which run to read."""
+"""The process that prints the report at the end of `memwhy run`.
+
+It is started early and imports its code meanwhile, so that the report comes quickly. It then reads
+the run's path from stdin, and exits in silence if that is empty.
+"""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""The options by which `run` and `watch` speak while the job runs."""
+"""The options of `run` and `watch` for alerts and metrics while the job runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ TYPE_CHECKING = False  # importing typing would delay the job
 if TYPE_CHECKING:
     from memwhy.alerts.starter import Alerts
 
-HOLD_S = 300
+HOLD_S = 300  # the default of --hold
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def alerts_for(arguments: argparse.Namespace) -> Alerts | None:
+    """Return the alerts that the options ask for, or None if they ask for none."""
     targets = arguments.on_problem, arguments.on_resolved, arguments.metrics
     if "" in targets:
         arguments.parser.error(

@@ -1,4 +1,4 @@
-"""What the commands' parsers share."""
+"""The parser class, the types of option values, and the checks that several commands share."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ LEAST_RECORDING_BYTES = 64 << 10
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """Formats help at a fixed width, and keeps the line breaks of examples."""
+
     def __init__(self, prog: str) -> None:
         super().__init__(prog, width=80)  # finding the real width would import shutil
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line that points to `--help`."""
+
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(formatter_class=_Formatter, allow_abbrev=False, **options)
@@ -31,6 +35,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def _explained(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """Wrap a parser of values so that argparse shows its ValueError's own message."""
+
     def convert(text: str) -> float:
         try:
             return parse(text)
@@ -47,7 +53,7 @@ def pid(text: str) -> int:
 
 
 def interrupt_on_termination() -> None:
-    """So that a command that runs trials cleans up after them, as it does after Ctrl-C."""
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that trials are cleaned up after."""
     import signal
 
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -67,6 +73,7 @@ rate = _explained(units.parse_rate)
 
 
 def allowance(text: str) -> tuple[str, int]:
+    """Parse the NAME=SIZE of `--allow`, into a name and bytes."""
     name, _, given = text.rpartition("=")
     if not name.strip():
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SIZE. Write it like shop.CACHE=2G")
@@ -84,7 +91,17 @@ def add_allow(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def recording_size(text: str) -> float:
+def _recording_size(text: str) -> float:
+    """Parse the SIZE of `--max-size`, into bytes."""
     if (size_bytes := size(text)) < LEAST_RECORDING_BYTES:
         raise argparse.ArgumentTypeError("must be 64K or more, to hold what is never dropped")
     return size_bytes
+
+
+def add_max_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-size",
+        metavar="SIZE",
+        type=_recording_size,
+        help="the most that the run may take on disk",
+    )

@@ -3,10 +3,12 @@
 import argparse
 
 SHELLS = ("bash", "zsh", "tcsh")
+# An argument with one of these metavars is completed as a path.
 _PATHS = ("DIR", "FILE", "PATH", "SOURCE", "BEFORE", "AFTER", "GOOD_ENV", "BAD_ENV", "COMMAND")
 
 
 def _mark_paths(parser: argparse.ArgumentParser, as_files: object) -> None:
+    """Tell shtab which arguments are paths, in this parser and all of its subcommands."""
     for action in parser._actions:
         if isinstance(action.choices, dict):
             for each in action.choices.values():
@@ -17,6 +19,8 @@ def _mark_paths(parser: argparse.ArgumentParser, as_files: object) -> None:
 
 
 class PrintCompletion(argparse.Action):
+    """The action of `--completion`, which prints the script and exits."""
+
     def __call__(
         self, parser: argparse.ArgumentParser, _: object, shell: object, __: object = None
     ) -> None:

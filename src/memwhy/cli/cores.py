@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from memwhy.cli import output
 from memwhy.errors import MemwhyError
 
+# The flags that make no sense for a core file.
 _FOR_RECORDINGS = ("html", "live", "explain", "since", "until")
 
 
@@ -18,7 +19,10 @@ def add_root(parser: argparse.ArgumentParser) -> None:
 
 
 def are_cores(sources: Sequence[str], arguments: argparse.Namespace) -> bool:
-    """Refuses what cannot go with a core file, or without one."""
+    """Whether the sources are core files.
+
+    Refuses a mix of core files and other sources, and flags that do not suit the sources.
+    """
     found = [each for each in sources if os.path.isfile(each)]
     if found:
         from memwhy.holders.sources.compression import is_core
@@ -39,6 +43,7 @@ def are_cores(sources: Sequence[str], arguments: argparse.Namespace) -> bool:
 
 
 def show(sources: Sequence[str], arguments: argparse.Namespace, as_change: bool = False) -> int:
+    """Print what holds memory in each core file or, with `as_change`, how two of them differ."""
     from memwhy.holders.cores import change_between, contents_of_core
     from memwhy.model.contents import Contents
     from memwhy.render.description.contents import section_of

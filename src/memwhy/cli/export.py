@@ -27,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _install_command(package: str) -> str:
-    """An environment that uv or pipx made has no pip, but memwhy brings uv along."""
+    """Return a command that installs `package` beside memwhy.
+
+    An environment that uv or pipx made has no pip, but memwhy brings uv along.
+    """
     import shlex
 
     python = sys.executable

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _with_size(word: str, parser: argparse.ArgumentParser) -> tuple[str, float]:
+    """Split RECORDING=SIZE into its path and its number."""
     source, _, size = word.rpartition("=")
     if not source or os.path.exists(word):
         parser.error(f"--size needs each run's own size. Write it like {word}=100")
@@ -68,21 +69,21 @@ def execute(arguments: argparse.Namespace) -> int:
     ]
     output.prepare_numpy()
     from memwhy.comparison.side import Side
-    from memwhy.forecast.foretell import foretell
-    from memwhy.forecast.gpu import foretell_gpu
-    from memwhy.forecast.runs import Run
+    from memwhy.forecast.gpu import predict_gpu
+    from memwhy.forecast.predict import predict
+    from memwhy.forecast.runs import SmallRun
     from memwhy.render.forecast import forecast_sections
     from memwhy.render.terminal import busy, print_sections
     from memwhy.sources import load
 
     with busy("Fitting"):
-        runs = [Run(source, Side(load([source])), size) for source, size in given]
+        runs = [SmallRun(source, Side(load([source])), size) for source, size in given]
         if arguments.gpu:
-            forecast = foretell_gpu(runs, arguments.size)
+            forecast = predict_gpu(runs, arguments.size)
         elif arguments.size:
-            forecast = foretell(runs, "size", arguments.size)
+            forecast = predict(runs, "size", arguments.size)
         else:
-            forecast = foretell(runs, "ranks", arguments.ranks)
+            forecast = predict(runs, "ranks", arguments.ranks)
     if arguments.json:
         output.print_json(forecast)
     else:

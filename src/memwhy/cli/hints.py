@@ -1,4 +1,4 @@
-"""The flags that settle what pasted text leaves open."""
+"""The flags that say how to read pasted text where it is ambiguous, such as its unit."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def _unit(text: str) -> int:
+    """Return the number of bytes in a unit such as MiB."""
     try:
         return 1 if text.lower() == "bytes" else units.parse_size(f"1 {text}")
     except ValueError:
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given(arguments: argparse.Namespace) -> Hints:
+    """Return the hints that the user gave."""
     from memwhy.model.pasted import Hints
 
     return Hints(

@@ -1,4 +1,7 @@
-"""What the commands that print or write a result share."""
+"""Prints and writes the commands' results: the flags for that, JSON, and output files.
+
+An output file never replaces a recording, or any other file that memwhy did not write.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 STDOUT = "-"
+# memwhy's own HTML pages are recognised by this much of their start.
 PAGE_START_BYTES = 1024
 
 
@@ -31,12 +35,15 @@ def add_no_mask(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare_numpy() -> None:
-    """Each thread of numpy's reserves address space. A job that is started later keeps its own."""
+    """Import numpy with one BLAS thread, since each thread reserves address space.
+
+    The variable is then put back, so that a job that is started later keeps its own setting.
+    """
     name = "OPENBLAS_NUM_THREADS"
-    jobs, os.environ[name] = os.environ.get(name), "1"
+    original, os.environ[name] = os.environ.get(name), "1"
     __import__("numpy")
     del os.environ[name]
-    os.environ.update({} if jobs is None else {name: jobs})
+    os.environ.update({} if original is None else {name: original})
 
 
 def print_json(result: object) -> None:
@@ -51,19 +58,21 @@ def _start_of(path: str, size_bytes: int) -> bytes:
 
 
 def _is_page(path: str) -> bool:
+    """Whether a file is an HTML page that memwhy wrote."""
     start = _start_of(path, PAGE_START_BYTES)
     return start.startswith(b"<!doctype html>") and b"<title>memwhy: " in start
 
 
 def _is_same(status: os.stat_result, other: str | int) -> bool:
+    """Whether `status` is that of the file `other`, which is a path or a descriptor."""
     try:
         return os.path.samestat(status, os.stat(other))
     except OSError:
         return False
 
 
-def _is_in_a_run(path: str) -> bool:
-    """A run has empty files of its own, up to one folder down."""
+def _is_in_recording(path: str) -> bool:
+    """Whether a file lies in a recorded run, which has empty files up to one folder down."""
     import glob
 
     from memwhy.store.layout import LOG, PARTS, SIGNATURE
@@ -73,20 +82,21 @@ def _is_in_a_run(path: str) -> bool:
     return any(os.path.isfile(x) and _start_of(x, len(SIGNATURE)) == SIGNATURE for x in logs)
 
 
-def _objection(path: str, sources: list[str], is_own: Callable[[str], bool]) -> str | None:
+def _why_not_replace(path: str, sources: list[str], is_own: Callable[[str], bool]) -> str | None:
+    """Return why an existing file must not be replaced, or None if it may be."""
     status = os.stat(path)
     if any(_is_same(status, 0 if source == "-" else source) for source in sources):
         return "is what was read"
     if status.st_size and is_own(path):
         return None if os.access(path, os.W_OK) else "is read-only"
-    if _is_in_a_run(path):
+    if _is_in_recording(path):
         return "is part of a recording"
     # An empty file, as mktemp makes, has nothing to lose.
     return "exists, and is not an earlier output of this kind" if status.st_size else None
 
 
 def _replace(path: str, data: bytes) -> None:
-    """All at once, so that a write that fails leaves the earlier file whole."""
+    """Replace a file atomically, so that a write that fails leaves the earlier file whole."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name[:32]}.{os.urandom(4).hex()}")
     try:
@@ -105,7 +115,11 @@ def _replace(path: str, data: bytes) -> None:
 def write_file(
     path: str, data: bytes, sources: list[str], is_own: Callable[[str], bool] = _is_page
 ) -> None:
-    """It replaces only a file of which `is_own` says that it is an earlier output."""
+    """Write `data` to `path`, which may be "-", a pipe or a device.
+
+    An existing file is replaced only if it is empty or `is_own` says that it is an earlier output,
+    and never if it is one of `sources`.
+    """
     try:
         is_there = path != STDOUT and os.path.exists(path)
         if path == STDOUT or (is_there and _is_same(os.stat(path), 1) and path.startswith("/dev/")):
@@ -113,8 +127,8 @@ def write_file(
         elif is_there and not os.path.isfile(path):  # a pipe or a device
             with open(path, "wb") as file:
                 file.write(data)
-        elif is_there and (objection := _objection(os.path.realpath(path), sources, is_own)):
-            raise MemwhyError(f"{path!r} {objection}. Write to another file.")
+        elif is_there and (reason := _why_not_replace(os.path.realpath(path), sources, is_own)):
+            raise MemwhyError(f"{path!r} {reason}. Write to another file.")
         else:
             _replace(os.path.realpath(path), data)
     except BrokenPipeError:

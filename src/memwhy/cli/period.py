@@ -1,4 +1,7 @@
-"""--since and --until, which take times as `kubectl logs` and `journalctl` do."""
+"""`--since` and `--until`, which cut a recording down to a period.
+
+They take times as `kubectl logs` and `journalctl` do.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,7 @@ _WORDS: dict[str, Moment] = {"now": 0.0, "today": timedelta(0), "yesterday": tim
 
 
 def _length_s(text: str) -> float:
+    """Parse a length such as "1h30m". Raises ValueError if any part of it is not one."""
     units_s = [
         float(number) * unit_s
         for number, unit in re.findall(_LENGTH, text)
@@ -43,6 +47,7 @@ def _length_s(text: str) -> float:
 
 
 def moment(typed: str) -> Moment:
+    """Parse the value of `--since` or `--until`."""
     text = " ".join(typed.lower().split())
     if text in _WORDS:
         return _WORDS[text]
@@ -53,7 +58,7 @@ def moment(typed: str) -> Moment:
         if re.match(r"\d{4}-\d\d-\d\d", text):
             return datetime.fromisoformat(stamp).astimezone()
         if re.match(r"\d\d?:\d\d", text):
-            return time.fromisoformat("0" * (text[1] == ":") + stamp)
+            return time.fromisoformat(f"0{stamp}" if text[1] == ":" else stamp)
         return _length_s(text.removeprefix("-").removesuffix(" ago"))
     raise argparse.ArgumentTypeError(
         f"{typed!r} is not a time. Write it like 10m or 1h30m (back from the end), 14:30, "
@@ -68,7 +73,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _time_of_day_s(when: time, start_wall_s: float, latest_s: float) -> float:
-    """Its last occurrence in the run up to `latest_s`, or else the nearest."""
+    """Return a time of day as seconds into the run.
+
+    That is its last occurrence up to `latest_s` or, if the run does not include one, the nearest.
+    """
     day = datetime.fromtimestamp(start_wall_s + latest_s, when.tzinfo).date()
     days = [day + timedelta(n) for n in (1, 0, -1)]
     times_s = [datetime.combine(each, when).timestamp() - start_wall_s for each in days]
@@ -76,6 +84,7 @@ def _time_of_day_s(when: time, start_wall_s: float, latest_s: float) -> float:
 
 
 def _seconds(when: Moment, recording: Recording, latest_s: float) -> float:
+    """Return a moment as seconds from the start of the recording."""
     if isinstance(when, float):
         return recording.duration_s - when
     if not recording.started_wall_s:
@@ -97,7 +106,7 @@ def _extent(recording: Recording) -> str:
 
 
 def apply(recording: Recording, arguments: argparse.Namespace) -> Recording:
-    """The part of the recording that the flags ask for."""
+    """Return the part of the recording that the flags ask for. Refuses a part with no readings."""
     since, until = arguments.since, arguments.until
     if since is None and until is None:
         return recording

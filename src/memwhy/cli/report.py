@@ -37,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if any(map(snapshots.is_snapshot, arguments.sources)):
         return snapshots.show(arguments)
     if arguments.live:
-        _follow(arguments.sources, dict(arguments.allow), shows=not arguments.json)
+        _follow(arguments.sources, dict(arguments.allow), to_stdout=not arguments.json)
     gc.disable()  # it would walk every row many times over, and the process is about to end
     output.prepare_numpy()
     from memwhy.diagnose import diagnose_job
@@ -62,14 +62,15 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _follow(sources: list[str], allowed: dict[str, int], shows: bool) -> None:
+def _follow(sources: list[str], allowed: dict[str, int], to_stdout: bool) -> None:
+    """Show the verdict live, on stdout or else stderr, until the recording ends."""
     output.prepare_numpy()
     from memwhy.diagnose import diagnose
     from memwhy.render.live import LiveView
     from memwhy.sources import follow
 
     try:
-        with LiveView(sys.stdout if shows else sys.stderr) as view:
+        with LiveView(sys.stdout if to_stdout else sys.stderr) as view:
             for recording in follow(sources):
                 view.show(diagnose(recording.allowing(allowed)), recording)
     except KeyboardInterrupt:
@@ -77,13 +78,14 @@ def _follow(sources: list[str], allowed: dict[str, int], shows: bool) -> None:
 
 
 def load_code() -> None:
-    """What `show` needs, for a caller that has time to spare."""
+    """Import the modules that `show` needs, for a caller that would otherwise be waiting."""
     output.prepare_numpy()
     for name in ("diagnose", "render.description", "render.terminal", "sources"):
         __import__(f"memwhy.{name}")
 
 
 def show(sources: list[str], as_json: bool) -> None:
-    """As `memwhy report` does with no other option."""
+    """Print the report, as `memwhy report` does with no other option."""
     add_arguments(parser := argparse.ArgumentParser())
-    execute(parser.parse_args([*["--json"] * as_json, "--", *sources]))
+    flags = ["--json"] if as_json else []
+    execute(parser.parse_args([*flags, "--", *sources]))

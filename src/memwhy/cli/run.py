@@ -3,7 +3,7 @@
 import argparse
 
 from memwhy.cli import alerting
-from memwhy.cli.arguments import add_allow, duration, recording_size, require_linux, size
+from memwhy.cli.arguments import add_allow, add_max_size, duration, require_linux, size
 from memwhy.errors import MemwhyError
 
 EXAMPLE = "example:\n  memwhy run -o recording -- mpiexec -n 4 python job.py"
@@ -21,12 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--job-id", metavar="ID", help="recorders with the same id and DIR share one run")
     add("--no-trace", action="store_true", help="load nothing into the job, and get no stacks")
     add("--no-holders", action="store_true", help="never read the job's memory, and get no holders")
-    add(
-        "--max-size",
-        metavar="SIZE",
-        type=recording_size,
-        help="the most that the run may take on disk",
-    )
+    add_max_size(parser)
     for name, words in (
         ("jfr", "have JVMs name a leak's line and field; this pauses them now and then"),
         ("heap-prof", "have Node name a leak's line and package; this pauses it now and then"),

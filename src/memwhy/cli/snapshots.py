@@ -1,4 +1,4 @@
-"""`memwhy report` on a runtime's own heap snapshots."""
+"""`memwhy report`, when it is given V8 heap snapshots, as Node writes them."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from memwhy.cli import output
 from memwhy.errors import MemwhyError
 from memwhy.units import GIB, format_size
 
-# Reading one takes about four times its size in memory.
+# Reading a snapshot takes about four times its size in memory.
 MAX_FILE_BYTES = 4 * GIB
 _START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"snapshot"\s*:')
 
@@ -25,11 +25,13 @@ def _read(path: str, size_bytes: int = -1) -> bytes:
 
 
 def is_snapshot(source: str) -> bool:
+    """Whether a source is a heap snapshot, by its extension or its first bytes."""
     is_file = os.path.isfile(source) and os.access(source, os.R_OK)
     return is_file and (source.endswith(".heapsnapshot") or bool(_START.match(_read(source, 256))))
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    """Refuse other sources beside the snapshots, flags that do not apply, and files too large."""
     sources = arguments.sources
     if len(sources) > 2 or not all(map(is_snapshot, sources)):
         missing = next((repr(x) for x in sources if not os.path.exists(x)), None)
@@ -48,6 +50,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def show(arguments: argparse.Namespace) -> int:
+    """Print what holds memory in one snapshot, or what grew between two."""
     _check(arguments)
     output.prepare_numpy()
     from memwhy.render.description.heap_snapshots import section_of

@@ -5,7 +5,7 @@ import os
 import sys
 
 from memwhy.cli import alerting, report
-from memwhy.cli.arguments import add_allow, duration, pid, recording_size, require_linux, size
+from memwhy.cli.arguments import add_allow, add_max_size, duration, pid, require_linux, size
 from memwhy.errors import MemwhyError
 
 EXAMPLE = "example:\n  memwhy watch --for 10m --name 'gunicorn.*shop'"
@@ -21,12 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", metavar="PATTERN", help="a regular expression over the command line")
     add("--cgroup", metavar="PATH", help="a cgroup, with all below it")
     add("--no-holders", action="store_true", help="do not read their memory to find what keeps it")
-    add(
-        "--max-size",
-        metavar="SIZE",
-        type=recording_size,
-        help="the most that the run may take on disk",
-    )
+    add_max_size(parser)
     add(
         "--jfr",
         dest="profilers",

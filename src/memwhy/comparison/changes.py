@@ -1,4 +1,8 @@
-"""What else differs between two runs: packages, libraries, the interpreter and settings."""
+"""Lists what differs between two runs besides memory.
+
+That is their packages, libraries, interpreter, settings and command. A difference whose code is on
+a stack that changed comes first, as the likeliest cause.
+"""
 
 import posixpath
 import re
@@ -16,8 +20,9 @@ from memwhy.model.sites import CUDA_LIBRARY
 
 _MPI_LIBRARY = re.compile(r"/lib(mpi|mpich|mpi_\w+|fabric|ucp|pmix)[-.][^/]*$")
 _PYTHONS_OWN = re.compile(r"/(site|dist)-packages/|/lib-dynload/|/libpython\d")
-# These differ between any two jobs.
-_PASSING_SETTINGS = ("SLURM_JOB_END_TIME",)
+# These settings differ between any two jobs.
+_IGNORED_SETTINGS = ("SLURM_JOB_END_TIME",)
+# The kinds of difference, in the order in which they are listed.
 KINDS = (
     "package",
     "dependency",
@@ -30,10 +35,12 @@ KINDS = (
     "command",
 )
 
+# Maps a kind and a name, such as ("package", "numpy"), to a version or value.
 Facts = dict[tuple[str, str], str]
 
 
 def _library_kind(path: str) -> str | None:
+    """Return the kind of a mapped file, or None if it is Python's own or is no library."""
     if CUDA_LIBRARY.search(path):
         return "cuda"
     if _MPI_LIBRARY.search(path):
@@ -42,6 +49,7 @@ def _library_kind(path: str) -> str | None:
 
 
 def _each_fact(recording: Recording) -> Iterator[tuple[str, str, str]]:
+    """Yield the kind, name and value of everything that a run had installed, loaded or set."""
     for host in recording.hosts:
         for environment in host.environments:
             both = {**environment.conda, **environment.pip}
@@ -56,12 +64,13 @@ def _each_fact(recording: Recording) -> Iterator[tuple[str, str, str]]:
             if process.python:
                 yield "interpreter", "python", process.python.split()[0]
             settings = process.settings.items()
-            yield from (("setting", k, v) for k, v in settings if k not in _PASSING_SETTINGS)
+            yield from (("setting", k, v) for k, v in settings if k not in _IGNORED_SETTINGS)
     if recording.command:
         yield "command", "command", shell_line(recording.command)
 
 
 def _facts(recording: Recording) -> Facts:
+    """Return a run's facts. Where its processes disagree, their values are joined by commas."""
     values = defaultdict(set)
     for kind, name, value in _each_fact(recording):
         values[kind, name].add(value)
@@ -69,14 +78,22 @@ def _facts(recording: Recording) -> Facts:
 
 
 def _known_kinds(recording: Recording, facts: Facts) -> set[str]:
-    """A side that shows nothing of some kind may simply not have been asked."""
+    """Return the kinds of fact that were collected for this run.
+
+    A run that has no fact of some kind may simply not have been asked, so that kind cannot be
+    compared.
+    """
     kinds = {kind for kind, _ in facts}
     was_seen = any(len(process.memory) for process in recording.processes.values())
-    is_ours = recording.mode != "pasted" and was_seen
-    return kinds | {*["mpi", "cuda"] * ("library" in kinds), *["setting"] * is_ours}
+    if "library" in kinds:
+        kinds |= {"mpi", "cuda"}
+    if recording.mode != "pasted" and was_seen:
+        kinds.add("setting")
+    return kinds
 
 
 def _on_stacks(sites: Iterable[SiteChange]) -> set[str]:
+    """Return the names of the libraries and packages on the stacks of these sites."""
     frames = [frame for site in sites for frame in site.stack]
     names = {library_name(frame.library) for frame in frames if frame.library and not frame.folded}
     for path in {frame.library or frame.file or "" for frame in frames}:
@@ -88,6 +105,7 @@ def _on_stacks(sites: Iterable[SiteChange]) -> set[str]:
 def other_changes(
     before: Recording, after: Recording, sites: Sequence[SiteChange]
 ) -> tuple[Change, ...]:
+    """Return the differences between two runs. `sites` are those whose memory changed."""
     old, new, suspects = _facts(before), _facts(after), _on_stacks(sites)
     kinds = _known_kinds(before, old) & _known_kinds(after, new)
     hosts = (*before.hosts, *after.hosts)

@@ -1,8 +1,12 @@
-"""The rule of `memwhy check`."""
+"""Decides `memwhy check`: whether a run passes, fails, or cannot be decided.
+
+Whatever was seen can fail a run, however the run ended. But a run passes only if it was recorded
+whole, and could have shown each thing that was asked about.
+"""
 
 from dataclasses import dataclass
 
-from memwhy.comparison import standing
+from memwhy.comparison import validity
 from memwhy.comparison.gpus import most_on_one_gpu
 from memwhy.comparison.peaks import cause_of
 from memwhy.comparison.side import Side
@@ -16,13 +20,16 @@ from memwhy.model.comparison import Comparison, PeakChange
 from memwhy.model.report import Finding, Report, ReportedSite
 from memwhy.units import HOUR_S, format_size, format_time
 
-PASSED, FAILED, UNDECIDED = 0, 1, 2
-# The floor is found in steps, and the next run will be a little noisier or quieter.
+PASSED, FAILED, UNDECIDED = 0, 1, 2  # the command's exit statuses
+# The length of run that is advised has this margin. The detection floor is only found roughly, and
+# the next run may be a little noisier.
 LENGTH_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
 class Reason:
+    """One line of the answer: a label, a sentence, and the sites to show under it."""
+
     word: str
     text: str
     sites: tuple[ReportedSite, ...] = ()
@@ -30,6 +37,8 @@ class Reason:
 
 @dataclass(frozen=True)
 class Gate:
+    """The exit status of `check`, and the reasons for it."""
+
     status: int
     reasons: tuple[Reason, ...]
 
@@ -43,8 +52,12 @@ def _regression(comparison: Comparison) -> Reason:
     return Reason("regression", comparison.summary, sites)
 
 
-def _over(text: str, report: Report, peak: PeakChange | None) -> Reason:
-    """With a baseline, the lines that rose tell more than those that are largest."""
+def _peak_over_limit(text: str, report: Report, peak: PeakChange | None) -> Reason:
+    """Return the reason for a peak that is over its limit.
+
+    With a baseline, the lines that rose are shown, since they tell more than those that are
+    largest.
+    """
     if peak and (cause := cause_of(peak)):
         text += f" The baseline's was {format_size(peak.before_bytes)}.{cause}"
         return Reason("peak", text, peak.sites)
@@ -56,12 +69,12 @@ def _undecided(word: str, text: str, way_out: str) -> Gate:
 
 
 def _hourly(bytes_per_second: float) -> str:
-    """Rates that are compared need one unit."""
+    """Format a rate per hour, so that rates that are compared have one unit."""
     return f"{format_size(bytes_per_second * HOUR_S)} an hour"
 
 
-def _growth(side: Side) -> tuple[float, tuple[ReportedSite, ...]]:
-    """How fast the job grows steadily with no bound, where that is no problem, and its lines."""
+def _slow_growth(side: Side) -> tuple[float, tuple[ReportedSite, ...]]:
+    """Return the rate and sites of steady, unbounded growth that is too slow to be a problem."""
     accounts = [
         account
         for cause in causes_of(side.job.while_running)
@@ -74,6 +87,7 @@ def _growth(side: Side) -> tuple[float, tuple[ReportedSite, ...]]:
 
 
 def _growth_unknown(side: Side, max_growth: float) -> Gate | None:
+    """Return an undecided gate if the run could not have shown growth at `max_growth`."""
     job, report = side.job.while_running, side.report
     if job.recording.in_steps:
         text = "The text has steps and no times, so it has no rate to hold to --max-growth."
@@ -99,7 +113,10 @@ def check(
     max_growth: float | None = None,
     max_gpu_bytes: int | None = None,
 ) -> Gate:
-    """What was seen can fail a run however it ended. Only a whole run can pass."""
+    """Judge a run by its own report, and by each limit that is not None.
+
+    `max_growth` is in bytes per second. A regression from `baseline` fails too.
+    """
     report = side.report
     failures = [_problem(each) for each in report.findings if each.severity == "problem"]
     passes = [Reason(report.verdict, report.summary)]
@@ -111,7 +128,7 @@ def check(
             f"the limit of {format_size(max_peak_bytes)}."
         )
         if is_over:
-            failures.append(_over(text, report, comparison.peak if comparison else None))
+            failures.append(_peak_over_limit(text, report, comparison.peak if comparison else None))
         else:
             passes.append(Reason("peak", text))
     if max_gpu_bytes and (gpu_bytes := most_on_one_gpu(report)):
@@ -124,7 +141,7 @@ def check(
         sites = largest.sites if largest and is_over else ()
         (failures if is_over else passes).append(Reason("gpu", text, sites))
     if max_growth and not side.recording.in_steps:
-        rate, sites = _growth(side)
+        rate, sites = _slow_growth(side)
         limit = f"the limit of {_hourly(max_growth)}"
         if rate > max_growth:
             text = f"The job gains {_hourly(rate)}, which is over {limit}."
@@ -135,15 +152,15 @@ def check(
         failures.append(_regression(comparison))
     if failures:
         return Gate(FAILED, tuple(failures))
-    if why := standing.doubt(side):
-        return _undecided("run", f"{why} Its figures may be too low.", standing.way_out(side))
+    if why := validity.why_invalid(side):
+        return _undecided("run", f"{why} Its figures may be too low.", validity.way_out(side))
     if comparison and comparison.verdict == "inconclusive":
         way_out = "Compare two whole runs of the same job."
         return _undecided("baseline", comparison.summary, way_out)
     if max_peak_bytes and not report.peak_bytes:
         way_out = "Give a recording, or text with the job's sizes."
         return _undecided("peak", "There is no peak to hold to --max-peak.", way_out)
-    if max_peak_bytes and (why := standing.peak_to_come(side, max_peak_bytes)):
+    if max_peak_bytes and (why := validity.peak_to_come(side, max_peak_bytes)):
         text = f"{why} Its peak of {format_size(report.peak_bytes or 0)} is only a lower bound."
         return _undecided("peak", text, "Record the whole job, until it ends or levels off.")
     if max_gpu_bytes and not most_on_one_gpu(report):

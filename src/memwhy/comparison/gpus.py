@@ -1,4 +1,4 @@
-"""How the job's GPU memory at its peak changed: by tensors, cache and the rest, and by line."""
+"""Compares the GPU peaks of two runs: by tensors, cache and the rest, and by line."""
 
 from collections import Counter
 
@@ -23,7 +23,10 @@ def _parts(report: Report) -> Counter[str]:
 
 
 def gpu_peak_change(before: Side, after: Side) -> PeakChange | None:
-    """Of the sum of each process's own peak. None unless both sides have such figures."""
+    """Return the change in the sum of each process's own GPU peak.
+
+    Returns None unless both runs have the same kinds of GPU figures.
+    """
     old, new = _parts(before.report), _parts(after.report)
     if not (old and old.keys() == new.keys()):
         return None
@@ -32,12 +35,13 @@ def gpu_peak_change(before: Side, after: Side) -> PeakChange | None:
 
 
 def is_notable(peak: PeakChange) -> bool:
+    """Whether a GPU peak has moved enough to decide a verdict."""
     change_bytes = abs(peak.after_bytes - peak.before_bytes)
     return change_bytes >= max(LEAST_PEAK_BYTES, CHANGED_SHARE * peak.before_bytes)
 
 
 def most_on_one_gpu(report: Report) -> int | None:
-    """The most that the job's processes took of any one GPU, each at its own peak."""
+    """Return the most bytes that the job took of one GPU, with each process at its own peak."""
     sizes = {
         (gpu.uuid, id_): size for gpu in report.gpus for id_, size in gpu.processes.items() if size
     }

@@ -1,4 +1,8 @@
-"""Matches processes by role, and says whether their instances have changed."""
+"""Pairs the processes of two runs by role, and says whether each role's size has changed.
+
+A role, or group, is the processes that do one job, such as a server's workers. Each process is an
+instance of it. Roles are matched by name, since pids differ between runs.
+"""
 
 import posixpath
 import re
@@ -15,34 +19,40 @@ from memwhy.comparison.shifts import (
     peak_shift,
     shift_of,
 )
-from memwhy.comparison.side import Role, Side, Yardstick
+from memwhy.comparison.side import MeasuredRole, Measurement, Side
 from memwhy.diagnose.accounting.composition import libraries_of
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.comparison import GroupChange, Measure
 from memwhy.model.series import median
 
+# Two runs count as equally long if neither is longer than this many times the other.
 SAME_LENGTH_FACTOR = 1.15
+# A library is listed only if its resident size changed by more than this.
 LEAST_LISTED_BYTES = 256 << 10
 
+# The name of the one group that stands for all processes, where they are too brief to pair.
 WHOLE_JOB = "the job"
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
-    before: Role | None
-    after: Role | None
+class RolePair:
+    """One role in both runs, and how it changed. A side is None if that run lacks the role."""
+
+    before: MeasuredRole | None
+    after: MeasuredRole | None
     change: GroupChange
-    yardstick: Yardstick
+    measurement: Measurement
     shift: Shift
     mean_change_bytes: float
 
     @property
     def size(self) -> int:
+        """The number of instances in the second run, or in the first if the role has gone."""
         return self.change.after_size or self.change.before_size
 
     @property
     def total_bytes(self) -> float:
-        """What the change adds to the job, leaving aside any change in the number of instances."""
+        """The bytes that the change adds to the job, apart from any change in the count."""
         return self.mean_change_bytes * self.size
 
     @property
@@ -55,10 +65,16 @@ def _unversioned(name: str) -> str:
     return re.sub(r"[-_.v]*\d+", "", name)
 
 
-def _matched(before: Side, after: Side) -> Iterator[tuple[Role | None, Role | None]]:
-    """A role's name may hold a version, or the name of a script that was renamed."""
+def _matched(
+    before: Side, after: Side
+) -> Iterator[tuple[MeasuredRole | None, MeasuredRole | None]]:
+    """Yield each role with its match in the other run, or with None.
+
+    A role's name may hold a version, or the name of a script that was renamed. So ever looser keys
+    are tried, and a key matches only if it is unique on both sides.
+    """
     old, new = dict(before.roles), dict(after.roles)
-    keys: list[Callable[[Role], object]] = [
+    keys: list[Callable[[MeasuredRole], object]] = [
         lambda role: role.name,
         lambda role: _unversioned(role.name),
         lambda role: (_unversioned(role.name).split()[:1], role.name.endswith(" worker")),
@@ -77,46 +93,52 @@ def _matched(before: Side, after: Side) -> Iterator[tuple[Role | None, Role | No
     yield from ((None, role) for role in new.values())
 
 
-def _common_age_s(old: Role, new: Role) -> float | None:
-    """Of two runs that both grow, the longer is larger, and that is no change."""
+def _common_age_s(old: MeasuredRole, new: MeasuredRole) -> float | None:
+    """Return the age at which to compare a role whose lives differ in length, or else None.
+
+    Of two runs that both grow, the longer ends larger, and that is no change.
+    """
     short_s, long_s = sorted((old.life_s, new.life_s))
     is_uneven = long_s > SAME_LENGTH_FACTOR * short_s > 0 and old.in_steps == new.in_steps
     if not is_uneven:
         return None
-    short, level = old if old.life_s < new.life_s else new, Yardstick(measure="level")
+    short, level = old if old.life_s < new.life_s else new, Measurement(measure="level")
     return median(short.time_s(p, level) - p.start_s for p in short.processes)
 
 
-def _measured(old: Role, new: Role) -> tuple[Yardstick, Shift]:
-    """The measure that tells most of the change: the settled level, the peak or GPU memory."""
+def _choose_measure(old: MeasuredRole, new: MeasuredRole) -> tuple[Measurement, Shift]:
+    """Choose the measure that best shows a role's change, and return it with the change.
+
+    The measure is the settled level, the peak or GPU memory.
+    """
     by_rss, age_s = not (old.has_kinds and new.has_kinds), _common_age_s(old, new)
-    level = Yardstick(measure="level", sharers=max(old.size, new.size), by_rss=by_rss)
+    level = Measurement(measure="level", sharers=max(old.size, new.size), by_rss=by_rss)
     peak, gpu = replace(level, measure="peak"), replace(level, measure="gpu")
     if old.is_brief or new.is_brief:
         return peak, shift_of(old.sizes(peak), new.sizes(peak))
     swing_bytes = max(LEAST_BYTES, min(old.swing_bytes, new.swing_bytes))
 
-    def shift(yardstick: Yardstick) -> Shift:
-        least_bytes = swing_bytes if yardstick.measure == "level" else LEAST_BYTES
-        return shift_of(old.sizes(yardstick), new.sizes(yardstick), least_bytes)
+    def shift(measurement: Measurement) -> Shift:
+        least_bytes = swing_bytes if measurement.measure == "level" else LEAST_BYTES
+        return shift_of(old.sizes(measurement), new.sizes(measurement), least_bytes)
 
-    def mean_change(yardstick: Yardstick) -> float:
-        return fmean(new.sizes(yardstick)) - fmean(old.sizes(yardstick))
+    def mean_change(measurement: Measurement) -> float:
+        return fmean(new.sizes(measurement)) - fmean(old.sizes(measurement))
 
     settled, at_peak = shift(level), peak_shift(old.sizes(peak), new.sizes(peak))
     peak_sign = at_peak.sign if old.is_run and new.is_run else 0
-    # It is the peak that must fit, so a lower level does not make up for a higher peak.
+    # The peak is what must fit in memory, so a lower level does not make up for a higher peak.
     if peak_sign > 0 > settled.sign:
         return peak, at_peak
     is_mostly_peak = not is_majority(abs(mean_change(level)), abs(mean_change(peak)))
     if peak_sign and peak_sign == settled.sign and is_mostly_peak:
         return peak, at_peak
-    for yardstick in (level, gpu):
-        aged = replace(yardstick, age_s=age_s)
-        at_end, at_age = shift(yardstick), shift(aged)
+    for measurement in (level, gpu):
+        aged = replace(measurement, age_s=age_s)
+        at_end, at_age = shift(measurement), shift(aged)
         # A slower run reaches its level later, and a longer one grows further: neither counts.
         if at_end.sign and at_end.sign == at_age.sign:
-            return (aged, at_age) if old.has_risen or new.has_risen else (yardstick, at_end)
+            return (aged, at_age) if old.has_risen or new.has_risen else (measurement, at_end)
     if settled.sign:
         aged = replace(level, age_s=age_s)
         return aged, replace(shift(aged), is_void=True)
@@ -128,7 +150,7 @@ def _measured(old: Role, new: Role) -> tuple[Yardstick, Shift]:
 
 
 def changes_of(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, int]:
-    """The largest first."""
+    """Return the change in each named size, the largest first."""
     changes = {
         name: round(after.get(name, 0) - before.get(name, 0)) for name in {**before, **after}
     }
@@ -136,12 +158,13 @@ def changes_of(before: Mapping[str, float], after: Mapping[str, float]) -> dict[
 
 
 def library_name(path: str) -> str:
-    """Without what differs between builds of one library."""
+    """Return a library's file name without the version, hash or ABI tag of its build."""
     name = posixpath.basename(path.removesuffix(" (deleted)"))
     return re.sub(r"(\.cpython-.*|\.abi3|-[0-9a-f]{8}\b.*|[-.\d]*)\.so[.\d]*$", ".so", name)
 
 
-def _libraries(role: Role) -> Counter[str]:
+def _libraries(role: MeasuredRole) -> Counter[str]:
+    """Return the resident bytes of each library in the role's mean instance."""
     sizes = Counter[str]()
     for process in role.processes:
         for each in libraries_of(process):
@@ -150,25 +173,30 @@ def _libraries(role: Role) -> Counter[str]:
     return sizes
 
 
-def _rate(role: Role | None) -> float | None:
-    """A run that is too short to tell growth from loading has none that is known."""
+def _rate(role: MeasuredRole | None) -> float | None:
+    """Return the growth per second of a role's mean instance.
+
+    Returns None if the run has no times, or is too short to tell growth from loading.
+    """
     is_known = role and role.life_s and role.is_long_enough and not role.in_steps
     return role.rate if role and is_known else None
 
 
-def _memory(old: Role, new: Role, yardstick: Yardstick) -> dict[str, int]:
-    if yardstick.measure == "peak":
-        return changes_of(old.kinds(yardstick), new.kinds(yardstick))
-    if yardstick.by_rss:
+def _memory(old: MeasuredRole, new: MeasuredRole, measurement: Measurement) -> dict[str, int]:
+    """Return the change in the mean instance, by kind of memory."""
+    if measurement.measure == "peak":
+        return changes_of(old.kinds(measurement), new.kinds(measurement))
+    if measurement.by_rss:
         return {}
-    host, gpu = (replace(yardstick, measure=each) for each in ("level", "gpu"))
+    host, gpu = (replace(measurement, measure=each) for each in ("level", "gpu"))
     before, after = (
         role.kinds(host) | (role.kinds(gpu) if any(role.sizes(gpu)) else {}) for role in (old, new)
     )
     return changes_of(before, after)
 
 
-def _library_changes(old: Role, new: Role) -> dict[str, int]:
+def _library_changes(old: MeasuredRole, new: MeasuredRole) -> dict[str, int]:
+    """Return the change in the mean instance, by library."""
     files = [_libraries(old), _libraries(new)]
     # Only a process's largest files are recorded, so one that is missing may be just smaller.
     unlisted = max(LEAST_LISTED_BYTES, *(min(sizes.values(), default=0) for sizes in files))
@@ -177,9 +205,9 @@ def _library_changes(old: Role, new: Role) -> dict[str, int]:
 
 
 def _group(
-    name: str, yardstick: Yardstick, shift: Shift, old: Sequence[float], new: Sequence[float]
+    name: str, measurement: Measurement, shift: Shift, old: Sequence[float], new: Sequence[float]
 ) -> GroupChange:
-    """With one instance for each size, and nothing yet that needs its roles."""
+    """Return a group's change from its instances' sizes alone. `_pair` fills in the rest."""
     change: Literal["higher", "lower", "same", "added", "removed"]
     if old and new:
         change = "higher" if shift.sign > 0 else "lower" if shift.sign else "same"
@@ -189,7 +217,7 @@ def _group(
         name=name,
         before_name=name if old else None,
         change=change,
-        measure=yardstick.measure,
+        measure=measurement.measure,
         statistic=shift.statistic,
         age_seconds=None,
         before_bytes=round(median(old)) if old else None,
@@ -208,40 +236,42 @@ def _group(
     )
 
 
-def _pair(old: Role | None, new: Role | None) -> Pair:
+def _pair(old: MeasuredRole | None, new: MeasuredRole | None) -> RolePair:
+    """Measure a role in both runs, or in the one run that has it."""
     role = next(filter(None, (new, old)))
     if old and new:
-        yardstick, shift = _measured(old, new)
+        measurement, shift = _choose_measure(old, new)
     else:
         measure: Measure = "peak" if role.is_brief else "level"
-        yardstick = Yardstick(measure=measure, sharers=role.size, by_rss=not role.has_kinds)
-        shift = median_shift(role.sizes(yardstick), role.sizes(yardstick))
-    before, after = (each.sizes(yardstick) if each else [] for each in (old, new))
+        measurement = Measurement(measure=measure, sharers=role.size, by_rss=not role.has_kinds)
+        shift = median_shift(role.sizes(measurement), role.sizes(measurement))
+    before, after = (each.sizes(measurement) if each else [] for each in (old, new))
     # Workers that replace each other outnumber the instances that run at once.
     group = replace(
-        _group(role.name, yardstick, shift, before, after),
+        _group(role.name, measurement, shift, before, after),
         before_name=old.name if old else None,
-        age_seconds=None if role.in_steps else yardstick.age_s,
+        age_seconds=None if role.in_steps else measurement.age_s,
         before_total_bytes=round(fmean(before) * old.size) if old else None,
         after_total_bytes=round(fmean(after) * new.size) if new else None,
         before_size=old.size if old else 0,
         after_size=new.size if new else 0,
         before_bytes_per_second=_rate(old),
         after_bytes_per_second=_rate(new),
-        memory=_memory(old, new, yardstick) if old and new else {},
+        memory=_memory(old, new, measurement) if old and new else {},
         libraries=_library_changes(old, new) if old and new else {},
     )
-    return Pair(old, new, group, yardstick, shift, fmean(after or [0]) - fmean(before or [0]))
+    return RolePair(old, new, group, measurement, shift, fmean(after or [0]) - fmean(before or [0]))
 
 
-def whole_jobs(before_bytes: int, after_bytes: int) -> Pair:
-    """Their peaks, as one group."""
-    yardstick, shift = Yardstick(measure="peak"), peak_shift([before_bytes], [after_bytes])
-    group = _group(WHOLE_JOB, yardstick, shift, [before_bytes], [after_bytes])
-    return Pair(None, None, group, yardstick, shift, shift.change)
+def whole_jobs(before_bytes: int, after_bytes: int) -> RolePair:
+    """Return a pair that treats each job as one process, with these peaks."""
+    measurement, shift = Measurement(measure="peak"), peak_shift([before_bytes], [after_bytes])
+    group = _group(WHOLE_JOB, measurement, shift, [before_bytes], [after_bytes])
+    return RolePair(None, None, group, measurement, shift, shift.change)
 
 
-def pairs_of(before: Side, after: Side) -> list[Pair]:
+def pairs_of(before: Side, after: Side) -> list[RolePair]:
+    """Return the roles of two runs in pairs, the largest change first."""
     old, new = before.report.peak_bytes, after.report.peak_bytes
     are_runs = before.recording.mode == after.recording.mode == "run"
     if old and new and are_runs and (before.is_fleeting or after.is_fleeting):

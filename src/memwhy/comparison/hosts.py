@@ -1,4 +1,7 @@
-"""The host's own totals, which decide only where no processes are listed."""
+"""Compares the hosts' own totals, as `free` or /proc/meminfo gives them.
+
+They decide a verdict only for pasted text that lists no processes.
+"""
 
 from collections.abc import Callable
 
@@ -18,12 +21,13 @@ _KINDS: dict[str, _Column] = _UNRECLAIMABLE | {"file": lambda usage: usage.cache
 
 
 def _last(recording: Recording, column: _Column) -> int | None:
+    """Return a column's last reading, summed over the hosts, or None if any host lacks it."""
     columns = [column(host.usage) for host in recording.hosts]
     return int(sum(each.low[-1] for each in columns)) if all(map(len, columns)) else None
 
 
 def _used_bytes(recording: Recording) -> int | None:
-    """What the kernel cannot give to new work."""
+    """Return the memory that the kernel cannot give to new work, at the last reading."""
     limits = [limit for host in recording.hosts for limit in host.limits if limit.source == "host"]
     available = _last(recording, lambda usage: usage.available)
     if limits and available is not None:
@@ -39,6 +43,7 @@ def host_change(before: Recording, after: Recording) -> HostChange:
 
 
 def host_kinds(before: Recording, after: Recording) -> dict[str, int]:
+    """Return the change in each kind of memory that both sides give, the largest first."""
     sides = [
         {kind: size for kind, column in _KINDS.items() if (size := _last(each, column)) is not None}
         for each in (before, after)

@@ -1,4 +1,4 @@
-"""How the job's peak changed: by which parts of the ledger, and on which lines."""
+"""Compares the peaks of two runs, by kind of memory and by line."""
 
 from collections import Counter
 
@@ -20,6 +20,7 @@ def _parts(side: Side) -> Counter[str]:
 
 
 def peak_change(before: Side, after: Side) -> PeakChange | None:
+    """Return the change in the job's peak, or None unless both runs have one."""
     old, new = before.report.peak_bytes, after.report.peak_bytes
     if not (old and new):
         return None
@@ -29,7 +30,7 @@ def peak_change(before: Side, after: Side) -> PeakChange | None:
 
 
 def cause_of(peak: PeakChange) -> str:
-    """A sentence on the line that made it larger, or nothing."""
+    """Return a sentence, with a space before it, on the line that raised the peak, or ""."""
     rise_bytes = peak.after_bytes - peak.before_bytes
     if not (peak.sites and peak.sites[0].bytes >= CAUSE_SHARE * rise_bytes > 0):
         return ""

@@ -1,4 +1,8 @@
-"""Matches sites across versions, in which lines and addresses have moved."""
+"""Finds the lines of code whose live memory differs between two runs.
+
+Line numbers and addresses move between versions, so a site is matched by its function and its
+source text. Sizes come from samples, so a change counts only beyond its sampling error.
+"""
 
 import math
 import posixpath
@@ -8,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from memwhy.comparison.groups import library_name
-from memwhy.comparison.side import Role, Side
+from memwhy.comparison.side import MeasuredRole, Side
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
 from memwhy.diagnose.accounting.peak import holders
 from memwhy.diagnose.accounting.pools import with_pools
@@ -20,15 +24,21 @@ from memwhy.model.sites import Site
 from memwhy.units import MIB
 
 MOST_SITES = 10
-LEAST_BYTES, LEAST_SHARE, ERRORS = MIB // 2, 0.02, 3
+# A line is listed if it changed by this many bytes, by this share of the largest change, and by
+# this many standard errors.
+LEAST_BYTES, LEAST_SHARE, STANDARD_ERRORS = MIB // 2, 0.02, 3
+# A block of this many sampling intervals is almost always sampled, so its size has no error.
+EXACT_INTERVALS = 4
 
 
-class Held(NamedTuple):
-    side: int  # 0 is before
+class SiteSizes(NamedTuple):
+    """The live bytes of each site of one process, in one of the two runs."""
+
+    side: int  # 0 for the first run, and 1 for the second
     process: Process
     sizes: Mapping[Site, float]
-    weight: float = 1  # of each of its bytes in the figures
-    role: Role | None = None  # if its lines' rates are wanted
+    weight: float = 1  # how many times each of these bytes counts
+    role: MeasuredRole | None = None  # given if the sites' rates of growth are wanted too
 
 
 @dataclass
@@ -37,8 +47,8 @@ class _Tally:
 
     sizes: list[float] = field(default_factory=lambda: [0.0, 0.0])
     held: list[tuple[float, Process, Site]] = field(default_factory=list)
-    # Of sampling, for each process that samples independently. Forks of one parent start from its
-    # sampler's state, and so err together.
+    # The sampling variance of each process, grouped by family. Forks of one parent start from its
+    # sampler's state, so their errors add up in full. Families are independent.
     variances: dict[Hashable, dict[str, float]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(float))
     )
@@ -55,39 +65,42 @@ class _Tally:
 
 
 def _function(site: Site) -> Hashable:
+    """Return the file or library, and the function, that a site is shown by."""
     place = site.place
     if place is None:
         return None
     return library_name(place.library or posixpath.basename(place.file or "")), place.function
 
 
-def _text(site: Site) -> str | None:
+def _source_text(site: Site) -> str | None:
     return site.place.source if site.place else None
 
 
 def line_key(site: Site) -> Hashable:
-    """The same in two runs of one program, wherever each was kept."""
-    return _function(site), site.place and site.place.line, _text(site)
+    """Return a key that is the same for a line in two runs of one program, in any folder."""
+    return _function(site), site.place and site.place.line, _source_text(site)
 
 
 def name_line(site: ReportedSite) -> str:
+    """Return a short name for a site, such as "job.py:7 in work"."""
     if site.caller:
-        line = f":{site.caller.line}" * bool(site.caller.line)
+        line = f":{site.caller.line}" if site.caller.line else ""
         return f"{posixpath.basename(site.caller.file)}{line} in {site.caller.function or '?'}"
     return site.package or next(
         (f.function for f in site.stack if f.function and not f.folded), "a library"
     )
 
 
-def _tallies(held: Sequence[Held]) -> dict[Hashable, _Tally]:
+def _tallies(held: Sequence[SiteSizes]) -> dict[Hashable, _Tally]:
+    """Add up both runs' bytes for each line."""
     lines: tuple[set[Hashable], set[Hashable]] = (set(), set())
     for each in held:
-        lines[each.side].update((_function(site), _text(site)) for site in each.sizes)
+        lines[each.side].update((_function(site), _source_text(site)) for site in each.sizes)
     unedited = lines[0] & lines[1]
 
     def key(site: Site) -> Hashable:
-        """A line is known by its text. Those that were edited are known by their function."""
-        line = _function(site), _text(site)
+        """Key a line by its text if both runs have that text, and else by its function alone."""
+        line = _function(site), _source_text(site)
         return line if line in unedited else line[0]
 
     tallies: dict[Hashable, _Tally] = defaultdict(_Tally)
@@ -99,7 +112,7 @@ def _tallies(held: Sequence[Held]) -> dict[Hashable, _Tally]:
                 tally = tallies[key(site)]
                 tally.sizes[side] += size * weight
                 tally.held.append(((2 * side - 1) * size * weight, process, site))
-                is_exact = (site.block_bytes or 0) > 4 * interval_bytes
+                is_exact = (site.block_bytes or 0) > EXACT_INTERVALS * interval_bytes
                 variance = 0 if is_exact else size * interval_bytes * weight**2
                 tally.variances[family][process.id] += variance
     for side, role, weight in {(each.side, each.role, each.weight) for each in held}:
@@ -109,12 +122,13 @@ def _tallies(held: Sequence[Held]) -> dict[Hashable, _Tally]:
 
 
 def _callee(site: Site) -> Hashable:
+    """Return the package and function that a site's line calls to allocate."""
     frame = site.cuda_call or next((f for f in site.stack if not f.is_plumbing), None)
     return site.owner and site.owner.package, frame and frame.function
 
 
 def _reported(tally: _Tally) -> SiteChange:
-    """Shown by the stack, among those of the line, that accounts for most of the change."""
+    """Return a line's change, shown by whichever of its stacks accounts for most of it."""
     sign = math.copysign(1, tally.change)
     by_callee: dict[Hashable, float] = defaultdict(float)
     for size, _, site in tally.held:
@@ -134,44 +148,44 @@ def _reported(tally: _Tally) -> SiteChange:
     )
 
 
-def site_changes(held: Sequence[Held], is_lower: bool) -> tuple[SiteChange, ...]:
-    """Those that went the way of the whole come first."""
+def site_changes(held: Sequence[SiteSizes], is_lower: bool) -> tuple[SiteChange, ...]:
+    """Return the lines that changed most. Those that fell come first if `is_lower`."""
     tallies = [
         tally
         for tally in _tallies(held).values()
-        if abs(tally.change) > max(LEAST_BYTES, ERRORS * tally.error)
+        if abs(tally.change) > max(LEAST_BYTES, STANDARD_ERRORS * tally.error)
     ]
     least_bytes = LEAST_SHARE * max((abs(tally.change) for tally in tallies), default=0)
     tallies.sort(key=lambda tally: ((tally.change < 0) != is_lower, -abs(tally.change)))
     return tuple(_reported(t) for t in tallies if abs(t.change) >= least_bytes)[:MOST_SITES]
 
 
-def noise_bytes(held: Sequence[Held]) -> float:
-    """How far sampling alone could move the sum of all lines."""
-    return ERRORS * math.hypot(*(tally.error for tally in _tallies(held).values()))
+def noise_bytes(held: Sequence[SiteSizes]) -> float:
+    """Return how far sampling alone could move the sum of all lines."""
+    return STANDARD_ERRORS * math.hypot(*(tally.error for tally in _tallies(held).values()))
 
 
-def _of_both_sides(held: list[Held]) -> list[Held]:
-    """With stacks on one side only, every line would seem to have come or gone."""
+def _if_both_traced(held: list[SiteSizes]) -> list[SiteSizes]:
+    """Return `held`, or nothing if only one run has stacks: every line would seem new or gone."""
     return held if len({each.side for each in held if each.sizes}) == 2 else []
 
 
-def held_at_gpu_peaks(before: Side, after: Side) -> list[Held]:
-    """For the whole job, with each process at its own peak on each device."""
+def held_at_gpu_peaks(before: Side, after: Side) -> list[SiteSizes]:
+    """Return both runs' GPU bytes by site, with each process at its peak on each device."""
     held = [
-        Held(side, share.process, share.held_at_peak())
+        SiteSizes(side, share.process, share.held_at_peak())
         for side, job in enumerate((before.job, after.job))
         for share in job.cuda_shares
     ]
-    return _of_both_sides(held)
+    return _if_both_traced(held)
 
 
-def held_at_peak(before: Side, after: Side) -> list[Held]:
-    """For the whole job, at its peak."""
+def held_at_peak(before: Side, after: Side) -> list[SiteSizes]:
+    """Return both runs' bytes by site, at the peak of each job."""
     held = [
-        Held(side, process, with_pools(sizes))
+        SiteSizes(side, process, with_pools(sizes))
         for side, job in enumerate((before.job, after.job))
         for host in job.hosts.values()
         for process, sizes in holders(host, job.peaks[host.name])
     ]
-    return _of_both_sides(held)
+    return _if_both_traced(held)

@@ -1,4 +1,8 @@
-"""Relates the runs of one pasted text: each is judged by itself, and compared with its like."""
+"""Compares the runs within one pasted text, such as an issue thread with several listings.
+
+Each run is diagnosed by itself, and compared with an earlier run of the same program or host. The
+report leads with the worst run.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +14,7 @@ from memwhy.model.recording import Recording
 from memwhy.model.thread import Difference, Thread, ThreadComparison, ThreadRun
 from memwhy.units import format_size
 
-_VERDICTS = ("healthy", "inconclusive", "problem")
+_VERDICTS = ("healthy", "inconclusive", "problem")  # from best to worst
 # A category that changes by less than this share of the largest change is not worth a line.
 LEAST_CHANGE_SHARE = 0.05
 
@@ -24,7 +28,10 @@ def _has_figures(side: Side) -> bool:
 
 
 def _badness(side: Side) -> tuple[bool, int, bool, bool, float]:
-    """A run that is too short to judge may be the one that leaks, so it outranks a healthy one."""
+    """Return a key that is greatest for the run that the report should lead with.
+
+    A run that is too short to judge may be the one that leaks, so it outranks a healthy one.
+    """
     report, host = side.report, side.recording.hosts[0]
     used_bytes = host.usage.total.peak - (host.usage.available or host.usage.free).peak
     return (
@@ -37,7 +44,7 @@ def _badness(side: Side) -> tuple[bool, int, bool, bool, float]:
 
 
 def _figures(side: Side) -> str:
-    """What a snapshot shows, where its verdict would say only that it is one."""
+    """Return a sentence on a snapshot's sizes. Its verdict would say only that it is a snapshot."""
     groups = {
         name: [process.peak_rss_bytes for process in role.processes]
         for name, role in side.roles.items()
@@ -72,12 +79,14 @@ def _run(side: Side) -> ThreadRun:
 
 
 def _are_alike(before: Side, after: Side) -> bool:
+    """Whether two runs share a role or, if one lists no processes, both give a host's totals."""
     if before.roles and after.roles:
         return not before.roles.keys().isdisjoint(after.roles)
     return all(len(side.recording.hosts[0].usage) for side in (before, after))
 
 
 def _categories(before: Recording, after: Recording) -> Iterator[Difference]:
+    """Yield the changes in the categories that the pasted tool itself gave, the largest first."""
     old, new = before.pasted.categories, after.pasted.categories
     changes = {name: abs(new[name] - old[name]) for name in old.keys() & new.keys()}
     for name in sorted(changes, key=lambda each: (-changes[each], each)):
@@ -86,8 +95,11 @@ def _categories(before: Recording, after: Recording) -> Iterator[Difference]:
 
 
 def _comparisons(sides: Sequence[Side]) -> Iterator[ThreadComparison]:
-    """Each run with the last one before it of the same program or host, and with the last list of
-    packages. Those are mostly the same run."""
+    """Compare each run with the latest earlier one of the same program or host.
+
+    A run that lists packages is also compared with the latest earlier list. Those are mostly the
+    same run.
+    """
     for at, side in enumerate(sides):
         earlier = range(at - 1, -1, -1)
         alike = next((i for i in earlier if _are_alike(sides[i], side)), None)
@@ -109,7 +121,11 @@ def _comparisons(sides: Sequence[Side]) -> Iterator[ThreadComparison]:
 
 
 def relate(first: Recording) -> Recording:
-    """The worst run of a text, with `pasted.thread` for all of them. `first` is as it was read."""
+    """Return the worst run of a text, with `pasted.thread` set to describe all of its runs.
+
+    `first` is the text's first run as it was read, with the rest in `pasted.others`. A recording
+    that was not pasted is returned as it is.
+    """
     pasted = first.pasted
     if not pasted.lines:
         return first
@@ -118,7 +134,7 @@ def relate(first: Recording) -> Recording:
         sides = [*map(Side, recordings)]
         lead = max(range(len(sides)), key=lambda at: _badness(sides[at]))
         runs, comparisons = tuple(map(_run, sides)), tuple(_comparisons(sides))
-    else:  # its verdict is the report's own, and is filled in there
+    else:  # a lone run's verdict is the report's own, and is filled in by the report
         lead, comparisons = 0, ()
         runs = (ThreadRun(label=pasted.label or None, lines=pasted.lines),)
     thread = Thread(runs=runs, lead=lead, comparisons=comparisons, unread=pasted.unread)

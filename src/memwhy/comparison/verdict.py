@@ -1,4 +1,9 @@
-"""Gathers the differences, and gives the verdict."""
+"""Compares two runs, and gives the verdict: regression, improvement, same or inconclusive.
+
+A problem that is new or worse decides first. Next comes a rise in size, then a problem that has
+gone or slowed, and then any other change in size. A verdict that rests on a run that failed, or was
+not recorded whole, becomes inconclusive.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +17,7 @@ from memwhy.comparison.gpus import gpu_peak_change, is_notable
 from memwhy.comparison.groups import (
     SAME_LENGTH_FACTOR,
     WHOLE_JOB,
-    Pair,
+    RolePair,
     changes_of,
     pairs_of,
     whole_jobs,
@@ -24,7 +29,7 @@ from memwhy.comparison.problems import SharedLeak, problems_only_in, shared_leak
 from memwhy.comparison.shifts import CHANGED_SHARE, LEAST_PEAK_BYTES
 from memwhy.comparison.side import Side
 from memwhy.comparison.sites import site_changes
-from memwhy.comparison.standing import doubt_beside
+from memwhy.comparison.validity import why_invalid_beside
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.comparison import (
     Breakdown,
@@ -38,20 +43,23 @@ from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
 from memwhy.units import format_change, format_rate_range, format_size
 
-# A helper's change must add up to this share of the job. A lone process has no spread to go by.
+# A group's change counts only from this share of the job. Otherwise a small helper process, which
+# has no spread between instances to measure its noise by, could decide the verdict.
 LEAST_JOB_SHARE = 0.02
 _MEASURES = {"level": "", "peak": " at its peak", "gpu": " of GPU memory"}
 
 
-class Answer(NamedTuple):
+class Judgement(NamedTuple):
+    """A verdict and its summary, and which figures to break down for it."""
+
     verdict: ComparisonVerdict
     summary: str
     subject: Subject = "groups"  # whose figures the summary gives
-    pairs: Sequence[Pair] = ()  # if groups are the subject
+    pairs: Sequence[RolePair] = ()  # if groups are the subject
 
 
-def counted_pairs(pairs: Sequence[Pair]) -> list[Pair]:
-    """The changes that bear on the verdict."""
+def counted_pairs(pairs: Sequence[RolePair]) -> list[RolePair]:
+    """Return the pairs whose change is large enough to bear on the verdict."""
     job_bytes = sum(pair.change.before_total_bytes or 0 for pair in pairs)
     counted = []
     for pair in pairs:
@@ -75,7 +83,8 @@ def _factor(before_bytes: float, after_bytes: float) -> str:
     return f" ({after_bytes / before_bytes:.3g} times)" if before_bytes else ""
 
 
-def _phrase(pair: Pair) -> str:
+def _group_phrase(pair: RolePair) -> str:
+    """Return a sentence on how one group's size changed."""
     group, shift, measure = pair.change, pair.shift, _MEASURES[pair.change.measure]
     is_several = max(group.before_size, group.after_size) > 1
     if group.change in ("added", "removed"):
@@ -99,14 +108,17 @@ def _peak_phrase(peak: PeakChange) -> str:
     return f"The job's peak went {_from_to(*sizes)}{_factor(*sizes)}.{cause_of(peak)}"
 
 
-def _by_peak(peak: PeakChange) -> Answer:
+def _by_peak(peak: PeakChange) -> Judgement:
     is_higher = peak.after_bytes > peak.before_bytes
-    return Answer("regression" if is_higher else "improvement", _peak_phrase(peak), "peak")
+    return Judgement("regression" if is_higher else "improvement", _peak_phrase(peak), "peak")
 
 
-def _peak_sign(peak: PeakChange, pairs: Sequence[Pair], before: Side, after: Side) -> int:
-    """Whether the job's peak has moved, other than by its number of instances or by a longer run
-    of the same growth."""
+def _peak_sign(peak: PeakChange, pairs: Sequence[RolePair], before: Side, after: Side) -> int:
+    """Return 1 if the job's peak rose, -1 if it fell, and otherwise 0.
+
+    A move does not count if it may come from another number of instances, or from a longer run of
+    the same growth.
+    """
     matched = [(pair.before, pair.after) for pair in pairs if pair.before and pair.after]
     short_s, long_s = sorted(side.recording.duration_s for side in (before, after))
     is_growing = any(old.rate or new.rate for old, new in matched)
@@ -119,10 +131,13 @@ def _peak_sign(peak: PeakChange, pairs: Sequence[Pair], before: Side, after: Sid
     return whole_jobs(peak.before_bytes, peak.after_bytes).shift.sign if is_alike else 0
 
 
-def _by_groups(pairs: Sequence[Pair], peak: PeakChange | None, peak_sign: int) -> Answer:
-    """The job's peak leads where it has moved, unless the groups' levels tell most of that."""
+def _by_groups(pairs: Sequence[RolePair], peak: PeakChange | None, peak_sign: int) -> Judgement:
+    """Judge by the groups' sizes.
+
+    The job's peak leads if it has moved, unless the groups' levels explain most of that.
+    """
     if not any(pair.change.change not in ("added", "removed") for pair in pairs):
-        return Answer("inconclusive", "The two sides have no process in common.")
+        return Judgement("inconclusive", "The two sides have no process in common.")
     counted = counted_pairs(pairs)
     net_bytes = sum(pair.total_bytes for pair in counted)
     has_moved = bool(counted) and abs(net_bytes) >= CHANGED_SHARE * max(
@@ -132,38 +147,44 @@ def _by_groups(pairs: Sequence[Pair], peak: PeakChange | None, peak_sign: int) -
         if peak and peak_sign:
             return _by_peak(peak)
         if counted:
-            return Answer("same", "Memory moved between groups of processes, and the total stayed.")
-        return Answer("same", "No group of processes changed by over 10% and beyond its noise.")
+            return Judgement(
+                "same", "Memory moved between groups of processes, and the total stayed."
+            )
+        return Judgement("same", "No group of processes changed by over 10% and beyond its noise.")
     lead = max(counted, key=lambda pair: pair.total_bytes * net_bytes)
     if peak and peak_sign * net_bytes > 0 and lead.change.measure != "gpu":
         is_level = is_majority(abs(net_bytes), abs(peak.after_bytes - peak.before_bytes))
         if lead.change.measure == "peak" or not is_level:
             return _by_peak(peak)
     alike = [pair for pair in counted if pair.change.measure == lead.change.measure]
-    return Answer("regression" if net_bytes > 0 else "improvement", _phrase(lead), "groups", alike)
+    return Judgement(
+        "regression" if net_bytes > 0 else "improvement", _group_phrase(lead), "groups", alike
+    )
 
 
-def _by_gpu_peak(peak: PeakChange) -> Answer:
+def _by_gpu_peak(peak: PeakChange) -> Judgement:
     went = _from_to(peak.before_bytes, peak.after_bytes)
     summary = f"The job's GPU memory went {went} at its peak.{cause_of(peak)}"
     is_higher = peak.after_bytes > peak.before_bytes
-    return Answer("regression" if is_higher else "improvement", summary, "gpu-peak")
+    return Judgement("regression" if is_higher else "improvement", summary, "gpu-peak")
 
 
-def _by_host(host: HostChange, memory: dict[str, int]) -> Answer:
+def _by_host(host: HostChange, memory: dict[str, int]) -> Judgement:
+    """Judge by the host's memory in use. `memory` is its change by kind."""
     before, after = host.before_used_bytes, host.after_used_bytes
     if not (before and after):
-        return Answer("inconclusive", "There are no figures of memory that both sides have.")
+        return Judgement("inconclusive", "There are no figures of memory that both sides have.")
     went = f"The host's memory in use went {_from_to(before, after)}"
     if abs(after - before) <= CHANGED_SHARE * min(before, after):
-        return Answer("same", f"{went}, which is within 10%.")
+        return Judgement("same", f"{went}, which is within 10%.")
     kind = max(memory.keys() - {"file"}, key=lambda name: memory[name] * (after - before))
     why = " That counts as cache, but cannot be reclaimed." if kind == "shared" else ""
     summary = f"{went}, led by {kind} memory ({format_change(memory[kind])}).{why}"
-    return Answer("regression" if after > before else "improvement", summary, "host")
+    return Judgement("regression" if after > before else "improvement", summary, "host")
 
 
 def _leak_phrase(leak: SharedLeak) -> str:
+    """Return a sentence on how the rate of a leak that both runs have changed."""
     sides = leak.before, leak.after
     run_s = max(each.side.recording.duration_s for each in sides)
     is_mean = leak.before.count != leak.after.count
@@ -179,15 +200,18 @@ def _leak_phrase(leak: SharedLeak) -> str:
     return f"A leak that both runs have is {how}: {rates}{scope}, in {names}."
 
 
-def _about(
-    answer: Answer,
-    by_size: Answer,
+def _with_subject(
+    answer: Judgement,
+    by_size: Judgement,
     findings: Sequence[Finding],
-    pairs: Sequence[Pair],
+    pairs: Sequence[RolePair],
     has_gpu_peak: bool,
-) -> Answer:
-    """A verdict on problems, with the sizes to break down: the peak where that has moved most, and
-    else the groups that have those problems or have changed."""
+) -> Judgement:
+    """Return a verdict that rests on `findings`, with the sizes to break down for it.
+
+    Those are the peak's if it has moved most, and else those of the groups that have the findings
+    or have changed.
+    """
     if findings[0].memory == "gpu" and has_gpu_peak:
         return answer._replace(subject="gpu-peak")
     if by_size.subject == "peak" and by_size.verdict == answer.verdict:
@@ -202,8 +226,12 @@ def _about(
     return answer._replace(pairs=[x for x in own if x.change.measure == own[0].change.measure])
 
 
-def _unfounded(before: Side, after: Side, verdict: str, has_gone: bool) -> str | None:
-    """Why the verdict does not follow. What a failed run took, it took: that much is sure."""
+def _why_unfounded(before: Side, after: Side, verdict: str, has_gone: bool) -> str | None:
+    """Return why the verdict does not follow from these runs, or None if it does.
+
+    A run that failed took at least what was seen, so it can still be the worse of the two.
+    `has_gone` is whether a problem of the first run is absent from the second.
+    """
     sides = {"first": (before, after), "second": (after, before)}
     if verdict == "regression":
         del sides["second"]
@@ -212,15 +240,15 @@ def _unfounded(before: Side, after: Side, verdict: str, has_gone: bool) -> str |
     elif verdict == "improvement" and has_gone:
         del sides["first"]
     for which, pair in reversed(sides.items()):
-        if why := doubt_beside(*pair):
+        if why := why_invalid_beside(*pair):
             return f"The {which} run's figures do not count. {why}"
     return None
 
 
 def _by_size(
-    before: Side, after: Side, pairs: Sequence[Pair], peak: PeakChange | None
-) -> tuple[Answer, dict[str, int]]:
-    """With the change by kind of memory."""
+    before: Side, after: Side, pairs: Sequence[RolePair], peak: PeakChange | None
+) -> tuple[Judgement, dict[str, int]]:
+    """Judge by sizes alone. Also returns the change by kind of memory."""
     if (before.roles and after.roles) or any(each.change.name == WHOLE_JOB for each in pairs):
         kinds = Counter[str]()
         for pair in pairs:
@@ -229,13 +257,13 @@ def _by_size(
         return _by_groups(pairs, peak, peak_sign), changes_of({}, kinds)
     if "pasted" not in (before.recording.mode, after.recording.mode):
         # The host's totals would be those of other people's work.
-        return Answer("inconclusive", "One side has no process that was measured."), {}
+        return Judgement("inconclusive", "One side has no process that was measured."), {}
     memory = host_kinds(before.recording, after.recording)
     return _by_host(host_change(before.recording, after.recording), memory), memory
 
 
 def _breakdown(
-    answer: Answer, comparison: Comparison, before: Side, after: Side
+    answer: Judgement, comparison: Comparison, before: Side, after: Side
 ) -> Breakdown | None:
     used = comparison.host.before_used_bytes, comparison.host.after_used_bytes
     if answer.subject == "peak" and comparison.peak:
@@ -248,6 +276,7 @@ def _breakdown(
 
 
 def compare(before: Side, after: Side) -> Comparison:
+    """Return the differences between two runs, and the verdict on them."""
     pairs, peak = pairs_of(before, after), peak_change(before, after)
     by_size, memory = _by_size(before, after, pairs, peak)
     gpu_peak = gpu_peak_change(before, after)
@@ -266,23 +295,25 @@ def compare(before: Side, after: Side) -> Comparison:
     answer = by_size
     if new or worse:
         summary = f"A new problem: {new[0].summary}" if new else _leak_phrase(faster[0])
-        answer = _about(Answer("regression", summary), by_size, new or worse, pairs, bool(gpu_peak))
+        answer = _with_subject(
+            Judgement("regression", summary), by_size, new or worse, pairs, bool(gpu_peak)
+        )
     elif gone and by_size.verdict != "regression":
         is_cured = any(x.summary == gone[0].summary and x.outcome == "cured" for x in problems)
         start = "This problem has gone" if is_cured else "This problem does not show as it did"
-        answer = Answer("improvement", f"{start}: {gone[0].summary}")
-        answer = _about(answer, by_size, gone, pairs, bool(gpu_peak))
+        answer = Judgement("improvement", f"{start}: {gone[0].summary}")
+        answer = _with_subject(answer, by_size, gone, pairs, bool(gpu_peak))
     elif slower and by_size.verdict != "regression":
-        answer = Answer("improvement", _leak_phrase(slower[0]))
-        answer = _about(answer, by_size, slower[0].before.findings, pairs, bool(gpu_peak))
+        answer = Judgement("improvement", _leak_phrase(slower[0]))
+        answer = _with_subject(answer, by_size, slower[0].before.findings, pairs, bool(gpu_peak))
     matched = [pair for pair in pairs if pair.before and pair.after]
     held = [*breakdown.held_in(matched, is_total=False)]
     sites = site_changes(held, is_lower=answer.verdict == "improvement")
-    if why := _unfounded(before, after, answer.verdict, bool(gone)):
-        answer, sites, peak, gpu_peak = Answer("inconclusive", why), (), None, None
+    if why := _why_unfounded(before, after, answer.verdict, bool(gone)):
+        answer, sites, peak, gpu_peak = Judgement("inconclusive", why), (), None, None
         new = gone = worse = ()
-    elif answer.verdict == "regression" and (doubt := doubt_beside(after, before)):
-        answer = answer._replace(summary=f"{answer.summary} {doubt}")
+    elif answer.verdict == "regression" and (caveat := why_invalid_beside(after, before)):
+        answer = answer._replace(summary=f"{answer.summary} {caveat}")
     lengths_s = [side.report.duration_seconds or 0 for side in (before, after)]
     comparison = Comparison(
         verdict=answer.verdict,

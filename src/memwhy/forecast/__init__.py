@@ -1,2 +1,5 @@
-"""Foretells the peak of a larger run from small ones. Nothing here reads the machine or prints.
-It may import `comparison`, `diagnose` and `model`."""
+"""Predicts the peak of a larger run from two or more small ones, for `memwhy forecast`.
+
+Start at `predict`. Nothing here reads the machine or prints. The package may import `comparison`,
+`diagnose` and `model`.
+"""

@@ -1,5 +1,7 @@
 """The IPython extension, which runs `watch` and `ps` on a kernel that is already running.
-It may import the Python API, and only `%load_ext memwhy` imports it."""
+
+Only `%load_ext memwhy` imports this package, which may import the Python API.
+"""
 
 from memwhy.notebook.magics import load_ipython_extension
 

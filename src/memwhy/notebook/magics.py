@@ -1,4 +1,7 @@
-"""`%%memwhy` watches a cell, and `%memwhy` shows what holds the kernel's memory now."""
+"""IPython magics: `%%memwhy` watches a cell, and `%memwhy` shows what holds memory now.
+
+Both run the `memwhy` command in a child process, which reads the notebook's kernel from outside.
+"""
 
 import ast
 import ctypes
@@ -19,9 +22,12 @@ _LIBC = ctypes.CDLL(None)
 
 
 @contextmanager
-def _helper(*words: str) -> Iterator["subprocess.Popen[str]"]:
-    """memwhy itself, with leave to read this process, which Yama gives only to its ancestors."""
-    # The signal that ends a watch must wait until the watch is ready for it.
+def _memwhy_on_kernel(*words: str) -> Iterator["subprocess.Popen[str]"]:
+    """Run `memwhy WORDS PID` on this process, and allow it to read this process's memory.
+
+    Without PR_SET_PTRACER, Yama allows that only to a process's ancestors.
+    """
+    # The child inherits a blocked SIGTERM, so a short cell cannot end it before it is ready.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         helper = subprocess.Popen(
@@ -43,7 +49,10 @@ def _helper(*words: str) -> Iterator["subprocess.Popen[str]"]:
 
 
 def _run_cell(shell: Any, cell: str) -> object:
-    """Unlike the shell's own `run_cell`, it lets an error fail the cell that holds the magic."""
+    """Run a cell, and return the value of its last expression.
+
+    Unlike the shell's own `run_cell`, this lets an error fail the cell that holds the magic.
+    """
     code = shell.transform_cell(cell)
     name = shell.compile.cache(code, shell.execution_count, raw_code=cell)
     tree = shell.transform_ast(shell.compile.ast_parse(code, name))
@@ -54,6 +63,7 @@ def _run_cell(shell: Any, cell: str) -> object:
 
 
 def _show(shell: Any, folder: str) -> None:
+    """Display the report of the recording in `folder`."""
     from memwhy._results import Report
 
     try:
@@ -63,6 +73,7 @@ def _show(shell: Any, folder: str) -> None:
 
 
 def _watch_cell(shell: Any, options: list[str], cell: str) -> object:
+    """Run a cell under `memwhy watch`, and show the report even if the cell fails."""
     from IPython.core.error import UsageError
 
     from memwhy.cli.arguments import Parser
@@ -72,10 +83,10 @@ def _watch_cell(shell: Any, options: list[str], cell: str) -> object:
     with tempfile.TemporaryDirectory(prefix="memwhy-cell-") as scratch:
         given, others = parser.parse_known_args(options)
         folder = given.output or scratch
-        with _helper("watch", "-o", folder, *others) as watch:
+        with _memwhy_on_kernel("watch", "-o", folder, *others) as watch:
             assert watch.stderr
-            if "watching" not in (said := watch.stderr.readline()):
-                raise UsageError(said.strip())
+            if "watching" not in (first_line := watch.stderr.readline()):
+                raise UsageError(first_line.strip())
             try:
                 return _run_cell(shell, cell)
             finally:
@@ -95,8 +106,8 @@ def load_ipython_extension(shell: Any) -> None:
         """
         if cell is not None:
             return _watch_cell(shell, shlex.split(line), cell)
-        with _helper("ps", "--holders", *shlex.split(line)) as look:
-            print(*look.communicate(), sep="", end="")
+        with _memwhy_on_kernel("ps", "--holders", *shlex.split(line)) as ps:
+            print(*ps.communicate(), sep="", end="")
         return None
 
     shell.register_magic_function(memwhy, "line_cell")

@@ -1,4 +1,8 @@
-"""The pytest that runs under the tracer: it repeats one test in equal steps, as it is told to."""
+"""The plugin in the pytest that runs under the tracer. It repeats one test in equal steps.
+
+After each step it reports to the outer pytest over a pipe, and waits there while its memory is
+read. It stops when the pipe is closed.
+"""
 
 import gc
 import json
@@ -16,15 +20,26 @@ from _pytest.runner import runtestprotocol
 
 from memwhy import mark
 
-# A step lasts long enough for the recorder, which follows the test's children and its GPU.
+# The shortest step, and the usual length of all steps together. A step must last long enough for
+# the recorder, which follows the test's children and its GPU.
 STEP_S, WHOLE_S = 0.15, 6
 LEAST_STEPS, MOST_STEPS = 14, 40
-# So that a large leak is shown without exhausting the machine.
+# A step gets no more repetitions once this much has been gained, so that a large leak is shown
+# without exhausting the machine.
 MOST_STEP_BYTES = 8 << 20
 # The options of the user's run that would spoil this one, or be spoilt by it.
-_RESET = dict.fromkeys(("xmlpath", "numprocesses", "htmlpath", "report_log", "log_file"))
-_RESET |= dict.fromkeys(("usepdb", "trace", "lf", "stepwise", "cacheclear", "looponfail"), False)
-_RESET |= {"dist": "no", "tx": [], "no_cov": True, "keyword": "", "markexpr": "", "timeout": 0}
+_OPTION_OVERRIDES = dict.fromkeys(("xmlpath", "numprocesses", "htmlpath", "report_log", "log_file"))
+_OPTION_OVERRIDES |= dict.fromkeys(
+    ("usepdb", "trace", "lf", "stepwise", "cacheclear", "looponfail"), False
+)
+_OPTION_OVERRIDES |= {
+    "dist": "no",
+    "tx": [],
+    "no_cov": True,
+    "keyword": "",
+    "markexpr": "",
+    "timeout": 0,
+}
 
 
 def _resident_bytes() -> int:
@@ -32,6 +47,7 @@ def _resident_bytes() -> int:
 
 
 def _has_fixtures_of_its_own(item: pytest.Item) -> bool:
+    """Whether the test has state that must be set up afresh for each repetition."""
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     return (
@@ -50,14 +66,16 @@ class _Ended(Exception):
 
 
 class Repeater:
+    """The hooks that run only the test in `plan`, and repeat it."""
+
     def __init__(self, plan: str) -> None:
         self._plan = json.loads(plan)
-        os.set_inheritable(self._plan["line"], False)
-        self._line: Connection[object, object] = Connection(self._plan["line"])
+        os.set_inheritable(self._plan["pipe"], False)
+        self._pipe: Connection[object, object] = Connection(self._plan["pipe"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
-        vars(config.option).update(_RESET, basetemp=self._plan["temporary"])
+        vars(config.option).update(_OPTION_OVERRIDES, basetemp=self._plan["temporary"])
         config.args = [self._plan["file"]]
 
     @pytest.hookimpl(trylast=True)
@@ -65,18 +83,21 @@ class Repeater:
         items[:] = [item for item in items if item.nodeid == self._plan["test"]]
 
     def _run(self, item: pytest.Item, call: Callable[[], None], count: int) -> None:
-        """Setting up costs far more than a small test does, so it is repeated only if need be."""
-        inside = 1 if _has_fixtures_of_its_own(item) else count
+        """Run the test `count` times. Raises `_Ended` if it fails or is skipped.
+
+        Setting up costs far more than a small test does, so it is repeated only if need be.
+        """
+        calls_per_setup = 1 if _has_fixtures_of_its_own(item) else count
 
         def calls() -> None:
-            kept = [each for each in logging.getLogger().handlers if hasattr(each, "records")]
-            for _ in range(inside):
+            handlers = [each for each in logging.getLogger().handlers if hasattr(each, "records")]
+            for _ in range(calls_per_setup):
                 call()
-                for handler in kept:  # pytest's own, which would pass for a leak
+                for handler in handlers:  # pytest's captured log records would pass for a leak
                     getattr(handler, "clear", lambda: None)()
 
         vars(item)["runtest"] = calls
-        for _ in range(count // inside):
+        for _ in range(count // calls_per_setup):
             with warnings.catch_warnings(record=True):
                 reports = runtestprotocol(item, log=False, nextitem=item.parent)  # type: ignore[arg-type]
             item._report_sections.clear()
@@ -85,6 +106,7 @@ class Repeater:
                 raise _Ended(ended.outcome, why)
 
     def _calls_per_step(self, run: Callable[[int], None]) -> tuple[int, float]:
+        """Return how many repetitions make a step, found by doubling, and how long they took."""
         count, before_bytes = 1, _resident_bytes()
         while True:
             started = time.monotonic()
@@ -94,13 +116,17 @@ class Repeater:
                 return count, took_s
             count *= 2
 
-    def _wait(self, **news: int) -> None:
-        """Raises EOFError when there have been steps enough."""
+    def _wait(self, **message: int) -> None:
+        """Send `message` to the outer pytest, and wait.
+
+        Raises EOFError when it wants no more steps.
+        """
         gc.collect()
-        self._line.send(news)
-        self._line.recv()
+        self._pipe.send(message)
+        self._pipe.recv()
 
     def _repeat(self, run: Callable[[int], None]) -> None:
+        """Warm the test up, and then take steps until the outer pytest closes the pipe."""
         self._wait(pid=os.getpid())
         mark("start")
         run(1)  # imports and caches that fill once
@@ -123,7 +149,7 @@ class Repeater:
         try:
             self._repeat(lambda count: self._run(item, call, count))
         except _Ended as ended:
-            self._line.send(dict(zip(("outcome", "why"), ended.args, strict=True)))
+            self._pipe.send(dict(zip(("outcome", "why"), ended.args, strict=True)))
         except (EOFError, ConnectionError):
             pass
         return True

@@ -1,4 +1,8 @@
-"""Stands in for a marked test: looks at it after each step, and passes or fails it."""
+"""Runs in place of a marked test, in the user's own pytest.
+
+It starts the test under the tracer, takes a snapshot of its memory after each step, and then passes
+or fails it.
+"""
 
 import sys
 import tempfile
@@ -15,20 +19,21 @@ from memwhy.holder import Holder
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.pytest_plugin import MARKER
-from memwhy.pytest_plugin.complaints import Measured, complaints
+from memwhy.pytest_plugin.failures import Measurements, failure_messages
 from memwhy.pytest_plugin.inner import LEAST_STEPS
-from memwhy.pytest_plugin.looks import Looker
 from memwhy.pytest_plugin.steps import growth_in
-from memwhy.pytest_plugin.trial import Ended, Trial
+from memwhy.pytest_plugin.table_reader import TableReader
+from memwhy.pytest_plugin.traced_test import RepetitionEnded, TracedTest
 from memwhy.render.terminal import plain_text
 from memwhy.store.reader import read_recording
 from memwhy.units import parse_size
 
-# A second round tells a table that was enlarged once from a leak that began late.
+# A second round of steps tells a hash table that was resized once from a leak that began late.
 MOST_ROUNDS = 2
 
 
 def _settings(marker: pytest.Mark) -> tuple[int | None, int | None]:
+    """Return the marker's `repeat`, and its `max_peak` in bytes. Fails the test on bad use."""
     repeat, peak = marker.kwargs.get("repeat"), marker.kwargs.get("max_peak")
     try:
         if marker.args or marker.kwargs.keys() - {"repeat", "max_peak"}:
@@ -41,53 +46,60 @@ def _settings(marker: pytest.Mark) -> tuple[int | None, int | None]:
     pytest.fail(message, pytrace=False)
 
 
-def _holders(trial: Trial, pid: int, steps: int) -> tuple[tuple[Holder, ...], str | None]:
-    """The walk learns which blocks are new from one look to the next."""
+def _holders(test: TracedTest, pid: int, steps: int) -> tuple[tuple[Holder, ...], str | None]:
+    """Return the holders of the test's growth, and advice on them.
+
+    The heap walk finds the blocks that are new since its last pass, so the test takes more steps in
+    between.
+    """
     try:
         with Inquiry(pid) as inquiry:
             while (found := inquiry.look()) is None:
                 for _ in range(steps // 3):
-                    trial.go_on()
-    except (Unreadable, Ended):  # the leak has been shown, whatever comes of more repetitions
+                    test.take_step()
+    except (Unreadable, RepetitionEnded):
+        # The leak has been shown already, whatever comes of more repetitions.
         return (), None
     return describe(found, str(pid))
 
 
-def _measure(trial: Trial) -> Measured:
-    pid = trial.hear()["pid"]
-    with closing(Looker(pid)) as looker:
-        before_bytes = looker.whole_bytes()
-        plan = trial.go_on()
+def _measure(test: TracedTest) -> Measurements:
+    """Step through the test, and return its growth, with the sites and holders of that."""
+    pid = test.receive()["pid"]
+    with closing(TableReader(pid)) as reader:
+        before_bytes = reader.rss_bytes()
+        plan = test.take_step()
         growth = None
         for _ in range(MOST_ROUNDS):
-            looks = [looker.look()]
+            snapshots = [reader.snapshot()]
             for _ in range(plan["steps"]):
-                trial.go_on()
-                looks.append(looker.look())
-            growth = growth_in(looks)
+                test.take_step()
+                snapshots.append(reader.snapshot())
+            growth = growth_in(snapshots)
             if growth is None or growth.state() is State.LEAKING:
                 break
-        sites = {line: looker.site_of(line) for line in (growth.lines if growth else ())}
-    holders, advice = _holders(trial, pid, plan["steps"]) if growth else ((), None)
-    return Measured(pid, plan["calls"], before_bytes, growth, sites, holders, advice)
+        sites = {line: reader.site_of(line) for line in (growth.lines if growth else ())}
+    holders, advice = _holders(test, pid, plan["steps"]) if growth else ((), None)
+    return Measurements(pid, plan["calls"], before_bytes, growth, sites, holders, advice)
 
 
 def run_traced(item: pytest.Item, marker: pytest.Mark) -> None:
+    """Run a marked test under the tracer, and fail or skip it as the result demands."""
     repeat, max_peak_bytes = _settings(marker)
     if sys.platform != "linux":
         pytest.skip("memwhy's tracer needs Linux")
     with (
         tempfile.TemporaryDirectory(prefix="memwhy-pytest-") as folder,
-        closing(Trial(item, repeat, Path(folder))) as trial,
+        closing(TracedTest(item, repeat, Path(folder))) as test,
     ):
         try:
-            measured = _measure(trial)
-            trial.finish()
-            side = Side(read_recording([str(trial.recording)]))
-            outcome, why = "failed", plain_text(complaints(side, measured, max_peak_bytes))
-        except Ended as ended:
+            measured = _measure(test)
+            test.finish()
+            side = Side(read_recording([str(test.recording)]))
+            outcome, why = "failed", plain_text(failure_messages(side, measured, max_peak_bytes))
+        except RepetitionEnded as ended:
             outcome, why = ended.outcome, ended.why
-            trial.finish()
+            test.finish()
         except (OSError, MemwhyError) as error:
             outcome, why = "failed", f"INCONCLUSIVE  The test could not be traced: {error}"
     if outcome == "skipped":

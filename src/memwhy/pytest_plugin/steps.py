@@ -1,5 +1,8 @@
-"""Turns the tracer's samples after each step into an account, and has that decided. It reads
-nothing."""
+"""Decides whether a repeated test leaks, from snapshots of its memory after each step.
+
+The snapshots become a series, which is judged by the same code as a recording's. Nothing here reads
+the machine.
+"""
 
 import math
 from collections import defaultdict
@@ -20,32 +23,38 @@ from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.units import KIB
 
+# The tracer's sampling interval in a test. It is finer than in a job, as a test's leak is small.
 SAMPLE_BYTES = 8 * KIB
-# Python's own free lists and tables wander by less.
+# Growth must exceed this. Python's own free lists and tables vary by less.
 TRACED_NOISE_BYTES = 64 * KIB
 
 Line = TypeVar("Line", bound=Hashable)
-# A sample's identity, and the bytes that it stands for and has itself.
+# Maps a sample's identity to its weight, which is the bytes that it stands for, and its own size.
 Samples = Mapping[Hashable, tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Look(Generic[Line]):
-    """The process between two steps."""
+class StepSnapshot(Generic[Line]):
+    """The process's live samples by line, and its private RSS, between two steps."""
 
     lines: Mapping[Line, Samples]
     resident_bytes: int
 
 
 @dataclass(frozen=True)
-class Growth(Generic[Line]):
+class StepGrowth(Generic[Line]):
+    """Memory that rose as the test was repeated."""
+
     size: Series  # by step
     rate: Rate
     lines: Mapping[Line, int]  # what each gained in all; empty if no traced call explains it
 
     def state(self, bound: Bound | None = None, room_bytes: float = math.inf) -> State:
-        """A test stands for work that is repeated without end, so any growth matters. It must
-        have gone on for half of the steps."""
+        """Decide whether the growth is a leak, given any ceiling on it and the room that there is.
+
+        A test stands for work that is repeated without end, so growth of any size matters. It must
+        have gone on for half of the steps.
+        """
         steps = float(self.size.start_s[-1])
         test = Process(
             id="test", host="", pid=0, label="test", group="test", start_s=0, end_s=steps
@@ -62,37 +71,56 @@ def _total(samples: Samples) -> int:
 
 
 def _error_bytes(before: Samples, after: Samples) -> float:
-    """Only samples that came or went add to the error of a difference."""
+    """Return the standard error of the change between two sets of samples.
+
+    Only samples that came or went add to it.
+    """
     changed = [before.get(key) or after[key] for key in before.keys() ^ after.keys()]
     return math.sqrt(sum(weight * max(0, weight - size) for weight, size in changed))
 
 
 def _growth(
     sizes: Sequence[int], noise_bytes: float, lines: Mapping[Line, int]
-) -> Growth[Line] | None:
+) -> StepGrowth[Line] | None:
+    """Return the growth in these sizes, one for each step, or None if they end level."""
     size = Series.of_points(np.arange(len(sizes), dtype=float), np.array(sizes, float))
     rate = estimate(size, Work(), noise_bytes)
-    growth = Growth(size, rate, lines) if rate else None
+    growth = StepGrowth(size, rate, lines) if rate else None
     return growth if growth and growth.state() >= State.UNSETTLED else None
 
 
-def _of_lines(looks: Sequence[Look[Line]], lines: Mapping[Line, int]) -> Growth[Line] | None:
-    steps = [{k: v for x in lines for k, v in look.lines.get(x, {}).items()} for look in looks]
+def _growth_of_lines(
+    snapshots: Sequence[StepSnapshot[Line]], lines: Mapping[Line, int]
+) -> StepGrowth[Line] | None:
+    """Return the growth of these lines together. `lines` gives the bytes that each gained."""
+    steps = [
+        {k: v for x in lines for k, v in snapshot.lines.get(x, {}).items()}
+        for snapshot in snapshots
+    ]
     error_bytes = _error_bytes(steps[0], steps[-1])
     noise_bytes = max(TRACED_NOISE_BYTES, SIGNIFICANT_ERRORS * error_bytes)
     return _growth([*map(_total, steps)], noise_bytes, {k: v for k, v in lines.items() if v > 0})
 
 
-def growth_in(looks: Sequence[Look[Line]]) -> Growth[Line] | None:
-    """The worst of: the lines that leak, which others' ups and downs may hide, all lines together,
-    and resident memory. None if the test's memory ends level."""
-    gained = dict.fromkeys((line for look in looks for line in look.lines), 0)
+def growth_in(snapshots: Sequence[StepSnapshot[Line]]) -> StepGrowth[Line] | None:
+    """Return the worst growth in the snapshots, or None if the test's memory ends level.
+
+    Three things are judged: the lines that grow by themselves, which the ups and downs of others
+    may hide; all lines together; and RSS.
+    """
+    gained = dict.fromkeys((line for snapshot in snapshots for line in snapshot.lines), 0)
     for line in gained:
-        gained[line] = _total(looks[-1].lines.get(line, {})) - _total(looks[0].lines.get(line, {}))
-    alone = (_of_lines(looks, {x: size}) for x, size in gained.items() if size > TRACED_NOISE_BYTES)
+        gained[line] = _total(snapshots[-1].lines.get(line, {})) - _total(
+            snapshots[0].lines.get(line, {})
+        )
+    alone = (
+        _growth_of_lines(snapshots, {x: size})
+        for x, size in gained.items()
+        if size > TRACED_NOISE_BYTES
+    )
     by_state: dict[State, dict[Line, int]] = defaultdict(dict)
     for each in filter(None, alone):
         by_state[each.state()] |= each.lines
-    found = [_of_lines(looks, lines) for lines in (*by_state.values(), gained)]
-    found.append(_growth([look.resident_bytes for look in looks], NOISE_BYTES, {}))
-    return max(filter(None, found), key=Growth.state, default=None)
+    found = [_growth_of_lines(snapshots, lines) for lines in (*by_state.values(), gained)]
+    found.append(_growth([snapshot.resident_bytes for snapshot in snapshots], NOISE_BYTES, {}))
+    return max(filter(None, found), key=StepGrowth.state, default=None)

@@ -1,3 +1,5 @@
+"""`memwhy bisect git` on small real repositories."""
+
 import json
 import signal
 import subprocess
@@ -37,8 +39,8 @@ def test_an_unused_handle_among_64_commits_of_which_some_do_not_build(repository
             f"change {n}",
             {
                 "server.cc": "\n" * n
-                + "#define UNUSED_HANDLE\n" * (n >= 41)
-                + "#error broken\n" * (n in (7, 8, 30, 31, 32, 47, 55))
+                + ("#define UNUSED_HANDLE\n" if n >= 41 else "")
+                + ("#error broken\n" if n in (7, 8, 30, 31, 32, 47, 55) else "")
                 + server
             },
         )
@@ -83,7 +85,7 @@ def test_skips_that_hide_the_culprit_give_a_range(repository):
     assert culprits(result) == [("commit", each) for each in commits[2:5]]
 
 
-def test_a_trial_between_the_ends_is_repeated_and_the_rest_is_admitted(repository):
+def test_a_trial_halfway_between_the_ends_is_repeated_and_only_partly_blamed(repository):
     commits = history(repository, [1, 50, 100])
     result = search(repository, commits[0], commits[-1])
     assert [trial["value"] for trial in result["trials"]].count(commits[1]) == 3

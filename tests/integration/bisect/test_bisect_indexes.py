@@ -16,10 +16,10 @@ import pytest
 from support.bisecting import settings, venv, wheel
 
 from memwhy.bisect import environments
-from memwhy.bisect.copies import Copy
+from memwhy.bisect.copies import EnvironmentCopy
 from memwhy.bisect.indexes import releases, uv_settings
 from memwhy.bisect.indexes.settings import indexes_of
-from memwhy.bisect.tools import Failed, run_uv
+from memwhy.bisect.tools import TrialError, run_uv
 from memwhy.errors import MemwhyError
 
 OFFERED = {"public": ["9"], "private": ["1", "2"], "locked": ["1", "2"], "empty": []}
@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         with suppress(OSError):
-            self.wfile.write(body * (self.command == "GET"))
+            self.wfile.write(body if self.command == "GET" else b"")
 
     do_HEAD = do_GET
 
@@ -160,16 +160,16 @@ PINNED += index("locked", "explicit = true", "tool.uv.index")
 )
 def test_listing_and_installing_ask_alike(tmp_path, configure, given, expected, versions):
     asked = configure(given)
-    origin = environments.at("env")
+    origin = environments.find("env")
     indexes = indexes_of(origin.prefix)
     assert sorted(releases.releases("thing", origin.version, indexes)) == list(versions)
     assert asked == expected
     asked.clear()
     (tmp_path / "scratch").mkdir()
-    copy = Copy(tmp_path / "scratch" / "env")
+    copy = EnvironmentCopy(tmp_path / "scratch" / "env")
     copy.reset_to(origin)
     copy.install("thing", versions[-1], indexes, origin.pip)
-    assert environments.at(str(copy.prefix)).pip["thing"].version == versions[-1]
+    assert environments.find(str(copy.prefix)).pip["thing"].version == versions[-1]
     # Where uv is to ask them all, it asks them at once.
     assert (asked if indexes.stops_at_first else sorted(asked)) == expected
 
@@ -180,9 +180,9 @@ def test_listing_and_installing_ask_alike(tmp_path, configure, given, expected, 
 )
 def test_an_index_that_refuses_is_not_one_without_releases(configure, monkeypatch, name, words):
     asked = configure(PUBLIC | {"UV_INDEX": f"@/{name}"})
-    monkeypatch.setattr(releases, "RETRIES_S", ())
+    monkeypatch.setattr(releases, "RETRY_PAUSES_S", ())
     with pytest.raises(MemwhyError, match=words):
-        releases.releases("thing", (3, 11), indexes_of(environments.at("env").prefix))
+        releases.releases("thing", (3, 11), indexes_of(environments.find("env").prefix))
     assert asked == [name]
 
 
@@ -208,5 +208,5 @@ def test_settings_in_an_unknown_form_are_not_guessed_at(configure, field):
     configure(PUBLIC | {"UV_INDEX": "@/private"})
     printed = run_uv(["pip", "install", "--show-settings", "thing"], {}).stdout.decode()
     assert len(uv_settings.parse(printed).indexes) == 2
-    with pytest.raises(Failed, match="does not know"):
+    with pytest.raises(TrialError, match="does not know"):
         uv_settings.parse(printed.replace(f" {field}", " renamed"))

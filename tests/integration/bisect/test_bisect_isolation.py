@@ -86,7 +86,9 @@ def test_mounts_need_no_privilege(tmp_path):
         ("{python} -c 'import os; os.system(\"sleep 1\")' & sh $(echo {}/li)nk/slow.sh", "used"),
     ],
 )
-def test_without_mounts_such_a_job_is_refused(tmp_path, project, script, words):
+def test_without_mounts_a_job_that_reaches_the_originals_is_refused(
+    tmp_path, project, script, words
+):
     (project / "slow.sh").write_text("sleep 2")
     (tmp_path / "run.sh").write_text(script.format(tmp_path, python=BASE_PYTHON))
     before = snapshot(project)
@@ -113,7 +115,7 @@ def test_a_path_from_a_settings_file_cannot_reach_the_originals(
     assert (project / "build" / "model.bin").read_text() == "weights"
 
 
-def test_with_no_protection_a_search_needs_the_users_word(tmp_path, monkeypatch):
+def test_with_no_protection_a_search_needs_the_unprotected_flag(tmp_path, monkeypatch):
     monkeypatch.setenv(mounts.TURN_OFF, "1")
     monkeypatch.setattr(landlock, "version", lambda: 0)
     with pytest.raises(MemwhyError, match="--unprotected"):

@@ -1,3 +1,5 @@
+"""`memwhy bisect package` and `bisect env`, on wheels and conda packages that the tests make."""
+
 import os
 import shutil
 import subprocess
@@ -48,7 +50,7 @@ def test_the_release_at_fault(tmp_path, releases, bounds, direction, version):
 def test_an_index_from_pips_own_file_with_a_yanked_release(tmp_path, releases):
     (page := tmp_path / "simple" / "thing").mkdir(parents=True)
     links = (
-        f'<a href="{path.as_uri()}"{" data-yanked" * ("-1.3-" in path.name)}>{path.name}</a>'
+        f'<a href="{path.as_uri()}"{" data-yanked" if "-1.3-" in path.name else ""}>{path.name}</a>'
         for path in (tmp_path / "wheels").iterdir()
     )
     (page / "index.html").write_text(f"<!DOCTYPE html><html><body>{''.join(links)}</body></html>")
@@ -84,7 +86,7 @@ def test_bad_use_is_named_before_any_trial(tmp_path, releases, arguments, words)
 def test_two_packages_that_are_at_fault_only_together(tmp_path):
     for name in "abcde":
         for version in (1, 2):
-            needs = [f"a=={version}"] * (name == "c")
+            needs = [f"a=={version}"] if name == "c" else []
             wheel(tmp_path, name, version, f"version = {version}", needs)
     venv(tmp_path, "good", *(f"{name}==1" for name in "abcd"))
     bad = venv(tmp_path, "bad", *(f"{name}==2" for name in "abcde"))

@@ -1,3 +1,5 @@
+"""The verdicts of `compare` and `check`, on synthetic recordings and on a few real runs."""
+
 import json
 from dataclasses import replace
 

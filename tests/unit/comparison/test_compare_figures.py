@@ -88,7 +88,7 @@ def test_a_start_up_is_no_growth():
 
 
 @pytest.mark.parametrize(("old", "new"), [(3.9, 5.6), (0.5, 5.6)])
-def test_a_leak_that_both_have_is_faster_and_not_new(old, new):
+def test_a_leak_that_speeds_up_is_reported_as_faster_and_not_as_new(old, new):
     before, after = (side(worker(table=4000, rate=10 * rate)) for rate in (old, new))
     comparison = compare(before, after)
     assert (comparison.verdict, comparison.new_problems) == ("regression", ())
@@ -105,7 +105,7 @@ def test_a_faster_leak_counts_though_the_sizes_hide_it():
     assert (comparison.verdict, comparison.groups[0].change) == ("regression", "same")
 
 
-def test_the_same_work_on_a_faster_machine_leaks_no_more():
+def test_the_same_leak_on_a_faster_machine_is_no_regression():
     def run(speed):
         job = worker(rate=2 * speed, times=T / speed, status=0, has_ended=True, is_root=True)
         return Side(replace(recording(job), status=0))

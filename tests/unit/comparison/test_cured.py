@@ -1,4 +1,4 @@
-"""What `compare` says of each problem of the first run."""
+"""Whether `compare` calls each problem of the first run cured, not cured, or undecided."""
 
 import pytest
 from support.synthetic import T, process, recording, site

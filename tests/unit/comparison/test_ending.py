@@ -110,7 +110,7 @@ def test_sources_that_have_no_status():
         (run(0, 100), run(None, 10, gaps=("unfinished",)), "inconclusive"),
     ],
 )
-def test_only_a_whole_run_can_be_the_smaller(before, after, verdict):
+def test_only_a_complete_run_can_count_as_smaller(before, after, verdict):
     assert compare(Side(before), Side(after)).verdict == verdict
 
 
@@ -124,7 +124,7 @@ def test_only_a_whole_run_can_be_the_smaller(before, after, verdict):
         (run(0, gaps=("damaged",)), "damaged"),
     ],
 )
-def test_a_run_that_is_not_whole_can_fail_a_gate_and_never_pass_one(job, words):
+def test_an_incomplete_run_can_fail_check_but_never_pass_it(job, words):
     side, whole = Side(job), Side(run(0))
     for gate in (check(side, None, None), check(side, 200 * MIB, None), check(side, None, whole)):
         assert (gate.status, words in gate.reasons[0].text) == (2, True)

@@ -1,3 +1,5 @@
+"""`memwhy forecast`: fitting power laws, predicting from synthetic runs, and refusing bad input."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +9,9 @@ from support.synthetic import MIB, T, process, recording, site
 
 from memwhy.comparison.side import Side
 from memwhy.errors import MemwhyError
-from memwhy.forecast.foretell import foretell
 from memwhy.forecast.laws import Points, estimate
-from memwhy.forecast.runs import Run
+from memwhy.forecast.predict import predict
+from memwhy.forecast.runs import SmallRun
 from memwhy.render.forecast import forecast_sections
 from memwhy.render.terminal import plain_text
 
@@ -45,7 +47,7 @@ def held(lines, label="job", base=10):
 
 
 def run(*processes, size=None, status=0):
-    return Run("run", Side(replace(recording(*processes), status=status)), size)
+    return SmallRun("run", Side(replace(recording(*processes), status=status)), size)
 
 
 def gather(ranks):
@@ -54,7 +56,7 @@ def gather(ranks):
 
 
 def test_a_gather_grows_with_the_ranks():
-    forecast = foretell([gather(3), gather(2)], "ranks", 64)
+    forecast = predict([gather(3), gather(2)], "ranks", 64)
     assert forecast.peak_bytes == pytest.approx(64 * 210 * MIB, rel=0.01)
     assert forecast.peak_interval[0] < forecast.peak_bytes < forecast.peak_interval[1]
     assert forecast.peak_bytes < forecast.request_bytes < 1.5 * forecast.peak_bytes
@@ -67,7 +69,7 @@ def test_a_gather_grows_with_the_ranks():
 
 
 def test_a_third_run_narrows_the_range():
-    forecast = foretell([gather(2), gather(4), gather(8)], "ranks", 16)
+    forecast = predict([gather(2), gather(4), gather(8)], "ranks", 16)
     assert forecast.peak_interval[1] < 1.25 * forecast.peak_bytes
     assert forecast.request_bytes > forecast.peak_interval[1]
 
@@ -77,14 +79,14 @@ def test_two_runs_allow_for_a_steep_part_that_is_still_small(power):
     def mib(size):
         return 0.2 * size + (size / 100) ** power
 
-    forecast = foretell([run(held({PART: mib(n)}), size=n) for n in (100, 200)], "size", 10_000)
+    forecast = predict([run(held({PART: mib(n)}), size=n) for n in (100, 200)], "size", 10_000)
     assert forecast.peak_interval[0] < mib(10_000) * MIB < forecast.peak_interval[1]
     assert "Record a third run" in forecast.summary
 
 
 def test_a_line_that_is_small_now_will_dominate():
     runs = [run(held({PART: 400, WHOLE: 10 * n**2}), size=n) for n in (2, 4)]
-    forecast = foretell(runs, "size", 40)
+    forecast = predict(runs, "size", 40)
     assert (forecast.sites[0].caller.line, forecast.sites[0].exponent) == (15, 2)
     assert forecast.peak_bytes == pytest.approx(16410 * MIB, rel=0.01)
     assert forecast.request_per_rank_bytes is None
@@ -109,7 +111,7 @@ def sized(*sizes, **options):
 )
 def test_runs_that_support_no_fit_are_refused(runs, scale, words):
     with pytest.raises(MemwhyError, match=words):
-        foretell(runs, scale, 16)
+        predict(runs, scale, 16)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Lists a package's releases, and asks no index that the installer would not ask."""
+"""Lists a package's releases, and asks no index that uv would not ask.
+
+uv has no command that lists releases, and its resolver passes over the yanked ones, which are often
+the culprit. So unearth reads the pages of the indexes that uv names.
+"""
 
 import ssl
 import time
@@ -18,13 +22,14 @@ from memwhy.errors import MemwhyError
 from memwhy.masking.secrets import mask_text
 
 # The pauses before an index that is busy is asked again.
-RETRIES_S = (0.5, 2)
-# It answers 403 for what it does not have, and uv knows that too.
+RETRY_PAUSES_S = (0.5, 2)
+# PyTorch's index answers 403 for a package that it does not have. uv makes the same exception.
 _PYTORCH = "download.pytorch.org"
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
-def final(text: str) -> Version | None:
+def final_version(text: str) -> Version | None:
+    """Parse a version. Returns None for a pre-release, or for text that is no version."""
     try:
         version = Version(text)
     except InvalidVersion:
@@ -32,14 +37,14 @@ def final(text: str) -> Version | None:
     return None if version.is_prerelease else version
 
 
-def _ask(
+def _fetch(
     index: Index, name: str, python: tuple[int, ...], indexes: Indexes
 ) -> tuple[int, Sequence[Package]]:
-    """The index's last status, which the finder keeps to itself, and its files."""
+    """Return the index's last HTTP status, which unearth hides, and the package's files."""
     statuses: list[int] = [HTTPStatus.NOT_FOUND]
     address = urlsplit(index.url)
-    # The finder skips a plain http index in silence, where uv uses it.
-    plain = [address.netloc.rpartition("@")[2]] * (address.scheme == "http")
+    # unearth silently skips a plain http index unless it is trusted, whereas uv uses it.
+    plain = [address.netloc.rpartition("@")[2]] if address.scheme == "http" else []
     session: Any = PyPIClient(
         trusted_hosts=[*indexes.trusted, *plain],
         verify=ssl.create_default_context(cafile=indexes.certificate)
@@ -52,8 +57,8 @@ def _ask(
         session.auth = index.login or MultiDomainBasicAuth(prompting=False, index_urls=[index.url])
         finder = PackageFinder(
             session,
-            index_urls=[index.url] * (not index.is_flat),
-            find_links=[index.url] * index.is_flat,
+            index_urls=[] if index.is_flat else [index.url],
+            find_links=[index.url] if index.is_flat else [],
             target_python=TargetPython(py_ver=python),
         )
         files = list(finder.find_all_packages(name, allow_yanked=True))
@@ -63,11 +68,15 @@ def _ask(
 def _files(
     index: Index, name: str, python: tuple[int, ...], indexes: Indexes
 ) -> Sequence[Package] | None:
-    """None if the index does not have the package."""
+    """Return the package's files on one index, or None if the index does not have the package.
+
+    Raises `MemwhyError` if the index refuses or stays busy. Going on to the next index could leak a
+    private name.
+    """
     where = urlsplit(index.url).netloc.rpartition("@")[2] or index.url
-    for pause_s in (*RETRIES_S, 0):
+    for pause_s in (*RETRY_PAUSES_S, 0):
         try:
-            status, files = _ask(index, name, python, indexes)
+            status, files = _fetch(index, name, python, indexes)
         except Exception as error:  # which HTTP library raises it depends on unearth's version
             raise MemwhyError(
                 f"cannot list the releases of {name} at {where}: {mask_text(str(error))}. Check "
@@ -86,7 +95,7 @@ def _files(
 
 
 def releases(name: str, python: tuple[int, ...], indexes: Indexes) -> dict[str, bool]:
-    """The releases that may install on this Python, and whether each has a wheel for it."""
+    """Return the releases that may install on this Python, and whether each has a wheel for it."""
     pin = indexes.pinned.get(name)
     found: list[Package] = []
     for link in () if pin else indexes.links:

@@ -18,7 +18,7 @@ from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from memwhy.bisect.indexes.uv_settings import MASK, PYPI, Index, UvSettings, ask_uv
-from memwhy.bisect.tools import Failed
+from memwhy.bisect.tools import TrialError
 from memwhy.errors import MemwhyError
 from memwhy.masking.secrets import mask_text
 
@@ -173,6 +173,6 @@ def indexes_of(prefix: Path) -> Indexes:
     """Return the indexes that serve the environment at `prefix`, from the working folder."""
     try:
         return _read(prefix)
-    except (Failed, *_BAD_SETTINGS) as error:
+    except (TrialError, *_BAD_SETTINGS) as error:
         cause = mask_text(str(error).splitlines()[0])
         raise MemwhyError(f"cannot read pip's or uv's settings: {cause}. Repair them.") from None

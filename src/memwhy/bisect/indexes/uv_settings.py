@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from memwhy.bisect.tools import Failed, last_words, run_uv
+from memwhy.bisect.tools import TrialError, output_tail, run_uv
 
 PYPI = "https://pypi.org/simple"
 # uv prints this in place of a password or a token.
@@ -52,10 +52,10 @@ class UvSettings:
 
 
 def _field(pattern: str, text: str) -> str:
-    """Return the pattern's group. Raises `Failed` if uv's output has no such field."""
+    """Return the pattern's group. Raises `TrialError` if uv's output has no such field."""
     if match := re.search(pattern, text):
         return match[1]
-    raise Failed("this release of uv prints them in a form that memwhy does not know")
+    raise TrialError("this release of uv prints them in a form that memwhy does not know")
 
 
 def _parse_index(text: str) -> Index:
@@ -117,13 +117,13 @@ def _unmasked(index: Index, urls: list[str]) -> Index:
 def ask_uv(variables: Mapping[str, str]) -> UvSettings:
     """Return uv's settings, with `variables` added to its environment. No index is contacted.
 
-    Raises `Failed` if uv cannot read its settings.
+    Raises `TrialError` if uv cannot read its settings.
     """
     flags = ["--show-settings", "--dry-run", "--offline", "-r", os.devnull]
     result = run_uv(["pip", "install", *flags], variables)
     # uv only warns of a mistake in pyproject.toml, and then goes on with PyPI for an index.
     if b"Failed to parse" in result.stderr:
-        raise Failed(f"uv cannot parse pyproject.toml: {last_words(result.stderr)}")
+        raise TrialError(f"uv cannot parse pyproject.toml: {output_tail(result.stderr)}")
     settings = parse(result.stdout.decode())
     if not any(MASK in index.url for index in (*settings.indexes, *settings.links)):
         return settings

@@ -1,4 +1,4 @@
-"""What keeps a trial from changing the originals: mounts, or else Landlock."""
+"""Chooses and applies the kernel's protection of the originals: mounts, or else Landlock."""
 
 from enum import Enum
 from pathlib import Path
@@ -10,13 +10,18 @@ from memwhy.errors import MemwhyError
 
 
 class Protection(Enum):
+    """The means by which trials are kept from changing the user's files."""
+
     MOUNTS = "mounts"
     LANDLOCK = "landlock"
     NONE = "none"
 
 
 def choose(folder: Path, allows_none: bool) -> Protection:
-    """The best that works here. `allows_none` is the user's word to do without Landlock too."""
+    """Return the best protection that works here, by a test on `folder`.
+
+    `allows_none` is the flag `--unprotected`, which does without Landlock too.
+    """
     if mounts.are_allowed(str(folder)):
         return Protection.MOUNTS
     if allows_none:
@@ -30,22 +35,26 @@ def choose(folder: Path, allows_none: bool) -> Protection:
 
 
 class Confinement(NamedTuple):
-    """Its `repr` is code that rebuilds it, for the process that starts a trial."""
+    """The mounts or the Landlock rules of one trial.
+
+    The `repr` is Python code that rebuilds the value, which is how it reaches the process that
+    starts the trial.
+    """
 
     mounts: tuple[Mount, ...] = ()
     read_only: tuple[str, ...] = ()
     writable: tuple[str, ...] = ()
 
     def enter(self) -> None:
-        """For a forked child, just before it runs the job."""
+        """Confine the calling process for good. Call this in a forked child, just before exec."""
         mounts.enter(self.mounts)
         landlock.restrict(self.read_only, self.writable)
 
-    def explained(self, last_words: str) -> str:
-        """What a job printed, with the likely cause if it was refused a write."""
-        if self.read_only and "permission denied" in last_words.lower():
+    def explained(self, output: str) -> str:
+        """Return the end of a job's output, with a hint if Landlock refused it a write."""
+        if self.read_only and "permission denied" in output.lower():
             return (
-                f"{last_words} (A trial cannot write in the originals, or directly in a folder "
+                f"{output} (A trial cannot write in the originals, or directly in a folder "
                 "above them. Have it write elsewhere, or pass --unprotected.)"
             )
-        return last_words
+        return output

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-# These are the same on every architecture. libc has no wrappers for them.
+# These system calls have the same numbers on every architecture, and libc has no wrappers for them.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 ASK_VERSION, PATH_BENEATH, PR_SET_NO_NEW_PRIVS = 1, 1, 38
 WRITE_FILE, REFER, TRUNCATE = 1 << 1, 1 << 13, 1 << 14
-# Removing a file or a folder, and making each kind of file.
+# The rights to remove a file or a folder, and to make each kind of file.
 CHANGE_ENTRIES = sum(1 << bit for bit in range(4, 13))
 
 
@@ -31,7 +31,7 @@ def _call(name: str, *arguments: int | bytes | None) -> int:
 
 @cache
 def version() -> int:
-    """Of the kernel's Landlock interface, or 0 if it has none or a sandbox forbids it."""
+    """Return the kernel's Landlock ABI version, or 0 if it has none or a sandbox forbids it."""
     try:
         return _call("syscall", CREATE_RULESET, None, 0, ASK_VERSION)
     except OSError:
@@ -39,22 +39,24 @@ def version() -> int:
 
 
 def _write_rights() -> int:
+    """Return every right to change files that this kernel's Landlock knows."""
     by_version = {1: WRITE_FILE | CHANGE_ENTRIES, 2: REFER, 3: TRUNCATE}
     return sum(rights for first, rights in by_version.items() if first <= version())
 
 
-def on_the_way_to(protected: Sequence[Path]) -> set[Path]:
-    """The folders that hold a protected one, and so cannot gain or lose an entry."""
+def ancestors_of(protected: Sequence[Path]) -> set[Path]:
+    """Return the folders above the protected ones. These cannot gain or lose an entry."""
     parents = {parent for each in protected for parent in each.parents}
     return {parent for parent in parents if not any(map(parent.is_relative_to, protected))}
 
 
 def _neighbours(protected: Sequence[Path]) -> Iterator[Path]:
-    for folder in on_the_way_to(protected):
+    """Yield every entry of the folders above the protected ones."""
+    for folder in ancestors_of(protected):
         try:
             yield from folder.iterdir()
         except OSError:
-            continue  # what cannot be listed stays read-only
+            continue  # the entries of a folder that cannot be listed stay read-only
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
@@ -62,12 +64,15 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def restrict(read_only: Sequence[str], writable: Sequence[str]) -> None:
-    """For a forked child. `writable` folders may lie inside those that are `read_only`."""
+    """Forbid the calling process, for good, to change anything in the `read_only` folders.
+
+    `writable` folders are exceptions inside those. Call this in a forked child.
+    """
     if not read_only:
         return
     protected = [Path(each) for each in read_only if os.path.lexists(each)]
-    # A rule belongs to an inode, so one on a bind mount of these would open the original too.
-    closed = {_identity(each.lstat()) for each in (*protected, *on_the_way_to(protected))}
+    # A rule belongs to an inode, so a rule on a bind mount of these would open the original too.
+    closed = {_identity(each.lstat()) for each in (*protected, *ancestors_of(protected))}
     rights = _write_rights()
     ruleset = _call("syscall", CREATE_RULESET, struct.pack("Q", rights), 8, 0)
     for path in (*_neighbours(protected), *map(Path, writable)):

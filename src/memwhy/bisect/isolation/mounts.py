@@ -1,6 +1,6 @@
 """A private mount namespace, in which a copy is seen at its original's path.
 
-So a script that has the original's path written in it gets the copy, however it spells it.
+A script that has the original's path written in it thus gets the copy, however it spells the path.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
 MS_RDONLY, MS_REMOUNT = 1, 32
 
-# What is shown, where, and whether it may be written to.
+# A bind mount's source, its target, and whether it is writable.
 Mount = tuple[str, str, bool]
 
 
@@ -28,6 +28,7 @@ def _mount(source: str, target: str, flags: int) -> None:
 
 
 def _unshare() -> None:
+    """Enter a new mount namespace, within a new user namespace if privilege is lacking."""
     uid, gid = os.geteuid(), os.getegid()
     try:
         _call("unshare", CLONE_NEWNS)
@@ -37,15 +38,16 @@ def _unshare() -> None:
         for name, text in maps.items():
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)
-    # Ours stay in here, and what an automounter adds outside still arrives.
+    # Our mounts stay inside the namespace, while an automounter's still arrive from outside.
     _mount("none", "/", MS_REC | MS_SLAVE)
 
 
 def enter(mounts: Sequence[Mount]) -> None:
-    """For a forked child. All sources are opened first, as one may be hidden by another."""
+    """Move the calling process to a namespace with these mounts. Call this in a forked child."""
     if not mounts:
         return
     _unshare()
+    # All sources are opened first, since one mount may hide the source of another.
     sources = [(os.open(each[0], os.O_PATH), each[1], each[2]) for each in mounts]
     for source, target, is_writable in sorted(sources, key=lambda each: len(each[1])):
         if not os.path.exists(target):
@@ -61,7 +63,11 @@ def enter(mounts: Sequence[Mount]) -> None:
 
 @cache
 def are_allowed(folder: str) -> bool:
-    """Containers and some distributions forbid them, each at a different step."""
+    """Whether a child can mount `folder`.
+
+    Containers and some distributions forbid that, each at a different step, so the only test is to
+    try.
+    """
     if os.environ.get(TURN_OFF):
         return False
     try:

@@ -1,4 +1,8 @@
-"""The folder of one search: its throwaway files, and the trials so far, so that it can resume."""
+"""The working folder of one `bisect` or `try`, under ~/.cache/memwhy/bisect.
+
+The folder holds the throwaway copies, each trial's recording, and a list of the trials so far. Its
+name is a hash of the request, so the same command resumes after an interruption.
+"""
 
 import fcntl
 import hashlib
@@ -13,49 +17,61 @@ from pathlib import Path
 import msgspec
 
 from memwhy.bisect.isolation import confinement
-from memwhy.bisect.isolation.shield import Stage
-from memwhy.bisect.tools import execute, last_words
+from memwhy.bisect.isolation.sandbox import TrialSetup
+from memwhy.bisect.tools import execute, output_tail
 from memwhy.errors import MemwhyError
 
 SCRATCH = "scratch"
 
 
 class Attempt(msgspec.Struct):
+    """One run of a trial, as it is stored in trials.json."""
+
     value: str
     recording: str | None = None
     words: str = ""  # why there is no recording, or the last that the job printed
 
 
-class Workshop:
+class Workspace:
+    """Records trials, and remembers them. Copies belong in `scratch`."""
+
     def __init__(self, folder: Path, allows_unprotected: bool) -> None:
         self._allows_unprotected = allows_unprotected
         self.scratch = folder / SCRATCH
         self._folder = folder
-        self._list = folder / "trials.json"
+        self._attempts_file = folder / "trials.json"
         try:
-            self._attempts = msgspec.json.decode(self._list.read_bytes(), type=list[Attempt])
+            self._attempts = msgspec.json.decode(
+                self._attempts_file.read_bytes(), type=list[Attempt]
+            )
         except (OSError, msgspec.DecodeError):
             self._attempts = []
 
     @cached_property
     def protection(self) -> confinement.Protection:
-        """Raises where there is none. A trial that needs no copy does not ask."""
+        """The best protection that works here. Raises `MemwhyError` if there is none.
+
+        A trial that needs no copy does not ask, so it runs anywhere.
+        """
         return confinement.choose(self.scratch, self._allows_unprotected)
 
     def earlier(self, value: str, number: int) -> Attempt | None:
+        """Return the run of `value` with this number, counted from 0, if it was already made."""
         attempts = [attempt for attempt in self._attempts if attempt.value == value]
         return attempts[number] if number < len(attempts) else None
 
     def keep(self, attempt: Attempt) -> Attempt:
+        """Add a run to the list on disk, and return it."""
         self._attempts.append(attempt)
-        draft = self._list.with_suffix(".new")
+        draft = self._attempts_file.with_suffix(".new")
         draft.write_bytes(msgspec.json.encode(self._attempts))
-        draft.replace(self._list)
+        draft.replace(self._attempts_file)
         return attempt
 
     def record(
-        self, value: str, stage: Stage, for_s: float | None, holders: bool = False
+        self, value: str, setup: TrialSetup, for_s: float | None, holders: bool = False
     ) -> Attempt:
+        """Run one trial under the recorder, for at most `for_s`, and keep the result."""
         recording = self._folder / f"trial-{len(self._attempts)}"
         shutil.rmtree(recording, ignore_errors=True)
         # As `memwhy run`, but with no report, and with none of the job's modules in its way.
@@ -64,28 +80,32 @@ class Workshop:
             "from memwhy.record.launch.supervisor import run; "
             "from memwhy.bisect.isolation.confinement import Confinement; "
             f"sys.exit(run(sys.argv[2:], output=sys.argv[1], for_s={for_s}, reports=False, "
-            f"holders={holders}, before_exec={stage.confinement!r}.enter))"
+            f"holders={holders}, before_exec={setup.confinement!r}.enter))"
         )
-        command = [sys.executable, "-I", "-c", code, str(recording), *stage.command]
-        result = execute(command, stage.folder, stage.environment, keeps_stdout=False)
+        command = [sys.executable, "-I", "-c", code, str(recording), *setup.command]
+        result = execute(command, setup.folder, setup.environment, keeps_stdout=False)
         if not recording.is_dir():
-            words = last_words(result.stderr).rpartition("MemwhyError: ")[2]
+            words = output_tail(result.stderr).rpartition("MemwhyError: ")[2]
             return self.keep(Attempt(value, words=words))
-        words = stage.confinement.explained(last_words(result.stderr))
+        words = setup.confinement.explained(output_tail(result.stderr))
         return self.keep(Attempt(value, str(recording), words))
 
 
 def _stamps(command: Sequence[str]) -> list[tuple[int, int]]:
-    """Trials of a script that has been edited since must not be resumed."""
+    """Return the size and mtime of each file in `command`, so that an edit starts a new search."""
     files = [os.stat(word) for word in command if os.path.isfile(word)]
     return [(file.st_size, file.st_mtime_ns) for file in files]
 
 
 @contextmanager
-def open_workshop(
+def open_workspace(
     command: Sequence[str], *identity: object, allows_unprotected: bool
-) -> Iterator[Workshop]:
-    """Only an interruption leaves anything behind, and then only the trials' recordings."""
+) -> Iterator[Workspace]:
+    """Open and lock the folder of the search that `command` and `identity` describe.
+
+    The folder is removed at the end. After Ctrl-C or an OSError the recordings stay, to resume
+    from.
+    """
     key = repr((os.getcwd(), list(command), _stamps(command), identity))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
     folder = cache / "memwhy" / "bisect" / hashlib.sha256(key.encode()).hexdigest()[:16]
@@ -103,19 +123,19 @@ def open_workshop(
             raise MemwhyError("the same search is already running. Wait for it to end.") from None
         except OSError:
             pass  # a cluster's file system may have no locks
-        scratch, done_with = folder / SCRATCH, folder
+        scratch, to_remove = folder / SCRATCH, folder
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(exist_ok=True)
         try:
-            yield Workshop(folder, allows_unprotected)
+            yield Workspace(folder, allows_unprotected)
         except KeyboardInterrupt:
-            done_with = scratch
+            to_remove = scratch
             raise
         except OSError as error:
-            done_with = scratch
+            to_remove = scratch
             raise MemwhyError(
                 f"cannot go on: {error}. Check the free space in {cache}, and run the same "
                 "command to resume."
             ) from None
         finally:
-            shutil.rmtree(done_with, ignore_errors=True)
+            shutil.rmtree(to_remove, ignore_errors=True)

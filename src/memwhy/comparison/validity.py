@@ -1,7 +1,7 @@
-"""Whether a run's figures count: the one rule of `compare`, `check`, `bisect` and the plugin.
+"""Says whether a run's figures count, by one rule for every command that judges a run.
 
-A run that did not do all its work, or was not recorded throughout, took at least what was seen.
-So it can be shown to be too large, but never to be small enough.
+A run that did not do all its work, or was not recorded throughout, took at least what was seen. So
+it can be shown to be too large, but never to be small enough.
 """
 
 from memwhy.comparison.groups import SAME_LENGTH_FACTOR
@@ -12,6 +12,7 @@ from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.model.recording import Host
 from memwhy.units import format_size, format_time
 
+# The gaps in a recording that may hide memory, and how each is explained.
 _GAPS = {
     "damaged": "Part of the recording is damaged or cut off.",
     "empty-recorder": "One of the run's recorders wrote nothing.",
@@ -22,6 +23,7 @@ _ENDS_BY_ITSELF = ("success", "failed", "out-of-memory")
 
 
 def _not_covered(side: Side) -> str | None:
+    """Return why the recording misses part of the job, or None if it misses nothing."""
     for host in side.recording.hosts:
         if not host.is_covered:
             return (
@@ -33,8 +35,11 @@ def _not_covered(side: Side) -> str | None:
     return next((part.summary for part in unseen_parts(side.job)), None)
 
 
-def doubt(side: Side) -> str | None:
-    """Why its figures may be too low, if they may. Running out of memory is a result."""
+def why_invalid(side: Side) -> str | None:
+    """Return why the run's figures may be too low, or None if they count.
+
+    They count if the job ran out of memory, since that is a result.
+    """
     ending = side.report.ending
     return ending.summary if ending.how in ("failed", "interrupted") else _not_covered(side)
 
@@ -48,7 +53,7 @@ def _was_rising(host: Host) -> bool:
 
 
 def peak_to_come(side: Side, max_peak_bytes: int) -> str | None:
-    """Why the job's true peak may be over that limit, though the peak that was seen is not."""
+    """Return why the job's true peak may be over the limit, though the recorded one is not."""
     report, period = side.report, side.recording.period
     if any(tasks.count is None for tasks in side.recording.pasted.tasks.values()):
         return "The text gives the peak of one task, and not the number of tasks."
@@ -71,24 +76,30 @@ def peak_to_come(side: Side, max_peak_bytes: int) -> str | None:
     return None
 
 
-def doubt_beside(side: Side, other: Side) -> str | None:
-    """As `doubt`, where both may be of a server, which never ends unless it is told to."""
+def why_invalid_beside(side: Side, other: Side) -> str | None:
+    """As `why_invalid`, for a run that is compared with `other`.
+
+    Both may be of a server, which never ends unless it is told to, so an interruption is excused if
+    the other run was cut short too. A run that was stopped does not count beside a longer one that
+    ended by itself.
+    """
     how, other_how = side.report.ending.how, other.report.ending.how
     own_s, other_s = side.recording.duration_s, other.recording.duration_s
     is_shorter = SAME_LENGTH_FACTOR * own_s < other_s
     if other_how not in _ENDS_BY_ITSELF:
         is_alike = how == "interrupted" and (side.job.is_long_enough or not is_shorter)
-        return _not_covered(side) if is_alike else doubt(side)
+        return _not_covered(side) if is_alike else why_invalid(side)
     is_whole_run = side.recording.mode == "run" and side.recording.period is None
     if how in ("stopped", "running") and is_whole_run and is_shorter:
         return (
             f"It covers only the first {format_time(own_s)} of a job that took "
             f"{format_time(other_s)} in the other run."
         )
-    return doubt(side)
+    return why_invalid(side)
 
 
 def way_out(side: Side) -> str:
+    """Return advice on how to get a run whose figures count."""
     ending = side.report.ending
     if ending.how == "interrupted":
         return "Let the job finish, or end it with `memwhy run --for TIME`."

@@ -1,6 +1,8 @@
+"""Paths into a checkout or an environment are rewritten to the copy, in any spelling."""
+
 import pytest
 
-from memwhy.bisect.isolation.spellings import with_copies
+from memwhy.bisect.isolation.shell_paths import with_copies
 
 
 @pytest.mark.parametrize(

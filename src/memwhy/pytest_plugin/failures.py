@@ -1,9 +1,13 @@
-"""Why a marked test fails: what its steps showed, and what its recording adds."""
+"""Decides whether a marked test fails, and writes the message.
+
+The snapshots between steps judge the test's own heap. The recording of the whole run adds native
+stacks, the peak, and problems in child processes or other memory.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from memwhy.comparison import standing
+from memwhy.comparison import validity
 from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
@@ -13,50 +17,59 @@ from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, ReportedSite
 from memwhy.model.sites import Site
-from memwhy.pytest_plugin.looks import Line
-from memwhy.pytest_plugin.steps import Growth
+from memwhy.pytest_plugin.steps import StepGrowth
+from memwhy.pytest_plugin.table_reader import Line
 from memwhy.render.description.holders import holder_parts
 from memwhy.render.description.sites import site_parts
 from memwhy.render.parts import Headline, Paragraph, Section
 from memwhy.units import format_size
 
 SHOWN_SITES = 4
-# The walk's shares come from a sample, and do not quite add up.
+# Growth is bounded if containers with a capacity hold this share of it. The holders' shares come
+# from a sample, and do not quite add up to 1.
 BOUNDED_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurements:
+    """The results of repeating a test. `growth` is None if its memory stayed level."""
+
     pid: int
     calls_per_step: int
     before_bytes: int  # what the process held before the test
-    growth: Growth[Line] | None
+    growth: StepGrowth[Line] | None
     sites: Mapping[Line, Site | None]
     holders: tuple[Holder, ...]
     advice: str | None
 
 
-def _place(frame: Line) -> object:
+def _file_and_line(frame: Line) -> object:
     return frame and (frame.file, frame.line)
 
 
-def _sites(process: Process, measured: Measured, start_s: float, end_s: float) -> Iterator[Site]:
-    """For each line, the recording's stack if it has one, as that has the native frames too."""
+def _sites(
+    process: Process, measured: Measurements, start_s: float, end_s: float
+) -> Iterator[Site]:
+    """Yield a site for each line that grew.
+
+    That is the recording's site if it has one, since its stack has the native frames too.
+    """
     before, after = held_at(process, start_s), held_at(process, end_s)
     ranked = sorted(after, key=lambda site: before.get(site, 0) - after[site])
     for line, own in measured.sites.items():
-        alike = (site for site in ranked if _place(site.caller) == _place(line))
+        alike = (site for site in ranked if _file_and_line(site.caller) == _file_and_line(line))
         found = next(alike, None)
         is_telling = found and after[found] > before.get(found, 0) and found.stack
         yield found if found and is_telling else own or Site("block")
 
 
-def _bound(measured: Measured, growth: Growth[Line]) -> Bound | None:
-    """If it is only containers with a limit that are still filling."""
+def _bound(measured: Measurements, growth: StepGrowth[Line]) -> Bound | None:
+    """Return the growth's ceiling, if it is only containers with a capacity that are filling."""
     own = (each for each in measured.holders if SAME_OBJECTS not in each.traits)
     bounded = [each for each in own if each.capacity is not None and each.entries]
     gained_bytes = sum(growth.lines.values())
-    # All that it gained went into the entries that it has, so this is the least that each takes.
+    # All that a container gained went into the entries that it has, which gives a lower bound on
+    # the size of an entry, and so on its size when full.
     full = sum(x.share * gained_bytes * (x.capacity or 0) / (x.entries or 1) for x in bounded)
     is_bounded = sum(each.share for each in bounded) >= BOUNDED_SHARE
     return (
@@ -66,7 +79,10 @@ def _bound(measured: Measured, growth: Growth[Line]) -> Bound | None:
     )
 
 
-def _leak(growth: Growth[Line], measured: Measured, sites: tuple[ReportedSite, ...]) -> Section:
+def _leak(
+    growth: StepGrowth[Line], measured: Measurements, sites: tuple[ReportedSite, ...]
+) -> Section:
+    """Return the message for growth that the steps showed."""
     size = format_size(growth.rate.mid / measured.calls_per_step)
     if growth.state() is State.UNSETTLED:
         text = (
@@ -75,10 +91,9 @@ def _leak(growth: Growth[Line], measured: Measured, sites: tuple[ReportedSite, .
         )
         return [Headline("INCONCLUSIVE", "yellow", text), *site_parts(sites, SHOWN_SITES)]
     unseen = " No traced call explains it: a library may have an allocator of its own."
+    text = f"{size} more is kept each time the test runs."
     return [
-        Headline(
-            "LEAK", "red", f"{size} more is kept each time the test runs." + unseen * (not sites)
-        ),
+        Headline("LEAK", "red", text if sites else text + unseen),
         *holder_parts(measured.holders),
         *site_parts(sites, SHOWN_SITES),
         *([Paragraph(measured.advice)] if measured.advice else []),
@@ -86,13 +101,17 @@ def _leak(growth: Growth[Line], measured: Measured, sites: tuple[ReportedSite, .
 
 
 def _problem(finding: Finding, calls: int) -> Section:
+    """Return the message for a problem in the recording. `calls` is the repetitions per step."""
     step = finding.bytes_per_step
     each = f" That is {format_size(step / calls)} each time the test runs." if step else ""
     title = Headline(finding.kind.upper(), "red", finding.summary + each)
     return [title, *site_parts(finding.sites, SHOWN_SITES)]
 
 
-def complaints(side: Side, measured: Measured, max_peak_bytes: int | None) -> list[Section]:
+def failure_messages(
+    side: Side, measured: Measurements, max_peak_bytes: int | None
+) -> list[Section]:
+    """Return one message for each reason that the test fails. There is none if it passes."""
     report, host, growth = side.report, side.recording.hosts[0], measured.growth
     process = next((each for each in host.processes if each.pid == measured.pid), None)
     sections: list[Section] = []
@@ -119,6 +138,6 @@ def complaints(side: Side, measured: Measured, max_peak_bytes: int | None) -> li
         sections.append(
             [Headline("PEAK", "red", text), *site_parts(report.peak_sites, SHOWN_SITES)]
         )
-    if not sections and (why := standing.doubt(side)):
+    if not sections and (why := validity.why_invalid(side)):
         sections.append([Headline("INCONCLUSIVE", "yellow", why)])
     return sections

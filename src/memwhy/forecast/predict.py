@@ -1,4 +1,9 @@
-"""Fits each line's bytes at the peak across the runs, and adds up what they will be."""
+"""Predicts a larger run's peak, line by line.
+
+Each large line's bytes at the peak are fitted to a power law across the small runs, and the rest of
+the memory to another. The forecast is their sum. One fit of the total would miss a line that is
+small now but grows fastest.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +12,10 @@ import numpy as np
 
 from memwhy.comparison.sites import name_line
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.diagnose.report.request import rounded as rounded
+from memwhy.diagnose.report.request import rounded
 from memwhy.errors import MemwhyError
 from memwhy.forecast.laws import Estimate, Points, estimate
-from memwhy.forecast.runs import Peak, Run
+from memwhy.forecast.runs import PeakByLine, SmallRun
 from memwhy.model.forecast import Forecast, ForecastSite, MeasuredRun, Scale
 from memwhy.model.report import ReportedSite
 from memwhy.units import MIB, format_size
@@ -19,9 +24,10 @@ from memwhy.units import MIB, format_size
 LEAST_LINE_SHARE = 0.02
 # Two runs of one job differ by this much.
 NOISE_SHARE, NOISE_BYTES = 0.02, MIB / 2
-# The peak and its lines are read at slightly different moments, which shows in what is left over.
+# The peak and its lines are read at slightly different moments, which adds error to the remainder.
 LEFT_OVER_SHARE = 0.005
-# Closer runs, or a farther target, multiply the errors past any use.
+# The runs must differ by the first factor, and the target must lie within the second factor of
+# them. Closer runs, or a farther target, multiply the errors past any use.
 LEAST_SPREAD, MOST_REACH = 1.2, 1000
 # Past this factor between the range's ends, even the simplest laws say too little.
 MOST_RANGE = 3
@@ -32,23 +38,30 @@ MOST_SITES = 10
 
 @dataclass(frozen=True)
 class _Fitted:
+    """The estimates at the target: one for each large line, and one for all other memory."""
+
     lines: list[tuple[ForecastSite, Estimate]]
     rest: Estimate
 
     @property
     def sums(self) -> tuple[int, int, int]:
+        """The total's estimate, and the bottom and top of its range, in bytes."""
         parts = [self.rest, *(each for _, each in self.lines)]
         value, low, high = np.sum([(each.value, each.low, each.high) for each in parts], axis=0)
         return round(value), round(low), round(high)
 
     @property
     def simple_high(self) -> float:
+        """The top of the total's range, by the simplest laws that fit."""
         return self.rest.simple_high + sum(each.simple_high for _, each in self.lines)
 
     @property
     def request_bytes(self) -> int:
-        """The top of the range. Where steep laws put that out of all proportion, nobody could ask
-        for it, so the request goes by the simple ones, and the summary asks for another run."""
+        """The memory to request, which is the top of the range.
+
+        Where steep laws put that out of all proportion, nobody could ask for it. The request then
+        goes by the simple laws, and the summary asks for another run.
+        """
         high = self.sums[2]
         is_within_reach = high <= MOST_RANGE * self.simple_high
         return rounded(high if is_within_reach else round(self.simple_high)) or 0
@@ -62,11 +75,17 @@ def _no_law(what: str, points: Points) -> MemwhyError:
     )
 
 
-def _site(peak: Peak, line: Hashable) -> ReportedSite | None:
+def _site(peak: PeakByLine, line: Hashable) -> ReportedSite | None:
     return next(iter(report_sites(peak.lines.get(line, ()))), None)
 
 
-def fit(peaks: Sequence[Peak], values: Sequence[float], target: float, scale: Scale) -> _Fitted:
+def fit(
+    peaks: Sequence[PeakByLine], values: Sequence[float], target: float, scale: Scale
+) -> _Fitted:
+    """Fit the peaks of runs whose ranks or sizes are `values`, and extrapolate to `target`.
+
+    Raises `MemwhyError` if some part follows no law.
+    """
     x, totals = np.array(values, float), np.array([peak.total_bytes for peak in peaks])
     rest, rest_error, lines = totals, LEFT_OVER_SHARE * totals + NOISE_BYTES, []
     for line in dict.fromkeys(line for peak in peaks for line in peak.lines):
@@ -101,7 +120,8 @@ def fit(peaks: Sequence[Peak], values: Sequence[float], target: float, scale: Sc
     return _Fitted(lines, found)
 
 
-def _values(runs: Sequence[Run], scale: Scale, target: float) -> list[float]:
+def _values(runs: Sequence[SmallRun], scale: Scale, target: float) -> list[float]:
+    """Return each run's ranks or size. Raises `MemwhyError` if they cannot support a forecast."""
     counts = [run.rank_count for run in runs]
     if scale == "ranks" and not all(counts):
         source = runs[counts.index(0)].source
@@ -125,9 +145,9 @@ def _values(runs: Sequence[Run], scale: Scale, target: float) -> list[float]:
 
 
 def checked_order(
-    runs: Sequence[Run], scale: Scale, target: float
-) -> tuple[list[float], list[Run]]:
-    """The runs' ranks or sizes, smallest first, and the runs in that order."""
+    runs: Sequence[SmallRun], scale: Scale, target: float
+) -> tuple[list[float], list[SmallRun]]:
+    """Check the runs, and return their ranks or sizes, smallest first, and the runs likewise."""
     for run in runs:
         run.check()
     ordered = sorted(zip(_values(runs, scale, target), runs, strict=True), key=lambda each: each[0])
@@ -135,13 +155,14 @@ def checked_order(
 
 
 def forecast_of(
-    runs: Sequence[Run],
+    runs: Sequence[SmallRun],
     values: Sequence[float],
-    peaks: Sequence[Peak],
+    peaks: Sequence[PeakByLine],
     scale: Scale,
     target: float,
     subject: str = "the job",
 ) -> Forecast:
+    """Fit the runs' `peaks`, and put the result in words. `subject` names what will peak."""
     job = fit(peaks, values, target, scale)
     if not (job.rest.power or any(each.power for _, each in job.lines)):
         raise MemwhyError(
@@ -182,7 +203,8 @@ def forecast_of(
     )
 
 
-def foretell(runs: Sequence[Run], scale: Scale, target: float) -> Forecast:
+def predict(runs: Sequence[SmallRun], scale: Scale, target: float) -> Forecast:
+    """Return the forecast for `target` ranks, or for a problem of size `target`."""
     values, runs = checked_order(runs, scale, target)
     forecast = forecast_of(runs, values, [run.job_peak() for run in runs], scale, target)
     if not runs[0].ranks:
