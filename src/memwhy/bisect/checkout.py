@@ -50,8 +50,9 @@ def git(folder: Path, *arguments: str | Path) -> str:
 def _editable_folders(environment: UserEnvironment) -> Iterator[Path]:
     """Yield the source folders that the environment imports from outside itself."""
     yield from (path for path in environment.path if not path.is_relative_to(environment.prefix))
-    for package in environment.pip.values():
-        source = json.loads(package.read_text("direct_url.json") or "{}")
+    sites = reversed(environment.sites)
+    for file in (file for site in sites for file in sorted(site.glob("*-info/direct_url.json"))):
+        source = json.loads(file.read_bytes() or b"{}")
         if source.get("dir_info", {}).get("editable"):
             project = Path(unquote(urlparse(source["url"]).path))
             yield project / "src" if (project / "src").is_dir() else project

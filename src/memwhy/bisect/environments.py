@@ -99,9 +99,9 @@ class UserEnvironment:
             if folder.name not in from_conda
         ]
         return {
-            canonicalize_name(each.name): each
+            canonicalize_name(name): each
             for each in found
-            if (each.read_text("METADATA") or each.read_text("PKG-INFO")) and each.name
+            if (each.read_text("METADATA") or each.read_text("PKG-INFO")) and (name := each.name)
         }
 
     @property

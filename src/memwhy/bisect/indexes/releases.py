@@ -4,22 +4,23 @@ uv has no command that lists releases, and its resolver passes over the yanked o
 the culprit. So unearth reads the pages of the indexes that uv names.
 """
 
-import ssl
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from packaging.version import InvalidVersion, Version
-from unearth import Package, PackageFinder, TargetPython
-from unearth.auth import MultiDomainBasicAuth
-from unearth.fetchers import PyPIClient
 
 from memwhy.bisect.indexes.settings import Indexes
 from memwhy.bisect.indexes.uv_settings import Index
 from memwhy.errors import MemwhyError
 from memwhy.masking.secrets import mask_text
+
+if TYPE_CHECKING:
+    from unearth import Package
 
 # The pauses before an index that is busy is asked again.
 RETRY_PAUSES_S = (0.5, 2)
@@ -41,6 +42,13 @@ def _fetch(
     index: Index, name: str, python: tuple[int, ...], indexes: Indexes
 ) -> tuple[int, Sequence[Package]]:
     """Return the index's last HTTP status, which unearth hides, and the package's files."""
+    # These are slow to import, and most searches list no releases.
+    import ssl
+
+    from unearth import PackageFinder, TargetPython
+    from unearth.auth import MultiDomainBasicAuth
+    from unearth.fetchers import PyPIClient
+
     statuses: list[int] = [HTTPStatus.NOT_FOUND]
     address = urlsplit(index.url)
     # unearth silently skips a plain http index unless it is trusted, whereas uv uses it.
