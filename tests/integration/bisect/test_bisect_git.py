@@ -31,8 +31,18 @@ def search(folder, good, bad, *flags):
     return bisect(folder.parent, *arguments, cwd=folder)
 
 
+# Holds back the SIGTERM of `--for` until the server has made its allocations, however slow that is.
+ALLOCATES_FIRST = """
+#include <signal.h>
+#include <unistd.h>
+static sigset_t all, none;
+static int blocked = (sigfillset(&all), sigprocmask(SIG_BLOCK, &all, &none));
+#define pause() sigsuspend(&none)
+"""
+
+
 def test_an_unused_handle_among_64_commits_of_which_some_do_not_build(repository):
-    server = (PROGRAMS / "server.cc").read_text()
+    server = ALLOCATES_FIRST + (PROGRAMS / "server.cc").read_text()
     commits = [
         commit(
             repository,
@@ -50,7 +60,7 @@ def test_an_unused_handle_among_64_commits_of_which_some_do_not_build(repository
     before = snapshot(repository)
     result = bisect(
         repository.parent,
-        *("git", "--good", commits[0], "--bad", "main", "--for", "4s"),
+        *("git", "--good", commits[0], "--bad", "main", "--for", "1s"),
         *("--build", "c++ -O1 -g server.cc -o server", "--", "./server"),
         cwd=repository,
     )

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import memwhy, unshared
+from support import MEMWHY, unshared, wait_for, wait_for_process
 from support.bisecting import (
     bisect,
     commit,
@@ -83,18 +83,29 @@ def test_mounts_need_no_privilege(tmp_path):
     ("script", "words"),
     [
         ("cd {}/link && rm -rf build", "run.sh names"),
-        ("{python} -c 'import os; os.system(\"sleep 1\")' & sh $(echo {}/li)nk/slow.sh", "used"),
+        ("sh $(echo {}/li)nk/slow.sh", "used"),
     ],
 )
 def test_without_mounts_a_job_that_reaches_the_originals_is_refused(
     tmp_path, project, script, words
 ):
-    (project / "slow.sh").write_text("sleep 2")
-    (tmp_path / "run.sh").write_text(script.format(tmp_path, python=BASE_PYTHON))
+    """One job names the checkout in its script. The other is only seen to run a script in it."""
+    os.mkfifo(gate := tmp_path / "gate")
+    (project / "slow.sh").write_text(f"read line < {gate}")
+    (tmp_path / "run.sh").write_text(script.format(tmp_path))
     before = snapshot(project)
     arguments = ["git", "--good", "HEAD~", "--bad", "HEAD", "--", "sh", "../run.sh"]
-    done = memwhy("bisect", *arguments, cwd=project, env=with_mounts(tmp_path, False))
-    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+    options = {"cwd": project, "env": with_mounts(tmp_path, False), "text": True}
+    with subprocess.Popen([MEMWHY, "bisect", *arguments], stderr=subprocess.PIPE, **options) as run:
+        try:
+            if words == "used":
+                trial = wait_for(lambda: next(tmp_path.glob("cache/memwhy/bisect/*/trial-0"), None))
+                wait_for_process(trial, lambda process: "slow.sh" in str(process.command))
+                gate.write_text("recorded\n")
+            stderr = run.communicate()[1]
+        finally:
+            run.terminate()
+    assert (run.returncode, words in stderr) == (2, True), stderr
     assert snapshot(project) == before
 
 

@@ -5,21 +5,26 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 from support import MEMWHY, ROOT, memwhy
 
-# Each frame is shrunk in place, which leaves a hole that the next does not fit.
-PINNED = """
+# Each frame is shrunk in place, which leaves a hole that the next does not fit. Each argument is
+# CURE=WAY, and says how the job behaves if its allocator's settings have CURE in them.
+FRAGMENTING = """
     import os, sys, time
     import memwhy
-    is_tuned = "malloc" in os.getenv("LD_PRELOAD", "") or "MALLOC_" in str([*os.environ])
-    if is_tuned and sys.argv[1] == "fails":
+    tuning = str([pair for pair in os.environ.items() if pair[0].startswith(("MALLOC_", "LD_PRE"))])
+    ways = [way for cure, way in (word.split("=") for word in sys.argv[1:]) if cure in tuning]
+    if "fails" in ways:
         sys.exit("no such allocator")
+    while "shirks" in ways and os.path.exists("wait"):
+        time.sleep(0.05)
     bytes(4 << 20) + b"x"
     headers = []
-    for step in range(12 if is_tuned and sys.argv[1] == "shirks" else 60):
+    for step in range(12 if "shirks" in ways else 60):
         for frame in [bytearray(b"f") * (256 << 10) for _ in range(12)]:
             del frame[1024:]
             headers.append(frame)
@@ -40,29 +45,48 @@ def tried(tmp_path, env, *command):
     return run, result
 
 
-def test_it_finds_a_setting_whose_line_works(script, tmp_path, env):
-    run, result = tried(tmp_path, env, *script(PINNED), "works")
+def test_try_finds_a_setting_and_prints_a_command_that_cures(script, tmp_path, env):
+    # One setting and one allocator run in full. More of each would only take longer.
+    job = *script(FRAGMENTING), "TRIM_THRESHOLD=fails", "tcmalloc=fails"
+    run, result = tried(tmp_path, env, *job)
     best = result["trials"][result["best"]]
     assert (run.returncode, best["outcome"], "more runs" in run.stderr) == (0, "cured", True)
     assert best["peak_bytes"] < result["peak_bytes"] / 3
     assert best["bytes_per_second"] < result["bytes_per_second"] / 10
     assert "MALLOC_MMAP_THRESHOLD_" in {x for each in result["trials"] for x in each["settings"]}
-    for name, command in {"before": [*script(PINNED), "works"], "after": best["command"]}.items():
-        memwhy("run", "-o", name, "--", *command, cwd=tmp_path)
+
+    def record(name, command):
+        return memwhy("run", "-o", name, "--", *command, cwd=tmp_path).returncode
+
+    with ThreadPoolExecutor() as pool:
+        assert [*pool.map(record, ["before", "after"], [job, best["command"]])] == [0, 0]
     compared = json.loads(memwhy("compare", "--json", "before", "after", cwd=tmp_path).stdout)
     assert [each["outcome"] for each in compared["problems"]] == ["cured"]
 
 
-@pytest.mark.parametrize(
-    ("way", "words"), [("fails", "no such allocator"), ("shirks", "less work")]
-)
-def test_a_trial_that_fails_or_does_less_is_no_cure(script, tmp_path, env, way, words):
-    run, result = tried(tmp_path, env, *script(PINNED), way)
-    assert (run.returncode, result["best"], len(result["trials"]) > 1) == (1, None, True)
-    assert all(x["outcome"] == "failed" and words in x["detail"] for x in result["trials"])
+def test_ctrl_c_keeps_the_trials_and_one_that_fails_or_does_less_is_no_cure(script, tmp_path, env):
+    """The first cure fails. The second waits to be interrupted, and does less work on resuming."""
+    job = *script(FRAGMENTING), "MMAP_THRESHOLD=fails", "TRIM_THRESHOLD=shirks", "malloc=fails"
+    (tmp_path / "wait").touch()
+    command = [MEMWHY, "try", "--json", "--", *job]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, env=env, **pipes) as trying:
+        next(line for line in trying.stderr if line.startswith(" 1. "))
+        trying.send_signal(signal.SIGINT)
+        result = json.loads(trying.communicate()[0])
+    assert (trying.returncode, result["is_interrupted"], len(result["trials"])) == (130, True, 1)
+    assert len(list(tmp_path.glob("cache/memwhy/bisect/*/trial-[01]"))) == 2
+
+    (tmp_path / "wait").unlink()
+    run, resumed = tried(tmp_path, env, *job)
+    assert (run.returncode, resumed["best"], len(resumed["trials"]) > 1) == (1, None, True)
+    assert resumed["bytes_per_second"] == result["bytes_per_second"]  # the baseline was reused
+    for trial in resumed["trials"]:
+        words = "less work" if "TRIM_THRESHOLD" in trial["cure"] else "no such allocator"
+        assert (trial["outcome"], words in trial["detail"]) == ("failed", True), trial
 
 
-def test_it_points_to_a_holder_that_only_the_code_can_cure(script, tmp_path, env):
+def test_try_points_to_a_holder_that_only_the_code_can_cure(script, tmp_path, env):
     job = """
         import os, time
         AUDIT = []
@@ -73,20 +97,6 @@ def test_it_points_to_a_holder_that_only_the_code_can_cure(script, tmp_path, env
     run = memwhy("try", "--for", "15s", "--", *script(job), cwd=tmp_path, env=env)
     assert (run.returncode, "NO CURE" in run.stdout, "AUDIT" in run.stdout) == (1, True, True)
     assert [path.name for path in tmp_path.iterdir() if path.name != "cache"] == ["job.py"]
-
-
-def test_ctrl_c_keeps_the_trials_so_far(script, tmp_path, env):
-    command = [MEMWHY, "try", "--json", "--", *script(PINNED), "fails"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    (tmp_path / "job.py").write_text(
-        "import time; time.sleep(2)\n" + (tmp_path / "job.py").read_text()
-    )
-    with subprocess.Popen(command, cwd=tmp_path, env=env, **pipes) as trying:
-        next(line for line in trying.stderr if line.startswith(" 1. "))
-        trying.send_signal(signal.SIGINT)
-        result = json.loads(trying.communicate()[0])
-    assert (trying.returncode, result["is_interrupted"], len(result["trials"])) == (130, True, 1)
-    assert len(list(tmp_path.glob("cache/memwhy/bisect/*/trial-[01]"))) == 2
 
 
 @pytest.mark.parametrize(
