@@ -1,12 +1,14 @@
 """`memwhy bisect git` on small real repositories."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
-from support import MEMWHY, PROGRAMS, functions, is_running, memwhy, wait_for
+from support import MEMWHY, PROGRAMS, functions, is_running, memwhy, wait_for, wait_for_process
 from support.bisecting import bisect, commit, culprits, git, holding, settings, snapshot
 
 
@@ -31,36 +33,57 @@ def search(folder, good, bad, *flags):
     return bisect(folder.parent, *arguments, cwd=folder)
 
 
-# Holds back the SIGTERM of `--for` until the server has made its allocations, however slow that is.
+# Holds back the SIGTERM of `--for` until the server has made its allocations, however slow that is,
+# and has read the FIFO named GATE, if there is one.
 ALLOCATES_FIRST = """
+#include <fcntl.h>
 #include <signal.h>
 #include <unistd.h>
 static sigset_t all, none;
 static int blocked = (sigfillset(&all), sigprocmask(SIG_BLOCK, &all, &none));
-#define pause() sigsuspend(&none)
+#define pause() (!read(open(GATE, O_RDONLY), &all, 1), sigsuspend(&none))
 """
 
 
-def test_an_unused_handle_among_64_commits_of_which_some_do_not_build(repository):
+def hold_until_recorded(gate, least_bytes):
+    """Keep each trial that reads the FIFO `gate` alive until its sites are in its recording."""
+
+    def serve():
+        while True:
+            with gate.open("w"):
+                trials = gate.parent.glob("cache/memwhy/bisect/*/trial-*")
+                trial = max(trials, key=lambda path: int(path.name.removeprefix("trial-")))
+                wait_for_process(
+                    trial, lambda p: len(p.sites) and p.sites.low[-1].sum() > least_bytes
+                )
+                # The next writer must not meet this trial's reader.
+                gate.unlink()
+                os.mkfifo(gate)
+
+    os.mkfifo(gate)
+    threading.Thread(target=serve, daemon=True).start()
+
+
+def test_an_unused_handle_among_64_commits_of_which_some_do_not_build(repository, tmp_path):
     server = ALLOCATES_FIRST + (PROGRAMS / "server.cc").read_text()
-    commits = [
-        commit(
-            repository,
-            f"change {n}",
-            {
-                "server.cc": "\n" * n
-                + ("#define UNUSED_HANDLE\n" if n >= 41 else "")
-                + ("#error broken\n" if n in (7, 8, 30, 31, 32, 47, 55) else "")
-                + server
-            },
-        )
-        for n in range(64)
-    ]
+    # The sites in the answer come from the culprit and its neighbour.
+    hold_until_recorded(tmp_path / "gate40", least_bytes=30e6)
+    hold_until_recorded(tmp_path / "gate41", least_bytes=200e6)
+
+    def source(n):
+        lines = ["\n" * n, f'#define GATE "{tmp_path}/gate{n}"']
+        if n >= 41:
+            lines.append("#define UNUSED_HANDLE")
+        if n in (7, 8, 30, 31, 32, 47, 55):
+            lines.append("#error broken")
+        return "\n".join([*lines, server])
+
+    commits = [commit(repository, f"change {n}", {"server.cc": source(n)}) for n in range(64)]
     (repository / "server.cc").write_text("work in progress")
     before = snapshot(repository)
     result = bisect(
         repository.parent,
-        *("git", "--good", commits[0], "--bad", "main", "--for", "1s"),
+        *("git", "--good", commits[0], "--bad", "main", "--for", "0.5s"),
         *("--build", "c++ -O1 -g server.cc -o server", "--", "./server"),
         cwd=repository,
     )
