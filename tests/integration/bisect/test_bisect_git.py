@@ -1,10 +1,14 @@
+"""`memwhy bisect git` on small real repositories."""
+
 import json
+import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
-from support import MEMWHY, PROGRAMS, functions, is_running, memwhy, wait_for
+from support import MEMWHY, PROGRAMS, functions, is_running, memwhy, wait_for, wait_for_process
 from support.bisecting import bisect, commit, culprits, git, holding, settings, snapshot
 
 
@@ -29,26 +33,57 @@ def search(folder, good, bad, *flags):
     return bisect(folder.parent, *arguments, cwd=folder)
 
 
-def test_an_unused_handle_among_64_commits_of_which_some_do_not_build(repository):
-    server = (PROGRAMS / "server.cc").read_text()
-    commits = [
-        commit(
-            repository,
-            f"change {n}",
-            {
-                "server.cc": "\n" * n
-                + "#define UNUSED_HANDLE\n" * (n >= 41)
-                + "#error broken\n" * (n in (7, 8, 30, 31, 32, 47, 55))
-                + server
-            },
-        )
-        for n in range(64)
-    ]
+# Holds back the SIGTERM of `--for` until the server has made its allocations, however slow that is,
+# and has read the FIFO named GATE, if there is one.
+ALLOCATES_FIRST = """
+#include <fcntl.h>
+#include <signal.h>
+#include <unistd.h>
+static sigset_t all, none;
+static int blocked = (sigfillset(&all), sigprocmask(SIG_BLOCK, &all, &none));
+#define pause() (!read(open(GATE, O_RDONLY), &all, 1), sigsuspend(&none))
+"""
+
+
+def hold_until_recorded(gate, least_bytes):
+    """Keep each trial that reads the FIFO `gate` alive until its sites are in its recording."""
+
+    def serve():
+        while True:
+            with gate.open("w"):
+                trials = gate.parent.glob("cache/memwhy/bisect/*/trial-*")
+                trial = max(trials, key=lambda path: int(path.name.removeprefix("trial-")))
+                wait_for_process(
+                    trial, lambda p: len(p.sites) and p.sites.low[-1].sum() > least_bytes
+                )
+                # The next writer must not meet this trial's reader.
+                gate.unlink()
+                os.mkfifo(gate)
+
+    os.mkfifo(gate)
+    threading.Thread(target=serve, daemon=True).start()
+
+
+def test_an_unused_handle_among_64_commits_of_which_some_do_not_build(repository, tmp_path):
+    server = ALLOCATES_FIRST + (PROGRAMS / "server.cc").read_text()
+    # The sites in the answer come from the culprit and its neighbour.
+    hold_until_recorded(tmp_path / "gate40", least_bytes=30e6)
+    hold_until_recorded(tmp_path / "gate41", least_bytes=200e6)
+
+    def source(n):
+        lines = ["\n" * n, f'#define GATE "{tmp_path}/gate{n}"']
+        if n >= 41:
+            lines.append("#define UNUSED_HANDLE")
+        if n in (7, 8, 30, 31, 32, 47, 55):
+            lines.append("#error broken")
+        return "\n".join([*lines, server])
+
+    commits = [commit(repository, f"change {n}", {"server.cc": source(n)}) for n in range(64)]
     (repository / "server.cc").write_text("work in progress")
     before = snapshot(repository)
     result = bisect(
         repository.parent,
-        *("git", "--good", commits[0], "--bad", "main", "--for", "4s"),
+        *("git", "--good", commits[0], "--bad", "main", "--for", "0.5s"),
         *("--build", "c++ -O1 -g server.cc -o server", "--", "./server"),
         cwd=repository,
     )
@@ -83,7 +118,7 @@ def test_skips_that_hide_the_culprit_give_a_range(repository):
     assert culprits(result) == [("commit", each) for each in commits[2:5]]
 
 
-def test_a_trial_between_the_ends_is_repeated_and_the_rest_is_admitted(repository):
+def test_a_trial_halfway_between_the_ends_is_repeated_and_only_partly_blamed(repository):
     commits = history(repository, [1, 50, 100])
     result = search(repository, commits[0], commits[-1])
     assert [trial["value"] for trial in result["trials"]].count(commits[1]) == 3
