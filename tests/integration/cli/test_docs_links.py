@@ -1,4 +1,4 @@
-"""Every relative link in the Markdown files leads to a file, and to a heading if it names one."""
+"""The Markdown files link only to files, headings and functions that exist."""
 
 import itertools
 import re
@@ -50,3 +50,15 @@ def test_the_readme_links_to_every_page():
     readme = ROOT / "README.md"
     linked = {target_of(readme, link) for link in relative_links(readme)}
     assert set(PAGES) - linked <= {readme}
+
+
+def test_contributing_names_only_code_that_exists():
+    text = (ROOT / "CONTRIBUTING.md").read_text()
+    named = re.findall(r"\[`([\w.]+)`\]\(((?:src|tracer)/[^)]+)\)", text)
+    missing = [
+        (name, path)
+        for name, path in named
+        if not set(name.split(".")) <= set(re.findall(r"\w+", (ROOT / path).read_text()))
+    ]
+    assert named
+    assert not missing

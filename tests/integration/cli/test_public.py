@@ -1,4 +1,7 @@
-"""What users' programs rely on. To rename or remove any of it takes a step in the changelog."""
+"""The public interface: flags, JSON fields, the stored format and the Python API.
+
+Users' programs rely on these, so renaming or removing one needs a step in the changelog.
+"""
 
 import argparse
 import contextlib
@@ -22,28 +25,30 @@ from memwhy.store.blocks import BlockReader, BlockWriter
 from memwhy.store.records import ColumnsRecord
 
 RECORDINGS = sorted(path.parent for path in ROOT.glob("tests/recordings/*/expected.json"))
-READING = "--since --until --column --unit --meaning --dates --decimal"
-RECORDING = "-o --output --for --limit --no-holders --max-size --on-problem --metrics"
-RECORDING += " --hold --on-resolved"
+READING_FLAGS = "--since --until --column --unit --meaning --dates --decimal"
+RECORDING_FLAGS = "-o --output --for --limit --no-holders --max-size --on-problem --metrics"
+RECORDING_FLAGS += " --hold --on-resolved --allow"
 FLAGS = {
     "": "--version --completion",
-    "run": f"{RECORDING} --follow --job-id --no-trace --jfr",
-    "watch": f"{RECORDING} --name --cgroup",
+    "run": f"{RECORDING_FLAGS} --follow --job-id --no-trace --jfr --heap-prof",
+    "watch": f"{RECORDING_FLAGS} --name --cgroup --jfr",
     "ps": "--name --holders --for --json",
-    "report": f"{READING} --json --html --no-mask --live -v --verbose",
+    "report": f"{READING_FLAGS} --json --html --no-mask --live -v --verbose"
+    " --explain --allow --root",
     "try": "--for --json --unprotected",
-    "compare": f"{READING} --json --html --no-mask",
+    "compare": f"{READING_FLAGS} --json --html --no-mask --root",
     "bisect": "",
-    "bisect git": "--good --bad --build --for --json",
-    "bisect package": "--good --bad --for --json",
-    "bisect env": "--for --json",
-    "check": f"{READING} --max-peak --baseline",
-    "forecast": "--ranks --size --json",
-    "export": f"{READING} --format -o --output --no-mask",
+    "bisect git": "--good --bad --build --for --json --unprotected",
+    "bisect package": "--good --bad --for --json --unprotected",
+    "bisect env": "--for --json --unprotected",
+    "check": f"{READING_FLAGS} --max-peak --max-gpu --max-growth --baseline --allow",
+    "forecast": "--ranks --size --gpu --json",
+    "export": f"{READING_FLAGS} --format -o --output --no-mask",
 }
 
 
 def parsers(parser, name=""):
+    """Yield the name and the parser of each command and subcommand."""
     yield name, parser
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -64,7 +69,7 @@ def test_every_flag_is_still_there_and_every_help_has_an_example():
 
 
 def field_paths(node, definitions, prefix=""):
-    """Each field of a schema, as a program reaches it: `findings.sites.caller.line`."""
+    """Yield the dotted path of each field of a schema, such as `findings.sites.caller.line`."""
     if "$ref" in node:
         node = definitions[node["$ref"].rpartition("/")[2]]
     for part in [*node.get("anyOf", []), *filter(None, [node.get("items")])]:
@@ -94,7 +99,7 @@ def test_the_stored_format_keeps_its_tags_and_fields():
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_the_published_schema_is_the_models(name):
+def test_the_published_schemas_match_the_model(name):
     assert schema(name) == json.loads(schema_of(name)), "run `make schemas`"
 
 
@@ -123,7 +128,7 @@ def test_a_recording_of_format_1_opens_whole(folder):
         assert wanted.items() <= holder.items()
 
 
-def test_the_api_has_the_jsons_fields_and_shows_itself():
+def test_api_results_match_the_json_and_render_as_text_and_html():
     leak, spike = (ROOT / "tests" / "recordings" / name for name in ("leak", "spike"))
     report, comparison = api.open(leak), api.compare(spike, api.open(str(leak)))
     assert render_json(report).decode() == memwhy("report", "--json", leak).stdout
@@ -137,7 +142,7 @@ def test_the_api_has_the_jsons_fields_and_shows_itself():
         api.open("nowhere")
 
 
-def test_importing_memwhy_loads_next_to_nothing():
+def test_importing_memwhy_loads_no_other_package():
     # An editable install loads importlib.util to find the package.
     code = (
         "import sys, importlib.machinery, importlib.util; old = {*sys.modules}; "
@@ -168,7 +173,7 @@ def test_an_opened_recording_is_freed():
     held += [site for process in held[1:] for site in process.sites.sites]
     references = list(map(weakref.ref, held))
     del report, recording, held
-    gc.collect(), gc.collect()  # the first empties the weak caches that hold the sites
+    gc.collect(), gc.collect()  # the first pass empties the weak caches that hold the sites
     assert not any(reference() for reference in references)
 
 
@@ -178,7 +183,7 @@ def test_a_recording_that_lacks_a_column_still_opens(tmp_path, folder, column):
     for path in folder.glob("*/*/*"):
         found = list(BlockReader(str(path)))
         for each in (record for record in found if isinstance(record, ColumnsRecord)):
-            each.names = [name + "?" * (name == column) for name in each.names]
+            each.names = [f"{name}?" if name == column else name for name in each.names]
         with contextlib.closing(BlockWriter(str(tmp_path / path.name))) as writer:
             writer.write(found)
     assert api.open(tmp_path).processes
