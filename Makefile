@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: systems gpu wheel fuzz schemas interfaces
 
 demo: .venv/installed
-	$(BIN)/memwhy run -o build/demo -- mpiexec -n 2 python examples/heat.py 12
+	$(BIN)/memwhy run -o build/demo --for 60s --limit 1G -- python examples/shop.py
 
 # Most tests wait for a job that sleeps, so they can outnumber the cores.
 test: .venv/installed
