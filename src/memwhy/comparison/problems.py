@@ -64,6 +64,15 @@ def _with_same_cause(finding: Finding, side: Side) -> list[Finding]:
     ]
 
 
+def _is_other_cache(note: Finding, problem: Finding) -> bool:
+    """Whether a note is about a bounded container that fills, and is not the problem's holder.
+
+    Such a cache can grow far faster than a leak beside it, so its growth says nothing of the leak.
+    """
+    are_named = all(each.holders and each.holders[0].state != "unsure" for each in (note, problem))
+    return note.kind == "filling-reserve" and are_named and not _has_same_cause(note, problem)
+
+
 def _could_show(side: Side, finding: Finding) -> bool:
     """Whether `side` could have shown the finding. A short run cannot show a trend."""
     needs_trend = finding.bytes_per_second or finding.bytes_per_step
@@ -82,8 +91,9 @@ def problems_only_in(side: Side, other: Side) -> Iterator[Finding]:
         if not is_alike_in_time or not instance_rate(side, finding):
             is_shared = bool(alike)
         else:
-            rates = [instance_rate(other, each) for each in alike]
-            if finding.memory == "heap":
+            caches = [each for each in alike if _is_other_cache(each, finding)]
+            rates = [instance_rate(other, each) for each in alike if each not in caches]
+            if finding.memory == "heap" and not caches:
                 rates += [role.rate for role in other.roles.values()]
             is_shared = max(rates, default=0) >= SAME_RATE_SHARE * instance_rate(side, finding)
         if not is_shared and (_could_show(other, finding) or not side.job.is_long_enough):

@@ -139,7 +139,7 @@ class _Drawer:
             case parts.Headline():
                 return self._headline(part)
             case parts.Paragraph():
-                indent = 2 + LABEL_CHARS if part.label else part.indent
+                indent = 2 + max(LABEL_CHARS, len(part.label) + 1) if part.label else part.indent
                 return self._text(part.text, indent, part.style, part.label)
             case parts.Command():
                 return [Text(f"    {shell_line(part.line)}"), *self._text(part.note, 2, "dim")]

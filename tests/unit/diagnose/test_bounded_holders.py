@@ -3,6 +3,8 @@
 import pytest
 from support.synthetic import MIB, T, process, recording, site
 
+from memwhy.comparison.side import Side
+from memwhy.comparison.verdict import compare
 from memwhy.diagnose import diagnose
 from memwhy.model.notes import Note
 
@@ -22,8 +24,8 @@ def holder(name, mib_per_second, capacity=None, traits=()):
     }
 
 
-def report_of(rates, *holders, allocations=()):
-    """Diagnose sites that grow at `rates`, in MiB/s.
+def recording_of(rates, *holders, allocations=()):
+    """Record sites that grow at `rates`, in MiB/s.
 
     Each allocation is (holder index, site index).
     """
@@ -31,9 +33,20 @@ def report_of(rates, *holders, allocations=()):
     body = {"began_ago_s": 3, "ended_ago_s": 1, "holders": list(holders)}
     body["allocations"] = [{"holder": a, "site": b, "size_bytes": MIB} for a, b in allocations]
     walk = Note("holders", 58, body, tuple(rates))
-    return diagnose(
-        recording(process(20 + sum(sites.values()), sites, cpu_ms=500 * T, notes=(walk,)))
-    )
+    return recording(process(20 + sum(sites.values()), sites, cpu_ms=500 * T, notes=(walk,)))
+
+
+def report_of(rates, *holders, allocations=()):
+    return diagnose(recording_of(rates, *holders, allocations=allocations))
+
+
+def test_compare_sees_a_small_leak_come_and_go_beside_a_filling_cache():
+    cache = holder("cache", 5, capacity=2000)
+    healthy = Side(recording_of({CACHED: 5}, cache))
+    leaking = Side(recording_of({CACHED: 5, LEAKED: 0.3}, cache, holder("history", 0.3)))
+    worse, better = compare(healthy, leaking), compare(leaking, healthy)
+    assert (worse.verdict, better.verdict) == ("regression", "improvement")
+    assert worse.new_problems == better.gone_problems == leaking.report.findings[:1]
 
 
 def test_a_filling_cache_alone_is_healthy():
