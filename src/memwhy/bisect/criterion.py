@@ -102,10 +102,23 @@ class LevelCriterion(Criterion):
         return max(0, above) / span if span else 0.5, f"{format_change(above)} from the good end"
 
 
+class PeakCriterion(LevelCriterion):
+    """Bad means that the job's peak is nearer to the bad end's."""
+
+    def __init__(self, good: Side, bad: Side) -> None:
+        self._good, self._bad, self._names = good, bad, {WHOLE_JOB}
+        before, after = (format_size(each.report.peak_bytes or 0) for each in (good, bad))
+        self.text = f"the job's peak nearer to {after} than to {before}"
+
+
 def learn(good: Side, bad: Side) -> Criterion | None:
     """Return what makes `bad` worse than `good`, or None if it is no worse."""
     comparison = compare(good, bad)
     if problems := comparison.new_problems or comparison.worse_problems:
         return ProblemCriterion(good, bad, problems)
+    if comparison.verdict != "regression":
+        return None
+    if comparison.breakdown and comparison.breakdown.subject == "peak":
+        return PeakCriterion(good, bad)
     has_risen = any(pair.total_bytes > 0 for pair in counted_pairs(pairs_of(good, bad)))
-    return LevelCriterion(good, bad) if comparison.verdict == "regression" and has_risen else None
+    return LevelCriterion(good, bad) if has_risen else None
