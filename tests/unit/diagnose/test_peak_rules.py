@@ -1,13 +1,20 @@
 """Recognising allocators' pools, adding up brief peaks, and spotting two copies of the same
 data."""
 
+from dataclasses import replace
+
 import pytest
-from support.synthetic import MIB, process, recording, site
+from support.synthetic import MIB, T, process, recording, shares, site
 
 from memwhy.diagnose import diagnose
 from memwhy.diagnose.accounting.peak import scaled_to
 from memwhy.diagnose.accounting.pools import pool_name
+from memwhy.diagnose.findings.holders.cures import OF_HOLDERS, advice_from
+from memwhy.diagnose.findings.holders.facts import Facts
+from memwhy.holder import Holder
+from memwhy.model.notes import Note
 from memwhy.model.recording import Peak
+from memwhy.model.report import Finding
 from memwhy.model.sites import Frame, Site
 
 CHUNKS, JOINED = site(11), site(15)
@@ -60,3 +67,41 @@ def test_two_copies_of_the_same_data(chunks_mib, is_copy):
 def test_a_negative_figure_neither_hides_an_excess_nor_makes_a_negative_size():
     assert scaled_to({CHUNKS: 200, JOINED: -150}, 100) == {CHUNKS: 100}
     assert scaled_to({CHUNKS: 200}, -1) == {CHUNKS: 0}
+
+
+def test_a_librarys_own_tables_are_not_put_down_to_a_variable_that_points_into_them():
+    importing = Site(
+        "block", (Frame("<module>", "/home/job.py", 1, origin="user", source="import x"),)
+    )
+    snapshot = {
+        "size_bytes": 200 * MIB,
+        "holders": [
+            {"state": "kept", "path": [name], "retained_bytes": 90 * MIB}
+            for name in ("rows", "handle")
+        ],
+        "allocations": [{"holder": n, "site": n, "size_bytes": 90 * MIB} for n in range(2)],
+    }
+    notes = (Note("snapshot", 30, snapshot, (CHUNKS, importing)),)
+    report = diagnose(recording(process(200, {CHUNKS: 90, importing: 90}, notes=notes)))
+    assert [each.path for each in report.peak_holders] == [("rows",)]
+
+
+def test_a_brief_stage_comes_before_a_later_line_that_was_sampled_before_its_blocks_were_read():
+    seen = process(200, {CHUNKS: 150 * (T >= 10)})
+    # The sites are read every 10 s, and the stack every half second.
+    read_s = T[T % 10 == 0]
+    sites = shares(read_s, {CHUNKS: 150 * (read_s >= 10)})
+    positions = shares(T[T > 5], {JOINED: 200})
+    stages = diagnose(recording(replace(seen, sites=sites, positions=positions))).stages
+    assert [each.caller.line for each in stages] == [11, 15]
+
+
+def test_a_variable_that_filled_a_dead_job_is_not_said_to_grow():
+    facts = Facts(holder=Holder(state="kept", path=("events",)))
+    kinds = ("leak", "out-of-memory")
+    findings = [
+        Finding(severity="problem", kind=x, memory="heap", processes=(), summary="", advice="")
+        for x in kinds
+    ]
+    advice = [advice_from(OF_HOLDERS, replace(facts, finding=each)) or "" for each in findings]
+    assert ["more and more" in each for each in advice] == [True, False]

@@ -119,7 +119,15 @@ def _holder_bytes_at_peak(
     }
     for index, holder in enumerate(note.body.holders):
         size_bytes, lines = holder.retained_bytes or 0, by_line(sites[index])
-        if _is_near_peak(process, note) or (index in lasting and not lines):
+        imported_bytes = sum(size for site, size in sites[index].items() if site.is_import)
+        # An object of an extension points into that library's own tables, which it does not own.
+        if (
+            imported_bytes
+            and not holder.package
+            and is_majority(imported_bytes, sum(lines.values()))
+        ):
+            sizes[index] = 0
+        elif _is_near_peak(process, note) or (index in lasting and not lines):
             sizes[index] = float(size_bytes)
         elif lines:
             scale = size_bytes / sum(lines.values())

@@ -81,13 +81,20 @@ class _Statements:
     def _spans(self, line: Hashable) -> list[tuple[float, float]]:
         """Return the start and the end of each visit to the statement.
 
-        One that was too brief to be sampled gets the moment at which its blocks appeared.
+        One that was too brief to be sampled gets the moment at which its blocks appeared. They are
+        read seldom, so a later line that was sampled since the reading before bounds that moment.
         """
         if visits := self.visits.get(line):
             return [(visit[0].time_s, visit[-1].time_s) for visit in visits]
         series = self._process.sites.series(self.columns.get(line, []))
         risen_s = series.start_s[series.high > 0]
         time_s = float(risen_s[0]) if len(risen_s) else own_peak_s(self._process)
+        before_s = series.start_s[series.start_s < time_s].max(initial=-np.inf)
+        own = self.frames[line]
+        for other, frame in self.frames.items():
+            is_later = frame.file == own.file and (frame.line or 0) > (own.line or 0)
+            if is_later and other in self.visits and self.visits[other][0][0].time_s > before_s:
+                time_s = min(time_s, self.visits[other][0][0].time_s)
         return [(time_s, time_s)]
 
     def _left_bytes(self, line: Hashable, end_s: float) -> float:

@@ -149,7 +149,8 @@ _KEPT_CURES = (
     ),
     Cure(
         "variable",
-        lambda f: f.is_kept,
+        # A death that no leak led to may come from a large variable that was assigned once.
+        lambda f: f.is_kept and not f.is_kind("out-of-memory"),
         "`{f.name}` keeps more and more. Let go of what is no longer needed, or replace it with a "
         "new one now and then.",
     ),
