@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 C_SOURCES := $(shell find launcher tracer src -name '*.[ch]')
+# Without cached bytecode, each of the tests' many Pythons would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test check format accuracy replay soak curves overhead peers guest budgets lock
@@ -12,7 +14,7 @@ demo: .venv/installed
 
 # Most tests wait for a job that sleeps, so they can outnumber the cores.
 test: .venv/installed
-	$(BIN)/pytest -n 4 --dist worksteal $(FLAGS)
+	$(BIN)/pytest -n 8 --dist worksteal $(FLAGS)
 
 systems: .venv/installed
 	$(BIN)/pytest -m systems $(FLAGS)

@@ -13,7 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from memwhy.diagnose import diagnose
 from memwhy.errors import MemwhyError
+from memwhy.render.json import render_json
+from memwhy.sources import load
 from memwhy.store.reader import read_recording
 
 pytest.register_assert_rewrite(
@@ -30,10 +33,12 @@ MIB = 1 << 20
 
 
 def wait_for(condition, limit_s=60):
-    deadline = time.monotonic() + limit_s
+    """Poll until the condition is true. A costly one is polled less often, to spare the cores."""
+    deadline, began_s = time.monotonic() + limit_s, time.thread_time()
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(min(0.5, max(0.05, 20 * (time.thread_time() - began_s))))
+        began_s = time.thread_time()
     return result
 
 
@@ -62,7 +67,8 @@ def memwhy(*arguments, **options):
 
 
 def report_of(*sources):
-    return json.loads(subprocess.check_output([MEMWHY, "report", "--json", *sources]))
+    """The JSON of `memwhy report`, without the cost of starting another Python."""
+    return json.loads(render_json(diagnose(load([*map(str, sources)]))))
 
 
 def leaking(report):

@@ -14,7 +14,7 @@ from support import MEMWHY, ROOT, memwhy
 # Each frame is shrunk in place, which leaves a hole that the next does not fit. Each argument is
 # CURE=WAY, and says how the job behaves if its allocator's settings have CURE in them.
 FRAGMENTING = """
-    import os, sys, time
+    import collections, os, sys, time
     import memwhy
     tuning = str([pair for pair in os.environ.items() if pair[0].startswith(("MALLOC_", "LD_PRE"))])
     ways = [way for cure, way in (word.split("=") for word in sys.argv[1:]) if cure in tuning]
@@ -23,7 +23,7 @@ FRAGMENTING = """
     while "shirks" in ways and os.path.exists("wait"):
         time.sleep(0.05)
     bytes(4 << 20) + b"x"
-    headers = []
+    headers = collections.deque(maxlen=1000)  # without a limit, this would be a leak of its own
     for step in range(12 if "shirks" in ways else 60):
         for frame in [bytearray(b"f") * (256 << 10) for _ in range(12)]:
             del frame[1024:]

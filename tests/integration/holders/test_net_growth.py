@@ -3,9 +3,10 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
-from support import PROGRAMS, memwhy, needs
+from support import PROGRAMS, memwhy, needs, wait_for
 from support.keepers import keeper, steady_work
 
 from memwhy.diagnose.findings.holders import describe
@@ -113,16 +114,20 @@ def test_an_empty_vector_is_not_blamed_for_blocks_at_its_old_addresses(tmp_path,
         assert [(each.state, each.traits) for each in job.holders()] == [("unsure", ("stale",))]
 
 
+def what_grew(job, *flags):
+    """On a starved machine, the job may get no turn between two of the walks."""
+    output = memwhy("ps", "--holders", "--for", "3s", *flags, job.pid).stdout
+    return output if "head" in output else None
+
+
 def test_ps_gives_what_grew_by_holder_and_by_type():
     with keeper(sys.executable, SCRIPT, "chain") as job:
         job.leak()
         with steady_work(job.process.stdin):
-            text = memwhy("ps", "--holders", "--for", "3s", job.pid).stdout
-            result = memwhy("ps", "--holders", "--for", "3s", "--json", job.pid)
-    [found] = json.loads(result.stdout)["processes"]
+            text, result = (wait_for(partial(what_grew, job, *x)) for x in ([], ["--json"]))
+    [found] = json.loads(result)["processes"]
     assert found["holders"][0]["path"][0] == "head"
     assert "Node" in [each["name"] for each in found["types"]]
-    assert "head" in text
     assert "Node" in text
 
 

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -19,12 +20,12 @@ def test_leak():
 def rows():
     return []
 
-@pytest.mark.memwhy(max_peak="100M")
+@pytest.mark.memwhy(repeat=100, max_peak="100M")
 def test_clean(rows):
     assert not rows
     rows.append(b"x" * 2_000_000)
 
-@pytest.mark.memwhy
+@pytest.mark.memwhy(repeat=3000)
 def test_chatty():
     print("hello")
     logging.getLogger().warning("x" * 200)
@@ -79,7 +80,11 @@ def run_test(tmp_path):
     def run_test(*arguments):
         (tmp_path / "test_job.py").write_text(TESTS)
         command = [sys.executable, "-m", "pytest", "-rs", "--strict-markers", *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        # The inner pytest would load this environment's other plugins too.
+        env = os.environ | {"PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:timeout"}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
+        )
         return done.returncode, " ".join(done.stdout.split())
 
     return run_test
