@@ -70,6 +70,7 @@ class Glibc(Allocator):
     def __init__(self, memory: Memory, scanner: Scanner) -> None:
         super().__init__(memory, scanner)
         self.page_finder = PageFinder.of(CHUNKS, "claim_mapped_chunk", "chunk_end")
+        self._heaps: list[Area] = []
 
     def _arena_bytes(self, arena: int) -> int:
         """No chunk is large enough for the last bin, so it always points to its own header."""
@@ -103,6 +104,7 @@ class Glibc(Allocator):
 
     def add_blocks(self, area: Area) -> None:
         self.scanner.call("walk_add_chunks", byref(CHUNKS), area.first, area.top)
+        self._heaps.append(area)
 
     def may_grow_to(self, region: Region) -> int:
         if region.use == Use.HEAP:
@@ -149,4 +151,7 @@ class Glibc(Allocator):
         for bins in self.fastbins:
             self.scanner.call("walk_free_bins", byref(CHUNKS), bins, FASTBINS)
         layouts = (TcacheLayout * len(TCACHES))(*TCACHES)
-        self.scanner.call("walk_free_tcaches", byref(CHUNKS), layouts, len(layouts))
+        for heap in self._heaps:
+            self.scanner.call(
+                "walk_free_tcaches", byref(CHUNKS), layouts, len(layouts), heap.first, heap.top
+            )

@@ -118,7 +118,9 @@ class Slabs(Allocator):
 
     def _slabs_behind(self, address: int, head: Any, found: Any) -> int:
         words = head[:HEAD_WORDS]
-        slabs = (slab for owner in self._owners for slab in owner.slabs_behind(address, words))
+        slabs = [slab for owner in self._owners for slab in owner.slabs_behind(address, words)]
+        if not slabs:
+            return 0
         self._found, count = _packed(slabs)
         found[0] = self._found.buffer_info()[0]
         return count

@@ -1,7 +1,10 @@
 /* Where each block starts and ends, and samples of them. Ids rise with addresses. */
 #include "scan.h"
 
-enum { MAX_BLOCKS = 1 << 30 };
+enum {
+    MAX_BLOCKS = 1 << 30,
+    MAX_CURSOR_STEPS = 8, /* past this many blocks, a binary search is quicker than stepping */
+};
 
 void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
     struct extent *last = walk->extents.count ? &walk->extents.at[walk->extents.count - 1] : NULL;
@@ -54,8 +57,8 @@ void mark_free(struct walk *walk, struct block block) {
 }
 
 /* The start of the first small block after this address, or the extent's end. */
-static uint64_t start_after(const struct walk *walk, const struct extent *extent,
-                            uint64_t address) {
+static inline uint64_t start_after(const struct walk *walk, const struct extent *extent,
+                                   uint64_t address) {
     const uint64_t *words = walk->starts.at + extent->first_word;
     uint64_t grain = (address - extent->start) / GRAIN, word = grain / 64;
     uint64_t last_word = (extent->end - 1 - extent->start) / GRAIN / 64;
@@ -65,19 +68,27 @@ static uint64_t start_after(const struct walk *walk, const struct extent *extent
     return bits ? extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN : extent->end;
 }
 
-static const struct extent *extent_at(struct walk *walk, uint64_t address) {
+/* Baseline x86-64 has no instruction for this, and the builtin would be a call into libgcc. */
+static inline uint32_t count_bits(uint64_t bits) {
+    bits -= bits >> 1 & 0x5555555555555555;
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
+    return ((bits + (bits >> 4)) & 0x0f0f0f0f0f0f0f0f) * 0x0101010101010101 >> 56;
+}
+
+static inline const struct extent *extent_at(struct walk *walk, uint64_t address) {
     const struct extent *all = walk->extents.at;
     size_t low = 0, count = walk->extents.count;
     if (!count || address < all[0].start || address >= all[count - 1].end)
         return NULL;
-    const struct extent *latest = &all[walk->latest_extent];
+    uint32_t *hint = &walk->extent_hints[address / EXTENT_HINT_BYTES % EXTENT_HINTS];
+    const struct extent *latest = &all[*hint];
     if (address - latest->start < latest->end - latest->start)
         return latest;
     for (; count > 1; count -= count / 2)
         low += all[low + count / 2].start <= address ? count / 2 : 0;
     if (address >= all[low].end)
         return NULL;
-    walk->latest_extent = low;
+    *hint = low;
     return &all[low];
 }
 
@@ -91,7 +102,7 @@ bool block_at(struct walk *walk, uint64_t address, struct block *block) {
     const uint64_t *words = walk->starts.at + extent->first_word;
     uint64_t grain = (address - extent->start) / GRAIN, word = grain / 64;
     uint64_t bits = words[word] & (~0ULL >> (63 - grain % 64));
-    block->id = walk->ranks.at[extent->first_word + word] + __builtin_popcountll(bits) - 1;
+    block->id = walk->ranks.at[extent->first_word + word] + count_bits(bits) - 1;
     while (!bits)
         bits = words[--word];
     block->start += (word * 64 + 63 - __builtin_clzll(bits)) * GRAIN;
@@ -99,12 +110,11 @@ bool block_at(struct walk *walk, uint64_t address, struct block *block) {
     return true;
 }
 
-struct block block_by_id(const struct walk *walk, uint32_t id) {
-    if (id >= walk->first_late)
-        return walk->late.at[id - walk->first_late];
+static struct block search_by_id(struct walk *walk, uint32_t id) {
     const struct extent *extent = walk->extents.at;
     for (size_t count = walk->extents.count; count > 1; count -= count / 2)
         extent += extent[count / 2].first <= id ? count / 2 : 0;
+    walk->cursor_extent = extent - walk->extents.at;
     if (!extent->first_word)
         return (struct block){extent->start, extent->end, id};
     const uint32_t *ranks = walk->ranks.at + extent->first_word;
@@ -118,7 +128,19 @@ struct block block_by_id(const struct walk *walk, uint32_t id) {
     return (struct block){start, start_after(walk, extent, start), id};
 }
 
-bool next_block(const struct walk *walk, struct block *block, size_t *index) {
+/* A traversal takes blocks in address order, so the next one is usually just past the last. */
+struct block block_by_id(struct walk *walk, uint32_t id) {
+    if (id >= walk->first_late)
+        return walk->late.at[id - walk->first_late];
+    struct block block = walk->cursor;
+    if (!block.id || id - block.id > MAX_CURSOR_STEPS)
+        block = search_by_id(walk, id);
+    while (block.id < id)
+        next_block(walk, &block, &walk->cursor_extent);
+    return walk->cursor = block;
+}
+
+inline bool next_block(const struct walk *walk, struct block *block, size_t *index) {
     if (++block->id >= walk->first_late)
         return false;
     *index += block->end == walk->extents.at[*index].end;
@@ -187,9 +209,9 @@ EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sampl
         if (!gain)
             continue;
         random ^= random << 13, random ^= random >> 7, random ^= random << 17;
-        double priority = gain / (((random >> 11) + 1) * 0x1p-53);
-        if (priority > priorities[0]) {
-            priorities[0] = priority;
+        double uniform = (int64_t)((random >> 11) + 1) * 0x1p-53;
+        if ((int64_t)gain > priorities[0] * uniform) {
+            priorities[0] = gain / uniform;
             samples[0] = (struct sample){block.start, block.end - block.start, gain};
             sift_down(samples, priorities, count);
         }

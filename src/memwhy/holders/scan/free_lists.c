@@ -107,12 +107,14 @@ static void free_tcache(struct walk *walk, const struct chunk_layout *chunks,
     }
 }
 
-/* Finds the threads' caches among the blocks of the census, and frees the chunks in them. */
+/* Finds the threads' caches among the blocks of one heap, and frees the chunks in them. */
 EXPORT int64_t walk_free_tcaches(struct walk *walk, const struct chunk_layout *chunks,
-                                 const struct tcache_layout *layouts, size_t count) {
+                                 const struct tcache_layout *layouts, size_t count, uint64_t first,
+                                 uint64_t top) {
     GUARD(walk);
-    struct block block = {0};
-    for (size_t extent = 0; next_block(walk, &block, &extent);)
+    struct block block;
+    for (uint64_t at = first + chunks->header_bytes; at < top && block_at(walk, at, &block);
+         at = block.end)
         for (size_t index = 0; index < count && kind_of(walk, block.id) == RAW; index++)
             if (block.end - block.start == layouts[index].chunk_bytes)
                 free_tcache(walk, chunks, &layouts[index], block.start);

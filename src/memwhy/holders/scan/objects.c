@@ -27,13 +27,8 @@ static bool is_type(struct walk *walk, uint64_t address) {
     return true;
 }
 
-static struct type *type_at(struct walk *walk, uint64_t address) {
-    if (!PY.type_type || address % 8 || address < 4096 || address >> 47 >> 1)
-        return NULL;
-    uint32_t slot = slot_for(address, TYPE_SLOTS), known;
-    for (; (known = walk->type_slots[slot]); slot = (slot + 1) % TYPE_SLOTS)
-        if (walk->types.at[known - 1].address == address)
-            return &walk->types.at[known - 1];
+static __attribute__((noinline)) struct type *add_type(struct walk *walk, uint64_t address,
+                                                       uint32_t slot) {
     uint64_t *non_type = &walk->non_types[slot_for(address, NON_TYPE_SLOTS)];
     if (*non_type == address || !region_of(walk, address) || !is_type(walk, address)) {
         *non_type = address;
@@ -48,6 +43,16 @@ static struct type *type_at(struct walk *walk, uint64_t address) {
     if (walk->describe(type) < 0)
         fail(walk, GONE);
     return type;
+}
+
+static inline struct type *type_at(struct walk *walk, uint64_t address) {
+    if (!PY.type_type || address % 8 || address < 4096 || address >> 47 >> 1)
+        return NULL;
+    uint32_t slot = slot_for(address, TYPE_SLOTS), known;
+    for (; (known = walk->type_slots[slot]); slot = (slot + 1) % TYPE_SLOTS)
+        if (walk->types.at[known - 1].address == address)
+            return &walk->types.at[known - 1];
+    return add_type(walk, address, slot);
 }
 
 /* As references_of, given an object's first words. */
@@ -78,7 +83,10 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
     uint64_t words[6] = {0};
     if (!PY.type_type && !walk->vtables.count)
         return RAW;
-    fetch(walk, start, words, MIN(end - start, sizeof words));
+    if (end - start >= sizeof words)
+        fetch(walk, start, words, sizeof words);
+    else
+        fetch(walk, start, words, end - start);
     /* std::make_shared puts an object behind its counts. */
     for (size_t index = 0; index < walk->vtables.count; index++)
         for (int place = 0; place < 2; place++)

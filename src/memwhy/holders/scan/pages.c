@@ -124,15 +124,24 @@ static void charge(struct walk *walk, uint64_t bytes) {
         fail(walk, TOO_SLOW);
 }
 
-void fetch(struct walk *walk, uint64_t address, void *into, size_t bytes) {
-    charge(walk, bytes);
+static __attribute__((noinline)) void fetch_across_lines(struct walk *walk, uint64_t address,
+                                                         void *into, size_t bytes) {
     for (size_t done = 0, part; done < bytes; done += part) {
         part = MIN(bytes - done, walk->line_bytes - ((address + done) & (walk->line_bytes - 1)));
         memcpy((char *)into + done, cached(walk, address + done), part);
     }
 }
 
-uint64_t word_at(struct walk *walk, uint64_t address) {
+/* Inlined, a small read of a known size needs no call to memcpy. */
+inline void fetch(struct walk *walk, uint64_t address, void *into, size_t bytes) {
+    charge(walk, bytes);
+    if (bytes && (address & (walk->line_bytes - 1)) + bytes <= walk->line_bytes)
+        memcpy(into, cached(walk, address), bytes);
+    else
+        fetch_across_lines(walk, address, into, bytes);
+}
+
+inline uint64_t word_at(struct walk *walk, uint64_t address) {
     uint64_t word;
     memcpy(&word, cached(walk, address & ~7ULL), sizeof word);
     return word;

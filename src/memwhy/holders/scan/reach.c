@@ -151,8 +151,16 @@ static bool is_young(struct walk *walk, uint32_t id, uint64_t pointer) {
 }
 
 void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_object) {
+    /* Most objects point to the same few types and interned strings, which need no second visit. */
+    uint64_t *visited = &walk->visited[slot_for(pointer, VISITED_SLOTS)];
+    bool can_skip =
+        is_from_object && walk->phase == SPREADING && !walk->is_rereading && !walk->gates.count;
+    if (can_skip && *visited == pointer)
+        return;
     enum strength strength;
     uint32_t id = target_of(walk, pointer, is_from_object, &strength);
+    if (can_skip && id && is_reached(walk, id) && !is_young(walk, id, pointer))
+        *visited = pointer;
     walk->pointers_met += id != 0;
     /* Nothing shows that a block starts there in a young slab, and an old word may be stale.
      */

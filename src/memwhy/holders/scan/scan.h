@@ -45,8 +45,11 @@ enum {
     LEAST_LINE_BYTES = 16 << 10,
     MAX_LINES = 4096,
     RESIDENCY_PAGES = 512,
+    EXTENT_HINTS = 1 << 14,
+    EXTENT_HINT_BYTES = 16 << 10,
     TYPE_SLOTS = 1 << 15,
     NON_TYPE_SLOTS = 1 << 12,
+    VISITED_SLOTS = 1 << 10,
     LATE_BLOCKS = 1 << 18,
     MAX_RESCANS = 512,
     SLAB_LISTS = 3,
@@ -220,7 +223,9 @@ struct walk {
     VECTOR(uint64_t) starts; /* a bit for each grain */
     VECTOR(uint32_t) ranks;  /* for each word of `starts`, the id of the next block to start */
     VECTOR(uint8_t) states;  /* by id; 0 is none */
-    size_t latest_extent;
+    uint32_t extent_hints[EXTENT_HINTS]; /* by address, the extent that was last found there */
+    struct block cursor;                 /* the last result of block_by_id */
+    size_t cursor_extent;
     uint32_t first_late; /* blocks from here on were found after the census */
     VECTOR(struct block) late;
     uint32_t *late_slots;
@@ -237,6 +242,7 @@ struct walk {
 
     enum phase phase;
     uint64_t pointers_met;
+    uint64_t visited[VISITED_SLOTS]; /* a cache of pointers whose targets are reached */
     struct queue queues[STRENGTHS], turn;
     uint64_t *deferred; /* a bit for each block whose pointers wait for walk_resume */
     uint32_t *parent_groups;
@@ -282,7 +288,7 @@ uint64_t unsure_bytes(struct walk *, uint64_t start, uint64_t end);
 void add_block(struct walk *, uint64_t start, uint64_t end, uint8_t state);
 void mark_free(struct walk *, struct block);
 bool block_at(struct walk *, uint64_t address, struct block *);
-struct block block_by_id(const struct walk *, uint32_t id);
+struct block block_by_id(struct walk *, uint32_t id);
 /* Of a large block, only those that are resident. */
 uint64_t block_bytes(struct walk *, struct block);
 /* Steps through the census in order. Begin with a block of zeros. */

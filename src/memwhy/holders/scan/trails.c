@@ -7,7 +7,7 @@ struct step {
     uint64_t address, size_bytes, kind;
 };
 
-static struct step step_for(const struct walk *walk, uint32_t id) {
+static struct step step_for(struct walk *walk, uint32_t id) {
     struct block block = block_by_id(walk, id);
     return (struct step){object_in(walk, block), block.end - block.start,
                          MIN(kind_of(walk, id), OBJECT)};

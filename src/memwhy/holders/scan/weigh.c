@@ -27,6 +27,7 @@ EXPORT int64_t walk_restart(struct walk *walk) {
         walk->states.at[id] &= ~(REACHED | EXPLAINED);
     for (int strength = 0; strength < STRENGTHS; strength++)
         empty(&walk->queues[strength]);
+    memset(walk->visited, 0, sizeof walk->visited);
     memset(walk->deferred, 0, bitmap_bytes(walk));
     memset(walk->parents.at, 0, walk->parents.count * sizeof *walk->parents.at);
     release_counts(walk);

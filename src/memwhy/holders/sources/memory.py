@@ -15,6 +15,7 @@ MAX_ADDRESS = 1 << 56
 # What `residency` says of a page. A core file cannot always tell whether zeros were touched.
 ABSENT, RESIDENT, MAYBE_RESIDENT = 0, 1, 2
 _ANONYMOUS = ("[heap]", "[stack]", "[anon:", "/anon_hugepage", "/dev/zero")
+_unpack_word = struct.Struct("<Q").unpack_from
 
 
 class Unreadable(Exception):
@@ -143,7 +144,12 @@ class Memory(ABC):
         return b"".join(pages)[offset : offset + size_bytes]
 
     def word(self, address: int) -> int:
-        return int.from_bytes(self.read(address, 8), "little")
+        offset = address % PAGE_BYTES
+        page = self._pages.get(address - offset)
+        if page is None or offset > PAGE_BYTES - 8:
+            page, offset = self.read(address, 8), 0
+        word: int = _unpack_word(page, offset)[0]
+        return word
 
     def signed(self, address: int, size_bytes: int = 8) -> int:
         return int.from_bytes(self.read(address, size_bytes), "little", signed=True)
