@@ -9,11 +9,12 @@ from enum import IntEnum
 from typing import Any
 
 import memwhy
-from memwhy.holders.sources.memory import Memory, Unreadable
+from memwhy.holders.sources.memory import PACE_BYTES, Memory, Unreadable
 
 _LIBRARY = "libholders-scan.so"
 _FAILURES = {-1: "too-large", -2: "torn", -3: "gone"}
 _Read = CFUNCTYPE(c_int64, c_uint64, c_void_p, c_uint64)
+_Pace = CFUNCTYPE(c_int64)
 Listing = IntEnum("Listing", "NONE CODE OBJECTS INSTANCES", start=0)  # `enum listing` in scan/
 
 
@@ -30,7 +31,8 @@ class _Settings(ctypes.Structure):
     _fields_ = (
         ("read", _Read),
         ("residency", _Read),
-        *words_struct("budget_bytes", "lines", "memory_fd", "pagemap_fd"),
+        ("pace", _Pace),
+        *words_struct("pace_bytes", "budget_bytes", "lines", "memory_fd", "pagemap_fd"),
     )
 
 
@@ -70,8 +72,19 @@ class Scanner:
             ctypes.memmove(into, memory.residency(address, pages), pages)
             return 0
 
+        def pace() -> int:
+            memory.pace()
+            return 0
+
         sources = (_Read(self.callback(each)) for each in (read, residency))
-        self._settings = _Settings(*sources, budget_bytes, cache_lines, *memory.descriptors)
+        self._settings = _Settings(
+            *sources,
+            _Pace(self.callback(pace)),
+            PACE_BYTES,
+            budget_bytes,
+            cache_lines,
+            *memory.descriptors,
+        )
         self.pointer = c_void_p(library().walk_open(byref(self._settings)))
         if not self.pointer:
             raise Unreadable("too-large")

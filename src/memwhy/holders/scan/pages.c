@@ -98,6 +98,11 @@ static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t num
     size_t count = MIN(walk->lines_ahead, walk->given.line_count - slot);
     uint64_t start = number * walk->line_bytes, bytes = count * walk->line_bytes;
     char *data = walk->lines + slot * walk->line_bytes;
+    if ((walk->unpaced_bytes += bytes) >= walk->given.pace_bytes) {
+        walk->unpaced_bytes = 0;
+        if (walk->given.pace() < 0)
+            fail(walk, GONE);
+    }
     bool is_done = start >> 56 || read_own_pages(walk, start, data, bytes);
     int64_t swapped_pages = is_done ? 0 : walk->given.read(start, data, bytes);
     if (swapped_pages < 0)

@@ -148,10 +148,13 @@ struct python {
     PYTHON_FIELDS(AS_MEMBER)
 };
 
-/* The callbacks are `read_anonymous` and `residency` of ../sources/memory.py. -1 is a failure. */
+/* The callbacks are `read_anonymous`, `residency` and `pace` of ../sources/memory.py. Each returns
+ * -1 for a failure. */
 struct settings {
     int64_t (*read)(uint64_t address, void *into, uint64_t bytes);
     int64_t (*residency)(uint64_t address, void *into, uint64_t pages);
+    int64_t (*pace)(void);
+    uint64_t pace_bytes; /* `pace` is called each time that this much has been read */
     int64_t budget_bytes;
     uint64_t line_count;           /* of the cache at first; a power of two */
     int64_t memory_fd, pagemap_fd; /* of a live process, or -1 */
@@ -213,7 +216,7 @@ struct walk {
     VECTOR(struct finder) finders;
     VECTOR(struct slab) slabs, slab_space;
     bool are_slabs_sorted;
-    uint64_t line_tags[MAX_LINES], line_bytes, line_shift, next_line, lines_ahead;
+    uint64_t line_tags[MAX_LINES], line_bytes, line_shift, next_line, lines_ahead, unpaced_bytes;
     char *lines;
     uint64_t residency_tag;
     uint8_t residency[RESIDENCY_PAGES];

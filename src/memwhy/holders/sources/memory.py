@@ -11,6 +11,7 @@ from memwhy.probes import proc
 from memwhy.probes.pagemap import PAGE_BYTES
 
 CACHED_PAGES = 1024
+PACE_BYTES = 1 << 20  # a bulk reader calls `Memory.pace` each time that it has read this much
 MAX_ADDRESS = 1 << 56
 # What `residency` says of a page. A core file cannot always tell whether zeros were touched.
 ABSENT, RESIDENT, MAYBE_RESIDENT = 0, 1, 2
@@ -99,6 +100,9 @@ class Memory(ABC):
     @abstractmethod
     def mapped_file(self, mapping: Mapping) -> str | None:
         """Where we can open a mapping's file, even if it has been deleted."""
+
+    def pace(self) -> None:  # noqa: B027
+        """Pause if reading is slowing the process down."""
 
     def refresh(self) -> None:
         """Lists the mappings again, and empties the page cache."""

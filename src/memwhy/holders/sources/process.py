@@ -12,6 +12,7 @@ from collections.abc import Callable
 from enum import IntEnum
 
 from memwhy.holders.sources.memory import Mapping, Memory, Unreadable
+from memwhy.holders.sources.pacing import Pacer
 from memwhy.probes import proc
 from memwhy.probes.pagemap import EXCLUSIVE, FILE_OR_SHARED, GUARD, PAGE_BYTES, PRESENT, SWAPPED
 
@@ -79,6 +80,7 @@ class LiveProcess(Memory):
             os.close(fd)
             raise Unreadable("no-pagemap" if os.path.exists(f"{folder}/maps") else "gone") from None
         self.descriptors = fd, self._pagemap_fd
+        self._pacer = Pacer()
 
     @classmethod
     def open(cls, pid: int, folder: str = "", opener: Opener | None = None) -> "LiveProcess":
@@ -88,6 +90,9 @@ class LiveProcess(Memory):
     def close(self) -> None:
         os.close(self._fd)
         os.close(self._pagemap_fd)
+
+    def pace(self) -> None:
+        self._pacer.pace()
 
     def _list_mappings(self) -> list[Mapping]:
         return [

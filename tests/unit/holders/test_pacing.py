@@ -1,0 +1,23 @@
+"""Tests how long a walk pauses when its reads collide with the job's `mmap` calls."""
+
+import pytest
+
+from memwhy.holders.sources.pacing import pause_s
+
+
+@pytest.mark.parametrize("collisions", [0, 1, 3])
+def test_a_job_that_seldom_maps_is_read_at_full_speed(collisions):
+    assert pause_s(0.0004, collisions) == 0
+
+
+def test_a_job_that_only_maps_runs_undisturbed_nine_tenths_of_the_time():
+    interval_s = 0.003
+    assert interval_s / (interval_s + pause_s(interval_s, 200)) == pytest.approx(0.1)
+
+
+def test_a_few_collisions_in_a_long_interval_cost_a_short_pause():
+    assert 0 < pause_s(0.05, 5) < 0.005
+
+
+def test_waits_between_two_walks_are_not_taken_for_collisions():
+    assert pause_s(30, 500) == 0
