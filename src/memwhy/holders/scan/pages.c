@@ -242,11 +242,12 @@ EXPORT int64_t walk_rest(struct walk *walk) {
     }
     for (int list = 0; list < LISTS; list++)
         release(&walk->lists[list].at);
-    void *rest[] = {&walk->lines,         &walk->late.at,      &walk->late_slots, &walk->types.at,
-                    &walk->parent_groups, &walk->parents.at,   &walk->roots.at,   &walk->pointers,
-                    &walk->deferred,      &walk->weighed,      &walk->gates.at,   &walk->finders.at,
-                    &walk->regions.at,    &walk->referrers.at, &walk->vtables.at, &walk->slabs.at,
-                    &walk->slab_space.at};
+    void *rest[] = {
+        &walk->lines,         &walk->late.at,        &walk->late_slots,        &walk->types.at,
+        &walk->parent_groups, &walk->parents.at,     &walk->roots.at,          &walk->pointers,
+        &walk->deferred,      &walk->weighed,        &walk->gates.at,          &walk->finders.at,
+        &walk->regions.at,    &walk->referrers.at,   &walk->vtables.at,        &walk->slabs.at,
+        &walk->slab_space.at, &walk->set_aside.bits, &walk->set_aside.words.at};
     for (size_t index = 0; index < sizeof rest / sizeof *rest; index++)
         release(rest[index]);
     walk->failure = GONE;

@@ -257,7 +257,8 @@ struct walk {
 
     bool is_exhaustive; /* the traversal goes on after it has reached the wanted blocks */
     bool is_weighing;
-    uint64_t *weighed; /* a bit for each block that the open gate has led to */
+    uint64_t *weighed;      /* a bit for each block that the open gate has led to */
+    struct queue set_aside; /* takes the place of the INTERIOR queue while a gate is open */
     VECTOR(struct gate) gates;
     VECTOR(struct referrer) referrers;
 

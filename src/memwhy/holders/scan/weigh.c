@@ -32,6 +32,7 @@ EXPORT int64_t walk_restart(struct walk *walk) {
     memset(walk->parents.at, 0, walk->parents.count * sizeof *walk->parents.at);
     release_counts(walk);
     walk->weighed = allocate(walk, bitmap_bytes(walk));
+    walk->set_aside.bits = allocate(walk, bitmap_bytes(walk));
     walk->rescan_count = walk->rescan_bytes = walk->work_bytes = 0;
     walk->is_exhaustive = true;
     forget_pages(walk);
@@ -80,7 +81,16 @@ static bool is_weighed(const struct walk *walk, uint32_t id) {
     return walk->weighed[id / 64] >> id % 64 & 1;
 }
 
+static void swap_interior_queue(struct walk *walk) {
+    struct queue queue = walk->queues[INTERIOR];
+    walk->queues[INTERIOR] = walk->set_aside;
+    walk->set_aside = queue;
+}
+
+/* The traversal may have stopped short of interior pointers. Those that it left in the queue have
+ * nothing to do with this gate, so they are set aside meanwhile. */
 static void open_gate(struct walk *walk, struct gate *gate) {
+    swap_interior_queue(walk);
     gate->is_open = true;
     if (gate->id) {
         set_deferred(walk, gate->id, false);
@@ -90,6 +100,7 @@ static void open_gate(struct walk *walk, struct gate *gate) {
         add_roots(walk, gate->start, gate->end, false);
     }
     spread(walk, INTERIOR);
+    swap_interior_queue(walk);
     gate->is_open = false;
     if (gate->id)
         set_deferred(walk, gate->id, true);
