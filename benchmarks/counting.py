@@ -1,8 +1,8 @@
-"""Measure the CPU time that counting and walking take beside a quiet service of 200 MB.
+"""Measure the walker's share of a core beside a quiet service of 200 MB. Exits 1 if over budget.
 
 Usage: counting.py [SECONDS]    (default: 600)
 
-The service runs twice at once: without a leak, and with one of 43 MB an hour.
+Two copies of the service run at once: one without a leak, and one that leaks 43 MB an hour.
 """
 
 import os
@@ -26,6 +26,7 @@ def descendants(pid):
 
 
 def helper_cpu_s(supervisor):
+    """Return the CPU time so far of the walker process under a `memwhy run`."""
     for pid in descendants(supervisor.pid):
         if b"helpers.walker" in Path(f"/proc/{pid}/cmdline").read_bytes():
             fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()

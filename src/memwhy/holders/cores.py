@@ -1,4 +1,4 @@
-"""What filled a process that has left a core file, and what grew from one core to the next."""
+"""Reports what filled a process that left a core file, and what grew between two core files."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from memwhy.errors import MemwhyError
 from memwhy.holder import Holder
 from memwhy.holders import contents, shares
-from memwhy.holders.grouping import Group
+from memwhy.holders.grouping import HolderGroup
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.sources.core import CoreFile
 from memwhy.holders.sources.core_format import Damaged
@@ -21,8 +21,8 @@ from memwhy.model.report import BlindSpot
 from memwhy.units import format_size
 
 SHOWN_FILES = 3
-# A holder has grown if it gained this many times the error of its samples, and this many bytes.
-LEAST_ERRORS, LEAST_GAIN_BYTES = 3, 64 << 10
+# A holder has grown if its gain exceeds both this many standard errors and these bytes.
+LEAST_STANDARD_ERRORS, LEAST_GAIN_BYTES = 3, 64 << 10
 _GIVE_ROOT = "Give the folder that has the process's own files, such as its image's, as `--root`."
 _CAUSES = {
     "python": "its Python is not one whose objects memwhy knows",
@@ -31,8 +31,8 @@ _CAUSES = {
 }
 
 
-def _unusable(core: CoreFile) -> str:
-    """The program comes first."""
+def _unusable_files_text(core: CoreFile) -> str:
+    """List the files that the core needs and that cannot be used here, the program first."""
     files = sorted(core.unusable_files.items(), key=lambda each: each[0] != core.program())
     more = f", and {len(files) - SHOWN_FILES} more" if len(files) > SHOWN_FILES else ""
     return ", ".join(f"{path} ({why})" for path, why in files[:SHOWN_FILES]) + more
@@ -40,7 +40,7 @@ def _unusable(core: CoreFile) -> str:
 
 @contextmanager
 def _opened(path: str, root: str) -> Iterator[CoreFile]:
-    """Whatever goes wrong while it is read becomes a `MemwhyError`."""
+    """Open a core file, and turn whatever goes wrong while it is read into a `MemwhyError`."""
     failed = f"cannot read the core {path!r}"
     try:
         core = CoreFile(path, root)
@@ -53,7 +53,9 @@ def _opened(path: str, root: str) -> Iterator[CoreFile]:
         yield core
     except Unreadable as error:
         if core.unusable_files and error.cause in ("python", "gone"):
-            raise MemwhyError(f"{failed}: it needs {_unusable(core)}. {_GIVE_ROOT}") from None
+            raise MemwhyError(
+                f"{failed}: it needs {_unusable_files_text(core)}. {_GIVE_ROOT}"
+            ) from None
         why = (
             "it is cut short" if core.cut_bytes else "its heap is damaged, or its Python had ended"
         )
@@ -71,7 +73,8 @@ def _blind_spots(core: CoreFile) -> Iterator[BlindSpot]:
         )
     if core.unusable_files:
         yield BlindSpot(
-            f"What these files' globals keep is not known: {_unusable(core)}.", _GIVE_ROOT
+            f"What these files' globals keep is not known: {_unusable_files_text(core)}.",
+            _GIVE_ROOT,
         )
 
 
@@ -85,6 +88,8 @@ def _zeros_blind_spot(core: CoreFile, zero_bytes: int, live_bytes: int) -> Itera
 
 
 def contents_of_core(path: str, root: str = "") -> ProcessContents:
+    """Return what a process held when its core was written. `root` is the folder that stands for
+    the process's `/`. Raises `MemwhyError`."""
     with _opened(path, root) as core:
         found, totals = contents.read_contents(Inquiry(core), core.index.pid, core.index.name)
         zeros = _zeros_blind_spot(core, totals.unsure_bytes, totals.live_bytes)
@@ -92,70 +97,83 @@ def contents_of_core(path: str, root: str = "") -> ProcessContents:
         return replace(found, core=path, rss_bytes=None, blind_spots=spots)
 
 
-class _Side(NamedTuple):
-    inquiry: Inquiry
-    look: HeapWalk
+class _CoreCensus(NamedTuple):
+    """One of the two core files that are compared."""
 
-    def only_here(self, other: "_Side") -> list[Group]:
-        """Of the blocks that the other does not have."""
-        samples = self.look.heap.sample(contents.SAMPLES, other.look.heap)
-        return shares.by_holder(shares.with_paths(self.look, samples))
+    inquiry: Inquiry
+    walk: HeapWalk
+
+    def holders_not_in(self, other: "_CoreCensus") -> list[HolderGroup]:
+        """Return the holders of the blocks that the other core does not have, largest first."""
+        samples = self.walk.heap.sample(contents.SAMPLES, other.walk.heap)
+        return shares.by_holder(shares.with_paths(self.walk, samples))
 
     def types(self) -> tuple[Counter[str], Counter[str]]:
-        """By name, the number of objects and their bytes."""
+        """Return the number of objects and their bytes, by the name of their type."""
         counts, sizes = Counter[str](), Counter[str]()
-        for shape in self.look.shapes.counted() if self.look.shapes else ():
-            counts[name := self.look.type_name(shape.address)] += shape.count
+        for shape in self.walk.shapes.counted() if self.walk.shapes else ():
+            counts[name := self.walk.type_name(shape.address)] += shape.count
             sizes[name] += shape.bytes
         return counts, sizes
 
 
-def _is_same_holder(one: Group, other: Group) -> bool:
-    """Their paths may part at different depths."""
+def _is_same_holder(one: HolderGroup, other: HolderGroup) -> bool:
+    """Whether two groups have one holder. One name may extend the other, since the paths of two
+    samples can fork at different depths."""
     first, second = (each.members[0] for each in (one, other))
     short, long = sorted((first.holder_name, second.holder_name), key=len)
     is_within = long.startswith(short) and not long[len(short) :][:1].isidentifier()
     return first.path.state == second.path.state and is_within
 
 
-def _grown(after: _Side, new: Sequence[Group], gone: Sequence[Group]) -> Iterator[GrownHolder]:
+def _grown_holders(
+    after: _CoreCensus, new: Sequence[HolderGroup], gone: Sequence[HolderGroup]
+) -> Iterator[GrownHolder]:
+    """Yield the holders whose `new` blocks clearly outweigh those that are `gone`."""
     for group in new[: 3 * shares.LISTED]:
         both = [group, *(each for each in gone if _is_same_holder(group, each))]
         gained_bytes = 2 * group.bytes - sum(each.bytes for each in both)
-        samples = (found.sample for each in both for found in each.members)
+        samples = (member.sample for each in both for member in each.members)
         variance = sum(x.weight_bytes * max(0, x.weight_bytes - x.size_bytes) for x in samples)
-        if gained_bytes > max(LEAST_GAIN_BYTES, LEAST_ERRORS * math.sqrt(variance)):
-            holder = shares.described(after.inquiry, after.look, group, 0, 1)
+        if gained_bytes > max(LEAST_GAIN_BYTES, LEAST_STANDARD_ERRORS * math.sqrt(variance)):
+            holder = shares.describe_holder(after.inquiry, after.walk, group, 0, 1)
             values = {each.name: getattr(holder, each.name) for each in fields(Holder)}
             values |= {"retained_bytes": None, "share": None}
             yield GrownHolder(**values, gained_bytes=gained_bytes)
 
 
-def _added_types(before: _Side, after: _Side) -> Iterator[TypeTotal]:
+def _added_types(before: _CoreCensus, after: _CoreCensus) -> Iterator[TypeTotal]:
     (old_counts, old_sizes), (counts, sizes) = before.types(), after.types()
     for name, size_bytes in (sizes - old_sizes).most_common(contents.LISTED):
         yield TypeTotal(name, counts[name] - old_counts[name], size_bytes)
 
 
 def change_between(before_path: str, after_path: str, root: str = "") -> ProcessChange:
-    """A holder's gain is what it has only in the later core, less what it has only in the first."""
+    """Compare two cores of one program. Raises `MemwhyError`.
+
+    A holder's gain is what it has only in the later core, less what it has only in the earlier.
+    """
     with ExitStack() as stack:
-        cores, sides = [], []
+        cores, censuses = [], []
         for path in (before_path, after_path):
             cores.append(stack.enter_context(_opened(path, root)))
             inquiry = Inquiry(cores[-1])
             managed_heap = contents.managed_heap_of(inquiry)
-            sides.append(_Side(inquiry, inquiry.census(contents.room_bytes())))
-            stack.enter_context(closing(sides[-1].look.heap))
+            censuses.append(_CoreCensus(inquiry, inquiry.census(contents.room_bytes())))
+            stack.enter_context(closing(censuses[-1].walk.heap))
         if cores[0].program() != cores[1].program():
             programs = " and ".join(repr(each.program()) for each in cores)
             raise MemwhyError(
                 f"these cores are of two programs, {programs}. Report each by itself."
             )
-        before, after = sides
-        sizes = [each.look.heap.totals for each in sides]
-        new, gone = ([], []) if managed_heap else (after.only_here(before), before.only_here(after))
-        holders = sorted(_grown(after, new, gone), key=lambda each: -each.gained_bytes)
+        before, after = censuses
+        sizes = [each.walk.heap.totals for each in censuses]
+        new, gone = (
+            ([], [])
+            if managed_heap
+            else (after.holders_not_in(before), before.holders_not_in(after))
+        )
+        holders = sorted(_grown_holders(after, new, gone), key=lambda each: -each.gained_bytes)
         return ProcessChange(
             pid=cores[1].index.pid,
             name=cores[1].index.name,

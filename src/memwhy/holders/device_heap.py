@@ -1,13 +1,13 @@
-"""A census of the host's heap in which only PyTorch's storages on one GPU have weight.
+"""A census of the host's heap that measures PyTorch's tensors on one GPU instead of host bytes.
 
-A tensor's bytes are on the device, and its `StorageImpl` is a small block on the host. So the walk
+A tensor's data is on the device, and its `StorageImpl` is a small block on the host. So the walk
 goes to that block, and counts it as the device's bytes. Views share a storage, and count once.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
-from memwhy.holders.heap import HeapScanner, Node, Sample, Totals
+from memwhy.holders.heap import HeapScanner, HeapTotals, Sample, TrailNode
 from memwhy.holders.objects.device_counters import pytorch_allocator, pytorch_counters
 from memwhy.holders.objects.pytorch import STORAGE_BYTES, Storage, Storages
 from memwhy.holders.sources.libraries import Libraries
@@ -15,14 +15,16 @@ from memwhy.holders.sources.memory import Memory, Unreadable
 from memwhy.holders.sources.regions import Region
 from memwhy.probes.tracer.table import LiveSample
 
-# cuBLAS's workspaces and the like come from the allocator too, and have no storage.
+# cuBLAS's workspaces and the like come from the allocator too, and have no `StorageImpl`.
 UNSTORED_BYTES = 256 << 20
-# Storages come and go during a census, and a block may be larger than its storage.
+# The storages and the allocator's total may differ by this factor: storages come and go during a
+# census, and a block may be larger than its storage.
 AGREEMENT_FACTOR = 2
 
 
 def spread_over(sizes: Mapping[int, int], count: int) -> list[Sample]:
-    """About `count` of these blocks, evenly spaced by bytes, each weighted to stand for others."""
+    """Choose about `count` blocks, evenly spaced by bytes, and weight each to stand for the others.
+    `sizes` is by address. Large blocks are all taken, at their own size."""
     if len(sizes) <= count:
         return [Sample(address, size, size) for address, size in sorted(sizes.items()) if size]
     blocks, step_bytes = sorted(sizes.items()), max(1, sum(sizes.values()) // count)
@@ -36,6 +38,8 @@ def spread_over(sizes: Mapping[int, int], count: int) -> list[Sample]:
 
 
 class DeviceHeap(HeapScanner):
+    """A `HeapScanner` whose totals, samples and retained sizes are those of GPU storages."""
+
     def __init__(
         self, memory: Memory, libraries: Libraries, device: int, budget_bytes: int
     ) -> None:
@@ -46,28 +50,33 @@ class DeviceHeap(HeapScanner):
         self.storages: dict[int, Storage] = {}  # by the address of each `StorageImpl`
         self.list_instances(self._reader.vtables)
 
-    def _allocators_bytes(self) -> list[int]:
-        """What the allocator says is in use on the device, and its peak. Empty if it does not."""
+    def _allocator_figures(self) -> list[int]:
+        """Return the allocator's own bytes in use and their peak, or nothing if unknown."""
         self._memory.forget()
         counters = pytorch_counters(self._memory, self._allocator) if self._allocator else ()
         found = (each.read(self._memory) for each in counters if each.device == self._device)
         return [size for totals in found if totals for size in totals[:2]]
 
     def count(self, regions: Sequence[Region]) -> None:
-        """Raises `Unreadable` if the storages disagree widely with the allocator's own figures."""
-        before = self._allocators_bytes()
+        """Take the census. Raises `Unreadable` if the storages disagree widely with the allocator's
+        own figures."""
+        before = self._allocator_figures()
         super().count(regions)
         found = ((x, self._reader.read(x)) for x in self.instances(self._reader.vtables))
         self.storages = {x: each for x, each in found if each and each.device == self._device}
-        size_bytes, theirs = self.totals.live_bytes, before + self._allocators_bytes()
-        is_too_small = AGREEMENT_FACTOR * size_bytes + UNSTORED_BYTES < min(theirs, default=0)
-        if is_too_small or size_bytes > AGREEMENT_FACTOR * max(theirs, default=size_bytes):
+        size_bytes, allocator_figures = self.totals.live_bytes, before + self._allocator_figures()
+        is_too_small = AGREEMENT_FACTOR * size_bytes + UNSTORED_BYTES < min(
+            allocator_figures, default=0
+        )
+        if is_too_small or size_bytes > AGREEMENT_FACTOR * max(
+            allocator_figures, default=size_bytes
+        ):
             raise Unreadable("storages")
 
     @property
-    def totals(self) -> Totals:
+    def totals(self) -> HeapTotals:
         size_bytes = sum(each.size_bytes for each in self.storages.values())
-        return Totals(len(self.storages), size_bytes, 0, 0, super().totals.swapped_pages)
+        return HeapTotals(len(self.storages), size_bytes, 0, 0, super().totals.swapped_pages)
 
     def sample(
         self, count: int, since: HeapScanner | None, with_opaque: bool = False
@@ -91,7 +100,7 @@ class DeviceHeap(HeapScanner):
     def host_bytes(self, sample: Sample) -> int:
         return STORAGE_BYTES
 
-    def data_bytes(self, node: Node) -> int:
+    def data_bytes(self, node: TrailNode) -> int:
         return self.storages[node.address].size_bytes if node.address in self.storages else 0
 
     def blocks_of(self, samples: Iterable[LiveSample]) -> list[LiveSample]:

@@ -1,4 +1,4 @@
-"""What grows in some processes over a stated time, by holder and by type."""
+"""Reports what grows in some processes over a given time: `memwhy ps --holders --for`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from memwhy.holders.sources.memory import Unreadable
 from memwhy.model.contents import ProcessGains
 from memwhy.probes import proc
 
+# Between censuses, growing containers are read this often, to see if they ever lose entries.
 POLL_S = 1
 
 
@@ -32,7 +33,7 @@ def _gains(pid: int, inquiry: Inquiry, *on_gpus: Inquiry) -> ProcessGains:
 
 
 def _inquiries(pid: int, stack: ExitStack) -> list[Inquiry]:
-    """One about the heap, and one for each device on which PyTorch has memory."""
+    """Return one inquiry for the heap, and one for each GPU on which PyTorch has memory."""
     inquiry = stack.enter_context(Inquiry(pid))
     inquiry.refresh()
     variable = pytorch_allocator(inquiry.libraries)
@@ -42,6 +43,7 @@ def _inquiries(pid: int, stack: ExitStack) -> list[Inquiry]:
 
 @contextmanager
 def _reading(pid: int) -> Iterator[None]:
+    """Add the pid to any `Unreadable` that is raised inside."""
     try:
         yield
     except Unreadable as error:
@@ -50,8 +52,8 @@ def _reading(pid: int) -> Iterator[None]:
 
 
 def gains_of(pids: Sequence[int], seconds: float) -> list[ProcessGains]:
-    """Looks at each at the start, in the middle and at the end, and reports what gained in both
-    halves. Raises `Unreadable`, with its `pid`."""
+    """Look at each process at the start, in the middle and at the end of `seconds`, and return what
+    grew in both halves. Raises `Unreadable`, with its `pid` set."""
     with ExitStack() as stack:
         inquiries = {}
         for pid in pids:

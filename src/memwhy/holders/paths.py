@@ -1,4 +1,4 @@
-"""A path from a root to a block, in the words of the program's code."""
+"""The path from a root to a block, and how it is written with the names in the program's code."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from memwhy.holder import State
 
+# The type of a block that is no Python object and has no known C++ class.
 NATIVE = "native memory"
-# Links that a container has many of. Every other link is a name, or empty.
+# The links from a container to its entries. Any other link is a name such as `.rows`, or empty.
 ELEMENTS = ("item", "key", "value")
 ANY_ELEMENT = "[...]"
 # The trait of a path that is unsure because it passes a pointer older than its target.
@@ -15,35 +16,35 @@ STALE = "stale"
 
 
 class Anchor(NamedTuple):
-    """A name that needs nothing before it: a module's, a class's, a function's, a symbol."""
+    """A name that can start an expression: a module's, a class's, a function's or a symbol's."""
 
     name: str
-    place: str = ""  # as in `jobs in main()`
+    place: str = ""  # the `main()` of `jobs in main()`
 
 
 class Length(NamedTuple):
-    """One reading of a container, with what would show at the next that it lost an entry."""
+    """One reading of a container. Comparing two shows whether it lost an entry in between."""
 
     entries: int
-    holes: int = 0  # that removed entries have left in a hash table
+    holes: int = 0  # slots that removed entries have left in a hash table
     oldest: tuple[int, ...] = ()  # the addresses at the front of a sequence
     newest: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Step:
-    """One object, and how the one before it refers to it."""
+    """One object on a path, and the link by which the object before it refers to it."""
 
     address: int
     link: str = ""
     type: str = NATIVE
     module: str = ""  # of the type
     anchor: Anchor | None = None
-    # The file whose code gave the link its name.
+    # Returns the file whose code gave the link its name.
     maker: Callable[[], str | None] | None = None
     entries: int | None = None
     capacity: int | None = None
-    # Reads a container again at any later time. None if it is gone.
+    # Reads a container's length again at any later time. Returns None if it is gone.
     read_length: Callable[[], Length | None] | None = None
     size_bytes: int = 0  # of a native container's header or a global, which is not a block
     is_native: bool = False
@@ -51,11 +52,13 @@ class Step:
 
     @property
     def label(self) -> tuple[str, str, Anchor | None]:
+        """What the step looks like, apart from its address."""
         return self.link, self.type, self.anchor
 
     @property
     def can_be_weighed(self) -> bool:
-        """Modules, classes and running frames are roots that much else leads to."""
+        """Whether a retained size makes sense. It does not for modules, classes and running frames,
+        which are roots that much else leads to."""
         if self.is_native:
             return bool(self.size_bytes) or not self.anchor
         return bool(self.address) and self.type not in ("module", "class")
@@ -66,7 +69,8 @@ class Step:
 
 
 class Path(NamedTuple):
-    """A `lost` path begins at the block that nothing points to, and a `cycle` is one round."""
+    """The steps to a block. A `kept` path begins at a root, and a `lost` one at a block that
+    nothing points to. A `cycle` path goes once round the cycle."""
 
     state: State
     steps: tuple[Step, ...] = ()
@@ -74,7 +78,7 @@ class Path(NamedTuple):
 
 
 def name_of(steps: tuple[Step, ...]) -> str:
-    """An expression for the last step, from the nearest anchor on."""
+    """Return an expression for the last step, such as `app.cache[...]`, from the last anchor on."""
     first = max((index for index, step in enumerate(steps) if step.anchor), default=0)
     name, place = steps[first].anchor or Anchor(steps[first].type)
     for step in steps[first + 1 :]:
@@ -89,7 +93,7 @@ def name_of(steps: tuple[Step, ...]) -> str:
 
 def _words(step: Step, is_in_tuple: bool) -> Iterator[str]:
     if step.is_native and step.entries is not None:
-        return  # only its growth would show that it is the container that its bytes look like
+        return  # the layout alone does not prove that this is a container
     if step.link and not (is_in_tuple and step.link == "item"):
         yield step.link
     if step.anchor:
@@ -99,7 +103,8 @@ def _words(step: Step, is_in_tuple: bool) -> Iterator[str]:
 
 
 def words_for(steps: tuple[Step, ...]) -> list[str]:
-    """Each link, and each type that says more than its link does. Repeats are given once."""
+    """Return the words that show these steps: each link, and each type that says more than its
+    link. A run that repeats, as in a linked list, is given once."""
     words: list[str] = []
     for index, step in enumerate(steps):
         for word in _words(step, bool(index) and steps[index - 1].type == "tuple"):

@@ -1,4 +1,4 @@
-"""Calls the loops in scan/, and feeds them bytes from a `Memory`."""
+"""The ctypes bridge to the C loops in scan/, which it feeds with bytes from a `Memory`."""
 
 import ctypes
 import functools
@@ -12,22 +12,27 @@ import memwhy
 from memwhy.holders.sources.memory import PACE_BYTES, Memory, Unreadable
 
 _LIBRARY = "libholders-scan.so"
+# `enum failure` in scan/scan.h, negated, and the cause that each stands for.
 _FAILURES = {-1: "too-large", -2: "torn", -3: "gone"}
 _Read = CFUNCTYPE(c_int64, c_uint64, c_void_p, c_uint64)
 _Pace = CFUNCTYPE(c_int64)
-Listing = IntEnum("Listing", "NONE CODE OBJECTS INSTANCES", start=0)  # `enum listing` in scan/
+# `enum listing` in scan/scan.h: the lists of addresses that a census can make.
+Listing = IntEnum("Listing", "NONE CODE OBJECTS INSTANCES", start=0)
 
 
 def words_struct(*names: str) -> tuple[tuple[str, type[c_int64]], ...]:
-    """The `_fields_` of a struct in scan/ whose members are all 64-bit integers."""
+    """Return the `_fields_` of a struct in scan/ whose members are all 64-bit integers."""
     return tuple((name, c_int64) for name in names)
 
 
 def array_of(values: Sequence[int]) -> Any:
+    """Return the values as a C array of `uint64_t`."""
     return (c_uint64 * len(values))(*values)
 
 
 class _Settings(ctypes.Structure):
+    """`struct settings` in scan/scan.h."""
+
     _fields_ = (
         ("read", _Read),
         ("residency", _Read),
@@ -38,7 +43,7 @@ class _Settings(ctypes.Structure):
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """An editable install keeps it apart from the Python files."""
+    """Load the compiled loops. An editable install keeps them apart from the Python files."""
     paths = (os.path.join(folder, _LIBRARY) for folder in memwhy.__path__)
     try:
         scan = ctypes.CDLL(next(filter(os.path.exists, paths), _LIBRARY))
@@ -60,7 +65,7 @@ def _bytes_at(pointer: int, size_bytes: int) -> memoryview:
 
 
 class Scanner:
-    """One `struct walk`. Past `budget_bytes` of tables, its calls raise `Unreadable`."""
+    """Owns one `struct walk`. Calls raise `Unreadable` once its tables exceed `budget_bytes`."""
 
     def __init__(self, memory: Memory, budget_bytes: int, cache_lines: int) -> None:
         self._error: BaseException | None = None
@@ -90,7 +95,8 @@ class Scanner:
             raise Unreadable("too-large")
 
     def callback(self, function: Callable[..., int]) -> Callable[..., int]:
-        """An exception cannot pass through C, so it waits here until the call has returned."""
+        """Wrap a function for C to call. An exception cannot pass through C, so the wrapper stores
+        it and returns -1, and `call` raises it later."""
 
         def guarded(*arguments: object) -> int:
             try:
@@ -102,7 +108,7 @@ class Scanner:
         return guarded
 
     def call(self, name: str, *arguments: object) -> int:
-        """Calls an exported function. Integers are passed as 64 bits."""
+        """Call an exported function on the `struct walk`. Integers are passed as 64 bits."""
         wide = (c_uint64(each) if isinstance(each, int) else each for each in arguments)
         result: int = _function(name)(self.pointer, *wide)
         if self._error:
@@ -112,7 +118,7 @@ class Scanner:
         return result
 
     def listed(self, which: Listing) -> list[int]:
-        """The addresses that the census has noted."""
+        """Return the addresses in one of the census's lists."""
         objects = ctypes.POINTER(c_uint64)()
         count = self.call("walk_listed", which, byref(objects))
         return list(objects[:count]) if count else []

@@ -1,4 +1,8 @@
-"""Gathers the evidence of one walk: which blocks to follow, their paths, and what holders weigh."""
+"""Runs one walk of a process that may be growing, and gathers its evidence.
+
+`Survey` chooses the blocks to follow, finds their paths, discards paths that pass stale pointers,
+and measures what the likely holders retain. agreement.py then compares two such results.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,82 +10,94 @@ from itertools import islice
 
 from memwhy.holders.agreement import paces_of
 from memwhy.holders.checksums import (
-    Contents,
+    BlockChecksums,
     Fingerprints,
     StalePointers,
     changed_among,
-    contents_of,
+    checksums_of,
     is_stale,
 )
-from memwhy.holders.counts import Counts
+from memwhy.holders.counts import GrowthCounts
 from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
-from memwhy.holders.grouping import Group, Sorter, containers_on
+from memwhy.holders.grouping import HolderGroup, HolderSorter, containers_on
 from memwhy.holders.heap import HeapScanner, Sample
-from memwhy.holders.objects.python.entries import Entries
+from memwhy.holders.objects.python.entries import EntryReader
 from memwhy.holders.paths import STALE, Length, Path, Step
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.walk import HeapWalk
 from memwhy.holders.weighing import Weighing
 
-MAX_PROBED, MAX_PROBED_TYPES, PROBED_ENTRIES = 32, 12, 4
-MAX_GATES, MAX_DETOURS = 12, 8
+# A probe is a block that is followed besides the random samples. These limits bound the time that
+# naming their paths takes.
+MAX_PROBED_CONTAINERS, MAX_PROBED_TYPES, PROBED_ENTRIES = 32, 12, 4
+# A gate is a holder whose retained size is measured. Each can cost a traversal of the heap.
+MAX_GATES = 12
+# The rest of the gates go to holders with many samples, even if they gained no entries.
+MAX_GROWN_GATES = 8
+MAX_DETOURS = 8  # samples of one holder for which a second path is looked up
 
 
-def _with_inner(weights: Mapping[int, Weight]) -> dict[int, Weight]:
-    """Weighing one object stops at the next, so what that one retains is added here. One that has
-    mostly the same blocks is a second holder, and no part of the first."""
-    whole, blocks = {}, {each: weights[each].retained - weights.keys() for each in weights}
+def _including_nested(weights: Mapping[int, Weight]) -> dict[int, Weight]:
+    """Return the weights with those of nested holders added.
+
+    Weighing one object stops at the next weighed object, so what that one retains is added here. An
+    object that retains mostly the same blocks is a second holder, and not part of the first.
+    """
+    totals, blocks = {}, {each: weights[each].retained - weights.keys() for each in weights}
     for address, weight in weights.items():
         same = {x for x in weights if 2 * len(blocks[x] & weight.retained) > len(blocks[x])}
         same.discard(address)
         inside = [address]
         for each in inside:
             inside += (weights[each].retained & weights.keys()) - {*inside, *same}
-        whole[address] = weight._replace(
+        totals[address] = weight._replace(
             size_bytes=sum(weights[each].size_bytes for each in inside),
             retained=frozenset().union(*(weights[each].retained for each in inside)) - same,
         )
-    return whole
+    return totals
 
 
-def _in_native_containers(walk: Walk) -> Iterator[int]:
-    """A sample in each that was weighed. No census lists them, so this finds them again."""
+def _native_container_probes(evidence: Walk) -> Iterator[int]:
+    """Yield one sample inside each native container that was weighed. A census does not list native
+    containers, so the next walk needs these samples to find them again."""
     seen: set[int] = set()
-    for sample in walk.samples:
-        steps = path.steps if (path := walk.paths.get(sample.address)) else ()
+    for sample in evidence.samples:
+        steps = path.steps if (path := evidence.paths.get(sample.address)) else ()
         gates = {each.address for each in steps if each.is_native and each.entries is not None}
-        if new := gates & walk.weights.keys() - seen:
+        if new := gates & evidence.weights.keys() - seen:
             seen |= new
             yield sample.address
 
 
 class Survey:
-    """Of the span between an earlier census and a look."""
+    """Gathers the evidence for the span from an `earlier` census, at `start_s`, to `walk`'s."""
 
-    def __init__(self, look: HeapWalk, earlier: HeapScanner, start_s: float) -> None:
-        self._look, self._earlier, self._start_s = look, earlier, start_s
-        self._weighing = Weighing(look)
+    def __init__(self, walk: HeapWalk, earlier: HeapScanner, start_s: float) -> None:
+        self._walk, self._earlier, self._start_s = walk, earlier, start_s
+        self._weighing = Weighing(walk)
         self._referents: dict[int, Sequence[int]] = {}
         self.other_paths: dict[int, Path] = {}
         self.fingerprints: Fingerprints | None = None
-        # The containers that were weighed, and how to read each again.
+        # For each container that was weighed, a function that reads its length again.
         self.readers: dict[int, Callable[[], Length | None]] = {}
 
     def _is_new(self, address: int) -> bool:
-        return self._look.heap.had_block(address) and not self._earlier.had_block(address)
+        return self._walk.heap.had_block(address) and not self._earlier.had_block(address)
 
     def _probes(self, containers: Sequence[int], types: Sequence[int]) -> dict[int, int]:
-        """A slow leak may have no sample among all that merely turns over. So each container that
-        grew is followed itself, with its newest entries, and so are new objects of each type that
-        gained. Returns their weights by address."""
-        if not self._look.objects:
+        """Return the blocks to follow besides the samples, each with a token weight.
+
+        A slow leak may get no sample among the memory that merely turns over. So the probes are
+        each container that grew, its newest entries, and new objects of each type that gained.
+        """
+        if not self._walk.objects:
             return {}
-        entries = Entries(self._look.objects)
-        instances = self._look.heap.new_objects(
+        entries = EntryReader(self._walk.objects)
+        instances = self._walk.heap.new_objects(
             self._earlier, types[:MAX_PROBED_TYPES], PROBED_ENTRIES
         )
         probes = dict.fromkeys(instances, ENTRY_WEIGHT)
-        for container in containers[:MAX_PROBED]:
+        for container in containers[:MAX_PROBED_CONTAINERS]:
             newest = entries.newest(container)
             referents = entries.weak_referents(newest)
             if referents := [*islice(filter(self._is_new, referents), PROBED_ENTRIES)]:
@@ -91,37 +107,46 @@ class Survey:
             probes[container] = CONTAINER_WEIGHT
         return probes
 
-    def _paces(self, paths: Iterable[Path]) -> dict[int, float]:
+    def _entry_rates(self, paths: Iterable[Path]) -> dict[int, float]:
+        """Return the entries gained per second by each container on the paths, if both censuses
+        listed it."""
         containers = {path.steps[at].address for path in paths for at in containers_on(path)}
-        heaps, paces = (self._earlier, self._look.heap), {}
+        heaps, paces = (self._earlier, self._walk.heap), {}
         for address in containers:
             then, now = (heap.container_length(address) for heap in heaps)
             if then is not None and now is not None:
-                paces[address] = (now - then) / (self._look.time_s - self._start_s)
+                paces[address] = (now - then) / (self._walk.time_s - self._start_s)
         return paces
 
     def _without_stale(
         self, paths: dict[int, Path], samples: Sequence[Sample], stale: StalePointers
     ) -> dict[int, Path]:
-        trails = self._look.trails
+        """Return the paths, with those that pass a stale pointer marked as unsure. Also take the
+        fingerprints with which the next walk detects such pointers."""
+        trails = self._walk.trails
         addresses = (each.address for each in samples if each.address in paths)
-        ways = {address: (trails[address], paths[address]) for address in addresses}
-        self.fingerprints = Fingerprints(self._look.memory, ways.values())
-        doubted = (x for x, way in ways.items() if is_stale(*way, stale))
+        routes = {address: (trails[address], paths[address]) for address in addresses}
+        self.fingerprints = Fingerprints(self._walk.memory, routes.values())
+        doubted = (x for x, route in routes.items() if is_stale(*route, stale))
         return paths | dict.fromkeys(doubted, Path("unsure", trait=STALE))
 
-    def _gates(self, groups: Iterable[Group], paces: Mapping[int, float]) -> list[tuple[Step, ...]]:
-        """The containers that grew come first, and then whatever has the most samples."""
-        ways = [(way, group.bytes) for group in groups if (way := group.gate)]
-        ways.sort(key=lambda pair: -pair[1])
-        grown = [way for way, _ in ways if paces.get(way[-1].address, 0) > 0]
-        ordered = [*grown[: MAX_GATES * 2 // 3], *(way for way, _ in ways)]
-        return [*{way[-1].address: way for way in ordered}.values()][:MAX_GATES]
+    def _gates(
+        self, groups: Iterable[HolderGroup], paces: Mapping[int, float]
+    ) -> list[tuple[Step, ...]]:
+        """Return the route to each holder to weigh: containers that grew first, then the holders
+        with the most sampled bytes."""
+        routes = [(route, group.bytes) for group in groups if (route := group.gate)]
+        routes.sort(key=lambda pair: -pair[1])
+        grown = [route for route, _ in routes if paces.get(route[-1].address, 0) > 0]
+        ordered = [*grown[:MAX_GROWN_GATES], *(route for route, _ in routes)]
+        return [*{route[-1].address: route for route in ordered}.values()][:MAX_GATES]
 
-    def _shared(self, groups: Iterable[Group], grown: Container[int]) -> Iterator[int]:
-        """Samples that a growing container does not keep alone, and so have a second holder."""
+    def _shared_samples(
+        self, groups: Iterable[HolderGroup], grown: Container[int]
+    ) -> Iterator[int]:
+        """Yield samples that a growing container does not keep alone, so have a second holder."""
         for group in groups:
-            if (way := group.gate) and way[-1].address in grown:
+            if (route := group.gate) and route[-1].address in grown:
                 samples = (each.sample for each in group.members if each.sample.weight_bytes)
                 reached = [
                     each.address for each in samples if self._weighing.is_reached(each.address)
@@ -129,90 +154,103 @@ class Survey:
                 if 2 * group.bytes_among(reached) > group.bytes:
                     yield from reached[:MAX_DETOURS]
 
-    def _rechecked(self, walk: Walk, orphans: Sequence[int], before: Contents) -> Walk:
-        """A block is lost only if a second traversal misses it too, and it has not changed. One
-        that was freed or reused during the walk has no pointer for a moment, and fails that."""
-        self._weighing.open_gates(walk.weights)
-        weighed = set[int]().union(*(each.retained for each in walk.weights.values()))
-        self._look.memory.forget()
-        changed = changed_among(self._look.memory, {x: before[x] for x in orphans if x in before})
-        doubted = dict.fromkeys(changed | weighed.intersection(orphans), Path("unsure"))
-        return replace(walk, paths={**walk.paths, **doubted, **self._weighing.paths_again(orphans)})
+    def _recheck_lost(self, evidence: Walk, lost: Sequence[int], before: BlockChecksums) -> Walk:
+        """Keep a block as lost only if a second traversal misses it too, and it has not changed.
 
-    def _weighed(self, walk: Walk, previous: Walk | None) -> Walk:
-        sorter = Sorter(walk.paths.values())
-        paces = paces_of(previous, walk, sorter)
-        own = (walk.paths.get(each.address) for each in walk.samples)
+        A block that was freed or reused during the walk has no pointer for a moment, but fails that
+        test.
+        """
+        self._weighing.open_gates(evidence.weights)
+        weighed = set[int]().union(*(each.retained for each in evidence.weights.values()))
+        self._walk.memory.forget()
+        changed = changed_among(self._walk.memory, {x: before[x] for x in lost if x in before})
+        doubted = dict.fromkeys(changed | weighed.intersection(lost), Path("unsure"))
+        return replace(
+            evidence, paths={**evidence.paths, **doubted, **self._weighing.paths_again(lost)}
+        )
+
+    def _with_weights(self, evidence: Walk, previous: Walk | None) -> Walk:
+        """Return the evidence with retained sizes and second paths, from a second traversal."""
+        sorter = HolderSorter(evidence.paths.values())
+        paces = paces_of(previous, evidence, sorter)
+        own = (evidence.paths.get(each.address) for each in evidence.samples)
         sorter.note_growth(filter(None, own), paces)
-        groups = sorter.groups(walk.samples, walk.paths).values()
+        groups = sorter.groups(evidence.samples, evidence.paths).values()
         gates = self._gates(groups, paces)
-        orphans = [each for each, path in walk.paths.items() if path.state == "lost"]
-        if not (gates or orphans):
-            return walk
-        weights = self._weighing.weigh(gates, [*(each.address for each in walk.samples), *orphans])
-        self.readers = {way[-1].address: read for way in gates if (read := way[-1].read_length)}
+        lost = [each for each, path in evidence.paths.items() if path.state == "lost"]
+        if not (gates or lost):
+            return evidence
+        weights = self._weighing.weigh(gates, [*(each.address for each in evidence.samples), *lost])
+        self.readers = {
+            route[-1].address: read for route in gates if (read := route[-1].read_length)
+        }
         grown = {address for address in weights if paces.get(address, 0) > 0}
-        detours = self._weighing.paths_again([*self._shared(groups, grown)])
-        walk = replace(walk, weights=_with_inner(weights), detours=detours)
-        before = {**walk.contents, **(previous.contents if previous else {})}
-        return self._rechecked(walk, orphans, before) if orphans else walk
+        detours = self._weighing.paths_again([*self._shared_samples(groups, grown)])
+        evidence = replace(evidence, weights=_including_nested(weights), detours=detours)
+        before = {**evidence.contents, **(previous.contents if previous else {})}
+        return self._recheck_lost(evidence, lost, before) if lost else evidence
 
-    def walk(
+    def gather(
         self,
         samples: Sequence[Sample],
-        counts: Counts,
+        counts: GrowthCounts,
         others: Sequence[int],
         previous: tuple[Walk, Fingerprints | None] | None,
     ) -> Walk:
-        """`others` are addresses whose paths go to `other_paths`, and bear on no holder."""
-        look = self._look
+        """Walk to the samples and to the previous walk's samples, and return the evidence.
+
+        `others` are further addresses to find. Their paths go to `other_paths`, and have no effect
+        on any holder.
+        """
+        walk = self._walk
         first, fingerprints = previous or (None, None)
         probes = self._probes(counts.grown, [*counts.type_gains()])
-        probes |= dict.fromkeys(_in_native_containers(first) if first else (), CONTAINER_WEIGHT)
-        again = first.samples if first else ()
+        probes |= dict.fromkeys(_native_container_probes(first) if first else (), CONTAINER_WEIGHT)
+        earlier_samples = first.samples if first else ()
         stale = fingerprints.stale_pointers(self._is_new) if fingerprints else {}
-        self._earlier.forget_blocks()  # the traversal needs the room
-        type_offset = look.objects.at.object_type if look.objects else 0
-        contents = contents_of(look.memory, look.heap, samples, type_offset)
-        own = {*(each.address for each in (*samples, *again)), *probes}
-        found_paths = look.paths([*own, *others])
+        self._earlier.forget_blocks()  # the traversal needs that memory
+        type_offset = walk.objects.offsets.object_type if walk.objects else 0
+        contents = checksums_of(walk.memory, walk.heap, samples, type_offset)
+        own = {*(each.address for each in (*samples, *earlier_samples)), *probes}
+        found_paths = walk.paths([*own, *others])
         self.other_paths = {each: found_paths[each] for each in others if each in found_paths}
         paths = {each: path for each, path in found_paths.items() if each in own}
         sampled = {each.address for each in samples}
         found = (each for each in probes if each in paths and each not in sampled)
         samples = [
             *samples,
-            *(Sample(x, look.trails[x].nodes[-1].size_bytes, probes[x]) for x in found),
+            *(Sample(x, walk.trails[x].nodes[-1].size_bytes, probes[x]) for x in found),
         ]
         paths = self._without_stale(paths, samples, stale)
-        walk = Walk(
+        evidence = Walk(
             start_s=self._start_s,
-            end_s=look.time_s,
-            counted_s=look.counted_s,
+            end_s=walk.time_s,
+            counted_s=walk.counted_s,
             samples=samples,
             paths=paths,
-            paces=self._paces(paths.values()),
+            paces=self._entry_rates(paths.values()),
             referents=self._referents,
             contents=contents,
         )
         try:
-            return self._weighed(walk, first)
+            return self._with_weights(evidence, first)
         except Unreadable as error:
             if error.cause != "too-large":
                 raise
-            return walk  # its samples still give an estimate
+            return evidence  # its samples still give an estimate
 
 
-def for_later(walk: Walk) -> Walk:
-    """What the next walk compares itself with. A step's callbacks would keep its look alive."""
+def without_callbacks(evidence: Walk) -> Walk:
+    """Return the part of the evidence that the next walk compares itself with. The steps lose their
+    callbacks, which would keep this walk's tables alive."""
 
-    def bare(path: Path) -> Path:
+    def bare_path(path: Path) -> Path:
         steps = (replace(step, maker=None, read_length=None) for step in path.steps)
         return path._replace(steps=tuple(steps))
 
-    own = (each.address for each in walk.samples if each.address in walk.paths)
+    own = (each.address for each in evidence.samples if each.address in evidence.paths)
     return replace(
-        walk,
-        paths={address: bare(walk.paths[address]) for address in own},
-        detours={address: bare(path) for address, path in walk.detours.items()},
+        evidence,
+        paths={address: bare_path(evidence.paths[address]) for address in own},
+        detours={address: bare_path(path) for address, path in evidence.detours.items()},
     )

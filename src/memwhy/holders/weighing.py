@@ -1,32 +1,36 @@
-"""A look's second traversal, which stops at each holder and so shows what only that retains."""
+"""Measures the retained size of holders, with a second traversal of a heap.
+
+The traversal stops at each holder, which is called a gate here. Whatever it cannot reach without
+passing a gate is retained by that gate. scan/weigh.c has the loops.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from memwhy.holders.evidence import Weight
 from memwhy.holders.heap import Strength
-from memwhy.holders.objects.python.limits import Limits
+from memwhy.holders.objects.python.limits import LimitFinder
 from memwhy.holders.paths import Path, Step, name_of
 from memwhy.holders.walk import HeapWalk
 
 
 class Weighing:
-    """It follows the look's `paths`."""
+    """The second traversal of a walk. Use it after the walk's `paths` or `quick_trails`."""
 
-    def __init__(self, look: HeapWalk) -> None:
-        self._look, self._heap = look, look.heap
+    def __init__(self, walk: HeapWalk) -> None:
+        self._walk, self._heap = walk, walk.heap
 
     def _reach_all_but(self, gates: Sequence[Step]) -> list[int]:
-        """Traverses the heap again, and stops at the gates. Returns their numbers.
+        """Traverse the heap again, stopping at the gates, and return their numbers.
 
-        Stacks and opaque memory are no roots here: their stale pointers would make weights vary.
+        Stacks and opaque memory are not roots here: their stale pointers would make sizes vary.
         """
         self._heap.restart()
         numbers = [self._heap.close_gate(each.address, each.size_bytes) for each in gates]
-        bounded = self._look.bounded - {each.address for each in gates}
+        bounded = self._walk.bounded - {each.address for each in gates}
         for container in bounded:
             self._heap.defer(container)
-        if roots := self._look.roots:
+        if roots := self._walk.roots:
             for registry in roots.weak_registries():
                 self._heap.ignore(registry)
             self._heap.add_modules(list(roots.modules))
@@ -36,53 +40,62 @@ class Weighing:
             self._heap.explain_objects()
             self._heap.spread(Strength.NATIVE)
         if any(each.is_native for each in gates):
-            for start, end in self._look.native.data_ranges():
+            for start, end in self._walk.native.data_ranges():
                 self._heap.add_roots(start, end)
             self._heap.spread(Strength.INTERIOR)
-        # One that is not reached lies behind a gate, and its entries count for that.
+        # An unreached bounded container lies behind a gate, so its entries count for that gate.
         for container in [each for each in bounded if not self._heap.has_reached(each)]:
             self._heap.resume(container)
         return numbers
 
-    def _limit(self, way: Sequence[Step], gate: int) -> int | None:
-        step = way[-1]
+    def _inferred_limit(self, route: Sequence[Step], gate: int) -> int | None:
+        """Return the limit that an attribute states for a Python container with no capacity."""
+        step = route[-1]
         if (
-            not self._look.objects
+            not self._walk.objects
             or step.is_native
             or step.entries is None
             or step.capacity is not None
         ):
             return None
-        owners = [each.address for each in way[-2:-1]]
+        owners = [each.address for each in route[-2:-1]]
         owners += chain.from_iterable(self._heap.referrers(gate))
-        return Limits(self._look.objects).of(step.address, owners)
+        return LimitFinder(self._walk.objects).of(step.address, owners)
 
-    def weigh(self, ways: Sequence[tuple[Step, ...]], samples: Sequence[int]) -> dict[int, Weight]:
-        """What only the last step of each way leads to, up to the next such step.
-        What a bounded container shares with one of them counts for that one."""
-        gates = [way[-1] for way in ways]
+    def weigh(
+        self, routes: Sequence[tuple[Step, ...]], samples: Sequence[int]
+    ) -> dict[int, Weight]:
+        """Return, by address, what only the last step of each route retains.
+
+        Each size ends at the next such step. Blocks that a holder shares with a bounded container
+        count for the holder. Each result also says which of the `samples` it retains.
+        """
+        gates = [route[-1] for route in routes]
         numbers = self._reach_all_but(gates)
         addresses = [*samples, *(each.address for each in gates)]
         weights = {}
-        for way, number in zip(ways, numbers, strict=True):
+        for route, number in zip(routes, numbers, strict=True):
             size_bytes, retained = self._heap.weigh(number, addresses)
-            limit = self._limit(way, number)
-            weights[way[-1].address] = Weight(name_of(way), size_bytes, frozenset(retained), limit)
+            limit = self._inferred_limit(route, number)
+            weights[route[-1].address] = Weight(
+                name_of(route), size_bytes, frozenset(retained), limit
+            )
         return weights
 
     def is_reached(self, sample: int) -> bool:
-        return self._heap.has_reached(self._look.trails[sample].nodes[-1].address)
+        """Whether the second traversal reached a sample without passing a gate."""
+        return self._heap.has_reached(self._walk.trails[sample].nodes[-1].address)
 
     def paths_again(self, samples: Sequence[int]) -> dict[int, Path]:
-        """To those of the samples that the second traversal has reached."""
-        paths = self._look.paths_of(self._look.trails_to([*filter(self.is_reached, samples)]))
+        """Return the second traversal's paths to those of the samples that it reached."""
+        paths = self._walk.paths_of(self._walk.trails_to([*filter(self.is_reached, samples)]))
         return {address: path for address, path in paths.items() if path.state == "kept"}
 
     def open_gates(self, gates: Iterable[int]) -> None:
-        """After `weigh`, lets the second traversal go on to all that it left out."""
-        for address in {*gates, *self._look.bounded}:
+        """After `weigh`, let the second traversal go on to everything that it left out."""
+        for address in {*gates, *self._walk.bounded}:
             self._heap.resume(address)
         self._heap.spread(Strength.NATIVE)
-        for start, end in self._look.native.data_ranges():
+        for start, end in self._walk.native.data_ranges():
             self._heap.add_roots(start, end)
         self._heap.spread(Strength.INTERIOR)

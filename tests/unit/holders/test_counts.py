@@ -1,8 +1,8 @@
-"""What counts show without a walk, when they are taken, and which names are limits."""
+"""Tests growth counts between censuses, the schedule of censuses, and the names of cache limits."""
 
 import pytest
 
-from memwhy.holders.counts import Census, Counts, Tally, has_lost_entries
+from memwhy.holders.counts import CensusTotals, GrowthCounts, TypeTally, has_lost_entries
 from memwhy.holders.heap import LengthChange
 from memwhy.holders.objects.python.limits import is_plain_limit, names_its_container
 from memwhy.holders.paths import Length
@@ -12,10 +12,10 @@ from memwhy.record.helpers.walker import Outcome
 
 
 def counts_of(live_bytes=(9, 9, 9), nodes=(5, 5, 5), grown=((), (), ())):
-    counts = Counts()
+    counts = GrowthCounts()
     for time_s, (size, count, addresses) in enumerate(zip(live_bytes, nodes, grown, strict=True)):
         changes = [LengthChange(each, 1, 2) for each in addresses]
-        counts.add(Census(time_s, size, {7: Tally(count, 48 * count)}), changes)
+        counts.add(CensusTotals(time_s, size, {7: TypeTally(count, 48 * count)}), changes)
     return counts
 
 
@@ -31,11 +31,11 @@ def counts_of(live_bytes=(9, 9, 9), nodes=(5, 5, 5), grown=((), (), ())):
         ({"live_bytes": (9, 10, 12)}, True),
     ],
 )
-def test_only_a_gain_in_two_spans_in_a_row_is_worth_a_walk(evidence, is_growth):
+def test_growth_needs_a_gain_in_two_spans_in_a_row(evidence, is_growth):
     assert counts_of(**evidence).shows_growth == is_growth
 
 
-def test_a_container_that_gains_steadily_comes_before_a_larger_passing_gain():
+def test_steady_growth_ranks_before_a_larger_one_off_gain():
     assert counts_of(grown=((), (1,), (2, 1))).grown == [1, 2]
 
 
@@ -55,7 +55,7 @@ def test_a_removal_shows_even_while_the_length_rises(after, has_lost):
 
 
 def test_a_watched_container_remembers_a_removal_and_is_forgotten_when_it_dies():
-    readings, counts = iter([Length(3), Length(2), Length(5), None]), Counts()
+    readings, counts = iter([Length(3), Length(2), Length(5), None]), GrowthCounts()
     counts.watch({1: lambda: next(readings)})
     seen = [counts.removals] + [counts.poll() or counts.removals for _ in range(3)]
     assert seen == [{}, {1: True}, {1: True}, {}]
@@ -72,7 +72,7 @@ def test_these_names_are_limits(name):
 @pytest.mark.parametrize(
     "name", ["size", "count", "batch_size", "max_retries", "rate_limit", "max_workers", "max_age"]
 )
-def test_these_names_are_not(name):
+def test_these_names_are_not_limits(name):
     assert not (is_plain_limit(name, "Store") or names_its_container(name, "_entries"))
 
 
@@ -82,6 +82,7 @@ def test_a_limit_may_name_its_container():
 
 
 def look_times(outcomes, due):
+    """Return when each look is due, if the looks have these outcomes."""
     schedule, times_s = Schedule(seen_s=0), []
     for outcome in outcomes:
         times_s.append(max([0, *times_s[-1:], due(schedule, times_s[-1] if times_s else 0)]))
@@ -92,7 +93,7 @@ def look_times(outcomes, due):
 FIRST_ANSWER = [Outcome.COUNTED, Outcome.WALKED, Outcome.ANSWERED]
 
 
-def test_the_schedule_begins_anew_after_a_long_start_up():
+def test_the_schedule_restarts_after_a_long_start_up():
     rise = Rise(since_s=0, span_s=1, bytes_per_second=1e6)
     times_s = look_times(
         [Outcome.STARTING] * 40 + FIRST_ANSWER, lambda each, now_s: each.fast_due_s(rise, now_s, 1)

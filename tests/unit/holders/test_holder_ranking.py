@@ -1,4 +1,4 @@
-"""Grouping, agreement and ranking, on walks that are written by hand."""
+"""Tests how samples are grouped into holders, compared and ranked, on made-up walks."""
 
 from dataclasses import replace
 
@@ -6,14 +6,14 @@ import pytest
 from support.walks import MAIN, Container, Span, address, agreement_of, holders_of, rates_of
 
 from memwhy.holders.description import holder_of
-from memwhy.holders.grouping import Found, Group, Sorter
+from memwhy.holders.grouping import HolderGroup, HolderSorter, SamplePath
 from memwhy.holders.heap import Sample
 from memwhy.holders.paths import STALE, Path, Step
 from memwhy.holders.ranking import allocations_of, rank
 
 
 def names_in(span):
-    sorter = Sorter(span.paths.values())
+    sorter = HolderSorter(span.paths.values())
     sorter.note_growth(span.paths.values(), span.paces)
     groups = sorter.groups(span.samples, span.paths).values()
     return {group.typical.holder_name: group for group in groups}
@@ -39,10 +39,12 @@ def test_new_lists_in_a_growing_dict_belong_to_the_dict():
 
 def test_a_module_is_never_weighed():
     sample = Sample(address(), 10, 10)
-    assert Group([Found(sample, Path("kept", (MAIN, Step(sample.address))), 0)]).gate == ()
+    assert (
+        HolderGroup([SamplePath(sample, Path("kept", (MAIN, Step(sample.address))), 0)]).gate == ()
+    )
 
 
-def test_the_rate_is_what_is_retained_and_not_what_is_added():
+def test_the_rate_is_the_net_change_in_retained_size():
     backlog = Container(".backlog")
     rates = rates_of(lambda span: span.gain(backlog, entries=2, net_bytes=2000, blocks=100))
     assert rates == [("backlog", 200)]
@@ -60,7 +62,7 @@ def test_a_full_cache_is_no_holder_however_fast_it_turns_over(weigh, net_bytes):
     assert rates_of(work) == [("audit", 30)]
 
 
-def test_a_level_container_whose_entries_swell_is_a_holder():
+def test_a_container_of_constant_length_whose_entries_grow_is_a_holder():
     buffers = Container(".buffers", "dict")
     assert rates_of(lambda span: span.gain(buffers, net_bytes=10_000)) == [("buffers", 1000)]
 
@@ -77,7 +79,7 @@ def test_two_containers_of_one_class_are_judged_apart():
     assert rates_of(work) == [("a.rows", 100)]
 
 
-def test_what_gained_in_one_span_only_is_passing_work():
+def test_growth_in_only_one_span_is_not_reported():
     batch = Container(".batch")
     assert not rates_of(lambda span: span.number == 2 and span.gain(batch, entries=9, net_bytes=99))
 
@@ -93,7 +95,7 @@ def test_a_holder_inside_another_counts_for_itself_alone():
     assert rates_of(work) == [("sessions[...].log", 3000), ("sessions", 1000)]
 
 
-def test_a_weight_that_jumps_by_more_than_the_process_gained_is_not_believed():
+def test_a_holders_rate_is_capped_by_the_gain_of_the_process():
     rows = Container(".rows")
     [(_, rate)] = rates_of(lambda span: span.gain(rows, entries=10, net_bytes=10**9))
     assert rate <= 2 * 10 * 1000 / 10
@@ -131,7 +133,7 @@ def test_a_second_holder_that_is_no_container_is_named_too():
     assert [each.path[0] for each in holders_of(work)] == ["index", "head"]
 
 
-def test_a_weak_dictionarys_values_belong_to_who_keeps_its_keys():
+def test_a_weak_dictionarys_values_count_for_the_holder_of_its_keys():
     details, alive = Container(".details", "dict"), Container(".alive")
 
     def work(span):
@@ -174,15 +176,16 @@ def test_blocks_behind_a_stale_pointer_are_unsure():
     rows = Container(".rows")
 
     def work(span):
-        for each in span.gain(rows, weigh=False) * (span.number == 2):
-            span.paths[each] = Path("unsure", trait=STALE)
+        blocks = span.gain(rows, weigh=False)
         if span.number == 1:
             span.gain(rows, weigh=False)
+        else:
+            span.paths |= dict.fromkeys(blocks, Path("unsure", trait=STALE))
 
     assert [(each.state, each.traits) for each in holders_of(work)] == [("unsure", (STALE,))]
 
 
-def test_each_traced_block_gives_its_site_to_its_holder():
+def test_allocation_sites_are_attributed_to_holders():
     audit, other = Container(".audit"), Container(".settings")
 
     def work(span):
@@ -199,21 +202,21 @@ def test_each_traced_block_gives_its_site_to_its_holder():
     assert found == {(0, 15): 700, (1, 11): 80}
 
 
-def described(*native):
+def holder_with_native_steps(*native):
     owner = replace(Container(".db", "Connection", entries=None).steps[-1], module="duckdb")
     steps = (MAIN, owner, *(replace(each, is_native=True) for each in native))
     sample = Sample(address(), 64, 64)
-    found = Sorter(()).sort([sample], {sample.address: Path("kept", steps)})
-    return holder_of(Group(found), lambda found: "duckdb")
+    found = HolderSorter(()).sort([sample], {sample.address: Path("kept", steps)})
+    return holder_of(HolderGroup(found), lambda found: "duckdb")
 
 
 def test_a_path_through_an_extension_keeps_to_pythons_names():
     context, table = Step(1, type="duckdb::ClientContext"), Step(2, type="std::list", entries=9)
-    holder = described(context, table, Step(3, type="duckdb::Entry"))
+    holder = holder_with_native_steps(context, table, Step(3, type="duckdb::Entry"))
     assert (holder.path, holder.container_type) == (("db",), None)
     assert "duckdb::ClientContext" in holder.native_path
 
 
 def test_an_object_written_in_c_keeps_its_python_types_name():
-    holder = described(Step(1), Step(2, type="vector", entries=9))
+    holder = holder_with_native_steps(Step(1), Step(2, type="vector", entries=9))
     assert (holder.container_type, holder.entries) == ("duckdb.Connection", 9)

@@ -1,4 +1,4 @@
-"""Where a `del` is safe. In each source, `work()` marks the line that the job is on."""
+"""Tests when a `del` is safe to advise. In each source, `work()` marks the job's current line."""
 
 import dis
 import sys
@@ -32,7 +32,7 @@ def deletion_in(source, function="<module>"):
         ("data = load()\nuse(data)\nwork()\nother(data=1)\nprint('eval data')", (2, 2, False)),
     ],
 )
-def test_a_variable_that_is_not_read_again_can_go(source, expected):
+def test_a_variable_that_is_not_read_again_can_be_deleted(source, expected):
     assert deletion_in(source)[:3] == expected
 
 
@@ -67,11 +67,11 @@ def test_a_variable_that_is_not_read_again_can_go(source, expected):
         "data = load(\nwork()",
     ],
 )
-def test_any_doubt_means_no_advice(source):
+def test_no_deletion_is_advised_if_the_variable_may_be_read_again(source):
     assert deletion_in(source) is None
 
 
-def test_a_functions_parameter_can_go_but_not_one_that_a_closure_has():
+def test_a_parameter_can_be_deleted_unless_a_closure_captures_it():
     assert deletion_in("def f(data):\n  use(data)\n  work()", "f")[:3] == (2, 2, False)
     closure = "def f(data):\n  def g():\n    return data\n  work()\n  g()"
     assert deletion_in(closure, "f") is None

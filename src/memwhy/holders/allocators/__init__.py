@@ -1,4 +1,4 @@
-"""Where blocks begin and end, and which of them are free: one allocator a file."""
+"""Finds where a heap's blocks begin and end, and which of them are free: one allocator a file."""
 
 from memwhy.holders.allocators.glibc import Glibc
 from memwhy.holders.allocators.interface import Allocator
@@ -13,6 +13,6 @@ from memwhy.holders.sources.memory import Memory
 
 
 def allocators_for(memory: Memory, libraries: Libraries, scanner: Scanner) -> list[Allocator]:
-    """For one census, in the order in which they are offered a page."""
+    """Return the allocators for one census, in the order in which they are offered each page."""
     owners = [kind(memory, libraries) for kind in (Jemalloc, Tcmalloc, Mimalloc2, Mimalloc3)]
     return [Slabs(memory, scanner, owners), Glibc(memory, scanner), Pymalloc(memory, scanner)]

@@ -1,7 +1,7 @@
-"""glibc's malloc: its layout, its heaps and its arenas. scan/chunks.c reads every chunk header.
+"""Finds the heaps and arenas of glibc's malloc. scan/chunks.c then reads every chunk header.
 
-libc exports no symbol for any of this. So heaps are found by their alignment, the main arena by its
-shape, and the other arenas through it.
+libc exports no symbol for any of this. So heaps are found by their alignment, the main arena by the
+pattern of its empty bins, and the other arenas through the main one.
 """
 
 import ctypes
@@ -14,21 +14,23 @@ from functools import cached_property
 from memwhy.holders.allocators.interface import Allocator, Area, PageFinder
 from memwhy.holders.scanner import Scanner, words_struct
 from memwhy.holders.sources.memory import Memory
-from memwhy.holders.sources.regions import Region, Use
+from memwhy.holders.sources.regions import Region, RegionUse
 from memwhy.probes.pagemap import PAGE_BYTES
 
 GRAIN, HEADER_BYTES, LEAST_CHUNK_BYTES = 16, 16, 32
-# The size of `struct malloc_state`. glibc 2.43 has no fastbins.
+# The size of an arena, `struct malloc_state`. glibc 2.43 has no fastbins.
 BYTES_WITH_FASTBINS, BYTES_WITHOUT_FASTBINS = 2200, 2112
 FASTBINS_OFFSET, FASTBINS = 16, 10
-# These two fields lie as far before an arena's end in every release.
+# The distances from an arena's end to its last bin and to `next` are the same in every release.
 LAST_BIN_FROM_END, NEXT_FROM_END = 72, 40
 MAX_ARENAS, MAX_DATA_BYTES = 4096, 256 << 10
 # An arena's heaps are 64 MiB apart, or 8 MiB with `glibc.malloc.hugetlb=2`.
 HEAP_BYTES, LEAST_HEAP_ALIGNMENT = 64 << 20, 8 << 20
+# The size of `heap_info`, which differs between releases.
 HEAP_HEADER_SIZES = (32, 48)
-# A larger mapping is some runtime's reserve, and is not searched for heaps past this.
+# A larger mapping is some runtime's reservation, and is not searched for heaps past this.
 MAX_SEARCHED_BYTES = 64 << 30
+# The main heap is assumed to grow by at most this much during a walk.
 MAX_BRK_GROWTH_BYTES = 1 << 30
 _LIBC = re.compile(r"libc(\.so\.6|-2\.\d+\.so)( \(deleted\))?")
 
@@ -67,18 +69,22 @@ TCACHES = (
 
 
 class Glibc(Allocator):
+    """glibc's malloc: the main heap, the heaps of other arenas, and chunks with own mappings."""
+
     def __init__(self, memory: Memory, scanner: Scanner) -> None:
         super().__init__(memory, scanner)
         self.page_finder = PageFinder.of(CHUNKS, "claim_mapped_chunk", "chunk_end")
         self._heaps: list[Area] = []
 
     def _arena_bytes(self, arena: int) -> int:
-        """No chunk is large enough for the last bin, so it always points to its own header."""
+        """Return the size of an arena. Its last bin shows which layout it has: no chunk is large
+        enough for that bin, so it always points to its own header."""
         last_bin = arena + BYTES_WITH_FASTBINS - LAST_BIN_FROM_END
         has_fastbins = self.memory.words(last_bin, 2) == (last_bin - HEADER_BYTES,) * 2
         return BYTES_WITH_FASTBINS if has_fastbins else BYTES_WITHOUT_FASTBINS
 
-    def _heap_at(self, start: int, end: int) -> Area | None:
+    def _heap_starting_at(self, start: int, end: int) -> Area | None:
+        """Return the heap of a secondary arena, if a valid `heap_info` is at `start`."""
         arena, previous, size, usable_size = self.memory.words(start, 4)
         header_bytes = arena % LEAST_HEAP_ALIGNMENT  # an arena follows its first heap's header
         is_sized = 0 < size <= usable_size <= HEAP_BYTES and size % PAGE_BYTES == 0
@@ -89,8 +95,9 @@ class Glibc(Allocator):
         return Area(start, min(start + usable_size, end), first, min(start + size, end))
 
     def areas(self, region: Region) -> Iterator[Area]:
-        if region.use == Use.HEAP:
-            if not self.scanner.call("walk_has_slabs", region.start, region.end):  # tcmalloc's
+        if region.use == RegionUse.HEAP:
+            # Else it is tcmalloc's.
+            if not self.scanner.call("walk_has_slabs", region.start, region.end):
                 yield Area(region.start, region.end, region.start, region.end)
             return
         first = region.start + -region.start % LEAST_HEAP_ALIGNMENT
@@ -98,7 +105,7 @@ class Glibc(Allocator):
         for start in range(
             first, min(region.end, first + MAX_SEARCHED_BYTES), LEAST_HEAP_ALIGNMENT
         ):
-            if start >= done and (heap := self._heap_at(start, region.end)):
+            if start >= done and (heap := self._heap_starting_at(start, region.end)):
                 done = heap.end
                 yield heap
 
@@ -107,9 +114,9 @@ class Glibc(Allocator):
         self._heaps.append(area)
 
     def may_grow_to(self, region: Region) -> int:
-        if region.use == Use.HEAP:
+        if region.use == RegionUse.HEAP:
             return region.end + MAX_BRK_GROWTH_BYTES
-        return region.end + (-region.end % HEAP_BYTES if region.use == Use.ANONYMOUS else 0)
+        return region.end + (-region.end % HEAP_BYTES if region.use == RegionUse.ANONYMOUS else 0)
 
     @cached_property
     def variables(self) -> tuple[int, tuple[int, ...]]:
@@ -124,8 +131,8 @@ class Glibc(Allocator):
         end = zeroed.end if zeroed and zeroed.is_anonymous else data.end
         return data.start, memory.words(data.start, min(end - data.start, MAX_DATA_BYTES) // 8)
 
-    def _ring_from(self, main: int) -> list[int]:
-        """The arenas, which are linked in a ring. Empty if this is not the first of them."""
+    def _arenas_from(self, main: int) -> list[int]:
+        """Return the arenas, which are linked in a ring. Empty if `main` is not on such a ring."""
         ring = [main]
         while len(ring) < MAX_ARENAS and self._arena_bytes(ring[-1]) == BYTES_WITH_FASTBINS:
             following = self.memory.word(ring[-1] + BYTES_WITH_FASTBINS - NEXT_FROM_END)
@@ -143,11 +150,11 @@ class Glibc(Allocator):
             at for at, word in zip(places, words, strict=True) if word == at - HEADER_BYTES
         ]
         mains = (at + LAST_BIN_FROM_END - BYTES_WITH_FASTBINS for at in reversed(empty_bins))
-        ring: list[int] = next(filter(None, map(self._ring_from, mains)), [])
+        ring: list[int] = next(filter(None, map(self._arenas_from, mains)), [])
         return [arena + FASTBINS_OFFSET for arena in ring]
 
     def finish(self) -> None:
-        """The header of a chunk in a fastbin or a thread's cache still says that it is in use."""
+        """Mark as free the chunks in fastbins and tcaches, which still have their in-use bit."""
         for bins in self.fastbins:
             self.scanner.call("walk_free_bins", byref(CHUNKS), bins, FASTBINS)
         layouts = (TcacheLayout * len(TCACHES))(*TCACHES)

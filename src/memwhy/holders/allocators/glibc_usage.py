@@ -1,6 +1,7 @@
-"""How much of glibc's heaps is free, from the chunk headers near a sample of addresses.
+"""Estimates how much of glibc's heaps is free, which tells fragmentation from a leak.
 
-Asking glibc would walk every free chunk with its lock held. This reads a few hundred pages.
+`mallinfo` would visit every free chunk with the arena's lock held. This instead picks evenly spread
+addresses, called points, and reads the chunk headers near each: a few hundred pages.
 """
 
 import ctypes
@@ -16,48 +17,52 @@ from memwhy.holders.allocators.glibc import CHUNKS, GRAIN, HEADER_BYTES, LEAST_C
 from memwhy.holders.allocators.interface import Area
 from memwhy.holders.scanner import Scanner, words_struct
 from memwhy.holders.sources.memory import Memory
-from memwhy.holders.sources.regions import Region, Use
+from memwhy.holders.sources.regions import Region, RegionUse
 from memwhy.probes.pagemap import PAGE_BYTES
 
-# From this many points to twice as many. They stay where they are while a heap grows, so that one
-# reading differs from the last only where the heap does.
+# There are from this many points to twice as many. They stay in place while a heap grows, so that
+# one reading differs from the last only where the heap does.
 LEAST_POINTS = 96
-MAX_HOPS = 24  # from chunk to chunk. Where more lie between two points, a header is searched for
+MAX_HOPS = 24  # from chunk to chunk; past this, a header is found by searching instead
 MAX_SEARCH_BYTES = 256 << 10
+# This many valid headers in a row are taken for real ones.
 CONVINCING_CHUNKS = 4
 MAX_LINKS = 32  # of a free list, which may have millions
 CACHE_LINES, BUDGET_BYTES = 16, 1 << 20
 # From glibc 2.34 on, a chunk in a thread's cache has a random key, with about half its bits set.
 _KEY_BITS = range(12, 53)
-_GOLDEN_RATIO = 0.6180339887  # spreads the points within their stretches, against regular patterns
+_GOLDEN_RATIO = 0.6180339887  # offsets each point within its step, so no regular pattern can hide
 
 
-class Usage(NamedTuple):
-    """Resident bytes."""
+class GlibcUsage(NamedTuple):
+    """The resident bytes of glibc's heaps that are free, and that are in use."""
 
     free: int
     live: int
 
 
-class _Chunk(ctypes.Structure):
-    """`struct chunk` in scan/chunks.c. The sizes are 0 for no chunk, and for no free neighbour."""
+class _ChunkHeader(ctypes.Structure):
+    """`struct chunk` in scan/chunks.c. `size_bytes` is 0 if there is no chunk, and
+    `free_bytes_before` is 0 if the chunk before is in use."""
 
     _fields_ = words_struct("size_bytes", "is_free", "free_bytes_before")
 
 
-class _Caches:
-    """Whether one chunk is in a fastbin or a thread's cache, from a few reads. The census, which
-    must be exact, follows every list."""
+class _ChunkCaches:
+    """Guesses from a few reads whether a chunk is in a fastbin or a tcache. The census, which must
+    be exact, follows every list instead."""
 
     def __init__(self, allocator: Glibc) -> None:
         self._glibc, self._memory, self._call = allocator, allocator.memory, allocator.scanner.call
 
     def _next(self, contents: int, size: int, link_offset: int) -> int | None:
-        """The contents of the next entry, 0 at a list's end, or None if this holds no link."""
+        """Return the next entry of a free list, 0 at its end, or None if the chunk has no link."""
         found = self._call("walk_next_entry", byref(CHUNKS), contents, link_offset, size)
         return None if found == 1 else found
 
     def _listed(self, head: int, size: int, link_offset: int) -> list[int]:
+        """Return the first entries of the free list whose pointer is at `head`."""
+
         def entries(contents: int | None) -> Iterator[int]:
             while contents:
                 yield contents
@@ -71,13 +76,15 @@ class _Caches:
         following = self._next(contents, size, HEADER_BYTES) if index < glibc.FASTBINS else None
         for bins in self._glibc.fastbins if following is not None else ():
             start = self._listed(bins + 8 * index, size, HEADER_BYTES)
-            # A chunk in use may still hold its old link, but hardly beside a list this long.
+            # A chunk in use may still hold its old link, but that is unlikely if the list is this
+            # long.
             if contents in start or (len(start) == MAX_LINKS and following):
                 return True
         return False
 
     @cached_property
     def _possible_keys(self) -> set[int]:
+        """The words among libc's globals that look random enough to be the tcache key."""
         return {x for x in self._glibc.variables[1] if x >> 48 and x.bit_count() in _KEY_BITS}
 
     def _is_in_tcache(self, contents: int, size: int) -> bool:
@@ -86,7 +93,7 @@ class _Caches:
             return False
         if key >> 48:
             return key in self._possible_keys
-        cache = _Chunk()  # before 2.34, the key is the cache's address
+        cache = _ChunkHeader()  # before 2.34, the key is the cache's address
         self._call("walk_read_chunk", byref(CHUNKS), key - HEADER_BYTES, 1 << 48, byref(cache))
         heads = (
             key + each.bins * each.count_bytes + 8 * ((size - LEAST_CHUNK_BYTES) // GRAIN)
@@ -100,22 +107,28 @@ class _Caches:
         return self._is_in_tcache(contents, size) or self._is_in_fastbin(contents, size)
 
 
-class _Heap(NamedTuple):
+class _SampledHeap(NamedTuple):
+    """One of glibc's heaps, read one header at a time."""
+
     scanner: Scanner
     area: Area
 
-    def chunk_at(self, address: int) -> _Chunk:
-        chunk = _Chunk()
+    def chunk_at(self, address: int) -> _ChunkHeader:
+        chunk = _ChunkHeader()
         self.scanner.call("walk_read_chunk", byref(CHUNKS), address, self.area.top, byref(chunk))
         return chunk
 
     def header_after(self, point: int) -> int:
+        """Return the first plausible chunk header after a point, or 0."""
         span = point + GRAIN, min(self.area.top, point + MAX_SEARCH_BYTES), self.area.top
         return self.scanner.call("walk_find_chunks", byref(CHUNKS), *span, CONVINCING_CHUNKS)
 
     def is_in_free_chunk(self, point: int, header: int) -> bool:
-        """A free chunk is full of the headers of those that were merged into it. Each leads back to
-        what was its start at the time, or on to what was its end, and so out to the true ones."""
+        """Whether a point is in a free chunk, given a header after it that may be stale.
+
+        A free chunk is full of the headers of those that were merged into it. Each leads back to
+        what was its start at the time, or on to what was its end, and so out to the real headers.
+        """
         in_use = 0
         for _ in range(MAX_HOPS):
             address, chunk = header, self.chunk_at(header)
@@ -134,8 +147,9 @@ class _Heap(NamedTuple):
             header = furthest
         return False
 
-    def states(self, memory: Memory, step_bytes: int, caches: _Caches) -> Iterator[bool]:
-        """Whether each point that is resident, and can be told, is in a free chunk."""
+    def states(self, memory: Memory, step_bytes: int, caches: _ChunkCaches) -> Iterator[bool]:
+        """Yield whether each point is in a free chunk, skipping those that are not resident or
+        cannot be classified. The points are `step_bytes` apart on average."""
         address = self.area.first
         for index, start in enumerate(range(self.area.first, self.area.top, step_bytes)):
             point = start + int(index * _GOLDEN_RATIO % 1 * step_bytes) // GRAIN * GRAIN
@@ -157,28 +171,31 @@ class _Heap(NamedTuple):
 
 
 def _regions(memory: Memory) -> Iterator[Region]:
+    """Yield the regions that may contain one of glibc's heaps."""
     if main := memory.main_heap():
-        yield Region(*main, Use.HEAP)
+        yield Region(*main, RegionUse.HEAP)
     for mapping in memory.mappings:
         # The kernel joins a thread's heap to a mapping that ends where the heap begins.
         may_have_heap = mapping.start + -mapping.start % glibc.LEAST_HEAP_ALIGNMENT < mapping.end
         if may_have_heap and mapping.is_anonymous and "w" in mapping.permissions:
-            yield Region(mapping.start, mapping.end, Use.ANONYMOUS)
+            yield Region(mapping.start, mapping.end, RegionUse.ANONYMOUS)
 
 
-def usage_of(memory: Memory) -> Usage | None:
-    """None if the process has no heap of glibc's."""
+def usage_of(memory: Memory) -> GlibcUsage | None:
+    """Estimate a process's free and used heap. None if it has no heap of glibc's."""
     memory.refresh()
     with closing(Scanner(memory, BUDGET_BYTES, CACHE_LINES)) as scanner:
         allocator = Glibc(memory, scanner)
         found = (
-            _Heap(scanner, area) for each in _regions(memory) for area in allocator.areas(each)
+            _SampledHeap(scanner, area)
+            for each in _regions(memory)
+            for area in allocator.areas(each)
         )
         heaps = [heap for heap in found if heap.chunk_at(heap.area.first).size_bytes]
         total_bytes = sum(heap.area.top - heap.area.first for heap in heaps)
         step_bytes = 1 << max(PAGE_BYTES, total_bytes // LEAST_POINTS).bit_length() - 1
-        caches = _Caches(allocator)
+        caches = _ChunkCaches(allocator)
         states = [state for heap in heaps for state in heap.states(memory, step_bytes, caches)]
     memory.forget()
-    usage = Usage(states.count(True) * step_bytes, states.count(False) * step_bytes)
+    usage = GlibcUsage(states.count(True) * step_bytes, states.count(False) * step_bytes)
     return usage if heaps else None

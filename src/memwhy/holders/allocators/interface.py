@@ -1,4 +1,8 @@
-"""What the census asks of an allocator. Memory that none of them recognises is opaque."""
+"""The interface between the census and an allocator.
+
+An allocator either reports areas that it manages, or recognises its blocks page by page. Memory
+that no allocator recognises is counted as opaque.
+"""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -20,12 +24,13 @@ class Area(NamedTuple):
 
 
 class PageFinder(ctypes.Structure):
-    """`struct finder` in scan/scan.h: loops that recognise an allocator's blocks in place."""
+    """`struct finder` in scan/scan.h: C functions that recognise an allocator's blocks."""
 
     _fields_ = (("claim", c_void_p), ("block_end", c_void_p), ("layout", c_void_p))
 
     @classmethod
     def of(cls, layout: ctypes.Structure, claim: str, block_end: str | None = None) -> "PageFinder":
+        """Make one from a layout and the names of functions in scan/. Keep the layout alive."""
         loops = (
             name and ctypes.cast(getattr(library(), name), c_void_p) for name in (claim, block_end)
         )
@@ -33,31 +38,32 @@ class PageFinder(ctypes.Structure):
 
 
 class Allocator:
-    """It serves one census, and overrides what it needs."""
+    """One allocator, for the length of one census. A subclass overrides what it needs."""
 
-    # For blocks that only their own headers give away. It is offered each page outside all areas.
+    # For blocks that can only be recognised by their own headers. It is offered each page outside
+    # all areas.
     page_finder: PageFinder | None = None
 
     def __init__(self, memory: Memory, scanner: Scanner) -> None:
         self.memory, self.scanner = memory, scanner
 
     def begin(self, regions: Sequence[Region]) -> None:
-        """Comes before the census."""
+        """Prepare, before the census."""
 
     def areas(self, region: Region) -> Iterable[Area]:
-        """Those in the region that its own tables show, in order."""
+        """Return the areas of a region that the allocator's own tables show, in address order."""
         return ()
 
     def add_blocks(self, area: Area) -> None:
-        """Adds to the census the blocks of one of its areas, in the order of their addresses."""
+        """Add the blocks of one of its areas to the census, in address order."""
         raise NotImplementedError
 
     def may_grow_to(self, region: Region) -> int:
-        """How far one of its heaps may have extended this region by the time that it is walked."""
+        """Return how far its heap may have extended a region by the time that it is walked."""
         return region.end
 
     def finish(self) -> None:
-        """Follows the census, to mark as free the blocks that only seem to be in use."""
+        """After the census, mark as free the cached blocks that only seem to be in use."""
 
     def free_cached_again(self) -> None:
-        """Follows the walk, if its caches can hold many blocks."""
+        """Do so again after the walk. Only an allocator with large caches needs this."""

@@ -1,5 +1,7 @@
-"""mimalloc, which CPython and Arrow have built in. Its memory is cut into slices of 64 KiB, and a
-run of slices with blocks of one size is a page, with a record (`mi_page_t`).
+"""Decodes the heap of mimalloc, which CPython and Arrow have built in, into slabs.
+
+mimalloc cuts memory into slices of 64 KiB. A run of slices with blocks of one size is a page, which
+has a record (`mi_page_t`).
 
 Version 2 has the records of each 32 MiB segment at its start. Version 3 has arenas in place of
 segments, and each record either before its blocks or, from 3.3 on, at the start of the arena.
@@ -26,79 +28,82 @@ SLICE_BYTES, SEGMENT_ALIGNMENT = 64 << 10, 32 << 20
 SEGMENT_SLICES = (512, 1024)
 SEGMENT_HEAD_WORDS, RECORD_SIZES = 64, range(72, 136, 8)
 LINK_FLAGS = 3
-# `mi_memid_t` says where memory came from: a range from the system, or slices of an arena.
+# The kinds of `mi_memid_t`, which says where memory came from: the system, or an arena's slices.
 FROM_SYSTEM, FROM_ARENA = (3, 4, 5), (6, 7)
 MAX_ARENA_BYTES, MAX_ARENA_HEAD_BYTES, MAX_RECORD_BYTES = 64 << 30, 64 << 20, 192
 
 
-class _Layout(NamedTuple):
-    """Offsets in a page's record."""
+class _PageLayout(NamedTuple):
+    """The offsets in a page's record, in one range of releases."""
 
-    capacity: int  # of two bytes, with the number of blocks that there is room for in the next two
+    capacity: int  # two bytes for the initialised blocks, then two for all that fit
     free_lists: tuple[int, int, int]
     block_size: int
     block_size_bytes: int
     # The address of the first block, given the record's address and bytes, the start of the page
     # and the size of a block.
     first_block: Callable[[int, bytes, int, int], int]
-    origin: int = 0  # the `mi_memid_t`, in version 3
+    memid: int = 0  # the `mi_memid_t`, in version 3
 
 
 def _field(record: bytes, offset: int, size_bytes: int = 8) -> int:
     return int.from_bytes(record[offset : offset + size_bytes], "little")
 
 
-def _after_gap(gap: Callable[[int], int]) -> _Layout:
-    """Up to 2.1.2, a rule that changed with the releases says where small blocks begin."""
-    return _Layout(10, (16, 32, 40), 28, 4, lambda _, __, start, size: start + gap(size))
+def _after_gap(gap: Callable[[int], int]) -> _PageLayout:
+    """Return a layout for releases up to 2.1.2, where a page's first block follows a gap that
+    depends on the block size. The rule for the gap changed between releases."""
+    return _PageLayout(10, (16, 32, 40), 28, 4, lambda _, __, start, size: start + gap(size))
 
 
-_OF_VERSION_2 = (
-    _Layout(10, (16, 24, 56), 40, 8, lambda _, record, *__: _field(record, 48)),
+_VERSION_2_LAYOUTS = (
+    _PageLayout(10, (16, 24, 56), 40, 8, lambda _, record, *__: _field(record, 48)),
     _after_gap(lambda size: 3 * size if size <= 64 else size if size <= 512 else 0),
     _after_gap(lambda size: 384 if size <= 1024 else 0),
     _after_gap(lambda size: 128 if size <= 1024 else 0),
     _after_gap(lambda size: 0),
 )
-# 3.1 to 3.3, and 3.4.
-_OF_VERSION_3 = (
-    _Layout(18, (8, 24, 32), 40, 8, lambda _, record, *__: _field(record, 48), 96),
-    _Layout(18, (8, 24, 32), 40, 8, lambda at, record, *_: at + 8 * _field(record, 48, 4), 88),
+# For 3.1 to 3.3, and for 3.4.
+_VERSION_3_LAYOUTS = (
+    _PageLayout(18, (8, 24, 32), 40, 8, lambda _, record, *__: _field(record, 48), 96),
+    _PageLayout(18, (8, 24, 32), 40, 8, lambda at, record, *_: at + 8 * _field(record, 48, 4), 88),
 )
 
 
-class _Page(NamedTuple):
+class _MimallocPage(NamedTuple):
+    """A page's range of slices, with its record as yet undecoded."""
+
     address: int  # of its record
     record: bytes
     start: int
     end: int
 
-    def block_bytes(self, layout: _Layout) -> int:
+    def block_bytes(self, layout: _PageLayout) -> int:
         return _field(self.record, layout.block_size, layout.block_size_bytes)
 
-    def decode(self, layout: _Layout) -> Slab | None:
-        """None unless its counts and its free lists agree with its size."""
+    def decode(self, layout: _PageLayout) -> Slab | None:
+        """Return the page as a slab. None unless its counts and free lists agree with its size."""
         if not (size_bytes := self.block_bytes(layout)):
             return Slab(self.start, self.end)
-        blocks, room = struct.unpack_from("<HH", self.record, layout.capacity)
+        blocks, reserved = struct.unpack_from("<HH", self.record, layout.capacity)
         first = layout.first_block(self.address, self.record, self.start, size_bytes)
-        if room == 1:  # the size of a huge block may not fit its field
+        if reserved == 1:  # the size of a huge block may not fit its field
             size_bytes = self.end - first
-        if not (self.start <= first < self.end and blocks <= room):
+        if not (self.start <= first < self.end and blocks <= reserved):
             return None
         links = [_field(self.record, each) & ~LINK_FLAGS for each in layout.free_lists]
         are_blocks = all(first <= x < self.end and not (x - first) % size_bytes for x in links if x)
-        if room != (self.end - first) // size_bytes or not are_blocks:
+        if reserved != (self.end - first) // size_bytes or not are_blocks:
             return None
         lists = (self.address + each for each in layout.free_lists)
         return Slab(self.start, self.end, first, size_bytes, blocks, 0, *lists)
 
 
 def _best_fit(
-    pages: Sequence[_Page], layouts: Sequence[_Layout]
-) -> tuple[float, list[Slab], _Layout]:
-    """The share of the pages that fit the best of the layouts, and their slabs."""
-    best: tuple[float, list[Slab], _Layout] = 0, [], layouts[0]
+    pages: Sequence[_MimallocPage], layouts: Sequence[_PageLayout]
+) -> tuple[float, list[Slab], _PageLayout]:
+    """Return the share of the pages that fit the best layout, their slabs, and that layout."""
+    best: tuple[float, list[Slab], _PageLayout] = 0, [], layouts[0]
     for layout in layouts:
         slabs = [slab for page in pages if (slab := page.decode(layout))]
         if any(slab.blocks for slab in slabs) and len(slabs) > len(best[1]):
@@ -109,8 +114,11 @@ def _best_fit(
 
 
 class Mimalloc2(SlabAllocator):
-    def _pages(self, segment: int, table: int, slices: int, stride: int) -> list[_Page]:
-        """Each record begins with the number of its slices. Empty unless those add up."""
+    """Finds version 2's segments by their alignment."""
+
+    def _pages(self, segment: int, table: int, slices: int, stride: int) -> list[_MimallocPage]:
+        """Read a segment's table, assuming records of `stride` bytes. Each record begins with its
+        number of slices, and the result is empty unless those add up."""
         pages, index = [], self.memory.word(table)  # the segment's own slices come first
         while index < slices:
             address = table + stride * index
@@ -118,12 +126,12 @@ class Mimalloc2(SlabAllocator):
                 return []
             start = segment + index * SLICE_BYTES
             record = self.memory.read(address, stride)
-            pages.append(_Page(address, record, start, start + count * SLICE_BYTES))
+            pages.append(_MimallocPage(address, record, start, start + count * SLICE_BYTES))
             index += count
         return pages if index == slices or len(pages) == 1 else []
 
-    def _tables(self, segment: int) -> Iterator[list[_Page]]:
-        """Each way to read the segment's table. The number of its entries stands just before it."""
+    def _tables(self, segment: int) -> Iterator[list[_MimallocPage]]:
+        """Yield each plausible reading of a segment's table, whose length is just before it."""
         words = self.memory.words(segment, SEGMENT_HEAD_WORDS)
         for place in range(2, len(words)):
             sizes = (x for x in words[place - 2 : place] if 1 < x <= max(SEGMENT_SLICES))
@@ -135,18 +143,19 @@ class Mimalloc2(SlabAllocator):
 
     def slabs(self, regions: Sequence[Region]) -> Iterator[Slab]:
         segments = [*aligned_addresses(regions, SEGMENT_ALIGNMENT)]
-        # A segment of full pages fits several layouts, so the others have a say.
-        votes = Counter[tuple[int, _Layout]]()
+        # A segment of full pages fits several layouts, so the partly used pages of all segments
+        # vote.
+        votes = Counter[tuple[int, _PageLayout]]()
         for pages in (pages for each in segments for pages in self._tables(each)):
             partly_used = [x for x in pages if _field(x.record, 16)][:32]
-            for layout in _OF_VERSION_2:
+            for layout in _VERSION_2_LAYOUTS:
                 votes[len(pages[0].record), layout] += sum(
                     bool((slab := page.decode(layout)) and slab.blocks) for page in partly_used
                 )
         for segment in segments if votes else ():
             for pages in self._tables(segment):
                 stride = len(pages[0].record)
-                layouts = sorted(_OF_VERSION_2, key=lambda each: -votes[stride, each])
+                layouts = sorted(_VERSION_2_LAYOUTS, key=lambda each: -votes[stride, each])
                 share, slabs, _ = _best_fit(pages, layouts)
                 if share >= LEAST_FITTING_SHARE:
                     yield records(segment, pages[0].start)
@@ -155,33 +164,37 @@ class Mimalloc2(SlabAllocator):
 
 
 class Mimalloc3(SlabAllocator):
-    def _origins(
-        self, arena: int, start: int, data: bytes | bytearray
-    ) -> Iterator[tuple[int, ...]]:
-        """Each `mi_memid_t` of this arena in some bytes: its address, and its slices' range."""
+    """Finds version 3's arenas and huge pages as the census comes to them."""
+
+    def _memids(self, arena: int, start: int, data: bytes | bytearray) -> Iterator[tuple[int, ...]]:
+        """Yield each `mi_memid_t` of this arena in `data`, which was read at `start`: its address,
+        and the start and end of its slices."""
         for found in re.finditer(re.escape(arena.to_bytes(8, "little")), data):
             first, count, kind = struct.unpack("<III", self.memory.read(start + found.end(), 12))
             if kind in FROM_ARENA and count:
                 begin = arena + first * SLICE_BYTES
                 yield start + found.start(), begin, begin + count * SLICE_BYTES
 
-    def _in_slices(self, arena: int, start: int, end: int) -> Iterator[tuple[int, ...]]:
-        """Those of the records that stand before their blocks."""
+    def _memids_before_blocks(self, arena: int, start: int, end: int) -> Iterator[tuple[int, ...]]:
+        """As `_memids`, for releases that keep each record at the start of its page."""
         while start < end:
             head = self.memory.read(start, MAX_RECORD_BYTES)
-            found = next((x for x in self._origins(arena, start, head) if x[1] == start), None)
+            found = next((x for x in self._memids(arena, start, head) if x[1] == start), None)
             yield from [found] if found and found[0] > start else ()
             # A page that was freed keeps its record, and others may have taken its later slices.
             is_used = found and found[0] > start and _field(head, 16, 2)
             start = found[2] if found and is_used else start + SLICE_BYTES
 
     def _arena(self, arena: int, end: int, head_end: int) -> Iterator[Slab]:
+        """Yield the slabs of an arena, whose own records end at `head_end`."""
         head = resident_parts(self.memory, arena, head_end)
-        origins = [each for part in head for each in self._origins(arena, *part) if each[2] <= end]
-        origins = origins or [*self._in_slices(arena, head_end, end)]
-        for layout in _OF_VERSION_3:
-            addresses = ((origin - layout.origin, *span) for origin, *span in origins)
-            pages = [_Page(x, self.memory.read(x, layout.origin), *span) for x, *span in addresses]
+        memids = [each for part in head for each in self._memids(arena, *part) if each[2] <= end]
+        memids = memids or [*self._memids_before_blocks(arena, head_end, end)]
+        for layout in _VERSION_3_LAYOUTS:
+            addresses = ((memid - layout.memid, *span) for memid, *span in memids)
+            pages = [
+                _MimallocPage(x, self.memory.read(x, layout.memid), *span) for x, *span in addresses
+            ]
             share, _, _ = _best_fit(pages, [layout])
             if share >= LEAST_FITTING_SHARE:
                 used = (page.decode(layout) for page in pages if _field(page.record, 16, 2))
@@ -189,17 +202,17 @@ class Mimalloc3(SlabAllocator):
                 return
 
     def _huge_page(self, address: int) -> Iterator[Slab]:
-        """One that was taken from the system by itself, with its record before it."""
+        """Yield the page at an address, if it was mapped by itself with its record at the start."""
         record = self.memory.read(address, MAX_RECORD_BYTES)
-        for layout in _OF_VERSION_3:
-            base, size_bytes, kind = struct.unpack_from("<QQI", record, layout.origin)
+        for layout in _VERSION_3_LAYOUTS:
+            base, size_bytes, kind = struct.unpack_from("<QQI", record, layout.memid)
             if kind in FROM_SYSTEM and base <= address < base + size_bytes < 1 << 56:
-                page = _Page(address, record, address, base + size_bytes)
+                page = _MimallocPage(address, record, address, base + size_bytes)
                 yield from filter(None, [page.decode(layout) if page.block_bytes(layout) else None])
 
     def slabs_behind(self, address: int, head: Sequence[int]) -> Iterator[Slab]:
-        """An arena begins with its own origin. Its number of slices follows, and then the number of
-        those that its records take."""
+        """Yield the slabs of an arena or a huge page. An arena begins with its own `mi_memid_t`.
+        Its number of slices follows, and then the number that its records take."""
         base, size_bytes, kind = head[0], head[1], head[2] & 0xFFFFFFFF
         if kind in FROM_SYSTEM and base <= address < base + size_bytes <= base + MAX_ARENA_BYTES:
             words = self.memory.words(address + 24, 8)
@@ -208,5 +221,5 @@ class Mimalloc3(SlabAllocator):
                     head_end = address + min(own * SLICE_BYTES, MAX_ARENA_HEAD_BYTES)
                     yield from self._arena(address, address + slices * SLICE_BYTES, head_end)
                     return
-        elif head[2] >> 16 & 0xFFFFFFFF == 0x10001:  # a capacity and a room of one block
+        elif head[2] >> 16 & 0xFFFFFFFF == 0x10001:  # `capacity` and `reserved` are both one block
             yield from self._huge_page(address)

@@ -1,4 +1,8 @@
-"""CPython's allocator for small objects. Each pool holds blocks of one size behind a header."""
+"""pymalloc, CPython's allocator for small objects.
+
+Each pool holds blocks of one size behind a header. This module gives the layout of that header, and
+scan/pools.c recognises pools by it.
+"""
 
 import ctypes
 
@@ -8,7 +12,8 @@ from memwhy.holders.sources.memory import Memory
 
 
 class _PoolLayout(ctypes.Structure):
-    """`struct pool_layout` in scan/pools.c. The first five are offsets in CPython's header."""
+    """`struct pool_layout` in scan/pools.c. The first five fields are offsets in CPython's
+    `pool_header`."""
 
     _fields_ = words_struct(
         *("used", "first_free", "size_class", "fresh_offset", "last_offset"),

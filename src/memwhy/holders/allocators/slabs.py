@@ -1,8 +1,9 @@
-"""Allocators that cut their memory into slabs of equal blocks, and keep their records elsewhere.
+"""The shared part of jemalloc, tcmalloc and mimalloc, which cut memory into slabs of equal blocks.
 
-None of them exports those records, and each release moves some field. So each is found by its
-shape, and a layout is used only if it agrees with nearly all the records that it is tried on. The
-memory of an allocator that fits no layout stays opaque.
+These allocators keep their metadata, called records here, apart from the blocks. None exports its
+records, and each release moves some field. So records are found by their contents, and a layout is
+used only if it fits nearly all the records that it is tried on. The memory of an allocator that
+fits no layout stays opaque.
 """
 
 import ctypes
@@ -17,24 +18,27 @@ from memwhy.holders.allocators.interface import Allocator, PageFinder
 from memwhy.holders.scanner import Scanner
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory
-from memwhy.holders.sources.regions import Region, Use
+from memwhy.holders.sources.regions import Region, RegionUse
 from memwhy.probes.pagemap import PAGE_BYTES
 
-# The job changes some records while they are read. A wrong layout fits far fewer than this.
+# The job changes some records while they are read. A wrong layout fits a far smaller share.
 LEAST_FITTING_SHARE = 0.9
 HEAD_WORDS = 8  # `HEAD_BYTES` in scan/slabs.c
-# A larger mapping is some runtime's reserve, and is not searched past this.
+# A larger mapping is some runtime's reservation, and is not searched past this.
 MAX_SEARCHED_BYTES = 64 << 30
 WINDOW_PAGES, SLABS_AT_A_TIME = 256, 4096
 
 
 class Slab(NamedTuple):
-    """`struct slab` in scan/scan.h. With no block size, it is a range of the allocator's in which
-    all that no other slab covers is free. The last four are addresses in its records."""
+    """`struct slab` in scan/scan.h: a run of equal blocks.
+
+    With no block size, it is a range of the allocator's in which everything outside other slabs is
+    free. The last four fields are addresses in the allocator's records.
+    """
 
     start: int
     end: int
-    first: int = 0  # block
+    first: int = 0  # the address of the first block
     block_bytes: int = 0
     blocks: int = 0
     free_bitmap: int = 0  # a bit is set for each free block
@@ -45,38 +49,43 @@ class Slab(NamedTuple):
 
 
 def records(start: int, end: int) -> Slab:
-    """A range that holds the allocator's own records. Its pointers keep no block."""
+    """Return a slab for the allocator's own records, whose pointers keep no block alive."""
     return Slab(start, end, first=end, block_bytes=1)
 
 
 class SlabAllocator:
-    """It serves one census, and overrides what it needs."""
+    """Decodes one allocator's records, for one census. A subclass overrides what it needs."""
 
     def __init__(self, memory: Memory, libraries: Libraries) -> None:
         self.memory, self.libraries = memory, libraries
 
     def slabs(self, regions: Sequence[Region]) -> Iterable[Slab]:
-        """Comes before the census."""
+        """Return the slabs that can be found before the census."""
         return ()
 
     def slabs_behind(self, address: int, head: Sequence[int]) -> Iterable[Slab]:
-        """The census has met memory that nothing explains, at a multiple of 64 KiB. `head` is the
-        first words there."""
+        """Return the slabs of an arena or a page that starts at `address`, if there is one.
+
+        The census calls this for each multiple of 64 KiB that no slab covers. `head` has the first
+        words there.
+        """
         return ()
 
     def caches(self) -> Iterable[tuple[int, int]]:
-        """Follows the census. The ranges that list free blocks which their slabs count as used."""
+        """After the census, return the ranges of thread caches: arrays of free blocks that their
+        slabs count as used."""
         return ()
 
     def chains(self) -> Iterable[tuple[int, int, int]]:
-        """As `caches`, for linked lists. Each one's first block, and its last or its length."""
+        """As `caches`, for linked lists. Each is its first block, its last block and its length,
+        where one of the last two is 0."""
         return ()
 
 
 def aligned_addresses(regions: Iterable[Region], alignment: int) -> Iterator[int]:
-    """In anonymous memory."""
+    """Yield each multiple of `alignment` in anonymous memory."""
     for start, end, use in regions:
-        if use == Use.ANONYMOUS:
+        if use == RegionUse.ANONYMOUS:
             last = min(end, start + MAX_SEARCHED_BYTES)
             yield from range(start + -start % alignment, last, alignment)
 
@@ -84,7 +93,7 @@ def aligned_addresses(regions: Iterable[Region], alignment: int) -> Iterator[int
 def resident_parts(
     memory: Memory, start: int, end: int, most_pages: int = WINDOW_PAGES
 ) -> Iterator[tuple[int, bytearray]]:
-    """The address and the bytes of each run of resident pages that a range touches."""
+    """Yield the address and the bytes of each run of resident pages that a range touches."""
     for window in range(start - start % PAGE_BYTES, end, WINDOW_PAGES * PAGE_BYTES):
         pages = min(WINDOW_PAGES, -((window - end) // PAGE_BYTES))
         for run in re.finditer(b"\1{1,%d}" % most_pages, memory.residency(window, pages)):
@@ -94,6 +103,7 @@ def resident_parts(
 
 
 def _packed(slabs: Iterable[Slab]) -> tuple["array[int]", int]:
+    """Return the slabs as a C array, and their number."""
     words = array("Q", chain.from_iterable(slabs))
     return words, len(words) // len(Slab._fields)
 
@@ -108,7 +118,7 @@ class _Search(ctypes.Structure):
 
 
 class Slabs(Allocator):
-    """Hands the slabs of all such allocators to scan/slabs.c."""
+    """Hands the slabs of all the slab allocators to scan/slabs.c."""
 
     def __init__(self, memory: Memory, scanner: Scanner, owners: Sequence[SlabAllocator]) -> None:
         super().__init__(memory, scanner)

@@ -1,1 +1,1 @@
-"""What a block is and what it points to: CPython's objects, and native code's."""
+"""Decodes heap blocks into named objects: CPython's, native code's and PyTorch's."""

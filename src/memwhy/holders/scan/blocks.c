@@ -1,4 +1,7 @@
-/* Where each block starts and ends, and samples of them. Ids rise with addresses. */
+/* The census's index of blocks, from address to id and back, and random samples of them.
+ *
+ * Ids rise with addresses. A run of small blocks is an extent, with a bit in `starts` for each
+ * block's first grain, so a block's id is a count of bits. */
 #include "scan.h"
 
 enum {
@@ -7,7 +10,8 @@ enum {
 };
 
 void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
-    struct extent *last = walk->extents.count ? &walk->extents.at[walk->extents.count - 1] : NULL;
+    struct extent *last =
+        walk->extents.count ? &walk->extents.items[walk->extents.count - 1] : NULL;
     if (start >= end || (last && start < last->end))
         return;
     uint32_t id = walk->states.count;
@@ -25,7 +29,7 @@ void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
     } else {
         if (!last || !last->first_word || last->end != start) {
             PUSH(walk, walk->extents, (struct extent){start, end, 0, id, walk->starts.count});
-            last = &walk->extents.at[walk->extents.count - 1];
+            last = &walk->extents.items[walk->extents.count - 1];
         }
         last->end = end;
         uint64_t grain = (start - last->start) / GRAIN, word = last->first_word + grain / 64;
@@ -33,7 +37,7 @@ void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
             PUSH(walk, walk->ranks, id + (walk->starts.count > word));
             PUSH(walk, walk->starts, 0);
         }
-        walk->starts.at[word] |= 1ULL << grain % 64;
+        walk->starts.items[word] |= 1ULL << grain % 64;
     }
     PUSH(walk, walk->states, state);
     struct totals *totals = &walk->totals;
@@ -50,16 +54,16 @@ void mark_free(struct walk *walk, struct block block) {
     bytes = bytes < LARGE_BYTES
                 ? bytes
                 : MIN(resident_bytes(walk, block.start, block.end), walk->totals.live_bytes);
-    walk->states.at[block.id] = FREE;
+    walk->states.items[block.id] = FREE;
     walk->totals.blocks--;
     walk->totals.live_bytes -= bytes;
     walk->totals.free_bytes += bytes;
 }
 
-/* The start of the first small block after this address, or the extent's end. */
+/* Returns the start of the first small block after this address, or the extent's end. */
 static inline uint64_t start_after(const struct walk *walk, const struct extent *extent,
                                    uint64_t address) {
-    const uint64_t *words = walk->starts.at + extent->first_word;
+    const uint64_t *words = walk->starts.items + extent->first_word;
     uint64_t grain = (address - extent->start) / GRAIN, word = grain / 64;
     uint64_t last_word = (extent->end - 1 - extent->start) / GRAIN / 64;
     uint64_t bits = words[word] & (~1ULL << grain % 64);
@@ -76,14 +80,14 @@ static inline uint32_t count_bits(uint64_t bits) {
 }
 
 static inline const struct extent *extent_at(struct walk *walk, uint64_t address) {
-    const struct extent *all = walk->extents.at;
+    const struct extent *all = walk->extents.items;
     size_t low = 0, count = walk->extents.count;
     if (!count || address < all[0].start || address >= all[count - 1].end)
         return NULL;
     uint32_t *hint = &walk->extent_hints[address / EXTENT_HINT_BYTES % EXTENT_HINTS];
-    const struct extent *latest = &all[*hint];
-    if (address - latest->start < latest->end - latest->start)
-        return latest;
+    const struct extent *hinted = &all[*hint];
+    if (address - hinted->start < hinted->end - hinted->start)
+        return hinted;
     for (; count > 1; count -= count / 2)
         low += all[low + count / 2].start <= address ? count / 2 : 0;
     if (address >= all[low].end)
@@ -99,10 +103,10 @@ bool block_at(struct walk *walk, uint64_t address, struct block *block) {
     *block = (struct block){extent->start, extent->end, extent->first};
     if (!extent->first_word)
         return true;
-    const uint64_t *words = walk->starts.at + extent->first_word;
+    const uint64_t *words = walk->starts.items + extent->first_word;
     uint64_t grain = (address - extent->start) / GRAIN, word = grain / 64;
     uint64_t bits = words[word] & (~0ULL >> (63 - grain % 64));
-    block->id = walk->ranks.at[extent->first_word + word] + count_bits(bits) - 1;
+    block->id = walk->ranks.items[extent->first_word + word] + count_bits(bits) - 1;
     while (!bits)
         bits = words[--word];
     block->start += (word * 64 + 63 - __builtin_clzll(bits)) * GRAIN;
@@ -111,17 +115,17 @@ bool block_at(struct walk *walk, uint64_t address, struct block *block) {
 }
 
 static struct block search_by_id(struct walk *walk, uint32_t id) {
-    const struct extent *extent = walk->extents.at;
+    const struct extent *extent = walk->extents.items;
     for (size_t count = walk->extents.count; count > 1; count -= count / 2)
         extent += extent[count / 2].first <= id ? count / 2 : 0;
-    walk->cursor_extent = extent - walk->extents.at;
+    walk->cursor_extent = extent - walk->extents.items;
     if (!extent->first_word)
         return (struct block){extent->start, extent->end, id};
-    const uint32_t *ranks = walk->ranks.at + extent->first_word;
+    const uint32_t *ranks = walk->ranks.items + extent->first_word;
     size_t word = 0, count = (extent->end - 1 - extent->start) / GRAIN / 64 + 1;
     for (; count > 1; count -= count / 2)
         word += ranks[word + count / 2] <= id ? count / 2 : 0;
-    uint64_t bits = walk->starts.at[extent->first_word + word];
+    uint64_t bits = walk->starts.items[extent->first_word + word];
     for (uint32_t earlier = id - ranks[word]; earlier; earlier--)
         bits &= bits - 1;
     uint64_t start = extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN;
@@ -131,7 +135,7 @@ static struct block search_by_id(struct walk *walk, uint32_t id) {
 /* A traversal takes blocks in address order, so the next one is usually just past the last. */
 struct block block_by_id(struct walk *walk, uint32_t id) {
     if (id >= walk->first_late)
-        return walk->late.at[id - walk->first_late];
+        return walk->late.items[id - walk->first_late];
     struct block block = walk->cursor;
     if (!block.id || id - block.id > MAX_CURSOR_STEPS)
         block = search_by_id(walk, id);
@@ -143,19 +147,19 @@ struct block block_by_id(struct walk *walk, uint32_t id) {
 inline bool next_block(const struct walk *walk, struct block *block, size_t *index) {
     if (++block->id >= walk->first_late)
         return false;
-    *index += block->end == walk->extents.at[*index].end;
-    const struct extent *extent = &walk->extents.at[*index];
+    *index += block->end == walk->extents.items[*index].end;
+    const struct extent *extent = &walk->extents.items[*index];
     block->start = MAX(block->end, extent->start);
     block->end = extent->first_word ? start_after(walk, extent, block->start) : extent->end;
     return true;
 }
 
-static uint64_t weight_of(const struct extent *extent, struct block block) {
+static uint64_t size_in(const struct extent *extent, struct block block) {
     return extent->first_word ? block.end - block.start : extent->resident_bytes;
 }
 
 uint64_t block_bytes(struct walk *walk, struct block block) {
-    return weight_of(extent_at(walk, block.start), block);
+    return size_in(extent_at(walk, block.start), block);
 }
 
 /* Whether a block that was in use at this census spans the address. */
@@ -164,23 +168,24 @@ EXPORT int64_t walk_had_block(struct walk *walk, uint64_t address) {
     return block_at(walk, address, &block) && kind_of(walk, block.id) != FREE;
 }
 
-/* The address of the Python object in the block that spans this address, or 0. */
+/* Returns the address of the Python object in the block that spans this address, or 0. */
 EXPORT int64_t walk_object_at(struct walk *walk, uint64_t address) {
     struct block block;
     bool is_object = block_at(walk, address, &block) && kind_of(walk, block.id) >= OBJECT;
     return is_object ? object_in(walk, block) : 0;
 }
 
-/* What a block has gained since an earlier census. One that took over the place of another has
- * gained nothing, so memory that only turns over weighs little. */
+/* Returns the bytes that a block has gained since an earlier census. A block that took the place
+ * of another as large has gained nothing, so memory that only turns over is rarely sampled. */
 static uint64_t gain_of(struct walk *earlier, struct block block, uint64_t weight) {
     struct block then;
     if (!earlier || !block_at(earlier, block.start, &then) || then.start != block.start ||
         kind_of(earlier, then.id) == FREE)
         return weight;
-    return weight - MIN(weight, weight_of(extent_at(earlier, block.start), then));
+    return weight - MIN(weight, size_in(extent_at(earlier, block.start), then));
 }
 
+/* Restores the min-heap of priorities after its root was replaced. */
 static void sift_down(struct sample *samples, double *priorities, size_t count) {
     for (size_t at = 0, child; (child = 2 * at + 1) < count; at = child) {
         child += child + 1 < count && priorities[child + 1] < priorities[child];
@@ -193,8 +198,10 @@ static void sift_down(struct sample *samples, double *priorities, size_t count) 
     }
 }
 
-/* Priority sampling: the weights are unbiased, and one huge block takes only one place. Samples
- * that are left with no weight are none. With no earlier census, every block counts. */
+/* Samples the bytes that are new since an earlier census or, without one, all bytes. Entries
+ * that are left with no weight are unused.
+ *
+ * This is priority sampling: the weights are unbiased, and one huge block takes only one entry. */
 EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sample *samples,
                            double *priorities, size_t count, uint64_t with_opaque) {
     struct block block = {0};
@@ -203,9 +210,9 @@ EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sampl
         int kind = kind_of(walk, block.id);
         uint64_t gain = 0;
         /* An object that waits on one of Python's free lists has no pointer, and is not lost. */
-        bool is_spare = kind == RAW && walk->states.at[block.id] & LEAF;
+        bool is_spare = kind == RAW && walk->states.items[block.id] & LEAF;
         if (kind > (with_opaque ? FREE : OPAQUE) && !is_spare)
-            gain = gain_of(earlier, block, weight_of(&walk->extents.at[index], block));
+            gain = gain_of(earlier, block, size_in(&walk->extents.items[index], block));
         if (!gain)
             continue;
         random ^= random << 13, random ^= random >> 7, random ^= random << 17;
@@ -216,7 +223,7 @@ EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sampl
             sift_down(samples, priorities, count);
         }
     }
-    samples[0].weight_bytes = 0; /* the least one only sets the threshold */
+    samples[0].weight_bytes = 0; /* the lowest priority only sets the threshold */
     for (size_t index = 1; index < count; index++)
         if (samples[index].weight_bytes)
             samples[index].weight_bytes = MAX(samples[index].weight_bytes, priorities[0]);
@@ -224,7 +231,7 @@ EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sampl
 }
 
 /* Finds objects that are new since an earlier census: up to `each` of every one of these types.
- * Those of the first type come first, and places that are left over stay 0. */
+ * Those of the first type come first in `objects`, and unused entries stay 0. */
 EXPORT int64_t walk_new_objects(struct walk *walk, struct walk *earlier, const uint64_t *types,
                                 size_t type_count, uint64_t *objects, size_t each) {
     GUARD(walk);

@@ -1,4 +1,5 @@
-/* Follows singly linked lists of freed chunks, whose headers still say that they are in use. */
+/* Marks as free the chunks in glibc's fastbins and tcaches. Those are singly linked lists of
+ * freed chunks, whose headers still say that they are in use. */
 #include "scan.h"
 
 enum {
@@ -8,17 +9,19 @@ enum {
     MAX_TRIES = 4,
 };
 
+/* `TcacheLayout` in ../allocators/glibc.py. */
 struct tcache_layout {
     uint64_t chunk_bytes, bins;
     uint64_t exact_bins; /* each for one size of chunk. Any others are for ranges of sizes */
     uint64_t count_bytes;
-    uint64_t counts_room; /* a count is of the entries that may still be added */
+    uint64_t counts_room; /* if set, a count is of the entries that may still be added */
 };
 
+/* One fastbin, or one bin of a tcache. */
 struct list {
     const struct chunk_layout *layout;
     uint64_t head;        /* the address of the pointer to its first entry */
-    uint64_t link_offset; /* from where a link points to, to that entry's contents */
+    uint64_t link_offset; /* added to a link, gives the contents of the entry */
     uint64_t chunk_bytes; /* 0 if any size may be on it */
 };
 
@@ -27,7 +30,8 @@ static bool fits(struct walk *walk, const struct list *list, uint64_t contents) 
     return size && (!list->chunk_bytes || size == list->chunk_bytes);
 }
 
-/* The contents of the entry after this one, 0 at the end, or NO_LINK. A link may be masked. */
+/* Returns the contents of the next entry, 0 at the list's end, or NO_LINK. From glibc 2.32 on a
+ * link is masked with its own address, so both forms are tried. */
 static uint64_t next_entry(struct walk *walk, const struct list *list, uint64_t contents) {
     uint64_t stored = word_at(walk, contents);
     uint64_t links[] = {stored ^ contents >> list->layout->link_shift, stored};
@@ -37,7 +41,7 @@ static uint64_t next_entry(struct walk *walk, const struct list *list, uint64_t 
     return NO_LINK;
 }
 
-/* Returns how many entries the list has, or -1 if it leads to something that is none. */
+/* Returns the length of a list, or -1 if it leads to something that cannot be an entry. */
 static int64_t follow_list(struct walk *walk, const struct list *list, bool marks_free) {
     struct block block;
     int64_t count = 0;
@@ -66,8 +70,8 @@ static struct list tcache_bin(const struct chunk_layout *chunks, const struct tc
     return (struct list){chunks, head, 0, chunk_bytes};
 }
 
-/* Any block may have a cache's size. In a true one, the counts agree with the lists. One bin may
- * disagree, as its thread is at work, if more of them agree. */
+/* Whether a block of the right size really is a tcache, in which the counts agree with the
+ * lists. One bin may disagree, since its thread is running, if more of them agree. */
 static bool is_tcache(struct walk *walk, const struct chunk_layout *chunks,
                       const struct tcache_layout *layout, uint64_t cache) {
     uint64_t counts[MAX_EXACT_BINS] = {0}, most = 0, bins = MIN(layout->exact_bins, MAX_EXACT_BINS);
@@ -87,7 +91,7 @@ static bool is_tcache(struct walk *walk, const struct chunk_layout *chunks,
     return most && disagreeing <= 1 && agreeing > disagreeing;
 }
 
-/* Frees the chunks in an array of bins, one for each size, whose links point to headers. */
+/* Frees the chunks in an arena's fastbins: one list for each size, whose links point to headers. */
 EXPORT int64_t walk_free_bins(struct walk *walk, const struct chunk_layout *chunks, uint64_t heads,
                               uint64_t count) {
     GUARD(walk);

@@ -1,7 +1,8 @@
-/* Tells Python's objects from other blocks, and finds the references in each.
+/* Tells Python objects from other blocks, and finds the references in each.
  *
- * Only the containers that keep stale or false pointers beside their real ones are known here.
- * What differs from type to type comes from ../objects/python/types.py. */
+ * Most objects are simply searched for pointers. The containers that keep stale or false
+ * pointers beside their real ones are decoded here. The layout of each type comes from
+ * ../objects/python/shapes.py. */
 #include "scan.h"
 
 #include <string.h>
@@ -9,13 +10,14 @@
 #define PY (walk->python)
 #define AS_NAME(name) #name " "
 
-/* Less, in a container that is rebuilt, is no leak's holder. */
+/* A container with less contents is no leak's holder, so is not read again when they have moved. */
 enum { LEAST_MOVED_BYTES = 512 };
 enum { HEAD_WORDS = 3 };
+/* What a free-threaded build adds to the refcount of an object with deferred counting. */
 static const int64_t DEFERRED_REFERENCES = INT64_MAX / 8;
 enum { BATCH_WORDS = 1536, MAX_VALUES = 256, MAX_METATYPES = 16, MAX_UNCOUNTED_BYTES = 1 << 30 };
 
-/* Its own type is `type`, or derives from that. */
+/* Whether an address is a type object: its own type is `type`, or derives from that. */
 static bool is_type(struct walk *walk, uint64_t address) {
     uint64_t metatype = word_at(walk, address + PY.object_type);
     for (int depth = 0; metatype != PY.type_type; depth++) {
@@ -27,6 +29,7 @@ static bool is_type(struct walk *walk, uint64_t address) {
     return true;
 }
 
+/* Adds a type to the table at a free slot, if the address really is one. Python describes it. */
 static __attribute__((noinline)) struct type *add_type(struct walk *walk, uint64_t address,
                                                        uint32_t slot) {
     uint64_t *non_type = &walk->non_types[slot_for(address, NON_TYPE_SLOTS)];
@@ -34,33 +37,35 @@ static __attribute__((noinline)) struct type *add_type(struct walk *walk, uint64
         *non_type = address;
         return NULL;
     }
-    /* A program that makes classes without end fills the table. Their instances are then raw. */
+    /* A program that makes classes without end fills the table. Their instances then count as
+     * raw. */
     if (walk->types.count >= TYPE_SLOTS * 3 / 4)
         return NULL;
     PUSH(walk, walk->types, (struct type){.address = address});
     walk->type_slots[slot] = walk->types.count;
-    struct type *type = &walk->types.at[walk->types.count - 1];
+    struct type *type = &walk->types.items[walk->types.count - 1];
     if (walk->describe(type) < 0)
         fail(walk, GONE);
     return type;
 }
 
+/* Returns the type at an address, or NULL. The result is valid until the next type is added. */
 static inline struct type *type_at(struct walk *walk, uint64_t address) {
     if (!PY.type_type || address % 8 || address < 4096 || address >> 47 >> 1)
         return NULL;
     uint32_t slot = slot_for(address, TYPE_SLOTS), known;
     for (; (known = walk->type_slots[slot]); slot = (slot + 1) % TYPE_SLOTS)
-        if (walk->types.at[known - 1].address == address)
-            return &walk->types.at[known - 1];
+        if (walk->types.items[known - 1].address == address)
+            return &walk->types.items[known - 1];
     return add_type(walk, address, slot);
 }
 
-/* As references_of, given an object's first words. */
+/* As references_of, given a copy of the object's first words. */
 static int64_t references_in(const struct walk *walk, const uint64_t *head) {
     if (!PY.is_free_threaded) /* from 3.14 on, the highest 16 bits beside the count are flags */
         return head[0] >> 32 & 0xffff ? -1 : (int64_t)(uint32_t)head[0];
-    /* The owning thread counts by itself, and the others share a count with two bits of state. One
-     * that the collector alone may free is raised by a constant, and leaves out the stacks. */
+    /* The owning thread has a local count, and the others share one whose low two bits are
+     * flags. A deferred count is raised by a constant, and leaves out references from stacks. */
     int64_t local = head[1] >> 32, shared = (int64_t)head[2] >> 2;
     if (shared > DEFERRED_REFERENCES / 2)
         return MAX(1, local + shared - DEFERRED_REFERENCES);
@@ -90,9 +95,10 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
     /* std::make_shared puts an object behind its counts. */
     for (size_t index = 0; index < walk->vtables.count; index++)
         for (int place = 0; place < 2; place++)
-            if (words[2 * place] == walk->vtables.at[index])
+            if (words[2 * place] == walk->vtables.items[index])
                 PUSH(walk, walk->lists[INSTANCE_LIST], start + place * GRAIN);
-    /* With no GIL, an object's head is longer and the collector has no links before it. */
+    /* An object may follow a GC header and a managed dict's pointers. With no GIL, there is no
+     * GC header. */
     for (int place = 0; place < 3 - (int)PY.is_free_threaded; place++) {
         const uint64_t *head = words + 2 * place, object = start + place * GRAIN;
         int64_t references = references_in(walk, head);
@@ -100,7 +106,7 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
         if (!type || type->prefix_bytes != place * GRAIN)
             continue;
         if (!references)
-            return RAW | LEAF; /* it waits on a free list, with its old pointers */
+            return RAW | LEAF; /* on a free list, where its old pointers keep nothing */
         type->count++;
         type->bytes += end - start < LARGE_BYTES ? end - start : resident_bytes(walk, start, end);
         if (type->list == CODE_LIST || type->list == OBJECT_LIST)
@@ -114,12 +120,13 @@ uint8_t classify(struct walk *walk, uint64_t start, uint64_t end) {
     return RAW;
 }
 
-/* Of each `stride` words, the `skipped` one is a hash, which may equal an address. */
+/* Follows the pointers in a range. In each group of `stride` words, the one at index `skipped`
+ * is a hash, which may happen to equal an address. */
 static void scan(struct walk *walk, uint32_t id, uint64_t start, uint64_t end, int stride,
                  int skipped) {
     uint64_t words[BATCH_WORDS];
     bool is_object = kind_of(walk, id) >= OBJECT, is_blank = false;
-    uint64_t least = walk->regions.at[0].start, span = (1ULL << 48) - least;
+    uint64_t least = walk->regions.items[0].start, span = (1ULL << 48) - least;
     for (uint64_t at = start, count; at < end && end - at >= 8; at += count * 8) {
         if (is_blank && end - at > LARGE_BYTES) {
             at = next_resident(walk, at, end);
@@ -141,7 +148,8 @@ static void scan_words(struct walk *walk, uint32_t id, uint64_t start, uint64_t 
     scan(walk, id, start, end, 1, -1);
 }
 
-/* A container may have moved its contents since the census, into a block that it does not list. */
+/* Claims the block of a container's contents, and returns the end of the range to scan. The
+ * contents may have moved since the census, into a block that it does not list. */
 static uint64_t contents_end(struct walk *walk, uint32_t id, uint64_t start, uint64_t bytes) {
     claim(walk, id, start);
     struct block block;
@@ -156,7 +164,7 @@ static void scan_contents(struct walk *walk, uint32_t id, uint64_t start, uint64
         scan_words(walk, id, start, contents_end(walk, id, start, count * 8));
 }
 
-/* The values of the attributes whose names an instance shares with the others of its class. */
+/* Follows the values of a split dict, whose `keys` are shared by a class's instances. */
 static void scan_values(struct walk *walk, uint32_t id, uint64_t values, uint64_t keys) {
     uint64_t count = MIN(word_at(walk, keys + PY.keys_count), MAX_VALUES);
     if (PY.has_values_header) {
@@ -182,7 +190,7 @@ static void scan_dict(struct walk *walk, uint32_t id, uint64_t object) {
         return;
     uint64_t end = contents_end(walk, id, keys, entries - keys + count * stride * 8);
     scan(walk, id, entries, end, stride, stride == 3 ? 0 : -1);
-    /* An instance whose values stand inside it has followed them itself. */
+    /* An instance with inline values has followed them itself. */
     if (values && !PY.has_typed_keys)
         scan_contents(walk, id, values, count);
     else if (values && !(PY.has_values_header && word_at(walk, values) >> 16 & 0xff))
@@ -202,7 +210,8 @@ static void scan_deque(struct walk *walk, uint32_t id, uint64_t object) {
     }
 }
 
-/* A view's data is kept by its base. Numbers are not searched for pointers. */
+/* Claims an array's data, unless it is a view, whose base keeps the data. Only arrays of objects
+ * and of records are searched for pointers. */
 static void scan_ndarray(struct walk *walk, uint32_t id, uint64_t object) {
     if (word_at(walk, object + PY.ndarray_base))
         return;
@@ -212,7 +221,7 @@ static void scan_ndarray(struct walk *walk, uint32_t id, uint64_t object) {
         scan_words(walk, id, data, end);
 }
 
-/* Returns the offset from which the object's own fields are left to search. */
+/* Follows a container's entries. Returns the offset of the first field that is left to search. */
 static uint64_t scan_container(struct walk *walk, uint32_t id, uint64_t object,
                                const struct type *type) {
     switch (type->form) {
@@ -246,6 +255,7 @@ static uint64_t scan_container(struct walk *walk, uint32_t id, uint64_t object,
     }
 }
 
+/* Follows an instance's `__dict__`, or the values that stand in for it. */
 static void scan_attributes(struct walk *walk, uint32_t id, uint64_t object,
                             const struct type *type) {
     uint64_t dict = type->dict_offset ? word_at(walk, object + type->dict_offset) : 0;
@@ -279,7 +289,8 @@ static void expand_object(struct walk *walk, struct block block) {
     follow(walk, block.id, type_address, true);
     uint64_t start = object + scan_container(walk, block.id, object, &type);
     uint64_t end = object + MIN(bytes, block.end - object);
-    /* The list of its weak references keeps nothing alive, and its dict has had its turn. */
+    /* Skip two fields: the list of weak references keeps nothing alive, and the dict was
+     * followed above. */
     uint64_t holes[] = {MIN(type.weak_offset, type.dict_offset) + object,
                         MAX(type.weak_offset, type.dict_offset) + object};
     for (int index = 0; index < 2; index++)
@@ -291,7 +302,7 @@ static void expand_object(struct walk *walk, struct block block) {
 }
 
 void expand(struct walk *walk, uint32_t id) {
-    if (walk->states.at[id] & (LEAF | NO_POINTERS) ||
+    if (walk->states.items[id] & (LEAF | NO_POINTERS) ||
         (walk->phase == SPREADING && is_deferred(walk, id)))
         return;
     struct block block = block_by_id(walk, id);
@@ -299,19 +310,19 @@ void expand(struct walk *walk, uint32_t id) {
         expand_object(walk, block);
         return;
     }
-    if (block.end - block.start >= LARGE_BYTES && block.start % STEP_BYTES == GRAIN &&
+    if (block.end - block.start >= LARGE_BYTES && block.start % LEAST_PAGE_BYTES == GRAIN &&
         !live_block_end(walk, block.start))
         note_changed(walk, id); /* its mapping has moved since its owner was read */
     uint64_t before = walk->pointers_met;
     scan_words(walk, id, block.start, block.end);
-    /* Each page that is read holds up the job's own mapping calls, so plain data is read once. */
+    /* Each page read takes the job's mmap lock, so large plain data is read only once. */
     if (walk->pointers_met == before && block.end - block.start >= LARGE_BYTES)
-        walk->states.at[id] |= NO_POINTERS;
+        walk->states.items[id] |= NO_POINTERS;
 }
 
 EXPORT const char python_field_names[] = PYTHON_FIELDS(AS_NAME);
 
-/* Comes before the census. `describe` fills in each type that is met. */
+/* Sets CPython's layout, before the census. `describe` fills in each type that is met. */
 EXPORT int64_t walk_set_python(struct walk *walk, const struct python *python,
                                int64_t (*describe)(struct type *)) {
     walk->python = *python;
@@ -319,19 +330,21 @@ EXPORT int64_t walk_set_python(struct walk *walk, const struct python *python,
     return 0;
 }
 
-/* Comes before the census, which then notes each object that begins with this word. */
+/* Has the census list each C++ object that begins with this vtable pointer. */
 EXPORT int64_t walk_list_instances(struct walk *walk, uint64_t vtable) {
     GUARD(walk);
     PUSH(walk, walk->vtables, vtable);
     return 0;
 }
 
+/* Points `types` at the table of types, and returns its length. */
 EXPORT int64_t walk_types(const struct walk *walk, const struct type **types) {
-    *types = walk->types.at;
+    *types = walk->types.items;
     return walk->types.count;
 }
 
+/* Points `objects` at one of the census's lists, and returns its length. */
 EXPORT int64_t walk_listed(const struct walk *walk, uint64_t list, const uint64_t **objects) {
-    *objects = walk->lists[list].at;
+    *objects = walk->lists[list].items;
     return walk->lists[list].count;
 }

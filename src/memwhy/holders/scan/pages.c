@@ -1,4 +1,4 @@
-/* Caches what the source reads, and keeps the walk within its budgets. */
+/* Creates and frees a walk, caches the bytes that it reads, and keeps it within its budgets. */
 #include "scan.h"
 
 #include <stdlib.h>
@@ -6,7 +6,8 @@
 #include <unistd.h>
 
 enum { MAX_LINES_AHEAD = 16, LEAST_WORK_BYTES = 256 << 20 };
-/* In pagemap: present, swapped, a file's or shared, and mapped by this process alone. */
+/* Bits of a pagemap entry: present, swapped, file or shared, and exclusive. A page that is only
+ * present and exclusive is the process's own anonymous memory. */
 static const uint64_t PAGE_FLAGS = 7ULL << 61 | 1ULL << 56, OWN_PAGE = 1ULL << 63 | 1ULL << 56;
 
 _Noreturn void fail(struct walk *walk, enum failure failure) {
@@ -14,39 +15,42 @@ _Noreturn void fail(struct walk *walk, enum failure failure) {
     longjmp(walk->escape, 1);
 }
 
-static void *paid_for(struct walk *walk, size_t bytes, void *memory) {
-    walk->given.budget_bytes -= bytes;
+/* Takes a new allocation out of the budget. Fails the walk if `memory` is NULL. */
+static void *charge_memory(struct walk *walk, size_t bytes, void *memory) {
+    walk->settings.budget_bytes -= bytes;
     if (!memory)
         fail(walk, TOO_LARGE);
     return memory;
 }
 
 static bool can_afford(const struct walk *walk, size_t bytes) {
-    return (int64_t)bytes <= walk->given.budget_bytes;
+    return (int64_t)bytes <= walk->settings.budget_bytes;
 }
 
 void *allocate(struct walk *walk, size_t bytes) {
-    return paid_for(walk, bytes, can_afford(walk, bytes) ? calloc(1, bytes) : NULL);
+    return charge_memory(walk, bytes, can_afford(walk, bytes) ? calloc(1, bytes) : NULL);
 }
 
-void vector_reserve(struct walk *walk, void **at, size_t *room, size_t wanted, size_t item_bytes) {
-    size_t count = wanted + wanted / 16 + 1024, more_bytes = (count - *room) * item_bytes;
-    *at = paid_for(walk, more_bytes,
-                   can_afford(walk, more_bytes) ? realloc(*at, count * item_bytes) : NULL);
-    *room = count;
+void vector_reserve(struct walk *walk, void **items, size_t *capacity, size_t wanted,
+                    size_t item_bytes) {
+    size_t count = wanted + wanted / 16 + 1024, more_bytes = (count - *capacity) * item_bytes;
+    *items =
+        charge_memory(walk, more_bytes,
+                      can_afford(walk, more_bytes) ? realloc(*items, count * item_bytes) : NULL);
+    *capacity = count;
 }
 
-/* The last region that starts at or below this address. */
+/* Returns the last region that starts at or below this address, or NULL. */
 static const struct region *region_below(const struct walk *walk, uint64_t address) {
     size_t low = 0;
     for (size_t high = walk->regions.count; low < high;) {
         size_t middle = (low + high) / 2;
-        if (address < walk->regions.at[middle].start)
+        if (address < walk->regions.items[middle].start)
             high = middle;
         else
             low = middle + 1;
     }
-    return low ? &walk->regions.at[low - 1] : NULL;
+    return low ? &walk->regions.items[low - 1] : NULL;
 }
 
 const struct region *region_of(const struct walk *walk, uint64_t address) {
@@ -59,22 +63,24 @@ bool may_be_new_heap(const struct walk *walk, uint64_t address) {
     return region && address < region->heap_end;
 }
 
+/* Zeroes the pointers of closed gates in bytes that were just read, so that they lead nowhere. */
 static void hide_closed_gates(const struct walk *walk, uint64_t start, uint64_t end, char *data) {
     for (size_t index = 0; index < walk->gates.count; index++) {
-        const struct gate *gate = &walk->gates.at[index];
+        const struct gate *gate = &walk->gates.items[index];
         uint64_t from = MAX(start, gate->start), to = MIN(end, gate->end);
         if (from < to && !gate->is_open)
             memset(data + (from - start), 0, to - from);
     }
 }
 
-/* Most of a heap is the process's own pages or none, which need no call into Python. False for any
- * other range, and on any error: ../sources/process.py knows what to do with those. */
+/* Reads a range without a call into Python, if each page is private or absent, as in most of a
+ * heap. Returns false for any other range and on any error: ../sources/process.py handles those. */
 static bool read_own_pages(const struct walk *walk, uint64_t start, char *data, uint64_t bytes) {
-    uint64_t entries[MAX_LINES_AHEAD * LEAST_LINE_BYTES / STEP_BYTES], page = walk->page_bytes;
+    uint64_t entries[MAX_LINES_AHEAD * LEAST_LINE_BYTES / LEAST_PAGE_BYTES],
+        page = walk->page_bytes;
     ssize_t pages = bytes / page;
-    if (walk->given.memory_fd < 0 ||
-        pread(walk->given.pagemap_fd, entries, 8 * pages, start / page * 8) != 8 * pages)
+    if (walk->settings.memory_fd < 0 ||
+        pread(walk->settings.pagemap_fd, entries, 8 * pages, start / page * 8) != 8 * pages)
         return false;
     for (ssize_t first = 0, last; first < pages; first = last) {
         uint64_t flags = entries[first] & PAGE_FLAGS;
@@ -83,28 +89,28 @@ static bool read_own_pages(const struct walk *walk, uint64_t start, char *data, 
         ssize_t size = (last - first) * page;
         if (!flags)
             memset(data + first * page, 0, size);
-        else if (flags != OWN_PAGE || pread(walk->given.memory_fd, data + first * page, size,
+        else if (flags != OWN_PAGE || pread(walk->settings.memory_fd, data + first * page, size,
                                             start + first * page) != size)
             return false;
     }
     return true;
 }
 
-/* A miss that follows the last one reads further ahead each time. */
+/* Handles a cache miss. Read-ahead doubles with each miss that directly follows the last. */
 static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t number, size_t slot) {
     if (!walk->lines)
-        walk->lines = allocate(walk, walk->given.line_count * walk->line_bytes);
+        walk->lines = allocate(walk, walk->settings.line_count * walk->line_bytes);
     walk->lines_ahead = number == walk->next_line ? MIN(2 * walk->lines_ahead, MAX_LINES_AHEAD) : 1;
-    size_t count = MIN(walk->lines_ahead, walk->given.line_count - slot);
+    size_t count = MIN(walk->lines_ahead, walk->settings.line_count - slot);
     uint64_t start = number * walk->line_bytes, bytes = count * walk->line_bytes;
     char *data = walk->lines + slot * walk->line_bytes;
-    if ((walk->unpaced_bytes += bytes) >= walk->given.pace_bytes) {
+    if ((walk->unpaced_bytes += bytes) >= walk->settings.pace_bytes) {
         walk->unpaced_bytes = 0;
-        if (walk->given.pace() < 0)
+        if (walk->settings.pace() < 0)
             fail(walk, GONE);
     }
     bool is_done = start >> 56 || read_own_pages(walk, start, data, bytes);
-    int64_t swapped_pages = is_done ? 0 : walk->given.read(start, data, bytes);
+    int64_t swapped_pages = is_done ? 0 : walk->settings.read(start, data, bytes);
     if (swapped_pages < 0)
         fail(walk, GONE);
     if (start >> 56)
@@ -116,15 +122,16 @@ static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t num
         walk->line_tags[slot + index] = number + index + 1;
 }
 
+/* Returns the cached copy of an address, which is valid up to the end of its line. */
 static const char *cached(struct walk *walk, uint64_t address) {
     uint64_t number = address >> walk->line_shift;
-    size_t slot = number & (walk->given.line_count - 1);
+    size_t slot = number & (walk->settings.line_count - 1);
     if (walk->line_tags[slot] != number + 1)
         fill_lines(walk, number, slot);
     return walk->lines + (slot << walk->line_shift) + (address & (walk->line_bytes - 1));
 }
 
-static void charge(struct walk *walk, uint64_t bytes) {
+static void charge_work(struct walk *walk, uint64_t bytes) {
     if ((walk->work_bytes += bytes) > walk->work_budget_bytes)
         fail(walk, TOO_SLOW);
 }
@@ -139,7 +146,7 @@ static __attribute__((noinline)) void fetch_across_lines(struct walk *walk, uint
 
 /* Inlined, a small read of a known size needs no call to memcpy. */
 inline void fetch(struct walk *walk, uint64_t address, void *into, size_t bytes) {
-    charge(walk, bytes);
+    charge_work(walk, bytes);
     if (bytes && (address & (walk->line_bytes - 1)) + bytes <= walk->line_bytes)
         memcpy(into, cached(walk, address), bytes);
     else
@@ -153,17 +160,17 @@ inline uint64_t word_at(struct walk *walk, uint64_t address) {
 }
 
 void forget_pages(struct walk *walk) {
-    memset(walk->line_tags, 0, walk->given.line_count * sizeof *walk->line_tags);
+    memset(walk->line_tags, 0, walk->settings.line_count * sizeof *walk->line_tags);
     walk->residency_tag = 0;
 }
 
 void widen_cache(struct walk *walk, int64_t needed_bytes) {
-    uint64_t *count = &walk->given.line_count;
-    walk->given.budget_bytes += walk->lines ? *count * walk->line_bytes : 0;
+    uint64_t *count = &walk->settings.line_count;
+    walk->settings.budget_bytes += walk->lines ? *count * walk->line_bytes : 0;
     free(walk->lines);
     walk->lines = NULL;
     while (*count < MAX_LINES &&
-           (int64_t)(4 * *count * walk->line_bytes) < walk->given.budget_bytes - needed_bytes)
+           (int64_t)(4 * *count * walk->line_bytes) < walk->settings.budget_bytes - needed_bytes)
         *count *= 2;
     forget_pages(walk);
 }
@@ -174,11 +181,11 @@ enum residency { ABSENT, RESIDENT, MAYBE_RESIDENT };
 static enum residency residency_of(struct walk *walk, uint64_t page) {
     uint64_t number = page / walk->page_bytes, window = number / RESIDENCY_PAGES;
     if (walk->residency_tag != window + 1) {
-        charge(walk, RESIDENCY_PAGES * 8);
+        charge_work(walk, RESIDENCY_PAGES * 8);
         uint64_t start = window * RESIDENCY_PAGES * walk->page_bytes;
         if (start >> 56)
             return ABSENT;
-        if (walk->given.residency(start, walk->residency, RESIDENCY_PAGES) < 0)
+        if (walk->settings.residency(start, walk->residency, RESIDENCY_PAGES) < 0)
             fail(walk, GONE);
         walk->residency_tag = window + 1;
         walk->has_unsure_pages |= !!memchr(walk->residency, MAYBE_RESIDENT, RESIDENCY_PAGES);
@@ -193,7 +200,8 @@ uint64_t next_resident(struct walk *walk, uint64_t start, uint64_t end) {
     return end;
 }
 
-static uint64_t bytes_from(struct walk *walk, uint64_t start, uint64_t end, enum residency least) {
+static uint64_t bytes_with_residency(struct walk *walk, uint64_t start, uint64_t end,
+                                     enum residency least) {
     uint64_t total = 0;
     for (uint64_t page = start & -walk->page_bytes; page < end; page += walk->page_bytes)
         if (residency_of(walk, page) >= least)
@@ -202,18 +210,18 @@ static uint64_t bytes_from(struct walk *walk, uint64_t start, uint64_t end, enum
 }
 
 uint64_t resident_bytes(struct walk *walk, uint64_t start, uint64_t end) {
-    return bytes_from(walk, start, end, RESIDENT);
+    return bytes_with_residency(walk, start, end, RESIDENT);
 }
 
 uint64_t unsure_bytes(struct walk *walk, uint64_t start, uint64_t end) {
-    return walk->has_unsure_pages ? bytes_from(walk, start, end, MAYBE_RESIDENT) : 0;
+    return walk->has_unsure_pages ? bytes_with_residency(walk, start, end, MAYBE_RESIDENT) : 0;
 }
 
-EXPORT struct walk *walk_open(const struct settings *given) {
+EXPORT struct walk *walk_open(const struct settings *settings) {
     struct walk *walk = calloc(1, sizeof *walk);
     if (walk) {
-        walk->given = *given;
-        walk->given.line_count = MIN(given->line_count, MAX_LINES);
+        walk->settings = *settings;
+        walk->settings.line_count = MIN(settings->line_count, MAX_LINES);
         walk->page_bytes = sysconf(_SC_PAGESIZE);
         walk->line_bytes = MAX(LEAST_LINE_BYTES, walk->page_bytes);
         walk->line_shift = __builtin_ctzll(walk->line_bytes);
@@ -233,40 +241,53 @@ static void release(void *pointer) {
     *(void **)pointer = NULL;
 }
 
-/* Frees all but the census, which a later one is compared with. */
-EXPORT int64_t walk_rest(struct walk *walk) {
+/* Frees every table except the census, which a later census is compared with. */
+EXPORT int64_t walk_release_tables(struct walk *walk) {
     for (int strength = 0; strength <= STRENGTHS; strength++) {
-        struct queue *queue = strength < STRENGTHS ? &walk->queues[strength] : &walk->turn;
+        struct queue *queue = strength < STRENGTHS ? &walk->queues[strength] : &walk->level;
         release(&queue->bits);
-        release(&queue->words.at);
+        release(&queue->words.items);
     }
     for (int list = 0; list < LISTS; list++)
-        release(&walk->lists[list].at);
-    void *rest[] = {
-        &walk->lines,         &walk->late.at,        &walk->late_slots,        &walk->types.at,
-        &walk->parent_groups, &walk->parents.at,     &walk->roots.at,          &walk->pointers,
-        &walk->deferred,      &walk->weighed,        &walk->gates.at,          &walk->finders.at,
-        &walk->regions.at,    &walk->referrers.at,   &walk->vtables.at,        &walk->slabs.at,
-        &walk->slab_space.at, &walk->set_aside.bits, &walk->set_aside.words.at};
-    for (size_t index = 0; index < sizeof rest / sizeof *rest; index++)
-        release(rest[index]);
+        release(&walk->lists[list].items);
+    void *tables[] = {&walk->lines,
+                      &walk->late.items,
+                      &walk->late_slots,
+                      &walk->types.items,
+                      &walk->parent_groups,
+                      &walk->parents.items,
+                      &walk->roots.items,
+                      &walk->pointers,
+                      &walk->deferred,
+                      &walk->weighed,
+                      &walk->gates.items,
+                      &walk->finders.items,
+                      &walk->regions.items,
+                      &walk->referrers.items,
+                      &walk->vtables.items,
+                      &walk->slabs.items,
+                      &walk->slab_space.items,
+                      &walk->set_aside.bits,
+                      &walk->set_aside.words.items};
+    for (size_t index = 0; index < sizeof tables / sizeof *tables; index++)
+        release(tables[index]);
     walk->failure = GONE;
     return 0;
 }
 
-/* Of a census that is at rest, frees all but the lengths of its containers. */
+/* After walk_release_tables, also frees the list of blocks. The lengths of containers stay. */
 EXPORT int64_t walk_forget_blocks(struct walk *walk) {
-    release(&walk->extents.at);
-    release(&walk->starts.at);
-    release(&walk->ranks.at);
-    release(&walk->states.at);
+    release(&walk->extents.items);
+    release(&walk->starts.items);
+    release(&walk->ranks.items);
+    release(&walk->states.items);
     walk->extents.count = 0;
     return 0;
 }
 
 EXPORT void walk_close(struct walk *walk) {
-    walk_rest(walk);
+    walk_release_tables(walk);
     walk_forget_blocks(walk);
-    free(walk->containers.at);
+    free(walk->containers.items);
     free(walk);
 }

@@ -1,14 +1,18 @@
-/* Spreads from the roots through the blocks, nearest first, and remembers how each was reached. */
+/* The traversal: a breadth-first search from the roots, which records each block's parent.
+ *
+ * Roots are added in groups, the most meaningful first, so a block gets its path from the best
+ * root that reaches it. Blocks that no root reaches, called orphans, are then classified as lost
+ * or as kept by a cycle. */
 #include "scan.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum {
-    GROUP = 64, /* blocks whose parents are stored together, if any of them needs one */
-    MAX_POINTERS = 255,
+    GROUP = 64,                /* parents are allocated for this many blocks at a time */
+    MAX_POINTERS = 255,        /* a block's count of pointers saturates here */
     TABLE_BYTES_PER_BLOCK = 6, /* its parent, and its count of pointers */
-    LATE_OBJECT_BYTES = 1024,
+    LATE_OBJECT_BYTES = 1024,  /* the most that is searched of a late object of fixed size */
     ROOT_BATCH_WORDS = 512,
 };
 
@@ -24,11 +28,12 @@ static bool is_queued(const struct queue *queue, uint32_t id) {
 
 uint32_t parent_of(const struct walk *walk, uint32_t id) {
     uint32_t group = walk->parent_groups[id / GROUP];
-    return group ? walk->parents.at[(size_t)(group - 1) * GROUP + id % GROUP] : 0;
+    return group ? walk->parents.items[(size_t)(group - 1) * GROUP + id % GROUP] : 0;
 }
 
+/* A leaf is on no other block's path, so it needs a parent only if it is wanted itself. */
 static bool needs_parent(const struct walk *walk, uint32_t id) {
-    return (walk->states.at[id] & (LEAF | WANTED)) != LEAF;
+    return (walk->states.items[id] & (LEAF | WANTED)) != LEAF;
 }
 
 void set_parent(struct walk *walk, uint32_t id, uint32_t parent) {
@@ -37,21 +42,21 @@ void set_parent(struct walk *walk, uint32_t id, uint32_t parent) {
     uint32_t *group = &walk->parent_groups[id / GROUP];
     if (!*group) {
         RESERVE(walk, walk->parents, walk->parents.count + GROUP);
-        memset(walk->parents.at + walk->parents.count, 0, GROUP * sizeof(uint32_t));
+        memset(walk->parents.items + walk->parents.count, 0, GROUP * sizeof(uint32_t));
         walk->parents.count += GROUP;
         *group = walk->parents.count / GROUP;
     }
-    walk->parents.at[(size_t)(*group - 1) * GROUP + id % GROUP] = parent;
+    walk->parents.items[(size_t)(*group - 1) * GROUP + id % GROUP] = parent;
 }
 
 static void mark(struct walk *walk, uint32_t id) {
-    walk->missing -= !!(walk->states.at[id] & WANTED);
-    walk->states.at[id] |= REACHED;
+    walk->missing -= !!(walk->states.items[id] & WANTED);
+    walk->states.items[id] |= REACHED;
     if (walk->is_weighing)
         walk->weighed[id / 64] |= 1ULL << id % 64;
 }
 
-/* Returns whether `from` is now the block's parent. */
+/* Handles a pointer to a block, as the phase requires. Returns whether `from` became its parent. */
 static bool link_to(struct walk *walk, uint32_t from, uint32_t id, enum strength strength) {
     if (walk->gates.count && is_deferred(walk, id))
         note_referrer(walk, from, id);
@@ -73,17 +78,18 @@ static bool link_to(struct walk *walk, uint32_t from, uint32_t id, enum strength
     set_parent(walk, id, from);
     if (strength == STRONG)
         mark(walk, id);
-    if (strength != STRONG || !(walk->states.at[id] & LEAF))
+    if (strength != STRONG || !(walk->states.items[id] & LEAF))
         enqueue(walk, &walk->queues[strength], id);
     return true;
 }
 
-/* A static object, or a block that is younger than the census. The head of a growing chain always
- * is, and without it the whole chain would seem lost. */
+/* Returns the id of a static object or of a block allocated after the census, adding it if it is
+ * new, or 0. The head of a growing linked list is always such a block, and without it the whole
+ * list would seem lost. */
 static uint32_t late_block(struct walk *walk, uint64_t address, bool may_be_chunk) {
     uint32_t slot = slot_for(address, 2 * LATE_BLOCKS), id;
     for (; (id = walk->late_slots[slot]); slot = (slot + 1) % (2 * LATE_BLOCKS))
-        if (walk->late.at[id - walk->first_late].start == address)
+        if (walk->late.items[id - walk->first_late].start == address)
             return id;
     if (walk->late.count == LATE_BLOCKS || walk->phase != SPREADING)
         return 0;
@@ -106,14 +112,14 @@ static bool is_in_former_chunk(struct walk *walk, struct block block, uint64_t p
            live_block_end(walk, pointer) && live_block_end(walk, block.start) != block.end;
 }
 
-/* The block that a pointer keeps, or 0. */
+/* Returns the id of the block that a pointer keeps, or 0, and sets the pointer's strength. */
 static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_object,
                           enum strength *strength) {
     struct block block;
     int kind = block_at(walk, pointer, &block) ? kind_of(walk, block.id) : -1;
     *strength = STRONG;
     if (kind >= OBJECT && pointer == object_in(walk, block))
-        return is_from_object || !(walk->states.at[block.id] & EXPLAINED) ? block.id : 0;
+        return is_from_object || !(walk->states.items[block.id] & EXPLAINED) ? block.id : 0;
     if (kind == RAW && pointer == block.start) {
         *strength = is_from_object ? NATIVE : STRONG;
         return block.id;
@@ -121,10 +127,11 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
     bool is_aligned = pointer % 8 == 0;
     if (kind == RAW && is_in_former_chunk(walk, block, pointer))
         kind = FREE;
-    /* An object from a free list is born again in place. */
-    bool is_reused = kind == RAW && walk->states.at[block.id] & LEAF && is_from_object;
+    /* A block that was on one of Python's free lists may hold a new object by now. */
+    bool is_reused = kind == RAW && walk->states.items[block.id] & LEAF && is_from_object;
     if (kind == RAW && !is_reused) {
-        /* A chunk's last grain is the next one's header. Low addresses are easily small numbers. */
+        /* A chunk's last grain is the next one's header. An unaligned low address is likely an
+         * integer. */
         bool is_inside = pointer < block.end - GRAIN || slab_at(walk, pointer);
         *strength = INTERIOR;
         return is_inside && (is_aligned || pointer >> 32) ? block.id : 0;
@@ -132,7 +139,7 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
     bool is_in_heap = kind == FREE || (kind < 0 && is_aligned &&
                                        (may_be_new_heap(walk, pointer) || slab_at(walk, pointer)));
     /* realloc moves a large array to a mapping of its own, which may be younger than the census. */
-    is_in_heap |= kind <= OPAQUE && pointer % STEP_BYTES == GRAIN;
+    is_in_heap |= kind <= OPAQUE && pointer % LEAST_PAGE_BYTES == GRAIN;
     if (kind >= OBJECT || !is_aligned || !(is_in_heap || is_from_object))
         return 0;
     uint32_t id = late_block(walk, pointer, is_in_heap || !region_of(walk, pointer));
@@ -141,12 +148,12 @@ static uint32_t target_of(struct walk *walk, uint64_t pointer, bool is_from_obje
 }
 
 /* Whether a pointer leads to heap memory that the census did not find in use. */
-static bool is_young(struct walk *walk, uint32_t id, uint64_t pointer) {
+static bool is_newer_than_census(struct walk *walk, uint32_t id, uint64_t pointer) {
     if ((id && id < walk->first_late) || pointer % GRAIN)
         return false;
     struct block block;
     if (block_at(walk, pointer, &block))
-        return id || kind_of(walk, block.id) == FREE || walk->states.at[block.id] & LEAF;
+        return id || kind_of(walk, block.id) == FREE || walk->states.items[block.id] & LEAF;
     return may_be_new_heap(walk, pointer) || (id && !region_of(walk, pointer));
 }
 
@@ -159,17 +166,18 @@ void follow(struct walk *walk, uint32_t from, uint64_t pointer, bool is_from_obj
         return;
     enum strength strength;
     uint32_t id = target_of(walk, pointer, is_from_object, &strength);
-    if (can_skip && id && is_reached(walk, id) && !is_young(walk, id, pointer))
+    if (can_skip && id && is_reached(walk, id) && !is_newer_than_census(walk, id, pointer))
         *visited = pointer;
     walk->pointers_met += id != 0;
-    /* Nothing shows that a block starts there in a young slab, and an old word may be stale.
-     */
+    /* In a slab, nothing proves that a late block starts at this address, and a pointer from an
+     * older block may be stale. */
     if (id >= walk->first_late && from < walk->first_late && kind_of(walk, id) == RAW &&
         slab_at(walk, pointer))
         strength = INTERIOR;
     if (id && !(walk->is_rereading && reread(walk, from, id, pointer)))
         link_to(walk, from, id, strength);
-    if (from < walk->first_late && (id || is_from_object) && is_young(walk, id, pointer))
+    if (from < walk->first_late && (id || is_from_object) &&
+        is_newer_than_census(walk, id, pointer))
         queue_rescan(walk, from, id);
 }
 
@@ -197,8 +205,8 @@ uint64_t claim(struct walk *walk, uint32_t owner, uint64_t pointer) {
     bool is_contents = kind_of(walk, block.id) == RAW || pointer == block.start;
     if (is_contents && block.id != owner && walk->phase != EXPLAINING &&
         !is_reached(walk, block.id)) {
-        /* Its entries have the owner as their parent, so no other block's path goes through it. */
-        if (walk->states.at[block.id] & WANTED)
+        /* The entries have the owner as their parent, so no other path goes through this block. */
+        if (walk->states.items[block.id] & WANTED)
             set_parent(walk, block.id, owner);
         mark(walk, block.id);
     }
@@ -232,15 +240,17 @@ static bool is_class(struct walk *walk, uint32_t id) {
     return type && type->form == FORM_CLASS;
 }
 
-static void take_turn(struct walk *walk, enum strength strength, bool only_classes) {
-    struct queue turn = walk->queues[strength];
-    walk->queues[strength] = walk->turn;
-    walk->turn = turn;
-    qsort(turn.words.at, turn.words.count, sizeof(uint32_t), by_value);
-    for (size_t index = 0; index < turn.words.count; index++) {
-        uint32_t word = turn.words.at[index];
-        for (; turn.bits[word]; turn.bits[word] &= turn.bits[word] - 1) {
-            uint32_t id = word * 64 + __builtin_ctzll(turn.bits[word]);
+/* Takes every block in one queue. Strong ones are expanded, and weaker ones are marked and moved
+ * to the strong queue. With `only_classes`, blocks other than classes stay queued. */
+static void expand_level(struct walk *walk, enum strength strength, bool only_classes) {
+    struct queue level = walk->queues[strength];
+    walk->queues[strength] = walk->level;
+    walk->level = level;
+    qsort(level.words.items, level.words.count, sizeof(uint32_t), by_value);
+    for (size_t index = 0; index < level.words.count; index++) {
+        uint32_t word = level.words.items[index];
+        for (; level.bits[word]; level.bits[word] &= level.bits[word] - 1) {
+            uint32_t id = word * 64 + __builtin_ctzll(level.bits[word]);
             if (strength != STRONG && is_reached(walk, id))
                 continue;
             if (strength != STRONG)
@@ -251,13 +261,13 @@ static void take_turn(struct walk *walk, enum strength strength, bool only_class
                 expand(walk, id);
         }
     }
-    walk->turn.words.count = 0;
+    walk->level.words.count = 0;
 }
 
 void spread(struct walk *walk, int weakest) {
     for (int strength = STRONG; strength <= weakest && has_work_left(walk);) {
         if (walk->queues[strength].words.count) {
-            take_turn(walk, strength, false);
+            expand_level(walk, strength, false);
             strength = STRONG;
         } else {
             strength++;
@@ -265,13 +275,14 @@ void spread(struct walk *walk, int weakest) {
     }
 }
 
-/* Says which blocks to find paths to. Comes first, and once. Returns how many are still there. */
+/* Sets the blocks to find paths to, and allocates the traversal's tables. Call it once, before
+ * any roots are added. Returns how many of the blocks are in use. */
 EXPORT int64_t walk_want(struct walk *walk, const uint64_t *addresses, size_t count) {
     GUARD(walk);
     size_t ids = walk->first_late + LATE_BLOCKS;
     for (int strength = 0; strength < STRENGTHS; strength++)
         walk->queues[strength].bits = allocate(walk, (ids / 64 + 1) * 8);
-    walk->turn.bits = allocate(walk, (ids / 64 + 1) * 8);
+    walk->level.bits = allocate(walk, (ids / 64 + 1) * 8);
     walk->deferred = allocate(walk, (ids / 64 + 1) * 8);
     walk->parent_groups = allocate(walk, (ids / GROUP + 1) * sizeof(uint32_t));
     walk->late_slots = allocate(walk, 2 * LATE_BLOCKS * sizeof(uint32_t));
@@ -280,14 +291,14 @@ EXPORT int64_t walk_want(struct walk *walk, const uint64_t *addresses, size_t co
     struct block block;
     for (size_t index = 0; index < count; index++)
         if (block_at(walk, addresses[index], &block) && kind_of(walk, block.id) > OPAQUE) {
-            walk->missing += !(walk->states.at[block.id] & WANTED);
-            walk->states.at[block.id] |= WANTED;
+            walk->missing += !(walk->states.items[block.id] & WANTED);
+            walk->states.items[block.id] |= WANTED;
         }
     return walk->missing;
 }
 
-/* Modules are roots under their own addresses. An earlier one gets a global that several have, and
- * a class in a module is as near as the module itself. */
+/* Adds modules as roots. A global that several modules share goes to the earliest, and a class
+ * in a module counts as being as near as the module itself. */
 EXPORT int64_t walk_add_modules(struct walk *walk, const uint64_t *modules, size_t count) {
     GUARD(walk);
     enum strength strength;
@@ -302,7 +313,7 @@ EXPORT int64_t walk_add_modules(struct walk *walk, const uint64_t *modules, size
                 mark(walk, id);
             }
         }
-    take_turn(walk, STRONG, true);
+    expand_level(walk, STRONG, true);
     return 0;
 }
 
@@ -319,7 +330,7 @@ uint32_t block_for(struct walk *walk, uint64_t address) {
     return target_of(walk, address, true, &strength);
 }
 
-/* Whether the walk has come to the object at this address. */
+/* Whether the traversal has reached the object at this address. */
 EXPORT int64_t walk_has_reached(struct walk *walk, uint64_t address) {
     GUARD(walk);
     uint32_t id = block_for(walk, address);
@@ -331,7 +342,7 @@ EXPORT int64_t walk_has_reached_block(struct walk *walk, uint64_t address) {
     return block_at(walk, address, &block) && is_reached(walk, block.id);
 }
 
-/* The block can still be reached, but its pointers are not followed until walk_resume. */
+/* Leaves a block's pointers unfollowed until walk_resume. The block itself can still be reached. */
 EXPORT int64_t walk_defer(struct walk *walk, uint64_t address) {
     struct block block;
     if (block_at(walk, address, &block))
@@ -362,13 +373,14 @@ void add_roots(struct walk *walk, uint64_t start, uint64_t end, bool are_objects
             bool is_taken = id && walk->is_rereading && reread(walk, root, id, words[index]);
             if (is_taken || (id && link_to(walk, root, id, strength) && needs_parent(walk, id)))
                 PUSH(walk, walk->roots, at + 8 * index);
-            if (id && !are_objects && is_young(walk, id, words[index]))
+            if (id && !are_objects && is_newer_than_census(walk, id, words[index]))
                 queue_rescan(walk, RESCAN_ROOT | (at + 8 * index), id);
         }
     }
 }
 
-/* Leaves out any blocks in the range, since the kernel may have joined their mapping to a stack. */
+/* Adds the resident pages of a range as roots. Pages of heap blocks are left out, since the
+ * kernel may have merged their mapping with a stack's. */
 static __attribute__((noinline)) void add_native_roots(struct walk *walk, uint64_t start,
                                                        uint64_t end) {
     struct block block;
@@ -379,7 +391,7 @@ static __attribute__((noinline)) void add_native_roots(struct walk *walk, uint64
     }
 }
 
-/* Each word in the range is a root under its own address. */
+/* Adds each word in a range as a root, which is known by the word's address. */
 EXPORT int64_t walk_add_roots(struct walk *walk, uint64_t start, uint64_t end,
                               uint64_t are_objects) {
     GUARD(walk);
@@ -412,7 +424,8 @@ static bool is_orphan(const struct walk *walk, uint32_t id, bool is_object) {
     return !is_reached(walk, id) && (is_object ? kind >= OBJECT : kind == RAW);
 }
 
-/* Objects come first, and so claim the blocks of their contents. */
+/* Follows the pointers of every orphan in one of the counting phases. Objects go first, so that
+ * they claim the blocks of their contents. */
 static void expand_orphans(struct walk *walk, enum phase phase) {
     walk->phase = phase;
     for (int is_object = 1; is_object >= (phase == EXPLAINING); is_object--)
@@ -430,13 +443,14 @@ static bool has_lost_reference(struct walk *walk, uint32_t id) {
                       references_of(walk, object_in(walk, block_by_id(walk, id))) > found);
 }
 
-/* Only orphans' counts are written, and a page of zeros that is never written costs nothing. */
+/* Allocates `pointers`. Only orphans' counts are written, and untouched pages cost nothing, so
+ * only the pages with an orphan are charged to the budget. */
 static void allocate_counts(struct walk *walk) {
     size_t bytes = 0, ids = walk->first_late + LATE_BLOCKS;
     for (size_t id = 0; id < walk->states.count; id++)
         if (kind_of(walk, id) != FREE && !is_reached(walk, id))
             bytes += walk->page_bytes, id |= walk->page_bytes - 1;
-    walk->given.budget_bytes += ids - MIN(ids, bytes);
+    walk->settings.budget_bytes += ids - MIN(ids, bytes);
     walk->pointers = allocate(walk, ids);
     walk->pointers_bytes = MIN(ids, bytes);
 }
@@ -444,13 +458,13 @@ static void allocate_counts(struct walk *walk) {
 void release_counts(struct walk *walk) {
     free(walk->pointers);
     walk->pointers = NULL;
-    walk->given.budget_bytes += walk->pointers_bytes;
+    walk->settings.budget_bytes += walk->pointers_bytes;
     walk->pointers_bytes = 0;
 }
 
-/* Marks each object that is not reached yet, and whose references all come from others like it or
- * from blocks that are deferred. It must precede the native roots, which have many stale pointers.
- */
+/* Marks as EXPLAINED each unreached object whose refcount is covered by pointers from other
+ * unreached objects or from deferred blocks. Call it before adding native roots, which have many
+ * stale pointers. */
 EXPORT int64_t walk_explain_objects(struct walk *walk) {
     GUARD(walk);
     allocate_counts(walk);
@@ -458,19 +472,19 @@ EXPORT int64_t walk_explain_objects(struct walk *walk) {
     for (uint32_t id = 1; id < walk->first_late; id++)
         if (is_orphan(walk, id, true) && walk->pointers[id] < MAX_POINTERS &&
             !has_lost_reference(walk, id))
-            walk->states.at[id] |= EXPLAINED;
+            walk->states.items[id] |= EXPLAINED;
     release_counts(walk);
     return 0;
 }
 
 EXPORT int64_t walk_is_explained(struct walk *walk, uint64_t address) {
     struct block block;
-    return block_at(walk, address, &block) && walk->states.at[block.id] & EXPLAINED;
+    return block_at(walk, address, &block) && walk->states.items[block.id] & EXPLAINED;
 }
 
-/* Sorts out the blocks that no root reaches. Those that nothing accounts for are lost, with all
- * that they point to. Each of the rest has a pointer from another, and so hangs on a cycle. */
-EXPORT int64_t walk_sort_orphans(struct walk *walk) {
+/* Gives every orphan a parent. One with no pointer to it, or with a leaked reference, is lost,
+ * with all that it points to. Each of the rest has a pointer from another, so a cycle keeps it. */
+EXPORT int64_t walk_classify_orphans(struct walk *walk) {
     GUARD(walk);
     allocate_counts(walk);
     expand_orphans(walk, COUNTING);

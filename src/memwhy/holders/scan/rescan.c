@@ -1,22 +1,24 @@
-/* A variable that is bound to a new container again and again, as by `rows = rows + [row]`, may
- * point to a dead one by the time that the walk gets there. All its entries would then seem lost.
- * So the blocks around such a change are noted, and read again with no time between the steps. */
+/* Reads again the parts of a heap that changed during the traversal.
+ *
+ * A variable that is rebound again and again, as by `rows = rows + [row]`, may point to a dead
+ * container by the time that the traversal follows it. All its entries would then seem lost. So
+ * the blocks around such a change are queued, and each is read again together with its target. */
 #include "scan.h"
 
 #include <string.h>
 
 enum {
-    LEAST_ENTRIES = 64,
-    MAX_VARIABLES = 4096,
-    MAX_OF_ONE_OWNER = 4, /* an owner of more young blocks is a container, and no variable */
-    MAX_WORK_BYTES = 64 << 20,
-    NEW_HEAP_BYTES = 16 << 20,
-    /* From a tensor's object to its autograd graph, through blocks of at most this size. */
+    LEAST_ENTRIES = 64,        /* a shorter container is not worth reading again */
+    MAX_VARIABLES = 4096,      /* a larger dict is data, and not a namespace */
+    MAX_OF_ONE_OWNER = 4,      /* an owner of more new blocks is a container, not a variable */
+    MAX_WORK_BYTES = 64 << 20, /* for all rescans of one traversal */
+    NEW_HEAP_BYTES = 16 << 20, /* how far past a heap's old end strays are looked for */
+    /* Enough to get from a tensor's Python object to its autograd graph. */
     RENEWED_DEPTH = 3,
     RENEWED_BYTES = 512,
 };
 
-static void note(struct walk *walk, uint64_t place) {
+static void add_to_queue(struct walk *walk, uint64_t place) {
     for (size_t index = 0; index < walk->rescan_count; index++)
         if (walk->rescan_queue[index] == place)
             return;
@@ -30,14 +32,16 @@ void queue_rescan(struct walk *walk, uint64_t owner, uint32_t id) {
     walk->rescan_run = owner == walk->rescan_owner ? walk->rescan_run + 1 : 0;
     walk->rescan_owner = owner;
     if (owner && !walk->rescan_run)
-        note(walk, owner);
+        add_to_queue(walk, owner);
     /* An object is read again through its owner, as its address may be another's by then. */
     if (id && kind_of(walk, id) == RAW && walk->rescan_run < MAX_OF_ONE_OWNER)
-        note(walk, id);
+        add_to_queue(walk, id);
 }
 
-/* `total = total + loss` makes a new object and new native blocks at each step. They may have the
- * addresses of dead ones that the walk has passed, so those are expanded once more. */
+/* Expands an object again, with the small native blocks up to `depth` behind it.
+ *
+ * `total = total + loss` makes a new object and new native blocks at each step. They may reuse
+ * the addresses of dead ones that the traversal has already passed. */
 static void renew(struct walk *walk, uint32_t id, int depth) {
     struct block block = block_by_id(walk, id), child;
     expand(walk, id);
@@ -51,10 +55,11 @@ static void renew(struct walk *walk, uint32_t id, int depth) {
     }
 }
 
-/* Lists and dicts take each other's addresses, so to have reached one says little. But if it has a
- * single reference, then it is the one that was read just now. */
+/* New lists and dicts reuse the addresses of dead ones, so a block that was reached before may
+ * hold another container now. If that has a refcount of 1, its only owner is the variable that
+ * was just read, so it is adopted and expanded again. */
 bool reread(struct walk *walk, uint32_t owner, uint32_t id, uint64_t pointer) {
-    if (kind_of(walk, id) < OBJECT || walk->states.at[id] & LEAF)
+    if (kind_of(walk, id) < OBJECT || walk->states.items[id] & LEAF)
         return false;
     const struct type *type = type_of(walk, pointer);
     if (!type && !(owner & IS_ROOT))
@@ -80,8 +85,9 @@ bool reread(struct walk *walk, uint32_t owner, uint32_t id, uint64_t pointer) {
     return true;
 }
 
+/* Whether a block is an instance or a small dict, whose fields may have been rebound. */
 static bool has_variables(struct walk *walk, uint32_t id) {
-    if (kind_of(walk, id) < OBJECT || walk->states.at[id] & LEAF)
+    if (kind_of(walk, id) < OBJECT || walk->states.items[id] & LEAF)
         return false;
     uint64_t object = object_in(walk, block_by_id(walk, id));
     const struct type *type = type_of(walk, object);
@@ -91,14 +97,15 @@ static bool has_variables(struct walk *walk, uint32_t id) {
 }
 
 static void expand_again(struct walk *walk, uint32_t id) {
-    walk->states.at[id] &= ~NO_POINTERS;
+    walk->states.items[id] &= ~NO_POINTERS;
     walk->is_rereading = has_variables(walk, id);
     expand(walk, id);
     walk->is_rereading = false;
 }
 
-/* Reads the variables of every object that was reached once more, which costs up to a walk. */
-EXPORT int64_t walk_sweep(struct walk *walk) {
+/* Reads the variables of every reached object again, which can cost as much as a traversal.
+ * Returns how many wanted blocks are still missing. */
+EXPORT int64_t walk_rescan_all(struct walk *walk) {
     GUARD(walk);
     forget_pages(walk);
     for (uint32_t id = 1; id < walk->first_late && walk->missing; id++) {
@@ -122,7 +129,8 @@ EXPORT int64_t walk_add_roots_again(struct walk *walk, uint64_t start, uint64_t 
     return 0;
 }
 
-/* Reads a frame's variables again or, with no end, those in the dict at `start`. */
+/* Reads a frame's variables again, with the native blocks behind them. If `end` is 0, `start` is
+ * a dict of variables. */
 EXPORT int64_t walk_renew(struct walk *walk, uint64_t start, uint64_t end) {
     GUARD(walk);
     forget_pages(walk);
@@ -137,8 +145,8 @@ EXPORT int64_t walk_renew(struct walk *walk, uint64_t start, uint64_t end) {
     return 0;
 }
 
-/* Reads each of them once more. Returns how many wanted blocks are still missing. */
-EXPORT int64_t walk_catch_up(struct walk *walk, uint64_t weakest) {
+/* Reads each queued block and root again. Returns how many wanted blocks are still missing. */
+EXPORT int64_t walk_rescan_changed(struct walk *walk, uint64_t weakest) {
     GUARD(walk);
     for (size_t index = 0; index < walk->rescan_count && walk->missing; index++) {
         uint64_t place = walk->rescan_queue[index], before_bytes = walk->work_bytes;
@@ -159,12 +167,12 @@ EXPORT int64_t walk_catch_up(struct walk *walk, uint64_t weakest) {
 static int mark_strays(struct walk *walk, uint64_t start, uint64_t end, uint64_t *bits) {
     int count = 0;
     for (uint64_t next; (start = next_resident(walk, start, end)) < end; start = next) {
-        next = MIN(end, (start | (STEP_BYTES - 1)) + 1);
+        next = MIN(end, (start | (LEAST_PAGE_BYTES - 1)) + 1);
         for (uint64_t at = start; at < next; at += 8) {
             struct block block;
             uint64_t pointer = word_at(walk, at);
             if (!pointer || pointer % GRAIN || !block_at(walk, pointer, &block) ||
-                (walk->states.at[block.id] & (WANTED | REACHED)) != WANTED ||
+                (walk->states.items[block.id] & (WANTED | REACHED)) != WANTED ||
                 pointer != object_in(walk, block))
                 continue;
             count += !(bits[block.id / 64] >> block.id % 64 & 1);
@@ -174,12 +182,12 @@ static int mark_strays(struct walk *walk, uint64_t start, uint64_t end, uint64_t
     return count;
 }
 
-/* How many missing blocks have a pointer in memory that the census did not find in use. Most do
- * only if their container has escaped every reading, and left its copies there. */
+/* Counts the missing blocks that have a pointer in freed or newly grown heap memory. If most do,
+ * their container was rebuilt faster than it could be read, and left old copies there. */
 EXPORT int64_t walk_count_strays(struct walk *walk) {
     GUARD(walk);
     forget_pages(walk);
-    uint64_t *bits = walk->turn.bits; /* it is empty between two turns */
+    uint64_t *bits = walk->level.bits; /* this queue is empty between two levels */
     int count = 0;
     struct block block = {0};
     for (size_t index = 0; next_block(walk, &block, &index);)
@@ -187,7 +195,7 @@ EXPORT int64_t walk_count_strays(struct walk *walk) {
             !is_in_records(walk, block.start))
             count += mark_strays(walk, block.start, block.end, bits);
     for (size_t index = 0; index < walk->regions.count; index++) {
-        const struct region *at = &walk->regions.at[index];
+        const struct region *at = &walk->regions.items[index];
         uint64_t end = MIN(at->heap_end, at->end + NEW_HEAP_BYTES);
         end = index + 1 < walk->regions.count ? MIN(end, at[1].start) : end;
         count += mark_strays(walk, at->end, end, bits);

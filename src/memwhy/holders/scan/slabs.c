@@ -1,5 +1,7 @@
-/* Slabs of equal blocks, whose records an allocator keeps apart from them. The allocators in
- * ../allocators/ decode those records, and this adds the blocks to the census. */
+/* Adds the blocks of jemalloc, tcmalloc and mimalloc to the census.
+ *
+ * These allocators cut memory into slabs of equal blocks, and keep their records elsewhere. The
+ * modules in ../allocators/ decode those records into `struct slab`. */
 #include "scan.h"
 
 #include <stdlib.h>
@@ -10,9 +12,9 @@ enum {
     LINK_FLAGS = 3,
     HEAD_BYTES = 64,
     HEAD_ALIGNMENT = 64 << 10,
-    /* A block in a slab that is younger than the census has no known size. This much of it is
-     * searched, which takes in the links of any container's node. */
-    YOUNG_BLOCK_BYTES = 128,
+    /* A block in a slab that was made after the census has no known size. This much of it is
+     * searched, which covers the links of any container's node. */
+    LATE_BLOCK_BYTES = 128,
 };
 
 static int by_start(const void *a, const void *b) {
@@ -20,6 +22,7 @@ static int by_start(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
+/* Stores slabs. Those with no block size are ranges of free space, and are kept apart. */
 static void add_slabs(struct walk *walk, const struct slab *slabs, size_t count) {
     for (const struct slab *slab = slabs; slab < slabs + count; slab++) {
         if (!slab->block_bytes)
@@ -30,9 +33,10 @@ static void add_slabs(struct walk *walk, const struct slab *slabs, size_t count)
     }
 }
 
+/* Sorts both lists by address, and merges overlapping ranges of free space. */
 static void sort_slabs(struct walk *walk) {
-    qsort(walk->slabs.at, walk->slabs.count, sizeof(struct slab), by_start);
-    struct slab *space = walk->slab_space.at;
+    qsort(walk->slabs.items, walk->slabs.count, sizeof(struct slab), by_start);
+    struct slab *space = walk->slab_space.items;
     qsort(space, walk->slab_space.count, sizeof(struct slab), by_start);
     size_t kept = 0;
     for (size_t index = 0; index < walk->slab_space.count; index++)
@@ -44,7 +48,7 @@ static void sort_slabs(struct walk *walk) {
     walk->are_slabs_sorted = true;
 }
 
-/* How many of these start at or below the address. */
+/* Returns how many of these slabs start at or below the address. */
 static size_t count_below(const struct slab *slabs, size_t count, uint64_t address) {
     size_t low = 0;
     for (size_t high = count; low < high;) {
@@ -62,14 +66,13 @@ static const struct slab *spanning(const struct slab *slabs, size_t count, uint6
     return below && address < slabs[below - 1].end ? &slabs[below - 1] : NULL;
 }
 
-/* The slab that spans an address, or else the range of free space that does. */
 const struct slab *slab_at(struct walk *walk, uint64_t address) {
     if (!walk->slabs.count && !walk->slab_space.count)
         return NULL;
     if (!walk->are_slabs_sorted)
         sort_slabs(walk);
-    const struct slab *slab = spanning(walk->slabs.at, walk->slabs.count, address);
-    return slab ? slab : spanning(walk->slab_space.at, walk->slab_space.count, address);
+    const struct slab *slab = spanning(walk->slabs.items, walk->slabs.count, address);
+    return slab ? slab : spanning(walk->slab_space.items, walk->slab_space.count, address);
 }
 
 bool is_in_records(struct walk *walk, uint64_t address) {
@@ -96,7 +99,8 @@ static void read_free_blocks(struct walk *walk, const struct slab *slab, uint64_
     }
 }
 
-/* Blocks that do not end on a grain are joined to the next, and are in use if any of them is. */
+/* Adds a slab's blocks to the census. A block that does not end on a grain is joined to the
+ * next, and the result is in use if any of its parts is. */
 static void add_slab_blocks(struct walk *walk, const struct slab *slab) {
     uint64_t bits[MAX_BLOCKS / 64], start = slab->first & -GRAIN;
     read_free_blocks(walk, slab, bits);
@@ -114,6 +118,7 @@ static void add_slab_blocks(struct walk *walk, const struct slab *slab) {
     add_block(walk, start, slab->end, FREE);
 }
 
+/* The finder's `claim`: adds the slab or the free space at `start`. Returns its size, or 0. */
 EXPORT uint64_t claim_slab(struct walk *walk, const struct slab_search *search, uint64_t start,
                            uint64_t end) {
     const struct slab *slab = slab_at(walk, start);
@@ -130,14 +135,14 @@ EXPORT uint64_t claim_slab(struct walk *walk, const struct slab_search *search, 
     if (!slab)
         return 0;
     if (!slab->block_bytes) {
-        size_t next = count_below(walk->slabs.at, walk->slabs.count, start);
+        size_t next = count_below(walk->slabs.items, walk->slabs.count, start);
         end = MIN(end, slab->end);
-        end = next < walk->slabs.count ? MIN(end, walk->slabs.at[next].start) : end;
+        end = next < walk->slabs.count ? MIN(end, walk->slabs.items[next].start) : end;
         add_block(walk, start, end, FREE);
         return end - start;
     }
     /* A slab that spans two mappings was added whole when it was first met. */
-    if (!walk->extents.count || walk->extents.at[walk->extents.count - 1].end <= slab->start)
+    if (!walk->extents.count || walk->extents.items[walk->extents.count - 1].end <= slab->start)
         add_slab_blocks(walk, slab);
     return slab->end - start;
 }
@@ -155,14 +160,15 @@ uint64_t slab_block_end(struct walk *walk, const struct slab *slab, uint64_t add
     if (is_in_records(walk, address))
         return 0;
     if (!slab->block_bytes || address < slab->first || (address - slab->first) % slab->block_bytes)
-        return address % GRAIN ? 0 : address + YOUNG_BLOCK_BYTES;
-    /* A bitmap may be another slab's by now. Free lists are checked by where they point. */
+        return address % GRAIN ? 0 : address + LATE_BLOCK_BYTES;
+    /* The bitmap may be another slab's by now, so it is not trusted. Free lists can be checked
+     * by where they point. */
     if (slab->free_bitmap)
-        return MIN(address + MAX(slab->block_bytes, YOUNG_BLOCK_BYTES), slab->end);
+        return MIN(address + MAX(slab->block_bytes, LATE_BLOCK_BYTES), slab->end);
     return is_free_in_slab(walk, address) ? 0 : MIN(address + slab->block_bytes, slab->end);
 }
 
-/* Comes before the census. */
+/* Adds slabs, before the census. */
 EXPORT int64_t walk_add_slabs(struct walk *walk, const struct slab *slabs, size_t count) {
     GUARD(walk);
     add_slabs(walk, slabs, count);
@@ -172,18 +178,18 @@ EXPORT int64_t walk_add_slabs(struct walk *walk, const struct slab *slabs, size_
 /* Whether a slab starts in this range. */
 EXPORT int64_t walk_has_slabs(struct walk *walk, uint64_t start, uint64_t end) {
     slab_at(walk, start);
-    const struct slab *slabs = walk->slabs.at;
+    const struct slab *slabs = walk->slabs.items;
     return count_below(slabs, walk->slabs.count, end - 1) >
            count_below(slabs, walk->slabs.count, start - 1);
 }
 
-/* Follows the census. A thread's cache is an array of the blocks that wait in it, and still has the
- * addresses of those that it has handed out. */
+/* After the census, frees the blocks listed in the filled part of a thread's cache. The cache
+ * becomes a leaf, since it still has the addresses of blocks that it has handed out. */
 EXPORT int64_t walk_free_cached(struct walk *walk, uint64_t start, uint64_t end) {
     GUARD(walk);
     struct block block;
     if (block_at(walk, start, &block) && kind_of(walk, block.id) == RAW)
-        walk->states.at[block.id] |= LEAF;
+        walk->states.items[block.id] |= LEAF;
     for (uint64_t at = start; at < end; at += 8) {
         uint64_t address = word_at(walk, at);
         const struct slab *slab = slab_at(walk, address);
@@ -194,16 +200,16 @@ EXPORT int64_t walk_free_cached(struct walk *walk, uint64_t start, uint64_t end)
     return 0;
 }
 
-/* Follows the census. Frees a list of cached blocks of one size, which are linked by their first
- * words, if it has this length or else ends with this block. */
+/* After the census, frees a list of cached blocks of one size, linked by their first words. The
+ * list must have this `length` or, if that is 0, end with `last`. */
 EXPORT int64_t walk_free_chain(struct walk *walk, uint64_t first, uint64_t last, uint64_t length) {
     GUARD(walk);
-    const struct slab *home = slab_at(walk, first);
+    const struct slab *first_slab = slab_at(walk, first);
     struct block block;
     uint64_t count = 0, final = 0;
     for (uint64_t link = first; link; final = link, link = word_at(walk, link)) {
         const struct slab *slab = slab_at(walk, link);
-        if (!slab || slab->block_bytes != home->block_bytes || slab->block_bytes < GRAIN ||
+        if (!slab || slab->block_bytes != first_slab->block_bytes || slab->block_bytes < GRAIN ||
             !block_at(walk, link, &block) || block.start != link || ++count > MAX_BLOCKS)
             return 0;
     }

@@ -1,8 +1,11 @@
-/* Reads back how a block was reached. */
+/* Reads back the chain of parents by which a traversal reached a block. */
 #include "scan.h"
 
+/* Of a long path, NEAR_BLOCK steps are kept at the far end. Every LONG_PATH steps get a
+ * shortcut. */
 enum { NEAR_BLOCK = 16, LONG_PATH = 4096 };
 
+/* `TrailNode` in ../heap.py. */
 struct step {
     uint64_t address, size_bytes, kind;
 };
@@ -17,8 +20,8 @@ static bool is_block(uint32_t id) {
     return id && !(id & IS_ROOT);
 }
 
-/* Writes the path to a block, root first, and returns its length: 0 if the block is free. Of a
- * long path only both ends are given, and of one that never ends only its cycle. */
+/* Writes the path to a block, root first, and returns its length: 0 if the block is free. For a
+ * long path only both ends are written, and for one that loops only the cycle. */
 EXPORT int64_t walk_path(struct walk *walk, uint64_t address, uint64_t *root,
                          struct step steps[NEAR_ROOT + NEAR_BLOCK]) {
     GUARD(walk);
@@ -26,11 +29,12 @@ EXPORT int64_t walk_path(struct walk *walk, uint64_t address, uint64_t *root,
     if (!block_at(walk, address, &block) || kind_of(walk, block.id) == FREE ||
         is_free_in_slab(walk, block.start))
         return 0;
+    /* Brent's algorithm finds a cycle, if there is one. */
     uint32_t id = block.id, landmark = 0, length = 0, top = 0;
     for (; is_block(id) && id != landmark; id = parent_of(walk, id))
         if (length++, !(length & (length - 1)))
             landmark = id;
-    *root = is_block(id) ? ROOT_CYCLE : id ? walk->roots.at[id & ~IS_ROOT] : ROOT_NONE;
+    *root = is_block(id) ? ROOT_CYCLE : id ? walk->roots.items[id & ~IS_ROOT] : ROOT_NONE;
     if (is_block(id))
         for (block.id = id, length = 1; (id = parent_of(walk, id)) != block.id;)
             length++;
@@ -41,7 +45,7 @@ EXPORT int64_t walk_path(struct walk *walk, uint64_t address, uint64_t *root,
             steps[--place] = step_for(walk, id);
         top = left == NEAR_ROOT ? id : top;
     }
-    /* Short cuts spare the next block on the same chain most of this climb. */
+    /* Shortcuts spare the next block on the same chain most of this climb. */
     id = block.id;
     for (uint32_t left = length; *root != ROOT_CYCLE && left > LONG_PATH; left--) {
         uint32_t parent = parent_of(walk, id);

@@ -1,9 +1,9 @@
-/* Measures what a holder retains: the blocks that only it leads to.
+/* Measures a holder's retained size: the blocks that only it leads to.
  *
- * A second traversal starts with a gate closed at each holder, and reaches all the rest. Then each
- * gate is opened by itself, what it leads to is added up, and those marks are taken back. So what
- * two holders share counts for both. A gate is a block that is deferred, or a range that is hidden.
- */
+ * A second traversal starts with a gate closed at each holder, and reaches everything else. Then
+ * each gate is opened by itself, the newly reached blocks are added up, and their marks are
+ * removed again. So blocks that two holders share count for both. A gate is either a block whose
+ * pointers are deferred, or a range of pointers that reads as zeros. */
 #include "scan.h"
 
 #include <string.h>
@@ -12,7 +12,7 @@ enum { MAX_REFERRERS = 4096 };
 
 static void empty(struct queue *queue) {
     for (size_t index = 0; index < queue->words.count; index++)
-        queue->bits[queue->words.at[index]] = 0;
+        queue->bits[queue->words.items[index]] = 0;
     queue->words.count = 0;
 }
 
@@ -24,12 +24,12 @@ static size_t bitmap_bytes(const struct walk *walk) {
 EXPORT int64_t walk_restart(struct walk *walk) {
     GUARD(walk);
     for (size_t id = 0; id < walk->states.count; id++)
-        walk->states.at[id] &= ~(REACHED | EXPLAINED);
+        walk->states.items[id] &= ~(REACHED | EXPLAINED);
     for (int strength = 0; strength < STRENGTHS; strength++)
         empty(&walk->queues[strength]);
     memset(walk->visited, 0, sizeof walk->visited);
     memset(walk->deferred, 0, bitmap_bytes(walk));
-    memset(walk->parents.at, 0, walk->parents.count * sizeof *walk->parents.at);
+    memset(walk->parents.items, 0, walk->parents.count * sizeof *walk->parents.items);
     release_counts(walk);
     walk->weighed = allocate(walk, bitmap_bytes(walk));
     walk->set_aside.bits = allocate(walk, bitmap_bytes(walk));
@@ -39,7 +39,8 @@ EXPORT int64_t walk_restart(struct walk *walk) {
     return 0;
 }
 
-/* Closes a gate. With `bytes` it is that range, and else the block at the address. */
+/* Closes a gate, and returns its number. The gate is the range of `bytes` at the address or, if
+ * that is 0, the block there. */
 EXPORT int64_t walk_close_gate(struct walk *walk, uint64_t address, uint64_t bytes) {
     GUARD(walk);
     uint32_t id = bytes ? 0 : block_for(walk, address);
@@ -54,16 +55,17 @@ void note_referrer(struct walk *walk, uint32_t from, uint32_t id) {
     if (from & IS_ROOT || walk->referrers.count == MAX_REFERRERS)
         return;
     for (size_t index = 0; index < walk->gates.count; index++)
-        if (walk->gates.at[index].id == id)
+        if (walk->gates.items[index].id == id)
             PUSH(walk, walk->referrers, (struct referrer){index, from});
 }
 
 /* Writes the objects that were seen to point to a gate's block, each with its own parent or 0. */
-EXPORT int64_t walk_referrers(struct walk *walk, uint64_t gate, uint64_t (*pairs)[2], size_t room) {
+EXPORT int64_t walk_referrers(struct walk *walk, uint64_t gate, uint64_t (*pairs)[2],
+                              size_t capacity) {
     size_t count = 0;
-    for (size_t index = 0; index < walk->referrers.count && count < room; index++) {
-        uint32_t id = walk->referrers.at[index].from, parent = parent_of(walk, id);
-        if (walk->referrers.at[index].gate != gate || kind_of(walk, id) < OBJECT)
+    for (size_t index = 0; index < walk->referrers.count && count < capacity; index++) {
+        uint32_t id = walk->referrers.items[index].from, parent = parent_of(walk, id);
+        if (walk->referrers.items[index].gate != gate || kind_of(walk, id) < OBJECT)
             continue;
         bool has_parent = parent && !(parent & IS_ROOT) && kind_of(walk, parent) >= OBJECT;
         pairs[count][0] = object_in(walk, block_by_id(walk, id));
@@ -72,7 +74,8 @@ EXPORT int64_t walk_referrers(struct walk *walk, uint64_t gate, uint64_t (*pairs
     return count;
 }
 
-/* A block that is younger than the census has no known size, so weights are as of the census. */
+/* Returns a block's size. A late block has no known size, so retained sizes are as of the
+ * census. */
 static uint64_t bytes_of(struct walk *walk, uint32_t id) {
     return id < walk->first_late ? block_bytes(walk, block_by_id(walk, id)) : 0;
 }
@@ -108,12 +111,12 @@ static void open_gate(struct walk *walk, struct gate *gate) {
         forget_pages(walk);
 }
 
-/* Returns the bytes that a gate retains, and says of each address whether it is among them. The
- * traversal must have run out first. */
+/* Returns the bytes that a gate retains, and sets `is_retained` for each of the addresses. The
+ * traversal with all gates closed must have finished. */
 EXPORT int64_t walk_weigh(struct walk *walk, uint64_t number, const uint64_t *addresses,
                           bool *is_retained, size_t count) {
     GUARD(walk);
-    struct gate *gate = &walk->gates.at[number];
+    struct gate *gate = &walk->gates.items[number];
     walk->is_weighing = true;
     walk->work_bytes = 0;
     open_gate(walk, gate);
@@ -127,7 +130,7 @@ EXPORT int64_t walk_weigh(struct walk *walk, uint64_t number, const uint64_t *ad
         for (uint64_t *bits = &walk->weighed[word]; *bits; *bits &= *bits - 1) {
             uint32_t id = word * 64 + __builtin_ctzll(*bits);
             bytes += bytes_of(walk, id);
-            walk->states.at[id] &= ~REACHED;
+            walk->states.items[id] &= ~REACHED;
         }
     return bytes;
 }

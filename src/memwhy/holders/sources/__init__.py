@@ -1,1 +1,2 @@
-"""Where a heap's bytes come from. `Memory` is the interface, and a live process implements it."""
+"""Supplies a heap's bytes. `Memory` is the interface, and `LiveProcess` and `CoreFile` implement
+it. The other modules work out what the mappings are."""

@@ -7,7 +7,7 @@ from typing import IO
 
 from memwhy.holders.sources.core_format import Damaged, is_core_head
 
-# By a file's first bytes, the module whose `open` reads it.
+# By a file's magic number, the module whose `open` decompresses it.
 _MODULES = {
     b"\x28\xb5\x2f\xfd": "zstandard",
     b"\x04\x22\x4d\x18": "lz4.frame",
@@ -15,11 +15,12 @@ _MODULES = {
     b"\x1f\x8b\x08": "gzip",
 }
 PART_BYTES, MAX_UNPACKED_BYTES = 64 << 10, 4 << 40
-# /tmp is often kept in memory.
+# /tmp is often a tmpfs, where an unpacked core would take up memory.
 SCRATCH_FOLDER = "/var/tmp"
 
 
 def _decompressing(path: str) -> IO[bytes] | None:
+    """Open a compressed file as a stream of its contents. None if it is not compressed."""
     with open(path, "rb") as file:
         head = file.read(4)
     module = next((name for magic, name in _MODULES.items() if head.startswith(magic)), None)
@@ -27,7 +28,8 @@ def _decompressing(path: str) -> IO[bytes] | None:
 
 
 def _next_part(stream: IO[bytes], size_bytes: int) -> bytes:
-    """Nothing where the stream is damaged. Each module raises errors of its own for that."""
+    """Read from a stream, or return no bytes where it is damaged. Each compression module raises
+    errors of its own for that."""
     try:
         return stream.read(size_bytes)
     except Exception:
@@ -42,8 +44,11 @@ def is_core(path: str) -> bool:
 
 
 def open_core(path: str) -> tuple[IO[bytes], bool]:
-    """A file that can be read at any place, and whether it is a copy. A compressed core is unpacked
-    as far as it goes, into a sparse file that has no name. Raises `Damaged` and `OSError`."""
+    """Return a core as a seekable file, and whether that is an unpacked copy.
+
+    A compressed core is unpacked as far as it is intact, into a sparse temporary file with no name.
+    Raises `Damaged` and `OSError`.
+    """
     if not (stream := _decompressing(path)):
         return open(path, "rb"), False
     has_scratch = "TMPDIR" not in os.environ and os.access(SCRATCH_FOLDER, os.W_OK)

@@ -1,4 +1,4 @@
-"""What an ELF core says of its process: its memory's segments, its files and its threads.
+"""Parses the headers and notes of an ELF core: its memory segments, mapped files and threads.
 
 See elf(5) and core(5). Nothing in the file is trusted: every count and size has a bound.
 """
@@ -19,8 +19,9 @@ _PROCESS = struct.Struct("<24xi12x16s80s")
 _ELF_64, _ET_CORE, _PT_LOAD, _PT_NOTE, _PN_XNUM = b"\x7fELF\2\1", 4, 1, 4, 0xFFFF
 _NT_PRSTATUS, _NT_PRPSINFO, _NT_AUXV, _NT_FILE = 1, 3, 6, 0x46494C45
 AT_ENTRY, AT_EXECFN = 9, 31
-# By the machine, x86-64 and AArch64: where a thread's status has its stack pointer.
+# The offset of the stack pointer in NT_PRSTATUS, by `e_machine`: x86-64 and AArch64.
 _STACK_POINTERS = {62: 112 + 8 * 19, 183: 112 + 8 * 31}
+# The offset of `sh_info` in the first section header, which has the count of very many segments.
 _SECTION_INFO = 44
 
 
@@ -28,15 +29,19 @@ class Damaged(Exception):
     """The file cannot be read as a core. Its text completes "cannot read the core: "."""
 
 
-class Segment(NamedTuple):
+class CoreSegment(NamedTuple):
+    """A range of the process's memory, and where the core stores it."""
+
     start: int
     end: int
     flags: int  # 4 to read, 2 to write and 1 to execute
     offset: int  # in the core
-    stored_bytes: int  # the rest is as its file has it, or was left out
+    stored_bytes: int  # the rest is unmodified in a mapped file, or was left out
 
 
-class MappedFile(NamedTuple):
+class CoreMapping(NamedTuple):
+    """One entry of the NT_FILE note."""
+
     start: int
     end: int
     offset: int
@@ -45,9 +50,11 @@ class MappedFile(NamedTuple):
 
 @dataclass
 class CoreIndex:
+    """Everything that a core's headers and notes say about the process."""
+
     is_from_kernel: bool  # `gcore` adds sections
-    segments: list[Segment] = field(default_factory=list)  # in order, and apart
-    files: list[MappedFile] = field(default_factory=list)
+    segments: list[CoreSegment] = field(default_factory=list)  # in order, with no overlaps
+    files: list[CoreMapping] = field(default_factory=list)
     stack_pointers: list[int] = field(default_factory=list)
     auxiliary: dict[int, int] = field(default_factory=dict)
     pid: int = 0
@@ -56,6 +63,7 @@ class CoreIndex:
 
 
 def is_core_head(head: bytes) -> bool:
+    """Whether a file that begins with these bytes is an ELF core, of either byte order."""
     return head.startswith(b"\x7fELF") and head[16:18] in (b"\4\0", b"\0\4")
 
 
@@ -68,7 +76,7 @@ def _rows(row: struct.Struct, data: bytes) -> Iterator[tuple[int, ...]]:
 
 
 def _notes(fd: int, offset: int, size_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """The kind and the content of each of the kernel's own."""
+    """Yield the type and the content of each note that is named "CORE"."""
     end = min(offset + min(size_bytes, MAX_NOTES_BYTES), os.fstat(fd).st_size)
     while offset + _NOTE.size + 8 <= end:
         head = _read(fd, offset, _NOTE.size + 8)
@@ -81,13 +89,13 @@ def _notes(fd: int, offset: int, size_bytes: int) -> Iterator[tuple[int, bytes]]
         offset += content_bytes + 3 & ~3
 
 
-def _files(note: bytes) -> Iterator[MappedFile]:
+def _files(note: bytes) -> Iterator[CoreMapping]:
     count, page_bytes = next(_rows(_AUXILIARY, note[:16]), (0, 0))
     names_at = 16 + count * _FILE.size
     names = note[names_at:].split(b"\0")
     for (start, end, page), name in zip(_rows(_FILE, note[16:names_at]), names, strict=False):
         if start < end < MAX_ADDRESS and page * page_bytes < MAX_ADDRESS:
-            yield MappedFile(start, end, page * page_bytes, os.fsdecode(name))
+            yield CoreMapping(start, end, page * page_bytes, os.fsdecode(name))
 
 
 def _add_note(index: CoreIndex, machine: int, kind: int, note: bytes) -> None:
@@ -103,7 +111,7 @@ def _add_note(index: CoreIndex, machine: int, kind: int, note: bytes) -> None:
 
 
 def read_index(fd: int) -> CoreIndex:
-    """Raises `Damaged`."""
+    """Parse the core that is open as `fd`. Raises `Damaged`."""
     if len(head := _read(fd, 0, _HEADER.size)) < _HEADER.size:
         raise Damaged("it ends within its header")
     magic, kind, machine, table, sections, count, section_count = _HEADER.unpack(head)
@@ -123,7 +131,7 @@ def read_index(fd: int) -> CoreIndex:
         is_sound = 0 < size_bytes < MAX_ADDRESS - start and not (start | size_bytes) % 4096
         if kind == _PT_LOAD and is_apart and is_sound and offset < MAX_ADDRESS:
             stored = min(stored_bytes, size_bytes)
-            index.segments.append(Segment(start, start + size_bytes, flags, offset, stored))
+            index.segments.append(CoreSegment(start, start + size_bytes, flags, offset, stored))
     if not (index.segments and index.files):
         # `gcore` writes its notes last, so they are the first to go.
         raise Damaged(

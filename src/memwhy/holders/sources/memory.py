@@ -1,4 +1,4 @@
-"""An address space that can be read, whatever it is read from."""
+"""The interface for reading an address space, whether of a live process or of a core file."""
 
 import bisect
 import os
@@ -13,14 +13,14 @@ from memwhy.probes.pagemap import PAGE_BYTES
 CACHED_PAGES = 1024
 PACE_BYTES = 1 << 20  # a bulk reader calls `Memory.pace` each time that it has read this much
 MAX_ADDRESS = 1 << 56
-# What `residency` says of a page. A core file cannot always tell whether zeros were touched.
+# The results of `residency`. A core file cannot always tell whether a page of zeros was touched.
 ABSENT, RESIDENT, MAYBE_RESIDENT = 0, 1, 2
 _ANONYMOUS = ("[heap]", "[stack]", "[anon:", "/anon_hugepage", "/dev/zero")
 _unpack_word = struct.Struct("<Q").unpack_from
 
 
 class Unreadable(Exception):
-    """The heap cannot be read. `cause` is one word, which diagnose/ has the sentences for."""
+    """The heap cannot be read. `cause` is a short code, which diagnose/ turns into a message."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
@@ -29,6 +29,8 @@ class Unreadable(Exception):
 
 
 class Mapping(NamedTuple):
+    """One line of /proc/PID/maps."""
+
     start: int
     end: int
     permissions: str
@@ -41,15 +43,19 @@ class Mapping(NamedTuple):
 
     @property
     def is_private_file(self) -> bool:
+        """Whether this is a private mapping of an ordinary file, and so safe to read."""
         is_file = self.path.startswith("/") and not self.path.startswith(("/dev/", "/sys/"))
         return is_file and self.permissions[3] == "p"
 
 
 class Memory(ABC):
-    """What cannot be read reads as zeros. Any method may raise `Unreadable`."""
+    """A readable address space, with a small cache of pages for `read` and `word`.
+
+    Memory that cannot be read reads as zeros. Any method may raise `Unreadable`.
+    """
 
     descriptors = -1, -1  # of a live process's `mem` and `pagemap`, for scan/pages.c
-    is_whole = True  # if not, a block with no pointer to it need not be lost
+    is_whole = True  # if parts are missing, a block with no pointer to it need not be lost
 
     def __init__(self) -> None:
         self.mappings: list[Mapping] = []
@@ -64,48 +70,49 @@ class Memory(ABC):
 
     @abstractmethod
     def _read_page(self, page: int) -> bytes:
-        """One page of any kind, or nothing."""
+        """Return one page of any kind of mapping, or no bytes if it cannot be read."""
 
     @abstractmethod
     def read_anonymous(self, address: int, into: memoryview) -> int:
-        """Fills `into` with whole pages. Pages of files read as zeros, since they hold no pointers
-        to the heap. Returns how many pages were left out because they are in swap."""
+        """Fill `into` with whole pages, and return how many were skipped because they are in swap.
+        Pages of files read as zeros, since they hold no pointers to the heap."""
 
     @abstractmethod
     def residency(self, address: int, pages: int) -> bytes:
-        """A byte for each page. Anonymous memory in swap counts as resident."""
+        """Return ABSENT, RESIDENT or MAYBE_RESIDENT for each page. Anonymous memory in swap counts
+        as resident."""
 
     @abstractmethod
     def resident_bytes(self) -> int: ...
 
     @abstractmethod
     def main_heap(self) -> tuple[int, int] | None:
-        """The range that `brk` manages."""
+        """Return the range that `brk` manages."""
 
     @abstractmethod
     def stack_pointers(self) -> list[int]:
-        """Of the threads for which they are known."""
+        """Return the stack pointer of each thread for which it is known."""
 
     @abstractmethod
     def program(self) -> str | None:
-        """The path of the executable, as the mappings give it."""
+        """Return the path of the executable, as the mappings give it."""
 
     @abstractmethod
     def command(self) -> list[str]: ...
 
     @abstractmethod
     def local_path(self, path: str) -> str:
-        """Where we can open a file that the process knows by this path."""
+        """Return the path at which we can open a file that the process knows by `path`."""
 
     @abstractmethod
     def mapped_file(self, mapping: Mapping) -> str | None:
-        """Where we can open a mapping's file, even if it has been deleted."""
+        """Return a path at which we can open a mapping's file, even if it has been deleted."""
 
     def pace(self) -> None:  # noqa: B027
         """Pause if reading is slowing the process down."""
 
     def refresh(self) -> None:
-        """Lists the mappings again, and empties the page cache."""
+        """List the mappings again, and empty the cache of pages."""
         self.forget()
         self.mappings = self._list_mappings()
         self._starts = [mapping.start for mapping in self.mappings]
@@ -113,6 +120,7 @@ class Memory(ABC):
             raise Unreadable("gone")
 
     def forget(self) -> None:
+        """Empty the cache of pages, so that later reads see the process's current state."""
         self._pages.clear()
 
     def mapping_at(self, address: int) -> Mapping | None:
@@ -132,7 +140,7 @@ class Memory(ABC):
         return data
 
     def _file_page(self, page: int) -> bytes:
-        """A page of a file that the process has not touched is as the file has it."""
+        """Read a page from the mapped file, which is right if the process never wrote to it."""
         mapping = self.mapping_at(page)
         if mapping and mapping.is_private_file and (path := self.mapped_file(mapping)):
             with suppress(OSError), open(path, "rb", buffering=0) as file:

@@ -1,8 +1,9 @@
-"""The memory of a live process, read so that the process cannot tell. scan/pages.c reads the
-process's own pages in the same way, and leaves all others to this.
+"""Reads the memory of a live process without disturbing it.
 
 `/proc/PID/mem` leaves pages shared across a fork as they are, which `process_vm_readv` does not.
-Only resident pages are read, so none is faulted in, and never those of a device.
+Only resident pages are read, so none is faulted in, and a device's pages are never read.
+
+scan/pages.c has a fast path for the process's private pages, and calls this for all others.
 """
 
 import errno
@@ -19,11 +20,11 @@ from memwhy.probes.pagemap import EXCLUSIVE, FILE_OR_SHARED, GUARD, PAGE_BYTES, 
 _MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (....) ([0-9a-f]+) \S+ \d+ *(.*)$", re.MULTILINE)
 _START_BRK_FIELD = 44  # of `stat`, counted from the one after the name
 
-# Opens a process's `mem` on our behalf, where only an ancestor may.
+# Opens a process's `mem` on our behalf, given its pid. Under Yama only an ancestor may open it.
 Opener = Callable[[int], int]
 
 
-class _Page(IntEnum):
+class _PageState(IntEnum):
     ABSENT = 0
     OWN = 1  # anonymous, and this process's alone: ordinary memory, whatever its mapping
     INHERITED = 2  # shared across a fork. A device's page has the same flags
@@ -31,20 +32,24 @@ class _Page(IntEnum):
     SWAPPED = 4
 
 
-def _page_state(flags: int) -> _Page:
+def _page_state(flags: int) -> _PageState:
+    """Classify a page by the top byte of its pagemap entry."""
     if not flags & PRESENT:
-        return _Page.SWAPPED if flags & (SWAPPED | GUARD) == SWAPPED else _Page.ABSENT
+        return _PageState.SWAPPED if flags & (SWAPPED | GUARD) == SWAPPED else _PageState.ABSENT
     if flags & FILE_OR_SHARED:
-        return _Page.FILE
-    return _Page.OWN if flags & EXCLUSIVE else _Page.INHERITED
+        return _PageState.FILE
+    return _PageState.OWN if flags & EXCLUSIVE else _PageState.INHERITED
 
 
 _STATE_OF_FLAGS = bytes(map(_page_state, range(256)))
-_IS_RESIDENT = bytes(x in (_Page.OWN, _Page.INHERITED, _Page.SWAPPED) for x in range(256))
-_OWN, _RUN_OF_READABLE = bytes([_Page.OWN]), re.compile(b"\1+")
+_IS_RESIDENT = bytes(
+    x in (_PageState.OWN, _PageState.INHERITED, _PageState.SWAPPED) for x in range(256)
+)
+_OWN, _RUN_OF_READABLE = bytes([_PageState.OWN]), re.compile(b"\1+")
 
 
 def _why_refused(pid: int) -> str:
+    """Return the cause, for `Unreadable`, of a denied attempt to open a process's memory."""
     if os.geteuid() == 0:
         return "no-capability"
     if proc.owner_of(pid) != os.geteuid():
@@ -56,7 +61,10 @@ def _why_refused(pid: int) -> str:
 
 
 def open_memory(pid: int, folder: str | None = None, opener: Opener | None = None) -> int:
-    """A descriptor, which reads as empty once the process has ended or called exec."""
+    """Open a process's `mem` file, through `opener` if we may not. Raises `Unreadable`.
+
+    The descriptor reads as empty once the process has ended or called exec.
+    """
     try:
         try:
             return os.open(f"{folder or f'/proc/{pid}'}/mem", os.O_RDONLY)
@@ -70,8 +78,10 @@ def open_memory(pid: int, folder: str | None = None, opener: Opener | None = Non
 
 
 class LiveProcess(Memory):
+    """The memory of a running process."""
+
     def __init__(self, folder: str, fd: int) -> None:
-        """`folder` is the process's own in /proc. This takes over `fd`, which is its `mem`."""
+        """`folder` is the process's in /proc. `fd` is its open `mem`, which this takes over."""
         super().__init__()
         self.folder, self._fd = folder, fd
         try:
@@ -103,6 +113,7 @@ class LiveProcess(Memory):
         ]
 
     def _states(self, address: int, pages: int) -> bytes:
+        """Return a `_PageState` for each page."""
         entries = os.pread(self._pagemap_fd, 8 * pages, address // PAGE_BYTES * 8)
         # While the process lives, only an address that no process can have gives nothing.
         if not entries and (self.mapping_at(address) or not os.pread(self._pagemap_fd, 8, 0)):
@@ -113,7 +124,7 @@ class LiveProcess(Memory):
         return self._states(address, pages).translate(_IS_RESIDENT)
 
     def _is_ordinary(self, page: int) -> bool:
-        """Whether the page's mapping shows that it is no device's."""
+        """Whether the page's mapping shows that it does not belong to a device."""
         if not self.mappings:
             self.refresh()
         mapping = self.mapping_at(page)
@@ -124,7 +135,7 @@ class LiveProcess(Memory):
             if not (done := os.preadv(self._fd, [into], address)):
                 raise Unreadable("gone")
         except OSError:
-            done = 0  # it was unmapped just now
+            done = 0  # the range was unmapped just now
         if done < len(into):
             into[done:] = bytes(len(into) - done)
 
@@ -136,25 +147,25 @@ class LiveProcess(Memory):
             return 0
         into[:] = bytes(len(into))
         readable = bytes(
-            state == _Page.OWN or (state == _Page.INHERITED and self._is_ordinary(page))
+            state == _PageState.OWN or (state == _PageState.INHERITED and self._is_ordinary(page))
             for page, state in zip(range(address, 1 << 65, PAGE_BYTES), states, strict=False)
         )
         for run in _RUN_OF_READABLE.finditer(readable):
             start, end = run.start() * PAGE_BYTES, run.end() * PAGE_BYTES
             self._copy(address + start, into[start:end])
-        return states.count(_Page.SWAPPED)
+        return states.count(_PageState.SWAPPED)
 
     def _read_page(self, page: int) -> bytes:
         state = self._states(page, 1)[0]
-        is_present = state in (_Page.INHERITED, _Page.FILE)
-        if state == _Page.OWN or (is_present and self._is_ordinary(page)):
+        is_present = state in (_PageState.INHERITED, _PageState.FILE)
+        if state == _PageState.OWN or (is_present and self._is_ordinary(page)):
             data = bytearray(PAGE_BYTES)
             self._copy(page, memoryview(data))
             return bytes(data)
         return self._file_page(page)
 
     def main_heap(self) -> tuple[int, int] | None:
-        # The kernel may list it in parts, or as one with the program's own data.
+        # The kernel may list the heap in parts, or merged with the program's own data.
         parts = [mapping for mapping in self.mappings if mapping.path == "[heap]"]
         fields = (proc.read(f"{self.folder}/stat") or b"").rpartition(b") ")[2].split()
         if not parts or len(fields) <= _START_BRK_FIELD:
@@ -162,7 +173,7 @@ class LiveProcess(Memory):
         return max(parts[0].start, int(fields[_START_BRK_FIELD]) + 15 & ~15), parts[-1].end
 
     def stack_pointers(self) -> list[int]:
-        # The kernel shows those of threads that wait in it, and none for a thread that runs.
+        # The kernel shows the stack pointer of a blocked thread, but not of a running one.
         tasks = f"{self.folder.partition('/task/')[0]}/task"
         try:
             lines = [proc.read(f"{tasks}/{each}/syscall") or b"" for each in os.listdir(tasks)]

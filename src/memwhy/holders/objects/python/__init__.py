@@ -1,2 +1,5 @@
-"""CPython's objects, frames and modules, behind one interface for every version. Of what the
-program has stored, only names from its code and the lengths of containers leave this package."""
+"""Reads CPython's objects, frames and modules from outside, with one interface for every version.
+
+The program's data stays private: only names from its code and the lengths of containers leave this
+package.
+"""

@@ -1,4 +1,4 @@
-"""Print layouts.json, from the headers of the given interpreters.
+"""Prints layouts.json, the offsets of CPython's fields, from the given interpreters' headers.
 
 Usage: python -P generate_layouts.py PYTHON... > layouts.json
 """
@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-# For each field of `Layout`: from which version on which member of which struct has it.
 FRAME, THREAD, INTERPRETER = "_PyInterpreterFrame", "PyThreadState", "PyInterpreterState"
+# For each field of `Layout`, the struct and member that hold it from each minor version on.
 MEMBERS: dict[str, dict[int, str | None]] = {
     "thread_frame": {7: f"{THREAD},frame", 11: f"{THREAD},cframe", 13: f"{THREAD},current_frame"},
     "cframe_frame": {11: "_PyCFrame,current_frame", 13: None},
@@ -56,7 +56,8 @@ SIZES = {
     "ascii_data": "PyASCIIObject",
     "compact_data": "PyCompactUnicodeObject",
 }
-# From 3.13 on a process lists these itself, so that a patch release may move them.
+# From 3.13 on, a process publishes these offsets in `_Py_DebugOffsets`, and a patch release may
+# change them. They are stored with the prefix `listed_`, as positions in that table.
 DEBUG_OFFSETS = {
     "is_free_threaded": "free_threaded",
     "thread_bytes": "thread_state.size",
@@ -90,6 +91,7 @@ HEADERS = (
 
 
 def expressions(minor: int) -> dict[str, str]:
+    """Return the C expression for each field of the layout of Python 3.`minor`."""
     found = {name: f"sizeof({struct})" for name, struct in SIZES.items()}
     for name, choices in MEMBERS.items():
         if member := choices.get(max((first for first in choices if first <= minor), default=0)):
@@ -100,6 +102,7 @@ def expressions(minor: int) -> dict[str, str]:
 
 
 def _evaluated(include: Path, wanted: dict[str, str], *flags: str) -> dict[str, int]:
+    """Compile and run a program that prints the `wanted` expressions, and return their values."""
     headers = ["Python.h", "stddef.h", *(each for each in HEADERS if (include / each).exists())]
     source = "".join(f"#include <{header}>\n" for header in headers)
     prints = "".join(f'printf("%d ", (int){each});' for each in wanted.values())
@@ -112,7 +115,8 @@ def _evaluated(include: Path, wanted: dict[str, str], *flags: str) -> dict[str, 
 
 
 def layouts(python: str) -> Iterator[tuple[str, dict[str, int]]]:
-    """From 3.14 on, the same headers give the free-threaded build's too."""
+    """Yield the name and the layout of an interpreter's build. From 3.14 on, the same headers give
+    the free-threaded build's too."""
     query = "import sys, sysconfig; print(sys.version_info[1], sysconfig.get_path('include'))"
     version, folder = subprocess.check_output([python, "-c", query], text=True).split(maxsplit=1)
     include, wanted = Path(folder.strip()), expressions(int(version))

@@ -1,4 +1,4 @@
-"""Finds the CPython in a process, and where its version keeps each field."""
+"""Finds CPython in a process, and the offsets of the fields that differ between its versions."""
 
 import importlib.resources
 import os
@@ -11,15 +11,17 @@ from memwhy.holders.objects.python.offsets import Offsets
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 
-# Before `Py_Version`, a version shows in the functions that it was the first to export.
+# Before 3.11 there is no `Py_Version`. A version then shows in the newest function it exports.
 _FIRST_EXPORTS = {10: "PyGC_Enable", 9: "PyFrame_GetBack", 8: "PyConfig_Clear", 7: "PyContext_New"}
 _FREE_THREADED = "_Py_DecRefShared"
 _EXPORTS = {"PyType_Type", "_PyRuntime", "Py_Version", _FREE_THREADED, *_FIRST_EXPORTS.values()}
+# In layouts.json, a name with this prefix gives where `_Py_DebugOffsets` has the field's offset.
 _LISTED = "listed_"
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
-    """Offsets in bytes, made by generate_layouts.py. None stands for what a version lacks."""
+    """One build's offsets and sizes in bytes, from layouts.json, which generate_layouts.py writes.
+    None stands for a field that the version lacks."""
 
     minor: int
     is_free_threaded: int = 0
@@ -66,14 +68,17 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     class_keys: int
 
     @cached_property
-    def at(self) -> Offsets:
+    def offsets(self) -> Offsets:
+        """The offsets that need no table."""
         return Offsets(self.minor, bool(self.is_free_threaded))
 
 
 class Python(NamedTuple):
+    """The CPython in one process."""
+
     layout: Layout
-    type_type: int
-    runtime: int
+    type_type: int  # the address of `PyType_Type`
+    runtime: int  # the address of `_PyRuntime`
 
 
 def _layout(memory: Memory, exports: dict[str, int]) -> Layout:
@@ -95,8 +100,11 @@ def _layout(memory: Memory, exports: dict[str, int]) -> Layout:
 
 
 def find_python(memory: Memory, libraries: Libraries) -> Python | None:
-    """A Python that we cannot read is an error: walked as native code, it would seem to keep every
-    object in its collector's lists."""
+    """Return the process's CPython, or None if it has none.
+
+    Raises `Unreadable` for a Python that cannot be decoded. Walked as native code, it would seem to
+    keep every object alive through its GC's lists.
+    """
     named = [each for each in libraries.all if os.path.basename(each.path).startswith("libpython")]
     for library in filter(None, [libraries.program(), *named]):
         exports = library.exports(*_EXPORTS)

@@ -1,6 +1,6 @@
-"""Infers the bound of a hand-written cache from an integer attribute beside its container.
+"""Infers the capacity of a hand-written cache from an integer attribute beside its container.
 
-Only the name says that the integer is a limit, and a wrong guess would excuse a leak. So the name
+Only its name says that the integer is a limit, and a wrong guess would excuse a leak. So the name
 must leave no doubt about which container it limits.
 """
 
@@ -14,7 +14,8 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.types import Form
 
 MAX_ATTRIBUTES = 512
-# The containers of one cache have an entry for each key, but are not read at the same instant.
+# The containers of one cache have an entry for each key, but are not read at the same instant, so
+# their lengths may differ by this share.
 TWIN_TOLERANCE = 0.05
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _LIMITS = {"max", "maximum", "limit", "capacity", "cap", "maxsize", "maxlen"}
@@ -22,31 +23,36 @@ _UNITS = {"entry", "entrie", "item", "element", "key", "size", "len", "length", 
 _STORES = {"cache", "cached"}
 
 
-def _words(name: str) -> set[str]:
+def _name_words(name: str) -> set[str]:
+    """Split an identifier into lower-case words, each without a final "s"."""
     return {word.lower().removesuffix("s") for word in _WORD.findall(name)}
 
 
 def names_its_container(name: str, container: str) -> bool:
-    """As `max_sessions` does `sessions`, and `HISTORY_SIZE` does `history`."""
-    words = _words(name)
+    """Whether a name is a limit for a named container, as `max_sessions` is for `sessions`, and
+    `HISTORY_SIZE` for `history`."""
+    words = _name_words(name)
     subject = words - _LIMITS - _UNITS
-    return bool(words & (_LIMITS | {"size"}) and subject and subject <= _words(container))
+    return bool(words & (_LIMITS | {"size"}) and subject and subject <= _name_words(container))
 
 
 def is_plain_limit(name: str, owner: str) -> bool:
-    """As `max_entries` and `capacity` are, which do not say what they limit."""
-    words = _words(name)
+    """Whether a name is a limit that names no container, as `max_entries` and `capacity` are.
+    `owner` is the name of the class that has the attribute."""
+    words = _name_words(name)
     subject = words - _LIMITS - _UNITS
     is_limit = words & _LIMITS or ("size" in words and subject)
-    return bool(is_limit) and subject <= _STORES | _words(owner)
+    return bool(is_limit) and subject <= _STORES | _name_words(owner)
 
 
-class Limits:
+class LimitFinder:
+    """Searches the owners of a container for its limit."""
+
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
 
     def _attributes(self, owner: int) -> Iterator[tuple[str, int]]:
-        """Its own, and then its class's."""
+        """Yield the names and values of an object's attributes, and then of its class's."""
         objects, kind = self._objects, self._objects.type_of(owner)
         for offset, name in kind.members.items():
             yield name, objects.memory.word(owner + offset)
@@ -56,7 +62,8 @@ class Limits:
             yield objects.text(key) or "", value
 
     def _is_only_store(self, container: int, siblings: Iterable[int]) -> bool:
-        """Whether each other container of its owner is empty, or is its twin."""
+        """Whether each other container of the owner is empty, or has the same type and about the
+        same length."""
         objects = self._objects
         entries, form = objects.length(container) or 0, objects.type_of(container).form
         others = (each for each in siblings if each != container)
@@ -66,7 +73,8 @@ class Limits:
             if objects.type_of(each).length_offset and (length := objects.length(each))
         )
 
-    def _on(self, owner: int, container: int) -> Iterator[int]:
+    def _limits_on(self, owner: int, container: int) -> Iterator[int]:
+        """Yield the values of an owner's attributes whose names make them the container's limit."""
         objects, kind = self._objects, self._objects.type_of(owner)
         attributes = dict(reversed([*self._attributes(owner)]))
         own_name = next((name for name, value in attributes.items() if value == container), "")
@@ -79,7 +87,7 @@ class Limits:
         is_alone = self._is_only_store(container, siblings)
         for name, value in attributes.items():
             # A script's `LIMIT` or `MAX` may be about anything.
-            is_vague = is_module and _words(name) <= {"max", "maximum", "limit", "cap"}
+            is_vague = is_module and _name_words(name) <= {"max", "maximum", "limit", "cap"}
             is_plain = is_alone and not is_vague and is_plain_limit(name, owner_name)
             if (is_plain or names_its_container(name, own_name)) and (
                 limit := objects.natural(value)
@@ -87,10 +95,11 @@ class Limits:
                 yield limit
 
     def of(self, container: int, referrers: Iterable[int]) -> int | None:
-        """The one limit that the container keeps to. `referrers` are its possible owners."""
+        """Return a container's limit, if there is exactly one that it has not exceeded. `referrers`
+        are its possible owners."""
         entries = self._objects.length(container) or 0
         owners = filter(None, dict.fromkeys((container, *referrers)))
-        limits = {limit for owner in owners for limit in self._on(owner, container)}
-        # One that evicts after it has added is over its limit by an entry for a moment.
+        limits = {limit for owner in owners for limit in self._limits_on(owner, container)}
+        # A cache that evicts after it inserts is over its limit by one entry for a moment.
         kept = [limit for limit in limits if entries - 1 <= limit < NO_LIMIT]
         return kept[0] if len(kept) == 1 else None

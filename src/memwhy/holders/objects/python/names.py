@@ -1,7 +1,8 @@
-"""Whose code a name comes from, and whether it comes from code at all.
+"""Checks that a name comes from the program's code, and finds the file that it comes from.
 
-Every name of a module, class, function or variable in a path passes through here. The check is in
-probes/code/names.py, and this supplies the words of the program that is being walked.
+A program can make names of modules, classes and attributes from its data, which must not reach a
+report. So every name in a path passes through here. The check is in probes/code/names.py, and this
+module supplies it with the words of the program that is being walked.
 """
 
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from memwhy.holders.objects.python import offsets, types
-from memwhy.holders.objects.python.objects import Objects
+from memwhy.holders.objects.python.objects import MAX_PATH_CHARS, Objects
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.objects.python.types import Form, Type
 from memwhy.probes.code import origins
@@ -24,11 +25,13 @@ from memwhy.probes.code.names import (
 )
 
 MAX_CODE_OBJECTS = 200_000
-MAX_PATH_CHARS, MAX_CELL_CHARS = 4096, 1 << 16
+MAX_CELL_CHARS = 1 << 16
 _STANDARD_MODULES = words_in(" ".join(sys.stdlib_module_names))
 
 
 class Names:
+    """Vets names for one process. A method returns None for a name that may be data."""
+
     def __init__(self, objects: Objects, roots: Roots, listed: Callable[[], list[int]]) -> None:
         """`listed` gives the code objects that the census has listed."""
         self._objects, self._roots, self._listed = objects, roots, listed
@@ -52,14 +55,14 @@ class Names:
 
     def _files_of_class(self, class_: int) -> Iterator[str]:
         objects = self._objects
-        order = objects.items(self._memory.word(class_ + self._objects.at.type_mro))[
-            : types.MAX_BASES
-        ]
+        mro = self._memory.word(class_ + objects.offsets.type_mro)
+        order = objects.items(mro)[: types.MAX_BASES]
         modules = (objects.class_names(objects.as_type(each))[0] for each in reversed(order))
         return filter(None, map(self.file_of_module, modules))
 
     def _files_of(self, owner: int) -> Iterator[str]:
-        """Of a module, or of a class and its bases, the most basic first."""
+        """Return the source files of a module or a function, or else of an object's class and its
+        bases, the most basic first."""
         objects, kind = self._objects, self._objects.type_of(owner)
         if kind.builtin == "module":
             module = self._roots.modules.get(owner)
@@ -70,12 +73,15 @@ class Names:
         return filter(None, [self.file_of_module(module or "")])
 
     def maker_of(self, owner: int, name: str, name_address: int = 0) -> str | None:
-        """The file that sets the attribute: the first of its owner's that has the name, or else the
-        one library's that uses it. None if the user's code does, or if that is not known."""
+        """Return the file that sets an attribute: the first of the owner's files that has the name,
+        or else a file of the only library that uses it.
+
+        None if the user's code sets it, or if that is not known.
+        """
         own = (f for f in self._files_of(owner) if is_from_code(name, [self._words_in(f)]))
         if (file := next(own, None)) or is_from_code(name, [self._users_words]):
             return file
-        codes = self._code_by_hand
+        codes = self._handwritten_code
         files = {codes[each] for each in codes if name_address in self._names_used_by(each)}
         return min(files) if len({*map(os.path.dirname, files)}) == 1 else None
 
@@ -84,8 +90,8 @@ class Names:
         return set(filter(None, map(self.file_of_module, self._roots.modules.values())))
 
     @cached_property
-    def _code_by_hand(self) -> dict[int, str]:
-        """The code objects that were not generated, each with its file's name."""
+    def _handwritten_code(self) -> dict[int, str]:
+        """The file of each code object that was not generated, by the object's address."""
         objects, files, found = self._objects, dict[int, str](), {}
         for code in self._listed()[:MAX_CODE_OBJECTS]:
             if objects.is_a(code, "code"):
@@ -101,12 +107,12 @@ class Names:
 
     @cached_property
     def _interned_names(self) -> set[int]:
-        """The addresses of the names that any library uses. Reading their text would take long."""
-        return {name for code in self._code_by_hand for name in self._names_used_by(code)}
+        """The addresses of the names that any code uses. Reading their text would be too slow."""
+        return {name for code in self._handwritten_code for name in self._names_used_by(code)}
 
     @cached_property
     def _users_words(self) -> Words:
-        """From the user's files, the code after `python -c`, and IPython's history of cells."""
+        """The words in the user's files, the code after `python -c`, and IPython's history."""
         objects = self._objects
         command = self._memory.command()
         files = (
@@ -119,9 +125,9 @@ class Names:
 
     @cached_property
     def _fileless_words(self) -> Words:
-        """From code that is in no module's file, such as a prompt's or a function that was sent."""
+        """The names in code that is in no module's file, such as that typed at a prompt."""
         texts: list[str] = []
-        for code, file in self._code_by_hand.items():
+        for code, file in self._handwritten_code.items():
             if file not in self._module_files:
                 texts += (self._objects.text(name) or "" for name in self._names_used_by(code))
                 texts += self._objects.local_names(code)
@@ -129,7 +135,7 @@ class Names:
         return words_in(" ".join(texts))
 
     def _vocabularies(self, files: Iterable[str], name: str, address: int) -> Iterator[Words]:
-        """The cheapest first."""
+        """Yield the sets of words in which to look for a name, the cheapest to read first."""
         yield from map(self._words_in, files)
         yield self._users_words
         if address and address in self._interned_names:
@@ -137,10 +143,11 @@ class Names:
         yield self._fileless_words
 
     def _checked(self, name: str, files: Iterable[str], address: int = 0) -> str | None:
-        """The name, if it is from code. `address` is that of its str, if that is known."""
+        """Return the name if it is from code. `address` is that of its str, if that is known."""
         return name if is_from_code(name, self._vocabularies(files, name, address)) else None
 
     def of_attribute(self, owner: int, name_address: int) -> str | None:
+        """Return the name of an attribute of `owner`, given the address of its str."""
         name = self._objects.text(name_address) or ""
         return (
             self._checked(name, self._files_of(owner), name_address)
@@ -149,11 +156,13 @@ class Names:
         )
 
     def _is_written_in_c(self, kind: Type) -> bool:
-        """An extension gives a heap type a dotted name from a C string. `type()` takes a str."""
+        """Whether a type is static or an extension's. An extension gives a heap type a dotted name
+        from a C string, whereas `type()` takes a str."""
         is_c_string = kind.c_name.isascii() and not self._objects.is_a(kind.name_object, "str")
         return not kind.flags & offsets.IS_HEAP_TYPE or ("." in kind.c_name and is_c_string)
 
     def of_slot(self, owner: int, offset: int) -> str | None:
+        """Return the name of the slot or the C member at an offset in `owner`."""
         kind = self._objects.type_of(owner)
         if not (name := kind.members.get(offset)):
             return None  # another object has taken its place since it was read
@@ -163,13 +172,14 @@ class Names:
         )
 
     def in_code(self, code: int, name: str) -> str | None:
-        """The name of a code object, or of one of its variables."""
+        """Vet the name of a code object, or of one of its variables."""
         file = self._objects.code_text(code, self._layout.code_file)
         if is_written_by_hand(file) and not self._words_in(file):
             return name
         return self._checked(name, [file])
 
     def in_module(self, module: str, name: str) -> str | None:
+        """Vet a name that a module is said to define."""
         return self._checked(name, filter(None, [self.file_of_module(module)]))
 
     def _is_found_by_name(self, name: str) -> bool:
@@ -181,6 +191,7 @@ class Names:
         return bool(is_imported) and is_from_code(name, [place, _STANDARD_MODULES])
 
     def of_module(self, name: str) -> str | None:
+        """Vet the name of a module."""
         if name not in self._module_names:
             if self._is_found_by_name(name):
                 self._module_names[name] = name
@@ -199,7 +210,7 @@ class Names:
         return (self.of_module(module) or "", checked) if checked else None
 
     def of_class(self, kind: Type) -> tuple[str, str]:
-        """The module and name of the class, or of its nearest base whose name is from code."""
+        """Return the module and name of a class, or of its nearest base whose name is from code."""
         if kind.address not in self._class_names:
             known = filter(None, map(self._of_own_class, kind.bases))
             self._class_names[kind.address] = next(known, ("", ""))

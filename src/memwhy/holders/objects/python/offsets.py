@@ -1,16 +1,21 @@
-"""Where CPython keeps the fields that are in the same place in every supported version. Those
-that move are in layouts.json. scan/objects.c is given both kinds below by name, in lower case."""
+"""The offsets and flags of CPython that are the same in nearly every supported version.
 
+Those that move are in layouts.json. shapes.py passes the constants and the `Offsets` below to
+scan/objects.c by name, in lower case, so a rename must reach `PYTHON_FIELDS` in scan/scan.h.
+"""
+
+# Bits of `tp_flags`.
 INLINE_VALUES, MANAGED_WEAKREF, MANAGED_DICT = 1 << 2, 1 << 3, 1 << 4
 IS_HEAP_TYPE, HAS_GC, IS_METATYPE = 1 << 9, 1 << 14, 1 << 31
-# What an instance has before it for its dict, and in 3.11 where its values are.
+# The bytes before an instance for its managed dict, and in 3.11 the offset of its values' pointer.
 MANAGED_BYTES, MANAGED_VALUES_OFFSET = 16, -32
 DIGIT_BITS, DEQUE_BLOCK_ITEMS = 30, 64
 KEYS_SIZES = 8  # the word that gives the size of a dict's index, and the kind of its entries
 
 
 class Offsets:
-    """From the start of an object, whose head is longer in a free-threaded build."""
+    """Offsets in bytes from the start of an object, whose header is longer if free-threaded. A name
+    that ends in `_bytes` is the size of that type's fixed part."""
 
     def __init__(self, minor: int, is_free_threaded: bool) -> None:
         head = 32 if is_free_threaded else 16
@@ -29,7 +34,7 @@ class Offsets:
         self.bytes_data, self.int_digits, self.float_value = head + 16, head + 8, head
         self.list_items, self.list_bytes = head + 8, head + 24
         self.dict_keys, self.dict_values, self.dict_bytes = head + 16, head + 24, head + 32
-        # Where a dict's keys say how many entries they have used. Their index follows that word.
+        # `dk_nentries` in a dict's keys. The hash index follows that word.
         self.keys_count = 24 if minor >= 11 else 32
         self.keys_index = self.keys_count + 8
         self.set_fill, self.set_used, self.set_mask = head, head + 8, head + 16
@@ -40,7 +45,7 @@ class Offsets:
         self.cell_value = self.method_definition = self.capsule_pointer = head
         self.buffer_data = head + 8
 
-        # These structs have no header to take them from. Tests read them in every version.
+        # No header file defines these structs, so tests check the offsets in every version.
         self.cache_dict, self.cache_capacity = head + 56, head + 80
         self.queue_list, self.queue_taken, self.queue_ring_count = head + 16, head + 24, head + 40
         self.ndarray_data, self.ndarray_rank, self.ndarray_shape = head, head + 8, head + 16

@@ -1,4 +1,4 @@
-"""Where a Python program's references begin: its modules, its threads and their frames."""
+"""Finds a Python process's roots: its modules, its threads and their frames, and `atexit`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,23 +11,28 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 
-THREAD_PREVIOUS, THREAD_NEXT, THREAD_INTERPRETER = 0, 8, 16
-# These fields move between patch releases, so they are found by what they point to. They lie
-# within so many words of the start of the runtime's and of the interpreter's state.
+# Offsets in a `PyThreadState`.
+THREAD_NEXT, THREAD_INTERPRETER = 8, 16
+# The pointers to the interpreter, to its threads and to its dicts move between patch releases. So
+# they are found by what they point to, within this many words of the start of their structs.
 RUNTIME_WORDS, THREADS_WORDS, STATE_WORDS = 16, 32, 2048
 MAX_THREADS, MAX_DEPTH, MAX_STACK_SLOTS = 4096, 512, 256
+# How many entries of a dict are searched for pybind11's capsule.
 MAX_REGISTRY_NEIGHBOURS = 256
-FIRST_MODULES = 8  # `sys` is among them
+FIRST_MODULES = 8  # `sys` is among this many first entries of `sys.modules`
 THREADED_PACKAGES = ("threading", "concurrent", "multiprocessing")
-MAX_GLOBALS, MAX_NUMBERED = 512, 64
-TAG_BITS = 3  # 3.14 marks a frame's references in these
+MAX_GLOBALS = 512  # of each module in those packages
+MAX_NUMBERED = 64  # a package with more numbered modules generates them
+TAG_BITS = 3  # 3.14 uses these low bits of a frame's references as tags
 
 
-class Frame(NamedTuple):
+class PythonFrame(NamedTuple):
+    """Where a running or suspended function keeps its variables."""
+
     code: int
-    slots: int  # the address of the first
+    slots: int  # the address of the first variable
     local_count: int
-    slot_count: int  # with the stack of values, part of which is stale
+    slot_count: int  # including the value stack, part of which is stale
 
     @property
     def locals_end(self) -> int:
@@ -35,7 +40,8 @@ class Frame(NamedTuple):
 
 
 def _without_generated(modules: dict[int, str]) -> list[tuple[int, str]]:
-    """A crowd of numbered modules in one package is data, which `sys.modules` keeps."""
+    """Leave out packages' large families of numbered modules. Those are data that `sys.modules`
+    holds, and not roots."""
     packages = {
         address: name.rpartition(".")[0]
         for address, name in modules.items()
@@ -46,10 +52,13 @@ def _without_generated(modules: dict[int, str]) -> list[tuple[int, str]]:
 
 
 class Roots:
+    """The roots of one Python process. Its properties are read once, on first use."""
+
     def __init__(self, objects: Objects) -> None:
         self.objects, self._memory, self._layout = objects, objects.memory, objects.layout
 
     def _first_thread(self, interpreter: int) -> int:
+        """Return the newest thread state of an interpreter, or 0 if this is no interpreter."""
         offset = self._layout.interpreter_threads
         words = self._memory.words(interpreter + (offset or 0), 1 if offset else THREADS_WORDS)
         ours = (
@@ -59,7 +68,7 @@ class Roots:
 
     @cached_property
     def _interpreters(self) -> list[int]:
-        """The newest and the main one."""
+        """The addresses of the newest interpreter and of the main one."""
         offset = self._layout.runtime_interpreter
         start = self.objects.python.runtime + (offset or 0)
         words = self._memory.words(start, 2 if offset else RUNTIME_WORDS)
@@ -67,7 +76,7 @@ class Roots:
 
     @cached_property
     def threads(self) -> list[int]:
-        """Oldest first."""
+        """The addresses of the thread states, oldest first."""
         found: dict[int, None] = {}
         for interpreter in self._interpreters:
             thread = self._first_thread(interpreter)
@@ -77,6 +86,7 @@ class Roots:
         return list(reversed(found))
 
     def _dicts_of(self, interpreter: int) -> Iterator[int]:
+        """Yield the dicts that an interpreter's state points to."""
         words = dict.fromkeys(self._memory.words(interpreter, STATE_WORDS))
         pointers = (each for each in words if each % 16 == 0 and self._memory.mapping_at(each))
         return (each for each in pointers if self.objects.is_a(each, "dict"))
@@ -88,7 +98,8 @@ class Roots:
 
     @cached_property
     def modules(self) -> dict[int, str]:
-        """In the order in which their imports ended, so a global's home comes before its users."""
+        """The modules' names by address, in the order in which their imports ended and with
+        `__main__` last. So the module that defines a global comes before those that import it."""
         found: dict[int, str] = {}
         for interpreter in self._interpreters:
             sys_modules = next(filter(self._is_sys_modules, self._dicts_of(interpreter)), 0)
@@ -99,9 +110,11 @@ class Roots:
         return dict(sorted(named, key=lambda item: item[1] in ("__main__", "__mp_main__")))
 
     def module(self, name: str) -> int:
+        """Return the address of a module, or 0."""
         return next((address for address, each in self.modules.items() if each == name), 0)
 
-    def frame(self, address: int) -> Frame | None:
+    def frame(self, address: int) -> PythonFrame | None:
+        """Decode the frame at an address. None if it has no code object."""
         code = self._memory.word(address + self._layout.frame_code) & ~TAG_BITS
         if not self.objects.is_a(code, "code"):
             return None
@@ -109,10 +122,10 @@ class Roots:
         stack = min(
             max(0, self._memory.signed(code + self._layout.code_stack_size, 4)), MAX_STACK_SLOTS
         )
-        return Frame(code, address + self._layout.frame_locals, count, count + stack)
+        return PythonFrame(code, address + self._layout.frame_locals, count, count + stack)
 
     def code_frames(self, thread: int) -> Iterator[tuple[int, int]]:
-        """The address of each of a thread's frames and of its code object, innermost first."""
+        """Yield the addresses of a thread's frames and of their code objects, innermost first."""
         address = self._memory.word(thread + self._layout.thread_frame)
         if self._layout.cframe_frame is not None:
             address = self._memory.word(address + self._layout.cframe_frame)
@@ -124,15 +137,15 @@ class Roots:
                 yield address, code
             address = self._memory.word(address + self._layout.frame_back)
 
-    def _frames_of(self, thread: int) -> Iterator[Frame]:
+    def _frames_of(self, thread: int) -> Iterator[PythonFrame]:
         return filter(None, (self.frame(address) for address, _ in self.code_frames(thread)))
 
-    def running_frames(self) -> list[Frame]:
-        """Outermost first, since those last longest."""
+    def running_frames(self) -> list[PythonFrame]:
+        """Read every thread's frames now. The outermost come first, since they live longest."""
         return [frame for each in self.threads for frame in reversed([*self._frames_of(each)])]
 
     @cached_property
-    def frames(self) -> list[Frame]:
+    def frames(self) -> list[PythonFrame]:
         return self.running_frames()
 
     def is_importing(self) -> bool:
@@ -141,7 +154,7 @@ class Roots:
 
     @cached_property
     def exit_callbacks(self) -> list[int]:
-        """The addresses that point to what `atexit` has registered."""
+        """The addresses of the pointers to the callbacks that `atexit` has registered."""
         offset = self._layout.interpreter_atexit
         slots = [each + offset for each in self._interpreters] if offset else []
         if self._layout.minor >= 14:
@@ -150,7 +163,8 @@ class Roots:
         return [slot for slot, (room, used) in counts.items() if 0 < used <= room and not room % 16]
 
     def thread_registries(self) -> Iterator[int]:
-        """Where Python lists threads, and so their queues. Users know those by their own names."""
+        """Yield the private globals in which the standard library lists threads, and so their
+        queues. The walk defers them, since users know those objects by names of their own."""
         objects = self.objects
         for module, name in self.modules.items():
             if name.partition(".")[0] in THREADED_PACKAGES:
@@ -158,29 +172,33 @@ class Roots:
                 yield from (v for k, v in entries if (objects.text(k) or "").startswith("_"))
 
     def weak_registries(self) -> Iterator[int]:
-        """pybind11 lists every instance without keeping it, in a struct behind a named capsule."""
+        """Yield pybind11's internals, which list every instance without keeping it alive. They are
+        behind a capsule with a known name."""
         objects, word = self.objects, self._memory.word
         homes = [objects.own_dict(self.module("builtins"))]
         homes += [dict_ for each in self._interpreters for dict_ in self._dicts_of(each)]
         for home in homes:
             for key, capsule in islice(objects.entries(home), MAX_REGISTRY_NEIGHBOURS):
                 if (objects.text(key) or "").startswith("__pybind11_internals"):
-                    yield word(word(capsule + objects.at.capsule_pointer))
+                    yield word(word(capsule + objects.offsets.capsule_pointer))
 
     def is_collector_off(self) -> bool:
+        """Whether the program has disabled the cyclic GC."""
         layout = self._layout
         if layout.runtime_gc is not None:
             states = [self.objects.python.runtime + layout.runtime_gc]
         else:
             states = [each + (layout.interpreter_gc or 0) for each in self._interpreters]
-        if layout.gc_youngest is not None:  # it points to its neighbour, if nothing has moved
+        # Check the offsets: `generation0` points to `generations`.
+        if layout.gc_youngest is not None:
             first = layout.gc_generations or 0
             states = [s for s in states if self._memory.word(s + layout.gc_youngest) == s + first]
         return any(self._memory.signed(state + layout.gc_enabled, 4) == 0 for state in states)
 
 
 def roots_of(memory: Memory) -> Roots:
-    """For reading a few objects by name, with no census. Raises `Unreadable` without a Python."""
+    """Return a process's roots, to read a few objects by name with no census. Raises `Unreadable`
+    if it runs no Python that can be read."""
     memory.refresh()
     (libraries := Libraries(memory)).refresh()
     if not (python := find_python(memory, libraries)):

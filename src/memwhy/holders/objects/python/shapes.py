@@ -1,4 +1,4 @@
-"""Tells scan/objects.c what the instances of each Python type look like, and reads its counts."""
+"""Tells scan/objects.c the layout of each Python type's instances, and reads back its counts."""
 
 import ctypes
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from memwhy.holders.objects.python.objects import Objects
 from memwhy.holders.objects.python.types import FRAMES, Type
 from memwhy.holders.scanner import Listing, Scanner, array_of, library, words_struct
 
-# A frame that is younger than the census has no known size. Most fit in this much more.
+# A frame that was allocated after the census has no known size. The locals of most fit in this.
 USUAL_LOCALS_BYTES = 128
 
 
-class Shape(ctypes.Structure):
+class TypeShape(ctypes.Structure):
     """`struct type` in scan/scan.h. The census fills in `count` and `bytes`."""
 
     _fields_ = words_struct(
@@ -25,14 +25,14 @@ class Shape(ctypes.Structure):
     )
 
 
-_Describe = CFUNCTYPE(c_int64, POINTER(Shape))
+_Describe = CFUNCTYPE(c_int64, POINTER(TypeShape))
 
 
 def _python_fields(python: Python) -> list[int]:
-    """The members of `struct python`, in the order in which scan/ lists their names."""
+    """Return the members of `struct python`, in the order in which scan/ lists their names."""
     has_typed_keys = python.layout.minor >= 11
     fields = {name.lower(): value for name, value in vars(offsets).items()} | {
-        **vars(python.layout.at),
+        **vars(python.layout.offsets),
         "is_free_threaded": python.layout.is_free_threaded,
         "type_type": python.type_type,
         "has_typed_keys": has_typed_keys,
@@ -42,7 +42,8 @@ def _python_fields(python: Python) -> list[int]:
     return [fields[name] for name in names.decode().split()]
 
 
-def _describe(kind: Type, shape: Shape) -> None:
+def _describe(kind: Type, shape: TypeShape) -> None:
+    """Fill in the layout of a type's instances."""
     layout, has_gc = kind.layout, bool(kind.flags & offsets.HAS_GC)
     is_frame, is_code = kind.builtin in FRAMES and layout.minor >= 11, kind.builtin == "code"
     shape.form = kind.form
@@ -53,17 +54,20 @@ def _describe(kind: Type, shape: Shape) -> None:
     shape.item_bytes = 0 if is_frame or is_code else kind.item_bytes
     shape.weak_offset, shape.dict_offset = kind.weak_offset, kind.dict_offset
     shape.values_offset, shape.inline_offset = kind.values_offset, kind.inline_offset
-    shape.buffer_offset = layout.at.buffer_data
+    shape.buffer_offset = layout.offsets.buffer_data
     shape.shared_keys = kind.memory.word(kind.address + layout.class_keys)
     shape.list = Listing.CODE if is_code else Listing.NONE
     shape.length_offset = kind.length_offset
-    # An extension may put more behind its object, as cffi does.
+    # An extension may allocate more than its type declares, as cffi does.
     shape.is_open_ended = is_frame or (not has_gc and "." in kind.builtin)
 
 
 class Shapes:
-    """It must be made before the scanner's census. That notes where the code objects are, and the
-    instances of each type for which `should_list` is true."""
+    """Answers a scanner's questions about types. Create it before the census.
+
+    The census then lists the code objects, and the instances of each type for which `should_list`
+    is true.
+    """
 
     def __init__(
         self, objects: Objects, scanner: Scanner, should_list: Callable[[Type], bool]
@@ -77,12 +81,14 @@ class Shapes:
         self._scanner, self._callback = scanner, _Describe(scanner.callback(describe))
         scanner.call("walk_set_python", array_of(_python_fields(objects.python)), self._callback)
 
-    def counted(self) -> list[Shape]:
-        shapes = POINTER(Shape)()
+    def counted(self) -> list[TypeShape]:
+        """Return each type that the census met, with the number and the bytes of its instances."""
+        shapes = POINTER(TypeShape)()
         count = self._scanner.call("walk_types", byref(shapes))
-        return [Shape.from_buffer_copy(shapes[index]) for index in range(count)]
+        return [TypeShape.from_buffer_copy(shapes[index]) for index in range(count)]
 
     def listed(self) -> list[int]:
+        """Return the addresses of the objects that `should_list` asked for."""
         return self._scanner.listed(Listing.OBJECTS)
 
     def code_objects(self) -> list[int]:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from memwhy.holders.objects.python.objects import Objects
 
 MAX_TABLE_BYTES, MAX_CACHED_PLACES = 1 << 20, 4096
-# In a location table, the kinds of entry that do not stay on their line.
-_ONE_LINE_FORMS, _NO_COLUMNS, _LONG_FORM, _NO_LOCATION = range(10, 13), 13, 14, 15
+# The kinds of entry in a location table that change the line number.
+_ONE_LINE_FORMS, _NO_COLUMNS, _LONG_FORM = range(10, 13), 13, 14
 
 
 class Position(NamedTuple):
+    """Where a frame is. `first_line` is that of its function."""
+
     file: str
     function: str
     line: int
@@ -27,8 +29,10 @@ def _signed_varint(table: bytes, at: int) -> int:
 
 
 def _locations(table: bytes) -> Iterator[tuple[int, int]]:
-    """From 3.11 on: the bytes of code in each entry, and its change of line. Only the first byte of
-    an entry has its top bit set. See InternalDocs/locations.md in CPython."""
+    """Decode a location table of 3.11 or later into each entry's bytes of code and change of line.
+
+    Only the first byte of an entry has its top bit set. See InternalDocs/locations.md in CPython.
+    """
     for at, byte in enumerate(table):
         if byte & 128:
             form = byte >> 3 & 15
@@ -38,8 +42,11 @@ def _locations(table: bytes) -> Iterator[tuple[int, int]]:
 
 
 def line_at(table: bytes, minor: int, first_line: int, offset: int) -> int:
-    """The line of the instruction that is `offset` bytes into some code. Before 3.11 the table has
-    pairs of a length and a change of line: see Objects/lnotab_notes.txt in CPython."""
+    """Return the line of the instruction that is `offset` bytes into a code object of 3.`minor`.
+
+    Before 3.11 the table has pairs of a length and a change of line: see Objects/lnotab_notes.txt
+    in CPython.
+    """
     pairs = zip(table[::2], memoryview(table[1::2]).cast("b"), strict=False)
     line, end = first_line, 0
     for length, change in _locations(table) if minor >= 11 else pairs:
@@ -53,11 +60,14 @@ def line_at(table: bytes, minor: int, first_line: int, offset: int) -> int:
 
 
 class Positions:
+    """Finds the positions of frames, and caches them by code object and instruction."""
+
     def __init__(self, objects: Objects) -> None:
         self._objects, self._memory, self._layout = objects, objects.memory, objects.layout
         self._known: dict[tuple[int, ...], Position] = {}
 
     def _offset(self, frame: int, code: int) -> int:
+        """Return how many bytes into its bytecode a frame is."""
         layout, word = self._layout, self._memory.word
         if layout.code_copies and layout.frame_copy:
             number = self._memory.signed(frame + layout.frame_copy, 4)
@@ -65,18 +75,21 @@ class Positions:
             return word(frame + layout.frame_instruction) - bytecode
         if layout.code_bytecode is not None:
             return self._memory.word(frame + layout.frame_instruction) - code - layout.code_bytecode
-        return self._memory.signed(frame + layout.frame_instruction, 4) * (1 + (layout.minor == 10))
+        last = self._memory.signed(frame + layout.frame_instruction, 4)
+        return 2 * last if layout.minor == 10 else last  # 3.10 counts instructions, not bytes
 
     def of(self, frame: int, code: int) -> Position:
-        """`code` is the frame's code object."""
+        """Return the position of a frame, given its address and its code object's."""
         objects, memory, layout = self._objects, self._memory, self._layout
         table, file = memory.word(code + layout.code_lines), memory.word(code + layout.code_file)
         key = code, table, file, self._offset(frame, code)
         if key not in self._known:
             if len(self._known) > MAX_CACHED_PLACES:
                 self._known.clear()
-            size_bytes = min(memory.word(table + self._objects.at.object_size), MAX_TABLE_BYTES)
-            data = memory.read(table + self._objects.at.bytes_data, size_bytes)
+            size_bytes = min(
+                memory.word(table + self._objects.offsets.object_size), MAX_TABLE_BYTES
+            )
+            data = memory.read(table + self._objects.offsets.bytes_data, size_bytes)
             first_line = memory.signed(code + layout.code_first_line, 4)
             self._known[key] = Position(
                 objects.code_text(code, layout.code_file),
