@@ -9,44 +9,48 @@ import resource
 import time
 from typing import NamedTuple
 
-# Between two calls, fewer collisions than this cost the job little: it seldom waits for a lone one.
-LEAST_COLLISIONS = 4
-# An upper estimate. The job waits while the lock passes to a reader that is still waking up.
-COLLISION_S = 100e-6
+# After a collision the lock passes to us while we are still asleep, and the job's next call waits
+# until we run. On an idle core that takes up to this long.
+WAKE_UP_S = 100e-6
+# A shorter stall between two calls of `pace` is a lone collision, which the job seldom waits for.
+LEAST_STALL_S = 4 * WAKE_UP_S
 # With a pause this many times as long as the job may have stalled, it loses at most a tenth.
 PAUSE_FACTOR = 9
 # Calls that are further apart belong to different bursts of reading, with other waits in between.
 MAX_INTERVAL_S = 0.1
 
 
-class _Reading(NamedTuple):
-    time_s: float
+class _ThreadUsage(NamedTuple):
+    wall_s: float
+    cpu_s: float
     context_switches: int
 
 
-def _read() -> _Reading:
-    return _Reading(time.monotonic(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw)
+def _thread_usage() -> _ThreadUsage:
+    switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return _ThreadUsage(time.monotonic(), time.thread_time(), switches)
 
 
-def pause_s(interval_s: float, collisions: int) -> float:
+def pause_s(wall_s: float, cpu_s: float, collisions: int) -> float:
     """Return how long to pause after an interval of reading with this many collisions."""
-    if collisions < LEAST_COLLISIONS or interval_s > MAX_INTERVAL_S:
+    if not collisions or wall_s > MAX_INTERVAL_S:
         return 0
-    return PAUSE_FACTOR * min(interval_s, collisions * COLLISION_S)
+    # On a busy host we wait for a core with the lock held, so all our time off the CPU counts.
+    stall_s = min(wall_s, max(collisions * WAKE_UP_S, wall_s - cpu_s))
+    return PAUSE_FACTOR * stall_s if stall_s >= LEAST_STALL_S else 0
 
 
 class Pacer:
     """Call `pace` at short, regular intervals from the thread that reads."""
 
     def __init__(self) -> None:
-        self._last = _Reading(0, 0)
+        self._last = _ThreadUsage(0, 0, 0)
 
     def pace(self) -> None:
-        """Sleep if the reads since the last call often collided with the job."""
-        now, last = _read(), self._last
-        if seconds := pause_s(
-            now.time_s - last.time_s, now.context_switches - last.context_switches
-        ):
+        """Sleep if the reads since the last call may have stalled the job."""
+        now, last = _thread_usage(), self._last
+        collisions = now.context_switches - last.context_switches
+        if seconds := pause_s(now.wall_s - last.wall_s, now.cpu_s - last.cpu_s, collisions):
             time.sleep(seconds)
-            now = _read()
+            now = _thread_usage()
         self._last = now
