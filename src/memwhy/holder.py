@@ -43,7 +43,7 @@ class Trait(StrEnum):
     NATIVE = "native"
 
 
-class Role(StrEnum):
+class TensorRole(StrEnum):
     """What a tensor on a GPU is for."""
 
     PARAMETERS = "parameters"
@@ -175,7 +175,7 @@ class Snapshot:
     ago_s: float = 0
     size_bytes: Count
     holders: tuple[Holder, ...]
-    roles: dict[str, Count] = field(default_factory=dict)  # of tensors, by `Role`
+    roles: dict[str, Count] = field(default_factory=dict)  # of tensors, by `TensorRole`
     allocations: tuple[Allocation, ...] = ()
     unneeded: tuple[Unneeded, ...] = ()
 

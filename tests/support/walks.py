@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from memwhy.holders.agreement import Agreement
-from memwhy.holders.evidence import Walk, Weight
+from memwhy.holders.evidence import RetainedSize, WalkEvidence
 from memwhy.holders.heap import Sample
 from memwhy.holders.paths import Anchor, Path, Step, name_of
 from memwhy.holders.ranking import rank
@@ -41,7 +41,7 @@ class Span:
     """What one walk finds."""
 
     def __init__(self, number):
-        self.number, self.samples, self.paths, self.paces = number, [], {}, {}
+        self.number, self.samples, self.paths, self.entry_rates = number, [], {}, {}
         self.weights, self.more = {}, {}
 
     def blocks(self, steps_to, count, size_bytes, state="kept", weight_bytes=None):
@@ -55,7 +55,7 @@ class Span:
         """The container takes on new blocks, whatever it drops meanwhile."""
         if container.entries is not None:
             container.entries += entries
-            self.paces[container.address] = entries / SPAN_S
+            self.entry_rates[container.address] = entries / SPAN_S
         container.retained_bytes += net_bytes
         steps = container.steps
         found = self.blocks(lambda at: (*steps, Step(at, "item", "bytes")), blocks, size_bytes)
@@ -64,7 +64,7 @@ class Span:
         return found
 
     def weigh(self, container, retained):
-        self.weights[container.address] = Weight(
+        self.weights[container.address] = RetainedSize(
             name_of(container.steps),
             container.retained_bytes,
             frozenset([container.address, *retained]),
@@ -76,13 +76,13 @@ class Span:
 
     def walk(self, earlier_paths=()):
         end_s = SPAN_S * self.number
-        return Walk(
+        return WalkEvidence(
             start_s=end_s - SPAN_S,
             end_s=end_s,
             counted_s=end_s,
             samples=self.samples,
             paths={**dict(earlier_paths), **self.paths},
-            paces=self.paces,
+            entry_rates=self.entry_rates,
             weights=self.weights,
             **self.more,
         )

@@ -87,7 +87,7 @@ def tracers_table(data):
         for offset in (table._SITES, table._STACKS, table._FRAMES, table._STRINGS, table._SPANS):
             file.seek(offset)
             file.write(data[120:])
-    with contextlib.closing(table.Table(str(SCRATCH / "table"))) as found:
+    with contextlib.closing(table.TracerTable(str(SCRATCH / "table"))) as found:
         if header := found.header():
             found.spans(header)
             for site in found.sites(found.raw_sites(header), header, with_idle=True):

@@ -13,7 +13,7 @@ import pytest
 from support import MIB, PROGRAMS, ROOT, memwhy, report_of
 
 from memwhy.holder import Trait
-from memwhy.holders.objects.pytorch import Tensors
+from memwhy.holders.objects.pytorch import TensorInspector
 from memwhy.holders.sources.process import LiveProcess
 
 pytestmark = [pytest.mark.systems, pytest.mark.timeout(1200)]  # the rig has a large download
@@ -126,6 +126,6 @@ def test_only_a_small_part_of_a_storage_is_called_a_view(rig, shape):
     with subprocess.Popen([rig / "bin" / "python", "-c", code], stdin=-1, stdout=-1) as job:
         tensor, own_bytes = int(job.stdout.readline()), 4 * math.prod(shape)
         with closing(LiveProcess.open(job.pid)) as memory:
-            traits = [Tensors(memory, str).trait_of(tensor, own_bytes * x) for x in (1, 10)]
+            traits = [TensorInspector(memory, str).trait_of(tensor, own_bytes * x) for x in (1, 10)]
         job.kill()
     assert traits == [None, Trait.TENSOR_VIEW]

@@ -83,9 +83,9 @@ def execute(arguments: argparse.Namespace) -> int:
     gc.disable()
     from tempfile import TemporaryDirectory
 
-    from memwhy.record.service import one_look
+    from memwhy.record.service import ps_recording
 
     with TemporaryDirectory(prefix="memwhy-ps-") as folder:
-        recording = one_look.record(arguments.pids, arguments.name, folder, report.load_code)
+        recording = ps_recording.record(arguments.pids, arguments.name, folder, report.load_code)
         report.show([recording], arguments.json)
     return 0

@@ -25,7 +25,7 @@ from memwhy.diagnose.accounting.ledger import (
     FREE_HEAP,
     RECLAIMABLE,
     Kind,
-    Part,
+    LedgerPart,
     ledger_of,
     part_of,
     settle,
@@ -90,7 +90,7 @@ def _heap_parts(
     The traced part is the sum of the sites in `held`, so that the parts agree with the lines.
     """
     readings = ledger_of(process).claims
-    claims: dict[Part, float] = defaultdict(float)
+    claims: dict[LedgerPart, float] = defaultdict(float)
     claims |= {part: readings.get(part, Series()).at(time_s) for part in (RECLAIMABLE, FREE_HEAP)}
     for site, size in held:
         if part := part_of(site):

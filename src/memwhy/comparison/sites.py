@@ -14,7 +14,7 @@ from typing import NamedTuple
 from memwhy.comparison.groups import library_name
 from memwhy.comparison.side import MeasuredRole, Side
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
-from memwhy.diagnose.accounting.peak import holders
+from memwhy.diagnose.accounting.peak import sites_at_host_peak
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.model.comparison import SiteChange
@@ -186,6 +186,6 @@ def held_at_peak(before: Side, after: Side) -> list[SiteSizes]:
         SiteSizes(side, process, with_pools(sizes))
         for side, job in enumerate((before.job, after.job))
         for host in job.hosts.values()
-        for process, sizes in holders(host, job.peaks[host.name])
+        for process, sizes in sites_at_host_peak(host, job.peaks[host.name])
     ]
     return _if_both_traced(held)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Doubt, Evidence
-from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
+from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE
 from memwhy.diagnose.series.rate import Rate, Shape
 from memwhy.model.report import Severity
 from memwhy.units import DAY_S
@@ -35,7 +35,7 @@ class Fate(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class Circumstances:
     """The facts about the job that an account is judged against.
 
     Where several accounts have one cause, each is given its share of the two sizes.
@@ -96,7 +96,7 @@ _UNSURE = Doubt(
 )
 
 
-def horizon_s(account: Account, rate: Rate, limits: Limits) -> float:
+def horizon_s(account: Account, rate: Rate, limits: Circumstances) -> float:
     """Return how far ahead steady growth is extrapolated.
 
     For a job that runs on, this is the time that its scheduler still allows. With no scheduler it
@@ -118,7 +118,7 @@ def _is_proven(account: Account, rate: Rate) -> bool:
     return account.evidence is Evidence.LOST or (is_counted and rate.is_steady and not has_removals)
 
 
-def _projected_bytes(account: Account, rate: Rate, limits: Limits) -> tuple[float, float]:
+def _projected_bytes(account: Account, rate: Rate, limits: Circumstances) -> tuple[float, float]:
     """Return the bytes that the account will add within the horizon: (surely, probably)."""
     near_bytes, far_s = NEAR_HORIZON_FACTOR * rate.total_growth, horizon_s(account, rate, limits)
     if account.is_slack or rate.shape is Shape.UNEVEN:
@@ -130,7 +130,7 @@ def _projected_bytes(account: Account, rate: Rate, limits: Limits) -> tuple[floa
     return sure_bytes, max(sure_bytes, far_s * rate.pace) if has_pace else sure_bytes
 
 
-def _doubt(rate: Rate, limits: Limits) -> Doubt | None:
+def _doubt(rate: Rate, limits: Circumstances) -> Doubt | None:
     """Return a reason to think that the growth may stop by itself, if there is one."""
     has_waited = rate.onset_s - limits.start_s > IDLE_SHARE * rate.lasted_s
     is_loading = rate.idle_s > IDLE_SHARE * rate.lasted_s and not (rate.steps or has_waited)
@@ -143,17 +143,15 @@ def _doubt(rate: Rate, limits: Limits) -> Doubt | None:
     return _IDLE if is_loading else None
 
 
-def _is_stage(account: Account, rate: Rate, limits: Limits) -> bool:
+def _is_stage(account: Account, rate: Rate, limits: Circumstances) -> bool:
     """Whether the growth was a one-off stage of the job: over now, and not repeated for long."""
-    is_brief_ending = LEAST_STEPS * rate.lasted_s < min(
-        limits.lasting_s, rate.end_s - limits.start_s
-    )
+    is_brief_ending = MIN_STEPS * rate.lasted_s < min(limits.lasting_s, rate.end_s - limits.start_s)
     if rate.idle_s:
         return rate.lasted_s < limits.lasting_s or not account.is_repeated
     return limits.fate is Fate.FINISHED and (is_brief_ending or not account.is_repeated)
 
 
-def decide(account: Account, rate: Rate, limits: Limits) -> Decision:
+def decide(account: Account, rate: Rate, limits: Circumstances) -> Decision:
     """Return the state of an account that grows at `rate`. The first rule that applies wins."""
     is_lost = account.evidence is Evidence.LOST
     is_cut_short = limits.is_too_short and limits.fate is Fate.RUNS_ON

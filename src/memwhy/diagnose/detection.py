@@ -25,13 +25,13 @@ from memwhy.diagnose.accounts.private import has_other_malloc
 from memwhy.diagnose.decide import FAR_HORIZON_FACTOR, NEAR_HORIZON_FACTOR, State, horizon_s
 from memwhy.diagnose.estimate import estimate
 from memwhy.diagnose.judge import judge, limits_on
-from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE
+from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE
 from memwhy.diagnose.series.rate import Rate
 from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.holder import CENSUS_GAUGE
 from memwhy.model.gauges import Census
 from memwhy.model.recording import Process
-from memwhy.model.series import LOOK_S, Series
+from memwhy.model.series import POLL_SKEW_S, Series
 from memwhy.units import DAY_S
 
 # The first trial's leak is just fast enough to matter, and each next one this many times as fast.
@@ -69,10 +69,10 @@ def _is_counted(process: Process) -> bool:
     pools = (size.peak for part, size in ledger.claims.items() if part.kind is Kind.POOL)
     if not census.at(np.inf) or ledger.heaps or any(pools) or has_other_malloc(process):
         return False
-    first_s, last_s = float(census.start_s[-LEAST_STEPS:][0]), float(census.end_s[-1])
+    first_s, last_s = float(census.start_s[-MIN_STEPS:][0]), float(census.end_s[-1])
     is_late = process.end_s - last_s < WINDOWS[0] * (process.end_s - process.start_s)
     since = Stretch(first_s, process.end_s, MINOR_SHARE * (process.end_s - first_s))
-    latest = (walk for walk in walks_of(process)[-1:] if walk.answered_s + LOOK_S >= last_s)
+    latest = (walk for walk in walks_of(process)[-1:] if walk.answered_s + POLL_SKEW_S >= last_s)
     return (
         is_late
         and since.gain(process.private) < NOISE_BYTES
@@ -113,7 +113,7 @@ def _leak_targets(job: Job, process: Process) -> Iterator[_LeakTarget]:
             account, noise_bytes, partial(_with_leak_in_series, job, account, noise_bytes)
         )
 
-    whole_life = Rate.uneven(1, process.start_s, process.end_s + LOOK_S)
+    whole_life = Rate.uneven(1, process.start_s, process.end_s + POLL_SKEW_S)
     account = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=whole_life)
     if _is_counted(process):
         no_entries = Series.of_points(process.memory.start_s, 0 * process.memory.start_s)
@@ -210,14 +210,16 @@ def _floor_of_recycled(workers: Sequence[Process]) -> float:
     a conclusive census, a leak could take a worker's whole size within its life.
     """
     if not any(each.gauge(CENSUS_GAUGE, Census).conclusive.peak for each in workers):
-        return min(each.peak_rss_bytes / max(LOOK_S, each.end_s - each.start_s) for each in workers)
+        return min(
+            each.peak_rss_bytes / max(POLL_SKEW_S, each.end_s - each.start_s) for each in workers
+        )
     walks = (walk for each in workers for walk in walks_of(each))
-    return LEAST_STEPS * max(map(_unbounded_rate, walks), default=0)
+    return MIN_STEPS * max(map(_unbounded_rate, walks), default=0)
 
 
 def detection_floor(job: Job) -> DetectionFloor:
     """Return the job's floor, which is the highest among its roles and kinds of memory."""
-    duration_s = max(job.recording.duration_s, LOOK_S)
+    duration_s = max(job.recording.duration_s, POLL_SKEW_S)
     roles = (
         [each for each in group if is_server(each) and is_recycled(job, each)]
         for group in job.groups.values()

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from memwhy.diagnose.series.floor import MINOR_SHARE
-from memwhy.diagnose.series.phases import LEAST_POINTS, last_rise_s, usual_pace, working_life
+from memwhy.diagnose.series.phases import MIN_POINTS, last_rise_s, usual_pace, working_life
 from memwhy.diagnose.series.rate import Rate
 from memwhy.diagnose.series.trend import WINDOWS, find_trend
-from memwhy.model.series import LOOK_S, Series
+from memwhy.model.series import POLL_SKEW_S, Series
 
 # Timers and heartbeats keep an idle process under this many milliseconds of CPU a second.
 IDLE_CPU_MS = 10
@@ -58,7 +58,7 @@ def _by_step(life: Series, steps: Series, noise: float) -> Rate | None:
 
     Steps that take ever longer, or come in bursts, would hide a leak from a test against the clock.
     """
-    counts = steps.low[steps.indexes_at(life.end_s + LOOK_S)]
+    counts = steps.low[steps.indexes_at(life.end_s + POLL_SKEW_S)]
     counts, first = np.unique(np.maximum.accumulate(counts), return_index=True)
     if not (rate := _steady(Series.of_points(counts, life.low[first]), noise)):
         return None
@@ -86,7 +86,7 @@ def _until_idle(life: Series, work: Work, noise: float) -> Rate | None:
 
 def _against_work(series: Series, work: Work, noise: float) -> Rate | None:
     """Look for growth per step, then by the clock, then up to when the process fell idle."""
-    if len(series) < LEAST_POINTS or np.ptp(series.low) < noise:
+    if len(series) < MIN_POINTS or np.ptp(series.low) < noise:
         return None
     life = working_life(series)
     rate = (work.steps and _by_step(life, work.steps, noise)) or find_trend(series, noise)

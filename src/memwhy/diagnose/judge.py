@@ -18,7 +18,7 @@ from memwhy.diagnose.accounting.limits import Ceiling
 from memwhy.diagnose.accounts import accounts_of
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.headroom import nearest
-from memwhy.diagnose.decide import NEAR_HORIZON_FACTOR, Decision, Fate, Limits, decide
+from memwhy.diagnose.decide import NEAR_HORIZON_FACTOR, Circumstances, Decision, Fate, decide
 from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.model.recording import Process
 
@@ -28,7 +28,7 @@ MIN_LASTING, MAX_LASTING = 5, 8
 
 
 @dataclass(frozen=True)
-class Cause:
+class JudgedCause:
     """The accounts of all the processes that grow for one reason, each with its decision."""
 
     decisions: dict[Account, Decision]
@@ -83,12 +83,12 @@ def _size_bytes(job: Job, accounts: Sequence[Account]) -> float:
     return size_bytes or sum(account.size.peak for account in accounts)
 
 
-def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) -> Limits:
+def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) -> Circumstances:
     """Gather the facts that `decide` needs for one account."""
     process = account.process
     if account.carried_s:  # growth over successive workers is judged as one life that goes on
-        return Limits(size_bytes=size_bytes, room_bytes=room_bytes)
-    return Limits(
+        return Circumstances(size_bytes=size_bytes, room_bytes=room_bytes)
+    return Circumstances(
         size_bytes=size_bytes,
         room_bytes=room_bytes,
         time_left_s=job.time_left_s(process, account.rate.end_s),
@@ -99,7 +99,7 @@ def limits_on(job: Job, account: Account, size_bytes: float, room_bytes: float) 
     )
 
 
-def judge(job: Job, accounts: Sequence[Account]) -> Cause:
+def judge(job: Job, accounts: Sequence[Account]) -> JudgedCause:
     """Decide the accounts of one cause. Each gets a share of the job's room by its rate."""
     rate = sum(account.rate.mid for account in accounts)
     is_recycled = all(x.carried_s and is_bounded_by_its_life(job, x.process) for x in accounts)
@@ -108,13 +108,13 @@ def judge(job: Job, accounts: Sequence[Account]) -> Cause:
     for each in accounts:
         limits = limits_on(job, each, size_bytes * each.rate.mid / rate, seconds * each.rate.mid)
         decisions[each] = decide(each, each.rate, limits)
-    return Cause(decisions, ceiling, seconds * rate, size_bytes)
+    return JudgedCause(decisions, ceiling, seconds * rate, size_bytes)
 
 
-_judged: WeakKeyDictionary[Job, list[Cause]] = WeakKeyDictionary()
+_judged: WeakKeyDictionary[Job, list[JudgedCause]] = WeakKeyDictionary()
 
 
-def causes_of(job: Job) -> list[Cause]:
+def causes_of(job: Job) -> list[JudgedCause]:
     """Return every growing account of the job, grouped by cause and decided. Cached per job."""
     if job not in _judged:
         groups: dict[Hashable, list[Account]] = defaultdict(list)

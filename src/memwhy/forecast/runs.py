@@ -9,7 +9,7 @@ from memwhy.comparison import validity
 from memwhy.comparison.side import Side
 from memwhy.comparison.sites import line_key
 from memwhy.diagnose.accounting.cuda import CudaShare
-from memwhy.diagnose.accounting.peak import held_at_own_peak, holders
+from memwhy.diagnose.accounting.peak import held_at_own_peak, sites_at_host_peak
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.report.request import worst_bytes
 from memwhy.errors import MemwhyError
@@ -67,7 +67,7 @@ class SmallRun:
     def job_peak(self) -> PeakByLine:
         job = self.side.job
         hosts = job.hosts.values()
-        held = [each for host in hosts for each in holders(host, job.peaks[host.name])]
+        held = [each for host in hosts for each in sites_at_host_peak(host, job.peaks[host.name])]
         return PeakByLine.of(sum(worst_bytes(job, host) for host in hosts), held)
 
     def largest_ranks_peak(self) -> PeakByLine:

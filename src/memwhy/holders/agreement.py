@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from memwhy.holders.evidence import Walk, Weight
+from memwhy.holders.evidence import RetainedSize, WalkEvidence
 from memwhy.holders.grouping import HolderGroup, HolderSorter, SamplePath
 from memwhy.holders.objects.native import UNCOUNTED
 from memwhy.holders.paths import ANY_ELEMENT, STALE, Path
@@ -41,24 +41,26 @@ class HolderGrowth:
     group: HolderGroup  # the holder's samples in that span
     has_grown: bool  # whether it gained entries
     bytes_per_second: float = 0
-    paces: tuple[float, ...] = ()  # entries gained per second, by each of its containers
+    entry_rates: tuple[float, ...] = ()  # entries gained per second, by each of its containers
     gate: int = 0  # the address of the object that was weighed
-    weight: Weight | None = None
+    weight: RetainedSize | None = None
     limit: int | None = None  # inferred from an attribute beside the container
 
     @property
     def has_constant_length(self) -> bool:
         """Whether the holder is a container that gained no entries."""
-        return bool(self.paces) and not self.has_grown
+        return bool(self.entry_rates) and not self.has_grown
 
 
-def paces_of(first: Walk | None, second: Walk, sorter: HolderSorter) -> dict[int, float]:
+def entry_rates_of(
+    first: WalkEvidence | None, second: WalkEvidence, sorter: HolderSorter
+) -> dict[int, float]:
     """Return the entries that each container gained per second, by address.
 
     The census lists only Python's plain containers, so the lengths of others come from the paths. A
     Python container that was replaced by another under the same name counts as one.
     """
-    paces: dict[int, float] = {}
+    entry_rates: dict[int, float] = {}
     before = sorter.containers(first.paths.values() if first else ())
     apart_s = second.counted_s - first.counted_s if first else 0
     rebuilt: dict[int, float] = {}
@@ -68,13 +70,15 @@ def paces_of(first: Walk | None, second: Walk, sorter: HolderSorter) -> dict[int
     native = {step.address for path in own for step in path.steps if step.is_native}
     for key, now in sorter.containers(own).items():
         then = before.get(key, {})
-        paces |= {each: (now[each] - then[each]) / apart_s for each in now.keys() & then.keys()}
+        entry_rates |= {
+            each: (now[each] - then[each]) / apart_s for each in now.keys() & then.keys()
+        }
         if len(now) == len(then) == 1 and now.keys().isdisjoint({*then, *native}):
             rebuilt |= dict.fromkeys(now, (sum(now.values()) - sum(then.values())) / apart_s)
-    return paces | dict(second.paces) | rebuilt
+    return entry_rates | dict(second.entry_rates) | rebuilt
 
 
-def _doubt_growing_lost(first: Walk, second: Walk) -> Walk:
+def _doubt_growing_lost(first: WalkEvidence, second: WalkEvidence) -> WalkEvidence:
     """Return `second`, with new parts of a structure that was already lost marked as unsure. An
     unreachable structure that still grows has a pointer that the walk missed."""
     heads = {path.steps[0].address for path in first.paths.values() if path.state == "lost"}
@@ -97,8 +101,8 @@ def _rebuilt_bytes(old: HolderGroup, new: HolderGroup) -> int:
 
 
 def _trusted_weight(
-    group: HolderGroup, weight: Weight | None, has_constant_length: bool
-) -> Weight | None:
+    group: HolderGroup, weight: RetainedSize | None, has_constant_length: bool
+) -> RetainedSize | None:
     """Return `weight` if it includes enough of the group's samples. It does not if they have
     another path to a root, or died before they were weighed."""
     least_bytes = group.bytes * (
@@ -123,12 +127,12 @@ def _main_growths(growths: Iterable[HolderGrowth]) -> list[HolderGrowth]:
 class Agreement:
     """Two successive walks of a process. `second.paths` has the first walk's samples too."""
 
-    def __init__(self, first: Walk, second: Walk) -> None:
+    def __init__(self, first: WalkEvidence, second: WalkEvidence) -> None:
         self.first, self.second = first, _doubt_growing_lost(first, second)
         self.sorter = sorter = HolderSorter([*first.paths.values(), *self.second.paths.values()])
-        self._paces = paces_of(first, self.second, sorter)
+        self._entry_rates = entry_rates_of(first, self.second, sorter)
         own = (self.second.paths.get(each.address) for each in second.samples)
-        sorter.note_growth(filter(None, own), self._paces)
+        sorter.note_growth(filter(None, own), self._entry_rates)
         self._first_groups = sorter.groups(first.samples, first.paths)
         self._first_samples_now = {
             each.sample: each for each in sorter.sort(first.samples, self.second.paths)
@@ -163,7 +167,7 @@ class Agreement:
             rate = min(rate, rebuilt) if rate and rebuilt > 0 else max(rate, rebuilt)
         return rate
 
-    def _earlier_weight(self, growth: HolderGrowth, now: Weight) -> Weight | None:
+    def _earlier_weight(self, growth: HolderGrowth, now: RetainedSize) -> RetainedSize | None:
         """Return the first walk's weight of the same object, or of the same variable's object."""
         weights = self.first.weights
         named = [address for address, each in weights.items() if each.name == now.name]
@@ -173,13 +177,13 @@ class Agreement:
             self._first_groups[growth.key], weights.get(address), growth.has_constant_length
         )
 
-    def _net_rate(self, growth: HolderGrowth, net_bytes: float, now: Weight) -> float:
+    def _net_rate(self, growth: HolderGrowth, net_bytes: float, now: RetainedSize) -> float:
         """Turn a change of `net_bytes` in a holder's retained size into bytes per second."""
         gross_bytes, step = growth.group.bytes, growth.group.gate[-1]
         # Any gain beyond the whole process's existed before, under another holder.
         net_bytes = min(net_bytes, RATE_SLACK * sum(x.weight_bytes for x in self.second.samples))
-        if self._paces.get(growth.gate, 0) > 0:
-            slots = 0 if step.type in UNCOUNTED else SLOT_BYTES * self._paces[growth.gate]
+        if self._entry_rates.get(growth.gate, 0) > 0:
+            slots = 0 if step.type in UNCOUNTED else SLOT_BYTES * self._entry_rates[growth.gate]
             return max(self.second.rate(net_bytes), slots)
         if step.entries is None:
             # A native pointer may be stale, or may be malloc's own link to blocks freed since.
@@ -206,13 +210,13 @@ class Agreement:
                 has_grown or HolderGroup(self._first_groups[key].members + new.members).has_one_name
             ):
                 steps = filter(None, (member.holder_step for member in new.members))
-                containers = {step.address for step in steps} & self._paces.keys()
+                containers = {step.address for step in steps} & self._entry_rates.keys()
                 address = gate[-1].address if (gate := new.gate) else 0
                 growth = HolderGrowth(
                     key=key,
                     group=new,
                     has_grown=has_grown,
-                    paces=tuple(self._paces[each] for each in containers),
+                    entry_rates=tuple(self._entry_rates[each] for each in containers),
                     gate=address,
                 )
                 growth.weight = _trusted_weight(

@@ -13,7 +13,7 @@ from memwhy.holders.paths import Path
 CONTAINER_WEIGHT, ENTRY_WEIGHT = 0, 1
 
 
-class Weight(NamedTuple):
+class RetainedSize(NamedTuple):
     """What one holder retains: the blocks that no root reaches except through it."""
 
     name: str
@@ -23,7 +23,7 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Walk:
+class WalkEvidence:
     """What one walk found about its span, the time since the census before it.
 
     The keys of every mapping are addresses.
@@ -35,8 +35,8 @@ class Walk:
     samples: Sequence[Sample]  # of the blocks that are new in the span, and the probes
     paths: Mapping[int, Path]  # to those samples, and to the previous walk's
     # Entries gained per second, by each container that both censuses listed.
-    paces: Mapping[int, float] = field(default_factory=dict)
-    weights: Mapping[int, Weight] = field(default_factory=dict)
+    entry_rates: Mapping[int, float] = field(default_factory=dict)
+    weights: Mapping[int, RetainedSize] = field(default_factory=dict)
     # For each weak container, some of the objects whose death would remove an entry.
     referents: Mapping[int, Sequence[int]] = field(default_factory=dict)
     # Second paths to samples, which avoid every holder that was weighed.
@@ -46,7 +46,7 @@ class Walk:
     # Whether each container that was watched has been seen to lose an entry.
     removals: Mapping[int, bool] = field(default_factory=dict)
 
-    def with_removals(self, removals: Mapping[int, bool]) -> "Walk":
+    def with_removals(self, removals: Mapping[int, bool]) -> "WalkEvidence":
         return replace(self, removals=removals)
 
     def rate(self, size_bytes: float) -> float:

@@ -189,12 +189,12 @@ class HolderSorter:
                 found[self.key_at(path, index)][step.address] = step.entries or 0
         return found
 
-    def note_growth(self, paths: Iterable[Path], paces: Mapping[int, float]) -> None:
+    def note_growth(self, paths: Iterable[Path], entry_rates: Mapping[int, float]) -> None:
         """Set `grown` to the keys most of whose containers have gained entries."""
         self.grown = {
             key
             for key, containers in self.containers(paths).items()
-            if 2 * sum(paces.get(address, 0) > 0 for address in containers) > len(containers)
+            if 2 * sum(entry_rates.get(address, 0) > 0 for address in containers) > len(containers)
         }
 
     def sort(self, samples: Iterable[Sample], paths: Mapping[int, Path]) -> list[SamplePath]:

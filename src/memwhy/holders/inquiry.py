@@ -19,7 +19,7 @@ from memwhy.holders import ranking
 from memwhy.holders.agreement import Agreement
 from memwhy.holders.checksums import Fingerprints
 from memwhy.holders.counts import CensusTotals, GrowthCounts, TypeTally
-from memwhy.holders.evidence import Walk
+from memwhy.holders.evidence import WalkEvidence
 from memwhy.holders.grouping import SamplePath
 from memwhy.holders.heap import HeapScanner, Sample
 from memwhy.holders.objects.device_counters import DeviceCounter
@@ -34,7 +34,7 @@ from memwhy.holders.sources.process import LiveProcess, open_memory
 from memwhy.holders.survey import Survey, without_callbacks
 from memwhy.holders.walk import HeapWalk
 from memwhy.probes.code import origins
-from memwhy.probes.tracer.table import LiveSample, Table
+from memwhy.probes.tracer.table import LiveSample, TracerTable
 
 # Naming a path takes most of a small walk's time, so a walk follows only this many new blocks, and
 # this many of the tracer's samples.
@@ -112,7 +112,7 @@ class Inquiry:
         self._python: Python | None = None
         self._was_pooled = False
         self._earlier: tuple[HeapScanner, float] | None = None
-        self._previous: tuple[Walk, Fingerprints | None] | None = None
+        self._previous: tuple[WalkEvidence, Fingerprints | None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -205,7 +205,7 @@ class Inquiry:
     def live_samples(self) -> list[LiveSample]:
         """Return the tracer's live samples, or none if the process has no tracer."""
         try:
-            with closing(Table(self._table_path or "")) as table:
+            with closing(TracerTable(self._table_path or "")) as table:
                 return table.live_samples(self.device)
         except OSError:
             return []
@@ -219,7 +219,7 @@ class Inquiry:
         walk: HeapWalk,
         earlier: HeapScanner,
         start_s: float,
-        previous: tuple[Walk, Fingerprints | None] | None,
+        previous: tuple[WalkEvidence, Fingerprints | None] | None,
     ) -> None:
         """Walk to the blocks that are new since the `earlier` census. If there was a `previous`
         walk, compare the two and set `answer`."""

@@ -14,6 +14,7 @@ from memwhy.holders.device_heap import spread_over
 from memwhy.holders.grouping import HolderGroup, SamplePath
 from memwhy.holders.heap import Sample
 from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.unneeded import unneeded_among
 from memwhy.holders.walk import HeapWalk
 
@@ -61,6 +62,10 @@ def variables_of(inquiry: Inquiry, room_bytes: int | None, started_ns: int) -> S
             shares.describe_holder(inquiry, walk, x, x.bytes, size_bytes) for x in groups
         )
         traced = [each for each in kept if each.sample.address in sites]
-        unneeded = [*unneeded_among(walk, groups, size_bytes, started_ns)]
+        try:
+            unneeded = [*unneeded_among(walk, groups, size_bytes, started_ns)]
+        except Unreadable:
+            # This second traversal needs more memory than the first. The holders stand without it.
+            unneeded = []
         snapshot = Snapshot(size_bytes=size_bytes, holders=holders, unneeded=tuple(unneeded))
         return replace(snapshot, allocations=tuple(_allocations(groups, traced, sites)))

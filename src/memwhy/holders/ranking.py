@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from memwhy.holder import SAME_OBJECTS, Holder, Trait
 from memwhy.holders.agreement import Agreement, HolderGrowth
 from memwhy.holders.description import PackageOf, holder_of
-from memwhy.holders.evidence import Walk
+from memwhy.holders.evidence import WalkEvidence
 from memwhy.holders.paths import Path
 
 # A holder with a smaller share of the growth may be just a handful of stale pointers.
@@ -39,15 +39,17 @@ class RankedHolder:
         self.holder = replace(self.holder, traits=(*self.holder.traits, trait))
 
 
-def _describe(growth: HolderGrowth, evidence: Walk, package_of: PackageOf) -> RankedHolder:
+def _describe(growth: HolderGrowth, evidence: WalkEvidence, package_of: PackageOf) -> RankedHolder:
     holder = replace(
         holder_of(growth.group, package_of),
         bytes_per_second=growth.bytes_per_second,
         retained_bytes=growth.weight.size_bytes if growth.weight else None,
     )
     ranked = RankedHolder(holder, growth, {growth.key})
-    if holder.entries is not None and growth.has_grown and growth.paces:
-        holder = replace(holder, entries_per_second=sum(growth.paces) / len(growth.paces))
+    if holder.entries is not None and growth.has_grown and growth.entry_rates:
+        holder = replace(
+            holder, entries_per_second=sum(growth.entry_rates) / len(growth.entry_rates)
+        )
     if (container := ranked.container) is None:
         # The capacity is per container, and their number is unknown.
         holder = replace(holder, capacity=None)
@@ -100,7 +102,7 @@ def _without_weak(ranked: list[RankedHolder], agreement: Agreement) -> list[Rank
     return strong + unexplained
 
 
-def _has_same_objects(later: HolderGrowth, earlier: HolderGrowth, evidence: Walk) -> bool:
+def _has_same_objects(later: HolderGrowth, earlier: HolderGrowth, evidence: WalkEvidence) -> bool:
     """Whether two holders, neither inside the other, retain mostly the same samples."""
     if not (later.weight and earlier.weight) or later.gate == earlier.gate:
         return False

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 
-from memwhy.holder import Holder, Role, Snapshot
+from memwhy.holder import Holder, Snapshot, TensorRole
 from memwhy.holders import grouping
 from memwhy.holders.description import holder_of
 from memwhy.holders.device_heap import DeviceHeap
@@ -66,8 +66,11 @@ def _variable_index(walk: HeapWalk, steps: Sequence[Step]) -> int:
 
 def _is_believable(member: SamplePath) -> bool:
     """False for a path through a library's native state, which is full of stale pointers to blocks
-    that something else now owns."""
+    that something else now owns. Also false for one from a bare dict, which is what is left of a
+    module while Python shuts down."""
     steps = member.path.steps
+    if steps[0].type == "dict" and not steps[0].anchor:
+        return False
     is_in_library = steps[0].type == "module" and bool(steps[0].anchor and steps[0].anchor.name)
     return not (is_in_library and any(step.is_native for step in steps))
 
@@ -132,6 +135,6 @@ def tensors_of(inquiry: Inquiry, room_bytes: int | None) -> Snapshot:
         for member in kept:
             roles[role_of(member.path.steps)] += member.sample.weight_bytes
         size_bytes = heap.totals.live_bytes
-        roles[Role.OTHER] += max(0, size_bytes - roles.total())
+        roles[TensorRole.OTHER] += max(0, size_bytes - roles.total())
         holders = tuple(largest_holders(inquiry, walk, by_name(kept)))
     return Snapshot(size_bytes=size_bytes, holders=holders, roles=dict((+roles).most_common()))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import replace
 from itertools import islice
 
-from memwhy.holders.agreement import paces_of
+from memwhy.holders.agreement import entry_rates_of
 from memwhy.holders.checksums import (
     BlockChecksums,
     Fingerprints,
@@ -18,7 +18,7 @@ from memwhy.holders.checksums import (
     is_stale,
 )
 from memwhy.holders.counts import GrowthCounts
-from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, Walk, Weight
+from memwhy.holders.evidence import CONTAINER_WEIGHT, ENTRY_WEIGHT, RetainedSize, WalkEvidence
 from memwhy.holders.grouping import HolderGroup, HolderSorter, containers_on
 from memwhy.holders.heap import HeapScanner, Sample
 from memwhy.holders.objects.python.entries import EntryReader
@@ -37,7 +37,7 @@ MAX_GROWN_GATES = 8
 MAX_DETOURS = 8  # samples of one holder for which a second path is looked up
 
 
-def _including_nested(weights: Mapping[int, Weight]) -> dict[int, Weight]:
+def _including_nested(weights: Mapping[int, RetainedSize]) -> dict[int, RetainedSize]:
     """Return the weights with those of nested holders added.
 
     Weighing one object stops at the next weighed object, so what that one retains is added here. An
@@ -57,7 +57,7 @@ def _including_nested(weights: Mapping[int, Weight]) -> dict[int, Weight]:
     return totals
 
 
-def _native_container_probes(evidence: Walk) -> Iterator[int]:
+def _native_container_probes(evidence: WalkEvidence) -> Iterator[int]:
     """Yield one sample inside each native container that was weighed. A census does not list native
     containers, so the next walk needs these samples to find them again."""
     seen: set[int] = set()
@@ -111,12 +111,12 @@ class Survey:
         """Return the entries gained per second by each container on the paths, if both censuses
         listed it."""
         containers = {path.steps[at].address for path in paths for at in containers_on(path)}
-        heaps, paces = (self._earlier, self._walk.heap), {}
+        heaps, entry_rates = (self._earlier, self._walk.heap), {}
         for address in containers:
             then, now = (heap.container_length(address) for heap in heaps)
             if then is not None and now is not None:
-                paces[address] = (now - then) / (self._walk.time_s - self._start_s)
-        return paces
+                entry_rates[address] = (now - then) / (self._walk.time_s - self._start_s)
+        return entry_rates
 
     def _without_stale(
         self, paths: dict[int, Path], samples: Sequence[Sample], stale: StalePointers
@@ -131,13 +131,13 @@ class Survey:
         return paths | dict.fromkeys(doubted, Path("unsure", trait=STALE))
 
     def _gates(
-        self, groups: Iterable[HolderGroup], paces: Mapping[int, float]
+        self, groups: Iterable[HolderGroup], entry_rates: Mapping[int, float]
     ) -> list[tuple[Step, ...]]:
         """Return the route to each holder to weigh: containers that grew first, then the holders
         with the most sampled bytes."""
         routes = [(route, group.bytes) for group in groups if (route := group.gate)]
         routes.sort(key=lambda pair: -pair[1])
-        grown = [route for route, _ in routes if paces.get(route[-1].address, 0) > 0]
+        grown = [route for route, _ in routes if entry_rates.get(route[-1].address, 0) > 0]
         ordered = [*grown[:MAX_GROWN_GATES], *(route for route, _ in routes)]
         return [*{route[-1].address: route for route in ordered}.values()][:MAX_GATES]
 
@@ -154,7 +154,9 @@ class Survey:
                 if 2 * group.bytes_among(reached) > group.bytes:
                     yield from reached[:MAX_DETOURS]
 
-    def _recheck_lost(self, evidence: Walk, lost: Sequence[int], before: BlockChecksums) -> Walk:
+    def _recheck_lost(
+        self, evidence: WalkEvidence, lost: Sequence[int], before: BlockChecksums
+    ) -> WalkEvidence:
         """Keep a block as lost only if a second traversal misses it too, and it has not changed.
 
         A block that was freed or reused during the walk has no pointer for a moment, but fails that
@@ -169,14 +171,14 @@ class Survey:
             evidence, paths={**evidence.paths, **doubted, **self._weighing.paths_again(lost)}
         )
 
-    def _with_weights(self, evidence: Walk, previous: Walk | None) -> Walk:
+    def _with_weights(self, evidence: WalkEvidence, previous: WalkEvidence | None) -> WalkEvidence:
         """Return the evidence with retained sizes and second paths, from a second traversal."""
         sorter = HolderSorter(evidence.paths.values())
-        paces = paces_of(previous, evidence, sorter)
+        entry_rates = entry_rates_of(previous, evidence, sorter)
         own = (evidence.paths.get(each.address) for each in evidence.samples)
-        sorter.note_growth(filter(None, own), paces)
+        sorter.note_growth(filter(None, own), entry_rates)
         groups = sorter.groups(evidence.samples, evidence.paths).values()
-        gates = self._gates(groups, paces)
+        gates = self._gates(groups, entry_rates)
         lost = [each for each, path in evidence.paths.items() if path.state == "lost"]
         if not (gates or lost):
             return evidence
@@ -184,7 +186,7 @@ class Survey:
         self.readers = {
             route[-1].address: read for route in gates if (read := route[-1].read_length)
         }
-        grown = {address for address in weights if paces.get(address, 0) > 0}
+        grown = {address for address in weights if entry_rates.get(address, 0) > 0}
         detours = self._weighing.paths_again([*self._shared_samples(groups, grown)])
         evidence = replace(evidence, weights=_including_nested(weights), detours=detours)
         before = {**evidence.contents, **(previous.contents if previous else {})}
@@ -195,8 +197,8 @@ class Survey:
         samples: Sequence[Sample],
         counts: GrowthCounts,
         others: Sequence[int],
-        previous: tuple[Walk, Fingerprints | None] | None,
-    ) -> Walk:
+        previous: tuple[WalkEvidence, Fingerprints | None] | None,
+    ) -> WalkEvidence:
         """Walk to the samples and to the previous walk's samples, and return the evidence.
 
         `others` are further addresses to find. Their paths go to `other_paths`, and have no effect
@@ -222,13 +224,13 @@ class Survey:
             *(Sample(x, walk.trails[x].nodes[-1].size_bytes, probes[x]) for x in found),
         ]
         paths = self._without_stale(paths, samples, stale)
-        evidence = Walk(
+        evidence = WalkEvidence(
             start_s=self._start_s,
             end_s=walk.time_s,
             counted_s=walk.counted_s,
             samples=samples,
             paths=paths,
-            paces=self._entry_rates(paths.values()),
+            entry_rates=self._entry_rates(paths.values()),
             referents=self._referents,
             contents=contents,
         )
@@ -240,7 +242,7 @@ class Survey:
             return evidence  # its samples still give an estimate
 
 
-def without_callbacks(evidence: Walk) -> Walk:
+def without_callbacks(evidence: WalkEvidence) -> WalkEvidence:
     """Return the part of the evidence that the next walk compares itself with. The steps lose their
     callbacks, which would keep this walk's tables alive."""
 

@@ -38,7 +38,7 @@ class _Candidate(NamedTuple):
     frame: PythonFrame
     name: str
     position: Position
-    deletion: liveness.Deletion
+    deletion: liveness.DeletionPoint
 
 
 class _UserVariables:

@@ -23,7 +23,7 @@ from memwhy.holders.objects.python.paths import PythonPaths
 from memwhy.holders.objects.python.roots import Roots
 from memwhy.holders.objects.python.shapes import Shapes
 from memwhy.holders.objects.python.types import Type
-from memwhy.holders.objects.pytorch import STORAGE_IMPL, TENSOR_IMPL, Tensors, is_optimizer
+from memwhy.holders.objects.pytorch import STORAGE_IMPL, TENSOR_IMPL, TensorInspector, is_optimizer
 from memwhy.holders.paths import NATIVE, Path, Step
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
@@ -60,7 +60,9 @@ class HeapWalk:
         self.memory = memory
         self._regions = regions_of(memory, libraries)
         self.native = NativePaths(memory, libraries)
-        self._tensors = Tensors(memory, lambda at: self.native.step(TrailNode(at, 0, 0)).type)
+        self._tensors = TensorInspector(
+            memory, lambda at: self.native.step(TrailNode(at, 0, 0)).type
+        )
         self.objects = Objects(memory, python) if python else None
         self.roots = Roots(self.objects) if self.objects else None
         self._bounds = Bounds(self.objects) if self.objects else None

@@ -7,7 +7,7 @@ passing a gate is retained by that gate. scan/weigh.c has the loops.
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from memwhy.holders.evidence import Weight
+from memwhy.holders.evidence import RetainedSize
 from memwhy.holders.heap import Strength
 from memwhy.holders.objects.python.limits import LimitFinder
 from memwhy.holders.paths import Path, Step, name_of
@@ -64,7 +64,7 @@ class Weighing:
 
     def weigh(
         self, routes: Sequence[tuple[Step, ...]], samples: Sequence[int]
-    ) -> dict[int, Weight]:
+    ) -> dict[int, RetainedSize]:
         """Return, by address, what only the last step of each route retains.
 
         Each size ends at the next such step. Blocks that a holder shares with a bounded container
@@ -77,7 +77,7 @@ class Weighing:
         for route, number in zip(routes, numbers, strict=True):
             size_bytes, retained = self._heap.weigh(number, addresses)
             limit = self._inferred_limit(route, number)
-            weights[route[-1].address] = Weight(
+            weights[route[-1].address] = RetainedSize(
                 name_of(route), size_bytes, frozenset(retained), limit
             )
         return weights

@@ -1,6 +1,6 @@
 """The result of `ps --holders`: what is in a process's heap, and what keeps it.
 
-The fields are those of the JSON: see docs/holders.md.
+The fields are those of the JSON: see docs/json.md.
 """
 
 from dataclasses import dataclass, field

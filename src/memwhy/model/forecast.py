@@ -1,4 +1,4 @@
-"""The result of `forecast`. Its fields are those of the JSON: see docs/forecast.md."""
+"""The result of `forecast`. Its fields are those of the JSON: see docs/json.md."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -71,7 +71,7 @@ class Death:
 
 
 @dataclass(frozen=True)
-class Tasks:
+class SchedulerTasks:
     """The tasks of a scheduler's job. The scheduler reports the peak of only the largest."""
 
     count: int | None  # how many share one limit; None if the text does not say
@@ -90,7 +90,7 @@ class Pasted:
     states: Mapping[str, str] = field(default_factory=dict)  # by process, in the tool's words
     # By process. The process's size is then the most that all its tasks may have taken or, with no
     # count, the largest task's.
-    tasks: Mapping[str, Tasks] = field(default_factory=dict)
+    tasks: Mapping[str, SchedulerTasks] = field(default_factory=dict)
     # Heaps that are known only as percentages, by process, as if each held SHARE_WHOLE_BYTES.
     shares: Mapping[str, "Readings"] = field(default_factory=dict)
     assumptions: tuple[tuple[str, str], ...] = ()  # how a figure was read, and how to change that

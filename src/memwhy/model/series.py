@@ -16,7 +16,7 @@ from memwhy.model.sites import Site
 
 Array = NDArray[np.float64]
 # The readings of one poll are at most this far apart. The job's total is read after its processes.
-LOOK_S = 0.02
+POLL_SKEW_S = 0.02
 
 
 def _empty_array() -> Array:

@@ -7,7 +7,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from memwhy.masking.secrets import mask_text
-from memwhy.model.pasted import Death, Hints, Tasks
+from memwhy.model.pasted import Death, Hints, SchedulerTasks
 from memwhy.model.series import Array
 from memwhy.pasted.errors import ReadError
 from memwhy.pasted.text import Block
@@ -52,7 +52,7 @@ class Instance(Track):
     measure: str = "RSS"  # what the sizes measure, as in `Pasted.measure`
     limit: tuple[str, int] | None = None  # the source of its own limit, and the bytes
     state: str = ""  # its status or exit reason, in the tool's words
-    tasks: Tasks | None = None  # for a scheduler's job that may have several tasks
+    tasks: SchedulerTasks | None = None  # for a scheduler's job that may have several tasks
     regions: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 

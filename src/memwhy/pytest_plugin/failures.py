@@ -11,7 +11,7 @@ from memwhy.comparison import validity
 from memwhy.comparison.side import Side
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.diagnose.accounts.account import Bound, Cap
+from memwhy.diagnose.accounts.account import AccountBound, Cap
 from memwhy.diagnose.decide import State
 from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.recording import Process
@@ -63,7 +63,7 @@ def _sites(
         yield found if found and is_telling else own or Site("block")
 
 
-def _bound(measured: Measurements, growth: StepGrowth[Line]) -> Bound | None:
+def _bound(measured: Measurements, growth: StepGrowth[Line]) -> AccountBound | None:
     """Return the growth's ceiling, if it is only containers with a capacity that are filling."""
     own = (each for each in measured.holders if SAME_OBJECTS not in each.traits)
     bounded = [each for each in own if each.capacity is not None and each.entries]
@@ -73,7 +73,7 @@ def _bound(measured: Measurements, growth: StepGrowth[Line]) -> Bound | None:
     full = sum(x.share * gained_bytes * (x.capacity or 0) / (x.entries or 1) for x in bounded)
     is_bounded = sum(each.share for each in bounded) >= BOUNDED_SHARE
     return (
-        Bound(Cap.CAPACITY, bounded[0].path[0], bounded[0].capacity or 0, full)
+        AccountBound(Cap.CAPACITY, bounded[0].path[0], bounded[0].capacity or 0, full)
         if is_bounded
         else None
     )

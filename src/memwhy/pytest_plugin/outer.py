@@ -13,7 +13,7 @@ import pytest
 
 from memwhy.comparison.side import Side
 from memwhy.diagnose.decide import State
-from memwhy.diagnose.findings.holders import describe
+from memwhy.diagnose.findings.holders import describe_holders
 from memwhy.errors import MemwhyError
 from memwhy.holder import Holder
 from memwhy.holders.inquiry import Inquiry
@@ -60,7 +60,7 @@ def _holders(test: TracedTest, pid: int, steps: int) -> tuple[tuple[Holder, ...]
     except (Unreadable, RepetitionEnded):
         # The leak has been shown already, whatever comes of more repetitions.
         return (), None
-    return describe(found, str(pid))
+    return describe_holders(found, str(pid))
 
 
 def _measure(test: TracedTest) -> Measurements:

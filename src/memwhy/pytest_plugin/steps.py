@@ -14,9 +14,9 @@ import numpy as np
 
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
-from memwhy.diagnose.accounts.account import Account, Bound
+from memwhy.diagnose.accounts.account import Account, AccountBound
 from memwhy.diagnose.accounts.lines import SIGNIFICANT_ERRORS
-from memwhy.diagnose.decide import Limits, State, decide
+from memwhy.diagnose.decide import Circumstances, State, decide
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
@@ -49,7 +49,7 @@ class StepGrowth(Generic[Line]):
     rate: Rate
     lines: Mapping[Line, int]  # what each gained in all; empty if no traced call explains it
 
-    def state(self, bound: Bound | None = None, room_bytes: float = math.inf) -> State:
+    def state(self, bound: AccountBound | None = None, room_bytes: float = math.inf) -> State:
         """Decide whether the growth is a leak, given any ceiling on it and the room that there is.
 
         A test stands for work that is repeated without end, so growth of any size matters. It must
@@ -62,7 +62,7 @@ class StepGrowth(Generic[Line]):
         account = Account(
             process=test, kind=Kind.TRACED, size=self.size, rate=self.rate, bound=bound
         )
-        limits = Limits(size_bytes=0, room_bytes=room_bytes, lasting_s=steps / 2)
+        limits = Circumstances(size_bytes=0, room_bytes=room_bytes, lasting_s=steps / 2)
         return decide(account, self.rate, limits).state
 
 

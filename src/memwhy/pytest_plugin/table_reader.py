@@ -12,7 +12,7 @@ from pathlib import Path
 
 from memwhy.model.sites import Frame, Site
 from memwhy.probes.code import origins
-from memwhy.probes.code.program import Program
+from memwhy.probes.code.program import PythonProgram
 from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.tracer import table
 from memwhy.pytest_plugin.steps import StepSnapshot
@@ -38,8 +38,8 @@ class TableReader:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self.path = _table_path(pid) or ""
-        self._table = table.Table(self.path)
-        self._program = Program(table.created_wall_ns(self.path))
+        self._table = table.TracerTable(self.path)
+        self._program = PythonProgram(table.created_wall_ns(self.path))
         self._frames: dict[int, Frame] = {}
         self._sites: dict[int, Site | None] = {}
 
@@ -48,7 +48,7 @@ class TableReader:
 
     def _frame(self, number: int) -> Frame:
         if number not in self._frames:
-            found = self._table.frame(number) or table.Frame("?")
+            found = self._table.frame(number) or table.TableFrame("?")
             is_runners = _RUNNER.search(found.file)
             origin = origins.PACKAGE if is_runners else origins.of_python_file(found.file)
             shown = self._program.shown(found)
@@ -57,7 +57,7 @@ class TableReader:
             )
         return self._frames[number]
 
-    def _site(self, entry: table.Site) -> Site | None:
+    def _site(self, entry: table.TableSite) -> Site | None:
         """Return the site of a table entry, or None if it is pytest's own.
 
         pytest keeps a little of each repetition too, which is not the test's leak.

@@ -19,7 +19,14 @@ from memwhy.runtimes.collections import before_shutdown
 from memwhy.runtimes.dask import Dask
 from memwhy.runtimes.go import Go
 from memwhy.runtimes.handles import Handles
-from memwhy.runtimes.interface import Bound, KnownSegment, ManagedHeap, Runtime, Tasks, Unseen
+from memwhy.runtimes.interface import (
+    Caveat,
+    KnownSegment,
+    ManagedHeap,
+    Runtime,
+    RuntimeLimit,
+    TaskGroup,
+)
 from memwhy.runtimes.jit import Jit
 from memwhy.runtimes.jvm import Jvm
 from memwhy.runtimes.mpi import Mpi
@@ -28,7 +35,7 @@ from memwhy.runtimes.ray import Ray
 from memwhy.runtimes.threads import Threads, thread_name
 from memwhy.runtimes.v8 import V8
 
-__all__ = ["Bound", "KnownSegment", "ManagedHeap", "Tasks", "Unseen", "thread_name"]
+__all__ = ["Caveat", "KnownSegment", "ManagedHeap", "RuntimeLimit", "TaskGroup", "thread_name"]
 
 T = TypeVar("T")
 
@@ -111,7 +118,7 @@ def with_callers(process: Process, sizes: Mapping[Site, float]) -> Mapping[Site,
     return sizes
 
 
-def remarks_on(process: Process) -> list[Unseen]:
+def remarks_on(process: Process) -> list[Caveat]:
     return [remark for runtime in RUNTIMES for remark in runtime.remarks(process)]
 
 
@@ -137,11 +144,11 @@ def segment(name: str) -> KnownSegment | None:
     return _first(runtime.segment(name) for runtime in RUNTIMES)
 
 
-def bounds_of(host: Host) -> list[Bound]:
+def bounds_of(host: Host) -> list[RuntimeLimit]:
     return [bound for runtime in RUNTIMES for bound in runtime.bounds(host)]
 
 
-def fatal_bound(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+def fatal_bound(process: Process, bounds: Mapping[str, RuntimeLimit]) -> RuntimeLimit | None:
     """Return the limit that ended the process, if any. `bounds` are its limits, by source."""
     return _first(runtime.fatal_bound(process, bounds) for runtime in RUNTIMES)
 
@@ -153,10 +160,10 @@ def read_snapshots(names: Sequence[str], read: Callable[[str], bytes]) -> Snapsh
     return contents_of(names, read)
 
 
-def blind_spots_of(host: Host) -> list[Unseen]:
+def blind_spots_of(host: Host) -> list[Caveat]:
     return [spot for runtime in RUNTIMES if (spot := runtime.blind_spot(host))]
 
 
-def unseen_work(command: Sequence[str]) -> Unseen | None:
+def unseen_work(command: Sequence[str]) -> Caveat | None:
     """Return a caveat if the command leaves its work to processes that are not recorded."""
     return _first(runtime.unseen(command) for runtime in RUNTIMES)

@@ -29,7 +29,7 @@ def taken(left: Series, total_bytes: int) -> Series:
 
 def values_at(series: Series, times_s: Array) -> Array:
     """Return the last value read at or before each of these times."""
-    return np.take(series.low, series.start_s.searchsorted(times_s, "right") - 1, mode="clip")
+    return series.low[series.indexes_at(times_s)]
 
 
 def at_most(series: Series, most: Series) -> Series:

@@ -7,7 +7,7 @@ from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch
 from memwhy.model.sites import Site
 from memwhy.runtimes.curves import around
-from memwhy.runtimes.interface import FULL_SHARE, Bound, Runtime, Unseen
+from memwhy.runtimes.interface import FULL_SHARE, Caveat, Runtime, RuntimeLimit
 
 SOURCE, WORKER = "dask", "Dask worker"
 _SEED = "6640"  # Dask gives this PYTHONHASHSEED to the workers that it spawns
@@ -57,11 +57,11 @@ class Dask(Runtime):
             "the second kind: bound it, or run `client.restart()` between batches."
         )
 
-    def bounds(self, host: Host) -> Iterator[Bound]:
+    def bounds(self, host: Host) -> Iterator[RuntimeLimit]:
         for process in host.processes:
             found = _settings(process, host) if process.group == WORKER else None
             if found and found[1]:
-                yield Bound(
+                yield RuntimeLimit(
                     limit=Limit(SOURCE, found[0], process=process.id),
                     title="the Dask worker",
                     setting="memory_limit",
@@ -73,7 +73,9 @@ class Dask(Runtime):
                     "ones, run fewer threads a worker, or raise `memory_limit`.",
                 )
 
-    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    def fatal_bound(
+        self, process: Process, bounds: Mapping[str, RuntimeLimit]
+    ) -> RuntimeLimit | None:
         bound = bounds.get(SOURCE)
         if not bound or not process.has_ended or process.signal not in _SIGNALS:
             return None
@@ -84,11 +86,11 @@ class Dask(Runtime):
         top_bytes = max(top_bytes, _extrapolated_rss(process))
         return bound if top_bytes >= FULL_SHARE * bound.fatal_share * bound.limit.value else None
 
-    def blind_spot(self, host: Host) -> Unseen | None:
+    def blind_spot(self, host: Host) -> Caveat | None:
         workers = [process for process in host.processes if process.group == WORKER]
         if all(each.signal not in _SIGNALS or _settings(each, host) for each in workers):
             return None
-        return Unseen(
+        return Caveat(
             "A Dask worker was killed, and its `memory_limit` could not be read.",
             'Look for "exceeded 95% memory budget" in the log of its nanny.',
         )

@@ -30,7 +30,7 @@ COMMAND = "COMMAND"
 
 
 @dataclass(frozen=True)
-class Unseen:
+class Caveat:
     """A note for the report on what could not be measured, and how to measure it. Both fields are
     whole sentences."""
 
@@ -39,7 +39,7 @@ class Unseen:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Tasks:
+class TaskGroup:
     """The lightweight threads, such as goroutines, that one statement has started."""
 
     noun: str  # such as "goroutines"
@@ -76,13 +76,13 @@ class ManagedHeap:
     due_bytes: float = math.inf  # the size at which the next GC is due
     most_wait_s: float = math.inf  # or the time after which a GC is forced
     slack_bytes: float = SLACK_BYTES  # by which `used` may rise without counting as growth
-    hidden: Unseen | None = None  # why its collections cannot be seen
+    hidden: Caveat | None = None  # why its collections cannot be seen
     limit: str | None = None  # the source of its own limit
     cure: str = ""
     is_malloced: bool = False  # a finding's `memory` is then "heap", as for any native blocks
     sites: Mapping[Site, float] = field(default_factory=dict)  # shares of its growth, if known
     holders: tuple[Holder, ...] = ()
-    tasks: tuple[Tasks, ...] = ()
+    tasks: tuple[TaskGroup, ...] = ()
 
     @property
     def memory(self) -> str:
@@ -90,7 +90,7 @@ class ManagedHeap:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Bound:
+class RuntimeLimit:
     """A limit that a runtime enforces, such as `-Xmx`, and the usage that counts against it."""
 
     limit: Limit
@@ -154,7 +154,7 @@ class Runtime:
         """Return bytes by site, with the managed code that called each added to its stack."""
         return sizes
 
-    def remarks(self, process: Process) -> Iterable[Unseen]:
+    def remarks(self, process: Process) -> Iterable[Caveat]:
         """Return notes on what could not be read, and on a profiler's cost. They do not affect the
         verdict."""
         return ()
@@ -179,19 +179,21 @@ class Runtime:
         """Describe the shared memory segment of this name, if it is this runtime's."""
         return None
 
-    def bounds(self, host: Host) -> Iterable[Bound]:
+    def bounds(self, host: Host) -> Iterable[RuntimeLimit]:
         """Return the limits that this runtime sets on the host's processes."""
         return ()
 
-    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    def fatal_bound(
+        self, process: Process, bounds: Mapping[str, RuntimeLimit]
+    ) -> RuntimeLimit | None:
         """Return which of the process's limits, given by source, ended it. An exit status alone is
         not enough evidence."""
         return None
 
-    def blind_spot(self, host: Host) -> Unseen | None:
+    def blind_spot(self, host: Host) -> Caveat | None:
         """Describe missing evidence, without which the job cannot be called healthy."""
         return None
 
-    def unseen(self, command: Sequence[str]) -> Unseen | None:
+    def unseen(self, command: Sequence[str]) -> Caveat | None:
         """Describe work that the job's command leaves to processes that are not recorded."""
         return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
-from memwhy.runtimes.interface import Unseen
+from memwhy.runtimes.interface import Caveat
 from memwhy.units import count_of
 
 T = TypeVar("T")
@@ -40,12 +40,12 @@ def gaining_stacks(process: Process, kind: str, language: str) -> dict[Site, flo
     }
 
 
-def pauses(process: Process, fact: str, flag: str) -> Unseen | None:
+def pauses(process: Process, fact: str, flag: str) -> Caveat | None:
     """Return a note on the pauses caused by the profiler that `flag` turns on, if any."""
     if not (figures := fact_of(process, fact, tuple[int, float, float])):
         return None
     count, longest_s, all_s = figures
-    return Unseen(
+    return Caveat(
         f"`{flag}` paused {process.label} {count_of(count, 'time')}, for "
         f"{all_s * 1000:,.0f} ms in all and {longest_s * 1000:,.0f} ms at most.",
         "Each pause is a collection or a walk of the heap that the job would not have made then.",

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.roles import Launch
 from memwhy.runtimes.curves import around, taken
-from memwhy.runtimes.interface import FULL_SHARE, Bound, KnownSegment, Runtime, Unseen
+from memwhy.runtimes.interface import FULL_SHARE, Caveat, KnownSegment, Runtime, RuntimeLimit
 
 DEFAULT_THRESHOLD = 0.95
 IDLE = "ray::IDLE"
@@ -47,7 +47,7 @@ class Ray(Runtime):
     def segment(self, name: str) -> KnownSegment | None:
         return _STORE if "/plasma" in name else None
 
-    def bounds(self, host: Host) -> Iterator[Bound]:
+    def bounds(self, host: Host) -> Iterator[RuntimeLimit]:
         given = {limit.source: limit.value for limit in host.limits if not limit.process}
         raylet = next((p for p in host.processes if p.group == "raylet"), None)
         if "ray" in given or not (raylet and "host" in given and 0 < _threshold(raylet) <= 1):
@@ -55,7 +55,7 @@ class Ray(Runtime):
         total_bytes = min(given["host"], given.get("cgroup", given["host"]))
         is_in_cgroup = total_bytes < given["host"]
         use = host.usage.cgroup_held if is_in_cgroup else taken(host.usage.available, total_bytes)
-        yield Bound(
+        yield RuntimeLimit(
             limit=Limit("ray", int(_threshold(raylet) * total_bytes)),
             title="the Ray node",
             setting="RAY_memory_usage_threshold",
@@ -64,17 +64,19 @@ class Ray(Runtime):
             death="{was} killed by Ray's memory monitor",
         )
 
-    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    def fatal_bound(
+        self, process: Process, bounds: Mapping[str, RuntimeLimit]
+    ) -> RuntimeLimit | None:
         bound = bounds.get("ray")
         if not (bound and process.signal == signal.SIGKILL and process.group.startswith("ray::")):
             return None
         is_full = around(bound.held, process.end_s).peak >= FULL_SHARE * bound.limit.value
         return bound if is_full else None
 
-    def unseen(self, command: Sequence[str]) -> Unseen | None:
+    def unseen(self, command: Sequence[str]) -> Caveat | None:
         if not re.search(r"\bray start\b(?!.*--block)", " ".join(command)):
             return None
-        return Unseen(
+        return Caveat(
             "`ray start` returned, and the node that it left running is no longer recorded.",
             "Add --block, and give every node the same -o DIR and --job-id ID.",
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from memwhy.model.recording import Host, Limit, Process
-from memwhy.runtimes.interface import AFTER_REFUSAL_S, Bound, Runtime
+from memwhy.runtimes.interface import AFTER_REFUSAL_S, Runtime, RuntimeLimit
 
 SOURCE = "threads"
 
@@ -22,12 +22,12 @@ def was_refused_a_thread(process: Process) -> bool:
 
 
 class Threads(Runtime):
-    def bounds(self, host: Host) -> Iterator[Bound]:
+    def bounds(self, host: Host) -> Iterator[RuntimeLimit]:
         for process in host.processes:
             count, _, setting = process.facts.get("thread-limit", "").partition(" ")
             if count.isdecimal():
                 name = thread_name(process)
-                yield Bound(
+                yield RuntimeLimit(
                     limit=Limit(SOURCE, int(count[:18]), "threads", process.id),
                     title="the number of threads",
                     setting=setting,
@@ -38,7 +38,9 @@ class Threads(Runtime):
                     f"use a pool of fixed size. Raise {setting} only if all of them are needed.",
                 )
 
-    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    def fatal_bound(
+        self, process: Process, bounds: Mapping[str, RuntimeLimit]
+    ) -> RuntimeLimit | None:
         """Blame the thread limit for a failure that follows a refused thread. A thread also needs
         address space and mappings, so the diagnosis checks those limits first."""
         bound = bounds.get(SOURCE)

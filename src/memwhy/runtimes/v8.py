@@ -24,10 +24,10 @@ from memwhy.runtimes.interface import (
     COMMAND,
     NOISE_BYTES,
     SLACK_BYTES,
-    Bound,
+    Caveat,
     ManagedHeap,
     Runtime,
-    Unseen,
+    RuntimeLimit,
 )
 from memwhy.runtimes.profiles import gaining_stacks, pauses
 from memwhy.units import GIB, MIB
@@ -217,11 +217,11 @@ class V8(Runtime):
                 heap = replace(heap, left=left, noise_bytes=NOISE_BYTES)
             yield heap
 
-    def remarks(self, process: Process) -> Iterator[Unseen]:
+    def remarks(self, process: Process) -> Iterator[Caveat]:
         if paused := pauses(process, "node-pauses", "--heap-prof"):
             yield paused
         elif "node-heap-prof" in process.facts and process.end_s - process.start_s > LOADING_S:
-            yield Unseen(
+            yield Caveat(
                 f"`--heap-prof` got no profile from {process.label}.",
                 "It must return to its event loop now and then, keep `NODE_OPTIONS`, have Node's "
                 "inspector built in, and be able to write to the recording's folder.",
@@ -249,12 +249,12 @@ class V8(Runtime):
     def settings(self, memory: str, is_leak: bool) -> Mapping[str, str]:
         return {"NODE_OPTIONS": "--max-semi-space-size=2"} if memory == HEAP and not is_leak else {}
 
-    def bounds(self, host: Host) -> Iterator[Bound]:
+    def bounds(self, host: Host) -> Iterator[RuntimeLimit]:
         for process in filter(_is_node, host.processes):
             flag, limit_bytes = _limit(process, host)
             if limit_bytes:
                 old = _old_space(process)
-                yield Bound(
+                yield RuntimeLimit(
                     limit=Limit(HEAP, limit_bytes, process=process.id),
                     title="V8's heap" if flag == _WHOLE_HEAP else "V8's old space",
                     setting=flag,
@@ -265,7 +265,9 @@ class V8(Runtime):
                     cure=f"Raise `{flag}` only if all of it is needed. {_next_steps(process)}",
                 )
 
-    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    def fatal_bound(
+        self, process: Process, bounds: Mapping[str, RuntimeLimit]
+    ) -> RuntimeLimit | None:
         bound = bounds.get(HEAP)
         if not bound or process.signal not in _FATAL_SIGNALS:
             return None

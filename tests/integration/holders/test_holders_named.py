@@ -7,7 +7,7 @@ import pytest
 from support import PROGRAMS
 from support.keepers import ENTRIES, PYTHON_LEAKS, SCRIPT, check_python_leak, keeper
 
-from memwhy.diagnose.findings.holders import describe
+from memwhy.diagnose.findings.holders import describe_holders
 from memwhy.holders.contents import contents_of
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.paths import name_of
@@ -50,7 +50,8 @@ def summary(held):
 def test_a_python_leak_gets_its_path_and_its_cure(leak):
     first = check_python_leak(sys.executable, leak)
     assert (
-        CURES.get(leak, f"`{PYTHON_LEAKS[leak][1].split(' > ')[0]}`") in describe([first], "p")[1]
+        CURES.get(leak, f"`{PYTHON_LEAKS[leak][1].split(' > ')[0]}`")
+        in describe_holders([first], "p")[1]
     )
 
 
@@ -79,7 +80,7 @@ def test_a_bounded_container_whose_entries_have_an_unseen_reference_is_marked():
 
 def test_a_view_is_told_from_a_copy():
     with keeper(sys.executable, SCRIPT, "array_views") as job:
-        [first, *_], advice = describe(job.holders(), "p")
+        [first, *_], advice = describe_holders(job.holders(), "p")
     assert first.path == ("views", "item", "ndarray", ".base", "ndarray")
     assert (first.entries, first.package) == (ENTRIES, None)
     assert "`.copy()`" in advice

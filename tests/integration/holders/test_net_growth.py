@@ -9,7 +9,7 @@ import pytest
 from support import PROGRAMS, memwhy, needs, wait_for
 from support.keepers import keeper, steady_work
 
-from memwhy.diagnose.findings.holders import describe
+from memwhy.diagnose.findings.holders import describe_holders
 from memwhy.holders.inquiry import Inquiry
 
 SCRIPT = PROGRAMS / "slow_keepers.py"
@@ -48,13 +48,13 @@ def test_a_holder_retains_its_entries():
 
 
 def test_both_holders_of_the_same_objects_are_named_in_the_cure():
-    holders, advice = describe(holders_of("two_containers"), "p")
+    holders, advice = describe_holders(holders_of("two_containers"), "p")
     assert {each.path[0] for each in holders} == {"audit", "index"}
     assert "keep the same objects" in advice
 
 
 def test_only_values_that_refer_to_their_keys_get_that_cure():
-    cures = [describe(holders_of(way), "p")[1] for way in ("own_keys", "weak_keys")]
+    cures = [describe_holders(holders_of(way), "p")[1] for way in ("own_keys", "weak_keys")]
     assert ["their own keys" in each for each in cures] == [True, False]
 
 

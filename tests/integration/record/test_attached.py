@@ -21,7 +21,7 @@ from support import (
     wait_for_recording,
 )
 
-from memwhy.record.service import one_look
+from memwhy.record.service import ps_recording
 
 SERVER = """
 import mmap, sys, zlib
@@ -137,7 +137,7 @@ def test_ps_does_not_share_the_pages_that_it_measures(spawn, tmp_path):
             kept.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         zlib.crc32(kept[0])
 
-    report = report_of(one_look.record([server.pid], None, str(tmp_path), load))
+    report = report_of(ps_recording.record([server.pid], None, str(tmp_path), load))
     assert kept
     assert report["processes"][0]["memory"]["file"] >= 40 * MIB
 

@@ -168,8 +168,8 @@ def test_a_helper_volunteers_only_where_that_spares_the_job(container, tmp_path,
         pytest.skip("these tests run in a systemd service, where no helper volunteers")
     (tmp_path / "cgroup/memory.oom.group").write_text(f"{is_grouped}\n")
     code = (
-        "from memwhy.record.launch.sacrifice import volunteer; from pathlib import Path;"
-        "score = Path('/proc/self/oom_score_adj'); before = score.read_text(); volunteer();"
+        "from memwhy.record.launch.oom_score import prefer_as_victim; from pathlib import Path;"
+        "score = Path('/proc/self/oom_score_adj'); before = score.read_text(); prefer_as_victim();"
         "print(0 if score.read_text() == before else score.read_text())"
     )
     seen = subprocess.check_output([*container, sys.executable, "-c", code], text=True, env={})

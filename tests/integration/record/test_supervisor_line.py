@@ -8,7 +8,7 @@ import sys
 from support import wait_for
 
 from memwhy.record.launch.link import Link
-from memwhy.record.launch.rendezvous import Seat
+from memwhy.record.launch.rendezvous import RecorderAccess
 from memwhy.record.service import supervisors
 
 RECORDER = f"""
@@ -24,9 +24,9 @@ print(os.readlink(f"/proc/self/fd/{{lines.open_memory(int(sys.argv[1]))}}"))
 def linked():
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
-    seat = Seat("", None)
-    seat.line = ours.detach()
-    return Link(seat), theirs
+    access = RecorderAccess("", None)
+    access.line = ours.detach()
+    return Link(access), theirs
 
 
 def test_the_recorder_gets_the_memory_of_a_process_of_the_job():

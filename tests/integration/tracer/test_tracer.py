@@ -18,7 +18,7 @@ from support import (
     wait_for_process,
 )
 
-from memwhy.probes.tracer.table import Table
+from memwhy.probes.tracer.table import TracerTable
 
 PYTHONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13"]
 NEWEST = ["3.14", "3.15"]  # from conda-forge
@@ -299,7 +299,7 @@ def test_a_job_that_goes_quiet_after_a_busy_start_is_sampled_finely(start, finis
     pid = wait_for_process(tmp_path / "recording", lambda process: process.traced).pid
     mappings = Path(f"/proc/{pid}/maps").read_text().splitlines()
     [path] = {line.split()[5] for line in mappings if " rw-s " in line}
-    with closing(Table(path)) as table:
+    with closing(TracerTable(path)) as table:
         slow = [each for each in table.live_samples() if each.size_bytes > 3000]
     finish(supervisor)
     assert len(slow) > 20

@@ -7,7 +7,7 @@ from support.synthetic import MIB, T, host, process, recording, shares, site
 from memwhy.diagnose import diagnose
 from memwhy.model.recording import Limit, Peak, Recording
 from memwhy.model.sites import Frame, Site
-from memwhy.record.collectors.inspector import Detail
+from memwhy.record.collectors.inspector import SmapsTotals
 
 LINE, OTHER = site(14, package="numpy"), site(3)
 
@@ -106,7 +106,7 @@ def test_a_shared_mapping_does_not_explain_private_growth():
 @pytest.mark.parametrize(("pss", "held"), [(30, 90), (90, 270)])
 def test_the_peaks_sites_count_a_shared_page_once(pss, held):
     def rank(n):
-        detail = dict.fromkeys(Detail._fields, 0) | {"shared_pss": pss}
+        detail = dict.fromkeys(SmapsTotals._fields, 0) | {"shared_pss": pss}
         return process(10, {site(9, "shared"): 90}, label=f"rank {n}", shared=90, detail=detail)
 
     assert diagnose(recording(*map(rank, range(3)))).peak_sites[0].bytes == pytest.approx(

@@ -8,7 +8,7 @@ from memwhy.holders.objects.python.limits import is_plain_limit, names_its_conta
 from memwhy.holders.paths import Length
 from memwhy.record.collectors.rising import Rise
 from memwhy.record.collectors.schedule import Schedule, count_budget_s
-from memwhy.record.helpers.walker import Outcome
+from memwhy.record.helpers.walker import ScanOutcome
 
 
 def counts_of(live_bytes=(9, 9, 9), nodes=(5, 5, 5), grown=((), (), ())):
@@ -86,36 +86,37 @@ def look_times(outcomes, due):
     schedule, times_s = Schedule(seen_s=0), []
     for outcome in outcomes:
         times_s.append(max([0, *times_s[-1:], due(schedule, times_s[-1] if times_s else 0)]))
-        schedule.note(outcome, times_s[-1], 0.1, has_named=outcome == Outcome.ANSWERED)
+        schedule.note(outcome, times_s[-1], 0.1, has_named=outcome == ScanOutcome.ANSWERED)
     return times_s
 
 
-FIRST_ANSWER = [Outcome.COUNTED, Outcome.WALKED, Outcome.ANSWERED]
+FIRST_ANSWER = [ScanOutcome.COUNTED, ScanOutcome.WALKED, ScanOutcome.ANSWERED]
 
 
 def test_the_schedule_restarts_after_a_long_start_up():
     rise = Rise(since_s=0, span_s=1, bytes_per_second=1e6)
     times_s = look_times(
-        [Outcome.STARTING] * 40 + FIRST_ANSWER, lambda each, now_s: each.fast_due_s(rise, now_s, 1)
+        [ScanOutcome.STARTING] * 40 + FIRST_ANSWER,
+        lambda each, now_s: each.fast_due_s(rise, now_s, 1),
     )
     assert times_s[-1] - times_s[39] < 5
 
 
 def test_walks_of_a_fast_rise_grow_rarer_once_it_is_answered():
     rise = Rise(since_s=0, span_s=1, bytes_per_second=1e6)
-    outcomes = FIRST_ANSWER + [Outcome.ANSWERED] * 17
+    outcomes = FIRST_ANSWER + [ScanOutcome.ANSWERED] * 17
     assert look_times(outcomes, lambda each, now_s: each.fast_due_s(rise, now_s, 1))[-1] > 1800
 
 
 def test_a_slow_leak_has_two_answers_within_a_minute_and_a_quiet_job_few_counts():
-    leak = [Outcome.COUNTED, *FIRST_ANSWER, Outcome.ANSWERED]
+    leak = [ScanOutcome.COUNTED, *FIRST_ANSWER, ScanOutcome.ANSWERED]
     assert look_times(leak, lambda each, _: each.count_due_s())[-1] < 40
-    quiet = [Outcome.COUNTED] + [Outcome.QUIET] * 9
+    quiet = [ScanOutcome.COUNTED] + [ScanOutcome.QUIET] * 9
     assert look_times(quiet, lambda each, _: each.count_due_s())[-1] > 600
 
 
 def test_a_leak_that_begins_after_a_quiet_time_is_answered_as_quickly():
-    outcomes = [Outcome.COUNTED, *[Outcome.QUIET] * 6, *FIRST_ANSWER]
+    outcomes = [ScanOutcome.COUNTED, *[ScanOutcome.QUIET] * 6, *FIRST_ANSWER]
     *_, seen_s, _, answered_s = look_times(outcomes, lambda each, _: each.count_due_s())
     assert answered_s - seen_s < 10
 

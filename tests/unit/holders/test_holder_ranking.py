@@ -14,14 +14,14 @@ from memwhy.holders.ranking import allocations_of, rank
 
 def names_in(span):
     sorter = HolderSorter(span.paths.values())
-    sorter.note_growth(span.paths.values(), span.paces)
+    sorter.note_growth(span.paths.values(), span.entry_rates)
     groups = sorter.groups(span.samples, span.paths).values()
     return {group.typical.holder_name: group for group in groups}
 
 
 def test_the_holder_is_the_innermost_container_that_grew():
     users, span = Container(".by_user", "dict"), Span(1)
-    span.paces[users.address] = 0
+    span.entry_rates[users.address] = 0
     for _ in range(5):
         span.gain(Container("value", owner=users), entries=2, weigh=False)
     [(name, group)] = names_in(span).items()
@@ -30,7 +30,7 @@ def test_the_holder_is_the_innermost_container_that_grew():
 
 def test_new_lists_in_a_growing_dict_belong_to_the_dict():
     users, span = Container(".by_user", "dict"), Span(1)
-    span.paces[users.address] = 1
+    span.entry_rates[users.address] = 1
     for _ in range(5):
         steps = Container("value", owner=users).steps
         span.blocks(lambda at, steps=steps: (*steps, Step(at, "item", "bytes")), 2, 100)

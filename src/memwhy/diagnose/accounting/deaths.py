@@ -24,7 +24,7 @@ NOTICE_S = 0.05
 Ceilings = Mapping[str, Ceiling]  # the limits on one process, by source
 
 
-class Death(NamedTuple):
+class DeathAtLimit(NamedTuple):
     """A process that died at a limit. It is not certain if the recording was cut off with it."""
 
     process: Process
@@ -150,7 +150,7 @@ def _was_cut_off(job: Job, host: Host, cgroup: Ceiling | None) -> bool:
     return _is_full(cgroup, host.end_s, growth_bytes - swap_bytes)
 
 
-def deaths_on(job: Job, host: Host) -> Iterator[Death]:
+def deaths_on(job: Job, host: Host) -> Iterator[DeathAtLimit]:
     """Yield each process on the host that died at a limit."""
     by_process: dict[str | None, dict[str, Ceiling]] = {None: {}}
     for ceiling in job.ceilings:
@@ -160,6 +160,6 @@ def deaths_on(job: Job, host: Host) -> Iterator[Death]:
     is_cut_off = _was_cut_off(job, host, common.get("cgroup"))
     for process in host.processes:
         if found := _fatal_ceiling(host, process, common | by_process.get(process.id, {})):
-            yield Death(process, found)
+            yield DeathAtLimit(process, found)
         elif is_cut_off and not process.has_ended and process.end_s >= host.end_s - NEAR_S:
-            yield Death(process, common["cgroup"], is_certain=False)
+            yield DeathAtLimit(process, common["cgroup"], is_certain=False)

@@ -15,11 +15,11 @@ from memwhy.diagnose.accounting.peak import HostPeak, peak_of
 from memwhy.diagnose.accounting.service_life import ready_s_of, was_stopped
 from memwhy.diagnose.accounting.working_time import working_time_of
 from memwhy.diagnose.estimate import Work
-from memwhy.diagnose.series.phases import LEAST_POINTS
+from memwhy.diagnose.series.phases import MIN_POINTS
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.notes import ALLOWED, notes_on
 from memwhy.model.recording import Host, Process, Recording
-from memwhy.model.series import LOOK_S, Series
+from memwhy.model.series import POLL_SKEW_S, Series
 from memwhy.units import count_of, format_time
 
 # A run with fewer seconds, and fewer marked steps, cannot tell a leak from loading.
@@ -131,15 +131,17 @@ class Job:
         return counts if counts.peak >= 2 else None
 
     def steps_during(self, rate: Rate) -> float:
-        return self.steps.at(rate.end_s + LOOK_S) - self.steps.at(rate.start_s) if self.steps else 0
+        return (
+            self.steps.at(rate.end_s + POLL_SKEW_S) - self.steps.at(rate.start_s)
+            if self.steps
+            else 0
+        )
 
     @cached_property
     def has_enough_steps(self) -> bool:
         """Whether enough steps were marked, and seen apart, to measure growth per step."""
         steps = self.steps
-        return bool(
-            steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= LEAST_POINTS + 2
-        )
+        return bool(steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= MIN_POINTS + 2)
 
     def work_of(self, process: Process) -> Work:
         """Return the steps, CPU time and working life against which growth is measured."""
@@ -178,7 +180,7 @@ class Job:
         """Whether the run is long enough to tell a leak from loading."""
         if self.recording.in_steps:
             return self.points >= ENOUGH_STEPS
-        if self.recording.mode == "pasted" and self.points < LEAST_POINTS + 2:
+        if self.recording.mode == "pasted" and self.points < MIN_POINTS + 2:
             return False
         return self.recording.duration_s >= ENOUGH_S * _RECORDED_SHARE or self.has_enough_steps
 

@@ -16,15 +16,15 @@ from memwhy.diagnose.accounting.ledger import (
     TRACED,
     UNEXPLAINED,
     Kind,
-    Part,
+    LedgerPart,
     ledger_of,
     part_of,
     settle,
 )
-from memwhy.diagnose.accounting.peak import END_MARGIN_S, HostPeak, holders
+from memwhy.diagnose.accounting.peak import END_MARGIN_S, HostPeak, sites_at_host_peak
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import PeakPart
-from memwhy.model.series import LOOK_S
+from memwhy.model.series import POLL_SKEW_S
 from memwhy.model.sites import Site
 
 
@@ -50,7 +50,7 @@ def job_peak(job: Job) -> tuple[int | None, float]:
 
 def _claims(
     process: Process, time_s: float, sites: Mapping[Site, float] | None, made_peak: bool = False
-) -> Counter[Part]:
+) -> Counter[LedgerPart]:
     """Return one process's bytes by kind at a time, with shared pages divided among their users.
 
     `sites`, if given, replaces the readings of its traced bytes. `made_peak` means that this
@@ -58,12 +58,12 @@ def _claims(
     """
     memory = process.memory
     anonymous, file, shared = (
-        float(series.high[series.index_at(time_s + LOOK_S)]) if len(series) else 0
+        float(series.high[series.index_at(time_s + POLL_SKEW_S)]) if len(series) else 0
         for series in (memory.anonymous, memory.file, memory.shared)
     )
     if not (sites or len(process.detail) or len(process.sites)):
         return Counter({UNEXPLAINED: int(anonymous), FILE: int(file), SHARED: int(shared)})
-    ledger, times_s, known = ledger_of(process), np.array([time_s]), Counter[Part]()
+    ledger, times_s, known = ledger_of(process), np.array([time_s]), Counter[LedgerPart]()
     if sites is not None:
         known[TRACED] = 0
         for site, size in sites.items():
@@ -79,30 +79,30 @@ def _claims(
 
 def _is_alive(process: Process, time_s: float) -> bool:
     """Whether the process was alive at that time, give or take the length of a poll."""
-    return process.start_s <= time_s + LOOK_S and time_s <= process.end_s + END_MARGIN_S
+    return process.start_s <= time_s + POLL_SKEW_S and time_s <= process.end_s + END_MARGIN_S
 
 
-def _claim_segments(claims: Counter[Part], host: Host, time_s: float) -> None:
+def _claim_segments(claims: Counter[LedgerPart], host: Host, time_s: float) -> None:
     """Raise the claim for shared memory to the size of the job's segments.
 
     Segments count whether or not they are mapped, except for a runtime's heap that lies in them.
     """
     heaps = (heap for process in host.processes for heap in ledger_of(process).heaps)
-    in_segments = {Part(Kind.RUNTIME, heap.name) for heap in heaps if heap.pages == "shared"}
+    in_segments = {LedgerPart(Kind.RUNTIME, heap.name) for heap in heaps if heap.pages == "shared"}
     left_bytes = round(host.job.segments.at(time_s)) - sum(claims[part] for part in in_segments)
     claims[SHARED] = max(claims[SHARED], left_bytes)
 
 
-def _at_peak(host: Host, peak: HostPeak) -> Counter[Part]:
-    claims = Counter[Part]()
-    for process, sites in holders(host, peak):
+def _at_peak(host: Host, peak: HostPeak) -> Counter[LedgerPart]:
+    claims = Counter[LedgerPart]()
+    for process, sites in sites_at_host_peak(host, peak):
         if sites or process is peak.process or _is_alive(process, peak.time_s):
             claims.update(_claims(process, peak.time_s, sites, process is peak.process))
     _claim_segments(claims, host, peak.time_s)
     return claims
 
 
-def _parts(claims: Counter[Part], total_bytes: int) -> tuple[PeakPart, ...]:
+def _parts(claims: Counter[LedgerPart], total_bytes: int) -> tuple[PeakPart, ...]:
     """Fit the claims to a total, and return the parts, largest first.
 
     Each process claims all of its file pages, which others may map too, so those are met last.
@@ -117,7 +117,7 @@ def _parts(claims: Counter[Part], total_bytes: int) -> tuple[PeakPart, ...]:
 
 def parts_at_peak(job: Job, peak_bytes: int) -> tuple[PeakPart, ...]:
     """Return the job's memory by kind at its peak. The parts add up to `peak_bytes`."""
-    claims = Counter[Part]()
+    claims = Counter[LedgerPart]()
     for host in job.hosts.values():
         claims.update(_at_peak(host, job.peaks[host.name]))
     return _parts(claims, peak_bytes)
@@ -125,9 +125,9 @@ def parts_at_peak(job: Job, peak_bytes: int) -> tuple[PeakPart, ...]:
 
 def parts_now(job: Job) -> tuple[PeakPart, ...]:
     """Return the job's memory by kind now. The parts add up to its last reading."""
-    claims, total_bytes = Counter[Part](), 0
+    claims, total_bytes = Counter[LedgerPart](), 0
     for host in (host for host in job.hosts.values() if len(host.job.total)):
-        time_s, own = float(host.job.end_s[-1]), Counter[Part]()
+        time_s, own = float(host.job.end_s[-1]), Counter[LedgerPart]()
         for process in host.processes:
             if _is_alive(process, time_s):
                 own.update(_claims(process, time_s, None))

@@ -51,17 +51,21 @@ class Kind(StrEnum):
     GPU_CACHE = "gpu-cache"
 
 
-class Part(NamedTuple):
+class LedgerPart(NamedTuple):
     """A column of the ledger."""
 
     kind: Kind
     name: str | None = None  # of a runtime's heap, or of a pool
 
 
-Table = dict[Part, Array]
-RECLAIMABLE, STACKS, TRACED = Part(Kind.RECLAIMABLE), Part(Kind.STACKS), Part(Kind.TRACED)
-FREE_HEAP, UNEXPLAINED = Part(Kind.FREE_HEAP), Part(Kind.UNEXPLAINED)
-FILE, SHARED = Part(Kind.FILE), Part(Kind.SHARED)
+Table = dict[LedgerPart, Array]
+RECLAIMABLE, STACKS, TRACED = (
+    LedgerPart(Kind.RECLAIMABLE),
+    LedgerPart(Kind.STACKS),
+    LedgerPart(Kind.TRACED),
+)
+FREE_HEAP, UNEXPLAINED = LedgerPart(Kind.FREE_HEAP), LedgerPart(Kind.UNEXPLAINED)
+FILE, SHARED = LedgerPart(Kind.FILE), LedgerPart(Kind.SHARED)
 
 
 def cached_weakly(compute: Callable[[K], T]) -> Callable[[K], T]:
@@ -80,7 +84,9 @@ def cached_weakly(compute: Callable[[K], T]) -> Callable[[K], T]:
     return remembered
 
 
-def settle(total: Array, claims: Mapping[Part, Array | float], rest: Part = UNEXPLAINED) -> Table:
+def settle(
+    total: Array, claims: Mapping[LedgerPart, Array | float], rest: LedgerPart = UNEXPLAINED
+) -> Table:
     """Meet the claims in the order of `Kind`, and give what is left to `rest`.
 
     The result adds up to the total, and has nothing negative.
@@ -99,12 +105,12 @@ def between_readings(series: Series, times_s: Array) -> Array:
 
 
 @cached_weakly
-def part_of(site: Site) -> Part | None:
+def part_of(site: Site) -> LedgerPart | None:
     """Return a site's column. None if it is not anonymous memory, or is in a runtime's heap."""
     if runtimes.heap_of(site):
         return None
     if site.kind == "pool":
-        return Part(Kind.POOL, site.name or (site.owner.package if site.owner else None))
+        return LedgerPart(Kind.POOL, site.name or (site.owner.package if site.owner else None))
     return TRACED if site.kind in ALLOCATED_KINDS else None
 
 
@@ -114,7 +120,7 @@ class Ledger:
     def __init__(self, process: Process) -> None:
         self._memory, self._detail = process.memory, process.detail
         self.heaps = runtimes.heaps_of(process)
-        self.site_columns: dict[Part, list[int]] = defaultdict(list)
+        self.site_columns: dict[LedgerPart, list[int]] = defaultdict(list)
         for column, site in enumerate(process.sites.sites):
             if part := part_of(site):
                 self.site_columns[part].append(column)
@@ -125,8 +131,10 @@ class Ledger:
         # Each claim has the times of its own readings. A source that was never read makes no claim.
         self.claims = {part: series for part, series in claims.items() if len(series)}
 
-    def _heaps_in(self, pages: str) -> dict[Part, Series]:
-        return {Part(Kind.RUNTIME, h.name): h.resident for h in self.heaps if h.pages == pages}
+    def _heaps_in(self, pages: str) -> dict[LedgerPart, Series]:
+        return {
+            LedgerPart(Kind.RUNTIME, h.name): h.resident for h in self.heaps if h.pages == pages
+        }
 
     def divide(
         self,
@@ -134,10 +142,10 @@ class Ledger:
         anonymous: Array,
         file: Array,
         shared: Array,
-        known: Mapping[Part, float] | None = None,
+        known: Mapping[LedgerPart, float] | None = None,
     ) -> Table:
         """Divide the given sizes among the columns. `known` overrides the claims from readings."""
-        claims: dict[Part, Array | float] = {
+        claims: dict[LedgerPart, Array | float] = {
             part: between_readings(series, times_s) for part, series in self.claims.items()
         }
         in_shared = {p: between_readings(s, times_s) for p, s in self._heaps_in("shared").items()}

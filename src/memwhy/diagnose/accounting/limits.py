@@ -11,7 +11,7 @@ import numpy as np
 from memwhy import runtimes
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.report import ReportedLimit
-from memwhy.model.series import LOOK_S, Series
+from memwhy.model.series import POLL_SKEW_S, Series
 from memwhy.runtimes.curves import taken
 from memwhy.units import MIB, format_size
 
@@ -26,7 +26,7 @@ class Ceiling:
     limit: ReportedLimit
     # Page cache that the kernel would reclaim is left out.
     use: Series
-    bound: runtimes.Bound | None = None  # if a runtime sets it
+    bound: runtimes.RuntimeLimit | None = None  # if a runtime sets it
     # A cgroup at its limit swaps, and nothing is killed until this is used up too.
     swap_free: Series = field(default_factory=Series)
 
@@ -50,7 +50,7 @@ def summed_rss(host: Host) -> Series:
     total = np.zeros(len(times_s))
     for rss in (process.rss for process in host.processes):
         if len(rss):
-            is_alive = (times_s >= rss.start_s[0]) & (times_s <= rss.end_s[-1] + LOOK_S)
+            is_alive = (times_s >= rss.start_s[0]) & (times_s <= rss.end_s[-1] + POLL_SKEW_S)
             total += is_alive * np.interp(times_s, rss.start_s, rss.high)
     return Series.of_points(times_s, total)
 
@@ -117,7 +117,7 @@ def _explanation(
     return None
 
 
-def _runtime_ceiling(host: Host, bound: runtimes.Bound) -> Ceiling:
+def _runtime_ceiling(host: Host, bound: runtimes.RuntimeLimit) -> Ceiling:
     limit, peak = bound.limit, int(bound.counted.peak) if bound.counted else None
     reported = ReportedLimit(
         id=f"{limit.source}:{limit.process or host.name}",

@@ -14,7 +14,7 @@ from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.model.notes import notes_on
 from memwhy.model.recording import Host, Peak, Process
-from memwhy.model.series import LOOK_S
+from memwhy.model.series import POLL_SKEW_S
 from memwhy.model.sites import Site
 
 # The kernel updates its high-water mark and its running count at slightly different moments.
@@ -156,7 +156,7 @@ def held_between_readings(process: Process, time_s: float) -> dict[Site, float]:
         return {}
     first = shares.index_at(time_s)
     last = min(first + 1, len(shares) - 1)
-    before, after = (private.at(shares.start_s[row] + LOOK_S) for row in (first, last))
+    before, after = (private.at(shares.start_s[row] + POLL_SKEW_S) for row in (first, last))
     progress = float(np.clip((private.at(time_s) - before) / (after - before or np.inf), 0, 1))
     row = (1 - progress) * shares.low[first].astype(float) + progress * shares.low[last].astype(
         float
@@ -241,7 +241,9 @@ def _held_at_host_peak(process: Process, peak: HostPeak) -> dict[Site, float]:
     return held_at(process, peak.time_s)
 
 
-def holders(host: Host, peak: HostPeak) -> Iterator[tuple[Process, Mapping[Site, float]]]:
+def sites_at_host_peak(
+    host: Host, peak: HostPeak
+) -> Iterator[tuple[Process, Mapping[Site, float]]]:
     """Yield each process with its resident bytes by site at the host's peak."""
     for process in host.processes:
         sizes = with_pools(_held_at_host_peak(process, peak))

@@ -22,7 +22,7 @@ _POOL = re.compile(r"/(concurrent/futures|multiprocessing/pool|joblib|loky|dask|
 _THREAD_START = re.compile(r"start_thread|_*clone3?$")
 
 
-class Reading(NamedTuple):
+class StackSample(NamedTuple):
     """One sample of the main thread's stack, with the process's RSS at that time."""
 
     time_s: float
@@ -30,12 +30,14 @@ class Reading(NamedTuple):
     rss_bytes: float
 
 
-def readings_of(process: Process) -> list[Reading]:
+def readings_of(process: Process) -> list[StackSample]:
     """Return the positions in order. Old ones that were merged into one span all have its time."""
     shares = process.positions
     rows, columns = np.nonzero(shares.high)
     return [
-        Reading(float(shares.start_s[row]), shares.sites[column], float(shares.high[row, column]))
+        StackSample(
+            float(shares.start_s[row]), shares.sites[column], float(shares.high[row, column])
+        )
         for row, column in zip(rows, columns, strict=True)
     ]
 

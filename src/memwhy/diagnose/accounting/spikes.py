@@ -13,7 +13,7 @@ from memwhy.units import MIB
 
 # A spike stands at least this far above the level that RSS otherwise exceeds for RARE_SHARE of the
 # time.
-LEAST_SPIKE_BYTES, RARE_SHARE = 16 * MIB, 0.1
+MIN_SPIKE_BYTES, RARE_SHARE = 16 * MIB, 0.1
 # Its height above that level must also be this share of the range that RSS otherwise covers, or it
 # is only the tip of a slope or a sawtooth.
 MIN_SHARE_OF_RANGE = 0.25
@@ -72,7 +72,7 @@ def spike_of(process: Process) -> Spike | None:
     if len(rss) < MIN_READINGS or counts_pages_twice(process):
         return None
     # The kernel's mark is noticed late, so a reading that saw the peak gives the better time.
-    is_read = process.rss.peak + LEAST_SPIKE_BYTES > peak_bytes
+    is_read = process.rss.peak + MIN_SPIKE_BYTES > peak_bytes
     top_s = (
         float(process.rss.start_s[process.rss.high.argmax()]) if is_read else own_peak_s(process)
     )
@@ -86,7 +86,7 @@ def spike_of(process: Process) -> Spike | None:
     base_bytes = max((float(each.min()) for each in (before, after) if len(each)), default=0)
     height_bytes = peak_bytes - base_bytes
     width_s = float(np.ptp(rss.start_s[[*_around(rss, top_s, base_bytes + height_bytes / 2)]]))
-    if height_bytes < LEAST_SPIKE_BYTES or width_s > brief_s:
+    if height_bytes < MIN_SPIKE_BYTES or width_s > brief_s:
         return None
     first, last = _around(rss, top_s, base_bytes + MINOR_SHARE * height_bytes)
     slope_bytes = SLOPE_SHARE * height_bytes
@@ -95,7 +95,7 @@ def spike_of(process: Process) -> Spike | None:
     if len(rest) < 2:
         return None
     high_bytes, low_bytes = _exceeded_for(rest, RARE_SHARE), _exceeded_for(rest, 1 - RARE_SHARE)
-    least_bytes = max(LEAST_SPIKE_BYTES, MIN_SHARE_OF_RANGE * (high_bytes - low_bytes))
+    least_bytes = max(MIN_SPIKE_BYTES, MIN_SHARE_OF_RANGE * (high_bytes - low_bytes))
     if peak_bytes <= high_bytes + least_bytes:
         return None
     return Spike(start_s, end_s, max(base_bytes, _exceeded_for(rest, BRIEF_SHARE)))

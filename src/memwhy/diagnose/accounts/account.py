@@ -53,7 +53,7 @@ class Cap(StrEnum):
     CACHE = "cache"  # a GPU allocator's, which is released on demand
 
 
-class Bound(NamedTuple):
+class AccountBound(NamedTuple):
     """A known size at which an account's growth stops."""
 
     cap: Cap
@@ -86,7 +86,7 @@ class Account:
     sites: Mapping[Site, float] = field(default_factory=dict)  # the bytes that each gained
     holders: tuple[Holder, ...] = ()
     evidence: Evidence = Evidence.SIZE
-    bound: Bound | None = None
+    bound: AccountBound | None = None
     doubt: Doubt | None = None
     carried_s: float = 0  # how long its holder grew in earlier processes with this role
     is_repeated: bool = True  # False if the work that takes this memory is seen to run only once

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
-from memwhy.diagnose.accounts.account import Account, Bound, Cap
+from memwhy.diagnose.accounts.account import Account, AccountBound, Cap
 from memwhy.holder import SHARED, Holder
 from memwhy.runtimes.servers import declared_bound
 
@@ -29,23 +29,27 @@ def has_room(holder: Holder) -> bool:
     return None not in (holder.capacity, holder.entries) and (holder.entries_per_second or 0) > 0
 
 
-def bound_of(holder: Holder, allowed: Mapping[str, int]) -> Bound | None:
+def bound_of(holder: Holder, allowed: Mapping[str, int]) -> AccountBound | None:
     """Return a holder's bound as it stood at the walk, from `--allow` or from its capacity.
 
     A capacity is no bound if something else also refers to the entries, as eviction would not free
     them.
     """
     for name in (each for each in allowed if holder.state == "kept" and is_name_of(each, holder)):
-        return Bound(Cap.ALLOWED, name, allowed[name], allowed[name] - (holder.retained_bytes or 0))
+        return AccountBound(
+            Cap.ALLOWED, name, allowed[name], allowed[name] - (holder.retained_bytes or 0)
+        )
     if not has_room(holder) or SHARED in holder.traits:
         return None
     capacity, entry_bytes = holder.capacity or 0, holder.rate / (holder.entries_per_second or 1)
-    return Bound(
+    return AccountBound(
         Cap.CAPACITY, holder.path[0], capacity, (capacity - (holder.entries or 0)) * entry_bytes
     )
 
 
-def unless_outgrown(bound: Bound, gained_bytes: float, size_bytes: float) -> Bound | None:
+def unless_outgrown(
+    bound: AccountBound, gained_bytes: float, size_bytes: float
+) -> AccountBound | None:
     """Return the bound with `gained_bytes` taken off its room, or None if it was clearly passed.
 
     The tolerance is a share of `size_bytes`.
@@ -55,7 +59,7 @@ def unless_outgrown(bound: Bound, gained_bytes: float, size_bytes: float) -> Bou
     return None if is_outgrown else bound._replace(room_bytes=max(0.0, room_bytes))
 
 
-def _server_bound(job: Job, account: Account) -> Bound | None:
+def _server_bound(job: Job, account: Account) -> AccountBound | None:
     """Return the bound that a server's own setting puts on its cache."""
     process, declared = account.process, declared_bound(account.process)
     if not declared or account.memory != declared.memory:
@@ -65,17 +69,17 @@ def _server_bound(job: Job, account: Account) -> Bound | None:
     is_new = job.recording.mode == "run" or process.start_s > 0
     base_bytes = used.at(process.start_s + SET_UP_S) if is_new else 0
     gained_bytes = used.at(account.rate.end_s) - base_bytes
-    bound = Bound(Cap.SETTING, declared.setting, declared.size_bytes, declared.size_bytes)
+    bound = AccountBound(Cap.SETTING, declared.setting, declared.size_bytes, declared.size_bytes)
     return unless_outgrown(bound, gained_bytes, used.peak)
 
 
-def _role_bound(job: Job, account: Account) -> Bound | None:
+def _role_bound(job: Job, account: Account) -> AccountBound | None:
     """Return the bound that `--allow` puts on a whole process, by its label or its role."""
     process = account.process
     name = next((each for each in (process.label, process.group) if each in job.allowed), None)
     if name is None or account.memory in ("gpu", "processes"):
         return None
-    bound = Bound(Cap.ALLOWED, name, job.allowed[name], job.allowed[name])
+    bound = AccountBound(Cap.ALLOWED, name, job.allowed[name], job.allowed[name])
     return unless_outgrown(bound, process.rss.at(account.rate.end_s), 0)
 
 

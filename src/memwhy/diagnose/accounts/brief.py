@@ -12,11 +12,11 @@ from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.peak import held_at_own_peak, scaled_to
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounts.account import Account, Evidence
-from memwhy.diagnose.series.floor import LEAST_STEPS, is_majority
-from memwhy.diagnose.series.phases import LEAST_POINTS
+from memwhy.diagnose.series.floor import MIN_STEPS, is_majority
+from memwhy.diagnose.series.phases import MIN_POINTS
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
-from memwhy.model.series import LOOK_S
+from memwhy.model.series import POLL_SKEW_S
 from memwhy.model.sites import Site
 from memwhy.units import MIB
 
@@ -28,12 +28,12 @@ FEW_STACKS = 6
 
 def has_curve(job: Job, process: Process) -> bool:
     """Whether the process has enough readings to estimate a trend from."""
-    return job.is_long_enough or len(process.memory) >= 2 * LEAST_POINTS
+    return job.is_long_enough or len(process.memory) >= 2 * MIN_POINTS
 
 
 def _is_once(site: Site, size_bytes: float) -> bool:
     """Whether a site allocates only once: an import, straight-line code, a pool or a few blocks."""
-    is_few_blocks = size_bytes < LEAST_STEPS * (site.block_bytes or 0)
+    is_few_blocks = size_bytes < MIN_STEPS * (site.block_bytes or 0)
     return site.is_import or site.is_straight_line or site.kind == "pool" or is_few_blocks
 
 
@@ -46,7 +46,7 @@ def _at_peak(process: Process) -> list[Account]:
     )
     if size_bytes < MIN_BYTES:
         return []
-    rate = Rate.uneven(size_bytes, process.start_s, process.end_s + LOOK_S)
+    rate = Rate.uneven(size_bytes, process.start_s, process.end_s + POLL_SKEW_S)
     kind = Kind.TRACED if sites else Kind.UNEXPLAINED
     return [Account(process=process, kind=kind, size=process.private, rate=rate, sites=sites)]
 

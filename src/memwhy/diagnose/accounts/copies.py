@@ -14,7 +14,7 @@ from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import LEAST_STEPS, is_majority
+from memwhy.diagnose.series.floor import MIN_STEPS, is_majority
 from memwhy.diagnose.series.phases import evenly, working_life
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
@@ -31,7 +31,7 @@ def _copied(process: Process) -> Series:
     copied = Series.of_points(private.start_s, sizes)
     # smaps is costly to read, so a large job has few readings. A copy is never undone, so it is
     # safe to interpolate.
-    return working_life(evenly(copied) if len(copied) > LEAST_STEPS else copied)
+    return working_life(evenly(copied) if len(copied) > MIN_STEPS else copied)
 
 
 def families(job: Job) -> Iterator[dict[Process, Series]]:

@@ -15,7 +15,7 @@ from memwhy.diagnose.accounting.holders import RecordedWalk, key_of, walks_of
 from memwhy.diagnose.accounting.ledger import Kind, ledger_of
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
 from memwhy.diagnose.accounts.bounds import bound_of, unless_outgrown
-from memwhy.diagnose.accounts.walks import Seen
+from memwhy.diagnose.accounts.walks import WalkedProcess
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import MINOR_SHARE, is_majority
 from memwhy.diagnose.series.phases import evenly
@@ -175,7 +175,9 @@ def account_of(
         rate=rate,
         owner="".join(holder.path[:1]) or None,
         sites={x: rate.growth * part / sum(sites.values()) for x, part in sites.items() if part},
-        holders=Seen(process, walk, [replace(holder, bytes_per_second=rate.mid)]).described(),
+        holders=WalkedProcess(
+            process, walk, [replace(holder, bytes_per_second=rate.mid)]
+        ).described(),
         evidence=Evidence.LOST if is_lost else Evidence.COUNTS,
         bound=bound
         and unless_outgrown(bound, size.at(rate.end_s) - size.at(walk.end_s), size.peak),

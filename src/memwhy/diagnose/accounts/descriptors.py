@@ -13,7 +13,7 @@ from memwhy.runtimes.interface import FULL_SHARE
 MIN_DESCRIPTORS, MIN_SHARE = 64, 1 / 8
 
 
-class DescriptorCounts(Readings):
+class DescriptorGauge(Readings):
     """The gauge of a process's open descriptors: in all, by kind, and their limit."""
 
     open = Column()
@@ -23,8 +23,8 @@ class DescriptorCounts(Readings):
     limit = Column()
 
 
-def descriptors_of(process: Process) -> DescriptorCounts:
-    return process.gauge("descriptors", DescriptorCounts)
+def descriptors_of(process: Process) -> DescriptorGauge:
+    return process.gauge("descriptors", DescriptorGauge)
 
 
 def limit_of(process: Process) -> float:

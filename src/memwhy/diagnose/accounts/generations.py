@@ -14,7 +14,7 @@ from memwhy.diagnose.accounting.holders import key_of, walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
-from memwhy.diagnose.series.floor import LEAST_STEPS
+from memwhy.diagnose.series.floor import MIN_STEPS
 from memwhy.errors import MemwhyError
 from memwhy.holder import CENSUS_GAUGE, Holder
 from memwhy.model.gauges import Census
@@ -80,7 +80,7 @@ def _has_stopped(job: Job, account: Account) -> bool:
     counted = (each for each in later if each.gauge(CENSUS_GAUGE, Census).conclusive.peak)
     return (
         sum(not any(walk.holder(key) for walk in walks_of(x, account.device)) for x in counted)
-        >= LEAST_STEPS
+        >= MIN_STEPS
     )
 
 
@@ -97,7 +97,7 @@ def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> I
         lives += [life for run in runs for life in _lives_in(run, build) if life.key == key]
     carried_s = sum(life.grew_s for life in lives)
     for each in peers:
-        is_enough = len(lives) + 1 >= LEAST_STEPS and each.rate.lasted_s + carried_s >= COUNTED_S
+        is_enough = len(lives) + 1 >= MIN_STEPS and each.rate.lasted_s + carried_s >= COUNTED_S
         if is_enough and each not in earlier and not _has_stopped(job, each):
             evidence = Evidence.LOST if each.evidence is Evidence.LOST else Evidence.COUNTS
             yield replace(each, carried_s=carried_s, evidence=evidence)

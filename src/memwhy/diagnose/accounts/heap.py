@@ -19,7 +19,7 @@ from memwhy.diagnose.accounts.account import Account, Cap, Doubt, Evidence
 from memwhy.diagnose.accounts.bounds import TOLERANCE, bound_of, has_room, unless_outgrown
 from memwhy.diagnose.accounts.counted import CountedHolder, account_of, counted_in
 from memwhy.diagnose.accounts.private import FREE_KINDS
-from memwhy.diagnose.accounts.walks import Seen, seen_in
+from memwhy.diagnose.accounts.walks import WalkedProcess, walk_evidence
 from memwhy.diagnose.estimate import Work
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.holder import SHARED, STATIC_TABLE
@@ -37,7 +37,7 @@ _SHARED_ENTRIES = Doubt(
 )
 
 
-def _own_sites(heap: Account, filling: Seen, share: float) -> dict[Site, float]:
+def _own_sites(heap: Account, filling: WalkedProcess, share: float) -> dict[Site, float]:
     """Return the part of each site's gain that the bounded containers in `filling` keep.
 
     They have `share` of the growth. If the walk recorded no lines, the largest line goes to
@@ -54,7 +54,7 @@ def _own_sites(heap: Account, filling: Seen, share: float) -> dict[Site, float]:
     return {site: size * shares.get(line_of(site), share) for site, size in heap.sites.items()}
 
 
-def _with_holders(heap: Account, walked: Seen) -> Account:
+def _with_holders(heap: Account, walked: WalkedProcess) -> Account:
     """Attach a walk's holders to an account, with the first one's evidence or doubt."""
     first = walked.holders[0]
     evidence = Evidence.LOST if first.state == "lost" else heap.evidence
@@ -62,7 +62,7 @@ def _with_holders(heap: Account, walked: Seen) -> Account:
     return replace(heap, holders=walked.described(), evidence=evidence, doubt=doubt)
 
 
-def _split(heap: Account, walked: Seen, allowed: Mapping[str, int]) -> list[Account]:
+def _split(heap: Account, walked: WalkedProcess, allowed: Mapping[str, int]) -> list[Account]:
     """Return an account for the bounded containers that are filling, and one for other growth."""
     bounds = {holder: bound for holder in walked.holders if (bound := bound_of(holder, allowed))}
     filling = walked._replace(holders=list(bounds), rate=0)
@@ -152,7 +152,9 @@ def _pinned_by(free: Account) -> Account:
         return free
     holder, walk = max(found, key=lambda pair: (key_of(pair[0]) in pair[1].sites, pair[0].rate))
     sites: Mapping[Site, float] = walk.sites.get(key_of(holder), {})
-    return replace(free, holders=Seen(free.process, walk, [holder]).described(), sites=sites)
+    return replace(
+        free, holders=WalkedProcess(free.process, walk, [holder]).described(), sites=sites
+    )
 
 
 def _split_by_holder(account: Account, allowed: Mapping[str, int]) -> list[Account]:
@@ -160,7 +162,7 @@ def _split_by_holder(account: Account, allowed: Mapping[str, int]) -> list[Accou
     if account.kind in FREE_KINDS:
         return [_pinned_by(account)]
     rate = account.rate.mid * (1 - account.pinned_share)
-    walked = account.kind in HEAP_KINDS and seen_in(
+    walked = account.kind in HEAP_KINDS and walk_evidence(
         account.process, account.rate.onset_s, rate, account.cuda
     )
     return _split(account, walked, allowed) if walked else [account]

@@ -17,7 +17,7 @@ from memwhy.diagnose.accounting.lines import (
     with_folds,
 )
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import LEAST_STEPS, is_majority
+from memwhy.diagnose.series.floor import MIN_STEPS, is_majority
 from memwhy.diagnose.series.rate import Rate
 from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.model.recording import Process
@@ -126,10 +126,10 @@ class TracedLines:
         for columns in self._paths(sites):
             own, series = [self._shares.sites[c] for c in columns], self._shares.series(columns)
             leaps = np.diff(series.between(rate.onset_s, rate.end_s).low).clip(min=0)
-            is_seen = len(leaps) > LEAST_STEPS**2 and leaps.sum() > NOISE_BYTES
+            is_seen = len(leaps) > MIN_STEPS**2 and leaps.sum() > NOISE_BYTES
             # A stack also leaps when it becomes large enough to be listed by itself.
             is_seen &= self._of_every_age.isdisjoint(own)
-            is_sudden = is_seen and leaps.sum() ** 2 < (LEAST_STEPS - 1 / 2) * (leaps @ leaps)
+            is_sudden = is_seen and leaps.sum() ** 2 < (MIN_STEPS - 1 / 2) * (leaps @ leaps)
             is_passing = own[0].is_straight_line and not stretch.steady_gain(series)
             if is_sudden or is_passing:
                 yield from own
@@ -152,7 +152,7 @@ class TracedLines:
 
     def _steady_rate(self, columns: list[int], work: Work) -> Rate | None:
         series = self._shares.series(columns)
-        error = self._error_bytes(columns, float(np.median(series.low[-LEAST_STEPS:])))
+        error = self._error_bytes(columns, float(np.median(series.low[-MIN_STEPS:])))
         rate = estimate(series, work, max(NOISE_BYTES, SIGNIFICANT_ERRORS * error))
         return rate if rate and rate.is_steady and (rate.steps or rate.low) else None
 

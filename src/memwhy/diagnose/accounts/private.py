@@ -15,10 +15,10 @@ from memwhy.diagnose.accounting.ledger import FREE_HEAP, TRACED, Kind, ledger_of
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounting.peak import scaled_to
 from memwhy.diagnose.accounting.pools import without_first_users
-from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
+from memwhy.diagnose.accounts.account import Account, AccountBound, Cap, Doubt
 from memwhy.diagnose.accounts.lines import TracedLines
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import LEAST_STEPS, MINOR_SHARE, deepest_fall, is_majority
+from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE, deepest_fall, is_majority
 from memwhy.diagnose.series.rate import Rate
 from memwhy.holder import allocator_of
 from memwhy.model.recording import Process
@@ -177,7 +177,7 @@ def _with_facts(account: Account, lines: TracedLines) -> Account:
     match account.kind:
         case Kind.RESERVE:
             room_bytes = sum(lines.untouched_bytes(rate.end_s).values())
-            return replace(account, bound=Bound(Cap.BUFFER, "", room_bytes, room_bytes))
+            return replace(account, bound=AccountBound(Cap.BUFFER, "", room_bytes, room_bytes))
         case Kind.ONCE:
             return replace(account, doubt=_STARTING, is_repeated=False, is_slack=True)
         case Kind.FREE_HEAP | Kind.FREE_ARENAS:
@@ -259,7 +259,7 @@ def _may_be_runtime_heap(account: Account) -> bool:
         case Kind.TRACED:
             is_ambiguous = account.is_inferred
         case Kind.STACKS:
-            is_ambiguous = Stretch.of(rate).gain(process.memory.threads) < LEAST_STEPS
+            is_ambiguous = Stretch.of(rate).gain(process.memory.threads) < MIN_STEPS
         case _:
             is_ambiguous = False
     return is_ambiguous and any(

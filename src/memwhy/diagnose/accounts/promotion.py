@@ -9,7 +9,7 @@ import numpy as np
 from memwhy.diagnose.accounts.runtime_heaps import assess_heap, is_tested, noise_of
 from memwhy.diagnose.estimate import Work
 from memwhy.diagnose.series.floor import (
-    LEAST_STEPS,
+    MIN_STEPS,
     MINOR_SHARE,
     is_majority,
     lasting,
@@ -56,11 +56,11 @@ def promotion_rate(heap: ManagedHeap, work: Work) -> float:
     if is_tested(heap) and not _is_kept(heap):
         return 0
     first_s = heap.used.start_s[0] + max(LOADING_S, MINOR_SHARE * np.ptp(heap.used.start_s))
-    start = min(heap.promoted.index_at(first_s), max(0, len(heap.promoted) - LEAST_STEPS))
+    start = min(heap.promoted.index_at(first_s), max(0, len(heap.promoted) - MIN_STEPS))
     sizes, times_s = heap.promoted.low[start:], heap.promoted.start_s[start:]
     if len(sizes) < 2 or (gain_bytes := sizes[-1] - sizes[0]) < SLACK_BYTES:
         return 0
-    cuts_s = np.linspace(times_s[0], times_s[-1], LEAST_STEPS + 2)
+    cuts_s = np.linspace(times_s[0], times_s[-1], MIN_STEPS + 2)
     gains = np.diff(np.interp(cuts_s, times_s, sizes))
     steps = np.diff(sizes)
     is_smooth = -MINOR_SHARE * gain_bytes <= steps.min() and steps.max() < NOISE_BYTES

@@ -14,7 +14,7 @@ from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.accounts.tasks import piling_tasks, with_tasks
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import (
-    LEAST_STEPS,
+    MIN_STEPS,
     MINOR_SHARE,
     deepest_fall,
     lasting,
@@ -52,7 +52,7 @@ def noise_of(heap: ManagedHeap) -> float:
 
 def _is_dense(heap: ManagedHeap) -> bool:
     """Whether the GCs are so many that they show the heap's floor by themselves."""
-    return len(heap.left) >= MANY_COLLECTIONS and len(recent(heap.left, heap.used)) > LEAST_STEPS
+    return len(heap.left) >= MANY_COLLECTIONS and len(recent(heap.left, heap.used)) > MIN_STEPS
 
 
 def _lower_envelope(left: Series) -> Series:
@@ -64,7 +64,7 @@ def _lower_envelope(left: Series) -> Series:
     floor, times_s = lasting(left.low), left.start_s
     last = len(left) - 1 - min(MANY_COLLECTIONS // 2, len(left) // MANY_COLLECTIONS + 1)
     # The earlier pace is taken over a quarter of the GCs.
-    first = last - max(LEAST_STEPS, len(left) // 4)
+    first = last - max(MIN_STEPS, len(left) // 4)
     pace = (floor[last] - floor[first]) / (times_s[last] - times_s[first])
     return Series.of_points(
         times_s, np.minimum(floor, floor[last] + pace * (times_s - times_s[last]).clip(0))
@@ -118,7 +118,7 @@ def _is_shown(heap: ManagedHeap, rate: Rate) -> bool:
     span_s = left.start_s[-1] - used.start_s[0]
     is_late = span_s >= max(ENOUGH_S, np.ptp(used.start_s) / EVIDENCE_SPAN_FACTOR)
     return bool(
-        is_late and np.count_nonzero(rises > MINOR_SHARE * rises.mean()) >= LEAST_STEPS - is_kept
+        is_late and np.count_nonzero(rises > MINOR_SHARE * rises.mean()) >= MIN_STEPS - is_kept
     )
 
 
@@ -171,7 +171,7 @@ def assess_heap(heap: ManagedHeap, work: Work) -> tuple[Rate | None, bool]:
     rate, is_filling, has_recent = _growth(heap, work), _is_filling(heap), _has_recent(heap)
     if rate and not _is_shown(heap, rate):
         # Where collections are regular, one that leaves more came during a large request.
-        is_regular = len(recent(heap.left, heap.used)) > LEAST_STEPS
+        is_regular = len(recent(heap.left, heap.used)) > MIN_STEPS
         return None, is_regular or not (has_recent or is_filling)
     return rate, bool(rate) or has_recent or not is_filling
 

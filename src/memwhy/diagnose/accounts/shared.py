@@ -7,7 +7,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounting.peak import counts_pages_twice
-from memwhy.diagnose.accounts.account import Account, Bound, Cap
+from memwhy.diagnose.accounts.account import Account, AccountBound, Cap
 from memwhy.diagnose.accounts.private import growing_region
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import is_majority
@@ -50,7 +50,7 @@ def _mapping_accounts(job: Job, process: Process) -> Iterator[Account]:
         rate=rate,
         owner=None if is_new else region,
         sites=site_gains(process.sites, process.sites.columns("shared"), stretch).all_sites,
-        bound=None if is_new else Bound(Cap.SEGMENT, region or "", 0, max(0.0, room_bytes)),
+        bound=None if is_new else AccountBound(Cap.SEGMENT, region or "", 0, max(0.0, room_bytes)),
     )
 
 

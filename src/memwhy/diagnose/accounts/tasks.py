@@ -9,20 +9,20 @@ from memwhy.diagnose.accounting.attribution import Stretch
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.rate import Rate
-from memwhy.runtimes import ManagedHeap, Tasks
+from memwhy.runtimes import ManagedHeap, TaskGroup
 
 # A pool that follows its load moves by fewer tasks than this.
 MIN_TASKS = 64
 
 
-def piling_tasks(heap: ManagedHeap, work: Work) -> dict[Tasks, Rate]:
+def piling_tasks(heap: ManagedHeap, work: Work) -> dict[TaskGroup, Rate]:
     """Return each group of tasks, by the statement that starts them, that grows. Fastest first."""
     rates = {each: estimate(each.count, work, MIN_TASKS) for each in heap.tasks}
     steady = {each: rate for each, rate in rates.items() if rate and rate.is_steady}
     return dict(sorted(steady.items(), key=lambda item: -item[1].mid))
 
 
-def with_tasks(whole: Account, sized: Rate | None, piling: dict[Tasks, Rate]) -> Account:
+def with_tasks(whole: Account, sized: Rate | None, piling: dict[TaskGroup, Rate]) -> Account:
     """Add piling tasks to a heap's account. `sized` is the growth of the heap itself, if any.
 
     Their stacks lie outside the heap, and their count shows the growth sooner than its size does.

@@ -12,7 +12,7 @@ from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounting.peak import scaled_to
 from memwhy.diagnose.accounts import gpu, heap
-from memwhy.diagnose.accounts.account import Account, Bound, Cap, Doubt
+from memwhy.diagnose.accounts.account import Account, AccountBound, Cap, Doubt
 from memwhy.diagnose.accounts.lines import TracedLines
 from memwhy.diagnose.accounts.private import SECOND_SHARE
 from memwhy.diagnose.series.floor import is_majority
@@ -21,7 +21,7 @@ from memwhy.model.series import Series
 # A variable must grow over this many snapshots to be named as the holder.
 MIN_SNAPSHOTS = 3
 # PyTorch empties its cache when the device is full, so the cache ends no job by itself.
-_RELEASED_ON_DEMAND = Bound(Cap.CACHE, "", 0, 0)
+_RELEASED_ON_DEMAND = AccountBound(Cap.CACHE, "", 0, 0)
 _LARGER_STEPS = Doubt(
     "and that may be kept tensors or ever larger steps",
     "`memwhy run` sees what is left between steps, which tells them apart.",

@@ -8,7 +8,7 @@ from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.private import SECOND_SHARE
 from memwhy.diagnose.estimate import Work, estimate
-from memwhy.diagnose.series.floor import LEAST_STEPS
+from memwhy.diagnose.series.floor import MIN_STEPS
 from memwhy.model.recording import Process
 
 # A thread pool that follows its load moves by fewer threads than this.
@@ -54,7 +54,7 @@ def with_threads(process: Process, work: Work, accounts: list[Account]) -> list[
     by_kind = {account.kind: account for account in accounts}
     stacks, heap = by_kind.get(Kind.STACKS), by_kind.get(Kind.TRACED)
     others = [account for account in accounts if account is not stacks]
-    if stacks and heap and Stretch.of(stacks.rate).gain(process.memory.threads) >= LEAST_STEPS:
+    if stacks and heap and Stretch.of(stacks.rate).gain(process.memory.threads) >= MIN_STEPS:
         stacks, *rest = _with_their_heap(stacks, heap)
         others = [account for account in others if account is not heap] + rest
     if not (stacks := stacks or _by_count(process, work)):

@@ -28,7 +28,7 @@ MIN_NAMED_SHARE = 1 / 3
 SHUTDOWN_S = 1
 
 
-class Seen(NamedTuple):
+class WalkedProcess(NamedTuple):
     """The holders that one walk found for a growth."""
 
     process: Process
@@ -73,16 +73,16 @@ def _rate_during(size: Series, walk: RecordedWalk, rate: float) -> float:
     return min(rate, own_rate)
 
 
-def seen_in(
+def walk_evidence(
     process: Process, began_s: float, rate: float, cuda: CudaShare | None = None
-) -> Seen | None:
+) -> WalkedProcess | None:
     """Return the holders for a growth of `rate` since `began_s`, or None if no walk covers it.
 
     They are from the latest walk that explains the growth, or else simply the latest.
     """
     size, device = (cuda.usage.least, cuda.device.index) if cuda else (process.private, None)
     walks = [
-        Seen(process, walk, walk.holders, _rate_during(size, walk, rate))
+        WalkedProcess(process, walk, walk.holders, _rate_during(size, walk, rate))
         for walk in walks_of(process, device)
         if is_majority(walk.end_s - began_s, walk.end_s - walk.start_s)
     ]

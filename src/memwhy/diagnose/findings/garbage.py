@@ -12,7 +12,7 @@ from memwhy.diagnose.accounting.attribution import line_of
 from memwhy.diagnose.accounting.holders import key_of, walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.diagnose.accounts.walks import Seen, merged
+from memwhy.diagnose.accounts.walks import WalkedProcess, merged
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
@@ -24,20 +24,20 @@ from memwhy.units import MIB
 LEAST_BYTES = 8 * MIB
 
 
-def _python_cycles(process: Process) -> Iterator[Seen]:
+def _python_cycles(process: Process) -> Iterator[WalkedProcess]:
     """Yield each cycle of Python objects that a heap walk found, paired with that walk."""
     for walk in walks_of(process):
         for holder in walk.holders:
             if holder.state == "cycle" and "python" in holder.traits:
-                yield Seen(process, walk, [holder])
+                yield WalkedProcess(process, walk, [holder])
 
 
-def _sites(cycle: Seen) -> dict[Site, float]:
+def _sites(cycle: WalkedProcess) -> dict[Site, float]:
     """Return the bytes that each site allocated for this cycle's objects."""
     return dict(cycle.walk.sites.get(key_of(cycle.holders[0]), {}))
 
 
-def _garbage_bytes(cycle: Seen) -> float:
+def _garbage_bytes(cycle: WalkedProcess) -> float:
     """Estimate how much garbage builds up between collections.
 
     That is the swing in the size of the lines that allocate it, and at least what the walk found.

@@ -12,7 +12,7 @@ import numpy as np
 
 from memwhy.diagnose.accounting.attribution import by_line
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import TRACED, UNEXPLAINED, Kind, Part, ledger_of
+from memwhy.diagnose.accounting.ledger import TRACED, UNEXPLAINED, Kind, LedgerPart, ledger_of
 from memwhy.diagnose.accounting.lifetimes import has_finished, is_recycled
 from memwhy.diagnose.accounting.lines import start_up_sites
 from memwhy.diagnose.accounting.peak import held_at
@@ -23,7 +23,7 @@ from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.diagnose.judge import growing_accounts
 from memwhy.diagnose.series.floor import is_majority
-from memwhy.diagnose.series.phases import LEAST_POINTS, working_life
+from memwhy.diagnose.series.phases import MIN_POINTS, working_life
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, ReportedSite
@@ -104,7 +104,7 @@ def _ending(job: Job, process: Process, life: Series, growth_bytes: float) -> st
     return "given back" if _late_fall_bytes(life) > GIVEN_BACK_SHARE * growth_bytes else "stopped"
 
 
-def _main_part(process: Process, span_s: Array, growth_bytes: float) -> Part:
+def _main_part(process: Process, span_s: Array, growth_bytes: float) -> LedgerPart:
     """Return the kind of memory that took most of the growth between the two times in `span_s`."""
     gains = ((part, last - first) for part, (first, last) in ledger_of(process).at(span_s).items())
     return next((part for part, gain in gains if is_majority(gain, growth_bytes)), UNEXPLAINED)
@@ -129,7 +129,7 @@ def _find_rise(job: Job, process: Process) -> _EndedRise | None:
     start_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
     sizes = without_spike(process, job.work_of(process).in_service(process.private))
     life = working_life(sizes).between(start_s, np.inf)
-    if len(life) < LEAST_POINTS // 2:
+    if len(life) < MIN_POINTS // 2:
         return None
     top_bytes = float(np.percentile(life.high, TOP_PERCENTILE))
     top_index = int(np.argmax(life.high >= top_bytes))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from signal import SIGKILL
 
-from memwhy.diagnose.accounting.deaths import Death, deaths_on
+from memwhy.diagnose.accounting.deaths import DeathAtLimit, deaths_on
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.peak import held_at, held_at_end
@@ -39,7 +39,7 @@ _ANOTHER_GREW = (
 )
 
 
-def _refusal(death: Death) -> Refusal | None:
+def _refusal(death: DeathAtLimit) -> Refusal | None:
     """Return the failed allocation that ended the process.
 
     Return None if it was killed instead, or met the limit of a runtime or of /dev/shm.
@@ -48,7 +48,7 @@ def _refusal(death: Death) -> Refusal | None:
     return death.process.refusal if is_refused and death.ceiling.limit.source != "shm" else None
 
 
-def _death_phrase(deaths: list[Death]) -> str:
+def _death_phrase(deaths: list[DeathAtLimit]) -> str:
     """Return who died, how and at which limit, with no full stop."""
     first, victims = deaths[0], [death.process for death in deaths]
     limit, bound = first.ceiling.limit, first.ceiling.bound
@@ -107,7 +107,9 @@ def line_of_site(site: ReportedSite) -> str | None:
     return f"{site.caller.file.rpartition('/')[2]}:{site.caller.line}"
 
 
-def _with_refused_request(finding: Finding, death: Death, refusal: Refusal, site: Site) -> Finding:
+def _with_refused_request(
+    finding: Finding, death: DeathAtLimit, refusal: Refusal, site: Site
+) -> Finding:
     """Complete the finding with the line whose allocation failed, and what was held by then.
 
     Memory that the process took afterwards, as to print a backtrace, is not part of the cause.
@@ -145,7 +147,7 @@ def _with_runtime_heap(finding: Finding, process: Process, name: str) -> Finding
     )
 
 
-def _with_recent_growth(job: Job, finding: Finding, deaths: list[Death]) -> Finding:
+def _with_recent_growth(job: Job, finding: Finding, deaths: list[DeathAtLimit]) -> Finding:
     """Complete the finding with the largest process at the first death, and the one that grew
     most."""
     limit, victims = deaths[0].ceiling.limit, [death.process for death in deaths]
@@ -187,7 +189,7 @@ def _with_recent_growth(job: Job, finding: Finding, deaths: list[Death]) -> Find
     )
 
 
-def _finding(job: Job, deaths: list[Death]) -> Finding:
+def _finding(job: Job, deaths: list[DeathAtLimit]) -> Finding:
     """Return one finding for deaths at the same kind of limit, given in order of time."""
     first = deaths[0]
     limit, bound = first.ceiling.limit, first.ceiling.bound

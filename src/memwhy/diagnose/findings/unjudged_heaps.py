@@ -19,7 +19,7 @@ from memwhy.diagnose.findings.next_steps import longer_run, with_command
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding
-from memwhy.runtimes import ManagedHeap, Unseen
+from memwhy.runtimes import Caveat, ManagedHeap
 from memwhy.runtimes.collections import late_gain
 from memwhy.units import format_size
 
@@ -44,30 +44,30 @@ def _leading_line(heap: ManagedHeap) -> str:
     return f" In its profile, {place} in `{site.caller.function}` leads."
 
 
-def _too_few_collections(job: Job, heap: ManagedHeap) -> Unseen:
+def _too_few_collections(job: Job, heap: ManagedHeap) -> Caveat:
     """Explain a heap with too few collections, and estimate how long a run would show enough."""
     used, gain_bytes = heap.used, late_gain(heap.used)
     life_s = float(used.start_s[-1] - used.start_s[0])
     wait_s = (heap.due_bytes - used.low[-1]) * life_s / 2 / gain_bytes if gain_bytes > 0 else 0
     # `wait_s` is the time to the next collection, and a comparison needs two more of them.
     step = longer_run(job, life_s + 2 * min(wait_s, heap.most_wait_s))
-    return Unseen(
+    return Caveat(
         f"Too few collections of the {heap.words} ({format_size(used.low[-1])}) were seen to tell "
         f"garbage from a leak.{_leading_line(heap)}",
         _advice_with_profiler(job, heap, f"{step} under the same load"),
     )
 
 
-def _only_promoted(job: Job, heap: ManagedHeap, rate: float) -> Unseen:
+def _only_promoted(job: Job, heap: ManagedHeap, rate: float) -> Caveat:
     """Explain a heap whose old generation fills at `rate`, and has not been collected."""
-    return Unseen(
+    return Caveat(
         f"{pace_phrase(job, rate, heap.words)} outlives its young collections. That is the most "
         "that can be leaking. It may all be garbage, which only an old collection frees.",
         _advice_with_profiler(job, heap, "record until it has made two of those"),
     )
 
 
-def _unjudged_heaps(job: Job, process: Process) -> Iterator[Unseen]:
+def _unjudged_heaps(job: Job, process: Process) -> Iterator[Caveat]:
     """Yield an explanation for each heap of this process that cannot be judged."""
     work = job.work_of(process)
     seldom = seldom_collected(process, work)

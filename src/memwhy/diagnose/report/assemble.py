@@ -5,7 +5,7 @@ from dataclasses import replace
 from memwhy.diagnose.accounting import pools
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.job_ledger import job_peak, parts_at_peak
-from memwhy.diagnose.accounting.peak import holders
+from memwhy.diagnose.accounting.peak import sites_at_host_peak
 from memwhy.diagnose.accounting.sites import caller_of, report_sites
 from memwhy.diagnose.detection import detection_floor
 from memwhy.diagnose.findings.catalogue import findings_of
@@ -94,7 +94,7 @@ def diagnose_job(job: Job, explains: bool = False) -> Report:
         gpus=tuple(map(gpu_inventory.reported_gpu, job.gpus)),
         gpu_shares=tuple(map(gpu_shares.reported_share, job.cuda_shares)),
         peak_sites=report_sites(
-            held for host in hosts for held in holders(host, job.peaks[host.name])
+            held for host in hosts for held in sites_at_host_peak(host, job.peaks[host.name])
         ),
         accounts=tuple(explanation.accounts_of(running)) if explains else (),
         hosts=tuple(inventory.host_of(job, host) for host in hosts),

@@ -17,7 +17,7 @@ from memwhy.diagnose.accounting.ledger import (
     TRACED,
     UNEXPLAINED,
     Kind,
-    Part,
+    LedgerPart,
     ledger_of,
 )
 from memwhy.diagnose.accounting.lines import of_every_age
@@ -58,7 +58,7 @@ def _evidence(job: Job, account: Account) -> str:
     return ", ".join(facts)
 
 
-def _take_bytes(remaining: dict[Part, float], account: Account) -> float:
+def _take_bytes(remaining: dict[LedgerPart, float], account: Account) -> float:
     """Subtract the account's bytes from the `remaining` columns, and return how many it got.
 
     The account asks for what it gained, or for all that its holder retains if that is more.

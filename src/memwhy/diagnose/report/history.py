@@ -10,13 +10,13 @@ import numpy as np
 
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import Kind, Part, ledger_of, part_of
-from memwhy.diagnose.accounting.peak import held_at, holders
+from memwhy.diagnose.accounting.ledger import Kind, LedgerPart, ledger_of, part_of
+from memwhy.diagnose.accounting.peak import held_at, sites_at_host_peak
 from memwhy.diagnose.judge import growing_accounts
 from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.recording import Process
 from memwhy.model.report import Report
-from memwhy.model.series import LOOK_S, Array, Series
+from memwhy.model.series import POLL_SKEW_S, Array, Series
 from memwhy.model.sites import Site
 
 # Where no trend was found, growth is counted from this share of a process's life on.
@@ -62,7 +62,7 @@ def _before_exit(process: Process, claim: Series) -> Series:
 def _unclaimed_bytes(process: Process, claim: Series) -> Array:
     """Return the anonymous memory beyond the claim, at each of the claim's samples."""
     memory = process.memory.anonymous
-    rows = np.maximum(0, np.searchsorted(memory.start_s, claim.start_s + LOOK_S, "right") - 1)
+    rows = np.maximum(0, np.searchsorted(memory.start_s, claim.start_s + POLL_SKEW_S, "right") - 1)
     return np.maximum(0, memory.low[rows] - claim.low)
 
 
@@ -77,7 +77,9 @@ def _without_mid_free_samples(process: Process, claim: Series) -> Series:
     return Series(claim.start_s[kept], claim.end_s[kept], claim.low[kept], claim.high[kept])
 
 
-def _claim_per_interval(process: Process, part: Part, edges_s: Array, anonymous: Array) -> Array:
+def _claim_per_interval(
+    process: Process, part: LedgerPart, edges_s: Array, anonymous: Array
+) -> Array:
     """Return the most that one part of the ledger held in each interval. See `site_claims`."""
     claim = _without_mid_free_samples(
         process, _before_exit(process, ledger_of(process).claims[part])
@@ -106,7 +108,7 @@ def _claim_per_interval(process: Process, part: Part, edges_s: Array, anonymous:
     return highest
 
 
-def site_claims(process: Process, edges_s: Array, anonymous: Array) -> dict[Part, Array]:
+def site_claims(process: Process, edges_s: Array, anonymous: Array) -> dict[LedgerPart, Array]:
     """Return what the process's sites hold in each interval between two edges, by ledger part.
 
     `anonymous` is the process's anonymous memory in each interval. Sites are sampled less often
@@ -122,7 +124,7 @@ def sites_at_peak(job: Job) -> dict[Site, float]:
     """Return each site's bytes at the job's peak, summed over processes and hosts."""
     sizes: dict[Site, float] = defaultdict(float)
     for host in job.hosts.values():
-        for _, held in holders(host, job.peaks[host.name]):
+        for _, held in sites_at_host_peak(host, job.peaks[host.name]):
             for site, size in held.items():
                 sizes[site] += size
     return sizes

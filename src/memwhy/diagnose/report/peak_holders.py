@@ -13,7 +13,7 @@ import numpy as np
 
 from memwhy.diagnose.accounting.attribution import by_line
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.peak import holders, own_peak_s
+from memwhy.diagnose.accounting.peak import own_peak_s, sites_at_host_peak
 from memwhy.diagnose.accounting.positions import (
     position_at,
     readings_of,
@@ -126,7 +126,7 @@ def _holder_bytes_at_peak(
             and not holder.package
             and is_majority(imported_bytes, sum(lines.values()))
         ):
-            sizes[index] = 0
+            sizes[index] = 0.0
         elif _is_near_peak(process, note) or (index in lasting and not lines):
             sizes[index] = float(size_bytes)
         elif lines:
@@ -287,7 +287,7 @@ def at_peak(job: Job, peak_bytes: int) -> AtPeak:
     sites: dict[Process, Site] = {}
     for host in job.hosts.values():
         time_s = job.peaks[host.name].time_s
-        for process, held in holders(host, job.peaks[host.name]):
+        for process, held in sites_at_host_peak(host, job.peaks[host.name]):
             # A process's own peak explains the job's only if it was near that size at the job's
             # peak.
             is_high = is_majority(

@@ -13,7 +13,7 @@ import numpy as np
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.peak import HELD_KINDS, held_at_own_peak, own_peak_s
-from memwhy.diagnose.accounting.positions import Reading, readings_of, users_frames
+from memwhy.diagnose.accounting.positions import StackSample, readings_of, users_frames
 from memwhy.diagnose.accounting.sites import caller_of
 from memwhy.model.recording import Process
 from memwhy.model.report import Stage
@@ -31,7 +31,7 @@ def _line_key(frame: Frame) -> Hashable:
     return frame.file, frame.line
 
 
-def _outer_lines(readings: Sequence[Reading]) -> list[Hashable]:
+def _outer_lines(readings: Sequence[StackSample]) -> list[Hashable]:
     """Return the calls that nearly all the work is inside, such as `main()`, outermost first."""
     stacks = [users_frames(each.site) for each in readings if not each.site.is_import]
     outer: list[Hashable] = []
@@ -50,12 +50,12 @@ class _Statements:
     Each mapping is keyed by a statement's (file, line).
     """
 
-    def __init__(self, process: Process, readings: Sequence[Reading]) -> None:
+    def __init__(self, process: Process, readings: Sequence[StackSample]) -> None:
         self._process, self._readings, self._outer = process, readings, _outer_lines(readings)
         self.frames: dict[Hashable, Frame] = {}
         self.calls: dict[Hashable, str] = {}  # the function that each statement calls
         # Each visit is a run of consecutive samples in the statement.
-        self.visits: dict[Hashable, list[list[Reading]]] = defaultdict(list)
+        self.visits: dict[Hashable, list[list[StackSample]]] = defaultdict(list)
         for line, visit in groupby(readings, lambda each: self.register(each.site)):
             self.visits[line].append([*visit])
         # The columns of the process's site table that each statement allocated.

@@ -17,7 +17,7 @@ from memwhy.diagnose.findings.unjudged_heaps import hidden_heaps, remarks
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.diagnose.report.pasted_summary import summary_of_too_little
 from memwhy.diagnose.series.floor import MINOR_SHARE
-from memwhy.diagnose.series.phases import LEAST_POINTS
+from memwhy.diagnose.series.phases import MIN_POINTS
 from memwhy.model.ending import Ending
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot, Finding, Verdict
@@ -93,7 +93,7 @@ def _too_short(job: Job) -> Iterator[str]:
     worked_s = last_s - max([first_s, *(work.start_s for work in servers)])
     if not job.is_long_enough:
         yield f"{job.length(job.recording.duration_s)} is {needed}"
-    if job.points < LEAST_POINTS:
+    if job.points < MIN_POINTS:
         yield "Too few readings were recorded to judge."
     # Start-up does not count as work: the same job would be too short on a machine that imports
     # faster.

@@ -14,7 +14,7 @@ import numpy as np
 from memwhy.model.series import Array
 
 # Two rises may be two stages. A third is a pattern.
-LEAST_STEPS = 3
+MIN_STEPS = 3
 # The floor is the least value in each of this many bins. Fewer, longer bins ride out longer cycles.
 BINS = (24, 12, 8, 6, 4)
 # A part of the growth that is smaller than this share of it is no more than noise or a tail.
@@ -94,7 +94,7 @@ class Floor:
     def slope_noise(self) -> float:
         """The standard error of the mean slope, once a linear drift in the slopes is taken out."""
         slopes = self.slopes
-        if len(slopes) <= LEAST_STEPS:
+        if len(slopes) <= MIN_STEPS:
             return float(slopes.std(ddof=1) / np.sqrt(len(slopes)))
         places = np.arange(len(slopes)) - (len(slopes) - 1) / 2
         residuals = slopes - places * (places @ slopes) / (places @ places)
@@ -105,7 +105,7 @@ class Floor:
         rises, spans = np.diff(self.values), np.diff(self.times)
         is_jump = rises > JUMP_FACTOR * max(0.0, float(np.sort(rises)[len(rises) * 3 // 4]))
         # One jump may straddle two bins.
-        if not 0 < np.count_nonzero(np.diff(is_jump, prepend=False) & is_jump) < LEAST_STEPS:
+        if not 0 < np.count_nonzero(np.diff(is_jump, prepend=False) & is_jump) < MIN_STEPS:
             return self
         rises[is_jump] = spans[is_jump] * rises[~is_jump].sum() / spans[~is_jump].sum()
         return Floor(self.times, self.values[0] + np.concatenate([[0], rises.cumsum()]))
@@ -158,7 +158,7 @@ def rising_floors(times: Array, values: Array, least: float) -> Iterator[Floor]:
         return
     for bins in BINS:
         raw = bin_minima(times, values, bins)
-        if len(raw.times) <= LEAST_STEPS or raw.growth < least:
+        if len(raw.times) <= MIN_STEPS or raw.growth < least:
             continue
         floor = raw.without_jumps()
         if floor.growth < least:
@@ -169,7 +169,7 @@ def rising_floors(times: Array, values: Array, least: float) -> Iterator[Floor]:
             yield floor
     # On a slope, a cycle need not fall at all: it shows once the slope is taken off.
     slope = np.polyfit(times - times[0], values, 1)[0]
-    if slope > 0 and len(corners := _cycle_bottoms(values - slope * times)) >= LEAST_STEPS:
+    if slope > 0 and len(corners := _cycle_bottoms(values - slope * times)) >= MIN_STEPS:
         floor = Floor(times[corners], values[corners])
         if floor.growth >= least and floor.is_steady:
             yield floor

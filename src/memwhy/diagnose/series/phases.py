@@ -6,7 +6,7 @@ from memwhy.diagnose.series.floor import MINOR_SHARE, lasting
 from memwhy.model.series import Series
 
 # The fewest points that a trend is looked for in, and the fewest that `evenly` gives.
-LEAST_POINTS, EVEN_POINTS = 6, 32
+MIN_POINTS, EVEN_POINTS = 6, 32
 # Giving everything back at the end may take this share of a life.
 TEARDOWN_SHARE = 0.2
 
@@ -24,7 +24,7 @@ def _level_until(series: Series, top: int) -> int:
 
 def working_life(series: Series) -> Series:
     """Return the series without its final fall, in which a process frees everything and exits."""
-    if len(series) < LEAST_POINTS:
+    if len(series) < MIN_POINTS:
         return series
     times, values = series.start_s, series.low
     life_s = times[-1] - times[0]
@@ -56,5 +56,5 @@ def last_rise_s(series: Series, least: float) -> float:
 
 def usual_pace(count: Series, first_s: float, last_s: float) -> float:
     """Return the median rate of a running count between two times, which ignores a burst or two."""
-    cuts_s = np.linspace(first_s, last_s, LEAST_POINTS)
+    cuts_s = np.linspace(first_s, last_s, MIN_POINTS)
     return float(np.median(np.diff(np.interp(cuts_s, count.start_s, count.low)) / np.diff(cuts_s)))

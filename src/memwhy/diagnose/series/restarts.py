@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memwhy.diagnose.series.floor import BINS, LEAST_STEPS, MINOR_SHARE, bin_minima
+from memwhy.diagnose.series.floor import BINS, MIN_STEPS, MINOR_SHARE, bin_minima
 from memwhy.model.series import Series
 
 # The next climb starts this many points after the top, since a drop may be spread over two.
@@ -34,7 +34,7 @@ def _climbs(part: Series, height: float) -> bool:
 def find_restarts(series: Series) -> Restarts | None:
     """Find steady climbs that each add half to the level or more, and end in a sudden drop."""
     times, values = series.start_s, series.low
-    if len(series) <= LEAST_STEPS**2:
+    if len(series) <= MIN_STEPS**2:
         return None
     bottom, height = float(np.percentile(values, 2)), float(np.ptp(values))
     # A dashboard that averages may spread one drop over two points.
@@ -44,10 +44,10 @@ def find_restarts(series: Series) -> Restarts | None:
         return None
     edges = itertools.pairwise([-DROP_POINTS, *drops, len(series) - 1])
     *teeth, last = (series.between(times[min(a + DROP_POINTS, b)], times[b]) for a, b in edges)
-    climbs = [each for each in teeth if len(each) > LEAST_STEPS and _climbs(each, height)]
+    climbs = [each for each in teeth if len(each) > MIN_STEPS and _climbs(each, height)]
     if len(climbs) <= len(teeth) / 2:
         return None
-    is_too_short = len(last) <= max(LEAST_STEPS, MIN_LAST_SHARE * max(map(len, climbs)))
+    is_too_short = len(last) <= max(MIN_STEPS, MIN_LAST_SHARE * max(map(len, climbs)))
     if not (is_too_short or _climbs(last, height)):
         return None
     rate = float(np.median([np.ptp(each.low) / np.ptp(each.start_s) for each in climbs]))

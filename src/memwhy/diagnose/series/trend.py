@@ -7,14 +7,14 @@ constant offset changes the answer. The rules look at the curve's floor: see `fl
 import numpy as np
 
 from memwhy.diagnose.series.floor import (
-    LEAST_STEPS,
+    MIN_STEPS,
     MINOR_SHARE,
     Floor,
     bin_minima,
     lasting,
     rising_floors,
 )
-from memwhy.diagnose.series.phases import LEAST_POINTS, working_life
+from memwhy.diagnose.series.phases import MIN_POINTS, working_life
 from memwhy.diagnose.series.rate import Rate, Shape
 from memwhy.model.series import Series
 
@@ -56,7 +56,7 @@ def _to_the_end(floor: Floor, end_s: float) -> Floor | None:
     if is_rising.mean() > CLEAR_MAJORITY:
         return floor
     sizes = floor.values[edges[1::2]] - floor.values[edges[::2]]
-    if len(sizes) < LEAST_STEPS or sizes.max() > CLEAR_MAJORITY * floor.growth:
+    if len(sizes) < MIN_STEPS or sizes.max() > CLEAR_MAJORITY * floor.growth:
         return None
     return Floor(ends, floor.values[edges[1::2]], steps=len(sizes))
 
@@ -92,7 +92,7 @@ def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Rate:
     """Build the `Rate` for a rising floor. Steady growth is measured from its onset if later."""
     onset_s = _onset_s(life, start_s, floor.growth / floor.length)
     is_later = floor.times >= onset_s
-    is_knee = shape is Shape.STEADY and onset_s > start_s and is_later.sum() > LEAST_STEPS
+    is_knee = shape is Shape.STEADY and onset_s > start_s and is_later.sum() > MIN_STEPS
     if is_knee and floor.values[is_later][0] < floor.values[-1]:
         floor, start_s = Floor(floor.times[is_later], floor.values[is_later], floor.steps), onset_s
     rate, end_s = floor.growth / floor.length, float(life.start_s[-1])
@@ -114,7 +114,7 @@ def _has_precedent(life: Series, start_s: float, growth: float) -> bool:
     """Whether about as much was held for about as long before, and then given back."""
     end_s = float(life.start_s[-1])
     earlier = life.between(life.start_s[0], (start_s + end_s) / 2)
-    if len(earlier) < LEAST_POINTS or not np.ptp(earlier.start_s):
+    if len(earlier) < MIN_POINTS or not np.ptp(earlier.start_s):
         return False
     bins = int(np.ptp(earlier.start_s) / (PRECEDENT_LENGTH_SHARE * (end_s - start_s))) + 1
     held = bin_minima(earlier.start_s, earlier.low, bins).values
@@ -141,7 +141,7 @@ def _paced_growth(life: Series, least: float, windows: tuple[float, ...] = WINDO
     decay = 0.0  # the pace's exponential decay over the whole life, from a longer window
     for window in windows:
         part = _last(life, window)
-        if len(part) < LEAST_POINTS - 1:
+        if len(part) < MIN_POINTS - 1:
             break
         start_s, end_s = float(part.start_s[0]), float(part.start_s[-1])
         rising = next(rising_floors(part.start_s, part.low, least), None)
@@ -160,7 +160,7 @@ def _paced_growth(life: Series, least: float, windows: tuple[float, ...] = WINDO
             trend = _trend(life, floor, Shape.SLOWING if is_slowing else Shape.STEADY, start_s)
             if window < WINDOWS[0] and _has_precedent(life, trend.onset_s, trend.total_growth):
                 # One earlier peak is too little to make so long a climb a cycle.
-                if trend.is_steady and trend.lasted_s > np.ptp(life.start_s) / LEAST_STEPS:
+                if trend.is_steady and trend.lasted_s > np.ptp(life.start_s) / MIN_STEPS:
                     slowing = slowing or Rate.uneven(trend.total_growth, trend.onset_s, end_s)
                 continue
             if not is_slowing:
@@ -180,7 +180,7 @@ def _uneven_growth(life: Series, least: float, known: Rate | None) -> Rate | Non
     """
     times, values, floor = life.start_s, life.low, lasting(life.low)
     for window in WINDOWS:
-        cuts_s = times[-1] - window * (times[-1] - times[0]) * np.linspace(1, 0, LEAST_STEPS + 1)
+        cuts_s = times[-1] - window * (times[-1] - times[0]) * np.linspace(1, 0, MIN_STEPS + 1)
         cuts = np.searchsorted(times, cuts_s, "right") - 1
         # The last quarter of the last part has had no time to be given back, so it is left out.
         if window != WINDOWS[-1]:
@@ -189,7 +189,7 @@ def _uneven_growth(life: Series, least: float, known: Rate | None) -> Rate | Non
         new = float(values[-1] - values[: cuts[0] + 1].max())
         is_throughout = gains.min() > MINOR_SHARE * gains.sum()
         known_pace = known.pace if known and known.start_s <= cuts_s[1] else 0
-        is_faster = gains[-1] * LEAST_STEPS >= 2 * known_pace * (times[-1] - cuts_s[0])
+        is_faster = gains[-1] * MIN_STEPS >= 2 * known_pace * (times[-1] - cuts_s[0])
         is_new = new >= max(least, gains.sum() / 2) and (is_faster or not is_throughout)
         if is_new and (is_throughout or window == WINDOWS[-1]):
             start_s = float(times[cuts[0]])
@@ -216,7 +216,7 @@ def find_trend(series: Series, least: float) -> Rate | None:
     Returns None if the curve ends level, or in a cycle that it has been through before.
     """
     life = _thinned(working_life(series))
-    if len(life) < LEAST_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
+    if len(life) < MIN_POINTS or np.ptp(life.low) < least or not np.ptp(life.start_s):
         return None
     paced = _paced_growth(life, least)
     uneven = _uneven_growth(life, least, paced)

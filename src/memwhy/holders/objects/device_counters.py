@@ -31,7 +31,7 @@ _BFC_NAME = re.compile(rb"GPU_(\d+)_bfc\0")
 _BFC_WORDS, _BFC_POOL_WORDS = 384, 16
 
 
-class Totals(NamedTuple):
+class GpuAllocatorTotals(NamedTuple):
     """One reading of a GPU allocator's counters."""
 
     used_bytes: int
@@ -47,9 +47,11 @@ class DeviceCounter(NamedTuple):
     used_at: int
     reserved_at: int
 
-    def read(self, memory: Memory) -> Totals | None:
+    def read(self, memory: Memory) -> GpuAllocatorTotals | None:
         """Return the totals, or None if the allocator is gone or was caught in mid-update."""
-        totals = Totals._make((*memory.words(self.used_at, 2), memory.word(self.reserved_at)))
+        totals = GpuAllocatorTotals._make(
+            (*memory.words(self.used_at, 2), memory.word(self.reserved_at))
+        )
         is_sound = totals.used_bytes <= min(totals.peak_bytes, totals.reserved_bytes)
         return totals if is_sound and 0 < max(totals) < 1 << 48 else None
 

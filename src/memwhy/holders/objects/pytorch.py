@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from memwhy.holder import Role, Trait
+from memwhy.holder import TensorRole, Trait
 from memwhy.holders.objects.device_counters import PYTORCH_LIBRARY
 from memwhy.holders.objects.python.types import Type
 from memwhy.holders.paths import Step
@@ -65,19 +65,19 @@ def is_optimizer(kind: Type) -> bool:
     return any(base.c_name == "Optimizer" for base in kind.bases)
 
 
-def role_of(steps: Sequence[Step]) -> Role:
+def role_of(steps: Sequence[Step]) -> TensorRole:
     """Return what the storage at the end of a path is for, judging by the steps to it."""
     last = max((at for at, step in enumerate(steps) if not step.is_native), default=0)
     inside = [step.type for step in steps[last:]]
     if any(map(_NODE.match, inside)):
-        return Role.ACTIVATIONS
+        return TensorRole.ACTIVATIONS
     if steps and steps[last].full_type == "torch.nn.parameter.Parameter":
-        return Role.GRADIENTS if any(map(_META.match, inside)) else Role.PARAMETERS
+        return TensorRole.GRADIENTS if any(map(_META.match, inside)) else TensorRole.PARAMETERS
     has_optimizer = any(step.module.startswith("torch.optim.") for step in steps)
-    return Role.OPTIMIZER if has_optimizer else Role.OTHER
+    return TensorRole.OPTIMIZER if has_optimizer else TensorRole.OTHER
 
 
-class Tensors:
+class TensorInspector:
     """Detects the two common ways in which a tensor keeps more than its own data."""
 
     def __init__(self, memory: Memory, class_at: Callable[[int], str]) -> None:

@@ -4,7 +4,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from memwhy.model.pasted import Death, Tasks
+from memwhy.model.pasted import Death, SchedulerTasks
 from memwhy.pasted.parsed import Kill, Parsed, Party, Phase, reader
 from memwhy.pasted.sizes import size_patterns, sizes_in
 from memwhy.pasted.text import Block
@@ -60,7 +60,7 @@ class SlurmJob:
             most_bytes = min(most_bytes, self.limit_bytes or most_bytes)
             instance.add(None, rss=max(self.peak_bytes, most_bytes))
             if self.task_count != 1:
-                instance.tasks = Tasks(self.task_count, self.peak_bytes)
+                instance.tasks = SchedulerTasks(self.task_count, self.peak_bytes)
         if self.has_run_out:
             victim = Party(instance.label or place)
             death = Death("slurm", "scheduler", self.limit_bytes, self.peak_bytes, place=place)

@@ -30,7 +30,7 @@ _INDIRECT = re.compile(
 _QUERIES = ("query",)
 
 
-class Deletion(NamedTuple):
+class DeletionPoint(NamedTuple):
     """The place for a `del`. Line numbers count from 1."""
 
     last_used_line: int
@@ -162,7 +162,7 @@ def scope_at(tree: ast.Module, function: str, line: int) -> ast.Module | _Functi
     return around[0] if len(around) == 1 else None
 
 
-def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | None:
+def deletion(scope: ast.Module | _Function, name: str, line: int) -> DeletionPoint | None:
     """Return where the variable `name` can be deleted before execution reaches `line`, or None if
     there is any doubt."""
     if _is_captured(scope, name):
@@ -194,7 +194,7 @@ def deletion(scope: ast.Module | _Function, name: str, line: int) -> Deletion | 
         if not (is_bound and is_alone) or (loop and not binding):
             return None
         lines = (loop.lineno, binding.end_lineno or 0) if loop and binding else None
-        return Deletion(last_line, end, any(_blocks_in(statement)), lines)
+        return DeletionPoint(last_line, end, any(_blocks_in(statement)), lines)
     return None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from memwhy.probes.code import names, origins, sources
-from memwhy.probes.tracer.table import Frame
+from memwhy.probes.tracer.table import TableFrame
 
 # Replaces a function's or a pseudo-file's name that is nowhere in the program's code.
 GENERATED = "<generated>"
@@ -28,7 +28,7 @@ class RecordedFrame(NamedTuple):
     class_name: str | None = None  # known only of a package's methods
 
 
-class Program:
+class PythonProgram:
     """The Python code of one process.
 
     The process loaded no code before `started_ns`, on the wall clock. `root` is the prefix under
@@ -49,7 +49,7 @@ class Program:
         self._versions: dict[str, sources.Version | None] = {}
         self._type_names: dict[str, str] = {}
 
-    def located(self, frame: Frame) -> Frame:
+    def located(self, frame: TableFrame) -> TableFrame:
         """Return the frame with an absolute path: Python before 3.9 names a script as typed."""
         if frame.address is not None or frame.file.startswith(("/", "<")):
             return frame
@@ -92,7 +92,7 @@ class Program:
     def _name_if_from_code(self, name: str, file: str) -> str:
         return name if names.is_from_code(name, self._vocabularies([file])) else GENERATED
 
-    def _source(self, frame: Frame, loaded: sources.Version) -> tuple[str | None, bool]:
+    def _source(self, frame: TableFrame, loaded: sources.Version) -> tuple[str | None, bool]:
         """Return the frame's source line, if known, and whether its file has changed."""
         # Once the process has ended, the same file may still be found among our own mounts.
         versions = {root: sources.version_of(root, frame.file) for root in {self._root, ""}}
@@ -102,7 +102,7 @@ class Program:
         numbers = frame.first_line or 0, frame.line or 0
         return sources.python_line(root + frame.file, loaded, frame.function or "", *numbers), False
 
-    def shown(self, frame: Frame) -> RecordedFrame:
+    def shown(self, frame: TableFrame) -> RecordedFrame:
         """Return what may be recorded of a frame, with any generated names replaced."""
         file, function = frame.file, frame.function
         loaded = self.version_of(file)

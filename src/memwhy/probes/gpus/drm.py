@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from memwhy.probes import proc
 from memwhy.probes.gpus import intel
-from memwhy.probes.gpus.gpu import Device
+from memwhy.probes.gpus.gpu import GpuSample
 
 NODES = "/dev/dri"
 PCI_DEVICES = "/sys/bus/pci/devices"
@@ -51,13 +51,13 @@ def read_client(fdinfo: str) -> Client | None:
     return Client(*who, sum(own) if own else None, sum(host) if host else None)
 
 
-def _device(client: Client, is_host_memory: bool, sizes: dict[int, int], folder: str) -> Device:
+def _device(client: Client, is_host_memory: bool, sizes: dict[int, int], folder: str) -> GpuSample:
     """Return one memory pool of a card. `sizes` is bytes by pid, and `folder` is in sysfs."""
 
     def read(name: str) -> str:
         return proc.text(proc.read(f"{folder}/{name}") or b"").strip()
 
-    device = Device(
+    device = GpuSample(
         uuid=f"{client.address}/host" if is_host_memory else client.address,
         name=read("product_name") or client.driver,
         label=f"GPU {client.address}" + (" (host memory)" if is_host_memory else ""),
@@ -79,7 +79,7 @@ def _device(client: Client, is_host_memory: bool, sizes: dict[int, int], folder:
 
 def devices(
     clients: Mapping[int, Iterable[Client]], pci_devices: str = PCI_DEVICES
-) -> list[Device]:
+) -> list[GpuSample]:
     """Return a device for each card's own memory, and one for the host memory that it uses.
     `clients` is keyed by pid. A duplicated or inherited descriptor counts once, for the first pid
     that has it."""

@@ -13,7 +13,7 @@ _NVIDIA_NODE = re.compile(r"/dev/nvidia(\d+)")
 WSL_NODE = "/dev/dxg"
 
 
-class Device(Struct):
+class GpuSample(Struct):
     """One GPU, or one MIG instance, at one moment. A figure that the driver withholds is None."""
 
     uuid: str
@@ -28,11 +28,11 @@ class Device(Struct):
     is_host_memory: bool = False  # host memory that the GPU uses, such as AMD's GTT
 
 
-class Reading(Struct):
+class GpuPoll(Struct):
     """All GPUs at one moment of the monotonic clock."""
 
     time_s: float
-    devices: list[Device]
+    devices: list[GpuSample]
     has_failed: bool = False  # some GPU is there, and could not be read
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pynvml
 
-from memwhy.probes.gpus.gpu import NVML_LIBRARY, Device, Reading
+from memwhy.probes.gpus.gpu import NVML_LIBRARY, GpuPoll, GpuSample
 
 _NO_GPU = (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 # The list of processes can outgrow its buffer from one call to the next.
@@ -76,14 +76,14 @@ def _processes(handle: object) -> dict[int, int | None] | None:
     return found
 
 
-def _device(handle: object, label: str, minor: int | None) -> Device:
+def _device(handle: object, label: str, minor: int | None) -> GpuSample:
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     try:
         memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:  # as where it shares the host's memory
             raise
-    return Device(
+    return GpuSample(
         uuid=_optional(pynvml.nvmlDeviceGetUUID, handle) or label,
         name=_optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
         label=label,
@@ -95,7 +95,7 @@ def _device(handle: object, label: str, minor: int | None) -> Device:
     )
 
 
-def _instances(index: int) -> Iterator[Device]:
+def _instances(index: int) -> Iterator[GpuSample]:
     """Yield the GPU with this index, or each of its MIG instances."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
@@ -117,9 +117,9 @@ def start() -> int | None:
         return 0 if error.value in _NO_GPU else None
 
 
-def read(count: int) -> Reading:
+def read(count: int) -> GpuPoll:
     """Read the first `count` GPUs, after `start`."""
-    reading = Reading(time.monotonic(), [])
+    reading = GpuPoll(time.monotonic(), [])
     for index in range(count):
         try:
             reading.devices += _instances(index)

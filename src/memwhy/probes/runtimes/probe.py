@@ -46,7 +46,7 @@ class Target(NamedTuple):
         return memory.read(address, size_bytes) if memory else None
 
 
-class Frame(NamedTuple):
+class RuntimeFrame(NamedTuple):
     """A frame of Go or JavaScript code, symbolized from the runtime's own tables."""
 
     function: str | None
@@ -60,7 +60,7 @@ class Frame(NamedTuple):
 
 class Stack(NamedTuple):
     kind: str  # a heap's name, or "goroutine"
-    frames: tuple[Frame, ...] = ()  # innermost first; none for the sum of the smaller stacks
+    frames: tuple[RuntimeFrame, ...] = ()  # innermost first; none for the sum of the smaller stacks
 
 
 # Live objects by stack: their amount (bytes, or a count of goroutines), and their bytes.

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from memwhy.probes.tracer.table import MAX_BYTES, Table
+from memwhy.probes.tracer.table import MAX_BYTES, TracerTable
 
 MAX_DEVICES = 32
 _DEVICES = 832  # the offset of the first entry
@@ -33,7 +33,7 @@ class DeviceEntry(NamedTuple):
     uuid: bytes
 
 
-def take_devices(table: Table, mask: int) -> dict[int, DeviceEntry]:
+def take_devices(table: TracerTable, mask: int) -> dict[int, DeviceEntry]:
     """Return the devices that have a bit in the header's mask, by number, and reset their extremes.
     A device with impossible figures is left out."""
     found = {}
@@ -47,7 +47,7 @@ def take_devices(table: Table, mask: int) -> dict[int, DeviceEntry]:
     return found
 
 
-def interval_bytes(table: Table) -> int:
+def interval_bytes(table: TracerTable) -> int:
     """Return the mean distance between samples of device memory."""
     data = table.read(_DEVICES + MAX_DEVICES * _DEVICE.size, 8)
     return min(int.from_bytes(data, "little"), MAX_BYTES)

@@ -95,7 +95,7 @@ class Header(NamedTuple):
 _HEADER = struct.Struct(f"<{len(Header._fields)}Q")
 
 
-class Site(NamedTuple):
+class TableSite(NamedTuple):
     """The totals of one site, estimated from its samples."""
 
     slot: int
@@ -134,7 +134,7 @@ class LiveSample(NamedTuple):
     site_hash: int
 
 
-class Frame(NamedTuple):
+class TableFrame(NamedTuple):
     """A stack frame. A native one has an `address`, and a Python one a `function`."""
 
     file: str
@@ -146,7 +146,7 @@ class Frame(NamedTuple):
     first_line: int | None = None  # of a Python frame's function
 
 
-def _sites(raw: bytes, kinds: dict[int, str], peak_epoch: int, with_idle: bool) -> list[Site]:
+def _sites(raw: bytes, kinds: dict[int, str], peak_epoch: int, with_idle: bool) -> list[TableSite]:
     """Parse the sites of these kinds. `with_idle` includes those with no live blocks."""
     found = []
     for slot, fields in enumerate(_SITE.iter_unpack(raw)):
@@ -158,7 +158,7 @@ def _sites(raw: bytes, kinds: dict[int, str], peak_epoch: int, with_idle: bool) 
             peak, dropped = live, 0
         sizes = live, span, blocks, peak, dropped, refusal
         if hash_ and kind in kinds and max(sizes) < MAX_BYTES:
-            found.append(Site(slot, hash_, kinds[kind], *sizes, name, size & 0x7FFFFFFF))
+            found.append(TableSite(slot, hash_, kinds[kind], *sizes, name, size & 0x7FFFFFFF))
     return found
 
 
@@ -176,7 +176,7 @@ def created_wall_ns(path: str) -> int:
     return time.time_ns() - time.monotonic_ns() + created_ns
 
 
-class Table:
+class TracerTable:
     """One open table. A read that fails gives zeros, and a write that fails is ignored."""
 
     def __init__(self, path: str) -> None:
@@ -234,12 +234,12 @@ class Table:
         return self.read(_SITES, min(header.site_count, _MAX_SITES) * _SITE.size)
 
     @staticmethod
-    def sites(raw: bytes, header: Header, with_idle: bool = False) -> list[Site]:
+    def sites(raw: bytes, header: Header, with_idle: bool = False) -> list[TableSite]:
         """Parse the sites of host memory. `with_idle` includes those with no live blocks."""
         return _sites(raw, dict(enumerate(KINDS)), header.peak_epoch, with_idle)
 
     @staticmethod
-    def device_sites(raw: bytes, index: int, peak_epoch: int = 0) -> list[Site]:
+    def device_sites(raw: bytes, index: int, peak_epoch: int = 0) -> list[TableSite]:
         """Parse the sites of one CUDA device."""
         first = _FIRST_DEVICE_KIND + len(_DEVICE_KINDS) * index
         kinds = {number: kind.format(index) for number, kind in enumerate(_DEVICE_KINDS, first)}
@@ -253,7 +253,7 @@ class Table:
         rubbish: filter them with `is_sound`."""
         return self._samples(_SPANS, header.span_count)
 
-    def sites_on(self, header: Header, device: int | None) -> list[Site]:
+    def sites_on(self, header: Header, device: int | None) -> list[TableSite]:
         """Return the sites of a CUDA device, or with None of the host, even those with no live
         blocks."""
         raw = self.raw_sites(header)
@@ -280,7 +280,7 @@ class Table:
             if (site := sites.get(slot))
         ]
 
-    def stack(self, site: Site) -> tuple[array[int], array[int]] | None:
+    def stack(self, site: TableSite) -> tuple[array[int], array[int]] | None:
         """Return a site's native and Python frame numbers, or None if its slot has been reused."""
         frames = array("H", self.read(_STACKS + site.slot * _STACK_BYTES, _STACK_BYTES))
         now = _SITE.unpack(self.read(_SITES + site.slot * _SITE.size, _SITE.size))
@@ -301,16 +301,16 @@ class Table:
             self._strings[offset] = data.decode(encoding, "backslashreplace").replace("\0", "")
         return self._strings[offset]
 
-    def frame(self, number: int) -> Frame | None:
+    def frame(self, number: int) -> TableFrame | None:
         """Return the frame with this number, or None if it is damaged."""
         place, file, name, kind = _FRAME.unpack(
             self.read(_FRAMES + number * _FRAME.size, _FRAME.size)
         )
         if kind == _NATIVE and place < MAX_BYTES:
-            return Frame(self.string(file), place, self._raw_string(name)[0].hex() or None)
+            return TableFrame(self.string(file), place, self._raw_string(name)[0].hex() or None)
         first_line, line = divmod(place, 1 << 32)
         if kind in (_PYTHON, _PYTHON_ENTRY) and max(first_line, line) < 1 << 31:
-            return Frame(
+            return TableFrame(
                 self.string(file),
                 function=self.string(name),
                 line=line or None,

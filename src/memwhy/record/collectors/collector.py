@@ -8,7 +8,7 @@ from functools import partial
 from typing import ClassVar
 
 from memwhy.holders.sources.process import LiveProcess
-from memwhy.probes.code.program import Program
+from memwhy.probes.code.program import PythonProgram
 from memwhy.record.collectors.failures import Failures
 from memwhy.record.helpers.resolver import Resolver
 from memwhy.record.processes.catalog import Catalog
@@ -53,7 +53,7 @@ class Context:
         """Open a process's memory for reading. The caller closes it. Raises `Unreadable`."""
         return LiveProcess.open(process.handle.pid, process.handle.folder, self.open_memory)
 
-    def program_of(self, process: TrackedProcess, started_ns: int = 0) -> Program:
+    def program_of(self, process: TrackedProcess, started_ns: int = 0) -> PythonProgram:
         """Return what locates and reads the source files of a process's program. `started_ns`, on
         the wall clock, is given for a program that has just been found."""
         if process.image and not started_ns:
@@ -66,7 +66,7 @@ class Context:
             ancestor = ancestor.parent
             started_ns = min(started_ns, ancestor.program_started_ns or started_ns)
         process.program_started_ns = started_ns
-        return Program(
+        return PythonProgram(
             started_ns,
             process.info.command,
             root=f"{handle.folder}/root" if handle.has_own_mounts() else "",

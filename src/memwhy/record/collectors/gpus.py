@@ -68,7 +68,7 @@ class Gpus(Collector):
         self._remainders: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._unseen_bytes: dict[int, int] = {}
 
-    def _record_of(self, device: gpu.Device) -> records.GpuRecord:
+    def _record_of(self, device: gpu.GpuSample) -> records.GpuRecord:
         """Return a GPU's record, writing it first if the GPU is new."""
         if device.uuid not in self._devices:
             record = self._devices[device.uuid] = records.GpuRecord(
@@ -189,7 +189,7 @@ class Gpus(Collector):
         return set(ours)
 
     def _unexplained_bytes(
-        self, record: records.GpuRecord, device: gpu.Device, time_ms: int
+        self, record: records.GpuRecord, device: gpu.GpuSample, time_ms: int
     ) -> int:
         """Return the bytes in use that the listed processes do not explain. NVIDIA's driver leaves
         out processes of other pid namespaces, and for other cards only the job's own are listed."""
@@ -210,7 +210,7 @@ class Gpus(Collector):
             self._note_outsider(record, records.UNSEEN_PID, "", size_bytes, recent[0][0])
         return size_bytes
 
-    def _write(self, device: gpu.Device, time_ms: int, find: ProcessFinder) -> None:
+    def _write(self, device: gpu.GpuSample, time_ms: int, find: ProcessFinder) -> None:
         """Record one reading of a GPU. `find` maps the driver's pids to the job's processes."""
         record, sizes = self._record_of(device), device.processes
         outside, unknown = 0, WITHHELD

@@ -31,7 +31,7 @@ from memwhy.record.collectors.subjects import ALIKE_FACTOR, ScanSubject
 from memwhy.record.helpers.walker import (
     ContainerLengths,
     DropRequest,
-    Outcome,
+    ScanOutcome,
     ScanRequest,
     ScanResult,
     Walker,
@@ -122,7 +122,7 @@ class Holders(Collector):
         """Drop a subject whose scan failed, and record why unless it has simply ended."""
         self.context.failures.log("no scan of pid %s: %s", subject.process.handle.pid, cause)
         self._drop(subject)
-        subject.schedule.note(Outcome.FAILED, now_s, subject.schedule.cost_s, has_named=False)
+        subject.schedule.note(ScanOutcome.FAILED, now_s, subject.schedule.cost_s, has_named=False)
         subject.is_unreadable = cause not in (*PASSING_FAILURES, "gone")
         if cause != "gone":
             subject.set_gap(cause)
@@ -158,7 +158,7 @@ class Holders(Collector):
         if not (subject := self._followed.get(result.subject)):
             return
         has_named = any(each.state != "unsure" for each in result.holders)
-        if result.outcome == Outcome.FAILED:
+        if result.outcome == ScanOutcome.FAILED:
             self._note_failure(subject, result.failure, now_s)
             return
         subject.process.device_counters |= {each.device: each for each in result.counters}
@@ -168,9 +168,9 @@ class Holders(Collector):
             self.context.reading(subject.process, CENSUS_GAUGE, counted)
         if result.live_bytes and result.free_bytes is not None:
             self.context.reading(subject.process, "malloc", (result.free_bytes, result.live_bytes))
-        if result.outcome == Outcome.ANSWERED:
+        if result.outcome == ScanOutcome.ANSWERED:
             self._note_answer(subject, result)
-        elif result.outcome == Outcome.MANAGED:
+        elif result.outcome == ScanOutcome.MANAGED:
             self._drop(subject)
 
     def _note_lengths(self, lengths: ContainerLengths) -> None:

@@ -19,7 +19,7 @@ from memwhy.probes.tracer import table
 from memwhy.probes.tracer.events import EventKind, TracerEvent
 from memwhy.record.helpers.resolver import Interpreter, Resolver
 from memwhy.record.processes.catalog import Catalog
-from memwhy.record.processes.image import HeapTotals
+from memwhy.record.processes.image import SampledTotals
 from memwhy.record.processes.tracked_process import TrackedProcess
 from memwhy.store import records
 from memwhy.store.ageing.spans import Shares
@@ -45,7 +45,7 @@ _UNTRACED_GAPS = {
 CUDA_DRIVER = re.compile(r"/libcuda\.so")
 
 
-class Detail(NamedTuple):
+class SmapsTotals(NamedTuple):
     """The totals that are recorded from one smaps. All are bytes, except the count of
     `mappings`."""
 
@@ -67,10 +67,10 @@ class Detail(NamedTuple):
     lazy_free: int
 
 
-GAUGES = {"heap": HeapTotals._fields, "detail": Detail._fields}
+GAUGES = {"heap": SampledTotals._fields, "detail": SmapsTotals._fields}
 
 
-def _smaps_totals(parsed: smaps.Smaps) -> Detail:
+def _smaps_totals(parsed: smaps.Smaps) -> SmapsTotals:
     shared = [
         file
         for file in parsed.files.values()
@@ -78,7 +78,7 @@ def _smaps_totals(parsed: smaps.Smaps) -> Detail:
     ]
     has_cuda = any(map(CUDA_DRIVER.search, parsed.libraries))
     files = parsed.files.values() if has_cuda else ()
-    return Detail(
+    return SmapsTotals(
         pss=parsed.pss,
         private=parsed.anonymous_private,
         inherited=parsed.anonymous_shared,

@@ -17,7 +17,7 @@ from memwhy.holders.objects.python.stacks import Position, Positions
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import LiveProcess
 from memwhy.probes.code import origins
-from memwhy.probes.code.program import Program
+from memwhy.probes.code.program import PythonProgram
 from memwhy.probes.tracer import table
 from memwhy.record.collectors.budget import Budget
 from memwhy.record.collectors.collector import Collector, Context
@@ -40,7 +40,9 @@ def _is_user_code(position: Position) -> bool:
 class _StackReader:
     """Reads the stack of one process's main thread."""
 
-    def __init__(self, memory: LiveProcess, roots: Roots, thread: int, program: Program) -> None:
+    def __init__(
+        self, memory: LiveProcess, roots: Roots, thread: int, program: PythonProgram
+    ) -> None:
         self.memory, self.program = memory, program
         self._roots, self._thread, self._positions = roots, thread, Positions(roots.objects)
 
@@ -96,7 +98,7 @@ class CodePositions(Collector):
             self._readers[process] = self._open(process)
         reader, catalog = self._readers[process], self.context.catalog
         frames = (
-            table.Frame(x.file, function=x.function, line=x.line, first_line=x.first_line)
+            table.TableFrame(x.file, function=x.function, line=x.line, first_line=x.first_line)
             for x in reader.stack()
             if 0 < x.first_line <= x.line < 1 << 31 and x.function
         )

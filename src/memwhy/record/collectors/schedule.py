@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from memwhy.record.collectors.rising import Rise
-from memwhy.record.helpers.walker import Outcome
+from memwhy.record.helpers.walker import ScanOutcome
 from memwhy.units import GIB
 
 # A rise is fast if it adds this share of the process's size in this time.
@@ -54,7 +54,7 @@ class Schedule:
 
     seen_s: float  # when it was first seen
     life_s: float = math.inf  # the lifetime of the worker that it replaces
-    outcome: Outcome | None = None  # of its last scan
+    outcome: ScanOutcome | None = None  # of its last scan
     scanned_s: float = -math.inf  # when that scan began
     cost_s: float = 0  # that scan's CPU time
     # The time of its first census after start-up, or after a quiet time.
@@ -63,12 +63,12 @@ class Schedule:
     quick_scans: int = 0
     answers: int = 0
 
-    def note(self, outcome: Outcome, began_s: float, cost_s: float, has_named: bool) -> None:
+    def note(self, outcome: ScanOutcome, began_s: float, cost_s: float, has_named: bool) -> None:
         """Take in the result of a scan. `has_named` says that it named a holder."""
-        if self.outcome == Outcome.QUIET != outcome:
+        if self.outcome == ScanOutcome.QUIET != outcome:
             self.began_s = None  # growth that has just begun is young, however old the process
         self.outcome, self.scanned_s, self.cost_s = outcome, began_s, cost_s
-        if outcome == Outcome.STARTING:
+        if outcome == ScanOutcome.STARTING:
             self.began_s, self.quick_scans, self.answers = None, 0, 0
             return
         self.began_s = began_s if self.began_s is None else self.began_s
@@ -90,23 +90,23 @@ class Schedule:
         """Whether the process is a worker that would be recycled before the usual pace gave an
         answer."""
         is_owed = not self.answers and self.quick_scans < BRIEF_LIFE_SCANS
-        return is_owed and self.life_s < MOST_COUNT_S and self.outcome != Outcome.QUIET
+        return is_owed and self.life_s < MOST_COUNT_S and self.outcome != ScanOutcome.QUIET
 
     @property
     def has_no_time_to_count(self) -> bool:
         """Whether the second scan must be a walk, although only a third census would show steady
         growth."""
-        return self.is_hurried and self.outcome == Outcome.COUNTED
+        return self.is_hurried and self.outcome == ScanOutcome.COUNTED
 
     def fast_due_s(self, rise: Rise, now_s: float, subjects: int) -> float:
         """Return when a fast rise is next to be scanned. `subjects` is how many heaps share the
         helper."""
-        if self.outcome == Outcome.STARTING:
+        if self.outcome == ScanOutcome.STARTING:
             return self.scanned_s + STARTING_S
         age_s = self.scanned_s - max(rise.since_s, self.began_s or 0)
         gap_s = max(rise.span_s, min(max(LEAST_QUICK_S, QUICK_AGE_SHARE * age_s), MOST_QUICK_S))
-        if self.outcome == Outcome.FAILED or not (
-            self.is_owed_answers or self.outcome == Outcome.WALKED
+        if self.outcome == ScanOutcome.FAILED or not (
+            self.is_owed_answers or self.outcome == ScanOutcome.WALKED
         ):
             rest_s = min(self.cost_s * subjects / FAST_CPU_SHARE, EARLY_REST_SHARE * now_s)
             gap_s = max(gap_s, REST_AGE_SHARE * age_s, rest_s)
@@ -119,21 +119,21 @@ class Schedule:
         match self.outcome:
             case None:
                 return self.seen_s + min(FIRST_COUNT_S, hurried_s)
-            case Outcome.STARTING:
+            case ScanOutcome.STARTING:
                 return self.scanned_s + STARTING_S
-            case Outcome.MANAGED:
+            case ScanOutcome.MANAGED:
                 return math.inf
         if self.is_hurried:
             return self.scanned_s + hurried_s
         age_s = self.scanned_s - (self.began_s or 0)
-        is_quiet = self.outcome == Outcome.QUIET and not is_larger
+        is_quiet = self.outcome == ScanOutcome.QUIET and not is_larger
         share = QUIET_AGE_SHARE if is_quiet else COUNT_AGE_SHARE
-        share = share / 2 if self.outcome == Outcome.WALKED else share
+        share = share / 2 if self.outcome == ScanOutcome.WALKED else share
         return self.scanned_s + min(max(LEAST_COUNT_S, share * age_s), MOST_COUNT_S)
 
     def expected_cost_s(self, size_bytes: int) -> float:
         """Return the expected CPU time of the next scan, or -inf if the budget must not hold it
         back. That applies to a second walk, without which the first is worthless, and to the later
         scans of a worker that will soon be recycled."""
-        is_begun = self.outcome == Outcome.WALKED or (self.is_hurried and self.quick_scans)
+        is_begun = self.outcome == ScanOutcome.WALKED or (self.is_hurried and self.quick_scans)
         return -math.inf if is_begun else CENSUS_S_PER_BYTE * size_bytes

@@ -24,7 +24,7 @@ from memwhy.record.collectors.holders import (
     PASSING_FAILURES,
     with_sites,
 )
-from memwhy.record.helpers.walker import Outcome, ScanRequest, ScanResult, Walker
+from memwhy.record.helpers.walker import ScanOutcome, ScanRequest, ScanResult, Walker
 from memwhy.record.processes.tracked_process import TrackedProcess
 
 # The share of free memory that this helper may take. The helper for leaks may take half.
@@ -93,7 +93,7 @@ class Snapshots(Collector):
     def _note_result(self, subject: _SnapshotSubject, result: ScanResult) -> None:
         """Record a snapshot, or note that it failed or was postponed."""
         self._cost_s += result.cpu_s
-        if result.outcome == Outcome.FAILED:
+        if result.outcome == ScanOutcome.FAILED:
             subject.number, subject.is_unreadable = None, result.failure not in PASSING_FAILURES
             # Only a GPU gets a gap. On the host the scans for leaks report their own, and a peak
             # still has its allocation sites.

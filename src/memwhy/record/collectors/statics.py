@@ -59,7 +59,7 @@ class Statics(Collector):
         for path in filter(self._variables_in, process.smaps.libraries - found.files):
             bias = Elf(path).bias_in(process.handle.folder, path)
             for address, size_bytes in self._variables[path] if bias is not None else ():
-                frame = catalog.frame_id(table.Frame(path, address), process.info.pid)
+                frame = catalog.frame_id(table.TableFrame(path, address), process.info.pid)
                 site = catalog.site("mapping", (frame,), ())
                 site.name, site.block_bytes = NAME, size_bytes
                 found.ranges[site] = (bias or 0) + address, size_bytes

@@ -13,7 +13,7 @@ from functools import partial
 
 from memwhy import device as notes
 from memwhy.holders.objects import device_counters
-from memwhy.holders.objects.device_counters import Totals
+from memwhy.holders.objects.device_counters import GpuAllocatorTotals
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory, Unreadable
 from memwhy.probes.tracer import devices, table
@@ -68,7 +68,7 @@ class Tensors(Collector):
 
     def _read_counters(
         self, process: TrackedProcess, state: _State, has_pytorch: bool
-    ) -> dict[int, Totals]:
+    ) -> dict[int, GpuAllocatorTotals]:
         """Return the allocator's own totals, by device."""
         if not (self.context.may_read and (has_pytorch or process.device_counters)):
             return {}
@@ -102,7 +102,7 @@ class Tensors(Collector):
         self.context.reading(process, notes.USAGE_GAUGE.format(index), (*use, interval_bytes))
 
     def _write_untraced(
-        self, process: TrackedProcess, state: _State, index: int, totals: Totals
+        self, process: TrackedProcess, state: _State, index: int, totals: GpuAllocatorTotals
     ) -> None:
         """Record a device from its allocator's totals alone. If the allocator's peak has changed
         since the last reading, it was reached in between."""
@@ -119,7 +119,7 @@ class Tensors(Collector):
         process: TrackedProcess,
         index: int,
         device: devices.DeviceEntry,
-        sites: Iterable[table.Site],
+        sites: Iterable[table.TableSite],
     ) -> None:
         """Record the latest refusal: the site that asked comes first, then those that held
         memory."""
@@ -147,7 +147,7 @@ class Tensors(Collector):
         image: TracedImage,
         index: int,
         size_bytes: int,
-        sites: Iterable[table.Site],
+        sites: Iterable[table.TableSite],
     ) -> None:
         """Record what each site held at the device's peak."""
         held = image.device_totals({each: each.peak_bytes for each in sites})
@@ -160,7 +160,7 @@ class Tensors(Collector):
         process: TrackedProcess,
         index: int,
         device: devices.DeviceEntry,
-        sites: list[table.Site],
+        sites: list[table.TableSite],
     ) -> None:
         """Record a new refusal or a notably higher peak, if there is one."""
         state, is_last = self._states[process], process.exit_s is not None
@@ -175,7 +175,7 @@ class Tensors(Collector):
             self._note_peak(process, process.image, index, device.peak_bytes, sites)
 
     def _write_traced(
-        self, process: TrackedProcess, image: TracedImage, totals: dict[int, Totals]
+        self, process: TrackedProcess, image: TracedImage, totals: dict[int, GpuAllocatorTotals]
     ) -> set[int]:
         """Record the devices in the tracer's table. Return the numbers of those whose allocators
         the tracer follows."""

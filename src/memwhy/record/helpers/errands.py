@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 from memwhy.probes.runtimes.probe import Errand
-from memwhy.record.launch import sacrifice, spawn
+from memwhy.record.launch import oom_score, spawn
 
 LONGEST_S = 300  # an errand that takes longer is killed
 POLL_S = 0.01
@@ -86,5 +86,5 @@ def main() -> None:
     """Call the function that is pickled on stdin, and pickle its result to stdout."""
     with suppress(OSError):
         os.nice(5)
-    sacrifice.volunteer()
+    oom_score.prefer_as_victim()
     pickle.dump(pickle.load(sys.stdin.buffer)(), sys.stdout.buffer)

@@ -8,8 +8,8 @@ import time
 
 import msgspec
 
-from memwhy.probes.gpus.gpu import Reading
-from memwhy.record.launch import sacrifice, spawn
+from memwhy.probes.gpus.gpu import GpuPoll
+from memwhy.record.launch import oom_score, spawn
 
 PR_SET_PDEATHSIG = 1
 # Readings grow rarer as the run ages, and take at most this share of a core.
@@ -57,7 +57,7 @@ class NvmlHelper:
         """Whether the helper has been silent for longer than it ever sleeps."""
         return self._pid > 0 and time.monotonic() - self._last_reading_s > RAREST_S + STEADY_S
 
-    def readings(self, wait_s: float = 0) -> list[Reading]:
+    def readings(self, wait_s: float = 0) -> list[GpuPoll]:
         """Return the new readings, waiting at most `wait_s` for one. A helper that has died or
         stalled is restarted, and one that finds no GPU is stopped."""
         if self._pid < 0:
@@ -71,7 +71,7 @@ class NvmlHelper:
                 self._start()
             return []
         *lines, self._unread = (self._unread + data).split(b"\n")
-        found = [msgspec.json.decode(line, type=Reading) for line in lines]
+        found = [msgspec.json.decode(line, type=GpuPoll) for line in lines]
         if found:
             self._last_reading_s, self._deadline = time.monotonic(), time.monotonic() + STALL_S
             self.has_failed |= any(reading.has_failed for reading in found)
@@ -89,7 +89,7 @@ def main() -> None:
 
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    sacrifice.volunteer()
+    oom_score.prefer_as_victim()
     count, started = nvml.start(), time.monotonic()
     with open(1, "wb") as pipe:
         while True:

@@ -14,7 +14,7 @@ import msgspec
 
 from memwhy.probes import runtimes
 from memwhy.probes.code import origins
-from memwhy.record.launch import sacrifice, spawn
+from memwhy.record.launch import oom_score, spawn
 from memwhy.store import layout, records
 
 # Batches are spaced so that, once the run is under way, they take this share of a core at most.
@@ -207,7 +207,7 @@ def main() -> None:
 
     batch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Batch)
     os.nice(5)
-    sacrifice.volunteer()
+    oom_score.prefer_as_victim()
     binaries = defaultdict(list)
     for frame, pid in batch.frames:
         binaries[frame.file, frame.build_id].append((frame, pid))

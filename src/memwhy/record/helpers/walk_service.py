@@ -22,7 +22,7 @@ from memwhy.record.helpers.walker import (
     MAX_MESSAGE_BYTES,
     ContainerLengths,
     DropRequest,
-    Outcome,
+    ScanOutcome,
     ScanRequest,
     ScanResult,
 )
@@ -55,16 +55,16 @@ class _OpenSubject:
         before, self._module_count = self._module_count, len(roots.modules)
         return before != self._module_count or not self._module_count
 
-    def _postponement(self, must_walk: bool) -> Outcome | None:
+    def _postponement(self, must_walk: bool) -> ScanOutcome | None:
         """Return the reason not to take a census now, if there is one."""
         roots = self.inquiry.python_roots()
         if roots is None:
             is_managed = not must_walk and managed_runtime(self.inquiry.libraries)
-            return Outcome.MANAGED if is_managed else None
+            return ScanOutcome.MANAGED if is_managed else None
         if self._postponements < MAX_POSTPONEMENTS and self._is_loading(roots):
             self._postponements += 1
             self.inquiry.begin_anew()
-            return Outcome.STARTING
+            return ScanOutcome.STARTING
         return None
 
     def _series_of(self, container: int | None) -> int | None:
@@ -91,7 +91,7 @@ class _OpenSubject:
         inquiry.memory.forget()
         return ScanResult(
             subject=request.subject,
-            outcome=Outcome.SNAPSHOT,
+            outcome=ScanOutcome.SNAPSHOT,
             span_s=(began_s, began_s),
             snapshot=snapshot,
         )
@@ -114,11 +114,13 @@ class _OpenSubject:
             is_conclusive=counts.has_enough_censuses and not inquiry.awaits_second_walk,
         )
         if not (answer := inquiry.answer):
-            outcome = Outcome.QUIET if counts.is_quiet else Outcome.COUNTED
-            return scan_result(outcome=Outcome.WALKED if inquiry.awaits_second_walk else outcome)
+            outcome = ScanOutcome.QUIET if counts.is_quiet else ScanOutcome.COUNTED
+            return scan_result(
+                outcome=ScanOutcome.WALKED if inquiry.awaits_second_walk else outcome
+            )
         self._postponements = MAX_POSTPONEMENTS  # a later import is no start-up
         return scan_result(
-            outcome=Outcome.ANSWERED,
+            outcome=ScanOutcome.ANSWERED,
             span_s=answer.span_s,
             holders=answer.holders,
             series=[self._series_of(each) for each in answer.containers],
@@ -163,7 +165,7 @@ class _Service:
         except Unreadable as error:
             self._drop(request.subject)
             scan_result = ScanResult(
-                subject=request.subject, outcome=Outcome.FAILED, failure=error.cause
+                subject=request.subject, outcome=ScanOutcome.FAILED, failure=error.cause
             )
         signal.setitimer(signal.ITIMER_PROF, 0)
         give_back_free_memory()

@@ -16,13 +16,13 @@ import msgspec
 
 from memwhy.holder import Holder, Snapshot, TypeGrowth
 from memwhy.holders.objects.device_counters import DeviceCounter
-from memwhy.record.launch import sacrifice, spawn
+from memwhy.record.launch import oom_score, spawn
 
 SOCKET_FD = 3
 MAX_MESSAGE_BYTES = 192 << 10
 
 
-class Outcome(StrEnum):
+class ScanOutcome(StrEnum):
     """How far a scan got."""
 
     STARTING = "starting"  # the process is still importing, so no census was taken
@@ -61,7 +61,7 @@ class ScanResult(msgspec.Struct, tag=True, kw_only=True):
     snapshot."""
 
     subject: int
-    outcome: Outcome
+    outcome: ScanOutcome
     cpu_s: float = 0
     failure: str = ""  # the cause, if it failed
     live_bytes: int = 0  # by its census
@@ -124,7 +124,7 @@ class Walker:
 def main() -> None:
     from memwhy.record.helpers.walk_service import serve
 
-    sacrifice.volunteer()
+    oom_score.prefer_as_victim()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core would hold the job's data
     with suppress(ConnectionError):
         serve(socket.socket(fileno=SOCKET_FD))

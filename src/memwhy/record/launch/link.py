@@ -8,7 +8,7 @@ import select
 from collections.abc import Callable
 
 from memwhy.record.launch import spawn
-from memwhy.record.launch.rendezvous import Seat
+from memwhy.record.launch.rendezvous import RecorderAccess
 
 RECORDER = "memwhy.record.service.job_recorder"
 READ_BYTES = 4096
@@ -33,15 +33,15 @@ def say(message: str) -> None:
 class Link:
     """Starts or joins the recorder, and exchanges messages with it without ever blocking."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, access: RecorderAccess) -> None:
         self.helpers: set[int] = set()  # the supervisor's children that are not the job's
         self.answer: str | None = None  # the final answer; empty if the recorder ended without one
         self.is_closed = False
         self.final_run: str | None = None  # the run's folder, if it has been moved
         self.on_moved: Callable[[str], None] = lambda folder: None
         self.on_verdict_wanted: Callable[[], None] = lambda: None
-        self._seat = seat
-        self._socket_fd = seat.line
+        self._access = access
+        self._socket_fd = access.line
         self._unread = b""
         self._fallback_reporter_pipe: int | None = None
 
@@ -50,14 +50,14 @@ class Link:
         import json
         import socket
 
-        seat = self._seat
-        descriptors = {EVENTS_FD: seat.events, LISTENER_FD: seat.listener}
+        access = self._access
+        descriptors = {EVENTS_FD: access.events, LISTENER_FD: access.listener}
         if self._socket_fd is None:
             self._socket_fd, descriptors[0] = (end.detach() for end in socket.socketpair())
             os.set_blocking(self._socket_fd, False)
         self.send(json.dumps(settings))
         self.send(f"job {job} {os.getpid()}")
-        if seat.leads:
+        if access.leads:
             given = {number: fd for number, fd in descriptors.items() if fd is not None}
             try:
                 self.add_helper(spawn.start_helper(RECORDER, descriptors=given))
@@ -126,7 +126,7 @@ class Link:
                 say(rest)
             elif word == MOVED:
                 folder = os.fsdecode(bytes.fromhex(rest))
-                self.final_run = None if folder == self._seat.folder else os.path.dirname(folder)
+                self.final_run = None if folder == self._access.folder else os.path.dirname(folder)
                 self.on_moved(folder)
             elif word == VERDICT_WANTED:
                 self.on_verdict_wanted()

@@ -16,7 +16,7 @@ LOCK_WAIT_S, LOCK_POLL_S = 10, 0.005
 BACKLOG = 4096
 
 
-class Seat:
+class RecorderAccess:
     """The folders and descriptors through which one supervisor reaches its recorder. Only the
     supervisor that `leads` starts the recorder.
 
@@ -56,7 +56,7 @@ def lock(path: str) -> int | None:
         return None
 
 
-def _connect_or_lead(path: str, run: str) -> Seat:
+def _connect_or_lead(path: str, run: str) -> RecorderAccess:
     """Connect to the workspace's recorder, or become the leader if there is none. The caller holds
     the lock."""
     import socket
@@ -65,7 +65,7 @@ def _connect_or_lead(path: str, run: str) -> Seat:
     with socket.socket(socket.AF_UNIX) as line, socket.socket(socket.AF_UNIX) as listener:
         line.setblocking(False)
         if line.connect_ex(address) == 0:
-            seat = Seat(os.readlink(f"{path}/{FOLDER}"), place, leads=False)
+            access = RecorderAccess(os.readlink(f"{path}/{FOLDER}"), place, leads=False)
         else:
             # Left by a killed recorder.
             for name in {SOCKET, FOLDER}.intersection(os.listdir(path)):
@@ -73,14 +73,14 @@ def _connect_or_lead(path: str, run: str) -> Seat:
             listener.bind(address)
             listener.listen(BACKLOG)
             line.connect(address)
-            seat = Seat(layout.create_recorder_in(run), place)
-            os.symlink(seat.folder, f"{path}/{FOLDER}")
-            seat.listener = listener.detach()
-        seat.line = line.detach()
-    return seat
+            access = RecorderAccess(layout.create_recorder_in(run), place)
+            os.symlink(access.folder, f"{path}/{FOLDER}")
+            access.listener = listener.detach()
+        access.line = line.detach()
+    return access
 
 
-def _join_shared(run: str, settings: object) -> Seat:
+def _join_shared(run: str, settings: object) -> RecorderAccess:
     """Find or create the workspace of this run's supervisors that have the same settings."""
     from hashlib import sha256
 
@@ -100,7 +100,9 @@ def _join_shared(run: str, settings: object) -> Seat:
                 os.close(lock_fd)
 
 
-def find_seat(run: str, is_shared: bool, trace: bool, limit_bytes: int | None) -> Seat:
+def find_recorder(
+    run: str, is_shared: bool, trace: bool, limit_bytes: int | None
+) -> RecorderAccess:
     """Return the way to a shared recorder if `is_shared` and that works, or else to a private
     one."""
     if is_shared:
@@ -108,4 +110,4 @@ def find_seat(run: str, is_shared: bool, trace: bool, limit_bytes: int | None) -
             return _join_shared(run, (trace, limit_bytes))
         except (OSError, MemwhyError):
             pass
-    return Seat(layout.create_recorder_in(run), workspace.create() if trace else None)
+    return RecorderAccess(layout.create_recorder_in(run), workspace.create() if trace else None)

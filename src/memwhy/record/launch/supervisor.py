@@ -21,7 +21,7 @@ from memwhy.record.launch.closing import JobShutdown
 from memwhy.record.launch.environment import job_environment
 from memwhy.record.launch.job import HANDLED, SupervisedJob
 from memwhy.record.launch.link import Link, say
-from memwhy.record.launch.rendezvous import Seat, find_seat
+from memwhy.record.launch.rendezvous import RecorderAccess, find_recorder
 from memwhy.store import layout, staging
 
 TYPE_CHECKING = False  # importing typing would delay the job
@@ -68,7 +68,9 @@ def _shortened(command: list[str]) -> list[str]:
     return command
 
 
-def _open_recording(seat: Seat, command: list[str], job_id: str | None, trace: bool) -> None:
+def _open_recording(
+    access: RecorderAccess, command: list[str], job_id: str | None, trace: bool
+) -> None:
     """Write the recording's first record. A child does that, since the job's peak RSS starts from
     this process's, and would include the code that it takes."""
     try:
@@ -81,9 +83,9 @@ def _open_recording(seat: Seat, command: list[str], job_id: str | None, trace: b
         from memwhy.record.launch import first_record
 
         start = first_record.start_record(
-            command, "run", job_id, trace, seat.started, seat.started_wall
+            command, "run", job_id, trace, access.started, access.started_wall
         )
-        first_record.write(seat.folder, start)
+        first_record.write(access.folder, start)
     finally:
         os._exit(0)
 
@@ -137,11 +139,11 @@ def run(
         recording, job_id, place.part if place else None, bool(place and place.ends_together)
     )
     shown_run = os.path.join(recording, os.path.basename(run))
-    seat = find_seat(run, job_id is not None, trace, limit_bytes)
-    tables = seat.workspace if trace else None
-    companion, relay = companion if seat.leads else None, None
+    access = find_recorder(run, job_id is not None, trace, limit_bytes)
+    tables = access.workspace if trace else None
+    companion, relay = companion if access.leads else None, None
     try:
-        environment = job_environment(command, os.path.join(seat.folder, layout.MARKS), tables)
+        environment = job_environment(command, os.path.join(access.folder, layout.MARKS), tables)
         environment = _with_profilers(environment, profilers, run) if profilers else environment
         if b"NOTIFY_SOCKET" in environment:
             from memwhy.record.launch.notify import relay_for
@@ -149,30 +151,30 @@ def run(
             relay = relay_for(environment)
         if companion:
             companion.prepare()
-        if seat.leads:
-            _open_recording(seat, _shortened(command), job_id, trace)
+        if access.leads:
+            _open_recording(access, _shortened(command), job_id, trace)
         spawn.adopt_orphans()
         started = time.monotonic()
         pid = spawn.start_job(command, environment, blocked, before_exec)
     except MemwhyError:
-        if seat.leads:
-            layout.note_failed_start(seat.folder, is_new)
+        if access.leads:
+            layout.note_failed_start(access.folder, is_new)
         if staged:
             staging.remove_if_empty(staged)
-        if seat.workspace and seat.line is None:
-            workspace.remove(seat.workspace)
+        if access.workspace and access.line is None:
+            workspace.remove(access.workspace)
         raise
     spawn.release_inherited_descriptors()
-    job = SupervisedJob(pid, link := Link(seat), follows)
+    job = SupervisedJob(pid, link := Link(access), follows)
     if relay:
         relay.start(pid, link.add_helper, lambda: link.send(f"{lifecycle.TOPIC} {lifecycle.READY}"))
         job.wake_callbacks.append(relay.pass_on)
     settings: dict[str, object] = {
-        "folder": seat.folder,
+        "folder": access.folder,
         "home": home,
         "has_companion": bool(companion),
         "notifies": bool(relay),
-        "workspace": seat.workspace,
+        "workspace": access.workspace,
         "tables": tables,
         "trace": trace,
         "holders": holders,
@@ -182,8 +184,8 @@ def run(
         "job_id": job_id,
         "limit_bytes": limit_bytes,
         "allowed": allowed or {},
-        "started": seat.started,
-        "started_wall": seat.started_wall,
+        "started": access.started,
+        "started_wall": access.started_wall,
     }
     last_run_pid = None
     try:
@@ -194,7 +196,7 @@ def run(
             link.start_fallback_reporter(spawn.helper_command(report_election.__name__, *arguments))
         if companion:
             # A daemon's pid is not known, but signals to this one reach it.
-            link.add_helper(companion.start(seat.folder, os.getpid() if follows else pid))
+            link.add_helper(companion.start(access.folder, os.getpid() if follows else pid))
             link.on_moved, link.on_verdict_wanted = companion.move_to, companion.wake
         if reports and (previous_run := layout.cut_short_before(shown_run)):
             last_run_pid = spawn.start_helper(
@@ -217,6 +219,6 @@ def run(
     except Exception as error:
         say(f"cannot make the report: {error}. Try `memwhy report {link.final_run or recording}`.")
     link.dismiss_fallback_reporter()
-    if seat.workspace and seat.line is None and link.answer is not None:
-        workspace.remove(seat.workspace)
+    if access.workspace and access.line is None and link.answer is not None:
+        workspace.remove(access.workspace)
     return _exit_like(status)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from memwhy.probes.code import origins
-from memwhy.probes.code.program import Program
+from memwhy.probes.code.program import PythonProgram
 from memwhy.probes.runtimes import probe
 from memwhy.probes.tracer import table
 from memwhy.store import records
@@ -48,10 +48,10 @@ class CatalogSite:
 class _FrameEntry(NamedTuple):
     """A frame, with what is needed to write its record later."""
 
-    frame: table.Frame
+    frame: table.TableFrame
     origin: str  # whose code it is: one of the constants in `origins`
     pid: int  # of a process that has the frame
-    program: Program | None  # that process's program, for a Python frame
+    program: PythonProgram | None  # that process's program, for a Python frame
 
 
 class Catalog:
@@ -67,7 +67,7 @@ class Catalog:
         self._on_frame = on_frame
         self._on_named = on_named
         self._frame_ids: dict[object, int] = {}
-        self._frames = [_FrameEntry(table.Frame("?"), origins.SYSTEM, 0, None)]
+        self._frames = [_FrameEntry(table.TableFrame("?"), origins.SYSTEM, 0, None)]
         self._written_frames = {UNKNOWN_FRAME}
         self._origins: dict[str, str] = {}
         self._ids = itertools.count(1)
@@ -76,7 +76,9 @@ class Catalog:
         self._reported: dict[int, CatalogSite] = {}
         self._prune_at = PRUNE_AT_SITES
 
-    def frame_id(self, frame: table.Frame | None, pid: int, program: Program | None = None) -> int:
+    def frame_id(
+        self, frame: table.TableFrame | None, pid: int, program: PythonProgram | None = None
+    ) -> int:
         """Return the id of a frame that process `pid` has, assigning one if the frame is new."""
         if frame is None:
             return UNKNOWN_FRAME
@@ -118,7 +120,7 @@ class Catalog:
         frame, _, pid, program = self._frames[caller[-1]]
         if not frame.function:
             return ()
-        return (*caller[:-1], self.frame_id(table.Frame(frame.file), pid, program))
+        return (*caller[:-1], self.frame_id(table.TableFrame(frame.file), pid, program))
 
     def _fold_of(self, site: CatalogSite) -> CatalogSite | None:
         """Return the next coarser site, or None for the coarsest. Folds keep the user's line for as
@@ -165,11 +167,11 @@ class Catalog:
             site = self._sites[kind, name] = CatalogSite(next(self._ids), kind, (), (), False, name)
         return self.report(site)
 
-    def _runtime_frame_id(self, frame: probe.Frame) -> int:
+    def _runtime_frame_id(self, frame: probe.RuntimeFrame) -> int:
         """Return the id of a frame from a runtime's profiler. A new one is written at once."""
         if frame not in self._frame_ids:
             id_ = self._frame_ids[frame] = len(self._frames)
-            self._frames.append(_FrameEntry(table.Frame(frame.file), frame.origin, 0, None))
+            self._frames.append(_FrameEntry(table.TableFrame(frame.file), frame.origin, 0, None))
             self._written_frames.add(id_)
             fields = frame._asdict()
             owner = {name: fields.pop(name) for name in ("package", "version")}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from memwhy.probes.code.program import Program
+from memwhy.probes.code.program import PythonProgram
 from memwhy.probes.pagemap import IS_OFFERED
 from memwhy.probes.proc import Handle
 from memwhy.probes.tracer import table
@@ -42,10 +42,10 @@ MAIN_POOL_SHARE = 0.9
 TOUCH_TOLERANCE = 1.2
 
 
-Sizes = dict[table.Site, float]
+Sizes = dict[table.TableSite, float]
 
 
-class HeapTotals(NamedTuple):
+class SampledTotals(NamedTuple):
     """Bytes that the samples stand for, by allocator."""
 
     blocks: int
@@ -68,10 +68,10 @@ class TableTotals(NamedTuple):
 
     sites: Shares
     makers: Shares
-    heap: HeapTotals
+    heap: SampledTotals
 
 
-def _has_several_sizes(entry: table.Site) -> bool:
+def _has_several_sizes(entry: table.TableSite) -> bool:
     """Whether the size of the site's latest block is far from the mean of its live ones."""
     if entry.kind not in ("block", "object") or entry.live_bytes < LARGE_BLOCK_BYTES:
         return False
@@ -87,11 +87,11 @@ class TracedImage:
         self,
         path: str,
         handle: Handle,
-        program: Program,
+        program: PythonProgram,
         catalog: Catalog,
         on_changed: Callable[[int], None],
     ) -> None:
-        self.table = table.Table(path)
+        self.table = table.TracerTable(path)
         self.header = self.table.header()
         self._handle = handle
         self.program = program
@@ -124,7 +124,7 @@ class TracedImage:
             self._frames[number] = self._catalog.frame_id(frame, self._handle.pid, self.program)
         return tuple(map(self._frames.__getitem__, numbers))
 
-    def _site(self, entry: table.Site) -> CatalogSite | None:
+    def _site(self, entry: table.TableSite) -> CatalogSite | None:
         """Return the catalog's site for a table entry, with its name and block size brought up to
         date. Return None if the entry's slot has been reused meanwhile."""
         site = self._stacks.get(entry.hash)
@@ -220,7 +220,7 @@ class TracedImage:
                 makers[site] = _add_shares(makers.get(site), (entry.blocks, entry.blocks))
         if len(self._stacks) > 2 * header.site_count:
             self._stacks = {e.hash: self._stacks[e.hash] for e in entries if e.hash in self._stacks}
-        heap = HeapTotals(
+        heap = SampledTotals(
             blocks=int(by_kind["block"]),
             objects=int(by_kind["object"]),
             pymalloc=int(by_kind["pymalloc"]),
@@ -231,15 +231,15 @@ class TracedImage:
         self._cached = None if untouched or heap.mappings else (raw, snapshot)
         return snapshot
 
-    def _entries(self, with_idle: bool) -> list[table.Site]:
+    def _entries(self, with_idle: bool) -> list[table.TableSite]:
         header = self.read_header()
         return self.table.sites(self.table.raw_sites(header), header, with_idle) if header else []
 
-    def site_ids_of(self, entries: Iterable[table.Site]) -> list[int]:
+    def site_ids_of(self, entries: Iterable[table.TableSite]) -> list[int]:
         """Return the ids under which these entries are recorded."""
         return [self._catalog.report(site) for site in map(self._site, entries) if site]
 
-    def device_totals(self, sizes: Mapping[table.Site, int]) -> Shares:
+    def device_totals(self, sizes: Mapping[table.TableSite, int]) -> Shares:
         """Return the given sizes of a GPU's sites, by the ids under which they are recorded."""
         totals: dict[CatalogSite, Share] = {}
         for entry, size in sizes.items():
@@ -268,7 +268,9 @@ class TracedImage:
                 totals[site] = _add_shares(totals.get(site), (size, 0))
         return {site: int(share[0]) for site, share in self._fold_small(totals).items()}
 
-    def _consistent_read(self) -> tuple[table.Header, list[table.Site], set[table.Span]] | None:
+    def _consistent_read(
+        self,
+    ) -> tuple[table.Header, list[table.TableSite], set[table.Span]] | None:
         """Return a header, sites and spans that agree on the peak, although the job may be changing
         them. After PEAK_TRIES reads, the last one has to do."""
         found, kinds = None, (*HELD_KINDS, "touch")

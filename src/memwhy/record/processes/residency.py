@@ -50,7 +50,7 @@ class Residency:
         self._after_peak: tuple[int, dict[Span, _SpanReading]] = (-1, {})
 
     def measure(
-        self, header: table.Header, sites: list[table.Site], spans: set[Span]
+        self, header: table.Header, sites: list[table.TableSite], spans: set[Span]
     ) -> dict[int, float]:
         """Measure the spans, and return the share of each site's spans that is not resident, by the
         site's slot. Raise OSError if pagemap cannot be read."""

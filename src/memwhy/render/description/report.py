@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from memwhy.diagnose.accounting.spikes import LEAST_SPIKE_BYTES, spike_of
+from memwhy.diagnose.accounting.spikes import MIN_SPIKE_BYTES, spike_of
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_processes, name_with_pid
 from memwhy.model.recording import Recording
@@ -88,7 +88,7 @@ def _has_transient_peak(report: Report, recording: Recording) -> bool:
         return True
     lives = (working_life(host.job.total) for host in recording.hosts)
     ended_bytes = float(sum(life.low[-1] for life in lives if len(life)))
-    least_bytes = max(LEAST_SPIKE_BYTES, LEAST_PASSING_SHARE * ended_bytes)
+    least_bytes = max(MIN_SPIKE_BYTES, LEAST_PASSING_SHARE * ended_bytes)
     return (report.peak_bytes or 0) - ended_bytes >= least_bytes
 
 

@@ -14,7 +14,7 @@ from memwhy.model.sites import Site
 from memwhy.runtimes.collections import LOADING_S, at_changes, left_by_size
 from memwhy.runtimes.curves import at_most, calls, traced, without
 from memwhy.runtimes.go import goroutines
-from memwhy.runtimes.interface import Bound, ManagedHeap, Runtime, Unseen
+from memwhy.runtimes.interface import Caveat, ManagedHeap, Runtime, RuntimeLimit
 from memwhy.runtimes.profiles import gaining_stacks
 from memwhy.units import MIB
 
@@ -159,12 +159,12 @@ class Go(Runtime):
     def heap_of(self, site: Site) -> str | None:
         return HEAP if _is_mapped_by_go(site) else None
 
-    def remarks(self, process: Process) -> Iterator[Unseen]:
+    def remarks(self, process: Process) -> Iterator[Caveat]:
         parts = [
             x for x in ("goroutines", "collector") if process.facts.get(f"go-{x}") == "unknown"
         ]
         if parts:
-            yield Unseen(
+            yield Caveat(
                 f"The {' and '.join(parts)} of {process.label} could not be read, as its Go "
                 "runtime is laid out in a way that memwhy does not know.",
                 f"memwhy reads Go 1.19 to 1.26, unless it is packed or obfuscated. {_PPROF}",
@@ -181,11 +181,11 @@ class Go(Runtime):
             "collector nor pprof sees it. Free each result, with `C.free` or the library's call."
         )
 
-    def bounds(self, host: Host) -> Iterator[Bound]:
+    def bounds(self, host: Host) -> Iterator[RuntimeLimit]:
         for process in filter(_is_go, host.processes):
             if limit_bytes := _limit_bytes(process):
                 resident = _resident(process)
-                yield Bound(
+                yield RuntimeLimit(
                     limit=Limit(HEAP, limit_bytes, process=process.id),
                     title="Go's soft limit",
                     setting="GOMEMLIMIT",

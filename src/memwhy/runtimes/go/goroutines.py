@@ -10,7 +10,7 @@ from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Frame, Site
 from memwhy.runtimes.curves import calls
-from memwhy.runtimes.interface import Tasks
+from memwhy.runtimes.interface import TaskGroup
 
 KIND = "goroutine"
 _WAITS = {
@@ -60,7 +60,7 @@ def _state(site: Site) -> str:
     return f"{next(known, f'wait in `{call}`')} at {_place(stack[place])}"
 
 
-def tasks_of(process: Process) -> Iterator[Tasks]:
+def tasks_of(process: Process) -> Iterator[TaskGroup]:
     """Yield the goroutines of each `go` statement, with their count and stack size over time."""
     profile, by_statement = process.profile, defaultdict(list)
     for column in profile.columns(KIND):
@@ -71,7 +71,7 @@ def tasks_of(process: Process) -> Iterator[Tasks]:
         made = Site(KIND, (statement,))
         cures = (cure for pattern, cure in _CURES.items() if calls(made, re.compile(pattern)))
         stacks_bytes = profile.reserved[:, columns].sum(axis=1, dtype=float)
-        yield Tasks(
+        yield TaskGroup(
             noun="goroutines",
             count=profile.series(columns),
             size=Series.of_points(profile.start_s, stacks_bytes),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from memwhy.model.recording import Host, Process
 from memwhy.model.roles import Launch, script_role
 from memwhy.model.sites import Site
-from memwhy.runtimes.interface import Bound, ManagedHeap, Runtime, Unseen
+from memwhy.runtimes.interface import Caveat, ManagedHeap, Runtime, RuntimeLimit
 from memwhy.runtimes.jvm import heaps, java_frames, limits, native, old_objects
 from memwhy.runtimes.jvm.counters import DIRECT, HEAP
 from memwhy.runtimes.profiles import fact_of, pauses
@@ -38,12 +38,12 @@ class Jvm(Runtime):
     def with_callers(self, process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
         return java_frames.with_callers(process, sizes)
 
-    def remarks(self, process: Process) -> Iterator[Unseen]:
+    def remarks(self, process: Process) -> Iterator[Caveat]:
         if paused := pauses(process, "java-pauses", "--jfr"):
             yield paused
         state, _, reason = process.facts.get("java-jfr", "").partition(" ")
         if state == "refused":
-            yield Unseen(
+            yield Caveat(
                 f"`--jfr` could not ask {process.label} while it ran, as {reason}.",
                 "It takes JDK 11 or later, memwhy running as the JVM's user or as root, and no "
                 "`-XX:+DisableAttachMechanism`.",
@@ -67,8 +67,10 @@ class Jvm(Runtime):
         jdk = {"java": version} if (version := process.facts.get("java-version")) else {}
         return {f"{name}.jar": version for name, version in jars.items()} | jdk
 
-    def bounds(self, host: Host) -> Iterator[Bound]:
+    def bounds(self, host: Host) -> Iterator[RuntimeLimit]:
         return (bound for process in host.processes for bound in limits.bounds_of(process))
 
-    def fatal_bound(self, process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+    def fatal_bound(
+        self, process: Process, bounds: Mapping[str, RuntimeLimit]
+    ) -> RuntimeLimit | None:
         return limits.exhausted(process, bounds)

@@ -18,7 +18,7 @@ from memwhy.runtimes.collections import (
     troughs,
 )
 from memwhy.runtimes.curves import at_most, shares_of_gain, traced
-from memwhy.runtimes.interface import COUNTED_NOISE_BYTES, ManagedHeap, Unseen
+from memwhy.runtimes.interface import COUNTED_NOISE_BYTES, Caveat, ManagedHeap
 from memwhy.runtimes.jvm import native, old_objects
 from memwhy.runtimes.jvm.counters import (
     CODE,
@@ -84,19 +84,19 @@ def _left_without_generations(counters: Counters) -> Series:
     return left if is_dense else troughs(counters.used)
 
 
-def _why_hidden(process: Process, counters: Counters) -> Unseen | None:
+def _why_hidden(process: Process, counters: Counters) -> Caveat | None:
     """Return why the counters cannot show a leak in the Java heap, or None if they can."""
     if not counters:
         given = [option for option in options_of(process) if option in _NO_COUNTERS]
         remedy = "Give it a writable /tmp, and none of the flags that turn its counters off."
-        return Unseen(
+        return Caveat(
             "The JVM publishes no counters, so a leak in its Java heap cannot be seen.",
             f"Run it without `{given[-1]}`." if given else remedy,
         )
     is_zgc = not (counters.has_generations or counters.full_collections.peak)
     least_bytes = min(recent(counters.used, counters.used).low, default=0)
     if is_zgc and counters.marked.peak <= 0 and 0 < counters.maximum.peak / 2 < least_bytes:
-        return Unseen(
+        return Caveat(
             "ZGC's counters show the Java heap mostly full, and do not tell garbage from the rest.",
             "Record it under `-XX:+UseG1GC`, or with a larger `-Xmx`.",
         )
@@ -184,7 +184,7 @@ def _metaspace(process: Process) -> ManagedHeap | None:
         sum(shares[site] for site in shares if native.is_loader(site)) >= LOADERS_SHARE
     )
     is_starting = shares and not has_new_loaders and process.end_s - process.start_s < STARTING_S
-    loading = Unseen("The JVM was still loading classes.", "Let it run until it has started up.")
+    loading = Caveat("The JVM was still loading classes.", "Let it run until it has started up.")
     return ManagedHeap(
         name=METASPACE,
         words="metaspace",

@@ -9,7 +9,7 @@ from memwhy.model.recording import Limit, Process
 from memwhy.model.series import Series
 from memwhy.runtimes import threads
 from memwhy.runtimes.curves import around, rise_around, traced, traced_at_end
-from memwhy.runtimes.interface import FULL_SHARE, Bound
+from memwhy.runtimes.interface import FULL_SHARE, RuntimeLimit
 from memwhy.runtimes.jvm import heaps, old_objects
 from memwhy.runtimes.jvm.counters import (
     CODE,
@@ -44,7 +44,7 @@ def _share(counted: Series, whole: Series) -> float:
     return min(1.0, counted.peak / (whole.at(counted.start_s[counted.high.argmax()]) or 1))
 
 
-def bounds_of(process: Process) -> Iterator[Bound]:
+def bounds_of(process: Process) -> Iterator[RuntimeLimit]:
     """Yield a JVM's limits on the Java heap, metaspace, direct buffers and the code cache."""
     if not is_jvm(process):
         return
@@ -54,7 +54,7 @@ def bounds_of(process: Process) -> Iterator[Bound]:
         return Limit(source, int(size_bytes), process=process.id)
 
     if heap_bytes := counters.maximum.peak or option("-Xmx"):
-        yield Bound(
+        yield RuntimeLimit(
             limit=limit(HEAP, heap_bytes),
             title="the Java heap",
             setting="-Xmx",
@@ -69,7 +69,7 @@ def bounds_of(process: Process) -> Iterator[Bound]:
     class_bytes = option("-XX:CompressedClassSpaceSize=") or DEFAULT_CLASS_SPACE_BYTES
     counted = classes if given_bytes else counters.class_space
     if given_bytes or counted:
-        yield Bound(
+        yield RuntimeLimit(
             limit=limit(METASPACE, given_bytes or class_bytes),
             title="metaspace",
             setting="-XX:MaxMetaspaceSize" if given_bytes else "-XX:CompressedClassSpaceSize",
@@ -87,7 +87,7 @@ def bounds_of(process: Process) -> Iterator[Bound]:
     direct_bytes = option("-XX:MaxDirectMemorySize=") or heap_bytes
     # Unsafe's allocations other than ByteBuffers have no limit, and show that by exceeding it.
     if direct_bytes and 0 < direct.peak < direct_bytes / DIRECT_FULL_SHARE:
-        yield Bound(
+        yield RuntimeLimit(
             limit=limit(DIRECT, direct_bytes),
             title="direct memory",
             setting="-XX:MaxDirectMemorySize",
@@ -100,7 +100,7 @@ def bounds_of(process: Process) -> Iterator[Bound]:
     if code := heaps.code_cache(process):
         is_untiered = {"-XX:-TieredCompilation", "-XX:TieredStopAtLevel=1"} & {*options_of(process)}
         usual_bytes = UNTIERED_CODE_BYTES if is_untiered else DEFAULT_CODE_BYTES
-        yield Bound(
+        yield RuntimeLimit(
             limit=limit(CODE, option("-XX:ReservedCodeCacheSize=") or usual_bytes),
             title="the code cache",
             setting="-XX:ReservedCodeCacheSize",
@@ -110,7 +110,7 @@ def bounds_of(process: Process) -> Iterator[Bound]:
         )
 
 
-def _is_out_of_metaspace(process: Process, bound: Bound | None) -> bool:
+def _is_out_of_metaspace(process: Process, bound: RuntimeLimit | None) -> bool:
     """True if metaspace was near its limit. Its counters change only at a GC, so a last GC caused
     by metaspace lowers the threshold, but proves nothing alone."""
     if bound is None:
@@ -125,7 +125,7 @@ def _is_out_of_metaspace(process: Process, bound: Bound | None) -> bool:
     return bound.counted.peak >= share * bound.limit.value
 
 
-def _is_out_of_direct_memory(process: Process, bound: Bound | None) -> bool:
+def _is_out_of_direct_memory(process: Process, bound: RuntimeLimit | None) -> bool:
     """True if direct buffers were near their limit. The JVM does not count this error, which Java
     code throws, but that code first calls `System.gc()`, unless that is disabled."""
     counters = counters_of(process)
@@ -179,7 +179,7 @@ def _has_thrown(process: Process) -> bool | None:
     return None if count is None else count != "0"
 
 
-def exhausted(process: Process, bounds: Mapping[str, Bound]) -> Bound | None:
+def exhausted(process: Process, bounds: Mapping[str, RuntimeLimit]) -> RuntimeLimit | None:
     """Return the limit that the JVM ran out of, if any. It need not have exited, since the error
     may end only one thread."""
     if not is_jvm(process):

@@ -5,7 +5,7 @@ from memwhy.diagnose.accounting.attribution import Stretch
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.gpu.gpu_cures import EXPANDABLE, has_expandable_segments
 from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding
-from memwhy.diagnose.judge import Cause
+from memwhy.diagnose.judge import JudgedCause
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.report import Finding
 from memwhy.units import format_size
@@ -13,7 +13,7 @@ from memwhy.units import format_size
 _SAME_SHAPES = "Pad or bucket the inputs to a few sizes, or run the largest first."
 
 
-def cache_finding(job: Job, cause: Cause) -> Finding:
+def cache_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding. The cure depends on whether each step's own peak grows with the cache."""
     first = cause.accounts[0]
     share = first.cuda

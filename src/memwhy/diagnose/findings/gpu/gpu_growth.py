@@ -15,7 +15,7 @@ from memwhy.diagnose.findings.growth.common import (
     size_phrase,
     with_unexplained,
 )
-from memwhy.diagnose.judge import Cause, growing_accounts
+from memwhy.diagnose.judge import JudgedCause, growing_accounts
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
@@ -50,7 +50,7 @@ def _advice(account: Account) -> str:
     )
 
 
-def leak_finding(job: Job, cause: Cause) -> Finding:
+def leak_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for growth on a GPU: of tensors, of other memory, or of the whole
     device."""
     accounts, first = cause.accounts, cause.accounts[0]

@@ -27,10 +27,10 @@ from memwhy.diagnose.findings.growth import (
 )
 from memwhy.diagnose.findings.holders import with_cure
 from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
-from memwhy.diagnose.judge import Cause, causes_of
+from memwhy.diagnose.judge import JudgedCause, causes_of
 from memwhy.model.report import Finding
 
-_BUILDERS: dict[Kind, Callable[[Job, Cause], Finding]] = {
+_BUILDERS: dict[Kind, Callable[[Job, JudgedCause], Finding]] = {
     Kind.TRACED: leak.traced_finding,
     Kind.HOLDER: leak.traced_finding,
     Kind.ONCE: leak.one_time_work_finding,
@@ -60,7 +60,7 @@ def _is_filling(account: Account) -> bool:
     return bool(bound) and not (is_full and account.rate.is_slowing)
 
 
-def _is_worth_reporting(cause: Cause) -> bool:
+def _is_worth_reporting(cause: JudgedCause) -> bool:
     """True if the cause gets a finding here.
 
     Growth that slows to a ceiling, or has filled its container, gets a `levelled-off` note instead.
@@ -77,7 +77,7 @@ def _is_worth_reporting(cause: Cause) -> bool:
     return cause.decision.state > State.HARMLESS
 
 
-def _with_limit(job: Job, cause: Cause, finding: Finding) -> Finding:
+def _with_limit(job: Job, cause: JudgedCause, finding: Finding) -> Finding:
     """Add the limit that the growth would reach first, and the time until then."""
     if not cause.ceiling or cause.decision.state is State.BOUNDED:
         return finding
@@ -86,7 +86,7 @@ def _with_limit(job: Job, cause: Cause, finding: Finding) -> Finding:
     return replace(finding, limit=cause.ceiling.limit.id, seconds_to_limit=seconds)
 
 
-def _with_decision(job: Job, cause: Cause, finding: Finding) -> Finding:
+def _with_decision(job: Job, cause: JudgedCause, finding: Finding) -> Finding:
     """Qualify the finding if the growth is harmless or in doubt. The cure is kept either way."""
     decision = cause.decision
     if decision.state is State.HARMLESS:
@@ -103,7 +103,7 @@ def _with_decision(job: Job, cause: Cause, finding: Finding) -> Finding:
     return replace(finding, kind=UNSETTLED, summary=summary, advice=advice.strip())
 
 
-def _is_covered_by(cause: Cause, other: Cause) -> bool:
+def _is_covered_by(cause: JudgedCause, other: JudgedCause) -> bool:
     """True if `other` is a larger growth, at least as severe, that lists one of this cause's
     holders.
 
@@ -132,7 +132,7 @@ def _is_covered_by(cause: Cause, other: Cause) -> bool:
     )
 
 
-def _builder_for(cause: Cause) -> Callable[[Job, Cause], Finding]:
+def _builder_for(cause: JudgedCause) -> Callable[[Job, JudgedCause], Finding]:
     """Return the function that words this kind of cause."""
     first = cause.accounts[0]
     if first.kind is Kind.GPU_CACHE:

@@ -7,7 +7,7 @@ from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounts.account import Cap
 from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding, size_phrase
-from memwhy.diagnose.judge import Cause
+from memwhy.diagnose.judge import JudgedCause
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
 from memwhy.units import format_size
@@ -36,7 +36,7 @@ _TEMPLATES = {
 }
 
 
-def bounded_finding(job: Job, cause: Cause) -> Finding:
+def bounded_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding, with the size at which the growth will stop."""
     accounts, first = cause.accounts, cause.accounts[0]
     bounds = [(each, each.bound) for each in accounts if each.bound]

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.growth.common import growth_finding, makers_of, pace_phrase
-from memwhy.diagnose.judge import Cause
+from memwhy.diagnose.judge import JudgedCause
 from memwhy.model.report import Finding
 
 
-def children_finding(job: Job, cause: Cause) -> Finding:
+def children_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding, with the lines that started the children as its sites."""
     account = cause.accounts[0]
     counts = job.host_of(account.process).job.processes

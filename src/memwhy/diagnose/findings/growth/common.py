@@ -9,7 +9,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.walks import merged
-from memwhy.diagnose.judge import Cause
+from memwhy.diagnose.judge import JudgedCause
 from memwhy.diagnose.series.floor import MINOR_SHARE
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding, ReportedSite
@@ -58,7 +58,7 @@ def makers_of(account: Account, kind: str, count: float) -> tuple[ReportedSite, 
 
 
 def growth_finding(
-    job: Job, cause: Cause, *, kind: str, summary: str, advice: str, memory: str | None = None
+    job: Job, cause: JudgedCause, *, kind: str, summary: str, advice: str, memory: str | None = None
 ) -> Finding:
     """Return a finding with these words, and with the cause's severity, rates, sites and
     holders."""
@@ -93,7 +93,7 @@ def growth_finding(
     )
 
 
-def with_unexplained(finding: Finding, cause: Cause) -> Finding:
+def with_unexplained(finding: Finding, cause: JudgedCause) -> Finding:
     """Return the finding with `unexplained_bytes`: the growth that no site accounts for."""
     rest_bytes = (each.rate.growth - sum(each.sites.values()) for each in cause.accounts)
     return replace(finding, unexplained_bytes=round(sum(max(0.0, each) for each in rest_bytes)))

@@ -14,7 +14,7 @@ from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounts.copies import families
 from memwhy.diagnose.decide import State
 from memwhy.diagnose.findings.growth.common import growth_finding, pace_phrase
-from memwhy.diagnose.judge import Cause, causes_of
+from memwhy.diagnose.judge import JudgedCause, causes_of
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
@@ -36,7 +36,7 @@ def _advice(worker: Process) -> str:
     return PYTHON_ADVICE if worker.interpreter or worker.python else NATIVE_ADVICE
 
 
-def copies_finding(job: Job, cause: Cause) -> Finding:
+def copies_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for workers that are still copying."""
     accounts = cause.accounts
     pace = pace_phrase(job, sum(each.rate.mid for each in accounts), "their parent's pages")

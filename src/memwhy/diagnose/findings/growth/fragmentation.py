@@ -8,7 +8,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding
-from memwhy.diagnose.judge import Cause
+from memwhy.diagnose.judge import JudgedCause
 from memwhy.holder import allocator_of
 from memwhy.model.report import Finding
 from memwhy.model.sites import Site
@@ -49,7 +49,7 @@ def _sites_active_during(account: Account) -> dict[Site, float]:
     return {site: size for site, size in gains if size and site.place and not site.is_import}
 
 
-def free_space_finding(job: Job, cause: Cause) -> Finding:
+def free_space_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding, with the cure for the allocator that holds the free space."""
     first = cause.accounts[0]
     size = format_size(sum(each.rate.total_growth for each in cause.accounts))

@@ -7,7 +7,7 @@ from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.private import MALLOC_REGIONS, is_in_malloc, is_traced_during
 from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding, with_unexplained
 from memwhy.diagnose.findings.next_steps import UNSETTLED, way_to_stacks
-from memwhy.diagnose.judge import Cause
+from memwhy.diagnose.judge import JudgedCause
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.report import Finding
 
@@ -46,7 +46,7 @@ def _advice(job: Job, account: Account) -> str:
     return "What is allocated here is never freed. Free it where its last user is done with it."
 
 
-def traced_finding(job: Job, cause: Cause) -> Finding:
+def traced_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for growth that the tracer or a heap walk accounts for."""
     first = cause.accounts[0]
     summary = f"{gain_phrase(job, cause.accounts, 'heap')}."
@@ -60,7 +60,7 @@ def traced_finding(job: Job, cause: Cause) -> Finding:
     )
 
 
-def one_time_work_finding(job: Job, cause: Cause) -> Finding:
+def one_time_work_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for imports, compilation or a script's stages.
 
     Work that runs only once is not a leak, even where it reaches a limit.
@@ -70,7 +70,7 @@ def one_time_work_finding(job: Job, cause: Cause) -> Finding:
     return growth_finding(job, cause, kind=UNSETTLED, summary=summary, advice=advice)
 
 
-def unexplained_finding(job: Job, cause: Cause) -> Finding:
+def unexplained_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for private memory that grows with no site to account for it.
 
     The advice depends on why there is none: the process was not traced, or it bypasses the traced

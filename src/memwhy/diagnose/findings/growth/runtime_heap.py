@@ -7,14 +7,14 @@ from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.tasks import piling_tasks
 from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding
-from memwhy.diagnose.judge import Cause
+from memwhy.diagnose.judge import JudgedCause
 from memwhy.model.report import Finding
 
 # The advice names at most this many places where tasks pile up.
 SHOWN_PLACES = 3
 
 
-def heap_finding(job: Job, cause: Cause) -> Finding:
+def heap_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for objects that survive collections.
 
     If the runtime's tasks, such as goroutines, pile up too, the finding is about those instead.

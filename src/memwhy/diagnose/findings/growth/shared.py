@@ -12,8 +12,8 @@ from memwhy.diagnose.findings.growth.common import (
     pace_phrase,
     with_unexplained,
 )
-from memwhy.diagnose.judge import Cause
-from memwhy.diagnose.series.floor import LEAST_STEPS
+from memwhy.diagnose.judge import JudgedCause
+from memwhy.diagnose.series.floor import MIN_STEPS
 from memwhy.model.report import Finding
 
 _MAPPED_ADVICE = (
@@ -26,7 +26,7 @@ _PINNED_ADVICE = (
 )
 
 
-def segments_finding(job: Job, cause: Cause) -> Finding:
+def segments_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for segments that are never unlinked, with the lines that created them."""
     account = cause.accounts[0]
     host = job.host_of(account.process)
@@ -34,7 +34,7 @@ def segments_finding(job: Job, cause: Cause) -> Finding:
     newest = host.segments[-1].name if host.segments else "in /dev/shm"
     what = (
         f"{new_segments:,.0f} more segments, such as {newest}"
-        if new_segments >= LEAST_STEPS
+        if new_segments >= MIN_STEPS
         else newest
     )
     pace = pace_phrase(job, sum(each.rate.mid for each in cause.accounts), "shared memory")
@@ -49,7 +49,7 @@ def segments_finding(job: Job, cause: Cause) -> Finding:
     return replace(finding, sites=makers_of(account, "segment", new_segments))
 
 
-def mappings_finding(job: Job, cause: Cause) -> Finding:
+def mappings_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for shared mappings that are never unmapped, such as CUDA's pinned
     memory."""
     first = cause.accounts[0]

@@ -6,18 +6,18 @@ from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding
-from memwhy.diagnose.judge import Cause
-from memwhy.diagnose.series.floor import LEAST_STEPS
+from memwhy.diagnose.judge import JudgedCause
+from memwhy.diagnose.series.floor import MIN_STEPS
 from memwhy.model.report import Finding
 
 
-def stacks_finding(job: Job, cause: Cause) -> Finding:
+def stacks_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding, for threads that pile up or that end and are never joined."""
     accounts = cause.accounts
     first_count = sum(each.process.memory.threads.at(each.rate.start_s) for each in accounts)
     last_count = sum(each.process.memory.threads.at(each.rate.end_s) for each in accounts)
     gain = gain_phrase(job, accounts, "stack")
-    if last_count - first_count >= LEAST_STEPS:
+    if last_count - first_count >= MIN_STEPS:
         name = runtimes.thread_name(accounts[0].process)
         which = f"`{name}` threads" if name else "threads"
         summary = f"{gain} as {which} pile up, from {first_count:,.0f} to {last_count:,.0f}."

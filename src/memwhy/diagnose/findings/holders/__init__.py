@@ -4,7 +4,7 @@ A holder is what keeps leaked memory alive, such as a list or a cache. This pack
 model, `accounting` and `accounts`.
 """
 
-from memwhy.diagnose.findings.holders.advice import describe, with_cure
+from memwhy.diagnose.findings.holders.advice import describe_holders, with_cure
 from memwhy.diagnose.findings.holders.settled import with_holders
 
-__all__ = ["describe", "with_cure", "with_holders"]
+__all__ = ["describe_holders", "with_cure", "with_holders"]

@@ -83,7 +83,9 @@ def with_cure(job: Job, finding: Finding, sites: Sequence[Site] = ()) -> Finding
     return replace(finding, advice=_advice(finding, facts), suspect_package=suspect)
 
 
-def describe(holders: Sequence[Holder], process_id: str) -> tuple[tuple[Holder, ...], str | None]:
+def describe_holders(
+    holders: Sequence[Holder], process_id: str
+) -> tuple[tuple[Holder, ...], str | None]:
     """Return the holders from one inspection of a live heap, with their shares, and their cure.
 
     This is for callers that have no finding, such as the pytest plugin.

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
-from memwhy.diagnose.accounts.walks import Seen, merged, seen_in
+from memwhy.diagnose.accounts.walks import WalkedProcess, merged, walk_evidence
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.report import Finding
 
 
-def _explains(finding: Finding, seen: Seen) -> bool:
+def _explains(finding: Finding, seen: WalkedProcess) -> bool:
     """True if the walk's main holder belongs in the finding.
 
     Any holder does for a death. For a plateau, only a container that took most of the rise does.
@@ -30,7 +30,7 @@ def with_holders(job: Job, finding: Finding) -> Finding:
         return finding
     processes = map(job.recording.processes.__getitem__, finding.processes)
     # The walker cannot follow references from a managed runtime's heap.
-    walks = (seen_in(each, 0, 0) for each in processes if not ledger_of(each).heaps)
+    walks = (walk_evidence(each, 0, 0) for each in processes if not ledger_of(each).heaps)
     seen = [each for each in walks if each and _explains(finding, each)]
     holders = merged([(each.described(), each.whole_rate) for each in seen])
     return replace(finding, holders=holders or finding.holders)

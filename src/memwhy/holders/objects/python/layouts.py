@@ -1,6 +1,5 @@
 """Finds CPython in a process, and the offsets of the fields that differ between its versions."""
 
-import importlib.resources
 import os
 from functools import cached_property
 from typing import NamedTuple
@@ -86,7 +85,9 @@ def _layout(memory: Memory, exports: dict[str, int]) -> Layout:
         minor = memory.word(exports["Py_Version"]) >> 16 & 0xFF
     else:
         minor = next((minor for minor, name in _FIRST_EXPORTS.items() if name in exports), 0)
-    table = (importlib.resources.files(__package__) / "layouts.json").read_bytes()
+    # importlib.resources would add 2 MiB to a helper that lives as long as the job.
+    with open(os.path.join(os.path.dirname(__file__), "layouts.json"), "rb") as file:
+        table = file.read()
     build = f"{minor}t" if _FREE_THREADED in exports else str(minor)
     fields = msgspec.json.decode(table, type=dict[str, dict[str, int]]).get(build)
     if fields is None or "_PyRuntime" not in exports:

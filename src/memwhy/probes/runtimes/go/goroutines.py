@@ -10,7 +10,7 @@ from typing import Self
 
 from memwhy.probes.code import origins
 from memwhy.probes.runtimes.go.program import GoProgram, words_in
-from memwhy.probes.runtimes.probe import Frame, MemoryReader, Profile, Stack
+from memwhy.probes.runtimes.probe import MemoryReader, Profile, RuntimeFrame, Stack
 
 KIND = "goroutine"
 # Beyond MAX_READ goroutines, a sample is read. A list longer than MAX_LISTED is a misreading.
@@ -22,7 +22,9 @@ _LIVE = (1, 2, 3, _WAITING, 8, 9, 10)  # the others are unused, dead, or kept fo
 _NEEDED = ("stack", "sched", "syscallsp", "atomicstatus", "goid", "gopc")
 
 
-def _without_wrappers(frames: list[Frame], go: tuple[Frame, ...]) -> list[Frame]:
+def _without_wrappers(
+    frames: list[RuntimeFrame], go: tuple[RuntimeFrame, ...]
+) -> list[RuntimeFrame]:
     """Drop `goexit`, and the wrapper that the compiler generates on the line of a `go f(x)`."""
     frames = [each for each in frames if each.function != "runtime.goexit"]
     is_wrapped = len(frames) > 1 and bool(go) and frames[-1][1:3] == go[0][1:3]
@@ -60,7 +62,9 @@ class Goroutines:
                     return cls(program, fields, program.variables.start + 8 * index)
         return None
 
-    def _unwind(self, memory: MemoryReader, pc: int, pointer: int, stack: range) -> list[Frame]:
+    def _unwind(
+        self, memory: MemoryReader, pc: int, pointer: int, stack: range
+    ) -> list[RuntimeFrame]:
         """Unwind a parked goroutine by its frame pointers, innermost frame first."""
         frames = [*self._program.frames_before(memory, pc)]
         while pointer in stack and len(frames) < MAX_DEPTH:
@@ -113,6 +117,6 @@ class Goroutines:
         return profile
 
 
-def _is_system_goroutine(go: Frame) -> bool:
+def _is_system_goroutine(go: RuntimeFrame) -> bool:
     """True if the runtime started it, like a GC worker. `runtime.NumGoroutine` omits those too."""
     return go.origin == origins.STANDARD and (go.function or "").startswith("runtime.")

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from memwhy.probes import proc
 from memwhy.probes.code import origins, sources
 from memwhy.probes.elf import Elf
-from memwhy.probes.runtimes.probe import Frame, MemoryReader, Target
+from memwhy.probes.runtimes.probe import MemoryReader, RuntimeFrame, Target
 
 MAX_VARIABLE_BYTES = 2 << 20  # the linker puts the smallest first
 MAX_TYPE_BYTES, CHUNK_BYTES = 128 << 20, 1 << 20
@@ -81,7 +81,7 @@ class GoProgram:
             self._built_ns = os.stat(f"{target.folder}/exe").st_mtime_ns
         except OSError:
             self._built_ns = 0
-        self._frames: dict[int, tuple[Frame, ...]] = {}
+        self._frames: dict[int, tuple[RuntimeFrame, ...]] = {}
         self._go_root: str | None = None
         self.variables = range(module[_BSS], module[_BSS + 1])
         self.noptr_variables = range(module[_NO_POINTER_BSS], module[_NO_POINTER_BSS + 1])
@@ -173,8 +173,8 @@ class GoProgram:
         # With -trimpath a file is named by its import path.
         return bool(_STANDARD.match(file)) and not function.startswith("main.")
 
-    def _frame(self, memory: MemoryReader, function: str, file: str, line: int) -> Frame:
-        frame = Frame(function.rpartition("/")[2], file, line if line > 0 else None)
+    def _frame(self, memory: MemoryReader, function: str, file: str, line: int) -> RuntimeFrame:
+        frame = RuntimeFrame(function.rpartition("/")[2], file, line if line > 0 else None)
         if self._is_standard(memory, function, file):
             return frame._replace(origin=origins.STANDARD)
         if module := _MODULE_PATH.match(file):
@@ -185,7 +185,7 @@ class GoProgram:
             return frame._replace(origin=origins.PACKAGE, package=module[1], version="unknown")
         return frame._replace(source=sources.native_line(self._root + file, line, self._built_ns))
 
-    def frames_before(self, memory: MemoryReader, return_address: int) -> tuple[Frame, ...]:
+    def frames_before(self, memory: MemoryReader, return_address: int) -> tuple[RuntimeFrame, ...]:
         """Return the frames of the call that returns to this address, innermost first. There are
         none outside Go code."""
         if return_address not in self._frames:

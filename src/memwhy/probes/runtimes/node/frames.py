@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from memwhy.probes.code import origins, sources
 from memwhy.probes.runtimes.node import source_maps
-from memwhy.probes.runtimes.probe import Frame
+from memwhy.probes.runtimes.probe import RuntimeFrame
 
 Call = tuple[str, str, int, int]  # function, URL, and its first line and column, counted from 0
 Calls = tuple[Call, ...]  # innermost first
@@ -36,7 +36,7 @@ class V8Call(NamedTuple):
 
 
 class Located(NamedTuple):
-    frame: Frame
+    frame: RuntimeFrame
     is_direct: bool = True  # False if the user's function has no call of the next frame's
 
 
@@ -91,7 +91,7 @@ def _frame(step: V8Call, root: str, started_ns: int) -> Located:
         origin = origins.STANDARD if file.startswith("node:") else origins.GENERATED
         # Any other name may be a data: URL, which holds the script's own text.
         shown = file if origin == origins.STANDARD or file == "[eval]" else "[generated]"
-        return Located(Frame(function, shown, step.line + 1, origin))
+        return Located(RuntimeFrame(function, shown, step.line + 1, origin))
     line, is_module = max(0, step.line), not (step.function or step.line > 0 or step.column > 0)
     source_map = _source_map(root, file)
     if place := source_map and source_map.original(line, step.column):
@@ -103,11 +103,11 @@ def _frame(step: V8Call, root: str, started_ns: int) -> Located:
     line = calls[0] if len(calls) == 1 else line
     if package := _PACKAGE.match(file):
         version = _version(root + package[0])
-        return Located(Frame(function, file, line + 1, origins.PACKAGE, package[1], version))
+        return Located(RuntimeFrame(function, file, line + 1, origins.PACKAGE, package[1], version))
     source = (
         sources.native_line(root + file, line + 1, started_ns) if _CODE_FILE.match(file) else None
     )
-    return Located(Frame(function, file, line + 1, source=source), is_direct=bool(calls))
+    return Located(RuntimeFrame(function, file, line + 1, source=source), is_direct=bool(calls))
 
 
 def frames_of(steps: Iterable[V8Call], root: str, started_ns: int) -> dict[V8Call, Located]:

@@ -17,7 +17,7 @@ def _is_killed_as_group() -> bool:
     return any(proc.read(f"{folder}/memory.oom.group") == b"1\n" for folder in folders)
 
 
-def volunteer() -> None:
+def prefer_as_victim() -> None:
     """Raise this process's OOM score to the maximum, unless its death would end the job too."""
     # Kubernetes may group a whole pod, above what a container can see, and systemd's
     # OOMPolicy stops a service when any of its processes is killed.
