@@ -74,7 +74,11 @@ def test_one_report_names_both_hosts_and_both_ranks(record):
     alone = report_of(run.folder)
     assert "1 of the 2 ranks were not recorded" in alone["blind_spots"][0]["summary"]
     merged = report_of(run.folder, copy)
-    assert (leaking(merged), merged["blind_spots"]) == (leaking(run.report), [])
+    assert (leaking(merged), merged["blind_spots"]) == (
+        leaking(run.report),
+        run.report["blind_spots"],
+    )
+    assert "not recorded" not in run.blind_spots
 
 
 def test_a_launcher_wrapped_from_outside_gets_the_right_command(start, finish, tmp_path):
