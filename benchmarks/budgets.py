@@ -137,6 +137,12 @@ def cpu_seconds(pids: list[int]) -> float:
     return own_ns / 1e9 + sum(int(f[13]) + int(f[14]) for f in fields) / os.sysconf("SC_CLK_TCK")
 
 
+def core_percent(pids: list[int], seconds: float) -> float:
+    before_s = cpu_seconds(pids)
+    time.sleep(seconds)
+    return 100 * (cpu_seconds(pids) - before_s) / seconds
+
+
 def recorder() -> None:
     for count, cpu_budget, memory_budget in ((16, 1, 60), (256, 3, 150)):
         job = f"for i in $(seq {count - 1}); do ./stress busy <&0 & done; wait"
@@ -145,11 +151,12 @@ def recorder() -> None:
         ) as run:
             time.sleep(SETTLE_S)
             pids = own_processes(run.pid)
-            before_s = cpu_seconds(pids)
-            time.sleep(STEADY_S)
-            percent = 100 * (cpu_seconds(pids) - before_s) / STEADY_S
+            young = core_percent(pids, STEADY_S)
+            time.sleep(60)
+            older = core_percent(pids, 60)
             pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
-        show(f"Recorder and supervisor, {count} processes", percent, "% core", cpu_budget)
+        show(f"Recorder and supervisor, {count} processes", young, "% core", cpu_budget)
+        show("  in the third minute", older, "% core", cpu_budget)
         show("  their RSS", pages * os.sysconf("SC_PAGE_SIZE") / MIB, "MiB", memory_budget)
 
 

@@ -17,4 +17,8 @@ def main() -> None:
     report.load_code()
     if run := os.fsdecode(sys.stdin.buffer.read()):
         sys.argv[1:] = ["report", "--", run]
-        cli.main()
+        try:
+            cli.main()
+        except SystemExit as ending:
+            # The user is waiting for the prompt, and the output has been flushed.
+            os._exit(ending.code if isinstance(ending.code, int) else 1)

@@ -9,7 +9,7 @@ from memwhy.cli import output
 from memwhy.errors import MemwhyError
 from memwhy.units import GIB, format_size
 
-# Reading a snapshot takes about four times its size in memory.
+# Reading a snapshot takes about five times its size in memory.
 MAX_FILE_BYTES = 4 * GIB
 _START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"snapshot"\s*:')
 

@@ -140,10 +140,13 @@ class BlockReader:
             self.is_cut = intact_end < min(end, file.seek(0, os.SEEK_END))
 
     def __iter__(self) -> Iterator[AnyRecord]:
+        # ISA-L inflates twice as fast as zlib. The recorder, which mostly writes, seldom loads it.
+        from isal import isal_zlib
+
         for payload in self._payloads():
             try:
-                found = _records_in(zlib.decompressobj().decompress(payload, MAX_BLOCK_BYTES))
-            except (zlib.error, msgspec.DecodeError, RecursionError):
+                found = _records_in(isal_zlib.decompressobj().decompress(payload, MAX_BLOCK_BYTES))
+            except (isal_zlib.error, msgspec.DecodeError, RecursionError):
                 self.is_damaged = True
                 continue
             yield from found

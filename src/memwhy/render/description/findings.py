@@ -3,8 +3,6 @@
 import re
 from collections.abc import Collection, Iterator
 
-from packaging.utils import canonicalize_name
-
 from memwhy.model.naming import meeting_of, name_processes
 from memwhy.model.recording import Recording
 from memwhy.model.report import Caller, Finding, Report, ReportedSite
@@ -35,6 +33,8 @@ def _limit_sentence(report: Report, finding: Finding) -> str:
 
 def _is_beyond_pip(package: str, finding: Finding, recording: Recording) -> bool:
     """True if conda or the system installed the package, so that pip cannot swap its release."""
+    from packaging.utils import canonicalize_name  # slow to load, and seldom needed
+
     environments = [each for host in recording.hosts for each in host.environments]
     names = {canonicalize_name(name) for each in environments for name in each.pip}
     frames = [frame for site in finding.sites if site.package == package for frame in site.stack]
