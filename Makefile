@@ -68,7 +68,7 @@ soak: .venv/installed
 # Installs the peers too; heaptrack comes from the system's packages.
 peers: .venv/installed
 	$(BIN)/pip install --quiet django memray scalene
-	$(BIN)/python benchmarks/overhead/measure.py --peers --rounds 3
+	$(BIN)/python benchmarks/overhead/measure.py --peers --rounds 3 --limit inf
 	$(BIN)/python benchmarks/overhead/measure.py --peers --rounds 3 --alone --limit inf
 
 guest: .venv/installed

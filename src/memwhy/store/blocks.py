@@ -146,7 +146,7 @@ class BlockReader:
         for payload in self._payloads():
             try:
                 found = _records_in(isal_zlib.decompressobj().decompress(payload, MAX_BLOCK_BYTES))
-            except (isal_zlib.error, msgspec.DecodeError, RecursionError):
+            except (isal_zlib.error, msgspec.DecodeError, RecursionError):  # type: ignore[misc]
                 self.is_damaged = True
                 continue
             yield from found
