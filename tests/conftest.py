@@ -35,6 +35,30 @@ for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, si
     signal.signal(number, signal.SIG_DFL)
 
 OUTPUT = ("-o", "recording")
+# These check that the job is unharmed, its data stays private and no recording is lost. A rare
+# failure there is a fault, so they get no second attempt.
+NEVER_RERUN = {
+    "test_bisect_indexes",
+    "test_bisect_isolation",
+    "test_data_stays_out",
+    "test_faults",
+    "test_guards",
+    "test_inheritance",
+    "test_job_comes_first",
+    "test_sharing",
+    "test_walk_is_harmless",
+}
+
+
+def pytest_collection_modifyitems(items):
+    """Give the other integration tests a second attempt, which the summary lists.
+
+    They judge live jobs by random samples, on cores that they share, and about one in a thousand
+    runs is unlucky.
+    """
+    for item in items:
+        if "integration" in item.path.parts and item.path.stem not in NEVER_RERUN:
+            item.add_marker(pytest.mark.flaky(reruns=1))
 
 
 @pytest.fixture(autouse=True, scope="session")

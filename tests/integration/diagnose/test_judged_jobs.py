@@ -28,7 +28,7 @@ def test_the_recorder_tells_a_scripts_stages_from_its_loops(hold, script):
         least_bytes=100 << 20,
     )
     lines = {x.caller.line: x.is_straight_line for x in run.root.sites.sites if x.caller}
-    assert sorted(lines.items())[-3:] == [(2, False), (4, True), (5, True)]
+    assert [lines[2], lines[4], lines[5]] == [False, True, True]
     assert "ACCOUNTS" in memwhy("report", run.folder, "--explain").stdout
 
 

@@ -81,7 +81,9 @@ def run_test(tmp_path):
         (tmp_path / "test_job.py").write_text(TESTS)
         command = [sys.executable, "-m", "pytest", "-rs", "--strict-markers", *arguments]
         # The inner pytest would load this environment's other plugins too.
-        env = os.environ | {"PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:timeout"}
+        env = os.environ | {
+            "PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:timeout -p no:rerunfailures"
+        }
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
         )
