@@ -37,7 +37,7 @@ def memwhy(*arguments):
 def measure(name, command_at, small, large, flag):
     for value in (*small, large):
         memwhy("run", "-o", f"{name}-{value}", "--", *command_at(value))
-    sources = [f"{name}-{value}" + f"={value}" * (flag == "--size") for value in small]
+    sources = [f"{name}-{value}" + (f"={value}" if flag == "--size" else "") for value in small]
     print(memwhy("forecast", *sources, flag, large))
     forecast = json.loads(memwhy("forecast", "--json", *sources, flag, large))
     real_bytes = json.loads(memwhy("report", "--json", f"{name}-{large}"))["peak_bytes"]

@@ -112,7 +112,7 @@ def start(tmp_path):
     def start(*command, flags=(), env=None, offline=False, within=(), output=OUTPUT, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         supervisor = subprocess.Popen(
-            [OFFLINE] * offline
+            ([OFFLINE] if offline else [])
             + [*within, MEMWHY, "run", *output, *flags, "--", *map(str, command)],
             cwd=tmp_path,
             env=os.environ | (env or {}),

@@ -128,7 +128,7 @@ def site_in(sites, function):
 
 def unshared(*flags):
     """The start of a command that runs in namespaces of its own."""
-    command = ["unshare", *(["-r"] * bool(os.geteuid())), *flags]
+    command = ["unshare", *(["-r"] if os.geteuid() else []), *flags]
     if subprocess.run([*command, "true"], capture_output=True, check=False).returncode:
         pytest.skip("this machine does not allow new namespaces")
     return command

@@ -4,7 +4,10 @@ import sys
 
 import pytest
 from support import wait_for_process
-from support.keepers import MADE_NAMES, check_made_names
+from support.keepers import MADE_NAMES, check_made_names, keeper
+
+from memwhy.holders.inquiry import Inquiry
+from memwhy.holders.objects.python.stacks import Position, Positions
 
 
 @pytest.mark.parametrize("way", MADE_NAMES)
@@ -64,3 +67,23 @@ def test_a_file_that_changed_after_it_was_loaded_gives_no_line(start, finish, sc
     caller = run.report["peak_sites"][0]["caller"]
     assert (caller["line"], "another_line" in str(run.report)) == (3, False)
     assert "job.py" in run.blind_spots
+
+
+def test_freed_code_gives_no_position():
+    """The string that was its file's name may be the job's data by now."""
+    source = """if True:
+        codes = [compile("1", f"made{n}.py", "eval") for n in range(3)]
+        addresses = [*map(id, codes)]
+        del codes[1]
+        print(*addresses, flush=True)
+        input()
+    """
+    with keeper(sys.executable, "-c", source) as job:
+        addresses = [*map(int, job.process.stdout.readline().split())]
+        with Inquiry(job.pid) as inquiry:
+            positions = Positions(inquiry.python_roots().objects)
+            intact = [
+                positions.is_intact(code, Position(f"made{n}.py", "<module>", 1, 1))
+                for n, code in enumerate(addresses)
+            ]
+    assert intact == [True, False, True]

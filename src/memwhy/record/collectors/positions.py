@@ -50,8 +50,14 @@ class _StackReader:
         """Return the user's frames and the few beneath them, innermost first. Return none if none
         of the user's code is running."""
         self.memory.forget()
-        frames = self._roots.code_frames(self._thread)
-        found = [self._positions.of(*each) for each in frames]
+        frames = [*self._roots.code_frames(self._thread)]
+        read = [(code, self._positions.of(frame, code)) for frame, code in frames]
+        self.memory.forget()
+        found = [
+            position
+            for code, position in read
+            if not _is_user_code(position) or self._positions.is_intact(code, position)
+        ]
         self.memory.forget()
         own = [each for each in found if _is_user_code(each)]
         below = [*takewhile(lambda each: not _is_user_code(each), found)]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from memwhy.holders.objects.python.objects import Objects
 
 MAX_TABLE_BYTES, MAX_CACHED_PLACES = 1 << 20, 4096
+# A freed block starts with a pointer in place of the refcount, which is far larger than this.
+MAX_CODE_REFERENCES = 1 << 20
 # The kinds of entry in a location table that change the line number.
 _ONE_LINE_FORMS, _NO_COLUMNS, _LONG_FORM = range(10, 13), 13, 14
 
@@ -77,6 +79,19 @@ class Positions:
             return self._memory.word(frame + layout.frame_instruction) - code - layout.code_bytecode
         last = self._memory.signed(frame + layout.frame_instruction, 4)
         return 2 * last if layout.minor == 10 else last  # 3.10 counts instructions, not bytes
+
+    def is_intact(self, code: int, position: Position) -> bool:
+        """Whether a code object that is not immortal still lives, and still has this file's name.
+
+        The job may free it while it is read, and the strings that it pointed to may then hold the
+        job's data. A free-threaded build defers the refcounts of code, so they say nothing there.
+        """
+        objects = self._objects
+        return (
+            (self._layout.is_free_threaded or 0 < objects.references(code) < MAX_CODE_REFERENCES)
+            and position.file.isprintable()
+            and position.file == objects.code_text(code, self._layout.code_file)
+        )
 
     def of(self, frame: int, code: int) -> Position:
         """Return the position of a frame, given its address and its code object's."""
