@@ -88,7 +88,10 @@ class Positions:
         """
         objects = self._objects
         return (
-            (self._layout.is_free_threaded or 0 < objects.references(code) < MAX_CODE_REFERENCES)
+            (
+                0 < objects.references(code) < MAX_CODE_REFERENCES
+                or bool(self._layout.is_free_threaded)
+            )
             and position.file.isprintable()
             and position.file == objects.code_text(code, self._layout.code_file)
         )
