@@ -1,6 +1,6 @@
 """Learns what "bad" means from the two ends of a search, and measures a trial by that.
 
-Bad is either a problem that the bad end's report has, or a higher level of memory.
+Bad is a problem that the bad end's report has, a higher peak, or a higher level of memory.
 """
 
 from abc import ABC, abstractmethod
