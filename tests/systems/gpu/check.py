@@ -1,10 +1,9 @@
 """Check memwhy on a real NVIDIA GPU. It needs no network.
 
-Usage: check.py [PYTHON], where PYTHON has PyTorch for CUDA, and perhaps JAX. The default is this
-one.
 Exits 0 if all passed, 1 if a check failed, and 2 if nothing could be checked.
 """
 
+import argparse
 import json
 import os
 import shutil
@@ -13,8 +12,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument(
+    "python", nargs="?", default=sys.executable, help="has PyTorch for CUDA, and perhaps JAX"
+)
+parser.add_argument("--only", default="", help="run the checks whose names contain this")
+parser.add_argument("--keep", type=Path, help="a folder to leave the recordings in")
+OPTIONS = parser.parse_args()
+
 MEMWHY = [sys.executable, "-m", "memwhy"]
-PYTHON = sys.argv[1] if len(sys.argv) > 1 else sys.executable
+PYTHON = OPTIONS.python
 JOBS = [PYTHON, str(Path(__file__).with_name("jobs.py"))]
 TENSOR_JOBS = [PYTHON, str(Path(__file__).parents[2] / "data" / "programs" / "on_gpu.py")]
 MIB = 1 << 20
@@ -28,6 +35,9 @@ def output(*command, env=None):
 
 def record(*job, env=None, jobs=JOBS):
     with tempfile.TemporaryDirectory() as folder:
+        if OPTIONS.keep:
+            OPTIONS.keep.mkdir(parents=True, exist_ok=True)
+            folder = tempfile.mkdtemp(prefix=f"{job[0]}-", dir=OPTIONS.keep)  # noqa: PLW2901
         printed = output(*MEMWHY, "run", "-o", folder, "--", *jobs, *job, env=env)
         print(output(*MEMWHY, "report", folder))
         return json.loads(output(*MEMWHY, "report", "--json", folder)) | {"printed": printed}
@@ -171,6 +181,7 @@ def main():
         checks += [a_parent_starves_its_child, the_same_job_cured]
     else:
         print(f"{PYTHON} lacks JAX for CUDA, so a parent that starves its child is not checked.")
+    checks = [check for check in checks if OPTIONS.only in check.__name__]
     results = {check.__name__.replace("_", " "): passes(check) for check in checks}
     print(output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"))
     for name, has_passed in results.items():
