@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from memwhy.diagnose.series.floor import MINOR_SHARE
+from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE
 from memwhy.diagnose.series.phases import MIN_POINTS, last_rise_s, usual_pace, working_life
-from memwhy.diagnose.series.rate import Rate
+from memwhy.diagnose.series.rate import Rate, Shape
 from memwhy.diagnose.series.trend import WINDOWS, find_trend
 from memwhy.model.series import POLL_SKEW_S, Series
 
@@ -19,6 +19,8 @@ from memwhy.model.series import POLL_SKEW_S, Series
 IDLE_CPU_MS = 10
 # A curve has reached its top when it is within this share of its range.
 TOP_SHARE = 0.02
+# A server may hold memory for this long to answer one request.
+REQUEST_S = 10
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Work:
     start_s: float = -np.inf  # the end of its start-up
     end_s: float = np.inf  # the start of its shutdown, if one was seen
     ready_s: float = -np.inf  # when a service began to serve. Nothing before that is evidence
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether the process is a service that has started up, and has not died."""
+        return self.ready_s > -np.inf
 
     def was_idle(self, idle: tuple[float, float], busy: tuple[float, float]) -> bool:
         """Whether the process did next to no work in the interval `idle`, compared with `busy`."""
@@ -84,6 +91,14 @@ def _until_idle(life: Series, work: Work, noise: float) -> Rate | None:
     return None
 
 
+def _without_requests(series: Series) -> Series:
+    """Return a series' trailing minimum, in which only memory that outlasts a request shows."""
+    span_s = min(REQUEST_S, MINOR_SHARE * float(np.ptp(series.start_s)))
+    firsts = np.searchsorted(series.start_s, series.start_s - span_s)
+    edges = np.column_stack([firsts, np.arange(len(series)) + 1]).ravel()[:-1]
+    return Series.of_points(series.start_s, np.minimum.reduceat(series.low, edges)[::2])
+
+
 def _against_work(series: Series, work: Work, noise: float) -> Rate | None:
     """Look for growth per step, then by the clock, then up to when the process fell idle."""
     if len(series) < MIN_POINTS or np.ptp(series.low) < noise:
@@ -95,6 +110,28 @@ def _against_work(series: Series, work: Work, noise: float) -> Rate | None:
     return _until_idle(life, work, noise) or rate
 
 
+def under_changing_load(series: Series, lull_share: float) -> Rate | None:
+    """Return the usual pace of a count that follows a server's requests, if it still rises.
+
+    Requests come in waves, which no recorded measure of work follows closely. So a count has not
+    slowed while its last third keeps `lull_share` of its mean pace.
+    """
+    start_s, end_s = float(series.start_s[0]), float(series.start_s[-1])
+    cuts_s = np.linspace(start_s, end_s, MIN_STEPS + 1)
+    paces = np.diff(np.interp(cuts_s, series.start_s, series.low)) / np.diff(cuts_s)
+    pace = min(usual_pace(series, start_s, end_s), float(paces.mean()))
+    if pace <= 0 or paces[-1] < lull_share * paces.mean():
+        return None
+    return Rate(
+        shape=Shape.STEADY,
+        mid=pace,
+        error=float(paces.std()),
+        start_s=start_s,
+        end_s=end_s,
+        onset_s=start_s,
+    )
+
+
 def estimate(series: Series, work: Work, noise: float) -> Rate | None:
     """Return the growth of a series, in its own units, if that is at least `noise` and goes on.
 
@@ -102,6 +139,8 @@ def estimate(series: Series, work: Work, noise: float) -> Rate | None:
     """
     life = work.in_service(series)
     rate = _against_work(life, work, noise)
+    if rate and work.is_serving and not _against_work(_without_requests(life), work, noise):
+        rate = None
     if not life or life.start_s[-1] - work.start_s >= WINDOWS[0] * np.ptp(life.start_s):
         return rate
     # If start-up reaches into the longest window, a leak after it looks like start-up slowing down.

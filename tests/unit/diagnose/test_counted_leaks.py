@@ -21,7 +21,7 @@ AUDIT = {
 LOST = {"state": "lost", "bytes_per_second": 12_000}
 
 
-def report_of(*walks, entries=None, removed=0, until_s=60, **fields):
+def report_of(*walks, entries=None, removed=0, until_s=60, is_server=False, **fields):
     """Diagnose a process of flat size.
 
     Each walk is (time, holder), and `entries` a function of time.
@@ -31,6 +31,8 @@ def report_of(*walks, entries=None, removed=0, until_s=60, **fields):
         Note("holders", at, {"began_ago_s": 4, "ended_ago_s": 0, "holders": [x], "series": series})
         for at, x in walks
     )
+    if is_server:
+        notes += (Note("lifecycle", 1, "ready"),)
     gauges = {}
     if entries is not None:
         times = T[(T >= ANSWERED_S) & (until_s >= T)]
@@ -50,6 +52,36 @@ def test_a_list_that_gains_and_never_loses_is_a_leak_though_the_size_is_flat():
 )
 def test_a_container_that_levels_off_is_not_a_leak(entries):
     assert not report_of((ANSWERED_S, AUDIT), entries=entries).findings
+
+
+def in_waves(phase, depth=0.5):
+    """Return the length of a container that gains an entry for each request, under a slow wave."""
+    turn = 2 * np.pi / 100
+    return lambda t: 4 * (t + depth * (np.cos(phase) - np.cos(turn * t + phase)) / turn)
+
+
+@pytest.mark.parametrize("kind", ["list", "dict"])
+@pytest.mark.parametrize("phase", np.arange(0, 6.3, 0.5))
+def test_a_servers_leak_is_a_problem_wherever_its_load_is_in_a_wave(kind, phase):
+    holder = AUDIT | {"container_type": kind}
+    [leak] = report_of((ANSWERED_S, holder), entries=in_waves(phase), is_server=True).findings
+    assert leak.severity == "problem"
+
+
+def test_a_servers_list_still_leaks_when_its_clients_are_starved():
+    def entries(t):
+        return np.minimum(4 * t, 140 + 0.5 * t)
+
+    assert report_of((ANSWERED_S, AUDIT), entries=entries, is_server=True).verdict == "problem"
+
+
+@pytest.mark.parametrize(
+    ("kind", "entries"),
+    [("list", lambda t: np.minimum(4 * t, 140)), ("dict", lambda t: 150 * (1 - np.exp(-t / 15)))],
+)
+def test_a_servers_container_that_levels_off_is_not_a_leak(kind, entries):
+    holder = AUDIT | {"container_type": kind}
+    assert not report_of((ANSWERED_S, holder), entries=entries, is_server=True).findings
 
 
 def test_a_container_that_was_replaced_is_not_a_leak():

@@ -13,10 +13,11 @@ import numpy as np
 
 from memwhy.diagnose.accounting.holders import RecordedWalk, key_of, walks_of
 from memwhy.diagnose.accounting.ledger import Kind, ledger_of
+from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
 from memwhy.diagnose.accounts.bounds import bound_of, unless_outgrown
 from memwhy.diagnose.accounts.walks import WalkedProcess
-from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.estimate import Work, estimate, under_changing_load
 from memwhy.diagnose.series.floor import MINOR_SHARE, is_majority
 from memwhy.diagnose.series.phases import evenly
 from memwhy.diagnose.series.rate import Rate
@@ -30,6 +31,10 @@ from memwhy.units import KIB
 NOISE_BYTES = 4 * KIB
 # The last reading of a length may be this long before the end of its process.
 READ_S = 3
+# A container with keys may run out of new ones. Below this share of its mean pace it is taken to be
+# doing so, and above it to be in a lull. A sequence has no keys, and must all but stop.
+LULL_SHARE = 0.4
+SEQUENCES = ("list", "collections.deque")
 
 
 class CountedHolder(NamedTuple):
@@ -155,6 +160,18 @@ def _rate(size: Series, work: Work) -> Rate | None:
     return by_work if by_work and by_work.is_steady and by_work.lasted_s >= COUNTED_S else rate
 
 
+def _rate_in_server(counted: CountedHolder, by_trend: Rate | None) -> Rate | None:
+    """Return a container's usual pace, so that a lull in requests is not taken for its end.
+
+    `by_trend` stands if the container has stopped gaining, or has lately gained far faster.
+    """
+    is_sequence = counted.holder.container_type in SEQUENCES
+    usual = under_changing_load(counted.size, MINOR_SHARE if is_sequence else LULL_SHARE)
+    if not usual or usual.growth < NOISE_BYTES:
+        return by_trend
+    return usual if not by_trend or is_majority(usual.mid, by_trend.pace) else by_trend
+
+
 def account_of(
     process: Process, work: Work, counted: CountedHolder, allowed: Mapping[str, int]
 ) -> Account | None:
@@ -163,7 +180,10 @@ def account_of(
     bound = bound_of(holder, allowed)
     if (holder.capacity is not None and not bound) or not _is_current(process, work, counted):
         return None
-    if not (rate := _rate(size, work)):
+    rate = _rate(size, work)
+    if is_server(process) and not (bound or holder.has_removals):
+        rate = _rate_in_server(counted, rate)
+    if not rate:
         return None
     # The growth is divided among the sites in the proportions that the walk found.
     sites = walk.sites.get(key_of(holder), {})

@@ -184,7 +184,8 @@ def divided(
     # Growth that is hardly above the noise says less than its counts do.
     unexplained = (x for x in sized if x.kind not in HEAP_KINDS or not _is_all_counted(x, counted))
     for part in (each for account in unexplained for each in _split_by_holder(account, allowed)):
-        own = _matching_counts(part, accounts)
+        # What a service counts up while it serves is repeated work, whatever its samples suggest.
+        own = [] if part.kind is Kind.ONCE and work.is_serving else _matching_counts(part, accounts)
         accounts = [each for each in accounts if each not in own]
         yield _with_counts(part, own) if own and part.kind in HEAP_KINDS else part
     yield from accounts

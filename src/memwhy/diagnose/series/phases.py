@@ -33,8 +33,12 @@ def working_life(series: Series) -> Series:
     while (drops := values[first:] - values[-1]).max() > 0:
         top = first + int(np.flatnonzero(drops >= drops.max())[-1])
         tail = values[top:]
-        bottom = top + int(np.argmax(tail <= tail.min() + MINOR_SHARE * drops.max()))
-        if times[-1] - times[bottom] > MINOR_SHARE * life_s:
+        low_level = tail.min() + MINOR_SHARE * drops.max()
+        bottom = top + int(np.argmax(tail <= low_level))
+        # A spike is over once the lower level has lasted longer than the spike itself did.
+        was_low = values[:top] <= low_level
+        raised_s = times[bottom] - times[:top][was_low].max(initial=times[0])
+        if times[-1] - times[bottom] > min(raised_s, MINOR_SHARE * life_s):
             break  # it went on at the lower level
         if (tail - np.minimum.accumulate(tail)).max() <= MINOR_SHARE * drops.max():
             return series.between(times[0], times[_level_until(series, top)])
