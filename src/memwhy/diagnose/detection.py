@@ -7,6 +7,7 @@ accounts that are built from the result are no longer judged healthy.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -54,16 +55,18 @@ class _LeakTarget(NamedTuple):
     with_leak: Callable[[float], list[Account]]
 
 
-def _unbounded_rate(walk: RecordedWalk) -> float:
-    """Return the combined growth, in bytes a second, of a walk's holders with no capacity."""
-    return sum(each.rate for each in walk.holders if each.capacity is None)
+def _has_suspect(process: Process, walk: RecordedWalk) -> bool:
+    """Whether a walk's holders with no capacity would double the process in a day."""
+    rate = sum(each.rate for each in walk.holders if each.capacity is None)
+    return rate * DAY_S >= process.peak_rss_bytes
 
 
-def _is_counted(process: Process) -> bool:
+def _is_counted(job: Job, process: Process) -> bool:
     """Whether censuses of the whole heap would have found a growing container or lost blocks.
 
-    The censuses must be recent, must have come after any large rise, and must have left no growth
-    unexplained. They cannot see into a runtime's heap, a library's pool or another malloc.
+    The censuses must be recent, must have come after start-up and after any large rise, and must
+    have left no growth unexplained. They cannot see into a runtime's heap, a library's pool or
+    another malloc.
     """
     census, ledger = process.gauge(CENSUS_GAUGE, Census).conclusive, ledger_of(process)
     pools = (size.peak for part, size in ledger.claims.items() if part.kind is Kind.POOL)
@@ -75,8 +78,9 @@ def _is_counted(process: Process) -> bool:
     latest = (walk for walk in walks_of(process)[-1:] if walk.answered_s + POLL_SKEW_S >= last_s)
     return (
         is_late
+        and first_s > job.work_of(process).start_s
         and since.gain(process.private) < NOISE_BYTES
-        and sum(map(_unbounded_rate, latest)) * DAY_S < process.peak_rss_bytes
+        and not any(_has_suspect(process, walk) for walk in latest)
     )
 
 
@@ -115,7 +119,7 @@ def _leak_targets(job: Job, process: Process) -> Iterator[_LeakTarget]:
 
     whole_life = Rate.uneven(1, process.start_s, process.end_s + POLL_SKEW_S)
     account = Account(process=process, kind=Kind.UNEXPLAINED, size=process.private, rate=whole_life)
-    if _is_counted(process):
+    if _is_counted(job, process):
         no_entries = Series.of_points(process.memory.start_s, 0 * process.memory.start_s)
         yield of_series(1, replace(account, size=no_entries, evidence=Evidence.COUNTS))
     elif process.private:
@@ -191,7 +195,7 @@ def _hardest_to_see(job: Job) -> list[Process]:
     """
 
     def difficulty(process: Process) -> tuple[bool, float]:
-        return not _is_counted(process), float(np.abs(np.diff(process.private.low)).sum())
+        return not _is_counted(job, process), float(np.abs(np.diff(process.private.low)).sum())
 
     least_s = MINOR_SHARE * job.recording.duration_s
     lasting = [
@@ -206,15 +210,14 @@ def _hardest_to_see(job: Job) -> list[Process]:
 def _floor_of_recycled(workers: Sequence[Process]) -> float:
     """Return the floor for a server's workers that are recycled before a curve can show a leak.
 
-    Only a holder can show one, and a holder that was found may not be proven yet. If no worker had
-    a conclusive census, a leak could take a worker's whole size within its life.
+    Only a holder can show one. If no worker had a conclusive census, or a holder was found and is
+    not proven yet, a leak could take a worker's whole size within its life.
     """
-    if not any(each.gauge(CENSUS_GAUGE, Census).conclusive.peak for each in workers):
-        return min(
-            each.peak_rss_bytes / max(POLL_SKEW_S, each.end_s - each.start_s) for each in workers
-        )
-    walks = (walk for each in workers for walk in walks_of(each))
-    return MIN_STEPS * max(map(_unbounded_rate, walks), default=0)
+    counted = [each for each in workers if each.gauge(CENSUS_GAUGE, Census).conclusive.peak]
+    latest = ((each, walk) for each in counted[-MIN_STEPS:] for walk in walks_of(each))
+    if counted and not any(starmap(_has_suspect, latest)):
+        return 0
+    return min(x.peak_rss_bytes / max(POLL_SKEW_S, x.end_s - x.start_s) for x in workers)
 
 
 def detection_floor(job: Job) -> DetectionFloor:
