@@ -19,6 +19,7 @@ from memwhy.errors import MemwhyError
 from memwhy.holder import CENSUS_GAUGE, Holder
 from memwhy.model.gauges import Census
 from memwhy.model.recording import EarlierRun, Process
+from memwhy.model.series import POLL_SKEW_S
 
 Builder = Callable[[Job], list[Account]]
 
@@ -84,6 +85,14 @@ def _has_stopped(job: Job, account: Account) -> bool:
     )
 
 
+def _was_replaced_after_proof(job: Job, account: Account) -> bool:
+    """Whether a server's worker lived long enough to prove the leak, and has a successor."""
+    process = account.process
+    starts_s = (each.start_s for each in job.groups[process.host, process.group])
+    is_replaced = process.has_ended and max(starts_s) + POLL_SKEW_S >= process.end_s
+    return is_replaced and is_server(process) and account.rate.lasted_s >= COUNTED_S
+
+
 def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> Iterator[Account]:
     """Yield one holder's accounts, with the earlier lives' duration carried into the latest.
 
@@ -96,11 +105,12 @@ def _with_earlier_lives(job: Job, peers: Sequence[Account], build: Builder) -> I
         runs = job.recording.earlier_runs
         lives += [life for run in runs for life in _lives_in(run, build) if life.key == key]
     carried_s = sum(life.grew_s for life in lives)
+    is_proven = any(_was_replaced_after_proof(job, each) for each in peers)
     for each in peers:
         is_enough = len(lives) + 1 >= MIN_STEPS and each.rate.lasted_s + carried_s >= COUNTED_S
-        if is_enough and each not in earlier and not _has_stopped(job, each):
+        if (is_enough or is_proven) and each not in earlier and not _has_stopped(job, each):
             evidence = Evidence.LOST if each.evidence is Evidence.LOST else Evidence.COUNTS
-            yield replace(each, carried_s=carried_s, evidence=evidence)
+            yield replace(each, carried_s=carried_s or each.rate.lasted_s, evidence=evidence)
         else:
             yield each
 

@@ -53,7 +53,7 @@ def traced_finding(job: Job, cause: JudgedCause) -> Finding:
     if first.pinned_share:
         summary += f" {first.pinned_share:.0%} of that is free space, which the leaked blocks pin."
     if first.carried_s:
-        summary += " So did the processes before it: each restart hides the leak for a while."
+        summary += " Each restart hides the leak for a while."
     advice = _advice(job, first) if cause.decision.severity == "problem" else ""
     return with_unexplained(
         growth_finding(job, cause, kind="leak", summary=summary, advice=advice), cause
