@@ -6,3 +6,7 @@ and from the signal that asks the job to stop.
 
 TOPIC = "lifecycle"
 STARTING, READY, STOPPING = "starting", "ready", "stopping"
+# A process's notes on this topic say, at each change, whether it is importing its application.
+LOADING_TOPIC = "loading"
+# A process that is this old is judged like any other: it may never say that it is ready.
+LONGEST_START_UP_S = 600

@@ -7,6 +7,7 @@ import pytest
 from support.synthetic import T, process, recording, site
 
 from memwhy.diagnose import diagnose
+from memwhy.holder import CENSUS_GAUGE
 from memwhy.model.notes import Note
 from memwhy.model.series import Readings
 from memwhy.model.sites import Frame
@@ -57,6 +58,33 @@ def test_a_starting_fork_is_in_doubt_only_if_its_growth_is_imports():
     assert verdict(loading(60, site(1), **waiting)) == "problem"
 
 
+def test_growth_is_in_doubt_while_a_server_imports_its_application():
+    def importing(*times_s):
+        return tuple(Note("loading", at, n % 2 == 0) for n, at in enumerate(times_s))
+
+    assert verdict(loading(60, notes=importing(1))) == "inconclusive"
+    assert verdict(loading(60, notes=importing(1, 5, 6, 58))) == "inconclusive"
+    assert verdict(loading(60, notes=importing(1, 10))) == "problem"
+    assert verdict(loading(5, notes=importing(1))) == "inconclusive"
+    assert verdict(loading(5, notes=importing(1, 5))) == "healthy"
+
+
+@pytest.mark.parametrize("spike_s", [50, 54, 56, 58, 59.5])
+def test_the_memory_of_one_request_raises_no_doubt(spike_s):
+    sizes = 80 + 60 * ((spike_s <= T) & (spike_s + 2.1 > T))
+    assert verdict(process(sizes, cpu_ms=50 * T, notes=stages(ready=1))) == "healthy"
+
+
+def test_censuses_from_before_a_server_was_ready_give_no_low_floor():
+    def floor(ready_s):
+        times, rows = np.array([46.0, 50, 58]), np.ones((3, 2))
+        gauges = {CENSUS_GAUGE: Readings(("live", "conclusive"), times, times, rows, rows)}
+        server = process(80, cpu_ms=50 * T, notes=stages(ready=ready_s), gauges=gauges)
+        return diagnose(recording(server, is_live=True)).detection_floor_bytes_per_second
+
+    assert floor(40) < 12_000 < floor(48)
+
+
 def worker(start_s, end_s, holder=AUDIT, **fields):
     """Return a worker whose holder grows all through its life, and is found after 5 s."""
     times = np.linspace(start_s, end_s, 100)
@@ -101,6 +129,14 @@ def test_a_leak_is_found_in_workers_that_are_recycled():
 )
 def test_too_few_generations_or_bounded_growth_is_not_a_leak(workers):
     assert verdict(*workers) != "problem"
+
+
+def test_a_leak_that_one_worker_proved_outlasts_that_worker():
+    first = worker(0, 45, has_ended=True, status=0, is_fork=True)
+    first = replace(first, notes=(*first.notes, *stages(ready=0)))
+    times = np.linspace(45, 60, 30)
+    second = process(200, label="worker 45", group="worker", times=times, cpu_ms=times)
+    assert verdict(process(30, cpu_ms=T), first, second) == "problem"
 
 
 def test_the_floor_covers_a_servers_recycled_workers():

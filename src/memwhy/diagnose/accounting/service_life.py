@@ -38,6 +38,18 @@ def is_awaited(owner: Process | Host) -> bool:
     return _times_s(owner.notes).keys() == {lifecycle.STARTING}
 
 
+def loading_s(process: Process, since_s: float) -> float:
+    """Return how long a process was seen to be importing code, from `since_s` to its end.
+
+    That is not followed beyond the longest start-up.
+    """
+    notes = [*notes_on(process.notes, lifecycle.LOADING_TOPIC, bool)]
+    last_s = min(process.end_s, process.start_s + lifecycle.LONGEST_START_UP_S)
+    ends_s = [*(note.time_s for note in notes[1:]), last_s]
+    spans = zip(notes, ends_s, strict=False)
+    return sum(max(0, end_s - max(since_s, note.time_s)) for note, end_s in spans if note.body)
+
+
 def was_stopped(host: Host) -> bool:
     """Whether `--for` or a signal from outside ended the job. It may have exited 0 all the same."""
     notes = notes_on(host.notes, lifecycle.TOPIC, str)

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job, died
-from memwhy.diagnose.accounting.service_life import is_awaited
+from memwhy.diagnose.accounting.service_life import is_awaited, loading_s
 from memwhy.diagnose.accounts.account import Account, Doubt
 from memwhy.diagnose.series.floor import is_majority
+from memwhy.lifecycle import LONGEST_START_UP_S
 
-# A process that is this old is judged like any other: it may never say that it is ready.
-LONGEST_START_UP_S = 600
 _NOT_READY = Doubt(
     "but it is still starting up",
     "What a service loads before it serves belongs to the peak: record until it has served for a "
@@ -32,6 +31,7 @@ def with_doubt(job: Job, account: Account) -> Account:
     process = account.process
     is_young = process.end_s - process.start_s < LONGEST_START_UP_S
     is_loading = is_awaited(process) and process.is_fork and _is_importing(account)
+    is_loading |= is_majority(loading_s(process, account.rate.onset_s), account.rate.lasted_s)
     is_starting = is_young and (is_loading or is_awaited(job.host_of(process)))
     is_service = not (died(process) or job.ends_by_itself)
     return replace(account, doubt=_NOT_READY) if is_starting and is_service else account

@@ -10,13 +10,13 @@ from memwhy.diagnose.accounting import pauses
 from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import ENOUGH_S, ENOUGH_STEPS, Job
 from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE
-from memwhy.diagnose.accounting.service_life import is_server
+from memwhy.diagnose.accounting.service_life import is_server, loading_s
 from memwhy.diagnose.accounts.bounds import is_name_of
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.findings.unjudged_heaps import hidden_heaps, remarks
 from memwhy.diagnose.report.elsewhere import unseen_parts
 from memwhy.diagnose.report.pasted_summary import summary_of_too_little
-from memwhy.diagnose.series.floor import MINOR_SHARE
+from memwhy.diagnose.series.floor import MINOR_SHARE, is_majority
 from memwhy.diagnose.series.phases import MIN_POINTS
 from memwhy.model.ending import Ending
 from memwhy.model.recording import Process
@@ -95,6 +95,9 @@ def _too_short(job: Job) -> Iterator[str]:
         yield f"{job.length(job.recording.duration_s)} is {needed}"
     if job.points < MIN_POINTS:
         yield "Too few readings were recorded to judge."
+    for process in works:
+        if is_majority(loading_s(process, process.end_s - ENOUGH_S), ENOUGH_S):
+            yield f"{process.label} was still importing its code, so its work has yet to show."
     # Start-up does not count as work: the same job would be too short on a machine that imports
     # faster.
     is_brief = worked_s < min(ENOUGH_S, half_s)

@@ -2,7 +2,7 @@
 
 Each sample is a stack, read from the process's memory, with the RSS at that moment. That divides a
 run into stages with no marks, and says which line waits while a pool's threads or processes do the
-work.
+work. It also shows whether a process is still importing its application.
 """
 
 import time
@@ -11,9 +11,10 @@ from functools import partial
 from heapq import nlargest
 from itertools import takewhile
 
+from memwhy import lifecycle
 from memwhy.holder import POSITIONS_GAUGE
 from memwhy.holders.objects.python.roots import Roots, roots_of
-from memwhy.holders.objects.python.stacks import Position, Positions
+from memwhy.holders.objects.python.stacks import Position, Positions, is_loading
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import LiveProcess
 from memwhy.probes.code import origins
@@ -44,6 +45,7 @@ class _StackReader:
         self, memory: LiveProcess, roots: Roots, thread: int, program: PythonProgram
     ) -> None:
         self.memory, self.program = memory, program
+        self.is_loading = False  # at the latest sample
         self._roots, self._thread, self._positions = roots, thread, Positions(roots.objects)
 
     def stack(self) -> list[Position]:
@@ -59,6 +61,7 @@ class _StackReader:
             if not _is_user_code(position) or self._positions.is_intact(code, position)
         ]
         self.memory.forget()
+        self.is_loading = is_loading(each.file for each in found)
         own = [each for each in found if _is_user_code(each)]
         below = [*takewhile(lambda each: not _is_user_code(each), found)]
         return [*below[-LIBRARY_FRAMES:], *own[-USER_FRAMES:]] if own else []
@@ -103,9 +106,13 @@ class CodePositions(Collector):
         if process not in self._readers:
             self._readers[process] = self._open(process)
         reader, catalog = self._readers[process], self.context.catalog
+        was_loading, stack = reader.is_loading, reader.stack()
+        age_s = (self.context.now_ms() - process.info.start_ms) / 1000
+        if reader.is_loading != was_loading and age_s < lifecycle.LONGEST_START_UP_S:
+            self.context.note(process, lifecycle.LOADING_TOPIC, reader.is_loading)
         frames = (
             table.TableFrame(x.file, function=x.function, line=x.line, first_line=x.first_line)
-            for x in reader.stack()
+            for x in stack
             if 0 < x.first_line <= x.line < 1 << 31 and x.function
         )
         ids = tuple(catalog.frame_id(each, process.handle.pid, reader.program) for each in frames)
@@ -121,6 +128,8 @@ class CodePositions(Collector):
         for process in [*processes]:
             if reader := self._readers.pop(process, None):
                 reader.memory.close()
+                if reader.is_loading:  # it may be no longer, and that would not be seen
+                    self.context.note(process, lifecycle.LOADING_TOPIC, False)
 
     def advance(self, now_s: float) -> float:
         if now_s < self._due_s or not self.context.may_read or self._budget.wait_s(now_s, 1):

@@ -31,6 +31,7 @@ class Readiness(Collector):
 
     def _note_ready(self, process: TrackedProcess) -> None:
         self.context.note(process, lifecycle.TOPIC, lifecycle.READY)
+        process.is_ready = True
         self._due_ms[process] = float("inf")
         self._workers.discard(process)
 

@@ -69,11 +69,15 @@ class Schedule:
             self.began_s = None  # growth that has just begun is young, however old the process
         self.outcome, self.scanned_s, self.cost_s = outcome, began_s, cost_s
         if outcome == ScanOutcome.STARTING:
-            self.began_s, self.quick_scans, self.answers = None, 0, 0
+            self.begin_anew()
             return
         self.began_s = began_s if self.began_s is None else self.began_s
         self.quick_scans += 1
         self.answers += has_named
+
+    def begin_anew(self) -> None:
+        """Return to the pace for a young process, since all scans so far were of its start-up."""
+        self.began_s, self.quick_scans, self.answers = None, 0, 0
 
     def note_rise(self, rise: Rise | None) -> None:
         """Return to the quick pace if this rise began after the last scan, and so is a new one."""
@@ -125,7 +129,7 @@ class Schedule:
                 return math.inf
         if self.is_hurried:
             return self.scanned_s + hurried_s
-        age_s = self.scanned_s - (self.began_s or 0)
+        age_s = self.scanned_s - (self.began_s or self.scanned_s)
         is_quiet = self.outcome == ScanOutcome.QUIET and not is_larger
         share = QUIET_AGE_SHARE if is_quiet else COUNT_AGE_SHARE
         share = share / 2 if self.outcome == ScanOutcome.WALKED else share

@@ -27,6 +27,7 @@ class ScanSubject:
     activity: tuple[int, int] = (0, 0)  # the process's CPU time and size at the last scan
     has_answer: bool = False  # a scan has recorded its holders
     is_unreadable: bool = False
+    was_ready: bool = False  # the process was serving at the last update
 
     @property
     def is_fast(self) -> bool:
@@ -61,6 +62,9 @@ class ScanSubject:
         self.rising.add(now_s, self.held_bytes)
         self.rise = self.rising.rise(now_s)
         self.schedule.note_rise(self.rise)
+        if self.process.is_ready and not self.was_ready:
+            self.was_ready = True
+            self.schedule.begin_anew()
         if not self.rise or self.has_answer:
             return
         if not any(gap.startswith(self._gap_prefix) for gap in self.process.info.gaps):

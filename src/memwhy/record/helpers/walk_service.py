@@ -17,6 +17,7 @@ import msgspec
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.managed import managed_runtime
 from memwhy.holders.objects.python.roots import Roots
+from memwhy.holders.objects.python.stacks import IMPORT_FILE, is_loading
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.record.helpers.walker import (
     MAX_MESSAGE_BYTES,
@@ -47,10 +48,11 @@ class _OpenSubject:
         self._next_series = 0
         self._module_count = self._postponements = 0
 
-    def _is_loading(self, roots: Roots) -> bool:
-        """Whether the process is still starting up. A job whose work runs inside an import loads no
-        more modules, and so is not."""
-        if roots.threads and not roots.is_importing():
+    def _gains_modules(self, roots: Roots) -> bool:
+        """Whether the process is still loading modules. A job whose work runs inside an import
+        loads no more of them, and so is not."""
+        files = (file for thread in roots.threads for file in roots.files_of(thread))
+        if roots.threads and not any(file.startswith(IMPORT_FILE) for file in files):
             return False
         before, self._module_count = self._module_count, len(roots.modules)
         return before != self._module_count or not self._module_count
@@ -61,7 +63,10 @@ class _OpenSubject:
         if roots is None:
             is_managed = not must_walk and managed_runtime(self.inquiry.libraries)
             return ScanOutcome.MANAGED if is_managed else None
-        if self._postponements < MAX_POSTPONEMENTS and self._is_loading(roots):
+        main_files = (file for thread in roots.threads[:1] for file in roots.files_of(thread))
+        if self._postponements < MAX_POSTPONEMENTS and (
+            self._gains_modules(roots) or is_loading(main_files)
+        ):
             self._postponements += 1
             self.inquiry.begin_anew()
             return ScanOutcome.STARTING
@@ -86,7 +91,7 @@ class _OpenSubject:
         inquiry, began_s, snapshot = self.inquiry, time.monotonic(), None
         if inquiry.device is not None:
             snapshot = tensors_of(inquiry, request.room_bytes)
-        elif (roots := inquiry.python_roots()) and not self._is_loading(roots):
+        elif (roots := inquiry.python_roots()) and not self._gains_modules(roots):
             snapshot = variables_of(inquiry, request.room_bytes, request.started_ns)
         inquiry.memory.forget()
         return ScanResult(

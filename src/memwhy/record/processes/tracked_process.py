@@ -63,6 +63,7 @@ class TrackedProcess:
     exit_s: float | None = None
     refusal: records.RefusalRecord | None = None  # its last failed allocation
     was_found_running: bool = False  # it is older than the recording
+    is_ready: bool = False  # it is a server that has finished starting up
     has_window: bool = False  # it has allocated an MPI shared-memory window
     opened_gpus: set[int] = field(default_factory=set)
     # These three go by the number that the process knows a CUDA device by.

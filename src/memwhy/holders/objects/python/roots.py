@@ -148,9 +148,10 @@ class Roots:
     def frames(self) -> list[PythonFrame]:
         return self.running_frames()
 
-    def is_importing(self) -> bool:
-        files = (self.objects.code_text(each.code, self._layout.code_file) for each in self.frames)
-        return any(file.startswith("<frozen importlib") for file in files)
+    def files_of(self, thread: int) -> list[str]:
+        """Return the source file of each of a thread's frames, innermost first."""
+        codes = (code for _, code in self.code_frames(thread))
+        return [self.objects.code_text(code, self._layout.code_file) for code in codes]
 
     @cached_property
     def exit_callbacks(self) -> list[int]:

@@ -1,10 +1,13 @@
 """Reads where a thread is in its Python code: each frame's file, function and line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from memwhy.holders.objects.python.objects import Objects
+from memwhy.probes.code import origins
 
+IMPORT_FILE = "<frozen importlib"
 MAX_TABLE_BYTES, MAX_CACHED_PLACES = 1 << 20, 4096
 # A freed block starts with a pointer in place of the refcount, which is far larger than this.
 MAX_CODE_REFERENCES = 1 << 20
@@ -19,6 +22,19 @@ class Position(NamedTuple):
     function: str
     line: int
     first_line: int
+
+
+def is_loading(files: Iterable[str]) -> bool:
+    """Whether a thread is importing code, given the files of its frames from the innermost out.
+
+    A server that imports the user's application counts. The user's own import of the user's module
+    does not, since a script may do all of its work that way.
+    """
+    outermost_first = [*files][::-1]
+    callers = [*takewhile(lambda file: not file.startswith(IMPORT_FILE), outermost_first)]
+    imported = [*map(origins.of_python_file, outermost_first[len(callers) :])]
+    importers = [x for x in map(origins.of_python_file, callers) if x != origins.STANDARD]
+    return bool(imported) and (importers[-1:] == [origins.PACKAGE] or origins.USER not in imported)
 
 
 def _signed_varint(table: bytes, at: int) -> int:
