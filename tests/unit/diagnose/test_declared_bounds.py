@@ -60,6 +60,12 @@ def test_settings_as_each_server_reads_them(tmp_path, command, files, size_bytes
     assert declared(tmp_path, command, files) == size_bytes
 
 
+@pytest.mark.parametrize("place", ["*:6379", "127.0.0.1:6379 [cluster]", "unixsocket:/run/r.sock"])
+def test_a_title_in_place_of_the_arguments_leaves_the_bound_unread(tmp_path, place):
+    target = Target(str(tmp_path), (), [f"/usr/bin/redis-server {place}"], {}, None, 1, None)
+    assert ServerBound.find(target).facts == {"unread-bound": "maxmemory"}
+
+
 def redis(maxmemory_mib, **options):
     facts = {"declared-bound": f"maxmemory anonymous {maxmemory_mib * MIB}"}
     server = process(5 + 2 * T, label="redis-server", cpu_ms=50 * T, facts=facts)
@@ -77,6 +83,13 @@ def test_a_server_that_fills_its_bound_is_healthy_unless_a_limit_comes_first():
 def test_a_bound_that_has_been_outgrown_bounds_nothing():
     [leak] = redis(50).findings
     assert (leak.severity, "Set `maxmemory`" in leak.advice) == ("problem", False)
+
+
+def test_a_server_whose_bound_could_not_be_read_is_not_called_a_leak():
+    facts = {"unread-bound": "maxmemory"}
+    server = process(5 + 2 * T, label="redis-server", cpu_ms=50 * T, facts=facts)
+    report = diagnose(recording(server))
+    assert (report.verdict, "--allow" in report.findings[0].advice) == ("inconclusive", True)
 
 
 def service(allowed):

@@ -3,12 +3,13 @@
 A bound that the account has already outgrown is ignored.
 """
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
-from memwhy.diagnose.accounts.account import Account, AccountBound, Cap
+from memwhy.diagnose.accounts.account import Account, AccountBound, Cap, Doubt
 from memwhy.holder import SHARED, Holder
 from memwhy.runtimes.servers import declared_bound
 
@@ -84,7 +85,18 @@ def _role_bound(job: Job, account: Account) -> AccountBound | None:
 
 
 def with_declared_bound(job: Job, account: Account) -> Account:
-    """Set an account's bound to a server's setting, or else its own, or else its role's."""
-    return replace(
-        account, bound=_server_bound(job, account) or account.bound or _role_bound(job, account)
-    )
+    """Set an account's bound to a server's setting, or else its own, or else its role's.
+
+    Growth in a server whose setting could not be read is in doubt.
+    """
+    bound = _server_bound(job, account) or account.bound or _role_bound(job, account)
+    setting, role = account.process.facts.get("unread-bound"), account.process.group
+    if setting and account.memory == "heap" and role not in job.allowed:
+        option = shlex.quote(f"{role}=SIZE").replace("{", "{{").replace("}", "}}")
+        doubt = Doubt(
+            f"which may be a cache that fills up to its `{setting}`",
+            "The server has overwritten its command line, so its setting could not be read. If it "
+            f"has one, add `--allow {option}`.",
+        )
+        return replace(account, bound=bound, doubt=doubt)
+    return replace(account, bound=bound)

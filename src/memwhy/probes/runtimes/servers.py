@@ -43,6 +43,7 @@ class _Server:
     usual_files: tuple[str, ...] = ()  # in its working directory, read after `files`
     directive: str = _NOTHING  # what comes before the size on a line of a file
     include: str = _NOTHING
+    title: str = _NOTHING  # the start of a command line that the server has overwritten
     default_bytes: int = 0
     pages: str = "anonymous"  # the kind of memory that the size bounds: anonymous or shared
 
@@ -57,6 +58,7 @@ _SERVERS = (
         files=(r"^\S+ ([^-\s]\S*)",),
         directive=r"maxmemory\s+",
         include=r"include\s+",
+        title=r"\S+ (unixsocket:|\S+:\d+(?!\S))",
     ),
     # memcached -h
     _Server(
@@ -147,16 +149,24 @@ def _declared_bytes(server: _Server, target: Target) -> int:
 
 
 class ServerBound(Probe):
-    """Records a known server's configured size once, as the fact `declared-bound`."""
+    """Records a known server's configured size once, as the fact `declared-bound`.
+
+    If its arguments are lost, the fact `unread-bound` names the setting instead.
+    """
 
     @classmethod
     def find(cls, target: Target) -> Self | None:
-        program = os.path.basename("".join(target.first_command[:1]))
-        server = next((each for each in _SERVERS if re.fullmatch(each.program, program)), None)
+        # A title that a server has set is one argument, with the program as its first word.
+        first = "".join(target.first_command[:1])
+        names = (os.path.basename(first), os.path.basename(first.partition(" ")[0]))
+        known = (each for each in _SERVERS for name in names if re.fullmatch(each.program, name))
+        server = next(known, None)
         if server is None:
             return None
         probe = cls()
-        if size_bytes := _declared_bytes(server, target):
+        if re.match(server.title, " ".join(target.first_command)):
+            probe.facts["unread-bound"] = server.setting
+        elif size_bytes := _declared_bytes(server, target):
             probe.facts["declared-bound"] = f"{server.setting} {server.pages} {size_bytes}"
         return probe
 
