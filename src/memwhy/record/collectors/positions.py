@@ -41,18 +41,16 @@ def _is_user_code(position: Position) -> bool:
 class _StackReader:
     """Reads the stack of one process's main thread."""
 
-    def __init__(
-        self, memory: LiveProcess, roots: Roots, thread: int, program: PythonProgram
-    ) -> None:
+    def __init__(self, memory: LiveProcess, roots: Roots, program: PythonProgram) -> None:
         self.memory, self.program = memory, program
         self.is_loading = False  # at the latest sample
-        self._roots, self._thread, self._positions = roots, thread, Positions(roots.objects)
+        self._roots, self._positions = roots, Positions(roots.objects)
 
     def stack(self) -> list[Position]:
         """Return the user's frames and the few beneath them, innermost first. Return none if none
         of the user's code is running."""
         self.memory.forget()
-        frames = [*self._roots.code_frames(self._thread)]
+        frames = [*self._roots.code_frames(self._roots.main_thread)]
         read = [(code, self._positions.of(frame, code)) for frame, code in frames]
         self.memory.forget()
         found = [
@@ -94,12 +92,12 @@ class CodePositions(Collector):
         memory = self.context.memory_of(process)
         try:
             roots = roots_of(memory)
-            if not (thread := next((x for x in roots.threads if any(roots.code_frames(x))), 0)):
+            if not roots.main_thread:
                 raise Unreadable("gone")  # Python has not started yet
         except Unreadable:
             memory.close()
             raise
-        return _StackReader(memory, roots, thread, self.context.program_of(process))
+        return _StackReader(memory, roots, self.context.program_of(process))
 
     def _read(self, process: TrackedProcess) -> None:
         """Record one sample of a process."""

@@ -63,9 +63,8 @@ class _OpenSubject:
         if roots is None:
             is_managed = not must_walk and managed_runtime(self.inquiry.libraries)
             return ScanOutcome.MANAGED if is_managed else None
-        main_files = (file for thread in roots.threads[:1] for file in roots.files_of(thread))
         if self._postponements < MAX_POSTPONEMENTS and (
-            self._gains_modules(roots) or is_loading(main_files)
+            self._gains_modules(roots) or is_loading(roots.files_of(roots.main_thread))
         ):
             self._postponements += 1
             self.inquiry.begin_anew()

@@ -85,6 +85,11 @@ class Roots:
                 thread = self._memory.word(thread + THREAD_NEXT)
         return list(reversed(found))
 
+    @cached_property
+    def main_thread(self) -> int:
+        """The oldest thread state that runs Python code, or 0 if there is none yet."""
+        return next((each for each in self.threads if any(self.code_frames(each))), 0)
+
     def _dicts_of(self, interpreter: int) -> Iterator[int]:
         """Yield the dicts that an interpreter's state points to."""
         words = dict.fromkeys(self._memory.words(interpreter, STATE_WORDS))
