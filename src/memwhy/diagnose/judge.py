@@ -12,9 +12,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import Job, died
+from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, is_bounded_by_its_life
 from memwhy.diagnose.accounting.limits import Ceiling
+from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts import accounts_of
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.headroom import nearest
@@ -67,6 +70,19 @@ def _lasting_s(job: Job, account: Account) -> float:
     return lasting_s
 
 
+def _counted_share(job: Job, accounts: Sequence[Account]) -> float:
+    """Return the share of a role's processes in which these accounts' counts were looked for.
+
+    Only a few of a server's like workers are counted, and they stand for the rest.
+    """
+    first = accounts[0].process
+    if not (is_server(first) and all(each.kind is Kind.HOLDER for each in accounts)):
+        return 1
+    middle_s = (accounts[0].rate.start_s + accounts[0].rate.end_s) / 2
+    peers = [x for x in job.groups[first.host, first.group] if x.start_s <= middle_s <= x.end_s]
+    return max(1, sum(bool(walks_of(each)) for each in peers)) / max(1, len(peers))
+
+
 def _size_bytes(job: Job, accounts: Sequence[Account]) -> float:
     """Return the size that the accounts' growth must not double: usually the job's peak."""
     if accounts[0].memory == "gpu":
@@ -74,7 +90,8 @@ def _size_bytes(job: Job, accounts: Sequence[Account]) -> float:
         sizes = (sum(held.peak for held in gpu.held.values()) or gpu.used.peak for gpu in gpus)
         return sum(sizes) or sum(account.size.peak for account in accounts)
     hosts = {account.process.host for account in accounts}
-    size_bytes = sum(job.peaks[host].size_bytes or 0 for host in hosts)
+    peak_bytes = sum(job.peaks[host].size_bytes or 0 for host in hosts)
+    size_bytes = peak_bytes * _counted_share(job, accounts)
     # A leak on the user's own line in a small worker matters however large the other processes are.
     if all(any(site.caller for site in each.largest_sites[:1]) for each in accounts):
         return min(

@@ -107,7 +107,7 @@ class Inquiry:
         self.answer: AgreedGrowth | None = None  # of the latest look
         self.device = device
         self.device_counters: list[DeviceCounter] = []  # found by the latest census
-        self.free_bytes: int | None = None  # at that census. None if malloc is glibc's
+        self.free_bytes = 0  # at that census
         self._table_path = table_path
         self._python: Python | None = None
         self._was_pooled = False
@@ -143,7 +143,8 @@ class Inquiry:
         self.refresh()
         return Roots(Objects(self.memory, self._python)) if self._python else None
 
-    def _has_other_malloc(self) -> bool:
+    def has_other_malloc(self) -> bool:
+        """Whether the heap is that of an allocator other than glibc's."""
         program = self.libraries.program()
         is_loaded = any(allocator_of(each.path) for each in self.libraries.all)
         return self.device is None and (is_loaded or bool(program and program.exports("malloc")))
@@ -155,7 +156,7 @@ class Inquiry:
         most_bytes = budget_bytes if room_bytes is None else min(budget_bytes, room_bytes)
         walk = HeapWalk(self.memory, self.libraries, self._python, most_bytes, self.device)
         self.device_counters = walk.device_counters()
-        self.free_bytes = walk.heap.totals.free_bytes if self._has_other_malloc() else None
+        self.free_bytes = walk.heap.totals.free_bytes
         return walk
 
     @property

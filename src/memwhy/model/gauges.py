@@ -109,6 +109,7 @@ class Entries(Readings):
 
     entries = Column()
     removed = Column()
+    gone = Column()  # 1 once the container has been freed or replaced
 
 
 class Census(Readings):
@@ -119,6 +120,7 @@ class Census(Readings):
 
     live = Column()
     conclusive = Column()
+    free = Column()  # in the heaps of malloc and of Python's own allocator
 
 
 class Malloc(Readings):

@@ -21,7 +21,7 @@ AUDIT = {
 LOST = {"state": "lost", "bytes_per_second": 12_000}
 
 
-def report_of(*walks, entries=None, removed=0, until_s=60, is_server=False, **fields):
+def report_of(*walks, entries=None, removed=0, until_s=60, is_server=False, gone=None, **fields):
     """Diagnose a process of flat size.
 
     Each walk is (time, holder), and `entries` a function of time.
@@ -36,8 +36,11 @@ def report_of(*walks, entries=None, removed=0, until_s=60, is_server=False, **fi
     gauges = {}
     if entries is not None:
         times = T[(T >= ANSWERED_S) & (until_s >= T)]
-        values = np.stack([entries(times), np.full_like(times, removed)], axis=1)
-        gauges["entries-0"] = Readings(("entries", "removed"), times, times, values, values)
+        columns = {"entries": entries(times), "removed": np.full_like(times, removed)}
+        if gone is not None:
+            columns["gone"] = gone & (times == times[-1])
+        values = np.stack([*columns.values()], axis=1)
+        gauges["entries-0"] = Readings(tuple(columns), times, times, values, values)
     return diagnose(recording(process(200, cpu_ms=50 * T, notes=notes, gauges=gauges, **fields)))
 
 
@@ -84,8 +87,15 @@ def test_a_servers_container_that_levels_off_is_not_a_leak(kind, entries):
     assert not report_of((ANSWERED_S, holder), entries=entries, is_server=True).findings
 
 
-def test_a_container_that_was_replaced_is_not_a_leak():
-    assert not report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, until_s=48).findings
+@pytest.mark.parametrize("gone", [True, None])  # older recordings do not say
+def test_a_container_that_was_replaced_is_not_a_leak(gone):
+    report = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, until_s=48, gone=gone)
+    assert not report.findings
+
+
+def test_a_leak_stands_while_its_readings_wait_for_a_slow_walk():
+    report = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, until_s=48, gone=False)
+    assert report.verdict == "problem"
 
 
 def test_a_variable_rebound_to_a_longer_list_is_not_a_leak():

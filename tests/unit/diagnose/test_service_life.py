@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.synthetic import T, process, recording, site
+from support.synthetic import MIB, T, process, recording, site
 
 from memwhy.diagnose import diagnose
 from memwhy.holder import CENSUS_GAUGE
@@ -137,6 +137,26 @@ def test_a_leak_that_one_worker_proved_outlasts_that_worker():
     times = np.linspace(45, 60, 30)
     second = process(200, label="worker 45", group="worker", times=times, cpu_ms=times)
     assert verdict(process(30, cpu_ms=T), first, second) == "problem"
+
+
+def test_the_workers_that_are_counted_stand_for_the_rest():
+    def server(each):
+        return replace(each, notes=(*each.notes, *stages(ready=1)))
+
+    counted = [server(replace(worker(0, 60), id=f"counted {n}", pid=n + 1)) for n in range(2)]
+    others = [server(process(200, label=f"w{n}", group="worker", cpu_ms=T)) for n in range(30)]
+    assert verdict(*counted, *others) == "problem"
+
+
+def test_arenas_that_step_up_in_a_watched_server_raise_no_doubt_if_the_censuses_find_them_free():
+    def judged(free_share):
+        gained = 3.0 * (T // 14)
+        times, rows = T[::20], np.stack([0 * T, 1 + 0 * T, free_share * gained * MIB], 1)[::20]
+        census = Readings(("live", "conclusive", "free"), times, times, rows, rows)
+        fields = {"notes": stages(ready=1), "gauges": {CENSUS_GAUGE: census}}
+        return verdict(process(200 + gained, cpu_ms=50 * T, **fields))
+
+    assert (judged(0.9), judged(0)) == ("healthy", "inconclusive")
 
 
 def test_the_floor_covers_a_servers_recycled_workers():

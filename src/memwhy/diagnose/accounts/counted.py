@@ -22,7 +22,7 @@ from memwhy.diagnose.series.floor import MINOR_SHARE, is_majority
 from memwhy.diagnose.series.phases import evenly
 from memwhy.diagnose.series.rate import Rate
 from memwhy.holder import CENSUS_GAUGE, STATIC_TABLE, Holder
-from memwhy.model.gauges import Census
+from memwhy.model.gauges import Census, Entries
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.units import KIB
@@ -45,6 +45,7 @@ class CountedHolder(NamedTuple):
     size: Series
     has_length: bool  # `size` is from its polled length, and not from the walks' rates
     is_confirmed: bool  # the walk before found it too, at half its pace or more
+    is_alive: bool = False  # its container had not been freed or replaced at the last reading
 
 
 def _by_walks(process: Process, key: Hashable, walks: Sequence[RecordedWalk]) -> Series:
@@ -101,6 +102,11 @@ def _is_confirmed(key: Hashable, found: Holder, walks: Sequence[RecordedWalk]) -
     return not found.retained_bytes or is_majority(found.retained_bytes - high_bytes, gained_bytes)
 
 
+def _is_alive(lengths: Entries) -> bool:
+    """Whether a container is known to have outlived the readings of its length."""
+    return bool(lengths.gone) and not lengths.gone.peak
+
+
 def counted_in(process: Process, work: Work, device: int | None = None) -> Iterator[CountedHolder]:
     """Yield each holder that a walk found growing during the process's work.
 
@@ -119,15 +125,17 @@ def counted_in(process: Process, work: Work, device: int | None = None) -> Itera
             walk, is_confirmed = walks[index], _is_confirmed(key, found, walks[: index + 1])
             # A container that replaced another under the same name has dropped all of that one's
             # entries.
-            firsts = {x.entries[key].start_s[0] for x in walks if x.entries.get(key)}
-            holder = replace(found, has_removals=True) if len(firsts) > 1 else found
+            series = {
+                x.entries[key].start_s[0]: x.entries[key] for x in walks if x.entries.get(key)
+            }
+            was_replaced = not all(map(_is_alive, [*series.values()][:-1]))
+            holder = replace(found, has_removals=True) if was_replaced else found
             # A variable that is rebound to ever longer lists has a rate, though no one list grows.
             lengths = walk.entries.get(key)
             has_gained = lengths and lengths.entries.low[-1] > lengths.entries.low[0]
             if lengths and has_gained and (holder.entries_per_second or 0) > 0:
-                yield CountedHolder(
-                    holder, walk, _by_length(key, walks, lengths.entries), True, is_confirmed
-                )
+                size = _by_length(key, walks, lengths.entries)
+                yield CountedHolder(holder, walk, size, True, is_confirmed, _is_alive(lengths))
             else:
                 yield CountedHolder(
                     holder, walk, _by_walks(process, key, walks), False, is_confirmed
@@ -137,15 +145,16 @@ def counted_in(process: Process, work: Work, device: int | None = None) -> Itera
 def _is_current(process: Process, work: Work, counted: CountedHolder) -> bool:
     """Whether the evidence on a holder reaches far enough into the process's life.
 
-    A length must be read until near the end: its readings stop when the container is freed or
-    replaced. A holder with no length needs a second walk, or lost blocks, since one walk may have
-    caught temporary data.
+    A container that was freed or replaced must have lasted until near the end. The readings of one
+    that is alive may be late, since they wait for any walk that is under way. A holder with no
+    length needs a second walk, or lost blocks, since one walk may have caught temporary data.
     """
     life_s = min(process.end_s, work.end_s) - process.start_s
     seen_s = float(counted.size.end_s[-1]) - process.start_s
-    if counted.has_length:
+    if counted.has_length and not counted.is_alive:
         return seen_s + READ_S > (1 - MINOR_SHARE) * life_s
-    return (counted.is_confirmed or counted.holder.state == "lost") and is_majority(seen_s, life_s)
+    is_sure = counted.is_alive or counted.is_confirmed or counted.holder.state == "lost"
+    return is_sure and is_majority(seen_s, life_s)
 
 
 def _rate(size: Series, work: Work) -> Rate | None:

@@ -20,7 +20,8 @@ from memwhy.diagnose.accounts.lines import TracedLines
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE, deepest_fall, is_majority
 from memwhy.diagnose.series.rate import Rate
-from memwhy.holder import allocator_of
+from memwhy.holder import CENSUS_GAUGE, allocator_of
+from memwhy.model.gauges import Census
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
 from memwhy.model.sites import Site
@@ -94,14 +95,17 @@ def _place_of_free(account: Account) -> str:
 def _inferred_kind(process: Process, rate: Rate, rest_bytes: float) -> Kind:
     """Classify growth that no column of the ledger claims.
 
-    It is free space if an allocator's own regions grow while the live blocks in them do not.
+    It is free space if an allocator's own regions grow while the live blocks in them do not. With
+    no tracer, only the censuses show that.
     """
     stretch, heap, detail = Stretch.of(rate), process.heap, process.detail
     free = ledger_of(process).claims.get(FREE_HEAP, Series())
     is_measured = len(free.between(rate.start_s, rate.end_s)) > 1
     is_in_heaps = is_majority(stretch.gain(detail.main_heap + detail.thread_heaps), rest_bytes)
     if not _has_sites_during(process, rate):
-        return Kind.UNEXPLAINED
+        is_free = is_majority(stretch.gain(process.gauge(CENSUS_GAUGE, Census).free), rest_bytes)
+        free_kind = Kind.FREE_HEAP if is_in_heaps or has_other_malloc(process) else Kind.FREE_ARENAS
+        return free_kind if is_free else Kind.UNEXPLAINED
     if is_majority(stretch.gain(heap.pymalloc) - stretch.gain(heap.objects), rest_bytes):
         return Kind.FREE_ARENAS
     is_free = not is_measured and (is_in_heaps or "foreign-malloc" in process.gaps)

@@ -87,7 +87,7 @@ class _PendingScan(NamedTuple):
 class Holders(Collector):
     """Drives the helper that finds holders."""
 
-    gauges = {CENSUS_GAUGE: ("live", "conclusive")}  # noqa: RUF012
+    gauges = {CENSUS_GAUGE: ("live", "conclusive", "free")}  # noqa: RUF012
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -164,9 +164,9 @@ class Holders(Collector):
         subject.process.device_counters |= {each.device: each for each in result.counters}
         subject.schedule.note(result.outcome, scan.began_s, result.cpu_s, has_named)
         if result.live_bytes and subject.device is None:
-            counted = result.live_bytes, int(result.is_conclusive)
+            counted = result.live_bytes, int(result.is_conclusive), result.free_bytes
             self.context.reading(subject.process, CENSUS_GAUGE, counted)
-        if result.live_bytes and result.free_bytes is not None:
+        if result.live_bytes and result.has_other_malloc:
             self.context.reading(subject.process, "malloc", (result.free_bytes, result.live_bytes))
         if result.outcome == ScanOutcome.ANSWERED:
             self._note_answer(subject, result)
@@ -176,13 +176,13 @@ class Holders(Collector):
     def _note_lengths(self, lengths: ContainerLengths) -> None:
         """Record the lengths of a subject's growing containers."""
         subject = self._followed.get(lengths.subject)
-        for series, entries, has_removals in lengths.readings:
+        for series, reading in lengths.readings.items():
             gauge = ENTRIES_GAUGE.format(series)
             if series not in self._series:
                 self._series.add(series)
-                self.context.writer.declare(gauge, ("entries", "removed"))
+                self.context.writer.declare(gauge, ("entries", "removed", "gone"))
             if subject:
-                self.context.reading(subject.process, gauge, (entries, int(has_removals)))
+                self.context.reading(subject.process, gauge, map(int, reading))
 
     def _read_replies(self, now_s: float) -> None:
         """Handle the helper's replies, and its death."""

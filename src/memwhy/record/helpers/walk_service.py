@@ -23,6 +23,7 @@ from memwhy.record.helpers.walker import (
     MAX_MESSAGE_BYTES,
     ContainerLengths,
     DropRequest,
+    LengthReading,
     ScanOutcome,
     ScanRequest,
     ScanResult,
@@ -45,6 +46,7 @@ class _OpenSubject:
             request.pid, request.table, memory_fd, request.folder, request.device
         )
         self._series: dict[int, int] = {}  # each container's series number, by its address
+        self._readings: dict[int, LengthReading] = {}  # the latest, by series number
         self._next_series = 0
         self._module_count = self._postponements = 0
 
@@ -115,6 +117,7 @@ class _OpenSubject:
             counters=inquiry.device_counters,
             live_bytes=counts.censuses[-1].live_bytes,
             free_bytes=inquiry.free_bytes,
+            has_other_malloc=inquiry.has_other_malloc(),
             is_conclusive=counts.has_enough_censuses and not inquiry.awaits_second_walk,
         )
         if not (answer := inquiry.answer):
@@ -132,16 +135,18 @@ class _OpenSubject:
             types=answer.types,
         )
 
-    def lengths(self) -> list[tuple[int, int, bool]]:
-        """Return each polled container's series number, its length, and whether it lost entries."""
+    def lengths(self) -> dict[int, LengthReading]:
+        """Return a reading for each series, and a last one for each whose container has gone."""
         self.inquiry.poll()
         watched = self.inquiry.counts.watched
         # Another container may come to have a dead one's address.
         self._series = {each: self._series[each] for each in self._series.keys() & watched.keys()}
-        return [
-            (number, watched[each].latest.entries, bool(watched[each].has_removals))
+        gone = {number: each._replace(is_gone=True) for number, each in self._readings.items()}
+        self._readings = {
+            number: LengthReading(watched[each].latest.entries, bool(watched[each].has_removals))
             for each, number in self._series.items()
-        ]
+        }
+        return gone | self._readings
 
 
 class _Service:

@@ -11,6 +11,7 @@ import signal
 import socket
 from contextlib import suppress
 from enum import StrEnum
+from typing import NamedTuple
 
 import msgspec
 
@@ -65,7 +66,8 @@ class ScanResult(msgspec.Struct, tag=True, kw_only=True):
     cpu_s: float = 0
     failure: str = ""  # the cause, if it failed
     live_bytes: int = 0  # by its census
-    free_bytes: int | None = None  # None for glibc's malloc, whose free heap is measured more often
+    free_bytes: int = 0  # in the allocators' heaps
+    has_other_malloc: bool = False  # glibc's free heap is measured more often, and in another way
     is_conclusive: bool = False  # steady growth would have been named by now
     span_s: tuple[float, float] = (0, 0)  # the period compared, by time.monotonic()
     holders: list[Holder] = []
@@ -76,11 +78,19 @@ class ScanResult(msgspec.Struct, tag=True, kw_only=True):
     snapshot: Snapshot | None = None  # taken at the end of `span_s`
 
 
+class LengthReading(NamedTuple):
+    """One reading of a container, in the order of its gauge's columns."""
+
+    entries: int
+    has_removals: bool
+    is_gone: bool = False  # it was freed or replaced, so the reading before was its last
+
+
 class ContainerLengths(msgspec.Struct, tag=True):
     """The lengths of a subject's growing containers, which the helper sends unasked."""
 
     subject: int
-    readings: list[tuple[int, int, bool]]  # a series, its entries, and whether any was removed
+    readings: dict[int, LengthReading]  # by the number of the series
 
 
 class Walker:
