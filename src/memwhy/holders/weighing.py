@@ -12,6 +12,8 @@ from memwhy.holders.heap import Strength
 from memwhy.holders.objects.python.limits import LimitFinder
 from memwhy.holders.paths import Path, Step, name_of
 from memwhy.holders.walk import HeapWalk
+from memwhy.probes.code import sources
+from memwhy.probes.code.evictions import eviction_limit
 
 
 class Weighing:
@@ -48,8 +50,18 @@ class Weighing:
             self._heap.resume(container)
         return numbers
 
+    def _limit_in_source(self, step: Step) -> int | None:
+        """Return the length at which the module that named a container evicts from it."""
+        file, root = step.maker() if step.maker else None, self._walk.memory.local_path("/")
+        if not (file and file.endswith(".py") and (version := sources.version_of(root, file))):
+            return None
+        limit = eviction_limit(
+            sources.python_text(root + file, version), step.link.rpartition(".")[2]
+        )
+        return limit if limit and (step.entries or 0) <= limit + 1 else None
+
     def _inferred_limit(self, route: Sequence[Step], gate: int) -> int | None:
-        """Return the limit that an attribute states for a Python container with no capacity."""
+        """Return the limit that an attribute or the code gives a container with no capacity."""
         step = route[-1]
         if (
             not self._walk.objects
@@ -60,7 +72,9 @@ class Weighing:
             return None
         owners = [each.address for each in route[-2:-1]]
         owners += chain.from_iterable(self._heap.referrers(gate))
-        return LimitFinder(self._walk.objects).of(step.address, owners)
+        return LimitFinder(self._walk.objects).of(step.address, owners) or self._limit_in_source(
+            step
+        )
 
     def weigh(
         self, routes: Sequence[tuple[Step, ...]], samples: Sequence[int]

@@ -94,6 +94,12 @@ def time_to_live():
     expiring.popleft()
 
 
+def evicted_by_hand():
+    expiring.append(row())
+    if len(expiring) > 70_000:
+        expiring.popleft()
+
+
 def loggers():
     logging.getLogger(f"jobs.{next(numbers)}").details = row()
 

@@ -63,6 +63,11 @@ def test_a_limit_is_inferred_only_where_it_is_clear_what_it_limits():
     assert (clear.capacity, clear.is_capacity_inferred, unclear.capacity) == (9000, True, None)
 
 
+def test_a_number_that_guards_a_removal_is_a_limit():
+    [holder] = holders_of("evicted_by_hand")
+    assert (holder.capacity, holder.is_capacity_inferred) == (70_000, True)
+
+
 def test_removals_show_while_a_queue_still_grows():
     assert holders_of("time_to_live")[0].has_removals
 

@@ -46,7 +46,7 @@ _BOUNDED_CURES = (
     Lead(
         "inferred-limit",
         lambda f: _has_room(f) and f.holder.is_capacity_inferred,
-        "An attribute beside `{f.name}` is named like a limit on it. If the code keeps to that, "
+        "The code seems to put a limit on `{f.name}`. If it keeps to that, "
         "this is no leak: lower that limit, or make the entries smaller, to use less.",
     ),
     Cure(
