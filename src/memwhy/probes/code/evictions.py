@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from memwhy.probes.code.liveness import MAX_PARSED_CHARS
+from memwhy.probes.code.loops import MAX_PARSED_CHARS
 
 
 def _limits(tree: ast.Module, name: str) -> Iterator[int]:
