@@ -14,6 +14,7 @@ import struct
 import time
 from array import array
 from contextlib import suppress
+from itertools import compress
 from typing import NamedTuple
 
 from memwhy.device import DIRECT_SITES, TENSOR_SITES
@@ -47,6 +48,7 @@ _SAMPLE = struct.Struct("<5Q4xH2x")
 _STRING = struct.Struct("<HH4x")
 _WORD = struct.Struct("<Q")
 _LAST_WORDS_BYTES = 16
+_COMPARED_SAMPLES = 16
 # Names without a unit, from here to _SPANS, are offsets in the file.
 _ARGUMENTS, _ARGUMENTS_BYTES = 256, 576
 _STACK_BYTES = 512
@@ -93,6 +95,7 @@ class Header(NamedTuple):
 
 
 _HEADER = struct.Struct(f"<{len(Header._fields)}Q")
+_IS_SIZE = [x not in ("magic", "shutdown_ns", "peak_ns", "watched_address") for x in Header._fields]
 
 
 class TableSite(NamedTuple):
@@ -121,6 +124,31 @@ def is_sound(span: Span) -> bool:
     """Whether a sample is in use, and has a possible address and size."""
     address, size_bytes, weight_bytes, _, _, _ = span
     return 0 < address < address + size_bytes < MAX_BYTES > weight_bytes
+
+
+def changed_spans(old: bytes, new: bytes) -> dict[int, Span]:
+    """Compare two results of `raw_spans`, and return the new span at each index that differs. Few
+    change between two readings, so whole groups of them are compared first."""
+    size, group = _SAMPLE.size, _COMPARED_SAMPLES * _SAMPLE.size
+    return {
+        at // size: _SAMPLE.unpack_from(new, at)
+        for start in range(0, len(new), group)
+        if new[start : start + group] != old[start : start + group]
+        for at in range(start, min(start + group, len(new)), size)
+        if new[at : at + size] != old[at : at + size]
+    }
+
+
+def span_at(raw: bytes, index: int) -> Span:
+    """Return one span from the result of `raw_spans`. Past its end, all slots are free."""
+    at = index * _SAMPLE.size
+    return _SAMPLE.unpack(raw[at : at + _SAMPLE.size] or bytes(_SAMPLE.size))
+
+
+def spans_in(raw: bytes) -> set[Span]:
+    """Return all the spans in the result of `raw_spans`. Free slots are among them, and so may be
+    rubbish: filter them with `is_sound`."""
+    return set(_SAMPLE.iter_unpack(raw))
 
 
 class LiveSample(NamedTuple):
@@ -199,8 +227,7 @@ class TracerTable:
     def header(self) -> Header | None:
         """Return the header, or None if it is damaged or not yet written."""
         header = Header._make(_HEADER.unpack(self.read(0, _HEADER.size)))
-        sizes = header._replace(magic=0, shutdown_ns=0, peak_ns=0, watched_address=0)
-        is_sound = max(sizes) < MAX_BYTES
+        is_sound = max(compress(header, _IS_SIZE)) < MAX_BYTES
         return header if header.magic == MAGIC and is_sound else None
 
     def write(self, offset: int, data: bytes) -> None:
@@ -245,13 +272,16 @@ class TracerTable:
         kinds = {number: kind.format(index) for number, kind in enumerate(_DEVICE_KINDS, first)}
         return _sites(raw, kinds, peak_epoch, with_idle=True)
 
-    def _samples(self, offset: int, count: int) -> set[Span]:
-        return set(_SAMPLE.iter_unpack(self.read(offset, min(count, _POOL_SLOTS) * _SAMPLE.size)))
+    def _raw_samples(self, offset: int, count: int) -> bytes:
+        return self.read(offset, min(count, _POOL_SLOTS) * _SAMPLE.size)
+
+    def raw_spans(self, header: Header) -> bytes:
+        """Return the bytes of the samples of large blocks and mappings."""
+        return self._raw_samples(_SPANS, header.span_count)
 
     def spans(self, header: Header) -> set[Span]:
-        """Return the samples of large blocks and mappings. Free slots are among them, and so may be
-        rubbish: filter them with `is_sound`."""
-        return self._samples(_SPANS, header.span_count)
+        """Return those samples, as `spans_in` does."""
+        return spans_in(self.raw_spans(header))
 
     def sites_on(self, header: Header, device: int | None) -> list[TableSite]:
         """Return the sites of a CUDA device, or with None of the host, even those with no live
@@ -265,7 +295,8 @@ class TracerTable:
 
     def all_samples(self, header: Header) -> list[Span]:
         """Return the live samples, small and large, as plain tuples and in no order."""
-        return [*filter(is_sound, self._samples(_SMALL, header.small_count) | self.spans(header))]
+        raw = self._raw_samples(_SMALL, header.small_count) + self.raw_spans(header)
+        return [*filter(is_sound, _SAMPLE.iter_unpack(raw))]
 
     def live_samples(self, device: int | None = None) -> list[LiveSample]:
         """Return every sample on the host or on a device, in the order of their addresses."""

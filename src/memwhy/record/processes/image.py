@@ -195,7 +195,7 @@ class TracedImage:
             return self._cached[1]
         entries = self.table.sites(raw, header)
         try:
-            untouched = self.residency.measure(header, entries, self.table.spans(header))
+            untouched = self.residency.measure(header, entries, self.table.raw_spans(header))
         except OSError:
             return None  # reserved bytes must not pass for resident ones
         sizes: Sizes = {
