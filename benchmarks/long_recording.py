@@ -11,7 +11,7 @@ import random
 import sys
 from collections.abc import Iterator
 
-from memwhy.record.service.recorder import GAUGES
+from memwhy.record.service.readings import GAUGES
 from memwhy.store import layout, records, writer
 from memwhy.store.ageing import room, spans
 from memwhy.units import DAY_S, MIB

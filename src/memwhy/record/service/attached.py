@@ -13,7 +13,8 @@ from memwhy.record.collectors.gpus import Gpus
 from memwhy.record.collectors.runtime_gauges import Runtimes
 from memwhy.record.launch.signal_wait import wait_for_signal
 from memwhy.record.processes.selection import Selection
-from memwhy.record.service.recorder import Recorder, Settings, prepare_process
+from memwhy.record.service.recorder import Recorder, prepare_process
+from memwhy.record.service.settings import Settings
 
 # Without --for, a service gets this long to come back before the watch ends.
 RESTART_WAIT_S = 5
@@ -84,8 +85,8 @@ def watch(
             on_verdict_wanted()
         if wait_for_signal(_STOP_SIGNALS, min(sleep_s, end - now)):
             break
-    recorder.last_poll()
-    recorder.finish()
+    recorder.ending.last_poll()
+    recorder.ending.finish()
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 

@@ -59,7 +59,7 @@ class _Session:
             elif word == lifecycle.TOPIC.encode():
                 recorder.note_stage(fields[0].decode())
             elif word == b"stopped":
-                recorder.note_stopped(float(fields[0]))
+                recorder.ending.note_stopped(float(fields[0]))
             elif word in (b"reaped", b"ended"):
                 pid, status, time_s = int(fields[0]), int(fields[1]), float(fields[2])
                 reaped = events.TracerEvent(
@@ -67,9 +67,9 @@ class _Session:
                 )
                 recorder.poller.supervisor_events.append(reaped)
                 if word == b"ended":
-                    recorder.note_end(status, time_s)
+                    recorder.ending.note_end(status, time_s)
             elif word == b"followed":
-                recorder.note_end(int(fields[0]), float(fields[1]))
+                recorder.ending.note_end(int(fields[0]), float(fields[1]))
             elif word == b"finish":
                 supervisor.has_finished = True
                 self._tree.remove_supervisor(supervisor.pid)
@@ -153,7 +153,7 @@ class _Session:
             if not all(each.has_finished for each in self._supervisors.present):
                 return False
             self._protect_recording()
-            self._recorder.last_poll()
+            self._recorder.ending.last_poll()
             if self._settings.workspace:
                 workspace.remove(self._settings.workspace)
             return True
@@ -185,7 +185,10 @@ class _Session:
         self._record()
         while not self._stop_accepting():
             self._record()
-        is_written, was_away = self._recorder.finish(self._on_closed), self._rescue.is_displaced
+        is_written, was_away = (
+            self._recorder.ending.finish(self._on_closed),
+            self._rescue.is_displaced,
+        )
         # On failure the recording stays in its temporary folder.
         with suppress(OSError, MemwhyError):
             self._rescue.move_back(is_shared=self._settings.job_id is not None)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from memwhy.probes import proc
 from memwhy.record.launch import link
-from memwhy.record.service.recorder import Settings
+from memwhy.record.service.settings import Settings
 
 READ_BYTES = 1 << 16
 # The wait for a supervisor to open a process's memory. One that takes longer is stopped, or busy
