@@ -266,12 +266,15 @@ class Handle:
         return b"\nState:\tT" in self._status or b"\nState:\tt" in self._status
 
     @property
+    def status(self) -> bytes:
+        """The `status` file of a living thread, at the last call to `memory` or later."""
+        is_first_thread = "/task/" not in self.folder
+        return self._status if is_first_thread else read(f"{self.folder}/status") or b""
+
+    @property
     def effective_uid(self) -> int | None:
         """The user that the process runs as, at the last call to `memory`."""
-        # A first thread that has exited keeps the user that it had then.
-        is_first_thread = "/task/" not in self.folder
-        status = self._status if is_first_thread else read(f"{self.folder}/status")
-        match = _EFFECTIVE_UID.search(status or b"")
+        match = _EFFECTIVE_UID.search(self.status)
         return int(match[1]) if match else None
 
     @property

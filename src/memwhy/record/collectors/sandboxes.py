@@ -13,7 +13,7 @@ class Sandboxes(Collector):
         image = process.image
         if not (image or process.info.traced):
             return
-        if seccomp.has_own_filter(process.handle.folder):
+        if seccomp.has_own_filter(process.handle.status):
             process.add_gap("sandboxed")
             if image:
                 image.table.set_flag("is_filtered")

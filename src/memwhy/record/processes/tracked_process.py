@@ -150,7 +150,7 @@ class TrackedProcess:
             return False
         has_execed = stat.image != self.stat.image or stat.is_fork != self.stat.is_fork
         # An exiting process also changes, but has no command.
-        has_execed &= bool(self.handle.command())
+        has_execed = has_execed and bool(self.handle.command())
         if has_execed and self.stat.is_fork:
             # The peak so far was its parent's memory.
             self.peak_rss_bytes = self.peak_seen_bytes = 0
