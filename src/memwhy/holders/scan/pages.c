@@ -6,9 +6,11 @@
 #include <unistd.h>
 
 enum { MAX_LINES_AHEAD = 16, LEAST_WORK_BYTES = 256 << 20 };
-/* Bits of a pagemap entry: present, swapped, file or shared, and exclusive. A page that is only
- * present and exclusive is the process's own anonymous memory. */
-static const uint64_t PAGE_FLAGS = 7ULL << 61 | 1ULL << 56, OWN_PAGE = 1ULL << 63 | 1ULL << 56;
+/* Bits of a pagemap entry. */
+static const uint64_t PRESENT = 1ULL << 63, SWAPPED = 1ULL << 62, FILE_OR_SHARED = 1ULL << 61,
+                      EXCLUSIVE = 1ULL << 56;
+
+enum page_action { ZERO, COPY, ASK_PYTHON };
 
 _Noreturn void fail(struct walk *walk, enum failure failure) {
     walk->failure = failure;
@@ -73,9 +75,19 @@ static void hide_closed_gates(const struct walk *walk, uint64_t start, uint64_t 
     }
 }
 
-/* Reads a range without a call into Python, if each page is private or absent, as in most of a
- * heap. Returns false for any other range and on any error: ../sources/process.py handles those. */
-static bool read_own_pages(const struct walk *walk, uint64_t start, char *data, uint64_t bytes) {
+/* Returns how to read the page at `address`, which has this pagemap `entry`. A page that is shared
+ * across a fork has the same flags as a device's, so its address must be in a known region. */
+static enum page_action action_for(const struct walk *walk, uint64_t address, uint64_t entry) {
+    if (!(entry & PRESENT))
+        return entry & SWAPPED ? ASK_PYTHON : ZERO;
+    if (entry & FILE_OR_SHARED)
+        return ZERO;
+    return entry & EXCLUSIVE || region_of(walk, address) ? COPY : ASK_PYTHON;
+}
+
+/* Reads a range as `read_anonymous` in ../sources/process.py does, without a call into Python.
+ * Returns false for a page that needs more care, and on any error: that function handles those. */
+static bool read_plain_pages(const struct walk *walk, uint64_t start, char *data, uint64_t bytes) {
     uint64_t entries[MAX_LINES_AHEAD * LEAST_LINE_BYTES / LEAST_PAGE_BYTES],
         page = walk->page_bytes;
     ssize_t pages = bytes / page;
@@ -83,14 +95,15 @@ static bool read_own_pages(const struct walk *walk, uint64_t start, char *data, 
         pread(walk->settings.pagemap_fd, entries, 8 * pages, start / page * 8) != 8 * pages)
         return false;
     for (ssize_t first = 0, last; first < pages; first = last) {
-        uint64_t flags = entries[first] & PAGE_FLAGS;
-        for (last = first + 1; last < pages && (entries[last] & PAGE_FLAGS) == flags;)
+        enum page_action action = action_for(walk, start + first * page, entries[first]);
+        for (last = first + 1;
+             last < pages && action_for(walk, start + last * page, entries[last]) == action;)
             last++;
         ssize_t size = (last - first) * page;
-        if (!flags)
+        if (action == ZERO)
             memset(data + first * page, 0, size);
-        else if (flags != OWN_PAGE || pread(walk->settings.memory_fd, data + first * page, size,
-                                            start + first * page) != size)
+        else if (action == ASK_PYTHON || pread(walk->settings.memory_fd, data + first * page, size,
+                                               start + first * page) != size)
             return false;
     }
     return true;
@@ -109,7 +122,7 @@ static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t num
         if (walk->settings.pace() < 0)
             fail(walk, GONE);
     }
-    bool is_done = start >> 56 || read_own_pages(walk, start, data, bytes);
+    bool is_done = start >> 56 || read_plain_pages(walk, start, data, bytes);
     int64_t swapped_pages = is_done ? 0 : walk->settings.read(start, data, bytes);
     if (swapped_pages < 0)
         fail(walk, GONE);

@@ -3,7 +3,7 @@
 `/proc/PID/mem` leaves pages shared across a fork as they are, which `process_vm_readv` does not.
 Only resident pages are read, so none is faulted in, and a device's pages are never read.
 
-scan/pages.c has a fast path for the process's private pages, and calls this for all others.
+scan/pages.c reads ordinary pages itself, and calls this for all others.
 """
 
 import errno
