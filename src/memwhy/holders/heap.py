@@ -15,10 +15,11 @@ from memwhy.holders.scanner import Listing, Scanner, array_of, words_struct
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.holders.sources.memory import Memory
 from memwhy.holders.sources.regions import Region, RegionUse
+from memwhy.probes.pagemap import PAGE_BYTES
 from memwhy.probes.tracer.table import LiveSample
 
-# The page cache starts with this many lines of 16 KiB, and grows if the budget allows.
-CACHE_LINES = 256
+# The page cache starts with this many pages, and grows if the budget allows.
+CACHE_LINES = (4 << 20) // PAGE_BYTES
 MAX_REFERRERS = 64
 # The definitions below must match those in scan/.
 MAX_STEPS = 64

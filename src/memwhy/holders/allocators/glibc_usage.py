@@ -28,7 +28,7 @@ MAX_SEARCH_BYTES = 256 << 10
 # This many valid headers in a row are taken for real ones.
 CONVINCING_CHUNKS = 4
 MAX_LINKS = 32  # of a free list, which may have millions
-CACHE_LINES, BUDGET_BYTES = 16, 1 << 20
+CACHE_LINES, BUDGET_BYTES = (256 << 10) // PAGE_BYTES, 1 << 20
 # From glibc 2.34 on, a chunk in a thread's cache has a random key, with about half its bits set.
 _KEY_BITS = range(12, 53)
 _GOLDEN_RATIO = 0.6180339887  # offsets each point within its step, so no regular pattern can hide

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_LINES_AHEAD = 16, LEAST_WORK_BYTES = 256 << 20 };
+enum { MAX_LINES_AHEAD = 64, LEAST_WORK_BYTES = 256 << 20 };
 /* Bits of a pagemap entry. */
 static const uint64_t PRESENT = 1ULL << 63, SWAPPED = 1ULL << 62, FILE_OR_SHARED = 1ULL << 61,
                       EXCLUSIVE = 1ULL << 56;
@@ -88,8 +88,7 @@ static enum page_action action_for(const struct walk *walk, uint64_t address, ui
 /* Reads a range as `read_anonymous` in ../sources/process.py does, without a call into Python.
  * Returns false for a page that needs more care, and on any error: that function handles those. */
 static bool read_plain_pages(const struct walk *walk, uint64_t start, char *data, uint64_t bytes) {
-    uint64_t entries[MAX_LINES_AHEAD * LEAST_LINE_BYTES / LEAST_PAGE_BYTES],
-        page = walk->page_bytes;
+    uint64_t entries[MAX_LINES_AHEAD], page = walk->page_bytes;
     ssize_t pages = bytes / page;
     if (walk->settings.memory_fd < 0 ||
         pread(walk->settings.pagemap_fd, entries, 8 * pages, start / page * 8) != 8 * pages)
@@ -112,11 +111,11 @@ static bool read_plain_pages(const struct walk *walk, uint64_t start, char *data
 /* Handles a cache miss. Read-ahead doubles with each miss that directly follows the last. */
 static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t number, size_t slot) {
     if (!walk->lines)
-        walk->lines = allocate(walk, walk->settings.line_count * walk->line_bytes);
+        walk->lines = allocate(walk, walk->settings.line_count * walk->page_bytes);
     walk->lines_ahead = number == walk->next_line ? MIN(2 * walk->lines_ahead, MAX_LINES_AHEAD) : 1;
     size_t count = MIN(walk->lines_ahead, walk->settings.line_count - slot);
-    uint64_t start = number * walk->line_bytes, bytes = count * walk->line_bytes;
-    char *data = walk->lines + slot * walk->line_bytes;
+    uint64_t start = number * walk->page_bytes, bytes = count * walk->page_bytes;
+    char *data = walk->lines + slot * walk->page_bytes;
     if ((walk->unpaced_bytes += bytes) >= walk->settings.pace_bytes) {
         walk->unpaced_bytes = 0;
         if (walk->settings.pace() < 0)
@@ -131,8 +130,11 @@ static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t num
     hide_closed_gates(walk, start, start + bytes, data);
     walk->totals.swapped_pages += swapped_pages;
     walk->next_line = number + count;
-    for (size_t index = 0; index < count; index++)
+    for (size_t index = 0; index < count; index++) {
+        if (!walk->line_tags[slot + index])
+            walk->filled_slots[walk->filled_count++] = slot + index;
         walk->line_tags[slot + index] = number + index + 1;
+    }
 }
 
 /* Returns the cached copy of an address, which is valid up to the end of its line. */
@@ -141,7 +143,7 @@ static const char *cached(struct walk *walk, uint64_t address) {
     size_t slot = number & (walk->settings.line_count - 1);
     if (walk->line_tags[slot] != number + 1)
         fill_lines(walk, number, slot);
-    return walk->lines + (slot << walk->line_shift) + (address & (walk->line_bytes - 1));
+    return walk->lines + (slot << walk->line_shift) + (address & (walk->page_bytes - 1));
 }
 
 static void charge_work(struct walk *walk, uint64_t bytes) {
@@ -152,7 +154,7 @@ static void charge_work(struct walk *walk, uint64_t bytes) {
 static __attribute__((noinline)) void fetch_across_lines(struct walk *walk, uint64_t address,
                                                          void *into, size_t bytes) {
     for (size_t done = 0, part; done < bytes; done += part) {
-        part = MIN(bytes - done, walk->line_bytes - ((address + done) & (walk->line_bytes - 1)));
+        part = MIN(bytes - done, walk->page_bytes - ((address + done) & (walk->page_bytes - 1)));
         memcpy((char *)into + done, cached(walk, address + done), part);
     }
 }
@@ -160,7 +162,7 @@ static __attribute__((noinline)) void fetch_across_lines(struct walk *walk, uint
 /* Inlined, a small read of a known size needs no call to memcpy. */
 inline void fetch(struct walk *walk, uint64_t address, void *into, size_t bytes) {
     charge_work(walk, bytes);
-    if (bytes && (address & (walk->line_bytes - 1)) + bytes <= walk->line_bytes)
+    if (bytes && (address & (walk->page_bytes - 1)) + bytes <= walk->page_bytes)
         memcpy(into, cached(walk, address), bytes);
     else
         fetch_across_lines(walk, address, into, bytes);
@@ -173,17 +175,18 @@ inline uint64_t word_at(struct walk *walk, uint64_t address) {
 }
 
 void forget_pages(struct walk *walk) {
-    memset(walk->line_tags, 0, walk->settings.line_count * sizeof *walk->line_tags);
+    while (walk->filled_count)
+        walk->line_tags[walk->filled_slots[--walk->filled_count]] = 0;
     walk->residency_tag = 0;
 }
 
 void widen_cache(struct walk *walk, int64_t needed_bytes) {
     uint64_t *count = &walk->settings.line_count;
-    walk->settings.budget_bytes += walk->lines ? *count * walk->line_bytes : 0;
+    walk->settings.budget_bytes += walk->lines ? *count * walk->page_bytes : 0;
     free(walk->lines);
     walk->lines = NULL;
     while (*count < MAX_LINES &&
-           (int64_t)(4 * *count * walk->line_bytes) < walk->settings.budget_bytes - needed_bytes)
+           (int64_t)(4 * *count * walk->page_bytes) < walk->settings.budget_bytes - needed_bytes)
         *count *= 2;
     forget_pages(walk);
 }
@@ -236,8 +239,7 @@ EXPORT struct walk *walk_open(const struct settings *settings) {
         walk->settings = *settings;
         walk->settings.line_count = MIN(settings->line_count, MAX_LINES);
         walk->page_bytes = sysconf(_SC_PAGESIZE);
-        walk->line_bytes = MAX(LEAST_LINE_BYTES, walk->page_bytes);
-        walk->line_shift = __builtin_ctzll(walk->line_bytes);
+        walk->line_shift = __builtin_ctzll(walk->page_bytes);
         walk->lines_ahead = 1;
         walk->work_budget_bytes = LEAST_WORK_BYTES;
     }
