@@ -8,7 +8,7 @@ import sys
 
 from memwhy.cli import report
 from memwhy.cli.arguments import duration, pid, require_linux
-from memwhy.cli.output import print_json
+from memwhy.cli.output import prepare_numpy, print_json
 from memwhy.errors import MemwhyError
 
 TYPE_CHECKING = False  # the help is printed without these
@@ -55,13 +55,16 @@ def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
 
 def _show_holders(arguments: argparse.Namespace) -> None:
     """Carry out `memwhy ps --holders`."""
-    from memwhy.record.processes.selection import Selection
+    from memwhy.record.processes.process_filter import ProcessFilter
 
-    selection = Selection(arguments.pids, arguments.name, None, with_children=False)
-    contents = _read_heaps(list(selection.members), arguments.for_s)
+    wanted = ProcessFilter(arguments.pids, arguments.name)
+    if not (pids := list(wanted.running())):
+        raise MemwhyError(wanted.why_none())
+    contents = _read_heaps(pids, arguments.for_s)
     if arguments.json:
         print_json(contents)
         return
+    prepare_numpy()
     from memwhy.render.description.contents import section_of
     from memwhy.render.terminal import print_sections
 

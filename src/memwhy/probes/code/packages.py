@@ -5,11 +5,8 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
-
-from packaging.utils import canonicalize_name
 
 from memwhy.probes.code import origins
 
@@ -25,13 +22,22 @@ class _Installed(NamedTuple):
     top_level: frozenset[str]
 
 
+def _canonical(name: str) -> str:
+    from packaging.utils import canonicalize_name
+
+    return canonicalize_name(name)
+
+
 @functools.cache
 def _pip_packages(site: str) -> list[_Installed]:
+    # This import takes longer than the rest of most resolver batches, and few need it.
+    from importlib import metadata
+
     installed = []
     for distribution in metadata.distributions(path=[site]):
         try:
             fields = distribution.metadata
-            package = InstalledPackage(canonicalize_name(fields["Name"]), fields["Version"] or "")
+            package = InstalledPackage(_canonical(fields["Name"]), fields["Version"] or "")
             files = "\n" + (distribution.read_text("RECORD") or "")
             top_level = frozenset((distribution.read_text("top_level.txt") or "").split())
         except (OSError, ValueError, TypeError, KeyError):
@@ -79,7 +85,7 @@ def _pip_owner(path: str, site: str) -> InstalledPackage | None:
     named = (
         each
         for each in installed
-        if top in each.top_level or canonicalize_name(top) == each.package.name
+        if top in each.top_level or _canonical(top) == each.package.name
     )
     owner = next(listed, None) or next(named, None)
     return owner.package if owner else None

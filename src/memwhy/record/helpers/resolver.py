@@ -8,7 +8,7 @@ batches, each in a short-lived helper process with a low priority.
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -18,7 +18,7 @@ from memwhy.record.launch import oom_score, spawn
 from memwhy.store import layout, records
 
 # Batches are spaced so that, once the run is under way, they take this share of a core at most.
-CPU_SHARE = 0.002
+CPU_SHARE = 0.001
 LEAST_PAUSE_S = 1.0
 # With less memory free than this, a batch waits for the job to end.
 LEAST_FREE_BYTES = 96 << 20
@@ -160,9 +160,18 @@ def _owner(path: str, origin: str) -> records.OwnerRecord:
     return _packaged(path, *package) if package else records.OwnerRecord(file=path, origin=origin)
 
 
+def _source_lines(places: set[tuple[str, int]], built_ns: int) -> Iterator[records.Record]:
+    """Yield the text at each file and line of a binary that was built at `built_ns`."""
+    from memwhy.probes.code import sources
+
+    for file, line in places:
+        if text := sources.native_line(file, line, built_ns):
+            yield records.SourceLineRecord(file=file, line=line, text=text)
+
+
 def _symbols(frames: list[tuple[records.FrameRecord, int]], batch: Batch) -> list[records.Record]:
     """Return the records that name these frames, which are all in one binary."""
-    from memwhy.probes.code import sources, symbols
+    from memwhy.probes.code import symbols
 
     first, pid = frames[0]
     # The interpreter's frames are folded away, and its DWARF is the costliest of all.
@@ -179,10 +188,9 @@ def _symbols(frames: list[tuple[records.FrameRecord, int]], batch: Batch) -> lis
         for frame, _ in frames
         if frame.address in calls
     ]
-    places = {(file, line) for each in calls.values() for _, file, line in each if file and line}
-    for file, line in places if first.origin == origins.USER else ():
-        if text := sources.native_line(file, line, built_ns):
-            found.append(records.SourceLineRecord(file=file, line=line, text=text))
+    if first.origin == origins.USER:
+        places = {(x, line) for each in calls.values() for _, x, line in each if x and line}
+        found += _source_lines(places, built_ns)
     names = (name for each in calls.values() for name, *_ in each)
     if pid in batch.archives and (package := runtimes.package_of(names, batch.archives[pid])):
         found.append(_packaged(first.file, *package))

@@ -86,13 +86,21 @@ class ProcessFilter:
         return proc.owner_of(pid) == os.geteuid()
 
     def running(self) -> dict[int, int]:
-        """Return the start time of each running process that matches, by pid."""
+        """Return the start time of each running process that matches, by pid, oldest first."""
         stats = {pid: proc.read_stat(pid) for pid in self.pids or proc.list_pids()}
-        return {
-            pid: stat.start_ticks
+        found = sorted(
+            (stat.start_ticks, pid)
             for pid, stat in stats.items()
-            if stat and can_be_chosen(pid, stat) and self.matches(pid, stat)
-        }
+            if stat and not stat.has_ended and can_be_chosen(pid, stat) and self.matches(pid, stat)
+        )
+        return {pid: start_ticks for start_ticks, pid in found}
+
+    def why_none(self) -> str:
+        """Return the error message for a search that found no process."""
+        if self.pattern:
+            hint = hidden_hint() or " Try the pattern with `pgrep -af`."
+            return f"no process matches --name {self.pattern.pattern!r}.{hint}"
+        return "there is no process to look at. Give a pid that is running, or --name."
 
 
 def can_be_chosen(pid: int, stat: proc.Stat) -> bool:

@@ -62,13 +62,10 @@ class Selection(ProcessTree):
         return bool(self._filter.pattern or self._folder)
 
     def _why_empty(self) -> str:
-        if self._filter.pattern:
-            hint = hidden_hint() or " Try the pattern with `pgrep -af`."
-            return f"no process matches --name {self._filter.pattern.pattern!r}.{hint}"
-        if self._folder:
+        if self._folder and not self._filter.pattern:
             hint = hidden_hint() or " Start the job first."
             return f"the cgroup {self._folder} holds no process.{hint}"
-        return "there is no process to look at. Give a pid that is running, or --name."
+        return self._filter.why_none()
 
     def limited_by(self) -> cgroup.Cgroup | None:
         """Return the memory cgroup that limits all the processes, if they share one."""
