@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_LINES_AHEAD = 64, LEAST_WORK_BYTES = 256 << 20 };
+enum { MAX_LINES_AHEAD = 64, LINES_BEHIND = 64, LEAST_WORK_BYTES = 256 << 20 };
 /* Bits of a pagemap entry. */
 static const uint64_t PRESENT = 1ULL << 63, SWAPPED = 1ULL << 62, FILE_OR_SHARED = 1ULL << 61,
                       EXCLUSIVE = 1ULL << 56;
@@ -108,12 +108,28 @@ static bool read_plain_pages(const struct walk *walk, uint64_t start, char *data
     return true;
 }
 
-/* Handles a cache miss. Read-ahead doubles with each miss that directly follows the last. */
+static bool is_cached(const struct walk *walk, uint64_t number) {
+    return walk->line_tags[number & (walk->settings.line_count - 1)] == number + 1;
+}
+
+/* Returns how many lines to read from line `number` on, which is not cached. The more of those
+ * just before it have been read, the more are read ahead, even if they had gaps: a traversal goes
+ * through several of pymalloc's interleaved pools at once. */
+static size_t lines_to_read(const struct walk *walk, uint64_t number) {
+    size_t behind = 0, count = 1;
+    for (uint64_t back = 1; back <= LINES_BEHIND; back++)
+        behind += is_cached(walk, number - back);
+    size_t most = MAX_LINES_AHEAD * behind * behind / (LINES_BEHIND * LINES_BEHIND);
+    while (count < most && !is_cached(walk, number + count))
+        count++;
+    return count;
+}
+
+/* Handles a cache miss. */
 static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t number, size_t slot) {
     if (!walk->lines)
         walk->lines = allocate(walk, walk->settings.line_count * walk->page_bytes);
-    walk->lines_ahead = number == walk->next_line ? MIN(2 * walk->lines_ahead, MAX_LINES_AHEAD) : 1;
-    size_t count = MIN(walk->lines_ahead, walk->settings.line_count - slot);
+    size_t count = MIN(lines_to_read(walk, number), walk->settings.line_count - slot);
     uint64_t start = number * walk->page_bytes, bytes = count * walk->page_bytes;
     char *data = walk->lines + slot * walk->page_bytes;
     if ((walk->unpaced_bytes += bytes) >= walk->settings.pace_bytes) {
@@ -129,7 +145,6 @@ static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t num
         memset(data, 0, bytes);
     hide_closed_gates(walk, start, start + bytes, data);
     walk->totals.swapped_pages += swapped_pages;
-    walk->next_line = number + count;
     for (size_t index = 0; index < count; index++) {
         if (!walk->line_tags[slot + index])
             walk->filled_slots[walk->filled_count++] = slot + index;
@@ -240,7 +255,6 @@ EXPORT struct walk *walk_open(const struct settings *settings) {
         walk->settings.line_count = MIN(settings->line_count, MAX_LINES);
         walk->page_bytes = sysconf(_SC_PAGESIZE);
         walk->line_shift = __builtin_ctzll(walk->page_bytes);
-        walk->lines_ahead = 1;
         walk->work_budget_bytes = LEAST_WORK_BYTES;
     }
     return walk;

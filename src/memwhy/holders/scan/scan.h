@@ -44,8 +44,8 @@
 enum failure { TOO_LARGE = 1, TOO_SLOW, GONE };
 
 enum {
-    GRAIN = 16,             /* every block starts at a multiple of this */
-    LARGE_BYTES = 32 << 10, /* a block this large needs no bitmap, and may be partly resident */
+    GRAIN = 16,              /* every block starts at a multiple of this */
+    LARGE_BYTES = 32 << 10,  /* a block this large needs no bitmap, and may be partly resident */
     LEAST_PAGE_BYTES = 4096, /* a line, the unit in which the heap is read and cached, is a page */
     MAX_LINES = 16384,
     RESIDENCY_PAGES = 512,
@@ -233,7 +233,7 @@ struct walk {
     VECTOR(struct slab) slabs, slab_space;
     bool are_slabs_sorted;
     /* The cache of the heap's bytes (pages.c). */
-    uint64_t line_tags[MAX_LINES], line_shift, next_line, lines_ahead, unpaced_bytes;
+    uint64_t line_tags[MAX_LINES], line_shift, unpaced_bytes;
     char *lines;
     uint16_t filled_slots[MAX_LINES]; /* those with a tag */
     size_t filled_count;
