@@ -5,15 +5,19 @@ Usage: long_recording.py DIR HOSTS RANKS_PER_HOST DAYS
 Every rank has 60 sites whose sizes change at every reading, and one rank in eight leaks. The log's
 size depends on its spans, not on how many readings each holds, so there are three to a span until
 the last hour, which is read at the recorder's own pace. With several hosts that is two minutes.
+The other hosts are copies of the first, under their own names and ranks.
 """
 
+import os
 import random
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 
 from memwhy.record.service.readings import GAUGES
 from memwhy.store import layout, records, writer
 from memwhy.store.ageing import room, spans
+from memwhy.store.blocks import BlockReader, BlockWriter
 from memwhy.units import DAY_S, MIB
 
 SITES, REGIONS, STACK_DEPTH, FRAMES = 60, 10, 40, 600
@@ -37,10 +41,10 @@ def clock(end_ms: int, detail_ms: int) -> Iterator[int]:
     yield from range(max(0, end_ms - detail_ms), end_ms, POLL_MS)
 
 
-def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: int) -> None:
-    rng = random.Random(host)
-    start = records.StartRecord(host=f"node{host}", boot_id=str(host), wall_s=0, command=["job"])
-    out = writer.Writer(layout.create_recorder_folder(recording, "long"), start, define)
+def write_host(folder: str, ranks: int, end_ms: int, detail_ms: int) -> None:
+    rng = random.Random(0)
+    start = records.StartRecord(host="node0", boot_id="0", wall_s=0, command=["job"])
+    out = writer.Writer(folder, start, define)
     for gauge, columns in GAUGES.items():
         out.declare(gauge, columns)
     out.fact(records.LimitRecord(source="host", value=1 << 40))
@@ -49,7 +53,7 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: in
             records.FrameRecord(id=frame, file="job.py", function="f", line=frame, origin="user")
         )
     for key in range(1, ranks + 1):
-        launcher = {"PMI_RANK": str(host * ranks + key - 1)}
+        launcher = {"PMI_RANK": str(key - 1)}
         out.fact(
             records.ProcessRecord(
                 key=key,
@@ -98,8 +102,23 @@ def write_host(recording: str, host: int, ranks: int, end_ms: int, detail_ms: in
     out.close(records.FinishRecord(time_ms=end_ms, status=0))
 
 
+def copy_host(source: str, target: str, host: int, ranks: int) -> None:
+    """Copy the first host's files, block for block, as those of another."""
+    for name in os.listdir(source):
+        with closing(BlockWriter(os.path.join(target, name))) as out:
+            for block in BlockReader(os.path.join(source, name)).blocks():
+                for record in block:
+                    if isinstance(record, records.StartRecord):
+                        record.host, record.boot_id = f"node{host}", str(host)
+                    elif isinstance(record, records.ProcessRecord):
+                        record.launcher["PMI_RANK"] = str(host * ranks + record.key - 1)
+                out.write(block)
+
+
 if __name__ == "__main__":
     hosts, ranks, days = map(int, sys.argv[2:])
     detail_ms = room.DETAIL_MS if hosts == 1 else 2 * writer.TAIL_MS
-    for number in range(hosts):
-        write_host(sys.argv[1], number, ranks, days * DAY_S * 1000, detail_ms)
+    first, *others = (layout.create_recorder_folder(sys.argv[1], "long") for _ in range(hosts))
+    write_host(first, ranks, days * DAY_S * 1000, detail_ms)
+    for number, folder in enumerate(others, 1):
+        copy_host(first, folder, number, ranks)

@@ -11,6 +11,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import BinaryIO
 
 import msgspec
@@ -140,6 +141,10 @@ class BlockReader:
             self.is_cut = intact_end < min(end, file.seek(0, os.SEEK_END))
 
     def __iter__(self) -> Iterator[AnyRecord]:
+        return chain.from_iterable(self.blocks())
+
+    def blocks(self) -> Iterator[list[AnyRecord]]:
+        """Yield the records of each intact block."""
         # ISA-L inflates twice as fast as zlib. The recorder, which mostly writes, seldom loads it.
         from isal import isal_zlib
 
@@ -149,4 +154,4 @@ class BlockReader:
             except (isal_zlib.error, msgspec.DecodeError, RecursionError):  # type: ignore[misc]
                 self.is_damaged = True
                 continue
-            yield from found
+            yield found
