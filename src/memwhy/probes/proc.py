@@ -205,8 +205,8 @@ class Handle:
         self._fd = os.open(f"{self.folder}/status", os.O_RDONLY)
         self._status = b""
         self._cpu_ms = 0
-        # The memory lines of the last `status` that was parsed, and the result.
-        self._parsed: tuple[bytes, MemoryCounters] | None = None
+        # The memory lines of the last `status` that was parsed, their offset, and the result.
+        self._parsed: tuple[bytes, int, MemoryCounters] | None = None
 
     def close(self) -> None:
         os.close(self._fd)
@@ -223,8 +223,8 @@ class Handle:
         """Read the memory counters. Return None if the process has ended."""
         try:
             self._status = os.pread(self._fd, STATUS_BYTES, 0)
-            if self._parsed and self._parsed[0] in self._status:
-                return self._parsed[1]
+            if self._parsed and self._status.startswith(*self._parsed[:2]):
+                return self._parsed[2]
             match = _MEMORY.search(self._status)
             if not match and (unsplit := _unsplit_memory(self._status)):
                 return unsplit
@@ -241,7 +241,7 @@ class Handle:
         memory = MemoryCounters(
             anonymous, file, shared, swapped, virtual, threads >> 10, peak, huge
         )
-        self._parsed = match[0] + b"\n", memory
+        self._parsed = match[0] + b"\n", match.start(), memory
         return memory
 
     def cpu_ms(self) -> int:

@@ -145,6 +145,7 @@ class Inspector:
         self._tables = tables
         self._now_ms = now_ms
         self._library_sets: dict[frozenset[str], int] = {}
+        self._changed_s = 0.0  # when a process of the job last started, changed or ended
 
     def _reading(self, process: TrackedProcess, gauge: str, values: tuple[int, ...]) -> None:
         process.write(partial(self._writer.reading, process.key, gauge, self._now_ms(), [*values]))
@@ -266,31 +267,45 @@ class Inspector:
             process.info.interpreter = path
             self._resolver.ask_about_interpreter(Interpreter(path, version, extra))
 
-    def _is_smaps_due(self, process: TrackedProcess, now_s: float) -> bool:
-        """Whether smaps are worth reading again. Each page that a process gains, loses or copies
-        shows in its RSS or its page faults."""
-        last_s, faults, rss_bytes = process.at_last_smaps
-        if not process.smaps or not process.memory or now_s - last_s > IDLE_SMAPS_S:
+    def note_end(self) -> None:
+        """Note that a process has ended, which leaves the others larger shares of common pages."""
+        self._changed_s = self._now_ms() / 1000
+
+    @staticmethod
+    def _has_changed(process: TrackedProcess) -> bool:
+        """Whether a process's own memory has changed notably since its last smaps. Each page that
+        it gains, loses or copies shows in its RSS or its page faults."""
+        if not process.smaps or not process.memory:
             return True
-        rest_s = process.smaps_cost_s / BLOCKED_SHARE
-        if now_s - last_s < rest_s:
-            return False
+        _, faults, rss_bytes = process.at_last_smaps
         notable_bytes = max(NOTABLE_BYTES, NOTABLE_SHARE * process.smaps.pss)
-        if process.has_outdated_pss or abs(process.memory.rss - rss_bytes) > notable_bytes:
-            return True
         is_family = process.smaps.anonymous_shared > notable_bytes
         has_faulted = (process.stat.faults - faults) * PAGE_BYTES > notable_bytes
-        # Other processes change its share of their common pages, so it is read now and then anyway.
-        age_s = now_s - process.info.start_ms / 1000
-        return (is_family and has_faulted) or now_s - last_s > max(
-            age_s / 2, rest_s * QUIET_REST_FACTOR
-        )
+        has_resized = abs(process.memory.rss - rss_bytes) > notable_bytes
+        return process.has_outdated_pss or has_resized or (is_family and has_faulted)
 
-    def read_smaps(self, process: TrackedProcess, read_ahead: bytes | None = None) -> bool:
+    def _is_smaps_due(self, process: TrackedProcess, now_s: float, is_large_job: bool) -> bool:
+        """Whether smaps are worth reading again."""
+        last_s, rest_s = process.at_last_smaps[0], process.smaps_cost_s / BLOCKED_SHARE
+        if process.smaps and process.memory and now_s - last_s < min(rest_s, IDLE_SMAPS_S):
+            return False
+        if self._has_changed(process):
+            self._changed_s = now_s
+            return True
+        # Other processes change its share of their common pages, so it is read now and then anyway.
+        # In a large job those are mostly the job's own, so it is enough to follow their changes.
+        age_s = now_s - process.info.start_ms / 1000
+        is_stale = now_s - last_s > max(age_s / 2, rest_s * QUIET_REST_FACTOR)
+        may_differ = not is_large_job or self._changed_s > last_s
+        return (is_stale and may_differ) or now_s - last_s > IDLE_SMAPS_S
+
+    def read_smaps(
+        self, process: TrackedProcess, read_ahead: bytes | None, is_large_job: bool
+    ) -> bool:
         """Read and record smaps if they are due, and return whether that was done. `read_ahead` is
         the file's content, if the caller has it already."""
         now_s = self._now_ms() / 1000
-        is_fresh = self._is_smaps_due(process, now_s)
+        is_fresh = self._is_smaps_due(process, now_s, is_large_job)
         if is_fresh:
             before_s = time.process_time()
             data = read_ahead or proc.read_smaps(process.handle.folder)

@@ -6,6 +6,7 @@ from memwhy.record.collectors import inspector
 from memwhy.record.collectors.collector import Collectors, Context
 from memwhy.record.collectors.host import HostMemory, HostReading
 from memwhy.record.collectors.marks import Marks
+from memwhy.record.collectors.resting import LARGE_JOB_PROCESSES, Resting
 from memwhy.record.processes.tracked_process import TrackedProcess
 from memwhy.record.service.poller import MEMORY_COLUMNS, JobPoller
 from memwhy.record.service.retention import Retention
@@ -43,6 +44,7 @@ class Readings:
         self._settings, self._inspector = settings, inspect
         self._writer, self._failures = context.writer, context.failures
         self._processes, self._now_ms = context.tree.members.values(), context.now_ms
+        self._site_rests = Resting()
         for gauge, columns in GAUGES.items():
             self._writer.declare(gauge, columns)
 
@@ -50,17 +52,22 @@ class Readings:
         """Find new and ended processes, and record the cheap counters of all."""
         self.poller.poll(self._settings.events_fd)
 
+    @property
+    def _is_large(self) -> bool:
+        return len(self._processes) > LARGE_JOB_PROCESSES
+
     def visit_sites(self, process: TrackedProcess) -> None:
         """Record a process's allocation sites, and let each collector visit it."""
         if process.exit_s is None:
             with self._failures.counted("sites"):
-                self._inspector.read_sites(process)
+                if not self._is_large or self._site_rests.is_due(process, self._now_ms() / 1000):
+                    self._inspector.read_sites(process)
             self.collectors.each(lambda collector: collector.visit(process))
 
     def read_smaps(self, process: TrackedProcess, read_ahead: bytes | None = None) -> None:
         """Record a process's smaps if they are due. `read_ahead` is the file, if it was just
         read."""
-        if self._inspector.read_smaps(process, read_ahead):
+        if self._inspector.read_smaps(process, read_ahead, self._is_large):
             self.collectors.each(lambda collector: collector.note_smaps(process))
             self.retention.update(process)
 

@@ -148,6 +148,7 @@ class Retention:
         self._collectors.each(lambda collector: collector.note_end(process))
         if process.is_kept:
             self._largest_bytes = max(self._largest_bytes, process.peak_rss_bytes)
+            self._inspector.note_end()
             self.update(process)
             if process.refusal and _was_refused(process):
                 self._writer.fact(process.refusal, filter(None, [process.refusal.site]))

@@ -1,0 +1,43 @@
+"""Spares a large job the readings that would only repeat the last ones.
+
+A young run needs rounds at a pace that no budget limits (see `budget.py`), to explain what grows.
+With hundreds of processes that is costly, and explains nothing in those that stay the same.
+"""
+
+from weakref import WeakKeyDictionary
+
+from memwhy.probes.proc import MemoryCounters
+from memwhy.record.processes.tracked_process import TrackedProcess
+
+# Up to this many processes, reading them all at that pace takes about 1% of a core.
+LARGE_JOB_PROCESSES = 64
+# A smaller change is within the sampling error of a tracer's table.
+NOTABLE_BYTES = 256 << 10
+# A process that stays the same is read again after this share of its age, or this long.
+AGE_SHARE, LONGEST_REST_S = 1 / 3, 60
+
+
+def _is_same(old: MemoryCounters, new: MemoryCounters) -> bool:
+    changes = (abs(before - after) for before, after in zip(old, new, strict=True))
+    return old == new or (old.threads == new.threads and max(changes) <= NOTABLE_BYTES)
+
+
+class Resting:
+    """Follows one kind of reading."""
+
+    def __init__(self) -> None:
+        self._last: WeakKeyDictionary[TrackedProcess, tuple[float, MemoryCounters]]
+        self._last = WeakKeyDictionary()
+
+    def is_due(self, process: TrackedProcess, now_s: float) -> bool:
+        """Whether the process has changed since its last reading, or that is old. If so, the caller
+        must take another."""
+        if not process.memory:
+            return True
+        if last := self._last.get(process):
+            read_s, memory = last
+            rest_s = min(AGE_SHARE * (read_s - process.info.start_ms / 1000), LONGEST_REST_S)
+            if now_s - read_s < rest_s and _is_same(memory, process.memory):
+                return False
+        self._last[process] = now_s, process.memory
+        return True
