@@ -7,8 +7,8 @@ most of them run. Symbol tables are streamed, since a large library's take hundr
 import bisect
 import os
 import struct
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from memwhy.probes import proc
@@ -60,6 +60,11 @@ class ElfSymbol(NamedTuple):
     is_variable: bool
 
 
+@lru_cache(maxsize=4)  # sibling processes mostly run the same program
+def _by_name(rows: tuple[tuple[int, ...], ...], names: bytes) -> Mapping[bytes, Section]:
+    return {names[name : names.find(b"\0", name)]: Section(*rest) for name, *rest in rows}
+
+
 class Elf:
     """The ELF file at `path`. One that cannot be read, or is of another kind, has no segments and
     no sections."""
@@ -98,13 +103,11 @@ class Elf:
         ]
 
     @cached_property
-    def sections(self) -> dict[bytes, Section]:
-        rows = self._rows(_SECTION, self._header.sections_offset, self._header.section_count)
-        listed = [(name, Section(*rest)) for name, *rest in rows]
-        if self._header.names_index >= len(listed):
+    def sections(self) -> Mapping[bytes, Section]:
+        rows = (*self._rows(_SECTION, self._header.sections_offset, self._header.section_count),)
+        if self._header.names_index >= len(rows):
             return {}
-        text = self._content(listed[self._header.names_index][1])
-        return {text[name : text.find(b"\0", name)]: each for name, each in listed}
+        return _by_name(rows, self._content(Section(*rows[self._header.names_index][1:])))
 
     def build_id(self) -> str | None:
         """Return the GNU build id in hex, if the file has one."""

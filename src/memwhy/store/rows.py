@@ -113,8 +113,9 @@ class _GaugeRows(Generic[R]):
         if not len(indexes):
             return indexes
         _, start_ms, end_ms = self._header.take(indexes, axis=1)
-        if len(indexes) == 1 and start_ms[0] <= end_ms[0]:  # as in `ps`, where speed shows
-            return indexes
+        # `ps`, where speed shows, has one reading, which is in both the log and the tail.
+        if len(indexes) <= 2 and len({*start_ms.tolist(), *end_ms.tolist()}) == 1:
+            return indexes[-1:]
         return indexes[without_overlaps(start_ms, end_ms)]
 
     def _times_s(self, indexes: Indexes, offset_s: float) -> tuple[Array, Array]:
@@ -129,6 +130,7 @@ class ReadingRows(_GaugeRows[Row]):
         super().__init__()
         self._values: list[Array] = []
         self._lengths: list[Array] = []
+        self._windows: dict[int, Array] = {}  # by width: the row of values at each offset
 
     def _store_values(self, batch: list[Row]) -> None:
         values: list[int] = []
@@ -161,7 +163,9 @@ class ReadingRows(_GaugeRows[Row]):
         indexes = indexes[(lengths[indexes] == len(names)).all(axis=1)]
         if not len(indexes):
             return kind()
-        low, high = sliding_window_view(values, len(names))[offsets[indexes].T]
+        if len(names) not in self._windows:
+            self._windows[len(names)] = sliding_window_view(values, len(names))
+        low, high = self._windows[len(names)][offsets[indexes].T]
         return kind(tuple(names), *self._times_s(indexes, offset_s), low, high)
 
 

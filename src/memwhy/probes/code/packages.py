@@ -83,9 +83,7 @@ def _pip_owner(path: str, site: str) -> InstalledPackage | None:
     listed = (each for each in installed if f"\n{relative}," in each.files)
     # Debian's and conda's packages may have no RECORD.
     named = (
-        each
-        for each in installed
-        if top in each.top_level or _canonical(top) == each.package.name
+        each for each in installed if top in each.top_level or _canonical(top) == each.package.name
     )
     owner = next(listed, None) or next(named, None)
     return owner.package if owner else None

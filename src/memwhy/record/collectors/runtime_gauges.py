@@ -7,9 +7,9 @@ a helper process.
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 
 from memwhy.holders.sources.memory import Unreadable
 from memwhy.holders.sources.process import LiveProcess
@@ -35,6 +35,27 @@ class _ProbeState:
     archives: frozenset[str] = frozenset()  # packages, such as jars, that it has loaded
 
 
+@dataclass(slots=True)
+class _LazyMemory:
+    """A process's memory, which is opened at most once, if `may_open`. Few probes need it."""
+
+    context: Context
+    process: TrackedProcess
+    may_open: bool
+    opened: LiveProcess | None = None
+
+    def open(self) -> LiveProcess | None:
+        if self.may_open:
+            self.may_open = False
+            with suppress(Unreadable):
+                self.opened = self.context.memory_of(self.process)
+        return self.opened
+
+    def close(self) -> None:
+        if self.opened:
+            self.opened.close()
+
+
 class Runtimes(Collector):
     """Runs the runtimes' probes on every process."""
 
@@ -47,12 +68,6 @@ class Runtimes(Collector):
             if kind.gauge:
                 context.writer.declare(kind.gauge, kind.columns)
 
-    def _open_memory(self, process: TrackedProcess, opened: ExitStack) -> LiveProcess | None:
-        with suppress(Unreadable):
-            if self.context.may_read:
-                return opened.enter_context(closing(self.context.memory_of(process)))
-        return None
-
     @contextmanager
     def _target(
         self, process: TrackedProcess, state: _ProbeState, has_ended: bool = False
@@ -61,7 +76,8 @@ class Runtimes(Collector):
         process's memory, that stays open, with its pages cached, until the block ends."""
         assert process.smaps
         context = self.context
-        with ExitStack() as opened, suppress(Unreadable):
+        memory = _LazyMemory(context, process, context.may_read and not has_ended)
+        with closing(memory), suppress(Unreadable):
             yield Target(
                 folder=process.handle.folder,
                 command=process.info.command,
@@ -69,9 +85,7 @@ class Runtimes(Collector):
                 environment=process.environment,
                 smaps=process.smaps,
                 threads=process.memory.threads if process.memory else 0,
-                open_memory=cache(
-                    lambda: None if has_ended else self._open_memory(process, opened)
-                ),
+                open_memory=memory.open,
                 pid=process.info.pid,
                 own_pid=process.own_pid or process.info.pid,
                 age_s=(context.now_ms() - state.seen_ms) / 1000,
