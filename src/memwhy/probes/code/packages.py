@@ -5,21 +5,19 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from memwhy.probes.code import origins
+
+if TYPE_CHECKING:
+    from importlib import metadata
 
 
 class InstalledPackage(NamedTuple):
     name: str
     version: str
-
-
-class _Installed(NamedTuple):
-    package: InstalledPackage
-    files: str  # its RECORD: lines of "path,hash,size", each path relative to the site folder
-    top_level: frozenset[str]
 
 
 def _canonical(name: str) -> str:
@@ -28,22 +26,43 @@ def _canonical(name: str) -> str:
     return canonicalize_name(name)
 
 
+class _Installed:
+    """One pip package, which may be half removed. Its metadata is slow to parse, so each part is
+    read only when it is needed."""
+
+    def __init__(self, distribution: "metadata.Distribution") -> None:
+        self._distribution = distribution
+
+    def _text(self, name: str) -> str:
+        try:
+            return self._distribution.read_text(name) or ""
+        except (OSError, ValueError):
+            return ""
+
+    @functools.cached_property
+    def package(self) -> InstalledPackage | None:
+        try:
+            fields = self._distribution.metadata
+            return InstalledPackage(_canonical(fields["Name"]), fields["Version"] or "")
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            return None
+
+    @functools.cached_property
+    def files(self) -> str:
+        """Its RECORD: lines of "path,hash,size", each path relative to the site folder."""
+        return "\n" + self._text("RECORD")
+
+    @functools.cached_property
+    def top_level(self) -> list[str]:
+        return self._text("top_level.txt").split()
+
+
 @functools.cache
 def _pip_packages(site: str) -> list[_Installed]:
     # This import takes longer than the rest of most resolver batches, and few need it.
     from importlib import metadata
 
-    installed = []
-    for distribution in metadata.distributions(path=[site]):
-        try:
-            fields = distribution.metadata
-            package = InstalledPackage(_canonical(fields["Name"]), fields["Version"] or "")
-            files = "\n" + (distribution.read_text("RECORD") or "")
-            top_level = frozenset((distribution.read_text("top_level.txt") or "").split())
-        except (OSError, ValueError, TypeError, KeyError):
-            continue  # a half-removed package
-        installed.append(_Installed(package, files, top_level))
-    return installed
+    return [*map(_Installed, metadata.distributions(path=[site]))]
 
 
 def _site_folders(prefix: Path, version: str = "*") -> list[str]:
@@ -80,13 +99,14 @@ def _pip_owner(path: str, site: str) -> InstalledPackage | None:
     relative = os.path.relpath(path, site)
     installed = _pip_packages(site)
     top = re.split(r"[/.]", relative)[0]
-    listed = (each for each in installed if f"\n{relative}," in each.files)
+    listed = (each.package for each in installed if f"\n{relative}," in each.files)
     # Debian's and conda's packages may have no RECORD.
     named = (
-        each for each in installed if top in each.top_level or _canonical(top) == each.package.name
+        each.package
+        for each in installed
+        if each.package and (top in each.top_level or _canonical(top) == each.package.name)
     )
-    owner = next(listed, None) or next(named, None)
-    return owner.package if owner else None
+    return next(filter(None, chain(listed, named)), None)
 
 
 def owner_of(path: str) -> InstalledPackage | None:
@@ -119,6 +139,7 @@ def installed_for(
         shares = re.search(r"include-system-site-packages\s*=\s*true", venv)
         prefixes = [own, base] if shares else [own]
     sites = [*extra_folders, *(site for each in prefixes for site in _site_folders(each, short))]
-    pip = dict(each.package for site in reversed(sites) for each in _pip_packages(site))
+    found = (each.package for site in reversed(sites) for each in _pip_packages(site))
+    pip = dict(filter(None, found))
     conda = dict(package for package, _ in _conda_records(base))
     return dict(sorted(pip.items())), conda
