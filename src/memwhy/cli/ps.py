@@ -43,6 +43,8 @@ def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
             found += gains_of(pids, for_s)
         else:
             for each in pids:
+                if found:
+                    gc.collect()  # the last walk's caches are in cycles
                 found.append(contents_of(each))
     except Unreadable as error:
         from memwhy.diagnose.findings.holders.blind import CAUSES
@@ -79,11 +81,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.for_s and not arguments.holders:
         arguments.parser.error("--for needs --holders. To record for a time, use `memwhy watch`")
     require_linux()
+    if not arguments.for_s:
+        gc.disable()  # the process is about to end, so it would only cost time
     if arguments.holders:
         _show_holders(arguments)
         return 0
-    # The process is about to end, so garbage collection would only cost time.
-    gc.disable()
     from tempfile import TemporaryDirectory
 
     from memwhy.record.service import ps_recording
