@@ -112,11 +112,11 @@ class _GaugeRows(Generic[R]):
         indexes = self.subjects.pop(subject, _NO_INDEXES)
         if not len(indexes):
             return indexes
-        _, start_ms, end_ms = self._header.take(indexes, axis=1)
+        times_ms = self._header[1:].take(indexes, axis=1)
         # `ps`, where speed shows, has one reading, which is in both the log and the tail.
-        if len(indexes) <= 2 and len({*start_ms.tolist(), *end_ms.tolist()}) == 1:
+        if len(indexes) <= 2 and len({*times_ms.ravel().tolist()}) == 1:
             return indexes[-1:]
-        return indexes[without_overlaps(start_ms, end_ms)]
+        return indexes[without_overlaps(*times_ms)]
 
     def _times_s(self, indexes: Indexes, offset_s: float) -> tuple[Array, Array]:
         start_s, end_s = self._header[1:].take(indexes, axis=1) / 1000 + offset_s

@@ -12,6 +12,7 @@ from importlib.metadata import version
 import pytest
 from support import MIB, PROGRAMS, PYTHON, memwhy, recorder_of, report_of, wait_for_recording
 
+from memwhy.record.collectors.resting import LARGE_JOB_PROCESSES
 from memwhy.store.blocks import BlockReader
 
 
@@ -205,6 +206,29 @@ def test_the_line_is_named_after_everything_is_killed(start, finish, script, tmp
     os.kill(recorder_of(supervisor), signal.SIGKILL)
     os.killpg(supervisor.pid, signal.SIGKILL)
     assert finish(supervisor).report["peak_sites"][0]["caller"]["line"] == 2
+
+
+def test_a_resting_process_of_a_large_job_is_read_when_it_grows(start, finish, script, tmp_path):
+    supervisor = start(
+        *script(f"""
+            import os, subprocess, sys
+            reading, writing = os.pipe()
+            others = [subprocess.Popen("cat", stdin=reading) for _ in range({LARGE_JOB_PROCESSES})]
+            input()
+            untouched = bytes(200_000_000)
+            data = b"x" * 50_000_000
+            sys.stdin.read()
+        """)
+    )
+
+    def largest_site_bytes(found):
+        return max((p.sites.low.max(initial=0) for p in found.processes.values()), default=0)
+
+    folder = tmp_path / "recording"
+    wait_for_recording(folder, lambda found: len(found.processes) > LARGE_JOB_PROCESSES)
+    print(file=supervisor.stdin, flush=True)
+    wait_for_recording(folder, lambda found: largest_site_bytes(found) > 49e6)
+    assert finish(supervisor).root.sites.high.max() < 55e6
 
 
 def test_recorders_with_one_job_id_share_a_run(start, finish):

@@ -1,7 +1,7 @@
 """Which processes of a large job are spared a reading."""
 
 from memwhy.probes.proc import MemoryCounters
-from memwhy.record.collectors.resting import LONGEST_REST_S, Resting
+from memwhy.record.collectors.resting import LONGEST_REST_S, Need, Resting
 from memwhy.record.processes.tracked_process import TrackedProcess
 from memwhy.store import records
 from memwhy.units import MIB
@@ -9,13 +9,13 @@ from memwhy.units import MIB
 STEADY = MemoryCounters(30 * MIB, MIB, 0, 0, 90 * MIB, 1, 31 * MIB)
 
 
-def times_read(memory_at, seconds):
+def times_read(memory_at, seconds, needs=(Need.CHANGE, Need.REFRESH)):
     """Offer a process a reading each second, and return the times at which it took one."""
     info = records.ProcessRecord(key=1, pid=1, start_ticks=1, start_ms=0)
     process, resting, times_s = TrackedProcess(None, None, info, None), Resting(), []
     for now_s in range(1, seconds + 1):
         process.memory = memory_at(now_s)
-        if resting.is_due(process, now_s):
+        if resting.take_need(process, now_s) in needs:
             times_s.append(now_s)
     return times_s
 
@@ -33,5 +33,5 @@ def test_a_change_of_size_or_of_threads_is_read_at_once():
 
 
 def test_small_gains_add_up():
-    times_s = times_read(lambda now_s: STEADY._replace(anonymous=now_s * MIB // 16), 1000)
-    assert times_s[-1] - times_s[-2] == 5
+    times_s = times_read(lambda now_s: STEADY._replace(anonymous=now_s << 10), 600, [Need.CHANGE])
+    assert times_s == [1, 258, 515]

@@ -190,9 +190,9 @@ class Inspector:
         )
         process.write(partial(self._writer.fact, window, [site] if site else []))
 
-    def read_sites(self, process: TrackedProcess) -> None:
-        """Record the totals of a traced process's allocation sites."""
-        snapshot = process.image.snapshot() if process.image else None
+    def read_sites(self, process: TrackedProcess, is_same_size: bool) -> None:
+        """Record the totals of a traced process's allocation sites. See `TracedImage.snapshot`."""
+        snapshot = process.image.snapshot(is_same_size) if process.image else None
         if snapshot:
             self._reading(process, "heap", snapshot.heap)
             self._shares(process, "sites", snapshot.sites)

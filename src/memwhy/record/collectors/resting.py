@@ -4,6 +4,7 @@ A young run needs rounds at a pace that no budget limits (see `budget.py`), to e
 With hundreds of processes that is costly, and explains nothing in those that stay the same.
 """
 
+from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
 from memwhy.probes.proc import MemoryCounters
@@ -22,22 +23,32 @@ def _is_same(old: MemoryCounters, new: MemoryCounters) -> bool:
     return old == new or (old.threads == new.threads and max(changes) <= NOTABLE_BYTES)
 
 
+class Need(Enum):
+    """Why a process is to be read."""
+
+    NONE = auto()
+    REFRESH = auto()  # its size is the same, but its last reading is old
+    CHANGE = auto()
+
+
 class Resting:
     """Follows one kind of reading."""
 
     def __init__(self) -> None:
+        # When each process was last read, and its size at its last change.
         self._last: WeakKeyDictionary[TrackedProcess, tuple[float, MemoryCounters]]
         self._last = WeakKeyDictionary()
 
-    def is_due(self, process: TrackedProcess, now_s: float) -> bool:
-        """Whether the process has changed since its last reading, or that is old. If so, the caller
-        must take another."""
+    def take_need(self, process: TrackedProcess, now_s: float) -> Need:
+        """Return why a process is to be read now, and note that it will be."""
         if not process.memory:
-            return True
-        if last := self._last.get(process):
-            read_s, memory = last
-            rest_s = min(AGE_SHARE * (read_s - process.info.start_ms / 1000), LONGEST_REST_S)
-            if now_s - read_s < rest_s and _is_same(memory, process.memory):
-                return False
-        self._last[process] = now_s, process.memory
-        return True
+            return Need.CHANGE
+        read_s, memory = self._last.get(process, (0, None))
+        if not (memory and _is_same(memory, process.memory)):
+            self._last[process] = now_s, process.memory
+            return Need.CHANGE
+        age_s = read_s - process.info.start_ms / 1000
+        if now_s - read_s < min(AGE_SHARE * age_s, LONGEST_REST_S):
+            return Need.NONE
+        self._last[process] = now_s, memory
+        return Need.REFRESH

@@ -100,6 +100,7 @@ class TracedImage:
         self._frames: dict[int, int] = {}  # the catalog's ids, by the table's frame numbers
         self._stacks: dict[int, CatalogSite] = {}  # by the table's hashes
         self.residency = Residency(handle)
+        self._was_all_resident = False  # of the spans, when they were last measured
         # The resident and total bytes of large static variables, which a collector measures. They
         # never shrink.
         self.statics: dict[CatalogSite, Share] = {}
@@ -185,8 +186,12 @@ class TracedImage:
                     totals[site.fold] = _add_shares(totals.get(site.fold), share)
         return shares
 
-    def snapshot(self) -> TableTotals | None:
-        """Return the table's totals now, or None if it or the process's pagemap cannot be read."""
+    def snapshot(self, is_same_size: bool) -> TableTotals | None:
+        """Return the table's totals now, or None if it or the process's pagemap cannot be read.
+
+        `is_same_size` says that the process's RSS and virtual size have stayed the same. If all its
+        spans were resident, those that have taken their places are then taken to be so too.
+        """
         header = self.read_header()
         if header is None:
             return None
@@ -194,8 +199,12 @@ class TracedImage:
         if self._cached and self._cached[0] == raw and IS_OFFERED and not self.statics:
             return self._cached[1]
         entries = self.table.sites(raw, header)
+        untouched: dict[int, float] = {}
         try:
-            untouched = self.residency.measure(header, entries, self.table.raw_spans(header))
+            if not (is_same_size and self._was_all_resident):
+                self._was_all_resident = False
+                untouched = self.residency.measure(header, entries, self.table.raw_spans(header))
+                self._was_all_resident = not untouched
         except OSError:
             return None  # reserved bytes must not pass for resident ones
         sizes: Sizes = {

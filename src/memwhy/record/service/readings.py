@@ -6,7 +6,7 @@ from memwhy.record.collectors import inspector
 from memwhy.record.collectors.collector import Collectors, Context
 from memwhy.record.collectors.host import HostMemory, HostReading
 from memwhy.record.collectors.marks import Marks
-from memwhy.record.collectors.resting import LARGE_JOB_PROCESSES, Resting
+from memwhy.record.collectors.resting import LARGE_JOB_PROCESSES, Need, Resting
 from memwhy.record.processes.tracked_process import TrackedProcess
 from memwhy.record.service.poller import MEMORY_COLUMNS, JobPoller
 from memwhy.record.service.retention import Retention
@@ -56,12 +56,16 @@ class Readings:
     def _is_large(self) -> bool:
         return len(self._processes) > LARGE_JOB_PROCESSES
 
+    def _read_sites(self, process: TrackedProcess) -> None:
+        need = self._site_rests.take_need(process, self._now_ms() / 1000)
+        if not self._is_large or need is not Need.NONE:
+            self._inspector.read_sites(process, self._is_large and need is Need.REFRESH)
+
     def visit_sites(self, process: TrackedProcess) -> None:
         """Record a process's allocation sites, and let each collector visit it."""
         if process.exit_s is None:
             with self._failures.counted("sites"):
-                if not self._is_large or self._site_rests.is_due(process, self._now_ms() / 1000):
-                    self._inspector.read_sites(process)
+                self._read_sites(process)
             self.collectors.each(lambda collector: collector.visit(process))
 
     def read_smaps(self, process: TrackedProcess, read_ahead: bytes | None = None) -> None:
