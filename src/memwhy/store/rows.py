@@ -112,7 +112,7 @@ class _GaugeRows(Generic[R]):
         indexes = self.subjects.pop(subject, _NO_INDEXES)
         if not len(indexes):
             return indexes
-        times_ms = self._header[1:].take(indexes, axis=1)
+        times_ms: Array = self._header[1:].take(indexes, axis=1)
         # `ps`, where speed shows, has one reading, which is in both the log and the tail.
         if len(indexes) <= 2 and len({*times_ms.ravel().tolist()}) == 1:
             return indexes[-1:]
