@@ -8,7 +8,7 @@ import sys
 
 from memwhy.cli import report
 from memwhy.cli.arguments import duration, pid, require_linux
-from memwhy.cli.output import print_json
+from memwhy.cli.output import prepare_numpy, print_json
 from memwhy.errors import MemwhyError
 
 TYPE_CHECKING = False  # the help is printed without these
@@ -43,6 +43,8 @@ def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
             found += gains_of(pids, for_s)
         else:
             for each in pids:
+                if found:
+                    gc.collect()  # the last walk's caches are in cycles
                 found.append(contents_of(each))
     except Unreadable as error:
         from memwhy.diagnose.findings.holders.blind import CAUSES
@@ -55,13 +57,16 @@ def _read_heaps(pids: list[int], for_s: float | None) -> Contents:
 
 def _show_holders(arguments: argparse.Namespace) -> None:
     """Carry out `memwhy ps --holders`."""
-    from memwhy.record.processes.selection import Selection
+    from memwhy.record.processes.process_filter import ProcessFilter
 
-    selection = Selection(arguments.pids, arguments.name, None, with_children=False)
-    contents = _read_heaps(list(selection.members), arguments.for_s)
+    wanted = ProcessFilter(arguments.pids, arguments.name)
+    if not (pids := list(wanted.running())):
+        raise MemwhyError(wanted.why_none())
+    contents = _read_heaps(pids, arguments.for_s)
     if arguments.json:
         print_json(contents)
         return
+    prepare_numpy()
     from memwhy.render.description.contents import section_of
     from memwhy.render.terminal import print_sections
 
@@ -76,11 +81,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.for_s and not arguments.holders:
         arguments.parser.error("--for needs --holders. To record for a time, use `memwhy watch`")
     require_linux()
+    if not arguments.for_s:
+        gc.disable()  # the process is about to end, so it would only cost time
     if arguments.holders:
         _show_holders(arguments)
         return 0
-    # The process is about to end, so garbage collection would only cost time.
-    gc.disable()
     from tempfile import TemporaryDirectory
 
     from memwhy.record.service import ps_recording

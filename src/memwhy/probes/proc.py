@@ -205,8 +205,8 @@ class Handle:
         self._fd = os.open(f"{self.folder}/status", os.O_RDONLY)
         self._status = b""
         self._cpu_ms = 0
-        # The memory lines of the last `status` that was parsed, and the result.
-        self._parsed: tuple[bytes, MemoryCounters] | None = None
+        # The memory lines of the last `status` that was parsed, their offset, and the result.
+        self._parsed: tuple[bytes, int, MemoryCounters] | None = None
 
     def close(self) -> None:
         os.close(self._fd)
@@ -223,8 +223,8 @@ class Handle:
         """Read the memory counters. Return None if the process has ended."""
         try:
             self._status = os.pread(self._fd, STATUS_BYTES, 0)
-            if self._parsed and self._parsed[0] in self._status:
-                return self._parsed[1]
+            if self._parsed and self._status.startswith(*self._parsed[:2]):
+                return self._parsed[2]
             match = _MEMORY.search(self._status)
             if not match and (unsplit := _unsplit_memory(self._status)):
                 return unsplit
@@ -241,7 +241,7 @@ class Handle:
         memory = MemoryCounters(
             anonymous, file, shared, swapped, virtual, threads >> 10, peak, huge
         )
-        self._parsed = match[0] + b"\n", memory
+        self._parsed = match[0] + b"\n", match.start(), memory
         return memory
 
     def cpu_ms(self) -> int:
@@ -266,12 +266,15 @@ class Handle:
         return b"\nState:\tT" in self._status or b"\nState:\tt" in self._status
 
     @property
+    def status(self) -> bytes:
+        """The `status` file of a living thread, at the last call to `memory` or later."""
+        is_first_thread = "/task/" not in self.folder
+        return self._status if is_first_thread else read(f"{self.folder}/status") or b""
+
+    @property
     def effective_uid(self) -> int | None:
         """The user that the process runs as, at the last call to `memory`."""
-        # A first thread that has exited keeps the user that it had then.
-        is_first_thread = "/task/" not in self.folder
-        status = self._status if is_first_thread else read(f"{self.folder}/status")
-        match = _EFFECTIVE_UID.search(status or b"")
+        match = _EFFECTIVE_UID.search(self.status)
         return int(match[1]) if match else None
 
     @property
