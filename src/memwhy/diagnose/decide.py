@@ -182,3 +182,14 @@ def decide(account: Account, rate: Rate, limits: Circumstances) -> Decision:
     if doubt := account.doubt or _doubt(rate, limits):
         return Decision(State.UNSETTLED, "it matters, but may not go on", doubt)
     return Decision(State.LEAKING, "it grows with repeated work, has no bound, and matters")
+
+
+def severity_of(kind: str, is_sure: bool = True) -> Severity:
+    """Return the severity of a finding that reports what happened, and has no account to decide.
+
+    It is a problem if the job has come to harm: memory ran out, ranks do not see each other's
+    writes, or a process was starved of a GPU. Harm that is only suspected is a note, as is a
+    finding that explains where memory went.
+    """
+    is_harm = kind in ("out-of-memory", "unshared-window", "gpu-hoarding")
+    return "problem" if is_harm and is_sure else "note"

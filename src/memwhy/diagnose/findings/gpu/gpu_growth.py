@@ -7,6 +7,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.gpu import WHOLE_DEVICE, in_use
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
 from memwhy.diagnose.findings.growth.common import (
     gain_phrase,
@@ -77,7 +78,7 @@ def _levelled_off(job: Job, rises: list[tuple[str, float, float]]) -> Finding:
     ids, firsts, tops = zip(*rises, strict=True)
     names = name_processes([job.recording.processes[id_] for id_ in ids])
     return Finding(
-        severity="note",
+        severity=severity_of("levelled-off"),
         kind="levelled-off",
         memory="gpu",
         processes=tuple(dict.fromkeys(ids)),

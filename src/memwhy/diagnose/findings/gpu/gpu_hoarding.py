@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.gpu.gpu_cures import hoarding_cure
 from memwhy.model.gpu import Gpu, Outsider
 from memwhy.model.naming import name_processes
@@ -196,7 +197,7 @@ def _finding(job: Job, cases: Sequence[_Starvation]) -> Finding:
         advice = _OUTSIDER_ADVICE if holder.pid else _UNKNOWN_OUTSIDER_ADVICE
     own_holders = [holder] if isinstance(holder, Process) else []
     return Finding(
-        severity="problem" if first.is_measured or has_failed else "note",
+        severity=severity_of("gpu-hoarding", is_sure=first.is_measured or has_failed),
         kind="gpu-hoarding",
         memory="gpu",
         processes=tuple(process.id for process in [*own_holders, *starved]),

@@ -12,6 +12,7 @@ import numpy as np
 from memwhy.device import DeviceRefusal
 from memwhy.diagnose.accounting.cuda import CudaShare
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.gpu import refusal_causes
 from memwhy.diagnose.findings.gpu.gpu_cures import has_expandable_segments
 from memwhy.diagnose.findings.out_of_memory import line_of_site, sites_led_by
@@ -93,7 +94,7 @@ def _finding(
     ]
     cause, cure = _explanation(job, share, refusal, time_s)
     return Finding(
-        severity="problem",
+        severity=severity_of("out-of-memory"),
         kind="out-of-memory",
         memory="gpu",
         processes=(process.id,),
