@@ -10,6 +10,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.decide import severity_of
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
@@ -59,7 +60,7 @@ def find(job: Job) -> Iterator[Finding]:
             continue
         saved_bytes = block_bytes * (len(alike) - 1)
         yield Finding(
-            severity="note",
+            severity=severity_of("duplicated"),
             kind="duplicated",
             memory="heap",
             processes=tuple(process.id for process in alike),

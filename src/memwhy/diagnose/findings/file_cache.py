@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
@@ -39,7 +40,7 @@ def find(job: Job) -> Iterator[Finding]:
     for entries in by_role.values():
         processes, sizes, names = zip(*entries, strict=True)
         yield Finding(
-            severity="note",
+            severity=severity_of("file-cache"),
             kind="file-cache",
             memory="file",
             processes=tuple(process.id for process in processes),

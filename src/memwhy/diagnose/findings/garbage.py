@@ -13,6 +13,7 @@ from memwhy.diagnose.accounting.holders import key_of, walks_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.walks import WalkedProcess, merged
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
@@ -74,7 +75,7 @@ def find(job: Job, others: Sequence[Finding]) -> Iterator[Finding]:
         holder = cycles[0].holders[0]
         types = dict.fromkeys(name.rpartition(".")[2] for name in holder.types or holder.path[:1])
         yield Finding(
-            severity="note",
+            severity=severity_of("uncollected"),
             kind="uncollected",
             memory="heap",
             processes=tuple(process.id for process in processes),

@@ -20,6 +20,7 @@ from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounting.spikes import without_spike
 from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.diagnose.judge import growing_accounts
 from memwhy.diagnose.series.floor import is_majority
@@ -236,7 +237,7 @@ def find(job: Job, explained: Collection[str], slow_growers: Collection[str]) ->
         )
         sites = report_sites((rise.process, with_pools(rise.sites)) for rise in shown)
         yield Finding(
-            severity="note",
+            severity=severity_of("levelled-off"),
             kind="levelled-off",
             memory=rises[0].memory,
             processes=tuple(rise.process.id for rise in rises),

@@ -14,6 +14,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.peak import held_at, held_at_end
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.naming import name_limit, name_processes
@@ -194,7 +195,7 @@ def _finding(job: Job, deaths: list[DeathAtLimit]) -> Finding:
     first = deaths[0]
     limit, bound = first.ceiling.limit, first.ceiling.bound
     finding = Finding(
-        severity="problem",
+        severity=severity_of("out-of-memory"),
         kind="out-of-memory",
         memory={"shm": "shared", "threads": "stack"}.get(limit.source, "heap"),
         processes=tuple(death.process.id for death in deaths),

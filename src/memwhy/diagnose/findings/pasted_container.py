@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.limits import FAR_ABOVE_BYTES, FAR_ABOVE_FACTOR
+from memwhy.diagnose.decide import severity_of
 from memwhy.model.report import Finding
 from memwhy.units import count_of, format_size
 
@@ -27,7 +28,7 @@ def find(job: Job) -> Iterator[Finding]:
     listed = f"{count_of(len(process_sizes), 'process')} listed"
     start = "If the processes are its own, the" if len(container_ids) > 1 else "The"
     yield Finding(
-        severity="note",
+        severity=severity_of("outside-processes"),
         kind="outside-processes",
         memory="file",
         processes=(container.id,),

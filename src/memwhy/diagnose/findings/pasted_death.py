@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings import pasted_runtime
 from memwhy.diagnose.findings.gpu.refusal_causes import explain_refusal
 from memwhy.model.naming import name_processes, name_with_pid, shell_line
@@ -250,7 +251,7 @@ def _finding(job: Job, death: Death) -> Finding:
             memory = "shared" if part in ("shared", "objects") else memory
         summary = " ".join(filter(None, [*sentences, *_context(job, death, victims + holders)]))
     return Finding(
-        severity="problem",
+        severity=severity_of("out-of-memory"),
         kind="out-of-memory",
         memory=memory,
         processes=tuple(dict.fromkeys(process.id for process in [*victims, *holders])),

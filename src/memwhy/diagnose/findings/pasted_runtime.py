@@ -4,6 +4,7 @@ Java, Node, Go, numpy, TensorFlow and XLA each have a function here that says wh
 and gives the cure. `Death.parts` has whatever further figures and flags the error gave.
 """
 
+from memwhy.diagnose.decide import severity_of
 from memwhy.model.pasted import Death
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
@@ -203,9 +204,10 @@ def finding_of(death: Death, victim: Process) -> Finding:
     is_own_heap = death.source in (HEAP, DIRECT, METASPACE, "node-heap", "gpu")
     other = "go-heap" if death.killer == "go" else "stack" if death.source == "threads" else "heap"
     has_failed = death.parts.get("refusals") != 0
+    kind = "out-of-memory" if has_failed else "gpu-hoarding"
     return Finding(
-        severity="problem",
-        kind="out-of-memory" if has_failed else "gpu-hoarding",
+        severity=severity_of(kind),
+        kind=kind,
         memory=death.source if is_own_heap else other,
         processes=death.victims,
         victims=death.victims if has_failed else (),

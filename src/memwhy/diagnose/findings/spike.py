@@ -14,6 +14,7 @@ from memwhy.diagnose.accounting.peak import held_at_own_peak
 from memwhy.diagnose.accounting.pools import with_pools
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounting.spikes import Spike, spike_of
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.naming import name_processes
@@ -125,7 +126,7 @@ def find(job: Job) -> Iterator[Finding]:
         )
         copies = _copy_sentence(max(processes, key=lambda process: process.peak_rss_bytes))
         yield Finding(
-            severity="note",
+            severity=severity_of("spike"),
             kind="spike",
             memory="heap",
             processes=tuple(process.id for process in processes),

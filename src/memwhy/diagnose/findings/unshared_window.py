@@ -10,6 +10,7 @@ from dataclasses import replace
 from memwhy.diagnose.accounting.attribution import line_of
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.decide import severity_of
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding
 from memwhy.units import format_size
@@ -39,7 +40,7 @@ def find(job: Job) -> Iterator[Finding]:
         size = format_size(sum(window.size_bytes for _, window in private))
         library = private[0][1].library.replace(" Version:", "") or "The MPI library"
         yield Finding(
-            severity="problem",
+            severity=severity_of("unshared-window"),
             kind="unshared-window",
             memory="shared",
             processes=tuple(dict.fromkeys(process.id for process in ranks)),

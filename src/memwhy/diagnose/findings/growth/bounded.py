@@ -6,6 +6,7 @@ from dataclasses import replace
 from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounts.account import Cap
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.growth.common import gain_phrase, growth_finding, size_phrase
 from memwhy.diagnose.judge import JudgedCause
 from memwhy.model.naming import name_processes
@@ -79,7 +80,7 @@ def full_segments(job: Job) -> Iterator[Finding]:
             and segment.resident_bytes >= known_segment.full_share * segment.size_bytes > 0
         ):
             yield Finding(
-                severity="note",
+                severity=severity_of("filling-reserve"),
                 kind="filling-reserve",
                 memory="shared",
                 processes=segment.processes,

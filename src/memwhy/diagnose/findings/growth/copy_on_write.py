@@ -12,7 +12,7 @@ import numpy as np
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounts.copies import families
-from memwhy.diagnose.decide import State
+from memwhy.diagnose.decide import State, severity_of
 from memwhy.diagnose.findings.growth.common import growth_finding, pace_phrase
 from memwhy.diagnose.judge import JudgedCause, causes_of
 from memwhy.diagnose.series.floor import is_majority
@@ -67,7 +67,7 @@ def find_stopped(job: Job) -> Iterator[Finding]:
         rise_bytes = total.between(first_s, np.inf).peak - total.at(first_s)
         if is_majority(rise_bytes, copied_bytes / len(workers)) and copying.isdisjoint(workers):
             yield Finding(
-                severity="note",
+                severity=severity_of(KIND),
                 kind=KIND,
                 memory="heap",
                 processes=tuple(worker.id for worker in workers),

@@ -6,6 +6,7 @@ Such a series may show a leak and the restarts that cut it short as one curve.
 from collections.abc import Iterator
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.restarts import find_restarts
@@ -19,7 +20,7 @@ def find(job: Job) -> Iterator[Finding]:
         if not process.pid and (sawtooth := find_restarts(process.private)):
             is_timed = not job.recording.in_steps
             yield Finding(
-                severity="note",
+                severity=severity_of(UNSETTLED),
                 kind=UNSETTLED,
                 memory="heap",
                 processes=(process.id,),
