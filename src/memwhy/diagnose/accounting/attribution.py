@@ -49,6 +49,18 @@ def by_line(sizes: Mapping[Site, float]) -> dict[Hashable, float]:
     return totals
 
 
+def sizes_in_row(shares: Shares, row: int) -> dict[Site, float]:
+    """Return each site's least size in one reading, or nothing if there is no such reading."""
+    is_read = 0 <= row < len(shares)
+    return dict(zip(shares.sites, shares.low[row].tolist(), strict=True)) if is_read else {}
+
+
+def gains_over(before: Mapping[Site, float], after: Mapping[Site, float]) -> dict[Site, float]:
+    """Return how much more each site has `after`, for those that have more."""
+    gains = {site: size - before.get(site, 0) for site, size in after.items()}
+    return {site: gain for site, gain in gains.items() if gain > 0}
+
+
 def lines_of(shares: Shares, columns: Iterable[int]) -> dict[Hashable, list[int]]:
     """Group the columns of a table by `line_of` their sites."""
     lines = defaultdict(list)

@@ -138,12 +138,10 @@ def _was_cut_off(job: Job, host: Host, cgroup: Ceiling | None) -> bool:
     Kubernetes and systemd may have the kernel kill a whole cgroup, including the recorder.
     """
     period = job.recording.period
-    if "unfinished" not in host.gaps or host.is_live or (period and not period.has_end):
+    is_cut = "unfinished" in host.gaps and not host.is_live and (not period or period.has_end)
+    if not (is_cut and cgroup and (last := around(cgroup.use, host.end_s))):
         return False
-    last = around(cgroup.use, host.end_s) if cgroup else Series()
     # The last moments never reached the disk, so growth is assumed to have gone on through them.
-    if not (cgroup and last):
-        return False
     growth_bytes = max(0, last.high[-1] - last.low[0])
     swap = around(cgroup.swap_free, host.end_s)
     swap_bytes = max(0, 2 * swap.low[-1] - swap.high[0]) if swap else 0

@@ -29,12 +29,13 @@ ENOUGH_STEPS = 10
 _RECORDED_SHARE = 0.98
 # The limits that count something other than a process's resident pages.
 _NON_RESIDENT_LIMITS = ("shm", "mappings", "address-space", "gpu")
-_ORDERLY_SIGNALS = (None, SIGHUP, SIGINT, SIGTERM)
+# With these, someone asked the process to end.
+STOP_SIGNALS = (SIGHUP, SIGINT, SIGTERM)
 
 
 def died(process: Process) -> bool:
     """Whether the process crashed, was killed outright, or ended after a failed allocation."""
-    return process.signal not in _ORDERLY_SIGNALS or process.refusal is not None
+    return process.signal not in (None, *STOP_SIGNALS) or process.refusal is not None
 
 
 class Job:

@@ -126,6 +126,15 @@ def caller_of(frame: Frame) -> Caller:
     return Caller(frame.file or frame.library or "", frame.line, frame.function, frame.source)
 
 
+def name_line(place: Frame | Caller | None) -> str | None:
+    """Name a line of source, such as "train.py:12". Return None if it is not known."""
+    if not (place and place.file and place.line):
+        return None
+    if place.file.startswith("<"):
+        return f"line {place.line} in {place.function}"
+    return f"{place.file.rpartition('/')[2]}:{place.line}"
+
+
 def _reported(entry: _MergedSites, count: int | None) -> ReportedSite:
     """Describe a merged site. `count` is given if it counts threads or the like, not samples."""
     site, caller, owner = entry.main, entry.main.caller, entry.main.owner

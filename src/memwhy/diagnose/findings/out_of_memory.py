@@ -5,21 +5,23 @@ process, and the one that grew the most before the death.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from signal import SIGKILL
 
+from memwhy.diagnose.accounting.attribution import gains_over
 from memwhy.diagnose.accounting.deaths import DeathAtLimit, deaths_on
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.peak import held_at, held_at_end
-from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.accounting.sites import name_line, report_sites
 from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.next_steps import UNSETTLED
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.naming import name_limit, name_processes
 from memwhy.model.recording import Process, Refusal
 from memwhy.model.report import Finding, ReportedSite
+from memwhy.model.series import Series
 from memwhy.model.sites import Site
 from memwhy.runtimes.interface import NEAR_S
 from memwhy.units import format_size
@@ -49,23 +51,32 @@ def _refusal(death: DeathAtLimit) -> Refusal | None:
     return death.process.refusal if is_refused and death.ceiling.limit.source != "shm" else None
 
 
+def subject_of(victims: Sequence[Process], with_pid: bool = False) -> str:
+    """Return the start of a sentence on these processes: "rank 0 was", or "ranks 0-3 were"."""
+    return f"{name_processes(victims, with_pid)} {'was' if len(victims) == 1 else 'were'}"
+
+
 def _death_phrase(deaths: list[DeathAtLimit]) -> str:
     """Return who died, how and at which limit, with no full stop."""
-    first, victims = deaths[0], [death.process for death in deaths]
+    first, subject = deaths[0], subject_of([death.process for death in deaths])
     limit, bound = first.ceiling.limit, first.ceiling.bound
-    who, was = name_processes(victims), "was" if len(victims) == 1 else "were"
     if bound:
+        who, _, was = subject.rpartition(" ")
         value = format_size(limit.value) if limit.unit == "bytes" else f"{limit.value:,}"
         return f"{who} {bound.death.format(was=was)} ({value}, `{bound.setting}`)"
+    how = "killed by the kernel"
     if not first.is_certain:
-        return (
-            f"{who} {was} probably killed by the kernel: the recording stops abruptly at the "
-            f"{name_limit(limit)}"
-        )
-    how = "killed by SIGBUS" if limit.source == "shm" else "killed by the kernel"
-    if refusal := _refusal(first):
+        how = "probably killed by the kernel: the recording stops abruptly"
+    elif limit.source == "shm":
+        how = "killed by SIGBUS"
+    elif refusal := _refusal(first):
         how = f"refused {format_size(refusal.size_bytes) if refusal.size_bytes else 'a thread'}"
-    return f"{who} {was} {how} at the {name_limit(limit)}"
+    return f"{subject} {how} at the {name_limit(limit)}"
+
+
+def _counted(process: Process, source: str) -> Series:
+    """Return the process's size as a limit of this `source` counts it."""
+    return process.memory.shared if source == "shm" else process.rss
 
 
 def _size_at(process: Process, time_s: float, source: str) -> float:
@@ -75,15 +86,19 @@ def _size_at(process: Process, time_s: float, source: str) -> float:
     """
     if process.end_s <= time_s + NEAR_S and source != "shm":
         return process.peak_rss_bytes
-    series = process.memory.shared if source == "shm" else process.rss
+    series = _counted(process, source)
     return series.between(time_s - NEAR_S, time_s).peak or series.at(time_s)
 
 
+def _lately_s(process: Process, time_s: float) -> float:
+    """Return the start of the second half of its life up to `time_s`, which is past start-up."""
+    return (process.start_s + time_s) / 2
+
+
 def _growth_bytes(process: Process, time_s: float, source: str) -> float:
-    """Return the growth over the second half of its life up to `time_s`, which leaves out
-    start-up."""
-    series = process.memory.shared if source == "shm" else process.rss
-    return max(0.0, _size_at(process, time_s, source) - series.at((process.start_s + time_s) / 2))
+    """Return how much the process had lately grown at `time_s`."""
+    earlier_bytes = _counted(process, source).at(_lately_s(process, time_s))
+    return max(0.0, _size_at(process, time_s, source) - earlier_bytes)
 
 
 def sites_led_by(
@@ -101,11 +116,13 @@ def sites_led_by(
 
 def line_of_site(site: ReportedSite) -> str | None:
     """Return the site's line of user code, such as "train.py:12", or None if it has none."""
-    if not (site.caller and site.caller.line):
-        return None
-    if site.caller.file.startswith("<"):
-        return f"line {site.caller.line} in {site.caller.function}"
-    return f"{site.caller.file.rpartition('/')[2]}:{site.caller.line}"
+    return name_line(site.caller)
+
+
+def _with_facts(finding: Finding, facts: Sequence[str]) -> Finding:
+    """Add clauses to the sentence on how the processes died."""
+    how = finding.summary.removesuffix(".")
+    return replace(finding, summary=f"{how}; {', and '.join(facts)}.") if facts else finding
 
 
 def _with_refused_request(
@@ -117,34 +134,27 @@ def _with_refused_request(
     """
     process, held = death.process, held_at_end(death.process)
     sites = sites_led_by(process, {site: refusal.size_bytes + held.get(site, 0)}, held)
-    line = line_of_site(sites[0]) if sites else None
     held_bytes = max(sum(held.values()), process.rss.between(0, refusal.time_s).at(refusal.time_s))
-    facts = [f"{line} asked for it"] if line else []
+    facts = [f"{line} asked for it"] if sites and (line := line_of_site(sites[0])) else []
     if held_bytes:
         facts.append(f"{format_size(held_bytes)} was already held")
     limit = death.ceiling.limit
     is_too_large = limit.unit == "bytes" and refusal.size_bytes > limit.value
     return replace(
-        finding,
-        summary="; ".join(filter(None, [finding.summary, ", and ".join(facts)])) + ".",
+        _with_facts(finding, facts),
         advice=_REQUEST_TOO_LARGE if is_too_large else finding.advice,
         sites=tuple(replace(each, error_bytes=None) for each in sites[:1]) + sites[1:],
     )
 
 
 def _with_runtime_heap(finding: Finding, process: Process, name: str) -> Finding:
-    """Complete the finding with the sites and holders of the runtime's heap that is called
-    `name`."""
+    """Complete the finding with the sites and holders of the runtime's heap of this name."""
     heap = next((each for each in ledger_of(process).heaps if each.name == name), None)
     if heap is None:
-        return replace(finding, memory=name, summary=f"{finding.summary}.")
+        return replace(finding, memory=name)
     sites = {site: share * heap.resident.peak for site, share in heap.sites.items()}
     return replace(
-        finding,
-        memory=heap.memory,
-        summary=f"{finding.summary}.",
-        sites=report_sites([(process, sites)]),
-        holders=heap.holders,
+        finding, memory=heap.memory, sites=report_sites([(process, sites)]), holders=heap.holders
     )
 
 
@@ -152,41 +162,34 @@ def _with_recent_growth(job: Job, finding: Finding, deaths: list[DeathAtLimit]) 
     """Complete the finding with the largest process at the first death, and the one that grew
     most."""
     limit, victims = deaths[0].ceiling.limit, [death.process for death in deaths]
-    source, time_s = limit.source, min(victim.end_s for victim in victims)
+    source, time_s = limit.source, victims[0].end_s
     alive = [
         p for p in job.host_of(victims[0]).processes if p.start_s <= time_s <= p.end_s + NEAR_S / 2
     ]
     alive = victims[:1] if limit.process or source == "mappings" or not alive else alive
     largest = max(alive, key=lambda process: _size_at(process, time_s, source))
     grower = max(alive, key=lambda process: _growth_bytes(process, time_s, source))
-    summary, growth_bytes = finding.summary, _growth_bytes(grower, time_s, source)
-    if held_bytes := _size_at(largest, time_s, source):
-        summary += (
-            f"; {'it' if victims == [largest] else largest.label} held {format_size(held_bytes)}"
-        )
     held = held_at(grower, time_s) if grower.end_s > time_s + NEAR_S else held_at_end(grower)
-    earlier = held_at(grower, (grower.start_s + time_s) / 2)
-    gained = {site: size for site, size in held.items() if size > earlier.get(site, 0)}
-    growing_sites = report_sites(
-        [(grower, {site: gained[site] - earlier.get(site, 0) for site in gained})]
-    )
-    sites = report_sites([(grower, held)])
-    leading = [site for site in sites if growing_sites and site.caller == growing_sites[0].caller][
-        :1
-    ]
-    if growth_bytes:
+    gained = gains_over(held_at(grower, _lately_s(grower, time_s)), held)
+    growing, sites = report_sites([(grower, gained)])[:1], report_sites([(grower, held)])
+    leading = [site for site in sites if site.caller in [each.caller for each in growing]][:1]
+    facts = []
+    if held_bytes := _size_at(largest, time_s, source):
+        facts += [
+            f"{'it' if victims == [largest] else largest.label} held {format_size(held_bytes)}"
+        ]
+    if growth_bytes := _growth_bytes(grower, time_s, source):
         who = "" if grower is largest else f"{grower.label} "
-        is_one_line = growing_sites and is_majority(growing_sites[0].bytes, growth_bytes)
-        line = line_of_site(growing_sites[0]) if is_one_line else None
-        summary += f", and {who}had lately grown by {format_size(growth_bytes)}"
-        summary += f" at {line}" if line else ""
+        is_one_line = growing and is_majority(growing[0].bytes, growth_bytes)
+        line = line_of_site(growing[0]) if is_one_line else None
+        where = f" at {line}" if line else ""
+        facts += [f"{who}had lately grown by {format_size(growth_bytes)}{where}"]
     return replace(
-        finding,
+        _with_facts(finding, facts),
         processes=tuple(dict.fromkeys([*finding.processes, grower.id, largest.id])),
         growth_bytes=round(growth_bytes) or None,
-        summary=f"{summary}.",
         advice=finding.advice if grower in victims or source in _ADVICE_BY_LIMIT else _ANOTHER_GREW,
-        sites=(*(leading or growing_sites[:1]), *(site for site in sites if site not in leading)),
+        sites=(*(leading or growing), *(site for site in sites if site not in leading)),
     )
 
 
@@ -202,13 +205,13 @@ def _finding(job: Job, deaths: list[DeathAtLimit]) -> Finding:
         victims=tuple(each.process.id for each in deaths if each.process.status or not bound),
         limit=limit.id,
         seconds_to_limit=0,
-        summary=_death_phrase(deaths),
+        summary=f"{_death_phrase(deaths)}.",
         advice=(bound and bound.cure) or _ADVICE_BY_LIMIT.get(limit.source, _VICTIM_GREW),
     )
     if bound and bound.heap:
         return _with_runtime_heap(finding, first.process, bound.heap)
     if bound and limit.unit != "bytes":
-        return replace(finding, summary=f"{finding.summary}.")
+        return finding
     refusal = _refusal(first)
     if refusal and refusal.site and refusal.size_bytes:
         return _with_refused_request(finding, first, refusal, refusal.site)

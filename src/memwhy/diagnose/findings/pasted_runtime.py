@@ -1,27 +1,19 @@
-"""Builds the finding for a runtime's own out-of-memory error in pasted text.
+"""Explains a runtime's own out-of-memory error in pasted text.
 
 Java, Node, Go, numpy, TensorFlow and XLA each have a function here that says which limit was met,
 and gives the cure. `Death.parts` has whatever further figures and flags the error gave.
 """
 
-from memwhy.diagnose.decide import severity_of
+from typing import NamedTuple
+
+from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.pasted import Death
-from memwhy.model.recording import Process
-from memwhy.model.report import Finding
 from memwhy.runtimes.jvm.counters import DIRECT, HEAP, METASPACE
 from memwhy.runtimes.jvm.heaps import DIRECT_CURE
 from memwhy.units import GIB, format_size
 
-SummaryAndCure = tuple[str, str]
-
-# A 32-bit process has this much address space, and may be refused from a quarter of it on.
-ADDRESS_SPACE_32_BIT_BYTES = 4 * GIB
 # An array from this size up is beyond an ordinary machine, whatever else is in memory.
 LARGE_ARRAY_BYTES = 16 * GIB
-# JavaCPP's own pointers explain the process if they are this share of it.
-POINTERS_SHARE = 0.5
-_RECORD = "To see what grows, and on which line, use `memwhy run {}-- COMMAND`."
-_PROFILER_FLAGS = {HEAP: "--jfr ", "node-heap": "--heap-prof "}
 _GROWTH_SETTINGS = {
     "tensorflow": "TF_FORCE_GPU_ALLOW_GROWTH=true",
     "xla": "XLA_PYTHON_CLIENT_PREALLOCATE=false",
@@ -64,6 +56,14 @@ _JAVA_ERRORS = {
 }
 
 
+class Explanation(NamedTuple):
+    """The words of a finding, and the kind of memory that ran out."""
+
+    summary: str
+    cure: str
+    memory: str = "heap"
+
+
 def _figures(death: Death) -> str:
     """Return the sizes that the error gave, as a clause that starts with a colon, or ""."""
     sizes = {
@@ -75,20 +75,21 @@ def _figures(death: Death) -> str:
     return f": {', '.join(facts)}" if facts else ""
 
 
-def _full_collections(death: Death) -> SummaryAndCure:
+def _full_collections(death: Death) -> Explanation:
     """Explain a GC log that ends in back-to-back old collections which free too little."""
     left = format_size(death.used_bytes or 0)
     gain_bytes = (death.used_bytes or 0) - death.parts["first"]
     rise = f", {format_size(gain_bytes)} more than the first" if gain_bytes > 0 else ""
     start = "The JVM ran out of Java heap" if "thrown" in death.parts else "The Java heap is full"
-    return (
+    return Explanation(
         f"{start}: {death.parts['full collections']:,} old collections in a row freed too little. "
         f"The last left {left} of {format_size(death.limit_bytes or 0)}{rise}.",
         _HEAP_CURE,
+        HEAP,
     )
 
 
-def _javacpp(death: Death) -> SummaryAndCure:
+def _javacpp(death: Death) -> Explanation:
     """Explain a refusal by JavaCPP, which caps the native memory of its JVM."""
     pointers_bytes = death.parts.get("pointers")
     summary = f"JavaCPP refused native memory, outside the Java heap{_figures(death)}."
@@ -96,63 +97,67 @@ def _javacpp(death: Death) -> SummaryAndCure:
         "Close each tensor or `Pointer` when it is done with, by try-with-resources or in a "
         "`PointerScope`: the GC frees them late or never."
     )
-    if pointers_bytes is not None and pointers_bytes < POINTERS_SHARE * (death.used_bytes or 0):
+    if pointers_bytes is not None and not is_majority(pointers_bytes, death.used_bytes or 0):
         summary += (
             f" The memory that JavaCPP itself counts is only {format_size(pointers_bytes)}, so the "
             "rest is the Java heap's or a native library's own."
         )
-    return summary, (
-        f"{cure} If all of it is needed, raise `-Dorg.bytedeco.javacpp.maxPhysicalBytes`, which "
-        "bounds the whole process, and `-Dorg.bytedeco.javacpp.maxBytes`."
+    return Explanation(
+        summary,
+        f"{cure} If all of it is needed, raise `-Dorg.bytedeco.javacpp.maxPhysicalBytes`, "
+        "which bounds the whole process, and `-Dorg.bytedeco.javacpp.maxBytes`.",
     )
 
 
-def _java(death: Death, _: str) -> SummaryAndCure:
+def _java(death: Death, _: str) -> Explanation:
     if death.source == "javacpp":
         return _javacpp(death)
     if "full collections" in death.parts:
         return _full_collections(death)
     what, cure = _JAVA_ERRORS[death.source]
-    return f"The JVM {what}{_figures(death)}.", cure
+    other = "stack" if death.source == "threads" else "heap"
+    memory = death.source if death.source in (HEAP, DIRECT, METASPACE) else other
+    return Explanation(f"The JVM {what}{_figures(death)}.", cure, memory)
 
 
-def _node(death: Death, _: str) -> SummaryAndCure:
+def _node(death: Death, _: str) -> Explanation:
     left = f": its last collection left {format_size(death.used_bytes)}" if death.used_bytes else ""
-    return (
+    return Explanation(
         f"Node reached the limit of its JavaScript heap{left}.",
         "That limit is V8's own, whatever the host has free. Raise `--max-old-space-size` only if "
         "all of it is needed. `--heapsnapshot-near-heap-limit=1` writes a snapshot that shows what "
         "keeps the objects.",
+        "node-heap",
     )
 
 
-def _go(death: Death, _: str) -> SummaryAndCure:
-    wanted_bytes = (death.used_bytes or 0) + (death.asked_bytes or 0)
-    may_be_32_bit = ADDRESS_SPACE_32_BIT_BYTES / 4 < wanted_bytes < ADDRESS_SPACE_32_BIT_BYTES
-    rebuild = " If this is a 32-bit build, build it for 64 bits." if may_be_32_bit else ""
-    return (
+def _go(death: Death, _: str) -> Explanation:
+    return Explanation(
         f"The system refused Go's runtime more memory{_figures(death)}.",
-        "Go's heap has no limit of its own: check the host's free memory and `ulimit -v`."
-        f"{rebuild} `GOMEMLIMIT` makes it collect sooner, and a heap profile from `net/http/pprof` "
-        "shows what is kept.",
+        "Go's heap has no limit of its own: check the host's free memory, `ulimit -v`, and that "
+        "the build is not 32-bit. `GOMEMLIMIT` makes it collect sooner, and a heap profile from "
+        "`net/http/pprof` shows what is kept.",
+        "go-heap",
     )
 
 
-def _numpy(death: Death, _: str) -> SummaryAndCure:
+def _numpy(death: Death, _: str) -> Explanation:
     asked_bytes = death.asked_bytes or 0
     summary = f"numpy was refused {format_size(asked_bytes)} for one {death.subject or 'array'}."
     if asked_bytes >= LARGE_ARRAY_BYTES:
-        return summary, (
+        return Explanation(
+            summary,
             "Check that this shape is meant, as broadcasting or a join may have multiplied it. If "
-            "it is, work in chunks, or use a smaller type, a sparse matrix or `numpy.memmap`."
+            "it is, work in chunks, or use a smaller type, a sparse matrix or `numpy.memmap`.",
         )
-    return summary, (
+    return Explanation(
+        summary,
         "Either other data had filled the memory, or `ulimit -v` or a 32-bit Python bounds it. "
-        "Free what is no longer needed, work in chunks, or use a smaller type."
+        "Free what is no longer needed, work in chunks, or use a smaller type.",
     )
 
 
-def _tensorflow_or_xla(death: Death, victim: str) -> SummaryAndCure:
+def _tensorflow_or_xla(death: Death, victim: str) -> Explanation:
     """Explain a refusal in TensorFlow or XLA, whose allocator takes most of a GPU at start-up."""
     name = "XLA" if death.killer == "xla" else "TensorFlow"
     who = name if victim == "the job" else f"{name} in {victim}"
@@ -163,12 +168,13 @@ def _tensorflow_or_xla(death: Death, victim: str) -> SummaryAndCure:
     setting, limit = _GROWTH_SETTINGS[death.killer], format_size(death.limit_bytes or 0)
     if taken_bytes := death.parts.get("taken"):
         start = f"{refused} It" if death.parts["refusals"] else who
-        return (
+        return Explanation(
             f"{start} found only {limit} free on that GPU, where another process had set aside "
             f"{format_size(taken_bytes)}.",
             f"{name} takes nearly all of a GPU as it starts, whether it needs it or not. Set "
             f"`{setting}` for every process, the parent too, or hide the GPU from those that do "
             "not need it with `CUDA_VISIBLE_DEVICES=`.",
+            "gpu",
         )
     if death.limit_bytes:
         used = f", of which {format_size(death.used_bytes)} was in use" if death.used_bytes else ""
@@ -177,41 +183,22 @@ def _tensorflow_or_xla(death: Death, victim: str) -> SummaryAndCure:
         refused += f" The compiled program needs {format_size(needed_bytes)} in all."
     smaller = "Use a smaller batch or input, or lower precision."
     if death.source == "host" or place == "the TPU":
-        return refused, smaller
+        return Explanation(refused, smaller, "gpu" if death.source == "gpu" else "heap")
     shared = (
         f"Each {name} process takes most of a GPU as it starts, so if `nvidia-smi` shows others "
         f"there, set `{setting}` for all of them."
     )
     # If the CUDA driver refused, another process probably has the memory. If the framework's
     # allocator refused, this process has filled its own share. The likelier cure comes first.
-    return (
-        refused,
-        f"{shared} If not, {smaller.lower()}" if death.parts["driver"] else f"{smaller} {shared}",
-    )
+    cure = f"{shared} If not, {smaller.lower()}" if death.parts["driver"] else f"{smaller} {shared}"
+    return Explanation(refused, cure, "gpu")
 
 
 _EXPLAINERS = {"java": _java, "node": _node, "go": _go, "numpy": _numpy}
 
 
-def finding_of(death: Death, victim: Process) -> Finding:
-    """Return the finding for a runtime's error.
-
-    It is `gpu-hoarding` if the text shows a GPU taken by another process, and no refusal.
-    """
-    summary, cure = _EXPLAINERS.get(death.killer, _tensorflow_or_xla)(death, victim.label)
-    if death.caller:
-        summary += f" The request came from {death.caller}."
-    is_own_heap = death.source in (HEAP, DIRECT, METASPACE, "node-heap", "gpu")
-    other = "go-heap" if death.killer == "go" else "stack" if death.source == "threads" else "heap"
-    has_failed = death.parts.get("refusals") != 0
-    kind = "out-of-memory" if has_failed else "gpu-hoarding"
-    return Finding(
-        severity=severity_of(kind),
-        kind=kind,
-        memory=death.source if is_own_heap else other,
-        processes=death.victims,
-        victims=death.victims if has_failed else (),
-        seconds_to_limit=0 if has_failed else None,
-        summary=summary,
-        advice=f"{cure} {_RECORD.format(_PROFILER_FLAGS.get(death.source, ''))}",
-    )
+def explain_error(death: Death, victim: str) -> Explanation:
+    """Explain a runtime's error. `victim` is the label of the process that raised it."""
+    explanation = _EXPLAINERS.get(death.killer, _tensorflow_or_xla)(death, victim)
+    origin = f" The request came from {death.caller}." if death.caller else ""
+    return explanation._replace(summary=explanation.summary + origin)

@@ -8,13 +8,12 @@ import posixpath
 from collections.abc import Sequence
 
 from memwhy import runtimes, statuses
+from memwhy.diagnose.accounting.job import STOP_SIGNALS
 from memwhy.model.ending import Ending, How
 from memwhy.model.recording import Process, Recording
 from memwhy.model.report import Finding
 from memwhy.units import format_time
 
-# SIGHUP, SIGINT and SIGTERM: someone asked the job to end.
-_STOP_SIGNALS = (1, 2, statuses.SIGTERM)
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 # Linux's names. Python knows only those of the system that it runs on, which may differ.
 _SIGNAL_NAMES = (
@@ -42,7 +41,7 @@ def _status_phrase(status: int) -> str:
         return f"exited with status {code}" + (f" (as for {name})" if signal else "")
     if signal in statuses.CRASHES:
         return f"crashed with {name}"
-    return f"was {'interrupted' if signal in _STOP_SIGNALS else 'killed'} by {name}"
+    return f"was {'interrupted' if signal in STOP_SIGNALS else 'killed'} by {name}"
 
 
 def _ending(how: How, status: int, summary: str | None = None) -> Ending:
@@ -50,9 +49,14 @@ def _ending(how: How, status: int, summary: str | None = None) -> Ending:
     return Ending(how=how, exit_code=code, signal=signal, summary=summary)
 
 
-def _crash_hint(process: Process | None) -> str:
-    hint = runtimes.crash_hint(process) if process else None
-    return f" {hint}" if hint else ""
+def _failure(
+    status: int, summary: str, ran_out_of_memory: bool, crashed: Process | None = None
+) -> Ending:
+    """Return the ending for a bad status, with what a runtime can say of the `crashed` process."""
+    how: How = "interrupted" if _signal_behind(status) in STOP_SIGNALS else "failed"
+    if crashed and (hint := runtimes.crash_hint(crashed)):
+        summary += f" {hint}"
+    return _ending("out-of-memory" if ran_out_of_memory else how, status, summary)
 
 
 def _first_to_end(processes: Sequence[Process]) -> Process | None:
@@ -122,8 +126,8 @@ def _without_status(recording: Recording, ran_out_of_memory: bool) -> Ending:
     # Only a parent is sure to learn a status, but one is sometimes seen from outside.
     failed = _first_to_end([process for process in processes if process.is_root and process.status])
     if failed and failed.status:
-        how: How = "interrupted" if _signal_behind(failed.status) in _STOP_SIGNALS else "failed"
-        return _ending(how, failed.status, f"{failed.label} {_status_phrase(failed.status)}.")
+        summary = f"{failed.label} {_status_phrase(failed.status)}."
+        return _failure(failed.status, summary, ran_out_of_memory)
     return Ending(how="unknown", summary="The job ended while it was watched. How is not known.")
 
 
@@ -148,13 +152,15 @@ def ending_of(recording: Recording, findings: Sequence[Finding]) -> Ending:
         return not statuses.is_excused(status, recording.command, was_killed)
 
     root = _first_to_end([process for process in roots if is_failure(process.status)])
-    status = root.status if root and len(roots) > 1 else recording.status
+    who, status = "The job", recording.status
+    if root and len(roots) > 1:
+        who, status = root.label, root.status
     is_live = any(host.is_live for host in recording.hosts)
     if recording.mode != "run" or status is None or (is_live and not is_failure(status)):
         return _without_status(recording, ran_out_of_memory)
-    who = root.label if root and len(roots) > 1 else "The job"
-    length = format_time(recording.duration_s if stopped_s is None else stopped_s)
-    when = f"after {length}" if stopped_s is None else f"as --for stopped it, after {length}"
+    when = f"after {format_time(recording.duration_s)}"
+    if stopped_s is not None:
+        when = f"as --for stopped it, after {format_time(stopped_s)}"
     if is_failure(status):
         summary = f"{who} {_status_phrase(status)} {when}."
         crashed = _first_to_end(
@@ -162,15 +168,12 @@ def ending_of(recording: Recording, findings: Sequence[Finding]) -> Ending:
         )
         if crashed and crashed.status and not crashed.is_root:
             summary += f" Before that, {crashed.label} {_status_phrase(crashed.status)}."
-        summary += _crash_hint(crashed)
-        how: How = "interrupted" if _signal_behind(status) in _STOP_SIGNALS else "failed"
-        return _ending("out-of-memory" if ran_out_of_memory else how, status, summary)
+        return _failure(status, summary, ran_out_of_memory, crashed)
     if (hidden := _hidden_failure(recording, stopped_s)) and hidden.status:
         summary = (
             f"{hidden.label} {_status_phrase(hidden.status)}, which the job's status does not show."
         )
-        summary += _crash_hint(hidden)
-        return _ending("out-of-memory" if ran_out_of_memory else "failed", hidden.status, summary)
+        return _failure(hidden.status, summary, ran_out_of_memory, hidden)
     if stopped_s is not None:
-        return _ending("stopped", status, f"--for stopped the job after {length}.")
+        return _ending("stopped", status, f"--for stopped the job after {format_time(stopped_s)}.")
     return _ending("success", status)
