@@ -10,6 +10,7 @@ from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memwhy.model.series import Array
 
@@ -17,6 +18,8 @@ from memwhy.model.series import Array
 MIN_STEPS = 3
 # The floor is the least value in each of this many bins. Fewer, longer bins ride out longer cycles.
 BINS = (24, 12, 8, 6, 4)
+# A few minima of a curve that swings can line up by chance: as many as this, or fewer.
+FEW_MINIMA = 8
 # A part of the growth that is smaller than this share of it is no more than noise or a tail.
 MINOR_SHARE = 0.1
 # A floor is steady if its mean slope is above zero at this confidence, by a t-test. Neighbouring
@@ -79,6 +82,11 @@ class Floor:
         return np.diff(np.interp(cuts, self.times, self.values))
 
     @property
+    def paces(self) -> Array:
+        """Its slope in the first and in the second half of its time."""
+        return self.gains(2) / (self.length / 2)
+
+    @property
     def rate_error(self) -> float:
         """Half the width of the slope's 95% interval.
 
@@ -91,24 +99,29 @@ class Floor:
         return student_t(RATE_CONFIDENCE, count) * float(slopes.std(ddof=1)) / math.sqrt(count)
 
     @property
-    def slope_noise(self) -> float:
-        """The standard error of the mean slope, once a linear drift in the slopes is taken out."""
-        slopes = self.slopes
-        if len(slopes) <= MIN_STEPS:
-            return float(slopes.std(ddof=1) / np.sqrt(len(slopes)))
-        places = np.arange(len(slopes)) - (len(slopes) - 1) / 2
-        residuals = slopes - places * (places @ slopes) / (places @ places)
-        return float(residuals.std(ddof=2) / np.sqrt(len(slopes)))
+    def slope_margin(self) -> float:
+        """Two standard errors of the mean slope, once a linear drift in the slopes is taken out."""
+        slopes, fitted = self.slopes, 1
+        if len(slopes) > MIN_STEPS:
+            places = np.arange(len(slopes)) - (len(slopes) - 1) / 2
+            slopes, fitted = slopes - places * (places @ slopes) / (places @ places), 2
+        return float(2 * slopes.std(ddof=fitted) / np.sqrt(len(slopes)))
 
     def without_jumps(self) -> "Floor":
         """Return the floor with one or two outsized jumps replaced by the usual slope."""
         rises, spans = np.diff(self.values), np.diff(self.times)
         is_jump = rises > JUMP_FACTOR * max(0.0, float(np.sort(rises)[len(rises) * 3 // 4]))
         # One jump may straddle two bins.
-        if not 0 < np.count_nonzero(np.diff(is_jump, prepend=False) & is_jump) < MIN_STEPS:
+        if not 0 < len(runs_of(is_jump)[0]) < MIN_STEPS:
             return self
         rises[is_jump] = spans[is_jump] * rises[~is_jump].sum() / spans[~is_jump].sum()
         return Floor(self.times, self.values[0] + np.concatenate([[0], rises.cumsum()]))
+
+
+def runs_of(is_true: NDArray[np.bool_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the index at which each run of true values starts, and the index just past it."""
+    starts, ends = np.flatnonzero(np.diff(is_true, prepend=False, append=False)).reshape(-1, 2).T
+    return starts, ends
 
 
 def lasting(values: Array) -> Array:
@@ -138,7 +151,7 @@ def _cycle_bottoms(values: Array) -> list[int]:
     """Return the index of the bottom of each deep fall that the curve climbs out of again."""
     depth = deepest_fall(values) / 2
     found: list[int] = []
-    points = values.tolist() if depth > 0 else []
+    points = values.tolist()
     top, bottom = -np.inf, None
     for index, value in enumerate(points):
         if bottom is None:
@@ -163,9 +176,8 @@ def rising_floors(times: Array, values: Array, least: float) -> Iterator[Floor]:
         floor = raw.without_jumps()
         if floor.growth < least:
             continue
-        # A few minima of a curve that swings can line up by chance.
-        is_convincing = len(raw.times) > BINS[2] or deepest_fall(values) <= MINOR_SHARE * raw.growth
-        if floor.is_steady or (floor.is_monotonic and is_convincing and bins > BINS[2]):
+        is_telling = len(raw.times) > FEW_MINIMA or deepest_fall(values) <= MINOR_SHARE * raw.growth
+        if floor.is_steady or (floor.is_monotonic and is_telling and bins > FEW_MINIMA):
             yield floor
     # On a slope, a cycle need not fall at all: it shows once the slope is taken off.
     slope = np.polyfit(times - times[0], values, 1)[0]

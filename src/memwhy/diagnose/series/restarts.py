@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memwhy.diagnose.series.floor import BINS, MIN_STEPS, MINOR_SHARE, bin_minima
+from memwhy.diagnose.series.floor import (
+    BINS,
+    MIN_STEPS,
+    MINOR_SHARE,
+    bin_minima,
+    is_majority,
+    runs_of,
+)
 from memwhy.model.series import Series
 
 # The next climb starts this many points after the top, since a drop may be spread over two.
@@ -39,13 +46,13 @@ def find_restarts(series: Series) -> Restarts | None:
     bottom, height = float(np.percentile(values, 2)), float(np.ptp(values))
     # A dashboard that averages may spread one drop over two points.
     is_drop = values[:-2] - values[2:] > height / 2
-    drops = np.flatnonzero(np.diff(is_drop, prepend=False) & is_drop)
+    drops = runs_of(is_drop)[0]
     if not len(drops) or height < bottom / 2:
         return None
     edges = itertools.pairwise([-DROP_POINTS, *drops, len(series) - 1])
     *teeth, last = (series.between(times[min(a + DROP_POINTS, b)], times[b]) for a, b in edges)
     climbs = [each for each in teeth if len(each) > MIN_STEPS and _climbs(each, height)]
-    if len(climbs) <= len(teeth) / 2:
+    if not is_majority(len(climbs), len(teeth)):
         return None
     is_too_short = len(last) <= max(MIN_STEPS, MIN_LAST_SHARE * max(map(len, climbs)))
     if not (is_too_short or _climbs(last, height)):

@@ -4,6 +4,8 @@ Every rule is in fractions of the curve's own length and growth, so neither the 
 constant offset changes the answer. The rules look at the curve's floor: see `floor`.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from memwhy.diagnose.series.floor import (
@@ -13,6 +15,7 @@ from memwhy.diagnose.series.floor import (
     bin_minima,
     lasting,
     rising_floors,
+    runs_of,
 )
 from memwhy.diagnose.series.phases import MIN_POINTS, working_life
 from memwhy.diagnose.series.rate import Rate, Shape
@@ -29,7 +32,9 @@ MAX_POINTS = 4000
 # A bin counts as rising from this share of the mean rise on. Below it, the floor is pausing.
 RISING_SHARE = 0.25
 # More than half, by a margin that noise does not give.
-CLEAR_MAJORITY = 1 / 2 + MINOR_SHARE
+CLEAR_MAJORITY = 0.6
+# Two paces that differ by this factor have different causes.
+OTHER_PACE_FACTOR = 2
 # A change of pace is a knee, and not noise, once it amounts to this share of the growth.
 KNEE_SHARE = 0.25
 # An earlier rise is a precedent if this share of the growth was held for this share of its time.
@@ -45,8 +50,8 @@ def _to_the_end(floor: Floor, end_s: float) -> Floor | None:
     """
     rises = np.diff(floor.values)
     is_rising = rises > RISING_SHARE * rises.mean()
-    edges = np.flatnonzero(np.diff(is_rising, prepend=False, append=False))
-    starts, ends = floor.times[edges[::2]], floor.times[edges[1::2]]
+    feet, tops = runs_of(is_rising)
+    starts, ends = floor.times[feet], floor.times[tops]
     # Growth has stopped once it is overdue by twice its longest pause. Each end is known only to
     # within a bin.
     longest_pause_s = float((starts[1:] - ends[:-1]).max(initial=0))
@@ -55,10 +60,10 @@ def _to_the_end(floor: Floor, end_s: float) -> Floor | None:
         return None
     if is_rising.mean() > CLEAR_MAJORITY:
         return floor
-    sizes = floor.values[edges[1::2]] - floor.values[edges[::2]]
+    sizes = floor.values[tops] - floor.values[feet]
     if len(sizes) < MIN_STEPS or sizes.max() > CLEAR_MAJORITY * floor.growth:
         return None
-    return Floor(ends, floor.values[edges[1::2]], steps=len(sizes))
+    return Floor(ends, floor.values[tops], steps=len(sizes))
 
 
 def _onset_s(life: Series, start_s: float, rate: float) -> float:
@@ -71,7 +76,7 @@ def _onset_s(life: Series, start_s: float, rate: float) -> float:
     is_early = life.start_s <= (start_s + end_s) / 2
     times, floor = life.start_s[is_early][::-1], lasting(life.low)[is_early][::-1]
     slack = KNEE_SHARE * rate * (end_s - start_s)
-    for sign, pace in ((-1, 2 * rate), (1, rate / 2)):
+    for sign, pace in ((-1, rate * OTHER_PACE_FACTOR), (1, rate / OTHER_PACE_FACTOR)):
         behind = sign * (floor - pace * times)
         has_left = behind - np.minimum.accumulate(behind) > slack
         knee = int(np.argmin(behind[: np.argmax(has_left) or len(times)]))
@@ -88,25 +93,39 @@ def _still_to_come(floor: Floor) -> float | None:
     return 0 if last <= MINOR_SHARE * floor.growth else None
 
 
-def _trend(life: Series, floor: Floor, shape: Shape, start_s: float) -> Rate:
-    """Build the `Rate` for a rising floor. Steady growth is measured from its onset if later."""
-    onset_s = _onset_s(life, start_s, floor.growth / floor.length)
-    is_later = floor.times >= onset_s
-    is_knee = shape is Shape.STEADY and onset_s > start_s and is_later.sum() > MIN_STEPS
-    if is_knee and floor.values[is_later][0] < floor.values[-1]:
-        floor, start_s = Floor(floor.times[is_later], floor.values[is_later], floor.steps), onset_s
-    rate, end_s = floor.growth / floor.length, float(life.start_s[-1])
+def _rate(life: Series, floor: Floor, start_s: float, onset_s: float) -> Rate:
+    """Return the mean slope of a rising floor as a steady `Rate`, from `start_s` to the end."""
     return Rate(
-        shape=shape,
+        shape=Shape.STEADY,
         start_s=start_s,
-        end_s=end_s,
-        mid=rate,
-        error=floor.rate_error if shape is not Shape.SLOWING else 2 * floor.slope_noise,
-        late_share=2 * float(floor.gains(2)[1]) / floor.growth if shape is Shape.SLOWING else 1,
+        end_s=float(life.start_s[-1]),
+        mid=floor.growth / floor.length,
+        error=floor.rate_error,
         spacing_s=0 if floor.steps else floor.length / (len(floor.times) - 1),
         onset_s=min(onset_s, start_s),
         steps=floor.steps,
-        still_to_come=_still_to_come(floor) if shape is Shape.SLOWING else None,
+    )
+
+
+def _steady(life: Series, floor: Floor, start_s: float) -> Rate:
+    """Return the rate of a floor that rises steadily. It is measured from its onset if later."""
+    onset_s = _onset_s(life, start_s, floor.growth / floor.length)
+    is_later = floor.times >= onset_s
+    later = Floor(floor.times[is_later], floor.values[is_later], floor.steps)
+    if onset_s > start_s and len(later.times) > MIN_STEPS and later.growth > 0:
+        return _rate(life, later, onset_s, onset_s)
+    return _rate(life, floor, start_s, onset_s)
+
+
+def _slowing(life: Series, floor: Floor, start_s: float) -> Rate:
+    """Return the rate of a floor that rises ever more slowly."""
+    rate = _rate(life, floor, start_s, _onset_s(life, start_s, floor.growth / floor.length))
+    return replace(
+        rate,
+        shape=Shape.SLOWING,
+        error=floor.slope_margin,
+        late_share=float(floor.paces[1]) / rate.mid,
+        still_to_come=_still_to_come(floor),
     )
 
 
@@ -149,15 +168,15 @@ def _paced_growth(life: Series, least: float, windows: tuple[float, ...] = WINDO
             continue
         floor = _to_the_end(rising, end_s)
         judged = floor or rising
-        first, second = judged.gains(2) / (judged.length / 2)
-        error = 2 * judged.slope_noise
+        first, second = judged.paces
+        noise = 2 * judged.slope_margin  # of a difference between two halves
         is_slowing = second < first * SLOWING_RATIO ** (window / WINDOWS[0])
         if decay:
-            is_slowing |= second - 2 * error < first * np.exp(-decay * window)
+            is_slowing |= second - noise < first * np.exp(-decay * window)
         else:
-            is_slowing &= first - second > 2 * error
+            is_slowing &= first - second > noise
         if floor:
-            trend = _trend(life, floor, Shape.SLOWING if is_slowing else Shape.STEADY, start_s)
+            trend = (_slowing if is_slowing else _steady)(life, floor, start_s)
             if window < WINDOWS[0] and _has_precedent(life, trend.onset_s, trend.total_growth):
                 # One earlier peak is too little to make so long a climb a cycle.
                 if trend.is_steady and trend.lasted_s > np.ptp(life.start_s) / MIN_STEPS:
@@ -165,9 +184,9 @@ def _paced_growth(life: Series, least: float, windows: tuple[float, ...] = WINDO
                 continue
             if not is_slowing:
                 return trend
-            slowing = slowing or (None if decay else trend)
+            slowing = slowing or trend
         if is_slowing and not decay:
-            slowing = slowing or _trend(life, rising, Shape.SLOWING, start_s)
+            slowing = slowing or _slowing(life, rising, start_s)
             decay = -float(np.log(max(second / first, MIN_PACE_RATIO))) / window
     return slowing
 
@@ -189,7 +208,7 @@ def _uneven_growth(life: Series, least: float, known: Rate | None) -> Rate | Non
         new = float(values[-1] - values[: cuts[0] + 1].max())
         is_throughout = gains.min() > MINOR_SHARE * gains.sum()
         known_pace = known.pace if known and known.start_s <= cuts_s[1] else 0
-        is_faster = gains[-1] * MIN_STEPS >= 2 * known_pace * (times[-1] - cuts_s[0])
+        is_faster = gains[-1] >= OTHER_PACE_FACTOR * known_pace * (cuts_s[1] - cuts_s[0])
         is_new = new >= max(least, gains.sum() / 2) and (is_faster or not is_throughout)
         if is_new and (is_throughout or window == WINDOWS[-1]):
             start_s = float(times[cuts[0]])
