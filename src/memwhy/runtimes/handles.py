@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from memwhy.model.recording import Process
 from memwhy.model.sites import FOREIGN_CALL, Site
+from memwhy.runtimes.callers import MAX_SITES_CHECKED, at_line, source_of
 from memwhy.runtimes.interface import Runtime
-
-# The largest site may be a handle's first use, and one of the next largest its creation.
-MAX_SITES_CHECKED = 4
 
 
 class _Handle(NamedTuple):
@@ -70,8 +68,7 @@ def _direct_calls(site: Site) -> Iterator[str]:
     )
     for library in [*libraries][:1]:
         yield next(frame.function or "" for frame in entered if frame.library == library)
-        # A tail call leaves no frame, but the source line still names it.
-        yield from re.findall(r"(\w+) *\(", (site.caller and site.caller.source) or "")
+        yield from re.findall(r"(\w+) *\(", source_of(site))
 
 
 def _created_at(site: Site) -> tuple[str, str] | None:
@@ -94,12 +91,11 @@ class Handles(Runtime):
                 made.setdefault(handle, site)
         sentences = []
         for (what, free_call), site in made.items():
-            line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
             is_fortran = any(
                 "hdf5" in x.library and "fortran" in x.library for x in site.stack if x.library
             )
             call = f"{free_call.lower()}_f" if is_fortran else free_call
             sentences.append(
-                f"Each {what} made or used{line} stays until it is closed with `{call}`."
+                f"Each {what} made or used{at_line(site)} stays until it is closed with `{call}`."
             )
         return " ".join([*sentences, "Call that when you are done with each."]) if made else None

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
+from memwhy.runtimes.callers import MAX_SITES_CHECKED, at_line, source_of
 from memwhy.runtimes.curves import calls
 from memwhy.runtimes.interface import Runtime
 
-# The largest site may be a pool or an object's first use, and one of the next its creation.
-MAX_SITES_CHECKED = 4
 # In a stripped library, only the size of its blocks shows a pool.
 POOL_BLOCK_BYTES = 256 << 10
 
@@ -76,19 +75,17 @@ def _calls_of(site: Site) -> Iterator[str]:
     for frame in reversed(site.stack):
         if call := _CALL.fullmatch(frame.function or ""):
             yield (call[1] or call[2]).lower()
-    source = site.caller.source if site.caller else None
-    yield from re.findall(r"\bmpi_(\w+) *\(", (source or "").lower())
+    yield from re.findall(r"\bmpi_(\w+) *\(", source_of(site).lower())
 
 
 def _created_at(site: Site) -> _Object | None:
     """Return the kind of MPI object that the site creates, by its call or its mpi4py method."""
     call = next(_calls_of(site), None)
-    source = (site.caller.source if site.caller else None) or ""
     for each in _OBJECTS:
         if (
             re.fullmatch(each.made_by, call)
             if call
-            else re.search(rf"\.({each.methods})\(", source)
+            else re.search(rf"\.({each.methods})\(", source_of(site))
         ):
             return each
     return None
@@ -101,10 +98,9 @@ def _is_in_library(site: Site) -> bool:
 def _cure(made: _Object, site: Site, has_others: bool) -> str:
     is_python = any(frame.is_python for frame in site.stack)
     call = f"{made.python_cure} ({made.cure})" if is_python else made.cure
-    line = f" at line {site.caller.line}" if site.caller and site.caller.line else ""
     others = ", with what MPI adds for it in other calls," if has_others else ""
     return (
-        f"Each MPI {made.what} made{line} is kept{others} until the program frees it. "
+        f"Each MPI {made.what} made{at_line(site)} is kept{others} until the program frees it. "
         f"End each one with {call}."
     )
 

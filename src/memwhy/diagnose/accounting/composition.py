@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from memwhy import runtimes
+from memwhy.diagnose.accounting.attribution import sizes_in_row
 from memwhy.diagnose.accounting.ledger import Kind, cached_weakly, ledger_of
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.series.phases import working_life
@@ -22,8 +23,8 @@ _NAMES = {Kind.STACKS: "stack", Kind.FILE: "file", Kind.SHARED: "shared"}
 def settled_s(process: Process) -> float:
     """Return a typical moment after start-up and before shutdown: that of the median late size."""
     life = working_life(process.private)
-    if len(life) < 2:
-        return float(life.start_s[0]) if len(life) else process.end_s
+    if not life:
+        return process.end_s
     late = life.between(float(life.start_s[-1] - SETTLED_SHARE * np.ptp(life.start_s)), np.inf)
     return float(late.start_s[np.argsort(late.low)[len(late) // 2]])
 
@@ -76,12 +77,10 @@ def memory_by_kind(process: Process, time_s: float) -> dict[str, int]:
 def libraries_of(process: Process) -> tuple[Library, ...]:
     """Return the process's mapped files in its steady state, largest first."""
     regions = process.regions
-    if not len(regions):
-        return ()
-    row = regions.low[regions.index_at(settled_s(process))].tolist()
+    sizes = sizes_in_row(regions, regions.index_at(settled_s(process)))
     return _by_path(
         (site.name, int(size), 0) if site.kind == "file-region" else (site.name, 0, int(size))
-        for site, size in zip(regions.sites, row, strict=True)
+        for site, size in sizes.items()
         if site.name and site.name[0] == "/" and site.kind != "shared-region"
     )
 

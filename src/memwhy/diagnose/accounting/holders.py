@@ -14,6 +14,7 @@ from memwhy.holder import (
     SAME_OBJECTS,
     WALKED,
     Holder,
+    Snapshot,
     Trait,
     TypeGrowth,
     Walked,
@@ -85,13 +86,21 @@ def _with_facts(holder: Holder, sites: Mapping[Site, float], entries: Entries | 
     return holder
 
 
+def sites_by_holder(note: Note[Walked] | Note[Snapshot]) -> dict[int, dict[Site, float]]:
+    """Return the bytes that each site allocated for each holder, by its index in the note."""
+    sites: dict[int, dict[Site, float]] = defaultdict(dict)
+    for each in note.body.allocations:
+        if 0 <= each.holder < len(note.body.holders) and 0 <= each.site < len(note.sites):
+            sites[each.holder][note.sites[each.site]] = each.size_bytes
+    return sites
+
+
 def _walk(process: Process, note: Note[Walked]) -> RecordedWalk:
     body = note.body
     keys = dict(enumerate(map(key_of, body.holders)))
-    sites: dict[Hashable, dict[Site, float]] = defaultdict(dict)
-    for each in body.allocations:
-        if each.holder in keys and 0 <= each.site < len(note.sites):
-            sites[keys[each.holder]][note.sites[each.site]] = each.size_bytes
+    sites: dict[Hashable, dict[Site, float]] = {}
+    for index, allocated in sites_by_holder(note).items():
+        sites[keys[index]] = sites.get(keys[index], {}) | allocated
     entries = {
         key: process.gauge(ENTRIES_GAUGE.format(number), Entries)
         for key, number in zip(keys.values(), body.series, strict=False)
@@ -111,7 +120,7 @@ def _walk(process: Process, note: Note[Walked]) -> RecordedWalk:
         answered_s=note.time_s,
         holders=_with_pooled(holders),
         co_holders=dict(co_holders),
-        sites=dict(sites),
+        sites=sites,
         entries=entries,
     )
 

@@ -25,6 +25,8 @@ from memwhy.units import count_of, format_time
 # A run with fewer seconds, and fewer marked steps, cannot tell a leak from loading.
 ENOUGH_S = 10
 ENOUGH_STEPS = 10
+# A trend is looked for in the later part of a series, so the whole must have a few more points.
+_ENOUGH_POINTS = MIN_POINTS + 2
 # A command that works for exactly ten seconds may be recorded for a little less.
 _RECORDED_SHARE = 0.98
 # The limits that count something other than a process's resident pages.
@@ -126,28 +128,23 @@ class Job:
         return min(over, key=lambda ceiling: ceiling.room_at(time_s), default=None)
 
     @cached_property
-    def steps(self) -> Series | None:
-        """The running count of marked steps, or None if there are fewer than two."""
+    def steps(self) -> Series:
+        """The running count of marked steps. It is empty if there are fewer than two."""
         counts = max((host.job.steps for host in self.hosts.values()), key=lambda s: s.peak)
-        return counts if counts.peak >= 2 else None
+        return counts if counts.peak >= 2 else Series()
 
     def steps_during(self, rate: Rate) -> float:
-        return (
-            self.steps.at(rate.end_s + POLL_SKEW_S) - self.steps.at(rate.start_s)
-            if self.steps
-            else 0
-        )
+        return self.steps.at(rate.end_s + POLL_SKEW_S) - self.steps.at(rate.start_s)
 
     @cached_property
     def has_enough_steps(self) -> bool:
         """Whether enough steps were marked, and seen apart, to measure growth per step."""
-        steps = self.steps
-        return bool(steps and steps.peak >= ENOUGH_STEPS and len(set(steps.low)) >= MIN_POINTS + 2)
+        return self.steps.peak >= ENOUGH_STEPS and len(set(self.steps.low)) >= _ENOUGH_POINTS
 
     def work_of(self, process: Process) -> Work:
         """Return the steps, CPU time and working life against which growth is measured."""
         if process.id not in self._work:
-            steps = self.steps if self.steps and self.has_enough_steps else Series()
+            steps = self.steps if self.has_enough_steps else Series()
             start_s, end_s = working_time_of(process)
             is_service = not (died(process) or self.ends_by_itself)
             ready_s = ready_s_of(process, self.host_of(process)) if is_service else -math.inf
@@ -181,7 +178,7 @@ class Job:
         """Whether the run is long enough to tell a leak from loading."""
         if self.recording.in_steps:
             return self.points >= ENOUGH_STEPS
-        if self.recording.mode == "pasted" and self.points < MIN_POINTS + 2:
+        if self.recording.mode == "pasted" and self.points < _ENOUGH_POINTS:
             return False
         return self.recording.duration_s >= ENOUGH_S * _RECORDED_SHARE or self.has_enough_steps
 

@@ -17,11 +17,12 @@ from memwhy.diagnose.accounting.ledger import (
     UNEXPLAINED,
     Kind,
     LedgerPart,
+    high_at,
     ledger_of,
     part_of,
     settle,
 )
-from memwhy.diagnose.accounting.peak import END_MARGIN_S, HostPeak, sites_at_host_peak
+from memwhy.diagnose.accounting.peak import HostPeak, is_alive, sites_at_host_peak
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import PeakPart
 from memwhy.model.series import POLL_SKEW_S
@@ -58,7 +59,7 @@ def _claims(
     """
     memory = process.memory
     anonymous, file, shared = (
-        float(series.high[series.index_at(time_s + POLL_SKEW_S)]) if len(series) else 0
+        high_at(series, time_s + POLL_SKEW_S)
         for series in (memory.anonymous, memory.file, memory.shared)
     )
     if not (sites or len(process.detail) or len(process.sites)):
@@ -77,11 +78,6 @@ def _claims(
     return Counter({p: int(s[0]) for p, s in ledger.divide(times_s, *sizes, known).items()})
 
 
-def _is_alive(process: Process, time_s: float) -> bool:
-    """Whether the process was alive at that time, give or take the length of a poll."""
-    return process.start_s <= time_s + POLL_SKEW_S and time_s <= process.end_s + END_MARGIN_S
-
-
 def _claim_segments(claims: Counter[LedgerPart], host: Host, time_s: float) -> None:
     """Raise the claim for shared memory to the size of the job's segments.
 
@@ -96,7 +92,7 @@ def _claim_segments(claims: Counter[LedgerPart], host: Host, time_s: float) -> N
 def _at_peak(host: Host, peak: HostPeak) -> Counter[LedgerPart]:
     claims = Counter[LedgerPart]()
     for process, sites in sites_at_host_peak(host, peak):
-        if sites or process is peak.process or _is_alive(process, peak.time_s):
+        if sites or process is peak.process or is_alive(process, peak.time_s):
             claims.update(_claims(process, peak.time_s, sites, process is peak.process))
     _claim_segments(claims, host, peak.time_s)
     return claims
@@ -129,7 +125,7 @@ def parts_now(job: Job) -> tuple[PeakPart, ...]:
     for host in (host for host in job.hosts.values() if len(host.job.total)):
         time_s, own = float(host.job.end_s[-1]), Counter[LedgerPart]()
         for process in host.processes:
-            if _is_alive(process, time_s):
+            if is_alive(process, time_s):
                 own.update(_claims(process, time_s, None))
         _claim_segments(own, host, time_s)
         claims.update(own)

@@ -104,13 +104,23 @@ def between_readings(series: Series, times_s: Array) -> Array:
     return np.interp(times_s, series.start_s, series.low) if len(series) else 0 * times_s
 
 
+def high_at(series: Series, time_s: float) -> float:
+    """Return `high` of the span at that time, or 0 if the series is empty."""
+    return float(series.high[series.index_at(time_s)]) if len(series) else 0
+
+
+def package_of(site: Site) -> str | None:
+    """Return the installed package that allocated beneath the user's line, if one did."""
+    return site.owner.package if site.owner else None
+
+
 @cached_weakly
 def part_of(site: Site) -> LedgerPart | None:
     """Return a site's column. None if it is not anonymous memory, or is in a runtime's heap."""
     if runtimes.heap_of(site):
         return None
     if site.kind == "pool":
-        return LedgerPart(Kind.POOL, site.name or (site.owner.package if site.owner else None))
+        return LedgerPart(Kind.POOL, site.name or package_of(site))
     return TRACED if site.kind in ALLOCATED_KINDS else None
 
 

@@ -4,11 +4,12 @@ A cgroup counts page cache, Slurm may add up RSS, and `ulimit -v` counts reserve
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from memwhy import runtimes
+from memwhy.diagnose.accounting.ledger import high_at
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.report import ReportedLimit
 from memwhy.model.series import POLL_SKEW_S, Series
@@ -38,9 +39,7 @@ class Ceiling:
     def room_at(self, time_s: float) -> float:
         """Return how much more the job could take at that time before the limit ends it."""
         value = self.limit.value * (self.bound.fatal_share if self.bound else 1)
-        if not len(self.use):
-            return value
-        room_bytes = max(0.0, value - float(self.use.high[self.use.index_at(time_s)]))
+        room_bytes = max(0.0, value - high_at(self.use, time_s))
         return room_bytes + max(0.0, self.swap_free.at(time_s))
 
 
@@ -95,13 +94,12 @@ def _use(
 
 
 def _explanation(
-    host: Host, source: str, counted: Series, held: Series, true_bytes: int
+    host: Host, source: str, counted: Series, held: Series, true_bytes: int, swap_bytes: float
 ) -> str | None:
     """Say that a limit throttled the job or lets it swap, or why its count is so high."""
     if source == "cgroup-high" and (events := host.usage.throttle_events):
         count = int(events.peak - events.low[0])
         return f"The kernel held the job back {count:,} times to keep it below." if count else None
-    swap_bytes = host.usage.cgroup_swap_free.peak if source == "cgroup" else 0
     if counted.peak < max(FAR_ABOVE_FACTOR * true_bytes, true_bytes + FAR_ABOVE_BYTES):
         swaps = f"At its limit the cgroup may swap out {format_size(swap_bytes)} before a kill."
         return swaps if swap_bytes else None
@@ -117,21 +115,15 @@ def _explanation(
     return None
 
 
-def _runtime_ceiling(host: Host, bound: runtimes.RuntimeLimit) -> Ceiling:
-    limit, peak = bound.limit, int(bound.counted.peak) if bound.counted else None
-    reported = ReportedLimit(
-        id=f"{limit.source}:{limit.process or host.name}",
-        host=host.name,
-        process=limit.process,
-        source=limit.source,
-        unit=limit.unit,
-        value=limit.value,
-        peak=peak,
-        explanation=None,
-        title=bound.title,
-        setting=bound.setting,
+def _peak(counted: Series) -> int | None:
+    return int(counted.peak) if len(counted) else None
+
+
+def _reported(host: Host, limit: Limit, peak: int | None, explanation: str | None) -> ReportedLimit:
+    id_ = f"{limit.source}:{limit.process or host.name}"
+    return ReportedLimit(
+        id_, host.name, limit.process, limit.source, limit.unit, limit.value, peak, explanation
     )
-    return Ceiling(reported, bound.held, bound)
 
 
 def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
@@ -140,25 +132,20 @@ def ceilings_of(host: Host, peak_bytes: int | None) -> Iterator[Ceiling]:
     given = {each.source: each.value for each in host.limits}
     for limit in (*host.limits, *_schedulers_limits(host)):
         counted, held = _use(host, limit, processes.get(limit.process or ""), given)
-        peak = int(counted.peak) if len(counted) else None
-        if (
-            limit.source in ("user", "host")
-            and peak_bytes
-            and (len(counted) or limit.source == "user")
-        ):
+        peak = _peak(counted)
+        # These count the job's own memory, whose true peak may lie between two readings.
+        if peak_bytes and (limit.source == "user" or (limit.source == "host" and counted)):
             peak = max(peak or 0, peak_bytes)
-        id_ = f"{limit.source}:{limit.process or host.name}"
-        explanation = _explanation(host, limit.source, counted, held, peak_bytes or 0)
-        reported = ReportedLimit(
-            id_, host.name, limit.process, limit.source, limit.unit, limit.value, peak, explanation
+        swap = host.usage.cgroup_swap_free if limit.source == "cgroup" else Series()
+        explanation = _explanation(host, limit.source, counted, held, peak_bytes or 0, swap.peak)
+        yield Ceiling(_reported(host, limit, peak, explanation), held, swap_free=swap)
+    for bound in runtimes.bounds_of(host):
+        reported = _reported(host, bound.limit, _peak(bound.counted), None)
+        yield Ceiling(
+            replace(reported, title=bound.title, setting=bound.setting), bound.held, bound
         )
-        swap_free = host.usage.cgroup_swap_free if limit.source == "cgroup" else Series()
-        yield Ceiling(reported, held, swap_free=swap_free)
-    yield from (_runtime_ceiling(host, bound) for bound in runtimes.bounds_of(host))
     for gpu in host.gpus:
         if total := gpu.total_bytes:
             use = taken(gpu.free, total)
-            peak = int(use.peak) if len(use) else None
-            yield Ceiling(
-                ReportedLimit(gpu.limit_id, host.name, None, "gpu", "bytes", total, peak, None), use
-            )
+            reported = _reported(host, Limit("gpu", total), _peak(use), None)
+            yield Ceiling(replace(reported, id=gpu.limit_id), use)

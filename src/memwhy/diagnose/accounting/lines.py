@@ -71,8 +71,7 @@ def is_programs_buffer(site: Site) -> bool:
     A library that calls mmap itself is most likely an allocator, which will map more when this is
     full.
     """
-    if site.kind != "mapping":
+    if site.kind != "mapping" or not site.stack:
         return site.kind == "block"
-    first = site.stack[0] if site.stack else None
-    name = (first.library or "").rpartition("/")[2] if first else ""
-    return bool(first) and (".so" not in name or name.startswith(("mmap.", "libpython")))
+    name = (site.stack[0].library or "").rpartition("/")[2]
+    return ".so" not in name or name.startswith(("mmap.", "libpython"))

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from memwhy.diagnose.accounting.ledger import between_readings
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.estimate import IDLE_CPU_MS
-from memwhy.diagnose.series.floor import MINOR_SHARE
+from memwhy.diagnose.series.floor import MINOR_SHARE, runs_of
 from memwhy.model.recording import Host, Process, Recording
 from memwhy.model.series import Readings, Series, Shares
 from memwhy.model.sites import Site
@@ -33,8 +34,8 @@ def stops_of(process: Process) -> list[Span]:
     A reading with the `stopped` flag covers the time since the reading before.
     """
     stopped = process.memory.stopped
-    edges = np.flatnonzero(np.diff(stopped.low > 0, prepend=False, append=False))
-    starts_s, ends_s = stopped.end_s[np.maximum(edges[::2] - 1, 0)], stopped.end_s[edges[1::2] - 1]
+    firsts, afters = runs_of(stopped.low > 0)
+    starts_s, ends_s = stopped.end_s[np.maximum(firsts - 1, 0)], stopped.end_s[afters - 1]
     return [
         (a, b)
         for a, b in zip(starts_s.tolist(), ends_s.tolist(), strict=True)
@@ -49,7 +50,7 @@ def sizeable(processes: Sequence[Process]) -> list[Process]:
 
 
 def _gain(series: Series, span: Span) -> float:
-    return float(np.ptp(np.interp(span, series.start_s, series.low))) if len(series) else 0
+    return float(np.ptp(between_readings(series, np.array(span))))
 
 
 def _stood_still(processes: Sequence[Process], span: Span) -> bool:
@@ -62,16 +63,15 @@ def _stood_still(processes: Sequence[Process], span: Span) -> bool:
     )
 
 
-def _merged(spans: Sequence[Span]) -> Iterator[Span]:
-    """Merge overlapping intervals. There must be at least one."""
-    ordered = sorted(spans)
-    start_s, end_s = ordered[0]
-    for next_start_s, next_end_s in ordered[1:]:
-        if next_start_s > end_s:
-            yield start_s, end_s
-            start_s = next_start_s
-        end_s = max(end_s, next_end_s)
-    yield start_s, end_s
+def _merged(spans: Sequence[Span]) -> list[Span]:
+    """Merge overlapping intervals."""
+    merged: list[Span] = []
+    for start_s, end_s in sorted(spans):
+        if merged and start_s <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], end_s)
+        else:
+            merged.append((start_s, end_s))
+    return merged
 
 
 def _suspended_gaps(host: Host) -> Iterator[Span]:
@@ -80,8 +80,6 @@ def _suspended_gaps(host: Host) -> Iterator[Span]:
     A scheduler stops both, which leaves only a gap. The job may run for a moment at either end, so
     the test is that it used far less CPU in the gap than it usually does.
     """
-    if not host.unread_s:
-        return
     edges_s = np.array([(0, host.end_s), *host.unread_s])
     used_ms = np.zeros(len(edges_s))
     for cpu_ms in filter(None, (process.memory.cpu_ms for process in host.processes)):
@@ -100,10 +98,10 @@ class RunningClock:
     def __init__(self, recording: Recording) -> None:
         processes = list(recording.processes.values())
         stops = [span for each in sizeable(processes) for span in stops_of(each)]
-        spans = [span for span in _merged(stops) if _stood_still(processes, span)] if stops else []
+        spans = [span for span in _merged(stops) if _stood_still(processes, span)]
         # With several hosts a gap may be one recorder's alone, while the job goes on elsewhere.
         spans += _suspended_gaps(recording.hosts[0]) if len(recording.hosts) == 1 else ()
-        self.pauses = list(_merged(spans)) if spans else []
+        self.pauses = _merged(spans)
         lengths_s = np.array([end_s - start_s - REMNANT_S for start_s, end_s in self.pauses])
         self.paused_s = float(lengths_s.sum())
         self._edges_s = np.ravel(self.pauses)
@@ -132,7 +130,7 @@ class RunningClock:
         """Return a copy of a recording, or of any part of one, with times on the running clock."""
         copy: Any = part
         if isinstance(part, Series | Readings | Shares):
-            copy = self._table(part) if len(part) else part
+            copy = self._table(part)
         elif isinstance(part, tuple):
             copy = tuple(map(self.without_pauses, part))
         elif isinstance(part, Mapping):

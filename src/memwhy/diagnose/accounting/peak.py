@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from memwhy.diagnose.accounting.ledger import ledger_of
+from memwhy.diagnose.accounting.ledger import high_at, ledger_of
 from memwhy.diagnose.accounting.pools import with_pools
+from memwhy.diagnose.series.floor import is_majority
 from memwhy.model.notes import notes_on
 from memwhy.model.recording import Host, Peak, Process
-from memwhy.model.series import POLL_SKEW_S
+from memwhy.model.series import POLL_SKEW_S, Series
 from memwhy.model.sites import Site
 
 # The kernel updates its high-water mark and its running count at slightly different moments.
@@ -22,10 +23,8 @@ PEAK_TOLERANCE = 1.02
 # Peaks that end within this time of each other are assumed to have overlapped, as happens when
 # ranks wait for each other. It is about the time that it takes to fill and free a large buffer.
 TOGETHER_S = 0.1
-# A process within this factor of its own peak is best described by the record of that peak.
-NEAR_OWN_PEAK = 1.1
-# A process still counts as alive this long after its end, as a poll's readings take time.
-END_MARGIN_S = 0.1
+# A process at this share of its own peak is as good as at that peak.
+NEAR_SHARE = 0.9
 # Times are stored in milliseconds. A poll's total for the job follows a process's within a second.
 TIME_RESOLUTION_S, TOTAL_DELAY_S = 0.001, 1
 # The kinds of site that are sizes in bytes of the process's own allocations.
@@ -41,6 +40,16 @@ class HostPeak:
     # Set if the peak came between two readings: the process that rose most, and all that rose.
     process: Process | None = None
     together: tuple[Process, ...] = ()
+
+
+def is_alive(process: Process, time_s: float) -> bool:
+    """Whether the process was alive at that time, give or take the length of a poll."""
+    return process.start_s - POLL_SKEW_S <= time_s <= process.end_s + TOGETHER_S
+
+
+def _top_s(series: Series, otherwise_s: float) -> float:
+    """Return the time of the highest reading, or `otherwise_s` if there is none."""
+    return float(series.end_s[np.argmax(series.high)]) if len(series) else otherwise_s
 
 
 def counts_pages_twice(process: Process) -> bool:
@@ -75,7 +84,7 @@ def _rises(host: Host) -> list[_UnseenPeak]:
     for process in host.processes:
         for peak in unseen_peaks(process):
             time_s = min(peak.time_s, process.end_s)
-            read_bytes = process.rss.at(time_s) if len(process.rss.between(0, time_s)) else 0
+            read_bytes = process.rss.between(0, time_s).at(time_s)
             found.append(_UnseenPeak(process, time_s, peak.rss_bytes - read_bytes))
     return sorted(found, key=lambda rise: rise.time_s)
 
@@ -108,14 +117,11 @@ def peak_of(host: Host, is_ours: bool) -> HostPeak:
 
     Otherwise only readings count, since a process's own peak may be from long before the recording.
     """
-    total = host.job.total
-    top = int(np.argmax(total.high)) if len(total) else 0
-    seen = HostPeak(int(total.peak), float(total.end_s[top]) if len(total) else 0)
-    unseen = _between_readings(host) if is_ours else ()
-    best = max([seen, *unseen], key=lambda peak: peak.size_bytes or 0)
-    alone = [each.peak_rss_bytes for each in host.processes if not counts_pages_twice(each)]
+    seen = HostPeak(int(host.job.total.peak) or None, _top_s(host.job.total, 0))
     if not is_ours:
-        return best if best.size_bytes else HostPeak(None, 0)
+        return seen
+    best = max([seen, *_between_readings(host)], key=lambda peak: peak.size_bytes or 0)
+    alone = [each.peak_rss_bytes for each in host.processes if not counts_pages_twice(each)]
     largest = max([best.size_bytes or 0, *alone, *(brief.peak_rss_bytes for brief in host.brief)])
     return replace(best, size_bytes=largest or None)
 
@@ -133,7 +139,7 @@ def scaled_to(sizes: Mapping[Site, float], most_bytes: float) -> dict[Site, floa
 def held_at(process: Process, time_s: float) -> dict[Site, float]:
     """Return a process's bytes by site at about that time, or nothing if it was not alive."""
     shares, columns = process.sites, process.sites.columns(*HELD_KINDS)
-    if not len(shares) or not process.start_s <= time_s <= process.end_s + END_MARGIN_S:
+    if not len(shares) or not is_alive(process, time_s):
         return {}
     # Sites are read less often than sizes, so take the fuller of the readings on either side.
     series = shares.series(columns)
@@ -174,10 +180,9 @@ def _own_peak(process: Process) -> Peak | None:
 
 def own_peak_s(process: Process) -> float:
     """Return the time of a process's own peak."""
-    rss = process.rss
     if peak := _own_peak(process):
         return min(peak.time_s, process.end_s)
-    return float(rss.end_s[np.argmax(rss.high)]) if len(rss) else process.end_s
+    return _top_s(process.rss, process.end_s)
 
 
 def held_at_own_peak(process: Process) -> dict[Site, float]:
@@ -187,13 +192,9 @@ def held_at_own_peak(process: Process) -> dict[Site, float]:
     held, exit_s = scaled_to(peak.sites, peak.rss_bytes), process.shutdown_s
     # Python's shutdown frees blocks but keeps their pages, and touches a few more. The peak in RSS
     # then comes just after the blocks that caused it were freed, so the moment before is used.
-    if (
-        exit_s
-        and peak.time_s >= exit_s
-        and process.rss.at(exit_s) * NEAR_OWN_PEAK >= peak.rss_bytes
-    ):
+    if exit_s and peak.time_s >= exit_s and process.rss.at(exit_s) >= NEAR_SHARE * peak.rss_bytes:
         before = held_at(process, exit_s)
-        if sum(before.values()) > NEAR_OWN_PEAK * sum(held.values()):
+        if sum(held.values()) < NEAR_SHARE * sum(before.values()):
             return before
     return held
 
@@ -220,7 +221,7 @@ def _with_shared_divided(
     mapped_bytes, row = max(
         (shared.at(pss.end_s[row]), row) for row in range(first, min(first + 2, len(pss)))
     )
-    if mapped_bytes < site_bytes / 2:  # neither reading saw these mappings
+    if not is_majority(mapped_bytes, site_bytes):  # neither reading saw these mappings
         return sizes
     part = min(1.0, float(pss.high[row]) / mapped_bytes)
     return {site: size * (part if site.kind == "shared" else 1) for site, size in sizes.items()}
@@ -233,10 +234,8 @@ def _held_at_host_peak(process: Process, peak: HostPeak) -> dict[Site, float]:
         if found := max(near, key=lambda each: each.rss_bytes, default=None):
             return scaled_to(found.sites, found.rss_bytes)
         return held_at_own_peak(process)
-    rss = process.rss
-    read_bytes = rss.high[rss.index_at(peak.time_s)] if len(rss) else 0
-    is_there = process.start_s <= peak.time_s <= process.end_s + TOGETHER_S
-    if is_there and read_bytes * NEAR_OWN_PEAK >= process.peak_rss_bytes:
+    is_near = high_at(process.rss, peak.time_s) >= NEAR_SHARE * process.peak_rss_bytes
+    if is_near and is_alive(process, peak.time_s):
         return held_at_own_peak(process)
     return held_at(process, peak.time_s)
 

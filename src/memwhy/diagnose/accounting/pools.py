@@ -45,13 +45,13 @@ def _library_name(path: str) -> str:
 
 def pool_name(site: Site) -> str | None:
     """Return the package, library or allocator whose pool a site maps, if it maps one."""
-    first = site.stack[0] if site.stack else None
-    if site.kind not in ("mapping", "reservation") or not first or not first.library:
+    if site.kind not in ("mapping", "reservation") or not (site.stack and site.stack[0].library):
         return None
-    library = _library_name(first.library)
+    first, path = site.stack[0], site.stack[0].library
+    library = _library_name(path)
     if "openblas" in library:
         return "OpenBLAS"
-    if first.origin in ("package", "system") and ".so" in first.library:
+    if first.origin in ("package", "system") and ".so" in path:
         return re.sub(r"^polars-.*", "polars", first.package or library)
     names = [frame.function or "" for frame in site.stack if frame.address == first.address]
     known = (name for name, own in _ALLOCATORS.items() if any(map(own.match, names)))

@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
 from memwhy.device import TENSOR_SITES
 from memwhy.diagnose.accounting.attribution import line_of
-from memwhy.diagnose.accounting.ledger import cached_weakly
+from memwhy.diagnose.accounting.ledger import cached_weakly, package_of
 from memwhy.diagnose.accounting.lines import sample_interval_bytes
 from memwhy.diagnose.accounting.positions import with_waiting_lines
 from memwhy.diagnose.series.floor import is_majority
@@ -85,7 +86,7 @@ def _mixed_sites(process: Process) -> set[Site]:
 
 
 def _by_package(site: Site) -> Hashable:
-    return line_of(site), site.owner.package if site.owner else None
+    return line_of(site), package_of(site)
 
 
 def _by_file(site: Site) -> Hashable:
@@ -105,11 +106,11 @@ def _merge(
 ) -> list[_MergedSites]:
     """Merge the processes' sites that have the same `key`, largest first."""
     merged: dict[Hashable, _MergedSites] = defaultdict(_MergedSites)
-    keys: dict[Site, Hashable] = {}
+    key_of = cache(key)  # ranks share their sites
     for process, sizes in held:
         interval_bytes = sample_interval_bytes(process, any(site.is_on_device for site in sizes))
         for site, size in sizes.items():
-            entry = merged[keys[site] if site in keys else keys.setdefault(site, key(site))]
+            entry = merged[key_of(site)]
             entry.sizes[site] += size
             entry.processes[process.id] += size
             if site.has_several_sizes or site in _mixed_sites(process):
@@ -138,7 +139,7 @@ def name_line(place: Frame | Caller | None) -> str | None:
 def _reported(entry: _MergedSites, count: int | None) -> ReportedSite:
     """Describe a merged site. `count` is given if it counts threads or the like, not samples."""
     site, caller, owner = entry.main, entry.main.caller, entry.main.owner
-    if site.is_import and entry.sizes[site] < entry.size / 2:
+    if site.is_import and not is_majority(entry.sizes[site], entry.size):
         owner = site.imported  # the site stands for all that the import loaded
     if site.is_inferred and caller and _WAIT.match(caller.source or ""):
         caller = None  # the line only waited, while the pool's own threads filled it
@@ -196,11 +197,11 @@ def report_sites(
         if merged and line_of(merged[0].main) != line_of(lines[0].main):
             merged = _merge(held, key)
     total = sum(entry.size for entry in merged)
+    least = MIN_SHARE * total
     is_spread = not is_majority(sum(entry.size for entry in lines[:MAX_SITES]), total)
     if is_spread and bytes_per_count is None:
         files = _merge(held, _by_file)[:MAX_SITES]
-        return tuple(_of_file(entry) for entry in files if entry.size >= MIN_SHARE * total)
-    least = MIN_SHARE * total
+        return tuple(_of_file(entry) for entry in files if entry.size >= least)
     chosen = [
         entry for rank, entry in enumerate(merged[:MAX_SITES]) if entry.size >= least or not rank
     ]

@@ -79,8 +79,9 @@ def spike_of(process: Process) -> Spike | None:
     life_s = float(np.ptp(rss.start_s))
     exit_s = float(rss.start_s[-1]) - min(EXIT_S, EXIT_SHARE * life_s)
     brief_s = max(RARE_SHARE * life_s, min(BRIEF_S, BRIEF_SHARE * life_s))
-    before = rss.between(top_s - 2 * brief_s, top_s).low
-    after = rss.between(top_s, min(top_s + 2 * brief_s, exit_s)).low
+    reach_s = 2 * brief_s  # a spike is twice as wide at its foot as at half its height
+    before = rss.between(top_s - reach_s, top_s).low
+    after = rss.between(top_s, min(top_s + reach_s, exit_s)).low
     if is_read and not len(after):  # a process that ends at its largest may have been growing
         return None
     base_bytes = max((float(each.min()) for each in (before, after) if len(each)), default=0)
@@ -92,8 +93,6 @@ def spike_of(process: Process) -> Spike | None:
     slope_bytes = SLOPE_SHARE * height_bytes
     start_s, end_s = _foot(rss, first, -1, slope_bytes), _foot(rss, last, 1, slope_bytes)
     rest = Spike(start_s, end_s, base_bytes).removed_from(rss)
-    if len(rest) < 2:
-        return None
     high_bytes, low_bytes = _exceeded_for(rest, RARE_SHARE), _exceeded_for(rest, 1 - RARE_SHARE)
     least_bytes = max(MIN_SPIKE_BYTES, MIN_SHARE_OF_RANGE * (high_bytes - low_bytes))
     if peak_bytes <= high_bytes + least_bytes:

@@ -13,6 +13,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.descriptors import account_of, descriptors_of, limit_of
 from memwhy.diagnose.decide import Decision, State, decide
+from memwhy.diagnose.findings.growth.common import doubt_phrase
 from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
 from memwhy.diagnose.judge import limits_on
 from memwhy.diagnose.series.floor import is_majority
@@ -89,17 +90,14 @@ def _finding(job: Job, leaks: list[_DescriptorLeak]) -> Finding:
     account, decision = max(leaks, key=lambda each: (each.decision.state, each.account.rate.mid))
     processes = [each.account.process for each in leaks]
     summary = f"In {name_processes(processes, with_pid=True)}, {_growth_phrase(account)}"
-    advice = _advice(account)
+    kind, advice = "leak", _advice(account)
     if doubt := decision.doubt:
-        lengths = {"lasted": account.rate.lasted_s, "idle": account.rate.idle_s}
-        reason = doubt.reason.format(
-            **{name: job.length(length_s) for name, length_s in lengths.items()}
-        )
-        summary += f". The count rises {reason}"
+        kind = UNSETTLED
+        summary += f". The count rises {doubt_phrase(job, doubt, account.rate)}"
         advice += f" A pool that is filling does so too: {longer_run(job)} to see which."
     return Finding(
         severity=decision.severity,
-        kind=UNSETTLED if doubt else "leak",
+        kind=kind,
         memory=_ANY_KIND,
         processes=tuple(process.id for process in processes),
         began_seconds=account.rate.onset_s,

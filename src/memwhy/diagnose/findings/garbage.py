@@ -14,15 +14,11 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
 from memwhy.diagnose.accounts.walks import WalkedProcess, merged
 from memwhy.diagnose.decide import severity_of
-from memwhy.diagnose.findings.growth.common import size_phrase
+from memwhy.diagnose.findings.growth.common import NOTABLE_BYTES, size_phrase
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
 from memwhy.model.sites import Site
-from memwhy.units import MIB
-
-# Every Python program has some cyclic garbage.
-LEAST_BYTES = 8 * MIB
 
 
 def _python_cycles(process: Process) -> Iterator[WalkedProcess]:
@@ -68,7 +64,7 @@ def find(job: Job, others: Sequence[Finding]) -> Iterator[Finding]:
     by_role = defaultdict(list)
     for process in (each for each in job.processes if each.id not in reported_ids):
         largest = max(_python_cycles(process), key=_garbage_bytes, default=None)
-        if largest and _garbage_bytes(largest) >= LEAST_BYTES:
+        if largest and _garbage_bytes(largest) >= NOTABLE_BYTES:
             by_role[process.group].append(largest)
     for cycles in by_role.values():
         sizes, processes = [*map(_garbage_bytes, cycles)], [cycle.process for cycle in cycles]

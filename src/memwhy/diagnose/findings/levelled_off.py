@@ -3,38 +3,35 @@
 This explains a rise that a user might take for a leak, and names the lines that made it.
 """
 
-import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from memwhy.diagnose.accounting.attribution import by_line
+from memwhy.diagnose.accounting.attribution import by_line, gains_over, sizes_in_row
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import TRACED, UNEXPLAINED, Kind, LedgerPart, ledger_of
 from memwhy.diagnose.accounting.lifetimes import has_finished, is_recycled
 from memwhy.diagnose.accounting.lines import start_up_sites
 from memwhy.diagnose.accounting.peak import held_at
 from memwhy.diagnose.accounting.pools import with_pools
-from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.accounting.sites import name_line, report_sites
 from memwhy.diagnose.accounting.spikes import without_spike
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.decide import severity_of
-from memwhy.diagnose.findings.growth.common import size_phrase
+from memwhy.diagnose.findings.growth.common import NOTABLE_BYTES, size_phrase
 from memwhy.diagnose.judge import growing_accounts
-from memwhy.diagnose.series.floor import is_majority
-from memwhy.diagnose.series.phases import MIN_POINTS, working_life
+from memwhy.diagnose.series.floor import MIN_STEPS, is_majority
+from memwhy.diagnose.series.phases import working_life
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, ReportedSite
 from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site
-from memwhy.units import MIB
 
 # Every program grows as it starts, so this first share of its life is ignored.
 START_UP_SHARE = 0.05
-LEAST_BYTES = 8 * MIB
 # The top of a rise is this percentile of the samples, so that a spike does not count.
 TOP_PERCENTILE = 95
 # Memory counts as given back if it later falls by this share of the rise.
@@ -113,15 +110,9 @@ def _main_part(process: Process, span_s: Array, growth_bytes: float) -> LedgerPa
 
 def _site_gains(process: Process, from_s: float, to_s: float) -> dict[Site, float]:
     """Return the private bytes that each site gained between two times, where it gained any."""
-    site_table = process.sites
-    row = site_table.series([]).index_at(from_s)
-    before = (
-        dict(zip(site_table.sites, site_table.low[row].tolist(), strict=True))
-        if len(site_table)
-        else {}
-    )
-    gains = {site: size - before.get(site, 0) for site, size in held_at(process, to_s).items()}
-    return {site: size for site, size in gains.items() if site.kind != "shared" and size > 0}
+    before = sizes_in_row(process.sites, process.sites.index_at(from_s))
+    gains = gains_over(before, held_at(process, to_s))
+    return {site: size for site, size in gains.items() if site.kind != "shared"}
 
 
 def _find_rise(job: Job, process: Process) -> _EndedRise | None:
@@ -130,13 +121,13 @@ def _find_rise(job: Job, process: Process) -> _EndedRise | None:
     start_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
     sizes = without_spike(process, job.work_of(process).in_service(process.private))
     life = working_life(sizes).between(start_s, np.inf)
-    if len(life) < MIN_POINTS // 2:
+    if len(life) < MIN_STEPS:
         return None
     top_bytes = float(np.percentile(life.high, TOP_PERCENTILE))
     top_index = int(np.argmax(life.high >= top_bytes))
     low_index = int(np.argmin(life.low[: top_index + 1]))
     growth_bytes = top_bytes - float(life.low[low_index])
-    if growth_bytes < LEAST_BYTES:
+    if growth_bytes < NOTABLE_BYTES:
         return None
     first_bytes, from_s = float(life.low[low_index]), float(life.start_s[low_index])
     part = _main_part(process, life.start_s[[low_index, top_index]], growth_bytes)
@@ -156,23 +147,10 @@ def _find_rise(job: Job, process: Process) -> _EndedRise | None:
     imported_bytes = sum(size for site, size in sites.items() if site in import_sites)
     if (
         is_majority(imported_bytes, sum(sites.values()))
-        or growth_bytes - imported_bytes < LEAST_BYTES
+        or growth_bytes - imported_bytes < NOTABLE_BYTES
     ):
         return None
     return _EndedRise(process, first_bytes, top_bytes, sites, ending)
-
-
-def _rise_before_slow_growth(rise: _EndedRise, rate: float) -> _EndedRise | None:
-    """Return a "stopped" rise as one that slowed down to harmless growth at `rate`.
-
-    Return None for any other ending, or if that growth, over the whole life of the process, would
-    explain most of the rise.
-    """
-    slow_growth_bytes = rate * (rise.process.end_s - rise.process.start_s)
-    is_separate = slow_growth_bytes and not is_majority(
-        slow_growth_bytes, rise.top_bytes - rise.first_bytes
-    )
-    return replace(rise, ending="slowed") if is_separate and rise.ending == "stopped" else None
 
 
 def _host_accounts(job: Job) -> list[Account]:
@@ -183,16 +161,23 @@ def _host_accounts(job: Job) -> list[Account]:
 def _rises(
     job: Job, explained: Collection[str], slow_growers: Collection[str]
 ) -> Iterator[_EndedRise]:
-    """Yield the rise of each process that has one and is not already `explained`."""
+    """Yield the rise of each process that has one and is not already `explained`.
+
+    One that still grows slowly has a note on that. Its rise counts apart only if it is over, and
+    that growth would not explain most of it.
+    """
     rates: dict[Process, float] = defaultdict(float)
     for account in _host_accounts(job):
         rates[account.process] += account.rate.mid
     for process in job.processes:
-        rise = None if process.id in explained else _find_rise(job, process)
-        if rise and process.id in slow_growers:
-            rise = _rise_before_slow_growth(rise, rates[process])
-        if rise:
+        if process.id in explained or not (rise := _find_rise(job, process)):
+            continue
+        slow_bytes = rates[process] * (process.end_s - process.start_s)
+        is_separate = slow_bytes and not is_majority(slow_bytes, rise.top_bytes - rise.first_bytes)
+        if process.id not in slow_growers:
             yield rise
+        elif is_separate and rise.ending == "stopped":
+            yield replace(rise, ending="slowed")
 
 
 def _leading_lines(rise: _EndedRise) -> list[Hashable]:
@@ -204,10 +189,9 @@ def _leading_lines(rise: _EndedRise) -> list[Hashable]:
 
 
 def _cure(ending: str, sites: Sequence[ReportedSite]) -> str:
-    caller = sites[0].caller if sites else None
-    if not (caller and caller.line and ending in _CURES):
+    if not (ending in _CURES and sites and (line := name_line(sites[0].caller))):
         return ""
-    return _CURES[ending].format(line=f"{posixpath.basename(caller.file)}:{caller.line}")
+    return _CURES[ending].format(line=line)
 
 
 def find(job: Job, explained: Collection[str], slow_growers: Collection[str]) -> Iterator[Finding]:
@@ -254,5 +238,4 @@ def find(job: Job, explained: Collection[str], slow_growers: Collection[str]) ->
 def _top_rss_bytes(rise: _EndedRise) -> float:
     """Return the top of the rise in RSS, which unlike `top_bytes` includes shared and file
     pages."""
-    rss = rise.process.rss
-    return float(np.percentile(rss.high, TOP_PERCENTILE)) if len(rss) else rise.top_bytes
+    return float(np.percentile(rise.process.rss.high, TOP_PERCENTILE))

@@ -103,18 +103,12 @@ def _is_in_force(remedy: Remedy, process: Process) -> bool:
 
 def with_remedies(job: Job, finding: Finding) -> Finding:
     """Return the finding with its `remedies`. Pasted text gets none, as it has no job to rerun."""
-    if job.recording.mode == "pasted":
+    if job.recording.mode == "pasted" or not finding.processes:
         return finding
-    processes = (job.recording.processes[id_] for id_ in finding.processes[:1])
-    settings = [
-        remedy
-        for p in processes
-        for remedy in _setting_remedies(p, finding)
-        if not _is_in_force(remedy, p)
-    ]
+    process = job.recording.processes[finding.processes[0]]
+    settings = [x for x in _setting_remedies(process, finding) if not _is_in_force(x, process)]
     # `memwhy try` can install only Python packages, and not those of the JVM, Node or Go.
-    process = job.recording.processes[finding.processes[0]] if finding.processes else None
-    is_other_runtime = process and ledger_of(process).heaps and not process.python
+    is_other_runtime = ledger_of(process).heaps and not process.python
     names = () if is_other_runtime else finding.libraries
     releases = (Remedy(cure=f"the newest {name}", package=name) for name in names)
     return replace(finding, remedies=(*settings, *releases))

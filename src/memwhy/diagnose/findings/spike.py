@@ -4,15 +4,16 @@ need.
 The note names the lines that allocated the spike, and says if it looks like a copy of other data.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from memwhy.diagnose.accounting.attribution import by_line, line_of
+from memwhy.diagnose.accounting.attribution import by_line, gains_over, line_of, sizes_in_row
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.peak import held_at_own_peak
 from memwhy.diagnose.accounting.pools import with_pools
-from memwhy.diagnose.accounting.sites import report_sites
+from memwhy.diagnose.accounting.sites import ALIKE_SHARE, name_line, report_sites
 from memwhy.diagnose.accounting.spikes import Spike, spike_of
 from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.growth.common import size_phrase
@@ -23,20 +24,11 @@ from memwhy.model.report import Finding
 from memwhy.model.sites import Frame, Site
 from memwhy.units import format_size
 
-# Two lines look like data and its copy if the smaller has ALIKE_SHARE of the larger's bytes, and
-# COPY_SHARE of the peak.
-ALIKE_SHARE, COPY_SHARE = 0.9, 0.25
+# Two lines look like data and its copy if they are alike in size, and each has this share of the
+# peak.
+COPY_SHARE = 0.25
 # A copy that joins its pieces has at most this many blocks: about one for each column of a table.
 FEW_BLOCKS = 64
-
-
-def _excess_over_sample(
-    sizes: Mapping[Site, float], process: Process, row: int
-) -> dict[Site, float]:
-    """Return each site's size in `sizes`, less its size in sample `row` of the process's sites."""
-    site_table = process.sites
-    usual = with_pools(dict(zip(site_table.sites, site_table.low[row].tolist(), strict=True)))
-    return {site: size - usual.get(site, 0) for site, size in sizes.items()}
 
 
 def _added_sites(process: Process, spike: Spike) -> dict[Site, float]:
@@ -44,17 +36,15 @@ def _added_sites(process: Process, spike: Spike) -> dict[Site, float]:
 
     If most of the spike was freed afterwards, only the bytes that were both added and freed count.
     """
-    site_table, added = process.sites, with_pools(held_at_own_peak(process))
-    if len(site_table):
-        freed_after = _excess_over_sample(
-            added, process, min(site_table.index_at(spike.end_s) + 1, len(site_table) - 1)
-        )
-        added = _excess_over_sample(added, process, site_table.index_at(spike.start_s))
-        transient = {site: min(size, freed_after[site]) for site, size in added.items()}
-        transient_bytes = sum(max(0, size) for size in transient.values())
-        if is_majority(transient_bytes, process.peak_rss_bytes - spike.usual_bytes):
-            added = transient
-    return {site: size for site, size in added.items() if size > 0}
+    site_table, held = process.sites, with_pools(held_at_own_peak(process))
+    next_row = min(site_table.index_at(spike.end_s) + 1, len(site_table) - 1)
+    added, freed = (
+        gains_over(with_pools(sizes_in_row(site_table, row)), held)
+        for row in (site_table.index_at(spike.start_s), next_row)
+    )
+    passing = {site: min(size, freed[site]) for site, size in added.items() if site in freed}
+    is_freed = is_majority(sum(passing.values()), process.peak_rss_bytes - spike.usual_bytes)
+    return passing if is_freed else added
 
 
 class _Line(NamedTuple):
@@ -81,13 +71,13 @@ def _largest_lines(sizes: Mapping[Site, float]) -> list[_Line]:
 def _could_be_copies(one: _Line, other: _Line) -> bool:
     """True if both lines have blocks of about one size, or one holds the data in a few large
     blocks."""
-    least_bytes, most_bytes = sorted((one.block_bytes, other.block_bytes))
-    return least_bytes >= ALIKE_SHARE * most_bytes or FEW_BLOCKS * most_bytes >= other.size_bytes
+    is_alike = math.isclose(one.block_bytes, other.block_bytes, rel_tol=ALIKE_SHARE)
+    return is_alike or FEW_BLOCKS * max(one.block_bytes, other.block_bytes) >= other.size_bytes
 
 
 def _place_name(frame: Frame) -> str:
-    name = (frame.file or frame.library or "").rpartition("/")[2]
-    return f"{name}:{frame.line}" if frame.line else frame.function or name
+    file_name = (frame.file or frame.library or "").rpartition("/")[2]
+    return name_line(frame) or frame.function or file_name
 
 
 def _copy_sentence(process: Process) -> str | None:
@@ -97,7 +87,7 @@ def _copy_sentence(process: Process) -> str | None:
     if len(lines) < 2 or not _could_be_copies(*lines):
         return None
     first_bytes, second_bytes = (line.size_bytes for line in lines)
-    if second_bytes < max(ALIKE_SHARE * first_bytes, COPY_SHARE * process.peak_rss_bytes):
+    if second_bytes < max((1 - ALIKE_SHARE) * first_bytes, COPY_SHARE * process.peak_rss_bytes):
         return None
     one, other = sorted(
         (each.place for each in lines), key=lambda each: (each.file or "", each.line or 0)
@@ -124,17 +114,20 @@ def find(job: Job) -> Iterator[Finding]:
             f"{name_processes(processes)} briefly took {size_phrase(peaks)}, against "
             f"{size_phrase(levels)} otherwise."
         )
-        copies = _copy_sentence(max(processes, key=lambda process: process.peak_rss_bytes))
+        advice = "A limit must allow for the peak: to lower it, do that step in smaller pieces."
+        if copies := _copy_sentence(max(processes, key=lambda process: process.peak_rss_bytes)):
+            summary += f" {copies}"
+            advice = (
+                "To halve the peak, make the result once and fill it piece by piece, or change the "
+                "data in place."
+            )
         yield Finding(
             severity=severity_of("spike"),
             kind="spike",
             memory="heap",
             processes=tuple(process.id for process in processes),
             growth_bytes=round(sum(peaks) - sum(levels)),
-            summary=f"{summary} {copies}" if copies else summary,
-            advice="To halve the peak, make the result once and fill it piece by piece, or change "
-            "the data in place."
-            if copies
-            else "A limit must allow for the peak: to lower it, do that step in smaller pieces.",
+            summary=summary,
+            advice=advice,
             sites=report_sites((each, _added_sites(each, spike)) for each, spike in entries),
         )

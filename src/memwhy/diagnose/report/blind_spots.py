@@ -6,7 +6,7 @@ The tables here give each code its summary and its advice.
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.findings.next_steps import way_to_stacks
@@ -16,7 +16,8 @@ from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot
 from memwhy.units import format_time
 
-SHOWN_FAILURES, SHOWN_FILES, SHOWN_HOSTS = 3, 3, 4
+# A blind spot names at most this many errors, files or hosts.
+SHOWN_NAMES = 3
 _UNTRACED = "Measured, but with no stacks"
 # These only wait for their container, and are never traced.
 _CONTAINER_PARENTS = ("Apptainer runtime parent", "Singularity runtime parent")
@@ -155,6 +156,12 @@ _HOST_GAPS = {
 }
 
 
+def _first_few(names: Sequence[str]) -> str:
+    """Return a list such as "a, b, c and 2 more"."""
+    more = f" and {len(names) - SHOWN_NAMES:,} more" if len(names) > SHOWN_NAMES else ""
+    return ", ".join(names[:SHOWN_NAMES]) + more
+
+
 def _gaps(job: Job, process: Process) -> list[str]:
     """Return the process's gaps, with "untraced:unseen" if it has no stacks for no known reason."""
     if " ".join(process.command).startswith(_CONTAINER_PARENTS):
@@ -178,7 +185,7 @@ def _failed_readings_phrase(job: Job) -> str:
         counts[f"{failure.error} in {failure.step}"] += failure.count
     if not counts:
         return "Some readings"
-    commonest = ", ".join(kind for kind, _ in counts.most_common(SHOWN_FAILURES))
+    commonest = ", ".join(kind for kind, _ in counts.most_common(SHOWN_NAMES))
     return f"{counts.total():,} of the recorder's readings ({commonest})"
 
 
@@ -193,10 +200,9 @@ def _changed_sources(job: Job) -> Iterator[BlindSpot]:
         }
     )
     if files:
-        more = f" and {len(files) - SHOWN_FILES:,} more" if len(files) > SHOWN_FILES else ""
         yield BlindSpot(
             "Lines are shown without their text where a file changed after the job started: "
-            f"{', '.join(files[:SHOWN_FILES])}{more}.",
+            f"{_first_few(files)}.",
             "Their numbers are those of the version that the job loaded.",
         )
 
@@ -219,8 +225,7 @@ def _host_gaps(job: Job) -> Iterator[BlindSpot]:
             hosts["live" if gap == "unfinished" and host.is_live else gap].append(host.name)
     for gap, names in hosts.items():
         if gap in _HOST_GAPS:
-            more = ", ..." if len(names) > SHOWN_HOSTS else ""
-            where = f" (on {', '.join(names[:SHOWN_HOSTS])}{more})" if len(job.hosts) > 1 else ""
+            where = f" (on {_first_few(names)})" if len(job.hosts) > 1 else ""
             summary = _HOST_GAPS[gap][0].format(failures=_failed_readings_phrase(job))
             yield BlindSpot(f"{summary}{where}.", _HOST_GAPS[gap][1])
 

@@ -110,17 +110,15 @@ def _unseen_ranks(job: Job) -> Iterator[BlindSpot]:
     programs = {_program(process) for process in job.processes}
     wraps_launcher = any(map(_LAUNCHER.fullmatch, programs))
     wrap = f"Wrap each rank, with DIR on a shared disk: `{_command_with_wrapped_ranks(job)}`."
-    if missing > 0:
-        gather = (
+    ranks = f"{missing:,} of the {size:,} ranks"
+    if missing > 0 and wraps_launcher:
+        yield BlindSpot(f"{ranks} ran on other hosts, and were not recorded.", wrap)
+    elif missing > 0:
+        yield BlindSpot(
+            f"{ranks} were not recorded, as on a missing host.",
             "Wrap every rank or node with the same -o DIR. If the hosts share no disk, copy each "
-            "one's folder here, and run `memwhy report DIR1 DIR2 ...`."
+            "one's folder here, and run `memwhy report DIR1 DIR2 ...`.",
         )
-        summary = f"{missing:,} of the {size:,} ranks were not recorded, as on a missing host."
-        if wraps_launcher:
-            summary = (
-                f"{missing:,} of the {size:,} ranks ran on other hosts, and were not recorded."
-            )
-        yield BlindSpot(summary, wrap if wraps_launcher else gather)
     elif wraps_launcher and any(map(_REMOTE_SHELL.fullmatch, programs)):
         yield BlindSpot("The launcher started ranks elsewhere, and those were not recorded.", wrap)
     elif any(map(_SUBMITTER.fullmatch, programs)):

@@ -21,6 +21,7 @@ from memwhy.diagnose.report import gpu_inventory
 from memwhy.model.recording import Host, Process
 from memwhy.model.report import Group, ReportedHost, ReportedProcess
 from memwhy.model.series import Series, median
+from memwhy.statuses import exit_code_of
 
 # Added to each end, so that a process which starts just as another ends counts as overlapping it.
 _OVERLAP_S = 1e-6
@@ -32,7 +33,6 @@ def _bytes_at(series: Series, time_s: float) -> int | None:
 
 def process_of(process: Process) -> ReportedProcess:
     """Return the process's entry, with its sizes as they were once it had settled."""
-    has_code = process.status is not None and process.signal is None
     return ReportedProcess(
         id=process.id,
         host=process.host,
@@ -42,7 +42,7 @@ def process_of(process: Process) -> ReportedProcess:
         command=process.command,
         peak_rss_bytes=process.peak_rss_bytes or None,
         traced=process.traced,
-        exit_code=(process.status or 0) >> 8 if has_code else None,
+        exit_code=None if process.status is None else exit_code_of(process.status),
         signal=process.signal,
         left_running=process.is_left_running,
         rss_bytes=_bytes_at(process.rss, settled_s(process)),
@@ -63,8 +63,6 @@ def host_of(job: Job, host: Host) -> ReportedHost:
 
 def _most_at_once(processes: list[Process]) -> list[Process]:
     """Return the largest set of these processes that were alive at the same time."""
-    if len(processes) == 1:
-        return processes
     changes = sorted(
         [(p.start_s, 1) for p in processes] + [(p.end_s + _OVERLAP_S, -1) for p in processes]
     )
@@ -91,8 +89,6 @@ def _more_that_fit(job: Job, processes: list[Process]) -> int | None:
 
     The estimate assumes that all of them, old and new, reach their peaks at once.
     """
-    if not job.ceilings:
-        return None
     peaks = {process: _peak_cost_bytes(process) for process in processes}
     cost_bytes, fits = max(peaks.values()), []
     concurrent = _most_at_once(processes)
@@ -113,7 +109,7 @@ def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Gro
     for name, processes in roles.items():
         measured = [process for process in processes if len(process.private)]
         costs = [own_cost_bytes(process, settled_s(process)) for process in measured]
-        cost_bytes = median(costs) if costs else None
+        cost_bytes = median(costs)
         concurrent = [reported[process.id] for process in _most_at_once(processes)]
         memory: Counter[str] = Counter()
         for each in concurrent:
@@ -125,7 +121,7 @@ def groups_of(job: Job, reported: Mapping[str, ReportedProcess]) -> Iterator[Gro
         yield Group(
             name=name,
             size=len(concurrent),
-            marginal_bytes=None if cost_bytes is None else round(cost_bytes),
+            marginal_bytes=round(cost_bytes) if costs else None,
             marginal_gpu_bytes=round(max(gpu_costs.values())) if gpu_costs else None,
             more_that_fit=min((fit for fit in fits if fit is not None), default=None),
             pss_bytes=sum(pss_sizes) if len(pss_sizes) == len(concurrent) else None,

@@ -4,6 +4,7 @@ Text from another tool is diagnosed as if it were a recording. This module then 
 figures that the text does not support, and adds the blind spots that only text has.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -56,12 +57,10 @@ def _measure_blind_spot(job: Job) -> BlindSpot:
     return BlindSpot(summary, f"For kinds of memory and for lines, {way_to_stacks(job, largest)}.")
 
 
-def blind_spots(job: Job) -> Iterator[BlindSpot]:
+def _blind_spots(job: Job) -> Iterator[BlindSpot]:
     """Yield the assumptions made in reading the text, the parts not read, and what it cannot
     tell."""
     pasted = job.recording.pasted
-    if job.recording.mode != "pasted":
-        return
     yield from (BlindSpot(*assumption) for assumption in pasted.assumptions)
     for each in (each for each in pasted.unread if each.reason):
         what = f"What starts on {name_lines([each.lines])}" if each.lines[0] else "Part of the text"
@@ -82,11 +81,8 @@ def _in_percentages(job: Job, finding: Finding) -> Finding:
     real."""
     process = job.recording.processes[finding.processes[0]]
     old = counters_of(with_percentages(job, process)).old_used
-    # Compare the lows of the first and the last fifth of the samples.
-    first, last = (
-        part.min() / SHARE_WHOLE_BYTES
-        for part in (old.low[: len(old) // 5 + 1], old.low[-(len(old) // 5 + 1) :])
-    )
+    fifth = len(old) // 5 + 1
+    first, last = (part.min() / SHARE_WHOLE_BYTES for part in (old.low[:fifth], old.low[-fifth:]))
     return Finding(
         severity=finding.severity,
         kind=finding.kind,
@@ -106,7 +102,7 @@ def _without_old_collections(job: Job, report: Report) -> Report:
     Those leave the old generation's garbage in place, so the rise does not prove a leak.
     """
     old_used = max((counters_of(each).old_used for each in job.processes), key=len)
-    if report.verdict != "inconclusive" or len(old_used) < 2 or old_used.low[-1] <= old_used.low[0]:
+    if report.verdict != "inconclusive" or old_used.at(math.inf) <= old_used.at(-math.inf):
         return report
     summary = (
         "What young collections leave of the Java heap rises, but the log has no collection of the "
@@ -114,6 +110,30 @@ def _without_old_collections(job: Job, report: Report) -> Report:
         "collections: `jcmd PID GC.run` forces one."
     )
     return replace(report, summary=summary)
+
+
+def _without_times(report: Report) -> Report:
+    """Withdraw the times of a series that has only steps, whose floor is then one for a step."""
+    return replace(
+        report,
+        duration_seconds=None,
+        peak_seconds=None,
+        detection_floor_bytes_per_second=None,
+        detection_floor_bytes_per_step=report.detection_floor_bytes_per_second,
+    )
+
+
+def _without_total(report: Report) -> Report:
+    """Withdraw the job's peak, and the request that rests on it."""
+    return replace(
+        report,
+        summary=_PEAK_SENTENCE.sub("", report.summary),
+        peak_bytes=None,
+        peak_seconds=None,
+        peak_parts=(),
+        request_bytes=None,
+        request_per_rank_bytes=None,
+    )
 
 
 def _as_inconclusive(report: Report, summary: str) -> Report:
@@ -146,13 +166,7 @@ def _checked_against_host(job: Job, report: Report) -> Report:
         "Put a sentence between runs. `smem` counts each shared page once.",
     )
     return replace(
-        report,
-        summary=_PEAK_SENTENCE.sub("", report.summary),
-        peak_bytes=None,
-        peak_seconds=None,
-        peak_parts=(),
-        request_bytes=None,
-        request_per_rank_bytes=None,
+        _without_total(report),
         hosts=tuple(replace(host, peak_bytes=None) for host in report.hosts),
         blind_spots=(spot, *report.blind_spots),
     )
@@ -196,6 +210,9 @@ def amended(job: Job, report: Report, diagnose: Callable[[Recording], Report]) -
     pasted = job.recording.pasted
     if job.recording.mode != "pasted":
         return report
+    report = replace(report, blind_spots=(*report.blind_spots, *_blind_spots(job)))
+    if job.recording.in_steps:
+        report = _without_times(report)
     report = _checked_against_host(job, _adjusted_for_measure(job, report, diagnose))
     if pasted.has_old_collections is False:
         report = _without_old_collections(job, report)
@@ -218,7 +235,7 @@ def _adjusted_for_measure(
     """
     recording = job.recording
     pasted = recording.pasted
-    if pasted.shares and job.points < 2 and not pasted.deaths:
+    if pasted.shares and job.is_one_look and not pasted.deaths:
         (host,) = recording.hosts
         scaled = tuple(with_percentages(job, each) for each in host.processes)
         hosts = (replace(host, processes=scaled),)
@@ -232,8 +249,7 @@ def _adjusted_for_measure(
         summary = summary.partition(" Any steady leak")[0]
         return replace(report, verdict=judged.verdict, summary=summary, findings=findings)
     if pasted.measure == "rise":
-        summary = _PEAK_SENTENCE.sub("", report.summary)
-        report = replace(report, summary=summary, peak_bytes=None, peak_seconds=None, peak_parts=())
-    if pasted.measure in ("rise", "use", "size", "heap", "committed"):
+        return _without_total(report)
+    if pasted.measure in ("use", "size", "heap", "committed"):
         return replace(report, request_bytes=None, request_per_rank_bytes=None)
     return report

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memwhy.diagnose.accounting.attribution import by_line
+from memwhy.diagnose.accounting.attribution import by_line, gains_over, sizes_in_row
+from memwhy.diagnose.accounting.holders import sites_by_holder
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.peak import own_peak_s, sites_at_host_peak
+from memwhy.diagnose.accounting.peak import NEAR_SHARE, own_peak_s, sites_at_host_peak
 from memwhy.diagnose.accounting.positions import (
     position_at,
     readings_of,
@@ -28,8 +29,6 @@ from memwhy.model.recording import Process
 from memwhy.model.report import Deletion, PeakHolder
 from memwhy.model.sites import Frame, Site
 
-# A snapshot of at least this share of the peak's size has seen the peak itself.
-NEAR_SHARE = 0.9
 LEAST_SHARE = 0.01  # of the job's peak, for a holder to be listed
 LEAST_SAVED_SHARE = 0.03  # of a process's peak, for a `del` to be advised
 MOST_HOLDERS, MOST_DELETIONS = 20, 3
@@ -67,20 +66,14 @@ def _peak_site(process: Process, held: Mapping[Site, float]) -> Site | None:
     user's did, it is wherever the main thread was running.
     """
     reached_s, site_table = _reached_s(process), process.sites
-    row = int(np.searchsorted(site_table.start_s, reached_s)) - 1
-    before = dict(zip(site_table.sites, site_table.low[row], strict=True)) if row >= 0 else {}
-    gained = with_waiting_lines(
-        process, {site: size - before.get(site, 0) for site, size in held.items()}
-    )
+    before = sizes_in_row(site_table, int(np.searchsorted(site_table.start_s, reached_s)) - 1)
+    gained = with_waiting_lines(process, gains_over(before, held))
     least_bytes = (1 - NEAR_SHARE) * process.peak_rss_bytes / 2
     gains = {
         site: size for site, size in gained.items() if size > least_bytes and not site.is_import
     }
-    if not (
-        lines := {
-            site: [frame.line or 0 for frame in users_frames(site)] for site in gains if site.caller
-        }
-    ):
+    lines = {site: [each.line or 0 for each in users_frames(site)] for site in gains if site.caller}
+    if not lines:
         return position_at(process.positions, reached_s)
     # Several lines may have run between two samples. The one furthest down the file ran last.
     depth = min(map(len, lines.values()))
@@ -90,15 +83,6 @@ def _peak_site(process: Process, held: Mapping[Site, float]) -> Site | None:
 def _is_near_peak(process: Process, note: Note[Snapshot]) -> bool:
     """True if the snapshot was taken with the process at about its peak size."""
     return note.body.size_bytes >= NEAR_SHARE * process.peak_rss_bytes
-
-
-def sites_by_holder(note: Note[Snapshot]) -> dict[int, dict[Site, float]]:
-    """Return the bytes that each site allocated for each holder, by its index in the snapshot."""
-    sites: dict[int, dict[Site, float]] = defaultdict(dict)
-    for each in note.body.allocations:
-        if 0 <= each.site < len(note.sites):
-            sites[each.holder][note.sites[each.site]] = each.size_bytes
-    return sites
 
 
 def _holder_bytes_at_peak(
@@ -158,7 +142,10 @@ def _is_past(site: Site | None, unneeded: Unneeded) -> bool:
 
 
 def _peak_without(
-    process: Process, held: Mapping[Site, float], peak_site: Site, unneeded: Sequence[Unneeded]
+    process: Process,
+    held: Mapping[Site, float],
+    peak_site: Site | None,
+    unneeded: Sequence[Unneeded],
 ) -> float:
     """Return the peak RSS that the process would have had with these variables deleted.
 
@@ -196,7 +183,10 @@ def _peak_without(
 
 
 def _deletions(
-    process: Process, held: Mapping[Site, float], peak_site: Site, candidates: Sequence[Unneeded]
+    process: Process,
+    held: Mapping[Site, float],
+    peak_site: Site | None,
+    candidates: Sequence[Unneeded],
 ) -> Iterator[Deletion]:
     """Yield the deletions worth making, largest first.
 
@@ -270,9 +260,7 @@ def _holders_and_deletions(
                 object_type=holder.container_type or holder.object_type,
             )
         )
-    return peak_holders, [
-        *_deletions(process, held, peak_site, [*unneeded.values()])
-    ] if peak_site else []
+    return peak_holders, [*_deletions(process, held, peak_site, [*unneeded.values()])]
 
 
 def _is_large(process: Process) -> bool:

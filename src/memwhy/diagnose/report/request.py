@@ -71,9 +71,7 @@ def _untouched_bytes(process: Process) -> float:
     end."""
     site_table = process.sites
     columns = [column for column, site in enumerate(site_table.sites) if is_programs_buffer(site)]
-    return (
-        float((site_table.reserved - site_table.low)[-1, columns].sum()) if len(site_table) else 0
-    )
+    return float((site_table.reserved[-1:, columns] - site_table.low[-1:, columns]).sum())
 
 
 def _sharers(job: Job, ids: Sequence[str], ceiling_bytes: int) -> set[str]:

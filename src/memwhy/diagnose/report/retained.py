@@ -14,13 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.diagnose.accounting.attribution import by_line
-from memwhy.diagnose.accounting.holders import key_of, walks_of
+from memwhy.diagnose.accounting.holders import key_of, sites_by_holder, walks_of
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.peak import TOGETHER_S, held_at
+from memwhy.diagnose.accounting.peak import held_at, is_alive
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.decide import State
 from memwhy.diagnose.judge import causes_of
-from memwhy.diagnose.report.peak_holders import sites_by_holder
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.diagnose.series.phases import working_life
 from memwhy.holder import SAME_OBJECTS, SNAPSHOT, Holder, Snapshot, topic_on
@@ -165,12 +164,9 @@ class Retained:
 
         For a growing holder, walks are preferred, as they measure more exactly than snapshots.
         """
-        walked = [
-            each
-            for each in self._sightings_by_key[key]
-            if each.holder.retained_bytes and not each.is_snapshot
-        ]
-        sightings = walked if walked and key in self._growths else self._sightings_by_key[key]
+        sightings = self._sightings_by_key.get(key, [])
+        walked = [each for each in sightings if each.holder.retained_bytes and not each.is_snapshot]
+        sightings = walked if walked and key in self._growths else sightings
         return _series(
             {each.time_s: size for each in sightings if (size := each.holder.retained_bytes)}
         )
@@ -222,7 +218,7 @@ class Retained:
             bytes_per_second=self._growths[key].rate if key in self._growths else 0,
             sites=next((each.sites for each in reversed(sightings) if each.sites), {}),
             entries=_entries(sightings),
-            sizes=self._sizes(key) if sightings else Series(),
+            sizes=self._sizes(key),
         )
 
     def at(self, time_s: float) -> list[Holding]:
@@ -271,6 +267,6 @@ def holdings_at_peak(job: Job, report: Report) -> list[Holding]:
             holdings += [
                 retained.holding(retained.named(each.path), time_s, each.bytes) for each in listed
             ]
-        elif process.start_s <= time_s <= process.end_s + TOGETHER_S:
+        elif is_alive(process, time_s):
             holdings += retained.at(time_s)
     return sorted(holdings, key=lambda each: -each.size_bytes)

@@ -104,7 +104,7 @@ class _Statements:
             series = self._process.sites.series(self.columns.get(line, []))
             later_s = (each.time_s for each in self._readings if each.time_s > end_s)
             after = series.between(next(later_s, end_s), np.inf).low[:2]
-            return float(after.max()) if len(after) else 0
+            return float(after.max(initial=0))
         return sum(visit[-1].rss_bytes - visit[0].rss_bytes for visit in self.visits.get(line, ()))
 
     def stage(self, line: Hashable, peak_line: Hashable) -> Stage:

@@ -25,6 +25,7 @@ from memwhy.diagnose.findings.growth import (
     shared,
     threads,
 )
+from memwhy.diagnose.findings.growth.common import doubt_phrase
 from memwhy.diagnose.findings.holders import with_cure
 from memwhy.diagnose.findings.next_steps import UNSETTLED, longer_run
 from memwhy.diagnose.judge import JudgedCause, causes_of
@@ -95,9 +96,7 @@ def _with_decision(job: Job, cause: JudgedCause, finding: Finding) -> Finding:
     if not decision.doubt:
         return finding
     rate = max(cause.decisions, key=lambda account: cause.decisions[account].state).rate
-    reason = decision.doubt.reason.format(
-        lasted=job.length(rate.lasted_s), idle=job.length(rate.idle_s)
-    )
+    reason = doubt_phrase(job, decision.doubt, rate)
     advice = f"{finding.advice} {decision.doubt.advice.format(longer=longer_run(job))}"
     summary = f"{finding.summary.removesuffix('.')}, {reason}."
     return replace(finding, kind=UNSETTLED, summary=summary, advice=advice.strip())

@@ -47,7 +47,6 @@ def bounded_finding(job: Job, cause: JudgedCause) -> Finding:
         for account, bound in bounds
     ]
     bound = bounds[0][1]
-    known_segment = runtimes.segment(bound.name)
     is_inferred = any(holder.is_capacity_inferred for holder in first.holders)
     unnamed = (
         "a shared segment" if bound.cap is Cap.SEGMENT else "a buffer that was allocated earlier"
@@ -55,7 +54,7 @@ def bounded_finding(job: Job, cause: JudgedCause) -> Finding:
     fields = {
         "gain": gain_phrase(job, accounts, "memory"),
         "names": name_processes([each.process for each in accounts], with_pid=True),
-        "what": known_segment.words if known_segment else bound.name or unnamed,
+        "what": bound.name or unnamed,
         "ceiling": format_size(sum(ceilings)),
         "each": size_phrase(ceilings)
         + (f" of tensors on {first.cuda.label}" if first.cuda else ""),
@@ -65,8 +64,10 @@ def bounded_finding(job: Job, cause: JudgedCause) -> Finding:
         "entries": f"{bound.value:,.0f}",
         "size": format_size(bound.value),
     }
-    summary, advice = (text.format_map(fields) for text in _TEMPLATES[bound.cap])
-    advice = known_segment.cure if known_segment else advice
+    templates = _TEMPLATES[bound.cap]
+    if known_segment := runtimes.segment(bound.name):
+        fields["what"], templates = known_segment.words, (templates[0], known_segment.cure)
+    summary, advice = (text.format_map(fields) for text in templates)
     finding = growth_finding(job, cause, kind="filling-reserve", summary=summary, advice=advice)
     return replace(finding, ceiling_bytes=round(sum(ceilings)))
 

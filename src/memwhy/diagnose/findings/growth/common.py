@@ -7,16 +7,19 @@ from memwhy import runtimes
 from memwhy.diagnose.accounting.attribution import Stretch, site_gains
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.sites import report_sites
-from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.accounts.account import Account, Doubt
 from memwhy.diagnose.accounts.walks import merged
 from memwhy.diagnose.judge import JudgedCause
 from memwhy.diagnose.series.floor import MINOR_SHARE
+from memwhy.diagnose.series.rate import Rate
 from memwhy.model.naming import name_processes
 from memwhy.model.report import Finding, ReportedSite
-from memwhy.units import format_rate, format_size
+from memwhy.units import MIB, format_rate, format_size
 
 # Processes "each gain" the mean rate if the fastest is within this factor of the slowest.
 SIMILAR_RATE_FACTOR = 1.25
+# Every program grows a little, and has some garbage. Less than this is not worth a note.
+NOTABLE_BYTES = 8 * MIB
 
 
 def pace_phrase(job: Job, rate: float, what: str) -> str:
@@ -37,6 +40,11 @@ def gain_phrase(job: Job, accounts: Sequence[Account], what: str) -> str:
     if max(rates) > SIMILAR_RATE_FACTOR * min(rates):
         return f"{names} gain {pace_phrase(job, sum(rates), what)} between them"
     return f"{names} each gain {pace_phrase(job, sum(rates) / len(rates), what)}"
+
+
+def doubt_phrase(job: Job, doubt: Doubt, rate: Rate) -> str:
+    """Return a clause such as "but only for the last 4 s", to follow a sentence on the growth."""
+    return doubt.reason.format(lasted=job.length(rate.lasted_s), idle=job.length(rate.idle_s))
 
 
 def size_phrase(sizes: Sequence[float]) -> str:

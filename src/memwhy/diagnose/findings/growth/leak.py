@@ -1,7 +1,7 @@
 """Builds the `leak` finding for a heap: live blocks pile up, or unexplained private memory does."""
 
 from memwhy.diagnose.accounting.job import Job
-from memwhy.diagnose.accounting.ledger import FREE_HEAP, ledger_of
+from memwhy.diagnose.accounting.ledger import FREE_HEAP, ledger_of, package_of
 from memwhy.diagnose.accounting.pools import cure_for
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.accounts.private import MALLOC_REGIONS, is_in_malloc, is_traced_during
@@ -25,7 +25,7 @@ def _advice(job: Job, account: Account) -> str:
     if site.kind == "pool" and (name := site.name):
         return f"{name} takes this from a pool of its own, so it has no line. {cure_for(name)}"
     if site.is_inferred:
-        name = (site.owner and site.owner.package) or "A library"
+        name = package_of(site) or "A library"
         return f"{name} takes this from a pool of its own. {cure_for(name)}"
     is_one_block = is_majority(site.block_bytes or 0, account.sites[site])
     if is_one_block and site.kind in ("mapping", "reservation"):
@@ -46,6 +46,14 @@ def _advice(job: Job, account: Account) -> str:
     return "What is allocated here is never freed. Free it where its last user is done with it."
 
 
+def _finding(job: Job, cause: JudgedCause, kind: str, summary: str, advice: str) -> Finding:
+    """Return the finding. Growth that is no problem is a plain `leak`, with no need of advice."""
+    if cause.decision.severity != "problem":
+        kind, advice = "leak", ""
+    finding = growth_finding(job, cause, kind=kind, summary=summary, advice=advice)
+    return with_unexplained(finding, cause)
+
+
 def traced_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for growth that the tracer or a heap walk accounts for."""
     first = cause.accounts[0]
@@ -54,10 +62,7 @@ def traced_finding(job: Job, cause: JudgedCause) -> Finding:
         summary += f" {first.pinned_share:.0%} of that is free space, which the leaked blocks pin."
     if first.carried_s:
         summary += " So did the processes before it: each restart hides the leak for a while."
-    advice = _advice(job, first) if cause.decision.severity == "problem" else ""
-    return with_unexplained(
-        growth_finding(job, cause, kind="leak", summary=summary, advice=advice), cause
-    )
+    return _finding(job, cause, "leak", summary, _advice(job, first))
 
 
 def one_time_work_finding(job: Job, cause: JudgedCause) -> Finding:
@@ -87,9 +92,6 @@ def unexplained_finding(job: Job, cause: JudgedCause) -> Finding:
     if is_traced_during(process, first.rate):
         summary, advice = f"{gain} that no traced call explains{where}.", _UNTRACED_ADVICE
     elif is_in_malloc(process, region) and FREE_HEAP not in ledger_of(process).claims:
-        kind = UNSETTLED if cause.decision.severity == "problem" else kind
+        kind = UNSETTLED
         advice = f"This may be a leak or fragmentation: {how_to_trace} to tell them apart."
-    advice = advice if cause.decision.severity == "problem" else ""
-    return with_unexplained(
-        growth_finding(job, cause, kind=kind, summary=summary, advice=advice), cause
-    )
+    return _finding(job, cause, kind, summary, advice)
