@@ -72,6 +72,17 @@ def test_a_failure_that_a_shell_hides():
     assert script(KILL).how == script(code(1), "pytest").how == "success"
 
 
+def test_a_child_that_crashed_before_the_job_failed_is_named():
+    work = process(90, label="work", parent="job", has_ended=True, status=SEGV)
+    summary = ending_of(run(code(1), 1, work), ()).summary
+    assert summary.endswith("status 1 after 60 s. Before that, work crashed with SIGSEGV.")
+
+
+@pytest.mark.parametrize(("status", "how"), [(SEGV, "failed"), (TERM, "interrupted")])
+def test_a_status_that_was_seen_under_watch(status, how):
+    assert ending_of(replace(run(status), mode="watch", status=None), ()).how == how
+
+
 def test_the_first_rank_to_fail_is_named():
     def rank(number, status, times):
         label = f"rank {number}"

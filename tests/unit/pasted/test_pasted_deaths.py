@@ -126,6 +126,17 @@ def test_a_sum_of_rss_above_the_limit_is_not_called_held():
     assert "php-fpm had an RSS of 9.2 GiB in all" in death_in(text)[0].summary
 
 
+def test_a_kill_on_full_numa_nodes_is_not_blamed_on_the_host():
+    text = sample("dmesg-T-64k-pages.txt").replace("CONSTRAINT_NONE", "CONSTRAINT_CPUSET")
+    assert "NUMA nodes that it was bound to" in death_in(text)[0].summary
+
+
+def test_the_swap_of_a_victim_that_held_the_most_is_given():
+    text = sample("syslog-host-kill-3.10.txt").replace("262144", "1000")
+    text = text.replace("393216     900        0", "393216     900   262144")
+    assert "It held 1.5 GiB, and 1 GiB in swap." in death_in(text)[0].summary
+
+
 def test_a_whole_cgroup_is_killed_at_once():
     more = (
         "Tasks in /kubepods.slice/shop.scope are going to be killed due to memory.oom.group set\n"
@@ -214,6 +225,15 @@ def test_a_request_for_each_cpu_is_not_taken_for_the_jobs():
     finding, _, limit = death_in("JobID|State|ReqMem\n7|OUT_OF_MEMORY|4Gc\n")
     assert limit is None
     assert "4 GiB for each CPU" in finding.summary
+
+
+def test_the_peak_of_one_of_many_tasks_is_not_compared_with_the_nodes_limit():
+    finding, _, _ = death_in(
+        "JobID|State|ReqMem|MaxRSS|NNodes|NTasks\n7|OUT_OF_MEMORY|64G||2|\n"
+        "7.0|OUT_OF_MEMORY||4G|2|16\n"
+    )
+    assert "limit of 32 GiB on each node. The largest of its 16 tasks" in finding.summary
+    assert "sudden rise" not in finding.advice
 
 
 def test_a_peak_far_below_slurms_limit_is_explained():

@@ -101,6 +101,12 @@ def test_a_pool_a_wave_and_a_few_more_are_no_leak(counts):
     assert with_descriptors(counts).verdict == "healthy"
 
 
+def test_sockets_that_have_only_just_begun_to_pile_up_are_in_doubt():
+    (grew,) = with_descriptors(24 + 2 * (HOUR - HOUR[-1] + 130).clip(0)).findings
+    assert (grew.kind, grew.severity) == ("grew", "note")
+    assert "The count rises but only for the last" in grew.summary
+
+
 def test_leaked_sockets_are_reported_with_a_memory_leak():
     (leak,) = with_descriptors(24 + HOUR / 12, anonymous=50 + HOUR).findings
     assert (leak.memory, "open sockets pile up" in leak.advice) == ("heap", True)
