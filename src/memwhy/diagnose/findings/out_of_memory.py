@@ -51,17 +51,16 @@ def _refusal(death: DeathAtLimit) -> Refusal | None:
     return death.process.refusal if is_refused and death.ceiling.limit.source != "shm" else None
 
 
-def subject_of(victims: Sequence[Process], with_pid: bool = False) -> str:
-    """Return the start of a sentence on these processes: "rank 0 was", or "ranks 0-3 were"."""
-    return f"{name_processes(victims, with_pid)} {'was' if len(victims) == 1 else 'were'}"
+def was_or_were(victims: Sequence[Process]) -> str:
+    return "were" if len(victims) > 1 else "was"
 
 
 def _death_phrase(deaths: list[DeathAtLimit]) -> str:
     """Return who died, how and at which limit, with no full stop."""
-    first, subject = deaths[0], subject_of([death.process for death in deaths])
+    first, victims = deaths[0], [death.process for death in deaths]
     limit, bound = first.ceiling.limit, first.ceiling.bound
+    who, was = name_processes(victims), was_or_were(victims)
     if bound:
-        who, _, was = subject.rpartition(" ")
         value = format_size(limit.value) if limit.unit == "bytes" else f"{limit.value:,}"
         return f"{who} {bound.death.format(was=was)} ({value}, `{bound.setting}`)"
     how = "killed by the kernel"
@@ -71,7 +70,7 @@ def _death_phrase(deaths: list[DeathAtLimit]) -> str:
         how = "killed by SIGBUS"
     elif refusal := _refusal(first):
         how = f"refused {format_size(refusal.size_bytes) if refusal.size_bytes else 'a thread'}"
-    return f"{subject} {how} at the {name_limit(limit)}"
+    return f"{who} {was} {how} at the {name_limit(limit)}"
 
 
 def _counted(process: Process, source: str) -> Series:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.gpu.refusal_causes import explain_refusal
-from memwhy.diagnose.findings.out_of_memory import subject_of
+from memwhy.diagnose.findings.out_of_memory import was_or_were
 from memwhy.diagnose.findings.pasted_runtime import Explanation, explain_error
 from memwhy.model.naming import name_processes, name_with_pid, shell_line
 from memwhy.model.pasted import RUNTIMES, Death
@@ -258,9 +258,9 @@ def _explain_kill(job: Job, kill: _Kill) -> Explanation:
     """Explain a kill by the kernel, Kubernetes, Slurm or Ray."""
     death, memory = kill.death, "heap"
     fate, who_held, cure = _KILLERS[death.killer](kill)
-    who = subject_of(kill.victims, with_pid=True) if kill.victims else "a process was"
+    who = name_processes(kill.victims, with_pid=True) if kill.victims else "a process"
     after = f", after {format_time(death.life_s)}" if death.life_s else ""
-    sentences = [f"{who} {fate}{after}.", who_held]
+    sentences = [f"{who} {was_or_were(kill.victims)} {fate}{after}.", who_held]
     if part := _dominant_non_rss_kind(death, 0 if kill.is_overcounted else kill.held_bytes):
         what, cure = _NON_RSS_MEMORY[part]
         memory = "shared" if part in ("shared", "objects") else memory

@@ -113,9 +113,20 @@ def _without_old_collections(job: Job, report: Report) -> Report:
 
 
 def _without_times(report: Report) -> Report:
-    """Withdraw the times of a series that has only steps, whose floor is then one for a step."""
+    """Withdraw the times of a series that has only steps. Its rates are then per step."""
+    findings = (
+        replace(
+            each,
+            began_seconds=None,
+            bytes_per_second=None,
+            rate_interval=None,
+            bytes_per_step=each.bytes_per_second,
+        )
+        for each in report.findings
+    )
     return replace(
         report,
+        findings=tuple(findings),
         duration_seconds=None,
         peak_seconds=None,
         detection_floor_bytes_per_second=None,

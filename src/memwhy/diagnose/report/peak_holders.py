@@ -263,9 +263,16 @@ def _holders_and_deletions(
     return peak_holders, [*_deletions(process, held, peak_site, [*unneeded.values()])]
 
 
-def _is_large(process: Process) -> bool:
-    """True if the process's peak is large enough for the recorder to snapshot, given the time."""
-    return process.peak_rss_bytes - process.memory.file.peak > LEAST_PEAK_BYTES / NEAR_SHARE
+def _is_peak_seen(process: Process) -> bool | None:
+    """Whether a snapshot saw the process at its peak, or None if none was to be expected.
+
+    The recorder takes them only of a large Python process.
+    """
+    snapshots = [*notes_on(process.notes, SNAPSHOT, Snapshot)]
+    is_large = process.peak_rss_bytes - process.memory.file.peak > LEAST_PEAK_BYTES / NEAR_SHARE
+    if not (is_large and (snapshots or process.positions)):
+        return None
+    return any(_is_near_peak(process, each) for each in snapshots)
 
 
 def at_peak(job: Job, peak_bytes: int) -> AtPeak:
@@ -292,12 +299,5 @@ def at_peak(job: Job, peak_bytes: int) -> AtPeak:
         (each for each in all_holders if each.bytes >= LEAST_SHARE * peak_bytes),
         key=lambda each: -each.bytes,
     )
-    is_seen = None
-    if largest and _is_large(largest):
-        snapshots = [*notes_on(largest.notes, SNAPSHOT, Snapshot)]
-        is_seen = (
-            any(_is_near_peak(largest, each) for each in snapshots)
-            if snapshots or largest.positions
-            else None
-        )
+    is_seen = _is_peak_seen(largest) if largest else None
     return AtPeak(tuple(listed[:MOST_HOLDERS]), tuple(deletions), sites, is_seen)

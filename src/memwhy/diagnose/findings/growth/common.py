@@ -74,12 +74,18 @@ def growth_finding(
     rates = [account.rate for account in accounts]
     rate, steps = sum(each.mid for each in rates), [job.steps_during(each) for each in rates]
     per_step = sum(each.growth / (count or 1) for each, count in zip(rates, steps, strict=True))
-    finding = Finding(
+    # Processes that run in step have correlated errors, so these add linearly.
+    error = sum(each.error for each in rates)
+    return Finding(
         severity=cause.decision.severity,
         kind=kind,
         memory=memory or accounts[0].memory,
         processes=tuple({p.id: p for each in accounts for p in (each.process, *each.members)}),
+        began_seconds=min(each.onset_s for each in rates),
+        carried_seconds=max(each.carried_s for each in accounts) or None,
         growth_bytes=round(sum(each.growth for each in rates)),
+        bytes_per_second=rate,
+        rate_interval=(max(0.0, rate - error), rate + error),
         bytes_per_step=per_step if all(steps) else None,
         summary=summary,
         advice=advice,
@@ -87,17 +93,6 @@ def growth_finding(
             (each.process, runtimes.with_callers(each.process, each.sites)) for each in accounts
         ),
         holders=merged([(account.holders, account.rate.mid) for account in accounts]),
-    )
-    if job.recording.in_steps:
-        return replace(finding, bytes_per_step=rate)
-    # Processes that run in step have correlated errors, so these add linearly.
-    error = sum(each.error for each in rates)
-    return replace(
-        finding,
-        began_seconds=min(each.onset_s for each in rates),
-        carried_seconds=max(each.carried_s for each in accounts) or None,
-        bytes_per_second=rate,
-        rate_interval=(max(0.0, rate - error), rate + error),
     )
 
 

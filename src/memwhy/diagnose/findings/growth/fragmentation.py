@@ -26,13 +26,14 @@ _CURES = {
     "Python's arenas": "A few long-lived objects pin arenas that are otherwise empty. Keep the "
     "survivors in an array or other compact form, or do each batch in a worker process.",
     "the allocator's pools": "The allocator keeps what was freed, or a few live blocks pin its "
-    "pages. Allocate long-lived blocks apart from passing ones, or have it give pages back sooner",
+    "pages. Allocate long-lived blocks apart from passing ones, or have it give pages back sooner"
+    "{setting}.",
 }
 # From each allocator's own documentation. None frees a page that has a live block in it.
 _RELEASE_SETTINGS = {
-    "jemalloc": " with `MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0`.",
-    "tcmalloc": " with `TCMALLOC_RELEASE_RATE=10`, or `TCMALLOC_AGGRESSIVE_DECOMMIT=1`.",
-    "mimalloc": " with `MIMALLOC_PURGE_DELAY=0`, or before 2.1 `MIMALLOC_DECOMMIT_DELAY=0`.",
+    "jemalloc": " with `MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0`",
+    "tcmalloc": " with `TCMALLOC_RELEASE_RATE=10`, or `TCMALLOC_AGGRESSIVE_DECOMMIT=1`",
+    "mimalloc": " with `MIMALLOC_PURGE_DELAY=0`, or before 2.1 `MIMALLOC_DECOMMIT_DELAY=0`",
 }
 
 
@@ -58,10 +59,8 @@ def free_space_finding(job: Job, cause: JudgedCause) -> Finding:
         f"{gain_phrase(job, cause.accounts, 'heap')} that is free but not given back{how}: "
         f"{size} lies unused in {first.owner}."
     )
-    advice = _CURES[first.owner or ""]
-    if not advice.endswith("."):
-        names = filter(None, map(allocator_of, first.process.libraries))
-        advice += _RELEASE_SETTINGS.get(next(names, ""), ".")
+    allocator = next(filter(None, map(allocator_of, first.process.libraries)), "")
+    advice = _CURES[first.owner or ""].format(setting=_RELEASE_SETTINGS.get(allocator, ""))
     finding = growth_finding(job, cause, kind="fragmentation", summary=summary, advice=advice)
     suspects = ((each.process, _sites_active_during(each)) for each in cause.accounts)
     return replace(finding, sites=finding.sites or report_sites(suspects))

@@ -18,15 +18,14 @@ def find(job: Job) -> Iterator[Finding]:
     """Yield a note for each such series that climbs and drops back repeatedly."""
     for process in job.processes:
         if not process.pid and (sawtooth := find_restarts(process.private)):
-            is_timed = not job.recording.in_steps
             yield Finding(
                 severity=severity_of(UNSETTLED),
                 kind=UNSETTLED,
                 memory="heap",
                 processes=(process.id,),
-                began_seconds=sawtooth.first_s if is_timed else None,
+                began_seconds=sawtooth.first_s,
                 growth_bytes=round(sawtooth.high - sawtooth.low),
-                bytes_per_second=sawtooth.rate if is_timed else None,
+                bytes_per_second=sawtooth.rate,
                 summary=f"{process.label} gains {pace_phrase(job, sawtooth.rate, 'memory')} up to "
                 f"{format_size(sawtooth.high)}, and has dropped back to "
                 f"{format_size(sawtooth.low)} {count_of(sawtooth.count, 'time')}.",
