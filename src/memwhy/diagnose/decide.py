@@ -130,10 +130,12 @@ def _projected_bytes(account: Account, rate: Rate, limits: Circumstances) -> tup
     return sure_bytes, max(sure_bytes, far_s * rate.pace) if has_pace else sure_bytes
 
 
-def _doubt(rate: Rate, limits: Circumstances) -> Doubt | None:
+def _doubt(account: Account, rate: Rate, limits: Circumstances) -> Doubt | None:
     """Return a reason to think that the growth may stop by itself, if there is one."""
     has_waited = rate.onset_s - limits.start_s > IDLE_SHARE * rate.lasted_s
     is_loading = rate.idle_s > IDLE_SHARE * rate.lasted_s and not (rate.steps or has_waited)
+    # On a busy host, loading too starts late and comes in steps.
+    is_loading |= rate.idle_s > rate.lasted_s and account.evidence is Evidence.SIZE
     if rate.is_slowing:
         return _SLOWS
     if rate.lasted_s < limits.lasting_s:
@@ -179,7 +181,7 @@ def decide(account: Account, rate: Rate, limits: Circumstances) -> Decision:
     # With less room left than the growth has already taken, there is no time to resolve a doubt.
     if limits.room_bytes <= rate.low * rate.lasted_s and not rate.idle_s:
         return Decision(State.LEAKING, "it has less room left than it has just taken")
-    if doubt := account.doubt or _doubt(rate, limits):
+    if doubt := account.doubt or _doubt(account, rate, limits):
         return Decision(State.UNSETTLED, "it matters, but may not go on", doubt)
     return Decision(State.LEAKING, "it grows with repeated work, has no bound, and matters")
 

@@ -172,3 +172,17 @@ def test_a_clean_exit_on_a_stop_request_does_not_excuse_a_leak():
         return diagnose(replace(ended, status=0)).verdict
 
     assert (judged(), judged(notes=stages(stopping=59))) == ("healthy", "problem")
+
+
+def test_a_load_that_began_late_and_has_long_been_idle_is_no_proven_leak():
+    def judged(until_s):
+        worked_s = np.clip(T, 12, until_s) - 12
+        return verdict(process(2 + 10 * worked_s, {site(1): 10 * worked_s}, cpu_ms=100 * worked_s))
+
+    assert (judged(28), judged(45)) == ("inconclusive", "problem")
+
+
+def test_a_watched_servers_title_is_not_offered_as_its_command():
+    server = replace(process(80, cpu_ms=T), command=("redis-server *:6379",), traced=False)
+    report = diagnose(replace(recording(server), mode="watch"))
+    assert any("`memwhy run -- COMMAND`" in each.advice for each in report.blind_spots)

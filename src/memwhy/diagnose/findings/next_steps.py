@@ -43,4 +43,7 @@ def way_to_stacks(job: Job, process: Process) -> str:
     chain = {process.id: process}
     while (parent := job.recording.processes.get(process.parent or "")) and parent.id not in chain:
         process = chain[parent.id] = parent
-    return f"start it with `memwhy run -- {shell_line(process.command) or 'COMMAND'}`"
+    # A server that has set a title of its own shows that as its one argument, and it cannot be run.
+    is_title = len(process.command) == 1 and " " in process.command[0]
+    command = shell_line(() if is_title else process.command)
+    return f"start it with `memwhy run -- {command or 'COMMAND'}`"

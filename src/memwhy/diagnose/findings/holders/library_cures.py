@@ -280,8 +280,7 @@ SERVER_CURES = (
             and not declared_bound(f.process)
         ),
         "Redis keeps every key until it is given a limit. Set `maxmemory` below what the machine "
-        "has, with `maxmemory-policy allkeys-lru` if it is a cache. If a limit was set out of "
-        "memwhy's sight, give it as `--allow`.",
+        "has, with `maxmemory-policy allkeys-lru` if it is a cache.",
     ),
 )
 
