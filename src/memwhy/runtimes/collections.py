@@ -33,8 +33,12 @@ def at_changes(sizes: Series, count: Series, is_first_one: bool = False) -> Seri
     return Series.of_points(sizes.start_s[has_changed], sizes.low[has_changed])
 
 
+def _shutdown_s(start_s: float, end_s: float) -> float:
+    return end_s - SHUTDOWN_SHARE * (end_s - start_s)
+
+
 def troughs(sizes: Series) -> Series:
-    """Return the bottom of each fall, except one that the readings end in, as at shutdown."""
+    """Return the bottom of each fall, except one at the very end, as at shutdown."""
     found, top, bottom = [], 0.0, None
     for index, (low, high) in enumerate(zip(sizes.low, sizes.high, strict=True)):
         if bottom is not None and low > sizes.low[bottom]:
@@ -45,6 +49,10 @@ def troughs(sizes: Series) -> Series:
         ):
             bottom = index
         top = max(top, high)
+    if bottom is not None:
+        before_bytes = sizes.at(_shutdown_s(sizes.start_s[0], sizes.end_s[-1]))
+        if abs(before_bytes - sizes.low[bottom]) < SLACK_BYTES:
+            found.append(bottom)
     return Series.of_points(sizes.start_s[found], sizes.low[found])
 
 
@@ -70,7 +78,7 @@ def left_by_size(sizes: Series, least_left: Callable[[float], float]) -> Series:
 def before_shutdown(left: Series, start_s: float, end_s: float) -> Series:
     """Drop the post-GC sizes from a fall at the very end: an exiting program may release all that
     it leaked, and then collect."""
-    is_late = left.start_s > end_s - SHUTDOWN_SHARE * (end_s - start_s)
+    is_late = left.start_s > _shutdown_s(start_s, end_s)
     has_fallen = is_late & (left.low < np.maximum.accumulate(left.low))
     return (
         left.between(-np.inf, left.start_s[has_fallen.argmax() - 1]) if has_fallen.any() else left

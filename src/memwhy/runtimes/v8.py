@@ -12,12 +12,11 @@ from memwhy.model.roles import Launch, script_role
 from memwhy.model.series import Column, Readings, Series
 from memwhy.model.sites import Site
 from memwhy.runtimes.collections import (
-    IN_USE_SHARE,
     LOADING_S,
-    MANY_COLLECTIONS,
     at_changes,
     left_by_size,
     recent,
+    troughs,
 )
 from memwhy.runtimes.curves import calls, shares_of_gain, traced, traced_at_end
 from memwhy.runtimes.interface import (
@@ -39,6 +38,8 @@ WORDS = "JavaScript heap"
 MAX_GROWTH_FACTOR = 4
 BUFFER_SLACK_BYTES = 64 * MIB
 YOUNG_BYTES = (32 * MIB, 128 * MIB)  # both semi-spaces, in older and in newer releases
+# Only whole pages can be seen, and a GC that does not compact them may leave this much more.
+UNCOMPACTED_SHARE, UNCOMPACTED_BYTES = 1 / 3, 24 * MIB
 # heap.cc: V8 gives up when several collections in a row leave this share of the limit.
 FATAL_SHARE = 0.8
 _FATAL_SIGNALS = (signal.SIGABRT, signal.SIGTRAP, signal.SIGILL)
@@ -141,17 +142,10 @@ def _with_collections(
 
     left = left_by_size(used, least_left)
     settled_bytes = max([used.at(used.start_s[0] + LOADING_S), *left.low[-1:]])
-    heap = replace(
-        heap, used=used, left=left, due_bytes=MAX_GROWTH_FACTOR * settled_bytes + slack_bytes
-    )
-    if len(left) > 1 and left.start_s[-1] > used.start_s[0] + 2 * LOADING_S:
-        # GCs are running under load, so a rise within the noise is no reason to wait for more.
-        heap = replace(heap, slack_bytes=NOISE_BYTES)
-    # If only the last of a few GCs left more, it may have come during a large request.
-    if 2 < len(left) < MANY_COLLECTIONS and np.ptp(left.low[:-1]) < NOISE_BYTES:
-        freed_bytes = np.max(np.maximum.accumulate(used.high) - used.low)
-        heap = replace(heap, noise_bytes=max(NOISE_BYTES, IN_USE_SHARE * float(freed_bytes)))
-    return heap
+    due_bytes = MAX_GROWTH_FACTOR * settled_bytes + slack_bytes
+    least_bytes = min(troughs(used).between(used.start_s[0] + LOADING_S, np.inf).low, default=0)
+    noise_bytes = float(np.clip(UNCOMPACTED_SHARE * least_bytes, NOISE_BYTES, UNCOMPACTED_BYTES))
+    return replace(heap, used=used, left=left, due_bytes=due_bytes, noise_bytes=noise_bytes)
 
 
 def _young_bytes(process: Process) -> float:

@@ -1,4 +1,4 @@
-"""Measures what a generational GC promotes to its old generation.
+"""Sets upper bounds on a leak in a garbage-collected heap, from sizes that include garbage.
 
 Until an old collection has run, promoted objects may be a leak or mere garbage. So promotion is an
 upper bound on a leak, and never proves one.
@@ -6,42 +6,36 @@ upper bound on a leak, and never proves one.
 
 import numpy as np
 
-from memwhy.diagnose.accounts.runtime_heaps import assess_heap, is_tested, noise_of
+from memwhy.diagnose.accounts.runtime_heaps import (
+    growth_of,
+    loaded_s_of,
+    noise_of,
+    steady_rise,
+)
 from memwhy.diagnose.estimate import Work
-from memwhy.diagnose.series.floor import (
-    MIN_STEPS,
-    MINOR_SHARE,
-    is_majority,
-    lasting,
-)
 from memwhy.runtimes import ManagedHeap
-from memwhy.runtimes.collections import (
-    LOADING_S,
-)
-from memwhy.runtimes.interface import NOISE_BYTES, SLACK_BYTES
+from memwhy.runtimes.interface import SLACK_BYTES
+from memwhy.units import KIB
 
-# Smooth promotion is steady if each part of the time has this share of the mean gain.
-MIN_PART_GAIN_SHARE = 0.25
-
-
-def _promoted_bytes(heap: ManagedHeap) -> float:
-    """Return how far that upper bound has risen since the program finished loading."""
-    if not heap.promoted:
-        return 0
-    loaded_s = heap.used.start_s[0] + LOADING_S
-    bound = lasting(heap.promoted.low)[heap.promoted.index_at(loaded_s) :]
-    return float((heap.left.low[-1] if is_tested(heap) else bound[-1]) - bound[0])
+# Promotion of this many bytes a second is worth a doubt from the start, however little it has
+# added up to. Otherwise a slow leak would be called healthy for its first minutes.
+MIN_RATE = 8 * KIB
 
 
 def unseen_bytes(heap: ManagedHeap) -> float:
-    """Return how much a leak could have taken in the heap's whole life without showing."""
-    return noise_of(heap) + max(0, _promoted_bytes(heap))
+    """Return how much a steady leak could have taken in the heap's whole life without showing.
 
-
-def _is_kept(heap: ManagedHeap) -> bool:
-    """Whether old collections have left about all that was promoted."""
-    before = heap.promoted.between(-np.inf, heap.left.start_s[-1])
-    return bool(heap.left.low[-1] >= before.peak - NOISE_BYTES)
+    Every reading is an upper bound on the live size. A leak is no faster than the rise from the
+    lowest of them to any later one. Readings before the lowest have garbage that could hide it.
+    """
+    bounds = heap.left, heap.promoted or heap.used
+    old, young = (each.between(loaded_s_of(heap, Work()), np.inf) for each in bounds)
+    times_s, sizes = np.append(old.start_s, young.start_s), np.append(old.low, young.low)
+    rises, noise_bytes = sizes - sizes.min(initial=np.inf), noise_of(heap)
+    spans_s = times_s - times_s[rises < heap.noise_bytes].min(initial=np.inf)
+    is_late = spans_s > spans_s.max(initial=0) / 2
+    rate = ((rises[is_late] + noise_bytes) / spans_s[is_late]).min(initial=np.inf)
+    return float(min(rate * np.ptp(heap.used.start_s), heap.used.peak + noise_bytes))
 
 
 def promotion_rate(heap: ManagedHeap, work: Work) -> float:
@@ -50,20 +44,11 @@ def promotion_rate(heap: ManagedHeap, work: Work) -> float:
     Returns 0 if the heap's growth is already known, or if promotion comes in bursts: a leak would
     add to every interval between two collections.
     """
-    if not heap.promoted or assess_heap(heap, work)[0]:
+    floor = steady_rise(heap, work, heap.promoted, 0)
+    if (
+        not floor
+        or floor.growth < min(SLACK_BYTES, MIN_RATE * floor.length)
+        or growth_of(heap, work)
+    ):
         return 0
-    # If old collections freed the earlier promotions, the later ones are presumably garbage too.
-    if is_tested(heap) and not _is_kept(heap):
-        return 0
-    first_s = heap.used.start_s[0] + max(LOADING_S, MINOR_SHARE * np.ptp(heap.used.start_s))
-    start = min(heap.promoted.index_at(first_s), max(0, len(heap.promoted) - MIN_STEPS))
-    sizes, times_s = heap.promoted.low[start:], heap.promoted.start_s[start:]
-    if len(sizes) < 2 or (gain_bytes := sizes[-1] - sizes[0]) < SLACK_BYTES:
-        return 0
-    cuts_s = np.linspace(times_s[0], times_s[-1], MIN_STEPS + 2)
-    gains = np.diff(np.interp(cuts_s, times_s, sizes))
-    steps = np.diff(sizes)
-    is_smooth = -MINOR_SHARE * gain_bytes <= steps.min() and steps.max() < NOISE_BYTES
-    has_no_burst = is_smooth and gains.min() > MIN_PART_GAIN_SHARE * gains.mean()
-    is_steady = has_no_burst or is_majority(gains.min(), gains.mean())
-    return float(gain_bytes / np.ptp(times_s)) if is_steady else 0
+    return floor.growth / floor.length

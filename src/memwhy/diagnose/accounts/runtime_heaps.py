@@ -1,4 +1,4 @@
-"""Builds the accounts for garbage-collected heaps, such as the JVM's, V8's and Go's.
+"""Builds the accounts for garbage-collected heaps, which a runtime manages by itself.
 
 Such a heap grows between GCs whether or not anything leaks, and its RSS may hardly move. So only
 its size just after a GC, `heap.left`, is evidence. With too few GCs, the heap cannot be judged yet.
@@ -7,6 +7,7 @@ its size just after a GC, `heap.left`, is evidence. With too few GCs, the heap c
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memwhy.diagnose.accounting.job import ENOUGH_S
 from memwhy.diagnose.accounting.ledger import Kind, cached_weakly, ledger_of
@@ -16,21 +17,22 @@ from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import (
     MIN_STEPS,
     MINOR_SHARE,
+    Floor,
     deepest_fall,
     lasting,
 )
 from memwhy.diagnose.series.rate import Rate
 from memwhy.model.recording import Process
-from memwhy.model.series import Series
+from memwhy.model.series import Array, Series
 from memwhy.runtimes import ManagedHeap
 from memwhy.runtimes.collections import (
     LOADING_S,
     MANY_COLLECTIONS,
     SURVIVING_SHARE,
-    late_gain,
     recent,
 )
 from memwhy.runtimes.curves import values_at
+from memwhy.units import DAY_S
 
 # GCs are evidence for a life of up to this many times the span that they cover.
 EVIDENCE_SPAN_FACTOR = 5
@@ -38,13 +40,42 @@ EVIDENCE_SPAN_FACTOR = 5
 SCATTER_FACTOR = 2
 # However short a life is, no more than this share of it is set aside as loading.
 MAX_LOADING_SHARE = 0.25
+# A rise is steady if each of so many parts of its time is within this factor of the mean pace.
+PARTS, PACE_FACTOR = 6, 3
+# From the end of a warm-up on, a rise must have been steady at each of these ages. An age counts
+# only if there had been a GC after the first third of the warm-up.
+WARM_UP_S = 120
+CHECKED_AGES_S = np.geomspace(WARM_UP_S, 30 * DAY_S, 200)
+
+
+def _late_pace(sizes: Series) -> float:
+    """Return the bytes a second that at least two sizes gained in the later half of their time."""
+    first = min(sizes.index_at(float(sizes.start_s[[0, -1]].mean())), len(sizes) - 2)
+    return float((sizes.low[-1] - sizes.low[first]) / (sizes.start_s[-1] - sizes.start_s[first]))
+
+
+@cached_weakly
+def _floor_of(heap: ManagedHeap) -> Series:
+    """Return the sizes that GCs left and no later GC went below, as a leak survives them all.
+
+    A GC during a large request leaves far more, and is left out. The last few have too few after
+    them to tell. They are left out if they jump, by no more than the heap has been seen to free.
+    """
+    sizes = lasting(heap.left.low)
+    is_kept = heap.left.low - sizes < heap.noise_bytes
+    is_kept &= np.diff(heap.left.start_s, append=np.inf) > 0  # a log may give two GCs one time
+    floor = Series.of_points(heap.left.start_s[is_kept], sizes[is_kept])
+    for index in range(max(1, len(floor) - MANY_COLLECTIONS // 2 - 1), len(floor) - 1):
+        before = floor.between(-np.inf, floor.start_s[index])
+        usual_bytes = PACE_FACTOR * _late_pace(before) * np.diff(floor.start_s)[index]
+        has_jumped = np.diff(floor.low)[index] > usual_bytes + heap.noise_bytes
+        if has_jumped and floor.low[-1] - floor.low[index] < deepest_fall(heap.used.low):
+            return before
+    return floor
 
 
 def noise_of(heap: ManagedHeap) -> float:
-    """Return the size that growth must exceed to stand out from the scatter between GCs.
-
-    A GC during a large request leaves more than a later one does.
-    """
+    """Return the size that growth must exceed to stand out from the scatter between GCs."""
     excess = np.zeros(0) if heap.is_read_late else heap.left.low - lasting(heap.left.low)
     scatter_bytes = SCATTER_FACTOR * float(np.quantile(excess, 0.75)) if len(excess) else 0
     return max(heap.noise_bytes, scatter_bytes)
@@ -55,28 +86,6 @@ def _is_dense(heap: ManagedHeap) -> bool:
     return len(heap.left) >= MANY_COLLECTIONS and len(recent(heap.left, heap.used)) > MIN_STEPS
 
 
-def _lower_envelope(left: Series) -> Series:
-    """Return the floor of the sizes after GC, since leaked objects survive every later GC.
-
-    The last few GCs have too few after them to be checked, so they may rise only at the earlier
-    pace.
-    """
-    floor, times_s = lasting(left.low), left.start_s
-    last = len(left) - 1 - min(MANY_COLLECTIONS // 2, len(left) // MANY_COLLECTIONS + 1)
-    # The earlier pace is taken over a quarter of the GCs.
-    first = last - max(MIN_STEPS, len(left) // 4)
-    pace = (floor[last] - floor[first]) / (times_s[last] - times_s[first])
-    return Series.of_points(
-        times_s, np.minimum(floor, floor[last] + pace * (times_s - times_s[last]).clip(0))
-    )
-
-
-def _later_half(heap: ManagedHeap) -> int:
-    """Return the index of the first GC in the later half of their span, leaving at least two."""
-    middle_s = (heap.used.start_s[0] + heap.left.start_s[-1]) / 2
-    return min(heap.left.index_at(middle_s), len(heap.left) - 2)
-
-
 @cached_weakly
 def live_of(heap: ManagedHeap) -> Series:
     """Estimate the live size at each reading of the heap, from what its GCs left.
@@ -84,96 +93,124 @@ def live_of(heap: ManagedHeap) -> Series:
     Growth is interpolated between GCs and extrapolated after the last, but never past the heap's
     own size.
     """
-    left, times_s = heap.left, heap.used.start_s
+    left, times_s = _floor_of(heap), heap.used.start_s
     if len(left) <= 1:
         return Series.of_points(times_s, np.full(len(times_s), left.peak))
     if _is_dense(heap) and heap.is_read_late:  # `estimate` finds the floor of a sawtooth
-        return Series.of_points(times_s, values_at(left, times_s))
-    if _is_dense(heap):
-        left = _lower_envelope(left)
-        first = 0
-    else:
-        first = _later_half(heap)
-    gain_bytes, span_s = left.low[-1] - left.low[first], left.start_s[-1] - left.start_s[first]
-    pace = gain_bytes / span_s if gain_bytes > heap.noise_bytes else 0
+        return Series.of_points(times_s, values_at(heap.left, times_s))
+    pace = _late_pace(left)
     sizes = np.interp(times_s, left.start_s, left.low) + pace * (times_s - left.start_s[-1]).clip(0)
     most = np.inf if heap.is_counted else np.maximum.accumulate(heap.used.high)
     return Series.of_points(times_s, np.minimum(sizes, most))
 
 
+def loaded_s_of(heap: ManagedHeap, work: Work, end_s: float = np.inf) -> float:
+    """Return when the program had loaded its data and begun to serve, as judged at `end_s`."""
+    first_s, last_s = map(float, heap.used.start_s[[0, -1]])
+    life_s = min(end_s, last_s) - first_s
+    loading_s = max(min(LOADING_S, MAX_LOADING_SHARE * life_s), MINOR_SHARE * life_s)
+    return max(first_s + loading_s, work.ready_s)
+
+
+def _stale_age_s(heap: ManagedHeap) -> float:
+    """Return the age before which GCs are no evidence for the heap's whole life."""
+    return float(np.ptp(heap.used.start_s)) / EVIDENCE_SPAN_FACTOR
+
+
+def _keeps_pace(paces: Array, mean_pace: float) -> NDArray[np.bool_]:
+    return (PACE_FACTOR * paces > mean_pace) & (paces < PACE_FACTOR * mean_pace)
+
+
+def _steady_floor(bound: Series, since_s: float) -> Floor | None:
+    """Return the floor of an upper bound on the live size, if it rises steadily from `since_s` on.
+
+    A leak adds about as much to every part of the time, and large requests add to only a few. The
+    last reading may be left out, as nothing shows yet whether it came during such a request.
+    """
+    first = min(int(bound.start_s.searchsorted(since_s)), max(0, len(bound) - 2))
+    times_s, sizes = bound.start_s[first:], lasting(bound.low[first:])
+    floors = (Floor(times_s[:end], sizes[:end]) for end in (None, -1) if len(sizes[:end]) > 1)
+    return next((x for x in floors if _keeps_pace(x.gains(PARTS), x.growth / PARTS).all()), None)
+
+
+def steady_rise(heap: ManagedHeap, work: Work, bound: Series, least_bytes: float) -> Floor | None:
+    """Return the floor of `bound`, the sizes after GCs, if it has risen steadily since loading.
+
+    A cache that has filled and a large request both end such a rise. Later GCs may line up again by
+    chance, so a rise that has once ended counts only if it goes on to double the heap.
+    """
+
+    def floor_at(end_s: float) -> Floor | None:
+        floor = _steady_floor(bound.between(-np.inf, end_s), loaded_s_of(heap, work, end_s))
+        return floor if floor and floor.growth > least_bytes else None
+
+    if not (floor := floor_at(bound.start_s.max(initial=0))):
+        return None
+    first_s = heap.used.start_s[0]
+    checked_s = np.unique(bound.start_s[bound.indexes_at(first_s + CHECKED_AGES_S)])
+    is_unbroken = all(map(floor_at, checked_s[checked_s > first_s + WARM_UP_S / MIN_STEPS]))
+    return floor if is_unbroken or floor.growth > floor.values[0] else None
+
+
 def _is_shown(heap: ManagedHeap, rate: Rate) -> bool:
     """Whether GCs after start-up confirm a growth.
 
-    Three rises from GC to GC do. Two are enough if the live objects were counted, or if nearly
-    everything survived.
+    Three rises from GC to GC do, each at about the pace of all. Two are enough if the live objects
+    were counted, or if nearly everything survived.
     """
-    left, used = heap.left, heap.used
-    rises = np.diff(left.low[left.index_at(rate.onset_s) :])
-    if _is_dense(heap):
-        return True
-    if not len(rises) or deepest_fall(left.low[_later_half(heap) :]) > MINOR_SHARE * rises.sum():
-        return False
+    left, used = _floor_of(heap), heap.used
+    first = left.index_at(rate.onset_s)
+    rises, spans_s = np.diff(left.low[first:]), np.diff(left.start_s[first:])
+    paces, mean_pace = rises / spans_s, rises.sum() / (spans_s.sum() or 1)
+    if _is_dense(heap):  # a leak that comes in steps is faster than its mean in each
+        return bool(np.count_nonzero(PACE_FACTOR * paces > mean_pace) >= MIN_STEPS)
     freed = -np.diff(used.between(rate.onset_s, left.start_s[-1]).low).clip(max=0).sum()
     is_kept = heap.is_counted or rises.sum() > SURVIVING_SHARE * (rises.sum() + freed)
-    span_s = left.start_s[-1] - used.start_s[0]
-    is_late = span_s >= max(ENOUGH_S, np.ptp(used.start_s) / EVIDENCE_SPAN_FACTOR)
-    return bool(
-        is_late and np.count_nonzero(rises > MINOR_SHARE * rises.mean()) >= MIN_STEPS - is_kept
-    )
+    even_rises = np.count_nonzero(_keeps_pace(paces, mean_pace))
+    is_late = left.start_s[-1] - used.start_s[0] >= max(ENOUGH_S, _stale_age_s(heap))
+    return bool(is_late and even_rises >= MIN_STEPS - is_kept)
 
 
-def is_tested(heap: ManagedHeap) -> bool:
-    """Whether a full GC came late enough to be evidence for the heap's whole life."""
-    first_s = heap.used.start_s[0]
-    span_s = heap.left.start_s[-1] - first_s if heap.left else 0
-    return bool(span_s >= max(ENOUGH_S, (heap.used.start_s[-1] - first_s) / EVIDENCE_SPAN_FACTOR))
-
-
-def _has_recent(heap: ManagedHeap) -> bool:
-    """Whether a GC came in the later half of the life or, after loading, the later two thirds."""
-    seen, first_s = heap.promoted or heap.left, heap.used.start_s[0]
-    if len(seen) <= 1:
-        return False
-    span_s, life_s = seen.start_s[-1] - first_s, heap.used.start_s[-1] - first_s
-    return bool(span_s >= life_s / (3 if span_s > 2 * LOADING_S else 2))
-
-
-def _is_filling(heap: ManagedHeap) -> bool:
-    """Whether the heap's used size is rising towards its next GC."""
-    used, middle_s = heap.used, float(np.mean(heap.used.start_s[[0, -1]]))
-    if len(heap.promoted or heap.left) > 1:  # a collection may have ended a passing rise
-        last = used.between(used.start_s[-1] - MINOR_SHARE * np.ptp(used.start_s), np.inf)
-        return bool(last.low.max() - used.at(middle_s) > heap.slack_bytes)
-    # A single GC says nothing about the rise that led to it.
-    rise = used.between((used.start_s[0] + middle_s) / 2, middle_s)
-    has_risen = rise and recent(heap.left, used) and np.ptp(rise.low) > heap.slack_bytes
-    return bool(has_risen or late_gain(used) > heap.slack_bytes)
-
-
-def _growth(heap: ManagedHeap, work: Work) -> Rate | None:
-    """Estimate the growth of the live size.
+def growth_of(heap: ManagedHeap, work: Work) -> Rate | None:
+    """Return the growth of the live size, if its GCs confirm any.
 
     The noise is compared with the whole gain since loading, which only rises during a leak.
     Compared with the last window alone, a slow leak would appear and vanish from one report to the
-    next.
+    next. So it would if the last of many GCs counted, which the next may undercut.
     """
-    live, noise_bytes = live_of(heap), noise_of(heap)
-    life_s = float(np.ptp(live.start_s))
-    loading_s = max(min(LOADING_S, MAX_LOADING_SHARE * life_s), MINOR_SHARE * life_s)
-    loaded = heap.left.between(live.start_s[0] + loading_s, np.inf)
-    if live.peak - min(loaded.low, default=0) < noise_bytes:
+    floor, noise_bytes = _floor_of(heap), noise_of(heap)
+    loaded = floor.low[min(floor.start_s.searchsorted(loaded_s_of(heap, work)), len(floor) - 2) :]
+    if len(loaded) < 2 or loaded[-1 - _is_dense(heap)] - loaded[0] < noise_bytes:
         return None
-    return estimate(live, work, noise_bytes / 2)
+    rate = estimate(live_of(heap), work, noise_bytes / 2)
+    return rate if rate and _is_shown(heap, rate) else None
 
 
-def assess_heap(heap: ManagedHeap, work: Work) -> tuple[Rate | None, bool]:
-    """Return the heap's growth, if any, and whether enough GCs were seen to be sure of that."""
-    rate, is_filling, has_recent = _growth(heap, work), _is_filling(heap), _has_recent(heap)
-    if rate and not _is_shown(heap, rate):
-        # Where collections are regular, one that leaves more came during a large request.
-        is_regular = len(recent(heap.left, heap.used)) > MIN_STEPS
-        return None, is_regular or not (has_recent or is_filling)
-    return rate, bool(rate) or has_recent or not is_filling
+def _is_filling(heap: ManagedHeap) -> bool:
+    """Whether the heap's used size has risen since the first part of its life."""
+    life_s = float(np.ptp(heap.used.start_s))
+    loading_s = np.clip(LOADING_S, MAX_LOADING_SHARE * life_s, life_s / 2)
+    start = heap.used.index_at(heap.used.start_s[0] + loading_s)
+    return deepest_fall(-heap.used.low[start:]) > heap.slack_bytes
+
+
+def needs_more_collections(heap: ManagedHeap, work: Work) -> bool:
+    """Whether the heap fills, and its GCs so far leave it open whether with garbage or a leak.
+
+    Once GCs have shown it level, only a steady rise opens the question again. A burst, or a GC
+    during a large request, raises the detection floor instead.
+    """
+    loaded_s, results = loaded_s_of(heap, work), heap.promoted or heap.left
+    if not _is_filling(heap) or growth_of(heap, work):
+        return False
+    has_freed = heap.promoted or heap.is_counted or deepest_fall(heap.used.low)
+    if len(results) < 2 or results.start_s[-1] < loaded_s or not has_freed:
+        return True
+    last_s, first_s = results.start_s[-1], heap.used.start_s[0]
+    if last_s - first_s < _stale_age_s(heap):
+        floor = _steady_floor(heap.used, last_s)
+        return bool(floor and floor.growth > heap.noise_bytes)
+    return bool(steady_rise(heap, work, heap.left, heap.noise_bytes))
 
 
 def judged_heaps(process: Process) -> list[ManagedHeap]:
@@ -181,15 +218,10 @@ def judged_heaps(process: Process) -> list[ManagedHeap]:
     return [heap for heap in ledger_of(process).heaps if heap.used and not heap.hidden]
 
 
-def seldom_collected(process: Process, work: Work) -> list[ManagedHeap]:
-    """Return the heaps that are filling, with too few GCs to tell garbage from a leak."""
-    return [heap for heap in judged_heaps(process) if not assess_heap(heap, work)[1]]
-
-
 def accounts(process: Process, work: Work) -> Iterator[Account]:
     """Yield an account for each heap whose live size grows, or whose tasks pile up."""
     for heap in judged_heaps(process):
-        sized, piling = assess_heap(heap, work)[0], piling_tasks(heap, work)
+        sized, piling = growth_of(heap, work), piling_tasks(heap, work)
         if rate := sized or next(iter(piling.values()), None):
             is_counted = heap.is_counted and bool(heap.sites)
             account = Account(

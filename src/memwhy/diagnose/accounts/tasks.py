@@ -1,4 +1,4 @@
-"""Finds a runtime's lightweight tasks, such as goroutines, that pile up.
+"""Finds a runtime's lightweight threads, its tasks, that pile up.
 
 They are reported as part of the account for that runtime's heap.
 """

@@ -1,4 +1,4 @@
-"""Builds the blind spots of managed runtimes, such as the JVM, V8 and Go.
+"""Builds the blind spots of managed runtimes.
 
 A garbage-collected heap can be judged only by what its collections leave. This module explains each
 heap that cannot be judged yet, and passes on the remarks of the runtimes' probes.
@@ -13,7 +13,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
 from memwhy.diagnose.accounts.promotion import promotion_rate
-from memwhy.diagnose.accounts.runtime_heaps import judged_heaps, seldom_collected
+from memwhy.diagnose.accounts.runtime_heaps import judged_heaps, needs_more_collections
 from memwhy.diagnose.findings.growth.common import pace_phrase
 from memwhy.diagnose.findings.next_steps import longer_run, with_command
 from memwhy.model.naming import name_processes
@@ -70,7 +70,6 @@ def _only_promoted(job: Job, heap: ManagedHeap, rate: float) -> Caveat:
 def _unjudged_heaps(job: Job, process: Process) -> Iterator[Caveat]:
     """Yield an explanation for each heap of this process that cannot be judged."""
     work = job.work_of(process)
-    seldom = seldom_collected(process, work)
     yield from (heap.hidden for heap in ledger_of(process).heaps if heap.hidden)
     for heap in judged_heaps(process):
         rate = promotion_rate(heap, work)
@@ -78,7 +77,7 @@ def _unjudged_heaps(job: Job, process: Process) -> Iterator[Caveat]:
         least_bytes = heap.noise_bytes if job.has_succeeded(process) else 0
         if rate * (process.end_s - process.start_s) > least_bytes:
             yield _only_promoted(job, heap, rate)
-        elif heap in seldom:
+        elif needs_more_collections(heap, work):
             yield _too_few_collections(job, heap)
 
 

@@ -9,7 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.model.series import Array, Series
-from memwhy.runtimes.collections import IN_USE_SHARE, MANY_COLLECTIONS, SURVIVING_SHARE, at_changes
+from memwhy.runtimes.collections import (
+    IN_USE_SHARE,
+    LOADING_S,
+    MANY_COLLECTIONS,
+    SURVIVING_SHARE,
+    at_changes,
+)
 from memwhy.runtimes.curves import values_at
 from memwhy.runtimes.jvm.counters import Counters
 
@@ -49,6 +55,18 @@ def _without_garbage(old: Series) -> Series | None:
     made = np.interp(since_s, since_s[knots], collected[knots])
     made *= np.maximum(1, since_s / max(since_s[knots[-1]], 1e-3))
     return Series.of_points(old.start_s, old.low - made + collected)
+
+
+def _burst_bytes(left: Series) -> float:
+    """Return twice what the last few GCs added beyond their usual pace.
+
+    Large requests promote in bursts, and set off the very GCs that then find their objects in use.
+    """
+    loaded_s = min(left.start_s[0] + LOADING_S, left.start_s[-1])
+    first_s = max(loaded_s, left.start_s[-2 * MANY_COLLECTIONS :][0])
+    cuts_s = np.linspace(first_s, left.start_s[-1], MANY_COLLECTIONS)
+    gains = np.diff(np.interp(cuts_s, left.start_s, left.low))
+    return 2 * float(gains.sum() - np.median(gains) * len(gains))
 
 
 def _cycles(counters: Counters, times_s: Array) -> list[range]:
@@ -95,11 +113,15 @@ def live_in(counters: Counters) -> LiveEstimate:
         return LiveEstimate(promoted, Series())
     if not (cycles := _cycles(counters, promoted.start_s)):
         return LiveEstimate(Series(), promoted)
-    old = at_changes(counters.old_used, counters.collections)
+    # What was promoted after the last old GC is untested, and must not outweigh what that GC freed.
+    tested_s = promoted.start_s[min(cycles[-1].start + YOUNG_AFTER_MARKING, len(promoted) - 1)]
+    tested, old = (
+        each.between(-np.inf, tested_s)
+        for each in (promoted, at_changes(counters.old_used, counters.collections))
+    )
     if (live := _without_garbage(old)) is not None:
-        left = Series.of_points(promoted.start_s, promoted.low - old.low + live.low)
-        tested = min(cycles[-1].start + YOUNG_AFTER_MARKING, len(left) - 1)
-        return LiveEstimate(left.between(-np.inf, left.start_s[tested]), promoted)
+        left = Series.of_points(old.start_s, tested.low - old.low + live.low)
+        return LiveEstimate(left, promoted, _burst_bytes(left))
     left = _lowest_of_each(promoted, cycles)
     # The first reading bounds what was live then, so an even rise that continues from it is real.
     first = int(promoted.start_s[0] < left.start_s[0])

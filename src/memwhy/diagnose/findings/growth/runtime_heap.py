@@ -1,4 +1,4 @@
-"""Builds the `leak` finding for a garbage-collected heap, such as the JVM's, V8's or Go's."""
+"""Builds the `leak` finding for a garbage-collected heap."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ SHOWN_PLACES = 3
 def heap_finding(job: Job, cause: JudgedCause) -> Finding:
     """Return the finding for objects that survive collections.
 
-    If the runtime's tasks, such as goroutines, pile up too, the finding is about those instead.
+    If the runtime's lightweight threads pile up too, the finding is about those instead.
     """
     first = cause.accounts[0]
     heap = next(each for each in ledger_of(first.process).heaps if each.name == first.owner)
