@@ -13,7 +13,7 @@ _AMBIGUOUS_FLAGS = ("-p", "-P", "--key", "--pw")
 # Where `-p` is known to take a folder, a package, a partition, a process or nothing.
 _PLAIN_P_PROGRAMS = re.compile(
     r"mkdir|cp|install|rsync|tar|time|xargs|ps|gdb|strace|perf|taskset|git|make|cargo|pytest|uvx?"
-    r"|npx|node|perl|ruby|(ba|da|z)?sh|conda|(micro)?mamba|srun|sbatch|salloc|systemd-run"
+    r"|npx|perl|ruby|(ba|da|z)?sh|conda|(micro)?mamba|srun|sbatch|salloc|systemd-run"
 )
 # A port, a port mapping, or a small number. Six digits in a row are more likely a PIN.
 _PORT_OR_NUMBER = re.compile(r"(localhost:|\[[\da-f:]+\]:|:)?\d{1,5}([-.,:]+\d{1,5})*(/(tcp|udp))?")

@@ -23,7 +23,7 @@ _NAME = r"[A-Za-z_][\w.-]{0,63}"
 _FLAG = re.compile(rf"--({_NAME})?|-[A-Za-z0]?|-(?!p)[a-z][a-z_-]{{1,15}}|-p(ort|ath|pn)")
 # -j4, -Xmx2g and -XX:+UseZGC. After -p, a program may expect its password in the same word.
 _FLAG_WITH_NUMBER = re.compile(r"(-X[a-z]{2,3}|-[A-Za-oq-z])(.+)")
-_JAVA_SWITCH = re.compile(r"-XX:[-+]\w+")
+_SWITCH = re.compile(r"-XX:[-+]\w+")
 # With no dash before it, a name that mixes capitals, small letters and digits may be part of a key.
 _UNMIXED = r"(?![^=]*\d)|(?![^=]*[a-z])|(?![^=]*[A-Z])"
 _SETTING = re.compile(rf"((?:--|-XX:|-(?!p)|{_UNMIXED}){_NAME}=)([^=].*)", re.DOTALL)
@@ -48,6 +48,13 @@ _MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 _SERVER = re.compile(r"gunicorn|uvicorn|hypercorn|daphne|granian|waitress-serve")
 _APPLICATION = re.compile(rf"{_MODULE.pattern}:\w+(\(\))?")
 
+# What starts a comment, by a file's extension. In Python `//` divides. For other languages either
+# kind counts, since a comment that is missed may hold a secret.
+_COMMENTS = {
+    r"(\.py\w*|\.pxd|\.ipynb)?": "#",
+    r"\.f(or|\d\d)?": "!",
+    r"(?s:.*)": r"(?<!\.)#(?![#).,;])|//|/\*",
+}
 _LITERAL = re.compile(
     # A literal in which quotes may nest runs to the line's last quote.
     r"""(?P<nested>\b(?:[rR]?[fFtT]|[fFtT][rR])(?=["'][^"']*\{[^}]*["'])|\bR(?="\w*\()|\br\#+)"""
@@ -79,7 +86,7 @@ def _mask_value(word: str) -> str:
 
 def harmless_word(word: str) -> str:
     """Mask one word, without context, keeping only a flag's name, a number or a path."""
-    if _FLAG.fullmatch(word) or _JAVA_SWITCH.fullmatch(word):
+    if _FLAG.fullmatch(word) or _SWITCH.fullmatch(word):
         return word
     if setting := _SETTING.fullmatch(word):
         return setting[1] + _mask_value(setting[2])
@@ -161,9 +168,6 @@ def harmless_source(line: str, file: str) -> str:
     ):
         start, line = MASK + tail[1], line[tail.end() :]
     extension = posixpath.splitext(file)[1].lower()
-    is_compiled = re.fullmatch(r"\.([ch](c|h|pp|xx|uh?)?|rs|go|java|kt|scala|[jt]s|zig)", extension)
-    comment = (
-        "!" if re.fullmatch(r"\.f(or|\d\d)?", extension) else "//|/\\*" if is_compiled else "#"
-    )
+    comment = next(x for kind, x in _COMMENTS.items() if re.fullmatch(kind, extension))
     code = _LITERAL.sub(_mask_literal, line)
     return start + re.split(rf"(?<!\br)(?:{comment})", code)[0].rstrip()

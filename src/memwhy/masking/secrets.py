@@ -27,7 +27,7 @@ _IN_TEXT = [
         r"(://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*[^/\s]*|[^/\s]+)(?=@)",
         # A URL that was cut before its "@": what follows the colon is no port.
         r"(://[\w.%+-]*:)(?![\d$%{<*])[^\s@/\"'`]+\Z",
-        # Logins with no scheme: Go's `user:secret@tcp(host)/db`, and `user:secret@host`.
+        # Logins with no scheme: `user:secret@tcp(host)/db`, and `user:secret@host`.
         r"((?<![\w.:/-])[\w.-]{1,64}:)(?!//)\S{1,256}(?=@(?:tcp[46]?|unix)\()",
         r"((?<![\w.:/-])[\w.-]{1,64}:)[^\s/@\"']{1,256}(?=@(?!sha\d+:)[\w/\[])",
         r"(\b(?:bearer|authorization:\s*(?:basic|token))\s+)[^\s\"']+",

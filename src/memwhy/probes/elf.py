@@ -202,7 +202,7 @@ class Elf:
         name = b" " + os.fsencode(mapped_as)
         for line in (proc.read(f"{folder}/maps") or b"").splitlines():
             if line.endswith(name) and not int(line.split()[2], 16):
-                # Go's linker gives even a position-independent file a base of its own.
+                # Some linkers give even a position-independent file a base of its own.
                 base = sum(each.address & -os.sysconf("SC_PAGESIZE") for each in self.segments[:1])
                 return int(line.partition(b"-")[0], 16) - base
         return None

@@ -80,6 +80,8 @@ def test_any_other_word_is_masked(line, shown):
         ("a.c", 'p = strdup("hunter"); // hunter', 'p = strdup("***");'),
         ("a.cc", 'f(R"(a"hunter"b)"); /* hunter */', 'f(R"***");'),
         ("a.rs", 'f(r#"a"hunter"b"#)', 'f(r#"***"#)'),
+        ("a.mjs", "this.#seen.push(row); // hunter", "this.#seen.push(row);"),
+        ("a.rb", "seen << row # hunter", "seen << row"),
         ("a.go", "f(`hunter`)", "f(`***`)"),
         ("a.f90", "call f('it''s hunter') ! hunter", "call f('***''***')"),
     ],
