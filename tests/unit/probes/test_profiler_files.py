@@ -92,6 +92,14 @@ def test_which_java_classes_are_a_librarys(tmp_path):
     }
 
 
+def test_a_jar_whose_version_is_only_in_mavens_properties(tmp_path):
+    path = jar(tmp_path / "core.jar", manifest="Manifest-Version: 1.0\r\n")
+    with zipfile.ZipFile(path, "a") as packed:
+        packed.writestr("META-INF/maven/org.shaded/other/pom.properties", "version=9\n")
+        packed.writestr("META-INF/maven/org.acme/core/pom.properties", "version=2.14.1\n")
+    assert jars.versions([path]) == {"core": "2.14.1"}
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_damaged_flight_recorder_file_gives_nothing(seed):
     body = random.Random(seed).randbytes(400)

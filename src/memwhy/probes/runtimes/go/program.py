@@ -30,7 +30,8 @@ _STANDARD = re.compile(
     r"|path|plugin|reflect|regexp|runtime|slices|sort|strconv|strings|sync|syscall|testing|text"
     r"|time|unicode|unique|vendor|weak)/"
 )
-_VENDORED = re.compile(r".*/vendor/([^/]+\.[^/]+/[^/]+(?:/[^/]+)?)/")
+# A copy in the module, or a distribution's package of sources.
+_VENDORED = re.compile(r".*/(?:vendor|share/gocode/src)/([^/]+\.[^/]+/[^/]+(?:/[^/]+)?)/")
 
 
 class _TableLayout(NamedTuple):

@@ -11,7 +11,7 @@ from memwhy.probes.code.packages import InstalledPackage
 UNKNOWN_VERSION = "unknown"
 MAX_MANIFEST_BYTES = 1 << 20
 _NAME = re.compile(r"(.+?)-(\d[\w.+-]*?)(?:-(?:linux|osx|macosx|windows|natives)\b.*)?")
-_VERSION = re.compile(rb"^(?:Implementation|Bundle)-Version: *([\w.+-]+)", re.M)
+_VERSION = re.compile(rb"^(?:(?:Implementation|Bundle)-Version: *|version=)([\w.+-]+)", re.M)
 _MAIN = re.compile(rb"^(Start|Main)-Class: *([\w.$]+)", re.M)
 _DAMAGE = (OSError, KeyError, ValueError, NotImplementedError, RuntimeError, zipfile.BadZipFile)
 
@@ -25,13 +25,15 @@ def _named(path: str) -> InstalledPackage:
 
 
 def _package(path: str, jar: zipfile.ZipFile) -> InstalledPackage:
-    """Name a jar by its real file name, as Maven writes it, or else by its manifest's version.
+    """Name a jar by its real file name, as Maven writes it, or else by the version inside it.
     Symbolic links are resolved because Debian links a plain name to the versioned file."""
     package = _named(os.path.realpath(path))
     if package.version == UNKNOWN_VERSION:
-        with suppress(*_DAMAGE), jar.open("META-INF/MANIFEST.MF") as manifest:
-            if version := _VERSION.search(manifest.read(MAX_MANIFEST_BYTES)):
-                return InstalledPackage(package.name, version[1].decode())
+        poms = [name for name in jar.namelist() if name.endswith(f"/{package.name}/pom.properties")]
+        for name in ("META-INF/MANIFEST.MF", *poms):
+            with suppress(*_DAMAGE), jar.open(name) as file:
+                if version := _VERSION.search(file.read(MAX_MANIFEST_BYTES)):
+                    return InstalledPackage(package.name, version[1].decode())
     return package
 
 
