@@ -89,7 +89,8 @@ def keeper(request, tmp_path):
 
 def test_a_jvm_that_is_killed_has_named_its_field(start, finish, tmp_path, keeper):
     job = start(*keeper, "heap", 150, flags=["--jfr"])
-    os.kill(wait_for_process(tmp_path / "recording", has_paths).pid, signal.SIGKILL)
+    named = wait_for_process(tmp_path / "recording", lambda p: has_paths(p) and p.end_s > 25)
+    os.kill(named.pid, signal.SIGKILL)
     run = finish(job)
     assert run.problems[0]["holders"][0]["path"] == ["Keeper.SESSIONS"]
     assert "`--jfr` paused" in str(run.report["blind_spots"])

@@ -31,9 +31,10 @@ class Jvm(Runtime):
 
     def advice(self, process: Process, sites: Sequence[Site]) -> str | None:
         advice = native.advice(sites[0])
-        if not advice or sites[0].caller:
+        called = self.with_callers(process, {sites[0]: 1})
+        if not advice or any(site.caller or site.is_python for site in called):
             return advice
-        return f"{advice} {old_objects.callers_advice(process)}".strip()
+        return f"{advice} {old_objects.callers_advice(process)}"
 
     def with_callers(self, process: Process, sizes: Mapping[Site, float]) -> Mapping[Site, float]:
         return java_frames.with_callers(process, sizes)

@@ -66,7 +66,7 @@ def direct_cure(process: Process) -> str:
     frames = [frame for site in sites for frame in site.stack if frame.is_python]
     is_netty = any("/netty/" in (frame.file or "") for frame in frames) if frames else bool(netty)
     cure = _NETTY_CURE.format(jar=netty or "Netty") if is_netty else DIRECT_CURE
-    return f"{cure} {old_objects.callers_advice(process)}".strip()
+    return cure if frames else f"{cure} {old_objects.callers_advice(process)}"
 
 
 def is_in_heap(name: str, site: Site) -> bool:

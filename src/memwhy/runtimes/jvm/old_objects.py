@@ -155,8 +155,10 @@ def profiler_for(process: Process) -> str:
 
 
 def callers_advice(process: Process) -> str:
-    command = profiler_for(process)
-    return f"To get the Java code that calls for it, run `{command}`." if command else ""
+    """Return how to get the Java frames of native memory that has none."""
+    if command := profiler_for(process):
+        return f"To get the Java code that calls for it, run `{command}`."
+    return "Flight Recorder has not yet sampled the Java code that calls for it: record for longer."
 
 
 def _gaining_classes(process: Process) -> str:
