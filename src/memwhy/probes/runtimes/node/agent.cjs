@@ -13,8 +13,8 @@ const MAX_STACKS = 128;
 const MIN_WAIT_MS = 3000;
 const AGE_SHARE = 0.125;
 const PAUSE_FACTOR = 100;
-// A verdict needs a few profiles, so the first ones come sooner.
-const FIRST_PROFILES = 4;
+// A verdict needs a few profiles, so the first ones come sooner. A leak needs one more.
+const FIRST_PROFILES = 3;
 const FIRST_PAUSE_FACTOR = 30;
 const LONGEST_WAIT_MS = 15 * 60 * 1000;
 const MIN_WRITE_WAIT_MS = 500;
@@ -33,6 +33,7 @@ function start(folder) {
   const began = now();
   const heap = { live: 0, collections: 0, pauses: 0, longest_ms: 0, paused_ms: 0 };
   let writtenAt = -Infinity;
+  let profiledBytes = 0; // live at the last profile
 
   function write(kind, content) {
     const path = `${folder}/${process.pid}-${thread}.${kind}`;
@@ -78,7 +79,9 @@ function start(folder) {
 
   function schedule(pause) {
     const aged = Math.min(AGE_SHARE * (now() - began), LONGEST_WAIT_MS);
-    const factor = heap.pauses < FIRST_PROFILES ? FIRST_PAUSE_FACTOR : PAUSE_FACTOR;
+    const hasGrown = heap.live - profiledBytes > SAMPLE_BYTES;
+    profiledBytes = heap.live;
+    const factor = heap.pauses < FIRST_PROFILES + Number(hasGrown) ? FIRST_PAUSE_FACTOR : PAUSE_FACTOR;
     const wait = Math.max(MIN_WAIT_MS, aged, factor * pause);
     setTimeout(guarded(() => schedule(takeProfile())), wait).unref();
   }
