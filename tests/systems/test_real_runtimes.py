@@ -1,5 +1,6 @@
 """Every JVM and collector, Node, Go and Dask that docs/support.md lists."""
 
+import json
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from support import (
     environment_with,
     functions,
     needs,
-    report_of,
+    report_text,
     wait_for_process,
 )
 from support.languages import go_program, java_keeper, place_of, source_of
@@ -145,7 +146,7 @@ def test_heap_prof(record, node, mode):
 
 def test_heap_snapshots(node, tmp_path):
     subprocess.run([node, PROGRAMS / "snapshots.js"], cwd=tmp_path, check=True)
-    holders = report_of(*tmp_path.glob("*.heapsnapshot"))["holders"]
+    holders = json.loads(report_text("--json", *tmp_path.glob("*.heapsnapshot")))["holders"]
     names = [each["path"][0] for each in holders]
     assert names == ["sessions", "byUser", "globalThis.audit.entries"]
 
