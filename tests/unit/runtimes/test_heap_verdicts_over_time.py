@@ -73,6 +73,11 @@ def test_a_fall_counts_as_a_gc_though_the_heap_then_stays_level():
     assert story(node([(0, 58), (20, 160), (100, 63), (200, 140), (300, 63)]))[-1] == "healthy"
 
 
+def test_a_heap_that_long_stays_as_its_only_gc_left_it_is_level():
+    sizes = [(0, 58), (140, 110), (210, 65), (350, 67), (495, 93)]
+    assert story(node(sizes)) == ["healthy", "inconclusive", "healthy"]
+
+
 def test_pages_that_were_not_compacted_are_no_leak():
     left = [(110, 67), (215, 69), (305, 75), (335, 76), (450, 81), (485, 87), (535, 87), (595, 75)]
     sizes = sorted([(0, 58), *left, *((time_s - 10, 130) for time_s, _ in left)])

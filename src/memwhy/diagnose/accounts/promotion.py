@@ -34,8 +34,8 @@ def unseen_bytes(heap: ManagedHeap) -> float:
     rises, noise_bytes = sizes - sizes.min(initial=np.inf), noise_of(heap)
     spans_s = times_s - times_s[rises < heap.noise_bytes].min(initial=np.inf)
     is_late = spans_s > spans_s.max(initial=0) / 2
-    rate = ((rises[is_late] + noise_bytes) / spans_s[is_late]).min(initial=np.inf)
-    return float(min(rate * np.ptp(heap.used.start_s), heap.used.peak + noise_bytes))
+    rates = (rises[is_late] + noise_bytes) / spans_s[is_late]
+    return float((rates * np.ptp(heap.used.start_s)).min(initial=heap.used.peak + noise_bytes))
 
 
 def promotion_rate(heap: ManagedHeap, work: Work) -> float:

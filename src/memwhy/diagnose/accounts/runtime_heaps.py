@@ -32,6 +32,7 @@ from memwhy.runtimes.collections import (
     recent,
 )
 from memwhy.runtimes.curves import values_at
+from memwhy.runtimes.interface import NOISE_BYTES
 from memwhy.units import DAY_S
 
 # GCs are evidence for a life of up to this many times the span that they cover.
@@ -194,6 +195,14 @@ def _is_filling(heap: ManagedHeap) -> bool:
     return deepest_fall(-heap.used.low[start:]) > heap.slack_bytes
 
 
+def _has_stayed_level(heap: ManagedHeap, loaded_s: float) -> bool:
+    """Whether the heap long kept the size that a GC left, which says as much as a second GC."""
+    left = heap.left.between(loaded_s, np.inf)
+    ends_s = left.start_s + max(WARM_UP_S, _stale_age_s(heap))
+    is_level = values_at(heap.used, ends_s) - left.low < NOISE_BYTES
+    return bool((is_level & (ends_s <= heap.used.start_s[-1])).any())
+
+
 def needs_more_collections(heap: ManagedHeap, work: Work) -> bool:
     """Whether the heap fills, and its GCs so far leave it open whether with garbage or a leak.
 
@@ -205,7 +214,7 @@ def needs_more_collections(heap: ManagedHeap, work: Work) -> bool:
         return False
     has_freed = heap.promoted or heap.is_counted or deepest_fall(heap.used.low)
     if len(results) < 2 or results.start_s[-1] < loaded_s or not has_freed:
-        return True
+        return not _has_stayed_level(heap, loaded_s)
     last_s, first_s = results.start_s[-1], heap.used.start_s[0]
     if last_s - first_s < _stale_age_s(heap):
         floor = _steady_floor(heap.used, last_s)
