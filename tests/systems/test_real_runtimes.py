@@ -13,10 +13,9 @@ from support import (
     environment_with,
     functions,
     needs,
-    report_text,
     wait_for_process,
 )
-from support.languages import go_program, java_keeper, place_of, source_of
+from support.languages import go_program, java_keeper, place_of, report_text, source_of
 
 pytestmark = [pytest.mark.systems, pytest.mark.timeout(900)]
 COLLECTORS = ("Serial", "Parallel", "G1", "Z", "Shenandoah")
