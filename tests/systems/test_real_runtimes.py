@@ -36,7 +36,8 @@ def jvm(request, tmp_path):
 
 
 def test_a_jvm_that_leaks(record, jvm, request):
-    run = record(*jvm("-Xmx240m"), "heap", 35)
+    # Parallel collects its old generation only when that is full.
+    run = record(*jvm("-Xmx240m"), "heap", 39 if "Parallel" in request.node.callspec.id else 35)
     # These do not publish what a collection left, so a run this short may be inconclusive.
     if request.node.callspec.id.endswith(("Shenandoah", "11-Z")):
         assert run.report["verdict"] != "healthy"

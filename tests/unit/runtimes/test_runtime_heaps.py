@@ -104,3 +104,14 @@ def test_a_pool_a_wave_and_a_few_more_are_no_leak(counts):
 def test_leaked_sockets_are_reported_with_a_memory_leak():
     (leak,) = with_descriptors(24 + HOUR / 12, anonymous=50 + HOUR).findings
     assert (leak.memory, "open sockets pile up" in leak.advice) == ("heap", True)
+
+
+def test_a_leak_goes_on_in_eden_once_the_old_generation_is_full():
+    live, count = 60 + HOUR / 10, HOUR // 40
+    full = (count - 50).clip(0)
+    counters = {"used": live, "old_used": np.minimum(live, 260), "old_maximum": 260, "survivors": 0}
+    counters |= {"committed": 450, "maximum": 450, "collections": count}
+    counters |= {"full_collections": full, "old_collections": full}
+    job = process(500, {}, times=HOUR, jvm=counters, libraries=JVM)
+    (leak,) = diagnose(recording(job)).findings
+    assert (leak.memory, leak.severity) == ("java-heap", "problem")

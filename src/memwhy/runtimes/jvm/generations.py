@@ -25,6 +25,8 @@ YOUNG_AFTER_MARKING = 2
 FEW_CYCLES = 4
 # A concurrent cycle may leave unswept this share of the most garbage that a GC has freed.
 UNSWEPT_SHARE = 0.5
+# From this share of its maximum on, the old generation takes no more.
+OLD_FULL_SHARE = 0.99
 
 
 class LiveEstimate(NamedTuple):
@@ -103,9 +105,22 @@ def _rises_evenly(sizes: Series) -> bool:
     return bool(paces.min() > max(0, paces[1:].max() / 2))
 
 
+def _kept(counters: Counters) -> Series:
+    """Return the size of the spaces that hold what survives a GC.
+
+    Once the old generation is full, the rest stays in eden, and a leak would seem to have stopped.
+    """
+    kept, old = (counters.old_used + counters.survivors) or counters.old_used, counters.old_used
+    is_full = old.low >= OLD_FULL_SHARE * (counters.old_maximum.peak or np.inf)
+    if not (is_full.any() and counters.used):
+        return kept
+    low = np.where(is_full, counters.used.low, kept.low)
+    return Series(kept.start_s, kept.end_s, low, np.maximum(low, kept.high))
+
+
 def live_in(counters: Counters) -> LiveEstimate:
     """Estimate the live heap over time from the counters of a generational collector."""
-    kept = (counters.old_used + counters.survivors) or counters.old_used
+    kept = _kept(counters)
     if not counters.collections:  # pasted text may have sizes alone
         return LiveEstimate(_without_garbage(at_changes(kept, kept)) or kept, Series())
     promoted = at_changes(kept, counters.collections)
