@@ -1,5 +1,6 @@
 """Every JVM and collector, Node, Go and Dask that docs/support.md lists."""
 
+import json
 import os
 import signal
 import subprocess
@@ -12,10 +13,9 @@ from support import (
     environment_with,
     functions,
     needs,
-    report_of,
     wait_for_process,
 )
-from support.languages import go_program, java_keeper, place_of, source_of
+from support.languages import go_program, java_keeper, place_of, report_text, source_of
 
 pytestmark = [pytest.mark.systems, pytest.mark.timeout(900)]
 COLLECTORS = ("Serial", "Parallel", "G1", "Z", "Shenandoah")
@@ -36,7 +36,8 @@ def jvm(request, tmp_path):
 
 
 def test_a_jvm_that_leaks(record, jvm, request):
-    run = record(*jvm("-Xmx240m"), "heap", 35)
+    # Parallel collects its old generation only when that is full.
+    run = record(*jvm("-Xmx240m"), "heap", 39 if "Parallel" in request.node.callspec.id else 35)
     # These do not publish what a collection left, so a run this short may be inconclusive.
     if request.node.callspec.id.endswith(("Shenandoah", "11-Z")):
         assert run.report["verdict"] != "healthy"
@@ -89,7 +90,8 @@ def keeper(request, tmp_path):
 
 def test_a_jvm_that_is_killed_has_named_its_field(start, finish, tmp_path, keeper):
     job = start(*keeper, "heap", 150, flags=["--jfr"])
-    os.kill(wait_for_process(tmp_path / "recording", has_paths).pid, signal.SIGKILL)
+    named = wait_for_process(tmp_path / "recording", lambda p: has_paths(p) and p.end_s > 25)
+    os.kill(named.pid, signal.SIGKILL)
     run = finish(job)
     assert run.problems[0]["holders"][0]["path"] == ["Keeper.SESSIONS"]
     assert "`--jfr` paused" in str(run.report["blind_spots"])
@@ -144,7 +146,7 @@ def test_heap_prof(record, node, mode):
 
 def test_heap_snapshots(node, tmp_path):
     subprocess.run([node, PROGRAMS / "snapshots.js"], cwd=tmp_path, check=True)
-    holders = report_of(*tmp_path.glob("*.heapsnapshot"))["holders"]
+    holders = json.loads(report_text("--json", *tmp_path.glob("*.heapsnapshot")))["holders"]
     names = [each["path"][0] for each in holders]
     assert names == ["sessions", "byUser", "globalThis.audit.entries"]
 
