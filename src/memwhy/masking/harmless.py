@@ -7,7 +7,7 @@ numbers, paths, programs and subcommands stay, and any other word is masked.
 import itertools
 import posixpath
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from memwhy.masking.secrets import MASK
 
@@ -38,11 +38,13 @@ _PATH_CHARACTERS = re.compile(r"[\w./~+ -]+")
 # Base64 has slashes too. Unlike in a path, about half of its letters are capitals.
 _BASE64 = re.compile(r"[A-Za-z\d+/]{16,}")
 _MIN_CAPITALS_SHARE = 0.25
-_INTERPRETER = re.compile(r"(python|pypy)[\d.]*t?|(ba|da|z)?sh|java|node|ruby|perl|Rscript|julia")
-# An interpreter, and an option of its own that the script may follow.
-_BEFORE_SCRIPT = re.compile(
-    r"py\S+ -([bBdEiIOPqsSuvx]+m?|m|[XW].+)|\w*sh -[eux]+|java -(jar|server|ea|[XD].+)|\S+ --\S+=.*"
-)
+# Patterns for each interpreter's name, and for the options of its own that the script may follow.
+# Any of them may have `--name=value` there.
+_INTERPRETERS = {
+    r"(python|pypy)[\d.]*t?": r"-([bBdEiIOPqsSuvx]+m?|m|[XW].+)",
+    r"(ba|da|z)?sh": r"-[eux]+",
+    r"ruby|perl|Rscript|julia": "",
+}
 _OPTIONS_WITH_VALUE = ("-cp", "-classpath", "--class-path", "-X", "-W")
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 _SERVER = re.compile(r"gunicorn|uvicorn|hypercorn|daphne|granian|waitress-serve")
@@ -96,19 +98,26 @@ def harmless_word(word: str) -> str:
     return _mask_value(word)
 
 
-def _script_index(words: Sequence[str]) -> int | None:
-    """Return the index of the script, module or class in an interpreter's command, if certain."""
+def _options_of(name: str, interpreters: Mapping[str, str]) -> str | None:
+    """Return the pattern of an interpreter's own options, or None for any other program."""
+    return next((x for program, x in interpreters.items() if re.fullmatch(program, name)), None)
+
+
+def _script_index(words: Sequence[str], options: str) -> int:
+    """Return the index of the script, module or class in an interpreter's command, or 0 if that
+    is not certain."""
     for index, (previous, word) in enumerate(itertools.pairwise(words), 1):
         if not word.startswith("-") and previous not in _OPTIONS_WITH_VALUE:
-            option = f"{posixpath.basename(words[0])} {previous}"
-            return index if previous[:1] != "-" or _BEFORE_SCRIPT.fullmatch(option) else None
-    return None
+            is_certain = previous[:1] != "-" or re.fullmatch(rf"--\S+=.*|{options}", previous)
+            return index if is_certain else 0
+    return 0
 
 
-def _mask_program(words: Sequence[str]) -> list[str]:
+def _mask_program(words: Sequence[str], interpreters: Mapping[str, str]) -> list[str]:
     """Mask one program's words, keeping its script, its subcommands and a server's `module:app`."""
     shown = [words[0], *map(harmless_word, words[1:])]
-    start = (_INTERPRETER.fullmatch(posixpath.basename(words[0])) and _script_index(words)) or 0
+    options = _options_of(posixpath.basename(words[0]), interpreters)
+    start = 0 if options is None else _script_index(words, options)
     subcommands = itertools.takewhile(_WORD.fullmatch, words[start + 1 :][:MAX_SUBCOMMANDS])
     kept = [start] if _MODULE.fullmatch(words[start]) else []
     kept += [index for index, _ in enumerate(subcommands, start + 1)]
@@ -121,22 +130,29 @@ def _mask_program(words: Sequence[str]) -> list[str]:
     return [words[index] if index in kept else word for index, word in enumerate(shown)]
 
 
-def harmless_command(words: Sequence[str], programs: Collection[str] = ()) -> list[str]:
+def harmless_command(
+    words: Sequence[str], programs: Collection[str], interpreters: Mapping[str, str]
+) -> list[str]:
     """Return the command with all but its harmless words masked. `programs` are those that the job
-    is known to have run: their names are kept where a launcher has them as arguments."""
+    is known to have run: their names are kept where a launcher has them as arguments.
+    `interpreters` adds to `_INTERPRETERS`."""
+    interpreters = {**_INTERPRETERS, **interpreters}
     if words and " " in words[0] and (" -" in words[0] or not is_path(words[0])):
         # A process that sets its title puts all of it into the first word.
-        title = " ".join(harmless_command(words[0].split(), programs))
+        title = " ".join(harmless_command(words[0].split(), programs, interpreters))
         return [title, *map(harmless_word, words[1:])]
 
     def is_program(word: str) -> bool:
         name = posixpath.basename(word)
-        is_known = name in programs or _INTERPRETER.fullmatch(name) or _SERVER.fullmatch(name)
+        is_interpreter = _options_of(name, interpreters) is not None
+        is_known = name in programs or is_interpreter or _SERVER.fullmatch(name)
         return bool(is_known) and (word == name or is_path(word))
 
     starts = [index for index, word in enumerate(words) if not index or is_program(word)]
     stretches = itertools.pairwise([*starts, len(words)])
-    return [word for start, end in stretches for word in _mask_program(words[start:end])]
+    return [
+        word for start, end in stretches for word in _mask_program(words[start:end], interpreters)
+    ]
 
 
 def harmless_mark(name: str) -> str:

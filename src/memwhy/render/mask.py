@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from memwhy import runtimes
 from memwhy.masking import harmless
 from memwhy.masking.secrets import MASK
 from memwhy.model.naming import shell_line
@@ -93,7 +94,7 @@ class Mask:
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:
         """Return the command with the values of its flags masked."""
-        return tuple(harmless.harmless_command(list(words), self._programs))
+        return tuple(harmless.harmless_command(list(words), self._programs, runtimes.INTERPRETERS))
 
     def source(self, line: str | None, file: str | None) -> str | None:
         """Return a source line with the insides of its strings masked."""

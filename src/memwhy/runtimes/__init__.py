@@ -53,6 +53,8 @@ RUNTIMES: tuple[Runtime, ...] = (
 )
 # How reports name the garbage-collected runtimes, by the values of `managed_heap`.
 TITLES = {"jvm": "a JVM", "node": "Node", "go": "a Go program"}
+# For `--mask`: the commands that run a script or a class, and the options that it may follow.
+INTERPRETERS = {"java": r"-(jar|server|ea|[XD].+)", "node": ""}
 
 
 def _first(answers: Iterable[T | None]) -> T | None:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memwhy.masking.harmless import harmless_command, harmless_mark, harmless_source
+from memwhy.runtimes import INTERPRETERS
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ from memwhy.masking.harmless import harmless_command, harmless_mark, harmless_so
     ],
 )
 def test_a_plain_command_stays_whole(line):
-    assert harmless_command(shlex.split(line), {"solver"}) == shlex.split(line)
+    assert harmless_command(shlex.split(line), {"solver"}, INTERPRETERS) == shlex.split(line)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_a_plain_command_stays_whole(line):
     ],
 )
 def test_any_other_word_is_masked(line, shown):
-    assert " ".join(harmless_command(shlex.split(line))) == shown
+    assert " ".join(harmless_command(shlex.split(line), (), INTERPRETERS)) == shown
 
 
 @pytest.mark.parametrize(
