@@ -42,7 +42,7 @@ def room_bytes() -> int | None:
 
 
 def managed_heap_of(inquiry: Inquiry) -> str | None:
-    """Return the name of the runtime that manages the process's objects, such as a JVM. None for
+    """Return the name of the runtime that manages the process's objects. None for
     Python and for native programs."""
     return None if inquiry.python_roots() else managed_runtime(inquiry.libraries)
 

@@ -86,6 +86,21 @@ def test_a_librarys_own_tables_are_not_put_down_to_a_variable_that_points_into_t
     assert [each.path for each in report.peak_holders] == [("rows",)]
 
 
+def test_a_last_use_is_known_though_the_snapshot_at_the_peak_raced_with_the_exit():
+    def snapshot(time_s, names, **fields):
+        holders = [{"state": "kept", "path": [x], "retained_bytes": 90 * MIB} for x in names]
+        body = {"size_bytes": (20 + 90 * len(names)) * MIB, "holders": holders, **fields}
+        return Note("snapshot", time_s, body)
+
+    frame = JOINED.caller
+    unneeded = {"holder": 0, "name": "rows", "file": frame.file, "function": frame.function}
+    unneeded |= {"last_used_line": 12, "after_line": 12, "freed_bytes": 90 * MIB}
+    notes = snapshot(20, ["rows"], unneeded=[unneeded]), snapshot(40, ["joined", "rows"])
+    job = process(110 + 90 * (T >= 30), {CHUNKS: 90, JOINED: 90 * (T >= 30)}, notes=notes)
+    holders = diagnose(recording(job)).peak_holders
+    assert {x.path[0]: x.last_used_line for x in holders} == {"joined": None, "rows": 12}
+
+
 def test_a_brief_stage_comes_before_a_later_line_that_was_sampled_before_its_blocks_were_read():
     seen = process(200, {CHUNKS: 150 * (T >= 10)})
     # The sites are read every 10 s, and the stack every half second.

@@ -107,7 +107,7 @@ def with_remedies(job: Job, finding: Finding) -> Finding:
         return finding
     process = job.recording.processes[finding.processes[0]]
     settings = [x for x in _setting_remedies(process, finding) if not _is_in_force(x, process)]
-    # `memwhy try` can install only Python packages, and not those of the JVM, Node or Go.
+    # `memwhy try` can install only Python packages, and not another runtime's.
     is_other_runtime = ledger_of(process).heaps and not process.python
     names = () if is_other_runtime else finding.libraries
     releases = (Remedy(cure=f"the newest {name}", package=name) for name in names)

@@ -7,6 +7,7 @@ held the peak, and a variable counts only for as much as its own lines had then.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -222,28 +223,36 @@ def _made_at(holder: Holder, sites: Mapping[Site, float]) -> Frame | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
+def _unneeded_by(note: Note[Snapshot], notes: Sequence[Note[Snapshot]]) -> Iterator[Unneeded]:
+    """Yield a snapshot's unneeded variables, or else those of the last one before it to have any.
+
+    A snapshot that races with the process's exit still finds the holders, but not their last use.
+    """
+    earlier = [each for each in notes if each.time_s <= note.time_s and each.body.unneeded]
+    indexes = {holder.path: index for index, holder in enumerate(note.body.holders)}
+    for source in earlier[-1:]:
+        for each in source.body.unneeded:
+            if (path := source.body.holders[each.holder].path) in indexes:
+                yield replace(each, holder=indexes[path])
+
+
 def _holders_and_deletions(
     process: Process, held: Mapping[Site, float], peak_site: Site | None
 ) -> tuple[list[PeakHolder], list[Deletion]]:
     """Return one process's holders and deletions, from the snapshot that best shows its peak."""
-    notes = (
-        each
-        for each in notes_on(process.notes, SNAPSHOT, Snapshot)
-        if each.time_s >= process.start_s
-    )
+    notes = [x for x in notes_on(process.notes, SNAPSHOT, Snapshot) if x.time_s >= process.start_s]
     snapshots = [(note, _holder_bytes_at_peak(process, note, held, peak_site)) for note in notes]
     if not snapshots:
         return [], []
     snapshots = [pair for pair in snapshots if _is_near_peak(process, pair[0])] or snapshots
     enough_bytes = (1 - LEAST_SHARE) * max(sum(sizes.values()) for _, sizes in snapshots)
-    # A snapshot that races with the process's exit still finds the holders, but not their last use.
     note, sizes = max(
         (pair for pair in snapshots if sum(pair[1].values()) >= enough_bytes),
         key=lambda pair: (len(pair[0].body.unneeded), sum(pair[1].values())),
     )
     unneeded = {
         each.holder: each
-        for each in note.body.unneeded
+        for each in _unneeded_by(note, notes)
         if sizes.get(each.holder) and _is_past(peak_site, each)
     }
     sites, peak_holders = sites_by_holder(note), []

@@ -1,4 +1,4 @@
-"""Recognises runtimes, such as a JVM, whose objects are in a heap that the walk cannot decode."""
+"""Recognises runtimes whose objects are in a heap that the walk cannot decode."""
 
 from memwhy.holders.sources.libraries import Libraries
 from memwhy.probes.runtimes.identity import runtime_of

@@ -1,4 +1,4 @@
-"""Records what each process's runtime reports of itself, such as a JVM's heap or Go's GC counters.
+"""Records what each process's runtime reports of itself, such as its heap and its GC counters.
 
 The reading is done by the probes in `probes/runtimes`. This collector finds which probes apply to a
 process, calls them, and writes their results. Slow work that a probe asks for, an *errand*, runs in

@@ -1,4 +1,4 @@
-"""Describes the heap snapshot files that a runtime writes itself, such as V8's: one, or a pair."""
+"""Describes the heap snapshot files that a runtime writes itself: one, or a pair."""
 
 import posixpath
 

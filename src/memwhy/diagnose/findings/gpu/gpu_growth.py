@@ -39,7 +39,7 @@ def _advice(account: Account) -> str:
     if account.sites:
         if account.kind is Kind.GPU:
             return "What is allocated here is never freed. Call `cudaFree` once it has been used."
-        return "Something keeps the tensors that this line makes. Look for where they are stored."
+        return "Something keeps the tensors that this line makes. Drop each once its step is done."
     if framework and account.kind is Kind.GPU:
         return (
             f"{framework}'s tensors do not explain it. Look for streams, communicators, CUDA "
