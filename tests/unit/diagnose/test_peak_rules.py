@@ -94,7 +94,12 @@ def test_a_last_use_is_known_though_the_snapshot_at_the_peak_raced_with_the_exit
 
     frame = JOINED.caller
     unneeded = {"holder": 0, "name": "rows", "file": frame.file, "function": frame.function}
-    unneeded |= {"last_used_line": 12, "after_line": 12, "freed_bytes": 90 * MIB}
+    unneeded |= {
+        "last_used_line": 12,
+        "after_line": 12,
+        "is_after_block": False,
+        "freed_bytes": 90 * MIB,
+    }
     notes = snapshot(20, ["rows"], unneeded=[unneeded]), snapshot(40, ["joined", "rows"])
     job = process(110 + 90 * (T >= 30), {CHUNKS: 90, JOINED: 90 * (T >= 30)}, notes=notes)
     holders = diagnose(recording(job)).peak_holders
