@@ -46,7 +46,7 @@ def show(sources: Sequence[str], arguments: argparse.Namespace, as_change: bool 
     """Print what holds memory in each core file or, with `as_change`, how two of them differ."""
     from memwhy.holders.cores import change_between, contents_of_core
     from memwhy.model.contents import Contents
-    from memwhy.render.description.contents import section_of
+    from memwhy.render.contents import section_of
     from memwhy.render.terminal import busy, print_sections
 
     root = arguments.root or ""

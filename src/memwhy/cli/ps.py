@@ -8,7 +8,7 @@ import sys
 
 from memwhy.cli import report
 from memwhy.cli.arguments import duration, pid, require_linux
-from memwhy.cli.output import prepare_numpy, print_json
+from memwhy.cli.output import print_json
 from memwhy.errors import MemwhyError
 
 TYPE_CHECKING = False  # the help is printed without these
@@ -66,8 +66,7 @@ def _show_holders(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(contents)
         return
-    prepare_numpy()
-    from memwhy.render.description.contents import section_of
+    from memwhy.render.contents import section_of
     from memwhy.render.terminal import print_sections
 
     print_sections(map(section_of, contents.processes), sys.stdout)

@@ -1,13 +1,18 @@
 """Formats sets of processes, limits and commands for messages."""
 
+from __future__ import annotations
+
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from memwhy.model.recording import Process
 from memwhy.model.report import ReportedLimit
 from memwhy.units import format_size
+
+if TYPE_CHECKING:  # it loads numpy, which `ps --holders` does without
+    from memwhy.model.recording import Process
 
 # With more ranges of ranks, or more groups, a message gives only a count.
 MAX_RANGES = 4

@@ -1,24 +1,16 @@
 """Describes a process's GPU memory: its split, and its tensors' lines and holders."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from memwhy.model.recording import Recording
 from memwhy.model.report import GpuShare, Report
+from memwhy.render.contents import LEAST_SHARE, roles_phrase
 from memwhy.render.description import sites
 from memwhy.render.description.clock import time_of_day
 from memwhy.render.parts import Paragraph, Part, SourceLines
 from memwhy.units import format_size
 
 SHOWN_SHARES, SHOWN_SITES, SHOWN_HOLDERS = 2, 3, 4
-LEAST_SHARE = 0.02  # of all tensor bytes, for a role or a holder to be shown
-_ROLES = {"optimizer-state": "optimizer state", "activations": "activations kept for backward"}
-
-
-def roles_phrase(roles: Mapping[str, int]) -> str:
-    """Return tensor bytes by purpose, such as "2 GiB parameters, 4 GiB optimizer state"."""
-    least_bytes = LEAST_SHARE * sum(roles.values())
-    shown = ((_ROLES.get(role, role), size) for role, size in roles.items() if size >= least_bytes)
-    return ", ".join(f"{format_size(size)} {words}" for words, size in shown)
 
 
 def _split(share: GpuShare) -> str:

@@ -1,7 +1,7 @@
 """Describes a heap by its holders, for `ps --holders` and for core files.
 
 There are three forms: what a heap holds at one time, what a live one gained over some seconds, and
-how it changed between two cores.
+how it changed between two cores. None needs a diagnosis, so numpy need not be loaded.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,18 @@ from collections.abc import Mapping, Sequence
 from memwhy.holder import SAME_OBJECTS, Holder
 from memwhy.model.contents import GpuContents, ProcessChange, ProcessContents, ProcessGains
 from memwhy.model.report import BlindSpot
-from memwhy.render.description.gpus import roles_phrase
 from memwhy.render.parts import Headline, Paragraph, Section, Table
-from memwhy.runtimes import TITLES
 from memwhy.units import format_change, format_rate, format_size, format_time
+
+LEAST_SHARE = 0.02  # of all tensor bytes, for a role or a holder to be shown
+_ROLES = {"optimizer-state": "optimizer state", "activations": "activations kept for backward"}
+
+
+def roles_phrase(roles: Mapping[str, int]) -> str:
+    """Return tensor bytes by purpose, such as "2 GiB parameters, 4 GiB optimizer state"."""
+    least_bytes = LEAST_SHARE * sum(roles.values())
+    shown = ((_ROLES.get(role, role), size) for role, size in roles.items() if size >= least_bytes)
+    return ", ".join(f"{format_size(size)} {words}" for words, size in shown)
 
 
 def _blind_spots(spots: Sequence[BlindSpot]) -> Section:
@@ -24,6 +32,8 @@ def _blind_spots(spots: Sequence[BlindSpot]) -> Section:
 
 def _managed_heap_notice(process: ProcessContents | ProcessGains | ProcessChange) -> Section:
     """Say that the process's objects are in a runtime's own heap, which memwhy cannot read."""
+    from memwhy.runtimes import TITLES  # only here, as it loads numpy
+
     runtime = TITLES[process.managed_heap or ""]
     text = (
         f"{process.name} (pid {process.pid}) is {runtime}. Its objects are in the runtime's own "
