@@ -12,9 +12,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/installed
 	$(BIN)/memwhy run -o build/demo --for 60s --limit 1G -- python examples/shop.py
 
-# Most tests wait for a job that sleeps, so they can outnumber the cores.
+# Many tests wait for a job that sleeps, so they can outnumber the cores.
 test: .venv/installed
-	$(BIN)/pytest -n 6 --dist worksteal $(FLAGS)
+	$(BIN)/pytest -n 8 --dist loadgroup $(FLAGS)
 
 systems: .venv/installed
 	$(BIN)/pytest -m systems $(FLAGS)

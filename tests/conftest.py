@@ -1,19 +1,25 @@
+import gc
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import textwrap
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import MEMWHY, OFFLINE, PROGRAMS, report_of, wait_for_process
+from support import (
+    MEMWHY,
+    OFFLINE,
+    PROGRAMS,
+    ROOT,
+    building,
+    needs,
+    wait_for_process,
+)
+from support.runs import Run
 
-from memwhy.model.recording import Process
-from memwhy.store.reader import read_recording
+pytest_plugins = ["support.scheduling"]
 
 settings.register_profile(
     "seeded",
@@ -28,6 +34,10 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # Unbuffered, print writes its newline apart, and the lines of a job's processes get mixed up.
 os.environ.pop("PYTHONUNBUFFERED", None)
+# Without cached bytecode, each of the tests' many Pythons would compile its modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Or an MPICH rank spins while it waits for another, and takes the core that the other needs.
+os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 # Started in the background or by nohup, the tests would hand these on to every job as ignored.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -61,59 +71,60 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.flaky(reruns=1))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the modules and the tests, which live to the end."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def build_cache(tmp_path_factory, worker_id):
+    """Each worker's folder lies in the session's."""
+    own = tmp_path_factory.getbasetemp()
+    building.cache = (own if worker_id == "master" else own.parent) / "built"
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_state_folder(tmp_path_factory):
     """Recordings with the default name are staged there."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
-@dataclass
-class Run:
-    folder: Path
-    status: int
-    stdout: str
-    stderr: str
-    # Set by `hold`: the process as it waited. Its last reading may catch it freeing its memory.
-    waiting: Process | None = None
-
-    @cached_property
-    def report(self):
-        return report_of(self.folder)
-
-    @cached_property
-    def recording(self):
-        return read_recording([str(self.folder)])
-
-    @property
-    def problems(self):
-        return [each for each in self.report["findings"] if each["severity"] == "problem"]
-
-    @property
-    def blind_spots(self):
-        return " ".join(f"{s['summary']} {s['advice']}" for s in self.report["blind_spots"])
-
-    @property
-    def labels(self):
-        return [process["label"] for process in self.report["processes"]]
-
-    @property
-    def root(self):
-        return next(each for each in self.recording.processes.values() if each.is_root)
+@pytest.fixture(scope="session")
+def unreported_memwhy(tmp_path_factory):
+    """The real command, linked into a folder where it finds another entry script."""
+    folder = tmp_path_factory.mktemp("bin")
+    script = (ROOT / "tests" / "support" / "unreported_main.py").read_text()
+    (folder / ".memwhy-main").write_text(f"#!{sys.executable}\n{script}")
+    (folder / "memwhy").symlink_to(MEMWHY)
+    return folder / "memwhy"
 
 
 @pytest.fixture
-def start(tmp_path):
+def reports(request):
+    """Whether `memwhy run` prints its report, which takes a Python of its own and numpy."""
+    closest = (x.name for x in request.node.iter_markers() if x.name in ("reported", "unreported"))
+    return next(closest, "reported") == "reported"
+
+
+@pytest.fixture
+def start(tmp_path, reports, unreported_memwhy):
     """Start `memwhy run` in a session of its own, which is ended with the test.
 
     `within` is a command that runs it, such as a launcher.
     """
-    started = []
+    started, program = [], MEMWHY if reports else unreported_memwhy
 
     def start(*command, flags=(), env=None, offline=False, within=(), output=OUTPUT, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         supervisor = subprocess.Popen(
             ([OFFLINE] if offline else [])
-            + [*within, MEMWHY, "run", *output, *flags, "--", *map(str, command)],
+            + [*within, program, "run", *output, *flags, "--", *map(str, command)],
             cwd=tmp_path,
             env=os.environ | (env or {}),
             start_new_session=True,
@@ -132,11 +143,14 @@ def start(tmp_path):
 
 
 @pytest.fixture
-def finish(tmp_path):
+def finish(tmp_path, reports):
     def finish(supervisor, text=None):
         stdout, stderr = supervisor.communicate(text, timeout=180)
         assert "Traceback" not in (stderr or "") or "memwhy/" not in stderr
-        return Run(tmp_path / "recording", supervisor.returncode, stdout, stderr)
+        run = Run(tmp_path / "recording", supervisor.returncode, stdout, stderr)
+        if not reports and run.folder.exists():
+            assert run.text  # every recording must still be fit to print
+        return run
 
     return finish
 
@@ -152,7 +166,7 @@ def service(tmp_path):
     started = []
 
     def service(*command):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         started.append(subprocess.Popen([*map(str, command)], cwd=tmp_path, text=True, **pipes))
         return started[-1]
 
@@ -168,20 +182,31 @@ def watch(service):
 
 
 @pytest.fixture
-def hold(start, finish, tmp_path):
+def record_until(start, finish, tmp_path):
+    """Run a job that waits for its input to end, until a process's record meets a condition."""
+
+    def record_until(condition, *command, **options):
+        supervisor = start(*command, **options)
+        waiting = wait_for_process(tmp_path / "recording", condition)
+        run = finish(supervisor)
+        run.waiting = waiting
+        return run
+
+    return record_until
+
+
+@pytest.fixture
+def hold(record_until):
     """Run a job that waits for its input to end, until the recording shows what it holds."""
 
     def hold(*command, least_bytes, readings=2, **options):
-        supervisor = start(*command, **options)
-        waiting = wait_for_process(
-            tmp_path / "recording",
-            lambda p: (
-                len(p.sites) >= readings
-                and least_bytes < p.sites.low[-readings].sum() == p.sites.low[-1].sum()
-            ),
-        )
-        run = finish(supervisor)
-        run.waiting = waiting
+        def is_held(process):
+            sizes = process.sites.low
+            return (
+                len(sizes) >= readings and least_bytes < sizes[-readings].sum() == sizes[-1].sum()
+            )
+
+        run = record_until(is_held, *command, **options)
         assert run.status == 0
         return run
 
@@ -206,11 +231,12 @@ def build(tmp_path):
     def build(name, *flags, output=None):
         source = PROGRAMS / name
         compiler = {".c": "cc", ".cc": "c++", ".rs": "rustc"}[source.suffix]
-        if not shutil.which(compiler):
-            pytest.skip(f"{compiler} is not installed")
-        target = tmp_path / (output or source.stem)
+        needs(compiler)
+        output = output or source.stem
         usual = ["-O", "-g"] if compiler == "rustc" else ["-O2", "-g", "-pthread"]
-        subprocess.run([compiler, *usual, source, "-o", target, *flags], check=True)
-        return target
+        building.build_into(
+            tmp_path, lambda place: [compiler, *usual, source, "-o", place / output, *flags]
+        )
+        return tmp_path / output
 
     return build

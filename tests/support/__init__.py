@@ -1,6 +1,9 @@
 """Helpers for the tests that use real processes."""
 
+import contextlib
 import fcntl
+import gc
+import io
 import json
 import os
 import re
@@ -10,9 +13,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from memwhy import cli
 from memwhy.diagnose import diagnose
 from memwhy.errors import MemwhyError
 from memwhy.render.json import render_json
@@ -61,9 +66,33 @@ def wait_for_process(folder, condition):
     )
 
 
+def has_gaps(process):
+    """Whether the recorder has noted something that it cannot see of the process."""
+    return bool(process.gaps)
+
+
 def memwhy(*arguments, **options):
     command = [MEMWHY, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def memwhy_inline(*arguments, cwd=".", input=""):
+    """Like `memwhy`, but in this process, which has the code loaded already. It is for commands
+    that only read files, where the test is about the answer and not about the process."""
+    argv = ["memwhy", *map(str, arguments)]
+    stdin, stdout, stderr = (
+        io.TextIOWrapper(io.BytesIO(data), write_through=True)
+        for data in (input.encode(), b"", b"")
+    )
+    with (
+        contextlib.chdir(cwd),
+        mock.patch.multiple(sys, argv=argv, stdin=stdin, stdout=stdout, stderr=stderr),
+        mock.patch.multiple(gc, disable=mock.DEFAULT, freeze=mock.DEFAULT),
+        pytest.raises(SystemExit) as ending,
+    ):
+        cli.main()
+    texts = (each.buffer.getvalue().decode() for each in (stdout, stderr))
+    return subprocess.CompletedProcess(argv, ending.value.code, *texts)
 
 
 def report_of(*sources):

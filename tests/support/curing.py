@@ -1,5 +1,7 @@
 """Checks that a program's leak gets one cure, and that the cure stops it."""
 
+from contextlib import closing
+
 from memwhy.diagnose.findings.holders import cures
 from memwhy.diagnose.findings.holders.advice import facts_of
 from memwhy.holders.inquiry import Inquiry
@@ -41,14 +43,15 @@ def cure_for(holders):
 
 def _gain_bytes(job):
     """In four rounds of work, after one to warm up."""
+    sizes = []
     job.leak()
     with Inquiry(job.pid) as inquiry:
-        inquiry.look(must_walk=False)
-        for _ in range(4):
-            job.leak()
-        inquiry.look(must_walk=False)
-        first, last = inquiry.counts.censuses
-    return last.live_bytes - first.live_bytes
+        for rounds in (0, 4):
+            for _ in range(rounds):
+                job.leak()
+            with closing(inquiry.census().heap) as heap:
+                sizes.append(heap.totals.live_bytes)
+    return sizes[1] - sizes[0]
 
 
 def check_cure(*command, name):

@@ -1,22 +1,23 @@
 """Builds the test programs that are not in C or Python."""
 
 import os
-import subprocess
 
-from support import MEMWHY, PROGRAMS, needs
+from support import PROGRAMS, memwhy_inline, needs
+from support.building import build_into
 
 
 def java_keeper(folder, java="java", *options):
     """The start of a command that runs Keeper.java. Any JDK from 11 on can run its classes."""
     needs("javac")
-    compile_ = ["javac", "--release", "11", "-g", "-d", folder, PROGRAMS / "Keeper.java"]
-    subprocess.run(compile_, check=True)
+    source = PROGRAMS / "Keeper.java"
+    build_into(folder, lambda place: ["javac", "--release", "11", "-g", "-d", place, source])
     return [java, *options, "-cp", folder, "Keeper"]
 
 
 def go_program(folder, name, *flags, go="go"):
     needs(go)
-    subprocess.run([go, "build", *flags, "-o", folder / name, PROGRAMS / f"{name}.go"], check=True)
+    source = PROGRAMS / f"{name}.go"
+    build_into(folder, lambda place: [str(go), "build", *flags, "-o", place / name, source])
     return folder / name
 
 
@@ -31,4 +32,6 @@ def place_of(finding):
 
 
 def report_text(*arguments):
-    return subprocess.check_output([MEMWHY, "report", *arguments], text=True)
+    done = memwhy_inline("report", *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

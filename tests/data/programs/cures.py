@@ -2,19 +2,15 @@
 
 Each function is named after its cure, and yields once for each piece of work. A line on stdin asks
 for a round of those. With a number of seconds as a third argument, it works at an even pace.
+Each imports the large modules that it alone needs, since a walk's time goes by the heap's size.
 """
 
-import asyncio
 import atexit
 import collections
-import concurrent.futures
-import ctypes
 import functools
 import gc
 import io
 import itertools
-import logging
-import multiprocessing.pool
 import os
 import queue as queues
 import sys
@@ -22,8 +18,6 @@ import threading
 import time
 import warnings as warnings_module
 import weakref
-from unittest import mock as mocks
-from xml.etree import ElementTree
 
 ROUND, SIZE = 60, 4000
 kept = []
@@ -75,12 +69,16 @@ def array_view(cured):
 
 
 def loggers(cured):
+    import logging
+
     for number in itertools.count():
         name = "jobs" if cured else f"job{number:01000}"
         yield logging.LoggerAdapter(logging.getLogger(name), {"job": number}).debug("done")
 
 
 def log_handlers(cured):
+    import logging
+
     logger = logging.getLogger("jobs")
     while True:
         logger.addFilter(added := logging.Filter(payload().hex()))
@@ -88,6 +86,8 @@ def log_handlers(cured):
 
 
 def log_buffer(cured):
+    import logging
+
     logger = logging.getLogger("jobs")
     logger.addHandler(
         logging.FileHandler(os.devnull) if cured else logging.StreamHandler(io.StringIO())
@@ -123,6 +123,8 @@ def metric_labels(cured):
 
 
 def waiters(cured):
+    import asyncio
+
     async def wait(_):
         await closed.wait()
 
@@ -138,6 +140,8 @@ def waiters(cured):
 
 
 def timers(cured):
+    import asyncio
+
     loop = asyncio.new_event_loop()
     while True:
         timer = loop.call_later(3600, len, payload())
@@ -147,6 +151,8 @@ def timers(cured):
 
 
 def executor(cured):
+    import concurrent.futures
+
     pool, room = concurrent.futures.ThreadPoolExecutor(1), threading.Semaphore(4)
     while True:
         if not cured or room.acquire(timeout=0.001):
@@ -155,6 +161,8 @@ def executor(cured):
 
 
 def pool_input(cured):
+    import multiprocessing.pool
+
     asked, room = queues.Queue(), threading.Semaphore(4)
 
     def items():
@@ -189,6 +197,8 @@ def finalizers(cured):
 
 
 def mock(cured):
+    from unittest import mock as mocks
+
     send = mocks.Mock()
     while True:
         send(payload())
@@ -196,6 +206,8 @@ def mock(cured):
 
 
 def xml_tree(cured):
+    from xml.etree import ElementTree
+
     parser = ElementTree.XMLPullParser(["start"])
     parser.feed("<rows>")
     [(_, root)] = parser.read_events()
@@ -326,6 +338,8 @@ def notebook_out(cured):
 
 
 def foreign_call(cured):
+    import ctypes
+
     libc = ctypes.CDLL("libc.so.6")
     libc.strdup.restype = ctypes.c_void_p if cured else ctypes.c_char_p
     while True:

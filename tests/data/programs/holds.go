@@ -1,14 +1,14 @@
-// Holds 50 MB for two seconds.
+// Holds 50 MB until its input ends.
 package main
 
 import (
 	"bytes"
+	"os"
 	"runtime"
-	"time"
 )
 
 func main() {
 	kept := bytes.Repeat([]byte{1}, 50_000_000)
-	time.Sleep(2 * time.Second)
+	os.Stdin.Read(make([]byte, 1))
 	runtime.KeepAlive(kept)
 }

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
-from support import MEMWHY, ROOT, memwhy
+from support import MEMWHY, ROOT, memwhy, memwhy_inline
 
 # Each frame is shrunk in place, which leaves a hole that the next does not fit. Each argument is
 # CURE=WAY, and says how the job behaves if its allocator's settings have CURE in them.
@@ -60,7 +60,9 @@ def test_try_finds_a_setting_and_prints_a_command_that_cures(script, tmp_path, e
 
     with ThreadPoolExecutor() as pool:
         assert [*pool.map(record, ["before", "after"], [job, best["command"]])] == [0, 0]
-    compared = json.loads(memwhy("compare", "--json", "before", "after", cwd=tmp_path).stdout)
+    compared = json.loads(
+        memwhy_inline("compare", "--json", "before", "after", cwd=tmp_path).stdout
+    )
     assert [each["outcome"] for each in compared["problems"]] == ["cured"]
 
 

@@ -1,17 +1,18 @@
 """Deaths for want of memory, at limits that leave the machine alone."""
 
-import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import MEMWHY, MIB, PYTHON, functions, memwhy, unshared
+from support import MEMWHY, MIB, PYTHON, functions, report_of, unshared
 from support.synthetic import T, process, recording, site
 
 from memwhy.diagnose import diagnose
 from memwhy.model.recording import Limit
+
+pytestmark = pytest.mark.unreported
 
 
 def death(report, source):
@@ -61,7 +62,7 @@ def test_sigbus_in_a_full_dev_shm(tmp_path, script):
     done = subprocess.run(
         [*unshared("-m"), "sh", "-c", f"{line} {python} {name}"], cwd=tmp_path, check=False
     )
-    finding = death(json.loads(memwhy("report", "--json", tmp_path / "out").stdout), "shm")
+    finding = death(report_of(tmp_path / "out"), "shm")
     assert done.returncode in (-7, 135)
     assert (finding["memory"], finding["sites"][0]["caller"]["line"]) == ("shared", 6)
 

@@ -1,6 +1,9 @@
 """Stages, declared bounds and the flags of the judge, on real processes."""
 
-from support import memwhy, needs, wait_for_process
+import pytest
+from support import memwhy_inline, needs, wait_for_process
+
+pytestmark = pytest.mark.unreported
 
 STAGES = """
     def load(mib):
@@ -17,8 +20,8 @@ def test_a_finished_script_is_healthy_however_short(record, script):
     assert run.report["verdict"] == "healthy"
     assert run.report["request_bytes"] > 80 << 20
     assert run.report["detection_floor_bytes_per_second"] > 0
-    assert memwhy("check", run.folder).returncode == 0
-    undecided = memwhy("check", run.folder, "--max-growth", "10M/h")
+    assert memwhy_inline("check", run.folder).returncode == 0
+    undecided = memwhy_inline("check", run.folder, "--max-growth", "10M/h")
     assert (undecided.returncode, "enough work" in " ".join(undecided.stdout.split())) == (2, True)
 
 
@@ -29,7 +32,7 @@ def test_the_recorder_tells_a_scripts_stages_from_its_loops(hold, script):
     )
     lines = {x.caller.line: x.is_straight_line for x in run.root.sites.sites if x.caller}
     assert [lines[2], lines[4], lines[5]] == [False, True, True]
-    assert "ACCOUNTS" in memwhy("report", run.folder, "--explain").stdout
+    assert "ACCOUNTS" in memwhy_inline("report", run.folder, "--explain").stdout
 
 
 def test_redis_declares_its_bound_before_it_overwrites_its_arguments(start, finish, tmp_path):
@@ -45,5 +48,5 @@ def test_redis_declares_its_bound_before_it_overwrites_its_arguments(start, fini
 def test_an_allowance_is_recorded_with_the_run(record):
     run = record("true", flags=["--allow", "shop.CACHE=1G"])
     assert "`shop.CACHE`" in " ".join(each["summary"] for each in run.report["blind_spots"])
-    refused = memwhy("report", run.folder, "--allow", "1G")
+    refused = memwhy_inline("report", run.folder, "--allow", "1G")
     assert (refused.returncode, "NAME=SIZE" in refused.stderr) == (2, True)

@@ -1,9 +1,18 @@
-"""Each kind of finding, and its look-alikes, from a real process."""
+"""Each kind of finding, and its look-alikes, from a real process.
+
+A job that needs nothing of the recorder which another does not check is judged from its recording
+in benchmarks/corpus.
+"""
 
 import sys
 
 import pytest
-from support import CASES, MIB, functions, memwhy
+from support import CASES, MIB, ROOT, functions
+from support.runs import Run
+
+from memwhy.diagnose.accounting.holders import walks_of
+
+pytestmark = pytest.mark.unreported
 
 SECONDS = "13"
 PACED = """
@@ -32,19 +41,23 @@ def paced(record, script):
     return paced
 
 
+def replayed(name):
+    return Run(ROOT / "benchmarks" / "corpus" / f"pattern-{name}.default" / "recording", 0, "", "")
+
+
 def only_problem(run, kind, memory):
-    assert [(each["kind"], each["memory"]) for each in run.problems] == [(kind, memory)], run.stderr
+    assert [(each["kind"], each["memory"]) for each in run.problems] == [(kind, memory)], run.text
     assert run.report["verdict"] == "problem"
     return run.problems[0]
 
 
 def note(run, kind):
-    assert run.report["verdict"] == "healthy", run.stderr
+    assert run.report["verdict"] == "healthy", run.text
     return next(finding for finding in run.report["findings"] if finding["kind"] == kind)
 
 
-def test_one_small_worker_among_large_ones(pattern):
-    leak = only_problem(pattern("one-of-eight", 20), "leak", "heap")
+def test_one_small_worker_among_large_ones():
+    leak = only_problem(replayed("one-of-eight"), "leak", "heap")
     assert len(leak["processes"]) == 1
     assert leak["sites"][0]["caller"]["line"] == 32
 
@@ -54,17 +67,23 @@ def test_a_slow_leak_beneath_a_sawtooth(pattern):
     assert leak["sites"][0]["caller"]["line"] == 16
 
 
-def test_a_leak_in_rare_steps(paced):
-    run = paced("""
-        from paced import ticks
-        kept = []
-        for tick in ticks(15, 10):
-            if tick % 25 == 10:
-                kept.append(b"x" * (10 << 20))
-    """)
-    leak = only_problem(run, "leak", "heap")
+def test_a_leak_in_rare_steps(record_until, script):
+    """The rate comes from the list's length, which is read once a second from when a walk has found
+    it. So a step's time is a second off at worst, and it takes several to give the rate."""
+
+    def has_counted_enough(process):
+        lengths = [x.entries.low for walk in walks_of(process) for x in walk.entries.values()]
+        return any(len(each) and each[-1] - each[0] >= 6 for each in lengths)
+
+    job = """
+        import select, time
+        kept, start = [], time.monotonic() + 1
+        while not select.select([0], [], [], max(0, start + 2.5 * len(kept) - time.monotonic()))[0]:
+            kept.append(b"x" * (10 << 20))
+    """
+    leak = only_problem(record_until(has_counted_enough, *script(job)), "leak", "heap")
     assert leak["bytes_per_second"] == pytest.approx(4 * MIB, rel=0.15)
-    assert leak["sites"][0]["caller"]["line"] == 5
+    assert leak["sites"][0]["caller"]["line"] == 4
 
 
 def test_one_value_that_is_built_anew_and_ever_larger(paced):
@@ -93,7 +112,7 @@ def test_mappings_that_the_tracer_never_saw(record, build):
 def test_a_leak_without_stacks(record, build):
     run = record(build("grow.c"), "thread", SECONDS, flags=["--no-trace"])
     assert not only_problem(run, "leak", "heap")["sites"]
-    assert "Record without `--no-trace`" in run.stderr
+    assert "Record without `--no-trace`" in run.text
 
 
 def test_growth_with_neither_stacks_nor_chunks_may_be_fragmentation(record, build):
@@ -140,9 +159,8 @@ def test_copy_on_write(pattern):
     assert finding["ceiling_bytes"] == pytest.approx(400 * MIB, rel=0.15)
 
 
-def test_a_cache_that_fills(pattern):
-    """It is full after 9 s, and the heap around it has settled after 30."""
-    finding = note(pattern("lru-plateau", "40"), "levelled-off")
+def test_a_cache_that_fills():
+    finding = note(replayed("lru-plateau"), "levelled-off")
     assert finding["sites"][0]["caller"]["function"] == "tile"
 
 
@@ -176,8 +194,8 @@ def test_a_spike_between_readings(pattern):
     assert run.report["peak_bytes"] == pytest.approx(239 * MIB, rel=0.1)
 
 
-def test_phases(pattern):
-    assert pattern("sqlite-phases").report["verdict"] == "healthy"
+def test_phases():
+    assert replayed("sqlite-phases").report["verdict"] == "healthy"
 
 
 def test_recycled_workers(paced):
@@ -216,7 +234,7 @@ def test_marks_give_bytes_per_step_and_make_a_short_run_enough(paced):
             memwhy.mark("round")
     """)
     assert only_problem(run, "leak", "heap")["bytes_per_step"] == pytest.approx(3e6, rel=0.15)
-    assert "a step" in memwhy("report", run.folder).stdout
+    assert "a step" in run.text
 
 
 def test_marks_from_a_shell(record):

@@ -12,7 +12,7 @@ from pathlib import Path
 import lz4.frame
 import pytest
 import zstandard
-from support import PROGRAMS, find_library, memwhy
+from support import PROGRAMS, find_library, memwhy, memwhy_inline
 from support.allocators import ROUNDS, check_sizes, sizes_of
 from support.cores import read_damaged, take_core
 from support.keepers import SCRIPT, keeper
@@ -22,13 +22,13 @@ from memwhy.holders.sources.core import CoreFile
 
 
 def process_in(*arguments):
-    done = memwhy(*arguments, "--json")
+    done = memwhy_inline(*arguments, "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["processes"][0]
 
 
 def text_of(*arguments):
-    done = memwhy(*arguments)
+    done = memwhy_inline(*arguments)
     return " ".join((done.stdout + done.stderr).split())
 
 
@@ -88,6 +88,11 @@ def test_a_compressed_core_gives_the_same(module, small, tmp_path):
     (tmp_path / "packed").write_bytes(module.compress(small.read_bytes()))
     plain, packed = (process_in("report", each) for each in (small, tmp_path / "packed"))
     assert packed | {"core": None} == plain | {"core": None}
+
+
+def test_a_new_process_loads_all_that_a_core_needs(small):
+    for command in (["report", small], ["compare", small, small]):
+        assert memwhy(*command).stdout == memwhy_inline(*command).stdout != ""
 
 
 def test_files_are_taken_from_the_root_and_must_be_the_same_build(small, program, tmp_path):

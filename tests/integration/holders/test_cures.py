@@ -10,6 +10,8 @@ from memwhy.diagnose.findings.holders import cures
 from memwhy.diagnose.findings.holders.facts import Lead
 from memwhy.holders.contents import contents_of
 
+pytestmark = pytest.mark.unreported
+
 SCRIPT = PROGRAMS / "cures.py"
 
 

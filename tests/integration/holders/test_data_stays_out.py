@@ -9,6 +9,8 @@ from support.keepers import MADE_NAMES, check_made_names, keeper
 from memwhy.holders.inquiry import Inquiry
 from memwhy.holders.objects.python.stacks import Position, Positions
 
+pytestmark = pytest.mark.unreported
+
 
 @pytest.mark.parametrize("way", MADE_NAMES)
 def test_a_name_that_was_made_from_data_is_in_no_path(way):

@@ -14,6 +14,8 @@ from memwhy.holder import Births
 from memwhy.model.notes import notes_on
 from memwhy.sources import read_recording
 
+pytestmark = pytest.mark.unreported
+
 LONG_ENOUGH_S = 13
 
 
@@ -23,6 +25,7 @@ def has_walks(recording):
     return len(walks) > 1 and recording.duration_s > LONG_ENOUGH_S
 
 
+@pytest.mark.reported
 def test_run_names_the_holder_and_records_no_key_or_value(start, finish, tmp_path):
     supervisor = start(sys.executable, SCRIPT, "global_dict")
     with steady_work(supervisor.stdin):

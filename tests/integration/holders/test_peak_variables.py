@@ -10,11 +10,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import MIB, PROGRAMS, memwhy, wait_for_process
+from support import MIB, PROGRAMS, wait_for_process
+from support.runs import snapshot_bytes
 
 from memwhy.diagnose.accounting.positions import readings_of
-from memwhy.holder import SNAPSHOT, Snapshot
-from memwhy.model.notes import notes_on
+
+pytestmark = pytest.mark.unreported
 
 ADVISED = {
     "after_a_loop": ["chunks"],
@@ -61,20 +62,16 @@ def resident_bytes(pid):
 
 
 @pytest.fixture
-def seen_at_peak(start, finish, tmp_path):
+def seen_at_peak(record_until):
     """Runs a job that waits for its input at its peak, until a snapshot has seen all of that."""
 
     def run(job, peak_bytes):
         def is_seen(process):
             is_waiting = is_asleep(process.pid)
-            snapshots = notes_on(process.notes, SNAPSHOT, Snapshot)
-            seen_bytes = max((note.body.size_bytes for note in snapshots), default=0)
             least_bytes = max(0.9 * peak_bytes, 0.985 * resident_bytes(process.pid))
-            return is_waiting and seen_bytes > least_bytes
+            return is_waiting and snapshot_bytes(process) > least_bytes
 
-        supervisor = start(sys.executable, job)
-        wait_for_process(tmp_path / "recording", is_seen)
-        return finish(supervisor)
+        return record_until(is_seen, sys.executable, job)
 
     return run
 
@@ -101,7 +98,7 @@ def test_the_text_gives_the_variables_their_lines_and_the_advice(seen_at_peak):
         "raw in main()": pytest.approx(96, abs=2),
         "means in main()": pytest.approx(12, abs=2),
     }
-    text = " ".join(memwhy("report", run.folder).stdout.split())
+    text = " ".join(run.text.split())
     assert "in main() at in_function.py:9" in text
     assert "raw made at line 7, last used at line 8 96 MiB" in text
     assert "`del raw` after line 8 would lower the peak to" in text
@@ -125,7 +122,7 @@ def test_a_file_that_was_edited_while_it_ran_gets_no_advice(seen_at_peak, script
 def test_a_peak_that_was_too_brief_to_look_at_says_so(record, script):
     run = record(*script('import time\nsize = 100 << 20\nb"x" * size\ntime.sleep(2)'))
     assert run.report["peak_holders"] == []
-    assert "too brief to look at" in " ".join(run.stderr.split())
+    assert "too brief to look at" in " ".join(run.text.split())
 
 
 def test_stages_are_the_statements_of_main_with_what_each_left(start, finish, script, tmp_path):
@@ -179,12 +176,9 @@ def test_a_pools_memory_goes_to_the_line_that_waits(seen_at_peak, script, tmp_pa
 def test_a_job_that_is_killed_has_the_variables_of_its_last_look(start, finish, script, tmp_path):
     supervisor = start(*script('table = b"x" * (120 << 20)\ninput()'))
     process = wait_for_process(
-        tmp_path / "recording",
-        lambda process: any(
-            note.body.size_bytes > 120 * MIB for note in notes_on(process.notes, SNAPSHOT, Snapshot)
-        ),
+        tmp_path / "recording", lambda process: snapshot_bytes(process) > 120 * MIB
     )
     os.kill(process.pid, signal.SIGKILL)
     run = finish(supervisor)
     assert run.report["peak_holders"][0]["path"] == ["table"]
-    assert "Alive then" in run.stderr
+    assert "Alive then" in run.text

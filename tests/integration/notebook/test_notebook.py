@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from jupyter_client import KernelManager
-from support import MEMWHY, memwhy, report_of, wait_for
+from support import MEMWHY, memwhy_inline, report_of, wait_for
 
 
 class Kernel:
@@ -102,7 +102,7 @@ def test_a_line_of_a_cell_is_shown_as_the_cell_and_masked_as_source(tmp_path):
         "function": "<module>",
         "source": source,
     }
-    page = memwhy("report", tmp_path / "recording", "--html", "-").stdout
+    page = memwhy_inline("report", tmp_path / "recording", "--html", "-").stdout
     assert ("Cell In[2]:2 in" in page, "Unnamed1" in page) == (True, False)
 
 

@@ -82,7 +82,7 @@ def run_test(tmp_path):
         command = [sys.executable, "-m", "pytest", "-rs", "--strict-markers", *arguments]
         # The inner pytest would load this environment's other plugins too.
         env = os.environ | {
-            "PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:timeout -p no:rerunfailures"
+            "PYTEST_ADDOPTS": "-p no:hypothesispytest -p no:anyio -p no:timeout -p no:rerunfailures"
         }
         done = subprocess.run(
             command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
@@ -117,11 +117,10 @@ def test_a_test_that_cannot_be_traced_does_not_pass(run_test, tmp_path):
     assert (status, "INCONCLUSIVE The test could not be traced" in text) == (1, True)
 
 
-@pytest.mark.parametrize("name", ["clean", "chatty", "bounded"])
-def test_a_clean_test_passes(run_test, name):
-    status, text = run_test("-k", name, "-n", "1")
+def test_clean_tests_pass(run_test):
+    status, text = run_test("-k", "clean or chatty or bounded", "-n", "1")
     assert status == 0, text
-    assert "1 passed" in text
+    assert "3 passed" in text
 
 
 def test_a_peak_over_the_limit_fails_with_its_line(run_test):

@@ -34,25 +34,11 @@ sys.stdin.read()
 
 
 @pytest.fixture
-def spawn():
-    started = []
-
-    def spawn(*command):
-        started.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        return started[-1]
-
-    yield spawn
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-@pytest.fixture
-def fleet(spawn, tmp_path):
+def fleet(service, tmp_path):
     def fleet(mode, count=3):
         (tmp_path / "model").write_bytes(b"m" * 80 * MIB)
         servers = [
-            spawn(sys.executable, "-c", SERVER, mode, tmp_path / "model") for _ in range(count)
+            service(sys.executable, "-c", SERVER, mode, tmp_path / "model") for _ in range(count)
         ]
         for server in servers:
             server.stdout.readline()
@@ -108,8 +94,8 @@ OBSTACLES = {
 
 
 @pytest.mark.parametrize("obstacle", OBSTACLES.values(), ids=OBSTACLES)
-def test_ps_sees_all_and_leaves_nothing(spawn, tmp_path, obstacle):
-    servers = [spawn(sys.executable, "-c", NUMPY_SERVER) for _ in range(3)]
+def test_ps_sees_all_and_leaves_nothing(service, tmp_path, obstacle):
+    servers = [service(sys.executable, "-c", NUMPY_SERVER) for _ in range(3)]
     assert all(server.stdout.readline() for server in servers)
     code = f"import os, signal, threading, memwhy.cli\n{obstacle}\nmemwhy.cli.main()"
     pids = [server.pid for server in servers]
@@ -125,10 +111,10 @@ def test_ps_sees_all_and_leaves_nothing(spawn, tmp_path, obstacle):
     assert not list(tmp_path.iterdir())
 
 
-def test_ps_does_not_share_the_pages_that_it_measures(spawn, tmp_path):
+def test_ps_does_not_share_the_pages_that_it_measures(service, tmp_path):
     """What the report needs is loaded meanwhile, and may be what the process has loaded too."""
     (tmp_path / "library").write_bytes(b"m" * 40 * MIB)
-    server = spawn(sys.executable, "-c", SERVER, "map", tmp_path / "library")
+    server = service(sys.executable, "-c", SERVER, "map", tmp_path / "library")
     server.stdout.readline()
     kept = []
 
@@ -169,8 +155,8 @@ def assert_refused(result, *words):
 
 
 @pytest.mark.parametrize("command", ["ps", "watch"])
-def test_bad_targets(command, spawn, tmp_path):
-    zombie = spawn("true")
+def test_bad_targets(command, service, tmp_path):
+    zombie = service("true")
     wait_for(lambda: not is_running(zombie.pid))
     assert_refused(memwhy(command, zombie.pid, cwd=tmp_path), "zombie", str(os.getpid()))
     zombie.wait()
@@ -203,41 +189,41 @@ def test_another_users_process(option, cause):
     )
 
 
-def test_watch_names_the_kind_and_the_state_of_a_childs_leak(spawn, build, tmp_path):
-    parent = spawn("sh", "-c", f"read go; {build('grow.c')} thread 13; true")
+def test_watch_names_the_kind_and_the_state_of_a_childs_leak(service, build, tmp_path):
+    parent = service("sh", "-c", f"read go; {build('grow.c')} thread 13; true")
     command = [MEMWHY, "watch", "-o", tmp_path / "out", str(parent.pid)]
-    watcher = spawn(*command)
+    watcher = service(*command)
     wait_for_recording(tmp_path / "out", lambda recording: recording.processes)
-    parent.communicate(b"\n")
-    assert b"LEAK" in watcher.communicate()[0]
-    report = json.loads(memwhy("report", "--json", tmp_path / "out").stdout)
+    parent.communicate("\n")
+    assert "LEAK" in watcher.communicate()[0]
+    report = report_of(tmp_path / "out")
     (leak,) = report["findings"]
     assert leak["bytes_per_second"] == pytest.approx(4e6, rel=0.1)
     assert (leak["memory"], leak["holders"][0]["state"]) == ("heap", "lost")
     assert any("memwhy run -- sh -c" in each["advice"] for each in report["blind_spots"])
 
 
-def test_watch_takes_later_matches_and_ends_on_ctrl_c(spawn, tmp_path):
+def test_watch_takes_later_matches_and_ends_on_ctrl_c(service, tmp_path):
     name = f"600.{os.getpid()}"
-    first = spawn("sleep", name)
-    watcher = spawn(MEMWHY, "watch", "-o", tmp_path / "out", "--name", f"sleep {name}")
+    first = service("sleep", name)
+    watcher = service(MEMWHY, "watch", "-o", tmp_path / "out", "--name", f"sleep {name}")
     wait_for_recording(tmp_path / "out", lambda recording: recording.processes)
-    later = spawn("sleep", name)
+    later = service("sleep", name)
     wait_for_recording(tmp_path / "out", lambda recording: len(recording.processes) == 2)
     watcher.send_signal(signal.SIGINT)
-    assert b"BLIND SPOT" in watcher.communicate()[0]
+    assert "BLIND SPOT" in watcher.communicate()[0]
     assert watcher.returncode == 0
     assert first.poll() is later.poll() is None
 
 
-def test_watch_a_sample_cgroup(spawn, tmp_path):
+def test_watch_a_sample_cgroup(service, tmp_path):
     (tmp_path / "job" / "step").mkdir(parents=True)
     (tmp_path / "job" / "memory.max").write_text("5000000000\n")
     (tmp_path / "job" / "cgroup.procs").write_text("")
-    (tmp_path / "job" / "step" / "cgroup.procs").write_text(f"{spawn('sleep', '600').pid}\n")
+    (tmp_path / "job" / "step" / "cgroup.procs").write_text(f"{service('sleep', '600').pid}\n")
     assert (
         memwhy("watch", "-o", "out", "--for", "1s", "--cgroup", "job", cwd=tmp_path).returncode == 0
     )
-    report = json.loads(memwhy("report", "--json", tmp_path / "out").stdout)
+    report = report_of(tmp_path / "out")
     assert [process["label"] for process in report["processes"]] == ["sleep"]
     assert {limit["source"]: limit["value"] for limit in report["limits"]}["cgroup"] == 5 * 10**9

@@ -43,12 +43,10 @@ def test_the_job_is_followed_into_other_namespaces(hold, script):
 
 
 @pytest.mark.parametrize("hidden", ["tracer", "tables"])
-def test_what_a_container_hides_is_a_blind_spot_and_no_error(record, hidden):
+def test_what_a_container_hides_is_a_blind_spot_and_no_error(record_until, hidden):
     folder = TRACERS if hidden == "tracer" else "/dev/shm"
-    code = "import time; data = b'x' * 50_000_000; time.sleep(2)"
-    run = record(
-        *bubblewrap("--tmpfs", folder), "sh", "-c", f'{sys.executable} -S -c "{code}" 2>&1'
-    )
+    job = *bubblewrap("--tmpfs", folder), "sh", "-c", f'{sys.executable} -S -c "{HOLDS}" 2>&1'
+    run = record_until(lambda process: process.gaps and process.rss.peak > 45 * MIB, *job)
     assert (run.status, run.stdout, "ld.so" in run.stderr) == (0, "", False)
     assert max(each["peak_rss_bytes"] for each in run.report["processes"]) > 45 * MIB
     assert "no stacks" in run.blind_spots

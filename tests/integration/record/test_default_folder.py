@@ -13,6 +13,7 @@ from support import (
     children_of,
     is_running,
     memwhy,
+    memwhy_inline,
     report_of,
     wait_for,
     wait_for_recording,
@@ -59,7 +60,7 @@ def test_the_recorder_brings_it_in_if_the_supervisor_is_killed(tmp_path, supervi
     supervisor.kill()
     supervisor.stdin.close()
     wait_for(lambda: list(tmp_path.glob("memwhy-*/run-1/*/done")))
-    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=tmp_path).stdout
+    assert '"cat"' in memwhy_inline("report", "--json", "memwhy-*", cwd=tmp_path).stdout
 
 
 def test_if_all_is_killed_it_is_found_by_its_name_and_the_next_run_brings_it_in(
@@ -73,14 +74,14 @@ def test_if_all_is_killed_it_is_found_by_its_name_and_the_next_run_brings_it_in(
         os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not any(map(is_running, victims)))
     assert list(tmp_path.iterdir()) == []
-    assert '"cat"' in memwhy("report", "--json", "memwhy-*", cwd=tmp_path).stdout
+    assert '"cat"' in memwhy_inline("report", "--json", "memwhy-*", cwd=tmp_path).stdout
 
     (staged,) = map(Path, staging.staged_for(str(tmp_path)))
     (recorder_folder,) = staged.glob("run-1/*/")
     os.utime(recorder_folder, (time.time() - 2 * staging.ABANDONED_AFTER_S,) * 2)
     memwhy("run", "--", "true", cwd=tmp_path)
     wait_for(lambda: not staged.exists())
-    assert '"cat"' in memwhy("report", "--json", tmp_path / staged.name).stdout
+    assert '"cat"' in memwhy_inline("report", "--json", tmp_path / staged.name).stdout
 
 
 def test_a_recording_that_belongs_on_a_volume_never_lies_in_a_containers_own_layer(

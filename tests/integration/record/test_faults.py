@@ -7,16 +7,18 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from support import (
     MEMWHY,
     MIB,
-    PROGRAMS,
+    PYTHON,
     after,
     conda_environment,
     find_library,
+    has_gaps,
     is_running,
     needs,
     recorder_of,
@@ -24,10 +26,13 @@ from support import (
     wait_for,
     wait_for_recording,
 )
+from support.languages import go_program
+from support.runs import Run
 
 from memwhy.errors import MemwhyError
 from memwhy.record.launch import workspace
 from memwhy.record.launch.signal_wait import wait_for_signal
+from memwhy.store.reader import read_recording
 
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
 BUSY = """
@@ -37,6 +42,7 @@ BUSY = """
     print("done")
     sys.exit(3)
 """
+WAITS = BUSY.replace("time.sleep(2)", "sys.stdin.read()")
 READ_ONLY = "mount --rbind $d $d; mount -o remount,bind,ro $d"
 LEAKS = """
     import time
@@ -66,12 +72,22 @@ def test_a_kill_loses_two_seconds_at_most_and_not_the_line(start, finish, script
     assert run.report["duration_seconds"] > times[-1] - times[0] + 1 - 2
 
 
-def test_a_disk_that_fills(record, script, tmp_path):
+def test_a_disk_that_fills(start, finish, script, tmp_path):
     (tmp_path / "recording").mkdir()
     line = 'mount -t tmpfs -o size=1m none recording; "$@" || status=$?; cp -r recording kept'
     python, name = script(BUSY)
-    fills = f"sleep 1.5; cat /dev/zero >recording/filler 2>/dev/null; exec {python} {name}"
-    run = record("sh", "-c", fills, within=after(f"{line}; exit $status", "--mount"))
+    fills = f"read go; cat /dev/zero >recording/filler 2>/dev/null; exec {python} {name}"
+    supervisor = start("sh", "-c", fills, within=after(f"{line}; exit $status", "--mount"))
+
+    def has_readings():
+        """Only the job's own mounts have the disk, and a reader would resolve the link to them."""
+        disk = f"/proc/{supervisor.pid}/cwd/recording"
+        with suppress(shutil.Error, MemwhyError):
+            copy = shutil.copytree(disk, tmp_path / "so far", dirs_exist_ok=True)
+            return any(len(each.memory) for each in read_recording([str(copy)]).processes.values())
+
+    wait_for(has_readings)
+    run = finish(supervisor, "\n")
     run.folder = tmp_path / "kept"
     assert (run.status, run.stdout) == (3, "done\n")
     assert "the recording is incomplete" in run.stderr
@@ -97,10 +113,10 @@ def test_shared_memory_that_fills_under_the_tracer(record, script):
     assert "free space in /dev/shm" in run.blind_spots
 
 
-def test_no_room_for_tables_anywhere(record, script):
+def test_no_room_for_tables_anywhere(record_until, script):
     small = "mount -t tmpfs -o size=4k none /dev/shm"
     line = f"mount --bind . .; cd $PWD; {small}; for d in /tmp /var/tmp; do {READ_ONLY}; done"
-    run = record(*script(BUSY), within=after(line, "--mount"))
+    run = record_until(has_gaps, *script(WAITS), within=after(line, "--mount"))
     assert (run.status, run.stdout) == (3, "done\n")
     assert "free space in /dev/shm" in run.blind_spots
 
@@ -211,6 +227,7 @@ def test_storms_never_hang_or_crash(start, build, runs):
     assert (supervisor.communicate()[0], supervisor.returncode) == ("survived\n" * runs, 0)
 
 
+@pytest.mark.unreported
 @pytest.mark.parametrize(
     "name", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"]
 )
@@ -221,6 +238,7 @@ def test_other_allocators_are_traced(hold, script, name):
     assert (site["caller"]["line"], site["bytes"]) == (2, pytest.approx(150e6, rel=0.3))
 
 
+@pytest.mark.unreported
 def test_ucxs_memory_hooks_are_traced(hold, script):
     ucm = Path(sys.prefix, "lib", "mpich", "libucm.so.0")
     job = script(f"""
@@ -239,6 +257,7 @@ def test_ucxs_memory_hooks_are_traced(hold, script):
     assert (site["caller"]["line"], site["bytes"]) == (8, pytest.approx(150e6, rel=0.3))
 
 
+@pytest.mark.unreported
 def test_address_sanitizer_is_traced(record, build):
     run = record(build("grow.c", "-fsanitize=address"), "thread", "4", env=NO_LEAK_CHECK)
     assert run.status == 0, run.stderr
@@ -265,6 +284,7 @@ def test_a_free_threaded_python_gives_each_threads_lines_and_types(hold, script)
     assert run.waiting.sites.low[-1].sum() == pytest.approx(800_000 * 200, rel=0.25)
 
 
+@pytest.mark.unreported
 def test_node_is_traced(hold):
     needs("node")
     code = "const kept = Buffer.alloc(80e6, 1); process.stdin.resume().on('end', () => kept)"
@@ -272,30 +292,31 @@ def test_node_is_traced(hold):
     assert site_in(run.report["peak_sites"], "ArrayBuffer")["bytes"] == pytest.approx(80e6, rel=0.1)
 
 
-def test_go_is_measured_and_is_a_blind_spot(record, tmp_path):
-    needs("go")
-    env = os.environ | {"GOCACHE": str(tmp_path / "cache"), "CGO_ENABLED": "0"}
-    subprocess.run(["go", "build", "-o", tmp_path, PROGRAMS / "holds.go"], env=env, check=True)
-    run = record("./holds")
+@pytest.mark.unreported
+def test_go_is_measured_and_is_a_blind_spot(record_until, tmp_path):
+    run = record_until(has_gaps, go_program(tmp_path, "holds"))
     assert (run.status, run.report["peak_bytes"] > 45 * MIB) == (0, True)
     assert "Link it dynamically" in run.blind_spots
 
 
-def test_a_setuid_program_is_a_blind_spot_with_no_loader_error(record, tmp_path):
+def test_a_setuid_program_is_a_blind_spot_with_no_loader_error(record_until, tmp_path):
     needs(root=True)
-    program = Path(shutil.copy(shutil.which("sleep"), tmp_path))
+    program = Path(shutil.copy(shutil.which("cat"), tmp_path))
     os.chown(program, 65534, -1)
     program.chmod(0o755 | stat.S_ISUID)
-    run = record(program, "2")
+    run = record_until(has_gaps, program)
     assert (run.status, "ld.so" in run.stderr, run.root.traced) == (0, False, False)
     assert "no stacks" in run.blind_spots
 
 
-def test_memwhy_inside_memwhy(record, script, tmp_path):
-    run = record(MEMWHY, "run", "-o", "inner", "--", *script(BUSY))
+def test_memwhy_inside_memwhy(record_until, script, tmp_path):
+    def is_untraced_job(process):
+        return has_gaps(process) and process.label == f"{PYTHON} job.py"
+
+    run = record_until(is_untraced_job, MEMWHY, "run", "-o", "inner", "--", *script(WAITS))
     assert (run.status, run.stdout) == (3, "done\n")
     assert "another memwhy traces them" in run.blind_spots
-    inner = type(run)(tmp_path / "inner", 3, "", "")
+    inner = Run(tmp_path / "inner", 3, "", "")
     assert inner.report["peak_sites"][0]["caller"]["line"] == 2
 
 

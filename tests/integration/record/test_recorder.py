@@ -10,9 +10,21 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from support import MIB, PROGRAMS, PYTHON, memwhy, recorder_of, report_of, wait_for_recording
+from support import (
+    MIB,
+    PROGRAMS,
+    PYTHON,
+    has_gaps,
+    memwhy,
+    needs,
+    recorder_of,
+    report_of,
+    wait_for_recording,
+)
 
 from memwhy.store.blocks import BlockReader
+
+pytestmark = pytest.mark.unreported
 
 
 def test_follows_fork_exec_new_sessions_and_orphans(start, finish, script, tmp_path):
@@ -138,10 +150,11 @@ def test_a_process_whose_first_thread_has_left(start, finish, script, tmp_path):
     assert finish(supervisor).status == 0
 
 
-def test_names_that_are_odd(record, tmp_path):
+@pytest.mark.reported
+def test_names_that_are_odd(record_until, tmp_path):
     name = os.fsdecode(b"a) (b\xff\x1b[31m")
-    shutil.copy(shutil.which("sleep"), tmp_path / name)
-    run = record(f"./{name}", "1.2")
+    shutil.copy(shutil.which("cat"), tmp_path / name)
+    run = record_until(lambda process: len(process.memory), f"./{name}")
     assert run.labels == ["a) (b\\xff\x1b[31m"]
     assert "\x1b" not in run.stderr
 
@@ -170,11 +183,13 @@ def test_what_a_comparison_needs(start, finish, script, tmp_path):
     assert environment.version == sys.version.split()[0]
 
 
-def test_secrets_and_the_environment_stay_out(record, script):
-    run = record(
-        *script("import time; data = 'x' * 30_000_000; password = 'hunter7'; time.sleep(1.5)"),
+@pytest.mark.reported
+def test_secrets_and_the_environment_stay_out(hold, script):
+    run = hold(
+        *script("data = 'x' * 30_000_000; password = 'hunter7'; open(0).read()"),
         *("--token=hunter1", "--password", "hunter2", "postgres://ann:hunter3@db/x"),
         env={"AWS_SECRET_ACCESS_KEY": "hunter4", "HARMLESS": "hunter5", "NODE_OPTIONS": "hunter6"},
+        least_bytes=29e6,
     )
     files = [path for path in run.folder.rglob("*") if path.is_file()]
     written = " ".join(repr(each) for path in files for each in BlockReader(str(path)))
@@ -185,8 +200,9 @@ def test_secrets_and_the_environment_stay_out(record, script):
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077
 
 
-def test_the_report_is_the_same_later_and_elsewhere(record, script, tmp_path):
-    run = record(*script("import time; data = b'x' * 50_000_000; time.sleep(1)"))
+@pytest.mark.reported
+def test_the_report_is_the_same_later_and_elsewhere(hold, script, tmp_path):
+    run = hold(*script("data = b'x' * 50_000_000; open(0).read()"), least_bytes=49e6)
     before = run.report
     assert memwhy("report", "recording", cwd=tmp_path).stdout == run.stderr
     (tmp_path / "job.py").unlink()
@@ -207,36 +223,33 @@ def test_the_line_is_named_after_everything_is_killed(start, finish, script, tmp
     assert finish(supervisor).report["peak_sites"][0]["caller"]["line"] == 2
 
 
-def test_recorders_with_one_job_id_share_a_run(start, finish):
-    supervisors = [start("sleep", "1.2", flags=["--job-id", "job/7"]) for _ in range(2)]
+@pytest.mark.reported
+def test_recorders_with_one_job_id_share_a_run(start, finish, tmp_path):
+    supervisors = [start("cat", flags=["--job-id", "job/7"]) for _ in range(2)]
+    wait_for_recording(tmp_path / "recording", lambda found: len(found.processes) == 2)
     run = [finish(supervisor) for supervisor in supervisors][-1]
     assert len([*run.folder.glob("job-*")]) == 1
     assert len(run.report["processes"]) == 2
     assert len(run.report["hosts"]) == 1
 
 
-def test_a_static_program_is_measured_and_is_a_blind_spot(record, build):
-    run = record(build("grow.c", "-static"), "thread", "2")
+def test_a_static_program_is_measured_and_is_a_blind_spot(record_until, build):
+    run = record_until(has_gaps, build("waits.c", "-static"))
     assert run.report["processes"][0]["peak_rss_bytes"] > 7 * MIB
     assert not run.report["processes"][0]["traced"]
     assert "statically linked" in run.report["blind_spots"][0]["summary"]
 
 
-def test_a_musl_program_runs_and_is_a_blind_spot(record, tmp_path):
-    if not shutil.which("musl-gcc"):
-        pytest.skip("musl-gcc is not installed")
-    subprocess.run(["musl-gcc", PROGRAMS / "grow.c", "-o", tmp_path / "grow"], check=True)
-    run = record("./grow", "thread", "2")
+def test_a_musl_program_runs_and_is_a_blind_spot(record_until, tmp_path):
+    needs("musl-gcc")
+    subprocess.run(["musl-gcc", PROGRAMS / "waits.c", "-o", tmp_path / "waits"], check=True)
+    run = record_until(has_gaps, "./waits")
     assert run.status == 0
     assert "musl" in run.report["blind_spots"][0]["summary"]
 
 
-def test_a_cleared_environment_is_not_blamed_on_a_container(start, finish, tmp_path):
-    supervisor = start("env", "-i", shutil.which("cat"))
-    wait_for_recording(
-        tmp_path / "recording", lambda found: any(p.gaps for p in found.processes.values())
-    )
-    run = finish(supervisor)
+def test_a_cleared_environment_is_not_blamed_on_a_container(record_until):
+    run = record_until(has_gaps, "env", "-i", shutil.which("cat"))
     assert "LD_PRELOAD was removed" in run.blind_spots
     assert "container" not in run.blind_spots
 

@@ -8,6 +8,8 @@ from support import wait_for, wait_for_process, wait_for_recording
 
 from memwhy.store.reader import read_recording
 
+pytestmark = pytest.mark.unreported
+
 PREFORK = """
     import os, select, socket, sys
     input()

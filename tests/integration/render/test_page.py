@@ -69,7 +69,6 @@ def test_the_top_of_each_chart_is_the_peak(show):
         assert drawn == [report.peak_bytes] * 2, folder
         assert legend(page)["total"] == format_size(report.peak_bytes)
         assert f"peak {format_size(report.peak_bytes)}" in written_on_the_chart(page)
-        page.close()
 
 
 def test_the_figures_are_the_jsons_by_mouse_and_by_keyboard(show):

@@ -4,12 +4,16 @@ import json
 import re
 
 import pytest
-from support import ROOT, memwhy
+from support import ROOT, memwhy_inline, wait_for_process
 from support.pages import LINE, page_of, written_on_the_chart
+from support.runs import snapshot_bytes
 from support.synthetic import MIB, T, process, recording
 
+from memwhy.diagnose.accounting.positions import readings_of
 from memwhy.model.notes import Note
 from memwhy.units import format_rate, format_size
+
+pytestmark = pytest.mark.unreported
 
 CORPUS = ROOT / "benchmarks" / "corpus"
 
@@ -17,7 +21,7 @@ CORPUS = ROOT / "benchmarks" / "corpus"
 @pytest.fixture
 def report(show, tmp_path):
     def report(folder, *flags):
-        done = memwhy("report", folder, "--json", "--html", tmp_path / "out.html", *flags)
+        done = memwhy_inline("report", folder, "--json", "--html", tmp_path / "out.html", *flags)
         return json.loads(done.stdout), show((tmp_path / "out.html").read_bytes())
 
     return report
@@ -42,17 +46,28 @@ def test_a_slow_leak_opens_with_its_holder_its_entries_and_its_line(report):
     assert "more" not in holder(page, "with_flask.CATALOG").get_attribute("class")
 
 
-def test_a_batch_job_has_the_jsons_holders_at_its_peak_and_its_stages(record, script, report):
+def seconds_at(process, line):
+    times = [each.time_s for each in readings_of(process) if each.site.caller.line == line]
+    return times[-1] - times[0] if times else 0
+
+
+def test_a_batch_job_has_the_jsons_holders_at_its_peak_and_its_stages(
+    start, finish, script, report, tmp_path
+):
     job = """
-        import time
+        import sys
         def main():
             table = b"t" * (150 << 20)
-            time.sleep(1.5)
+            sys.stdin.readline()
             index = b"i" * (50 << 20)
-            time.sleep(4)
+            sys.stdin.read()
         main()
     """
-    found, page = report(record(*script(job)).folder)
+    supervisor, folder = start(*script(job)), tmp_path / "recording"
+    wait_for_process(folder, lambda process: seconds_at(process, 4) > 1)
+    print(file=supervisor.stdin, flush=True)
+    wait_for_process(folder, lambda p: seconds_at(p, 6) > 1 and snapshot_bytes(p) > 200 * MIB)
+    found, page = report(finish(supervisor).folder)
     assert page.inner_text("#holders [aria-pressed=true]") == "At the peak"
     bands = re.findall(r"job\.py:(\d)", written_on_the_chart(page))
     lasting = [str(each["caller"]["line"]) for each in found["stages"] if each["seconds"] > 0.5]

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from support import MIB, after, find_library, functions, needs, site_in, wait_for_process
 
+pytestmark = pytest.mark.unreported
+
 DONE = (0, "done\n")
 
 

@@ -198,12 +198,12 @@ def test_the_job_outlives_its_recorder(start, finish, tmp_path):
     assert "recorder was killed" in run.report["blind_spots"][0]["summary"]
 
 
-def test_a_file_size_limit_does_not_kill_the_job(record, script):
+def test_a_file_size_limit_does_not_kill_the_job(record_until, script):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 
-    job = script("import time; data = b'x' * 50_000_000; time.sleep(1); print('done')")
-    run = record(*job, preexec_fn=limit)
+    job = script("data = b'x' * 50_000_000; open(0).read(); print('done')")
+    run = record_until(lambda process: process.rss.peak > 50e6, *job, preexec_fn=limit)
     assert (run.status, run.stdout) == (0, "done\n")
     assert "EFBIG" in run.report["blind_spots"][0]["summary"]
     assert not run.root.traced

@@ -5,6 +5,8 @@ from support import MIB, after, functions, wait_for_recording
 
 from memwhy.diagnose.accounting.peak import held_at_end
 
+pytestmark = pytest.mark.unreported
+
 NAMES = ("usual", "untouched", "only_read", "half_touched", "filled")
 
 

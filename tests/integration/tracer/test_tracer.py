@@ -20,6 +20,8 @@ from support import (
 
 from memwhy.probes.tracer.table import TracerTable
 
+pytestmark = pytest.mark.unreported
+
 PYTHONS = ["3.7", "3.8", "3.9", "3.10", "3.11", "3.12", "3.13"]
 NEWEST = ["3.14", "3.15"]  # from conda-forge
 
