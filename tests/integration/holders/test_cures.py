@@ -3,9 +3,10 @@
 import sys
 
 import pytest
-from support import PROGRAMS, curing
-from support.keepers import keeper
+from support import PROGRAMS, curing, wait_for_process
+from support.keepers import keeper, steady_work
 
+from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.findings.holders import cures
 from memwhy.diagnose.findings.holders.facts import Lead
 from memwhy.holders.contents import contents_of
@@ -31,8 +32,11 @@ def test_in_native_code(build, name):
     curing.check_cure(build("cures.cc"), name=name)
 
 
-def test_a_foreign_calls_result(record):
-    [leak] = record(sys.executable, SCRIPT, "foreign-call", "leaky", 12).problems
+def test_a_foreign_calls_result(start, finish, record, tmp_path):
+    supervisor = start(sys.executable, SCRIPT, "foreign-call", "leaky")
+    with steady_work(supervisor.stdin):
+        wait_for_process(tmp_path / "recording", lambda each: each.end_s > 12 and walks_of(each))
+    [leak] = finish(supervisor).problems
     assert ("`c_void_p`" in leak["advice"], leak["remedies"]) == (True, [])
     assert record(sys.executable, SCRIPT, "foreign-call", "cured", 12).problems == []
 

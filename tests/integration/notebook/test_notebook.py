@@ -2,10 +2,13 @@
 
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jupyter_client import KernelManager
-from support import MEMWHY, memwhy_inline, report_of, wait_for
+from support import MEMWHY, memwhy_inline, report_of, wait_for, wait_for_process
+
+from memwhy.diagnose.accounting.holders import walks_of
 
 
 class Kernel:
@@ -41,18 +44,21 @@ def kernel(tmp_path_factory):
     started.close()
 
 
-GROWS = """%%memwhy
-import time
+GROWS = """%%memwhy -o {folder}/recording
+import os, time
 history = []
-for _ in range(280):
+while len(history) < 280 or not os.path.exists("{folder}/walked"):
     history.append(b"x" * 400_000)
     time.sleep(0.05)
-len(history)
+len(history[:280])
 """
 
 
-def test_a_cell_that_leaks_gets_its_holder_and_keeps_its_value(kernel):
-    status, outputs = kernel.run(GROWS)
+def test_a_cell_that_leaks_gets_its_holder_and_keeps_its_value(kernel, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        walk = pool.submit(wait_for_process, tmp_path / "recording", walks_of)
+        walk.add_done_callback(lambda _: (tmp_path / "walked").touch())
+        status, outputs = kernel.run(GROWS.format(folder=tmp_path))
     (shown,) = (each["data"] for each in outputs["display_data"])
     assert (status, outputs["execute_result"][0]["data"]["text/plain"]) == ("ok", "280")
     assert shown["text/plain"].startswith("LEAK")
