@@ -14,7 +14,7 @@ demo: .venv/installed
 
 # Many tests wait for a job that sleeps, so they can outnumber the cores.
 test: .venv/installed
-	$(BIN)/pytest -n 8 --dist loadgroup $(FLAGS)
+	$(BIN)/pytest -n 6 --dist loadgroup $(FLAGS)
 
 systems: .venv/installed
 	$(BIN)/pytest -m systems $(FLAGS)

@@ -37,7 +37,7 @@ PYTHON = Path(sys.executable).name
 MIB = 1 << 20
 
 
-def wait_for(condition, limit_s=60):
+def wait_for(condition, limit_s=120):
     """Poll until the condition is true. A costly one is polled less often, to spare the cores."""
     deadline, began_s = time.monotonic() + limit_s, time.thread_time()
     while not (result := condition()):
@@ -76,17 +76,14 @@ def memwhy(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
-def memwhy_inline(*arguments, cwd=".", input=""):
+def memwhy_inline(*arguments, cwd="."):
     """Like `memwhy`, but in this process, which has the code loaded already. It is for commands
     that only read files, where the test is about the answer and not about the process."""
     argv = ["memwhy", *map(str, arguments)]
-    stdin, stdout, stderr = (
-        io.TextIOWrapper(io.BytesIO(data), write_through=True)
-        for data in (input.encode(), b"", b"")
-    )
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
     with (
         contextlib.chdir(cwd),
-        mock.patch.multiple(sys, argv=argv, stdin=stdin, stdout=stdout, stderr=stderr),
+        mock.patch.multiple(sys, argv=argv, stdout=stdout, stderr=stderr),
         mock.patch.multiple(gc, disable=mock.DEFAULT, freeze=mock.DEFAULT),
         pytest.raises(SystemExit) as ending,
     ):

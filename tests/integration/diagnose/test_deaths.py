@@ -15,6 +15,13 @@ from memwhy.model.recording import Limit
 pytestmark = pytest.mark.unreported
 
 
+@pytest.fixture
+def record_once_found(record_until):
+    """Run a line of shell once the recorder has found the shell, since a job that dies before the
+    recorder has started leaves only its totals."""
+    return lambda line: record_until(lambda p: len(p.memory), "sh", "-c", f"read _; {line}")
+
+
 def death(report, source):
     finding = report["findings"][0]
     assert (report["verdict"], finding["kind"]) == ("problem", "out-of-memory")
@@ -22,7 +29,7 @@ def death(report, source):
     return finding
 
 
-def test_a_refused_allocation_under_ulimit_v(record, script):
+def test_a_refused_allocation_under_ulimit_v(record_once_found, script):
     python, name = script("""
         import time
         kept = []
@@ -30,22 +37,22 @@ def test_a_refused_allocation_under_ulimit_v(record, script):
             kept.append(b"x" * (8 << 20))
             time.sleep(0.03)
     """)
-    run = record("sh", "-c", f"ulimit -v 400000; {python} {name}; exit 3")
+    run = record_once_found(f"ulimit -v 400000; {python} {name}; exit 3")
     finding = death(run.report, "address-space")
     assert run.status == 3
     assert f"{PYTHON} job.py was refused 8 MiB" in finding["summary"]
     assert finding["sites"][0]["caller"]["line"] == 4
 
 
-def test_a_small_block_that_is_refused(record, build):
-    run = record("sh", "-c", f"ulimit -c 0; ulimit -v 200000; exec {build('exhaust.c')} blocks")
+def test_a_small_block_that_is_refused(record_once_found, build):
+    run = record_once_found(f"ulimit -c 0; ulimit -v 200000; exec {build('exhaust.c')} blocks")
     assert "take_block" in functions(death(run.report, "address-space")["sites"][0])
 
 
-def test_too_many_mappings(record, build):
+def test_too_many_mappings(record_once_found, build):
     if int(Path("/proc/sys/vm/max_map_count").read_text()) > 300_000:
         pytest.skip("vm.max_map_count is too high to reach quickly")
-    run = record("sh", "-c", f"ulimit -c 0; exec {build('exhaust.c')} mappings")
+    run = record_once_found(f"ulimit -c 0; exec {build('exhaust.c')} mappings")
     assert "max_map_count" in death(run.report, "mappings")["advice"]
 
 
@@ -67,14 +74,14 @@ def test_sigbus_in_a_full_dev_shm(tmp_path, script):
     assert (finding["memory"], finding["sites"][0]["caller"]["line"]) == ("shared", 6)
 
 
-def test_one_large_allocation_names_its_line_and_what_was_held(record, script):
+def test_one_large_allocation_names_its_line_and_what_was_held(record_once_found, script):
     python, name = script("""
         import time
         table = b"x" * (60 << 20)
         time.sleep(1)
         joined = b"y" * (350 << 20)
     """)
-    run = record("sh", "-c", f"ulimit -v 400000; exec {python} {name}")
+    run = record_once_found(f"ulimit -v 400000; exec {python} {name}")
     finding = death(run.report, "address-space")
     assert [site["caller"]["line"] for site in finding["sites"][:2]] == [4, 2]
     assert re.search(

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import memwhy_inline, needs
+from support import memwhy, needs
 
 HOG = """
 import java.util.*;
@@ -23,7 +23,7 @@ public class Hog {
 def first_finding(*command):
     done = subprocess.run(command, check=False, capture_output=True, text=True)
     thread = f"It dies like this:\n\n```\n{done.stdout}{done.stderr}```\n\nWhat can I do?\n"
-    finding = json.loads(memwhy_inline("report", "--json", "-", input=thread).stdout)["findings"][0]
+    finding = json.loads(memwhy("report", "--json", "-", input=thread).stdout)["findings"][0]
     assert finding["kind"] == "out-of-memory"
     return finding
 

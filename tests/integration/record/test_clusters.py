@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, after, leaking, needs, report_of, wait_for_recording
 
 HEAT = ROOT / "examples" / "heat.py"
+WAITS = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
 TWO_HOSTS = ROOT / "tests" / "support" / "two_hosts"
 
 
@@ -25,6 +26,25 @@ def slurm(rank, size=2, **more):
     return {f"SLURM_{name}": str(value) for name, value in names.items()}
 
 
+@pytest.fixture
+def record_ranks(start, finish, tmp_path):
+    """Run so many ranks until the recorder has read each one's rank, which dies with it."""
+
+    def record_ranks(count, **options):
+        def has_ranks(found):
+            live = (each for each in found.processes.values() if not each.has_ended)
+            return sum(each.label.startswith("rank") for each in live) == count
+
+        supervisor = start(sys.executable, "-Sc", WAITS, **options)
+        wait_for_recording(tmp_path / "recording", has_ranks)
+        (tmp_path / "go").touch()
+        run = finish(supervisor)
+        (tmp_path / "go").unlink()
+        return run
+
+    return record_ranks
+
+
 def test_wrappers_on_one_host_share_a_recorder_and_print_once(record, script):
     job = script("""
         import time
@@ -38,9 +58,9 @@ def test_wrappers_on_one_host_share_a_recorder_and_print_once(record, script):
     assert run.report["blind_spots"] == []
 
 
-def test_a_second_job_gets_a_run_of_its_own(record):
+def test_a_second_job_gets_a_run_of_its_own(record_ranks):
     for _ in range(2):
-        run = record("sleep", "1", within=["mpiexec", "-n", "2"])
+        run = record_ranks(2, within=["mpiexec", "-n", "2"])
         assert (reports_in(run), sorted(run.labels)) == (1, ["rank 0", "rank 1"])
     assert len(list(run.folder.glob("*/"))) == 2
 
@@ -95,11 +115,11 @@ def test_a_launcher_wrapped_from_outside_gets_the_right_command(start, finish, t
     assert "-n 2 memwhy run -o DIR -- sleep 11" in run.blind_spots
 
 
-def test_a_late_starter_joins_its_job(record):
-    first = record("sleep", "1", env=slurm(0))
+def test_a_late_starter_joins_its_job(record_ranks):
+    first = record_ranks(1, env=slurm(0))
     assert (reports_in(first), "1 of 2 parts have run" in first.stderr) == (0, True)
     assert "1 of the 2 ranks were not recorded" in first.blind_spots
-    last = record("sleep", "1", env=slurm(1))
+    last = record_ranks(1, env=slurm(1))
     assert (reports_in(last), sorted(last.labels)) == (1, ["rank 0", "rank 1"])
     assert last.report["blind_spots"] == []
 
