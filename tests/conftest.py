@@ -45,29 +45,28 @@ for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, si
     signal.signal(number, signal.SIG_DFL)
 
 OUTPUT = ("-o", "recording")
-# These check that the job is unharmed, its data stays private and no recording is lost. A rare
-# failure there is a fault, so they get no second attempt.
-NEVER_RERUN = {
-    "test_bisect_indexes",
-    "test_bisect_isolation",
-    "test_data_stays_out",
-    "test_faults",
-    "test_guards",
-    "test_inheritance",
-    "test_job_comes_first",
-    "test_sharing",
-    "test_walk_is_harmless",
+# The folders and files of tests/integration that judge a job by random samples, or by what the
+# recorder learns in a fixed time on shared cores. No test of harm to the job, of privacy or of a
+# lost recording belongs here: a rare failure there is a fault.
+RERUN = {
+    "alerts",
+    "runtimes",
+    "test_gpu",
+    "test_gpu_lines",
+    "test_other_allocators",
+    "test_peaks",
+    "test_pytest_plugin",
+    "test_real_findings",
+    "test_tracer",
+    "test_try",
+    "test_tutorial",
 }
 
 
 def pytest_collection_modifyitems(items):
-    """Give the other integration tests a second attempt, which the summary lists.
-
-    They judge live jobs by random samples, on cores that they share, and about one in a thousand
-    runs is unlucky.
-    """
+    """Give the tests in RERUN a second attempt, which the summary lists."""
     for item in items:
-        if "integration" in item.path.parts and item.path.stem not in NEVER_RERUN:
+        if "integration" in item.path.parts and RERUN & {item.path.parent.name, item.path.stem}:
             item.add_marker(pytest.mark.flaky(reruns=1))
 
 

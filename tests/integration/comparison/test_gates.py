@@ -30,6 +30,7 @@ def test_a_job_that_dies_of_an_import_error_is_no_improvement(record, script, tm
         )
 
 
+@pytest.mark.flaky(reruns=1)  # the job must be ready within `--for`
 def test_a_crash_while_for_stops_the_job(record, script):
     job = """
         import ctypes, signal
@@ -49,6 +50,7 @@ def test_a_recorder_that_was_killed_early(start, finish, script, tmp_path):
     assert (done.returncode, "before the job did" in " ".join(done.stdout.split())) == (2, True)
 
 
+@pytest.mark.flaky(reruns=1)  # the growth must show within `--for`
 def test_a_peak_that_was_cut_off_while_it_grew_is_only_a_lower_bound(record, script):
     job = "import time\nkept = []\nwhile True:\n    kept.append(b'x' * 250_000); time.sleep(0.01)"
     run = record(*script(job), flags=["--for", "3s"])

@@ -189,6 +189,7 @@ def test_another_users_process(option, cause):
     )
 
 
+@pytest.mark.flaky(reruns=1)  # the heap must be walked twice in the job's 13 s
 def test_watch_names_the_kind_and_the_state_of_a_childs_leak(service, build, tmp_path):
     parent = service("sh", "-c", f"read go; {build('grow.c')} thread 13; true")
     command = [MEMWHY, "watch", "-o", tmp_path / "out", str(parent.pid)]

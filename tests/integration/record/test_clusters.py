@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, after, leaking, needs, report_of, wait_for_recording
 
 HEAT = ROOT / "examples" / "heat.py"
-WAITS = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
+WAITS = sys.executable, "-Sc", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
 TWO_HOSTS = ROOT / "tests" / "support" / "two_hosts"
 
 
@@ -28,14 +28,15 @@ def slurm(rank, size=2, **more):
 
 @pytest.fixture
 def record_ranks(start, finish, tmp_path):
-    """Run so many ranks until the recorder has read each one's rank, which dies with it."""
+    """Run so many ranks until the recorder has read each one's rank, which dies with it. The job
+    ends when there is a file named `go`."""
 
-    def record_ranks(count, **options):
+    def record_ranks(count, job=WAITS, **options):
         def has_ranks(found):
             live = (each for each in found.processes.values() if not each.has_ended)
             return sum(each.label.startswith("rank") for each in live) == count
 
-        supervisor = start(sys.executable, "-Sc", WAITS, **options)
+        supervisor = start(*job, **options)
         wait_for_recording(tmp_path / "recording", has_ranks)
         (tmp_path / "go").touch()
         run = finish(supervisor)
@@ -45,14 +46,16 @@ def record_ranks(start, finish, tmp_path):
     return record_ranks
 
 
-def test_wrappers_on_one_host_share_a_recorder_and_print_once(record, script):
+def test_wrappers_on_one_host_share_a_recorder_and_print_once(record_ranks, script):
     job = script("""
-        import time
+        import os, time
         from mpi4py import MPI
         data = b"x" * 20_000_000
+        while not os.path.exists("go"):
+            time.sleep(0.1)
         time.sleep(0.5 * MPI.COMM_WORLD.rank)
     """)
-    run = record(*job, within=["mpiexec", "-n", "6"])
+    run = record_ranks(6, job, within=["mpiexec", "-n", "6"])
     assert (run.status, reports_in(run), recorders(run)) == (0, 1, 1)
     assert sorted(run.labels) == [f"rank {rank}" for rank in range(6)]
     assert run.report["blind_spots"] == []
@@ -65,16 +68,17 @@ def test_a_second_job_gets_a_run_of_its_own(record_ranks):
     assert len(list(run.folder.glob("*/"))) == 2
 
 
-def test_the_report_is_printed_when_a_death_makes_the_launcher_kill_the_rest(record, script):
+def test_the_report_is_printed_when_a_death_makes_the_launcher_kill_the_rest(record_ranks, script):
     job = script("""
         import os, time
         from mpi4py import MPI
-        time.sleep(1.5)
+        while not os.path.exists("go"):
+            time.sleep(0.1)
         if MPI.COMM_WORLD.rank == 1:
             os.kill(os.getpid(), 9)
         time.sleep(60)
     """)
-    run = record(*job, within=["mpiexec", "-n", "3"])
+    run = record_ranks(3, job, within=["mpiexec", "-n", "3"])
     assert (bool(run.status), reports_in(run), len(run.labels)) == (True, 1, 3)
     assert run.problems == []
 

@@ -27,6 +27,7 @@ def test_as_a_containers_first_process(hold, script):
     assert "Recorded in" in run.stderr
 
 
+@pytest.mark.flaky(reruns=1)  # a container that is stopped waits under a second for the report
 def test_a_first_process_passes_on_the_signal_that_stops_its_container(start, finish):
     outer = start("sh", "-c", "echo ready; exec cat", within=unshared(*FIRST))
     outer.stdout.readline()

@@ -192,6 +192,7 @@ def test_exec_starts_afresh(hold, script):
     assert run.report["peak_sites"][0]["caller"]["file"].endswith("second.py")
 
 
+@pytest.mark.flaky(reruns=0)
 def test_forks_threads_signals_and_dlclose_all_at_once(record, build):
     plugin = build("plugin.c", "-shared", "-fPIC", "-DENTRY=entry", output="plugin.so")
     run = record(build("storm.c", "-ldl"), plugin, "150")
@@ -221,6 +222,7 @@ def test_a_full_table_is_thinned_out_and_stays_true(hold, script):
     assert "sparsely" in run.report["blind_spots"][0]["summary"]
 
 
+@pytest.mark.flaky(reruns=0)
 def test_a_wild_write_to_the_table_does_not_stop_the_recording(record):
     code = """if True:
         import glob, os, random, time
