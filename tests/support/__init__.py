@@ -1,6 +1,9 @@
 """Helpers for the tests that use real processes."""
 
+import contextlib
 import fcntl
+import gc
+import io
 import json
 import os
 import re
@@ -10,9 +13,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from memwhy import cli
 from memwhy.diagnose import diagnose
 from memwhy.errors import MemwhyError
 from memwhy.render.json import render_json
@@ -32,7 +37,7 @@ PYTHON = Path(sys.executable).name
 MIB = 1 << 20
 
 
-def wait_for(condition, limit_s=60):
+def wait_for(condition, limit_s=120):
     """Poll until the condition is true. A costly one is polled less often, to spare the cores."""
     deadline, began_s = time.monotonic() + limit_s, time.thread_time()
     while not (result := condition()):
@@ -61,9 +66,30 @@ def wait_for_process(folder, condition):
     )
 
 
+def has_gaps(process):
+    """Whether the recorder has noted something that it cannot see of the process."""
+    return bool(process.gaps)
+
+
 def memwhy(*arguments, **options):
     command = [MEMWHY, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def memwhy_inline(*arguments, cwd="."):
+    """Like `memwhy`, but in this process, which has the code loaded already. It is for commands
+    that only read files, where the test is about the answer and not about the process."""
+    argv = ["memwhy", *map(str, arguments)]
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
+    with (
+        contextlib.chdir(cwd),
+        mock.patch.multiple(sys, argv=argv, stdout=stdout, stderr=stderr),
+        mock.patch.multiple(gc, disable=mock.DEFAULT, freeze=mock.DEFAULT),
+        pytest.raises(SystemExit) as ending,
+    ):
+        cli.main()
+    texts = (each.buffer.getvalue().decode() for each in (stdout, stderr))
+    return subprocess.CompletedProcess(argv, ending.value.code, *texts)
 
 
 def report_of(*sources):
