@@ -9,6 +9,7 @@ scan/pages.c reads ordinary pages itself, and calls this for all others.
 import errno
 import os
 import re
+import time
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -19,6 +20,8 @@ from memwhy.probes.pagemap import EXCLUSIVE, FILE_OR_SHARED, GUARD, PAGE_BYTES, 
 
 _MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) (....) ([0-9a-f]+) \S+ \d+ *(.*)$", re.MULTILINE)
 _START_BRK_FIELD = 44  # of `stat`, counted from the one after the name
+# A page that the kernel is migrating, as in compaction, looks swapped for about this long at most.
+MIGRATION_S, MIGRATION_POLL_S = 0.2, 0.001
 
 # Opens a process's `mem` on our behalf, given its pid. Under Yama only an ancestor may open it.
 Opener = Callable[[int], int]
@@ -91,6 +94,7 @@ class LiveProcess(Memory):
             raise Unreadable("no-pagemap" if os.path.exists(f"{folder}/maps") else "gone") from None
         self.descriptors = fd, self._pagemap_fd
         self._pacer = Pacer()
+        self._has_swapped_pages = False
 
     @classmethod
     def open(cls, pid: int, folder: str = "", opener: Opener | None = None) -> "LiveProcess":
@@ -113,7 +117,17 @@ class LiveProcess(Memory):
         ]
 
     def _states(self, address: int, pages: int) -> bytes:
-        """Return a `_PageState` for each page."""
+        """Return a `_PageState` for each page. A page counts as swapped only if it stays so, and
+        once one has, the others are not waited for."""
+        deadline_s = time.monotonic() + MIGRATION_S
+        states = self._states_now(address, pages)
+        while _PageState.SWAPPED in states and not self._has_swapped_pages:
+            self._has_swapped_pages = time.monotonic() > deadline_s
+            time.sleep(MIGRATION_POLL_S)
+            states = self._states_now(address, pages)
+        return states
+
+    def _states_now(self, address: int, pages: int) -> bytes:
         entries = os.pread(self._pagemap_fd, 8 * pages, address // PAGE_BYTES * 8)
         # While the process lives, only an address that no process can have gives nothing.
         if not entries and (self.mapping_at(address) or not os.pread(self._pagemap_fd, 8, 0)):
