@@ -30,7 +30,8 @@ def unseen_bytes(heap: ManagedHeap) -> float:
     """
     bounds = heap.left, heap.promoted or heap.used
     old, young = (each.between(loaded_s_of(heap, Work()), np.inf) for each in bounds)
-    times_s, sizes = np.append(old.start_s, young.start_s), np.append(old.low, young.low)
+    times_s = np.concatenate([old.start_s, young.start_s], dtype=float)
+    sizes = np.concatenate([old.low, young.low], dtype=float)
     rises, noise_bytes = sizes - sizes.min(initial=np.inf), noise_of(heap)
     spans_s = times_s - times_s[rises < heap.noise_bytes].min(initial=np.inf)
     is_late = spans_s > spans_s.max(initial=0) / 2

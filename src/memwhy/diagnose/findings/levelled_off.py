@@ -238,4 +238,5 @@ def find(job: Job, explained: Collection[str], slow_growers: Collection[str]) ->
 def _top_rss_bytes(rise: _EndedRise) -> float:
     """Return the top of the rise in RSS, which unlike `top_bytes` includes shared and file
     pages."""
-    return float(np.percentile(rise.process.rss.high, TOP_PERCENTILE))
+    rss = rise.process.rss  # empty if the recording lacks one of its columns
+    return float(np.percentile(rss.high, TOP_PERCENTILE)) if len(rss) else rise.top_bytes
