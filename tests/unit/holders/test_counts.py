@@ -123,3 +123,10 @@ def test_a_leak_that_begins_after_a_quiet_time_is_answered_as_quickly():
 
 def test_counts_settle_at_well_under_half_a_percent_of_a_core():
     assert count_budget_s(3600) < 0.0035 * 3600
+
+
+def test_a_recycled_worker_is_not_first_counted_late_in_its_life():
+    worker = Schedule(seen_s=100, life_s=20)
+    assert [worker.is_too_late(100 + age_s) for age_s in (5, 15, 45)] == [False, True, False]
+    worker.note(ScanOutcome.COUNTED, 105, 0.1, has_named=False)
+    assert not worker.is_too_late(115)

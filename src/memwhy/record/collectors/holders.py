@@ -243,6 +243,8 @@ class Holders(Collector):
         is_larger = size_bytes > subject.activity[1] + NOTABLE_BYTES
         if now_s < schedule.count_due_s(is_larger) or size_bytes < LEAST_COUNTED_BYTES:
             return False
+        if schedule.is_too_late(now_s):
+            return False
         if subject.activity == (subject.process.cpu_ms, size_bytes):
             return False  # it has been idle since its last census
         cost_s = self._counting_cost_s + schedule.expected_cost_s(size_bytes)

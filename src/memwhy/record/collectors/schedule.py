@@ -102,6 +102,12 @@ class Schedule:
         growth."""
         return self.is_hurried and self.outcome == ScanOutcome.COUNTED
 
+    def is_too_late(self, now_s: float) -> bool:
+        """Whether the process is a worker that will be recycled before scans begun now would give
+        an answer. They would only use up the budget for the next worker's."""
+        is_late = self.life_s / 2 < now_s - self.seen_s < 2 * self.life_s
+        return is_late and self.is_hurried and not self.quick_scans
+
     def fast_due_s(self, rise: Rise, now_s: float, subjects: int) -> float:
         """Return when a fast rise is next to be scanned. `subjects` is how many heaps share the
         helper."""
