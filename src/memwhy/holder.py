@@ -21,6 +21,8 @@ State = Literal["kept", "lost", "cycle", "unsure"]
 # A note with a size or a rate outside these bounds is damaged, and is skipped.
 Amount = Annotated[float, Meta(ge=-MAX_SIZE_BYTES, le=MAX_SIZE_BYTES)]
 Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
+# In a path, this stands for each entry of a container.
+ANY_ELEMENT = "[...]"
 
 
 class Trait(StrEnum):

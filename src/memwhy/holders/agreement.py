@@ -13,10 +13,11 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from memwhy.holder import ANY_ELEMENT
 from memwhy.holders.evidence import RetainedSize, WalkEvidence
 from memwhy.holders.grouping import HolderGroup, HolderSorter, SamplePath
 from memwhy.holders.objects.native import UNCOUNTED
-from memwhy.holders.paths import ANY_ELEMENT, STALE, Path
+from memwhy.holders.paths import STALE, Path
 
 # The first span's rate may rest on few samples, so it only caps the second's, at this multiple.
 RATE_SLACK = 2

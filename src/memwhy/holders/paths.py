@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from memwhy.holder import State
+from memwhy.holder import ANY_ELEMENT, State
 
 # The type of a block that is no Python object and has no known C++ class.
 NATIVE = "native memory"
 # The links from a container to its entries. Any other link is a name such as `.rows`, or empty.
 ELEMENTS = ("item", "key", "value")
-ANY_ELEMENT = "[...]"
 # The trait of a path that is unsure because it passes a pointer older than its target.
 STALE = "stale"
 

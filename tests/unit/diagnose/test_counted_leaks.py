@@ -113,6 +113,13 @@ def test_a_variable_that_has_been_as_large_before_is_not_a_leak():
     assert verdict(580_000, 340_000, 580_000) == "healthy"
 
 
+@pytest.mark.parametrize("rates", [(None, 12_000, 12_000), (120_000, 15_000, 7_000)])
+def test_a_rebound_variable_that_has_risen_by_chance_is_not_a_leak(rates):
+    found = zip((20, 40, 58), rates, strict=True)
+    walks = [(at, AUDIT | {"bytes_per_second": rate}) for at, rate in found if rate]
+    assert report_of(*walks).verdict == "healthy"
+
+
 def test_a_container_with_removals_is_only_a_note_as_entries_may_expire():
     [note] = report_of((ANSWERED_S, AUDIT), entries=lambda t: 4 * t, removed=1).findings
     assert (note.severity, note.holders[0].has_removals) == ("note", True)

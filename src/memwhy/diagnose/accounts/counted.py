@@ -18,10 +18,10 @@ from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
 from memwhy.diagnose.accounts.bounds import bound_of, unless_outgrown
 from memwhy.diagnose.accounts.walks import WalkedProcess
 from memwhy.diagnose.estimate import Work, estimate, under_changing_load
-from memwhy.diagnose.series.floor import MINOR_SHARE, is_majority
+from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE, is_majority
 from memwhy.diagnose.series.phases import evenly
 from memwhy.diagnose.series.rate import Rate
-from memwhy.holder import CENSUS_GAUGE, STATIC_TABLE, Holder
+from memwhy.holder import ANY_ELEMENT, CENSUS_GAUGE, STATIC_TABLE, Holder
 from memwhy.model.gauges import Census, Entries
 from memwhy.model.recording import Process
 from memwhy.model.series import Series
@@ -89,9 +89,16 @@ def _is_confirmed(key: Hashable, found: Holder, walks: Sequence[RecordedWalk]) -
 
     The walk before the last must have found at least half the rate, and most of the gain in those
     two must lie above all that the holder retained earlier. That excludes a variable whose size
-    goes up and down, which is found only when it has gone up.
+    goes up and down, which is found only when it has gone up. One that is rebound to a new
+    container may do that twice by chance, so it must have kept its pace through a third walk.
     """
     earlier = [walk.holder(key) for walk in walks[:-1]]
+    # A kept container's length is polled instead, unless it is rebound or is one of many.
+    is_container = found.state == "kept" and found.entries is not None
+    if is_container and ANY_ELEMENT not in "".join(found.path[:1]):
+        rates = [each.rate if each else 0 for each in (None, *earlier, found)[-MIN_STEPS:]]
+        if min(rates) < LULL_SHARE * float(np.mean(rates)):
+            return False
     before = earlier.pop() if earlier else None
     if not (before and is_majority(before.rate, found.rate)):
         return False
