@@ -152,8 +152,9 @@ def _peak_without(
 
     Every known moment is checked, as the new peak may lie in another stage of the program.
     """
+    # The last sample may pair the stack of the exit with the size from the poll before it.
     moments: list[tuple[Site | None, float]] = [
-        (other.site, other.rss_bytes) for other in readings_of(process)
+        (other.site, other.rss_bytes) for other in readings_of(process)[:-1]
     ]
     moments.append((peak_site, process.peak_rss_bytes))
     # Earlier peaks may have come and gone between samples.
