@@ -54,6 +54,14 @@ def test_a_late_collection_hides_no_leak_and_makes_none(collected_s):
     assert old_generation(10 * np.minimum(T, 20), 0.9, [collected_s]).verdict == "healthy"
 
 
+def test_loaded_data_does_not_make_garbage_look_as_if_most_of_it_survived():
+    seen_s = T // 3 * 3
+    loaded, promoted = 20 * np.minimum(seen_s, 6), 1.5 * np.maximum(seen_s - 6, 0)
+    old = 20 + loaded + promoted - 40 * (seen_s >= 51)
+    counters = {"used": old, "old_used": old, "committed": 900, "maximum": 1000}
+    assert diagnose(recording(process(900, {}, jvm=counters))).verdict != "problem"
+
+
 @pytest.mark.parametrize(("rate", "word"), [(5, "problem"), (0, "healthy")])
 def test_three_full_gcs_are_enough_for_a_verdict(rate, word):
     old = 200 + rate * T + 30 * (T % 19)

@@ -28,6 +28,7 @@ from memwhy.runtimes import ManagedHeap
 from memwhy.runtimes.collections import (
     LOADING_S,
     MANY_COLLECTIONS,
+    MAX_LOADING_SHARE,
     SURVIVING_SHARE,
     recent,
 )
@@ -39,8 +40,6 @@ from memwhy.units import DAY_S
 EVIDENCE_SPAN_FACTOR = 5
 # Growth must exceed this multiple of the upper quartile of what GCs left above the floor.
 SCATTER_FACTOR = 2
-# However short a life is, no more than this share of it is set aside as loading.
-MAX_LOADING_SHARE = 0.25
 # A rise is steady if each of so many parts of its time is within this factor of the mean pace.
 PARTS, PACE_FACTOR = 6, 3
 # From the end of a warm-up on, a rise must have been steady at each of these ages. An age counts

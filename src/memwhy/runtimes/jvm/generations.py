@@ -13,6 +13,7 @@ from memwhy.runtimes.collections import (
     IN_USE_SHARE,
     LOADING_S,
     MANY_COLLECTIONS,
+    MAX_LOADING_SHARE,
     SURVIVING_SHARE,
     at_changes,
 )
@@ -47,7 +48,12 @@ def _without_garbage(old: Series) -> Series | None:
     falls = np.flatnonzero(changes < 0)
     if not len(falls):
         return old
-    if -changes[falls].sum() > (1 - SURVIVING_SHARE) * changes.clip(min=0).sum():
+    # What the program loaded survives too, and says nothing of what it has promoted since.
+    loaded_s = old.start_s[0] + MAX_LOADING_SHARE * np.ptp(old.start_s)
+    rises, is_later = changes.clip(min=0), old.start_s[1:] > loaded_s
+    early, later = rises[~is_later].sum(), rises[is_later].sum()
+    promoted = later if 2 * early > later else early + later
+    if -changes[falls].sum() > (1 - SURVIVING_SHARE) * promoted:
         return None
     # A GC that lowered the size also promoted the usual amount, so it freed that much more.
     taken = (changes < 0) * (np.median(changes[changes > 0]) - changes)
