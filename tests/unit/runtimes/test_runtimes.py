@@ -59,6 +59,7 @@ def test_loaded_data_does_not_make_garbage_look_as_if_most_of_it_survived():
     loaded, promoted = 20 * np.minimum(seen_s, 6), 1.5 * np.maximum(seen_s - 6, 0)
     old = 20 + loaded + promoted - 40 * (seen_s >= 51)
     counters = {"used": old, "old_used": old, "committed": 900, "maximum": 1000}
+    counters |= {"collections": T // 3, "old_collections": T // 48, "full_collections": 0 * T}
     assert diagnose(recording(process(900, {}, jvm=counters))).verdict != "problem"
 
 

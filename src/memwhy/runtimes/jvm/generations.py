@@ -38,18 +38,17 @@ class LiveEstimate(NamedTuple):
     garbage_bytes: float = 0  # that an old GC may miss, because it was in use just then
 
 
-def _without_garbage(old: Series) -> Series | None:
+def _without_garbage(old: Series, loaded_s: float = -np.inf) -> Series | None:
     """Return the old generation's size minus its estimated garbage.
 
     The garbage that a GC frees is assumed to have built up evenly since the GC before, and to keep
-    doing so after the last. Return None if GCs freed so much that only their troughs count.
+    doing so after the last. Return None if GCs freed so much that only their troughs count. A large
+    load before `loaded_s` is left out of that test, as it survives whether or not the rest does.
     """
     changes = np.diff(old.low)
     falls = np.flatnonzero(changes < 0)
     if not len(falls):
         return old
-    # What the program loaded survives too, and says nothing of what it has promoted since.
-    loaded_s = old.start_s[0] + MAX_LOADING_SHARE * np.ptp(old.start_s)
     rises, is_later = changes.clip(min=0), old.start_s[1:] > loaded_s
     early, later = rises[~is_later].sum(), rises[is_later].sum()
     promoted = later if 2 * early > later else early + later
@@ -140,7 +139,8 @@ def live_in(counters: Counters) -> LiveEstimate:
         each.between(-np.inf, tested_s)
         for each in (promoted, at_changes(counters.old_used, counters.collections))
     )
-    if (live := _without_garbage(old)) is not None:
+    loaded_s = tested.start_s[0] + MAX_LOADING_SHARE * np.ptp(tested.start_s)
+    if (live := _without_garbage(old, loaded_s)) is not None:
         left = Series.of_points(old.start_s, tested.low - old.low + live.low)
         return LiveEstimate(left, promoted, _burst_bytes(left))
     left = _lowest_of_each(promoted, cycles)
