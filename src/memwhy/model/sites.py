@@ -8,7 +8,7 @@ from operator import attrgetter
 
 # Code that a compiler put into the user's binary, but that the user did not write.
 _TOOLCHAIN_FILE = re.compile(
-    r"^/usr/(local/)?(include|lib)/|/include/c\+\+/|^/rustc/|/\.cargo/|/rustlib/"
+    r"/cuda_runtime\.h$|^/usr/(local/)?(include|lib)/|/include/c\+\+/|^/rustc/|/\.cargo/|/rustlib/"
 )
 _TOOLCHAIN_FUNCTION = re.compile(
     r"(\S+ )?<?(std|__gnu_cxx|alloc|core|hashbrown)::|operator new|(__rustc::)?__r(ust|dl)_|_start$"

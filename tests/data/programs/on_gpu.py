@@ -105,9 +105,10 @@ class Nested(torch.autograd.Function):
     def backward(context, gradient):
         with torch.enable_grad():
             if context.depth:
-                Nested.apply(torch.ones(1, requires_grad=True), context.depth - 1).backward()
+                Nested.apply(gradient.new_ones(1, requires_grad=True), context.depth - 1).backward()
             else:
-                weights = torch.ones(16 << 20, requires_grad=True)
+                # The default device does not reach the engine's threads.
+                weights = gradient.new_ones(16 << 20, requires_grad=True)
                 (weights * 2).sum().backward()
         return gradient, None
 

@@ -6,7 +6,9 @@ import pytest
 from support.synthetic import MIB, T, process, recording, site
 
 from memwhy.diagnose import diagnose
+from memwhy.diagnose.findings.gpu.gpu_cures import frameworks_of
 from memwhy.model.notes import Note
+from memwhy.model.sites import Frame, Site
 
 CACHE, CREEP = site(22), site(40)
 
@@ -65,3 +67,16 @@ def test_only_a_container_with_no_limit_is_told_to_get_one(
     walk = Note("holders", 58, {"began_ago_s": 3, "ended_ago_s": 1, "holders": [held]})
     (finding,) = findings({CACHE: 5 * T}, notes=(walk,))[1].values()
     assert cure in finding.advice
+
+
+def test_cudas_own_header_is_not_the_users_line():
+    header = Frame("cudaMalloc<float>", "/opt/cuda/include/cuda_runtime.h", 879, "job", 1, "user")
+    own = Frame("serve()", "/src/job.cu", 5, "job", 2, "user")
+    assert Site("block", (header, own)).caller is own
+
+
+def test_a_folder_that_is_called_torch_is_not_pytorch():
+    def frameworks(library):
+        return frameworks_of(process(100, libraries=(f"/opt/torch/lib/site-packages/{library}",)))
+
+    assert (frameworks("cupy/core.so"), frameworks("torch/_C.so")) == ([], ["PyTorch"])

@@ -99,11 +99,12 @@ def _framework_accounts(job: Job, share: CudaShare) -> Iterator[Account]:
 def accounts(job: Job, share: CudaShare) -> Iterator[Account]:
     """Yield the growing accounts of one process on one CUDA device."""
     if share.device.framework:
-        yield from _framework_accounts(job, share)
-        rest = _beyond(
-            _series_account(job, share, Kind.GPU, gpu.in_use(share.driver)),
-            share.reserved or share.usage.most,
-        )
+        own = [*_framework_accounts(job, share)]
+        yield from own
+        whole = _series_account(job, share, Kind.GPU, gpu.in_use(share.driver))
+        # With cudaMallocAsync the driver's pool grows in steps, ahead of what PyTorch reports.
+        is_theirs = whole and is_majority(sum(each.rate.mid for each in own), whole.rate.mid)
+        rest = None if is_theirs else _beyond(whole, share.reserved or share.usage.most)
     else:
         rest = _series_account(job, share, Kind.GPU, gpu.in_use(share.driver or share.usage.least))
     if rest:

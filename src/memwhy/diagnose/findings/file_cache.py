@@ -18,12 +18,16 @@ START_UP_SHARE = 0.25
 
 
 def _data_files(process: Process) -> dict[str, float]:
-    """Return the peak resident bytes of each mapped file that is not a library, by path."""
+    """Return the peak resident bytes of each mapped file that is not a library, by path.
+
+    A device's pages, such as a GPU driver's, are no file's, and the kernel cannot take them back.
+    """
     regions = process.regions
     return {
         name: regions.series([column]).peak
         for column in regions.columns("file-region")
         if (name := regions.sites[column].name or "") not in process.libraries
+        and not name.startswith("/dev/")
     }
 
 

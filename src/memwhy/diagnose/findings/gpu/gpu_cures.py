@@ -7,7 +7,7 @@ from memwhy.model.recording import Process
 _FRAMEWORKS = {
     "TensorFlow": re.compile(r"libtensorflow|_pywrap_tensorflow|/tensorflow[/.]"),
     "JAX": re.compile(r"/jaxlib/|/jax[/.]|jax_plugins|xla_cuda_plugin|xla_extension"),
-    "PyTorch": re.compile(r"libtorch|libc10|/torch[/.]"),
+    "PyTorch": re.compile(r"libtorch|libc10|-packages/torch[/.]"),
 }
 EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 _TRUE, _FALSE = ("true",), ("false", "False", "0")

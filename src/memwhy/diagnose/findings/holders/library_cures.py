@@ -237,6 +237,12 @@ SITE_CURES = (
         "result that is kept with its `grad_fn`, in place of its `.item()`, and for a slice that "
         "is kept in place of its `.clone()`.",
     ),
+    Lead(
+        "cudnn-plans",
+        lambda f: f.is_kind("leak", "grew") and f.has_frame_in("/libcudnn", "cudnnBackend"),
+        "cuDNN builds and keeps a plan for each new shape of input, so this may end when all "
+        "shapes have been seen. Pad the inputs to a few fixed sizes, and see whether it stops.",
+    ),
     # torch.utils.data, "Multi-process data loading"
     Cure(
         "data-loader",
