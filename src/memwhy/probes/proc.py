@@ -50,6 +50,10 @@ class Stat(NamedTuple):
         return self.state in "ZX" and self.threads <= 1
 
 
+# Stands for the `stat` of a process that was never read.
+ENDED = Stat("", "X", 0, False, False, 0, 0, 0, 0, 0)
+
+
 class MemoryCounters(NamedTuple):
     """The memory counters of /proc/PID/status. All are bytes, except `threads`."""
 
@@ -197,12 +201,12 @@ def _unsplit_memory(status: bytes) -> MemoryCounters | None:
 
 class Handle:
     """Polls one process. Its `status` file is kept open, which is quick to read again, and never
-    refers to another process that reuses the pid."""
+    refers to another process that reuses the pid. With `has_ended`, nothing can be read."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, has_ended: bool = False) -> None:
         self.pid = pid
-        self.folder = f"/proc/{pid}"
-        self._fd = os.open(f"{self.folder}/status", os.O_RDONLY)
+        self.folder = f"/proc/{0 if has_ended else pid}"
+        self._fd = os.open(os.devnull if has_ended else f"{self.folder}/status", os.O_RDONLY)
         self._status = b""
         self._cpu_ms = 0
         # The memory lines of the last `status` that was parsed, their offset, and the result.

@@ -1,25 +1,20 @@
 """Deaths for want of memory, at limits that leave the machine alone."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import MEMWHY, MIB, PYTHON, functions, report_of, unshared
+from support import MEMWHY, MIB, PYTHON, functions, recorder_of, report_of, unshared
 from support.synthetic import T, process, recording, site
 
 from memwhy.diagnose import diagnose
 from memwhy.model.recording import Limit
 
 pytestmark = pytest.mark.unreported
-
-
-@pytest.fixture
-def record_once_found(record_until):
-    """Run a line of shell once the recorder has found the shell, since a job that dies before the
-    recorder has started leaves only its totals."""
-    return lambda line: record_until(lambda p: len(p.memory), "sh", "-c", f"read _; {line}")
 
 
 def death(report, source):
@@ -29,7 +24,7 @@ def death(report, source):
     return finding
 
 
-def test_a_refused_allocation_under_ulimit_v(record_once_found, script):
+def test_a_refused_allocation_under_ulimit_v(record, script):
     python, name = script("""
         import time
         kept = []
@@ -37,22 +32,22 @@ def test_a_refused_allocation_under_ulimit_v(record_once_found, script):
             kept.append(b"x" * (8 << 20))
             time.sleep(0.03)
     """)
-    run = record_once_found(f"ulimit -v 400000; {python} {name}; exit 3")
+    run = record("sh", "-c", f"ulimit -v 400000; {python} {name}; exit 3")
     finding = death(run.report, "address-space")
     assert run.status == 3
     assert f"{PYTHON} job.py was refused 8 MiB" in finding["summary"]
     assert finding["sites"][0]["caller"]["line"] == 4
 
 
-def test_a_small_block_that_is_refused(record_once_found, build):
-    run = record_once_found(f"ulimit -c 0; ulimit -v 200000; exec {build('exhaust.c')} blocks")
+def test_a_small_block_that_is_refused(record, build):
+    run = record("sh", "-c", f"ulimit -c 0; ulimit -v 200000; exec {build('exhaust.c')} blocks")
     assert "take_block" in functions(death(run.report, "address-space")["sites"][0])
 
 
-def test_too_many_mappings(record_once_found, build):
+def test_too_many_mappings(record, build):
     if int(Path("/proc/sys/vm/max_map_count").read_text()) > 300_000:
         pytest.skip("vm.max_map_count is too high to reach quickly")
-    run = record_once_found(f"ulimit -c 0; exec {build('exhaust.c')} mappings")
+    run = record("sh", "-c", f"ulimit -c 0; exec {build('exhaust.c')} mappings")
     assert "max_map_count" in death(run.report, "mappings")["advice"]
 
 
@@ -74,14 +69,14 @@ def test_sigbus_in_a_full_dev_shm(tmp_path, script):
     assert (finding["memory"], finding["sites"][0]["caller"]["line"]) == ("shared", 6)
 
 
-def test_one_large_allocation_names_its_line_and_what_was_held(record_once_found, script):
+def test_one_large_allocation_names_its_line_and_what_was_held(record, script):
     python, name = script("""
         import time
         table = b"x" * (60 << 20)
         time.sleep(1)
         joined = b"y" * (350 << 20)
     """)
-    run = record_once_found(f"ulimit -v 400000; exec {python} {name}")
+    run = record("sh", "-c", f"ulimit -v 400000; exec {python} {name}")
     finding = death(run.report, "address-space")
     assert [site["caller"]["line"] for site in finding["sites"][:2]] == [4, 2]
     assert re.search(
@@ -197,3 +192,49 @@ def test_slurm_may_sum_rss():
     limit = diagnose(recording(*ranks, job={"total": 1200})).limits[1]
     assert (limit.source, limit.value, limit.peak) == ("scheduler", 8000 * MIB, 4200 * MIB)
     assert "sums RSS" in limit.explanation
+
+
+@pytest.fixture
+def record_unpolled(start, finish):
+    """Run a line of shell from start to end while the recorder is stopped."""
+
+    def record_unpolled(line):
+        supervisor = start("sh", "-c", f"read _; {line}; echo over")
+        os.kill(recorder := recorder_of(supervisor), signal.SIGSTOP)
+        try:
+            print(file=supervisor.stdin, flush=True)
+            assert supervisor.stdout.readline() == "over\n"
+        finally:
+            os.kill(recorder, signal.SIGCONT)
+        return finish(supervisor)
+
+    return record_unpolled
+
+
+def test_a_process_that_is_refused_between_two_polls_has_its_line(record_unpolled, script):
+    python, name = script("""
+        kept = []
+        while True:
+            kept.append(b"x" * (8 << 20))
+    """)
+    run = record_unpolled(f"ulimit -v 400000; {python} {name} --token hunter2")
+    finding = death(run.report, "address-space")
+    assert f"{PYTHON} job.py was refused 8 MiB" in finding["summary"]
+    assert finding["sites"][0]["caller"]["line"] == 3
+    assert "hunter2" not in str(run.report)
+
+
+def test_a_fork_that_is_killed_between_two_polls_adds_only_its_own_memory(record_unpolled, script):
+    python, name = script("""
+        import os
+        inherited = b"x" * (200 << 20)
+        if not os.fork():
+            own = [b"x" * (1 << 20) for _ in range(41)][:-1]
+            os.kill(os.getpid(), 9)
+        os.wait()
+    """)
+    run = record_unpolled(f"{python} {name}")
+    (killed,) = (each for each in run.recording.processes.values() if each.signal)
+    assert killed.peak_rss_bytes == pytest.approx(41 * MIB, rel=0.4)
+    largest = max(killed.peaks[-1].sites.items(), key=lambda pair: pair[1])[0]
+    assert largest.caller.line == 4

@@ -268,6 +268,15 @@ class TracedImage:
         entries = self._entries(with_idle=False)
         return sum(entry.live_bytes for entry in entries if entry.kind == "shared")
 
+    def least_peak_bytes(self) -> int:
+        """Return a lower bound on the memory that the process itself took at its peak.
+
+        The high-water mark includes what a fork inherited, and the samples include untouched pages.
+        """
+        entries = self._entries(with_idle=True)
+        sampled_bytes = sum(entry.peak_bytes for entry in entries if entry.kind in HELD_KINDS)
+        return min(sampled_bytes, self.header.high_water_bytes) if self.header else 0
+
     def _by_site_id(self, sizes: Sizes) -> dict[int, int]:
         """Return the sizes by site id, with the static variables added and the small sites
         folded."""

@@ -24,6 +24,11 @@ MAX_TITLES = 12  # the most process titles that are kept: a server may set one f
 _masked = functools.lru_cache(maxsize=4)(mask_command)
 
 
+def _as_text(name: str) -> str:
+    """Escape the bytes of a path or an argument that are not UTF-8."""
+    return proc.text(os.fsencode(name))
+
+
 class DeviceUse(NamedTuple):
     """The last reading of one CUDA device. The extremes are since the reading before."""
 
@@ -82,6 +87,12 @@ class TrackedProcess:
     at_last_smaps: tuple[float, int, int] = (-1e9, 0, 0)  # time, page faults and RSS
     _raw_command: list[str] = field(default_factory=list)
 
+    @classmethod
+    def ended(cls, info: records.ProcessRecord, status: int, end_s: float) -> "TrackedProcess":
+        """Return a process that ended before it was seen, so that /proc has nothing on it."""
+        handle = proc.Handle(info.pid, has_ended=True)
+        return cls(handle, proc.ENDED, info, parent=None, exit_status=status, exit_s=end_s)
+
     @property
     def key(self) -> int:
         """The id of the process in the recording. Unlike a pid, it is never reused."""
@@ -132,7 +143,7 @@ class TrackedProcess:
     def _read_program(self) -> None:
         """Read the executable's path and the environment."""
         info = self.info
-        info.executable = proc.text(os.fsencode(self.handle.link("exe") or ""))
+        info.executable = _as_text(self.handle.link("exe") or "")
         # A forked child's copy may have been overwritten by its parent's process title.
         if info.is_fork and self.parent:
             environment = self.parent.environment
@@ -171,6 +182,13 @@ class TrackedProcess:
                 self.parent.interpreter if self.parent and is_copy else self._find_interpreter()
             )
         return has_execed
+
+    def identify_by_table(self) -> None:
+        """Take the command from the tracer's table, and the peak too if that is not known."""
+        if self.image:
+            self.info.command = list(_masked(tuple(map(_as_text, self.first_command))))
+            self.info.name = os.path.basename("".join(self.info.command[:1]))
+            self.peak_rss_bytes = self.peak_rss_bytes or self.image.least_peak_bytes()
 
     def _split(self, raw: proc.MemoryCounters) -> proc.MemoryCounters:
         """Split a bare RSS, which is all that some kernels give, into anonymous, file and shared

@@ -16,7 +16,8 @@ from memwhy.record.collectors.footprint import Footprint
 from memwhy.record.collectors.inspector import Inspector
 from memwhy.record.processes.image import TracedImage
 from memwhy.record.processes.tracked_process import TrackedProcess, remove_table
-from memwhy.record.service.retention import BRIEF_MS, Retention
+from memwhy.record.service.retention import BRIEF_MS, Retention, died_badly
+from memwhy.record.service.unpolled import Remains, Unpolled
 from memwhy.store import records
 
 MEMORY_COLUMNS = (*proc.MemoryCounters._fields[:6], "cpu_ms", "stopped")
@@ -58,10 +59,7 @@ class JobPoller:
         # Processes that have exited, and whose ends are not written yet, by pid.
         self._exited: dict[int, TrackedProcess] = {}
         self._ended_pids: dict[int, None] = {}  # an ordered set
-        # What tracers have reported, by pid, of processes that no poll has seen.
-        self._unseen_refusals: dict[int, TracerEvent] = {}
-        self._unseen_root_bytes: dict[int, int] = {}
-        self._sandboxed_roots: set[int] = set()
+        self._unpolled = Unpolled()
         # Processes in another pid namespace, by the pid that they have there.
         self._inner_pids: dict[int, TrackedProcess] = {}
         self._table_names: set[str] = set()
@@ -101,13 +99,6 @@ class JobPoller:
         maps = {process: proc.read(f"{process.handle.folder}/maps") or b"" for process in processes}
         return next((process for process in processes if name.encode() in maps[process]), None)
 
-    def _is_abandoned(self, name: str, pid: int, created_ns: int) -> bool:
-        """Whether a table that matches no process can be deleted."""
-        is_old = (
-            name in self._unmatched_tables and time.monotonic() - created_ns / 1e9 > JOIN_WAIT_S
-        )
-        return is_old or not os.path.exists(f"/proc/{pid}")
-
     def _find_tables(self) -> None:
         """Attach each new table to its process, oldest first, and delete the abandoned ones."""
         try:
@@ -117,13 +108,15 @@ class JobPoller:
         new = {
             name: parsed for name in names - self._table_names if (parsed := table.parse_name(name))
         }
-        unmatched = set()
+        unmatched, now_s = set(), time.monotonic()
         for name, (pid, created_ns) in sorted(new.items(), key=lambda item: item[1][1]):
             path = f"{self._tables}/{name}"
             process = self._owner_of_table(name, pid)
             if process and self._to_ms(created_ns / 1e9) >= process.info.start_ms - START_SLACK_MS:
                 self._attach(process, path)
-            elif self._is_abandoned(name, pid, created_ns):
+            elif not (stat := proc.read_stat(pid)) or stat.has_ended:
+                self._unpolled.add_table(pid, path, created_ns / 1e9)
+            elif name in self._unmatched_tables and now_s - created_ns / 1e9 > JOIN_WAIT_S:
                 remove_table(path)
             else:
                 unmatched.add(name)  # its process started after this poll listed /proc
@@ -220,23 +213,48 @@ class JobPoller:
             if is_unknown and not process.has_had_children:
                 process.peak_rss_bytes = max(process.peak_rss_bytes, family_peak_bytes)
             return
-        # No poll saw this process, so its record is made from the events alone.
-        refused = self._unseen_refusals.pop(pid, None) if status else None
-        is_unrecorded = refused or self.tree.is_root(pid) or pid not in self._ended_pids
-        if not self.tree.forget(pid) and is_unrecorded:
-            end_ms = self._to_ms(time_s)
-            info = self.tree.describe(pid, 0, 0 if self.tree.is_root(pid) else end_ms)
-            info.traced = bool(refused) or pid in self._ended_pids
-            if pid in self._sandboxed_roots:
-                info.traced, info.gaps = True, ["sandboxed"]
-            self._remember_end(pid)
-            peak_bytes = self._unseen_root_bytes.pop(pid, 0) or family_peak_bytes
-            ended = records.EndedRecord(
-                key=info.key, time_ms=end_ms, status=status, peak_rss_bytes=peak_bytes
-            )
-            self._retention.end_unseen(
-                info, ended, self._refusal_record(info.key, refused) if refused else None
-            )
+        remains, is_root = self._unpolled.take(pid), self.tree.is_root(pid)
+        has_failed = (status and remains.refusal) or (
+            died_badly(status) and pid not in self._ended_pids
+        )
+        if not self.tree.forget(pid) and (is_root or has_failed):
+            self._record_unpolled(pid, remains, status, time_s, family_peak_bytes)
+        remains.drop_table()
+
+    def _record_unpolled(
+        self, pid: int, remains: Remains, status: int, end_s: float, family_peak_bytes: int
+    ) -> None:
+        """Record a process that no poll saw, from its tracer's events and table alone."""
+        start_ms = 0 if self.tree.is_root(pid) else self._to_ms(remains.table_created_s or end_s)
+        process = TrackedProcess.ended(self.tree.describe(pid, 0, start_ms), status, end_s)
+        process.info.traced = bool(remains.refusal or remains.exit or remains.is_sandboxed)
+        if process.info.is_root:  # any other may be a fork, whose peak includes its parent's pages
+            process.peak_rss_bytes = (remains.exit and remains.exit.extra) or family_peak_bytes
+        if remains.is_sandboxed:
+            process.add_gap("sandboxed")
+        if remains.refusal:
+            process.refusal = self._refusal_record(process.key, remains.refusal)
+        if remains.table_path:
+            self._attach(process, remains.table_path)
+            process.identify_by_table()
+        self._remember_end(pid)
+        self._retention.end(process, self._to_ms(end_s))
+
+    def _note_unpolled_event(self, event: TracerEvent) -> None:
+        """Apply an event from the tracer of a process that no poll has seen."""
+        is_root = self.tree.is_root(event.pid)
+        if event.kind == EventKind.REFUSED:
+            self._unpolled.of(event.pid).refusal = event
+        elif event.kind == EventKind.SANDBOXED and is_root:
+            self._unpolled.of(event.pid).is_sandboxed = True
+        elif event.kind == EventKind.EXIT:
+            self._remember_end(event.pid)
+            if is_root:
+                self._unpolled.of(event.pid).exit = event
+                return
+            self._retention.count_brief(proc.text(event.text), event.extra)
+            if not event.value:
+                self._unpolled.take(event.pid).drop_table()
 
     def _note_event(self, event: TracerEvent) -> None:
         """Apply one event from a tracer or the supervisor."""
@@ -246,16 +264,7 @@ class JobPoller:
         elif event.kind == EventKind.SEGMENT:
             self.footprint.note_created(event.text, process.key if process else 0)
         elif process is None or self._to_ms(event.time_s) < process.info.start_ms:
-            if event.kind == EventKind.REFUSED and len(self._unseen_refusals) < REMEMBERED_ENDS:
-                self._unseen_refusals[event.pid] = event
-            elif event.kind == EventKind.SANDBOXED and self.tree.is_root(event.pid):
-                self._sandboxed_roots.add(event.pid)
-            elif event.kind == EventKind.EXIT:
-                self._remember_end(event.pid)
-                if self.tree.is_root(event.pid):
-                    self._unseen_root_bytes[event.pid] = event.extra
-                else:
-                    self._retention.count_brief(proc.text(event.text), event.extra)
+            self._note_unpolled_event(event)
         elif event.kind == EventKind.EXIT:
             process.exit_status, process.exit_s = event.value & 0xFFFF, event.time_s
             if not process.is_kept:  # a poll may have seen it only before its exec
@@ -310,6 +319,7 @@ class JobPoller:
         for event in pending:
             with self._failures.counted("events"):
                 self._note_event(event)
+        self._unpolled.drop_old_tables()
 
     @property
     def has_unwritten_ends(self) -> bool:

@@ -171,17 +171,6 @@ class Retention:
         process.backlog = None if process.is_kept else []
         process.smaps = None
 
-    def end_unseen(
-        self,
-        info: records.ProcessRecord,
-        ended: records.EndedRecord,
-        refusal: records.RefusalRecord | None,
-    ) -> None:
-        """Record a process that lived between two polls, if it is the command or ended badly."""
-        if info.is_root or ((refusal or died_badly(ended.status)) and self._allow_exception()):
-            for record in filter(None, (info, refusal, ended)):
-                self._writer.fact(record)
-
     def count_brief(self, name: str, peak_bytes: int) -> None:
         """Add a brief process to the totals of its name."""
         if name not in self._brief_counts and len(self._brief_counts) >= MAX_BRIEF_NAMES:
