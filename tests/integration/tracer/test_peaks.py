@@ -150,7 +150,7 @@ def test_a_shell_is_not_given_the_peak_of_its_child(record):
 def test_a_stack_with_blocks_of_two_sizes_says_so(hold, script):
     job = """
         import os, sys
-        mixed = [os.urandom(size) for size in (5_000, 100_000) * 400]
+        mixed = [os.urandom(size) for size in (*[5_000] * 9, 100_000) * 400]
         alike = [os.urandom(100_000) for _ in range(400)]
         sys.stdin.read()
     """

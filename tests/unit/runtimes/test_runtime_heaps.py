@@ -86,6 +86,12 @@ def with_descriptors(counts, anonymous=50, limit=1024):
     return diagnose(recording(job))
 
 
+def test_closing_them_at_exit_does_not_hide_descriptors_that_reached_their_limit():
+    counts = np.where(HOUR < HOUR[-1], np.minimum(24 + HOUR / 2, 1024), 5)
+    (leak,) = with_descriptors(counts).findings
+    assert "have reached `ulimit -n`" in leak.summary
+
+
 def test_sockets_that_pile_up_are_a_leak():
     (leak,) = with_descriptors(24 + HOUR / 12).findings
     assert (leak.kind, leak.memory, leak.severity) == ("leak", "descriptors", "problem")

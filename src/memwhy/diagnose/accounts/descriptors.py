@@ -5,6 +5,7 @@ import numpy as np
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounts.account import Account, Evidence
 from memwhy.diagnose.estimate import Work, estimate
+from memwhy.diagnose.series.phases import working_life
 from memwhy.model.recording import Process
 from memwhy.model.series import Column, Readings
 from memwhy.runtimes.interface import FULL_SHARE
@@ -35,7 +36,7 @@ def limit_of(process: Process) -> float:
 
 def account_of(process: Process, work: Work) -> Account | None:
     """Return an account if the number of open descriptors rises steadily."""
-    counts, limit = descriptors_of(process).open, limit_of(process)
+    counts, limit = working_life(descriptors_of(process).open), limit_of(process)
     # A count that stays at its limit has not levelled off by itself, so only the rise is tested.
     if len(counts) and counts.low[-1] >= FULL_SHARE * limit:
         counts = counts.between(
