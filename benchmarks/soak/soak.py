@@ -152,7 +152,8 @@ def faults(result: Result, length_s: int) -> Iterator[str]:
         yield f"the verdict changed {len(runs) - 1} times"
     # The metrics are up to one pause older than the report.
     if any(a.verdict == b.verdict != b.metrics_verdict for a, b in pairwise(looks[1:])):
-        yield "the metrics and the report disagree"
+        story = "".join((look.metrics_verdict or "-")[0] for look in looks)
+        yield f"the metrics say {story}"
     yield from (f"a false page at {page.time_s:.0f} s" for page in false_pages(result))
     if result.alerts is None:
         yield "Prometheus could not scrape it"

@@ -20,13 +20,13 @@ from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life, is_recy
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
 from memwhy.diagnose.accounting.service_life import is_server
 from memwhy.diagnose.accounts import brief, gpu, of_private_memory, promotion, runtime_heaps
-from memwhy.diagnose.accounts.account import Account, Evidence
+from memwhy.diagnose.accounts.account import COUNTED_S, Account, Evidence
 from memwhy.diagnose.accounts.bounds import with_declared_bound
 from memwhy.diagnose.accounts.private import has_other_malloc
 from memwhy.diagnose.decide import FAR_HORIZON_FACTOR, NEAR_HORIZON_FACTOR, State, horizon_s
 from memwhy.diagnose.estimate import estimate
 from memwhy.diagnose.judge import judge, limits_on
-from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE
+from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE, deepest_fall
 from memwhy.diagnose.series.rate import Rate
 from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.holder import CENSUS_GAUGE
@@ -61,6 +61,16 @@ def _has_suspect(process: Process, walk: RecordedWalk) -> bool:
     return rate * DAY_S >= process.peak_rss_bytes
 
 
+def _fell_within_one_request(census: Census) -> bool:
+    """Whether the last censuses came close together, while much temporary data was alive.
+
+    A holder is named only if it gains between each two. One large request can take up all the time
+    between two of them, and a leak of the other requests then gains nothing.
+    """
+    is_close = np.ptp(census.start_s[-MIN_STEPS:]) < COUNTED_S
+    return bool(is_close and deepest_fall(census.live.low[-MIN_STEPS:]) > NOISE_BYTES)
+
+
 def _is_counted(job: Job, process: Process) -> bool:
     """Whether censuses of the whole heap would have found a growing container or lost blocks.
 
@@ -68,9 +78,9 @@ def _is_counted(job: Job, process: Process) -> bool:
     have left no growth unexplained. They cannot see into a runtime's heap, a library's pool or
     another malloc.
     """
-    census, ledger = process.gauge(CENSUS_GAUGE, Census).conclusive, ledger_of(process)
+    census, ledger = process.gauge(CENSUS_GAUGE, Census), ledger_of(process)
     pools = (size.peak for part, size in ledger.claims.items() if part.kind is Kind.POOL)
-    if not census.at(np.inf) or ledger.heaps or any(pools) or has_other_malloc(process):
+    if not census.conclusive.at(np.inf) or ledger.heaps or any(pools) or has_other_malloc(process):
         return False
     first_s, last_s = float(census.start_s[-MIN_STEPS:][0]), float(census.end_s[-1])
     is_late = process.end_s - last_s < WINDOWS[0] * (process.end_s - process.start_s)
@@ -80,6 +90,7 @@ def _is_counted(job: Job, process: Process) -> bool:
         is_late
         and first_s > job.work_of(process).start_s
         and since.gain(process.private) < NOISE_BYTES
+        and not _fell_within_one_request(census)
         and not any(_has_suspect(process, walk) for walk in latest)
     )
 

@@ -85,6 +85,24 @@ def test_censuses_from_before_a_server_was_ready_give_no_low_floor():
     assert floor(40) < 12_000 < floor(48)
 
 
+def test_censuses_within_one_large_request_give_no_low_floor():
+    def floor(*live_mib):
+        times, rows = np.array([41.0, 44, 58]), np.array([[MIB * x, 1] for x in live_mib])
+        gauges = {CENSUS_GAUGE: Readings(("live", "conclusive"), times, times, rows, rows)}
+        server = process(80, cpu_ms=50 * T, notes=stages(ready=30), gauges=gauges)
+        return diagnose(recording(server, is_live=True)).detection_floor_bytes_per_second
+
+    assert floor(60, 60, 60) < 12_000 < floor(78, 75, 60)
+
+
+@pytest.mark.parametrize(("status", "expected"), [(0, "healthy"), (1, "problem")])
+def test_a_services_task_that_has_just_ended_well_is_no_problem(status, expected):
+    times = T[(T > 35) & (T < 58)]
+    grown = 10 * (times - 35)
+    task = process(5 + grown, {site(1): grown}, times=times, has_ended=True, status=status)
+    assert verdict(process(20, label="server", cpu_ms=50 * T), task) == expected
+
+
 def worker(start_s, end_s, holder=AUDIT, **fields):
     """Return a worker whose holder grows all through its life, and is found after 5 s."""
     times = np.linspace(start_s, end_s, 100)

@@ -1,6 +1,7 @@
 """Recognises processes whose growth ends with them: recycled workers, and steps of a longer job."""
 
 from memwhy.diagnose.accounting.job import Job, died
+from memwhy.diagnose.accounting.service_life import LONGEST_SHUTDOWN_S
 from memwhy.model.recording import Process
 
 # A process that ends this share of the job's length before the job has given its memory back.
@@ -18,9 +19,12 @@ def _life_s(process: Process) -> float:
 
 
 def _ended_early(job: Job, process: Process) -> bool:
-    job_s = job.host_of(process).end_s
-    is_early = process.has_ended and job_s - process.end_s > EARLY_END_SHARE * job_s
-    return is_early and not died(process)
+    """Whether the job went on after the process had ended in good order."""
+    host = job.host_of(process)
+    margin_s = EARLY_END_SHARE * host.end_s
+    if process.status == 0 and not job.ends_by_itself:  # only a service's shutdown may be its cause
+        margin_s = 0 if host.is_live else min(margin_s, LONGEST_SHUTDOWN_S)
+    return process.has_ended and host.end_s - process.end_s > margin_s and not died(process)
 
 
 def is_recycled(job: Job, process: Process) -> bool:
