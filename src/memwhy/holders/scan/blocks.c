@@ -4,10 +4,7 @@
  * block's first grain, so a block's id is a count of bits. */
 #include "scan.h"
 
-enum {
-    MAX_BLOCKS = 1 << 30,
-    MAX_CURSOR_STEPS = 8, /* past this many blocks, a binary search is quicker than stepping */
-};
+enum { MAX_BLOCKS = 1 << 30 };
 
 void add_block(struct walk *walk, uint64_t start, uint64_t end, uint8_t state) {
     struct extent *last =
@@ -114,34 +111,44 @@ bool block_at(struct walk *walk, uint64_t address, struct block *block) {
     return true;
 }
 
-static struct block search_by_id(struct walk *walk, uint32_t id) {
-    const struct extent *extent = walk->extents.items;
+/* Returns the extent of a block of the census. It is usually the last one that was asked for. */
+static const struct extent *extent_of_id(struct walk *walk, uint32_t id) {
+    const struct extent *all = walk->extents.items, *extent = all + walk->cursor_extent;
+    bool is_last = walk->cursor_extent + 1 == walk->extents.count;
+    if (extent->first <= id && (is_last || id < extent[1].first))
+        return extent;
+    extent = all;
     for (size_t count = walk->extents.count; count > 1; count -= count / 2)
         extent += extent[count / 2].first <= id ? count / 2 : 0;
-    walk->cursor_extent = extent - walk->extents.items;
-    if (!extent->first_word)
-        return (struct block){extent->start, extent->end, id};
-    const uint32_t *ranks = walk->ranks.items + extent->first_word;
-    size_t word = 0, count = (extent->end - 1 - extent->start) / GRAIN / 64 + 1;
-    for (; count > 1; count -= count / 2)
-        word += ranks[word + count / 2] <= id ? count / 2 : 0;
-    uint64_t bits = walk->starts.items[extent->first_word + word];
-    for (uint32_t earlier = id - ranks[word]; earlier; earlier--)
-        bits &= bits - 1;
-    uint64_t start = extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN;
-    return (struct block){start, start_after(walk, extent, start), id};
+    walk->cursor_extent = extent - all;
+    walk->cursor_word = 0;
+    return extent;
 }
 
-/* A traversal takes blocks in address order, so the next one is usually just past the last. */
+/* Returns the index, within a small block's extent, of the word of `starts` that has its bit. A
+ * traversal takes blocks in address order, so that is usually the last such word or the next. */
+static size_t word_of_id(struct walk *walk, const struct extent *extent, uint32_t id) {
+    const uint32_t *ranks = walk->ranks.items + extent->first_word;
+    size_t count = (extent->end - 1 - extent->start) / GRAIN / 64 + 1, word = walk->cursor_word;
+    word += word + 1 < count && ranks[word + 1] <= id;
+    if (ranks[word] > id || (word + 1 < count && ranks[word + 1] <= id))
+        for (word = 0; count > 1; count -= count / 2)
+            word += ranks[word + count / 2] <= id ? count / 2 : 0;
+    return walk->cursor_word = word;
+}
+
 struct block block_by_id(struct walk *walk, uint32_t id) {
     if (id >= walk->first_late)
         return walk->late.items[id - walk->first_late];
-    struct block block = walk->cursor;
-    if (!block.id || id - block.id > MAX_CURSOR_STEPS)
-        block = search_by_id(walk, id);
-    while (block.id < id)
-        next_block(walk, &block, &walk->cursor_extent);
-    return walk->cursor = block;
+    const struct extent *extent = extent_of_id(walk, id);
+    if (!extent->first_word)
+        return (struct block){extent->start, extent->end, id};
+    size_t word = word_of_id(walk, extent, id);
+    uint64_t bits = walk->starts.items[extent->first_word + word];
+    for (uint32_t earlier = id - walk->ranks.items[extent->first_word + word]; earlier; earlier--)
+        bits &= bits - 1;
+    uint64_t start = extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN;
+    return (struct block){start, start_after(walk, extent, start), id};
 }
 
 inline bool next_block(const struct walk *walk, struct block *block, size_t *index) {
@@ -179,7 +186,7 @@ EXPORT int64_t walk_object_at(struct walk *walk, uint64_t address) {
  * of another as large has gained nothing, so memory that only turns over is rarely sampled. */
 static uint64_t gain_of(struct walk *earlier, struct block block, uint64_t weight) {
     struct block then;
-    if (!earlier || !block_at(earlier, block.start, &then) || then.start != block.start ||
+    if (!block_at(earlier, block.start, &then) || then.start != block.start ||
         kind_of(earlier, then.id) == FREE)
         return weight;
     return weight - MIN(weight, size_in(extent_at(earlier, block.start), then));
@@ -198,31 +205,59 @@ static void sift_down(struct sample *samples, double *priorities, size_t count) 
     }
 }
 
+/* The state of walk_sample. `samples` and `priorities` form a min-heap of `count` entries. */
+struct sampling {
+    struct walk *earlier;
+    struct sample *samples;
+    double *priorities;
+    size_t count;
+    int least_kind;
+    uint64_t random;
+};
+
+/* Gives a block of `size_bytes` its chance to replace the sample with the lowest priority. */
+static inline void offer(const struct walk *walk, struct sampling *sampling, struct block block,
+                         uint64_t size_bytes) {
+    int kind = kind_of(walk, block.id);
+    /* An object that waits on one of Python's free lists has no pointer, and is not lost. */
+    bool is_spare = kind == RAW && walk->states.items[block.id] & LEAF;
+    if (kind < sampling->least_kind || is_spare)
+        return;
+    uint64_t gain = sampling->earlier ? gain_of(sampling->earlier, block, size_bytes) : size_bytes;
+    /* The high bits of this linear congruential generator, which is Knuth's, are the good ones. */
+    sampling->random = sampling->random * 6364136223846793005ULL + 1442695040888963407ULL;
+    double uniform = (int64_t)((sampling->random >> 11) + 1) * 0x1p-53;
+    if ((int64_t)gain > sampling->priorities[0] * uniform) {
+        sampling->priorities[0] = gain / uniform;
+        sampling->samples[0] = (struct sample){block.start, block.end - block.start, gain};
+        sift_down(sampling->samples, sampling->priorities, sampling->count);
+    }
+}
+
+/* Offers each block of an extent. Going through its bitmap is three times as fast as next_block. */
+static inline void offer_extent(const struct walk *walk, struct sampling *sampling,
+                                const struct extent *extent) {
+    struct block block = {extent->start, extent->end, extent->first};
+    const uint64_t *words = walk->starts.items + extent->first_word;
+    size_t count = extent->first_word ? (extent->end - 1 - extent->start) / GRAIN / 64 + 1 : 0;
+    for (size_t word = 0; word < count; word++)
+        for (uint64_t bits = words[word] & ~(uint64_t)!word; bits; bits &= bits - 1) {
+            block.end = extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN;
+            offer(walk, sampling, block, block.end - block.start);
+            block = (struct block){block.end, extent->end, block.id + 1};
+        }
+    offer(walk, sampling, block, size_in(extent, block));
+}
+
 /* Samples the bytes that are new since an earlier census or, without one, all bytes. Entries
  * that are left with no weight are unused.
  *
  * This is priority sampling: the weights are unbiased, and one huge block takes only one entry. */
 EXPORT int64_t walk_sample(struct walk *walk, struct walk *earlier, struct sample *samples,
                            double *priorities, size_t count, uint64_t with_opaque) {
-    struct block block = {0};
-    uint64_t random = 0x2545f4914f6cdd1dULL;
-    for (size_t index = 0; next_block(walk, &block, &index);) {
-        int kind = kind_of(walk, block.id);
-        uint64_t gain = 0;
-        /* An object that waits on one of Python's free lists has no pointer, and is not lost. */
-        bool is_spare = kind == RAW && walk->states.items[block.id] & LEAF;
-        if (kind > (with_opaque ? FREE : OPAQUE) && !is_spare)
-            gain = gain_of(earlier, block, size_in(&walk->extents.items[index], block));
-        if (!gain)
-            continue;
-        random ^= random << 13, random ^= random >> 7, random ^= random << 17;
-        double uniform = (int64_t)((random >> 11) + 1) * 0x1p-53;
-        if ((int64_t)gain > priorities[0] * uniform) {
-            priorities[0] = gain / uniform;
-            samples[0] = (struct sample){block.start, block.end - block.start, gain};
-            sift_down(samples, priorities, count);
-        }
-    }
+    struct sampling sampling = {earlier, samples, priorities, count, with_opaque ? OPAQUE : RAW, 0};
+    for (size_t index = 0; index < walk->extents.count; index++)
+        offer_extent(walk, &sampling, &walk->extents.items[index]);
     samples[0].weight_bytes = 0; /* the lowest priority only sets the threshold */
     for (size_t index = 1; index < count; index++)
         if (samples[index].weight_bytes)

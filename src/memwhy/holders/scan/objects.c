@@ -61,7 +61,7 @@ static inline struct type *type_at(struct walk *walk, uint64_t address) {
 }
 
 /* As references_of, given a copy of the object's first words. */
-static int64_t references_in(const struct walk *walk, const uint64_t *head) {
+static inline int64_t references_in(const struct walk *walk, const uint64_t *head) {
     if (!PY.is_free_threaded) /* from 3.14 on, the highest 16 bits beside the count are flags */
         return head[0] >> 32 & 0xffff ? -1 : (int64_t)(uint32_t)head[0];
     /* The owning thread has a local count, and the others share one whose low two bits are

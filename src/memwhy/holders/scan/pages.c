@@ -153,7 +153,7 @@ static __attribute__((noinline)) void fill_lines(struct walk *walk, uint64_t num
 }
 
 /* Returns the cached copy of an address, which is valid up to the end of its line. */
-static const char *cached(struct walk *walk, uint64_t address) {
+static inline const char *cached(struct walk *walk, uint64_t address) {
     uint64_t number = address >> walk->line_shift;
     size_t slot = number & (walk->settings.line_count - 1);
     if (walk->line_tags[slot] != number + 1)

@@ -247,9 +247,8 @@ struct walk {
     VECTOR(uint32_t) ranks;  /* for each word of `starts`, the id of the next block to start */
     VECTOR(uint8_t) states;  /* by id; 0 is none */
     uint32_t extent_hints[EXTENT_HINTS]; /* by address, the extent that was last found there */
-    struct block cursor;                 /* the last result of block_by_id */
-    size_t cursor_extent;
-    uint32_t first_late; /* blocks from here on were found after the census */
+    size_t cursor_extent, cursor_word;   /* where block_by_id last found a block */
+    uint32_t first_late;                 /* blocks from here on were found after the census */
     VECTOR(struct block) late;
     uint32_t *late_slots;
 
