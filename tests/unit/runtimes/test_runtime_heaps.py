@@ -87,7 +87,7 @@ def with_descriptors(counts, anonymous=50, limit=1024):
 
 
 def test_closing_them_at_exit_does_not_hide_descriptors_that_reached_their_limit():
-    counts = np.where(HOUR < HOUR[-1], np.minimum(24 + HOUR / 2, 1024), 5)
+    counts = np.where(HOUR[-1] > HOUR, np.minimum(24 + HOUR / 2, 1024), 5)
     (leak,) = with_descriptors(counts).findings
     assert "have reached `ulimit -n`" in leak.summary
 
