@@ -240,8 +240,9 @@ static inline void offer_extent(const struct walk *walk, struct sampling *sampli
     struct block block = {extent->start, extent->end, extent->first};
     const uint64_t *words = walk->starts.items + extent->first_word;
     size_t count = extent->first_word ? (extent->end - 1 - extent->start) / GRAIN / 64 + 1 : 0;
+    /* Each bit ends the block before it, so the bit of the extent's first block is left out. */
     for (size_t word = 0; word < count; word++)
-        for (uint64_t bits = words[word] & ~(uint64_t)!word; bits; bits &= bits - 1) {
+        for (uint64_t bits = word ? words[word] : words[0] & ~1ULL; bits; bits &= bits - 1) {
             block.end = extent->start + (word * 64 + __builtin_ctzll(bits)) * GRAIN;
             offer(walk, sampling, block, block.end - block.start);
             block = (struct block){block.end, extent->end, block.id + 1};
