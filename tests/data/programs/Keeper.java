@@ -33,7 +33,7 @@ public final class Keeper {
                 case "classes": for (int i = 0; i < 40; i++) KEPT.add(new Loader().define(plugin)); break;
                 case "huge": if (step == 75) latest = new byte[1 << 30]; break;
                 case "survived": if (step == 75) new Thread(() -> latest = fill()).start(); break;
-                default: break;
+                case "many-deflaters": for (int i = 0; i < 5; i++) KEPT.add(deflater()); break;
             }
             Thread.sleep(20);
         }

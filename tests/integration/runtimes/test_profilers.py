@@ -94,7 +94,9 @@ def test_watch_sends_no_signal_to_a_jvm_that_forbids_attaching(service, watch, f
 
 
 def test_native_memory_gets_its_java_frames(record, tmp_path):
-    run = record(*java_keeper(tmp_path, "java", "-Xmx32m"), "deflaters", 4, flags=["--jfr"])
+    """Flight Recorder samples native calls every 5 ms, and each of these takes about 0.1 ms. So
+    the job makes a thousand: a hundred can all be missed."""
+    run = record(*java_keeper(tmp_path, "java", "-Xmx32m"), "many-deflaters", 4, flags=["--jfr"])
     sites = with_callers(run.root, run.root.peaks[-1].sites)
     native = [x for x in sites if "Java_java_util_zip_Deflater_init" in str(x.stack)]
     assert {(x.caller.function, x.caller.line) for x in native} == {("Keeper.deflater", 48)}
