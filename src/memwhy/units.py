@@ -26,10 +26,10 @@ def parse_size(text: str) -> int:
         raise ValueError(f"{text!r} is not a size. Write it like 512M, 2GiB or 2GB")
     number, prefix, suffix = match.groups()
     base = 1000 if suffix == "b" else 1024
-    size_bytes = int(float(number) * base ** ("kmgt".index(prefix) + 1 if prefix else 0))
-    if not 0 < size_bytes < 1 << 62:
+    size_bytes = float(number) * base ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    if not 1 <= size_bytes < 1 << 62:
         raise ValueError(f"{text!r} is out of range. Write a size like 512M, 2GiB or 2GB")
-    return size_bytes
+    return int(size_bytes)
 
 
 def parse_time(text: str, may_be_zero: bool = False) -> float:

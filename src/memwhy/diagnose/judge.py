@@ -8,13 +8,12 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from memwhy.diagnose.accounting.holders import walks_of
 from memwhy.diagnose.accounting.job import Job, died
-from memwhy.diagnose.accounting.ledger import Kind
+from memwhy.diagnose.accounting.ledger import Kind, cached_weakly
 from memwhy.diagnose.accounting.lifetimes import MAJOR_LIFE_SHARE, is_bounded_by_its_life
 from memwhy.diagnose.accounting.limits import Ceiling
 from memwhy.diagnose.accounting.service_life import is_server
@@ -128,18 +127,14 @@ def judge(job: Job, accounts: Sequence[Account]) -> JudgedCause:
     return JudgedCause(decisions, ceiling, seconds * rate, size_bytes)
 
 
-_judged: WeakKeyDictionary[Job, list[JudgedCause]] = WeakKeyDictionary()
-
-
+@cached_weakly
 def causes_of(job: Job) -> list[JudgedCause]:
-    """Return every growing account of the job, grouped by cause and decided. Cached per job."""
-    if job not in _judged:
-        groups: dict[Hashable, list[Account]] = defaultdict(list)
-        for account in accounts_of(job):
-            is_over = is_bounded_by_its_life(job, account.process) and not account.carried_s
-            groups[account.cause, is_over].append(account)
-        _judged[job] = [judge(job, accounts) for accounts in groups.values()]
-    return _judged[job]
+    """Return every growing account of the job, grouped by cause and decided."""
+    groups: dict[Hashable, list[Account]] = defaultdict(list)
+    for account in accounts_of(job):
+        is_over = is_bounded_by_its_life(job, account.process) and not account.carried_s
+        groups[account.cause, is_over].append(account)
+    return [judge(job, accounts) for accounts in groups.values()]
 
 
 def growing_accounts(job: Job) -> list[Account]:

@@ -18,8 +18,8 @@ MANY_COLLECTIONS = 8
 IN_USE_SHARE = 0.25
 # A program is assumed to have loaded its data by this age.
 LOADING_S = 10
-# However short a life is, no more than this share of it is set aside as loading.
-MAX_LOADING_SHARE = 0.25
+# Where start-up was not seen, it is taken to be over within this first share of a life.
+START_UP_SHARE = 0.25
 # A program is assumed to shut down within this last share of its life.
 SHUTDOWN_SHARE = 0.05
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from memwhy.model.recording import Host, Limit, Process
 from memwhy.runtimes.interface import AFTER_REFUSAL_S, Runtime, RuntimeLimit
+from memwhy.runtimes.settings import whole_number
 
 SOURCE = "threads"
 
@@ -25,10 +26,10 @@ class Threads(Runtime):
     def bounds(self, host: Host) -> Iterator[RuntimeLimit]:
         for process in host.processes:
             count, _, setting = process.facts.get("thread-limit", "").partition(" ")
-            if count.isdecimal():
+            if most_threads := whole_number(count):
                 name = thread_name(process)
                 yield RuntimeLimit(
-                    limit=Limit(SOURCE, int(count[:18]), "threads", process.id),
+                    limit=Limit(SOURCE, most_threads, "threads", process.id),
                     title="the number of threads",
                     setting=setting,
                     counted=process.memory.threads,

@@ -308,3 +308,9 @@ def test_ranks_under_crays_pals_launcher(monkeypatch):
     monkeypatch.setattr(launchers.os, "environ", rank)
     place = launchers.find_place(["job"])
     assert (place.job, place.part, labels(rank)) == ("pals-3f1c-77", "2", ["rank 2"])
+
+
+@pytest.mark.parametrize("text", ["off", "0", "9" * 400, "9223372036854775807"])
+def test_a_go_limit_that_is_off_or_out_of_range_is_none(text):
+    job = process(50, facts={"runtime": "go"}, settings={"GOMEMLIMIT": text})
+    assert "GOMEMLIMIT" not in [each.setting for each in diagnose(recording(job)).limits]

@@ -20,6 +20,7 @@ from memwhy.diagnose.series.rate import Rate
 from memwhy.model.notes import ALLOWED, notes_on
 from memwhy.model.recording import Host, Process, Recording
 from memwhy.model.series import POLL_SKEW_S, Series
+from memwhy.runtimes.settings import whole_number
 from memwhy.units import count_of, format_time
 
 # A run with fewer seconds, and fewer marked steps, cannot tell a leak from loading.
@@ -101,10 +102,18 @@ class Job:
         is_exit = status is not None and statuses.signal_of(status) is None
         return is_exit and not self._stopped and not any(host.is_live for host in hosts)
 
+    def is_service(self, process: Process) -> bool:
+        """Whether the process has not died, and its job goes on until it is stopped."""
+        return not (died(process) or self.ends_by_itself)
+
+    def saw_start_of(self, process: Process) -> bool:
+        """False for a process that was already running when the recording began."""
+        return self.recording.mode == "run" or process.start_s > 0
+
     def time_left_s(self, process: Process, time_s: float) -> float:
         """Return the time from `time_s` until Slurm ends the process, or infinity."""
-        end = process.settings.get("SLURM_JOB_END_TIME", "")
-        return int(end) - self.recording.started_wall_s - time_s if end.isdecimal() else math.inf
+        end_wall_s = whole_number(process.settings.get("SLURM_JOB_END_TIME")) or math.inf
+        return end_wall_s - self.recording.started_wall_s - time_s
 
     def tightest(
         self, host: str, time_s: float, processes: Sequence[Process] = ()
@@ -146,7 +155,7 @@ class Job:
         if process.id not in self._work:
             steps = self.steps if self.has_enough_steps else Series()
             start_s, end_s = working_time_of(process)
-            is_service = not (died(process) or self.ends_by_itself)
+            is_service = self.is_service(process)
             ready_s = ready_s_of(process, self.host_of(process)) if is_service else -math.inf
             self._work[process.id] = Work(
                 steps, process.memory.cpu_ms, max(start_s, ready_s), end_s, ready_s

@@ -14,6 +14,7 @@ from memwhy.model.recording import Host, Limit, Process
 from memwhy.model.report import ReportedLimit
 from memwhy.model.series import POLL_SKEW_S, Series
 from memwhy.runtimes.curves import taken
+from memwhy.runtimes.settings import whole_number
 from memwhy.units import MIB, format_size
 
 # A limit's count needs an explanation if it exceeds the job's real use by both of these.
@@ -58,7 +59,7 @@ def _schedulers_limits(host: Host) -> Iterator[Limit]:
     """Yield the memory limit that Slurm's variables give, if any."""
     settings = host.processes[0].settings if host.processes else {}
     per_node, per_cpu, cpus = (
-        int(value) if (value := settings.get(f"SLURM_{name}", "")).isdecimal() else 0
+        whole_number(settings.get(f"SLURM_{name}")) or 0
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )
     if scheduler_mib := per_node or per_cpu * cpus:

@@ -24,6 +24,8 @@ from memwhy.model.sites import Site
 LEADING_SHARE = 0.2
 # A service's containers may still be warming up for this long, so counts prove no leak sooner.
 COUNTED_S = 30
+# A pool of threads, tasks or connections that follows its load moves by fewer members than this.
+POOL_SWING = 64
 # The report's name for the memory that each kind takes up. The others take "heap".
 _MEMORY = {
     Kind.STACKS: "stack",

@@ -67,8 +67,7 @@ def _server_bound(job: Job, account: Account) -> AccountBound | None:
         return None
     used = process.memory.shared if declared.memory == "shared" else process.private
     # A server that was already running when it was found may have filled its cache before.
-    is_new = job.recording.mode == "run" or process.start_s > 0
-    base_bytes = used.at(process.start_s + SET_UP_S) if is_new else 0
+    base_bytes = used.at(process.start_s + SET_UP_S) if job.saw_start_of(process) else 0
     gained_bytes = used.at(account.rate.end_s) - base_bytes
     bound = AccountBound(Cap.SETTING, declared.setting, declared.size_bytes, declared.size_bytes)
     return unless_outgrown(bound, gained_bytes, used.peak)

@@ -3,15 +3,15 @@
 import numpy as np
 
 from memwhy.diagnose.accounting.ledger import Kind
-from memwhy.diagnose.accounts.account import Account, Evidence
+from memwhy.diagnose.accounts.account import POOL_SWING, Account, Evidence
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.phases import working_life
 from memwhy.model.recording import Process
 from memwhy.model.series import Column, Readings
 from memwhy.runtimes.interface import FULL_SHARE
 
-# A pool of connections that follows its load moves by fewer than this, or this share of the limit.
-MIN_DESCRIPTORS, MIN_SHARE = 64, 1 / 8
+# Under a low `ulimit -n`, this share of it is already more than a pool's swing.
+MIN_SHARE = 1 / 8
 
 
 class DescriptorGauge(Readings):
@@ -42,7 +42,7 @@ def account_of(process: Process, work: Work) -> Account | None:
         counts = counts.between(
             -np.inf, counts.start_s[np.argmax(counts.low >= FULL_SHARE * limit)]
         )
-    rate = estimate(counts, work, min(MIN_DESCRIPTORS, MIN_SHARE * limit))
+    rate = estimate(counts, work, min(POOL_SWING, MIN_SHARE * limit))
     if not (rate and rate.is_steady):
         return None
     return Account(

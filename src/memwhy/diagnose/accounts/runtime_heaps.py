@@ -28,7 +28,7 @@ from memwhy.runtimes import ManagedHeap
 from memwhy.runtimes.collections import (
     LOADING_S,
     MANY_COLLECTIONS,
-    MAX_LOADING_SHARE,
+    START_UP_SHARE,
     SURVIVING_SHARE,
     recent,
 )
@@ -108,7 +108,7 @@ def loaded_s_of(heap: ManagedHeap, work: Work, end_s: float = np.inf) -> float:
     """Return when the program had loaded its data and begun to serve, as judged at `end_s`."""
     first_s, last_s = map(float, heap.used.start_s[[0, -1]])
     life_s = min(end_s, last_s) - first_s
-    loading_s = max(min(LOADING_S, MAX_LOADING_SHARE * life_s), MINOR_SHARE * life_s)
+    loading_s = max(min(LOADING_S, START_UP_SHARE * life_s), MINOR_SHARE * life_s)
     return max(first_s + loading_s, work.ready_s)
 
 
@@ -189,7 +189,7 @@ def growth_of(heap: ManagedHeap, work: Work) -> Rate | None:
 def _is_filling(heap: ManagedHeap) -> bool:
     """Whether the heap's used size has risen since the first part of its life."""
     life_s = float(np.ptp(heap.used.start_s))
-    loading_s = np.clip(LOADING_S, MAX_LOADING_SHARE * life_s, life_s / 2)
+    loading_s = np.clip(LOADING_S, START_UP_SHARE * life_s, life_s / 2)
     start = heap.used.index_at(heap.used.start_s[0] + loading_s)
     return deepest_fall(-heap.used.low[start:]) > heap.slack_bytes
 

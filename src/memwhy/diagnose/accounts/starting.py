@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from memwhy.diagnose.accounting.job import Job, died
+from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.service_life import is_awaited, loading_s
 from memwhy.diagnose.accounts.account import Account, Doubt
 from memwhy.diagnose.series.floor import is_majority
@@ -33,5 +33,6 @@ def with_doubt(job: Job, account: Account) -> Account:
     is_loading = is_awaited(process) and process.is_fork and _is_importing(account)
     is_loading |= is_majority(loading_s(process, account.rate.onset_s), account.rate.lasted_s)
     is_starting = is_young and (is_loading or is_awaited(job.host_of(process)))
-    is_service = not (died(process) or job.ends_by_itself)
-    return replace(account, doubt=_NOT_READY) if is_starting and is_service else account
+    return (
+        replace(account, doubt=_NOT_READY) if is_starting and job.is_service(process) else account
+    )

@@ -6,18 +6,15 @@ They are reported as part of the account for that runtime's heap.
 from dataclasses import replace
 
 from memwhy.diagnose.accounting.attribution import Stretch
-from memwhy.diagnose.accounts.account import Account, Evidence
+from memwhy.diagnose.accounts.account import POOL_SWING, Account, Evidence
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.rate import Rate
 from memwhy.runtimes import ManagedHeap, TaskGroup
 
-# A pool that follows its load moves by fewer tasks than this.
-MIN_TASKS = 64
-
 
 def piling_tasks(heap: ManagedHeap, work: Work) -> dict[TaskGroup, Rate]:
     """Return each group of tasks, by the statement that starts them, that grows. Fastest first."""
-    rates = {each: estimate(each.count, work, MIN_TASKS) for each in heap.tasks}
+    rates = {each: estimate(each.count, work, POOL_SWING) for each in heap.tasks}
     steady = {each: rate for each, rate in rates.items() if rate and rate.is_steady}
     return dict(sorted(steady.items(), key=lambda item: -item[1].mid))
 

@@ -5,20 +5,18 @@ from dataclasses import replace
 from memwhy.diagnose.accounting.attribution import Stretch, line_of, site_gains
 from memwhy.diagnose.accounting.ledger import Kind
 from memwhy.diagnose.accounting.lines import NOISE_BYTES
-from memwhy.diagnose.accounts.account import Account
+from memwhy.diagnose.accounts.account import POOL_SWING, Account
 from memwhy.diagnose.accounts.private import SECOND_SHARE
 from memwhy.diagnose.estimate import Work, estimate
 from memwhy.diagnose.series.floor import MIN_STEPS
 from memwhy.model.recording import Process
 
-# A thread pool that follows its load moves by fewer threads than this.
-MIN_THREADS = 64
 _MAINS = ("main", "<module>")
 
 
 def _by_count(process: Process, work: Work) -> Account | None:
     """Return an account from the count of threads, for when larger growth hides their stacks."""
-    stacks, rate = process.detail.stacks, estimate(process.memory.threads, work, MIN_THREADS)
+    stacks, rate = process.detail.stacks, estimate(process.memory.threads, work, POOL_SWING)
     if not (
         rate and rate.is_steady and (gain_bytes := Stretch.of(rate).gain(stacks)) > NOISE_BYTES
     ):

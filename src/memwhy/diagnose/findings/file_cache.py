@@ -9,12 +9,11 @@ from memwhy.diagnose.findings.growth.common import size_phrase
 from memwhy.model.naming import name_processes
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding
+from memwhy.runtimes.collections import START_UP_SHARE
 from memwhy.units import MIB
 
 # Less than this would not make anyone suspect a leak.
 LEAST_BYTES = 16 * MIB
-# Libraries are paged in during this first share of a process's life. Later file pages are data.
-START_UP_SHARE = 0.25
 
 
 def _data_files(process: Process) -> dict[str, float]:
@@ -36,6 +35,7 @@ def find(job: Job) -> Iterator[Finding]:
     by_role = defaultdict(list)
     for process in job.processes:
         files, pages = _data_files(process), process.memory.file
+        # Libraries are paged in during start-up. Later file pages are data.
         started_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
         late_bytes = pages.peak - pages.at(started_s)
         size_bytes = max(sum(files.values()), late_bytes if files else 0)

@@ -31,7 +31,7 @@ from memwhy.model.series import Array, Series
 from memwhy.model.sites import Site
 
 # Every program grows as it starts, so this first share of its life is ignored.
-START_UP_SHARE = 0.05
+IGNORED_SHARE = 0.05
 # The top of a rise is this percentile of the samples, so that a spike does not count.
 TOP_PERCENTILE = 95
 # Memory counts as given back if it later falls by this share of the rise.
@@ -118,7 +118,7 @@ def _site_gains(process: Process, from_s: float, to_s: float) -> dict[Site, floa
 def _find_rise(job: Job, process: Process) -> _EndedRise | None:
     """Return the process's rise from its low to its top, or None if that is small or mostly
     imports."""
-    start_s = process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
+    start_s = process.start_s + IGNORED_SHARE * (process.end_s - process.start_s)
     sizes = without_spike(process, job.work_of(process).in_service(process.private))
     life = working_life(sizes).between(start_s, np.inf)
     if len(life) < MIN_STEPS:

@@ -113,11 +113,6 @@ def sites_led_by(
     return (*leading, *(site for site in table if site.caller not in lines and site not in leading))
 
 
-def line_of_site(site: ReportedSite) -> str | None:
-    """Return the site's line of user code, such as "train.py:12", or None if it has none."""
-    return name_line(site.caller)
-
-
 def _with_facts(finding: Finding, facts: Sequence[str]) -> Finding:
     """Add clauses to the sentence on how the processes died."""
     how = finding.summary.removesuffix(".")
@@ -134,7 +129,7 @@ def _with_refused_request(
     process, held = death.process, held_at_end(death.process)
     sites = sites_led_by(process, {site: refusal.size_bytes + held.get(site, 0)}, held)
     held_bytes = max(sum(held.values()), process.rss.between(0, refusal.time_s).at(refusal.time_s))
-    facts = [f"{line} asked for it"] if sites and (line := line_of_site(sites[0])) else []
+    facts = [f"{line} asked for it"] if sites and (line := name_line(sites[0].caller)) else []
     if held_bytes:
         facts.append(f"{format_size(held_bytes)} was already held")
     limit = death.ceiling.limit
@@ -180,7 +175,7 @@ def _with_recent_growth(job: Job, finding: Finding, deaths: list[DeathAtLimit]) 
     if growth_bytes := _growth_bytes(grower, time_s, source):
         who = "" if grower is largest else f"{grower.label} "
         is_one_line = growing and is_majority(growing[0].bytes, growth_bytes)
-        line = line_of_site(growing[0]) if is_one_line else None
+        line = name_line(growing[0].caller) if is_one_line else None
         where = f" at {line}" if line else ""
         facts += [f"{who}had lately grown by {format_size(growth_bytes)}{where}"]
     return replace(

@@ -104,8 +104,7 @@ def find(job: Job) -> Iterator[Finding]:
     for process in job.processes:
         # For a process that was already running, the kernel's high-water mark (VmHWM) may date from
         # before the recording.
-        is_known = job.recording.mode == "run" or process.start_s > 0
-        if is_known and (spike := spike_of(process)):
+        if job.saw_start_of(process) and (spike := spike_of(process)):
             by_role[process.group].append((process, spike))
     for entries in by_role.values():
         processes, levels = [each for each, _ in entries], [each.usual_bytes for _, each in entries]

@@ -4,7 +4,6 @@ A garbage-collected heap can be judged only by what its collections leave. This 
 heap that cannot be judged yet, and passes on the remarks of the runtimes' probes.
 """
 
-import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +11,7 @@ from memwhy import runtimes
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.ledger import ledger_of
 from memwhy.diagnose.accounting.lifetimes import is_bounded_by_its_life
+from memwhy.diagnose.accounting.sites import name_line
 from memwhy.diagnose.accounts.promotion import promotion_rate
 from memwhy.diagnose.accounts.runtime_heaps import judged_heaps, needs_more_collections
 from memwhy.diagnose.findings.growth.common import pace_phrase
@@ -38,9 +38,8 @@ def _leading_line(heap: ManagedHeap) -> str:
     """Return a sentence on the top line of the heap's allocation profile, or "" if there is
     none."""
     site = max(heap.sites, key=heap.sites.__getitem__, default=None)
-    if not (site and site.caller and site.caller.file and site.caller.line):
+    if not (site and site.caller and (place := name_line(site.caller))):
         return ""
-    place = f"{posixpath.basename(site.caller.file)}:{site.caller.line}"
     return f" In its profile, {place} in `{site.caller.function}` leads."
 
 

@@ -12,6 +12,7 @@ from memwhy.diagnose.accounting.job import Job
 from memwhy.model.naming import name_processes, shell_line
 from memwhy.model.recording import Process
 from memwhy.model.report import BlindSpot
+from memwhy.runtimes.settings import whole_number
 
 # These commands hand their work to a daemon, so the work is not a descendant of the command.
 _CONTAINER_CLIENT = re.compile(
@@ -37,8 +38,6 @@ _WITHOUT_VALUE = re.compile(
 
 # Options such as `--mca NAME VALUE`, without their dashes.
 _WITH_TWO_VALUES = ("mca", "genv", "env")
-# The job's variables are untrusted, so a count is cut to this many digits.
-MOST_DIGITS = 9
 
 
 def _program(process: Process) -> str:
@@ -69,14 +68,8 @@ def _command_with_wrapped_ranks(job: Job) -> str:
 
 def _local_size(rank: Process, size_name: str) -> int:
     """Return the number of ranks on this rank's host, or 0 if its launcher does not say."""
-    return next(
-        (
-            int(rank.launcher[name][:MOST_DIGITS])
-            for name in _SIZE_VARIABLES[size_name]
-            if name in rank.launcher
-        ),
-        0,
-    )
+    sizes = (whole_number(rank.launcher.get(name)) for name in _SIZE_VARIABLES[size_name])
+    return next(filter(None, sizes), 0)
 
 
 def _missing_ranks(job: Job) -> tuple[int, int]:
@@ -91,7 +84,7 @@ def _missing_ranks(job: Job) -> tuple[int, int]:
         )
         is_pty_shell &= "SLURM_PTY_PORT" in process.launcher
         if name and not is_pty_shell and process.label.startswith("rank "):
-            worlds[name, int(process.launcher[name][:MOST_DIGITS])].append(process)
+            worlds[name, whole_number(process.launcher[name]) or 0].append(process)
     roots = [process for process in job.processes if process.is_root]
     counts = [(0, 0)]
     for (name, size), ranks in worlds.items():

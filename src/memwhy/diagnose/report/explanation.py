@@ -21,6 +21,7 @@ from memwhy.diagnose.accounting.ledger import (
     ledger_of,
 )
 from memwhy.diagnose.accounting.lines import of_every_age
+from memwhy.diagnose.accounting.sites import name_line
 from memwhy.diagnose.accounts.account import Account
 from memwhy.diagnose.decide import Decision
 from memwhy.diagnose.judge import causes_of
@@ -52,8 +53,7 @@ def _evidence(job: Job, account: Account) -> str:
         "with survivors of every age" for site in top_sites if site in of_every_age(account.process)
     ]
     facts += [f"kept by {each.path[0]}" for each in account.holders[:1] if each.path]
-    lines = (site.caller for site in top_sites if site.caller and site.caller.line)
-    facts += [f"from {(each.file or '').rpartition('/')[2]}:{each.line}" for each in lines]
+    facts += [f"from {line}" for site in top_sites if (line := name_line(site.caller))]
     facts += [f"{format_size(bound.room_bytes)} left of its bound"] if bound else []
     return ", ".join(facts)
 

@@ -18,9 +18,9 @@ from memwhy.model.recording import Process
 from memwhy.model.report import Report
 from memwhy.model.series import POLL_SKEW_S, Array, Series
 from memwhy.model.sites import Site
+from memwhy.runtimes.collections import START_UP_SHARE
+from memwhy.runtimes.curves import values_at
 
-# Where no trend was found, growth is counted from this share of a process's life on.
-WARM_UP_SHARE = 0.25
 # During this last part of a process's life, its blocks are freed before its pages are.
 EXIT_S = 1
 
@@ -32,7 +32,16 @@ def latest_highs(series: Series, times_s: Array) -> Array:
     """
     if not len(series):
         return np.zeros(len(times_s))
-    return series.high[np.maximum(0, np.searchsorted(series.start_s, times_s, "right") - 1)]
+    return series.high[series.indexes_at(times_s)]
+
+
+def _highest_inside(series: Series, edges_s: Array) -> Array:
+    """Return the highest sample that starts in each interval between two edges, or else 0."""
+    highest = np.zeros(len(edges_s) - 1)
+    intervals = np.searchsorted(edges_s, series.start_s, "right") - 1
+    is_inside = (intervals >= 0) & (intervals < len(highest))
+    np.maximum.at(highest, intervals[is_inside], series.high[is_inside])
+    return highest
 
 
 def highest_in_each(series: Series, edges_s: Array) -> Array:
@@ -40,13 +49,11 @@ def highest_in_each(series: Series, edges_s: Array) -> Array:
 
     Intervals before the series starts or after it ends are 0.
     """
-    highest = np.zeros(max(0, len(edges_s) - 1))
-    if len(series) and len(highest):
-        is_covered = (edges_s[1:] >= series.start_s[0]) & (edges_s[:-1] <= series.end_s[-1] + 1)
-        highest = is_covered * latest_highs(series, edges_s[1:])
-        intervals = np.searchsorted(edges_s, series.start_s, "right") - 1
-        is_inside = (intervals >= 0) & (intervals < len(highest))
-        np.maximum.at(highest, intervals[is_inside], series.high[is_inside])
+    if not (len(series) and len(edges_s)):
+        return np.zeros(max(0, len(edges_s) - 1))
+    is_covered = (edges_s[1:] >= series.start_s[0]) & (edges_s[:-1] <= series.end_s[-1] + 1)
+    at_ends = is_covered * latest_highs(series, edges_s[1:])
+    highest: Array = np.maximum(at_ends, _highest_inside(series, edges_s))
     return highest
 
 
@@ -61,9 +68,8 @@ def _before_exit(process: Process, claim: Series) -> Series:
 
 def _unclaimed_bytes(process: Process, claim: Series) -> Array:
     """Return the anonymous memory beyond the claim, at each of the claim's samples."""
-    memory = process.memory.anonymous
-    rows = np.maximum(0, np.searchsorted(memory.start_s, claim.start_s + POLL_SKEW_S, "right") - 1)
-    return np.maximum(0, memory.low[rows] - claim.low)
+    anonymous = values_at(process.memory.anonymous, claim.start_s + POLL_SKEW_S)
+    return np.maximum(0, anonymous - claim.low)
 
 
 def _without_mid_free_samples(process: Process, claim: Series) -> Series:
@@ -100,11 +106,7 @@ def _claim_per_interval(
         np.clip(anonymous - unclaimed[index], least[index], most[index]) for index in gaps
     )
     # An interval may span several samples, and the highest may lie in its middle.
-    inside = np.zeros(len(anonymous))
-    intervals = np.searchsorted(edges_s, claim.start_s, "right") - 1
-    is_inside = (intervals >= 0) & (intervals < len(inside))
-    np.maximum.at(inside, intervals[is_inside], claim.high[is_inside])
-    highest: Array = np.max([first, last, inside], axis=0)
+    highest: Array = np.max([first, last, _highest_inside(claim, edges_s)], axis=0)
     return highest
 
 
@@ -144,7 +146,7 @@ def sites_of_growth(job: Job, report: Report) -> dict[Site, float]:
         job.recording.processes[id_] for id_ in ids - {account.process.id for account in growths}
     ):
         early = held_at(
-            process, process.start_s + WARM_UP_SHARE * (process.end_s - process.start_s)
+            process, process.start_s + START_UP_SHARE * (process.end_s - process.start_s)
         )
         late = held_at(process, process.rss.end_s[process.rss.high.argmax()]) if early else {}
         gains.append({site: size - early.get(site, 0) for site, size in late.items()})

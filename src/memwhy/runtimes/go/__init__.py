@@ -16,6 +16,7 @@ from memwhy.runtimes.curves import at_most, calls, traced, without
 from memwhy.runtimes.go import goroutines
 from memwhy.runtimes.interface import Caveat, ManagedHeap, Runtime, RuntimeLimit
 from memwhy.runtimes.profiles import gaining_stacks
+from memwhy.runtimes.settings import size_setting, whole_number
 from memwhy.units import MIB
 
 HEAP, WORDS = "go-heap", "Go heap"
@@ -26,7 +27,6 @@ MAX_CGO_FRAMES = 2
 SLACK_SHARE, SLACK_BYTES = 0.1, 16 * MIB
 _MAPS_FOR_GO = re.compile(r"^x_cgo_mmap|^runtime\.(callCgoMmap|mmap)|^runtime/cgo\(")
 _CGO = re.compile(r"^_cgo_[0-9a-f]+_Cfunc_+(\w+)")
-_SIZE = re.compile(r"(\d{1,19})(?:([KMGT])i)?B?")
 # A profile with less than this share of the live heap, or this size, means that profiling is off.
 PROFILED_SHARE, MIN_PROFILED_BYTES = 1 / 8, 2 * MIB
 _REFERRED = "Something still refers to these values."
@@ -104,8 +104,9 @@ def _resident(process: Process) -> Series:
 
 def _by_size(process: Process, heap: ManagedHeap) -> ManagedHeap:
     """Infer the post-GC sizes from the heap's RSS and GOGC, when the GC's figures are missing."""
-    setting, used = process.settings.get("GOGC", str(DEFAULT_PERCENT)), heap.resident
-    factor = (1 + int(setting[:9]) / 100) * (1 + SLACK_SHARE) if setting.isdecimal() else 1e9
+    percent, used = whole_number(process.settings.get("GOGC", str(DEFAULT_PERCENT))), heap.resident
+    # With `GOGC=off` or a negative value, no size implies a GC.
+    factor = 1e9 if percent is None else (1 + percent / 100) * (1 + SLACK_SHARE)
     left = left_by_size(used, lambda size_bytes: (size_bytes - SLACK_BYTES) / factor)
     due_bytes = factor * used.at(used.start_s[0] + LOADING_S) + SLACK_BYTES
     return replace(heap, used=used, left=left, due_bytes=due_bytes)
@@ -134,8 +135,7 @@ def _by_collector(process: Process, collector: GoGcReadings, heap: ManagedHeap) 
 def _limit_bytes(process: Process) -> int:
     if collector := process.gauge("go", GoGcReadings):
         return int(collector.limit.low[-1])
-    size = _SIZE.fullmatch(process.settings.get("GOMEMLIMIT", ""))
-    return int(size[1]) << 10 * " KMGT".index(size[2] or " ") if size else 0
+    return size_setting(process.settings.get("GOMEMLIMIT", "")) or 0
 
 
 class Go(Runtime):

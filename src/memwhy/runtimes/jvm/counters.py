@@ -1,10 +1,9 @@
 """The gauges and options recorded for a JVM. Pasted text and old recordings lack the later
 columns."""
 
-import re
-
 from memwhy.model.recording import Process
 from memwhy.model.series import Column, Readings
+from memwhy.runtimes.settings import size_setting
 
 GAUGE = "jvm"
 HEAP, METASPACE, CODE, DIRECT = "java-heap", "java-metaspace", "java-code", "java-direct"
@@ -71,6 +70,5 @@ def options_of(process: Process) -> list[str]:
 
 def size_option(process: Process, prefix: str) -> int | None:
     """Return the bytes given to the last option with this prefix, such as "-Xmx", or None."""
-    pattern = re.compile(re.escape(prefix) + r"(\d{1,18})([kmgt]?)", re.I)
-    sizes = filter(None, map(pattern.fullmatch, reversed(options_of(process))))
-    return next((int(s[1]) << 10 * " kmgt".index(s[2].lower() or " ") for s in sizes), None)
+    given = [each.removeprefix(prefix) for each in options_of(process) if each.startswith(prefix)]
+    return size_setting("".join(given[-1:]))

@@ -13,7 +13,7 @@ from memwhy.runtimes.collections import (
     IN_USE_SHARE,
     LOADING_S,
     MANY_COLLECTIONS,
-    MAX_LOADING_SHARE,
+    START_UP_SHARE,
     SURVIVING_SHARE,
     at_changes,
 )
@@ -139,7 +139,7 @@ def live_in(counters: Counters) -> LiveEstimate:
         each.between(-np.inf, tested_s)
         for each in (promoted, at_changes(counters.old_used, counters.collections))
     )
-    loaded_s = tested.start_s[0] + MAX_LOADING_SHARE * np.ptp(tested.start_s)
+    loaded_s = tested.start_s[0] + START_UP_SHARE * np.ptp(tested.start_s)
     if (live := _without_garbage(old, loaded_s)) is not None:
         left = Series.of_points(old.start_s, tested.low - old.low + live.low)
         return LiveEstimate(left, promoted, _burst_bytes(left))

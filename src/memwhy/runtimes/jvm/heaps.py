@@ -18,7 +18,7 @@ from memwhy.runtimes.collections import (
     troughs,
 )
 from memwhy.runtimes.curves import at_most, shares_of_gain, traced
-from memwhy.runtimes.interface import COUNTED_NOISE_BYTES, Caveat, ManagedHeap
+from memwhy.runtimes.interface import COUNTED_NOISE_BYTES, NOISE_BYTES, Caveat, ManagedHeap
 from memwhy.runtimes.jvm import native, old_objects
 from memwhy.runtimes.jvm.counters import (
     CODE,
@@ -35,10 +35,7 @@ from memwhy.runtimes.jvm.counters import (
 from memwhy.runtimes.jvm.generations import LiveEstimate, live_in
 from memwhy.runtimes.jvm.java_frames import with_callers
 from memwhy.runtimes.profiles import fact_of
-from memwhy.units import MIB
 
-# Classes and their caches vary by a few MiB, and G1 counts in regions of about as much.
-MIN_GROWTH_BYTES = 8 * MIB
 # `--jfr`'s live sizes replace the counters once there are this many.
 MIN_COUNTS = 3
 # If classes keep coming from new loaders, the loaders take at least this share of the growth.
@@ -144,7 +141,7 @@ def _with_collections(process: Process, heap: ManagedHeap) -> ManagedHeap:
         promoted=live.promoted,
         noise_bytes=max(heap.noise_bytes, live.garbage_bytes),
         due_bytes=counters.committed.peak,
-        slack_bytes=MIN_GROWTH_BYTES,
+        slack_bytes=NOISE_BYTES,
     )
 
 
@@ -195,8 +192,8 @@ def _metaspace(process: Process) -> ManagedHeap | None:
         used=resident,
         left=at_changes(resident, counters.old_collections or counters.full_collections),
         due_bytes=2 * resident.peak,
-        slack_bytes=MIN_GROWTH_BYTES,
-        hidden=loading if is_starting and late_gain(resident) >= MIN_GROWTH_BYTES else None,
+        slack_bytes=NOISE_BYTES,
+        hidden=loading if is_starting and late_gain(resident) >= NOISE_BYTES else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from signal import SIGABRT
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from memwhy.runtimes.jvm.counters import (
     options_of,
     size_option,
 )
+from memwhy.statuses import exit_code_of
 from memwhy.units import GIB, MIB
 
 DEFAULT_CLASS_SPACE_BYTES, DEFAULT_CODE_BYTES, UNTIERED_CODE_BYTES = GIB, 240 * MIB, 48 * MIB
@@ -32,9 +34,8 @@ DEFAULT_CLASS_SPACE_BYTES, DEFAULT_CODE_BYTES, UNTIERED_CODE_BYTES = GIB, 240 * 
 LAST_COLLECTIONS, LIVE_SHARE = 2, 0.5
 # Direct buffers are known only from samples, and the one that is refused may be large.
 DIRECT_FULL_SHARE = 0.8
-# These options end the JVM at the first error, with this wait status.
-_EXITS_AT_ONCE = {"-XX:+ExitOnOutOfMemoryError": 3 << 8, "-XX:+CrashOnOutOfMemoryError": 6}
-_CORE_DUMPED = 0x80
+# The exit code with which `-XX:+ExitOnOutOfMemoryError` ends the JVM at its first error.
+OUT_OF_MEMORY_EXIT_CODE = 3
 
 
 def _share(counted: Series, whole: Series) -> float:
@@ -117,12 +118,8 @@ def _is_out_of_metaspace(process: Process, bound: RuntimeLimit | None) -> bool:
         return False
     is_for_it = counters_of(process).cause.at(process.end_s) == FOR_METASPACE
     share = LIVE_SHARE if is_for_it and _has_thrown(process) else FULL_SHARE
-    if not bound.counted:
-        return (
-            traced_at_end(process, partial(heaps.is_in_heap, METASPACE))
-            >= share * bound.limit.value
-        )
-    return bound.counted.peak >= share * bound.limit.value
+    used_bytes = bound.counted.peak or traced_at_end(process, partial(heaps.is_in_heap, METASPACE))
+    return used_bytes >= share * bound.limit.value
 
 
 def _is_out_of_direct_memory(process: Process, bound: RuntimeLimit | None) -> bool:
@@ -172,8 +169,11 @@ def _had_heap_pressure(process: Process) -> bool:
 
 def _has_thrown(process: Process) -> bool | None:
     """Whether the JVM threw an OutOfMemoryError, or ended itself in place of one, if known."""
-    status = (process.status or 0) & ~_CORE_DUMPED
-    if any(_EXITS_AT_ONCE.get(option) == status for option in options_of(process)):
+    options = options_of(process)
+    has_exited = exit_code_of(process.status or 0) == OUT_OF_MEMORY_EXIT_CODE
+    if (has_exited and "-XX:+ExitOnOutOfMemoryError" in options) or (
+        process.signal == SIGABRT and "-XX:+CrashOnOutOfMemoryError" in options
+    ):
         return True if counters_of(process).cause.at(process.end_s) else None
     count = process.facts.get("java-errors")
     return None if count is None else count != "0"

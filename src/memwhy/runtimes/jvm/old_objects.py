@@ -11,15 +11,16 @@ import msgspec
 from memwhy.holder import Holder
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
+from memwhy.runtimes.collections import START_UP_SHARE
 from memwhy.runtimes.interface import COMMAND
 from memwhy.runtimes.jvm.counters import counters_of, jcmd
 from memwhy.runtimes.jvm.java_frames import PLATFORM, Call, Frames
 from memwhy.runtimes.profiles import fact_of
 
 FACT = "java-old-objects"
-# Objects from the first LOADING_SHARE of the run are start-up data, and those younger than
-# YOUNG_SHARE of it may be work in progress. Objects made within BURST_S are a single burst.
-LOADING_SHARE, BURST_S, YOUNG_SHARE = 0.25, 1, 0.1
+# Objects younger than YOUNG_SHARE of the run may be work in progress. Objects made within BURST_S
+# are a single burst.
+BURST_S, YOUNG_SHARE = 1, 0.1
 # Fewer samples than this are chance, and so is a path or a line with less than this share of them.
 MIN_SAMPLES, MIN_SHARE = 5, 0.1
 _PRIMITIVES = dict(
@@ -124,7 +125,7 @@ def _holders(process: Process, samples: list[_Sample]) -> tuple[Holder, ...]:
 def _after_loading(samples: list[_Sample], span_s: float) -> tuple[list[_Sample], bool]:
     """Return the samples made after start-up, and False. If too few are, return the later half of
     the early ones (or none if that was one burst), and True."""
-    late = [each for each in samples if (each.age_s or 0) <= (1 - LOADING_SHARE) * span_s]
+    late = [each for each in samples if (each.age_s or 0) <= (1 - START_UP_SHARE) * span_s]
     # The youngest may be in a full cache, or part of the work in progress.
     aged = [each for each in late if (each.age_s or 0) >= YOUNG_SHARE * span_s]
     if len(late) >= MIN_SAMPLES or not samples:
@@ -142,7 +143,7 @@ def _without_caches(late: list[_Sample], samples: list[_Sample]) -> list[_Sample
         oldest_s[path] = max(oldest_s[path], sample.age_s or 0)
     counts = Counter(_holder_path(sample)[0] for sample in late)
     ages_s = (oldest_s[path] for path, count in counts.items() if path and count >= MIN_SAMPLES)
-    least_s = (1 - LOADING_SHARE) * max(ages_s, default=0)
+    least_s = (1 - START_UP_SHARE) * max(ages_s, default=0)
     return [sample for sample in late if oldest_s[_holder_path(sample)[0]] >= least_s]
 
 

@@ -7,10 +7,11 @@ holder is inferred from who had the device open as it filled.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from signal import SIGKILL, SIGPIPE
 
 import numpy as np
 
-from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.job import STOP_SIGNALS, Job
 from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.gpu.gpu_cures import hoarding_cure
 from memwhy.model.gpu import Gpu, Outsider
@@ -39,8 +40,8 @@ _OUTSIDER_ADVICE = "End that process if it is yours, or pick a free GPU with CUD
 _UNKNOWN_OUTSIDER_ADVICE = (
     "Find it with `nvidia-smi` on the host, or pick a free GPU with CUDA_VISIBLE_DEVICES."
 )
-# SIGHUP, SIGINT, SIGKILL, SIGPIPE and SIGTERM come from outside, and not from a failed allocation.
-_ORDERLY_SIGNALS = (1, 2, 9, 13, 15)
+# These come from outside, and not from a failed allocation.
+_ORDERLY_SIGNALS = (*STOP_SIGNALS, SIGKILL, SIGPIPE)
 
 
 @dataclass(frozen=True)

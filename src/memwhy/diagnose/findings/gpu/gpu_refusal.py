@@ -12,10 +12,11 @@ import numpy as np
 from memwhy.device import DeviceRefusal
 from memwhy.diagnose.accounting.cuda import CudaShare
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.sites import name_line
 from memwhy.diagnose.decide import severity_of
 from memwhy.diagnose.findings.gpu import refusal_causes
 from memwhy.diagnose.findings.gpu.gpu_cures import has_expandable_segments
-from memwhy.diagnose.findings.out_of_memory import line_of_site, sites_led_by
+from memwhy.diagnose.findings.out_of_memory import sites_led_by
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.holder import Holder
 from memwhy.model.notes import Note
@@ -82,7 +83,7 @@ def _finding(
     sites = sites_led_by(
         process, {requesting_site: refusal.size_bytes + held.get(requesting_site, 0)}, held
     )
-    line = line_of_site(sites[0]) if sites else None
+    line = name_line(sites[0].caller) if sites else None
     has_failed = bool(process.status) and process.end_s - time_s <= AFTER_REFUSAL_S
     total_bytes = share.gpu.total_bytes if share.gpu else None
     clauses = [
