@@ -33,7 +33,7 @@ def report_of(*walks, entries=None, removed=0, until_s=60, is_server=False, gone
     )
     if is_server:
         notes += (Note("lifecycle", 1, "ready"),)
-    gauges = {}
+    gauges = fields.pop("gauges", {})
     if entries is not None:
         times = T[(T >= ANSWERED_S) & (until_s >= T)]
         columns = {"entries": entries(times), "removed": np.full_like(times, removed)}
@@ -134,6 +134,18 @@ def test_a_static_table_that_fills_is_not_a_leak():
     assert report_of((15, table), (50, table)).findings
     table["traits"] = ["static-table"]
     assert not report_of((15, table), (50, table)).findings
+
+
+@pytest.mark.parametrize("heap_rate", [0, 25_000])
+def test_a_holder_that_was_never_weighed_gains_no_more_than_its_heap(heap_rate):
+    times = np.array([5.0, 11, 15, 46, 50])
+    live = (200e6 + heap_rate * times)[:, None]
+    census = {"census": Readings(("live",), times, times, live, live)}
+    native = {"state": "kept", "path": ["connection"], "bytes_per_second": 250_000}
+    report = report_of((15, native), (50, native), gauges=census)
+    assert [each.bytes_per_second for each in report.findings] == pytest.approx(
+        [heap_rate] if heap_rate else [], rel=0.1
+    )
 
 
 @pytest.mark.parametrize(

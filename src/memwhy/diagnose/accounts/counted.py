@@ -188,10 +188,27 @@ def _rate_in_server(counted: CountedHolder, by_trend: Rate | None) -> Rate | Non
     return usual if not by_trend or is_majority(usual.mid, by_trend.pace) else by_trend
 
 
+def _within_heaps_gain(rate: Rate, live: Series) -> Rate:
+    """Cap a holder's rate by how far the whole heap's exact size moved in the censuses around it.
+
+    A rate that is estimated from samples also counts temporary blocks, if each census finds a new
+    one at the address of the last.
+    """
+    sizes = live.low[live.index_at(rate.start_s) : live.start_s.searchsorted(rate.end_s) + 1]
+    return rate.scaled(min(1.0, float(np.ptp(sizes)) / rate.growth)) if len(sizes) > 1 else rate
+
+
 def account_of(
-    process: Process, work: Work, counted: CountedHolder, allowed: Mapping[str, int]
+    process: Process,
+    work: Work,
+    counted: CountedHolder,
+    allowed: Mapping[str, int],
+    device: int | None,
 ) -> Account | None:
-    """Return a holder's account, or None if it is stale, full or not growing."""
+    """Return a holder's account, or None if it is stale, full or not growing.
+
+    With a `device`, the holder keeps tensors there, which no census of the heap counts.
+    """
     holder, walk, size = counted.holder, counted.walk, counted.size
     bound = bound_of(holder, allowed)
     if (holder.capacity is not None and not bound) or not _is_current(process, work, counted):
@@ -199,7 +216,10 @@ def account_of(
     rate = _rate(size, work)
     if is_server(process) and not (bound or holder.has_removals):
         rate = _rate_in_server(counted, rate)
-    if not rate:
+    is_estimated = holder.state == "kept" and not (counted.has_length or holder.retained_bytes)
+    if rate and is_estimated and device is None:
+        rate = _within_heaps_gain(rate, process.gauge(CENSUS_GAUGE, Census).live)
+    if not (rate and rate.mid):
         return None
     # The growth is divided among the sites in the proportions that the walk found.
     sites = walk.sites.get(key_of(holder), {})

@@ -180,7 +180,7 @@ def divided(
     With a `device`, the accounts are of the process's tensors on that CUDA device.
     """
     counted = list(counted_in(process, work, device))
-    accounts = [x for each in counted if (x := account_of(process, work, each, allowed))]
+    accounts = [x for each in counted if (x := account_of(process, work, each, allowed, device))]
     # Growth that is hardly above the noise says less than its counts do.
     unexplained = (x for x in sized if x.kind not in HEAP_KINDS or not _is_all_counted(x, counted))
     for part in (each for account in unexplained for each in _split_by_holder(account, allowed)):
