@@ -23,6 +23,8 @@ Amount = Annotated[float, Meta(ge=-MAX_SIZE_BYTES, le=MAX_SIZE_BYTES)]
 Count = Annotated[int, Meta(ge=0, le=int(MAX_SIZE_BYTES))]
 # In a path, this stands for each entry of a container.
 ANY_ELEMENT = "[...]"
+# A path that starts with this is rooted in the native stack of the thread that it goes on to name.
+ON_STACK = "a local variable of "
 
 
 class Trait(StrEnum):

@@ -58,8 +58,47 @@ def test_growth_that_passes_from_loop_to_loop_is_a_leak():
     assert report_of(tables(1, is_looped=True)).verdict == "problem"
 
 
-def test_one_call_that_gains_throughout_may_loop_inside():
-    assert report_of({fetched_from(10, is_looped=False): 4 * T}).verdict == "problem"
+def one_call(holder=None, times=T, **options):
+    """Diagnose a script whose one call gains throughout, and is walked twice if it has a holder."""
+    found = {"state": "kept", "bytes_per_second": 4 * MIB} | (holder or {})
+    body = {"began_ago_s": 10, "ended_ago_s": 0, "holders": [found]}
+    notes = tuple(Note("holders", at, body) for at in (35, 50) if holder)
+    return report_of({fetched_from(10, is_looped=False): 4 * T}, times, notes=notes, **options)
+
+
+def a_list(name, root):
+    return {"path": [name], "types": [root, "list"], "container_type": "list", "entries": 900}
+
+
+TREES = a_list("trees in Forest.fit()", "frame")
+
+
+@pytest.mark.parametrize(
+    ("holder", "verdict"),
+    [
+        (TREES, "healthy"),
+        (a_list("a local variable of the main thread > list", "native memory"), "healthy"),
+        (a_list("self.outputs in Trainer.fit()", "frame"), "problem"),
+        (a_list("trainer.outputs in fetch()", "frame"), "problem"),  # the script's own function
+        (a_list("library.CACHE", "module"), "problem"),
+        ({"state": "lost"}, "problem"),
+        ({"path": ["model"], "types": ["module", "native memory"]}, "inconclusive"),
+        (None, "inconclusive"),
+    ],
+)
+def test_one_long_call_of_a_finished_job_is_judged_by_its_holder(holder, verdict):
+    assert one_call(holder).verdict == verdict
+
+
+@pytest.mark.parametrize("length_s", [3, 20])
+def test_one_call_that_ends_before_a_walk_is_due_is_a_stage(length_s):
+    report = one_call(times=T * length_s / 60)
+    assert (report.verdict, report.request_bytes) == ("healthy", 352 * MIB)
+
+
+@pytest.mark.parametrize("holder", [TREES, None])
+def test_one_call_that_gains_until_it_is_stopped_may_loop_inside(holder):
+    assert one_call(holder, status=15, stopped_s=60).verdict == "problem"
 
 
 def test_a_job_that_is_stopped_among_its_stages_has_not_shown_its_peak():

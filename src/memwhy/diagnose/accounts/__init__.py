@@ -18,6 +18,7 @@ from memwhy.diagnose.accounts import (
     private,
     runtime_heaps,
     shared,
+    single_call,
     starting,
     tensors,
     threads,
@@ -31,7 +32,8 @@ def of_private_memory(job: Job, process: Process) -> Iterator[Account]:
     work = job.work_of(process)
     sized = threads.with_threads(process, work, private.accounts(process, work))
     sized = brief.with_last_moments(job, process, sized)
-    return heap.divided(process, work, sized, job.allowed)
+    divided = heap.divided(process, work, sized, job.allowed)
+    return (single_call.judged_by_holder(job, account) for account in divided)
 
 
 def _of_this_run(job: Job) -> list[Account]:

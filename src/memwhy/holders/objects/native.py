@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from memwhy.holder import allocator_of
+from memwhy.holder import ON_STACK, allocator_of
 from memwhy.holders.heap import TrailNode
 from memwhy.holders.paths import NATIVE, Anchor, Length, Step
 from memwhy.holders.sources.libraries import Libraries
@@ -175,7 +175,7 @@ class NativePaths:
         if is_on_stack:
             mapping = self._memory.mapping_at(address)
             thread = "the main thread" if mapping and mapping.path == "[stack]" else "a thread"
-            anchor = Anchor(f"a local variable of {thread}")
+            anchor = Anchor(ON_STACK + thread)
             return Step(address, anchor=anchor, is_native=True, trait="stack")
         if self._is_thread_local(address):
             return Step(address, anchor=Anchor("a thread-local variable"), is_native=True)
