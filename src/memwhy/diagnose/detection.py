@@ -27,6 +27,7 @@ from memwhy.diagnose.decide import FAR_HORIZON_FACTOR, NEAR_HORIZON_FACTOR, Stat
 from memwhy.diagnose.estimate import estimate
 from memwhy.diagnose.judge import judge, limits_on
 from memwhy.diagnose.series.floor import MIN_STEPS, MINOR_SHARE, deepest_fall
+from memwhy.diagnose.series.phases import working_life
 from memwhy.diagnose.series.rate import Rate
 from memwhy.diagnose.series.trend import WINDOWS
 from memwhy.holder import CENSUS_GAUGE
@@ -89,7 +90,7 @@ def _is_counted(job: Job, process: Process) -> bool:
     return (
         is_late
         and first_s > job.work_of(process).start_s
-        and since.gain(process.private) < NOISE_BYTES
+        and since.gain(working_life(process.private)) < NOISE_BYTES
         and not _fell_within_one_request(census)
         and not any(_has_suspect(process, walk) for walk in latest)
     )
