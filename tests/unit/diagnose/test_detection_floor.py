@@ -74,7 +74,7 @@ def test_a_finished_job_has_a_floor_in_its_summary():
 
 
 def test_freeing_everything_at_exit_does_not_hide_a_rise_between_the_censuses():
-    sizes = np.where(T < T[-1], 200 + 100 * ((T - 20) / 2).clip(0, 1), 50)
+    sizes = np.where(T[-1] > T, 200 + 100 * ((T - 20) / 2).clip(0, 1), 50)
     job = replace(process(sizes, cpu_ms=50 * T), gauges=counted().gauges, status=0, has_ended=True)
     sized = replace(job, gauges={})
     assert floor_of(job) == floor_of(sized)

@@ -58,12 +58,12 @@ def test_growth_that_passes_from_loop_to_loop_is_a_leak():
     assert report_of(tables(1, is_looped=True)).verdict == "problem"
 
 
-def one_call(holder=None, times=T, **options):
+def one_call(holder=None, times=T, site=None, **options):
     """Diagnose a script whose one call gains throughout, and is walked twice if it has a holder."""
     found = {"state": "kept", "bytes_per_second": 4 * MIB} | (holder or {})
     body = {"began_ago_s": 10, "ended_ago_s": 0, "holders": [found]}
     notes = tuple(Note("holders", at, body) for at in (35, 50) if holder)
-    return report_of({fetched_from(10, is_looped=False): 4 * T}, times, notes=notes, **options)
+    return report_of({site or fetched_from(10, False): 4 * T}, times, notes=notes, **options)
 
 
 def a_list(name, root):
@@ -88,6 +88,28 @@ TREES = a_list("trees in Forest.fit()", "frame")
 )
 def test_one_long_call_of_a_finished_job_is_judged_by_its_holder(holder, verdict):
     assert one_call(holder).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("holder", "is_looped", "verdict"),
+    [(TREES, False, "healthy"), (TREES, True, "problem"), (None, False, "problem")],
+)
+def test_a_callback_is_part_of_a_stage_only_if_the_call_keeps_its_results(
+    holder, is_looped, verdict
+):
+    callback = Frame("<lambda>", "/home/job.py", 10, origin="user", is_looped=is_looped)
+    library = Frame("fit", "/site-packages/forest.py", 80, origin="package", package="forest")
+    site = Site("block", (callback, library, *fetched_from(10, is_looped).stack), block_bytes=4096)
+    assert one_call(holder, site=site).verdict == verdict
+
+
+@pytest.mark.parametrize(("entries", "verdict"), [(None, "inconclusive"), (900, "problem")])
+def test_an_uncounted_holder_may_be_part_of_far_larger_stages(entries, verdict):
+    table = {"state": "kept", "path": ["table"], "entries": entries, "bytes_per_second": MIB / 4}
+    body = {"began_ago_s": 10, "ended_ago_s": 0, "holders": [table]}
+    notes = tuple(Note("holders", at, body) for at in (20, 35, 55))
+    report = report_of(tables(1, is_looped=False), status=15, stopped_s=60, notes=notes)
+    assert report.verdict == verdict
 
 
 @pytest.mark.parametrize("length_s", [3, 20])

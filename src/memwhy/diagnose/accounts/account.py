@@ -111,6 +111,12 @@ class Account:
         return "gpu" if self.cuda else _MEMORY.get(self.kind, "heap")
 
     @property
+    def has_firm_evidence(self) -> bool:
+        """False for growth that only walks saw, in blocks that are neither lost nor counted."""
+        is_counted = any(each.entries is not None or each.state == "lost" for each in self.holders)
+        return is_counted or self.kind is not Kind.HOLDER
+
+    @property
     def cause(self) -> Hashable:
         """A key that is equal for the accounts of processes that grow for the same reason.
 

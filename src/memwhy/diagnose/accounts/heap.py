@@ -21,7 +21,7 @@ from memwhy.diagnose.accounts.counted import CountedHolder, account_of, counted_
 from memwhy.diagnose.accounts.private import FREE_KINDS
 from memwhy.diagnose.accounts.walks import WalkedProcess, walk_evidence
 from memwhy.diagnose.estimate import Work
-from memwhy.diagnose.series.floor import is_majority
+from memwhy.diagnose.series.floor import MINOR_SHARE, is_majority
 from memwhy.holder import SHARED, STATIC_TABLE
 from memwhy.model.recording import Process
 from memwhy.model.sites import Site
@@ -168,6 +168,16 @@ def _split_by_holder(account: Account, allowed: Mapping[str, int]) -> list[Accou
     return _split(account, walked, allowed) if walked else [account]
 
 
+def _with_doubt_of(sized: Sequence[Account], counted: Account) -> Account:
+    """Pass on the doubt about a far larger growth to a holder that may be only a part of it.
+
+    A compiler's tables, for one, grow along with the code that it has read.
+    """
+    doubts = (x.doubt for x in sized if counted.rate.mid < MINOR_SHARE * x.rate.mid)
+    doubt = next(filter(None, doubts), None)
+    return counted if counted.has_firm_evidence else replace(counted, doubt=doubt)
+
+
 def divided(
     process: Process,
     work: Work,
@@ -188,4 +198,4 @@ def divided(
         own = [] if part.kind is Kind.ONCE and work.is_serving else _matching_counts(part, accounts)
         accounts = [each for each in accounts if each not in own]
         yield _with_counts(part, own) if own and part.kind in HEAP_KINDS else part
-    yield from accounts
+    yield from (_with_doubt_of(sized, each) for each in accounts)

@@ -4,12 +4,16 @@ A call that the script makes only once, such as `load_workbook()` or `model.fit(
 minutes. The stack cannot show whether it builds its result or leaks in a loop, but the holder can.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 
 from memwhy.diagnose.accounting.job import Job
+from memwhy.diagnose.accounting.positions import users_frames
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Doubt, Evidence
 from memwhy.diagnose.series.floor import is_majority
 from memwhy.holder import ON_STACK, Holder
+from memwhy.model.sites import Site
 
 _MAY_BE_ITS_RESULT = Doubt(
     "inside one call, which may only be building its result",
@@ -17,14 +21,25 @@ _MAY_BE_ITS_RESULT = Doubt(
 )
 
 
+def _is_under_one_call(site: Site) -> bool:
+    """Whether the script enters the library only once, though that may call the script back."""
+    outer = takewhile(lambda frame: frame.origin != "package", reversed(site.stack))
+    return replace(site, stack=tuple(outer)[::-1]).is_straight_line
+
+
+def _is_mostly(account: Account, is_wanted: Callable[[Site], bool]) -> bool:
+    wanted_bytes = sum(size for site, size in account.sites.items() if is_wanted(site))
+    return is_majority(wanted_bytes, max(account.rate.growth, sum(account.sites.values())))
+
+
 def _is_calls_own(holder: Holder, account: Account) -> bool:
     """Whether the holder is a local variable inside the call, and so ends when that returns.
 
     The script's own variables outlive the call, and so does the object whose method it is.
     """
-    variable, _, place = holder.path[0].partition(" in ")
+    variable, _, place = "".join(holder.path[:1]).partition(" in ")
     function = place.removesuffix("()").rpartition(".")[2]
-    scripts = {frame.function for site in account.sites for frame in site.call_path}
+    scripts = {frame.function for site in account.sites for frame in users_frames(site)}
     is_local = holder.types[:1] == ("frame",) and function not in {"", *scripts}
     return variable.startswith(ON_STACK) or (is_local and variable.partition(".")[0] != "self")
 
@@ -34,14 +49,15 @@ def judged_by_holder(job: Job, account: Account) -> Account:
 
     Lost blocks, cycles and a container that outlives the call and keeps gaining all show a leak.
     """
-    once_bytes = sum(size for site, size in account.sites.items() if site.is_straight_line)
-    is_one_call = is_majority(once_bytes, max(account.rate.growth, sum(account.sites.values())))
     holder = next(iter(account.holders), Holder(state="unsure"))
     is_lost = account.evidence is Evidence.LOST or holder.state == "cycle"
-    if is_lost or account.bound or not (is_one_call and job.has_succeeded(account.process)):
+    if is_lost or account.bound or not job.has_succeeded(account.process):
         return account
-    # A walk may take this long to name a holder, so that a briefer call need not have one.
-    is_brief = account.rate.lasted_s < COUNTED_S
-    if _is_calls_own(holder, account) if holder.state == "kept" else is_brief:
+    if _is_calls_own(holder, account) and _is_mostly(account, _is_under_one_call):
         return replace(account, is_repeated=False)
-    return replace(account, doubt=_MAY_BE_ITS_RESULT) if holder.entries is None else account
+    if holder.entries is not None or not _is_mostly(account, lambda site: site.is_straight_line):
+        return account
+    # A walk may take this long to name a holder, so a briefer call need not have one.
+    if holder.state == "unsure" and account.rate.lasted_s < COUNTED_S:
+        return replace(account, is_repeated=False)
+    return replace(account, doubt=_MAY_BE_ITS_RESULT)

@@ -47,13 +47,6 @@ _BUILDERS: dict[Kind, Callable[[Job, JudgedCause], Finding]] = {
 }
 
 
-def _has_firm_evidence(account: Account) -> bool:
-    """False for growth that only heap walks saw, in blocks that are neither lost nor in a
-    container."""
-    is_counted = any(each.entries is not None or each.state == "lost" for each in account.holders)
-    return is_counted or account.kind is not Kind.HOLDER
-
-
 def _is_filling(account: Account) -> bool:
     """True if the account has a bound, unless that is a full container whose growth is slowing."""
     bound = account.bound
@@ -72,7 +65,7 @@ def _is_worth_reporting(cause: JudgedCause) -> bool:
         )
     if cause.decision.state is State.HARMLESS:
         return any(
-            each.rate.is_steady and each.is_repeated and _has_firm_evidence(each)
+            each.rate.is_steady and each.is_repeated and each.has_firm_evidence
             for each in cause.accounts
         )
     return cause.decision.state > State.HARMLESS
