@@ -55,7 +55,7 @@ class State(IntEnum):
 
     SETTLED = auto()  # the growth is over
     BOUNDED = auto()  # it will stop before any limit
-    SLIGHT = auto()  # far too slow to matter
+    SLIGHT = auto()  # far too slow or too brief to matter
     HARMLESS = auto()  # too slow to matter within the horizon
     UNSETTLED = auto()  # it would matter, but may not go on
     OVER_LIMIT = auto()  # it has a bound, but a limit comes first
@@ -174,6 +174,8 @@ def decide(account: Account, rate: Rate, limits: Circumstances) -> Decision:
         return Decision(State.BOUNDED, "its bound comes before any limit")
     if likely_bytes < MINOR_SHARE * harmful_bytes:
         return Decision(State.SLIGHT, "it is far too slow to matter")
+    if likely_bytes < harmful_bytes and rate.lasted_s < limits.lasting_s:
+        return Decision(State.SLIGHT, "it is too brief to have a pace, and too small to matter")
     if likely_bytes < harmful_bytes:
         return Decision(State.HARMLESS, "it neither doubles the job nor reaches a limit in time")
     if sure_bytes < harmful_bytes:

@@ -184,3 +184,10 @@ def test_any_curve_gets_a_report_whose_rates_are_positive(seed):
     job = process(curve(), {LINE: curve()}, times=times, shared=curve(), cpu_ms=np.sort(curve()))
     rates = [each.bytes_per_second for each in ended(job, job=steps).findings]
     assert all(rate is None or 0 < rate < np.inf for rate in rates)
+
+
+def test_a_brief_rise_is_not_said_to_be_harmless_at_its_pace():
+    times = np.linspace(57, 60, 31)
+    last_step = process(10 + 100 * (times - 57), label="as", times=times, status=0, has_ended=True)
+    report = diagnose(recording(process(2000), last_step))
+    assert "leak" not in [each.kind for each in report.findings]
