@@ -67,7 +67,8 @@ def one_call(holder=None, times=T, site=None, **options):
 
 
 def a_list(name, root):
-    return {"path": [name], "types": [root, "list"], "container_type": "list", "entries": 900}
+    counts = {"container_type": "list", "entries": 900, "entries_per_second": 18}
+    return {"path": [name], "types": [root, "list"], **counts}
 
 
 TREES = a_list("trees in Forest.fit()", "frame")
@@ -83,6 +84,7 @@ TREES = a_list("trees in Forest.fit()", "frame")
         (a_list("library.CACHE", "module"), "problem"),
         ({"state": "lost"}, "problem"),
         ({"path": ["model"], "types": ["module", "native memory"]}, "inconclusive"),
+        (a_list("db > cache", "module") | {"entries_per_second": 0}, "inconclusive"),
         (None, "inconclusive"),
     ],
 )
@@ -113,9 +115,23 @@ def test_an_uncounted_holder_may_be_part_of_far_larger_stages(entries, verdict):
 
 
 @pytest.mark.parametrize("length_s", [3, 20])
-def test_one_call_that_ends_before_a_walk_is_due_is_a_stage(length_s):
+def test_one_call_that_is_too_brief_to_be_counted_is_a_stage(length_s):
     report = one_call(times=T * length_s / 60)
     assert (report.verdict, report.request_bytes) == ("healthy", 352 * MIB)
+
+
+def test_a_long_call_that_is_the_lesser_part_of_the_job_is_a_stage():
+    sites = {fetched_from(9, False): 50 + 0 * T, fetched_from(10, False): 12 * (T - 40).clip(0)}
+    assert report_of(sites, T * 10).verdict == "healthy"
+
+
+def test_an_installed_programs_main_is_no_single_call():
+    launcher = Frame("<module>", "/venv/bin/tool", 8, origin="user", is_looped=False)
+    assert one_call(TREES, site=Site("block", (launcher,), block_bytes=4096)).verdict == "problem"
+
+
+def test_a_call_in_which_steps_are_marked_is_a_loop():
+    assert one_call(TREES, job={"steps": np.floor(T)}).verdict == "problem"
 
 
 @pytest.mark.parametrize("holder", [TREES, None])

@@ -187,7 +187,7 @@ def test_any_curve_gets_a_report_whose_rates_are_positive(seed):
 
 
 def test_a_brief_rise_is_not_said_to_be_harmless_at_its_pace():
-    times = np.linspace(57, 60, 31)
-    last_step = process(10 + 100 * (times - 57), label="as", times=times, status=0, has_ended=True)
-    report = diagnose(recording(process(2000), last_step))
+    times = np.linspace(56.5, 60, 71)
+    last_step = process(10 + 70 * np.ceil((times - 56.5) / 0.8), label="as", times=times)
+    report = diagnose(recording(process(3000), last_step))
     assert "leak" not in [each.kind for each in report.findings]

@@ -4,6 +4,7 @@ A call that the script makes only once, such as `load_workbook()` or `model.fit(
 minutes. The stack cannot show whether it builds its result or leaks in a loop, but the holder can.
 """
 
+import posixpath
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
@@ -11,7 +12,7 @@ from itertools import takewhile
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.positions import users_frames
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Doubt, Evidence
-from memwhy.diagnose.series.floor import is_majority
+from memwhy.diagnose.series.floor import MIN_STEPS, is_majority
 from memwhy.holder import ON_STACK, Holder
 from memwhy.model.sites import Site
 
@@ -25,6 +26,12 @@ def _is_under_one_call(site: Site) -> bool:
     """Whether the script enters the library only once, though that may call the script back."""
     outer = takewhile(lambda frame: frame.origin != "package", reversed(site.stack))
     return replace(site, stack=tuple(outer)[::-1]).is_straight_line
+
+
+def _is_from_launcher(site: Site) -> bool:
+    """Whether the script only launches an installed program, so its one call is all the work."""
+    scripts = (frame.file or "" for frame in users_frames(site)[:1])
+    return any(posixpath.dirname(path).endswith("/bin") for path in scripts)
 
 
 def _is_mostly(account: Account, is_wanted: Callable[[Site], bool]) -> bool:
@@ -48,16 +55,20 @@ def judged_by_holder(job: Job, account: Account) -> Account:
     """Mark the growth of a single call as a stage, or as doubtful, unless it is shown to leak.
 
     Lost blocks, cycles and a container that outlives the call and keeps gaining all show a leak.
+    A call in which the job marks steps is a loop by the user's own word.
     """
     holder = next(iter(account.holders), Holder(state="unsure"))
     is_lost = account.evidence is Evidence.LOST or holder.state == "cycle"
-    if is_lost or account.bound or not job.has_succeeded(account.process):
+    is_loop = job.steps_during(account.rate) >= MIN_STEPS or _is_mostly(account, _is_from_launcher)
+    if is_lost or is_loop or account.bound or not job.has_succeeded(account.process):
         return account
     if _is_calls_own(holder, account) and _is_mostly(account, _is_under_one_call):
         return replace(account, is_repeated=False)
-    if holder.entries is not None or not _is_mostly(account, lambda site: site.is_straight_line):
+    is_gaining = (holder.entries_per_second or 0) > 0
+    if is_gaining or not _is_mostly(account, lambda site: site.is_straight_line):
         return account
-    # A walk may take this long to name a holder, so a briefer call need not have one.
-    if holder.state == "unsure" and account.rate.lasted_s < COUNTED_S:
-        return replace(account, is_repeated=False)
-    return replace(account, doubt=_MAY_BE_ITS_RESULT)
+    # Only a call that is most of the job, and long enough to be counted, may be its main loop.
+    process, lasted_s = account.process, account.rate.lasted_s
+    if lasted_s >= COUNTED_S and is_majority(lasted_s, process.end_s - process.start_s):
+        return replace(account, doubt=_MAY_BE_ITS_RESULT)
+    return replace(account, is_repeated=False)
