@@ -140,7 +140,9 @@ def _doubt(account: Account, rate: Rate, limits: Circumstances) -> Doubt | None:
         return _SLOWS
     if rate.lasted_s < limits.lasting_s:
         return _BRIEF
-    if rate.shape is Shape.UNEVEN:
+    # A program that finished may have grown in a few unlike steps, which gives no sure pace.
+    is_erratic = limits.fate is Fate.FINISHED and not rate.low and account.evidence is Evidence.SIZE
+    if rate.shape is Shape.UNEVEN or is_erratic:
         return _UNEVEN
     return _IDLE if is_loading else None
 

@@ -94,7 +94,12 @@ def test_one_long_call_of_a_finished_job_is_judged_by_its_holder(holder, verdict
 
 @pytest.mark.parametrize(
     ("holder", "is_looped", "verdict"),
-    [(TREES, False, "healthy"), (TREES, True, "problem"), (None, False, "problem")],
+    [
+        (TREES, False, "healthy"),
+        (TREES, True, "problem"),
+        ({"path": ["total"]}, False, "problem"),
+        (None, False, "problem"),
+    ],
 )
 def test_a_callback_is_part_of_a_stage_only_if_the_call_keeps_its_results(
     holder, is_looped, verdict

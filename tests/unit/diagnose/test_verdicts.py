@@ -191,3 +191,12 @@ def test_a_brief_rise_is_not_said_to_be_harmless_at_its_pace():
     last_step = process(10 + 70 * np.ceil((times - 56.5) / 0.8), label="as", times=times)
     report = diagnose(recording(process(3000), last_step))
     assert "leak" not in [each.kind for each in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("steps_mib", "verdict"), [((9, 9, 9, 9), "problem"), ((3, 16, 3, 14), "inconclusive")]
+)
+def test_a_finished_program_leaks_in_a_few_steps_only_if_they_are_alike(steps_mib, verdict):
+    sizes = 5 + sum(size * (19 + 13 * n < T) for n, size in enumerate(steps_mib))
+    job = process(sizes, cpu_ms=900 * T, status=0, has_ended=True, is_root=True)
+    assert diagnose(replace(recording(job), status=0)).verdict == verdict

@@ -38,6 +38,13 @@ def test_promotion_with_no_old_gc_is_neither_a_leak_nor_healthy(mib_an_hour):
     assert "`memwhy watch --jfr 1`" in spot.advice
 
 
+def test_a_finished_job_is_asked_for_more_work_and_not_for_a_longer_recording():
+    job = jvm(60 + HOUR / 10, status=0, has_ended=True, is_root=True)
+    report = diagnose(replace(recording(job), status=0))
+    (spot,) = (x for x in report.blind_spots if "the most that can be leaking" in x.summary)
+    assert "give it enough work" in spot.advice
+
+
 def test_growth_that_survives_old_gcs_is_a_leak():
     (leak,) = diagnose(recording(jvm(60 + HOUR / 10, HOUR // 900))).findings
     assert (leak.memory, leak.severity) == ("java-heap", "problem")

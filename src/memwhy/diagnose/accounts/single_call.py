@@ -57,18 +57,19 @@ def judged_by_holder(job: Job, account: Account) -> Account:
     Lost blocks, cycles and a container that outlives the call and keeps gaining all show a leak.
     A call in which the job marks steps is a loop by the user's own word.
     """
-    holder = next(iter(account.holders), Holder(state="unsure"))
+    holder, process = next(iter(account.holders), Holder(state="unsure")), account.process
     is_lost = account.evidence is Evidence.LOST or holder.state == "cycle"
     is_loop = job.steps_during(account.rate) >= MIN_STEPS or _is_mostly(account, _is_from_launcher)
-    if is_lost or is_loop or account.bound or not job.has_succeeded(account.process):
+    is_one_call = job.has_succeeded(process) and _is_mostly(account, _is_under_one_call)
+    if is_lost or is_loop or account.bound or not is_one_call:
         return account
-    if _is_calls_own(holder, account) and _is_mostly(account, _is_under_one_call):
-        return replace(account, is_repeated=False)
+    stage = replace(account, is_repeated=False)
+    doubted = replace(account, doubt=_MAY_BE_ITS_RESULT)
+    if _is_calls_own(holder, account):
+        return stage
     is_gaining = (holder.entries_per_second or 0) > 0
     if is_gaining or not _is_mostly(account, lambda site: site.is_straight_line):
         return account
     # Only a call that is most of the job, and long enough to be counted, may be its main loop.
-    process, lasted_s = account.process, account.rate.lasted_s
-    if lasted_s >= COUNTED_S and is_majority(lasted_s, process.end_s - process.start_s):
-        return replace(account, doubt=_MAY_BE_ITS_RESULT)
-    return replace(account, is_repeated=False)
+    lasted_s, life_s = account.rate.lasted_s, process.end_s - process.start_s
+    return doubted if lasted_s >= COUNTED_S and is_majority(lasted_s, life_s) else stage

@@ -59,10 +59,11 @@ def _too_few_collections(job: Job, heap: ManagedHeap) -> Caveat:
 
 def _only_promoted(job: Job, heap: ManagedHeap, rate: float) -> Caveat:
     """Explain a heap whose old generation fills at `rate`, and has not been collected."""
+    step = "give it enough work to make" if job.ends_by_itself else "record until it has made"
     return Caveat(
         f"{pace_phrase(job, rate, heap.words)} outlives its young collections. That is the most "
         "that can be leaking. It may all be garbage, which only an old collection frees.",
-        _advice_with_profiler(job, heap, "record until it has made two of those"),
+        _advice_with_profiler(job, heap, f"{step} two of those"),
     )
 
 
