@@ -30,3 +30,27 @@ def test_the_variable_is_named(way):
             holders = inquiry.look()
             found.append((holders[0].state, holders[0].path[:1]) if holders else None)
     assert found[-1] == ("kept", (NAMES[way],))
+
+
+QUICK_CALLS = """
+import json
+class Row:
+    def __getitem__(self, key):
+        return [each * each for each in range(20)]
+print(flush=True)
+while True:
+    json.dumps([[[[Row()[0]]]]])
+"""
+
+
+def test_the_outer_frames_of_a_thread_that_makes_quick_calls_are_found():
+    with keeper(sys.executable, "-c", QUICK_CALLS) as job, Inquiry(job.pid) as inquiry:
+        job.process.stdout.readline()
+        roots = inquiry.python_roots()
+        objects = roots.objects
+        outermost = []
+        for _ in range(200):
+            inquiry.memory.forget()
+            frames = roots.running_frames()[:1]
+            outermost += [objects.code_text(x.code, objects.layout.code_name) for x in frames]
+    assert outermost.count("<module>") >= 190

@@ -1,7 +1,7 @@
 """Finds a Python process's roots: its modules, its threads and their frames, and `atexit`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -24,6 +24,8 @@ THREADED_PACKAGES = ("threading", "concurrent", "multiprocessing")
 MAX_GLOBALS = 512  # of each module in those packages
 MAX_NUMBERED = 64  # a package with more numbered modules generates them
 TAG_BITS = 3  # 3.14 uses these low bits of a frame's references as tags
+# A thread's stack is read until it has had frames this many times, but no more often than this.
+STACK_READINGS, MAX_STACK_TRIES = 3, 24
 
 
 class PythonFrame(NamedTuple):
@@ -88,7 +90,7 @@ class Roots:
     @cached_property
     def main_thread(self) -> int:
         """The oldest thread state that runs Python code, or 0 if there is none yet."""
-        return next((each for each in self.threads if any(self.code_frames(each))), 0)
+        return next((each for each in self.threads if self._whole_stacks([each])[each]), 0)
 
     def _dicts_of(self, interpreter: int) -> Iterator[int]:
         """Yield the dicts that an interpreter's state points to."""
@@ -145,9 +147,24 @@ class Roots:
     def _frames_of(self, thread: int) -> Iterator[PythonFrame]:
         return filter(None, (self.frame(address) for address, _ in self.code_frames(thread)))
 
+    def _whole_stacks(self, threads: Sequence[int]) -> dict[int, list[PythonFrame]]:
+        """Return each thread's frames, innermost first, as the deepest of several readings.
+
+        A thread that makes quick calls leaves its innermost frame before that can be read. The
+        chain then ends at once, or at a generator that has yielded, and lacks all the outer frames.
+        """
+        readings: dict[int, list[list[PythonFrame]]] = {thread: [] for thread in threads}
+        for _ in range(MAX_STACK_TRIES):
+            self._memory.forget()
+            for thread, stacks in readings.items():
+                if len(stacks) < STACK_READINGS and (stack := [*self._frames_of(thread)]):
+                    stacks.append(stack)
+        return {thread: max(stacks, key=len, default=[]) for thread, stacks in readings.items()}
+
     def running_frames(self) -> list[PythonFrame]:
         """Read every thread's frames now. The outermost come first, since they live longest."""
-        return [frame for each in self.threads for frame in reversed([*self._frames_of(each)])]
+        stacks = self._whole_stacks(self.threads).values()
+        return [frame for stack in stacks for frame in reversed(stack)]
 
     @cached_property
     def frames(self) -> list[PythonFrame]:
