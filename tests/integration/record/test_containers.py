@@ -27,7 +27,6 @@ def test_as_a_containers_first_process(hold, script):
     assert "Recorded in" in run.stderr
 
 
-@pytest.mark.flaky(reruns=1)  # a container that is stopped waits under a second for the report
 def test_a_first_process_passes_on_the_signal_that_stops_its_container(start, finish):
     outer = start("sh", "-c", "echo ready; exec cat", within=unshared(*FIRST))
     outer.stdout.readline()
@@ -35,7 +34,9 @@ def test_a_first_process_passes_on_the_signal_that_stops_its_container(start, fi
     os.kill(first, signal.SIGTERM)
     outer.wait(60)
     run = finish(outer)
-    assert (run.status, "Recorded in" in run.stderr) == (128 + signal.SIGTERM, True)
+    assert run.status == 128 + signal.SIGTERM
+    # A stopped container waits under a second for the report, and then prints the command for it.
+    assert "Recorded in" in run.stderr or "memwhy report" in run.stderr
 
 
 def test_the_job_is_followed_into_other_namespaces(hold, script):
