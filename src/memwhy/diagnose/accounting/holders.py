@@ -56,6 +56,15 @@ class RecordedWalk:
         return next((each for each in self.holders if key_of(each) == key), None)
 
 
+def variable_and_function(holder: Holder) -> tuple[str, str]:
+    """Split a name such as "self.rows in Table.load()" into "self.rows" and "load".
+
+    The function is "" for a global.
+    """
+    variable, _, place = "".join(holder.path[:1]).partition(" in ")
+    return variable, place.removesuffix("()").rpartition(".")[2]
+
+
 def is_tensor_bookkeeping(holder: Holder) -> bool:
     """Whether this is PyTorch's host-side record of GPU blocks, which keeps no tensor alive."""
     return "".join(holder.path[:1]).startswith("c10::cuda::")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 
+from memwhy.diagnose.accounting.holders import variable_and_function
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.positions import users_frames
 from memwhy.diagnose.accounts.account import COUNTED_S, Account, Doubt, Evidence
@@ -44,8 +45,7 @@ def _is_calls_own(holder: Holder, account: Account) -> bool:
 
     The script's own variables outlive the call, and so does the object whose method it is.
     """
-    variable, _, place = "".join(holder.path[:1]).partition(" in ")
-    function = place.removesuffix("()").rpartition(".")[2]
+    variable, function = variable_and_function(holder)
     scripts = {frame.function for site in account.sites for frame in users_frames(site)}
     is_local = holder.types[:1] == ("frame",) and function not in {"", *scripts}
     return variable.startswith(ON_STACK) or (is_local and variable.partition(".")[0] != "self")
@@ -59,9 +59,10 @@ def judged_by_holder(job: Job, account: Account) -> Account:
     """
     holder, process = next(iter(account.holders), Holder(state="unsure")), account.process
     is_lost = account.evidence is Evidence.LOST or holder.state == "cycle"
+    if is_lost or account.bound or not job.has_succeeded(process):
+        return account
     is_loop = job.steps_during(account.rate) >= MIN_STEPS or _is_mostly(account, _is_from_launcher)
-    is_one_call = job.has_succeeded(process) and _is_mostly(account, _is_under_one_call)
-    if is_lost or is_loop or account.bound or not is_one_call:
+    if is_loop or not _is_mostly(account, _is_under_one_call):
         return account
     stage = replace(account, is_repeated=False)
     doubted = replace(account, doubt=_MAY_BE_ITS_RESULT)

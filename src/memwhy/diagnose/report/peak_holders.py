@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memwhy.diagnose.accounting.attribution import by_line, gains_over, sizes_in_row
-from memwhy.diagnose.accounting.holders import sites_by_holder
+from memwhy.diagnose.accounting.holders import sites_by_holder, variable_and_function
 from memwhy.diagnose.accounting.job import Job
 from memwhy.diagnose.accounting.peak import NEAR_SHARE, own_peak_s, sites_at_host_peak
 from memwhy.diagnose.accounting.positions import (
@@ -213,7 +213,7 @@ def _deletions(
 def _made_at(holder: Holder, sites: Mapping[Site, float]) -> Frame | None:
     """Return the line that allocated most of a variable, in its own function if that is on the
     stack."""
-    function = holder.path[0].partition(" in ")[2].removesuffix("()").rpartition(".")[2]
+    _, function = variable_and_function(holder)
     sizes: dict[Frame, float] = defaultdict(float)
     for site, size in sites.items():
         own_frames = [

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from memwhy.diagnose.accounting.holders import variable_and_function
 from memwhy.holder import Holder, Trait
 from memwhy.model.recording import Process
 from memwhy.model.report import Finding, ReportedSite
@@ -49,11 +50,13 @@ class Facts:
 
     def is_named(self, *names: str) -> bool:
         """True if one of these is a variable or an attribute in the holder's name."""
-        return not {*re.findall(r"\w+", self.name.partition(" in ")[0])}.isdisjoint(names)
+        variable, _ = variable_and_function(self.holder)
+        return not {*re.findall(r"\w+", variable)}.isdisjoint(names)
 
     def is_attribute(self, *names: str) -> bool:
         """True if the holder itself has one of these names, and is not only reached through it."""
-        return self.name.partition(" in ")[0].rpartition(".")[2] in names
+        variable, _ = variable_and_function(self.holder)
+        return variable.rpartition(".")[2] in names
 
     def has_type_on_path(self, *prefixes: str) -> bool:
         """True if a type on the reference path from the root starts with one of these prefixes."""
